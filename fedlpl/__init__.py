@@ -1,0 +1,1 @@
+"""Measure what a federated-learning server learns beyond the task label."""

@@ -1,0 +1,14 @@
+"""The `fedlpl` command: one thin module for each subcommand, with heavy imports kept lazy."""
+
+import typer
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _describe() -> None:
+    """Measure what a federated-learning server learns beyond the task label."""
+
+
+def main() -> None:
+    app(prog_name="fedlpl")

@@ -1,0 +1,42 @@
+"""What every command shares: exit statuses and the `--json` flag."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from fedlpl.errors import InputError, RunError
+from fedlpl.report.text import printable
+
+RUN_FAILED = 1
+BAD_INPUT = 2
+LIMIT_EXCEEDED = 3
+INTERRUPTED = 130
+
+JsonFlag = Annotated[
+    bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")
+]
+
+
+@contextmanager
+def exit_statuses() -> Iterator[None]:
+    """Turn expected failures into one message on standard error and an exit status."""
+    # A polite kill must clean up as Ctrl-C does.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except InputError as error:
+        for problem in error.problems:
+            print(f"error: {printable(problem)}", file=sys.stderr)
+        raise typer.Exit(BAD_INPUT) from None
+    except RunError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        raise typer.Exit(RUN_FAILED) from None
+    except KeyboardInterrupt:
+        print("Interrupted; nothing was scored.", file=sys.stderr)
+        raise typer.Exit(INTERRUPTED) from None
+    finally:
+        signal.signal(signal.SIGTERM, previous)

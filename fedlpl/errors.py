@@ -1,0 +1,15 @@
+"""The two ways a command can go wrong."""
+
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad settings or files. `problems` names each cause and its remedy."""
+
+    def __init__(self, problems: str | Iterable[str]) -> None:
+        self.problems = [problems] if isinstance(problems, str) else list(problems)
+        super().__init__("\n".join(self.problems))
+
+
+class RunError(RuntimeError):
+    """The work started and could not finish. Nothing partial is scored."""
