@@ -2,7 +2,10 @@
 
 import typer
 
+from fedlpl.cli.bound import bound
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(bound)
 
 
 @app.callback()
