@@ -1,1 +1,22 @@
 """Measure what a federated-learning server learns beyond the task label."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fedlpl.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from fedlpl.api import run
+    from fedlpl.result import Result
+    from fedlpl.study import Study
+
+__all__ = ["InputError", "Result", "RunError", "Study", "run"]
+
+# Imported on first use, so that `import fedlpl.theory` or `--help` does not wait for torch.
+_HOMES = {"Result": "fedlpl.result", "Study": "fedlpl.study", "run": "fedlpl.api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fedlpl' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,51 @@
+"""What the threat model grants the attacker, besides the messages."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fedlpl.arrays import Bools, Floats, Ints
+from fedlpl.data.games import BatchGame, Batching
+from fedlpl.models.network import Records
+from fedlpl.step import Protocol
+
+
+@dataclass(frozen=True)
+class Auxiliary:
+    """The attacker's own records. `holds` is [property, record]; a unit is, say, one person.
+
+    The `folds` share no unit, so that what is learned on one can be judged on the other.
+    """
+
+    records: Records
+    holds: Bools
+    units: Ints
+    folds: list[Ints]
+
+
+@dataclass(frozen=True)
+class Population:
+    """How labels and properties go together in the data that clients draw from.
+
+    `frequencies` is [stratum, property, has it, label], and sums to one over the last two. Clients
+    with identically distributed rows share one stratum. `players` gives, for each property, the
+    stratum of every client that is asked about it.
+    """
+
+    frequencies: Floats
+    stratum_of_client: Ints
+    prevalence: Floats
+    players: list[Ints]
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    protocol: Protocol
+    game: BatchGame
+    batching: Batching
+    rounds: int
+    message_noise: float
+    population: Population
+    auxiliary: Auxiliary
+    seed: int
+    device: torch.device

@@ -1,0 +1,22 @@
+"""The features of Melis et al. (IEEE S&P 2019): pooled magnitudes of a message's weights."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+_MOST_UNPOOLED = 5000
+
+
+def pooled_magnitudes(tensors: Iterable[Tensor]) -> Tensor:
+    """[message, feature], of unit length. Each tensor is [message, *a parameter's shape]."""
+    features = []
+    for tensor in tensors:
+        if tensor.dim() < 3:  # a bias
+            continue
+        large = tensor.shape[1] * tensor.shape[2] > _MOST_UNPOOLED
+        if tensor.dim() == 3:
+            features.append(tensor.abs().amax(dim=1) if large else tensor.abs().flatten(1))
+        elif not large:
+            features.append(tensor.abs().flatten(3).amax(dim=3).flatten(1))
+    return torch.nn.functional.normalize(torch.cat(features, dim=1), dim=1)

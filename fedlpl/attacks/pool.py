@@ -1,0 +1,68 @@
+"""One round's sample of the attacker's records, and the shadow batches drawn from it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedlpl.arrays import Floats, Ints
+from fedlpl.attacks.knowledge import Knowledge
+
+
+@dataclass(frozen=True)
+class ShadowBatch:
+    """`steps` holds positions in the pool; `share` of its records have property `index`."""
+
+    index: int
+    stratum: int
+    secret: bool
+    share: float
+    label_counts: Ints
+    steps: list[Ints]
+
+
+class Pool:
+    def __init__(
+        self, knowledge: Knowledge, rows: Ints, size: int, rng: np.random.Generator
+    ) -> None:
+        self._knowledge = knowledge
+        self._rng = rng
+        auxiliary = knowledge.auxiliary
+        shuffled = rng.permutation(rows)
+        chosen = [shuffled[:size]]
+        for holds in auxiliary.holds[:, shuffled]:  # top up the rare sides
+            chosen += [shuffled[side][: knowledge.batching.size] for side in (holds, ~holds)]
+        rows = np.unique(np.concatenate(chosen))
+        self.records = auxiliary.records.take(rows, knowledge.device)
+        self.holds = auxiliary.holds[:, rows]
+        self._labels = self.records.labels.cpu().numpy()
+
+    def draw(self, index: int, stratum: int) -> ShadowBatch:
+        """A batch as a client of this stratum would draw it, with the same mix of labels."""
+        population = self._knowledge.population
+        table = population.frequencies[stratum, index]
+        secret, sizes = self._knowledge.game.shadow(
+            self._knowledge.batching, table[1].sum(), population.prevalence[index], self._rng
+        )
+        sides = [np.flatnonzero(self.holds[index] == has) for has in (0, 1)]
+        steps = [
+            np.concatenate([self._pick(sides[has], table[has], step[has]) for has in (0, 1)])
+            for step in sizes
+        ]
+        counts = np.bincount(self._labels[np.concatenate(steps)], minlength=table.shape[1])
+        share = sizes[:, 1].sum() / max(sizes.sum(), 1)
+        return ShadowBatch(index, stratum, secret, share, counts, steps)
+
+    def _pick(self, eligible: Ints, frequencies: Floats, count: int) -> Ints:
+        if count == 0:
+            return eligible[:0]
+        eligible = self._rng.permutation(eligible)
+        labels = self._labels[eligible]
+        chances = (frequencies + 1e-12) * (np.bincount(labels, minlength=len(frequencies)) > 0)
+        wanted = self._rng.multinomial(count, chances / chances.sum())
+        # A record repeats only when the pool is short of its kind.
+        return np.concatenate(
+            [
+                eligible[labels == label].take(np.arange(wanted[label]), mode="wrap")
+                for label in np.flatnonzero(wanted)
+            ]
+        )

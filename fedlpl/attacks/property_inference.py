@@ -1,0 +1,157 @@
+"""Property inference after Melis et al., by an attacker that knows the defense."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedlpl.arrays import Floats
+from fedlpl.attacks.knowledge import Knowledge
+from fedlpl.attacks.label_only import LabelOnly
+from fedlpl.attacks.learners import LEARNERS, Predictor
+from fedlpl.attacks.pool import Pool, ShadowBatch
+from fedlpl.attacks.readings import FOLDS, Readers, Readings
+from fedlpl.attacks.shadows import Sample, ShadowClient
+from fedlpl.attacks.stacking import fit_stack
+from fedlpl.randomness import integer_seed, numpy_rng, torch_rng
+from fedlpl.trace.view import Question, RoundView
+
+_POOL_SIZE = 256
+_SHADOWS = 600  # for each property and fold, over the whole run
+_MOST_SHADOW_ROUNDS = 300
+_MOST_VALUES_AT_ONCE = 2**24
+_PREDICTED_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class Guesses:
+    """Log odds that each trial's secret is yes, in the order that the questions were put."""
+
+    log_odds: Floats
+    label_only_log_odds: Floats
+    learners: list[str]
+
+
+@dataclass
+class _Trials:
+    """What is kept of the messages about one property."""
+
+    label_odds: list[float] = field(default_factory=list)
+    magnitudes: list[Floats] = field(default_factory=list)
+    scores: list[Floats] = field(default_factory=list)
+    secrets: list[bool] = field(default_factory=list)  # of shadows only
+    shares: list[float] = field(default_factory=list)
+
+    def add(self, label_odds: float, readings: Readings, message: int, index: int) -> None:
+        self.label_odds.append(label_odds)
+        self.magnitudes.append(readings.magnitudes[message])
+        self.scores.append(readings.scores[message, index])
+
+    def candidates(self, fold: int, predictors: Sequence[Predictor]) -> Floats:
+        """[trial, learner]: the scores of all that learned from this fold."""
+        predictions = [
+            np.column_stack([predict(np.stack(chunk)) for predict in predictors])
+            for start in range(0, len(self.magnitudes), _PREDICTED_AT_ONCE)
+            for chunk in [self.magnitudes[start : start + _PREDICTED_AT_ONCE]]
+        ]
+        return np.hstack([np.stack(self.scores)[:, fold], np.vstack(predictions)]).astype(float)
+
+
+class PropertyInference:
+    """Call `observe` for every round, then `guess` for each property."""
+
+    def __init__(self, knowledge: Knowledge) -> None:
+        self._knowledge = knowledge
+        self._label_only = LabelOnly(knowledge.game, knowledge.batching, knowledge.population)
+        self._client = ShadowClient(knowledge)
+        self._readers = Readers(knowledge, self._client.network)
+        self._properties = range(len(knowledge.auxiliary.holds))
+        self._victims = [_Trials() for _ in self._properties]
+        self._shadows = [[_Trials() for _ in range(FOLDS)] for _ in self._properties]
+        self._stride = math.ceil(knowledge.rounds / _MOST_SHADOW_ROUNDS)
+        self._shadows_a_round = math.ceil(_SHADOWS / math.ceil(knowledge.rounds / self._stride))
+
+    def observe(self, view: RoundView, questions: Sequence[Question]) -> None:
+        knowledge = self._knowledge
+        rng = numpy_rng(knowledge.seed, "shadow batches", view.number)
+        samples = [
+            self._client.sample(view.weights, Pool(knowledge, rows, _POOL_SIZE, rng))
+            for rows in knowledge.auxiliary.folds
+        ]
+        self._readers.learn(samples)
+        self._read_victims(view, questions)
+        if (view.number - 1) % self._stride == 0:
+            for fold, sample in enumerate(samples):
+                self._read_shadows(view.number, fold, sample, rng)
+
+    def guess(self, index: int) -> Guesses:
+        """Learners fitted on one fold are judged on the other, and the two folds' stacks vote."""
+        shadows, victims = self._shadows[index], self._victims[index]
+        seed = integer_seed(self._knowledge.seed, "learners", index)
+        predictors = [
+            [fit(np.stack(own.magnitudes), np.array(own.shares), seed) for fit in LEARNERS.values()]
+            for own in shadows
+        ]
+        stack = fit_stack(
+            np.concatenate([own.label_odds for own in shadows]),
+            np.vstack(
+                [shadows[1 - f].candidates(f, predictors[f]) for f in reversed(range(FOLDS))]
+            ),
+            np.concatenate([own.secrets for own in shadows]),
+            self._worth(index),
+        )
+        label_odds = np.array(victims.label_odds)
+        votes = [
+            stack.log_odds(label_odds, victims.candidates(fold, predictors[fold]))
+            for fold in range(FOLDS)
+        ]
+        names = [*self._readers.names, *LEARNERS]
+        return Guesses(np.mean(votes, axis=0), label_odds, [names[i] for i in stack.chosen])
+
+    def _read_victims(self, view: RoundView, questions: Sequence[Question]) -> None:
+        if not questions:
+            return
+        counts = {question.client: question.label_counts for question in questions}
+        position = {client: row for row, client in enumerate(counts)}
+        sent_by = {client: row for row, client in enumerate(view.clients)}
+        messages = view.messages[[sent_by[client] for client in counts]]
+        if self._knowledge.protocol.share == "updates":
+            messages = messages / self._knowledge.protocol.learning_rate
+        readings = self._readers.read(messages, np.stack(list(counts.values())))
+        for question in questions:
+            stratum = self._knowledge.population.stratum_of_client[question.client]
+            index = question.property
+            odds = self._label_only.log_odds(stratum, index, question.label_counts)
+            self._victims[index].add(odds, readings, position[question.client], index)
+
+    def _read_shadows(
+        self, number: int, fold: int, sample: Sample, rng: np.random.Generator
+    ) -> None:
+        knowledge = self._knowledge
+        batches: list[ShadowBatch] = [
+            sample.pool.draw(index, stratum)
+            for index in self._properties
+            for stratum in rng.choice(knowledge.population.players[index], self._shadows_a_round)
+        ]
+        generator = torch_rng(knowledge.seed, "shadow noise", number, fold, device=knowledge.device)
+        at_once = max(1, _MOST_VALUES_AT_ONCE // len(sample.weights))
+        for start in range(0, len(batches), at_once):
+            chunk = batches[start : start + at_once]
+            messages = self._client.messages(sample, chunk, generator)
+            readings = self._readers.read(messages, np.stack([b.label_counts for b in chunk]))
+            for row, batch in enumerate(chunk):
+                trials = self._shadows[batch.index][fold]
+                odds = self._label_only.log_odds(batch.stratum, batch.index, batch.label_counts)
+                trials.add(odds, readings, row, batch.index)
+                trials.secrets.append(batch.secret)
+                trials.shares.append(batch.share)
+
+    def _worth(self, index: int) -> float:
+        """Shadows reuse the attacker's records, so they are worth fewer independent trials."""
+        auxiliary, batching = self._knowledge.auxiliary, self._knowledge.batching
+        holds = auxiliary.holds[index]
+        holders, others = (len(np.unique(auxiliary.units[side])) for side in (holds, ~holds))
+        by_records = self._knowledge.game.worth(holders, others, batching.size * batching.steps)
+        shadows = sum(len(own.secrets) for own in self._shadows[index])
+        return 1 / (1 / shadows + 1 / by_records)

@@ -1,0 +1,61 @@
+"""Reduces messages to a few numbers as the rounds go by, so that none has to be kept."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedlpl.arrays import Floats, Ints
+from fedlpl.attacks.filters import MatchedFilter
+from fedlpl.attacks.knowledge import Knowledge
+from fedlpl.attacks.magnitudes import pooled_magnitudes
+from fedlpl.attacks.shadows import Sample
+from fedlpl.attacks.spans import InputSpan
+from fedlpl.models.network import Network
+
+FOLDS = 2
+_MOST_SPANS = 2
+_MOSTLY_NOISE = 0.95  # of a message's length; no span is left to read then
+
+
+@dataclass(frozen=True)
+class Readings:
+    """`magnitudes` is [message, feature]; `scores` is [message, property, fold, reader]."""
+
+    magnitudes: Floats
+    scores: Floats
+
+
+class Readers:
+    """Each fold of the attacker's rows teaches its own readers, and is scored by the other's."""
+
+    def __init__(self, knowledge: Knowledge, network: Network) -> None:
+        self._network = network
+        self._noise = knowledge.message_noise
+        unit = 1 / knowledge.batching.size
+        self._filters = [MatchedFilter(unit, self._noise) for _ in range(FOLDS)]
+        layers = network.dense_layers(wider_than=knowledge.batching.size // 4)
+        self._spans = [InputSpan(*layer) for layer in layers[:_MOST_SPANS]]
+        self.names = [*MatchedFilter.names, *(span.name for span in self._spans)]
+
+    def learn(self, samples: Sequence[Sample]) -> None:
+        for matched, sample in zip(self._filters, samples, strict=True):
+            matched.learn(sample)
+        for span in self._spans:
+            span.learn(samples)
+
+    def read(self, messages: Tensor, label_counts: Ints) -> Readings:
+        counts = torch.from_numpy(label_counts).to(messages)
+        filtered = torch.stack([matched.read(messages, counts) for matched in self._filters], dim=2)
+        spanned = filtered.new_zeros(*filtered.shape[:3], len(self._spans))
+        parameters = self._network.unflatten(messages)
+        typical = float(messages.norm(dim=1).max()) / messages.shape[1] ** 0.5
+        if self._noise < _MOSTLY_NOISE * typical:
+            for position, span in enumerate(self._spans):
+                spanned[..., position] = span.read(parameters).permute(1, 2, 0)
+        return Readings(
+            pooled_magnitudes(parameters).cpu().numpy().astype(np.float16),
+            torch.cat([filtered, spanned], dim=3).cpu().numpy(),
+        )

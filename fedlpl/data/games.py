@@ -1,0 +1,132 @@
+"""The public rules of the batch games. Who drew which secret is in `trace.truth`."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.stats import binom
+
+from fedlpl.arrays import Bools, Floats, Ints
+from fedlpl.errors import InputError
+
+_FEWEST_ATTACKER_RECORDS = 4
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How a client draws records for one message."""
+
+    size: int
+    steps: int = 1
+    poisson: bool = False
+
+    def sizes(self, expected: list[int], rng: np.random.Generator) -> Ints:
+        """[step, pool]: how many records each step takes from pools of unlimited size."""
+        sizes = np.tile(expected, (self.steps, 1))
+        return rng.poisson(sizes) if self.poisson else sizes
+
+
+@dataclass(frozen=True)
+class Planted:
+    """A coin decides whether a batch holds `share` of records with the property, or none."""
+
+    share: float = 0.5
+    name = "planted"
+
+    def planted(self, batch_size: int) -> int:
+        return math.floor(self.share * batch_size + 1e-9)
+
+    def fits(self, holders: int, others: int, batch_size: int) -> bool:
+        """Whether a client with these records can stage both outcomes."""
+        return holders >= self.planted(batch_size) and others >= batch_size
+
+    def joint(self, records: int, batching: Batching, local: float, overall: float) -> Floats:
+        """log P(secret, m of a message's `records` records have the property), as [secret, m]."""
+        table = np.full((2, records + 1), -np.inf)
+        table[0, 0] = 0.0
+        planted = self.planted(batching.size)
+        if batching.poisson:
+            table[1] = binom.logpmf(np.arange(records + 1), records, planted / batching.size)
+        else:
+            table[1, planted * batching.steps] = 0.0
+        return table - math.log(2)
+
+    def shadow(
+        self, batching: Batching, local: float, overall: float, rng: np.random.Generator
+    ) -> tuple[bool, Ints]:
+        """Play once: the secret, and each step's records [without, with] the property."""
+        secret = bool(rng.integers(2))
+        planted = self.planted(batching.size) * secret
+        return secret, batching.sizes([batching.size - planted, planted], rng)
+
+    def worth(self, holders: int, others: int, batch_size: int) -> float:
+        """How many independent trials these records are worth to a linear attacker."""
+        return 4 / (self.share**2 * batch_size * (1 / holders + 1 / others))
+
+
+@dataclass(frozen=True)
+class Natural:
+    """Nothing is staged: does an ordinary batch hold more of the property than the population?"""
+
+    name = "natural"
+
+    def joint(self, records: int, batching: Batching, local: float, overall: float) -> Floats:
+        """As `Planted.joint`; the property's rate is `local` at the client, `overall` in all."""
+        holders = np.arange(records + 1)
+        above = holders > overall * records
+        return np.where([~above, above], binom.logpmf(holders, records, local), -np.inf)
+
+    def shadow(
+        self, batching: Batching, local: float, overall: float, rng: np.random.Generator
+    ) -> tuple[bool, Ints]:
+        totals = batching.sizes([batching.size], rng)[:, 0]
+        holders = rng.binomial(totals, min(local, 1.0))
+        secret = bool(holders.sum() > overall * totals.sum())
+        return secret, np.stack([totals - holders, holders], axis=1)
+
+    def worth(self, holders: int, others: int, batch_size: int) -> float:
+        return holders + others
+
+
+BatchGame = Planted | Natural
+
+
+def parse_game(spec: str, batch_size: int) -> BatchGame:
+    kind, colon, argument = spec.partition(":")
+    if spec == "natural":
+        return Natural()
+    if kind != "planted":
+        raise InputError(f"--game is {spec!r}; choose planted, planted:SHARE or natural")
+    try:
+        game = Planted(float(argument)) if colon else Planted()
+    except ValueError:
+        game = Planted(math.nan)
+    if not 0 < game.share <= 1:
+        raise InputError(f"--game {spec}: the share must be above 0 and at most 1")
+    if game.planted(batch_size) < 1:
+        raise InputError(
+            f"--game {spec} plants no whole record in a batch of {batch_size}; "
+            "raise --batch-size or the share, as in planted:1.0"
+        )
+    return game
+
+
+def shortage(
+    holds: Bools, game: BatchGame, batch_size: int, clients: list[Ints], attacker: list[Ints]
+) -> str | None:
+    """Why there are too few records to play for this property, if there are."""
+    counts = [(int(holds[rows].sum()), int((~holds[rows]).sum())) for rows in clients]
+    if isinstance(game, Planted) and not any(game.fits(*count, batch_size) for count in counts):
+        return (
+            f"no client has the {game.planted(batch_size)} records with it and {batch_size} "
+            "without that planting needs; lower --batch-size or --clients, or use --game natural"
+        )
+    if not all(map(sum, zip(*counts, strict=True))):
+        return "the clients' records are all alike in it; choose a property that varies"
+    fewest = min(min(holds[rows].sum(), (~holds[rows]).sum()) for rows in attacker)
+    if fewest < _FEWEST_ATTACKER_RECORDS:
+        return (
+            f"half of the attacker's records hold only {fewest} of the rarer kind, and it needs "
+            f"{_FEWEST_ATTACKER_RECORDS} to learn from; choose a commoner property"
+        )
+    return None

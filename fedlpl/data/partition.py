@@ -1,0 +1,90 @@
+"""Shares the training rows among the clients."""
+
+import heapq
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from fedlpl.arrays import Ints
+from fedlpl.data.dataset import Dataset, is_numeric
+from fedlpl.data.split import deal, equal_sizes, positions_by_part
+from fedlpl.errors import InputError
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Identically distributed, unless `alpha` skews the labels or `column` sorts the rows."""
+
+    alpha: float | None = None
+    column: pd.Series | None = None
+
+    @property
+    def is_iid(self) -> bool:
+        return self.alpha is None and self.column is None
+
+    def assign(
+        self, rows: Ints, labels: Ints, units: Ints, clients: int, rng: np.random.Generator
+    ) -> list[Ints]:
+        """Each client's rows. Nobody is left without one."""
+        if self.column is not None:
+            parts = _by_value(self.column.iloc[rows], clients, rng)
+        elif self.alpha is not None:
+            parts = _dirichlet(labels[rows], self.alpha, clients, rng)
+        else:
+            parts = deal(units[rows], equal_sizes(len(rows), clients), rng)
+        return [np.sort(rows[part]) for part in parts]
+
+
+def parse_partition(spec: str, dataset: Dataset) -> Partition:
+    kind, _, argument = spec.partition(":")
+    if spec == "iid":
+        return Partition()
+    if kind == "by" and argument:
+        return Partition(column=dataset.column(argument, "--partition"))
+    if kind == "dirichlet":
+        try:
+            alpha = float(argument)
+        except ValueError:
+            alpha = math.nan
+        if 0 < alpha < math.inf:
+            return Partition(alpha=alpha)
+        raise InputError(f"--partition {spec}: ALPHA must be a number above 0, as in dirichlet:0.5")
+    raise InputError(f"--partition is {spec!r}; choose iid, dirichlet:ALPHA or by:COLUMN")
+
+
+def _dirichlet(labels: Ints, alpha: float, clients: int, rng: np.random.Generator) -> list[Ints]:
+    owner = np.empty(len(labels), dtype=np.int64)
+    for label in np.unique(labels):
+        holders = labels == label
+        shares = rng.dirichlet(np.full(clients, alpha))
+        owner[holders] = rng.choice(clients, holders.sum(), p=shares)
+    # A small alpha leaves clients empty, so each is dealt one row whatever its shares.
+    owner[rng.choice(len(labels), clients, replace=False)] = np.arange(clients)
+    return positions_by_part(owner, clients)
+
+
+def _by_value(column: pd.Series, clients: int, rng: np.random.Generator) -> list[Ints]:
+    """Numbers go in equal ranges; a category gets clients of its own, or shares one whole."""
+    if is_numeric(column):
+        return np.array_split(np.argsort(column.to_numpy(), kind="stable"), clients)
+    values, codes = np.unique(column.cat.codes, return_inverse=True)
+    groups = sorted(positions_by_part(codes, len(values)), key=len, reverse=True)
+    if len(groups) >= clients:
+        loads = [(0, client) for client in range(clients)]
+        owner = np.empty(len(column), dtype=np.int64)
+        for group in groups:
+            load, client = loads[0]
+            owner[group] = client
+            heapq.heapreplace(loads, (load + len(group), client))
+        return positions_by_part(owner, clients)
+    sizes = np.array([len(group) for group in groups])
+    seats = np.ones(len(groups), dtype=np.int64)
+    for _ in range(clients - len(groups)):
+        seats[np.argmax(sizes / seats)] += 1
+    return [
+        part
+        for group, count in zip(groups, seats, strict=True)
+        for part in np.array_split(rng.permutation(group), count)
+    ]

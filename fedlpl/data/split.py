@@ -1,0 +1,58 @@
+"""Divides rows between the attacker, the held-out test and the clients."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedlpl.arrays import Ints
+from fedlpl.errors import InputError
+
+FEWEST_UNITS = 20
+_ATTACKER_SHARE = 0.2
+_HELD_OUT_SHARE = 0.2  # of what the attacker leaves
+
+
+@dataclass(frozen=True)
+class Split:
+    attacker: Ints
+    held_out: Ints
+    training: Ints
+
+
+def split_rows(units: Ints, rng: np.random.Generator) -> Split:
+    """Rows of one unit (one person, say) stay together.
+
+    >>> split = split_rows(np.arange(13_143), np.random.default_rng(0))
+    >>> len(split.attacker), len(split.training), len(split.held_out)
+    (2629, 8411, 2103)
+    """
+    if len(np.unique(units)) < FEWEST_UNITS:
+        raise InputError(
+            f"the data has {len(np.unique(units))} independent records; "
+            f"a study needs at least {FEWEST_UNITS}"
+        )
+    attacker = round(_ATTACKER_SHARE * len(units))
+    held_out = round(_HELD_OUT_SHARE * (len(units) - attacker))
+    return Split(*deal(units, [attacker, held_out, len(units) - attacker - held_out], rng))
+
+
+def deal(units: Ints, sizes: list[int], rng: np.random.Generator) -> list[Ints]:
+    """Positions of `units`, in random parts of about these sizes that cut no unit in two."""
+    _, unit_of_row, unit_sizes = np.unique(units, return_inverse=True, return_counts=True)
+    order = rng.permutation(len(unit_sizes))
+    cuts = np.searchsorted(np.cumsum(unit_sizes[order]), np.cumsum(sizes)[:-1], side="right")
+    # However large one unit is, every part gets at least one.
+    ranks = np.arange(1, len(sizes))
+    cuts = np.clip(np.maximum.accumulate(cuts - ranks), 0, len(order) - len(sizes)) + ranks
+    part_of_unit = np.empty(len(order), dtype=np.int64)
+    part_of_unit[order] = np.searchsorted(cuts, np.arange(len(order)), side="right")
+    return positions_by_part(part_of_unit[unit_of_row], len(sizes))
+
+
+def positions_by_part(parts: Ints, count: int) -> list[Ints]:
+    ends = np.cumsum(np.bincount(parts, minlength=count))
+    return np.split(np.argsort(parts, kind="stable"), ends[:-1])
+
+
+def equal_sizes(total: int, parts: int) -> list[int]:
+    return [total // parts + (part < total % parts) for part in range(parts)]

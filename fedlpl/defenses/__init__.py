@@ -1,0 +1,1 @@
+"""What a client does to its gradient and to its message."""

@@ -1,0 +1,103 @@
+"""Record-level DP-SGD, run by Opacus on each client."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, ClassVar, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from fedlpl.defenses import opacus_tools
+from fedlpl.defenses.base import (
+    Defense,
+    Delta,
+    Epsilon,
+    GradientFunction,
+    Norm,
+    Plan,
+    Privacy,
+    State,
+    Step,
+)
+from fedlpl.models.network import Network, Records, flatten
+from fedlpl.models.record_gradients import RecordGradients
+from fedlpl.result import Guarantee
+
+_ACCOUNTANT = "accountant"
+
+
+class DpSgd(Defense):
+    """Clip each record's gradient and noise their sum; `epsilon` is for the whole run."""
+
+    poisson_batches: ClassVar[bool] = True
+    slow_imports = opacus_tools.SLOW_IMPORTS
+
+    epsilon: Epsilon | None = None
+    noise: Annotated[float, Field(ge=1e-2, le=1e6)] = 1.0
+    delta: Delta = 1e-5
+    clip: Norm = 1.0
+
+    @model_validator(mode="after")
+    def _one_way_to_set_the_noise(self) -> Self:
+        if self.epsilon is not None and "noise" in self.model_fields_set:
+            raise ValueError("epsilon decides the noise, so give only one of the two")
+        return self
+
+    def calibrated(self, plan: Plan) -> Self:
+        if self.epsilon is None:
+            return self
+        # For the training that a user would deploy: staging must not change the defense.
+        steps = plan.rounds * plan.steps
+        noise = opacus_tools.noise_for(self.epsilon, self.delta, plan.sampling_rate, steps)
+        return self.model_copy(update={"noise": noise})
+
+    def gradient_function(self, network: Network) -> GradientFunction:
+        from opacus import GradSampleModule
+
+        hooked = GradSampleModule(network.module, loss_reduction="sum")
+        optimizer = opacus_tools.private_optimizer(network.parameters, self.noise, self.clip)
+
+        def gradient(batch: Records, step: Step) -> Tensor:
+            hooked.zero_grad(set_to_none=True)
+            optimizer.zero_grad(set_to_none=True)
+            with warnings.catch_warnings():
+                # Torch remarks on Opacus's hook on the first layer, whose input needs no gradient.
+                warnings.filterwarnings("ignore", "Full backward hook is firing")
+                network.loss(batch).backward()  # type: ignore[no-untyped-call]
+            optimizer.generator = step.generator
+            optimizer.pre_step()
+            history = opacus_tools.counted(_history(step.state), self.noise, step.sampling_rate)
+            step.state[_ACCOUNTANT] = torch.tensor(history, dtype=torch.float64)
+            return flatten(parameter.grad for parameter in optimizer.params) / step.expected_size
+
+        return gradient
+
+    def contributions(self, gradients: RecordGradients) -> RecordGradients:
+        return gradients.clipped(self.clip)
+
+    def noised_sums(self, sums: Tensor, generator: torch.Generator) -> Tensor:
+        return torch.empty_like(sums).normal_(0, self.noise * self.clip, generator=generator) + sums
+
+    def message_noise(self, plan: Plan) -> float:
+        return math.sqrt(plan.steps) * self.noise * self.clip / plan.batch_size
+
+    def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
+        unstaged = ((self.noise, plan.sampling_rate, plan.rounds * plan.steps),)
+        # All clients take as many steps with the same noise, so the highest rate spends most.
+        as_run = max(map(_history, states), key=lambda history: history[0][1])
+        guarantee = partial(
+            Guarantee, unit="record", scope="run", neighbors="add-remove", delta=self.delta
+        )
+        spent = partial(opacus_tools.epsilon_spent, delta=self.delta)
+        guarantees = [guarantee(epsilon=spent(unstaged))]
+        if as_run != unstaged:
+            guarantees.append(guarantee(epsilon=spent(as_run), staged=True))
+        return Privacy(guarantees)
+
+
+def _history(state: State) -> opacus_tools.History:
+    rows = state[_ACCOUNTANT].tolist() if _ACCOUNTANT in state else []
+    return tuple((noise, rate, int(steps)) for noise, rate, steps in rows)

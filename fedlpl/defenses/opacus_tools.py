@@ -1,0 +1,81 @@
+"""Opacus's optimizer and accountants, set up the one way that the defenses use them."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fedlpl.theory import gaussian
+
+SLOW_IMPORTS = ("opacus", "torch._dynamo")  # any torch optimizer imports the second
+
+# Runs of equal steps, as Opacus keeps them: (noise multiplier, sampling rate, steps).
+History = tuple[tuple[float, float, int], ...]
+
+# The PRV accountant's grid grows with epsilon, and takes gigabytes where privacy is long gone.
+_MOST_EPSILON_FOR_PRV = 50.0
+_ORDERS = (*(1 + tenth / 10 for tenth in range(1, 100)), *range(11, 64), 128, 256, 512, 1024)
+
+
+def private_optimizer(parameters: Sequence[torch.Tensor], noise: float, clip: float) -> Any:
+    """Its `pre_step()` leaves the noised sum of the clipped samples in each `.grad`."""
+    from opacus.optimizers import DPOptimizer
+
+    return DPOptimizer(
+        torch.optim.SGD(parameters, lr=0.0),
+        noise_multiplier=noise,
+        max_grad_norm=clip,
+        expected_batch_size=None,
+        loss_reduction="sum",
+    )
+
+
+def counted(history: History, noise: float, rate: float) -> History:
+    """The history after one more step."""
+    from opacus.accountants import PRVAccountant
+
+    accountant = PRVAccountant()
+    accountant.history = list(history)
+    accountant.step(noise_multiplier=noise, sample_rate=rate)
+    return tuple(accountant.history)
+
+
+@functools.lru_cache(maxsize=256)
+def epsilon_spent(history: History, delta: float) -> float:
+    """The least of three valid bounds: PRV, RDP, and the exact curve with no subsampling."""
+    from opacus.accountants import PRVAccountant, RDPAccountant
+
+    separation = sum(steps / noise**2 for noise, _, steps in history) ** 0.5
+    unsampled = gaussian.epsilon_at(delta, separation)
+    if all(rate == 1 for _, rate, _ in history):
+        return unsampled
+    renyi, exact = RDPAccountant(), PRVAccountant()
+    renyi.history = exact.history = list(history)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # advice on RDP's orders; any order gives a valid bound
+        bound = min(unsampled, float(renyi.get_epsilon(delta, alphas=_ORDERS)))
+        if bound <= _MOST_EPSILON_FOR_PRV:
+            # Its slack is added to epsilon, so it must be small beside epsilon.
+            slack = min(max(bound / 200, 2e-3), 0.1)
+            with contextlib.suppress(ValueError, RuntimeError):  # it can lose all precision
+                bound = min(bound, float(exact.get_epsilon(delta, eps_error=slack)))
+    return max(bound, 0.0)
+
+
+def noise_for(epsilon: float, delta: float, rate: float, steps: int) -> float:
+    """The least noise, to within a half percent, that keeps the run within `epsilon`."""
+
+    def enough(noise: float) -> bool:
+        return epsilon_spent(((noise, rate, steps),), delta) <= epsilon
+
+    high = 1.001 * steps**0.5 / gaussian.separation_for(epsilon, delta)  # ample with no sampling
+    low = high / 2
+    while enough(low):
+        high, low = low, low / 2
+    while high / low > 1.005:
+        middle = (high * low) ** 0.5
+        high, low = (middle, low) if enough(middle) else (high, middle)
+    return float(high)

@@ -1,0 +1,98 @@
+"""The honest-but-curious server: strategies that wrap any stock Flower strategy."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+
+from fedlpl.errors import RunError
+from fedlpl.federation.grid import client_of
+from fedlpl.federation.wire import WEIGHTS, arrays_of, to_array, vector
+from fedlpl.trace.view import RoundView
+
+Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
+
+
+class Wrapper(Strategy):
+    """Passes everything on to `inner`, and remembers the weights that were sent out."""
+
+    def __init__(self, inner: Strategy) -> None:
+        self.inner = inner
+        self.sent = ArrayRecord()
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        self.sent = arrays
+        return self.inner.configure_train(server_round, arrays, config, grid)
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
+        return self.inner.aggregate_train(server_round, replies)
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return self.inner.configure_evaluate(server_round, arrays, config, grid)
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        return self.inner.aggregate_evaluate(server_round, replies)
+
+    def summary(self) -> None:
+        self.inner.summary()
+
+
+class GradientSteps(Wrapper):
+    """Stock strategies aggregate weights, so this turns each gradient into one step from them."""
+
+    def __init__(self, inner: Strategy, learning_rate: float) -> None:
+        super().__init__(inner)
+        self._learning_rate = learning_rate
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
+        replies = list(replies)
+        cpu = torch.device("cpu")
+        weights = vector(self.sent, cpu)
+        for reply in replies:
+            record = arrays_of(reply)
+            record[WEIGHTS] = to_array(weights.sub(vector(record, cpu), alpha=self._learning_rate))
+        return self.inner.aggregate_train(server_round, replies)
+
+
+class Recorder(Wrapper):
+    """Shows every round to `observe`, then aggregates it as the protocol says."""
+
+    def __init__(
+        self,
+        inner: Strategy,
+        observe: Callable[[RoundView], None],
+        device: torch.device,
+        replies_are_weights: bool,
+    ) -> None:
+        super().__init__(inner)
+        self._observe = observe
+        self._device = device
+        self._replies_are_weights = replies_are_weights
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
+        ordered = in_client_order(replies, f"in round {server_round}")
+        weights = vector(self.sent, self._device)
+        messages = torch.stack([vector(arrays_of(reply), self._device) for reply in ordered])
+        if self._replies_are_weights:
+            messages = weights - messages
+        clients = tuple(client_of(reply.metadata.src_node_id) for reply in ordered)
+        self._observe(RoundView(server_round, weights, clients, messages))
+        return self.inner.aggregate_train(server_round, ordered)
+
+
+def in_client_order(replies: Iterable[Message], when: str) -> list[Message]:
+    """The order fixes the bits of every sum. A failed client ends the run: FedAvg only logs it."""
+    ordered = sorted(replies, key=lambda reply: reply.metadata.src_node_id)
+    for reply in ordered:
+        if reply.has_error():
+            client = client_of(reply.metadata.src_node_id)
+            raise RunError(f"client {client} failed {when}: {reply.error.reason}")
+    return ordered

@@ -1,0 +1,60 @@
+"""How tensors travel in Flower's records. One flat array is much faster than one a layer.
+
+The bytes are the ones that Flower's own `Array(ndarray)` makes, so stock strategies read them.
+Flower formats and parses the same header for every array, which costs more than a small model's
+gradient does; this does it once a shape.
+"""
+
+import io
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import cast
+
+import numpy as np
+import torch
+from flwr.app import Array, ArrayRecord, Message
+from torch import Tensor
+
+ARRAYS = "arrays"
+WEIGHTS = "weights"
+
+
+def pack(tensors: Mapping[str, Tensor]) -> ArrayRecord:
+    record = ArrayRecord()
+    for name, tensor in tensors.items():
+        record[name] = to_array(tensor)
+    return record
+
+
+def unpack(record: ArrayRecord, device: torch.device) -> dict[str, Tensor]:
+    return {name: to_tensor(array, device) for name, array in record.items()}
+
+
+def arrays_of(message: Message) -> ArrayRecord:
+    return cast(ArrayRecord, message.content[ARRAYS])
+
+
+def vector(record: ArrayRecord, device: torch.device) -> Tensor:
+    return to_tensor(record[WEIGHTS], device)
+
+
+def to_array(tensor: Tensor) -> Array:
+    values = tensor.cpu().numpy()
+    data = _header(values.dtype.name, values.shape) + values.tobytes()
+    return Array(values.dtype.name, values.shape, "numpy.ndarray", data)
+
+
+def to_tensor(array: Array, device: torch.device) -> Tensor:
+    header = _header(array.dtype, tuple(array.shape))
+    if array.data.startswith(header):
+        values = np.frombuffer(array.data, array.dtype, offset=len(header)).reshape(array.shape)
+        return torch.from_numpy(values.copy()).to(device)
+    return torch.from_numpy(array.numpy()).to(device)
+
+
+@lru_cache(maxsize=1024)
+def _header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    buffer = io.BytesIO()
+    fields = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(buffer, fields)
+    return buffer.getvalue()

@@ -1,0 +1,1 @@
+"""Guesses and truth in; gains and intervals out."""

@@ -1,0 +1,1 @@
+"""Models with named layers, and their gradients. These need torch alone."""

@@ -1,0 +1,89 @@
+"""The report's figures."""
+
+import math
+import textwrap
+
+from matplotlib.figure import Figure
+
+from fedlpl.report.figure import color
+from fedlpl.result import Result
+
+_WIDTH = 9.0
+_ROC_COLUMNS = 4
+
+
+def _short(text: str) -> str:
+    return textwrap.fill(text, 28, max_lines=2, placeholder="…", break_on_hyphens=False)
+
+
+def _rules(result: Result) -> list[str]:
+    return list(dict.fromkeys(leak.property for run in result.runs for leak in run.leakage))
+
+
+def gains(result: Result) -> Figure:
+    """Each gain with its interval, beside its ceiling and any proved bound."""
+    rules, runs = _rules(result), result.runs
+    figure = Figure(figsize=(_WIDTH, 1.3 + len(rules) * (0.2 + 0.2 * len(runs))))
+    axes = figure.subplots()
+    axes.axvline(0, color="0.3", linewidth=0.8)
+    for index, run in enumerate(runs):
+        axes.plot([], [], "o-", color=color(index), label=_short(run.defense))
+        for leak in run.leakage:
+            row = rules.index(leak.property) + 0.8 * ((index + 0.5) / len(runs) - 0.5)
+            axes.plot(leak.gain_interval, [row, row], color=color(index), linewidth=2)
+            axes.plot(leak.gain_bits, row, "o", color=color(index))
+            axes.plot(leak.gain_ceiling_bits, row, "|", color="0.5", markersize=10)
+            if leak.gain_bound_bits is not None and leak.gain_bound_bits <= _on_scale(result):
+                axes.plot(leak.gain_bound_bits, row, "<", color=color(index), fillstyle="none")
+    axes.plot([], [], "|", color="0.5", markersize=10, label="ceiling: a perfect attack")
+    if any(leak.gain_bound_bits is not None for run in runs for leak in run.leakage):
+        axes.plot([], [], "<", color="0.3", fillstyle="none", label="proved bound, if on the scale")
+    for row in range(1, len(rules)):
+        axes.axhline(row - 0.5, color="0.9", linewidth=0.8)
+    axes.set_yticks(range(len(rules)), [_short(rule) for rule in rules])
+    axes.set(xlabel="gain beyond the labels (bits)", ylim=(len(rules) - 0.5, -0.5))
+    figure.legend(loc="outside right upper")
+    return figure
+
+
+def _on_scale(result: Result) -> float:
+    return max(1.0, *(leak.gain_ceiling_bits for run in result.runs for leak in run.leakage))
+
+
+def roc_curves(result: Result) -> Figure:
+    rules = _rules(result)
+    columns = min(len(rules), _ROC_COLUMNS)
+    rows = math.ceil(len(rules) / columns)
+    figure = Figure(figsize=(_WIDTH, 0.8 + 2.3 * rows))
+    panels = {rule: figure.add_subplot(rows, columns, i + 1) for i, rule in enumerate(rules)}
+    for rule, axes in panels.items():
+        axes.plot([0, 1], [0, 1], color="0.85", linewidth=0.8)
+        axes.set(aspect="equal", xticks=[0, 0.5, 1], yticks=[0, 0.5, 1], xlabel="false positives")
+        axes.set_title(_short(rule), fontsize=10)
+    first = panels[rules[0]]
+    first.set_ylabel("true positives")
+    for index, run in enumerate(result.runs):
+        first.plot([], [], color=color(index), label=_short(run.defense))
+        for leak in run.leakage:
+            for roc, style in ((leak.roc, "-"), (leak.label_only_roc, ":")):
+                panels[leak.property].plot(
+                    roc.false_positive_rate, roc.true_positive_rate, style, color=color(index)
+                )
+    first.plot([], [], ":", color="0.3", label="labels only")
+    figure.legend(loc="outside lower center", ncols=min(len(result.runs) + 1, 4))
+    return figure
+
+
+def learning_curves(result: Result) -> Figure:
+    figure = Figure(figsize=(_WIDTH, 3.0))
+    axes = figure.subplots()
+    for index, run in enumerate(result.runs):
+        points = [(point.round, point.accuracy) for point in run.learning_curve]
+        axes.plot(*zip(*points, strict=True), ".-", color=color(index), label=_short(run.defense))
+    axes.axhline(result.runs[0].majority_accuracy, color="0.4", linestyle=":", label="guessing")
+    # An untrained model can score anything, which would squash the part that matters.
+    trained = [point.accuracy for run in result.runs for point in run.learning_curve[1:]]
+    axes.set_ylim(bottom=min(*trained, result.runs[0].majority_accuracy) - 0.02)
+    axes.set(xlabel="round", ylabel="held-out accuracy")
+    figure.legend(loc="outside right upper")
+    return figure

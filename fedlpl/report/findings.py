@@ -1,0 +1,87 @@
+"""A few plain sentences: what leaked, and what stopping it cost."""
+
+from collections.abc import Iterator, Sequence
+
+from fedlpl.report.tables import amount
+from fedlpl.result import Leakage, Result, Run
+
+_TOO_WIDE_BITS = 0.5
+
+
+def findings(result: Result) -> list[str]:
+    plain = next((run for run in result.runs if run.defense == "none"), None)
+    paragraphs = [
+        " ".join([*_leaks(run), *_cost(run, plain), *_proofs(run)]) for run in result.runs
+    ]
+    unscored = {
+        (entry.property, entry.reason): None for run in result.runs for entry in run.unscored
+    }
+    paragraphs += [f"{rule} was not scored: {reason}." for rule, reason in unscored]
+    quiet = [leak for run in result.runs for leak in run.leakage if leak.verdict == "not shown"]
+    if quiet:
+        paragraphs.append(" ".join(_caveats(quiet)))
+    return paragraphs
+
+
+def _leaks(run: Run) -> Iterator[str]:
+    under = "With no defense" if run.defense == "none" else f"Under {run.defense}"
+    leaks = [leak for leak in run.leakage if leak.verdict == "leaks"]
+    if not run.leakage:
+        yield f"{under}, no attack was scored."
+    elif not leaks:
+        yield f"{under}, no leak beyond the labels was shown."
+    else:
+        worst = max(leaks, key=lambda leak: leak.gain_bits)
+        names = _listed([leak.property for leak in leaks])
+        yield f"{under}, the {worst.observer} learns more than the labels tell about {names}."
+        if worst.gain_interval[0] > 0:
+            yield (
+                f"It guesses {worst.property} right in {worst.attack_accuracy:.0%} of trials, "
+                f"against {worst.label_only_accuracy:.0%} from the labels alone."
+            )
+        else:
+            yield (
+                f"On {worst.property} its AUC is {worst.auc:.2f}, against "
+                f"{worst.label_only_auc:.2f} from the labels alone."
+            )
+        if withheld := [leak.attribute for leak in leaks if not leak.model_input]:
+            yield f"Keeping {_listed(withheld)} out of the model's inputs did not stop that."
+
+
+def _cost(run: Run, plain: Run | None) -> Iterator[str]:
+    if plain is None or run is plain:
+        yield f"Accuracy is {run.accuracy:.1%}; guessing gives {run.majority_accuracy:.1%}."
+    elif (lost := round(100 * (plain.accuracy - run.accuracy), 1)) > 0:
+        yield f"It costs {lost} points of accuracy."
+    else:
+        yield "It cost no accuracy in this run."
+    if run.accuracy <= run.majority_accuracy:
+        yield "The model is no better than guessing, so this says little about one that works."
+
+
+def _proofs(run: Run) -> Iterator[str]:
+    bounds = [leak.gain_bound_bits for leak in run.leakage if leak.gain_bound_bits is not None]
+    whole_run = [guarantee for guarantee in run.guarantees if guarantee.scope == "run"]
+    if bounds:
+        yield f"No attack can gain over {max(bounds):.2f} bits on {run.bound_covers}."
+        yield f"Messages add up, to ε={amount(whole_run[0].epsilon)} over the run."
+    elif any(guarantee.against != "server" for guarantee in run.guarantees):
+        yield "Its guarantee does not hold against the server, which sees each message first."
+    elif any(guarantee.unit == "record" for guarantee in run.guarantees):
+        yield "Its ε hides one record, not a property that many records of a batch share."
+
+
+def _caveats(quiet: Sequence[Leakage]) -> Iterator[str]:
+    yield '"Not shown" is not "safe": a better attack may exist, and only a proved bound rules it out.'
+    if any(leak.gain_interval[1] - leak.gain_interval[0] > _TOO_WIDE_BITS for leak in quiet):
+        yield "Some intervals are too wide to say much; more rounds or more data narrow them."
+    if any(leak.label_only_accuracy >= 0.99 for leak in quiet):
+        yield "Where the labels alone give the secret away, a message has nothing left to add."
+
+
+def _listed(names: Sequence[str]) -> str:
+    """
+    >>> _listed(["a"]), _listed(["a", "b", "c"])
+    ('a', 'a, b and c')
+    """
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

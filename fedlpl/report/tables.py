@@ -1,0 +1,96 @@
+"""A result's tables as plain text, for the terminal and the page alike."""
+
+from dataclasses import dataclass
+
+from fedlpl.result import Guarantee, Leakage, Result, Run
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    numeric: bool = True
+
+
+TRAINING_COLUMNS = (
+    Column("defense", numeric=False),
+    Column("accuracy"),
+    Column("utility"),
+    Column("privacy spent (ε in nats)", numeric=False),
+)
+LEAKAGE_COLUMNS = (
+    Column("secret", numeric=False),
+    Column("model", numeric=False),
+    Column("AUC"),
+    Column("label\nAUC"),
+    Column("funda-\nmental"),
+    Column("gain"),
+    Column("95% interval"),
+    Column("proved\nbound"),
+    Column("Δ_Adv"),
+    Column("verdict", numeric=False),
+)
+
+LEGEND = (
+    ("AUC", "how well the attacker ranks yes above no (0.5 is chance); label AUC is without the message"),
+    ("fundamental", "bits that the labels alone give away, which no defense can remove"),
+    ("gain", "bits that the message adds to the labels; 1 bit doubles the chance of a right guess"),
+    ("utility", "the same measure for the task; Δ_Adv is gain minus utility"),
+    ("leaks", "the gain or the excess in AUC is above 0, at 95% over all these tests together"),
+)  # fmt: skip
+
+
+def heading(result: Result) -> str:
+    study = result.study
+    return (
+        f"{result.data.name} ({result.data.rows:,} rows), task {', '.join(study['task'])}: "
+        f"{study['clients']:,} clients share {study['share']} for {study['rounds']:,} rounds"
+    )
+
+
+def training_row(run: Run) -> list[str]:
+    spent = [describe(guarantee) for guarantee in run.guarantees] or ["no guarantee"]
+    spent += [f"unprotected: {item}" for item in run.unprotected]
+    return [run.defense, f"{run.accuracy:.3f}", f"{run.utility_bits:.2f}", "\n".join(spent)]
+
+
+def leakage_row(leak: Leakage) -> list[str]:
+    low, high = leak.gain_interval
+    return [
+        leak.property,
+        "input" if leak.model_input else "withheld",
+        f"{leak.auc:.3f}",
+        f"{leak.label_only_auc:.3f}",
+        f"{leak.fundamental_bits:.2f}",
+        signed(leak.gain_bits),
+        f"{signed(low)} to {signed(high)}",
+        "-" if leak.gain_bound_bits is None else f"{leak.gain_bound_bits:.2f}",
+        signed(leak.delta_adv_bits),
+        leak.verdict,
+    ]
+
+
+def signed(bits: float) -> str:
+    return f"{bits:+z.2f}"
+
+
+def amount(epsilon: float) -> str:
+    """
+    >>> amount(2.0), amount(1.1428), amount(73.96), amount(12345.6)
+    ('2', '1.14', '74', '12,346')
+    """
+    return f"{epsilon:.3g}" if epsilon < 999 else f"{epsilon:,.0f}"
+
+
+def describe(guarantee: Guarantee) -> str:
+    hidden = {
+        ("message", "message"): "one message",
+        ("message", "run"): "all of a client's messages, whole run",
+        ("record", "message"): "one record, one message",
+        ("record", "run"): "one record, whole run",
+        ("client", "message"): "one client, one round",
+        ("client", "run"): "one client, whole run",
+    }[guarantee.unit, guarantee.scope]
+    delta = f", δ={guarantee.delta:g}" if guarantee.delta else ""
+    against = "" if guarantee.against == "server" else f", only against {guarantee.against}"
+    staged = ", as staged here" if guarantee.staged else ""
+    return f"ε={amount(guarantee.epsilon)}{delta}: {hidden}{staged}{against}"

@@ -1,0 +1,65 @@
+"""A result in 100 columns."""
+
+import sys
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from fedlpl.report import tables
+from fedlpl.report.findings import findings
+from fedlpl.report.text import printable
+from fedlpl.result import Result
+
+WIDTH = 100
+
+
+def console() -> Console:
+    """Prints text as it is, and replaces what the terminal's encoding lacks."""
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+    return Console(width=WIDTH, markup=False, highlight=False, emoji=False)
+
+
+def table(columns: Sequence[tables.Column]) -> Table:
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
+    for position, column in enumerate(columns):
+        grid.add_column(
+            column.title,
+            justify="right" if column.numeric else "left",
+            overflow="fold",
+            no_wrap=0 < position
+            and (column.numeric or len(columns) > len(tables.TRAINING_COLUMNS)),
+        )
+    return grid
+
+
+def cells(row: Sequence[str]) -> list[Text]:
+    return [
+        Text("\n".join(map(printable, cell.split("\n"))), style="bold red" * (cell == "leaks"))
+        for cell in row
+    ]
+
+
+def show(result: Result) -> None:
+    out = console()
+    out.print(printable(tables.heading(result)), style="bold", end="\n\n")
+    training = table(tables.TRAINING_COLUMNS)
+    for run in result.runs:
+        training.add_row(*cells(tables.training_row(run)))
+    out.print(training, "")
+    if any(run.leakage for run in result.runs):
+        leakage = table(tables.LEAKAGE_COLUMNS)
+        for run in result.runs:
+            leakage.add_row(Text(printable(run.defense), style="bold"))
+            for leak in run.leakage:
+                secret, *rest = tables.leakage_row(leak)
+                leakage.add_row(*cells([f" {secret}", *rest]))
+        out.print(leakage, "")
+        for term, meaning in tables.LEGEND:
+            out.print(f"{term}: {meaning}", style="dim")
+        out.print()
+    for paragraph in findings(result):
+        out.print(printable(paragraph), end="\n\n")

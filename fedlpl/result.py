@@ -1,0 +1,131 @@
+"""What a study found. `result.json` is this, and every later release must still open it."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fedlpl.errors import InputError
+from fedlpl.files import read_text
+
+FORMAT = 1
+
+Interval = tuple[float, float]
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Guarantee(Part):
+    """`unit` is what it hides. `staged` ones count the game's planting; epsilon is in nats."""
+
+    unit: Literal["record", "message", "client"]
+    scope: Literal["message", "run"]
+    neighbors: Literal["replace", "add-remove"]
+    against: str = "server"
+    epsilon: float
+    delta: float
+    staged: bool = False
+
+
+class Roc(Part):
+    false_positive_rate: list[float]
+    true_positive_rate: list[float]
+
+
+class Leakage(Part):
+    attribute: str
+    property: str
+    model_input: bool
+    game: str
+    observer: str
+    trials: int
+    effective_trials: float
+    auc: float
+    label_only_auc: float
+    excess_auc_interval: Interval
+    attack_accuracy: float
+    label_only_accuracy: float
+    fundamental_bits: float
+    gain_bits: float
+    gain_interval: Interval
+    gain_ceiling_bits: float
+    gain_bound_bits: float | None
+    delta_adv_bits: float
+    verdict: Literal["leaks", "not shown"]
+    learners: list[str]
+    roc: Roc
+    label_only_roc: Roc
+
+
+class Unscored(Part):
+    attribute: str
+    property: str
+    reason: str
+
+
+class Checkpoint(Part):
+    round: int
+    accuracy: float
+    loss: float
+
+
+class Run(Part):
+    """One defense's training and attack."""
+
+    defense: str
+    settings: dict[str, Any]
+    learning_rate: float
+    accuracy: float
+    majority_accuracy: float
+    utility_bits: float
+    model_sha256: str
+    updates_per_second: float
+    guarantees: list[Guarantee]
+    unprotected: list[str]
+    bound_covers: str | None
+    leakage: list[Leakage]
+    unscored: list[Unscored]
+    learning_curve: list[Checkpoint]
+
+
+class Data(Part):
+    name: str
+    credit: str
+    rows: int
+    attacker_rows: int
+    held_out_rows: int
+    client_rows: list[int]
+    classes: list[str]
+
+
+class Result(Part):
+    format: int = FORMAT
+    version: str
+    command: str
+    study: dict[str, Any]
+    data: Data
+    threat_model: list[str]
+    runs: list[Run]
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=1)
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Result":
+        """Open a `result.json`, or the folder that holds one."""
+        file = Path(path) / "result.json" if Path(path).is_dir() else Path(path)
+        try:
+            fields = json.loads(read_text(file))
+            if fields["format"] > FORMAT:
+                raise InputError(
+                    f"{file} has format {fields['format']}, and this fedlpl reads up to "
+                    f"{FORMAT}; upgrade fedlpl"
+                )
+            return cls.model_validate(fields)
+        except (json.JSONDecodeError, ValidationError, KeyError, TypeError):
+            raise InputError(
+                f"{file} is damaged, or is not a fedlpl result; run the study again"
+            ) from None

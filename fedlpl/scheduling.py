@@ -1,0 +1,223 @@
+"""Where work runs: in this process, or on Ray actors. No other module imports Ray."""
+
+import importlib
+import logging
+import math
+import os
+import shutil
+import signal
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+from unittest import mock
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from fedlpl.errors import RunError
+
+_MOST_DEFAULT_WORKERS = 8
+_OBJECT_STORE_BYTES = 2**31  # address space only: a page counts once it is used
+_LONGEST_TEMP_DIR = 20  # Ray's sockets lie below it, and a socket's path is capped near 104 bytes
+
+_RAY_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system: listen on loopback only
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "OMP_NUM_THREADS": "1",
+}
+
+Service = Callable[[Any], Any]
+
+
+class WorkerLostError(RunError):
+    """A worker's process died under a request."""
+
+
+class Workers(Protocol):
+    """A fixed set of workers, each running its own copy of one service."""
+
+    def __len__(self) -> int: ...
+
+    def install(self, build: Callable[[], Service]) -> None:
+        """Replace each worker's service with the one that `build` makes there."""
+
+    def submit(self, worker: int, request: Any) -> Callable[[], Any]:
+        """Start a request. Calling what is returned waits for the answer."""
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """Threads change the order of a sum, and so its last bits. Parallelism is the workers' job."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with threadpool_limits(1):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class LocalWorkers:
+    def __init__(self) -> None:
+        self._service: Service
+
+    def __len__(self) -> int:
+        return 1
+
+    def install(self, build: Callable[[], Service]) -> None:
+        self._service = build()
+
+    def submit(self, worker: int, request: Any) -> Callable[[], Any]:
+        answer = self._service(request)
+        return lambda: answer
+
+
+class _Actor:
+    def __init__(self, preload: Sequence[str]) -> None:
+        torch.set_num_threads(1)
+        for module in preload:
+            importlib.import_module(module)
+        self._service: Service
+
+    def install(self, build: Callable[[], Service]) -> None:
+        self._service = build()
+
+    def serve(self, request: Any) -> Any:
+        return self._service(request)
+
+
+class RayWorkers:
+    def __init__(self, count: int, gpus: int, preload: Sequence[str]) -> None:
+        import ray
+
+        actor = ray.remote(_Actor).options(num_cpus=0, num_gpus=gpu_share(count, gpus))
+        self._actors: list[Any] = [actor.remote(preload) for _ in range(count)]
+
+    def __len__(self) -> int:
+        return len(self._actors)
+
+    def install(self, build: Callable[[], Service]) -> None:
+        import ray
+
+        shared = ray.put(build)
+        _wait([actor.install.remote(shared) for actor in self._actors])
+
+    def submit(self, worker: int, request: Any) -> Callable[[], Any]:
+        answer = self._actors[worker].serve.remote(request)
+        return lambda: _wait(answer)
+
+    def close(self) -> None:
+        import ray
+
+        for actor in self._actors:
+            ray.kill(actor)
+
+
+def _wait(answer: Any) -> Any:
+    import ray
+
+    try:
+        return ray.get(answer)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
+    except ray.exceptions.RayError as error:
+        raise WorkerLostError(
+            f"its Ray worker died ({type(error).__name__}); if memory ran out, lower --workers"
+        ) from None
+
+
+def gpu_share(workers: int, gpus: int) -> float:
+    """The fraction of a GPU for each worker. Ray never splits a fraction across two GPUs.
+
+    >>> gpu_share(3, 2), gpu_share(3, 1), gpu_share(1, 4), gpu_share(2, 0)
+    (0.5, 0.3333, 1.0, 0.0)
+    """
+    return 10_000 // math.ceil(workers / gpus) / 10_000 if gpus else 0.0
+
+
+@contextmanager
+def start_workers(
+    engine: str, count: int | None, most: int, gpus: int, preload: Sequence[str] = ()
+) -> Iterator[Workers]:
+    """`count` workers, but never more than `most`. They import `preload` while the caller works."""
+    if engine == "local":
+        yield LocalWorkers()
+        return
+    count = min(most, count or min(usable_cores(), _MOST_DEFAULT_WORKERS))
+    with _ray_session(count, gpus):
+        workers = RayWorkers(count, gpus, preload)
+        try:
+            yield workers
+        finally:
+            workers.close()
+
+
+@contextmanager
+def _ray_session(cpus: int, gpus: int) -> Iterator[None]:
+    """A private Ray on loopback, gone afterwards. One that the caller started is used and left."""
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, _RAY_ENVIRONMENT))
+        import ray
+        from ray._private import node, ray_constants
+
+        if ray.is_initialized():
+            if ray.cluster_resources().get("GPU", 0) < gpus:
+                raise RunError("the running Ray lacks this machine's GPUs; use --device cpu")
+            yield
+            return
+        # Ray read its variable when first imported, which may have been before we set it.
+        stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        # Even with the dashboard and reporting off, this process queries cloud metadata addresses.
+        stack.enter_context(mock.patch.object(node.Node, "start_api_server"))
+        short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR or not Path("/tmp").is_dir()
+        folder = tempfile.mkdtemp(prefix="lpl", dir=None if short else "/tmp")
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        stack.callback(ray.shutdown)
+        with warnings.catch_warnings(), _signals_kept():
+            warnings.simplefilter("ignore")
+            try:
+                ray.init(
+                    address="local",  # never the cluster that $RAY_ADDRESS may name
+                    num_cpus=cpus,
+                    num_gpus=gpus,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    _temp_dir=folder,
+                )
+            except Exception as error:
+                raise RunError(f"Ray did not start ({error}); try --engine local") from error
+        yield
+
+
+@contextmanager
+def _signals_kept() -> Iterator[None]:
+    """Hold Ctrl-C until Ray is up, since a half-started Ray cannot be shut down.
+
+    Ray also takes SIGTERM for itself; this gives it back.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda received, _: caught.append(received))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if caught:
+            signal.raise_signal(caught[0])

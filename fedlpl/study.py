@@ -1,0 +1,143 @@
+"""A study: the settings of one simulation, validated and immutable."""
+
+import shlex
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from fedlpl.errors import InputError
+from fedlpl.files import read_text
+from fedlpl.validation import complaints
+
+
+def _comma_list(value: object) -> object:
+    if isinstance(value, str):
+        return tuple(name.strip() for name in value.split(",") if name.strip())
+    return value
+
+
+def _one_or_more(value: object) -> object:
+    return (value,) if isinstance(value, str) else value
+
+
+def _no_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_comma_list)]
+Specs = Annotated[tuple[str, ...], BeforeValidator(_one_or_more), Field(min_length=1)]
+Whole = Annotated[int, BeforeValidator(_no_bool)]
+Positive = Annotated[float, BeforeValidator(_no_bool), Field(gt=0, allow_inf_nan=False)]
+
+# Where a result goes and which machine made it are not part of what it says.
+_NOT_REPEATED = {"out", "force", "workers"}
+
+
+class Study(BaseModel):
+    """The fields are the flags' names. One left at None takes the data set's own default."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    data: str = Field("adult", description="The data set: adult.")
+    data_dir: Path | None = Field(
+        None, description="Folder of data sets. Default: $FEDLPL_DATA_DIR."
+    )
+    task: Names | None = Field(None, description="The label; several make one joint label.")
+    sensitive: Names | None = Field(
+        None, description="Attributes to scan, such as sex,age>=45. 'none' only trains."
+    )
+    drop: Names = Field((), description="Columns withheld from the model.")
+    clients: Whole = Field(10, ge=1, description="Number of clients.")
+    rounds: Whole = Field(300, ge=1, le=1_000_000, description="Rounds of training.")
+    batch_size: Whole = Field(32, ge=1, le=4096, description="Records in a batch.")
+    seed: Whole = Field(0, ge=0, description="Seed of every random draw.")
+    share: Literal["gradients", "updates"] = Field("gradients", description="What clients send.")
+    local_steps: Whole | None = Field(
+        None, ge=1, le=100, description="Steps a round under --share updates. Default: 4."
+    )
+    learning_rate: Positive | None = Field(
+        None, description="Step size. Default: the model's, lowered to suit a defense's noise."
+    )
+    game: str | None = Field(
+        None, description="The secret: planted (default), planted:SHARE or natural."
+    )
+    partition: str = Field("iid", description="Who holds what: iid, dirichlet:ALPHA or by:COLUMN.")
+    defense: Specs | None = Field(
+        None,
+        description="NAME or NAME:key=value,key=value; repeat it to compare. "
+        "Default: none, dp-sgd and ldp:epsilon=2.",
+    )
+    engine: Literal["ray", "local"] = Field("ray", description="Where clients run.")
+    workers: Whole | None = Field(
+        None, ge=1, le=256, description="Ray workers. Default: one a core, at most 8."
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where tensors live.")
+    out: Path | None = Field(None, description="Folder for result.json and report.html.")
+    force: bool = Field(False, description="Overwrite an earlier result in --out.")
+
+    def __init__(self, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            faults = list(complaints(error, type(self).model_fields))
+            raise SettingsError(faults) from None
+
+    def command(self) -> str:
+        """The command line that repeats this study.
+
+        >>> Study(clients=4, sensitive="age>=45", defense=["none", "dp-sgd"]).command()
+        "fedlpl simulate --sensitive 'age>=45' --clients 4 --defense none --defense dp-sgd"
+        """
+        words = ["fedlpl", "simulate"]
+        for name, value in self.model_dump(exclude_defaults=True, exclude=_NOT_REPEATED).items():
+            if name != "defense":
+                value = [",".join(value) or "none" if isinstance(value, tuple) else value]
+            for item in value:
+                words += [flag(name), str(item)]
+        return shlex.join(words)
+
+
+class SettingsError(InputError):
+    """Faults in a study's fields, which remembers the fields."""
+
+    def __init__(self, faults: list[tuple[str, str]]) -> None:
+        self.fields = {field for field, _ in faults}
+        super().__init__(f"{flag(field)} {what}" for field, what in faults)
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def salvage(settings: Mapping[str, Any]) -> tuple[Study, list[str]]:
+    """The study that the sound settings make, and what is wrong with the others.
+
+    That lets the checks that need the data run too, so that the user sees every fault at once.
+    """
+    try:
+        return Study(**settings), []
+    except SettingsError as error:
+        sound = {name: value for name, value in settings.items() if name not in error.fields}
+        return Study(**sound), error.problems
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The settings in a TOML file, whose keys are the flags' names."""
+    try:
+        table = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Write lines such as: clients = 10"
+        ) from None
+    settings: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name in settings:
+            raise InputError(f"{path} sets {flag(name)} twice; keep one")
+        settings[name] = value
+    return settings

@@ -1,0 +1,55 @@
+"""The exact privacy curve of the Gaussian mechanism, and the gain that it allows.
+
+`separation` (often written mu) is how many noise deviations apart two inputs can lie. Over T
+independent releases it grows by the square root of T.
+"""
+
+import math
+from collections.abc import Callable
+
+from scipy.optimize import brentq
+from scipy.special import log_ndtr, ndtr, ndtri
+
+
+def delta_at(epsilon: float, separation: float) -> float:
+    """The least delta for which the mechanism is (epsilon, delta)-private; epsilon in nats."""
+    middle = epsilon / separation
+    far_tail = math.exp(epsilon + log_ndtr(-separation / 2 - middle))
+    return float(ndtr(separation / 2 - middle)) - far_tail
+
+
+def epsilon_at(delta: float, separation: float) -> float:
+    if delta_at(0.0, separation) <= delta:
+        return 0.0
+    return _root(lambda epsilon: delta - delta_at(epsilon, separation))
+
+
+def separation_for(epsilon: float, delta: float) -> float:
+    """The largest separation, and so the least noise, that is (epsilon, delta)-private.
+
+    >>> round(2 / separation_for(2.0, 1e-5), 6)
+    3.987625
+    """
+    return _root(lambda separation: delta_at(epsilon, separation) - delta)
+
+
+def gain_bound_bits(separation: float, values: int = 2) -> float:
+    """The most that one release can add to a guess of a secret with this many values.
+
+    Under (epsilon, delta)-privacy the gain is at most log2(e^epsilon + (values - 1) delta). That
+    holds all along the curve, and is least at the epsilon where its derivative vanishes.
+    """
+    epsilon = 0.0
+    if values > 2:
+        epsilon = max(0.0, separation * (-ndtri(1 / (values - 1)) - separation / 2))
+    return math.log2(math.exp(epsilon) + (values - 1) * delta_at(epsilon, separation))
+
+
+def _root(increasing: Callable[[float], float]) -> float:
+    """The positive root of an increasing function."""
+    low = high = 1.0
+    while increasing(low) > 0:
+        low /= 2
+    while increasing(high) < 0:
+        high *= 2
+    return low if low == high else float(brentq(increasing, low, high, xtol=1e-300, rtol=1e-14))
