@@ -3,30 +3,31 @@
 import hashlib
 import math
 from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from importlib.metadata import version
 
 import numpy as np
 import torch
 
-from fedlpl.data.games import Batching
 from fedlpl.defenses.base import Defense
 from fedlpl.errors import RunError
 from fedlpl.federation.client import Clients
-from fedlpl.federation.rounds import train
+from fedlpl.federation.rounds import Trained, train
 from fedlpl.measure.gain import TESTS_PER_ATTRIBUTE
 from fedlpl.measure.leakage import Yardsticks
 from fedlpl.report.threat_model import threat_model
 from fedlpl.result import Data, Leakage, Result, Run, Unscored
 from fedlpl.scan import Scan
 from fedlpl.scenario import Scenario
-from fedlpl.scheduling import Workers, single_threaded, start_workers
+from fedlpl.scheduling import Background, Workers, background, single_threaded, start_workers
 from fedlpl.step import Protocol
-from fedlpl.trace.truth import Schedule
 from fedlpl.trace.view import RoundView
 
 # Called with what is being done, and how many of all the study's rounds are over.
 Progress = Callable[[str, int], None]
 
+_BACKLOG_VALUES = 2**24  # of messages waiting for the attacker: 64 MB
 _BASE_LEARNING_RATE = 0.4
 _TOLERATED_DRIFT = 0.15  # how far noise alone may move each weight over the whole run
 
@@ -34,20 +35,17 @@ _TOLERATED_DRIFT = 0.15  # how far noise alone may move each weight over the who
 def simulate(scenario: Scenario, progress: Progress = lambda doing, done: None) -> Result:
     study = scenario.study
     gpus = torch.cuda.device_count() if scenario.device.type == "cuda" else 0
-    runs = []
+    runs: list[Future[Run]] = []
     progress("starting", 0)
-    with (
-        single_threaded(),
-        start_workers(
-            study.engine, study.workers, study.clients, gpus, _preload(scenario)
-        ) as workers,
-    ):
+    engine = start_workers(study.engine, study.workers, study.clients, gpus, _preload(scenario))
+    with single_threaded(), background() as attacker, engine as workers:
         for spec in scenario.defenses:
-            done = len(runs) * study.rounds
+            shifted = _shifted(progress, spec, len(runs) * study.rounds)
             try:
-                runs.append(_run(scenario, spec, workers, _shifted(progress, spec, done)))
+                runs.append(_run(scenario, spec, workers, attacker, shifted))
             except RunError as error:
                 raise RunError(f"under --defense {spec}, {error}") from error
+        progress("scoring", len(runs) * study.rounds)
     return Result(
         version=version("fedlpl"),
         command=scenario.command,
@@ -62,7 +60,7 @@ def simulate(scenario: Scenario, progress: Progress = lambda doing, done: None) 
             classes=list(scenario.labels.classes),
         ),
         threat_model=threat_model(scenario),
-        runs=runs,
+        runs=[run.result() for run in runs],
     )
 
 
@@ -75,26 +73,36 @@ def _shifted(progress: Progress, spec: str, before: int) -> Progress:
     return lambda doing, done: progress(f"{spec}: {doing}", before + done)
 
 
-def _run(scenario: Scenario, spec: str, workers: Workers, progress: Progress) -> Run:
+def _run(
+    scenario: Scenario, spec: str, workers: Workers, attacker: Background, progress: Progress
+) -> Future[Run]:
     study, plan = scenario.study, scenario.plan
-    progress("preparing", 0)
+    progress("training", 0)
     defense = scenario.defenses[spec].calibrated(plan)
     protocol = Protocol(scenario.model, defense, study.share, _learning_rate(scenario, defense))
     schedule = scenario.schedule(defense.poisson_batches)
     scan = Scan(scenario, protocol, schedule) if scenario.properties else None
 
+    backlog = max(1, _BACKLOG_VALUES // (plan.clients * plan.message_size))
+
     def observe(view: RoundView) -> None:
         if scan:
-            scan.observe(view)
+            attacker.submit(partial(scan.observe, view), backlog)
         progress("training", view.number)
 
     held_out = scenario.records.take(scenario.split.held_out, scenario.device)
     clients = Clients(protocol, scenario.records, schedule, scenario.device)
     trained = train(clients, plan.rounds, held_out, workers, observe)
+    return attacker.submit(partial(_score, scenario, spec, protocol, trained, scan), backlog)
 
-    progress("scoring", plan.rounds)
+
+def _score(
+    scenario: Scenario, spec: str, protocol: Protocol, trained: Trained, scan: Scan | None
+) -> Run:
+    defense, plan = protocol.defense, scenario.plan
+    held_out = scenario.labels.codes[scenario.split.held_out]
     accuracy = trained.curve[-1].accuracy
-    majority = int(held_out.labels.bincount().max()) / len(held_out)
+    majority = int(np.bincount(held_out).max()) / len(held_out)
     utility = math.log2(max(accuracy, 0.5 / len(held_out)) / majority)
     privacy = defense.privacy(plan, trained.states)
     family = TESTS_PER_ATTRIBUTE * len(scenario.properties) * len(scenario.defenses)

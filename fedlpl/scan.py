@@ -2,16 +2,10 @@
 
 import numpy as np
 
-from fedlpl.arrays import Bools, Ints
 from fedlpl.attacks.knowledge import Auxiliary, Knowledge, Population
 from fedlpl.attacks.property_inference import PropertyInference
-from fedlpl.attacks.readings import FOLDS
-from fedlpl.data.games import Batching, Planted
-from fedlpl.data.properties import Property
-from fedlpl.data.split import deal, equal_sizes
 from fedlpl.measure.leakage import Secret, Yardsticks, leakage
 from fedlpl.measure.referee import Referee
-from fedlpl.randomness import numpy_rng
 from fedlpl.result import Leakage, Unscored
 from fedlpl.scenario import Scenario
 from fedlpl.step import Protocol
@@ -85,7 +79,7 @@ def _population(scenario: Scenario, schedule: Schedule) -> Population:
         stratum_of_client=stratum_of_client,
         prevalence=schedule.prevalence,
         players=[
-            stratum_of_client[[schedule.plays(client, index) for client in clients]]
+            stratum_of_client[[schedule.plays(client, index) for client in clients.tolist()]]
             for index in range(len(schedule.holds))
         ],
     )

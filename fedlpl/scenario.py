@@ -14,7 +14,7 @@ from fedlpl.data import catalog
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.encoding import Labels, encode_features, encode_labels
 from fedlpl.data.games import BatchGame, Batching, parse_game, shortage
-from fedlpl.data.partition import Partition, parse_partition
+from fedlpl.data.partition import parse_partition
 from fedlpl.data.properties import Property, parse_property
 from fedlpl.data.split import Split, deal, equal_sizes, split_rows
 from fedlpl.defenses.base import Defense, Plan
@@ -109,7 +109,7 @@ def prepare(
     problems.each(partial(dataset.column, asked_by="--drop"), study.drop)
     labels = problems.attempt(encode_labels, list(task.values())) if task else None
     properties = _properties(study, dataset, problems)
-    inputs = tuple(name for name in dataset.table if name not in (*task, *study.drop))
+    inputs = tuple(name for name in dataset.table.columns if name not in (*task, *study.drop))
     if not inputs:
         problems.found.append("--drop leaves the model no input; keep at least one column")
     partition = problems.attempt(parse_partition, study.partition, dataset)

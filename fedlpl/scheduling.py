@@ -9,10 +9,12 @@ import signal
 import tempfile
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 from unittest import mock
 
 import torch
@@ -32,6 +34,7 @@ _RAY_ENVIRONMENT = {
 }
 
 Service = Callable[[Any], Any]
+T = TypeVar("T")
 
 
 class WorkerLostError(RunError):
@@ -60,6 +63,35 @@ def single_threaded() -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(before)
+
+
+class Background:
+    """Runs jobs in order on one other thread, so that attacks overlap the clients' work."""
+
+    def __init__(self, executor: ThreadPoolExecutor) -> None:
+        self._executor = executor
+        self._unfinished: deque[Future[Any]] = deque()
+
+    def submit(self, job: Callable[[], T], backlog: int) -> Future[T]:
+        """Waits until at most `backlog` earlier jobs are left, and raises what they raised."""
+        while self._unfinished and (len(self._unfinished) > backlog or self._unfinished[0].done()):
+            self._unfinished.popleft().result()
+        self._unfinished.append(future := self._executor.submit(job))
+        return future
+
+    def finish(self) -> None:
+        while self._unfinished:
+            self._unfinished.popleft().result()
+
+
+@contextmanager
+def background() -> Iterator[Background]:
+    executor = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        yield (jobs := Background(executor))
+        jobs.finish()
+    finally:
+        executor.shutdown(cancel_futures=True)
 
 
 def usable_cores() -> int:
@@ -178,6 +210,9 @@ def _ray_session(cpus: int, gpus: int) -> Iterator[None]:
         stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         # Even with the dashboard and reporting off, this process queries cloud metadata addresses.
         stack.enter_context(mock.patch.object(node.Node, "start_api_server"))
+        # A cluster of one short-lived node needs no autoscaler, and its logs no forwarding.
+        for idle in ("start_monitor", "start_log_monitor"):
+            stack.enter_context(mock.patch.object(node.Node, idle))
         short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR or not Path("/tmp").is_dir()
         folder = tempfile.mkdtemp(prefix="lpl", dir=None if short else "/tmp")
         stack.callback(shutil.rmtree, folder, ignore_errors=True)

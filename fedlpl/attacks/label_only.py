@@ -48,7 +48,7 @@ def _likelihood(label_counts: Ints, log_ratios: Floats) -> Floats:
 
     That is the mean, over the ways to pick the m records, of the product of their ratios.
     """
-    total = np.zeros(1)
+    total: Floats = np.zeros(1)
     for label in np.flatnonzero(label_counts):
         count = int(label_counts[label])
         total = _log_convolve(

@@ -17,7 +17,7 @@ from fedlpl.attacks.stacking import fit_stack
 from fedlpl.randomness import integer_seed, numpy_rng, torch_rng
 from fedlpl.trace.view import Question, RoundView
 
-_POOL_SIZE = 256
+_POOL_SIZE = 160
 _SHADOWS = 600  # for each property and fold, over the whole run
 _MOST_SHADOW_ROUNDS = 300
 _MOST_VALUES_AT_ONCE = 2**24

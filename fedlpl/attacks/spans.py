@@ -58,7 +58,7 @@ class InputSpan:
         system = self._whitened((weight - bias * self._mean) / scale)
         factor = torch.linalg.cholesky_ex(_plus_ridge(system @ system.mT, _RIDGE)).L
         shortest = (system.mT @ torch.cholesky_solve(bias / scale, factor))[:, :, 0]
-        return (normalize(shortest, dim=1, eps=_TINY) @ self._probes.mT).nan_to_num(0.0, 0.0, 0.0)
+        return torch.nan_to_num(normalize(shortest, dim=1, eps=_TINY) @ self._probes.mT, 0, 0, 0)
 
     def _whitened(self, rows: Tensor) -> Tensor:
         return rows @ self._whitening if self._whitening.dim() == 2 else rows * self._whitening

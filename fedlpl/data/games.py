@@ -42,14 +42,15 @@ class Planted:
 
     def joint(self, records: int, batching: Batching, local: float, overall: float) -> Floats:
         """log P(secret, m of a message's `records` records have the property), as [secret, m]."""
-        table = np.full((2, records + 1), -np.inf)
+        table: Floats = np.full((2, records + 1), -np.inf)
         table[0, 0] = 0.0
         planted = self.planted(batching.size)
         if batching.poisson:
             table[1] = binom.logpmf(np.arange(records + 1), records, planted / batching.size)
         else:
             table[1, planted * batching.steps] = 0.0
-        return table - math.log(2)
+        table -= math.log(2)
+        return table
 
     def shadow(
         self, batching: Batching, local: float, overall: float, rng: np.random.Generator

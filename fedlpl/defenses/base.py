@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field
@@ -31,6 +31,16 @@ class Plan:
     batch_size: int
     fewest_rows: int
     message_size: int
+
+    @property
+    def unit(self) -> Literal["message", "record"]:
+        """What one row that passes through `Defense.protect` is about."""
+        return "message"
+
+    @property
+    def releases(self) -> int:
+        """The most rows about one unit that a client sends over the whole run."""
+        return self.rounds
 
     @property
     def sampling_rate(self) -> float:

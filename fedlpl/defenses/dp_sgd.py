@@ -66,7 +66,7 @@ class DpSgd(Defense):
             with warnings.catch_warnings():
                 # Torch remarks on Opacus's hook on the first layer, whose input needs no gradient.
                 warnings.filterwarnings("ignore", "Full backward hook is firing")
-                network.loss(batch).backward()  # type: ignore[no-untyped-call]
+                network.loss(batch).backward()
             optimizer.generator = step.generator
             optimizer.pre_step()
             history = opacus_tools.counted(_history(step.state), self.noise, step.sampling_rate)

@@ -47,8 +47,8 @@ class GaussianLdp(Defense):
         return self.noise_multiplier * self.clip
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
-        whole_run = gaussian.epsilon_at(self.delta, self.separation * math.sqrt(plan.rounds))
-        guarantee = partial(Guarantee, unit="message", neighbors="replace", delta=self.delta)
+        whole_run = gaussian.epsilon_at(self.delta, self.separation * math.sqrt(plan.releases))
+        guarantee = partial(Guarantee, unit=plan.unit, neighbors="replace", delta=self.delta)
         return Privacy(
             guarantees=[
                 guarantee(scope="message", epsilon=self.epsilon),

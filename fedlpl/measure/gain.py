@@ -84,7 +84,7 @@ def placements(secrets: Bools, scores: Floats) -> Floats:
 
 
 def _margin(influence: Floats, one_trial: float, dependence: Dependence, family: int) -> float:
-    # Half a disagreement each way (Agresti and Min, 2005): seeing none does not prove there is none.
+    # Half a disagreement each way (Agresti and Min, 2005): seeing none does not rule one out.
     unseen = (one_trial / dependence.effective) ** 2
     quantile = student.isf((1 - CONFIDENCE) / (2 * family), dependence.degrees_of_freedom)
     return float(quantile * math.sqrt(dependence.variance(influence) + unseen))

@@ -61,7 +61,7 @@ class Network:
         ]
 
     def dense_layers(self, wider_than: int) -> list[tuple[str, int]]:
-        """The name, and the position of the weight, of dense layers with a bias and more outputs."""
+        """The name and weight's position of each dense layer with a bias and enough outputs."""
         position = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         return [
             (name.split(".")[0], position[id(layer.weight)])

@@ -58,7 +58,7 @@ class Outer:
 
     def dot(self, vectors: Tensor) -> Tensor:
         outputs = self.inputs @ vectors.reshape(-1, self.inputs.shape[1]).T
-        return (outputs.unflatten(1, (len(vectors), -1)) * self.errors[:, None]).sum(dim=2)
+        return (outputs.view(len(outputs), len(vectors), -1) * self.errors[:, None]).sum(dim=2)
 
     def mix(self, shares: Tensor) -> Tensor:
         # A batch uses few of the records, so gather those instead of multiplying by zeros.

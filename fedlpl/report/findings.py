@@ -72,7 +72,7 @@ def _proofs(run: Run) -> Iterator[str]:
 
 
 def _caveats(quiet: Sequence[Leakage]) -> Iterator[str]:
-    yield '"Not shown" is not "safe": a better attack may exist, and only a proved bound rules it out.'
+    yield '"Not shown" is not "safe": only a proved bound rules out a better attack.'
     if any(leak.gain_interval[1] - leak.gain_interval[0] > _TOO_WIDE_BITS for leak in quiet):
         yield "Some intervals are too wide to say much; more rounds or more data narrow them."
     if any(leak.label_only_accuracy >= 0.99 for leak in quiet):

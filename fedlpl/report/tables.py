@@ -31,7 +31,7 @@ LEAKAGE_COLUMNS = (
 )
 
 LEGEND = (
-    ("AUC", "how well the attacker ranks yes above no (0.5 is chance); label AUC is without the message"),
+    ("AUC", "how well the attacker ranks yes above no (chance is 0.5); label AUC uses labels only"),
     ("fundamental", "bits that the labels alone give away, which no defense can remove"),
     ("gain", "bits that the message adds to the labels; 1 bit doubles the chance of a right guess"),
     ("utility", "the same measure for the task; Δ_Adv is gain minus utility"),

@@ -30,7 +30,7 @@ def table(columns: Sequence[tables.Column]) -> Table:
             column.title,
             justify="right" if column.numeric else "left",
             overflow="fold",
-            no_wrap=0 < position
+            no_wrap=position > 0
             and (column.numeric or len(columns) > len(tables.TRAINING_COLUMNS)),
         )
     return grid
