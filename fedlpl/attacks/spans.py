@@ -61,7 +61,8 @@ class InputSpan:
         return torch.nan_to_num(normalize(shortest, dim=1, eps=_TINY) @ self._probes.mT, 0, 0, 0)
 
     def _whitened(self, rows: Tensor) -> Tensor:
-        return rows @ self._whitening if self._whitening.dim() == 2 else rows * self._whitening
+        whiten = torch.matmul if self._whitening.dim() == 2 else torch.mul
+        return whiten(rows, self._whitening)
 
 
 def _plus_ridge(matrices: Tensor, share: float) -> Tensor:

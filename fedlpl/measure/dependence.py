@@ -5,55 +5,86 @@ average out. The Efron-Stein decomposition caps the correlation of any two batch
 share of records that the batches have in common, and the variance here assumes that cap.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import numpy as np
+from scipy.sparse import csr_array
 
 from fedlpl.arrays import Bools, Floats, Ints
 
+_MOST_COMPARED = 1000  # trials; their pairs give the mean overlap closely enough
 
-class SharedRecords:
-    """Tallies the trials of one property. Memory grows with the units, not with the trials."""
 
-    def __init__(self, units: int) -> None:
-        # [secret, has the property, unit]: a statistic may rest on either kind of record alone.
-        self._use = np.zeros((2, 2, units))
-        self._trials = np.zeros((2, 2))
+@dataclass(frozen=True)
+class Drawn:
+    """The units (records, or people) in one trial's batch, and which of them had the property."""
 
-    def add(self, secret: bool, units: Ints, holds: Bools) -> None:
-        for has in (0, 1):
-            used, times = np.unique(units[holds == has], return_counts=True)
-            if len(used):
-                self._use[int(secret), has, used] += times / np.linalg.norm(times)
-                self._trials[int(secret), has] += 1
+    units: Ints
+    holds: Bools
 
-    def repetition(self) -> Floats:
-        """For each outcome: how many trials it takes to be worth an independent one."""
-        overlaps = np.square(self._use).sum(axis=2) / np.maximum(self._trials, 1)
-        repetition: Floats = np.maximum(overlaps.max(axis=1), 1.0)
-        return repetition
+
+@dataclass(frozen=True)
+class _Outcome:
+    """The trials of one outcome, and how many independent ones they are worth."""
+
+    trials: Bools
+    for_a_mean: float
+    for_a_variance: float
 
 
 class BatchTrials:
-    def __init__(self, secrets: Ints, repetition: Floats) -> None:
-        self._groups = [secrets == outcome for outcome in (0, 1)]
-        self._worth = [
-            max(group.sum() / times, 1.0)
-            for group, times in zip(self._groups, repetition, strict=True)
-        ]
+    def __init__(self, secrets: Ints, drawn: Sequence[Drawn]) -> None:
+        self._outcomes = [_outcome(secrets == value, drawn) for value in (0, 1)]
 
     @property
     def effective(self) -> float:
-        return float(sum(self._worth))
+        return sum(outcome.for_a_mean for outcome in self._outcomes)
 
     @property
     def degrees_of_freedom(self) -> float:
-        return max(2 * min(self._worth) - 2, 1.0)
+        return max(2 * min(outcome.for_a_variance for outcome in self._outcomes) - 2, 1.0)
 
-    def variance(self, influence: Floats) -> float:
-        """Of the mean of one value a trial."""
-        total = 0.0
-        for group, worth in zip(self._groups, self._worth, strict=True):
-            share = group.mean()
-            # Trials that repeat one another also hide their spread, hence worth - 1.
-            total += share**2 * influence[group].var() / max(worth - 1, 0.1)
-            total += share * (influence[group].mean() - influence.mean()) ** 2 / len(influence)
-        return total
+    def variance(self, influence: Floats, label_only: Floats, one_trial: float) -> float:
+        total = float(influence.var()) / len(influence)
+        for outcome in self._outcomes:
+            # The baseline knows the pools' labels, so only the rest can differ by chance.
+            rest = _residual(influence[outcome.trials], label_only[outcome.trials]).var()
+            # Trials that repeat one another also hide their spread, hence the "- 1".
+            repeated = rest / max(outcome.for_a_mean - 1, 0.1) - rest / outcome.trials.sum()
+            total += outcome.trials.mean() ** 2 * repeated
+        seen = sum(outcome.for_a_variance for outcome in self._outcomes)
+        return total + one_trial**2 / (self.effective * seen)
+
+
+def _outcome(trials: Bools, drawn: Sequence[Drawn]) -> _Outcome:
+    positions = np.flatnonzero(trials)
+    count = len(positions)
+    if count > _MOST_COMPARED:
+        positions = np.random.default_rng(0).choice(positions, _MOST_COMPARED, replace=False)
+    # A statistic may rest on either kind of record alone, so take the kind that overlaps more.
+    mean, mean_square = max(
+        _overlap([drawn[at].units[drawn[at].holds == has] for at in positions]) for has in (0, 1)
+    )
+    return _Outcome(
+        trials, count / (1 + (count - 1) * mean), count / (1 + (count - 1) * mean_square)
+    )
+
+
+def _overlap(batches: list[Ints]) -> tuple[float, float]:
+    """The mean cosine between two different batches' uses of units, and its mean square."""
+    batches = [batch for batch in batches if len(batch)]
+    if len(batches) < 2:
+        return 0.0, 0.0
+    owners = np.repeat(np.arange(len(batches)), [len(batch) for batch in batches])
+    uses = csr_array((np.ones(len(owners)), (owners, np.concatenate(batches))))
+    products = (uses @ uses.T).toarray()
+    lengths = np.sqrt(products.diagonal())
+    cosines = (products / lengths / lengths[:, None])[np.triu_indices(len(batches), 1)]
+    return float(cosines.mean()), float(np.square(cosines).mean())
+
+
+def _residual(values: Floats, predictor: Floats) -> Floats:
+    design = np.column_stack([np.ones(len(values)), predictor])
+    residual: Floats = values - design @ np.linalg.lstsq(design, values)[0]
+    return residual

@@ -19,7 +19,13 @@ class Dependence(Protocol):
     def effective(self) -> float: ...
     @property
     def degrees_of_freedom(self) -> float: ...
-    def variance(self, influence: Floats) -> float: ...
+
+    def variance(self, influence: Floats, label_only: Floats, one_trial: float) -> float:
+        """Of the mean of `influence`, given how the label-only attacker fared on each trial.
+
+        It includes half an unseen disagreement of size `one_trial` each way (Agresti and Min,
+        2005), so that it is never zero.
+        """
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,8 @@ def gain(
     baseline = float(by_label.mean())
     bits = math.log2(accuracy / baseline)
     influence = (by_message / accuracy - by_label / baseline) / math.log(2)
-    margin = _margin(influence, 1 / (baseline * math.log(2)), dependence, family)
+    variance = dependence.variance(influence, by_label.astype(float), 1 / (baseline * math.log(2)))
+    margin = _margin(variance, dependence, family)
     widest = max(-math.log2(blind.mean()), abs(bits), 1.0)
     return Gain(
         accuracy=accuracy,
@@ -70,7 +77,8 @@ def excess_auc(
     auc, label_auc = float(ours[secrets].mean()), float(theirs[secrets].mean())
     excess = auc - label_auc
     weight = np.where(secrets, 1 / secrets.mean(), 1 / (1 - secrets.mean()))
-    margin = _margin((ours - theirs - excess) * weight, 1.0, dependence, family)
+    variance = dependence.variance((ours - theirs - excess) * weight, theirs, 1.0)
+    margin = _margin(variance, dependence, family)
     return Excess(auc, label_auc, (max(excess - margin, -1.0), min(excess + margin, 1.0)))
 
 
@@ -83,8 +91,6 @@ def placements(secrets: Bools, scores: Floats) -> Floats:
     return np.where(secrets, result, 1 - result)
 
 
-def _margin(influence: Floats, one_trial: float, dependence: Dependence, family: int) -> float:
-    # Half a disagreement each way (Agresti and Min, 2005): seeing none does not rule one out.
-    unseen = (one_trial / dependence.effective) ** 2
+def _margin(variance: float, dependence: Dependence, family: int) -> float:
     quantile = student.isf((1 - CONFIDENCE) / (2 * family), dependence.degrees_of_freedom)
-    return float(quantile * math.sqrt(dependence.variance(influence) + unseen))
+    return float(quantile * math.sqrt(variance))

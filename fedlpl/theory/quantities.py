@@ -114,7 +114,7 @@ def _given_input(joint: Table, channel: Table) -> Table:
     mass = joint.sum(axis=1)
     occurs = mass > 0
     if channel.ndim == 2:
-        return channel[occurs]
+        return np.compress(occurs, channel, axis=0)
     rows: Table = np.einsum("xy,xyz->xz", joint[occurs] / mass[occurs, None], channel[occurs])
     return rows
 
