@@ -185,7 +185,7 @@ def start_workers(
         yield LocalWorkers()
         return
     count = min(most, count or min(usable_cores(), _MOST_DEFAULT_WORKERS))
-    with _ray_session(count, gpus):
+    with ray_session(count, gpus):
         workers = RayWorkers(count, gpus, preload)
         try:
             yield workers
@@ -194,7 +194,7 @@ def start_workers(
 
 
 @contextmanager
-def _ray_session(cpus: int, gpus: int) -> Iterator[None]:
+def ray_session(cpus: int, gpus: int) -> Iterator[None]:
     """A private Ray on loopback, gone afterwards. One that the caller started is used and left."""
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, _RAY_ENVIRONMENT))

@@ -62,9 +62,10 @@ def _outcome(trials: Bools, drawn: Sequence[Drawn]) -> _Outcome:
     count = len(positions)
     if count > _MOST_COMPARED:
         positions = np.random.default_rng(0).choice(positions, _MOST_COMPARED, replace=False)
+    compared: list[int] = positions.tolist()
     # A statistic may rest on either kind of record alone, so take the kind that overlaps more.
     mean, mean_square = max(
-        _overlap([drawn[at].units[drawn[at].holds == has] for at in positions]) for has in (0, 1)
+        _overlap([drawn[at].units[drawn[at].holds == has] for at in compared]) for has in (0, 1)
     )
     return _Outcome(
         trials, count / (1 + (count - 1) * mean), count / (1 + (count - 1) * mean_square)

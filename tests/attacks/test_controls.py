@@ -1,0 +1,36 @@
+"""The attack finds planted leaks, and finds none in noise."""
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"game": "natural"},
+        {"game": "planted:1.0", "batch_size": 1, "rounds": 100},
+        {"share": "updates", "local_steps": 2, "rounds": 40},
+        {"partition": "dirichlet:0.5", "rounds": 60},
+        {"task": "marital-status"},
+    ],
+    ids=str,
+)
+def test_a_withheld_column_leaks_and_noise_does_not(simulate, settings):
+    (run,) = simulate(sensitive="sex,noise,echo", drop=["sex"], **{"rounds": 50} | settings).runs
+    verdicts = [(leak.model_input, leak.verdict) for leak in run.leakage]
+    echo = "not shown" if "task" not in settings else verdicts[2][1]  # it echoes income, a column
+    assert verdicts == [(False, "leaks"), (False, "not shown"), (False, echo)]
+
+
+def test_a_perfect_attack_is_proved_on_1000_rows(simulate):
+    (run,) = simulate(rows=1000, clients=4, sensitive="education", rounds=60).runs
+    assert run.leakage[0].verdict == "leaks"
+
+
+def test_no_false_alarms_on_1000_rows(simulate):
+    """experiments/calibration/false_alarms.py is the full version."""
+    settings = {"rows": 1000, "clients": 4, "sensitive": "noise,echo", "rounds": 40}
+    leaks = [leak for seed in range(10) for leak in simulate(seed=seed, **settings).runs[0].leakage]
+    assert len(leaks) == 20
+    assert sum(leak.verdict == "leaks" for leak in leaks) <= 1
+    assert all(leak.effective_trials < leak.trials / 2 for leak in leaks)

@@ -1,0 +1,90 @@
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from fedlpl import Study, pipeline
+from fedlpl.cli import app
+from fedlpl.data import adult as adult_data
+from fedlpl.scenario import prepare
+
+ROOT = Path(__file__).parent.parent
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if "gpu" in item.keywords:
+                item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache_and_one_thread(tmp_path_factory):
+    torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEDLPL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def root():
+    return ROOT
+
+
+@pytest.fixture(scope="session")
+def adult():
+    """Adult, with two columns that say nothing beyond the label."""
+    dataset = adult_data.load(None)
+    rng = np.random.default_rng(0)
+    noise = rng.random(len(dataset)) < 0.4
+    echo = (dataset.table["income"] == ">50K").to_numpy() ^ (rng.random(len(dataset)) < 0.3)
+    added = {
+        name: pd.Categorical(np.where(column, "yes", "no"))
+        for name, column in (("noise", noise), ("echo", echo))
+    }
+    return dataclasses.replace(dataset, table=dataset.table.assign(**added))
+
+
+@pytest.fixture(scope="session")
+def scenario_of(adult):
+    """A short local study; `rows` takes a sample of Adult."""
+
+    def make(rows=None, drop=(), **settings):
+        settings = {"engine": "local", "device": "cpu", "defense": "none", "rounds": 30} | settings
+        study = Study(drop=("noise", "echo", *drop), **settings)
+        table = adult.table
+        if rows is not None:
+            table = table.sample(rows, random_state=study.seed).reset_index(drop=True)
+        return prepare(study, dataset=dataclasses.replace(adult, table=table))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def simulate(scenario_of):
+    return lambda **settings: pipeline.simulate(scenario_of(**settings))
+
+
+@pytest.fixture
+def fedlpl_command(tmp_path, monkeypatch):
+    """Runs the command in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    return lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+
+
+@pytest.fixture(scope="session")
+def isolated():
+    """A command's prefix that leaves it no network but its own loopback, which starts down."""
+    prefix = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    try:
+        subprocess.run([*prefix, sys.executable, "-c", ""], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("this machine cannot make a network namespace")
+    return prefix

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import torch
+from flwr.app import Array
+from torch.testing import assert_close
+
+from fedlpl import RunError
+from fedlpl.defenses.base import Defense, NoDefense
+from fedlpl.federation.client import Clients
+from fedlpl.federation.rounds import train
+from fedlpl.federation.wire import to_array, to_tensor
+from fedlpl.models.network import flatten
+from fedlpl.scheduling import LocalWorkers
+from fedlpl.step import Protocol
+
+
+def federate(scenario, defense):
+    views = []
+    protocol = Protocol(scenario.model, defense, scenario.plan.share, 0.1)
+    clients = Clients(protocol, scenario.records, scenario.schedule(False), scenario.device)
+    held_out = scenario.records.take(scenario.split.held_out, scenario.device)
+    return train(clients, 3, held_out, LocalWorkers(), views.append), views
+
+
+@pytest.mark.parametrize("share", ["gradients", "updates"])
+def test_the_federation_equals_a_plain_pytorch_loop(scenario_of, share):
+    scenario = scenario_of(rows=3000, clients=3, share=share)
+    trained, views = federate(scenario, NoDefense())
+    model, schedule = scenario.model, scenario.schedule(False)
+    weights = flatten(model.parameters()).detach()
+    for view in views:
+        local = []
+        for client in range(3):
+            torch.nn.utils.vector_to_parameters(weights.clone(), model.parameters())
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for rows in schedule.draw(client, view.number).batches:
+                optimizer.zero_grad()
+                logits = model(scenario.records.inputs[rows])
+                torch.nn.functional.cross_entropy(logits, scenario.records.labels[rows]).backward()
+                optimizer.step()
+            local.append(flatten(model.parameters()).detach())
+        change = weights - torch.stack(local)
+        assert_close(view.messages, change / 0.1 if share == "gradients" else change)
+        weights = torch.stack(local).mean(dim=0)
+    assert len(views) == 3
+    assert_close(trained.weights, weights)
+
+
+def test_a_failing_client_is_named_with_its_round_and_cause(scenario_of):
+    calls = iter(range(100))
+
+    class Breaks(Defense):
+        def protect(self, messages, generator):
+            if next(calls) == 1:
+                raise OSError("disk on fire")
+            return messages
+
+    with pytest.raises(RunError, match="client 0 failed in round 2: OSError: disk on fire"):
+        federate(scenario_of(rows=3000, clients=1), Breaks())
+
+
+@pytest.mark.parametrize(
+    "tensor", [torch.rand(5), torch.arange(6).reshape(2, 3).T, torch.tensor(1.5)]
+)
+def test_our_arrays_are_flowers(tensor):
+    assert np.array_equal(to_array(tensor).numpy(), tensor.numpy())
+    assert torch.equal(to_tensor(Array(tensor.numpy()), torch.device("cpu")), tensor)

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from scipy.stats import norm
+from sklearn.metrics import roc_auc_score
+
+from fedlpl.measure.dependence import BatchTrials, Drawn
+from fedlpl.measure.gain import excess_auc, gain
+
+
+def independent(secrets):
+    return BatchTrials(
+        secrets, [Drawn(np.array([i]), np.array([s])) for i, s in enumerate(secrets)]
+    )
+
+
+def test_known_gain():
+    secrets = np.arange(200) % 2
+    label_guesses = np.where(np.arange(200) < 120, secrets, 1 - secrets)
+    guesses = np.where(np.arange(200) < 180, secrets, 1 - secrets)
+    found = gain(secrets, guesses, label_guesses, independent(secrets), 1)
+    expected = np.log2([0.6 / 0.5, 0.9 / 0.6, 1 / 0.6])
+    assert [found.fundamental_bits, found.bits, found.ceiling_bits] == pytest.approx(expected)
+    wider = gain(secrets, guesses, label_guesses, independent(secrets), 24).interval
+    assert wider[0] < found.interval[0] < found.bits < found.interval[1] < wider[1]
+
+
+def test_a_worse_attacker_has_a_negative_gain_and_a_bad_baseline_is_replaced():
+    secrets = (np.arange(100) < 80).astype(int)
+    found = gain(secrets, np.zeros(100, int), 1 - secrets, independent(secrets), 1)
+    assert (found.label_only_accuracy, found.bits) == (0.8, pytest.approx(-2))
+
+
+def test_auc_agrees_with_scikit_learn_under_ties():
+    rng = np.random.default_rng(0)
+    secrets = rng.random(300) < 0.3
+    scores, coarse = rng.normal(secrets), rng.normal(secrets).round()
+    found = excess_auc(secrets, scores, coarse, independent(secrets), 1)
+    assert found.auc == pytest.approx(roc_auc_score(secrets, scores))
+    assert found.label_only_auc == pytest.approx(roc_auc_score(secrets, coarse))
+
+
+def test_intervals_cover_at_their_level_on_independent_trials():
+    rng, secrets = np.random.default_rng(0), np.arange(400) % 2
+    trials, gains, excesses = independent(secrets), [], []
+    for _ in range(600):
+        weak = rng.normal(secrets - 0.5)
+        strong = weak + rng.normal(secrets - 0.5)
+        gains.append(gain(secrets, strong > 0, weak > 0, trials, 1).interval)
+        excesses.append(excess_auc(secrets == 1, strong, weak, trials, 1).interval)
+    truths = np.log2(norm.cdf(0.5**0.5) / norm.cdf(0.5)), norm.cdf(1) - norm.cdf(0.5**0.5)
+    for intervals, truth in zip((gains, excesses), truths, strict=True):
+        assert 0.93 <= np.mean([low <= truth <= high for low, high in intervals]) <= 0.98
+
+
+@pytest.mark.parametrize("pool", [16, 40, 300])
+def test_a_chance_difference_between_pools_is_no_leak(pool):
+    """The worst case: a linear attacker that always speaks, on pools used over and over."""
+    rng, secrets = np.random.default_rng(pool), np.arange(300) % 2
+    batches = np.array([rng.choice(pool, 16, replace=False) + pool * s for s in secrets])
+    reused = BatchTrials(secrets, [Drawn(rows, rows >= pool) for rows in batches])
+    alarms = {"reused": 0, "naive": 0}
+    for _ in range(300):
+        scores = rng.normal(size=2 * pool)[batches].sum(axis=1)
+        for name, trials in (("reused", reused), ("naive", independent(secrets))):
+            alarms[name] += (
+                excess_auc(secrets == 1, scores, 0.0 * scores, trials, 1).interval[0] > 0
+            )
+    assert alarms["reused"] <= 14  # 2.5% of 300, and sampling error
+    assert alarms["naive"] > 60

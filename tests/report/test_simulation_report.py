@@ -1,0 +1,56 @@
+import base64
+import json
+import re
+from xml.etree import ElementTree
+
+import pytest
+
+from fedlpl import Result
+from fedlpl.report.findings import findings
+from fedlpl.report.html import render
+from fedlpl.report.terminal import show
+
+HOSTILE = "<script>[bold]$x^$\x1b[31m"
+
+
+@pytest.fixture
+def result(root):
+    return Result.load(root / "tests/fixtures/result-format-1.json")
+
+
+def renamed(result, name):
+    return Result.model_validate_json(
+        result.to_json().replace("sex=Female", json.dumps(name)[1:-1])
+    )
+
+
+def test_the_page_needs_no_other_file(result):
+    page = render(result)
+    assert [source[:5] for source in re.findall(r'(?:src|href)="([^"]*)"', page)] == ["data:"] * 3
+    assert all(line.split("'")[0] in page for line in result.threat_model)
+    assert "fedlpl simulate" in page
+
+
+def test_users_text_stays_text(result, capsys):
+    hostile = renamed(result, HOSTILE)
+    page = render(hostile)
+    assert ("<script>" in page, "&lt;script&gt;[bold]" in page) == (False, True)
+    for image in re.findall(r'base64,([^"]*)', page):
+        assert ElementTree.fromstring(base64.b64decode(image)).tag.endswith("svg")
+    show(hostile)
+    printed = capsys.readouterr().out
+    assert ("\x1b" in printed, "<script>[bold]" in printed) == (False, True)
+
+
+def test_long_names_wrap_and_cut_no_figure(result, capsys):
+    show(renamed(result, "native-country=" + "Outlying-US/" * 12))
+    printed = capsys.readouterr().out
+    assert max(map(len, printed.splitlines())) <= 100
+    assert "…" not in printed
+
+
+def test_findings_say_what_leaked_and_what_it_cost(result):
+    plain, _, local, caveat = findings(result)
+    assert "learns more than the labels tell about sex=Female" in plain
+    assert f"costs {100 * (result.runs[0].accuracy - result.runs[2].accuracy):.1f} points" in local
+    assert '"Not shown" is not "safe"' in caveat

@@ -1,0 +1,78 @@
+"""The product's claims, end to end."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import fedlpl
+
+
+@pytest.fixture(scope="module")
+def default(simulate):
+    return {run.defense: run for run in simulate(defense=None, rounds=300).runs}
+
+
+def test_undefended_gradients_leak(default):
+    assert default["none"].accuracy >= 0.84
+    for leak in default["none"].leakage:
+        assert (leak.verdict, leak.model_input) == ("leaks", True)
+        assert leak.auc >= 0.97
+        assert leak.fundamental_bits + leak.gain_ceiling_bits == pytest.approx(1, abs=0.1)
+
+
+def test_private_training_beats_guessing(default):
+    for name in ("dp-sgd", "ldp:epsilon=2"):
+        assert default[name].accuracy >= default[name].majority_accuracy + 0.02
+
+
+def test_privacy_spent_matches_the_known_values(default):
+    deployed, staged = default["dp-sgd"].guarantees
+    assert (deployed.epsilon, deployed.staged) == (pytest.approx(1.1, abs=0.03), False)
+    assert (staged.epsilon, staged.staged) == (pytest.approx(4.2, abs=0.5), True)
+    assert [g.epsilon for g in default["ldp:epsilon=2"].guarantees] == pytest.approx([2, 74], 0.01)
+
+
+def test_no_attacker_is_below_its_baseline_or_above_a_bound(default):
+    for run in default.values():
+        for leak in run.leakage:
+            assert leak.auc >= leak.label_only_auc - 0.01
+            assert leak.gain_interval[1] > 0
+            assert leak.delta_adv_bits == pytest.approx(leak.gain_bits - run.utility_bits)
+    for leak in default["ldp:epsilon=2"].leakage:
+        assert leak.gain_interval[0] <= leak.gain_bound_bits == pytest.approx(0.260643, abs=1e-6)
+    assert all(leak.gain_bound_bits is None for leak in default["dp-sgd"].leakage)
+
+
+def test_the_attacker_sees_through_dp_sgd(default):
+    assert any(leak.verdict == "leaks" for leak in default["dp-sgd"].leakage)
+
+
+def test_a_property_without_records_is_a_message_beside_the_scores(simulate):
+    (run,) = simulate(partition="by:sex", sensitive="sex,race", rounds=10).runs
+    assert [leak.attribute for leak in run.leakage] == ["race"]
+    assert "no client has the 16 records" in run.unscored[0].reason
+
+
+def test_too_few_trials_are_a_message(simulate):
+    (run,) = simulate(sensitive="sex", clients=2, rounds=2).runs
+    assert run.leakage == []
+    assert "raise --rounds" in run.unscored[0].reason
+
+
+def test_a_run_leaves_the_callers_random_state_alone():
+    def state():
+        numpy = np.random.get_state()[1].tobytes()  # noqa: NPY002
+        return random.getstate(), numpy, torch.get_rng_state().tolist()
+
+    before = state()
+    result = fedlpl.run(fedlpl.Study(engine="local", rounds=2, sensitive="none"))
+    assert state() == before
+    assert [run.leakage for run in result.runs] == [[], [], []]
+
+
+@pytest.mark.gpu
+def test_the_main_job_on_a_gpu(simulate):
+    runs = simulate(device="cuda", engine="ray", defense=None, sensitive="sex").runs
+    assert runs[0].leakage[0].verdict == "leaks"

@@ -1,0 +1,31 @@
+import json
+
+import pytest
+
+from fedlpl import InputError, Result
+from fedlpl.report.html import render
+
+
+def holds_all_of(new, old):
+    if isinstance(old, dict):
+        return all(holds_all_of(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return all(holds_all_of(*pair) for pair in zip(new, old, strict=True))
+    return new == old
+
+
+def test_format_1_opens_whole(root):
+    file = root / "tests/fixtures/result-format-1.json"
+    result = Result.load(file)
+    assert holds_all_of(json.loads(result.to_json()), json.loads(file.read_text()))
+    assert "sex=Female" in render(result)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [('{"format": 99}', "upgrade"), ('{"format": 1}', "damaged"), ("[", "damaged"), ("[]", "dam")],
+)
+def test_unreadable_results_are_refused_by_name(tmp_path, text, words):
+    (tmp_path / "result.json").write_text(text)
+    with pytest.raises(InputError, match=rf"result\.json.*{words}"):
+        Result.load(tmp_path)

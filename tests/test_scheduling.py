@@ -1,0 +1,121 @@
+"""Ray, as the product starts and stops it."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import psutil
+import pytest
+
+from fedlpl import RunError, pipeline, scheduling
+
+# The kernel counts every packet that it finds no route for. Loopback is down at first, which shows
+# that the count works without aiming at any other address.
+OFFLINE_RUN = """
+import fcntl, json, socket, struct
+import psutil
+def unroutable():
+    names, values = (line.split() for line in open("/proc/net/snmp").readlines()[:2])
+    return int(values[names.index("OutNoRoutes")])
+socket.socket().connect_ex(("127.0.0.1", 9))
+control = unroutable()
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 0x41))
+from fedlpl import Study, pipeline, scenario
+seen = {"listening": set(), "commands": set()}
+def look(doing, done):
+    seen["listening"] |= {c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"}
+    seen["commands"] |= {" ".join(p.cmdline()) for p in psutil.Process().children(recursive=True)}
+pipeline.simulate(scenario.prepare(Study(rounds=3, defense="none", sensitive="none")), look)
+print(json.dumps({"control": control, "sent": unroutable() - control}
+                 | {name: sorted(values) for name, values in seen.items()}))
+"""
+
+
+def comparable(result):
+    return [run.model_dump(exclude={"updates_per_second"}) for run in result.runs]
+
+
+def survivors(processes):
+    psutil.wait_procs(processes, timeout=20)
+    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_the_same_bits_on_any_engine_and_two_studies_in_one_process(simulate):
+    study = partial(simulate, defense=None, sensitive="sex", clients=5, rounds=8)
+    local = comparable(study())
+    assert comparable(study(engine="ray", workers=2)) == local
+    assert comparable(study(engine="ray", workers=1)) == local
+    assert comparable(study(seed=1)) != local
+
+
+def test_ray_stays_on_loopback_and_calls_nobody(isolated, tmp_path):
+    environment = {name: value for name, value in os.environ.items() if "RAY_" not in name}
+    printed = subprocess.run(
+        [*isolated, sys.executable, "-c", OFFLINE_RUN],
+        env=environment | {"HOME": str(tmp_path)},
+        capture_output=True,
+        check=True,
+    )
+    seen = json.loads(printed.stdout)
+    assert (seen["control"] > 0, seen["sent"]) == (True, 0)
+    assert {address.removeprefix("::ffff:") for address in seen["listening"]} == {"127.0.0.1"}
+    assert any("raylet" in command for command in seen["commands"])
+    assert not any("dashboard.py" in command for command in seen["commands"])
+
+
+@pytest.mark.parametrize("moment", ["gcs_server", "ray::_Actor.serve"])
+def test_ctrl_c_leaves_no_process_and_no_result(tmp_path, moment):
+    command = [sys.executable, "-m", "fedlpl.simulate", "--rounds", "100000", "--defense", "none"]
+    job = psutil.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, start_new_session=True)
+    started = set()
+    try:
+        while job.poll() is None and not any(moment in title(each) for each in started):
+            started |= set(job.children(recursive=True))
+            time.sleep(0.01)
+        os.killpg(job.pid, signal.SIGINT)  # as a terminal does
+        while job.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                started |= set(job.children(recursive=True))
+            time.sleep(0.05)
+    finally:
+        if job.poll() is None:
+            job.kill()
+    assert job.returncode == 130
+    assert survivors(started) == []
+    assert b"Traceback" not in job.stderr.read()
+    assert list(tmp_path.iterdir()) == []
+
+
+def title(process):
+    try:
+        return " ".join(process.cmdline())
+    except psutil.Error:
+        return ""
+
+
+def test_a_dead_worker_ends_the_run_with_client_and_round(scenario_of):
+    def kill_the_worker(doing, done):
+        if done == 2:
+            children = psutil.Process().children(recursive=True)
+            (worker,) = (child for child in children if title(child).startswith("ray::_Actor"))
+            worker.kill()
+
+    with pytest.raises(RunError, match=r"client 0 failed in round 3: its Ray worker died"):
+        pipeline.simulate(scenario_of(engine="ray", workers=1, sensitive="none"), kill_the_worker)
+
+
+def test_workers_are_packed_onto_rays_gpus():
+    with scheduling.start_workers("ray", 4, most=4, gpus=2) as workers:
+        workers.install(lambda: os.environ.get)
+        seen = [workers.submit(worker, "CUDA_VISIBLE_DEVICES")() for worker in range(4)]
+    assert sorted(seen) == ["0", "0", "1", "1"]
+
+
+def test_a_background_failure_reaches_the_caller():
+    with pytest.raises(ZeroDivisionError), scheduling.background() as jobs:
+        jobs.submit(lambda: 1 / 0, backlog=5)
