@@ -1,0 +1,49 @@
+"""Builds a model by name."""
+
+from torch import nn
+
+from fedlpl.errors import InputError
+from fedlpl.models import cnn256, mlp, resnet, tabnet
+
+MODELS = ("mlp", "cnn256", "resnet18", "tabnet")
+_SMALLEST_IMAGE_SIDE = {"cnn256": cnn256.SMALLEST_SIDE, "resnet18": resnet.SMALLEST_SIDE}
+
+
+def build_model(
+    name: str, input_shape: tuple[int, ...], classes: int, per_record: bool
+) -> nn.Sequential:
+    """`input_shape` is one record's. With `per_record`, no record's output depends on another.
+
+    >>> layer_names(build_model("cnn256", (3, 62, 47), classes=2, per_record=False))
+    ('conv1', 'conv2', 'conv3', 'fc1', 'output')
+    """
+    if misfit := _misfit(name, input_shape):
+        raise InputError(misfit)
+    if name == "cnn256":
+        return cnn256.cnn256(input_shape, classes)
+    if name == "resnet18":
+        return resnet.resnet18(input_shape, classes, per_record)
+    if name == "tabnet":
+        return tabnet.tabnet(input_shape, classes, per_record)
+    return mlp.mlp(input_shape, classes)
+
+
+def layer_names(model: nn.Sequential) -> tuple[str, ...]:
+    """In order, ending with the last hidden layer and `output`."""
+    return tuple(name for name, _ in model.named_children())
+
+
+def _misfit(name: str, input_shape: tuple[int, ...]) -> str | None:
+    if name not in MODELS:
+        return f"--model: no model is called {name!r}; choose from {', '.join(MODELS)}"
+    if name == "tabnet" and len(input_shape) != 1:
+        return "--model tabnet takes a table, but the data is images; use cnn256, resnet18 or mlp"
+    if side := _SMALLEST_IMAGE_SIDE.get(name):
+        if len(input_shape) != 3:
+            return f"--model {name} takes images, but the data is a table; use mlp or tabnet"
+        if min(input_shape[1:]) < side:
+            return (
+                f"--model {name} needs images of at least {side} × {side} pixels, and these are "
+                f"{input_shape[1]} × {input_shape[2]}; use mlp"
+            )
+    return None
