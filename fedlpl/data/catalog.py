@@ -1,25 +1,79 @@
 """Finds a data set by name."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from fedlpl.data import adult
+from fedlpl.data import adult, lfwa, texas
 from fedlpl.data.dataset import Dataset
+from fedlpl.data.fetch import fetch as fetch_archive
+from fedlpl.data.source import Source, Verification
 from fedlpl.errors import InputError
 from fedlpl.validation import choices
 
-# name: (its folder inside the data folder, its loader)
-_DATASETS: dict[str, tuple[str, Callable[[Path | None], Dataset]]] = {
-    "adult": ("adult", adult.load),
-}
+DATASETS: dict[str, Source] = {"adult": adult.SOURCE, "lfwa": lfwa.SOURCE, "texas": texas.SOURCE}
+
+
+@dataclass(frozen=True)
+class Status:
+    """`folder` is where the files are or belong; `lacks` says what to get."""
+
+    name: str
+    present: bool
+    packaged: bool
+    folder: Path | None
+    lacks: list[str]
 
 
 def load(name: str, data_dir: Path | None) -> Dataset:
-    if name not in _DATASETS:
-        raise InputError(f"--data: no data set is called {name!r}; {choices(name, _DATASETS)}")
-    if data_dir is not None and not data_dir.is_dir():
-        raise InputError(f"--data-dir: {data_dir} is not a folder; check the path")
+    with _opened(name, data_dir, "--data: ") as (source, folder):
+        return source.load(folder)
+
+
+def status(name: str, data_dir: Path | None, must_exist: bool = True) -> Status:
+    with _opened(name, data_dir, must_exist=must_exist) as (source, folder):
+        lacks = source.lacks(folder)
+        packaged = source.packaged and not (folder and folder.is_dir())
+    return Status(name, not lacks, packaged, None if packaged else folder, lacks)
+
+
+def verify(name: str, data_dir: Path | None) -> Verification:
+    with _opened(name, data_dir) as (source, folder):
+        try:
+            return source.verify(folder)
+        except InputError as error:
+            return Verification(rows=None, faults=tuple(error.problems))
+
+
+def fetch(name: str, data_dir: Path | None, announce: Callable[[str], None]) -> list[Path]:
+    """Download what is lacking and can be checked. Returns the new folders."""
+    with _opened(name, data_dir, must_exist=False) as (source, folder):
+        if source.downloads is None:
+            return []
+        if folder is None:
+            raise InputError("no data folder is named; pass --data-dir or set FEDLPL_DATA_DIR")
+        fetched = []
+        for archive in source.downloads(folder):
+            announce(archive.url)
+            fetched.append(fetch_archive(archive, folder))
+        return fetched
+
+
+@contextmanager
+def _opened(
+    name: str, data_dir: Path | None, asked_by: str = "", must_exist: bool = True
+) -> Iterator[tuple[Source, Path | None]]:
+    if name not in DATASETS:
+        raise InputError(f"{asked_by}no data set is called {name!r}; {choices(name, DATASETS)}")
     root = data_dir or os.environ.get("FEDLPL_DATA_DIR")
-    folder, loader = _DATASETS[name]
-    return loader(Path(root) / folder if root else None)
+    try:
+        if must_exist and data_dir is not None and not data_dir.is_dir():
+            raise InputError(f"--data-dir: {data_dir} is not a folder; check the path")
+        yield DATASETS[name], Path(root) / DATASETS[name].folder if root else None
+    except OSError as error:
+        raise InputError(
+            f"cannot read {error.filename or root}: {error.strerror}; "
+            "check the path and its permissions"
+        ) from None

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from fedlpl.errors import InputError
 from fedlpl.validation import choices
@@ -10,13 +12,21 @@ from fedlpl.validation import choices
 
 @dataclass(frozen=True)
 class Dataset:
-    """One row a record. Columns are numeric or categorical, and NaN means missing."""
+    """One row a record. Columns are numeric or categorical, and NaN means missing.
+
+    `images` are [row, color, height, width]. `person` names the categorical column that says
+    whose record a row is. `notices` are what the user should hear of, though the run can go on.
+    """
 
     name: str
     table: pd.DataFrame
     credit: str
     task: str
     sensitive: tuple[str, ...]
+    images: NDArray[np.uint8] | None = None
+    person: str | None = None
+    model: str = "mlp"
+    notices: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.table)

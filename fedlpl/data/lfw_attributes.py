@@ -1,0 +1,152 @@
+"""Reads the attribute files of LFWA+ into one form: a row an image, 1 for present, 0 for absent."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedlpl.arrays import Floats
+from fedlpl.data import delimited
+from fedlpl.errors import InputError
+
+FILES = ("lfw_att_40.mat", "lfw_att_73.mat", "lfw_attributes.txt")  # the earlier one wins
+_MAT_VARIABLES = ("name", "AttrName", "label")
+_REMEDY = "download it again"
+
+# image names, attribute names, and [image, attribute] scores that are above 0 where present
+_Scores = tuple[list[str], list[str], Floats]
+
+
+def find_files(folder: Path) -> list[Path]:
+    return [folder / name for name in FILES if (folder / name).is_file()]
+
+
+def read_attributes(paths: list[Path]) -> pd.DataFrame:
+    """Merged by image and sorted by it. NaN where no file gives an image that attribute."""
+    tables, faults = [], []
+    for path in paths:
+        try:
+            tables.append(_table(path))
+        except InputError as error:
+            faults += error.problems
+    if faults:
+        raise InputError(faults)
+    merged = tables[0]
+    for table in tables[1:]:
+        merged = merged.combine_first(table)
+    return merged.sort_index().sort_index(axis="columns")
+
+
+def attribute_name(text: str) -> str:
+    """The spelling of lfw_att_40.mat.
+
+    >>> attribute_name("pale skin"), attribute_name("5 o' Clock Shadow")
+    ('Pale_Skin', '5_o_Clock_Shadow')
+    """
+    return "_".join(re.findall(r"[^\s_'\u2019]+", text)).title().replace("_O_", "_o_")
+
+
+def _table(path: Path) -> pd.DataFrame:
+    images, attributes, scores = _read_mat(path) if path.suffix == ".mat" else _read_text(path)
+    if not scores.size:
+        raise InputError(f"{path} holds no label; {_REMEDY}")
+    table = pd.DataFrame(
+        (scores > 0).astype(np.float32),
+        index=["/".join(re.split(r"[\\/]", image.strip())[-2:]) for image in images],
+        columns=[attribute_name(attribute) for attribute in attributes],
+    )
+    for names in (table.index, table.columns):
+        if names.has_duplicates:
+            raise InputError(f"{path} lists {names[names.duplicated()][0]!r} twice; keep one")
+    return table
+
+
+def _read_mat(path: Path) -> _Scores:
+    import h5py
+
+    try:
+        images, attributes, labels = (_mat_73 if h5py.is_hdf5(path) else _mat_5)(path)
+    except KeyError:
+        raise InputError(
+            f"{path} lacks one of the variables {', '.join(_MAT_VARIABLES)}; {_REMEDY}"
+        ) from None
+    except Exception as error:  # on a damaged file these parsers raise a dozen unrelated types
+        raise InputError(f"{path} is no readable MAT file ({error}); {_REMEDY}") from None
+    if labels.shape != (len(images), len(attributes)):
+        labels = labels.T  # converters between the two versions often leave it as they found it
+    if labels.shape != (len(images), len(attributes)):
+        raise InputError(
+            f"{path} names {len(images):,} images and {len(attributes)} attributes, but its "
+            f"labels have the shape {labels.T.shape}; {_REMEDY}"
+        )
+    if not np.isin(labels, (-1, 0, 1)).all():
+        raise InputError(f"{path} has labels other than 0 and 1; {_REMEDY}")
+    return images, attributes, labels
+
+
+def _mat_5(path: Path) -> _Scores:
+    from scipy.io import loadmat
+
+    variables = loadmat(path, variable_names=_MAT_VARIABLES)
+
+    def texts(name: str) -> list[str]:
+        return [str(np.asarray(cell).item()) for cell in variables[name].ravel()]
+
+    return texts("name"), texts("AttrName"), np.asarray(variables["label"], dtype=float)
+
+
+def _mat_73(path: Path) -> _Scores:
+    """HDF5 holds MATLAB's arrays transposed, and each text as a reference to UTF-16 codes."""
+    import h5py
+
+    with h5py.File(path, "r") as file:
+
+        def texts(name: str) -> list[str]:
+            codes: Iterator[Any] = (file[cell][()] for cell in file[name][()].ravel())
+            return [text.astype("<u2").tobytes().decode("utf-16-le") for text in codes]
+
+        return texts("name"), texts("AttrName"), np.asarray(file["label"], dtype=float).T
+
+
+def _read_text(path: Path) -> _Scores:
+    images, scores = [], []
+    with delimited.open_text(path) as lines:
+        records = delimited.records(lines, path)
+        attributes = _text_header(records, path)
+        columns = ["imagenum", *attributes]
+        for line, cells in records:
+            person, *cells = _without_margins(cells) or [""]
+            if len(cells) != len(columns):
+                raise InputError(
+                    f"{path}, line {line}: {len(cells) + 1} fields, not a person, an image's "
+                    f"number and {len(attributes)} scores; repair the line, or {_REMEDY}"
+                )
+            numbers = []
+            for column, text in zip(columns, cells, strict=True):
+                try:
+                    numbers.append(delimited.number(text))
+                except ValueError as error:
+                    raise delimited.bad_cell(path, line, column, text, error) from None
+            if not numbers[0].is_integer():
+                raise delimited.bad_cell(path, line, "imagenum", cells[0], "not whole; correct it")
+            person = "_".join(person.split())
+            images.append(f"{person}/{person}_{int(numbers[0]):04d}.jpg")
+            scores.append(numbers[1:])
+    return images, attributes, np.array(scores)
+
+
+def _text_header(records: Iterator[delimited.Record], path: Path) -> list[str]:
+    """The published header starts with a `#` field, which the rows under it do not have."""
+    for _, cells in records:
+        names = _without_margins([cells[0].strip().removeprefix("#"), *cells[1:]])
+        if [name.lower() for name in names[:2]] == ["person", "imagenum"]:
+            return names[2:]
+    raise InputError(f"{path} has no header that starts with person and imagenum; {_REMEDY}")
+
+
+def _without_margins(cells: list[str]) -> list[str]:
+    filled = [index for index, cell in enumerate(cells) if cell.strip()]
+    return [cell.strip() for cell in cells[filled[0] : filled[-1] + 1]] if filled else []
