@@ -1,0 +1,85 @@
+"""`fedlpl data`: list, verify and fetch the data sets."""
+
+import json
+import sys
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedlpl.cli.common import JsonFlag, exit_statuses
+from fedlpl.errors import InputError
+from fedlpl.report.text import printable
+
+
+class Action(StrEnum):
+    LIST = "list"
+    VERIFY = "verify"
+    FETCH = "fetch"
+
+
+def data(
+    action: Annotated[Action, typer.Argument(help="What to do.")] = Action.LIST,
+    name: Annotated[str | None, typer.Argument(help="adult, lfwa or texas.")] = None,
+    data_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The data folder. Default: $FEDLPL_DATA_DIR."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the data sets, verify one, or fetch one. Nothing else in fedlpl downloads."""
+    with exit_statuses():
+        if action is Action.LIST:
+            _list(name, data_dir, as_json)
+        elif name is None:
+            raise InputError(f"{action} needs a data set's name, as in `fedlpl data {action} lfwa`")
+        elif action is Action.VERIFY:
+            _verify(name, data_dir, as_json)
+        else:
+            _fetch(name, data_dir, as_json)
+
+
+def _list(name: str | None, data_dir: Path | None, as_json: bool) -> None:
+    from fedlpl.data import catalog
+
+    statuses = [catalog.status(each, data_dir) for each in ([name] if name else catalog.DATASETS)]
+    lines = []
+    for status in statuses:
+        where = "packaged with fedlpl" if status.packaged else status.folder or "no data folder"
+        lines.append(f"{status.name:<7}{'present' if status.present else 'missing':<9}{where}")
+        lines += [f"{'':<7}{lack}" for lack in status.lacks]
+    _show({"datasets": [asdict(status) for status in statuses]}, lines, as_json)
+
+
+def _verify(name: str, data_dir: Path | None, as_json: bool) -> None:
+    from fedlpl.data import catalog
+
+    found = catalog.verify(name, data_dir)
+    lines = [f"notice: {notice}" for notice in found.notices]
+    if not found.faults:
+        lines.append(f"{name} passes with {found.rows:,} rows. Checked: {'; '.join(found.checks)}.")
+    _show({"name": name, "ok": not found.faults, **asdict(found)}, lines, as_json)
+    if found.faults:
+        raise InputError(found.faults)
+
+
+def _fetch(name: str, data_dir: Path | None, as_json: bool) -> None:
+    from fedlpl.data import catalog
+
+    fetched = catalog.fetch(name, data_dir, lambda url: print(f"Getting {url}", file=sys.stderr))
+    status = catalog.status(name, data_dir, must_exist=False)
+    lines = [f"Unpacked {folder}" for folder in fetched]
+    if status.present:
+        lines.append(f"{name} is ready." if fetched else f"{name} is already there.")
+    _show({**asdict(status), "fetched": fetched}, lines, as_json)
+    if status.lacks:
+        raise InputError(status.lacks)
+
+
+def _show(result: dict[str, Any], lines: list[str], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result, indent=2, default=str), flush=True)
+    elif lines:
+        print(*map(printable, lines), sep="\n", flush=True)
