@@ -92,7 +92,7 @@ def _run(
 
     held_out = scenario.records.take(scenario.split.held_out, scenario.device)
     clients = Clients(protocol, scenario.records, schedule, scenario.device)
-    trained = train(clients, plan.rounds, held_out, workers, observe)
+    trained = train(clients, plan.rounds, held_out, workers, observe, defense.server_noise(plan))
     return attacker.submit(partial(_score, scenario, spec, protocol, trained, scan), backlog)
 
 
@@ -132,4 +132,6 @@ def _learning_rate(scenario: Scenario, defense: Defense) -> float:
         return scenario.study.learning_rate
     plan = scenario.plan
     drift = defense.message_noise(plan) * math.sqrt(plan.rounds / plan.clients)
+    if noise := defense.server_noise(plan):
+        drift += noise.multiplier * noise.clip / plan.clients * math.sqrt(plan.rounds)
     return min(_BASE_LEARNING_RATE, _TOLERATED_DRIFT / drift if drift else math.inf)

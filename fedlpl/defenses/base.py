@@ -68,6 +68,15 @@ class Privacy:
     bound_covers: str | None = None
 
 
+@dataclass(frozen=True)
+class ServerNoise:
+    """The server clips each message to `clip`, and adds `multiplier` times that to their sum."""
+
+    clip: float
+    multiplier: float
+    clients: int
+
+
 GradientFunction = Callable[[Records, Step], Tensor]
 
 
@@ -109,6 +118,10 @@ class Defense(BaseModel):
     def message_noise(self, plan: Plan) -> float:
         """The deviation of the noise on each coordinate of a message, to size the steps by."""
         return 0.0
+
+    def server_noise(self, plan: Plan) -> ServerNoise | None:
+        """What the server does after it has seen the messages."""
+        return None
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
         """What the finished run guarantees its worst-off client, given every client's state."""

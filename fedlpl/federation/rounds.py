@@ -14,9 +14,10 @@ from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.serverapp.strategy import FedAvg, Strategy
 from torch import Tensor
 
-from fedlpl.defenses.base import State
+from fedlpl.defenses.base import ServerNoise, State
 from fedlpl.errors import RunError
 from fedlpl.federation.client import Clients, client_app
+from fedlpl.federation.flower_dp import NoisedAverage
 from fedlpl.federation.grid import WorkerGrid, server_identity
 from fedlpl.federation.strategy import GradientSteps, Recorder, in_client_order
 from fedlpl.federation.wire import WEIGHTS, arrays_of, pack, unpack, vector
@@ -57,6 +58,7 @@ def train(
     held_out: Records,
     workers: Workers,
     observe: Callable[[RoundView], None],
+    server_noise: ServerNoise | None = None,
 ) -> Trained:
     protocol, count = clients.protocol, len(clients.schedule.partitions)
     network = Network(protocol.model, clients.device)
@@ -75,6 +77,9 @@ def train(
         curve.append(Checkpoint(round=number, accuracy=accuracy, loss=loss))
 
     strategy: Strategy = FedAvg(fraction_evaluate=0.0, min_train_nodes=1, min_available_nodes=1)
+    if server_noise:
+        seed = clients.schedule.seed
+        strategy = NoisedAverage(strategy, server_noise, protocol.learning_rate, seed)
     if protocol.share == "gradients":
         strategy = GradientSteps(strategy, protocol.learning_rate)
     strategy = Recorder(strategy, observe, clients.device, protocol.share == "updates")

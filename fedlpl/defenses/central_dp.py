@@ -1,0 +1,44 @@
+"""Central DP: the server clips and noises what it has already seen. Here for comparison."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from fedlpl.defenses.base import Defense, Delta, Epsilon, Norm, Plan, Privacy, ServerNoise, State
+from fedlpl.result import Guarantee
+from fedlpl.theory import gaussian
+
+OBSERVER = "those who see only the model"
+
+
+class CentralDp(Defense):
+    """Flower's server-side fixed clipping; `epsilon` is for one client over the whole run."""
+
+    epsilon: Epsilon = 8.0
+    delta: Delta = 1e-5
+    clip: Norm = 0.1
+
+    def problems(self, plan: Plan) -> Iterator[str]:
+        if plan.share not in ("gradients", "updates"):
+            yield f"it noises an average, and {plan.share} are not averaged; use ldp instead"
+        elif plan.fewest_rows < plan.batch_size:
+            yield (
+                f"its noise is sized for clients of equal weight, but one has only "
+                f"{plan.fewest_rows} records, less than a batch; lower --batch-size or --clients"
+            )
+
+    def server_noise(self, plan: Plan) -> ServerNoise:
+        # Every client takes part in every round, so a neighbor has other data in one client's
+        # place. That moves the sum by up to twice the clipping norm.
+        each_round = gaussian.separation_for(self.epsilon, self.delta) / math.sqrt(plan.rounds)
+        return ServerNoise(self.clip, multiplier=2 / each_round, clients=plan.clients)
+
+    def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
+        guarantee = Guarantee(
+            unit="client",
+            scope="run",
+            neighbors="replace",
+            against=OBSERVER,
+            epsilon=self.epsilon,
+            delta=self.delta,
+        )
+        return Privacy([guarantee], unprotected=[f"each client's raw {plan.share}"])
