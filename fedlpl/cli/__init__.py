@@ -2,12 +2,14 @@
 
 import typer
 
+from fedlpl.cli.audit import audit
 from fedlpl.cli.bound import bound
 from fedlpl.cli.simulate import simulate
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(simulate)
 app.command()(bound)
+app.command()(audit)
 
 
 @app.callback()

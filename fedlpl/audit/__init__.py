@@ -1,0 +1,1 @@
+"""Canary games against a defense's real output, which bound its epsilon from below."""
