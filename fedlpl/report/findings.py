@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from fedlpl.report.sweep import Sweep, outside, sweeps
 from fedlpl.report.tables import amount
 from fedlpl.result import Leakage, Result, Run
 
@@ -10,9 +11,14 @@ _TOO_WIDE_BITS = 0.5
 
 def findings(result: Result) -> list[str]:
     plain = next((run for run in result.runs if run.defense == "none"), None)
+    swept = sweeps(result)
     paragraphs = [
-        " ".join([*_leaks(run), *_cost(run, plain), *_proofs(run)]) for run in result.runs
+        " ".join([*_leaks(run), *_cost(run, plain), *_proofs(run)])
+        for run in outside(result, swept)
     ]
+    paragraphs += [" ".join(_sweep(sweep)) for sweep in swept]
+    if swept:
+        paragraphs.append(" ".join(_swept_proofs(swept)))
     unscored = {
         (entry.property, entry.reason): None for run in result.runs for entry in run.unscored
     }
@@ -63,12 +69,53 @@ def _proofs(run: Run) -> Iterator[str]:
     bounds = [leak.gain_bound_bits for leak in run.leakage if leak.gain_bound_bits is not None]
     whole_run = [guarantee for guarantee in run.guarantees if guarantee.scope == "run"]
     if bounds:
-        yield f"No attack can gain over {max(bounds):.2f} bits on {run.bound_covers}."
-        yield f"Messages add up, to ε={amount(whole_run[0].epsilon)} over the run."
+        yield f"No attack can gain over {max(bounds):.2f} bits;"
+        yield f"that bound covers {run.bound_covers}."
+        if all(leak.gain_ceiling_bits <= min(bounds) for leak in run.leakage):
+            yield "Even a perfect attack gains less here, so it says nothing about these secrets."
+        if whole_run and any(each.epsilon < whole_run[0].epsilon for each in run.guarantees):
+            yield f"Messages add up, to ε={amount(whole_run[0].epsilon)} over the run."
     elif any(guarantee.against != "server" for guarantee in run.guarantees):
         yield "Its guarantee does not hold against the server, which sees each message first."
     elif any(guarantee.unit == "record" for guarantee in run.guarantees):
         yield "Its ε hides one record, not a property that many records of a batch share."
+
+
+def _sweep(sweep: Sweep) -> Iterator[str]:
+    points = sweep.points
+    epsilons = _listed([amount(point.epsilon) for point in points])
+    accuracies = _listed([f"{point.run.accuracy:.1%}" for point in points])
+    bounds = _listed([f"{point.bound_bits:.2f}" for point in points])
+    yield f"Under {sweep.mechanism} at ε={epsilons}, accuracy is {accuracies},"
+    yield f"and the proved bound {bounds} bits."
+    leaks = [
+        f"ε={amount(point.epsilon)} ({_listed(rules)})"
+        for point in points
+        if (rules := [leak.property for leak in point.run.leakage if leak.verdict == "leaks"])
+    ]
+    yield f"It leaks at {_listed(leaks)}." if leaks else "No leak was shown."
+    if useless := [p for p in points if p.run.accuracy <= p.run.majority_accuracy]:
+        yield f"At ε={_listed([amount(p.epsilon) for p in useless])} it is no better than guessing."
+
+
+def _swept_proofs(swept: Sequence[Sweep]) -> Iterator[str]:
+    by_cover: dict[str | None, list[str]] = {}
+    for sweep in swept:
+        by_cover.setdefault(sweep.points[0].run.bound_covers, []).append(sweep.mechanism)
+    for covers, mechanisms in by_cover.items():
+        yield f"For {_listed(mechanisms)} the bound covers {covers}."
+    totals = [
+        guarantee.epsilon
+        for sweep in swept
+        for point in sweep.points
+        for guarantee in point.run.guarantees
+        if guarantee.scope == "run" and guarantee.epsilon > point.epsilon
+    ]
+    if totals:
+        yield (
+            f"Each ε is in nats, for one message; over the run they add up to between "
+            f"{amount(min(totals))} and {amount(max(totals))}."
+        )
 
 
 def _caveats(quiet: Sequence[Leakage]) -> Iterator[str]:

@@ -7,6 +7,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from fedlpl.report import charts, tables
 from fedlpl.report.figure import data_uri, styled
 from fedlpl.report.findings import findings
+from fedlpl.report.sweep import outside, sweeps
+from fedlpl.report.sweep_figure import sweep_figure
 from fedlpl.result import Result
 
 
@@ -22,9 +24,15 @@ def page(template: str, **values: Any) -> str:
 
 
 def render(result: Result) -> str:
+    swept = sweeps(result)
+    # A line for every run of a sweep could not be told from the rest, so its last stands for it.
+    runs = [*outside(result, swept), *(sweep.points[-1].run for sweep in swept)]
+    drawn = result.model_copy(update={"runs": runs})
     with styled():
-        figures = {"learning": data_uri(charts.learning_curves(result))}
+        figures = {"learning": data_uri(charts.learning_curves(drawn))}
         if any(run.leakage for run in result.runs):
-            figures["gains"] = data_uri(charts.gains(result))
-            figures["roc"] = data_uri(charts.roc_curves(result))
+            figures["gains"] = data_uri(charts.gains(drawn))
+            figures["roc"] = data_uri(charts.roc_curves(drawn))
+        if swept:
+            figures["sweep"] = data_uri(sweep_figure(result))
     return page("simulate.html", result=result, findings=findings(result), figures=figures)
