@@ -2,6 +2,7 @@
 
 import typer
 
+from fedlpl.cli.audit import audit
 from fedlpl.cli.bound import bound
 from fedlpl.cli.data import data
 from fedlpl.cli.simulate import simulate
@@ -10,6 +11,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(simulate)
 app.command()(bound)
 app.command()(data)
+app.command()(audit)
 
 
 @app.callback()
