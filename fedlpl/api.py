@@ -4,8 +4,8 @@ from pathlib import Path
 
 from fedlpl import output
 from fedlpl.pipeline import simulate
+from fedlpl.preparation import prepare
 from fedlpl.result import Result
-from fedlpl.scenario import prepare
 from fedlpl.study import Study
 
 

@@ -41,6 +41,8 @@ class Leakage(Part):
     model_input: bool
     game: str
     observer: str
+    values: int = 2
+    messages_per_trial: int = 1
     trials: int
     effective_trials: float
     auc: float
@@ -66,6 +68,48 @@ class Unscored(Part):
     reason: str
 
 
+class Witness(Part):
+    """The best rule that the search found; `confirmed` if its Δ_Adv is above 0 on fresh rows."""
+
+    confirmed: bool
+    leakage: Leakage | None
+    delta_adv_interval: Interval | None
+
+
+class Detection(Part):
+    """`scores` are trailing means, the first of them at round `Timeline.smoothing`."""
+
+    scores: list[float]
+    threshold: float
+    alarms: list[tuple[int, int]]
+    delay: int | None
+    false_alarm_rounds: int
+
+
+class Timeline(Part):
+    property: str
+    client: int
+    window: tuple[int, int]
+    smoothing: int
+    attack: Detection
+    label_only: Detection
+
+
+class RankedClient(Part):
+    client: int
+    share: float
+    score: float
+    label_only_score: float
+
+
+class Ranking(Part):
+    """The attacker's order. A score above 0 says that the client holds more than the population."""
+
+    property: str
+    population_share: float
+    clients: list[RankedClient]
+
+
 class Checkpoint(Part):
     round: int
     accuracy: float
@@ -89,6 +133,10 @@ class Run(Part):
     leakage: list[Leakage]
     unscored: list[Unscored]
     learning_curve: list[Checkpoint]
+    utility_bound_bits: float | None = None
+    witness: Witness | None = None
+    timelines: list[Timeline] = []
+    rankings: list[Ranking] = []
 
 
 class Data(Part):
@@ -99,6 +147,7 @@ class Data(Part):
     held_out_rows: int
     client_rows: list[int]
     classes: list[str]
+    notices: list[str] = []
 
 
 class Result(Part):

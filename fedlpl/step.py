@@ -4,38 +4,124 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedlpl.defenses.base import Defense, Step
+from fedlpl.defenses.base import Defense, State, Step
 from fedlpl.errors import RunError
-from fedlpl.models.network import Network, Records
+from fedlpl.models.network import Network, Objective, Records, flatten
+
+_PRIVATE = "private"
+_ADAM = "adam"
+_ADAM_STEPS = "adam-steps"
+_ADAM_DECAYS = (0.9, 0.999)
+_PRIVATE_LEARNING_RATE = 0.01
 
 
 @dataclass(frozen=True)
 class Protocol:
-    """How every client trains. It is public: the attacker follows it too."""
+    """How every client trains. It is public: the attacker follows it too.
+
+    `share` is what clients send; with activations, `split` says that they are sent in training.
+    """
 
     model: nn.Sequential
     defense: Defense
     share: str
     learning_rate: float
+    cut: int | None = None
+    split: bool = False
+    objective: Objective | None = None
+
+    def network(self, device: torch.device) -> Network:
+        return Network(self.model, device, self.cut, self.objective)
 
 
 class Trainer:
     def __init__(self, protocol: Protocol, device: torch.device) -> None:
         self.protocol = protocol
-        self.network = Network(protocol.model, device)
+        self.network = protocol.network(device)
+        self._first_private = self.network.private.clone()
         self._gradient = protocol.defense.gradient_function(self.network)
 
     def message(self, weights: Tensor, batches: Sequence[Records], step: Step) -> Tensor:
         """The defended sum of the local steps' gradients. With one batch, that is its gradient."""
-        self.network.load(weights)
-        total = self._gradient(batches[0], step)
+        self._load(weights, step.state)
+        total = self._shared(self._gradient(batches[0], step), step.state)
         for batch in batches[1:]:
             self.network.load(weights.sub(total, alpha=self.protocol.learning_rate))
-            total += self._gradient(batch, step)
-        # Checked before the defense, which could clip or round a divergence out of sight.
-        if not math.isfinite(total @ total):
-            raise RunError("its loss diverged (the gradient is not finite); lower --learning-rate")
+            total += self._shared(self._gradient(batch, step), step.state)
+        if self.protocol.share == "activations":  # those are what the defense is for
+            return total
         return self.protocol.defense.protect(total[None], step.generator)[0]
+
+    def release(self, weights: Tensor, batch: Records, step: Step) -> Tensor:
+        """A row for each record, after training: its activation, or its own gradient."""
+        if self.protocol.share == "activations":
+            self._load(weights, step.state)
+            with self.network.predicting():
+                return at_cut(
+                    self.protocol.defense, self.network.encode(batch)[0], step.generator
+                ).flatten(1)
+        singles = (batch.take(np.array([row]), weights.device) for row in range(len(batch)))
+        return torch.stack(
+            [
+                self.message(weights, [single], Step(1, 1.0, step.generator, dict(step.state)))
+                for single in singles
+            ]
+        )
+
+    def forward(self, weights: Tensor, batch: Records, step: Step) -> Tensor:
+        """The first half of a step of split learning."""
+        self._load(weights, step.state)
+        with torch.no_grad():
+            return at_cut(self.protocol.defense, self.network.encode(batch)[0], step.generator)
+
+    def backward(self, weights: Tensor, batch: Records, error: Tensor, step: Step) -> Tensor:
+        """The second half: the gradient of the client's layers, from the server's at the cut."""
+        network = self.network
+        self._load(weights, step.state)
+        features, extra = network.encode(batch)
+        # The noise has no slope, so the error passes through it and meets only the clipping.
+        task = (self.protocol.defense.expected(features.flatten(1)) * error.flatten(1)).sum()
+        weight = network.objective.task_weight if network.objective else 1.0
+        own = [*network.bottom_parameters, *network.all_parameters[len(network.parameters) :]]
+        gradients = torch.autograd.grad(weight * task + extra / step.expected_size, own)
+        return self._shared(flatten(gradients), step.state)
+
+    def _load(self, weights: Tensor, state: State) -> None:
+        self.network.load(weights)
+        if len(self._first_private):
+            self.network.private.copy_(state.get(_PRIVATE, self._first_private))
+
+    def _shared(self, gradient: Tensor, state: State) -> Tensor:
+        """Spend the private part of a gradient on the private weights, and return the rest."""
+        private = self.network.private
+        if not len(private):
+            return _finite(gradient)
+        private -= _PRIVATE_LEARNING_RATE * _adam(_finite(gradient)[-len(private) :], state)
+        state[_PRIVATE] = private.clone()
+        return gradient[: -len(private)]
+
+
+def at_cut(defense: Defense, features: Tensor, generator: torch.Generator) -> Tensor:
+    """The features as the server gets them."""
+    return defense.protect(_finite(features.flatten(1)), generator).view(features.shape)
+
+
+def _adam(gradient: Tensor, state: State) -> Tensor:
+    """Adam's direction, with its memory in the client's state, where torch's would not be."""
+    decays = gradient.new_tensor(_ADAM_DECAYS)[:, None]
+    fresh = torch.stack([gradient, gradient.square()])
+    state[_ADAM] = decays * state.get(_ADAM, 0.0) + (1 - decays) * fresh
+    state[_ADAM_STEPS] = state.get(_ADAM_STEPS, gradient.new_zeros(1)) + 1
+    mean, square = state[_ADAM] / (1 - decays ** state[_ADAM_STEPS])
+    return torch.div(mean, square.sqrt() + 1e-8)
+
+
+def _finite(values: Tensor) -> Tensor:
+    """Checked before the defense, which could clip or round a divergence out of sight."""
+    if not math.isfinite(torch.linalg.vector_norm(values)):
+        raise RunError("its loss diverged (the values are not finite); lower --learning-rate")
+    return values

@@ -43,7 +43,7 @@ class Study(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    data: str = Field("adult", description="The data set: adult.")
+    data: str = Field("adult", description="The data set: adult, lfwa or texas.")
     data_dir: Path | None = Field(
         None, description="Folder of data sets. Default: $FEDLPL_DATA_DIR."
     )
@@ -56,7 +56,18 @@ class Study(BaseModel):
     rounds: Whole = Field(300, ge=1, le=1_000_000, description="Rounds of training.")
     batch_size: Whole = Field(32, ge=1, le=4096, description="Records in a batch.")
     seed: Whole = Field(0, ge=0, description="Seed of every random draw.")
-    share: Literal["gradients", "updates"] = Field("gradients", description="What clients send.")
+    share: Literal["gradients", "updates", "activations"] = Field(
+        "gradients", description="What clients send."
+    )
+    model: str | None = Field(
+        None, description="mlp, cnn256, resnet18 or tabnet. Default: the data set's own."
+    )
+    layer: str | None = Field(
+        None, description="Whose activations are sent. Default: the last hidden layer."
+    )
+    setting: Literal["inference", "split"] | None = Field(
+        None, description="When activations are sent: inference (default, after training) or split."
+    )
     local_steps: Whole | None = Field(
         None, ge=1, le=100, description="Steps a round under --share updates. Default: 4."
     )
@@ -64,13 +75,33 @@ class Study(BaseModel):
         None, description="Step size. Default: the model's, lowered to suit a defense's noise."
     )
     game: str | None = Field(
-        None, description="The secret: planted (default), planted:SHARE or natural."
+        None,
+        description="The secret: planted (default), planted:SHARE, natural, holders, "
+        "or record (default for activations).",
     )
+    observer: Literal["server", "participant"] = Field("server", description="Who attacks.")
+    attacker: Literal["stack", "forest"] = Field(
+        "stack", description="Our attacker, or in the record game the published forest."
+    )
+    witness: Literal["search", "skip"] | None = Field(
+        None, description="search (default in the record game) or skip: the rule that leaks most."
+    )
+    active: Annotated[Positive, Field(lt=1)] | None = Field(
+        None, description="Client 0 trains the secrets into the model, with this weight (try 0.7)."
+    )
+    span: Whole = Field(1, ge=1, description="Rounds that a planted secret lasts, judged together.")
+    window: str | None = Field(
+        None, description="FIRST-LAST: one client has the property in just these rounds."
+    )
+    split_by: Literal["person", "row"] | None = Field(
+        None, description="person (default, where the data names people) or row."
+    )
+    min_records: Whole = Field(1, ge=1, description="Keep only people with this many records.")
     partition: str = Field("iid", description="Who holds what: iid, dirichlet:ALPHA or by:COLUMN.")
     defense: Specs | None = Field(
         None,
         description="NAME or NAME:key=value,key=value; repeat it to compare. "
-        "Default: none, dp-sgd and ldp:epsilon=2.",
+        "Default: none and ldp:epsilon=2, with dp-sgd for batches of a table.",
     )
     engine: Literal["ray", "local"] = Field("ray", description="Where clients run.")
     workers: Whole | None = Field(

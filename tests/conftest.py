@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from fedlpl import Study, pipeline
 from fedlpl.cli import app
 from fedlpl.data import adult as adult_data
-from fedlpl.scenario import prepare
+from fedlpl.preparation import prepare
 
 ROOT = Path(__file__).parent.parent
 

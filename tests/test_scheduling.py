@@ -25,12 +25,12 @@ def unroutable():
 socket.socket().connect_ex(("127.0.0.1", 9))
 control = unroutable()
 fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 0x41))
-from fedlpl import Study, pipeline, scenario
+from fedlpl import Study, pipeline, preparation
 seen = {"listening": set(), "commands": set()}
 def look(doing, done):
     seen["listening"] |= {c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"}
     seen["commands"] |= {" ".join(p.cmdline()) for p in psutil.Process().children(recursive=True)}
-pipeline.simulate(scenario.prepare(Study(rounds=3, defense="none", sensitive="none")), look)
+pipeline.simulate(preparation.prepare(Study(rounds=3, defense="none", sensitive="none")), look)
 print(json.dumps({"control": control, "sent": unroutable() - control}
                  | {name: sorted(values) for name, values in seen.items()}))
 """
@@ -70,8 +70,15 @@ def test_ray_stays_on_loopback_and_calls_nobody(isolated, tmp_path):
 
 @pytest.mark.parametrize("moment", ["gcs_server", "ray::_Actor.serve"])
 def test_ctrl_c_leaves_no_process_and_no_result(tmp_path, moment):
-    command = [sys.executable, "-m", "fedlpl.simulate", "--rounds", "100000", "--defense", "none"]
-    job = psutil.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, start_new_session=True)
+    command = [sys.executable, "-m", "fedlpl.simulate", "--rounds", "5000", "--defense", "none"]
+    job = psutil.Popen(
+        command,
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        # A shell's background job ignores Ctrl-C, and so would ours if the tests ran as one.
+        preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_DFL),
+    )
     started = set()
     try:
         while job.poll() is None and not any(moment in title(each) for each in started):

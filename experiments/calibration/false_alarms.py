@@ -20,7 +20,7 @@ from scipy.stats import binomtest
 from fedlpl import Study
 from fedlpl.data import adult
 from fedlpl.pipeline import simulate
-from fedlpl.scenario import prepare
+from fedlpl.preparation import prepare
 
 COLUMNS = ("noise", "noisy-label")
 SETTINGS = {

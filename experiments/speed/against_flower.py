@@ -35,7 +35,7 @@ def stock(clients, rounds):
     from fedlpl.federation.strategy import GradientSteps
     from fedlpl.federation.wire import WEIGHTS, pack, vector
     from fedlpl.models.network import Network
-    from fedlpl.scenario import prepare
+    from fedlpl.preparation import prepare
 
     scenario = prepare(stock_app.study(clients, device="cpu"))
     network = Network(scenario.model, scenario.device)

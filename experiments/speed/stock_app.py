@@ -9,7 +9,7 @@ from flwr.clientapp import ClientApp
 
 from fedlpl import Study
 from fedlpl.federation.client import Clients, client_app
-from fedlpl.scenario import prepare
+from fedlpl.preparation import prepare
 from fedlpl.step import Protocol
 
 LEARNING_RATE = 0.4

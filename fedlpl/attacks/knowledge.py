@@ -1,5 +1,6 @@
 """What the threat model grants the attacker, besides the messages."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,7 @@ from fedlpl.arrays import Bools, Floats, Ints
 from fedlpl.data.games import BatchGame, Batching
 from fedlpl.models.network import Records
 from fedlpl.step import Protocol
+from fedlpl.trace.observers import Observer
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,16 @@ class Knowledge:
     batching: Batching
     rounds: int
     message_noise: float
+    observer: Observer
+    bystanders: int
     population: Population
     auxiliary: Auxiliary
     seed: int
     device: torch.device
+
+    @property
+    def seen_noise(self) -> float:
+        """On each coordinate of what the observer sees."""
+        server = self.observer.server_noise
+        added = server.multiplier * server.clip if server else 0.0
+        return math.hypot(self.message_noise * math.sqrt(1 + self.bystanders), added)

@@ -6,6 +6,7 @@ import numpy as np
 
 from fedlpl.arrays import Floats, Ints
 from fedlpl.attacks.knowledge import Knowledge
+from fedlpl.data.games import BatchGame, Natural, Planted
 
 
 @dataclass(frozen=True)
@@ -29,18 +30,26 @@ class Pool:
         auxiliary = knowledge.auxiliary
         shuffled = rng.permutation(rows)
         chosen = [shuffled[:size]]
+        batch = knowledge.batching.size
+        planted = knowledge.game.planted(batch) if isinstance(knowledge.game, Planted) else 0
+        holders = max(planted, size // 5)
         for holds in auxiliary.holds[:, shuffled]:  # top up the rare sides
-            chosen += [shuffled[side][: knowledge.batching.size] for side in (holds, ~holds)]
+            chosen += [shuffled[holds][:holders], shuffled[~holds][:batch]]
         rows = np.unique(np.concatenate(chosen))
         self.records = auxiliary.records.take(rows, knowledge.device)
         self.holds = auxiliary.holds[:, rows]
         self._labels = self.records.labels.cpu().numpy()
 
-    def draw(self, index: int, stratum: int) -> ShadowBatch:
+    def ordinary(self) -> ShadowBatch:
+        """A batch of any client, with nothing staged."""
+        stratum = self._rng.choice(self._knowledge.population.stratum_of_client)
+        return self.draw(0, stratum, Natural())
+
+    def draw(self, index: int, stratum: int, game: BatchGame) -> ShadowBatch:
         """A batch as a client of this stratum would draw it, with the same mix of labels."""
         population = self._knowledge.population
         table = population.frequencies[stratum, index]
-        secret, sizes = self._knowledge.game.shadow(
+        secret, sizes = game.shadow(
             self._knowledge.batching, table[1].sum(), population.prevalence[index], self._rng
         )
         sides = [np.flatnonzero(self.holds[index] == has) for has in (0, 1)]

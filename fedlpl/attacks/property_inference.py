@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,20 +18,39 @@ from fedlpl.attacks.stacking import fit_stack
 from fedlpl.randomness import integer_seed, numpy_rng, torch_rng
 from fedlpl.trace.view import Question, RoundView
 
-_POOL_SIZE = 160
 _SHADOWS = 600  # for each property and fold, over the whole run
-_MOST_SHADOW_ROUNDS = 300
-_MOST_VALUES_AT_ONCE = 2**24
+_MOST_SHADOWS_A_ROUND = 30  # more from one pool would only repeat its records
 _PREDICTED_AT_ONCE = 1024
+
+
+class Effort(NamedTuple):
+    """The attacker rehearses every `stride` rounds, on a pool from each fold of its records."""
+
+    pool_size: int
+    stride: int
+    shadows: int  # for each property and fold
+
+
+def effort(knowledge: Knowledge) -> Effort:
+    is_table = knowledge.auxiliary.records.inputs.dim() == 2
+    pool_size, most_rehearsals = (160, 300) if is_table else (96, 100)
+    stride = math.ceil(knowledge.rounds / most_rehearsals)
+    shadows = math.ceil(_SHADOWS * stride / knowledge.rounds)
+    return Effort(pool_size, stride, min(shadows, _MOST_SHADOWS_A_ROUND))
 
 
 @dataclass(frozen=True)
 class Guesses:
-    """Log odds that each trial's secret is yes, in the order that the questions were put."""
+    """Log odds that each trial's secret is yes, in the order that the questions were put.
+
+    The negatives are the log odds of validation shadows whose secret was no, in order of time.
+    """
 
     log_odds: Floats
     label_only_log_odds: Floats
     learners: list[str]
+    negatives: Floats
+    label_only_negatives: Floats
 
 
 @dataclass
@@ -69,21 +89,12 @@ class PropertyInference:
         self._properties = range(len(knowledge.auxiliary.holds))
         self._victims = [_Trials() for _ in self._properties]
         self._shadows = [[_Trials() for _ in range(FOLDS)] for _ in self._properties]
-        self._stride = math.ceil(knowledge.rounds / _MOST_SHADOW_ROUNDS)
-        self._shadows_a_round = math.ceil(_SHADOWS / math.ceil(knowledge.rounds / self._stride))
+        self._effort = effort(knowledge)
 
     def observe(self, view: RoundView, questions: Sequence[Question]) -> None:
-        knowledge = self._knowledge
-        rng = numpy_rng(knowledge.seed, "shadow batches", view.number)
-        samples = [
-            self._client.sample(view.weights, Pool(knowledge, rows, _POOL_SIZE, rng))
-            for rows in knowledge.auxiliary.folds
-        ]
-        self._readers.learn(samples)
+        if (view.number - 1) % self._effort.stride == 0:
+            self._rehearse(view)
         self._read_victims(view, questions)
-        if (view.number - 1) % self._stride == 0:
-            for fold, sample in enumerate(samples):
-                self._read_shadows(view.number, fold, sample, rng)
 
     def guess(self, index: int) -> Guesses:
         """Learners fitted on one fold are judged on the other, and the two folds' stacks vote."""
@@ -93,21 +104,41 @@ class PropertyInference:
             [fit(np.stack(own.magnitudes), np.array(own.shares), seed) for fit in LEARNERS.values()]
             for own in shadows
         ]
-        stack = fit_stack(
-            np.concatenate([own.label_odds for own in shadows]),
-            np.vstack(
-                [shadows[1 - f].candidates(f, predictors[f]) for f in reversed(range(FOLDS))]
-            ),
-            np.concatenate([own.secrets for own in shadows]),
-            self._worth(index),
+        shadow_odds = np.concatenate([own.label_odds for own in shadows])
+        scores = np.vstack(
+            [own.candidates(1 - fold, predictors[1 - fold]) for fold, own in enumerate(shadows)]
         )
+        secrets = np.concatenate([own.secrets for own in shadows])
+        stack = fit_stack(shadow_odds, scores, secrets, self._worth(index))
         label_odds = np.array(victims.label_odds)
         votes = [
             stack.log_odds(label_odds, victims.candidates(fold, predictors[fold]))
             for fold in range(FOLDS)
         ]
         names = [*self._readers.names, *LEARNERS]
-        return Guesses(np.mean(votes, axis=0), label_odds, [names[i] for i in stack.chosen])
+        return Guesses(
+            log_odds=np.mean(votes, axis=0),
+            label_only_log_odds=label_odds,
+            learners=[names[position] for position in stack.chosen],
+            negatives=stack.log_odds(shadow_odds, scores)[~secrets],
+            label_only_negatives=shadow_odds[~secrets],
+        )
+
+    def _rehearse(self, view: RoundView) -> None:
+        knowledge = self._knowledge
+        rng = numpy_rng(knowledge.seed, "shadow batches", view.number)
+        samples = [
+            self._client.sample(view.weights, Pool(knowledge, rows, self._effort.pool_size, rng))
+            for rows in knowledge.auxiliary.folds
+        ]
+        # Where victims meet readers that are some rounds old, shadows must not meet fresher ones.
+        fresh = self._effort.stride == 1 or view.number == 1
+        if fresh:
+            self._readers.learn(samples)
+        for fold, sample in enumerate(samples):
+            self._read_shadows(view.number, fold, sample, rng)
+        if not fresh:
+            self._readers.learn(samples)
 
     def _read_victims(self, view: RoundView, questions: Sequence[Question]) -> None:
         if not questions:
@@ -115,9 +146,9 @@ class PropertyInference:
         counts = {question.client: question.label_counts for question in questions}
         position = {client: row for row, client in enumerate(counts)}
         sent_by = {client: row for row, client in enumerate(view.clients)}
-        messages = view.messages[[sent_by[client] for client in counts]]
-        if self._knowledge.protocol.share == "updates":
-            messages = messages / self._knowledge.protocol.learning_rate
+        messages = view.messages
+        if len(counts) < len(messages):
+            messages = messages[[sent_by[client] for client in counts]]
         readings = self._readers.read(messages, np.stack(list(counts.values())))
         for question in questions:
             stratum = self._knowledge.population.stratum_of_client[question.client]
@@ -130,15 +161,16 @@ class PropertyInference:
     ) -> None:
         knowledge = self._knowledge
         batches: list[ShadowBatch] = [
-            sample.pool.draw(index, stratum)
+            sample.pool.draw(index, stratum, knowledge.game)
             for index in self._properties
-            for stratum in rng.choice(knowledge.population.players[index], self._shadows_a_round)
+            for stratum in rng.choice(knowledge.population.players[index], self._effort.shadows)
         ]
         generator = torch_rng(knowledge.seed, "shadow noise", number, fold, device=knowledge.device)
-        at_once = max(1, _MOST_VALUES_AT_ONCE // len(sample.weights))
+        at_once, others = self._client.at_once, self._client.bystanders(sample, generator)
         for start in range(0, len(batches), at_once):
             chunk = batches[start : start + at_once]
-            messages = self._client.messages(sample, chunk, generator)
+            sent = self._client.messages(sample, chunk, generator)
+            messages = self._client.as_seen(sent, others, generator)
             readings = self._readers.read(messages, np.stack([b.label_counts for b in chunk]))
             for row, batch in enumerate(chunk):
                 trials = self._shadows[batch.index][fold]

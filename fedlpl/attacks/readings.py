@@ -33,11 +33,15 @@ class Readers:
 
     def __init__(self, knowledge: Knowledge, network: Network) -> None:
         self._network = network
-        self._noise = knowledge.message_noise
+        self._noise = knowledge.seen_noise
         unit = 1 / knowledge.batching.size
         self._filters = [MatchedFilter(unit, self._noise) for _ in range(FOLDS)]
-        layers = network.dense_layers(wider_than=knowledge.batching.size // 4)
-        self._spans = [InputSpan(*layer) for layer in layers[:_MOST_SPANS]]
+        narrowest = knowledge.batching.size // 4 + 1
+        layers = [layer for layer in network.dense_layers() if layer.outputs >= narrowest]
+        self._spans = [InputSpan(layer.name, layer.position) for layer in layers[:_MOST_SPANS]]
+        frequencies = knowledge.population.frequencies[:, 0].sum(axis=1).mean(axis=0)
+        records = knowledge.bystanders * knowledge.batching.size * knowledge.batching.steps
+        self._bystanders_labels = records * frequencies
         self.names = [*MatchedFilter.names, *(span.name for span in self._spans)]
 
     def learn(self, samples: Sequence[Sample]) -> None:
@@ -47,7 +51,7 @@ class Readers:
             span.learn(samples)
 
     def read(self, messages: Tensor, label_counts: Ints) -> Readings:
-        counts = torch.from_numpy(label_counts).to(messages)
+        counts = torch.from_numpy(label_counts + self._bystanders_labels).to(messages)
         filtered = torch.stack([matched.read(messages, counts) for matched in self._filters], dim=2)
         spanned = filtered.new_zeros(*filtered.shape[:3], len(self._spans))
         parameters = self._network.unflatten(messages)

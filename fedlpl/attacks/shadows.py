@@ -9,9 +9,11 @@ from torch import Tensor
 from fedlpl.attacks.knowledge import Knowledge
 from fedlpl.attacks.pool import Pool, ShadowBatch
 from fedlpl.defenses.base import Step
-from fedlpl.models.network import Network
-from fedlpl.models.record_gradients import Outer, RecordGradients, record_gradients
+from fedlpl.models.layer_gradients import record_gradients
+from fedlpl.models.record_gradients import Outer, RecordGradients
 from fedlpl.step import Trainer
+
+_MOST_VALUES_AT_ONCE = 2**24
 
 
 class LabelMeans:
@@ -48,7 +50,10 @@ class ShadowClient:
         self._knowledge = knowledge
         self._defense = knowledge.protocol.defense
         self._trainer = Trainer(knowledge.protocol, knowledge.device)
-        self.network = Network(knowledge.protocol.model, knowledge.device)
+        self.network = knowledge.protocol.network(knowledge.device)
+        self.at_once = max(1, _MOST_VALUES_AT_ONCE // len(self.network.weights))
+        # Fresh memory of this size costs more than the arithmetic that fills it.
+        self._scratch = self.network.weights.new_empty(self.at_once, len(self.network.weights))
 
     def sample(self, weights: Tensor, pool: Pool) -> Sample:
         self.network.load(weights)
@@ -65,17 +70,41 @@ class ShadowClient:
     def messages(
         self, sample: Sample, batches: list[ShadowBatch], generator: torch.Generator
     ) -> Tensor:
-        if self._knowledge.batching.steps == 1:
+        """At most `at_once` of them, which the next call may overwrite."""
+        if self._knowledge.batching.steps == 1 and sample.gradients.complete:
             return self._mixed(sample.gradients, batches, generator)
         return torch.stack([self._replayed(sample, batch, generator) for batch in batches])
+
+    def bystanders(self, sample: Sample, generator: torch.Generator) -> Tensor | None:
+        """The sum of what the other clients might have sent, if the observer sees only sums."""
+        knowledge = self._knowledge
+        total = None
+        for start in range(0, knowledge.bystanders, self.at_once):
+            count = min(self.at_once, knowledge.bystanders - start)
+            sent = self.messages(sample, [sample.pool.ordinary() for _ in range(count)], generator)
+            part = knowledge.observer.as_summed(sent).sum(dim=0)
+            total = part if total is None else total + part
+        return total
+
+    def as_seen(
+        self, messages: Tensor, others: Tensor | None, generator: torch.Generator
+    ) -> Tensor:
+        observer = self._knowledge.observer
+        seen = observer.as_summed(messages)
+        if noise := observer.server_noise:
+            deviation = noise.multiplier * noise.clip
+            seen = seen + torch.empty_like(seen).normal_(0, deviation, generator=generator)
+        return seen if others is None else seen + others
 
     def _mixed(
         self, gradients: RecordGradients, batches: list[ShadowBatch], generator: torch.Generator
     ) -> Tensor:
         """One step is a sum over records, so all batches can share the records' gradients."""
+        size = self._knowledge.batching.size
         uses = [np.bincount(batch.steps[0], minlength=len(gradients)) for batch in batches]
-        sums = gradients.mix(torch.from_numpy(np.stack(uses)).to(gradients.scale))
-        means = self._defense.noised_sums(sums, generator) / self._knowledge.batching.size
+        shares = torch.from_numpy(np.stack(uses)).to(gradients.scale) / size
+        means = gradients.mix(shares, self._scratch[: len(batches)])
+        means = self._defense.noised(means, size, generator)
         return self._defense.protect(means, generator)
 
     def _replayed(self, sample: Sample, batch: ShadowBatch, generator: torch.Generator) -> Tensor:

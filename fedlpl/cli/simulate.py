@@ -13,7 +13,7 @@ from fedlpl.study import salvage
 @with_study_flags
 def simulate(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
     """Train a federation under each defense, attack it, and report what leaks beyond the label."""
-    from fedlpl.scenario import prepare
+    from fedlpl.preparation import prepare
 
     study, problems = salvage(settings)
     if study.out is None:

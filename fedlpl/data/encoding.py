@@ -19,7 +19,7 @@ class Labels:
     classes: tuple[str, ...]
 
 
-def encode_labels(columns: Sequence[pd.Series]) -> Labels:
+def encode_labels(columns: Sequence[pd.Series], asked_by: str = "--task") -> Labels:
     """Several columns make one joint label. A missing value is a class of its own."""
     names = _class_names(columns[0])
     for column in columns[1:]:
@@ -27,11 +27,11 @@ def encode_labels(columns: Sequence[pd.Series]) -> Labels:
     codes, classes = pd.factorize(names, sort=True)
     task = ",".join(str(column.name) for column in columns)
     if len(classes) < 2:
-        raise InputError(f"--task: {task} has only one value; choose a label that varies")
+        raise InputError(f"{asked_by}: {task} has only one value; choose a column that varies")
     if len(classes) > MOST_CLASSES:
         raise InputError(
-            f"--task: {task} has {len(classes):,} values, over the limit of {MOST_CLASSES:,}; "
-            "choose a coarser label"
+            f"{asked_by}: {task} has {len(classes):,} values, over the limit of {MOST_CLASSES:,}; "
+            "choose a coarser column, or keep fewer people with --min-records"
         )
     return Labels(codes.astype(np.int64), tuple(classes))
 

@@ -1,6 +1,7 @@
-"""The public rules of the batch games. Who drew which secret is in `trace.truth`."""
+"""The public rules of the games. Who drew which secret is in `trace.truth`."""
 
 import math
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -89,15 +90,44 @@ class Natural:
         return holders + others
 
 
+@dataclass(frozen=True)
+class Holders(Natural):
+    """Nothing is staged: does a client's data hold more of the property than the population?"""
+
+    name = "holders"
+
+
+@dataclass(frozen=True)
+class Record:
+    """One record's attribute, from its own activation or gradient."""
+
+    name = "record"
+
+
 BatchGame = Planted | Natural
+Game = BatchGame | Record
 
 
-def parse_game(spec: str, batch_size: int) -> BatchGame:
+def parse_window(spec: str, rounds: int) -> range:
+    """
+    >>> parse_window("100-200", 300)
+    range(100, 201)
+    """
+    match = re.fullmatch(r"\s*(\d{1,9})\s*-\s*(\d{1,9})\s*", spec)
+    if not match or not 1 <= int(match[1]) <= int(match[2]) <= rounds:
+        raise InputError(f"--window is {spec!r}; write FIRST-LAST, within rounds 1 to {rounds}")
+    return range(int(match[1]), int(match[2]) + 1)
+
+
+def parse_game(spec: str, batch_size: int) -> Game:
     kind, colon, argument = spec.partition(":")
-    if spec == "natural":
-        return Natural()
+    unstaged: tuple[Game, ...] = Natural(), Holders(), Record()
+    if found := [game for game in unstaged if game.name == spec]:
+        return found[0]
     if kind != "planted":
-        raise InputError(f"--game is {spec!r}; choose planted, planted:SHARE or natural")
+        raise InputError(
+            f"--game is {spec!r}; choose planted, planted:SHARE, natural, holders or record"
+        )
     try:
         game = Planted(float(argument)) if colon else Planted()
     except ValueError:
@@ -113,7 +143,7 @@ def parse_game(spec: str, batch_size: int) -> BatchGame:
 
 
 def shortage(
-    holds: Bools, game: BatchGame, batch_size: int, clients: list[Ints], attacker: list[Ints]
+    holds: Bools, game: Game, batch_size: int, clients: list[Ints], attacker: list[Ints]
 ) -> str | None:
     """Why there are too few records to play for this property, if there are."""
     counts = [(int(holds[rows].sum()), int((~holds[rows]).sum())) for rows in clients]

@@ -16,6 +16,9 @@ Epsilon = Annotated[float, Field(ge=1e-3, le=1e3)]
 Delta = Annotated[float, Field(ge=1e-12, le=0.1)]
 Norm = Annotated[float, Field(ge=1e-6, le=1e6)]
 
+_MOST_RECORDS = 20_000
+_MOST_VALUES_KEPT = 2**27
+
 # What one client remembers from round to round.
 State = dict[str, Tensor]
 
@@ -31,16 +34,26 @@ class Plan:
     batch_size: int
     fewest_rows: int
     message_size: int
+    game: str = "planted"
+    split: bool = False
+    # The most rows about one unit that a client sent, where that is not one a round.
+    counted_releases: int | None = None
 
     @property
     def unit(self) -> Literal["message", "record"]:
         """What one row that passes through `Defense.protect` is about."""
-        return "message"
+        return "record" if self.share == "activations" else "message"
 
     @property
     def releases(self) -> int:
         """The most rows about one unit that a client sends over the whole run."""
-        return self.rounds
+        return self.counted_releases or self.rounds
+
+    @property
+    def most_records(self) -> int:
+        """How many of the attacker's records the record game keeps, and of the victims'."""
+        kept = self.message_size if self.share == "activations" else 0  # gradients are pooled
+        return min(_MOST_RECORDS, _MOST_VALUES_KEPT // max(kept, 1))
 
     @property
     def sampling_rate(self) -> float:
@@ -88,6 +101,19 @@ class Defense(BaseModel):
     poisson_batches: ClassVar[bool] = False
     slow_imports: ClassVar[tuple[str, ...]] = ()  # workers load these while they would be idle
 
+    @property
+    def alters_rows(self) -> bool:
+        return type(self).protect is not Defense.protect
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it states a guarantee, which sharing BatchNorm's statistics would void."""
+        return type(self).privacy is not Defense.privacy
+
+    @property
+    def hides_single_messages(self) -> bool:
+        return False
+
     def problems(self, plan: Plan) -> Iterator[str]:
         """Why this defense has no meaning in this run, with the remedy."""
         yield from ()
@@ -103,21 +129,29 @@ class Defense(BaseModel):
     def contributions(self, gradients: RecordGradients) -> RecordGradients:
         """What each record adds to a step's sum.
 
-        With `noised_sums`, this restates `gradient_function` so that an attacker can mix many
+        With `noised`, this restates `gradient_function` so that an attacker can mix many
         shadow batches from one set of records. Override the three together.
         """
         return gradients
 
-    def noised_sums(self, sums: Tensor, generator: torch.Generator) -> Tensor:
-        return sums
+    def noised(self, means: Tensor, batch_size: int, generator: torch.Generator) -> Tensor:
+        return means
 
     def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
         """What leaves the client. Each row is a message of its own, with its own randomness."""
         return messages
 
+    def expected(self, messages: Tensor) -> Tensor:
+        """The mean of `protect`, differentiably: split learning trains through it."""
+        return messages
+
     def message_noise(self, plan: Plan) -> float:
         """The deviation of the noise on each coordinate of a message, to size the steps by."""
         return 0.0
+
+    def gradient_noise(self, plan: Plan) -> float:
+        """The same for what the weights are trained on, which activations are not."""
+        return 0.0 if plan.share == "activations" else self.message_noise(plan)
 
     def server_noise(self, plan: Plan) -> ServerNoise | None:
         """What the server does after it has seen the messages."""
@@ -126,6 +160,11 @@ class Defense(BaseModel):
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
         """What the finished run guarantees its worst-off client, given every client's state."""
         return Privacy()
+
+
+def clipped(rows: Tensor, norm: float, order: int = 2) -> Tensor:
+    lengths: Tensor = rows.norm(order, dim=1, keepdim=True)
+    return rows * norm / lengths.clamp(min=norm)
 
 
 class NoDefense(Defense):

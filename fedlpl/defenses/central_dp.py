@@ -20,11 +20,6 @@ class CentralDp(Defense):
     def problems(self, plan: Plan) -> Iterator[str]:
         if plan.share not in ("gradients", "updates"):
             yield f"it noises an average, and {plan.share} are not averaged; use ldp instead"
-        elif plan.fewest_rows < plan.batch_size:
-            yield (
-                f"its noise is sized for clients of equal weight, but one has only "
-                f"{plan.fewest_rows} records, less than a batch; lower --batch-size or --clients"
-            )
 
     def server_noise(self, plan: Plan) -> ServerNoise:
         # Every client takes part in every round, so a neighbor has other data in one client's

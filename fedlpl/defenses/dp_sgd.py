@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Annotated, ClassVar, Self
 
@@ -28,6 +28,9 @@ from fedlpl.result import Guarantee
 
 _ACCOUNTANT = "accountant"
 
+# Torch remarks on Opacus's hook on the first layer, whose input needs no gradient.
+warnings.filterwarnings("ignore", "Full backward hook is firing", module=__name__)
+
 
 class DpSgd(Defense):
     """Clip each record's gradient and noise their sum; `epsilon` is for the whole run."""
@@ -46,6 +49,13 @@ class DpSgd(Defense):
             raise ValueError("epsilon decides the noise, so give only one of the two")
         return self
 
+    def problems(self, plan: Plan) -> Iterator[str]:
+        if plan.split:
+            yield (
+                "in split learning the server gets every record's activation, which DP-SGD does "
+                "not cover; use ldp or another local mechanism"
+            )
+
     def calibrated(self, plan: Plan) -> Self:
         if self.epsilon is None:
             return self
@@ -57,16 +67,13 @@ class DpSgd(Defense):
     def gradient_function(self, network: Network) -> GradientFunction:
         from opacus import GradSampleModule
 
-        hooked = GradSampleModule(network.module, loss_reduction="sum")
-        optimizer = opacus_tools.private_optimizer(network.parameters, self.noise, self.clip)
+        hooked = GradSampleModule(network.trainable, loss_reduction="sum")
+        optimizer = opacus_tools.private_optimizer(network.all_parameters, self.noise, self.clip)
 
         def gradient(batch: Records, step: Step) -> Tensor:
             hooked.zero_grad(set_to_none=True)
             optimizer.zero_grad(set_to_none=True)
-            with warnings.catch_warnings():
-                # Torch remarks on Opacus's hook on the first layer, whose input needs no gradient.
-                warnings.filterwarnings("ignore", "Full backward hook is firing")
-                network.loss(batch).backward()
+            network.loss(batch).backward()
             optimizer.generator = step.generator
             optimizer.pre_step()
             history = opacus_tools.counted(_history(step.state), self.noise, step.sampling_rate)
@@ -78,16 +85,20 @@ class DpSgd(Defense):
     def contributions(self, gradients: RecordGradients) -> RecordGradients:
         return gradients.clipped(self.clip)
 
-    def noised_sums(self, sums: Tensor, generator: torch.Generator) -> Tensor:
-        return torch.empty_like(sums).normal_(0, self.noise * self.clip, generator=generator) + sums
+    def noised(self, means: Tensor, batch_size: int, generator: torch.Generator) -> Tensor:
+        deviation = self.noise * self.clip / batch_size
+        return torch.empty_like(means).normal_(0, deviation, generator=generator).add_(means)
 
     def message_noise(self, plan: Plan) -> float:
         return math.sqrt(plan.steps) * self.noise * self.clip / plan.batch_size
 
+    def gradient_noise(self, plan: Plan) -> float:
+        return self.message_noise(plan)
+
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
         unstaged = ((self.noise, plan.sampling_rate, plan.rounds * plan.steps),)
         # All clients take as many steps with the same noise, so the highest rate spends most.
-        as_run = max(map(_history, states), key=lambda history: history[0][1])
+        as_run = max(filter(None, map(_history, states)), key=lambda history: history[0][1])
         guarantee = partial(
             Guarantee, unit="record", scope="run", neighbors="add-remove", delta=self.delta
         )

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from fedlpl.defenses.base import Defense, Delta, Epsilon, Norm, Plan, Privacy, State
+from fedlpl.defenses.base import Defense, Delta, Epsilon, Norm, Plan, Privacy, State, clipped
 from fedlpl.defenses.opacus_tools import SLOW_IMPORTS, private_optimizer
 from fedlpl.result import Guarantee
 from fedlpl.theory import gaussian
@@ -43,17 +43,21 @@ class GaussianLdp(Defense):
             holder.summed_grad = None  # type: ignore[attr-defined]
         return released
 
+    def expected(self, messages: Tensor) -> Tensor:
+        return clipped(messages, self.clip)
+
     def message_noise(self, plan: Plan) -> float:
         return self.noise_multiplier * self.clip
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
         whole_run = gaussian.epsilon_at(self.delta, self.separation * math.sqrt(plan.releases))
         guarantee = partial(Guarantee, unit=plan.unit, neighbors="replace", delta=self.delta)
+        secret = "secret with that many values" if plan.game == "record" else "yes-or-no secret"
         return Privacy(
             guarantees=[
                 guarantee(scope="message", epsilon=self.epsilon),
                 guarantee(scope="run", epsilon=whole_run),
             ],
             gain_bound=partial(gaussian.gain_bound_bits, self.separation),
-            bound_covers="a yes-or-no secret in one message",
+            bound_covers=f"a {secret} in one message",
         )

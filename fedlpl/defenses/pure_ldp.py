@@ -11,7 +11,7 @@ from scipy import special
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedlpl.defenses.base import Defense, Epsilon, Norm, Plan, Privacy, State
+from fedlpl.defenses.base import Defense, Epsilon, Norm, Plan, Privacy, State, clipped
 from fedlpl.result import Guarantee
 from fedlpl.theory import mechanisms
 
@@ -50,20 +50,20 @@ class PureLdp(Defense):
             released[start : start + rows] = estimates * self.clip
         return released
 
+    def expected(self, messages: Tensor) -> Tensor:
+        return clipped(messages, self.clip, self.norm_order)
+
     def message_noise(self, plan: Plan) -> float:
         return self.clip * self._deviation(plan.message_size)
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
         guarantee = partial(Guarantee, unit=plan.unit, neighbors="replace", delta=self.delta)
         bits = self.leakage_bits(plan.message_size)
-        # A client reports its batch size, which is all its records if it has fewer than a batch.
-        tells_size = plan.unit == "message" and plan.fewest_rows < plan.batch_size
         return Privacy(
             guarantees=[
                 guarantee(scope="message", epsilon=self.epsilon),
                 guarantee(scope="run", epsilon=self.epsilon * plan.releases),
             ],
-            unprotected=["the number of records of a client with less than a batch"] * tells_size,
             gain_bound=lambda values: bits,
             bound_covers="every attribute, from one message",
         )

@@ -12,6 +12,7 @@ from fedlpl.defenses.central_dp import CentralDp
 from fedlpl.defenses.dp_sgd import DpSgd
 from fedlpl.defenses.ldp import GaussianLdp
 from fedlpl.defenses.pure_ldp import Duchi, Laplace, PrivUnit, RandomizedResponse
+from fedlpl.defenses.secagg import SecureAggregation
 from fedlpl.errors import InputError
 from fedlpl.validation import choices, complaints
 
@@ -24,6 +25,7 @@ DEFENSES: dict[str, type[Defense]] = {
     "laplace": Laplace,
     "duchi": Duchi,
     "privunit": PrivUnit,
+    "secagg": SecureAggregation,
 }
 
 _IN_A_FILE = re.compile(r"(?P<file>.*?\.py)(:(?P<name>[^:]*)(:(?P<arguments>.*))?)?")

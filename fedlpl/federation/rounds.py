@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from flwr.app import ArrayRecord, Message, RecordDict
+from flwr.app import ArrayRecord, Message
 from flwr.serverapp.strategy import FedAvg, Strategy
 from torch import Tensor
 
@@ -18,21 +18,26 @@ from fedlpl.defenses.base import ServerNoise, State
 from fedlpl.errors import RunError
 from fedlpl.federation.client import Clients, client_app
 from fedlpl.federation.flower_dp import NoisedAverage
-from fedlpl.federation.grid import WorkerGrid, server_identity
-from fedlpl.federation.strategy import GradientSteps, Recorder, in_client_order
-from fedlpl.federation.wire import WEIGHTS, arrays_of, pack, unpack, vector
+from fedlpl.federation.grid import WorkerGrid, client_of, server_identity
+from fedlpl.federation.split import SplitLearning
+from fedlpl.federation.strategy import GradientSteps, Recorder, in_client_order, record_view
+from fedlpl.federation.wire import STATISTICS, WEIGHTS, arrays_of, pack, request, unpack
 from fedlpl.models.network import Network, Records
+from fedlpl.randomness import torch_rng
 from fedlpl.result import Checkpoint
 from fedlpl.scheduling import Workers
-from fedlpl.trace.view import RoundView
+from fedlpl.step import at_cut
+from fedlpl.trace.view import View
 
 _CHECKPOINTS = 20
+_FEWEST_ROUNDS_APART = 10
 _DIVERGED_LOSS = 1e4  # nats a record; guessing among a thousand classes costs 7
 
 
 @dataclass(frozen=True)
 class Trained:
     weights: Tensor
+    shares_statistics: bool
     curve: list[Checkpoint]
     states: list[State]
     updates_per_second: float
@@ -45,7 +50,8 @@ def _flower_contained() -> Iterator[None]:
     level, state = logger.level, random.getstate()
     logger.setLevel(logging.ERROR)
     try:
-        yield
+        with server_identity():
+            yield
     finally:
         logger.setLevel(level)
         random.setstate(state)
@@ -57,42 +63,74 @@ def train(
     rounds: int,
     held_out: Records,
     workers: Workers,
-    observe: Callable[[RoundView], None],
+    observe: Callable[[View], None],
     server_noise: ServerNoise | None = None,
 ) -> Trained:
-    protocol, count = clients.protocol, len(clients.schedule.partitions)
-    network = Network(protocol.model, clients.device)
+    count, network = len(clients.schedule.partitions), clients.protocol.network(clients.device)
+    model = {WEIGHTS: network.weights}
+    if len(network.statistics):
+        model[STATISTICS] = network.statistics
     curve: list[Checkpoint] = []
+    every = max(math.ceil(rounds / _CHECKPOINTS), _FEWEST_ROUNDS_APART)
 
     def evaluate(number: int, arrays: ArrayRecord) -> None:
-        if number % math.ceil(rounds / _CHECKPOINTS) and number != rounds:
-            return
-        network.load(vector(arrays, clients.device))
-        accuracy, loss = network.evaluate(held_out)
-        if not loss < _DIVERGED_LOSS:
-            raise RunError(
-                f"the model that all clients share diverged by round {number} "
-                f"(held-out loss {loss:.3g}); lower --learning-rate"
-            )
-        curve.append(Checkpoint(round=number, accuracy=accuracy, loss=loss))
+        if number % every == 0 or number == rounds:
+            for name, tensor in unpack(arrays, clients.device).items():
+                model[name].copy_(tensor)
+            curve.append(_checkpoint(clients, network, held_out, number))
 
+    grid = WorkerGrid(workers, count, partial(client_app, clients))
+    started = time.perf_counter()
+    _strategy(clients, observe, server_noise).start(grid, pack(model), rounds, evaluate_fn=evaluate)
+    elapsed = time.perf_counter() - started
+    _release(clients, grid, model, observe)
+    queries = [request(node, "query.state", rounds, {}) for node in grid.get_node_ids()]
+    states = _answers(grid, queries, torch.device("cpu"))
+    return Trained(network.weights, STATISTICS in model, curve, states, count * rounds / elapsed)
+
+
+def _strategy(
+    clients: Clients, observe: Callable[[View], None], server_noise: ServerNoise | None
+) -> Strategy:
+    protocol = clients.protocol
     strategy: Strategy = FedAvg(fraction_evaluate=0.0, min_train_nodes=1, min_available_nodes=1)
     if server_noise:
         seed = clients.schedule.seed
         strategy = NoisedAverage(strategy, server_noise, protocol.learning_rate, seed)
-    if protocol.share == "gradients":
+    if protocol.share != "updates":
         strategy = GradientSteps(strategy, protocol.learning_rate)
-    strategy = Recorder(strategy, observe, clients.device, protocol.share == "updates")
-    grid = WorkerGrid(workers, count, partial(client_app, clients))
-    with server_identity():
-        started = time.perf_counter()
-        strategy.start(grid, pack({WEIGHTS: network.weights}), rounds, evaluate_fn=evaluate)
-        elapsed = time.perf_counter() - started
-        states = _client_states(grid)
-    return Trained(network.weights, curve, states, count * rounds / elapsed)
+    if protocol.split:
+        strategy = SplitLearning(strategy, protocol.network(clients.device), observe)
+    return Recorder(strategy, observe, clients.device, protocol.share == "updates")
 
 
-def _client_states(grid: WorkerGrid) -> list[State]:
-    queries = [Message(RecordDict(), node, "query.state") for node in grid.get_node_ids()]
+def _checkpoint(clients: Clients, network: Network, held_out: Records, number: int) -> Checkpoint:
+    defended: Callable[[Tensor], Tensor] | None = None
+    if clients.protocol.split:  # its server never has clean activations
+        noise = torch_rng(clients.schedule.seed, "held-out noise", number, device=clients.device)
+        defended = partial(at_cut, clients.protocol.defense, generator=noise)
+    accuracy, loss = network.evaluate(held_out, defended)
+    if not loss < _DIVERGED_LOSS:
+        raise RunError(
+            f"the model that all clients share diverged by round {number} "
+            f"(held-out loss {loss:.3g}); lower --learning-rate"
+        )
+    return Checkpoint(round=number, accuracy=accuracy, loss=loss)
+
+
+def _release(
+    clients: Clients, grid: WorkerGrid, model: dict[str, Tensor], observe: Callable[[View], None]
+) -> None:
+    if (releases := clients.releases) is None:
+        return
+    for part in range(releases.parts):
+        senders = [node for node in grid.get_node_ids() if len(releases.of(client_of(node), part))]
+        queries = [request(node, "query.release", part, model) for node in senders]
+        observe(record_view(part, model, _answers(grid, queries, clients.device)))
+
+
+def _answers(
+    grid: WorkerGrid, queries: list[Message], device: torch.device
+) -> list[dict[str, Tensor]]:
     replies = in_client_order(grid.send_and_receive(queries), "after the last round")
-    return [unpack(arrays_of(reply), torch.device("cpu")) for reply in replies]
+    return [unpack(arrays_of(reply), device) for reply in replies]

@@ -1,16 +1,17 @@
 """The honest-but-curious server: strategies that wrap any stock Flower strategy."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
+from torch import Tensor
 
 from fedlpl.errors import RunError
 from fedlpl.federation.grid import client_of
-from fedlpl.federation.wire import WEIGHTS, arrays_of, to_array, vector
-from fedlpl.trace.view import RoundView
+from fedlpl.federation.wire import LABELS, ROWS, STATISTICS, WEIGHTS, arrays_of, to_array, vector
+from fedlpl.trace.view import RecordView, RoundView
 
 Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
 
@@ -63,7 +64,7 @@ class GradientSteps(Wrapper):
 
 
 class Recorder(Wrapper):
-    """Shows every round to `observe`, then aggregates it as the protocol says."""
+    """Aggregates every round as the protocol says, and shows it to `observe`."""
 
     def __init__(
         self,
@@ -84,8 +85,22 @@ class Recorder(Wrapper):
         if self._replies_are_weights:
             messages = weights - messages
         clients = tuple(client_of(reply.metadata.src_node_id) for reply in ordered)
-        self._observe(RoundView(server_round, weights, clients, messages))
-        return self.inner.aggregate_train(server_round, ordered)
+        arrays, metrics = self.inner.aggregate_train(server_round, ordered)
+        next_weights = weights if arrays is None else vector(arrays, self._device)
+        self._observe(RoundView(server_round, weights, clients, messages, next_weights))
+        return arrays, metrics
+
+
+def record_view(
+    number: int, model: Mapping[str, Tensor], sent: Sequence[Mapping[str, Tensor]]
+) -> RecordView:
+    return RecordView(
+        number,
+        model[WEIGHTS],
+        model.get(STATISTICS),
+        torch.cat([each[ROWS].flatten(1) for each in sent]),
+        torch.cat([each[LABELS] for each in sent]),
+    )
 
 
 def in_client_order(replies: Iterable[Message], when: str) -> list[Message]:

@@ -12,11 +12,20 @@ from typing import cast
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, Message
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from torch import Tensor
 
 ARRAYS = "arrays"
-WEIGHTS = "weights"
+WEIGHTS = "weights"  # or their gradient
+STATISTICS = "statistics"  # BatchNorm's
+ROWS = "rows"  # one for each record
+LABELS = "labels"
+ERROR = "error"  # the gradient at the cut
+
+
+def request(node: int, kind: str, number: int, tensors: Mapping[str, Tensor]) -> Message:
+    config = ConfigRecord({"server-round": number})
+    return Message(RecordDict({ARRAYS: pack(tensors), "config": config}), node, kind)
 
 
 def pack(tensors: Mapping[str, Tensor]) -> ArrayRecord:

@@ -57,6 +57,28 @@ class BatchTrials:
         return total + one_trial**2 / (self.effective * seen)
 
 
+class RecordTrials:
+    """One trial a record. Those of one unit (the same record again, or one person) go together."""
+
+    def __init__(self, units: Ints) -> None:
+        _, self._unit_of_trial, sizes = np.unique(units, return_inverse=True, return_counts=True)
+        self._shares = sizes / len(units)
+
+    @property
+    def effective(self) -> float:
+        return float(1 / np.square(self._shares).sum())
+
+    @property
+    def degrees_of_freedom(self) -> float:
+        return max(self.effective - 1, 1.0)
+
+    def variance(self, influence: Floats, label_only: Floats, one_trial: float) -> float:
+        """The jackknife over units, which does not go easy on a few large ones."""
+        sums = np.bincount(self._unit_of_trial, influence - influence.mean()) / len(influence)
+        spread = np.square(sums / np.maximum(1 - self._shares, 0.01)).sum()
+        return float(spread + one_trial**2 / (len(self._shares) * len(influence)))
+
+
 def _outcome(trials: Bools, drawn: Sequence[Drawn]) -> _Outcome:
     positions = np.flatnonzero(trials)
     count = len(positions)

@@ -1,8 +1,9 @@
 """What an attacker gains over the label-only attacker on the same trials."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy.stats import rankdata
@@ -45,6 +46,14 @@ class Excess:
     interval: tuple[float, float]
 
 
+class Contest(NamedTuple):
+    """One value of a secret against the rest, with both attackers' scores for it."""
+
+    truth: Bools
+    scores: Floats
+    label_scores: Floats
+
+
 def gain(
     secrets: Ints, guesses: Ints, label_guesses: Ints, dependence: Dependence, family: int
 ) -> Gain:
@@ -69,17 +78,33 @@ def gain(
     )
 
 
-def excess_auc(
-    secrets: Bools, scores: Floats, label_scores: Floats, dependence: Dependence, family: int
-) -> Excess:
-    """Paired, by the placement values of DeLong et al. (1988)."""
-    ours, theirs = placements(secrets, scores), placements(secrets, label_scores)
-    auc, label_auc = float(ours[secrets].mean()), float(theirs[secrets].mean())
+def excess_auc(contests: Sequence[Contest], dependence: Dependence, family: int) -> Excess:
+    """Paired, by the placement values of DeLong et al. (1988), and averaged over the contests."""
+    trials = len(contests[0].truth)
+    auc, label_auc, influence, by_label = 0.0, 0.0, np.zeros(trials), np.zeros(trials)
+    total = sum(int(contest.truth.sum()) for contest in contests)
+    for truth, scores, label_scores in contests:
+        share = int(truth.sum()) / total  # a value counts as often as it occurs
+        ours, theirs = placements(truth, scores), placements(truth, label_scores)
+        auc += share * float(ours[truth].mean())
+        label_auc += share * float(theirs[truth].mean())
+        weight = np.where(truth, 1 / truth.mean(), 1 / (1 - truth.mean()))
+        influence += share * weight * (ours - theirs - (ours - theirs)[truth].mean())
+        by_label += share * theirs
     excess = auc - label_auc
-    weight = np.where(secrets, 1 / secrets.mean(), 1 / (1 - secrets.mean()))
-    variance = dependence.variance((ours - theirs - excess) * weight, theirs, 1.0)
+    variance = dependence.variance(influence, by_label, 1.0)
     margin = _margin(variance, dependence, family)
     return Excess(auc, label_auc, (max(excess - margin, -1.0), min(excess + margin, 1.0)))
+
+
+def utility_margin(utility_bits: float, labels: Ints, dependence: Dependence) -> float:
+    """How far the utility may be off at 95%."""
+    commonest = labels == np.bincount(labels).argmax()
+    accuracy, majority = 2**utility_bits * commonest.mean(), commonest.mean()
+    guessing = dependence.variance(commonest / majority, commonest.astype(float), 1.0)
+    # The model's hits are taken to repeat within a unit as much as the labels do.
+    spread = max(1 / accuracy - 1, 0.0) / max(1 / majority - 1, 1e-9)
+    return _margin(guessing * (1 + spread), dependence, family=1) / math.log(2)
 
 
 def placements(secrets: Bools, scores: Floats) -> Floats:

@@ -1,16 +1,17 @@
-"""One property's line in the result."""
+"""One secret's line in the result."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 import numpy as np
+from scipy.special import logsumexp
 from sklearn.metrics import roc_curve
 
 from fedlpl.arrays import Bools, Floats, Ints
-from fedlpl.attacks.property_inference import Guesses
-from fedlpl.measure.gain import Dependence, excess_auc, gain
-from fedlpl.result import Leakage, Roc
+from fedlpl.measure.gain import Contest, Dependence, excess_auc, gain
+from fedlpl.result import Leakage, Roc, Unscored
 
+FEWEST_TRIALS = 5  # for a value of the secret to be scored
 _ROC_POINTS = 41
 
 
@@ -23,6 +24,18 @@ class Secret:
     model_input: bool
     game: str
     observer: str
+    messages_per_trial: int = 1
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Scores are [trial, value]: log probabilities, up to a constant for each trial."""
+
+    truth: Ints
+    scores: Floats
+    label_scores: Floats
+    learners: list[str]
+    dependence: Dependence
 
 
 @dataclass(frozen=True)
@@ -34,18 +47,32 @@ class Yardsticks:
     gain_bound: Callable[[int], float] | None
 
 
-def leakage(
-    secret: Secret, truth: Ints, guesses: Guesses, dependence: Dependence, against: Yardsticks
-) -> Leakage:
-    ours, theirs = guesses.log_odds, guesses.label_only_log_odds
+def too_few(secret: Secret, truth: Ints, remedy: str) -> Unscored | None:
+    if (np.bincount(truth) >= FEWEST_TRIALS).sum() >= 2:
+        return None
+    reason = f"its {len(truth)} trials do not hold {FEWEST_TRIALS} each of two outcomes; {remedy}"
+    return Unscored(attribute=secret.attribute, property=secret.property, reason=reason)
+
+
+def yes_or_no(log_odds: Floats) -> Floats:
+    return np.column_stack([np.zeros(len(log_odds)), log_odds])
+
+
+def leakage(secret: Secret, trials: Trials, against: Yardsticks) -> Leakage:
+    truth, ours, theirs = trials.truth, trials.scores, trials.label_scores
     found = gain(
-        truth, (ours > 0).astype(int), (theirs > 0).astype(int), dependence, against.family
+        truth, ours.argmax(axis=1), theirs.argmax(axis=1), trials.dependence, against.family
     )
-    excess = excess_auc(truth == 1, ours, theirs, dependence, against.family)
+    values = ours.shape[1]
+    scored = [1] if values == 2 else np.flatnonzero(np.bincount(truth) >= FEWEST_TRIALS).tolist()
+    contests = [Contest(truth == v, _log_odds(ours, v), _log_odds(theirs, v)) for v in scored]
+    excess = excess_auc(contests, trials.dependence, against.family)
+    bounded = against.gain_bound if secret.messages_per_trial == 1 else None
     return Leakage(
         **asdict(secret),
+        values=values,
         trials=len(truth),
-        effective_trials=dependence.effective,
+        effective_trials=trials.dependence.effective,
         auc=excess.auc,
         label_only_auc=excess.label_only_auc,
         excess_auc_interval=excess.interval,
@@ -55,20 +82,28 @@ def leakage(
         gain_bits=found.bits,
         gain_interval=found.interval,
         gain_ceiling_bits=found.ceiling_bits,
-        gain_bound_bits=against.gain_bound(2) if against.gain_bound else None,
+        gain_bound_bits=bounded(values) if bounded else None,
         delta_adv_bits=found.bits - against.utility_bits,
         verdict="leaks" if max(found.interval[0], excess.interval[0]) > 0 else "not shown",
-        learners=guesses.learners,
-        roc=_roc(truth == 1, ours),
-        label_only_roc=_roc(truth == 1, theirs),
+        learners=trials.learners,
+        roc=_roc([(contest.truth, contest.scores) for contest in contests]),
+        label_only_roc=_roc([(contest.truth, contest.label_scores) for contest in contests]),
     )
 
 
-def _roc(truth: Bools, scores: Floats) -> Roc:
+def _log_odds(scores: Floats, value: int) -> Floats:
+    odds: Floats = scores[:, value] - logsumexp(np.delete(scores, value, axis=1), axis=1)
+    return odds
+
+
+def _roc(contests: list[tuple[Bools, Floats]]) -> Roc:
     """Points evenly spaced along the curve, which keeps its corner and keeps the file small."""
-    false, true, _ = roc_curve(truth, scores)
     along = np.linspace(0, 2, _ROC_POINTS)
+    curves = [roc_curve(truth, scores)[:2] for truth, scores in contests]
+    points = [
+        [np.interp(along, false + true, rate) for rate in (false, true)] for false, true in curves
+    ]
+    false, true = np.average(points, axis=0, weights=[truth.sum() for truth, _ in contests])
     return Roc(
-        false_positive_rate=np.interp(along, false + true, false).round(4).tolist(),
-        true_positive_rate=np.interp(along, false + true, true).round(4).tolist(),
+        false_positive_rate=false.round(4).tolist(), true_positive_rate=true.round(4).tolist()
     )

@@ -1,11 +1,23 @@
-"""Puts each trial's question to the attacker, keeps the answers, and scores the guesses."""
+"""Puts each message's question to the attacker, and keeps the answers."""
+
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from fedlpl.arrays import Ints
-from fedlpl.measure.dependence import BatchTrials, Drawn
+from fedlpl.measure.dependence import Drawn
 from fedlpl.trace.truth import Schedule
 from fedlpl.trace.view import Question, RoundView
+
+
+@dataclass
+class Episode:
+    """Messages of one client that share one secret: their places among the questions, and rows."""
+
+    client: int
+    secret: bool
+    questions: list[int] = field(default_factory=list)
+    rows: list[Ints] = field(default_factory=list)
 
 
 class Referee:
@@ -14,23 +26,27 @@ class Referee:
         self._labels = labels
         self._classes = int(labels.max()) + 1
         self._units = units
-        self._secrets: list[list[bool]] = [[] for _ in schedule.holds]
-        self._drawn: list[list[Drawn]] = [[] for _ in schedule.holds]
+        self._asked = [0 for _ in schedule.holds]
+        self._episodes: list[dict[tuple[int, int], Episode]] = [{} for _ in schedule.holds]
 
     def questions(self, view: RoundView) -> list[Question]:
         """Guesses must come back in the order that their questions were put."""
         questions = []
         for client in view.clients:
             draw = self._schedule.draw(client, view.number)
-            rows = draw.rows
-            units = self._units[rows]
+            rows, key = draw.rows, self._schedule.episode(client, view.number)
             counts = np.bincount(self._labels[rows], minlength=self._classes)
             for index, secret in draw.secrets.items():
-                self._secrets[index].append(secret)
-                self._drawn[index].append(Drawn(units, self._schedule.holds[index, rows]))
+                episode = self._episodes[index].setdefault(key, Episode(client, secret))
+                episode.questions.append(self._asked[index])
+                episode.rows.append(rows)
+                self._asked[index] += 1
                 questions.append(Question(client, index, counts))
         return questions
 
-    def answers(self, index: int) -> tuple[Ints, BatchTrials]:
-        secrets = np.array(self._secrets[index], dtype=np.int64)
-        return secrets, BatchTrials(secrets, self._drawn[index])
+    def episodes(self, index: int) -> list[Episode]:
+        return list(self._episodes[index].values())
+
+    def drawn(self, index: int, episode: Episode) -> Drawn:
+        rows = np.concatenate(episode.rows)
+        return Drawn(self._units[rows], self._schedule.holds[index, rows])

@@ -1,11 +1,16 @@
 """Builds a model by name."""
 
+import copy
+from collections.abc import Sequence
+
+import torch
 from torch import nn
 
 from fedlpl.errors import InputError
 from fedlpl.models import cnn256, mlp, resnet, tabnet
 
-MODELS = ("mlp", "cnn256", "resnet18", "tabnet")
+# Each model, with a step size at which plain SGD trains it.
+MODELS = {"mlp": 0.4, "cnn256": 0.05, "resnet18": 0.01, "tabnet": 0.1}
 _SMALLEST_IMAGE_SIDE = {"cnn256": cnn256.SMALLEST_SIDE, "resnet18": resnet.SMALLEST_SIDE}
 
 
@@ -47,3 +52,27 @@ def _misfit(name: str, input_shape: tuple[int, ...]) -> str | None:
                 f"{input_shape[1]} × {input_shape[2]}; use mlp"
             )
     return None
+
+
+def cut_after(model: nn.Sequential, layer: str | None, trained_apart: bool) -> int:
+    """How many layers lie on the client's side. By default, all the hidden ones."""
+    hidden = layer_names(model)[:-1]
+    if layer is None:
+        return len(hidden)
+    if layer not in hidden:
+        raise InputError(
+            f"--layer: the model has no hidden layer {layer!r}; choose from {', '.join(hidden)}"
+        )
+    cut = hidden.index(layer) + 1
+    if trained_apart and set(model[:cut].parameters()) & set(model[cut:].parameters()):
+        raise InputError(
+            f"--layer {layer}: layers on both sides of it share weights, so split learning cannot "
+            f"cut there; use --layer {hidden[-1]}"
+        )
+    return cut
+
+
+def cut_width(model: nn.Sequential, cut: int, input_shape: Sequence[int]) -> int:
+    """How many numbers one record's activation has."""
+    with torch.no_grad():
+        return int(copy.deepcopy(model[:cut]).eval()(torch.zeros(1, *input_shape)).numel())

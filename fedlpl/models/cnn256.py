@@ -24,7 +24,8 @@ def cnn256(input_shape: tuple[int, ...], classes: int) -> nn.Sequential:
 
 
 def _convolution(inputs: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(_he(nn.Conv2d(inputs, outputs, 3), "relu"), nn.ReLU(), nn.MaxPool2d(2))
+    # Pooling first gives the same values, and leaves the ReLU a quarter of the work.
+    return nn.Sequential(_he(nn.Conv2d(inputs, outputs, 3), "relu"), nn.MaxPool2d(2), nn.ReLU())
 
 
 def _shrunk(side: int) -> int:

@@ -1,34 +1,69 @@
 """A model seen as a function of one flat vector of weights."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedlpl.arrays import Ints
 
-_EVALUATION_BATCH = 512
+_VALUES_IN_A_BATCH = 2**18  # for evaluation; larger batches of images fall out of the cache
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Records:
-    """Model inputs and their task labels."""
+    """Model inputs, task labels, and any secrets that the loss needs, as [record, secret].
+
+    Images stay as bytes, a quarter of the size, until a batch is taken.
+    """
 
     inputs: Tensor
     labels: Tensor
+    secrets: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def take(self, rows: Ints, device: torch.device) -> "Records":
+    def subset(self, rows: Ints) -> "Records":
         index = torch.from_numpy(rows)
-        return Records(self.inputs[index].to(device), self.labels[index].to(device))
+        secrets = None if self.secrets is None else self.secrets[index]
+        return Records(self.inputs[index], self.labels[index], secrets)
+
+    def take(self, rows: Ints, device: torch.device) -> "Records":
+        """Ready for the model."""
+        part = self.subset(rows)
+        inputs = part.inputs.to(device)
+        if inputs.dtype == torch.uint8:
+            # Centered pixels let plain SGD learn; this layout makes convolutions much faster.
+            inputs = inputs.to(torch.float32, memory_format=torch.channels_last) / 64 - 2
+        secrets = None if part.secrets is None else part.secrets.to(device)
+        return Records(inputs, part.labels.to(device), secrets)
+
+    def batches(self, device: torch.device) -> Iterator["Records"]:
+        size = max(1, _VALUES_IN_A_BATCH // self.inputs[0].numel())
+        for start in range(0, len(self), size):
+            yield self.take(np.arange(start, min(start + size, len(self))), device)
 
 
-def seeded(build: Callable[[], nn.Sequential], seed: int) -> nn.Sequential:
-    """Build a model from its own seed, and leave the caller's random state as it was."""
+class Objective(nn.Module):
+    """A term that a client adds to the task's loss. Its parameters never leave the client."""
+
+    task_weight = 1.0
+
+    def forward(self, below: Tensor, features: Tensor, batch: Records) -> Tensor:
+        """The sum over the batch. `features` left the cut layer, and `below` went into it."""
+        raise NotImplementedError
+
+
+def seeded(build: Callable[[], T], seed: int) -> T:
+    """Build a module from its own seed, and leave the caller's random state as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return build()
@@ -38,19 +73,48 @@ def flatten(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
-class Network:
-    """A private copy of a model, whose parameters are all views of `weights`."""
+def _backing(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """One vector that the tensors become views of."""
+    vector = flatten([torch.empty(0, device=device), *(tensor.detach() for tensor in tensors)])
+    for tensor, piece in zip(tensors, vector.split([t.numel() for t in tensors]), strict=False):
+        tensor.data = piece.view_as(tensor)
+    return vector
 
-    def __init__(self, model: nn.Sequential, device: torch.device) -> None:
+
+class Network:
+    """A private copy of a model, cut after `cut` layers: by default before the output layer.
+
+    `weights` are shared with the server, as are BatchNorm's `statistics`; `private` are the
+    objective's own. A gradient covers the weights and then the private ones.
+    """
+
+    def __init__(
+        self,
+        model: nn.Sequential,
+        device: torch.device,
+        cut: int | None = None,
+        objective: Objective | None = None,
+    ) -> None:
         self.device = device
         self.module = copy.deepcopy(model).to(device)
+        self.objective = copy.deepcopy(objective).to(device) if objective else None
+        self.trainable = nn.ModuleList(filter(None, [self.module, self.objective]))
         self.parameters = list(self.module.parameters())
-        self.weights = flatten(parameter.detach() for parameter in self.parameters)
-        for parameter, view in zip(self.parameters, self.unflatten(self.weights), strict=True):
-            parameter.data = view
+        self.all_parameters = list(self.trainable.parameters())
+        self.weights = _backing(self.parameters, device)
+        self.private = _backing(self.all_parameters[len(self.parameters) :], device)
+        buffers = [buffer for buffer in self.module.buffers() if buffer.is_floating_point()]
+        self.statistics = _backing(buffers, device)
+        cut = len(model) - 1 if cut is None else cut
+        self._trunk, self._cut_layer = self.module[: cut - 1], self.module[cut - 1]
+        self.top = self.module[cut:]
+        self.bottom_parameters = list(self.module[:cut].parameters())
 
-    def load(self, weights: Tensor) -> None:
-        self.weights.copy_(weights)
+    def load(self, weights: Tensor, statistics: Tensor | None = None) -> None:
+        """A shorter vector sets only the first layers."""
+        self.weights[: len(weights)] = weights
+        if statistics is not None:
+            self.statistics.copy_(statistics)
 
     def unflatten(self, vectors: Tensor) -> list[Tensor]:
         """Views shaped like the parameters, keeping any leading dimensions."""
@@ -60,30 +124,57 @@ class Network:
             for piece, parameter in zip(pieces, self.parameters, strict=True)
         ]
 
-    def dense_layers(self, wider_than: int) -> list[tuple[str, int]]:
-        """The name and weight's position of each dense layer with a bias and enough outputs."""
+    def dense_layers(self) -> list["DenseLayer"]:
+        """Those with a bias, in order."""
         position = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         return [
-            (name.split(".")[0], position[id(layer.weight)])
+            DenseLayer(name.split(".")[0], position[id(layer.weight)], layer.out_features)
             for name, layer in self.module.named_modules()
-            if isinstance(layer, nn.Linear)
-            and layer.bias is not None
-            and layer.out_features > wider_than
+            if isinstance(layer, nn.Linear) and layer.bias is not None
         ]
 
-    def loss(self, batch: Records) -> Tensor:
+    def encode(self, batch: Records) -> tuple[Tensor, Tensor | float]:
+        """The cut layer's output, and the objective's term."""
+        below = self._trunk(batch.inputs)
+        features = self._cut_layer(below)
+        if self.objective is None or not self.module.training:
+            return features, 0.0
+        return features, self.objective(below, features, batch)
+
+    def task_loss(self, features: Tensor, labels: Tensor) -> Tensor:
         """The sum over the batch, which an empty batch also has."""
-        logits = self.module(batch.inputs)
-        return nn.functional.cross_entropy(logits, batch.labels, reduction="sum")
+        return nn.functional.cross_entropy(self.top(features), labels, reduction="sum")
+
+    def loss(self, batch: Records) -> Tensor:
+        features, extra = self.encode(batch)
+        task = self.task_loss(features, batch.labels)
+        return self.objective.task_weight * task + extra if self.objective else task
 
     def gradient(self, loss: Tensor) -> Tensor:
-        return flatten(torch.autograd.grad(loss, self.parameters))
+        return flatten(torch.autograd.grad(loss, self.all_parameters))
 
-    @torch.no_grad()
-    def evaluate(self, records: Records) -> tuple[float, float]:
-        """Accuracy and mean loss."""
+    @contextmanager
+    def predicting(self) -> Iterator[None]:
         self.module.eval()
-        logits = torch.cat([self.module(part) for part in records.inputs.split(_EVALUATION_BATCH)])
-        self.module.train()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.module.train()
+
+    def evaluate(
+        self, records: Records, at_cut: Callable[[Tensor], Tensor] | None = None
+    ) -> tuple[float, float]:
+        """Accuracy and mean loss, with the features passed through `at_cut`."""
+        with self.predicting():
+            features = (self.encode(part)[0] for part in records.batches(self.device))
+            logits = torch.cat([self.top(at_cut(each) if at_cut else each) for each in features])
+        logits = logits.cpu()
         correct = int((logits.argmax(dim=1) == records.labels).sum())
         return correct / len(records), float(nn.functional.cross_entropy(logits, records.labels))
+
+
+class DenseLayer(NamedTuple):
+    name: str
+    position: int  # of its weight among the parameters; the bias is next
+    outputs: int

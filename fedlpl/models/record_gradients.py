@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
-from torch import Tensor, nn
-
-from fedlpl.models.network import Network, Records
+from torch import Tensor
 
 
 class Block(Protocol):
@@ -21,7 +19,7 @@ class Block(Protocol):
     def width(self) -> int: ...
     def squared_norms(self) -> Tensor: ...
     def dot(self, vectors: Tensor) -> Tensor: ...
-    def mix(self, shares: Tensor) -> Tensor: ...
+    def mix(self, shares: Tensor, out: Tensor) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -33,13 +31,13 @@ class Dense:
         return self.rows.shape[1]
 
     def squared_norms(self) -> Tensor:
-        return self.rows.square().sum(dim=1)
+        return torch.square(torch.linalg.vector_norm(self.rows, dim=1))
 
     def dot(self, vectors: Tensor) -> Tensor:
         return self.rows @ vectors.T
 
-    def mix(self, shares: Tensor) -> Tensor:
-        return shares @ self.rows
+    def mix(self, shares: Tensor, out: Tensor) -> None:
+        out.addmm_(shares, self.rows, beta=0)
 
 
 @dataclass(frozen=True)
@@ -60,34 +58,63 @@ class Outer:
         outputs = self.inputs @ vectors.reshape(-1, self.inputs.shape[1]).T
         return (outputs.view(len(outputs), len(vectors), -1) * self.errors[:, None]).sum(dim=2)
 
-    def mix(self, shares: Tensor) -> Tensor:
+    def mix(self, shares: Tensor, out: Tensor) -> None:
         # A batch uses few of the records, so gather those instead of multiplying by zeros.
         most_used = int((shares != 0).sum(dim=1).max())
+        matrices = out.view(len(shares), self.errors.shape[1], -1)
         if 2 * most_used > shares.shape[1]:
-            scaled = (shares[:, None] * self.errors.T).flatten(0, 1)
-            return (scaled @ self.inputs).reshape(len(shares), -1)
+            for row, matrix in zip(shares, matrices, strict=True):
+                matrix.addmm_(row * self.errors.T, self.inputs, beta=0)
+            return
         used = shares.abs().topk(most_used, dim=1).indices
         scaled = shares.gather(1, used)[..., None] * self.errors[used]
-        return (scaled.mT @ self.inputs[used]).flatten(1)
+        for rows, errors, matrix in zip(used, scaled, matrices, strict=True):
+            matrix.addmm_(errors.T, self.inputs.index_select(0, rows), beta=0)
+
+
+@dataclass(frozen=True)
+class Omitted:
+    """Columns that cost too much to work out record by record. They read as zero."""
+
+    width: int
+    zeros: Tensor  # one a record
+
+    def squared_norms(self) -> Tensor:
+        return self.zeros
+
+    def dot(self, vectors: Tensor) -> Tensor:
+        return self.zeros[:, None].expand(-1, len(vectors))
+
+    def mix(self, shares: Tensor, out: Tensor) -> None:
+        out.zero_()
 
 
 @dataclass(frozen=True)
 class RecordGradients:
-    """The [record, weight] matrix, with each row multiplied by its `scale`."""
+    """The [record, weight] matrix, with each row multiplied by its `scale`.
+
+    There is a block for each shared parameter. The `private` blocks count only towards norms.
+    """
 
     blocks: Sequence[Block]
+    private: Sequence[Block]
     scale: Tensor
+
+    @property
+    def complete(self) -> bool:
+        return not any(isinstance(block, Omitted) for block in (*self.blocks, *self.private))
 
     def __len__(self) -> int:
         return len(self.scale)
 
     def norms(self) -> Tensor:
-        squares = torch.stack([block.squared_norms() for block in self.blocks]).sum(dim=0)
+        blocks = (*self.blocks, *self.private)
+        squares = torch.stack([block.squared_norms() for block in blocks]).sum(dim=0)
         return squares.sqrt() * self.scale
 
     def clipped(self, norm: float) -> "RecordGradients":
         factor = (norm / (self.norms() + 1e-6)).clamp(max=1.0)  # the same guard as Opacus's
-        return RecordGradients(self.blocks, self.scale * factor)
+        return RecordGradients(self.blocks, self.private, self.scale * factor)
 
     def dot(self, vectors: Tensor) -> Tensor:
         """[record, vector]: each gradient's inner product with each vector."""
@@ -95,30 +122,10 @@ class RecordGradients:
         products = [block.dot(piece) for block, piece in zip(self.blocks, pieces, strict=True)]
         return torch.stack(products).sum(dim=0) * self.scale[:, None]
 
-    def mix(self, shares: Tensor) -> Tensor:
+    def mix(self, shares: Tensor, out: Tensor | None = None) -> Tensor:
         """[mixture, weight]: the sums of the gradients, weighted by each row of `shares`."""
-        scaled = shares * self.scale
-        return torch.cat([block.mix(scaled) for block in self.blocks], dim=1)
-
-
-def record_gradients(network: Network, records: Records) -> RecordGradients:
-    """One pass forwards and backwards over all the records."""
-    layers = [layer for layer in network.module.modules() if isinstance(layer, nn.Linear)]
-    seen: dict[nn.Module, tuple[Tensor, Tensor]] = {}
-
-    def remember(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        seen[layer] = inputs[0].detach(), output
-
-    hooks = [layer.register_forward_hook(remember) for layer in layers]
-    try:
-        loss = network.loss(records)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    errors = torch.autograd.grad(loss, [seen[layer][1] for layer in layers])
-    blocks: list[Block] = []
-    for layer, error in zip(layers, errors, strict=True):
-        blocks.append(Outer(error, seen[layer][0]))
-        if layer.bias is not None:
-            blocks.append(Dense(error))
-    return RecordGradients(blocks, network.weights.new_ones(len(records)))
+        widths, scaled = [block.width for block in self.blocks], shares * self.scale
+        out = shares.new_empty(len(shares), sum(widths)) if out is None else out
+        for block, columns in zip(self.blocks, out.split(widths, dim=1), strict=True):
+            block.mix(scaled, columns)
+        return out

@@ -3,9 +3,11 @@
 import math
 import textwrap
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from fedlpl.report.figure import color
+from fedlpl.report.text import printable
 from fedlpl.result import Result
 
 _WIDTH = 9.0
@@ -13,7 +15,7 @@ _ROC_COLUMNS = 4
 
 
 def _short(text: str) -> str:
-    return textwrap.fill(text, 28, max_lines=2, placeholder="…", break_on_hyphens=False)
+    return textwrap.fill(printable(text), 28, max_lines=2, placeholder="…", break_on_hyphens=False)
 
 
 def _rules(result: Result) -> list[str]:
@@ -86,4 +88,42 @@ def learning_curves(result: Result) -> Figure:
     axes.set_ylim(bottom=min(*trained, result.runs[0].majority_accuracy) - 0.02)
     axes.set(xlabel="round", ylabel="held-out accuracy")
     figure.legend(loc="outside right upper")
+    return figure
+
+
+def timelines(result: Result) -> Figure:
+    found = [(run, timeline) for run in result.runs for timeline in run.timelines]
+    figure = Figure(figsize=(_WIDTH, 0.8 + 2.0 * len(found)))
+    panels = figure.subplots(len(found), sharex=True, squeeze=False)[:, 0]
+    for axes, (run, timeline) in zip(panels, found, strict=True):
+        axes.axvspan(*timeline.window, color="0.92", label="property present")
+        attackers = {"attacker": timeline.attack, "labels only": timeline.label_only}
+        for index, (name, detection) in enumerate(attackers.items()):
+            rounds = np.arange(len(detection.scores)) + timeline.smoothing
+            axes.plot(rounds, detection.scores, color=color(index), label=name)
+            axes.axhline(detection.threshold, color=color(index), linestyle=":", label="its alarm")
+        axes.set_title(printable(f"{timeline.property}, {run.defense}"), fontsize=10, loc="left")
+        axes.set_ylabel("log odds")
+    panels[-1].set_xlabel("round")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    return figure
+
+
+def rankings(result: Result) -> Figure:
+    found = [(run, ranking) for run in result.runs for ranking in run.rankings]
+    columns = min(len(found), _ROC_COLUMNS)
+    rows = math.ceil(len(found) / columns)
+    figure = Figure(figsize=(_WIDTH, 0.8 + 2.6 * rows))
+    for position, (run, ranking) in enumerate(found):
+        axes = figure.add_subplot(rows, columns, position + 1)
+        axes.axvline(ranking.population_share, color="0.85")
+        axes.axhline(0, color="0.85")
+        shares = [client.share for client in ranking.clients]
+        axes.plot(shares, [c.score for c in ranking.clients], "o", color=color(0), label="attacker")
+        by_label = [client.label_only_score for client in ranking.clients]
+        axes.plot(shares, by_label, "x", color=color(1), label="labels only")
+        axes.set_title(f"{_short(ranking.property)}\n{_short(run.defense)}", fontsize=10)
+        axes.set_xlabel("client's true share")
+    figure.axes[0].set_ylabel("score")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return figure

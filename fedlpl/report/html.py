@@ -30,9 +30,13 @@ def render(result: Result) -> str:
     drawn = result.model_copy(update={"runs": runs})
     with styled():
         figures = {"learning": data_uri(charts.learning_curves(drawn))}
-        if any(run.leakage for run in result.runs):
+        if any(run.leakage for run in runs):
             figures["gains"] = data_uri(charts.gains(drawn))
             figures["roc"] = data_uri(charts.roc_curves(drawn))
+        if any(run.timelines for run in runs):
+            figures["timelines"] = data_uri(charts.timelines(drawn))
+        if any(run.rankings for run in runs):
+            figures["rankings"] = data_uri(charts.rankings(drawn))
         if swept:
             figures["sweep"] = data_uri(sweep_figure(result))
     return page("simulate.html", result=result, findings=findings(result), figures=figures)

@@ -9,16 +9,17 @@ from fedlpl.result import Guarantee, Leakage, Result, Run
 class Column:
     title: str
     numeric: bool = True
+    wraps: bool = False
 
 
 TRAINING_COLUMNS = (
-    Column("defense", numeric=False),
+    Column("defense", numeric=False, wraps=True),
     Column("accuracy"),
     Column("utility"),
-    Column("privacy spent (ε in nats)", numeric=False),
+    Column("privacy spent (ε in nats)", numeric=False, wraps=True),
 )
 LEAKAGE_COLUMNS = (
-    Column("secret", numeric=False),
+    Column("secret", numeric=False, wraps=True),
     Column("model", numeric=False),
     Column("AUC"),
     Column("label\nAUC"),
@@ -41,22 +42,28 @@ LEGEND = (
 
 def heading(result: Result) -> str:
     study = result.study
+    shared = study["share"]
+    if shared == "activations":
+        shared = f"{study['layer']} activations ({study['setting']})"
     return (
         f"{result.data.name} ({result.data.rows:,} rows), task {', '.join(study['task'])}: "
-        f"{study['clients']:,} clients share {study['share']} for {study['rounds']:,} rounds"
+        f"{study['clients']:,} clients share {shared}, {study['rounds']:,} rounds"
     )
 
 
 def training_row(run: Run) -> list[str]:
     spent = [describe(guarantee) for guarantee in run.guarantees] or ["no guarantee"]
-    spent += [f"unprotected: {item}" for item in run.unprotected]
+    if run.utility_bound_bits is not None:
+        spent.append(f"utility proved at most {run.utility_bound_bits:.2f} bits")
+    if run.unprotected:
+        spent.append(f"unprotected: {', '.join(run.unprotected)}")
     return [run.defense, f"{run.accuracy:.3f}", f"{run.utility_bits:.2f}", "\n".join(spent)]
 
 
 def leakage_row(leak: Leakage) -> list[str]:
     low, high = leak.gain_interval
     return [
-        leak.property,
+        leak.property if leak.values == 2 else f"{leak.property} ({leak.values} values)",
         "input" if leak.model_input else "withheld",
         f"{leak.auc:.3f}",
         f"{leak.label_only_auc:.3f}",

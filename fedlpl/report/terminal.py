@@ -25,13 +25,12 @@ def console() -> Console:
 
 def table(columns: Sequence[tables.Column]) -> Table:
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
-    for position, column in enumerate(columns):
+    for column in columns:
         grid.add_column(
             column.title,
             justify="right" if column.numeric else "left",
             overflow="fold",
-            no_wrap=position > 0
-            and (column.numeric or len(columns) > len(tables.TRAINING_COLUMNS)),
+            no_wrap=not column.wraps,
         )
     return grid
 

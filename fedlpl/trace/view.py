@@ -9,12 +9,30 @@ from fedlpl.arrays import Ints
 
 @dataclass(frozen=True)
 class RoundView:
-    """Row i of `messages` came from `clients[i]`: a gradient, or old weights minus new."""
+    """Row i of `messages` came from `clients[i]`: a gradient, or old weights minus new.
+
+    An observer that sees only a sum has one row, which is all these clients' together.
+    """
 
     number: int
     weights: Tensor
     clients: tuple[int, ...]
     messages: Tensor
+    next_weights: Tensor
+
+
+@dataclass(frozen=True)
+class RecordView:
+    """A row for each record that was sent, in client order: its activation, or its gradient."""
+
+    number: int
+    weights: Tensor
+    statistics: Tensor | None
+    messages: Tensor
+    labels: Tensor
+
+
+View = RoundView | RecordView
 
 
 @dataclass(frozen=True)

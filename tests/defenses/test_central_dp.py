@@ -32,7 +32,7 @@ def test_flower_clips_each_client_and_noises_the_average():
 
 @pytest.mark.parametrize(
     ("change", "remedy"),
-    [({"fewest_rows": 31}, "lower --batch-size"), ({"share": "activations"}, "use ldp")],
+    [({"share": "activations"}, "use ldp")],
 )
 def test_it_refuses_where_its_guarantee_would_be_false(change, remedy):
     (problem,) = parse_defense("central-dp").problems(dataclasses.replace(PLAN, **change))

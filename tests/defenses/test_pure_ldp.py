@@ -12,8 +12,8 @@ from fedlpl.theory import mechanisms
 PURE = ["rr", "laplace", "duchi", "privunit"]
 
 
-def plan(size, fewest_rows=1000):
-    return Plan("gradients", 10, 300, 1, 32, fewest_rows, size)
+def plan(size):
+    return Plan("gradients", 10, 300, 1, 32, 1000, size)
 
 
 def released(spec, message, times, seed=0):
@@ -145,8 +145,3 @@ def test_epsilon_adds_up_over_the_run_with_no_delta(name):
     spent = [(each.scope, each.epsilon, each.delta, each.against) for each in privacy.guarantees]
     assert spent == [("message", 2, 0, "server"), ("run", 600, 0, "server")]
     assert not privacy.unprotected
-
-
-def test_a_client_with_less_than_a_batch_gives_its_size_away():
-    (item,) = parse_defense("rr").privacy(plan(10, fewest_rows=31), []).unprotected
-    assert "number of records" in item

@@ -9,15 +9,17 @@ from fedlpl.defenses.base import Defense, NoDefense
 from fedlpl.federation.client import Clients
 from fedlpl.federation.rounds import train
 from fedlpl.federation.wire import to_array, to_tensor
-from fedlpl.models.network import flatten
+from fedlpl.models.network import Network, flatten
 from fedlpl.scheduling import LocalWorkers
 from fedlpl.step import Protocol
 
 
 def federate(scenario, defense):
-    views = []
-    protocol = Protocol(scenario.model, defense, scenario.plan.share, 0.1)
-    clients = Clients(protocol, scenario.records, scenario.schedule(False), scenario.device)
+    views, plan = [], scenario.plan
+    protocol = Protocol(scenario.model, defense, plan.share, 0.1, scenario.cut, plan.split)
+    clients = Clients(
+        protocol, scenario.records, scenario.schedule(False), scenario.device, scenario.releases
+    )
     held_out = scenario.records.take(scenario.split.held_out, scenario.device)
     return train(clients, 3, held_out, LocalWorkers(), views.append), views
 
@@ -65,3 +67,22 @@ def test_a_failing_client_is_named_with_its_round_and_cause(scenario_of):
 def test_our_arrays_are_flowers(tensor):
     assert np.array_equal(to_array(tensor).numpy(), tensor.numpy())
     assert torch.equal(to_tensor(Array(tensor.numpy()), torch.device("cpu")), tensor)
+
+
+@pytest.mark.parametrize("layer", ["fc1", "fc2"])
+def test_split_learning_trains_as_the_whole_model_does(scenario_of, layer):
+    whole, _ = federate(scenario_of(rows=3000, clients=3, sensitive="none"), NoDefense())
+    scenario = scenario_of(rows=3000, clients=3, share="activations", setting="split", layer=layer)
+    split, views = federate(scenario, NoDefense())
+    assert_close(split.weights, whole.weights)
+    rows = np.concatenate([scenario.schedule(False).draw(c, 1).rows for c in range(3)])
+    expected = scenario.model[: scenario.cut](scenario.records.inputs[rows])
+    assert_close(views[0].messages, expected)
+
+
+def test_batchnorm_statistics_are_averaged_like_weights(scenario_of):
+    scenario = scenario_of(rows=3000, clients=3, model="tabnet", share="activations")
+    _, views = federate(scenario, NoDefense())
+    untrained = Network(scenario.model, scenario.device).statistics
+    assert views[-1].statistics.shape == untrained.shape
+    assert not torch.allclose(views[-1].statistics, untrained)

@@ -51,6 +51,6 @@ def test_long_names_wrap_and_cut_no_figure(result, capsys):
 
 def test_findings_say_what_leaked_and_what_it_cost(result):
     plain, _, local, caveat = findings(result)
-    assert "learns more than the labels tell about sex=Female" in plain
+    assert "the server learns more than the labels tell about sex=Female" in plain
     assert f"costs {100 * (result.runs[0].accuracy - result.runs[2].accuracy):.1f} points" in local
     assert '"Not shown" is not "safe"' in caveat

@@ -3,11 +3,11 @@ from pathlib import Path
 import pytest
 
 import fedlpl
+from fedlpl.preparation import prepare
 from fedlpl.report.findings import findings
 from fedlpl.report.html import render
 from fedlpl.report.sweep import sweeps
 from fedlpl.report.sweep_figure import sweep_figure
-from fedlpl.scenario import prepare
 from fedlpl.study import read_settings
 
 STUDY = Path(__file__).parents[2] / "strategies" / "epsilon_sweep.toml"

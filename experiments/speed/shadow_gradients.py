@@ -1,0 +1,65 @@
+"""What the attacker's shadow gradients cost for one attribute, and for twelve.
+
+Every attribute gets the same number of shadow batches. Needs LFWA+ in $FEDLPL_DATA_DIR.
+
+    python experiments/speed/shadow_gradients.py
+"""
+
+import json
+import statistics
+import time
+
+import numpy as np
+import torch
+
+from fedlpl import Study
+from fedlpl.attacks.pool import Pool
+from fedlpl.attacks.property_inference import effort
+from fedlpl.attacks.shadows import ShadowClient
+from fedlpl.preparation import prepare
+from fedlpl.scans.briefing import for_batches
+from fedlpl.step import Protocol
+from fedlpl.trace.observers import Observer
+
+TWELVE = (
+    "Pale_Skin,Attractive,Male,Young,White,Oval_Face,Heavy_Makeup,Big_Lips,Chubby,"
+    "High_Cheekbones,Wavy_Hair,Bushy_Eyebrows"
+)
+REPEATS = 7
+
+
+def rehearsal(sensitive):
+    """A function that makes one fold's shadow gradients for one round, as the attack does."""
+    scenario = prepare(Study(data="lfwa", sensitive=sensitive, defense="none", clients=2))
+    protocol = Protocol(scenario.model, scenario.defenses["none"], "gradients", 0.0)
+    knowledge = for_batches(scenario, protocol, scenario.schedule(poisson=False), Observer())
+    client, rng, work = ShadowClient(knowledge), np.random.default_rng(0), effort(knowledge)
+
+    def timed():
+        started = time.process_time()
+        pool = Pool(knowledge, knowledge.auxiliary.folds[0], work.pool_size, rng)
+        sample = client.sample(client.network.weights, pool)
+        batches = [
+            pool.draw(index, 0, knowledge.game)
+            for index in range(len(scenario.properties))
+            for _ in range(work.shadows)
+        ]
+        for start in range(0, len(batches), client.at_once):
+            client.messages(sample, batches[start : start + client.at_once], torch.Generator())
+        return time.process_time() - started
+
+    return timed
+
+
+def main():
+    torch.set_num_threads(1)
+    one, twelve = rehearsal(TWELVE.split(",")[0]), rehearsal(TWELVE)
+    times = [
+        statistics.median(side)
+        for side in zip(*[(one(), twelve()) for _ in range(REPEATS)], strict=True)
+    ]
+    print(json.dumps({"one": times[0], "twelve": times[1], "ratio": times[1] / times[0]}))
+
+
+if __name__ == "__main__":
+    main()

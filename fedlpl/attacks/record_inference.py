@@ -1,0 +1,123 @@
+"""Guesses one record's secret from its own activation or gradient, and its label."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from sklearn.ensemble import RandomForestClassifier
+from torch import Tensor
+
+from fedlpl.arrays import Floats, Ints
+from fedlpl.attacks.classifiers import Examples, Whitening, evidence, probabilities
+from fedlpl.attacks.magnitudes import pooled_magnitudes
+from fedlpl.defenses.base import State, Step
+from fedlpl.models.network import Records
+from fedlpl.randomness import integer_seed, numpy_rng, torch_rng
+from fedlpl.step import Protocol, Trainer
+from fedlpl.trace.view import RecordView
+
+_MOST_VALUES_AT_ONCE = 2**24
+_MOST_LAYERS_DIVIDED_OUT = 3
+
+
+@dataclass(frozen=True)
+class RecordKnowledge:
+    """The attacker's records, in `views` shares: one for each view that it will be shown."""
+
+    protocol: Protocol
+    records: Records
+    units: Ints
+    classes: int
+    views: int
+    seed: int
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class RecordGuesses:
+    """[trial, value]: log probabilities, up to a constant for each trial."""
+
+    scores: Floats
+    learners: list[str]
+
+
+class RecordInference:
+    """Call `observe` for every view, then `guess` for each secret."""
+
+    def __init__(self, knowledge: RecordKnowledge) -> None:
+        self.knowledge = knowledge
+        self._trainer = Trainer(knowledge.protocol, knowledge.device)
+        self._state: State = {}
+        self._shares = iter(np.array_split(np.arange(len(knowledge.records)), knowledge.views))
+        self._shadows: list[Floats] = []
+        self._victims: list[Floats] = []
+        self._labels: list[Ints] = []
+
+    def observe(self, view: RecordView) -> None:
+        """The encoder may still be changing, so shadows are made at each view's own weights."""
+        knowledge, trainer = self.knowledge, self._trainer
+        self._victims.append(self._features(view.messages))
+        self._labels.append(view.labels.cpu().numpy())
+        trainer.network.load(view.weights, view.statistics)
+        generator = torch_rng(knowledge.seed, "shadow noise", view.number, device=knowledge.device)
+        step = Step(1, 1.0, generator, self._state)
+        rows, at_once = next(self._shares), max(1, _MOST_VALUES_AT_ONCE // view.messages.shape[1])
+        at_once = min(at_once, 256)
+        for start in range(0, len(rows), at_once):
+            batch = knowledge.records.take(rows[start : start + at_once], knowledge.device)
+            send = trainer.forward if knowledge.protocol.split else trainer.release
+            self._shadows.append(self._features(send(view.weights, batch, step).flatten(1)))
+
+    @cached_property
+    def examples(self) -> Examples:
+        whitening = Whitening(self._shadows, integer_seed(self.knowledge.seed, "whitening"))
+        return Examples.of(
+            whitening(self._shadows),
+            self.knowledge.records.labels.numpy(),
+            self.knowledge.units,
+            whitening(self._victims),
+            np.concatenate(self._labels),
+            self.knowledge.classes,
+            numpy_rng(self.knowledge.seed, "validation"),
+        )
+
+    def guess(self, own_secrets: Ints, by_label: Floats) -> RecordGuesses:
+        """`by_label` is the granted log P(secret | label), which learners can only add to."""
+        seed = integer_seed(self.knowledge.seed, "learners")
+        added, learners = evidence(self.examples, own_secrets, by_label.shape[1], seed)
+        return RecordGuesses(by_label[self.examples.victim_labels] + added, learners)
+
+    def guess_as_published(self, own_secrets: Ints, values: int) -> RecordGuesses:
+        """The attacker of Stadler et al.: a forest of 50 trees on the message and the label."""
+        forest = RandomForestClassifier(50, random_state=integer_seed(self.knowledge.seed, "trees"))
+        forest.fit(_beside(self._shadows, [self.knowledge.records.labels.numpy()]), own_secrets)
+        found = probabilities(forest, _beside(self._victims, self._labels), values)
+        return RecordGuesses(np.log(found + 1e-6), ["forest of 50 trees"])
+
+    def predict_labels(self) -> Ints:
+        """The task, as a server would do it that refits its head to the defended messages."""
+        examples = self.examples.without_labels()
+        labels, classes = self.examples.labels, self.knowledge.classes
+        added, _ = evidence(examples, labels, classes, integer_seed(self.knowledge.seed, "head"))
+        guesses: Ints = (np.log(np.bincount(labels, minlength=classes) + 0.5) + added).argmax(1)
+        return guesses
+
+    def _features(self, messages: Tensor) -> Floats:
+        if self.knowledge.protocol.share == "activations":
+            return messages.cpu().numpy()
+        # One record's weight gradient is its bias gradient times the layer's input, so that
+        # dividing the one by the other gives the input itself.
+        network = self._trainer.network
+        parameters = network.unflatten(messages)
+        features = [pooled_magnitudes(parameters)]
+        for layer in network.dense_layers()[:_MOST_LAYERS_DIVIDED_OUT]:
+            weight, bias = parameters[layer.position], parameters[layer.position + 1].double()
+            inverse = bias / bias.square().sum(dim=1, keepdim=True).clamp(min=1e-60)
+            features.append((inverse.to(weight)[:, None] @ weight)[:, 0])
+        return torch.cat(features, dim=1).nan_to_num(0, 0, 0).cpu().numpy()
+
+
+def _beside(features: Sequence[Floats], labels: Sequence[Ints]) -> Floats:
+    return np.column_stack([np.vstack(features), np.concatenate(labels).astype(np.float32)])

@@ -1,0 +1,42 @@
+"""Data in which one person has several records."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fedlpl.arrays import Ints
+from fedlpl.data.dataset import Dataset
+from fedlpl.errors import InputError
+
+
+def units_of(dataset: Dataset, split_by: str | None, columns_in_play: Sequence[str]) -> Ints:
+    """What stays together in a split: a person's records, unless the game is about who it is."""
+    about_identity = dataset.person in columns_in_play
+    if split_by == "person" and dataset.person is None:
+        raise InputError(f"--split-by person: {dataset.name} names no people; use --split-by row")
+    if split_by == "person" and about_identity:
+        raise InputError(
+            f"--split-by person leaves the attacker no record of anyone that it must recognize by "
+            f"{dataset.person}; use --split-by row"
+        )
+    if dataset.person is None or split_by == "row" or about_identity:
+        return np.arange(len(dataset))
+    return dataset.table[dataset.person].cat.codes.to_numpy(np.int64)
+
+
+def with_enough_records(dataset: Dataset, fewest: int) -> Dataset:
+    """Only the people who have at least `fewest` records."""
+    if fewest == 1:
+        return dataset
+    if dataset.person is None:
+        raise InputError(f"--min-records: {dataset.name} names no people; leave it out")
+    people = dataset.table[dataset.person]
+    counts = people.value_counts()
+    kept = people.isin(counts.index[counts >= fewest]).to_numpy()
+    if not kept.any():
+        raise InputError(f"--min-records: nobody has more than {counts.max()} records; lower it")
+    table = dataset.table[kept].reset_index(drop=True)
+    table[dataset.person] = table[dataset.person].cat.remove_unused_categories()
+    images = None if dataset.images is None else dataset.images[kept]
+    return replace(dataset, table=table, images=images)

@@ -1,0 +1,22 @@
+"""Secure aggregation, as an ideal functionality: the server gets the sum and nothing else."""
+
+from collections.abc import Iterator
+
+from fedlpl.defenses.base import Defense, Plan
+
+
+class SecureAggregation(Defense):
+    """The server sees only the sum of the clients' messages."""
+
+    @property
+    def hides_single_messages(self) -> bool:
+        return True
+
+    def problems(self, plan: Plan) -> Iterator[str]:
+        if plan.game in ("record", "holders"):
+            yield (
+                f"--game {plan.game} needs to tell one sender's message from another's, which a "
+                "sum cannot; share gradients or updates, with --game planted or natural"
+            )
+        if plan.clients < 2:
+            yield "the sum of one client is its message; raise --clients"

@@ -1,0 +1,81 @@
+"""Split learning: clients run the layers up to the cut, and the server the rest.
+
+A round is two exchanges. Clients send activations and labels; the server returns the gradient at
+the cut; clients send their layers' gradient, which is averaged so that they keep one encoder.
+"""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+from torch import Tensor
+
+from fedlpl.federation.strategy import Aggregate, Wrapper, in_client_order, record_view
+from fedlpl.federation.wire import (
+    ERROR,
+    LABELS,
+    ROWS,
+    WEIGHTS,
+    arrays_of,
+    request,
+    to_array,
+    unpack,
+    vector,
+)
+from fedlpl.models.network import Network, flatten
+from fedlpl.trace.view import RecordView
+
+
+class SplitLearning(Wrapper):
+    """`inner` gets, for each client, the gradient of the whole model."""
+
+    def __init__(
+        self, inner: Strategy, network: Network, observe: Callable[[RecordView], None]
+    ) -> None:
+        super().__init__(inner)
+        self._network = network
+        self._observe = observe
+        self._top_gradients: dict[int, Tensor] = {}
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        network = self._network
+        chosen = super().configure_train(server_round, arrays, config, grid)
+        weights = vector(arrays, network.device)
+        network.load(weights)
+        bottom = weights[: sum(parameter.numel() for parameter in network.bottom_parameters)]
+        asks = [
+            request(message.metadata.dst_node_id, "train.forward", server_round, {WEIGHTS: bottom})
+            for message in chosen
+        ]
+        replies = in_client_order(grid.send_and_receive(asks), f"in round {server_round}")
+        sent = {r.metadata.src_node_id: unpack(arrays_of(r), network.device) for r in replies}
+        self._observe(record_view(server_round, {WEIGHTS: weights}, list(sent.values())))
+        return [
+            request(
+                node,
+                "train.backward",
+                server_round,
+                {WEIGHTS: bottom, ERROR: self._error(node, batch[ROWS], batch[LABELS])},
+            )
+            for node, batch in sent.items()
+        ]
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
+        replies = list(replies)
+        for reply in replies:
+            record = arrays_of(reply)
+            bottom = vector(record, self._network.device)
+            top = self._top_gradients.pop(reply.metadata.src_node_id)
+            record[WEIGHTS] = to_array(torch.cat([bottom, top]))
+        return self.inner.aggregate_train(server_round, replies)
+
+    def _error(self, node: int, features: Tensor, labels: Tensor) -> Tensor:
+        features = features.detach().requires_grad_()
+        loss = self._network.task_loss(features, labels) / len(labels)
+        error, *top = torch.autograd.grad(loss, [features, *self._network.top.parameters()])
+        self._top_gradients[node] = flatten(top)
+        return error

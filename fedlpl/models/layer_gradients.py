@@ -1,0 +1,104 @@
+"""Works out each record's gradient from what entered each layer and the error that came back."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedlpl.models.network import Network, Records
+from fedlpl.models.record_gradients import Block, Dense, Omitted, Outer, RecordGradients
+
+_MOST_WEIGHTS_SPELLED_OUT = 100_000  # of one layer, for every record
+_IN_CACHE = 4  # records whose patches are copied at a time
+
+
+def record_gradients(network: Network, records: Records) -> RecordGradients:
+    """One pass forwards and backwards over all the records."""
+    layers = [layer for layer in network.trainable.modules() if type(layer) in _RULES]
+    calls: list[tuple[nn.Module, Tensor, Tensor]] = []
+
+    def remember(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        calls.append((layer, inputs[0].detach(), output))
+
+    hooks = [layer.register_forward_hook(remember) for layer in layers]
+    try:
+        loss = network.loss(records)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    errors = torch.autograd.grad(loss, [output for _, _, output in calls])
+    zeros = network.weights.new_zeros(len(records))
+    found: dict[int, list[Block]] = defaultdict(list)
+    for (layer, inputs, _), error in zip(calls, errors, strict=True):
+        blocks = _RULES[type(layer)](layer, inputs, error)
+        for parameter, block in zip(layer.parameters(recurse=False), blocks, strict=False):
+            found[id(parameter)].append(block or Omitted(parameter.numel(), zeros))
+    merged = [_merged(found[id(p)], p.numel(), zeros) for p in network.all_parameters]
+    shared = len(network.parameters)
+    return RecordGradients(merged[:shared], merged[shared:], zeros + 1)
+
+
+def _merged(uses: list[Block], width: int, zeros: Tensor) -> Block:
+    """A layer that is used several times adds up its uses."""
+    if len(uses) == 1:
+        return uses[0]
+    if not uses or width > _MOST_WEIGHTS_SPELLED_OUT:
+        return Omitted(width, zeros)
+    spelled_out = RecordGradients(uses, [], zeros + 1).mix(torch.diag(zeros + 1))
+    return Dense(spelled_out.view(len(zeros), len(uses), width).sum(dim=1))
+
+
+Blocks = tuple[Block | None, ...]  # for the weight and the bias; None where it is left out
+
+
+def _linear(layer: nn.Linear, inputs: Tensor, error: Tensor) -> Blocks:
+    return (Outer(error, inputs), Dense(error)) if inputs.dim() == 2 else (None, None)
+
+
+def _convolution(layer: nn.Conv2d, inputs: Tensor, error: Tensor) -> Blocks:
+    bias = Dense(error.sum(dim=(2, 3)))
+    plain = layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
+    if not plain or isinstance(layer.padding, str):
+        return None, bias
+    if layer.weight.numel() > _MOST_WEIGHTS_SPELLED_OUT:
+        return None, bias
+    # Copying patches is the cost, and with the channels last they are runs of adjacent values.
+    rows, columns = layer.padding
+    patches = nn.functional.pad(inputs.permute(0, 2, 3, 1), (0, 0, columns, columns, rows, rows))
+    for axis, (size, stride) in enumerate(zip(layer.kernel_size, layer.stride, strict=True)):
+        patches = patches.unfold(axis + 1, size, stride)
+    errors = error.permute(0, 2, 3, 1).flatten(1, 2).mT
+    weight = torch.cat(
+        [
+            some_errors @ some.permute(0, 1, 2, 4, 5, 3).flatten(3).flatten(1, 2)
+            for some_errors, some in zip(
+                errors.split(_IN_CACHE), patches.split(_IN_CACHE), strict=True
+            )
+        ]
+    )
+    return Dense(weight.unflatten(2, (-1, layer.in_channels)).mT.flatten(1)), bias
+
+
+def _group_norm(layer: nn.GroupNorm, inputs: Tensor, error: Tensor) -> Blocks:
+    normalized = nn.functional.group_norm(inputs, layer.num_groups, eps=layer.eps)
+    return tuple(
+        Dense(term.reshape(*error.shape[:2], -1).sum(dim=2)) for term in (normalized * error, error)
+    )
+
+
+def _layer_norm(layer: nn.LayerNorm, inputs: Tensor, error: Tensor) -> Blocks:
+    normalized = nn.functional.layer_norm(inputs, layer.normalized_shape, eps=layer.eps)
+    shape = len(error), -1, math.prod(layer.normalized_shape)
+    return tuple(Dense(term.reshape(shape).sum(dim=1)) for term in (normalized * error, error))
+
+
+# BatchNorm has no rule: it ties a batch's records together, so they have no gradients of their own.
+_RULES: dict[type, Callable[[Any, Tensor, Tensor], Blocks]] = {
+    nn.Linear: _linear,
+    nn.Conv2d: _convolution,
+    nn.GroupNorm: _group_norm,
+    nn.LayerNorm: _layer_norm,
+}

@@ -1,0 +1,234 @@
+"""Checks a study against its data and this machine, and lays out its scenario."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedlpl import defaults
+from fedlpl.arrays import Ints
+from fedlpl.data import catalog
+from fedlpl.data.dataset import Dataset
+from fedlpl.data.encoding import encode_features, encode_labels
+from fedlpl.data.games import Game, Record, parse_game, parse_window, shortage
+from fedlpl.data.partition import parse_partition
+from fedlpl.data.people import units_of, with_enough_records
+from fedlpl.data.properties import Property, parse_property, parse_secret
+from fedlpl.data.split import deal, equal_sizes, split_rows
+from fedlpl.defenses.base import Defense, Plan
+from fedlpl.defenses.registry import parse_defense
+from fedlpl.errors import InputError
+from fedlpl.models.catalog import build_model, cut_after, cut_width, layer_names
+from fedlpl.models.network import Records, seeded
+from fedlpl.output import folder_problems
+from fedlpl.randomness import integer_seed, numpy_rng
+from fedlpl.result import Unscored
+from fedlpl.scenario import Scenario, own_client
+from fedlpl.study import Study
+
+T = TypeVar("T")
+
+
+class Problems:
+    """Gathers faults, so that the user hears of all of them at once."""
+
+    def __init__(self, found: Sequence[str] = ()) -> None:
+        self.found = list(found)
+
+    def attempt(self, work: Callable[..., T], *arguments: object) -> T | None:
+        try:
+            return work(*arguments)
+        except InputError as error:
+            self.found += error.problems
+            return None
+
+    def each(self, work: Callable[[str], T], specs: Sequence[str] | None) -> dict[str, T]:
+        attempts = {spec: self.attempt(work, spec) for spec in dict.fromkeys(specs or ())}
+        return {spec: value for spec, value in attempts.items() if value is not None}
+
+    def error(self) -> InputError:
+        return InputError(self.found)
+
+
+def prepare(
+    study: Study, known_problems: Sequence[str] = (), dataset: Dataset | None = None
+) -> Scenario:
+    """Raises one InputError with every fault. `dataset` stands in for the study's own."""
+    problems = Problems(known_problems)
+    problems.found += [*folder_problems(study.out, study.force), *defaults.conflicts(study)]
+    device = problems.attempt(_device, study.device)
+    game = problems.attempt(parse_game, defaults.game_of(study), study.batch_size)
+    window = problems.attempt(parse_window, study.window, study.rounds) if study.window else None
+    if dataset is None:
+        dataset = problems.attempt(catalog.load, study.data, study.data_dir)
+    if dataset is not None:
+        dataset = problems.attempt(with_enough_records, dataset, study.min_records)
+    if dataset is None:
+        problems.each(parse_defense, study.defense)
+        raise problems.error()
+
+    command, study = study.command(), defaults.with_defaults(study, dataset)
+    defenses = problems.each(parse_defense, study.defense)
+    task = problems.each(partial(dataset.column, asked_by="--task"), study.task)
+    labels = problems.attempt(encode_labels, list(task.values())) if task else None
+    properties = _properties(study, dataset, game, problems)
+    inputs = _inputs(study, dataset, problems)
+    partition = problems.attempt(parse_partition, study.partition, dataset)
+    named = [*task, *(column for about in properties for column in about.columns)]
+    units = problems.attempt(units_of, dataset, study.split_by, named)
+    split = None
+    if units is not None:
+        split = problems.attempt(split_rows, units, numpy_rng(study.seed, "split"))
+    if units is None or split is None:
+        raise problems.error()
+    if study.clients > (most := len(np.unique(units[split.training]))):
+        kind = "rows" if most == len(split.training) else "people"
+        problems.found.append(
+            f"--clients is {study.clients:,}, but there are only {most:,} training {kind} to "
+            "share; lower it"
+        )
+    features = _features(dataset, inputs, split.training)
+    classes = len(labels.classes) if labels else 2
+    model = problems.attempt(_model, study, features, classes, list(defenses.values()))
+    cut = problems.attempt(cut_after, model, study.layer, study.setting == "split") if model else 0
+    if problems.found or not (device and game and labels and partition and model and cut):
+        raise problems.error()
+
+    partitions = partition.assign(
+        split.training, labels.codes, units, study.clients, numpy_rng(study.seed, "partition")
+    )
+    folds = deal(
+        units[split.attacker], equal_sizes(len(split.attacker), 2), numpy_rng(study.seed, "folds")
+    )
+    scenario = Scenario(
+        study=study.model_copy(update={"layer": layer_names(model)[cut - 1]}),
+        command=command,
+        dataset=dataset,
+        records=Records(features, torch.from_numpy(labels.codes)),
+        labels=labels,
+        inputs=inputs,
+        units=units,
+        split=split,
+        partitions=partitions,
+        iid=partition.is_iid,
+        attacker_folds=folds,
+        properties=properties,
+        unscored=[],
+        game=game,
+        window=window,
+        model=model,
+        cut=cut,
+        defenses=defenses,
+        plan=_plan(study, game, model, cut_width(model, cut, features.shape[1:]), partitions),
+        device=device,
+    )
+    scenario = _without_scarce_properties(scenario, problems)
+    for spec, defense in defenses.items():
+        problems.found += [
+            f"--defense {spec}: {fault}" for fault in defense.problems(scenario.plan)
+        ]
+    problems.found += _window_problems(scenario)
+    if problems.found:
+        raise problems.error()
+    return scenario
+
+
+def _properties(
+    study: Study, dataset: Dataset, game: Game | None, problems: Problems
+) -> list[Property]:
+    parse = parse_secret if isinstance(game, Record) else parse_property
+    parsed = problems.each(partial(parse, dataset=dataset), study.sensitive)
+    for spec, secret in parsed.items():
+        if set(secret.columns) <= set(study.task or ()):
+            problems.found.append(
+                f"--sensitive {spec} is the task's label, which leaks are measured beyond; "
+                "choose another attribute"
+            )
+    return list({secret.rule: secret for secret in parsed.values()}.values())
+
+
+def _inputs(study: Study, dataset: Dataset, problems: Problems) -> tuple[str, ...]:
+    """The columns that the model is fed. Of images it gets the pixels, and no column."""
+    problems.each(partial(dataset.column, asked_by="--drop"), study.drop)
+    if dataset.images is not None:
+        return ()
+    left_out = (*(study.task or ()), *study.drop, dataset.person)
+    inputs = tuple(name for name in dataset.table.columns if name not in left_out)
+    if not inputs:
+        problems.found.append("--drop leaves the model no input; keep at least one column")
+        raise problems.error()
+    return inputs
+
+
+def _features(dataset: Dataset, inputs: tuple[str, ...], training_rows: Ints) -> torch.Tensor:
+    if dataset.images is not None:
+        return torch.from_numpy(np.require(dataset.images, requirements="W"))
+    return torch.from_numpy(encode_features(dataset.table[list(inputs)], training_rows))
+
+
+def _model(
+    study: Study, features: torch.Tensor, classes: int, defenses: Sequence[Defense]
+) -> nn.Sequential:
+    """All defenses get the same model, so one that cannot have BatchNorm decides for all."""
+    sent_alone = study.game == "record" and study.setting != "inference"
+    private = study.share != "activations" and any(each.is_private for each in defenses)
+    per_record = sent_alone or private or any(each.poisson_batches for each in defenses)
+    build = partial(build_model, str(study.model), tuple(features.shape[1:]), classes, per_record)
+    return seeded(build, integer_seed(study.seed, "model"))
+
+
+def _plan(
+    study: Study, game: Game, model: nn.Sequential, width: int, partitions: list[Ints]
+) -> Plan:
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    return Plan(
+        share=study.share,
+        clients=study.clients,
+        rounds=study.rounds,
+        steps=study.local_steps or 1,
+        batch_size=study.batch_size,
+        fewest_rows=min(map(len, partitions)),
+        message_size=width if study.share == "activations" else weights,
+        game=game.name,
+        split=study.setting == "split",
+    )
+
+
+def _without_scarce_properties(scenario: Scenario, problems: Problems) -> Scenario:
+    study = scenario.study
+    victims = [rows for c, rows in enumerate(scenario.partitions) if c != own_client(study)]
+    folds = [scenario.split.attacker[fold] for fold in scenario.attacker_folds]
+    unscored = [
+        Unscored(attribute=about.attribute, property=about.rule, reason=reason)
+        for about in scenario.properties
+        if about.values == 2
+        and (reason := shortage(about.holds, scenario.game, study.batch_size, victims, folds))
+    ]
+    scarce = {entry.property: entry.reason for entry in unscored}
+    enough = [about for about in scenario.properties if about.rule not in scarce]
+    if not enough:
+        problems.found += [f"--sensitive {rule}: {reason}" for rule, reason in scarce.items()]
+    return replace(scenario, properties=enough, unscored=unscored)
+
+
+def _window_problems(scenario: Scenario) -> list[str]:
+    if scenario.window is None:
+        return []
+    defenses, wanted = scenario.defenses.values(), len(scenario.properties)
+    sums = scenario.study.observer != "server" or any(d.hides_single_messages for d in defenses)
+    if sums and wanted > 1:
+        return ["--window follows one property at a time in a sum; name one in --sensitive"]
+    if len(scenario.schedule(poisson=False).watched) < max(wanted, 1):
+        return ["--window needs a client for each property; change --clients or --sensitive"]
+    return []
+
+
+def _device(choice: str) -> torch.device:
+    available = choice != "cpu" and torch.cuda.is_available()
+    if choice == "cuda" and not available:
+        raise InputError("--device cuda: PyTorch finds no GPU here; use --device cpu")
+    return torch.device("cuda" if available else "cpu")

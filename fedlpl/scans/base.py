@@ -1,0 +1,40 @@
+"""What every scan offers the pipeline."""
+
+from dataclasses import dataclass, field
+
+from fedlpl.data.properties import Property
+from fedlpl.measure.leakage import Secret, Yardsticks
+from fedlpl.result import Leakage, Ranking, Timeline, Unscored, Witness
+from fedlpl.scenario import Scenario
+from fedlpl.trace.view import View
+
+
+@dataclass
+class Found:
+    leakage: list[Leakage] = field(default_factory=list)
+    unscored: list[Unscored] = field(default_factory=list)
+    timelines: list[Timeline] = field(default_factory=list)
+    rankings: list[Ranking] = field(default_factory=list)
+    witness: Witness | None = None
+
+
+class Scan:
+    """Sees every view in order, and is then scored. This one attacks nothing."""
+
+    def wants(self, view: View) -> bool:
+        return False
+
+    def observe(self, view: View) -> None:
+        """Called for the views that it wants."""
+
+    def accuracy(self, of_the_model: float) -> float:
+        """The accuracy that the server gets."""
+        return of_the_model
+
+    def score(self, against: Yardsticks) -> Found:
+        return Found()
+
+
+def secret_of(scenario: Scenario, about: Property, observer: str, messages: int = 1) -> Secret:
+    is_input = any(column in scenario.inputs for column in about.columns)
+    return Secret(about.attribute, about.rule, is_input, scenario.game.name, observer, messages)

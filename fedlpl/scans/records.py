@@ -1,0 +1,120 @@
+"""The record game: one record's secret, from its own activation or gradient."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from fedlpl.arrays import Ints
+from fedlpl.attacks.classifiers import log_frequencies
+from fedlpl.attacks.record_inference import RecordInference
+from fedlpl.attacks.witness import Condition, best_rule
+from fedlpl.data.properties import Property, parse_property, simple_rules
+from fedlpl.measure.dependence import RecordTrials
+from fedlpl.measure.gain import utility_margin
+from fedlpl.measure.leakage import Trials, Yardsticks, leakage, too_few
+from fedlpl.result import Leakage, Unscored, Witness
+from fedlpl.scans import briefing
+from fedlpl.scans.base import Found, Scan, secret_of
+from fedlpl.scenario import Scenario
+from fedlpl.step import Protocol
+from fedlpl.trace.truth import Schedule
+from fedlpl.trace.view import RecordView, View
+
+_SPLIT_TRIALS = 6000
+_SPLIT_SHARE_OF_ROUNDS = 0.1  # the encoder drifts, so only the last rounds are attacked
+_TRIALS_FOR_EACH_LABEL = 20
+
+
+class RecordScan(Scan):
+    def __init__(self, scenario: Scenario, protocol: Protocol, schedule: Schedule) -> None:
+        self._scenario = scenario
+        self._protocol = protocol
+        plan = scenario.plan
+        if releases := scenario.releases:
+            self._numbers, rows_of = range(releases.parts), releases.of
+        else:
+            wanted = min(_SPLIT_TRIALS, plan.most_records) / (plan.clients * plan.batch_size)
+            last = math.ceil(min(wanted, _SPLIT_SHARE_OF_ROUNDS * plan.rounds))
+            self._numbers = range(plan.rounds - last + 1, plan.rounds + 1)
+
+            def rows_of(client: int, part: int) -> Ints:
+                return schedule.draw(client, part).rows
+
+        clients = range(plan.clients)
+        self._rows = np.concatenate([rows_of(c, n) for n in self._numbers for c in clients])
+        self._own_rows = scenario.at_most_records(scenario.split.attacker)
+        knowledge = briefing.for_records(scenario, protocol, self._own_rows, len(self._numbers))
+        self._attack = RecordInference(knowledge)
+
+    def wants(self, view: View) -> bool:
+        return isinstance(view, RecordView) and view.number in self._numbers
+
+    def observe(self, view: View) -> None:
+        assert isinstance(view, RecordView)
+        self._attack.observe(view)
+
+    def accuracy(self, of_the_model: float) -> float:
+        """A head that was trained on clean activations would be no fair use of defended ones."""
+        protocol = self._protocol
+        if protocol.share == "activations" and not protocol.split and protocol.defense.alters_rows:
+            labels = self._scenario.labels.codes[self._rows]
+            return float((self._attack.predict_labels() == labels).mean())
+        return of_the_model
+
+    def score(self, against: Yardsticks) -> Found:
+        scores = [self._score(about, against) for about in self._scenario.properties]
+        wanted = self._scenario.properties and self._scenario.study.witness == "search"
+        return Found(
+            leakage=[score for score in scores if isinstance(score, Leakage)],
+            unscored=[score for score in scores if isinstance(score, Unscored)],
+            witness=self._witness(against) if wanted else None,
+        )
+
+    def _score(self, about: Property, against: Yardsticks) -> Leakage | Unscored:
+        scenario = self._scenario
+        secret, truth = secret_of(scenario, about, "server"), about.codes[self._rows]
+        if unscored := too_few(secret, truth, "choose a commoner property, or use more data"):
+            return unscored
+        # The best rule on the trials themselves, unless that could simply memorize them.
+        classes, known = len(scenario.labels.classes), self._rows
+        if len(known) < _TRIALS_FOR_EACH_LABEL * classes:
+            known = np.concatenate([scenario.split.training, scenario.split.held_out])
+        labels = scenario.labels.codes
+        by_label = log_frequencies(labels[known], about.codes[known], classes, about.values)
+        own = about.codes[self._own_rows]
+        if scenario.study.attacker == "forest":
+            guesses = self._attack.guess_as_published(own, about.values)
+        else:
+            guesses = self._attack.guess(own, by_label)
+        units = RecordTrials(scenario.units[self._rows])
+        trials = Trials(
+            truth, guesses.scores, by_label[labels[self._rows]], guesses.learners, units
+        )
+        return leakage(secret, trials, against)
+
+    def _witness(self, against: Yardsticks) -> Witness:
+        """One rule is chosen on the attacker's rows, and tested once on rows that it never saw."""
+        scenario, dataset = self._scenario, self._scenario.dataset
+        own = replace(dataset, table=dataset.table.iloc[self._own_rows], images=None)
+        conditions = [
+            Condition(name, rule, parse_property(rule, own).holds)
+            for name in dataset.table.columns
+            if name not in (*(scenario.study.task or ()), dataset.person)
+            for rule in simple_rules(own.table[name])
+        ]
+        rule = best_rule(self._attack.examples, conditions)
+        alone = replace(against, family=1)
+        scored = self._score(parse_property(rule, dataset), alone) if rule else None
+        if not isinstance(scored, Leakage):
+            return Witness(confirmed=False, leakage=None, delta_adv_interval=None)
+        held_out = scenario.split.held_out
+        margin = utility_margin(
+            against.utility_bits,
+            scenario.labels.codes[held_out],
+            RecordTrials(scenario.units[held_out]),
+        )
+        low, high = (limit - against.utility_bits for limit in scored.gain_interval)
+        return Witness(
+            confirmed=low > margin, leakage=scored, delta_adv_interval=(low - margin, high + margin)
+        )
