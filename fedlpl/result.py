@@ -110,6 +110,31 @@ class Ranking(Part):
     clients: list[RankedClient]
 
 
+class Naive(Part):
+    """The score of an attacker that does not know the defense."""
+
+    property: str
+    auc: float
+    gain_bits: float
+
+
+class Embedding(Part):
+    """Some records' representations in two dimensions, with their labels and one secret."""
+
+    points: list[tuple[float, float]]
+    labels: list[int]
+    property: str
+    secrets: list[int]
+
+
+class Gate(Part):
+    """The answer to --max-gain. `reasons` say what failed, and where the limit could not decide."""
+
+    max_gain_bits: float
+    passed: bool
+    reasons: list[str]
+
+
 class Checkpoint(Part):
     round: int
     accuracy: float
@@ -137,6 +162,8 @@ class Run(Part):
     witness: Witness | None = None
     timelines: list[Timeline] = []
     rankings: list[Ranking] = []
+    naive: list[Naive] = []
+    embedding: Embedding | None = None
 
 
 class Data(Part):
@@ -158,6 +185,7 @@ class Result(Part):
     data: Data
     threat_model: list[str]
     runs: list[Run]
+    gate: Gate | None = None
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=1)

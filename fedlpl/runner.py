@@ -15,12 +15,13 @@ from fedlpl.data.games import Record
 from fedlpl.defenses.base import Defense, NoDefense, Privacy
 from fedlpl.federation.client import Clients, Rogue
 from fedlpl.federation.rounds import Trained, train
+from fedlpl.measure.embedding import POINTS, in_two_dimensions
 from fedlpl.measure.gain import TESTS_PER_ATTRIBUTE
 from fedlpl.measure.leakage import Yardsticks
 from fedlpl.models.catalog import MODELS, cut_width
 from fedlpl.models.network import seeded
 from fedlpl.randomness import integer_seed
-from fedlpl.result import Run
+from fedlpl.result import Embedding, Naive, Run
 from fedlpl.scans.base import Scan
 from fedlpl.scans.batches import BatchScan
 from fedlpl.scans.records import RecordScan
@@ -44,9 +45,16 @@ class Engine:
 
 
 def start_run(
-    scenario: Scenario, spec: str, engine: Engine, round_done: Callable[[int], None]
+    scenario: Scenario,
+    spec: str,
+    engine: Engine,
+    round_done: Callable[[int], None],
+    extras: bool = False,
 ) -> Future[Run]:
-    """Returns when training ends; the attacker may still be at work."""
+    """Returns when training ends; the attacker may still be at work.
+
+    `extras` adds the naive attacker's scores and a picture of the representation.
+    """
     plan = scenario.plan
     defense = scenario.defenses[spec].calibrated(plan)
     rate = learning_rate(scenario, defense)
@@ -54,11 +62,17 @@ def start_run(
     observer = _observer(scenario, defense)
     schedule = scenario.schedule(defense.poisson_batches, one_victim=observer.sees_sums)
     scan = _scan(scenario, protocol, schedule, observer)
+    naive = Scan()
+    if extras and _changes_shadows(protocol):
+        naive = _scan(
+            scenario, replace(protocol, defense=NoDefense(), objective=None), schedule, observer
+        )
     backlog = max(1, _BACKLOG_VALUES // (plan.clients * plan.message_size))
 
     def observe(view: View) -> None:
-        if scan.wants(view):
-            engine.attacker.submit(partial(scan.observe, view), backlog)
+        for each in (scan, naive):
+            if each.wants(view):
+                engine.attacker.submit(partial(each.observe, view), backlog)
         if isinstance(view, RoundView):
             round_done(view.number)
 
@@ -69,7 +83,15 @@ def start_run(
     held_out = scenario.records.subset(scenario.split.held_out)
     noise = defense.server_noise(plan)
     trained = train(clients, plan.rounds, held_out, engine.workers, observe, noise)
-    return engine.attacker.submit(partial(_score, scenario, spec, clients, trained, scan), backlog)
+
+    def finish() -> Run:
+        run = _score(scenario, spec, clients, trained, scan)
+        if not extras:
+            return run
+        picture = _embedding(scenario, protocol, trained, scan)
+        return run.model_copy(update={"naive": _naive(run, naive), "embedding": picture})
+
+    return engine.attacker.submit(finish, backlog)
 
 
 def learning_rate(scenario: Scenario, defense: Defense) -> float:
@@ -157,6 +179,39 @@ def _privacy(scenario: Scenario, clients: Clients, trained: Trained) -> Privacy:
         unprotected.append("labels")
         if not any(guarantee.neighbors == "add-remove" for guarantee in privacy.guarantees):
             unprotected.append("encoder weights and gradients")
-    if trained.shares_statistics:
+    if len(trained.statistics):
         unprotected.append("BatchNorm statistics")
     return replace(privacy, unprotected=unprotected)
+
+
+def _changes_shadows(protocol: Protocol) -> bool:
+    """Otherwise the defense lies wholly in the shared weights, which any attacker has."""
+    in_the_gradient = protocol.defense.poisson_batches or protocol.objective is not None
+    return protocol.defense.alters_rows or (in_the_gradient and protocol.share != "activations")
+
+
+def _naive(run: Run, scan: Scan) -> list[Naive]:
+    leakage = scan.score(Yardsticks(1, run.utility_bits, None)).leakage or run.leakage
+    return [Naive(property=x.property, auc=x.auc, gain_bits=x.gain_bits) for x in leakage]
+
+
+def _embedding(
+    scenario: Scenario, protocol: Protocol, trained: Trained, scan: Scan
+) -> Embedding | None:
+    """Of what was sent; or, where that is gradients, of the trained model's own features."""
+    if not scenario.properties:
+        return None
+    if (sent := scan.representation()) is None:
+        rows = scenario.at_most_records(scenario.split.held_out)[:POINTS]
+        network = protocol.network(scenario.device)
+        network.load(trained.weights, trained.statistics)
+        with network.predicting():
+            features = network.encode(scenario.records.take(rows, scenario.device))[0]
+        sent = features.flatten(1).cpu().numpy(), rows
+    about = scenario.properties[0]
+    return Embedding(
+        points=in_two_dimensions(sent[0], integer_seed(scenario.study.seed, "embedding")),
+        labels=scenario.labels.codes[sent[1]].tolist(),
+        property=about.rule,
+        secrets=about.codes[sent[1]].tolist(),
+    )

@@ -1,5 +1,6 @@
 """Guesses one record's secret from its own activation or gradient, and its label."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -82,6 +83,10 @@ class RecordInference:
             self.knowledge.classes,
             numpy_rng(self.knowledge.seed, "validation"),
         )
+
+    def victims(self, count: int) -> Floats:
+        """The first messages that it saw."""
+        return np.array(list(itertools.islice(itertools.chain(*self._victims), count)))
 
     def guess(self, own_secrets: Ints, by_label: Floats) -> RecordGuesses:
         """`by_label` is the granted log P(secret | label), which learners can only add to."""

@@ -37,7 +37,7 @@ _DIVERGED_LOSS = 1e4  # nats a record; guessing among a thousand classes costs 7
 @dataclass(frozen=True)
 class Trained:
     weights: Tensor
-    shares_statistics: bool
+    statistics: Tensor
     curve: list[Checkpoint]
     states: list[State]
     updates_per_second: float
@@ -86,7 +86,7 @@ def train(
     _release(clients, grid, model, observe)
     queries = [request(node, "query.state", rounds, {}) for node in grid.get_node_ids()]
     states = _answers(grid, queries, torch.device("cpu"))
-    return Trained(network.weights, STATISTICS in model, curve, states, count * rounds / elapsed)
+    return Trained(network.weights, network.statistics, curve, states, count * rounds / elapsed)
 
 
 def _strategy(

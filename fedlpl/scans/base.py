@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from fedlpl.arrays import Floats, Ints
 from fedlpl.data.properties import Property
 from fedlpl.measure.leakage import Secret, Yardsticks
 from fedlpl.result import Leakage, Ranking, Timeline, Unscored, Witness
@@ -30,6 +31,10 @@ class Scan:
     def accuracy(self, of_the_model: float) -> float:
         """The accuracy that the server gets."""
         return of_the_model
+
+    def representation(self) -> tuple[Floats, Ints] | None:
+        """Some of the activations that the server got, and whose rows they are."""
+        return None
 
     def score(self, against: Yardsticks) -> Found:
         return Found()

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedlpl.arrays import Ints
+from fedlpl.arrays import Floats, Ints
 from fedlpl.attacks.classifiers import log_frequencies
 from fedlpl.attacks.record_inference import RecordInference
 from fedlpl.attacks.witness import Condition, best_rule
 from fedlpl.data.properties import Property, parse_property, simple_rules
 from fedlpl.measure.dependence import RecordTrials
+from fedlpl.measure.embedding import POINTS
 from fedlpl.measure.gain import utility_margin
 from fedlpl.measure.leakage import Trials, Yardsticks, leakage, too_few
 from fedlpl.result import Leakage, Unscored, Witness
@@ -61,6 +62,11 @@ class RecordScan(Scan):
             labels = self._scenario.labels.codes[self._rows]
             return float((self._attack.predict_labels() == labels).mean())
         return of_the_model
+
+    def representation(self) -> tuple[Floats, Ints] | None:
+        if self._protocol.share != "activations":
+            return None
+        return self._attack.victims(POINTS), self._rows[:POINTS]
 
     def score(self, against: Yardsticks) -> Found:
         scores = [self._score(about, against) for about in self._scenario.properties]
