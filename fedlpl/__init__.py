@@ -6,18 +6,20 @@ from typing import TYPE_CHECKING, Any
 from fedlpl.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from fedlpl.api import run
+    from fedlpl.api import compare, run
     from fedlpl.defenses.custom import CustomDefense
     from fedlpl.result import Result
-    from fedlpl.study import Study
+    from fedlpl.study import Study, Sweep
 
-__all__ = ["CustomDefense", "InputError", "Result", "RunError", "Study", "run"]
+__all__ = ["CustomDefense", "InputError", "Result", "RunError", "Study", "Sweep", "compare", "run"]
 
 # Imported on first use, so that `import fedlpl.theory` or `--help` does not wait for torch.
 _HOMES = {
     "CustomDefense": "fedlpl.defenses.custom",
     "Result": "fedlpl.result",
     "Study": "fedlpl.study",
+    "Sweep": "fedlpl.study",
+    "compare": "fedlpl.api",
     "run": "fedlpl.api",
 }
 

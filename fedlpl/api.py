@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from fedlpl import output
+from fedlpl.comparison import sweep as stages
 from fedlpl.pipeline import simulate
 from fedlpl.preparation import prepare
-from fedlpl.result import Result
-from fedlpl.study import Study
+from fedlpl.result import Comparison, Result
+from fedlpl.study import Study, Sweep
 
 
 def run(study: Study) -> Result:
@@ -20,9 +21,27 @@ def run(study: Study) -> Result:
     return result
 
 
-def save(result: Result, folder: Path, force: bool) -> Path:
-    from fedlpl.report.html import render
+def compare(sweep: Sweep) -> Comparison:
+    """As `run`, for `fedlpl compare`. A configuration that fails is listed in `failures`."""
+    result = stages.compare(stages.plan(sweep))
+    if sweep.out is not None:
+        save(result, sweep.out, sweep.force)
+    return result
 
-    return output.save(
-        folder, force, {output.RESULT: result.to_json(), output.REPORT: render(result)}
+
+def save(result: Result, folder: Path, force: bool) -> Path:
+    from fedlpl.report import comparison_views, html
+
+    page = (
+        comparison_views.render(result) if isinstance(result, Comparison) else html.render(result)
     )
+    return output.save(folder, force, {output.RESULT: result.to_json(), output.REPORT: page})
+
+
+def show(result: Result) -> None:
+    from fedlpl.report import comparison_views, terminal
+
+    if isinstance(result, Comparison):
+        comparison_views.show(result)
+    else:
+        terminal.show(result)

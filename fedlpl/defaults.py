@@ -58,6 +58,12 @@ def conflicts(study: Study) -> Iterator[str]:
         ("--span", study.span > 1, "no --window", study.window is None),
         ("--span", study.span > 1, "at least as many --rounds", study.span <= study.rounds),
         ("--window", study.window, "--game planted", game == "planted"),
+        (
+            "--max-gain",
+            study.max_gain is not None,
+            "a secret in --sensitive",
+            study.sensitive != ("none",),
+        ),
         ("--active", study.active, "a game on batches", batches),
         ("--active", study.active, "a secret in --sensitive", study.sensitive != ("none",)),
         (

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 import torch
 
 from fedlpl.errors import RunError
+from fedlpl.measure.gate import gate
 from fedlpl.report.threat_model import threat_model
 from fedlpl.result import Data, Result, Run
 from fedlpl.runner import Engine, start_run
@@ -20,7 +22,7 @@ Progress = Callable[[str, int], None]
 
 def simulate(scenario: Scenario, progress: Progress = lambda doing, done: None) -> Result:
     study = scenario.study
-    gpus = torch.cuda.device_count() if scenario.device.type == "cuda" else 0
+    gpus = gpus_for(scenario)
     runs: list[Future[Run]] = []
 
     def round_done(spec: str, number: int) -> None:
@@ -37,10 +39,21 @@ def simulate(scenario: Scenario, progress: Progress = lambda doing, done: None) 
             except RunError as error:
                 raise RunError(f"under --defense {spec}, {error}") from error
         progress("scoring", len(runs) * study.rounds)
-    return Result(
+    finished = [run.result() for run in runs]
+    verdict = None if study.max_gain is None else gate(finished, study.max_gain)
+    return Result(**description(scenario), runs=finished, gate=verdict)
+
+
+def gpus_for(scenario: Scenario) -> int:
+    return torch.cuda.device_count() if scenario.device.type == "cuda" else 0
+
+
+def description(scenario: Scenario) -> dict[str, Any]:
+    """The fields of a result that say what was studied."""
+    return dict(
         version=version("fedlpl"),
         command=scenario.command,
-        study=study.model_dump(mode="json"),
+        study=scenario.study.model_dump(mode="json"),
         data=Data(
             name=scenario.dataset.name,
             credit=scenario.dataset.credit,
@@ -52,7 +65,6 @@ def simulate(scenario: Scenario, progress: Progress = lambda doing, done: None) 
             notices=list(scenario.dataset.notices),
         ),
         threat_model=threat_model(scenario),
-        runs=[run.result() for run in runs],
     )
 
 

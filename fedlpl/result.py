@@ -1,6 +1,7 @@
 """What a study found. `result.json` is this, and every later release must still open it."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -184,14 +185,14 @@ class Result(Part):
     study: dict[str, Any]
     data: Data
     threat_model: list[str]
-    runs: list[Run]
+    runs: Sequence[Run]
     gate: Gate | None = None
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=1)
 
-    @classmethod
-    def load(cls, path: str | Path) -> "Result":
+    @staticmethod
+    def load(path: str | Path) -> "Result":
         """Open a `result.json`, or the folder that holds one."""
         file = Path(path) / "result.json" if Path(path).is_dir() else Path(path)
         try:
@@ -201,8 +202,48 @@ class Result(Part):
                     f"{file} has format {fields['format']}, and this fedlpl reads up to "
                     f"{FORMAT}; upgrade fedlpl"
                 )
-            return cls.model_validate(fields)
+            return (Comparison if "frontier" in fields else Result).model_validate(fields)
         except (json.JSONDecodeError, ValidationError, KeyError, TypeError):
             raise InputError(
                 f"{file} is damaged, or is not a fedlpl result; run the study again"
             ) from None
+
+
+class Tuning(Part):
+    """One try at `factor` times the automatic learning rate. No accuracy means that it diverged."""
+
+    factor: float
+    validation_accuracy: float | None
+
+
+class Compared(Run):
+    """One configuration, pooled over seeds. `proved` says that every gain has a bound."""
+
+    accuracy_interval: Interval
+    worst_gain_bits: float | None
+    worst_gain_interval: Interval | None
+    proved: bool
+    tuning: list[Tuning]
+
+
+class Confirmation(Part):
+    defense: str
+    seeds: list[int]
+    worst_gain_interval: Interval | None
+    gate: Gate
+
+
+class Failure(Part):
+    defense: str
+    seed: int
+    cause: str
+
+
+class Comparison(Result):
+    runs: Sequence[Compared]
+    frontier: list[str]
+    recommended: str | None
+    confirmations: list[Confirmation]
+    failures: list[Failure]
+    cells_computed: int
+    cells_reused: int

@@ -10,9 +10,10 @@ import tempfile
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 from unittest import mock
@@ -176,6 +177,71 @@ def gpu_share(workers: int, gpus: int) -> float:
     return 10_000 // math.ceil(workers / gpus) / 10_000 if gpus else 0.0
 
 
+class Tasks:
+    """Runs independent jobs, each as `work(shared, job)`: here, one after another."""
+
+    def __init__(self, shared: Any) -> None:
+        self._shared = shared
+
+    def map(
+        self, work: Callable[[Any, Any], T], jobs: Mapping[int, Any]
+    ) -> Iterator[tuple[int, T | Exception]]:
+        """Each job's key as it ends, with its answer or with what it raised."""
+        for key, job in jobs.items():
+            yield key, _caught(work, self._shared, job)
+
+
+class RayTasks(Tasks):
+    """Ray starts with the first job, so work that is all cached never waits for it."""
+
+    def __init__(self, shared: Any, count: int, gpus: int, stack: ExitStack) -> None:
+        super().__init__(shared)
+        self._count, self._gpus, self._stack = count, gpus, stack
+
+    @cached_property
+    def _stored(self) -> Any:
+        self._stack.enter_context(ray_session(self._count, self._gpus))
+        import ray
+
+        return ray.put(self._shared)
+
+    def map(
+        self, work: Callable[[Any, Any], T], jobs: Mapping[int, Any]
+    ) -> Iterator[tuple[int, T | Exception]]:
+        if not jobs:
+            return
+        stored = self._stored
+        import ray
+
+        # max_calls=0 keeps a worker for the next job, which Ray otherwise never does on a GPU.
+        share = gpu_share(self._count, self._gpus)
+        task = ray.remote(num_gpus=share, max_calls=0, max_retries=1)(_caught)
+        waiting, running = deque(jobs.items()), {}
+        while waiting or running:
+            while waiting and len(running) < self._count:
+                key, job = waiting.popleft()
+                running[task.remote(work, stored, job)] = key
+            (answer,), _ = ray.wait(list(running))
+            yield running.pop(answer), _caught(lambda ended, _: _wait(ended), answer, None)
+
+
+def _caught(work: Callable[[Any, Any], T], shared: Any, job: Any) -> T | Exception:
+    try:
+        return work(shared, job)
+    except Exception as error:
+        return error
+
+
+@contextmanager
+def start_tasks(engine: str, count: int | None, gpus: int, shared: Any) -> Iterator[Tasks]:
+    with ExitStack() as stack:
+        yield Tasks(shared) if engine == "local" else RayTasks(shared, _count(count), gpus, stack)
+
+
+def _count(asked: int | None) -> int:
+    return asked or min(usable_cores(), _MOST_DEFAULT_WORKERS)
+
+
 @contextmanager
 def start_workers(
     engine: str, count: int | None, most: int, gpus: int, preload: Sequence[str] = ()
@@ -184,7 +250,7 @@ def start_workers(
     if engine == "local":
         yield LocalWorkers()
         return
-    count = min(most, count or min(usable_cores(), _MOST_DEFAULT_WORKERS))
+    count = min(most, _count(count))
     with ray_session(count, gpus):
         workers = RayWorkers(count, gpus, preload)
         try:

@@ -4,7 +4,7 @@ import shlex
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -42,6 +42,8 @@ class Study(BaseModel):
     """The fields are the flags' names. One left at None takes the data set's own default."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    _COMMAND: ClassVar[str] = "simulate"
 
     data: str = Field("adult", description="The data set: adult, lfwa or texas.")
     data_dir: Path | None = Field(
@@ -103,6 +105,9 @@ class Study(BaseModel):
         description="NAME or NAME:key=value,key=value; repeat it to compare. "
         "Default: none and ldp:epsilon=2, with dp-sgd for batches of a table.",
     )
+    max_gain: (
+        Annotated[float, BeforeValidator(_no_bool), Field(ge=0, allow_inf_nan=False)] | None
+    ) = Field(None, description="A limit in bits on the upper end of every gain's interval.")
     engine: Literal["ray", "local"] = Field("ray", description="Where clients run.")
     workers: Whole | None = Field(
         None, ge=1, le=256, description="Ray workers. Default: one a core, at most 8."
@@ -124,13 +129,29 @@ class Study(BaseModel):
         >>> Study(clients=4, sensitive="age>=45", defense=["none", "dp-sgd"]).command()
         "fedlpl simulate --sensitive 'age>=45' --clients 4 --defense none --defense dp-sgd"
         """
-        words = ["fedlpl", "simulate"]
+        words = ["fedlpl", self._COMMAND]
         for name, value in self.model_dump(exclude_defaults=True, exclude=_NOT_REPEATED).items():
             if name != "defense":
                 value = [",".join(value) or "none" if isinstance(value, tuple) else value]
             for item in value:
                 words += [flag(name), str(item)]
         return shlex.join(words)
+
+
+class Sweep(Study):
+    """A study for `compare`, which tries each defense at several strengths and seeds."""
+
+    _COMMAND: ClassVar[str] = "compare"
+
+    defense: Specs | None = Field(
+        None,
+        description="NAME tries its usual strengths, and NAME:key=1/2/4 those given; repeat it. "
+        "Default: DP, a heuristic and censoring.",
+    )
+    seeds: Whole = Field(3, ge=1, le=100, description="How many seeds, from --seed on.")
+
+
+S = TypeVar("S", bound=Study)
 
 
 class SettingsError(InputError):
@@ -145,16 +166,16 @@ def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
-def salvage(settings: Mapping[str, Any]) -> tuple[Study, list[str]]:
+def salvage(settings: Mapping[str, Any], kind: type[S]) -> tuple[S, list[str]]:
     """The study that the sound settings make, and what is wrong with the others.
 
     That lets the checks that need the data run too, so that the user sees every fault at once.
     """
     try:
-        return Study(**settings), []
+        return kind(**settings), []
     except SettingsError as error:
         sound = {name: value for name, value in settings.items() if name not in error.fields}
-        return Study(**sound), error.problems
+        return kind(**sound), error.problems
 
 
 def read_settings(path: Path) -> dict[str, Any]:

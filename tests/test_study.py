@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from fedlpl import InputError, Study
+from fedlpl import InputError, Study, Sweep
 from fedlpl.study import read_settings, salvage
 
 
@@ -35,7 +35,7 @@ def test_a_study_is_immutable():
 
 
 def test_salvage_keeps_the_sound_settings():
-    study, problems = salvage({"clients": "many", "rounds": -1, "seed": "4"})
+    study, problems = salvage({"clients": "many", "rounds": -1, "seed": "4"}, Study)
     assert (study.seed, study.clients, len(problems)) == (4, 10, 2)
 
 
@@ -63,4 +63,4 @@ def test_bad_study_files(tmp_path, text, words):
 def test_every_shipped_study_file_is_a_study(root):
     files = [*root.glob("strategies/*.toml"), *root.glob("attacks/*.toml")]
     assert len(files) >= 3
-    assert all(Study(**read_settings(file)) != Study() for file in files)
+    assert all(Sweep(**read_settings(file)) != Sweep() for file in files)

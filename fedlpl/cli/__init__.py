@@ -4,11 +4,13 @@ import typer
 
 from fedlpl.cli.audit import audit
 from fedlpl.cli.bound import bound
+from fedlpl.cli.compare import compare
 from fedlpl.cli.data import data
 from fedlpl.cli.simulate import simulate
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(simulate)
+app.command()(compare)
 app.command()(bound)
 app.command()(data)
 app.command()(audit)

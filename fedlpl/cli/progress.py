@@ -10,7 +10,7 @@ from fedlpl.report.text import printable
 
 
 @contextmanager
-def progress_bar(total: int) -> Iterator[Callable[[str, int], None]]:
+def progress_bar(total: int) -> Iterator[Callable[[str, float], None]]:
     """Yields a function of what is being done and how much of `total` is over."""
     console = Console(stderr=True)
     label = TextColumn("{task.description}", markup=False)
@@ -24,7 +24,7 @@ def progress_bar(total: int) -> Iterator[Callable[[str, int], None]]:
     ) as bar:
         task = bar.add_task("", total=total)
 
-        def show(doing: str, done: int) -> None:
+        def show(doing: str, done: float) -> None:
             doing = printable(doing)
             if not console.is_terminal and doing != bar.tasks[0].description:
                 console.print(f"{done / total:4.0%} {doing}", markup=False, highlight=False)

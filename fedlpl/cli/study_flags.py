@@ -1,7 +1,8 @@
-"""Makes a flag of every field of a study, so that the two can never drift apart."""
+"""What commands that run a study share. Every field is a flag, so the two cannot drift apart."""
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -9,8 +10,13 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
+from fedlpl import output
 from fedlpl.cli.common import exit_statuses
-from fedlpl.study import Study, flag, read_settings
+from fedlpl.report.text import printable
+from fedlpl.result import Result
+from fedlpl.study import S, Study, flag, read_settings, salvage
+
+Command = Callable[..., None]
 
 _STUDY_FILE = Annotated[
     Path | None,
@@ -18,17 +24,42 @@ _STUDY_FILE = Annotated[
 ]
 
 
-def with_study_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """`command` takes the settings as its first argument, unchecked, and then its own flags."""
+def with_study_flags(kind: type[Study]) -> Callable[[Command], Command]:
+    """The command takes the settings as its first argument, unchecked, and then its own flags."""
+    return functools.partial(_with_flags, kind)
 
+
+def salvaged(settings: dict[str, Any], kind: type[S]) -> tuple[S, list[str]]:
+    """As `salvage`, and a command also needs somewhere to put its result."""
+    study, problems = salvage(settings, kind)
+    if study.out is None:
+        problems += output.folder_problems(output.new_folder_name(), force=False)
+    return study, problems
+
+
+def deliver(result: Result, study: Study, as_json: bool) -> None:
+    from fedlpl import api
+
+    try:
+        folder = api.save(result, study.out or output.new_folder_name(), study.force)
+    finally:  # a full disk must not cost the user the answer
+        if as_json:
+            print(result.to_json())
+        else:
+            api.show(result)
+    saved = f"Saved {folder / output.RESULT} and {folder / output.REPORT}"
+    print(printable(saved), file=sys.stderr if as_json else sys.stdout)
+
+
+def _with_flags(kind: type[Study], command: Command) -> Command:
     @functools.wraps(command)
     def wrapper(study_file: Path | None, **values: Any) -> None:
-        flags = {name: values.pop(name) for name in Study.model_fields}
+        flags = {name: values.pop(name) for name in kind.model_fields}
         given = {name: value for name, value in flags.items() if value not in (None, False, [])}
         with exit_statuses():
             command({**(read_settings(study_file) if study_file else {}), **given}, **values)
 
-    annotations = {name: _option(name, field) for name, field in Study.model_fields.items()}
+    annotations = {name: _option(name, field) for name, field in kind.model_fields.items()}
     parameters = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
         for name, annotation in {**annotations, "study_file": _STUDY_FILE}.items()

@@ -14,7 +14,7 @@ from fedlpl.files import write_whole
 def recall(name: str, key: bytes, shape: tuple[int, ...]) -> NDArray[np.uint8] | None:
     """The array, if it was stored under this key and is undamaged."""
     array = np.empty(shape, dtype=np.uint8)
-    with suppress(OSError, RuntimeError), (_folder() / name).open("rb") as file:
+    with suppress(OSError, RuntimeError), (folder() / name).open("rb") as file:
         seal = file.read(hashlib.sha256().digest_size)
         if file.readinto(array.data) == array.size and seal == _seal(key, array):
             return array
@@ -24,8 +24,7 @@ def recall(name: str, key: bytes, shape: tuple[int, ...]) -> NDArray[np.uint8] |
 def store(name: str, key: bytes, array: NDArray[np.uint8]) -> None:
     """Replaces whatever had this name, so stale entries do not pile up."""
     with suppress(OSError, RuntimeError):  # RuntimeError: the user has no home folder
-        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # it may hold faces
-        write_whole(_folder() / name, _seal(key, array) + array.data)
+        write_whole(folder() / name, _seal(key, array) + array.data)
 
 
 def _seal(key: bytes, array: NDArray[np.uint8]) -> bytes:
@@ -34,7 +33,10 @@ def _seal(key: bytes, array: NDArray[np.uint8]) -> bytes:
     return digest.digest()
 
 
-def _folder() -> Path:
-    if chosen := os.environ.get("FEDLPL_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedlpl"
+def folder(*below: str) -> Path:
+    """Made if need be, for this user's eyes only: it may hold faces."""
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    path = Path(os.environ.get("FEDLPL_CACHE_DIR") or Path(home).expanduser() / "fedlpl")
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.joinpath(*below).mkdir(exist_ok=True)
+    return path.joinpath(*below)

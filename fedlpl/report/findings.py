@@ -33,6 +33,10 @@ def findings(result: Result) -> list[str]:
     quiet = [leak for run in result.runs for leak in run.leakage if leak.verdict == "not shown"]
     if quiet:
         paragraphs.append(" ".join(_caveats(quiet)))
+    if gate := result.gate:
+        outcome = "is met" if gate.passed else "is NOT met"
+        reasons = f": {'; '.join(gate.reasons)}" if gate.reasons else ""
+        paragraphs.append(f"The limit of {gate.max_gain_bits:g} bits {outcome}{reasons}.")
     return [*paragraphs, *result.data.notices]
 
 

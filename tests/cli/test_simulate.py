@@ -78,3 +78,15 @@ def test_divergence_fails_the_run_and_saves_nothing(fedlpl_command, tmp_path, ra
 def test_help_imports_nothing_heavy():
     code = "import sys, fedlpl.cli; print({'torch', 'ray', 'flwr', 'pandas'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize(("defense", "status"), [("none", 3), ("ldp", 0)])
+def test_max_gain_is_a_gate(fedlpl_command, tmp_path, defense, status):
+    done = fedlpl_command(
+        *QUICK, "--rounds", 30, "--defense", defense, "--max-gain", 0.2, "--out", "a"
+    )
+    assert done.exit_code == status
+    assert ("is NOT met" in done.stdout, fedlpl.Result.load(tmp_path / "a").gate.passed) == (
+        status == 3,
+        status == 0,
+    )

@@ -1,6 +1,7 @@
 """Images and people, on a small made-up set and on the real LFWA+."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -78,7 +79,11 @@ def test_few_people_can_be_the_secrets_values(pictures):
 @pytest.mark.parametrize(("defense", "shared"), [("none", True), ("ldp", False)])
 def test_resnet_says_when_it_shares_batchnorm_statistics(pictures, defense, shared):
     settings = {"model": "resnet18", "rounds": 1, "clients": 1, "sensitive": "none"}
-    made = scenario(pictures, defense=defense, **settings)
+    larger = replace(pictures, images=pictures.images.repeat(2, axis=2).repeat(2, axis=3))
+    small = replace(
+        larger, table=larger.table[-300:].reset_index(drop=True), images=larger.images[-300:]
+    )
+    made = scenario(small, defense=defense, **settings)
     assert ("BatchNorm" in str(made.model), "GroupNorm" in str(made.model)) == (shared, not shared)
     assert ("BatchNorm statistics" in pipeline.simulate(made).runs[0].unprotected) == shared
 

@@ -1,0 +1,24 @@
+"""`fedlpl compare`"""
+
+from typing import Any
+
+import typer
+
+from fedlpl.cli.common import RUN_FAILED, JsonFlag
+from fedlpl.cli.study_flags import deliver, salvaged, with_study_flags
+from fedlpl.study import Sweep
+
+
+@with_study_flags(Sweep)
+def compare(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
+    """Sweep defenses over strengths and seeds, and find which to ship and what it costs."""
+    from fedlpl.cli.progress import progress_bar
+    from fedlpl.comparison import sweep
+
+    study, problems = salvaged(settings, Sweep)
+    planned = sweep.plan(study, problems)
+    with progress_bar(total=1) as progress:
+        result = sweep.compare(planned, progress)
+    deliver(result, study, as_json)
+    if result.failures:
+        raise typer.Exit(RUN_FAILED)

@@ -1,0 +1,1 @@
+"""Sweeps defenses over strengths and seeds, and says which to ship."""

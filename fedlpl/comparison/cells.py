@@ -1,0 +1,73 @@
+"""A cell: one training run of a comparison, small enough to cache and to send to a worker."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from pydantic import BaseModel
+
+from fedlpl.comparison.fingerprints import of_plug_ins
+from fedlpl.data.dataset import Dataset
+from fedlpl.errors import RunError
+from fedlpl.preparation import prepare
+from fedlpl.result import Run
+from fedlpl.runner import Engine, learning_rate, start_run
+from fedlpl.scenario import Scenario
+from fedlpl.scheduling import LocalWorkers, background, single_threaded
+from fedlpl.study import Study
+
+Purpose = Literal["tuning", "accuracy", "attack", "first attack"]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """`study` names one defense and one seed. `factor` multiplies the automatic learning rate.
+
+    `tuning` and `accuracy` train with nothing staged, and are scored on the attacker's rows and on
+    the held-out ones. `first attack` also has the naive attacker and the picture.
+    """
+
+    purpose: Purpose
+    study: Study
+    plug_ins: str
+    factor: float = 1.0
+
+    @property
+    def spec(self) -> str:
+        assert self.study.defense is not None
+        return self.study.defense[0]
+
+
+class Outcome(BaseModel):
+    """A run, or why there is none. Only a divergence would happen again, so only that is kept."""
+
+    run: Run | None = None
+    failure: str | None = None
+
+    @property
+    def lasts(self) -> bool:
+        return self.failure is None or "diverged" in self.failure
+
+
+def compute(dataset: Dataset, cell: Cell) -> Run:
+    scenario = prepare(cell.study, dataset=dataset)
+    defense = scenario.defenses[cell.spec]
+    if of_plug_ins(defense) != cell.plug_ins:
+        raise RunError("its source changed while the comparison ran; run the comparison again")
+    rate = cell.factor * learning_rate(scenario, defense.calibrated(scenario.plan))
+    scenario = replace(scenario, study=scenario.study.model_copy(update={"learning_rate": rate}))
+    if cell.purpose in ("tuning", "accuracy"):
+        scenario = _unstaged(scenario)
+    if cell.purpose == "tuning":
+        # Half of the attacker's rows validate, so that no choice is made on the held-out ones.
+        own, validation = (scenario.split.attacker[fold] for fold in scenario.attacker_folds)
+        scenario = replace(
+            scenario, split=replace(scenario.split, attacker=own, held_out=validation)
+        )
+    with single_threaded(), background() as attacker:
+        engine, extras = Engine(LocalWorkers(), attacker), cell.purpose == "first attack"
+        return start_run(scenario, cell.spec, engine, lambda number: None, extras).result()
+
+
+def _unstaged(scenario: Scenario) -> Scenario:
+    study = scenario.study.model_copy(update={"active": None})
+    return replace(scenario, study=study, properties=[], unscored=[], window=None)

@@ -1,0 +1,39 @@
+"""A comparison in the terminal and as a page."""
+
+from dataclasses import replace
+
+from fedlpl.report import comparison, comparison_charts, tables
+from fedlpl.report.figure import data_uri, styled
+from fedlpl.report.html import page
+from fedlpl.report.terminal import cells, console, table
+from fedlpl.report.text import printable
+from fedlpl.result import Comparison
+
+
+def render(result: Comparison) -> str:
+    with styled():
+        figures = {"frontier": data_uri(comparison_charts.frontier(result))}
+        if any(run.embedding for run in result.runs):
+            figures["representations"] = data_uri(comparison_charts.representations(result))
+    return page("compare.html", result=result, comparison=comparison, figures=figures)
+
+
+def show(result: Comparison) -> None:
+    out = console()
+    out.print(printable(tables.heading(result)), style="bold", end="\n\n")
+    shown = [(comparison.COLUMNS, comparison.rows(result)), comparison.whack_a_mole(result)]
+    for columns, rows in filter(None, shown):
+        grid = table([replace(column, title=_text(column.title)) for column in columns])
+        for row in rows:
+            grid.add_row(*cells(row))
+        out.print(grid, "")
+    for term, meaning in comparison.LEGEND:
+        out.print(f"{term}: {meaning}", style="dim")
+    out.print()
+    for paragraph in comparison.findings(result):
+        out.print(printable(paragraph), end="\n\n")
+    out.print(f"{result.cells_computed} runs were computed, and {result.cells_reused} reused.")
+
+
+def _text(title: str) -> str:
+    return "\n".join(map(printable, title.split("\n")))
