@@ -50,11 +50,11 @@ def gpus_for(scenario: Scenario) -> int:
 
 def description(scenario: Scenario) -> dict[str, Any]:
     """The fields of a result that say what was studied."""
-    return dict(
-        version=version("fedlpl"),
-        command=scenario.command,
-        study=scenario.study.model_dump(mode="json"),
-        data=Data(
+    return {
+        "version": version("fedlpl"),
+        "command": scenario.command,
+        "study": scenario.study.model_dump(mode="json"),
+        "data": Data(
             name=scenario.dataset.name,
             credit=scenario.dataset.credit,
             rows=len(scenario.dataset),
@@ -64,8 +64,8 @@ def description(scenario: Scenario) -> dict[str, Any]:
             classes=list(scenario.labels.classes),
             notices=list(scenario.dataset.notices),
         ),
-        threat_model=threat_model(scenario),
-    )
+        "threat_model": threat_model(scenario),
+    }
 
 
 def _preload(scenario: Scenario) -> list[str]:

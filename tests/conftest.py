@@ -10,6 +10,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+import fedlpl.federation  # noqa: F401  (turns off Flower's telemetry before a test imports Flower)
 from fedlpl import Study, pipeline
 from fedlpl.cli import app
 from fedlpl.data import adult as adult_data

@@ -17,6 +17,7 @@ from fedlpl.models.network import Network
 
 FOLDS = 2
 _MOST_SPANS = 2
+_MOST_VALUES_AT_ONCE = 2**22  # the working copies of large messages must stay small
 _MOSTLY_NOISE = 0.95  # of a message's length; no span is left to read then
 
 
@@ -51,6 +52,17 @@ class Readers:
             span.learn(samples)
 
     def read(self, messages: Tensor, label_counts: Ints) -> Readings:
+        size = max(1, _MOST_VALUES_AT_ONCE // messages.shape[1])
+        parts = [
+            self._read(messages[start : start + size], label_counts[start : start + size])
+            for start in range(0, len(messages), size)
+        ]
+        return Readings(
+            np.vstack([part.magnitudes for part in parts]),
+            np.vstack([part.scores for part in parts]),
+        )
+
+    def _read(self, messages: Tensor, label_counts: Ints) -> Readings:
         counts = torch.from_numpy(label_counts + self._bystanders_labels).to(messages)
         filtered = torch.stack([matched.read(messages, counts) for matched in self._filters], dim=2)
         spanned = filtered.new_zeros(*filtered.shape[:3], len(self._spans))

@@ -11,7 +11,7 @@ from functools import partial
 
 import torch
 from flwr.app import ArrayRecord, Message
-from flwr.serverapp.strategy import FedAvg, Strategy
+from flwr.serverapp.strategy import Strategy
 from torch import Tensor
 
 from fedlpl.defenses.base import ServerNoise, State
@@ -20,7 +20,13 @@ from fedlpl.federation.client import Clients, client_app
 from fedlpl.federation.flower_dp import NoisedAverage
 from fedlpl.federation.grid import WorkerGrid, client_of, server_identity
 from fedlpl.federation.split import SplitLearning
-from fedlpl.federation.strategy import GradientSteps, Recorder, in_client_order, record_view
+from fedlpl.federation.strategy import (
+    GradientSteps,
+    QuickAverage,
+    Recorder,
+    in_client_order,
+    record_view,
+)
 from fedlpl.federation.wire import STATISTICS, WEIGHTS, arrays_of, pack, request, unpack
 from fedlpl.models.network import Network, Records
 from fedlpl.randomness import torch_rng
@@ -93,12 +99,12 @@ def _strategy(
     clients: Clients, observe: Callable[[View], None], server_noise: ServerNoise | None
 ) -> Strategy:
     protocol = clients.protocol
-    strategy: Strategy = FedAvg(fraction_evaluate=0.0, min_train_nodes=1, min_available_nodes=1)
-    if server_noise:
+    step = None if protocol.share == "updates" else protocol.learning_rate
+    strategy: Strategy = QuickAverage(step)
+    if server_noise:  # Flower's wrapper clips weights, so gradients become weights before it
         seed = clients.schedule.seed
-        strategy = NoisedAverage(strategy, server_noise, protocol.learning_rate, seed)
-    if protocol.share != "updates":
-        strategy = GradientSteps(strategy, protocol.learning_rate)
+        strategy = NoisedAverage(QuickAverage(None), server_noise, protocol.learning_rate, seed)
+        strategy = GradientSteps(strategy, step) if step else strategy
     if protocol.split:
         strategy = SplitLearning(strategy, protocol.network(clients.device), observe)
     return Recorder(strategy, observe, clients.device, protocol.share == "updates")

@@ -5,12 +5,23 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import FedAvg, Strategy
 from torch import Tensor
 
 from fedlpl.errors import RunError
 from fedlpl.federation.grid import client_of
-from fedlpl.federation.wire import LABELS, ROWS, STATISTICS, WEIGHTS, arrays_of, to_array, vector
+from fedlpl.federation.wire import (
+    LABELS,
+    ROWS,
+    STATISTICS,
+    WEIGHTS,
+    arrays_of,
+    pack,
+    stacked,
+    to_array,
+    unpack,
+    vector,
+)
 from fedlpl.trace.view import RecordView, RoundView
 
 Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
@@ -63,6 +74,37 @@ class GradientSteps(Wrapper):
         return self.inner.aggregate_train(server_round, replies)
 
 
+class QuickAverage(FedAvg):
+    """FedAvg for clients of equal weight, to the bit, at a fraction of its cost for each reply.
+
+    With a learning rate the replies are gradients, and it does what `GradientSteps` adds too.
+    """
+
+    def __init__(self, learning_rate: float | None) -> None:
+        super().__init__(fraction_evaluate=0.0, min_train_nodes=1, min_available_nodes=1)
+        self._learning_rate = learning_rate
+        self._sent = ArrayRecord()
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        self._sent = arrays
+        return super().configure_train(server_round, arrays, config, grid)
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
+        records = [arrays_of(reply) for reply in replies]
+        cpu = torch.device("cpu")
+        weights = vector(self._sent, cpu)
+        means: dict[str, Tensor] = {}
+        for record in records:
+            for name, tensor in unpack(record, cpu).items():
+                if name == WEIGHTS and self._learning_rate is not None:
+                    torch.sub(weights, tensor, alpha=self._learning_rate, out=tensor)
+                tensor.mul_(1 / len(records))
+                means[name] = means[name].add_(tensor) if name in means else tensor
+        return pack(means), None
+
+
 class Recorder(Wrapper):
     """Aggregates every round as the protocol says, and shows it to `observe`."""
 
@@ -81,7 +123,7 @@ class Recorder(Wrapper):
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
         ordered = in_client_order(replies, f"in round {server_round}")
         weights = vector(self.sent, self._device)
-        messages = torch.stack([vector(arrays_of(reply), self._device) for reply in ordered])
+        messages = stacked([arrays_of(reply)[WEIGHTS] for reply in ordered], self._device)
         if self._replies_are_weights:
             messages = weights - messages
         clients = tuple(client_of(reply.metadata.src_node_id) for reply in ordered)

@@ -6,13 +6,14 @@ gradient does; this does it once a shape.
 """
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from numpy.typing import NDArray
 from torch import Tensor
 
 ARRAYS = "arrays"
@@ -48,17 +49,30 @@ def vector(record: ArrayRecord, device: torch.device) -> Tensor:
 
 
 def to_array(tensor: Tensor) -> Array:
-    values = tensor.cpu().numpy()
-    data = _header(values.dtype.name, values.shape) + values.tobytes()
-    return Array(values.dtype.name, values.shape, "numpy.ndarray", data)
+    values = tensor.cpu().contiguous().numpy()
+    kind = values.dtype.str
+    data = b"".join([_header(kind, values.shape), values.reshape(-1).data])
+    return Array(_name(kind), values.shape, "numpy.ndarray", data)
 
 
 def to_tensor(array: Array, device: torch.device) -> Tensor:
+    return torch.from_numpy(_read(array).copy()).to(device)
+
+
+def stacked(arrays: Sequence[Array], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.stack([_read(array) for array in arrays])).to(device)
+
+
+def _read(array: Array) -> NDArray[Any]:
     header = _header(array.dtype, tuple(array.shape))
-    if array.data.startswith(header):
-        values = np.frombuffer(array.data, array.dtype, offset=len(header)).reshape(array.shape)
-        return torch.from_numpy(values.copy()).to(device)
-    return torch.from_numpy(array.numpy()).to(device)
+    if not array.data.startswith(header):
+        return array.numpy()
+    return np.frombuffer(array.data, array.dtype, offset=len(header)).reshape(array.shape)
+
+
+@lru_cache
+def _name(dtype: str) -> str:
+    return np.dtype(dtype).name  # which NumPy works out slowly
 
 
 @lru_cache(maxsize=1024)

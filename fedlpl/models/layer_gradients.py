@@ -71,15 +71,12 @@ def _convolution(layer: nn.Conv2d, inputs: Tensor, error: Tensor) -> Blocks:
     for axis, (size, stride) in enumerate(zip(layer.kernel_size, layer.stride, strict=True)):
         patches = patches.unfold(axis + 1, size, stride)
     errors = error.permute(0, 2, 3, 1).flatten(1, 2).mT
-    weight = torch.cat(
-        [
-            some_errors @ some.permute(0, 1, 2, 4, 5, 3).flatten(3).flatten(1, 2)
-            for some_errors, some in zip(
-                errors.split(_IN_CACHE), patches.split(_IN_CACHE), strict=True
-            )
-        ]
-    )
-    return Dense(weight.unflatten(2, (-1, layer.in_channels)).mT.flatten(1)), bias
+    weight = error.new_empty(len(error), *layer.weight.flatten(2).shape)
+    for start in range(0, len(error), _IN_CACHE):
+        some = slice(start, start + _IN_CACHE)
+        product = errors[some] @ patches[some].permute(0, 1, 2, 4, 5, 3).flatten(3).flatten(1, 2)
+        weight[some] = product.unflatten(2, (-1, layer.in_channels)).mT
+    return Dense(weight.flatten(1)), bias
 
 
 def _group_norm(layer: nn.GroupNorm, inputs: Tensor, error: Tensor) -> Blocks:

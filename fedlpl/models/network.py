@@ -1,13 +1,15 @@
 """A model seen as a function of one flat vector of weights."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedlpl.arrays import Ints
@@ -31,6 +33,10 @@ class Records:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As an array, the inputs are shared between Ray's workers instead of copied to each.
+        return _shared_records, (self.inputs.numpy(), self.labels, self.secrets)
+
     def subset(self, rows: Ints) -> "Records":
         index = torch.from_numpy(rows)
         secrets = None if self.secrets is None else self.secrets[index]
@@ -50,6 +56,12 @@ class Records:
         size = max(1, _VALUES_IN_A_BATCH // self.inputs[0].numel())
         for start in range(0, len(self), size):
             yield self.take(np.arange(start, min(start + size, len(self))), device)
+
+
+def _shared_records(inputs: NDArray[Any], labels: Tensor, secrets: Tensor | None) -> Records:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the array is read-only; nothing writes to it
+        return Records(torch.from_numpy(inputs), labels, secrets)
 
 
 class Objective(nn.Module):

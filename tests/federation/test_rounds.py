@@ -2,12 +2,15 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import Array
+from flwr.serverapp.strategy import FedAvg
 from torch.testing import assert_close
 
 from fedlpl import RunError
 from fedlpl.defenses.base import Defense, NoDefense
+from fedlpl.federation import rounds
 from fedlpl.federation.client import Clients
 from fedlpl.federation.rounds import train
+from fedlpl.federation.strategy import GradientSteps
 from fedlpl.federation.wire import to_array, to_tensor
 from fedlpl.models.network import Network, flatten
 from fedlpl.scheduling import LocalWorkers
@@ -86,3 +89,17 @@ def test_batchnorm_statistics_are_averaged_like_weights(scenario_of):
     untrained = Network(scenario.model, scenario.device).statistics
     assert views[-1].statistics.shape == untrained.shape
     assert not torch.allclose(views[-1].statistics, untrained)
+
+
+@pytest.mark.parametrize("share", ["gradients", "updates"])
+def test_the_quick_average_is_flowers_to_the_bit(scenario_of, monkeypatch, share):
+    def stock(step):
+        average = FedAvg(fraction_evaluate=0.0)
+        return GradientSteps(average, step) if step else average
+
+    scenario = scenario_of(rows=3000, clients=3, share=share, model="tabnet")
+    quick, _ = federate(scenario, NoDefense())
+    monkeypatch.setattr(rounds, "QuickAverage", stock)
+    flowers, _ = federate(scenario, NoDefense())
+    assert torch.equal(quick.weights, flowers.weights)
+    assert torch.equal(quick.statistics, flowers.statistics)
