@@ -7,17 +7,19 @@ from fedlpl.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from fedlpl.api import run
+    from fedlpl.contract import check_defense
     from fedlpl.defenses.custom import CustomDefense
     from fedlpl.result import Result
     from fedlpl.study import Study
 
-__all__ = ["CustomDefense", "InputError", "Result", "RunError", "Study", "run"]
+__all__ = ["CustomDefense", "InputError", "Result", "RunError", "Study", "check_defense", "run"]
 
 # Imported on first use, so that `import fedlpl.theory` or `--help` does not wait for torch.
 _HOMES = {
     "CustomDefense": "fedlpl.defenses.custom",
     "Result": "fedlpl.result",
     "Study": "fedlpl.study",
+    "check_defense": "fedlpl.contract",
     "run": "fedlpl.api",
 }
 

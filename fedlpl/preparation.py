@@ -20,10 +20,11 @@ from fedlpl.data.people import units_of, with_enough_records
 from fedlpl.data.properties import Property, parse_property, parse_secret
 from fedlpl.data.split import deal, equal_sizes, split_rows
 from fedlpl.defenses.base import Defense, Plan
-from fedlpl.defenses.registry import parse_defense
+from fedlpl.defenses.layout import secrets_to_hide
+from fedlpl.defenses.registry import joined, parse_defense
 from fedlpl.errors import InputError
 from fedlpl.models.catalog import build_model, cut_after, cut_width, layer_names
-from fedlpl.models.network import Records, seeded
+from fedlpl.models.network import Network, Records, seeded
 from fedlpl.output import folder_problems
 from fedlpl.randomness import integer_seed, numpy_rng
 from fedlpl.result import Unscored
@@ -68,11 +69,12 @@ def prepare(
     if dataset is not None:
         dataset = problems.attempt(with_enough_records, dataset, study.min_records)
     if dataset is None:
-        problems.each(parse_defense, study.defense)
+        problems.each(parse_defense, joined(study.defense or ()))
         raise problems.error()
 
     command, study = study.command(), defaults.with_defaults(study, dataset)
-    defenses = problems.each(parse_defense, study.defense)
+    study = study.model_copy(update={"defense": joined(study.defense or ())})
+    defenses = problems.each(partial(_defense, study=study, dataset=dataset), study.defense)
     task = problems.each(partial(dataset.column, asked_by="--task"), study.task)
     labels = problems.attempt(encode_labels, list(task.values())) if task else None
     properties = _properties(study, dataset, game, problems)
@@ -126,7 +128,7 @@ def prepare(
         plan=_plan(study, game, model, cut_width(model, cut, features.shape[1:]), partitions),
         device=device,
     )
-    scenario = _without_scarce_properties(scenario, problems)
+    scenario = _with_message_norm(_without_scarce_properties(scenario, problems))
     for spec, defense in defenses.items():
         problems.found += [
             f"--defense {spec}: {fault}" for fault in defense.problems(scenario.plan)
@@ -135,6 +137,17 @@ def prepare(
     if problems.found:
         raise problems.error()
     return scenario
+
+
+def _defense(spec: str, study: Study, dataset: Dataset) -> Defense:
+    """Read it, and check the columns that it names."""
+    defense = parse_defense(spec)
+    try:
+        secrets_to_hide(defense.hidden, dataset, study.task or ())
+        defense.groupings(dataset)
+    except InputError as error:
+        raise InputError(f"--defense {spec}: {fault}" for fault in error.problems) from error
+    return defense
 
 
 def _properties(
@@ -196,6 +209,17 @@ def _plan(
         game=game.name,
         split=study.setting == "split",
     )
+
+
+def _with_message_norm(scenario: Scenario) -> Scenario:
+    """Measured on the attacker's rows, and rounded so that no machine's last bits matter."""
+    plan, cpu = scenario.plan, torch.device("cpu")
+    if plan.share == "activations":  # nothing is sized by their noise
+        return scenario
+    network = Network(scenario.model, cpu)
+    batch = scenario.records.take(scenario.split.attacker[: plan.batch_size], cpu)
+    norm = float(network.gradient(network.loss(batch) / len(batch)).norm()) * plan.steps**0.5
+    return replace(scenario, plan=replace(plan, message_norm=float(f"{norm:.2g}")))
 
 
 def _without_scarce_properties(scenario: Scenario, problems: Problems) -> Scenario:

@@ -35,6 +35,14 @@ class Roc(Part):
     true_positive_rate: list[float]
 
 
+class GroupScore(Part):
+    """How often a guess is near: within the values that `focal` treats as similar."""
+
+    group: str
+    attack_accuracy: float
+    label_only_accuracy: float
+
+
 class Leakage(Part):
     attribute: str
     property: str
@@ -60,6 +68,7 @@ class Leakage(Part):
     learners: list[str]
     roc: Roc
     label_only_roc: Roc
+    groups: list[GroupScore] = []
 
 
 class Unscored(Part):

@@ -20,7 +20,8 @@ from fedlpl.measure.gain import TESTS_PER_ATTRIBUTE
 from fedlpl.measure.leakage import Yardsticks
 from fedlpl.models.catalog import MODELS, cut_width
 from fedlpl.models.network import seeded
-from fedlpl.randomness import integer_seed
+from fedlpl.models.random_layers import RandomLayer
+from fedlpl.randomness import integer_seed, torch_rng
 from fedlpl.result import Embedding, Naive, Run
 from fedlpl.scans.base import Scan
 from fedlpl.scans.batches import BatchScan
@@ -58,15 +59,14 @@ def start_run(
     plan = scenario.plan
     defense = scenario.defenses[spec].calibrated(plan)
     rate = learning_rate(scenario, defense)
-    protocol = Protocol(scenario.model, defense, plan.share, rate, scenario.cut, plan.split)
+    scenario, protocol = scenario.under(defense, rate)
     observer = _observer(scenario, defense)
     schedule = scenario.schedule(defense.poisson_batches, one_victim=observer.sees_sums)
     scan = _scan(scenario, protocol, schedule, observer)
     naive = Scan()
     if extras and _changes_shadows(protocol):
-        naive = _scan(
-            scenario, replace(protocol, defense=NoDefense(), objective=None), schedule, observer
-        )
+        _, plain = scenario.under(NoDefense(), rate)
+        naive = _scan(scenario, plain, schedule, observer)
     backlog = max(1, _BACKLOG_VALUES // (plan.clients * plan.message_size))
 
     def observe(view: View) -> None:
@@ -179,6 +179,8 @@ def _privacy(scenario: Scenario, clients: Clients, trained: Trained) -> Privacy:
         unprotected.append("labels")
         if not any(guarantee.neighbors == "add-remove" for guarantee in privacy.guarantees):
             unprotected.append("encoder weights and gradients")
+    if erased := clients.protocol.defense.erased:
+        unprotected.append(f"each client's moments of its activations, by {' and '.join(erased)}")
     if len(trained.statistics):
         unprotected.append("BatchNorm statistics")
     return replace(privacy, unprotected=unprotected)
@@ -186,8 +188,11 @@ def _privacy(scenario: Scenario, clients: Clients, trained: Trained) -> Privacy:
 
 def _changes_shadows(protocol: Protocol) -> bool:
     """Otherwise the defense lies wholly in the shared weights, which any attacker has."""
-    in_the_gradient = protocol.defense.poisson_batches or protocol.objective is not None
-    return protocol.defense.alters_rows or (in_the_gradient and protocol.share != "activations")
+    defense = protocol.defense
+    draws = any(isinstance(layer, RandomLayer) for layer in protocol.model.modules())
+    in_the_gradient = defense.poisson_batches and protocol.share != "activations"
+    in_the_rows = defense.alters_rows or bool(protocol.erased)
+    return draws or in_the_gradient or in_the_rows or protocol.heads_shape_messages
 
 
 def _naive(run: Run, scan: Scan) -> list[Naive]:
@@ -205,6 +210,7 @@ def _embedding(
         rows = scenario.at_most_records(scenario.split.held_out)[:POINTS]
         network = protocol.network(scenario.device)
         network.load(trained.weights, trained.statistics)
+        network.draw_from(torch_rng(scenario.study.seed, "embedding", device=scenario.device))
         with network.predicting():
             features = network.encode(scenario.records.take(rows, scenario.device))[0]
         sent = features.flatten(1).cpu().numpy(), rows

@@ -1,7 +1,7 @@
 """All that a study's runs share: its data, who holds which rows, and its model."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -14,9 +14,11 @@ from fedlpl.data.games import Batching, Game, Record
 from fedlpl.data.properties import Property
 from fedlpl.data.split import Split
 from fedlpl.defenses.base import Defense, Plan
-from fedlpl.models.network import Records
-from fedlpl.randomness import numpy_rng
+from fedlpl.defenses.layout import Grouping, Layout, secrets_to_hide
+from fedlpl.models.network import Records, seeded
+from fedlpl.randomness import integer_seed, numpy_rng
 from fedlpl.result import Unscored
+from fedlpl.step import Protocol
 from fedlpl.study import Study
 from fedlpl.trace.truth import Releases, Roles, Schedule
 
@@ -60,6 +62,39 @@ class Scenario:
             Batching(self.plan.batch_size, self.plan.steps, poisson),
             Roles(own_client(self.study), one_victim, self.study.span, self.window),
         )
+
+    def under(self, defense: Defense, learning_rate: float) -> tuple["Scenario", Protocol]:
+        """How clients train under a defense, and the scenario with the secrets that it needs."""
+        task = self.study.task or ()
+        layout = Layout(
+            model=self.model,
+            cut=self.cut,
+            input_shape=tuple(self.records.inputs.shape[1:]),
+            share=self.plan.share,
+            dataset=self.dataset,
+            training=self.split.training,
+            task=task,
+            labels=self.labels,
+            secrets=secrets_to_hide(defense.hidden, self.dataset, task),
+        )
+        heads_seed = integer_seed(self.study.seed, "heads")
+        protocol = Protocol(
+            model=defense.adapted(self.model, layout),
+            defense=defense,
+            share=self.plan.share,
+            learning_rate=learning_rate,
+            cut=self.cut,
+            split=self.plan.split,
+            objective=seeded(partial(defense.objective, layout), heads_seed),
+            erased=[layout.hidden(name) for name in defense.erased],
+        )
+        return replace(self, records=replace(self.records, secrets=layout.secret_codes())), protocol
+
+    @cached_property
+    def groupings(self) -> list[Grouping]:
+        """Those of every defense, so that all runs are scored on the same."""
+        found = (each for d in self.defenses.values() for each in d.groupings(self.dataset))
+        return list({(each.rule, each.name): each for each in found}.values())
 
     @cached_property
     def releases(self) -> Releases | None:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.defenses.base import Defense, State, Step
+from fedlpl.defenses.layout import Hidden
+from fedlpl.defenses.leace import erase, moments
 from fedlpl.errors import RunError
 from fedlpl.models.network import Network, Objective, Records, flatten
 
@@ -16,7 +18,6 @@ _PRIVATE = "private"
 _ADAM = "adam"
 _ADAM_STEPS = "adam-steps"
 _ADAM_DECAYS = (0.9, 0.999)
-_PRIVATE_LEARNING_RATE = 0.01
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,12 @@ class Protocol:
     cut: int | None = None
     split: bool = False
     objective: Objective | None = None
+    erased: Sequence[Hidden] = ()
+
+    @property
+    def heads_shape_messages(self) -> bool:
+        """Whether an attacker must train heads of its own to imitate a client."""
+        return self.objective is not None and self.share != "activations"
 
     def network(self, device: torch.device) -> Network:
         return Network(self.model, device, self.cut, self.objective)
@@ -43,11 +50,12 @@ class Trainer:
         self.protocol = protocol
         self.network = protocol.network(device)
         self._first_private = self.network.private.clone()
+        self._step_sizes = _step_sizes(self.network)
         self._gradient = protocol.defense.gradient_function(self.network)
 
     def message(self, weights: Tensor, batches: Sequence[Records], step: Step) -> Tensor:
         """The defended sum of the local steps' gradients. With one batch, that is its gradient."""
-        self._load(weights, step.state)
+        self._load(weights, step)
         total = self._shared(self._gradient(batches[0], step), step.state)
         for batch in batches[1:]:
             self.network.load(weights.sub(total, alpha=self.protocol.learning_rate))
@@ -56,14 +64,17 @@ class Trainer:
             return total
         return self.protocol.defense.protect(total[None], step.generator)[0]
 
-    def release(self, weights: Tensor, batch: Records, step: Step) -> Tensor:
+    def release(
+        self, weights: Tensor, batch: Records, step: Step, eraser: Tensor | None = None
+    ) -> Tensor:
         """A row for each record, after training: its activation, or its own gradient."""
         if self.protocol.share == "activations":
-            self._load(weights, step.state)
-            with self.network.predicting():
-                return at_cut(
-                    self.protocol.defense, self.network.encode(batch)[0], step.generator
-                ).flatten(1)
+            self._load(weights, step)
+            features = self._predicted(batch)
+            if self.protocol.erased:
+                assert eraser is not None
+                features = erase(features, eraser)
+            return at_cut(self.protocol.defense, features, step.generator)
         singles = (batch.take(np.array([row]), weights.device) for row in range(len(batch)))
         return torch.stack(
             [
@@ -72,16 +83,25 @@ class Trainer:
             ]
         )
 
+    def moments(self, weights: Tensor, records: Records, step: Step) -> Tensor:
+        """What the server fits an eraser to."""
+        self._load(weights, step)
+        total = torch.zeros((), dtype=torch.float64, device=weights.device)
+        for batch in records.batches(weights.device):
+            assert batch.secrets is not None
+            total = total + moments(self._predicted(batch), batch.secrets, self.protocol.erased)
+        return total
+
     def forward(self, weights: Tensor, batch: Records, step: Step) -> Tensor:
         """The first half of a step of split learning."""
-        self._load(weights, step.state)
+        self._load(weights, step)
         with torch.no_grad():
             return at_cut(self.protocol.defense, self.network.encode(batch)[0], step.generator)
 
     def backward(self, weights: Tensor, batch: Records, error: Tensor, step: Step) -> Tensor:
         """The second half: the gradient of the client's layers, from the server's at the cut."""
         network = self.network
-        self._load(weights, step.state)
+        self._load(weights, step)
         features, extra = network.encode(batch)
         # The noise has no slope, so the error passes through it and meets only the clipping.
         task = (self.protocol.defense.expected(features.flatten(1)) * error.flatten(1)).sum()
@@ -90,17 +110,25 @@ class Trainer:
         gradients = torch.autograd.grad(weight * task + extra / step.expected_size, own)
         return self._shared(flatten(gradients), step.state)
 
-    def _load(self, weights: Tensor, state: State) -> None:
+    def private_weights(self, state: State) -> Tensor:
+        return state.get(_PRIVATE, self._first_private)
+
+    def _load(self, weights: Tensor, step: Step) -> None:
         self.network.load(weights)
+        self.network.draw_from(step.generator)
         if len(self._first_private):
-            self.network.private.copy_(state.get(_PRIVATE, self._first_private))
+            self.network.private.copy_(self.private_weights(step.state))
+
+    def _predicted(self, batch: Records) -> Tensor:
+        with self.network.predicting():
+            return self.network.encode(batch)[0].flatten(1)
 
     def _shared(self, gradient: Tensor, state: State) -> Tensor:
         """Spend the private part of a gradient on the private weights, and return the rest."""
         private = self.network.private
         if not len(private):
             return _finite(gradient)
-        private -= _PRIVATE_LEARNING_RATE * _adam(_finite(gradient)[-len(private) :], state)
+        private -= self._step_sizes * _adam(_finite(gradient)[-len(private) :], state)
         state[_PRIVATE] = private.clone()
         return gradient[: -len(private)]
 
@@ -108,6 +136,13 @@ class Trainer:
 def at_cut(defense: Defense, features: Tensor, generator: torch.Generator) -> Tensor:
     """The features as the server gets them."""
     return defense.protect(_finite(features.flatten(1)), generator).view(features.shape)
+
+
+def _step_sizes(network: Network) -> Tensor:
+    """One for each private weight."""
+    if (objective := network.objective) is None:
+        return network.private
+    return flatten(torch.full_like(p, objective.step_size(p)) for p in objective.parameters())
 
 
 def _adam(gradient: Tensor, state: State) -> Tensor:

@@ -95,6 +95,8 @@ class PropertyInference:
         if (view.number - 1) % self._effort.stride == 0:
             self._rehearse(view)
         self._read_victims(view, questions)
+        if self._knowledge.protocol.heads_shape_messages:
+            self._train_heads(view)
 
     def guess(self, index: int) -> Guesses:
         """Learners fitted on one fold are judged on the other, and the two folds' stacks vote."""
@@ -123,6 +125,23 @@ class PropertyInference:
             negatives=stack.log_odds(shadow_odds, scores)[~secrets],
             label_only_negatives=shadow_odds[~secrets],
         )
+
+    def _train_heads(self, view: RoundView) -> None:
+        """On a batch like the clients', which the game stages unless they take turns in a sum."""
+        knowledge = self._knowledge
+        rng = numpy_rng(knowledge.seed, "shadow heads", view.number)
+        pool = Pool(
+            knowledge, np.concatenate(knowledge.auxiliary.folds), self._effort.pool_size, rng
+        )
+        index = int(rng.integers(len(self._properties)))
+        if rng.integers(knowledge.bystanders + 1):
+            batch = pool.ordinary()
+        else:
+            batch = pool.draw(
+                index, rng.choice(knowledge.population.players[index]), knowledge.game
+            )
+        generator = torch_rng(knowledge.seed, "shadow heads", view.number, device=knowledge.device)
+        self._client.train_heads(view.weights, pool, batch, generator)
 
     def _rehearse(self, view: RoundView) -> None:
         knowledge = self._knowledge

@@ -17,7 +17,7 @@ from fedlpl.defenses.base import State, Step
 from fedlpl.models.network import Records
 from fedlpl.randomness import integer_seed, numpy_rng, torch_rng
 from fedlpl.step import Protocol, Trainer
-from fedlpl.trace.view import RecordView
+from fedlpl.trace.view import RecordView, RoundView
 
 _MOST_VALUES_AT_ONCE = 2**24
 _MOST_LAYERS_DIVIDED_OUT = 3
@@ -32,6 +32,7 @@ class RecordKnowledge:
     units: Ints
     classes: int
     views: int
+    batch_size: int
     seed: int
     device: torch.device
 
@@ -56,6 +57,15 @@ class RecordInference:
         self._victims: list[Floats] = []
         self._labels: list[Ints] = []
 
+    def train_heads(self, view: RoundView) -> None:
+        """Take a client's turn, so that its own heads keep up with the clients' private ones."""
+        knowledge = self.knowledge
+        rng = numpy_rng(knowledge.seed, "shadow heads", view.number)
+        rows = rng.permutation(len(knowledge.records))[: knowledge.batch_size]
+        generator = torch_rng(knowledge.seed, "shadow heads", view.number, device=knowledge.device)
+        step = Step(len(rows), 1.0, generator, self._state)
+        self._trainer.message(view.weights, [knowledge.records.take(rows, knowledge.device)], step)
+
     def observe(self, view: RecordView) -> None:
         """The encoder may still be changing, so shadows are made at each view's own weights."""
         knowledge, trainer = self.knowledge, self._trainer
@@ -68,8 +78,11 @@ class RecordInference:
         at_once = min(at_once, 256)
         for start in range(0, len(rows), at_once):
             batch = knowledge.records.take(rows[start : start + at_once], knowledge.device)
-            send = trainer.forward if knowledge.protocol.split else trainer.release
-            self._shadows.append(self._features(send(view.weights, batch, step).flatten(1)))
+            if knowledge.protocol.split:
+                sent = trainer.forward(view.weights, batch, step)
+            else:
+                sent = trainer.release(view.weights, batch, step, view.eraser)
+            self._shadows.append(self._features(sent.flatten(1)))
 
     @cached_property
     def examples(self) -> Examples:

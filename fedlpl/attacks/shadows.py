@@ -8,9 +8,10 @@ from torch import Tensor
 
 from fedlpl.attacks.knowledge import Knowledge
 from fedlpl.attacks.pool import Pool, ShadowBatch
-from fedlpl.defenses.base import Step
+from fedlpl.defenses.base import State, Step
 from fedlpl.models.layer_gradients import record_gradients
 from fedlpl.models.record_gradients import Outer, RecordGradients
+from fedlpl.randomness import torch_rng
 from fedlpl.step import Trainer
 
 _MOST_VALUES_AT_ONCE = 2**24
@@ -51,12 +52,21 @@ class ShadowClient:
         self._defense = knowledge.protocol.defense
         self._trainer = Trainer(knowledge.protocol, knowledge.device)
         self.network = knowledge.protocol.network(knowledge.device)
+        self.network.draw_from(torch_rng(knowledge.seed, "shadow layers", device=knowledge.device))
+        self._state: State = {}
         self.at_once = max(1, _MOST_VALUES_AT_ONCE // len(self.network.weights))
         # Fresh memory of this size costs more than the arithmetic that fills it.
         self._scratch = self.network.weights.new_empty(self.at_once, len(self.network.weights))
 
+    def train_heads(
+        self, weights: Tensor, pool: Pool, batch: ShadowBatch, generator: torch.Generator
+    ) -> None:
+        """Take a client's turn, so that its own heads keep up with the clients' private ones."""
+        self._turn(weights, pool, batch, generator, self._state)
+
     def sample(self, weights: Tensor, pool: Pool) -> Sample:
         self.network.load(weights)
+        self.network.private.copy_(self._trainer.private_weights(self._state))
         gradients = self._defense.contributions(record_gradients(self.network, pool.records))
         labels = LabelMeans(pool.records.labels, self._knowledge.population.frequencies.shape[-1])
         contrasts = labels.centered(torch.from_numpy(pool.holds.T).to(weights)).T
@@ -108,6 +118,16 @@ class ShadowClient:
         return self._defense.protect(means, generator)
 
     def _replayed(self, sample: Sample, batch: ShadowBatch, generator: torch.Generator) -> Tensor:
-        step = Step(self._knowledge.batching.size, 1.0, generator, {})
-        records = [sample.pool.records.take(rows, self._knowledge.device) for rows in batch.steps]
-        return self._trainer.message(sample.weights, records, step)
+        return self._turn(sample.weights, sample.pool, batch, generator, dict(self._state))
+
+    def _turn(
+        self,
+        weights: Tensor,
+        pool: Pool,
+        batch: ShadowBatch,
+        generator: torch.Generator,
+        state: State,
+    ) -> Tensor:
+        step = Step(self._knowledge.batching.size, 1.0, generator, state)
+        records = [pool.records.take(rows, self._knowledge.device) for rows in batch.steps]
+        return self._trainer.message(weights, records, step)

@@ -1,6 +1,6 @@
 """Runs an audit. Everything is chosen on one set of trials, and only fresh ones count."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -14,8 +14,9 @@ from fedlpl.audit.distinguisher import Bound, Scorer, best_rule
 from fedlpl.audit.games import Game, average_games, message_games, record_games
 from fedlpl.audit.result import Audit, Evidence
 from fedlpl.audit.settings import Settings
-from fedlpl.defenses.base import Defense, Plan
+from fedlpl.defenses.base import Defense, Plan, Stage
 from fedlpl.defenses.central_dp import OBSERVER
+from fedlpl.defenses.chain import links_of
 from fedlpl.defenses.registry import DEFENSES, parse_defense
 from fedlpl.errors import InputError
 from fedlpl.federation.flower_dp import FlowerLdp
@@ -68,7 +69,7 @@ def _audit(spec: str, defense: Defense, settings: Settings) -> Audit:
         fewest_rows=1,
         message_size=settings.size or _SHORT,
     )
-    if faults := list(defense.problems(plan)):
+    if faults := list(_unauditable(defense)) or list(defense.problems(plan)):
         raise InputError(faults)
     defense = defense.calibrated(plan)
     claim = claim_of(defense, settings.claim, settings.delta)
@@ -108,6 +109,17 @@ def _audit(spec: str, defense: Defense, settings: Settings) -> Audit:
         violated=lower > claim.epsilon or separation > (claim.separation or np.inf),
         evidence=evidence,
     )
+
+
+def _unauditable(defense: Defense) -> Iterator[str]:
+    links = links_of(defense)
+    if any(link.stage < Stage.MESSAGE and not link.poisson_batches for link in links):
+        yield (
+            "censoring and dropout change the model and claim no epsilon; audit a private "
+            "defense alone, and measure these with fedlpl simulate"
+        )
+    elif len(links) > 1 and any(link.stage == Stage.SERVER for link in links):
+        yield "an audit of a chain ends at the client; audit each private link alone"
 
 
 def _contests(defense: Defense, plan: Plan, claim: Claim, settings: Settings) -> list[_Contest]:

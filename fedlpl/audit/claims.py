@@ -1,11 +1,12 @@
 """What a defense claims for one release."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 
 from fedlpl.defenses.base import Defense
 from fedlpl.defenses.central_dp import CentralDp
+from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.dp_sgd import DpSgd
 from fedlpl.defenses.ldp import GaussianLdp
 from fedlpl.errors import InputError
@@ -31,6 +32,12 @@ class Claim:
 
 def claim_of(defense: Defense, epsilon: float | None, delta: float | None) -> Claim:
     """The defense's own, except for whichever of `epsilon` and `delta` is given."""
+    if isinstance(defense, Chain):
+        claiming = [link for link in defense.links if hasattr(link, "epsilon")]
+        if len(claiming) > 1:
+            raise InputError("several of its links claim an epsilon; audit each of them alone")
+        if claiming:  # the other links keep its claim, but not the shape of its noise
+            return replace(claim_of(claiming[0], epsilon, delta), known_gaussian=False)
     own_delta = _number(defense, "delta", below=1)
     if delta is None:
         delta = _DEFAULT_DELTA if own_delta is None else own_delta

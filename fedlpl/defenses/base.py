@@ -2,25 +2,40 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Annotated, ClassVar, Literal, Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field
-from torch import Tensor
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+from torch import Tensor, nn
+from torch.nn.functional import normalize
 
-from fedlpl.models.network import Network, Records
+from fedlpl.data.dataset import Dataset
+from fedlpl.defenses.layout import Grouping, Layout
+from fedlpl.models.network import Network, Objective, Records
 from fedlpl.models.record_gradients import RecordGradients
+from fedlpl.randomness import torch_rng
 from fedlpl.result import Guarantee
 
 Epsilon = Annotated[float, Field(ge=1e-3, le=1e3)]
 Delta = Annotated[float, Field(ge=1e-12, le=0.1)]
 Norm = Annotated[float, Field(ge=1e-6, le=1e6)]
 
+_PROBES = 16
 _MOST_RECORDS = 20_000
 _MOST_VALUES_KEPT = 2**27
 
 # What one client remembers from round to round.
 State = dict[str, Tensor]
+
+
+class Stage(IntEnum):
+    """When a defense acts, which fixes its place in a chain."""
+
+    TRAINING = 1
+    ERASING = 2
+    MESSAGE = 3
+    SERVER = 4
 
 
 @dataclass(frozen=True)
@@ -38,6 +53,8 @@ class Plan:
     split: bool = False
     # The most rows about one unit that a client sent, where that is not one a round.
     counted_releases: int | None = None
+    # About how long an undefended message is when training starts.
+    message_norm: float = 1.0
 
     @property
     def unit(self) -> Literal["message", "record"]:
@@ -98,6 +115,7 @@ class Defense(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    stage: ClassVar[Stage] = Stage.MESSAGE
     poisson_batches: ClassVar[bool] = False
     slow_imports: ClassVar[tuple[str, ...]] = ()  # workers load these while they would be idle
 
@@ -114,6 +132,16 @@ class Defense(BaseModel):
     def hides_single_messages(self) -> bool:
         return False
 
+    @property
+    def hidden(self) -> tuple[str, ...]:
+        """The attributes that it needs in `Records.secrets`."""
+        return ()
+
+    @property
+    def erased(self) -> tuple[str, ...]:
+        """Those of them that an eraser, fitted after training, takes out of the activations."""
+        return ()
+
     def problems(self, plan: Plan) -> Iterator[str]:
         """Why this defense has no meaning in this run, with the remedy."""
         yield from ()
@@ -121,6 +149,18 @@ class Defense(BaseModel):
     def calibrated(self, plan: Plan) -> Self:
         """A copy with whatever depends on the run worked out."""
         return self
+
+    def groupings(self, dataset: Dataset) -> list[Grouping]:
+        """The values of a secret that it treats as alike, on which attackers are scored too."""
+        return []
+
+    def adapted(self, model: nn.Sequential, layout: Layout) -> nn.Sequential:
+        """The model that clients train. Its weights and its layers' names stay as they are."""
+        return model
+
+    def objective(self, layout: Layout) -> Objective | None:
+        """What clients add to the task's loss."""
+        return None
 
     def gradient_function(self, network: Network) -> GradientFunction:
         """How a client gets one step's gradient. The network is the function's to keep."""
@@ -165,6 +205,39 @@ class Defense(BaseModel):
 def clipped(rows: Tensor, norm: float, order: int = 2) -> Tensor:
     lengths: Tensor = rows.norm(order, dim=1, keepdim=True)
     return rows * norm / lengths.clamp(min=norm)
+
+
+def probed_noise(defense: Defense, plan: Plan, already: float = 0.0) -> float:
+    """The deviation that `protect` leaves on a typical message with `already` that much noise."""
+    generator = torch_rng(0, "probe")
+    message = plan.message_norm * normalize(torch.randn(1, plan.message_size, generator=generator))
+    noisy = (
+        message + already * torch.randn(message.shape, generator=generator) for _ in range(_PROBES)
+    )
+    released = torch.cat([defense.protect(each, generator) for each in noisy])
+    return float(released.double().var(dim=0).mean().sqrt())
+
+
+class Hiding(Defense):
+    """A defense against the attributes in `hide`."""
+
+    stage = Stage.TRAINING
+
+    hide: tuple[str, ...]
+
+    @field_validator("hide", mode="before")
+    @classmethod
+    def _split_at_slashes(cls, value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        names = tuple(dict.fromkeys(name.strip() for name in value.split("/")))
+        if not all(names):
+            raise ValueError("should name attributes, as in hide=sex or hide=sex/race")
+        return names
+
+    @property
+    def hidden(self) -> tuple[str, ...]:
+        return self.hide
 
 
 class NoDefense(Defense):

@@ -3,7 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from fedlpl.defenses.base import Defense, Delta, Epsilon, Norm, Plan, Privacy, ServerNoise, State
+from fedlpl.defenses.base import (
+    Defense,
+    Delta,
+    Epsilon,
+    Norm,
+    Plan,
+    Privacy,
+    ServerNoise,
+    Stage,
+    State,
+)
 from fedlpl.result import Guarantee
 from fedlpl.theory import gaussian
 
@@ -12,6 +22,8 @@ OBSERVER = "those who see only the model"
 
 class CentralDp(Defense):
     """Flower's server-side fixed clipping; `epsilon` is for one client over the whole run."""
+
+    stage = Stage.SERVER
 
     epsilon: Epsilon = 8.0
     delta: Delta = 1e-5

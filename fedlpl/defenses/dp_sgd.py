@@ -19,6 +19,7 @@ from fedlpl.defenses.base import (
     Norm,
     Plan,
     Privacy,
+    Stage,
     State,
     Step,
 )
@@ -35,6 +36,7 @@ warnings.filterwarnings("ignore", "Full backward hook is firing", module=__name_
 class DpSgd(Defense):
     """Clip each record's gradient and noise their sum; `epsilon` is for the whole run."""
 
+    stage = Stage.TRAINING
     poisson_batches: ClassVar[bool] = True
     slow_imports = opacus_tools.SLOW_IMPORTS
 

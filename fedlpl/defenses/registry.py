@@ -1,16 +1,25 @@
-"""Reads `NAME:key=value,key=value`, where a name may also be `path/to/file.py:ClassName`."""
+"""Reads `NAME:key=value,key=value`, where a name may also be `path/to/file.py:ClassName`.
 
+A `+` between two of these chains them.
+"""
+
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from fedlpl.defenses import plugins
 from fedlpl.defenses.base import Defense, NoDefense
+from fedlpl.defenses.censoring import Ceb, GradientReversal, MaxEnt, MlArl
 from fedlpl.defenses.central_dp import CentralDp
+from fedlpl.defenses.chain import Chain, chain_problems
 from fedlpl.defenses.dp_sgd import DpSgd
+from fedlpl.defenses.focal import Focal
+from fedlpl.defenses.heuristics import DropUnits, Qsgd, RelativeNoise, Sign, TopK
 from fedlpl.defenses.ldp import GaussianLdp
+from fedlpl.defenses.leace import Leace
 from fedlpl.defenses.pure_ldp import Duchi, Laplace, PrivUnit, RandomizedResponse
 from fedlpl.defenses.secagg import SecureAggregation
 from fedlpl.errors import InputError
@@ -25,18 +34,70 @@ DEFENSES: dict[str, type[Defense]] = {
     "laplace": Laplace,
     "duchi": Duchi,
     "privunit": PrivUnit,
+    "grad": GradientReversal,
+    "ml-arl": MlArl,
+    "maxent": MaxEnt,
+    "focal": Focal,
+    "ceb": Ceb,
+    "leace": Leace,
+    "topk": TopK,
+    "sign": Sign,
+    "qsgd": Qsgd,
+    "dropout": DropUnits,
+    "noise": RelativeNoise,
     "secagg": SecureAggregation,
 }
 
 _IN_A_FILE = re.compile(r"(?P<file>.*?\.py)(:(?P<name>[^:]*)(:(?P<arguments>.*))?)?")
+_JOINING_PLUS = re.compile(r"(?<![\d.][eE])(?<!=)\+|\+(?![\d.])")
 
 
 def parse_defense(spec: str, built_in: Mapping[str, type[Defense]] = DEFENSES) -> Defense:
-    try:
-        kind, arguments = _find(spec.strip(), built_in)
-        return _configured(kind, _settings(arguments))
-    except InputError as error:
-        raise InputError(f"--defense {spec}: {fault}" for fault in error.problems) from error
+    links: list[tuple[str, Defense]] = []
+    faults: list[str] = []
+    parts = list(_links(spec))
+    for part in parts:
+        try:
+            if not part and len(parts) > 1:
+                raise InputError("a + needs a defense on each side, as in topk+ldp")
+            kind, arguments = _find(part, built_in)
+            links.append((part, _configured(kind, _settings(arguments))))
+        except InputError as error:
+            where = f"in {part}, " if part and len(parts) > 1 else ""
+            faults += [where + fault for fault in error.problems]
+    if len(links) > 1:
+        faults += chain_problems(links)
+    if faults:
+        raise InputError(f"--defense {spec}: {fault}" for fault in dict.fromkeys(faults))
+    return Chain(links=tuple(link for _, link in links)) if len(links) > 1 else links[0][1]
+
+
+def joined(specs: Iterable[str]) -> tuple[str, ...]:
+    """A spec that starts with `+` continues the one before.
+
+    >>> joined(["none", "topk", "+ldp:epsilon=1"])
+    ('none', 'topk+ldp:epsilon=1')
+    """
+    whole: list[str] = []
+    for spec in specs:
+        if whole and spec.lstrip().startswith("+"):
+            whole[-1] += spec.lstrip()
+        else:
+            whole.append(spec)
+    return tuple(whole)
+
+
+def _links(spec: str) -> Iterator[str]:
+    """Cut at every `+` that is neither in a number nor in the path of a file that exists."""
+    while True:
+        in_a_file = _IN_A_FILE.fullmatch(spec := spec.strip())
+        exists = in_a_file and os.path.isfile(in_a_file["file"])  # noqa: PTH113 (it never raises)
+        plus = _JOINING_PLUS.search(spec, in_a_file.end("file") if in_a_file and exists else 0)
+        if plus is None:
+            yield spec
+            return
+        yield spec[: plus.start()].strip()
+        spec = spec[plus.end() :]
 
 
 def _find(spec: str, built_in: Mapping[str, type[Defense]]) -> tuple[type[Defense], str]:

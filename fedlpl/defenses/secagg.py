@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
-from fedlpl.defenses.base import Defense, Plan
+from fedlpl.defenses.base import Defense, Plan, Stage
 
 
 class SecureAggregation(Defense):
     """The server sees only the sum of the clients' messages."""
+
+    stage = Stage.SERVER
 
     @property
     def hides_single_messages(self) -> bool:

@@ -13,8 +13,10 @@ from torch import Tensor
 from fedlpl.defenses.base import Step
 from fedlpl.federation.wire import (
     ARRAYS,
+    ERASER,
     ERROR,
     LABELS,
+    MOMENTS,
     ROWS,
     STATISTICS,
     WEIGHTS,
@@ -124,12 +126,20 @@ def client_app(clients: Clients) -> ClientApp:
             sent = turn.trainer.backward(weights, batch, error, turn.step)
             return training_reply(message, turn, sent)
 
+    @app.query("moments")
+    def moments(message: Message, context: Context) -> Message:
+        with turn_of(message, context, "moments noise") as turn:
+            own = turn.records.subset(schedule.partitions[turn.client])
+            sent = turn.trainer.moments(turn.received[WEIGHTS], own, turn.step)
+            return _reply(message, pack({MOMENTS: sent}))
+
     @app.query("release")
     def release(message: Message, context: Context) -> Message:
         assert clients.releases is not None
         with turn_of(message, context, "release noise") as turn:
             batch = turn.records.take(clients.releases.of(turn.client, turn.number), device)
-            rows = turn.trainer.release(turn.received[WEIGHTS], batch, turn.step)
+            weights, eraser = turn.received[WEIGHTS], turn.received.get(ERASER)
+            rows = turn.trainer.release(weights, batch, turn.step, eraser)
             return _reply(message, pack({ROWS: rows, LABELS: batch.labels}))
 
     @app.query("state")

@@ -15,13 +15,23 @@ from flwr.serverapp.strategy import FedAvg, Strategy
 from torch import Tensor
 
 from fedlpl.defenses.base import ServerNoise, State
+from fedlpl.defenses.leace import fit_eraser
 from fedlpl.errors import RunError
 from fedlpl.federation.client import Clients, client_app
 from fedlpl.federation.flower_dp import NoisedAverage
 from fedlpl.federation.grid import WorkerGrid, client_of, server_identity
 from fedlpl.federation.split import SplitLearning
 from fedlpl.federation.strategy import GradientSteps, Recorder, in_client_order, record_view
-from fedlpl.federation.wire import STATISTICS, WEIGHTS, arrays_of, pack, request, unpack
+from fedlpl.federation.wire import (
+    ERASER,
+    MOMENTS,
+    STATISTICS,
+    WEIGHTS,
+    arrays_of,
+    pack,
+    request,
+    unpack,
+)
 from fedlpl.models.network import Network, Records
 from fedlpl.randomness import torch_rng
 from fedlpl.result import Checkpoint
@@ -106,8 +116,9 @@ def _strategy(
 
 def _checkpoint(clients: Clients, network: Network, held_out: Records, number: int) -> Checkpoint:
     defended: Callable[[Tensor], Tensor] | None = None
+    noise = torch_rng(clients.schedule.seed, "held-out noise", number, device=clients.device)
+    network.draw_from(noise)
     if clients.protocol.split:  # its server never has clean activations
-        noise = torch_rng(clients.schedule.seed, "held-out noise", number, device=clients.device)
         defended = partial(at_cut, clients.protocol.defense, generator=noise)
     accuracy, loss = network.evaluate(held_out, defended)
     if not loss < _DIVERGED_LOSS:
@@ -123,10 +134,21 @@ def _release(
 ) -> None:
     if (releases := clients.releases) is None:
         return
+    if clients.protocol.erased:
+        model = model | {ERASER: _eraser(grid, model, clients.device)}
     for part in range(releases.parts):
         senders = [node for node in grid.get_node_ids() if len(releases.of(client_of(node), part))]
         queries = [request(node, "query.release", part, model) for node in senders]
         observe(record_view(part, model, _answers(grid, queries, clients.device)))
+
+
+def _eraser(grid: WorkerGrid, model: dict[str, Tensor], device: torch.device) -> Tensor:
+    """Clients are asked one at a time, since a wide layer's moments are large."""
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    for node in grid.get_node_ids():
+        (answer,) = _answers(grid, [request(node, "query.moments", 0, model)], device)
+        total = total + answer[MOMENTS]
+    return fit_eraser(total)
 
 
 def _answers(

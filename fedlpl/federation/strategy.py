@@ -10,7 +10,16 @@ from torch import Tensor
 
 from fedlpl.errors import RunError
 from fedlpl.federation.grid import client_of
-from fedlpl.federation.wire import LABELS, ROWS, STATISTICS, WEIGHTS, arrays_of, to_array, vector
+from fedlpl.federation.wire import (
+    ERASER,
+    LABELS,
+    ROWS,
+    STATISTICS,
+    WEIGHTS,
+    arrays_of,
+    to_array,
+    vector,
+)
 from fedlpl.trace.view import RecordView, RoundView
 
 Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
@@ -100,6 +109,7 @@ def record_view(
         model.get(STATISTICS),
         torch.cat([each[ROWS].flatten(1) for each in sent]),
         torch.cat([each[LABELS] for each in sent]),
+        model.get(ERASER),
     )
 
 

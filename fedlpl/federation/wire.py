@@ -20,6 +20,8 @@ WEIGHTS = "weights"  # or their gradient
 STATISTICS = "statistics"  # BatchNorm's
 ROWS = "rows"  # one for each record
 LABELS = "labels"
+MOMENTS = "moments"  # of the activations and secrets, which the ERASER is fitted to
+ERASER = "eraser"
 ERROR = "error"  # the gradient at the cut
 
 

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 from sklearn.metrics import roc_curve
 
 from fedlpl.arrays import Bools, Floats, Ints
 from fedlpl.measure.gain import Contest, Dependence, excess_auc, gain
-from fedlpl.result import Leakage, Roc, Unscored
+from fedlpl.result import GroupScore, Leakage, Roc, Unscored
 
 FEWEST_TRIALS = 5  # for a value of the secret to be scored
 _ROC_POINTS = 41
@@ -88,6 +88,23 @@ def leakage(secret: Secret, trials: Trials, against: Yardsticks) -> Leakage:
         learners=trials.learners,
         roc=_roc([(contest.truth, contest.scores) for contest in contests]),
         label_only_roc=_roc([(contest.truth, contest.label_scores) for contest in contests]),
+    )
+
+
+def group_score(name: str, trials: Trials, size: int, groups: Ints | None) -> GroupScore:
+    """How often the truth is in the likeliest group, or else in the `size` likeliest values."""
+
+    def accuracy(scores: Floats) -> float:
+        if groups is None:
+            guesses = np.argsort(-scores, axis=1, kind="stable")[:, :size]
+            return float((guesses == trials.truth[:, None]).any(axis=1).mean())
+        chances = softmax(scores, axis=1) @ np.eye(groups.max() + 1)[groups]
+        return float((chances.argmax(axis=1) == groups[trials.truth]).mean())
+
+    return GroupScore(
+        group=name,
+        attack_accuracy=accuracy(trials.scores),
+        label_only_accuracy=accuracy(trials.label_scores),
     )
 
 

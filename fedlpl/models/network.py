@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.arrays import Ints
+from fedlpl.models.random_layers import RandomLayer
 
+_PRIVATE_STEP_SIZE = 0.01
 _VALUES_IN_A_BATCH = 2**18  # for evaluation; larger batches of images fall out of the cache
 
 T = TypeVar("T")
@@ -56,6 +58,10 @@ class Objective(nn.Module):
     """A term that a client adds to the task's loss. Its parameters never leave the client."""
 
     task_weight = 1.0
+
+    def step_size(self, parameter: nn.Parameter) -> float:
+        """Adam's, for one of its parameters."""
+        return _PRIVATE_STEP_SIZE
 
     def forward(self, below: Tensor, features: Tensor, batch: Records) -> Tensor:
         """The sum over the batch. `features` left the cut layer, and `below` went into it."""
@@ -109,6 +115,12 @@ class Network:
         self._trunk, self._cut_layer = self.module[: cut - 1], self.module[cut - 1]
         self.top = self.module[cut:]
         self.bottom_parameters = list(self.module[:cut].parameters())
+        self._random_layers = [x for x in self.module.modules() if isinstance(x, RandomLayer)]
+
+    def draw_from(self, generator: torch.Generator) -> None:
+        """Needed before a model with random layers is run."""
+        for layer in self._random_layers:
+            layer.generator = generator
 
     def load(self, weights: Tensor, statistics: Tensor | None = None) -> None:
         """A shorter vector sets only the first layers."""

@@ -30,6 +30,13 @@ LEAKAGE_COLUMNS = (
     Column("Δ_Adv"),
     Column("verdict", numeric=False),
 )
+GROUP_COLUMNS = (
+    Column("defense", numeric=False, wraps=True),
+    Column("secret", numeric=False, wraps=True),
+    Column("guessed", numeric=False, wraps=True),
+    Column("attacker"),
+    Column("labels only"),
+)
 
 LEGEND = (
     ("AUC", "how well the attacker ranks yes above no (chance is 0.5); label AUC uses labels only"),
@@ -73,6 +80,20 @@ def leakage_row(leak: Leakage) -> list[str]:
         "-" if leak.gain_bound_bits is None else f"{leak.gain_bound_bits:.2f}",
         signed(leak.delta_adv_bits),
         leak.verdict,
+    ]
+
+
+def group_rows(result: Result) -> list[list[str]]:
+    """Accuracy on the exact value, and on the values that `focal` treats as similar to it."""
+    return [
+        [run.defense, leak.property, what, f"{ours:.3f}", f"{theirs:.3f}"]
+        for run in result.runs
+        for leak in run.leakage
+        if leak.groups
+        for what, ours, theirs in (
+            ("exactly", leak.attack_accuracy, leak.label_only_accuracy),
+            *((x.group, x.attack_accuracy, x.label_only_accuracy) for x in leak.groups),
+        )
     ]
 
 

@@ -60,5 +60,10 @@ def show(result: Result) -> None:
         for term, meaning in tables.LEGEND:
             out.print(f"{term}: {meaning}", style="dim")
         out.print()
+    if rows := tables.group_rows(result):
+        groups = table(tables.GROUP_COLUMNS)
+        for row in rows:
+            groups.add_row(*cells(row))
+        out.print("How often a guess is right, or near", groups, "")
     for paragraph in findings(result):
         out.print(printable(paragraph), end="\n\n")

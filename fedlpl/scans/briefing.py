@@ -44,6 +44,7 @@ def for_records(scenario: Scenario, protocol: Protocol, rows: Ints, views: int) 
         units=scenario.units[rows],
         classes=len(scenario.labels.classes),
         views=views,
+        batch_size=scenario.plan.batch_size,
         seed=scenario.study.seed,
         device=scenario.device,
     )

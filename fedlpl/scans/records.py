@@ -13,14 +13,14 @@ from fedlpl.data.properties import Property, parse_property, simple_rules
 from fedlpl.measure.dependence import RecordTrials
 from fedlpl.measure.embedding import POINTS
 from fedlpl.measure.gain import utility_margin
-from fedlpl.measure.leakage import Trials, Yardsticks, leakage, too_few
+from fedlpl.measure.leakage import Trials, Yardsticks, group_score, leakage, too_few
 from fedlpl.result import Leakage, Unscored, Witness
 from fedlpl.scans import briefing
 from fedlpl.scans.base import Found, Scan, secret_of
 from fedlpl.scenario import Scenario
 from fedlpl.step import Protocol
 from fedlpl.trace.truth import Schedule
-from fedlpl.trace.view import RecordView, View
+from fedlpl.trace.view import RoundView, View
 
 _SPLIT_TRIALS = 6000
 _SPLIT_SHARE_OF_ROUNDS = 0.1  # the encoder drifts, so only the last rounds are attacked
@@ -49,16 +49,21 @@ class RecordScan(Scan):
         self._attack = RecordInference(knowledge)
 
     def wants(self, view: View) -> bool:
-        return isinstance(view, RecordView) and view.number in self._numbers
+        if isinstance(view, RoundView):
+            return self._protocol.heads_shape_messages
+        return view.number in self._numbers
 
     def observe(self, view: View) -> None:
-        assert isinstance(view, RecordView)
-        self._attack.observe(view)
+        if isinstance(view, RoundView):
+            self._attack.train_heads(view)
+        else:
+            self._attack.observe(view)
 
     def accuracy(self, of_the_model: float) -> float:
         """A head that was trained on clean activations would be no fair use of defended ones."""
         protocol = self._protocol
-        if protocol.share == "activations" and not protocol.split and protocol.defense.alters_rows:
+        altered = protocol.defense.alters_rows or protocol.erased
+        if protocol.share == "activations" and not protocol.split and altered:
             labels = self._scenario.labels.codes[self._rows]
             return float((self._attack.predict_labels() == labels).mean())
         return of_the_model
@@ -97,7 +102,12 @@ class RecordScan(Scan):
         trials = Trials(
             truth, guesses.scores, by_label[labels[self._rows]], guesses.learners, units
         )
-        return leakage(secret, trials, against)
+        groups = [
+            group_score(each.name, trials, each.size, each.groups)
+            for each in scenario.groupings
+            if each.rule == about.rule
+        ]
+        return leakage(secret, trials, against).model_copy(update={"groups": groups})
 
     def _witness(self, against: Yardsticks) -> Witness:
         """One rule is chosen on the attacker's rows, and tested once on rows that it never saw."""

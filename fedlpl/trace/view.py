@@ -30,6 +30,7 @@ class RecordView:
     statistics: Tensor | None
     messages: Tensor
     labels: Tensor
+    eraser: Tensor | None = None  # which the server fitted, and clients applied
 
 
 View = RoundView | RecordView

@@ -1,0 +1,175 @@
+"""Focal entropy (Klein and Nabi): fork the representation, and release only the target part.
+
+The focal term is our reconstruction; docs/defenses.md states it and what it gives away.
+"""
+
+import copy
+from typing import Annotated, Self
+
+import numpy as np
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, one_hot
+
+from fedlpl.data.dataset import Dataset
+from fedlpl.data.encoding import encode_labels
+from fedlpl.data.properties import Property, parse_secret
+from fedlpl.defenses.base import Hiding
+from fedlpl.defenses.censoring import Weight
+from fedlpl.defenses.heads import Adversary, bounded, divergence, mean
+from fedlpl.defenses.layout import Grouping, Layout
+from fedlpl.errors import InputError
+from fedlpl.models.network import Objective, Records
+from fedlpl.models.random_layers import followed_by
+
+_SIMILAR = 5
+_FEWEST_VALUES = 4  # with fewer, no set of two or more is at most half of them
+_RESIDUAL_STEP_SIZE = 3e-4  # a wide layer's units die at the heads' step size
+
+
+class Focal(Hiding):
+    """Similar values are those with one value of the column `group`, or the `similar` likeliest."""
+
+    weight: Weight = 1.0
+    similar: Annotated[int, Field(ge=2)] | None = None
+    group: str | None = None
+
+    @model_validator(mode="after")
+    def _one_source_of_similarity(self) -> Self:
+        if self.similar is not None and self.group is not None:
+            raise ValueError("similar and group both say which values are alike; give only one")
+        return self
+
+    def groupings(self, dataset: Dataset) -> list[Grouping]:
+        secrets = [parse_secret(name, dataset, "hide") for name in self.hide]
+        found = [self._grouping(s, dataset) for s in secrets if s.values >= _FEWEST_VALUES]
+        if not found and (self.similar or self.group):
+            raise InputError(
+                f"only an attribute with {_FEWEST_VALUES} values or more has similar ones; "
+                f"leave out {'similar' if self.similar else 'group'}"
+            )
+        return found
+
+    def adapted(self, model: nn.Sequential, layout: Layout) -> nn.Sequential:
+        if len(layout.task) == 1:
+            return model
+        return followed_by(model, -1, SoftmaxForEach(layout.targets()[0]))
+
+    def objective(self, layout: Layout) -> Objective:
+        by_rule = {grouping.rule: grouping for grouping in self.groupings(layout.dataset)}
+        groupings = {name: by_rule.get(layout.secrets[name].rule) for name in self.hide}
+        return Fork(layout, groupings, self.weight)
+
+    def _grouping(self, secret: Property, dataset: Dataset) -> Grouping:
+        half = secret.values // 2
+        if self.group is None:
+            size = self.similar or min(_SIMILAR, half)
+            if size > half:
+                raise InputError(
+                    f"similar is {size}, over half of the {secret.values} values of "
+                    f"{secret.rule}, which would favor the others; use at most {half}"
+                )
+            return Grouping(secret.rule, f"among {size} guesses", size=size)
+        column = encode_labels([dataset.column(self.group, "group")], "group")
+        counts = np.zeros((secret.values, len(column.classes)))
+        np.add.at(counts, (secret.codes, column.codes), 1)
+        groups = counts.argmax(axis=1)
+        if not any(2 <= size <= half for size in np.bincount(groups)):
+            raise InputError(
+                f"{self.group} puts no 2 to {half} values of {secret.rule} into one group; "
+                "choose another column, or use similar"
+            )
+        return Grouping(secret.rule, f"its group by {self.group}", groups=groups)
+
+
+class Fork(Objective):
+    """The residual part and three of the four heads. The model is the target part and its head."""
+
+    targets: Tensor
+
+    def __init__(
+        self, layout: Layout, groupings: dict[str, Grouping | None], weight: float
+    ) -> None:
+        super().__init__()
+        width, secrets = layout.width(layout.cut), [layout.hidden(name) for name in groupings]
+        table, targets = layout.targets()
+        self.register_buffer("targets", table)
+        self.task_weight = 1 / len(targets)  # the joint label's loss is the attributes' sum
+        self.weight = weight
+        self.groupings = list(groupings.values())
+        self.residual = _twin_of_the_cut_layer(layout)
+        self.secret_adversary = Adversary(width, secrets, balanced=True)
+        self.task_adversary = Adversary(width, targets, balanced=True)
+        self.secret_head = nn.Linear(width, sum(self.secret_adversary.sizes))
+
+    def step_size(self, parameter: nn.Parameter) -> float:
+        is_residual = any(parameter is own for own in self.residual.parameters())
+        return _RESIDUAL_STEP_SIZE if is_residual else super().step_size(parameter)
+
+    def forward(self, below: Tensor, features: Tensor, batch: Records) -> Tensor:
+        assert batch.secrets is not None
+        on_secrets, on_task = self.secret_adversary, self.task_adversary
+        residual = self.residual(below)
+        scores = self.secret_head(bounded(residual)).split(on_secrets.sizes, dim=1)
+        truths = batch.secrets[:, on_secrets.columns].T
+        parts = zip(on_secrets.frozen_logits(features), scores, truths, self.groupings, strict=True)
+        focal = [
+            divergence(logits, focal_target(similar(by, own, truth)).log() if by else None)
+            for logits, own, truth, by in parts
+        ]
+        told = [cross_entropy(x, y, reduction="sum") for x, y in zip(scores, truths, strict=True)]
+        return (
+            self.weight * mean(focal)
+            + mean(told)
+            + mean([divergence(logits) for logits in on_task.frozen_logits(residual)])
+            + on_secrets.own_loss(features, batch.secrets)
+            + on_task.own_loss(residual, self.targets[batch.labels])
+        )
+
+
+class SoftmaxForEach(nn.Module):
+    """Keeps the part of the joint label's logits that is a sum of one logit for each attribute.
+
+    The softmax of such sums is the product of one softmax for each attribute.
+    """
+
+    def __init__(self, targets: Tensor) -> None:
+        super().__init__()
+        design = torch.cat([one_hot(column) for column in targets.T], dim=1).double()
+        # Not a buffer, which would be shared as one of BatchNorm's statistics.
+        self.projection: Tensor = (design @ torch.linalg.pinv(design, rtol=1e-9)).float()
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return logits @ self.projection.to(logits)
+
+
+def similar(grouping: Grouping, scores: Tensor, truth: Tensor) -> Tensor:
+    """[record, value]: the true value and those that are like it."""
+    if grouping.groups is not None:
+        groups = torch.from_numpy(grouping.groups).to(truth)
+        return groups[truth, None] == groups
+    ranked = scores.detach().scatter(1, truth[:, None], torch.inf).topk(grouping.size, dim=1)
+    return torch.zeros_like(scores, dtype=torch.bool).scatter(1, ranked.indices, True)
+
+
+def focal_target(alike: Tensor) -> Tensor:
+    """The similar values share the others' part of the mass, and the others share theirs.
+
+    A set of one would teach the secret, and one of over half would favor the rest: those records
+    get the uniform target.
+    """
+    values, near = alike.shape[1], alike.sum(dim=1, keepdim=True)
+    odds = ((values - near) / near).where((near >= 2) & (2 * near <= values), 1)
+    return odds.where(alike, 1 / odds) / values
+
+
+def _twin_of_the_cut_layer(layout: Layout) -> nn.Module:
+    twin = copy.deepcopy(layout.model[layout.cut - 1])
+    if not list(twin.parameters()):  # its copy would give the target part again
+        dense = nn.Linear(layout.width(layout.cut - 1), layout.width(layout.cut))
+        return nn.Sequential(nn.Flatten(), dense, nn.ReLU())
+    for layer in twin.modules():
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+            layer.momentum = 0.0  # running statistics would be state that no client keeps
+    return twin

@@ -1,0 +1,81 @@
+"""Popular measures that prove nothing: compression, dropout and unclipped noise."""
+
+import math
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from fedlpl.defenses.base import Defense, Plan, Stage, probed_noise
+from fedlpl.defenses.layout import Layout
+from fedlpl.models.random_layers import Dropout, followed_by
+
+
+class TopK(Defense):
+    """Send the largest share `keep` of the coordinates, and zero for the rest."""
+
+    keep: Annotated[float, Field(gt=0, le=1)] = 0.1
+
+    def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
+        return self.expected(messages)
+
+    def expected(self, messages: Tensor) -> Tensor:
+        count = max(1, round(self.keep * messages.shape[1]))
+        largest = messages.abs().topk(count, dim=1, sorted=False).indices
+        return torch.zeros_like(messages).scatter(1, largest, messages.gather(1, largest))
+
+
+class Sign(Defense):
+    """Send each coordinate's sign. A public factor gives the message the length `norm` at most."""
+
+    norm: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
+
+    def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
+        return messages.sign() * (self.norm / math.sqrt(messages.shape[1]))
+
+    def expected(self, messages: Tensor) -> Tensor:
+        """A step has no slope to learn from, so split learning takes that of a smooth one."""
+        smooth = messages.tanh() * (self.norm / math.sqrt(messages.shape[1]))
+        return self.protect(messages.detach(), torch.Generator()) + (smooth - smooth.detach())
+
+
+class Qsgd(Defense):
+    """Round each coordinate, without bias, to a multiple of the message's length over `levels`."""
+
+    levels: Annotated[int, Field(ge=1, le=2**16)] = 4
+
+    def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
+        unit = torch.linalg.vector_norm(messages, dim=1, keepdim=True) / self.levels
+        exact = messages.abs() / unit.where(unit > 0, 1)
+        coins = torch.rand(messages.shape, generator=generator, device=messages.device)
+        rounded: Tensor = (exact.floor() + (coins < exact.frac())) * messages.sign() * unit
+        return rounded
+
+    def message_noise(self, plan: Plan) -> float:
+        return probed_noise(self, plan)
+
+
+class RelativeNoise(Defense):
+    """Add Gaussian noise of `scale` times the message's own root mean square."""
+
+    scale: Annotated[float, Field(ge=0, le=1e3)] = 1.0
+
+    def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
+        deviation = self.scale * messages.square().mean(dim=1, keepdim=True).sqrt()
+        noise = torch.randn(messages.shape, generator=generator, device=messages.device)
+        return messages + deviation * noise
+
+    def message_noise(self, plan: Plan) -> float:
+        return self.scale * plan.message_norm / math.sqrt(plan.message_size)
+
+
+class DropUnits(Defense):
+    """Dropout after `--layer`: in training, and on every activation that is sent."""
+
+    stage = Stage.TRAINING
+
+    rate: Annotated[float, Field(ge=0, le=0.99)] = 0.5
+
+    def adapted(self, model: nn.Sequential, layout: Layout) -> nn.Sequential:
+        return followed_by(model, layout.cut - 1, Dropout(self.rate, layout.share == "activations"))

@@ -1,0 +1,40 @@
+"""Layers that draw random numbers, from a generator that the network hands them."""
+
+from collections import OrderedDict
+
+import torch
+from torch import Tensor, nn
+
+
+class RandomLayer(nn.Module):
+    """Torch's own draw on its global generator, which threads share and engines do not."""
+
+    generator: torch.Generator
+
+
+class Dropout(RandomLayer):
+    def __init__(self, rate: float, in_prediction: bool) -> None:
+        super().__init__()
+        self.rate = rate
+        self.in_prediction = in_prediction
+
+    def forward(self, features: Tensor) -> Tensor:
+        if not (self.training or self.in_prediction):
+            return features
+        coins = torch.rand(features.shape, generator=self.generator, device=features.device)
+        return features * (coins >= self.rate) / (1 - self.rate)
+
+
+class Sampled(RandomLayer):
+    """A draw from the unit Gaussian around its input, in prediction too: the mean would leak."""
+
+    def forward(self, means: Tensor) -> Tensor:
+        return means + torch.randn(means.shape, generator=self.generator, device=means.device)
+
+
+def followed_by(model: nn.Sequential, position: int, extra: nn.Module) -> nn.Sequential:
+    """The model with `extra` at the end of one layer, so that names and cuts stay as they are."""
+    layers = OrderedDict(model.named_children())
+    name = list(layers)[position]
+    layers[name] = nn.Sequential(layers[name], extra)
+    return nn.Sequential(layers)
