@@ -7,11 +7,22 @@ from fedlpl.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from fedlpl.api import compare, run
+    from fedlpl.contract import check_defense
     from fedlpl.defenses.custom import CustomDefense
     from fedlpl.result import Result
     from fedlpl.study import Study, Sweep
 
-__all__ = ["CustomDefense", "InputError", "Result", "RunError", "Study", "Sweep", "compare", "run"]
+__all__ = [
+    "CustomDefense",
+    "InputError",
+    "Result",
+    "RunError",
+    "Study",
+    "Sweep",
+    "check_defense",
+    "compare",
+    "run",
+]
 
 # Imported on first use, so that `import fedlpl.theory` or `--help` does not wait for torch.
 _HOMES = {
@@ -20,6 +31,7 @@ _HOMES = {
     "Study": "fedlpl.study",
     "Sweep": "fedlpl.study",
     "compare": "fedlpl.api",
+    "check_defense": "fedlpl.contract",
     "run": "fedlpl.api",
 }
 

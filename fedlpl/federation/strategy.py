@@ -11,6 +11,7 @@ from torch import Tensor
 from fedlpl.errors import RunError
 from fedlpl.federation.grid import client_of
 from fedlpl.federation.wire import (
+    ERASER,
     LABELS,
     ROWS,
     STATISTICS,
@@ -142,6 +143,7 @@ def record_view(
         model.get(STATISTICS),
         torch.cat([each[ROWS].flatten(1) for each in sent]),
         torch.cat([each[LABELS] for each in sent]),
+        model.get(ERASER),
     )
 
 
