@@ -216,8 +216,9 @@ class RayTasks(Tasks):
 
         # max_calls=0 keeps a worker for the next job, which Ray otherwise never does on a GPU.
         share = gpu_share(self._count, self._gpus)
-        task = ray.remote(num_gpus=share, max_calls=0, max_retries=1)(_caught)
-        waiting, running = deque(jobs.items()), {}
+        task: Any = ray.remote(num_gpus=share, max_calls=0, max_retries=1)(_caught)
+        waiting = deque(jobs.items())
+        running: dict[Any, int] = {}
         while waiting or running:
             while waiting and len(running) < self._count:
                 key, job = waiting.popleft()

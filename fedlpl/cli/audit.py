@@ -1,13 +1,11 @@
 """`fedlpl audit`: test a privacy claim against the defense's real output."""
 
-import sys
-from contextlib import redirect_stdout
 from typing import Annotated, Any
 
 import typer
 
 from fedlpl.audit.settings import Settings
-from fedlpl.cli.common import LIMIT_EXCEEDED, JsonFlag, exit_statuses
+from fedlpl.cli.common import LIMIT_EXCEEDED, JsonFlag, exit_statuses, quiet_stdout
 from fedlpl.errors import InputError
 
 
@@ -57,7 +55,7 @@ def audit(
         from fedlpl.audit import auditor
         from fedlpl.report.audit_text import show
 
-        with redirect_stdout(sys.stderr):  # a plug-in may print
+        with quiet_stdout():
             found = auditor.audit(defense[0], settings)
         print(found.model_dump_json(indent=1)) if as_json else show(found)
     if found.violated:

@@ -3,7 +3,7 @@
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from typing import Annotated
 
 import typer
@@ -40,3 +40,8 @@ def exit_statuses() -> Iterator[None]:
         raise typer.Exit(INTERRUPTED) from None
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def quiet_stdout() -> AbstractContextManager[object]:
+    """Standard output is for the result, so whatever Ray or a plug-in prints goes elsewhere."""
+    return redirect_stdout(sys.stderr)

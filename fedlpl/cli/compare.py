@@ -4,7 +4,7 @@ from typing import Any
 
 import typer
 
-from fedlpl.cli.common import RUN_FAILED, JsonFlag
+from fedlpl.cli.common import RUN_FAILED, JsonFlag, quiet_stdout
 from fedlpl.cli.study_flags import deliver, salvaged, with_study_flags
 from fedlpl.study import Sweep
 
@@ -16,9 +16,10 @@ def compare(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
     from fedlpl.comparison import sweep
 
     study, problems = salvaged(settings, Sweep)
-    planned = sweep.plan(study, problems)
-    with progress_bar(total=1) as progress:
-        result = sweep.compare(planned, progress)
+    with quiet_stdout():
+        planned = sweep.plan(study, problems)
+        with progress_bar(total=1) as progress:
+            result = sweep.compare(planned, progress)
     deliver(result, study, as_json)
     if result.failures:
         raise typer.Exit(RUN_FAILED)

@@ -4,7 +4,7 @@ from typing import Any
 
 import typer
 
-from fedlpl.cli.common import LIMIT_EXCEEDED, JsonFlag
+from fedlpl.cli.common import LIMIT_EXCEEDED, JsonFlag, quiet_stdout
 from fedlpl.cli.study_flags import deliver, salvaged, with_study_flags
 from fedlpl.study import Study
 
@@ -15,12 +15,13 @@ def simulate(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
     from fedlpl.preparation import prepare
 
     study, problems = salvaged(settings, Study)
-    scenario = prepare(study, problems)
+    with quiet_stdout():
+        scenario = prepare(study, problems)
 
     from fedlpl import pipeline
     from fedlpl.cli.progress import progress_bar
 
-    with progress_bar(study.rounds * len(scenario.defenses)) as progress:
+    with quiet_stdout(), progress_bar(study.rounds * len(scenario.defenses)) as progress:
         result = pipeline.simulate(scenario, progress)
     deliver(result, study, as_json)
     if result.gate and not result.gate.passed:

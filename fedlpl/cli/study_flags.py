@@ -47,6 +47,8 @@ def deliver(result: Result, study: Study, as_json: bool) -> None:
             print(result.to_json())
         else:
             api.show(result)
+    for notice in result.data.notices:
+        print(f"note: {printable(notice)}", file=sys.stderr)
     saved = f"Saved {folder / output.RESULT} and {folder / output.REPORT}"
     print(printable(saved), file=sys.stderr if as_json else sys.stdout)
 

@@ -18,8 +18,8 @@ _STRENGTHS = {
     "dropout": "rate=0.2/0.5/0.8",
     "noise": "scale=1/4/16",
     "grad": "weight=0.3/1/3",
-    "ml-arl": "weight=0.1/0.3/0.6",
-    "maxent": "weight=0.1/0.3/0.6",
+    "ml-arl": "weight=0.2/0.5/0.8",
+    "maxent": "weight=0.2/0.5/0.8",
     "focal": "weight=0.3/1/3",
     "ceb": "weight=0.005/0.02/0.1",
 }

@@ -52,7 +52,7 @@ def compute(dataset: Dataset, cell: Cell) -> Run:
     scenario = prepare(cell.study, dataset=dataset)
     defense = scenario.defenses[cell.spec]
     if of_plug_ins(defense) != cell.plug_ins:
-        raise RunError("its source changed while the comparison ran; run the comparison again")
+        raise RunError("its source changed after it was loaded; start the comparison afresh")
     rate = cell.factor * learning_rate(scenario, defense.calibrated(scenario.plan))
     scenario = replace(scenario, study=scenario.study.model_copy(update={"learning_rate": rate}))
     if cell.purpose in ("tuning", "accuracy"):

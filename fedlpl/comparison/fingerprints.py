@@ -1,9 +1,11 @@
 """Digests of all that a cell's result depends on besides its settings."""
 
+import ast
 import hashlib
-import inspect
+import importlib.util
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +17,7 @@ from fedlpl.data.dataset import Dataset
 from fedlpl.defenses.base import Defense
 
 _LIBRARIES = ("fedlpl", "flwr", "numpy", "opacus", "pandas", "scikit-learn", "scipy", "torch")
+_FIRST_SEEN: dict[ModuleType, bytes] = {}
 
 
 def digest(parts: Iterable[str | bytes | memoryview]) -> str:
@@ -38,14 +41,12 @@ def of_data(dataset: Dataset) -> str:
 
 def of_plug_ins(defense: Defense) -> str:
     """The source of users' classes, and of the modules of their own that those import."""
-    found: dict[str, ModuleType] = {}
+    found: dict[str, bytes] = {}
     for part in _parts(defense):
         for kind in type(part).__mro__:
             if issubclass(kind, Defense) and _package(kind.__module__) != "fedlpl":
                 _gather(sys.modules[kind.__module__], found)
-    # A module loaded from a file has the digest of the source that really ran in its name.
-    files = (Path(str(found[name].__file__)) for name in sorted(found))
-    return digest([*sorted(found), *(file.read_bytes() for file in files if file.is_file())])
+    return digest(part for entry in sorted(found.items()) for part in entry)
 
 
 def _parts(value: object) -> Iterator[Defense]:
@@ -57,17 +58,29 @@ def _parts(value: object) -> Iterator[Defense]:
             yield from _parts(item)
 
 
-def _gather(module: ModuleType, found: dict[str, ModuleType]) -> None:
-    if module.__name__ in found or not getattr(module, "__file__", None):
+def _gather(module: ModuleType, found: dict[str, bytes]) -> None:
+    file = Path(getattr(module, "__file__", None) or "")
+    if module.__name__ in found or not file.is_file():
         return
-    found[module.__name__] = module
-    for value in list(vars(module).values()):
-        other = inspect.getmodule(value)
-        if other and _package(other.__name__) != "fedlpl":
-            file = Path(getattr(other, "__file__", None) or sys.prefix)
-            installed = any(file.is_relative_to(root) for root in (sys.prefix, sys.base_prefix))
-            if not installed or _package(other.__name__) == _package(module.__name__):
+    # A module that was edited since this process imported it is neither the old one nor the new.
+    source = file.read_bytes()
+    found[module.__name__] = _FIRST_SEEN.setdefault(module, source) + source
+    for name in _imports(source, module.__package__ or "") if file.suffix == ".py" else ():
+        if (other := sys.modules.get(name)) and _package(name) != "fedlpl":
+            where = Path(getattr(other, "__file__", None) or sys.prefix)
+            installed = any(where.is_relative_to(root) for root in (sys.prefix, sys.base_prefix))
+            if not installed or _package(name) == _package(module.__name__):
                 _gather(other, found)
+
+
+def _imports(source: bytes, package: str) -> Iterator[str]:
+    with suppress(SyntaxError, ImportError):  # caught in the middle of an edit
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
 
 
 def _package(module: str) -> str:

@@ -67,11 +67,10 @@ def roc_curves(result: Result) -> Figure:
     for index, run in enumerate(result.runs):
         first.plot([], [], color=color(index), label=_short(run.defense))
         for leak in run.leakage:
-            for roc, style in ((leak.roc, "-"), (leak.label_only_roc, ":")):
-                panels[leak.property].plot(
-                    roc.false_positive_rate, roc.true_positive_rate, style, color=color(index)
-                )
-    first.plot([], [], ":", color="0.3", label="labels only")
+            axes, ours, theirs = panels[leak.property], leak.roc, leak.label_only_roc
+            axes.plot(ours.false_positive_rate, ours.true_positive_rate, color=color(index), lw=2)
+            axes.plot(theirs.false_positive_rate, theirs.true_positive_rate, "k:", lw=1, zorder=3)
+    first.plot([], [], "k:", lw=1, label="labels only")
     figure.legend(loc="outside lower center", ncols=min(len(result.runs) + 1, 4))
     return figure
 

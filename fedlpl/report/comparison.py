@@ -92,7 +92,6 @@ def findings(result: Comparison) -> list[str]:
         *(f"{rule} was not scored: {reason}." for rule, reason in unscored.items()),
         "A measured gain is what our attacker reached from one message. A better attacker, or one "
         "that combines rounds, may reach more; only a proved bound limits that.",
-        *result.data.notices,
     ]
 
 

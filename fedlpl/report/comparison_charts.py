@@ -58,7 +58,8 @@ def representations(result: Comparison) -> Figure:
     for position, (spec, picture) in enumerate(pictures):
         axes = figure.add_subplot(rows, columns, position + 1)
         shades = [color(1 - code if code < 2 else code) for code in picture.secrets]
-        axes.scatter(*np.transpose(picture.points), s=6, c=shades, linewidths=0, rasterized=True)
+        across, up = np.transpose(picture.points)
+        axes.scatter(across, up, s=6, c=shades, linewidths=0, rasterized=True)
         axes.set_title(textwrap.fill(printable(spec), 30), fontsize=9)
         axes.set_axis_off()
     rule = printable(pictures[0][1].property)

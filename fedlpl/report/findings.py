@@ -37,7 +37,7 @@ def findings(result: Result) -> list[str]:
         outcome = "is met" if gate.passed else "is NOT met"
         reasons = f": {'; '.join(gate.reasons)}" if gate.reasons else ""
         paragraphs.append(f"The limit of {gate.max_gain_bits:g} bits {outcome}{reasons}.")
-    return [*paragraphs, *result.data.notices]
+    return paragraphs
 
 
 def _under(run: Run) -> str:

@@ -19,7 +19,7 @@ def test_the_table_fits_and_the_files_are_saved(fedlpl_command, tmp_path):
     done = fedlpl_command(*QUICK)
     assert done.exit_code == 0
     assert max(map(len, done.stdout.splitlines())) <= 100
-    assert "on a yes-or-no secret in one message" in " ".join(done.stdout.split())
+    assert "covers a yes-or-no secret in one message" in " ".join(done.stdout.split())
     (folder,) = (tmp_path / "runs").iterdir()
     assert sorted(file.name for file in folder.iterdir()) == ["report.html", "result.json"]
 

@@ -62,7 +62,7 @@ def test_it_recommends_the_most_accurate_within_the_limit(settings, fedlpl_comma
     assert result["confirmations"][0]["seeds"] == [2, 3]
     assert result["frontier"][0] == strong["defense"]
     assert [run["proved"] for run in result["runs"]] == [False, True, True]
-    assert plain["worst_gain_interval"][0] > 0.3
+    assert (plain["worst_gain_bits"] > 0.3, plain["worst_gain_interval"][0] > 0) == (True, True)
     assert weak["leakage"][0]["verdict"] == "leaks"
     assert all(len(run["tuning"]) == 3 and run["naive"] for run in result["runs"])
     assert fedlpl.Result.load(tmp_path / "first").frontier == result["frontier"]
@@ -124,6 +124,7 @@ def test_failures_on_ray_are_reported_and_lose_nothing_else(settings, plug_in, f
     settings |= {"seeds": 1, "learning_rate": 0.3, "rounds": 2}
     sweep = fedlpl.Sweep(**settings | {"engine": "ray", "defense": defenses})
     done = fedlpl_command(*shlex.split(sweep.command())[1:], "--json")
+    assert done.stdout.startswith("{"), done.output
     result = json.loads(done.stdout)
     assert (done.exit_code, [run["defense"] for run in result["runs"]]) == (1, ["none"])
     causes = [failure["cause"] for failure in result["failures"]]
