@@ -48,7 +48,7 @@ def _leaks(run: Run) -> Iterator[str]:
     under = _under(run)
     leaks = [leak for leak in run.leakage if leak.verdict == "leaks"]
     if not run.leakage:
-        yield f"{under}, no attack was scored."
+        yield f"{under}, no gain was measured."
     elif not leaks:
         observer = _OBSERVERS[run.leakage[0].observer]
         yield f"{under}, no leak beyond the labels was shown to {observer}."
