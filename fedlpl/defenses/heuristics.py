@@ -1,15 +1,17 @@
 """Popular measures that prove nothing: compression, dropout and unclipped noise."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fedlpl.defenses.base import Defense, Plan, Stage, probed_noise
+from fedlpl.defenses.base import Defense, Norm, Plan, Stage, probed_noise
 from fedlpl.defenses.layout import Layout
 from fedlpl.models.random_layers import Dropout, followed_by
+
+_ACTIVATION_NORM = 5.0  # at a gradient's length, the server's layers barely learn
 
 
 class TopK(Defense):
@@ -29,7 +31,12 @@ class TopK(Defense):
 class Sign(Defense):
     """Send each coordinate's sign. A public factor gives the message the length `norm` at most."""
 
-    norm: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
+    norm: Norm = 1.0
+
+    def calibrated(self, plan: Plan) -> Self:
+        if plan.share != "activations" or "norm" in self.model_fields_set:
+            return self
+        return self.model_copy(update={"norm": _ACTIVATION_NORM})
 
     def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
         return messages.sign() * (self.norm / math.sqrt(messages.shape[1]))

@@ -1,0 +1,266 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+
+from fedlpl import InputError
+from fedlpl.attacks.record_inference import RecordInference
+from fedlpl.attacks.shadows import ShadowClient
+from fedlpl.defenses.base import Step
+from fedlpl.defenses.censoring import Bottleneck
+from fedlpl.defenses.focal import SoftmaxForEach, focal_target, similar
+from fedlpl.defenses.heads import divergence
+from fedlpl.defenses.layout import Grouping, Hidden
+from fedlpl.defenses.leace import erase, fit_eraser, moments
+from fedlpl.measure.leakage import Trials, group_score
+from fedlpl.models.layer_gradients import record_gradients
+from fedlpl.models.network import Records
+from fedlpl.report import tables
+from fedlpl.runner import _changes_shadows
+from fedlpl.step import Trainer
+
+CPU = torch.device("cpu")
+TWO_VALUES = [Hidden(0, torch.tensor([0.5, 0.5]))]
+ACTIVATIONS = {"share": "activations", "witness": "skip"}
+
+
+def generator(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+@pytest.fixture
+def client(scenario_of):
+    """A trainer under one defense, its first weights, and some records."""
+
+    def make(spec, records=32, **settings):
+        scenario = scenario_of(rows=3000, defense=spec, sensitive="none", **settings)
+        scenario, protocol = scenario.under(scenario.defenses[spec], 0.1)
+        trainer = Trainer(protocol, CPU)
+        batch = scenario.records.take(np.arange(records), CPU)
+        return trainer, trainer.network.weights.clone(), batch
+
+    return make
+
+
+def gradient(trainer, weights, batch, state=None):
+    return trainer.message(weights, [batch], Step(32, 0.1, generator(), state or {}))
+
+
+def test_reversal_adds_minus_the_adversarys_gradient_and_ml_arl_rescales_it(client):
+    plain = gradient(*client("none"))
+    assert torch.equal(gradient(*client("grad:hide=sex,weight=0")), plain)
+    trainer, weights, batch = client("grad:hide=sex,weight=3")
+    reversed_, network = gradient(trainer, weights, batch), trainer.protocol.network(CPU)
+    (logits,) = network.objective.adversary.frozen_logits(network.encode(batch)[0])
+    loss = torch.nn.functional.cross_entropy(logits, batch.secrets[:, 0])
+    first_layer = torch.autograd.grad(loss, network.parameters[0])[0].flatten()
+    assert torch.allclose((reversed_ - plain)[: len(first_layer)], -3 * first_layer, atol=1e-6)
+    assert torch.allclose(
+        gradient(*client("ml-arl:hide=sex,weight=0.75")), reversed_ / 4, atol=1e-6
+    )
+
+
+def test_divergence_from_uniform_is_the_entropy_that_is_missing():
+    logits = torch.randn(1, 7, generator=generator())
+    entropy = torch.distributions.Categorical(logits=logits).entropy()
+    assert float(divergence(logits)) == pytest.approx(math.log(7) - float(entropy), abs=1e-6)
+
+
+def test_the_focal_target():
+    def target(size):
+        return focal_target(torch.arange(10)[None] < size)
+
+    assert target(2)[0].tolist() == pytest.approx([0.4] * 2 + [0.025] * 8)
+    assert float(divergence(torch.zeros(1, 10), target(2).log())) == pytest.approx(0.831777)
+    for size in (1, 5, 6, 10):
+        assert target(size)[0].tolist() == pytest.approx([0.1] * 10)
+
+
+def test_similar_values_come_from_scores_or_from_groups():
+    scores, truth = torch.tensor([[0.0, 3, 1, 2]]), torch.tensor([0])
+    assert similar(Grouping("", "", size=2), scores, truth).tolist() == [[1, 1, 0, 0]]
+    groups = Grouping("", "", groups=np.array([5, 2, 5, 2]))
+    assert similar(groups, scores, truth).tolist() == [[1, 0, 1, 0]]
+
+
+def test_several_targets_get_one_softmax_each(client):
+    table = torch.cartesian_prod(torch.arange(2), torch.arange(3))
+    joint = SoftmaxForEach(table)(torch.randn(1, 6, generator=generator())).softmax(1).view(2, 3)
+    assert torch.allclose(joint, joint.sum(1, keepdim=True) * joint.sum(0), atol=1e-6)
+    trainer, weights, batch = client("focal:hide=race", task="income,sex")
+    assert trainer.network.objective.task_adversary.sizes == [2, 2]
+    bias = gradient(trainer, weights, batch)[-4:]
+    assert float(bias @ torch.tensor([1.0, -1, -1, 1])) == pytest.approx(0, abs=1e-6)
+
+
+def test_focal_sends_the_target_part_and_keeps_a_residual_of_equal_size(client):
+    trainer, weights, batch = client("focal:hide=race", **ACTIVATIONS)
+    step = Step(32, 0.1, generator(), {})
+    plain = client("none", **ACTIVATIONS)[0].release(weights, batch, step)
+    assert torch.equal(trainer.release(weights, batch, step), plain)
+    assert trainer.network.objective.residual(torch.ones(32, 100)).shape == plain.shape
+
+
+@pytest.mark.parametrize(("deviation", "nats"), [(1, 0.5), (0.5, 0.818147)])
+def test_the_bottleneck_charges_the_divergence_but_for_a_constant(deviation, nats):
+    samples = 1 + deviation * torch.randn(200_000, 1, generator=generator())
+    labels = torch.zeros(len(samples), dtype=torch.long)
+    charged = Bottleneck(1, 2, weight=1.0)(samples, samples, Records(samples, labels)).item()
+    assert charged / len(samples) - math.log(deviation) == pytest.approx(nats, abs=0.01)
+
+
+def test_leace_on_six_points_from_two_clients():
+    points = torch.tensor([[0.0, 0], [2, 1], [1, 2], [3, 4], [2, 2], [4, 6]])
+    secrets = torch.tensor([[0], [0], [0], [1], [1], [1]])
+    total = sum(moments(points[part], secrets[part], TWO_VALUES) for part in ([0, 1], [2, 3, 4, 5]))
+    erased = erase(points, fit_eraser(total))
+    assert erased[0].tolist() == pytest.approx([1.875, 2.8125])
+    assert erased.view(2, 3, 2).mean(dim=1).flatten().tolist() == pytest.approx([2, 2.5, 2, 2.5])
+
+
+def test_leace_stops_only_a_linear_attacker():
+    secrets = torch.arange(2000)[:, None] % 2
+    points = secrets + (1 + 2 * secrets) * torch.randn(2000, 3, generator=generator())
+    erased = erase(points, fit_eraser(moments(points, secrets, TWO_VALUES))).numpy()
+    linear, forest = (
+        model.fit(erased[:1000], secrets[:1000, 0]).score(erased[1000:], secrets[1000:, 0])
+        for model in (LogisticRegression(), RandomForestClassifier(20, random_state=0))
+    )
+    assert linear < 0.56
+    assert forest > 0.8
+
+
+@pytest.mark.parametrize(
+    ("spec", "low", "high"),
+    [
+        ("none", 0.45, 0.55),
+        ("maxent:hide=noise", 0.45, 0.55),
+        ("grad:hide=noise,weight=1", 0.99, 1),
+    ],
+)
+def test_reversal_writes_a_coin_into_the_gradient_and_entropy_does_not(
+    client, adult, spec, low, high
+):
+    trainer, _, batch = client(spec, records=2000)
+    coins = adult.table["noise"].sample(3000, random_state=0)[:2000] == "yes"
+    biases = record_gradients(trainer.network, batch).blocks[3].rows.numpy()
+    forest = RandomForestClassifier(50, random_state=0).fit(biases[:1000], coins[:1000])
+    assert low <= roc_auc_score(coins[1000:], forest.predict_proba(biases[1000:])[:, 1]) <= high
+
+
+def test_heads_and_their_optimizer_last_across_rounds(client):
+    trainer, weights, batch = client("maxent:hide=sex")
+    step = Step(32, 0.1, generator(), {})
+    first, *_, last = (trainer.message(weights, [batch], step) for _ in range(20))
+    assert step.state["adam-steps"] == 20
+    assert not torch.allclose(first, last, atol=1e-3)
+    assert torch.equal(gradient(trainer, weights, batch), first)  # another client, starting afresh
+
+
+def test_dp_sgd_clips_and_noises_the_heads_too(client):
+    trainer, _, batch = client("focal:hide=race+dp-sgd:clip=0.5,noise=0.01", records=1)
+    defense, network = trainer.protocol.defense, trainer.protocol.network(CPU)
+    whole = defense.gradient_function(network)(batch, Step(1, 0.1, generator(), {}))
+    raw = trainer.protocol.network(CPU)
+    exact = raw.gradient(raw.loss(batch))
+    noise = whole - exact * 0.5 / exact.norm()
+    for part in noise.split([len(network.weights), len(network.private)]):
+        assert float(part.std()) == pytest.approx(0.005, rel=0.02)
+
+
+def test_split_learning_drops_the_same_units_forwards_and_backwards(client):
+    trainer, weights, batch = client("dropout", records=1, setting="split", **ACTIVATIONS)
+    rows = trainer.forward(weights, batch, Step(1, 0.1, generator(), {}))
+    sent = trainer.backward(weights, batch, torch.ones_like(rows), Step(1, 0.1, generator(), {}))
+    assert torch.equal(sent[-100:] != 0, rows[0] != 0)
+
+
+def test_random_layers_ignore_torchs_global_generator(simulate):
+    def run():
+        settings = {"rows": 2000, "rounds": 4, "clients": 2, "sensitive": "sex"}
+        (found,) = simulate(defense="dropout+ceb", **settings, **ACTIVATIONS).runs
+        return found.model_sha256, found.accuracy, found.leakage
+
+    before = torch.get_rng_state()
+    first = run()
+    assert torch.equal(torch.get_rng_state(), before)
+    torch.rand(1)
+    assert run() == first
+
+
+@pytest.mark.parametrize(
+    ("attacker", "game"), [(ShadowClient, "planted"), (RecordInference, "record")]
+)
+def test_the_attacker_trains_heads_of_its_own_every_round(simulate, monkeypatch, attacker, game):
+    seen, train = [], attacker.train_heads
+    monkeypatch.setattr(attacker, "train_heads", lambda *args: (seen.append(args[0]), train(*args)))
+    simulate(rows=1500, rounds=3, clients=2, defense="grad:hide=sex", sensitive="sex", game=game)
+    assert seen[-1]._state["adam-steps"] == 3
+
+
+@pytest.mark.parametrize(
+    ("spec", "share", "differs"),
+    [
+        ("maxent:hide=sex", "gradients", True),
+        ("maxent:hide=sex", "activations", False),
+        ("dropout", "gradients", True),
+        ("ceb", "activations", True),
+        ("leace:hide=sex", "activations", True),
+        ("secagg", "gradients", False),
+    ],
+)
+def test_when_knowing_the_defense_matters(client, spec, share, differs):
+    assert _changes_shadows(client(spec, share=share)[0].protocol) == differs
+
+
+def test_bad_names_are_reported_with_every_other_fault(scenario_of):
+    specs = [
+        "grad:hide=sx/income",
+        "maxent",
+        "focal:hide=race,similar=3",
+        "focal:hide=race,group=x",
+    ]
+    with pytest.raises(InputError) as caught:
+        scenario_of(rows=2000, defense=specs, layer="fc9")
+    expected = ["'sex'?", "task's label", "hide=VALUE", "at most 2", "no column 'x'", "fc9"]
+    assert all(words in fault for words, fault in zip(expected, caught.value.problems, strict=True))
+
+
+def test_leace_lists_the_moments_and_needs_a_finished_model(simulate, scenario_of):
+    (run,) = simulate(
+        rows=2000, rounds=3, defense="leace:hide=sex", sensitive="none", **ACTIVATIONS
+    ).runs
+    assert "each client's moments of its activations, by sex" in run.unprotected
+    with pytest.raises(InputError, match="fitted after training"):
+        scenario_of(rows=2000, defense="leace:hide=sex")
+
+
+def test_a_group_is_guessed_by_its_total_chance():
+    scores = np.log([[0.4, 0.3, 0.3], [0.1, 0.2, 0.7]])
+    trials = Trials(np.array([1, 1]), scores, np.log([[0.8, 0.05, 0.15]] * 2), [], None)
+    by_group = group_score("", trials, 0, np.array([0, 1, 1]))
+    assert (by_group.attack_accuracy, by_group.label_only_accuracy) == (1, 0)
+    assert group_score("", trials, 1, None).attack_accuracy == 0
+    assert group_score("", trials, 2, None).attack_accuracy == 1
+
+
+def test_every_run_is_scored_on_focals_groups(simulate):
+    specs = ["none", "focal:hide=relationship,group=sex"]
+    result = simulate(rows=2000, rounds=3, defense=specs, sensitive="relationship", **ACTIVATIONS)
+    rows = tables.group_rows(result)
+    assert [(row[0], row[2]) for row in rows] == [
+        (spec, what) for spec in specs for what in ("exactly", "its group by sex")
+    ]
+    assert float(rows[1][3]) > float(rows[1][4]) + 0.1
+
+
+def test_censoring_halves_the_gain_on_withheld_sex_for_two_points(simulate):
+    settings = {"drop": ("sex",), "sensitive": "sex", "rounds": 150, "rows": 20_000}
+    plain, censored = simulate(defense=["none", "ceb"], **settings, **ACTIVATIONS).runs
+    assert plain.leakage[0].gain_bits > 0.2
+    assert censored.leakage[0].gain_bits < plain.leakage[0].gain_bits / 2
+    assert censored.accuracy > plain.accuracy - 0.02

@@ -1,0 +1,68 @@
+"""One contract, for every registered defense, for chains, and for a user's own."""
+
+import pytest
+
+from fedlpl import InputError, check_defense
+from fedlpl.defenses.base import Hiding
+from fedlpl.defenses.dp_sgd import DpSgd
+from fedlpl.defenses.registry import DEFENSES
+
+EVERYWHERE = ["gradients", "updates", "inference", "split"]
+ONLY = {
+    "dp-sgd": ["gradients", "updates", "inference"],
+    "central-dp": ["gradients", "updates"],
+    "secagg": ["gradients", "updates"],
+    "leace": ["inference"],
+}
+PLUGIN = """
+import torch
+from fedlpl import CustomDefense
+
+class Mine(CustomDefense):
+    def protect(self, x, generator):
+        return {}
+"""
+
+
+@pytest.mark.parametrize("name", DEFENSES)
+def test_every_registered_defense_keeps_it(name):
+    spec = f"{name}:hide=sex/race" if issubclass(DEFENSES[name], Hiding) else name
+    assert check_defense(spec) == ONLY.get(name, EVERYWHERE)
+
+
+@pytest.mark.parametrize(
+    ("spec", "ways"),
+    [
+        ("focal:hide=race+ceb+dp-sgd:noise=0.01+topk+secagg", ["gradients", "updates"]),
+        ("dropout+grad:hide=sex+leace:hide=race+sign+ldp", ["inference"]),
+    ],
+)
+def test_chains_keep_it(spec, ways):
+    assert check_defense(spec) == ways
+
+
+def test_the_example_keeps_it(root):
+    assert check_defense(f"{root}/strategies/plugin.py:BoxLaplace") == EVERYWHERE
+
+
+@pytest.mark.parametrize(
+    ("returned", "words"),
+    [
+        ("x + torch.randn(x.shape)", "draw only from the generator"),
+        ("x / (1 + x.norm())", "depends on the other rows"),
+        ("x / x.norm(dim=1, keepdim=True)", "NaN or infinity"),
+        ("x + torch.randn(x.shape[1], generator=generator)", "the same noise"),
+        ("x / len(x)", "not distributed as the client's"),
+        ("x[0]", "return a tensor like its input"),
+    ],
+)
+def test_a_breach_is_named(tmp_path, returned, words):
+    (tmp_path / "mine.py").write_text(PLUGIN.format(returned))
+    with pytest.raises(InputError, match=words):
+        check_defense(f"{tmp_path}/mine.py:Mine")
+
+
+def test_shadows_that_skip_the_noise_are_caught(monkeypatch):
+    monkeypatch.setattr(DpSgd, "noised", lambda self, means, size, generator: means)
+    with pytest.raises(InputError, match="not distributed as the client's"):
+        check_defense("dp-sgd")
