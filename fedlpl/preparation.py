@@ -20,7 +20,6 @@ from fedlpl.data.people import units_of, with_enough_records
 from fedlpl.data.properties import Property, parse_property, parse_secret
 from fedlpl.data.split import deal, equal_sizes, split_rows
 from fedlpl.defenses.base import Defense, Plan
-from fedlpl.defenses.layout import secrets_to_hide
 from fedlpl.defenses.registry import joined, parse_defense
 from fedlpl.errors import InputError
 from fedlpl.models.catalog import build_model, cut_after, cut_width, layer_names
@@ -28,7 +27,7 @@ from fedlpl.models.network import Network, Records, seeded
 from fedlpl.output import folder_problems
 from fedlpl.randomness import integer_seed, numpy_rng
 from fedlpl.result import Unscored
-from fedlpl.scenario import Scenario, own_client
+from fedlpl.scenario import Scenario, own_client, read_column
 from fedlpl.study import Study
 
 T = TypeVar("T")
@@ -142,11 +141,17 @@ def prepare(
 def _defense(spec: str, study: Study, dataset: Dataset) -> Defense:
     """Read it, and check the columns that it names."""
     defense = parse_defense(spec)
-    try:
-        secrets_to_hide(defense.hidden, dataset, study.task or ())
-        defense.groupings(dataset)
-    except InputError as error:
-        raise InputError(f"--defense {spec}: {fault}" for fault in error.problems) from error
+    own = Problems()
+    secrets = own.each(partial(parse_secret, dataset=dataset, asked_by="hide"), defense.hidden)
+    if not own.found:
+        own.attempt(defense.groupings, partial(read_column, dataset))
+    own.found += [
+        f"{name} is the task's label; hide another attribute"
+        for name, secret in secrets.items()
+        if set(secret.columns) <= set(study.task or ())
+    ]
+    if own.found:
+        raise InputError(f"--defense {spec}: {fault}" for fault in own.found)
     return defense
 
 

@@ -9,12 +9,12 @@ from torch import nn
 
 from fedlpl.arrays import Ints
 from fedlpl.data.dataset import Dataset
-from fedlpl.data.encoding import Labels
+from fedlpl.data.encoding import Labels, encode_labels
 from fedlpl.data.games import Batching, Game, Record
-from fedlpl.data.properties import Property
+from fedlpl.data.properties import Property, parse_secret
 from fedlpl.data.split import Split
 from fedlpl.defenses.base import Defense, Plan
-from fedlpl.defenses.layout import Grouping, Layout, secrets_to_hide
+from fedlpl.defenses.layout import Column, Grouping, Layout
 from fedlpl.models.network import Records, seeded
 from fedlpl.randomness import integer_seed, numpy_rng
 from fedlpl.result import Unscored
@@ -65,17 +65,18 @@ class Scenario:
 
     def under(self, defense: Defense, learning_rate: float) -> tuple["Scenario", Protocol]:
         """How clients train under a defense, and the scenario with the secrets that it needs."""
-        task = self.study.task or ()
+        task = {name: encode_labels([self.dataset.table[name]]) for name in self.study.task or ()}
+        columns = partial(read_column, self.dataset)
         layout = Layout(
             model=self.model,
             cut=self.cut,
             input_shape=tuple(self.records.inputs.shape[1:]),
             share=self.plan.share,
-            dataset=self.dataset,
             training=self.split.training,
-            task=task,
-            labels=self.labels,
-            secrets=secrets_to_hide(defense.hidden, self.dataset, task),
+            label=Column(",".join(task), self.labels.codes, len(self.labels.classes)),
+            task=[Column(name, own.codes, len(own.classes)) for name, own in task.items()],
+            secrets={name: columns(name, "hide") for name in defense.hidden},
+            columns=columns,
         )
         heads_seed = integer_seed(self.study.seed, "heads")
         protocol = Protocol(
@@ -93,7 +94,8 @@ class Scenario:
     @cached_property
     def groupings(self) -> list[Grouping]:
         """Those of every defense, so that all runs are scored on the same."""
-        found = (each for d in self.defenses.values() for each in d.groupings(self.dataset))
+        columns = partial(read_column, self.dataset)
+        found = (each for d in self.defenses.values() for each in d.groupings(columns))
         return list({(each.rule, each.name): each for each in found}.values())
 
     @cached_property
@@ -109,6 +111,11 @@ class Scenario:
     def at_most_records(self, rows: Ints) -> Ints:
         """The rows in a random order, and no more than the record game can hold in memory."""
         return numpy_rng(self.study.seed, "records").permutation(rows)[: self.plan.most_records]
+
+
+def read_column(dataset: Dataset, name: str, asked_by: str) -> Column:
+    secret = parse_secret(name, dataset, asked_by)
+    return Column(secret.rule, secret.codes, secret.values)
 
 
 def own_client(study: Study) -> int | None:

@@ -10,8 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from fedlpl.data.dataset import Dataset
-from fedlpl.defenses.layout import Grouping, Layout
+from fedlpl.defenses.layout import Columns, Grouping, Layout
 from fedlpl.models.network import Network, Objective, Records
 from fedlpl.models.record_gradients import RecordGradients
 from fedlpl.randomness import torch_rng
@@ -150,7 +149,7 @@ class Defense(BaseModel):
         """A copy with whatever depends on the run worked out."""
         return self
 
-    def groupings(self, dataset: Dataset) -> list[Grouping]:
+    def groupings(self, columns: Columns) -> list[Grouping]:
         """The values of a secret that it treats as alike, on which attackers are scored too."""
         return []
 

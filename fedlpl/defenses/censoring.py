@@ -58,7 +58,7 @@ class MlArl(Hiding):
 class MaxEnt(Hiding):
     """Roy and Boddeti: `weight` is the share that goes to raising the adversary's entropy."""
 
-    weight: Share = 0.5
+    weight: Share = 0.7
 
     def objective(self, layout: Layout) -> Objective:
         return Opposed(layout, self.hide, self.weight, 1 - self.weight, unsure=True)
@@ -91,4 +91,4 @@ class Ceb(Defense):
         return followed_by(model, layout.cut - 1, Sampled())
 
     def objective(self, layout: Layout) -> Objective:
-        return Bottleneck(layout.width(layout.cut), len(layout.labels.classes), self.weight)
+        return Bottleneck(layout.width(layout.cut), layout.label.values, self.weight)

@@ -10,7 +10,6 @@ import torch
 from pydantic import SerializeAsAny
 from torch import Tensor, nn
 
-from fedlpl.data.dataset import Dataset
 from fedlpl.defenses.base import (
     Defense,
     GradientFunction,
@@ -22,7 +21,7 @@ from fedlpl.defenses.base import (
     State,
     probed_noise,
 )
-from fedlpl.defenses.layout import Grouping, Layout
+from fedlpl.defenses.layout import Columns, Grouping, Layout
 from fedlpl.models.network import Network, Objective, Records
 from fedlpl.models.record_gradients import RecordGradients
 
@@ -79,8 +78,8 @@ class Chain(Defense):
     def calibrated(self, plan: Plan) -> Self:
         return self.model_copy(update={"links": tuple(x.calibrated(plan) for x in self.links)})
 
-    def groupings(self, dataset: Dataset) -> list[Grouping]:
-        return [grouping for link in self.links for grouping in link.groupings(dataset)]
+    def groupings(self, columns: Columns) -> list[Grouping]:
+        return [grouping for link in self.links for grouping in link.groupings(columns)]
 
     def adapted(self, model: nn.Sequential, layout: Layout) -> nn.Sequential:
         for link in self.links:

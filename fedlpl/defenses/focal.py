@@ -12,13 +12,10 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
-from fedlpl.data.dataset import Dataset
-from fedlpl.data.encoding import encode_labels
-from fedlpl.data.properties import Property, parse_secret
 from fedlpl.defenses.base import Hiding
 from fedlpl.defenses.censoring import Weight
-from fedlpl.defenses.heads import Adversary, bounded, divergence, mean
-from fedlpl.defenses.layout import Grouping, Layout
+from fedlpl.defenses.heads import Adversary, divergence, mean, standardized
+from fedlpl.defenses.layout import Column, Columns, Grouping, Layout
 from fedlpl.errors import InputError
 from fedlpl.models.network import Objective, Records
 from fedlpl.models.random_layers import followed_by
@@ -41,9 +38,9 @@ class Focal(Hiding):
             raise ValueError("similar and group both say which values are alike; give only one")
         return self
 
-    def groupings(self, dataset: Dataset) -> list[Grouping]:
-        secrets = [parse_secret(name, dataset, "hide") for name in self.hide]
-        found = [self._grouping(s, dataset) for s in secrets if s.values >= _FEWEST_VALUES]
+    def groupings(self, columns: Columns) -> list[Grouping]:
+        secrets = [columns(name, "hide") for name in self.hide]
+        found = [self._grouping(s, columns) for s in secrets if s.values >= _FEWEST_VALUES]
         if not found and (self.similar or self.group):
             raise InputError(
                 f"only an attribute with {_FEWEST_VALUES} values or more has similar ones; "
@@ -57,11 +54,11 @@ class Focal(Hiding):
         return followed_by(model, -1, SoftmaxForEach(layout.targets()[0]))
 
     def objective(self, layout: Layout) -> Objective:
-        by_rule = {grouping.rule: grouping for grouping in self.groupings(layout.dataset)}
+        by_rule = {grouping.rule: grouping for grouping in self.groupings(layout.columns)}
         groupings = {name: by_rule.get(layout.secrets[name].rule) for name in self.hide}
         return Fork(layout, groupings, self.weight)
 
-    def _grouping(self, secret: Property, dataset: Dataset) -> Grouping:
+    def _grouping(self, secret: Column, columns: Columns) -> Grouping:
         half = secret.values // 2
         if self.group is None:
             size = self.similar or min(_SIMILAR, half)
@@ -71,8 +68,8 @@ class Focal(Hiding):
                     f"{secret.rule}, which would favor the others; use at most {half}"
                 )
             return Grouping(secret.rule, f"among {size} guesses", size=size)
-        column = encode_labels([dataset.column(self.group, "group")], "group")
-        counts = np.zeros((secret.values, len(column.classes)))
+        column = columns(self.group, "group")
+        counts = np.zeros((secret.values, column.values))
         np.add.at(counts, (secret.codes, column.codes), 1)
         groups = counts.argmax(axis=1)
         if not any(2 <= size <= half for size in np.bincount(groups)):
@@ -111,7 +108,7 @@ class Fork(Objective):
         assert batch.secrets is not None
         on_secrets, on_task = self.secret_adversary, self.task_adversary
         residual = self.residual(below)
-        scores = self.secret_head(bounded(residual)).split(on_secrets.sizes, dim=1)
+        scores = self.secret_head(standardized(residual)).split(on_secrets.sizes, dim=1)
         truths = batch.secrets[:, on_secrets.columns].T
         parts = zip(on_secrets.frozen_logits(features), scores, truths, self.groupings, strict=True)
         focal = [

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, linear
+from torch.nn.functional import cross_entropy, layer_norm, linear
 
 from fedlpl.defenses.layout import Hidden
 
 _WIDTH = 64
-_LENGTH = 4.0
 
 
 class Adversary(nn.Module):
@@ -36,12 +35,13 @@ class Adversary(nn.Module):
         self.register_buffer("shares", torch.cat(shares))
 
     def own_loss(self, features: Tensor, codes: Tensor) -> Tensor:
-        logits = self.output(self.hidden(bounded(features.detach())).relu())
+        logits = self.output(self.hidden(standardized(features.detach())).relu())
         return self.errors(logits.split(self.sizes, dim=1), codes)
 
     def frozen_logits(self, features: Tensor) -> Sequence[Tensor]:
         first, second = ((x.weight.detach(), x.bias.detach()) for x in (self.hidden, self.output))
-        return linear(linear(bounded(features), *first).relu(), *second).split(self.sizes, dim=1)
+        logits: Tensor = linear(linear(standardized(features), *first).relu(), *second)
+        return torch.split(logits, self.sizes, dim=1)
 
     def errors(self, logits: Sequence[Tensor], codes: Tensor) -> Tensor:
         """Cross-entropy, summed over the records and averaged over the attributes."""
@@ -49,10 +49,10 @@ class Adversary(nn.Module):
         return mean([cross_entropy(x, codes[:, c], w, reduction="sum") for x, c, w in parts])
 
 
-def bounded(features: Tensor) -> Tensor:
-    """Maps one to one into a ball, so that the encoder cannot win by growing without limit."""
+def standardized(features: Tensor) -> Tensor:
+    """Each record standardized, so that the encoder cannot win by growing or by shrinking."""
     rows = features.flatten(1)
-    return rows * (1 + rows.square().sum(dim=1, keepdim=True) / _LENGTH**2).rsqrt()
+    return layer_norm(rows, rows.shape[1:], eps=1e-3)
 
 
 def balancing(frequencies: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """What a defense that changes the training is told about the model and the data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,16 +8,25 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.arrays import Ints
-from fedlpl.data.dataset import Dataset
-from fedlpl.data.encoding import Labels, encode_labels
-from fedlpl.data.properties import Property, parse_secret
-from fedlpl.errors import InputError
 from fedlpl.models.catalog import cut_width
 
 
 @dataclass(frozen=True)
+class Column:
+    """An attribute of every record, as `codes` below `values`."""
+
+    rule: str
+    codes: Ints
+    values: int
+
+
+# Finds a column by its name. The second argument is the setting to blame if there is none.
+Columns = Callable[[str, str], Column]
+
+
+@dataclass(frozen=True)
 class Hidden:
-    """An attribute to hide: its column of `Records.secrets`, and how common each value is."""
+    """An attribute to hide: its place in `Records.secrets`, and how common each value is."""
 
     column: int
     frequencies: Tensor
@@ -35,17 +44,17 @@ class Grouping:
 
 @dataclass(frozen=True)
 class Layout:
-    """`secrets` are the attributes that the defense hides, by the names that it gave them."""
+    """`label` is the `task`'s attributes joined. `secrets` go by the defense's names for them."""
 
     model: nn.Sequential
     cut: int
     input_shape: tuple[int, ...]
     share: str
-    dataset: Dataset
     training: Ints
-    task: tuple[str, ...]
-    labels: Labels
-    secrets: dict[str, Property]
+    label: Column
+    task: Sequence[Column]
+    secrets: dict[str, Column]
+    columns: Columns
 
     def width(self, layers: int) -> int:
         """How many numbers leave the first layers for one record."""
@@ -53,40 +62,19 @@ class Layout:
 
     def secret_codes(self) -> Tensor | None:
         """[record, secret]"""
-        columns = [secret.codes for secret in self.secrets.values()]
-        return torch.from_numpy(np.column_stack(columns)) if columns else None
+        codes = [secret.codes for secret in self.secrets.values()]
+        return torch.from_numpy(np.column_stack(codes)) if codes else None
 
     def hidden(self, name: str) -> Hidden:
-        secret = self.secrets[name]
-        return Hidden(list(self.secrets).index(name), self._shares(secret.codes, secret.values))
+        return Hidden(list(self.secrets).index(name), self._frequencies(self.secrets[name]))
 
     def targets(self) -> tuple[Tensor, list[Hidden]]:
         """[joint label, attribute]: the task's attributes one by one, and their frequencies."""
-        table = np.zeros((len(self.labels.classes), len(self.task)), dtype=np.int64)
-        found = []
-        for column, name in enumerate(self.task):
-            own = encode_labels([self.dataset.table[name]])
-            table[self.labels.codes, column] = own.codes
-            found.append(Hidden(column, self._shares(own.codes, len(own.classes))))
-        return torch.from_numpy(table), found
+        table = np.zeros((self.label.values, len(self.task)), dtype=np.int64)
+        table[self.label.codes] = np.column_stack([each.codes for each in self.task])
+        attributes = [Hidden(at, self._frequencies(each)) for at, each in enumerate(self.task)]
+        return torch.from_numpy(table), attributes
 
-    def _shares(self, codes: Ints, values: int) -> Tensor:
-        counts = np.bincount(codes[self.training], minlength=values)
+    def _frequencies(self, column: Column) -> Tensor:
+        counts = np.bincount(column.codes[self.training], minlength=column.values)
         return torch.from_numpy(counts / counts.sum()).float()
-
-
-def secrets_to_hide(
-    names: Sequence[str], dataset: Dataset, task: Sequence[str]
-) -> dict[str, Property]:
-    secrets, faults = {}, []
-    for name in names:
-        try:
-            secrets[name] = parse_secret(name, dataset, asked_by="hide")
-        except InputError as error:
-            faults += error.problems
-        else:
-            if set(secrets[name].columns) <= set(task):
-                faults.append(f"{name} is the task's label; hide another attribute")
-    if faults:
-        raise InputError(faults)
-    return secrets
