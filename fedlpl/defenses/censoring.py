@@ -85,7 +85,7 @@ class Ceb(Defense):
 
     stage = Stage.TRAINING
 
-    weight: Weight = 0.002
+    weight: Weight = 0.0005
 
     def adapted(self, model: nn.Sequential, layout: Layout) -> nn.Sequential:
         return followed_by(model, layout.cut - 1, Sampled())
