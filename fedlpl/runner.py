@@ -99,6 +99,9 @@ def learning_rate(scenario: Scenario, defense: Defense) -> float:
     if scenario.study.learning_rate is not None:
         return scenario.study.learning_rate
     plan, usual = scenario.plan, MODELS[str(scenario.study.model)]
+    if plan.share != "activations":
+        # Noise that grows with the gradient feeds on itself, so keep the steps as long as before.
+        usual /= math.sqrt(1 + defense.relative_variance(plan) / plan.clients)
     drift = defense.gradient_noise(plan) * math.sqrt(plan.rounds / plan.clients)
     if noise := defense.server_noise(plan):
         drift += noise.multiplier * noise.clip / plan.clients * math.sqrt(plan.rounds)

@@ -192,6 +192,10 @@ class Defense(BaseModel):
         """The same for what the weights are trained on, which activations are not."""
         return 0.0 if plan.share == "activations" else self.message_noise(plan)
 
+    def relative_variance(self, plan: Plan) -> float:
+        """Of noise that grows with the message: its squared length over the message's."""
+        return 0.0
+
     def server_noise(self, plan: Plan) -> ServerNoise | None:
         """What the server does after it has seen the messages."""
         return None

@@ -88,7 +88,7 @@ class Chain(Defense):
 
     def objective(self, layout: Layout) -> Objective | None:
         terms = [term for link in self.links if (term := link.objective(layout))]
-        return _Sum(terms) if terms else None
+        return _Sum(terms) if len(terms) > 1 else next(iter(terms), None)
 
     def gradient_function(self, network: Network) -> GradientFunction:
         return self._stepper.gradient_function(network)
@@ -120,6 +120,9 @@ class Chain(Defense):
         if plan.share == "activations":
             return self._stepper.gradient_noise(plan)
         return self.message_noise(plan)
+
+    def relative_variance(self, plan: Plan) -> float:
+        return math.prod(1 + link.relative_variance(plan) for link in self.links) - 1
 
     def server_noise(self, plan: Plan) -> ServerNoise | None:
         return self.links[-1].server_noise(plan)

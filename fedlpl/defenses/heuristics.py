@@ -1,6 +1,7 @@
 """Popular measures that prove nothing: compression, dropout and unclipped noise."""
 
 import math
+from dataclasses import replace
 from typing import Annotated, Self
 
 import torch
@@ -62,6 +63,9 @@ class Qsgd(Defense):
     def message_noise(self, plan: Plan) -> float:
         return probed_noise(self, plan)
 
+    def relative_variance(self, plan: Plan) -> float:
+        return probed_noise(self, replace(plan, message_norm=1.0)) ** 2 * plan.message_size
+
 
 class RelativeNoise(Defense):
     """Add Gaussian noise of `scale` times the message's own root mean square."""
@@ -75,6 +79,9 @@ class RelativeNoise(Defense):
 
     def message_noise(self, plan: Plan) -> float:
         return self.scale * plan.message_norm / math.sqrt(plan.message_size)
+
+    def relative_variance(self, plan: Plan) -> float:
+        return self.scale**2
 
 
 class DropUnits(Defense):

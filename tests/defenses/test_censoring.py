@@ -259,8 +259,31 @@ def test_every_run_is_scored_on_focals_groups(simulate):
 
 
 def test_censoring_halves_the_gain_on_withheld_sex_for_two_points(simulate):
-    settings = {"drop": ("sex",), "sensitive": "sex", "rounds": 150, "rows": 20_000}
+    settings = {"drop": ("sex",), "sensitive": "sex", "rounds": 300}
     plain, censored = simulate(defense=["none", "ceb"], **settings, **ACTIVATIONS).runs
     assert plain.leakage[0].gain_bits > 0.2
     assert censored.leakage[0].gain_bits < plain.leakage[0].gain_bits / 2
     assert censored.accuracy > plain.accuracy - 0.02
+
+
+def test_a_ray_worker_keeps_heads_and_draws_as_this_process_does(simulate):
+    settings = {"rows": 2000, "rounds": 3, "clients": 2, "sensitive": "none"}
+    local, remote = (
+        simulate(defense="focal:hide=race+ceb", engine=engine, workers=1, **settings).runs[0]
+        for engine in ("local", "ray")
+    )
+    assert local.model_sha256 == remote.model_sha256
+
+
+def test_focal_forks_a_layer_without_weights_and_survives_an_empty_batch(client):
+    trainer, weights, batch = client("focal:hide=race+dp-sgd", model="tabnet")
+    assert trainer.network.objective.residual[1].out_features == 32
+    for records in (batch, batch.subset(np.arange(0))):
+        assert gradient(trainer, weights, records).isfinite().all()
+
+
+def test_no_default_diverges_on_activations(simulate):
+    specs = [f"{name}:hide=sex" for name in ("grad", "ml-arl", "maxent", "focal")]
+    settings = {"rows": 6000, "rounds": 200, "clients": 2, "drop": ("sex",), "sensitive": "none"}
+    for run in simulate(defense=specs, **settings, **ACTIVATIONS).runs:
+        assert run.learning_curve[-1].loss < 0.55, run.defense  # the prior alone costs 0.55

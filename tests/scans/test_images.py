@@ -91,3 +91,10 @@ def test_the_real_faces_are_split_by_person():
     assert (real.study.task, real.study.model) == (("Smiling",), "cnn256")
     assert [about.rule for about in real.properties] == ["Male=yes", "White=yes", "Pale_Skin=yes"]
     assert list(real.defenses) == ["none", "ldp:epsilon=2"]
+
+
+def test_censoring_and_heuristics_train_on_images_at_any_layer(pictures):
+    specs = ["focal:hide=red", "ceb+dropout", "sign", "qsgd"]
+    study = scenario(pictures, defense=specs, layer="conv2", sensitive="none", clients=1, rounds=40)
+    accuracies = {run.defense: run.accuracy for run in pipeline.simulate(study).runs}
+    assert min(accuracies.values()) > 0.8, accuracies
