@@ -35,6 +35,7 @@ from fedlpl.trace.view import RoundView, View
 
 _BACKLOG_VALUES = 2**24  # of messages waiting for the attacker: 64 MB
 _TOLERATED_DRIFT = 0.15  # how far noise alone may move each weight over the whole run
+_TOLERATED_RELATIVE_NOISE = 2.0  # its length in the clients' average, over the gradient's
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,9 @@ def learning_rate(scenario: Scenario, defense: Defense) -> float:
         return scenario.study.learning_rate
     plan, usual = scenario.plan, MODELS[str(scenario.study.model)]
     if plan.share != "activations":
-        # Noise that grows with the gradient feeds on itself, so keep the steps as long as before.
-        usual /= math.sqrt(1 + defense.relative_variance(plan) / plan.clients)
+        # Noise that grows with the gradient feeds on itself, and ends in divergence.
+        relative = math.sqrt(defense.relative_variance(plan) / plan.clients)
+        usual /= max(1.0, relative / _TOLERATED_RELATIVE_NOISE)
     drift = defense.gradient_noise(plan) * math.sqrt(plan.rounds / plan.clients)
     if noise := defense.server_noise(plan):
         drift += noise.multiplier * noise.clip / plan.clients * math.sqrt(plan.rounds)
