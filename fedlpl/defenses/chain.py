@@ -10,7 +10,6 @@ import torch
 from pydantic import SerializeAsAny
 from torch import Tensor, nn
 
-from fedlpl.data.dataset import Dataset
 from fedlpl.defenses.base import (
     Defense,
     GradientFunction,
@@ -22,7 +21,7 @@ from fedlpl.defenses.base import (
     State,
     probed_noise,
 )
-from fedlpl.defenses.layout import Grouping, Layout
+from fedlpl.defenses.layout import Columns, Grouping, Layout
 from fedlpl.models.network import Network, Objective, Records
 from fedlpl.models.record_gradients import RecordGradients
 
@@ -79,8 +78,8 @@ class Chain(Defense):
     def calibrated(self, plan: Plan) -> Self:
         return self.model_copy(update={"links": tuple(x.calibrated(plan) for x in self.links)})
 
-    def groupings(self, dataset: Dataset) -> list[Grouping]:
-        return [grouping for link in self.links for grouping in link.groupings(dataset)]
+    def groupings(self, columns: Columns) -> list[Grouping]:
+        return [grouping for link in self.links for grouping in link.groupings(columns)]
 
     def adapted(self, model: nn.Sequential, layout: Layout) -> nn.Sequential:
         for link in self.links:
@@ -89,7 +88,7 @@ class Chain(Defense):
 
     def objective(self, layout: Layout) -> Objective | None:
         terms = [term for link in self.links if (term := link.objective(layout))]
-        return _Sum(terms) if terms else None
+        return _Sum(terms) if len(terms) > 1 else next(iter(terms), None)
 
     def gradient_function(self, network: Network) -> GradientFunction:
         return self._stepper.gradient_function(network)
@@ -121,6 +120,9 @@ class Chain(Defense):
         if plan.share == "activations":
             return self._stepper.gradient_noise(plan)
         return self.message_noise(plan)
+
+    def relative_variance(self, plan: Plan) -> float:
+        return math.prod(1 + link.relative_variance(plan) for link in self.links) - 1
 
     def server_noise(self, plan: Plan) -> ServerNoise | None:
         return self.links[-1].server_noise(plan)

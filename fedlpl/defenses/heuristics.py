@@ -1,15 +1,18 @@
 """Popular measures that prove nothing: compression, dropout and unclipped noise."""
 
 import math
-from typing import Annotated
+from dataclasses import replace
+from typing import Annotated, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fedlpl.defenses.base import Defense, Plan, Stage, probed_noise
+from fedlpl.defenses.base import Defense, Norm, Plan, Stage, probed_noise
 from fedlpl.defenses.layout import Layout
 from fedlpl.models.random_layers import Dropout, followed_by
+
+_ACTIVATION_NORM = 5.0  # at a gradient's length, the server's layers barely learn
 
 
 class TopK(Defense):
@@ -29,7 +32,12 @@ class TopK(Defense):
 class Sign(Defense):
     """Send each coordinate's sign. A public factor gives the message the length `norm` at most."""
 
-    norm: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
+    norm: Norm = 1.0
+
+    def calibrated(self, plan: Plan) -> Self:
+        if plan.share != "activations" or "norm" in self.model_fields_set:
+            return self
+        return self.model_copy(update={"norm": _ACTIVATION_NORM})
 
     def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
         return messages.sign() * (self.norm / math.sqrt(messages.shape[1]))
@@ -55,6 +63,9 @@ class Qsgd(Defense):
     def message_noise(self, plan: Plan) -> float:
         return probed_noise(self, plan)
 
+    def relative_variance(self, plan: Plan) -> float:
+        return probed_noise(self, replace(plan, message_norm=1.0)) ** 2 * plan.message_size
+
 
 class RelativeNoise(Defense):
     """Add Gaussian noise of `scale` times the message's own root mean square."""
@@ -68,6 +79,9 @@ class RelativeNoise(Defense):
 
     def message_noise(self, plan: Plan) -> float:
         return self.scale * plan.message_norm / math.sqrt(plan.message_size)
+
+    def relative_variance(self, plan: Plan) -> float:
+        return self.scale**2
 
 
 class DropUnits(Defense):
