@@ -4,6 +4,8 @@ import itertools
 import re
 from collections.abc import Sequence
 
+from fedlpl.defenses.registry import joined
+
 # A defense named without its strength is tried at these, from weak to strong.
 _STRENGTHS = {
     "dp-sgd": "epsilon=8/2/0.5",
@@ -18,10 +20,10 @@ _STRENGTHS = {
     "dropout": "rate=0.2/0.5/0.8",
     "noise": "scale=1/4/16",
     "grad": "weight=0.3/1/3",
-    "ml-arl": "weight=0.2/0.5/0.8",
-    "maxent": "weight=0.2/0.5/0.8",
+    "ml-arl": "weight=0.1/0.5/0.8",
+    "maxent": "weight=0.1/0.4/0.7",
     "focal": "weight=0.3/1/3",
-    "ceb": "weight=0.005/0.02/0.1",
+    "ceb": "weight=0.0005/0.005/0.02",
 }
 _NUMBER = r"[0-9.]+(?:[eE][-+]?[0-9]+)?"
 _LISTED = re.compile(rf"(?<==)({_NUMBER}(?:/{_NUMBER})+)(?=[,+]|$)")
@@ -31,7 +33,7 @@ def default_specs(records: bool, activations: bool, hide: str | None) -> list[st
     local = ["ldp:epsilon=8/2", "privunit:epsilon=8/1"]
     if not activations:
         per_record = [] if records else ["dp-sgd:epsilon=8/1"]
-        censoring = [f"maxent:hide={hide},weight=0.5"] if hide else []
+        censoring = [f"maxent:hide={hide},weight=0.7"] if hide else []
         return ["none", *per_record, *local, "topk:keep=0.1/0.001", *censoring]
     censoring = [f"{name}:hide={hide}" for name in ("grad", "maxent", "leace") if hide]
     return ["none", *local, *censoring, "ceb"]
@@ -46,10 +48,9 @@ def expanded(specs: Sequence[str]) -> list[str]:
      'maxent:hide=sex/race,weight=0.1+dp-sgd:noise=1',
      'maxent:hide=sex/race,weight=0.5+dp-sgd:noise=1']
     """
-    joined: list[str] = []
-    for spec in map(str.strip, specs):
-        joined.append(joined.pop() + spec if spec.startswith("+") and joined else spec)
-    return list(dict.fromkeys(one for spec in joined for one in _each(_with_strengths(spec))))
+    return list(
+        dict.fromkeys(one for spec in joined(specs) for one in _each(_with_strengths(spec.strip())))
+    )
 
 
 def _with_strengths(spec: str) -> str:

@@ -34,6 +34,8 @@ def sweeps(result: Result) -> list[Sweep]:
     by_mechanism: dict[str, list[Point]] = defaultdict(list)
     for run in result.runs:
         epsilons = [each.epsilon for each in run.guarantees if each.scope == "message"]
+        if "links" in run.settings:  # a chain is no one mechanism
+            continue
         if epsilons and run.leakage and all(x.gain_bound_bits is not None for x in run.leakage):
             by_mechanism[_without_epsilon(run.defense)].append(Point(epsilons[0], run))
     return [
