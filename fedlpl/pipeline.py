@@ -14,7 +14,7 @@ from fedlpl.report.threat_model import threat_model
 from fedlpl.result import Data, Result, Run
 from fedlpl.runner import Engine, start_run
 from fedlpl.scenario import Scenario
-from fedlpl.scheduling import background, single_threaded, start_workers
+from fedlpl.scheduling import background, default_workers, load, single_threaded, start_workers
 
 # Called with what is being done, and how many of all the study's rounds are over.
 Progress = Callable[[str, int], None]
@@ -29,8 +29,11 @@ def simulate(scenario: Scenario, progress: Progress = lambda doing, done: None) 
         progress(f"training under {spec}", len(runs) * study.rounds + number)
 
     progress("starting", 0)
-    pool = start_workers(study.engine, study.workers, study.clients, gpus, _preload(scenario))
+    # An attacker that follows every round needs a core, and is slowed if workers fight it for one.
+    count = study.workers or default_workers(spare=int(scenario.schedule(False).game is not None))
+    pool = start_workers(study.engine, count, study.clients, gpus, _preload(scenario))
     with single_threaded(), background() as attacker, pool as workers:
+        load(_preload(scenario))  # the workers are still starting
         for spec in scenario.defenses:
             round_done(spec, 0)
             try:

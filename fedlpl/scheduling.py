@@ -22,6 +22,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from fedlpl.errors import RunError
+from fedlpl.garbage import collect_garbage_rarely
 
 _MOST_DEFAULT_WORKERS = 8
 _OBJECT_STORE_BYTES = 2**31  # address space only: a page counts once it is used
@@ -96,6 +97,11 @@ def background() -> Iterator[Background]:
         executor.shutdown(cancel_futures=True)
 
 
+def load(modules: Sequence[str]) -> None:
+    for module in modules:
+        importlib.import_module(module)
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -118,8 +124,8 @@ class LocalWorkers:
 class _Actor:
     def __init__(self, preload: Sequence[str]) -> None:
         torch.set_num_threads(1)
-        for module in preload:
-            importlib.import_module(module)
+        collect_garbage_rarely()
+        load(preload)
         self._service: Service
 
     def install(self, build: Callable[[], Service]) -> None:
@@ -237,22 +243,26 @@ def _caught(work: Callable[[Any, Any], T], shared: Any, job: Any) -> T | Excepti
 @contextmanager
 def start_tasks(engine: str, count: int | None, gpus: int, shared: Any) -> Iterator[Tasks]:
     with ExitStack() as stack:
-        yield Tasks(shared) if engine == "local" else RayTasks(shared, _count(count), gpus, stack)
+        yield (
+            Tasks(shared)
+            if engine == "local"
+            else RayTasks(shared, count or default_workers(), gpus, stack)
+        )
 
 
-def _count(asked: int | None) -> int:
-    return asked or min(usable_cores(), _MOST_DEFAULT_WORKERS)
+def default_workers(spare: int = 0) -> int:
+    return max(1, min(usable_cores() - spare, _MOST_DEFAULT_WORKERS))
 
 
 @contextmanager
 def start_workers(
-    engine: str, count: int | None, most: int, gpus: int, preload: Sequence[str] = ()
+    engine: str, count: int, most: int, gpus: int, preload: Sequence[str] = ()
 ) -> Iterator[Workers]:
     """`count` workers, but never more than `most`. They import `preload` while the caller works."""
     if engine == "local":
         yield LocalWorkers()
         return
-    count = min(most, _count(count))
+    count = min(most, count)
     with ray_session(count, gpus):
         workers = RayWorkers(count, gpus, preload)
         try:

@@ -110,7 +110,7 @@ class Study(BaseModel):
     ) = Field(None, description="A limit in bits on the upper end of every gain's interval.")
     engine: Literal["ray", "local"] = Field("ray", description="Where clients run.")
     workers: Whole | None = Field(
-        None, ge=1, le=256, description="Ray workers. Default: one a core, at most 8."
+        None, ge=1, le=256, description="Ray workers. Default: one a free core, at most 8."
     )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where tensors live.")
     out: Path | None = Field(None, description="Folder for result.json and report.html.")

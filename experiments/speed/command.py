@@ -7,7 +7,6 @@ Memory is the sum of resident sizes, which counts shared libraries once for ever
 
 import contextlib
 import json
-import subprocess
 import sys
 import tempfile
 import time
@@ -31,8 +30,7 @@ def main():
         process = psutil.Popen(command)
         while process.poll() is None:
             peak = max(peak, resident_bytes(process))
-            with contextlib.suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
-                process.wait(0.25)
+            time.sleep(0.5)
         print(json.dumps({"seconds": time.perf_counter() - started, "peak_gb": peak / 1e9}))
     sys.exit(process.returncode)
 

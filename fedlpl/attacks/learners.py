@@ -27,4 +27,11 @@ def _ridge(features: Floats, shares: Floats, seed: int) -> Predictor:
 
 
 # Each predicts the share of a batch that has the property, which says more than yes or no.
-LEARNERS = {"forest on magnitudes": _forest, "ridge on log magnitudes": _ridge}
+_LEARNERS = {"forest on magnitudes": _forest, "ridge on log magnitudes": _ridge}
+_ALL_BUT_NOISE = 0.99  # of a message's energy
+
+
+def learners_for(noise_share: float) -> dict[str, Callable[[Floats, Floats, int], Predictor]]:
+    """The forest is the costly one, and it splits on single features, which such noise drowns."""
+    drowned = noise_share > _ALL_BUT_NOISE
+    return {name: fit for name, fit in _LEARNERS.items() if not (drowned and fit is _forest)}

@@ -10,7 +10,7 @@ import numpy as np
 from fedlpl.arrays import Floats
 from fedlpl.attacks.knowledge import Knowledge
 from fedlpl.attacks.label_only import LabelOnly
-from fedlpl.attacks.learners import LEARNERS, Predictor
+from fedlpl.attacks.learners import Predictor, learners_for
 from fedlpl.attacks.pool import Pool, ShadowBatch
 from fedlpl.attacks.readings import FOLDS, Readers, Readings
 from fedlpl.attacks.shadows import Sample, ShadowClient
@@ -18,7 +18,9 @@ from fedlpl.attacks.stacking import fit_stack
 from fedlpl.randomness import integer_seed, numpy_rng, torch_rng
 from fedlpl.trace.view import Question, RoundView
 
-_SHADOWS = 600  # for each property and fold, over the whole run
+# Records in a pool; the most rehearsals; shadows for each property and fold over the whole run.
+_FOR_TABLES = 160, 300, 600
+_FOR_IMAGES = 112, 60, 300
 _MOST_SHADOWS_A_ROUND = 30  # more from one pool would only repeat its records
 _PREDICTED_AT_ONCE = 1024
 
@@ -33,9 +35,9 @@ class Effort(NamedTuple):
 
 def effort(knowledge: Knowledge) -> Effort:
     is_table = knowledge.auxiliary.records.inputs.dim() == 2
-    pool_size, most_rehearsals = (160, 300) if is_table else (96, 100)
+    pool_size, most_rehearsals, in_all = _FOR_TABLES if is_table else _FOR_IMAGES
     stride = math.ceil(knowledge.rounds / most_rehearsals)
-    shadows = math.ceil(_SHADOWS * stride / knowledge.rounds)
+    shadows = math.ceil(in_all * stride / knowledge.rounds)
     return Effort(pool_size, stride, min(shadows, _MOST_SHADOWS_A_ROUND))
 
 
@@ -102,8 +104,9 @@ class PropertyInference:
         """Learners fitted on one fold are judged on the other, and the two folds' stacks vote."""
         shadows, victims = self._shadows[index], self._victims[index]
         seed = integer_seed(self._knowledge.seed, "learners", index)
+        learners = learners_for(self._readers.noise_share)
         predictors = [
-            [fit(np.stack(own.magnitudes), np.array(own.shares), seed) for fit in LEARNERS.values()]
+            [fit(np.stack(own.magnitudes), np.array(own.shares), seed) for fit in learners.values()]
             for own in shadows
         ]
         shadow_odds = np.concatenate([own.label_odds for own in shadows])
@@ -117,7 +120,7 @@ class PropertyInference:
             stack.log_odds(label_odds, victims.candidates(fold, predictors[fold]))
             for fold in range(FOLDS)
         ]
-        names = [*self._readers.names, *LEARNERS]
+        names = [*self._readers.names, *learners]
         return Guesses(
             log_odds=np.mean(votes, axis=0),
             label_only_log_odds=label_odds,

@@ -34,6 +34,7 @@ class Readers:
 
     def __init__(self, knowledge: Knowledge, network: Network) -> None:
         self._network = network
+        self._energy, self._values = 0.0, 0
         self._noise = knowledge.seen_noise
         unit = 1 / knowledge.batching.size
         self._filters = [MatchedFilter(unit, self._noise) for _ in range(FOLDS)]
@@ -45,6 +46,11 @@ class Readers:
         self._bystanders_labels = records * frequencies
         self.names = [*MatchedFilter.names, *(span.name for span in self._spans)]
 
+    @property
+    def noise_share(self) -> float:
+        """Of the energy of all the messages read so far."""
+        return self._noise**2 * self._values / self._energy if self._energy else 0.0
+
     def learn(self, samples: Sequence[Sample]) -> None:
         for matched, sample in zip(self._filters, samples, strict=True):
             matched.learn(sample)
@@ -52,6 +58,8 @@ class Readers:
             span.learn(samples)
 
     def read(self, messages: Tensor, label_counts: Ints) -> Readings:
+        self._energy += float(torch.linalg.vector_norm(messages)) ** 2
+        self._values += messages.numel()
         size = max(1, _MOST_VALUES_AT_ONCE // messages.shape[1])
         parts = [
             self._read(messages[start : start + size], label_counts[start : start + size])

@@ -7,6 +7,7 @@ from fedlpl.cli.bound import bound
 from fedlpl.cli.compare import compare
 from fedlpl.cli.data import data
 from fedlpl.cli.simulate import simulate
+from fedlpl.garbage import collect_garbage_rarely
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(simulate)
@@ -19,6 +20,7 @@ app.command()(audit)
 @app.callback()
 def _describe() -> None:
     """Measure what a federated-learning server learns beyond the task label."""
+    collect_garbage_rarely()
 
 
 def main() -> None:

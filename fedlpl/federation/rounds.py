@@ -45,7 +45,7 @@ from fedlpl.scheduling import Workers
 from fedlpl.step import at_cut
 from fedlpl.trace.view import View
 
-_CHECKPOINTS = 20
+_CHECKPOINTS = 15
 _FEWEST_ROUNDS_APART = 10
 _DIVERGED_LOSS = 1e4  # nats a record; guessing among a thousand classes costs 7
 

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+_WORTH_A_LOOP = 100_000  # weights in a layer
 
 
 class Block(Protocol):
@@ -63,13 +65,16 @@ class Outer:
         most_used = int((shares != 0).sum(dim=1).max())
         matrices = out.view(len(shares), self.errors.shape[1], -1)
         if 2 * most_used > shares.shape[1]:
-            for row, matrix in zip(shares, matrices, strict=True):
-                matrix.addmm_(row * self.errors.T, self.inputs, beta=0)
+            errors, inputs = shares[:, None] * self.errors.T, self.inputs
+        else:
+            used = shares.abs().topk(most_used, dim=1).indices
+            errors = (shares.gather(1, used)[..., None] * self.errors[used]).mT
+            inputs = nn.functional.embedding(used, self.inputs)
+        if self.width < _WORTH_A_LOOP:
+            matrices.copy_(errors @ inputs)
             return
-        used = shares.abs().topk(most_used, dim=1).indices
-        scaled = shares.gather(1, used)[..., None] * self.errors[used]
-        for rows, errors, matrix in zip(used, scaled, matrices, strict=True):
-            matrix.addmm_(errors.T, self.inputs.index_select(0, rows), beta=0)
+        for row, matrix in enumerate(matrices):  # in place, which spares a large copy
+            matrix.addmm_(errors[row], inputs if inputs.dim() == 2 else inputs[row], beta=0)
 
 
 @dataclass(frozen=True)
