@@ -23,9 +23,9 @@ from fedlpl.preparation import prepare
 from fedlpl.randomness import numpy_rng, torch_rng
 from fedlpl.scans import briefing
 from fedlpl.scenario import Scenario
-from fedlpl.scheduling import single_threaded
 from fedlpl.step import Protocol, Trainer
 from fedlpl.study import Study
+from fedlpl.threads import single_threaded
 from fedlpl.trace.observers import Observer
 
 _WAYS: dict[str, dict[str, object]] = {

@@ -12,6 +12,12 @@ def game_of(study: Study) -> str:
     return study.game or ("record" if study.share == "activations" else "planted")
 
 
+def rounds_of(study: Study, dataset: Dataset | None) -> int:
+    """Fewer where the attacker must follow every round of a convolutional network."""
+    costly = dataset is not None and dataset.images is not None and game_of(study) != "record"
+    return study.rounds or (200 if costly else 300)
+
+
 def with_defaults(study: Study, dataset: Dataset) -> Study:
     """All but `layer`, which needs the model."""
     task = study.task or (dataset.task,)
@@ -25,6 +31,7 @@ def with_defaults(study: Study, dataset: Dataset) -> Study:
     )
     defaults = {
         "task": task,
+        "rounds": rounds_of(study, dataset),
         "model": dataset.model,
         "game": game_of(study),
         "defense": ("none", *private),
@@ -56,7 +63,6 @@ def conflicts(study: Study) -> Iterator[str]:
         ("--witness search", study.witness == "search", "--game record", not batches),
         ("--span", study.span > 1, "--game planted", game == "planted"),
         ("--span", study.span > 1, "no --window", study.window is None),
-        ("--span", study.span > 1, "at least as many --rounds", study.span <= study.rounds),
         ("--window", study.window, "--game planted", game == "planted"),
         (
             "--max-gain",

@@ -14,7 +14,8 @@ from fedlpl.report.threat_model import threat_model
 from fedlpl.result import Data, Result, Run
 from fedlpl.runner import Engine, start_run
 from fedlpl.scenario import Scenario
-from fedlpl.scheduling import background, default_workers, load, single_threaded, start_workers
+from fedlpl.scheduling import default_workers, load, start_workers
+from fedlpl.threads import background, single_threaded
 
 # Called with what is being done, and how many of all the study's rounds are over.
 Progress = Callable[[str, int], None]
@@ -26,7 +27,7 @@ def simulate(scenario: Scenario, progress: Progress = lambda doing, done: None) 
     runs: list[Future[Run]] = []
 
     def round_done(spec: str, number: int) -> None:
-        progress(f"training under {spec}", len(runs) * study.rounds + number)
+        progress(f"training under {spec}", len(runs) * scenario.plan.rounds + number)
 
     progress("starting", 0)
     # An attacker that follows every round needs a core, and is slowed if workers fight it for one.
@@ -41,7 +42,7 @@ def simulate(scenario: Scenario, progress: Progress = lambda doing, done: None) 
                 runs.append(start_run(scenario, spec, engine, partial(round_done, spec)))
             except RunError as error:
                 raise RunError(f"under --defense {spec}, {error}") from error
-        progress("scoring", len(runs) * study.rounds)
+        progress("scoring", len(runs) * scenario.plan.rounds)
     finished = [run.result() for run in runs]
     verdict = None if study.max_gain is None else gate(finished, study.max_gain)
     return Result(**description(scenario), runs=finished, gate=verdict)

@@ -62,11 +62,14 @@ def prepare(
     problems.found += [*folder_problems(study.out, study.force), *defaults.conflicts(study)]
     device = problems.attempt(_device, study.device)
     game = problems.attempt(parse_game, defaults.game_of(study), study.batch_size)
-    window = problems.attempt(parse_window, study.window, study.rounds) if study.window else None
     if dataset is None:
         dataset = problems.attempt(catalog.load, study.data, study.data_dir)
     if dataset is not None:
         dataset = problems.attempt(with_enough_records, dataset, study.min_records)
+    rounds = defaults.rounds_of(study, dataset)
+    window = problems.attempt(parse_window, study.window, rounds) if study.window else None
+    if study.span > rounds:
+        problems.found.append(f"--span is more than the {rounds} rounds; lower it")
     if dataset is None:
         problems.each(parse_defense, joined(study.defense or ()))
         raise problems.error()
@@ -206,7 +209,7 @@ def _plan(
     return Plan(
         share=study.share,
         clients=study.clients,
-        rounds=study.rounds,
+        rounds=defaults.rounds_of(study, None),
         steps=study.local_steps or 1,
         batch_size=study.batch_size,
         fewest_rows=min(map(len, partitions)),

@@ -1,34 +1,31 @@
-"""One defense's run: train the federation, let the attacker watch, and score it."""
+"""One defense's run: set it up, train the federation, and let the attacker watch."""
 
-import hashlib
 import math
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
 import torch
 
 from fedlpl.attacks.active import PropertyHead
 from fedlpl.data.games import Record
-from fedlpl.defenses.base import Defense, NoDefense, Privacy
+from fedlpl.defenses.base import Defense, NoDefense
 from fedlpl.federation.client import Clients, Rogue
-from fedlpl.federation.rounds import Trained, train
-from fedlpl.measure.embedding import POINTS, in_two_dimensions
-from fedlpl.measure.gain import TESTS_PER_ATTRIBUTE
-from fedlpl.measure.leakage import Yardsticks
+from fedlpl.federation.rounds import train
 from fedlpl.models.catalog import MODELS, cut_width
 from fedlpl.models.network import seeded
 from fedlpl.models.random_layers import RandomLayer
-from fedlpl.randomness import integer_seed, torch_rng
-from fedlpl.result import Embedding, Naive, Run
+from fedlpl.randomness import integer_seed
+from fedlpl.result import Run
 from fedlpl.scans.base import Scan
 from fedlpl.scans.batches import BatchScan
 from fedlpl.scans.records import RecordScan
 from fedlpl.scenario import Scenario, own_client
-from fedlpl.scheduling import Background, Workers
+from fedlpl.scheduling import Workers
+from fedlpl.scoring import score, with_extras
 from fedlpl.step import Protocol
+from fedlpl.threads import Background
 from fedlpl.trace.observers import Observer
 from fedlpl.trace.truth import Schedule
 from fedlpl.trace.view import RoundView, View
@@ -86,11 +83,8 @@ def start_run(
     trained = train(clients, plan.rounds, held_out, engine.workers, observe, noise)
 
     def finish() -> Run:
-        run = _score(scenario, spec, clients, trained, scan)
-        if not extras:
-            return run
-        picture = _embedding(scenario, protocol, trained, scan)
-        return run.model_copy(update={"naive": _naive(run, naive), "embedding": picture})
+        run = score(scenario, spec, clients, trained, scan)
+        return with_extras(run, scenario, protocol, trained, scan, naive) if extras else run
 
     return engine.attacker.submit(finish, backlog)
 
@@ -134,63 +128,6 @@ def _rogue(scenario: Scenario, protocol: Protocol, schedule: Schedule) -> Rogue 
     )
 
 
-def _score(scenario: Scenario, spec: str, clients: Clients, trained: Trained, scan: Scan) -> Run:
-    protocol = clients.protocol
-    held_out = scenario.labels.codes[scenario.split.held_out]
-    majority = int(np.bincount(held_out).max()) / len(held_out)
-    accuracy = scan.accuracy(trained.curve[-1].accuracy)
-    utility = math.log2(max(accuracy, 0.5 / len(held_out)) / majority)
-    privacy = _privacy(scenario, clients, trained)
-    family = TESTS_PER_ATTRIBUTE * len(scenario.properties) * len(scenario.defenses)
-    found = scan.score(Yardsticks(family, utility, privacy.gain_bound))
-    # An activation is made from the input alone, so what bounds any secret bounds the label too.
-    caps_utility = privacy.gain_bound if protocol.share == "activations" else None
-    return Run(
-        defense=spec,
-        settings=protocol.defense.model_dump(mode="json"),
-        learning_rate=protocol.learning_rate,
-        accuracy=accuracy,
-        majority_accuracy=majority,
-        utility_bits=utility,
-        utility_bound_bits=caps_utility(len(scenario.labels.classes)) if caps_utility else None,
-        model_sha256=hashlib.sha256(trained.weights.cpu().numpy().tobytes()).hexdigest(),
-        updates_per_second=trained.updates_per_second,
-        guarantees=list(privacy.guarantees),
-        unprotected=list(privacy.unprotected),
-        bound_covers=privacy.bound_covers,
-        leakage=found.leakage,
-        unscored=[*scenario.unscored, *found.unscored],
-        witness=found.witness,
-        timelines=found.timelines,
-        rankings=found.rankings,
-        learning_curve=trained.curve,
-    )
-
-
-def _privacy(scenario: Scenario, clients: Clients, trained: Trained) -> Privacy:
-    """The defense's own account, with all else that this kind of study sends."""
-    plan, releases = scenario.plan, clients.releases
-    activations = plan.share == "activations"
-    if plan.split:
-        plan = replace(plan, counted_releases=clients.schedule.most_uses(plan.rounds))
-    elif releases:
-        sent = 1 if activations else plan.rounds + max(map(len, releases.rows))
-        plan = replace(plan, counted_releases=sent)
-    privacy = clients.protocol.defense.privacy(plan, trained.states)
-    unprotected = list(privacy.unprotected)
-    if isinstance(scenario.game, Record) and privacy.gain_bound is None:
-        unprotected.append("activations" if activations else "single-record gradients")
-    if activations:
-        unprotected.append("labels")
-        if not any(guarantee.neighbors == "add-remove" for guarantee in privacy.guarantees):
-            unprotected.append("encoder weights and gradients")
-    if erased := clients.protocol.defense.erased:
-        unprotected.append(f"each client's moments of its activations, by {' and '.join(erased)}")
-    if len(trained.statistics):
-        unprotected.append("BatchNorm statistics")
-    return replace(privacy, unprotected=unprotected)
-
-
 def _changes_shadows(protocol: Protocol) -> bool:
     """Otherwise the defense lies wholly in the shared weights, which any attacker has."""
     defense = protocol.defense
@@ -198,31 +135,3 @@ def _changes_shadows(protocol: Protocol) -> bool:
     in_the_gradient = defense.poisson_batches and protocol.share != "activations"
     in_the_rows = defense.alters_rows or bool(protocol.erased)
     return draws or in_the_gradient or in_the_rows or protocol.heads_shape_messages
-
-
-def _naive(run: Run, scan: Scan) -> list[Naive]:
-    leakage = scan.score(Yardsticks(1, run.utility_bits, None)).leakage or run.leakage
-    return [Naive(property=x.property, auc=x.auc, gain_bits=x.gain_bits) for x in leakage]
-
-
-def _embedding(
-    scenario: Scenario, protocol: Protocol, trained: Trained, scan: Scan
-) -> Embedding | None:
-    """Of what was sent; or, where that is gradients, of the trained model's own features."""
-    if not scenario.properties:
-        return None
-    if (sent := scan.representation()) is None:
-        rows = scenario.at_most_records(scenario.split.held_out)[:POINTS]
-        network = protocol.network(scenario.device)
-        network.load(trained.weights, trained.statistics)
-        network.draw_from(torch_rng(scenario.study.seed, "embedding", device=scenario.device))
-        with network.predicting():
-            features = network.encode(scenario.records.take(rows, scenario.device))[0]
-        sent = features.flatten(1).cpu().numpy(), rows
-    about = scenario.properties[0]
-    return Embedding(
-        points=in_two_dimensions(sent[0], integer_seed(scenario.study.seed, "embedding")),
-        labels=scenario.labels.codes[sent[1]].tolist(),
-        property=about.rule,
-        secrets=about.codes[sent[1]].tolist(),
-    )

@@ -55,7 +55,12 @@ class Study(BaseModel):
     )
     drop: Names = Field((), description="Columns withheld from the model.")
     clients: Whole = Field(10, ge=1, description="Number of clients.")
-    rounds: Whole = Field(300, ge=1, le=1_000_000, description="Rounds of training.")
+    rounds: Whole | None = Field(
+        None,
+        ge=1,
+        le=1_000_000,
+        description="Rounds of training. Default: 300, or 200 for batches of images.",
+    )
     batch_size: Whole = Field(32, ge=1, le=4096, description="Records in a batch.")
     seed: Whole = Field(0, ge=0, description="Seed of every random draw.")
     share: Literal["gradients", "updates", "activations"] = Field(

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from fedlpl import InputError, Result
+from fedlpl.report import comparison_views
 from fedlpl.report.html import render
 
 
@@ -29,3 +30,10 @@ def test_unreadable_results_are_refused_by_name(tmp_path, text, words):
     (tmp_path / "result.json").write_text(text)
     with pytest.raises(InputError, match=rf"result\.json.*{words}"):
         Result.load(tmp_path)
+
+
+def test_a_comparison_of_format_1_opens_whole(root):
+    file = root / "tests/fixtures/comparison-format-1.json"
+    result = Result.load(file)
+    assert holds_all_of(json.loads(result.to_json()), json.loads(file.read_text()))
+    assert "Whack-a-mole" in comparison_views.render(result)

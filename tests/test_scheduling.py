@@ -12,7 +12,7 @@ from functools import partial
 import psutil
 import pytest
 
-from fedlpl import RunError, pipeline, scheduling
+from fedlpl import RunError, pipeline, scheduling, threads
 
 # The kernel counts every packet that it finds no route for. Loopback is down at first, which shows
 # that the count works without aiming at any other address.
@@ -124,5 +124,5 @@ def test_workers_are_packed_onto_rays_gpus():
 
 
 def test_a_background_failure_reaches_the_caller():
-    with pytest.raises(ZeroDivisionError), scheduling.background() as jobs:
+    with pytest.raises(ZeroDivisionError), threads.background() as jobs:
         jobs.submit(lambda: 1 / 0, backlog=5)

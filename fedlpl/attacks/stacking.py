@@ -1,7 +1,7 @@
 """Adds to the label-only score whichever learners prove useful on validation shadows.
 
 The label-only score is the starting point and every departure from it must be earned, so that a
-learner that drowns in noise cannot drag the attacker below its own baseline.
+learner that drowns in noise does not drag the attacker below its own baseline.
 """
 
 from dataclasses import dataclass

@@ -21,8 +21,8 @@ from fedlpl.defenses.registry import DEFENSES, parse_defense
 from fedlpl.errors import InputError
 from fedlpl.federation.flower_dp import FlowerLdp
 from fedlpl.randomness import numpy_rng
-from fedlpl.scheduling import single_threaded
 from fedlpl.theory import gaussian
+from fedlpl.threads import single_threaded
 
 AUDITABLE: dict[str, type[Defense]] = {**DEFENSES, "flower-ldp": FlowerLdp}
 

@@ -21,7 +21,7 @@ def simulate(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
     from fedlpl import pipeline
     from fedlpl.cli.progress import progress_bar
 
-    with quiet_stdout(), progress_bar(study.rounds * len(scenario.defenses)) as progress:
+    with quiet_stdout(), progress_bar(scenario.plan.rounds * len(scenario.defenses)) as progress:
         result = pipeline.simulate(scenario, progress)
     deliver(result, study, as_json)
     if result.gate and not result.gate.passed:

@@ -12,8 +12,9 @@ from fedlpl.preparation import prepare
 from fedlpl.result import Run
 from fedlpl.runner import Engine, learning_rate, start_run
 from fedlpl.scenario import Scenario
-from fedlpl.scheduling import LocalWorkers, background, single_threaded
+from fedlpl.scheduling import LocalWorkers
 from fedlpl.study import Study
+from fedlpl.threads import background, single_threaded
 
 Purpose = Literal["tuning", "accuracy", "attack", "first attack"]
 

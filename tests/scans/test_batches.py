@@ -126,6 +126,7 @@ def test_the_clients_that_hold_a_property_rank_first(simulate):
         ({"window": "5-9", "defense": "secagg"}, "one property at a time"),
         ({"window": "5-9", "clients": 2}, "a client for each property"),
         ({"span": 5, "game": "natural"}, "needs --game planted"),
+        ({"span": 31}, "more than the 30 rounds"),
         ({"split_by": "person"}, "names no people"),
         ({"model": "cnn256"}, "takes images"),
     ],

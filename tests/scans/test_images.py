@@ -93,7 +93,7 @@ def test_the_real_faces_are_split_by_person():
         pytest.skip("FEDLPL_DATA_DIR holds no lfw folder")
     real = prepare(Study(data="lfwa"))
     assert not people(real, real.split.attacker) & people(real, real.split.training)
-    assert (real.study.task, real.study.model) == (("Smiling",), "cnn256")
+    assert (real.study.task, real.study.model, real.plan.rounds) == (("Smiling",), "cnn256", 200)
     assert [about.rule for about in real.properties] == ["Male=yes", "White=yes", "Pale_Skin=yes"]
     assert list(real.defenses) == ["none", "ldp:epsilon=2"]
 
