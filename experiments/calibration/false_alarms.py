@@ -26,7 +26,6 @@ COLUMNS = ("noise", "noisy-label")
 SETTINGS = {
     "1,000 rows, planted": {"rows": 1000},
     "all rows, planted": {"rows": None},
-    "1,000 rows, natural": {"rows": 1000, "game": "natural", "rounds": 100},
 }
 
 

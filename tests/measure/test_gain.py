@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
+from scipy.special import softmax
 from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
-from fedlpl.measure.dependence import BatchTrials, Drawn
-from fedlpl.measure.gain import excess_auc, gain
+from fedlpl.measure.dependence import BatchTrials, Drawn, RecordTrials
+from fedlpl.measure.gain import Contest, excess_auc, gain
 
 
 def independent(secrets):
@@ -34,7 +35,7 @@ def test_auc_agrees_with_scikit_learn_under_ties():
     rng = np.random.default_rng(0)
     secrets = rng.random(300) < 0.3
     scores, coarse = rng.normal(secrets), rng.normal(secrets).round()
-    found = excess_auc(secrets, scores, coarse, independent(secrets), 1)
+    found = excess_auc([Contest(secrets, scores, coarse)], independent(secrets), 1)
     assert found.auc == pytest.approx(roc_auc_score(secrets, scores))
     assert found.label_only_auc == pytest.approx(roc_auc_score(secrets, coarse))
 
@@ -46,7 +47,7 @@ def test_intervals_cover_at_their_level_on_independent_trials():
         weak = rng.normal(secrets - 0.5)
         strong = weak + rng.normal(secrets - 0.5)
         gains.append(gain(secrets, strong > 0, weak > 0, trials, 1).interval)
-        excesses.append(excess_auc(secrets == 1, strong, weak, trials, 1).interval)
+        excesses.append(excess_auc([Contest(secrets == 1, strong, weak)], trials, 1).interval)
     truths = np.log2(norm.cdf(0.5**0.5) / norm.cdf(0.5)), norm.cdf(1) - norm.cdf(0.5**0.5)
     for intervals, truth in zip((gains, excesses), truths, strict=True):
         assert 0.93 <= np.mean([low <= truth <= high for low, high in intervals]) <= 0.98
@@ -63,7 +64,29 @@ def test_a_chance_difference_between_pools_is_no_leak(pool):
         scores = rng.normal(size=2 * pool)[batches].sum(axis=1)
         for name, trials in (("reused", reused), ("naive", independent(secrets))):
             alarms[name] += (
-                excess_auc(secrets == 1, scores, 0.0 * scores, trials, 1).interval[0] > 0
+                excess_auc([Contest(secrets == 1, scores, 0.0 * scores)], trials, 1).interval[0] > 0
             )
     assert alarms["reused"] <= 14  # 2.5% of 300, and sampling error
     assert alarms["naive"] > 60
+
+
+def test_the_auc_of_many_values_is_scikit_learns_weighted_one():
+    rng = np.random.default_rng(0)
+    secrets = rng.choice(3, 500, p=[0.6, 0.3, 0.1])
+    chances = softmax(rng.normal(np.eye(3)[secrets]), axis=1)
+    contests = [Contest(secrets == value, chances[:, value], np.zeros(500)) for value in range(3)]
+    found = excess_auc(contests, RecordTrials(np.arange(500)), 1)
+    expected = roc_auc_score(secrets, chances, multi_class="ovr", average="weighted")
+    assert (found.auc, found.label_only_auc) == pytest.approx((expected, 0.5))
+
+
+def test_more_photos_of_the_same_people_do_not_narrow_an_interval():
+    rng, people = np.random.default_rng(0), np.arange(200)
+    secrets, guesses = people % 2, np.where(rng.random(200) < 0.8, people % 2, 1 - people % 2)
+
+    def width(photos):
+        truth, ours, units = (np.repeat(each, photos) for each in (secrets, guesses, people))
+        low, high = gain(truth, ours, 0 * truth, RecordTrials(units), 1).interval
+        return high - low
+
+    assert width(20) == pytest.approx(width(1), rel=0.02)

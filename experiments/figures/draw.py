@@ -1,15 +1,17 @@
-"""Save a result's sweep of epsilon as an image.
+"""Save a comparison's frontier, or a simulation's sweep of epsilon, as an image.
 
-python experiments/figures/sweep.py runs/sweep docs/figures/epsilon-sweep.svg
+python experiments/figures/draw.py runs/sweep docs/figures/epsilon-sweep.svg
 """
 
 import argparse
 from pathlib import Path
 
 from fedlpl import InputError, Result
+from fedlpl.report.comparison_charts import frontier
 from fedlpl.report.figure import styled
 from fedlpl.report.sweep import sweeps
 from fedlpl.report.sweep_figure import sweep_figure
+from fedlpl.result import Comparison
 
 
 def main() -> None:
@@ -21,10 +23,11 @@ def main() -> None:
         result = Result.load(arguments.result)
     except InputError as error:
         parser.error(str(error))
-    if not sweeps(result):
+    if not isinstance(result, Comparison) and not sweeps(result):
         parser.error("the result holds no sweep; attack one mechanism at two values of epsilon")
     with styled():
-        sweep_figure(result).savefig(arguments.image, metadata={"Date": None, "Creator": None})
+        figure = frontier(result) if isinstance(result, Comparison) else sweep_figure(result)
+        figure.savefig(arguments.image, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
