@@ -60,7 +60,7 @@ def representations(result: Comparison) -> Figure:
         shades = [color(1 - code if code < 2 else code) for code in picture.secrets]
         across, up = np.transpose(picture.points)
         axes.scatter(across, up, s=6, c=shades, linewidths=0, rasterized=True)
-        axes.set_title(textwrap.fill(printable(spec), 30), fontsize=9)
+        axes.set_title(textwrap.fill(printable(spec).replace(",", ", "), 30), fontsize=9)
         axes.set_axis_off()
     rule = printable(pictures[0][1].property)
     binary = max(max(picture.secrets) for _, picture in pictures) < 2
