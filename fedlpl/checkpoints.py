@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from fedlpl import fingerprints, output, recording
-from fedlpl.defenses.turn import State
 from fedlpl.errors import InputError
 from fedlpl.federation.rounds import Journal, Standing
 from fedlpl.memory import Arrays, memorized, recalled
@@ -19,13 +18,14 @@ from fedlpl.scans.base import Scan
 from fedlpl.scenario import Scenario
 from fedlpl.study import Study, flag
 from fedlpl.trace import storage
-from fedlpl.trace.simulated import as_arrays, as_tensors
+from fedlpl.trace.simulated import as_arrays, as_tensors, named_states, states_among
 
 FOLDER = "checkpoints"
 _FEWEST_SECONDS_APART = 3.0
 _MOST_SHARE_OF_TIME = 0.03  # spent on writing
 _NOT_THE_STUDYS = {*recording.OF_THE_MACHINE, "data_dir", "max_gain"} - {"keep_trace"}
 _SOURCES = "sources"
+_MODEL = "model/"
 
 _notices = logging.getLogger("fedlpl")
 
@@ -82,22 +82,14 @@ class Keeper:
             return None
         recalled(kept.memory, scan, arrays, device)
         scan.skip(kept.round)
-        model: State = {}
-        states: dict[int, State] = {}
-        for name, tensor in as_tensors(arrays, torch.device("cpu")).items():
-            match name.split("/", 2):
-                case ["model", part]:
-                    model[part] = tensor
-                case ["states", client, key]:
-                    states.setdefault(int(client), {})[key] = tensor
-        return Standing(kept.round, model, kept.curve, kept.seconds, states)
+        tensors = as_tensors(arrays, torch.device("cpu"))
+        model = {n.removeprefix(_MODEL): x for n, x in tensors.items() if n.startswith(_MODEL)}
+        return Standing(kept.round, model, kept.curve, kept.seconds, states_among(tensors))
 
     def _keep(self, standing: Standing, scan: Scan) -> None:
         started = time.monotonic()
-        tensors = {f"model/{name}": tensor for name, tensor in standing.model.items()}
-        for client, state in standing.states.items():
-            tensors |= {f"states/{client}/{name}": tensor for name, tensor in state.items()}
-        arrays = dict(as_arrays(tensors))
+        tensors = {_MODEL + name: tensor for name, tensor in standing.model.items()}
+        arrays = dict(as_arrays(tensors | named_states(standing.states.items())))
         fields = {"round": standing.round, "seconds": standing.seconds, "curve": standing.curve}
         if self._write(fields | {"memory": memorized(scan, arrays)}, arrays):
             spent = time.monotonic() - started

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from fedlpl.errors import RunError
+from fedlpl.errors import InputError, RunError
 
 _OUT_OF_MEMORY = "the GPU ran out of memory; lower --workers or --batch-size, or use --device cpu"
 
@@ -15,7 +15,9 @@ def cause_of(error: Exception) -> str:
     """For a message to the user."""
     if isinstance(error, torch.OutOfMemoryError):
         return _OUT_OF_MEMORY
-    return str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, RunError | InputError):
+        return "; ".join(str(error).splitlines())
+    return f"{type(error).__name__}: {error}"
 
 
 def release_device_memory() -> None:

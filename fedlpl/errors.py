@@ -13,3 +13,8 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """The work started and could not finish. Nothing partial is scored."""
+
+
+def is_divergence(failure: str | None) -> bool:
+    """By its words, since a failure crosses Flower's messages, and is stored, as text alone."""
+    return "diverged" in (failure or "")

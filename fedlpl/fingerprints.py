@@ -40,8 +40,8 @@ def of_software() -> str:
     return digest([*map(version, _LIBRARIES), *(file.read_bytes() for file in files)])
 
 
-def of_study(study: Study) -> str:
-    return study.model_dump_json(exclude=_UNKEYED)
+def of_study(study: Study, but: Iterable[str] = ()) -> str:
+    return study.model_dump_json(exclude={*_UNKEYED, *but})
 
 
 def of_scenario(scenario: Scenario) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fedlpl import checkpoints
+from fedlpl import checkpoints, model_cache
 from fedlpl.data.games import Record
 from fedlpl.devices import device_memory
 from fedlpl.errors import RunError
@@ -49,7 +49,8 @@ def simulate(
     ) as workers:
         for defense in scenario.defenses.values():
             load(defense.slow_imports)  # the workers are still starting
-        result = measure(scenario, recorded(live(workers)), progress, keepers)
+        source = recorded(model_cache.reusing(live(workers)))
+        result = measure(scenario, source, progress, keepers)
     checkpoints.discard(keepers)
     return result
 

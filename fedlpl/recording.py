@@ -29,13 +29,14 @@ from fedlpl.trace.simulated import (
     Setup,
     StoredRun,
     as_arrays,
+    named_states,
 )
 from fedlpl.trace.storage import HEADER, SERVER, TRACE, TRUTH, Header, in_units
 from fedlpl.trace.view import RoundView, View
 
 # Settings that say where a study runs and what it keeps, and nothing of what it finds.
 OF_THE_MACHINE = (
-    *("out", "force", "resume", "keep_trace"),
+    *("out", "force", "resume", "keep_trace", "reuse_model"),
     *("engine", "workers", "ray_address", "timeout"),
 )
 _BLOCK = 4096  # a disk spends at least this on a file
@@ -185,8 +186,7 @@ def _record(run: StoredRun, source: Source, job: Job, observe: Callable[[View], 
         )
     trained = source(job, store)
     tensors = {"weights": trained.weights, "statistics": trained.statistics}
-    for client, state in enumerate(trained.states):
-        tensors |= {f"states/{client}/{name}": tensor for name, tensor in state.items()}
+    tensors |= named_states(enumerate(trained.states))
     with _writing(folder):
         speed = trained.updates_per_second
         run.files.write(

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from fedlpl.errors import InputError
 from fedlpl.plugins import Kind
-from fedlpl.validation import choices, complaints
+from fedlpl.validation import complaints, not_found
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -26,7 +26,7 @@ def configured(spec: str, noun: str, built_in: Mapping[str, type[M]], own: Kind[
         kind = own.in_file(Path(parts["file"]), (parts["name"] or "").strip())
         arguments = parts["arguments"] or ""
     else:
-        raise InputError(f"no {noun} is called {name!r}; {choices(name, [*built_in, *installed])}")
+        raise InputError(not_found(noun, name, [*built_in, *installed]))
     return _validated(kind, _settings(arguments))
 
 

@@ -69,7 +69,7 @@ Whole = Annotated[int, BeforeValidator(_no_bool)]
 Positive = Annotated[float, BeforeValidator(_no_bool), Field(gt=0, allow_inf_nan=False)]
 
 # Where a result goes and which machine made it are not part of what it says.
-_NOT_REPEATED = {"out", "force", "workers", "ray_address", "resume", "timeout"}
+_NOT_REPEATED = {"out", "force", "workers", "ray_address", "resume", "timeout", "reuse_model"}
 
 
 class Study(BaseModel):
@@ -189,6 +189,9 @@ class Study(BaseModel):
     force: bool = Field(False, description="Overwrite an earlier result in --out.")
     resume: bool = Field(False, description="Continue this study from its checkpoint in --out.")
     keep_trace: bool = Field(False, description="Store what the server saw, for fedlpl attack.")
+    reuse_model: bool = Field(
+        False, description="Cache the undefended model of the record game, or take it from there."
+    )
 
     def __init__(self, **settings: Any) -> None:
         try:

@@ -24,6 +24,10 @@ def choices(unknown: str, known: Iterable[str]) -> str:
     return f"choose from {', '.join(names[:_MOST_LISTED])}{more}" if names else "it takes none"
 
 
+def not_found(noun: str, name: str, known: Iterable[str]) -> str:
+    return f"no {noun} is called {name!r}; {choices(name, known)}"
+
+
 def complaints(error: ValidationError, fields: Iterable[str]) -> Iterator[tuple[str, str]]:
     """Each fault as (field, what is wrong with it). A fault of no one field has the field ''."""
     known = list(fields)

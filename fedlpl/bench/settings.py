@@ -37,6 +37,7 @@ class Bench(Study):
         **dict.fromkeys(("clients_per_round", "drop_out"), _EVERY_CLIENT),
         "max_gain": "bench measures no gain in bits to limit; use fedlpl simulate or compare",
         "keep_trace": "bench keeps no trace; use fedlpl simulate",
+        "reuse_model": "bench caches its trials unasked; leave it out",
     }
 
     attack: Specs | None = Field(

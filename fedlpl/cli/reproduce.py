@@ -8,7 +8,7 @@ import typer
 
 from fedlpl import output
 from fedlpl.cli.common import RUN_FAILED, JsonFlag, exit_statuses, quiet_stdout
-from fedlpl.errors import InputError
+from fedlpl.errors import InputError, is_divergence
 from fedlpl.report.text import printable
 from fedlpl.reproduce.request import HOMES, Request
 from fedlpl.study import Study, flag
@@ -57,7 +57,7 @@ def reproduce(
         with quiet_stdout():
             record = _stored(request, redraw) if redraw else _measured(request)
         _deliver(record, folder, force, as_json)
-    if any(each.failure and "diverged" not in each.failure for each in record.measurements):
+    if any(each.failure and not is_divergence(each.failure) for each in record.measurements):
         raise typer.Exit(RUN_FAILED)
 
 

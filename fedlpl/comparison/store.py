@@ -8,7 +8,8 @@ from pydantic import BaseModel, ValidationError
 
 from fedlpl import fingerprints
 from fedlpl.data import cache
-from fedlpl.errors import InputError, RunError
+from fedlpl.devices import cause_of
+from fedlpl.errors import is_divergence
 from fedlpl.files import write_whole
 from fedlpl.scheduling import Tasks
 
@@ -23,7 +24,7 @@ class Outcome(BaseModel, Generic[T]):
 
     @property
     def lasts(self) -> bool:
-        return self.failure is None or "diverged" in self.failure
+        return self.failure is None or is_divergence(self.failure)
 
 
 class Store:
@@ -50,17 +51,14 @@ class Store:
             finished()
         missing = {place: job for place, (_, job) in enumerate(jobs) if place not in known}
         for place, answer in self._tasks.map(work, missing):
-            failed = isinstance(answer, Exception)
-            known[place] = kind(**{"failure": cause(answer)} if failed else {"run": answer})
+            if isinstance(answer, Exception):
+                known[place] = kind(failure=cause_of(answer))
+            else:
+                known[place] = kind(run=answer)
             _keep(names[place], known[place])
             self.computed += 1
             finished()
         return [known[place] for place in range(len(jobs))]
-
-
-def cause(error: object) -> str:
-    known = isinstance(error, RunError | InputError)
-    return "; ".join(str(error).splitlines()) if known else f"{type(error).__name__}: {error}"
 
 
 def _recall(name: str, kind: type[Outcome[T]]) -> Outcome[T] | None:

@@ -37,6 +37,8 @@ def plan(sweep: Sweep, known_problems: Sequence[str] = ()) -> Plan:
     problems = Problems(known_problems)
     if sweep.keep_trace:
         problems.found.append("--keep-trace: compare keeps no trace; use fedlpl simulate")
+    if sweep.reuse_model:
+        problems.found.append("--reuse-model: compare caches its runs unasked; leave it out")
     if sweep.sensitive == ("none",):
         problems.found.append("--sensitive none leaves nothing to compare on; name an attribute")
     specs, dataset = sweep.defense, None

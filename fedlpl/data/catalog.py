@@ -13,7 +13,7 @@ from fedlpl.data.people import grouped
 from fedlpl.data.source import Source, Verification
 from fedlpl.errors import InputError
 from fedlpl.study import Given, Study, flag
-from fedlpl.validation import choices
+from fedlpl.validation import choices, not_found
 
 DATASETS: dict[str, Source] = {"adult": adult.SOURCE, "lfwa": lfwa.SOURCE, "texas": texas.SOURCE}
 _FOR_OWN_DATA = ("read", "kinds", "images", "image_size")
@@ -87,7 +87,7 @@ def _opened(
     name: str, data_dir: Path | None, asked_by: str = "", must_exist: bool = True
 ) -> Iterator[tuple[Source, Path | None]]:
     if name not in DATASETS:
-        raise InputError(f"{asked_by}no data set is called {name!r}; {choices(name, DATASETS)}")
+        raise InputError(asked_by + not_found("data set", name, DATASETS))
     root = data_dir or os.environ.get("FEDLPL_DATA_DIR")
     with _readable(root):
         if must_exist and data_dir is not None and not data_dir.is_dir():

@@ -3,7 +3,7 @@
 import re
 from importlib.metadata import entry_points
 
-from fedlpl.validation import choices
+from fedlpl.validation import not_found
 
 ENTRY_POINT_GROUP = "fedlpl.defenses"
 
@@ -39,4 +39,4 @@ def misspelling(spec: str) -> str | None:
     known = [*HOMES, *sorted(entry_points(group=ENTRY_POINT_GROUP).names)]
     if plain[1] in known:
         return None
-    return f"--defense {spec}: no defense is called {plain[1]!r}; {choices(plain[1], known)}"
+    return f"--defense {spec}: {not_found('defense', plain[1], known)}"

@@ -1,7 +1,9 @@
 """A Flower Grid over our workers. It waits on their answers, where Flower's own runtime polls."""
 
 import itertools
+import logging
 import math
+import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -210,3 +212,16 @@ def server_identity() -> Iterator[None]:
     ours = {"_task_id": 1, "_run_id": _RUN_ID, "_node_id": _SERVER_NODE}
     with mock.patch.multiple(TaskIdentity, **ours):  # type: ignore[call-overload]
         yield
+
+
+@contextmanager
+def flower_contained() -> Iterator[None]:
+    """Flower logs several lines a round and draws on the global `random`. Keep both to the run."""
+    logger = logging.getLogger("flwr")
+    level, state = logger.level, random.getstate()
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        random.setstate(state)

@@ -7,9 +7,9 @@ from functools import partial
 from torch import Tensor
 
 from fedlpl.defenses.turn import State
+from fedlpl.federation import queries
 from fedlpl.federation.client import Clients, client_app
-from fedlpl.federation.grid import WorkerGrid, node_of, server_identity
-from fedlpl.federation.rounds import _eraser, _flower_contained
+from fedlpl.federation.grid import WorkerGrid, flower_contained, node_of, server_identity
 from fedlpl.federation.strategy import in_client_order
 from fedlpl.federation.wire import (
     ERASER,
@@ -35,7 +35,8 @@ class Probe:
             self._model[STATISTICS] = network.statistics
         self.eraser = None
         if clients.protocol.erased:
-            self.eraser = self._model[ERASER] = _eraser(self._grid, self._model, clients.device)
+            self.eraser = queries.eraser(self._grid, self._model, clients.device)
+            self._model[ERASER] = self.eraser
 
     @property
     def weights(self) -> Tensor:
@@ -62,5 +63,5 @@ class Probe:
 @contextmanager
 def probing(clients: Clients, states: Sequence[State], timeout: float | None) -> Iterator[Probe]:
     """The weights sent are those of `clients.protocol.model`. `states` are what training left."""
-    with _flower_contained(), server_identity():
+    with flower_contained(), server_identity():
         yield Probe(clients, states, timeout)

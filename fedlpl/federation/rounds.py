@@ -1,44 +1,35 @@
 """Runs one federation from its first round to its last."""
 
-import logging
 import math
-import random
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from flwr.app import ArrayRecord, Message
+from flwr.app import ArrayRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from torch import Tensor
 
 from fedlpl.defenses.base import ServerNoise
-from fedlpl.defenses.eraser import fit_eraser
 from fedlpl.defenses.turn import State
 from fedlpl.errors import RunError
+from fedlpl.federation import queries
 from fedlpl.federation.client import Clients, client_app
 from fedlpl.federation.flower_dp import NoisedAverage
-from fedlpl.federation.grid import WorkerGrid, client_of, server_identity
+from fedlpl.federation.grid import WorkerGrid, flower_contained, server_identity
 from fedlpl.federation.split import SplitLearning
 from fedlpl.federation.strategy import (
     Continued,
     GradientSteps,
     QuickAverage,
     Recorder,
-    in_client_order,
-    record_view,
 )
 from fedlpl.federation.wire import (
-    ERASER,
-    MOMENTS,
     STATISTICS,
     WEIGHTS,
-    arrays_of,
     pack,
-    request,
     unpack,
 )
 from fedlpl.models.network import Network, Records
@@ -78,21 +69,8 @@ class Journal:
     """Training goes on from `start`. After a round, it is kept if that is `due`."""
 
     start: Standing | None
-    due: Callable[[], bool]
-    keep: Callable[[Standing], None]
-
-
-@contextmanager
-def _flower_contained() -> Iterator[None]:
-    """Flower logs several lines a round and draws on the global `random`. Keep both to the run."""
-    logger = logging.getLogger("flwr")
-    level, state = logger.level, random.getstate()
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-        random.setstate(state)
+    due: Callable[[], bool] = lambda: False
+    keep: Callable[[Standing], None] = lambda standing: None
 
 
 def train(
@@ -121,7 +99,7 @@ def train(
         return train_on(grid, clients, rounds, held_out, observe, server_noise, start, round_over)
 
 
-@_flower_contained()
+@flower_contained()
 def train_on(
     grid: Grid,
     clients: Clients,
@@ -138,6 +116,8 @@ def train_on(
     if len(network.statistics):
         model[STATISTICS] = network.statistics
     start = start or Standing(0, model, [], 0.0, {})
+    for name, tensor in start.model.items():  # no round may be left to do it
+        model[name].copy_(tensor)
     curve = list(start.curve)
     every = max(math.ceil(rounds / _CHECKPOINTS), _FEWEST_ROUNDS_APART)
     if held_out.inputs.dim() > 2:  # scoring images must not take longer than training on them
@@ -166,8 +146,8 @@ def train_on(
     strategy = Continued(_strategy(clients, observe, server_noise), start.round)
     strategy.start(grid, pack(start.model), rounds - start.round, evaluate_fn=evaluate)
     elapsed = seconds()
-    _release(clients, grid, model, observe)
-    states = _states(grid)
+    queries.release(clients, grid, model, observe)
+    states = queries.states(grid)
     messages = sum(len(clients.schedule.present(number + 1)) for number in range(rounds))
     return Trained(network.weights, network.statistics, curve, states, messages / elapsed)
 
@@ -200,38 +180,3 @@ def _checkpoint(clients: Clients, network: Network, held_out: Records, number: i
             f"(held-out loss {loss:.3g}); lower --learning-rate"
         )
     return Checkpoint(round=number, accuracy=accuracy, loss=loss)
-
-
-def _release(
-    clients: Clients, grid: Grid, model: dict[str, Tensor], observe: Callable[[View], None]
-) -> None:
-    if (releases := clients.releases) is None:
-        return
-    if clients.protocol.erased:
-        model = model | {ERASER: _eraser(grid, model, clients.device)}
-    for part in range(releases.parts):
-        senders = [node for node in grid.get_node_ids() if len(releases.of(client_of(node), part))]
-        queries = [request(node, "query.release", part, model) for node in senders]
-        observe(record_view(part, model, _answers(grid, queries, clients.device)))
-
-
-def _eraser(grid: Grid, model: dict[str, Tensor], device: torch.device) -> Tensor:
-    """Clients are asked one at a time, since a wide layer's moments are large."""
-    total = torch.zeros((), dtype=torch.float64, device=device)
-    for node in grid.get_node_ids():
-        (answer,) = _answers(grid, [request(node, "query.moments", 0, model)], device)
-        total = total + answer[MOMENTS]
-    return fit_eraser(total)
-
-
-def _states(grid: Grid) -> list[State]:
-    if isinstance(grid, WorkerGrid):  # it has them at hand, and there may be many thousands
-        held = grid.states()
-        return [held.get(client_of(node), {}) for node in grid.get_node_ids()]
-    queries = [request(node, "query.state", 0, {}) for node in grid.get_node_ids()]
-    return _answers(grid, queries, torch.device("cpu"))
-
-
-def _answers(grid: Grid, queries: list[Message], device: torch.device) -> list[dict[str, Tensor]]:
-    replies = in_client_order(grid.send_and_receive(queries), "after the last round")
-    return [unpack(arrays_of(reply), device) for reply in replies]

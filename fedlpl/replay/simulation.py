@@ -39,6 +39,7 @@ from fedlpl.trace.simulated import (
     Setup,
     StoredRun,
     as_tensors,
+    states_among,
 )
 from fedlpl.trace.storage import TRUTH, Header
 from fedlpl.trace.truth import Draw, Releases, Schedule
@@ -249,11 +250,8 @@ def _senders(stored: StoredRun, rounds: int, scenario: _Replayed) -> dict[int, t
 def _finished(run: _Run, job: Job) -> Trained:
     end, arrays = run.stored.files.read(run.stored.end, End)
     tensors = as_tensors(arrays, torch.device("cpu"))
-    weights, statistics = tensors.pop("weights"), tensors.pop("statistics")
-    states: list[State] = [{} for _ in range(job.plan.clients)]
-    for name, tensor in tensors.items():
-        _, client, key = name.split("/", 2)
-        states[int(client)][key] = tensor
+    weights, statistics, held = tensors["weights"], tensors["statistics"], states_among(tensors)
+    states = [held.get(client, {}) for client in range(job.plan.clients)]
     return Trained(weights, statistics, end.curve, states, end.updates_per_second)
 
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from fedlpl.errors import InputError
 from fedlpl.study import Names, SettingsError, Whole, flag
-from fedlpl.validation import choices, complaints
+from fedlpl.validation import complaints, not_found
 
 if TYPE_CHECKING:
     from fedlpl.reproduce.experiment import Experiment
@@ -84,7 +84,7 @@ class Request(BaseModel):
 
 def check_name(name: str) -> None:
     if name not in HOMES:
-        raise InputError(f"no experiment is called {name!r}; {choices(name, HOMES)}")
+        raise InputError(not_found("experiment", name, HOMES))
 
 
 def experiment_called(name: str) -> "Experiment":

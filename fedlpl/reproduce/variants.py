@@ -146,7 +146,15 @@ LAYERS = _on_faces(
     notes=faces.NOTES,
 )
 RESNET = _on_faces(
-    {"CNN256": {}, "ResNet-18": {"model": "resnet18", "learning_rate": 0.01, "witness": "skip"}},
+    {
+        "CNN256": {},
+        "ResNet-18": {
+            "model": "resnet18",
+            "learning_rate": 0.01,
+            "witness": "skip",
+            "reuse_model": False,  # no other figure needs it, and it takes 45 MB
+        },
+    },
     partial(_pattern, "ResNet-18", faces.FULL),
     source="Stadler et al., Figure 9",
     quick=faces.QUICK,

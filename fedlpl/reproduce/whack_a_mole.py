@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from matplotlib.figure import Figure
 
+from fedlpl.errors import is_divergence
 from fedlpl.report.figure import color
 from fedlpl.reproduce import faces
 from fedlpl.reproduce.drawing import curve, gains_by_arm
@@ -65,7 +66,7 @@ def _findings(record: Reproduction) -> list[Finding]:
 
 def _trains(record: Reproduction) -> Finding:
     tried = [each for each in record.measurements if each.arm == _AS_PUBLISHED]
-    diverged = sum("diverged" in (each.failure or "") for each in tried)
+    diverged = sum(is_divergence(each.failure) for each in tried)
     useful = [utility_of(each.run).above() for each in tried if each.run]
     return Finding(
         claim=f"At the paper's weight ({_AS_PUBLISHED}) the model learns its task.",

@@ -1,7 +1,7 @@
 """The trace of a simulation: one folder of views for each defense, and one of truth."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedlpl.defenses.turn import State
 from fedlpl.result import Checkpoint
 from fedlpl.trace import storage
 from fedlpl.trace.storage import SERVER, SUFFIX, TRUTH, Arrays, Stored
@@ -174,3 +175,17 @@ def as_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
 def as_tensors(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
     # A copy is aligned as the live tensor was, and alignment can change the last bits of a sum.
     return {name: torch.tensor(array, device=device) for name, array in arrays.items()}
+
+
+def named_states(states: Iterable[tuple[int, State]]) -> dict[str, Tensor]:
+    """Each client's state, under the names that traces and checkpoints give it."""
+    return {f"states/{client}/{name}": x for client, state in states for name, x in state.items()}
+
+
+def states_among(tensors: Mapping[str, Tensor]) -> dict[int, State]:
+    states: dict[int, State] = {}
+    for name, tensor in tensors.items():
+        if name.startswith("states/"):
+            _, client, key = name.split("/", 2)
+            states.setdefault(int(client), {})[key] = tensor
+    return states

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from fedlpl.errors import InputError
-from fedlpl.validation import choices, complaints
+from fedlpl.validation import complaints, not_found
 
 KINDS = ("number", "category", "date", "image", "skip")
 _SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|", "space": " "}
@@ -76,7 +76,7 @@ def parse_kinds(items: Iterable[str]) -> Mapping[str, str]:
         name, equals, kind = (start + item).rpartition("=")
         start = "" if equals else f"{kind}, "  # a name with a comma comes in pieces
         if equals and kind.strip() not in KINDS:
-            raise InputError(f"--kinds {item}: no kind is called {kind!r}; {choices(kind, KINDS)}")
+            raise InputError(f"--kinds {item}: {not_found('kind', kind, KINDS)}")
         if equals:
             kinds[name.strip()] = kind.strip()
     if start:
