@@ -265,6 +265,8 @@ class Result(Part):
         def build(file: Path, fields: dict[str, Any]) -> Result:
             if "results" in fields:
                 raise InputError(f"{file} is from fedlpl bench; open it with fedlpl.Benchmark.load")
+            if "findings" in fields:
+                raise InputError(f"{file} is from fedlpl reproduce; read it as plain JSON")
             return (Comparison if "frontier" in fields else Result).model_validate(fields)
 
         return read_result(path, FORMAT, build)

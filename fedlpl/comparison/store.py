@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -44,8 +45,8 @@ class Store:
 
         Each is saved as it ends, so an interrupted command loses little.
         """
-        names = [f"{fingerprints.digest([self._software, key])}.json" for key, _ in jobs]
-        known = {place: found for place, name in enumerate(names) if (found := _recall(name, kind))}
+        recalled = (self.recall(key, kind) for key, _ in jobs)
+        known = {place: found for place, found in enumerate(recalled) if found}
         self.reused += len(known)
         for _ in known:
             finished()
@@ -55,20 +56,21 @@ class Store:
                 known[place] = kind(failure=cause_of(answer))
             else:
                 known[place] = kind(run=answer)
-            _keep(names[place], known[place])
+            self._keep(jobs[place][0], known[place])
             self.computed += 1
             finished()
         return [known[place] for place in range(len(jobs))]
 
+    def recall(self, key: str, kind: type[Outcome[T]]) -> Outcome[T] | None:
+        with suppress(OSError, RuntimeError, ValidationError):  # a damaged cell is made again
+            found = kind.model_validate_json(self._path(key).read_bytes())
+            return found if found.run or found.failure else None
+        return None
 
-def _recall(name: str, kind: type[Outcome[T]]) -> Outcome[T] | None:
-    with suppress(OSError, RuntimeError, ValidationError):  # a damaged cell is made again
-        found = kind.model_validate_json((cache.folder("cells") / name).read_bytes())
-        return found if found.run or found.failure else None
-    return None
+    def _keep(self, key: str, outcome: Outcome[T]) -> None:
+        if outcome.lasts:
+            with suppress(OSError, RuntimeError):  # no cache is slower, but no less right
+                write_whole(self._path(key), outcome.model_dump_json())
 
-
-def _keep(name: str, outcome: Outcome[T]) -> None:
-    if outcome.lasts:
-        with suppress(OSError, RuntimeError):  # no cache is slower, but no less right
-            write_whole(cache.folder("cells") / name, outcome.model_dump_json())
+    def _path(self, key: str) -> Path:
+        return cache.folder("cells") / f"{fingerprints.digest([self._software, key])}.json"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from fedlpl.report import comparison, comparison_charts
 from fedlpl.report.figure import data_uri, styled
 from fedlpl.report.html import page
-from fedlpl.report.terminal import cells, console, show_heading, table
+from fedlpl.report.terminal import console, show_heading, table
 from fedlpl.report.text import printable
 from fedlpl.result import Comparison
 
@@ -23,10 +23,7 @@ def show(result: Comparison) -> None:
     show_heading(out, result)
     shown = [(comparison.COLUMNS, comparison.rows(result)), comparison.whack_a_mole(result)]
     for columns, rows in filter(None, shown):
-        grid = table([replace(column, title=_text(column.title)) for column in columns])
-        for row in rows:
-            grid.add_row(*cells(row))
-        out.print(grid, "")
+        out.print(table([replace(x, title=_text(x.title)) for x in columns], rows), "")
     for term, meaning in comparison.LEGEND:
         out.print(f"{term}: {meaning}", style="dim")
     out.print()

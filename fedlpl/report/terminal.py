@@ -1,7 +1,7 @@
 """A result in 100 columns."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
@@ -23,7 +23,7 @@ def console(stderr: bool = False) -> Console:
     return Console(width=WIDTH, markup=False, highlight=False, emoji=False, stderr=stderr)
 
 
-def table(columns: Sequence[tables.Column]) -> Table:
+def table(columns: Sequence[tables.Column], rows: Iterable[Sequence[str]] = ()) -> Table:
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
     for column in columns:
         grid.add_column(
@@ -32,6 +32,8 @@ def table(columns: Sequence[tables.Column]) -> Table:
             overflow="fold",
             no_wrap=not column.wraps,
         )
+    for row in rows:
+        grid.add_row(*cells(row))
     return grid
 
 
@@ -45,10 +47,7 @@ def cells(row: Sequence[str]) -> list[Text]:
 def show_rows(
     columns: Sequence[tables.Column], rows: Sequence[Sequence[str]], stderr: bool = False
 ) -> None:
-    grid = table(columns)
-    for row in rows:
-        grid.add_row(*cells(row))
-    console(stderr).print(grid, "")
+    console(stderr).print(table(columns, rows), "")
 
 
 def show_heading(out: Console, result: Result) -> None:
@@ -61,10 +60,7 @@ def show_heading(out: Console, result: Result) -> None:
 def show(result: Result) -> None:
     out = console()
     show_heading(out, result)
-    training = table(tables.TRAINING_COLUMNS)
-    for run in result.runs:
-        training.add_row(*cells(tables.training_row(run)))
-    out.print(training, "")
+    out.print(table(tables.TRAINING_COLUMNS, map(tables.training_row, result.runs)), "")
     if any(run.leakage for run in result.runs):
         leakage = table(tables.LEAKAGE_COLUMNS)
         for run in result.runs:
@@ -77,9 +73,6 @@ def show(result: Result) -> None:
             out.print(f"{term}: {meaning}", style="dim")
         out.print()
     if rows := tables.group_rows(result):
-        groups = table(tables.GROUP_COLUMNS)
-        for row in rows:
-            groups.add_row(*cells(row))
-        out.print("How often a guess is right, or near", groups, "")
+        out.print("How often a guess is right, or near", table(tables.GROUP_COLUMNS, rows), "")
     for paragraph in findings(result):
         out.print(printable(paragraph), end="\n\n")

@@ -21,7 +21,7 @@ def _name(spec: str) -> str:
     return spec.replace(":hide=identity,weight=", " ")
 
 
-_PLAIN, _MAXENT, _FOCAL = _MAIN = tuple(map(_name, _SPECS[:3]))
+_MAIN = tuple(map(_name, _SPECS[:3]))  # no defense, maximum entropy and focal entropy
 
 
 def _trials(size: Size) -> list[Trial]:
@@ -59,7 +59,7 @@ def _findings(record: Reproduction) -> list[Finding]:
             (_attack(plain) - _attack(focal)).above(),
         ),
         (
-            f"{_attack(focal)}, against {_attack(maxent)} under {_MAXENT}, whose target accuracy "
+            f"{_attack(focal)}, against {_attack(maxent)} under {_MAIN[1]}, whose target accuracy "
             f"is {maxent.accuracy}.",
             (_attack(maxent) - _attack(focal)).above(),
         ),

@@ -1,15 +1,13 @@
 """What a reproduction measured and found. Every later release must still open it."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, ValidationError
+from pydantic import AfterValidator
 
 from fedlpl.errors import InputError
-from fedlpl.files import read_text
-from fedlpl.result import Embedding, Leakage, Part, Result
+from fedlpl.result import Embedding, Leakage, Part, Result, read_result
 
 FORMAT = 1
 
@@ -141,13 +139,9 @@ class Reproduction(Part):
 
     @staticmethod
     def load(path: Path) -> "Reproduction":
-        file = path / "result.json" if path.is_dir() else path
-        try:
-            fields = json.loads(read_text(file))
-            if fields["format"] > FORMAT:
-                raise InputError(f"{file} is from a later fedlpl; upgrade fedlpl")
+        def build(file: Path, fields: dict[str, Any]) -> Reproduction:
+            if "runs" in fields or "results" in fields:
+                raise InputError(f"{file} is not from fedlpl reproduce; name a result that is")
             return Reproduction.model_validate(fields)
-        except (json.JSONDecodeError, ValidationError, KeyError, TypeError):
-            raise InputError(
-                f"{file} is damaged, or is not from fedlpl reproduce; run the experiment again"
-            ) from None
+
+        return read_result(path, FORMAT, build)

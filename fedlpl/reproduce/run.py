@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
@@ -9,12 +10,13 @@ from fedlpl import fingerprints
 from fedlpl.errors import InputError, RunError
 from fedlpl.pipeline import gpus_for
 from fedlpl.preparation import prepare
-from fedlpl.reproduce.experiment import Experiment, Trial
-from fedlpl.reproduce.lab import Lab, likely_seconds
+from fedlpl.reproduce.experiment import Experiment
+from fedlpl.reproduce.forecast import forecast
+from fedlpl.reproduce.lab import Lab
 from fedlpl.reproduce.record import Measurement, Reproduction, Size
 from fedlpl.reproduce.request import Request, experiment_called
-from fedlpl.scheduling import start_tasks
-from fedlpl.study import flag
+from fedlpl.scheduling import Tasks, default_workers, start_tasks, usable_cores
+from fedlpl.study import Study, flag
 from fedlpl.validation import choices
 
 # Called with what is being done, and the share of the work that is over.
@@ -23,7 +25,7 @@ Progress = Callable[[str, float], None]
 
 @dataclass(frozen=True)
 class Plan:
-    """`data` is the fingerprint of the data that it trains on."""
+    """`data` is the fingerprint of the data that it trains on, if it trains."""
 
     request: Request
     experiment: Experiment
@@ -31,21 +33,22 @@ class Plan:
     data: str = ""
     gpus: int = 0
 
-    def trials(self) -> list[Trial]:
-        """Each distinct one, with stand-ins for those that depend on the others' outcome."""
-        every = [*self.experiment.trials(self.size), *self.experiment.follow_up(self.size, [])]
-        return list({fingerprints.of_study(trial.study): trial for trial in every}.values())
+    @cached_property
+    def studies(self) -> tuple[list[Study], list[Study]]:
+        """Each distinct one, waiting or done. Stand-ins take the place of those not picked yet."""
+        lab, first = Lab(Tasks(None), self.data, {}), self.experiment.trials(self.size)
+        measured = list(filter(None, map(lab.recall, first)))
+        trials = {x.study: x for x in (*first, *self.experiment.follow_up(self.size, measured))}
+        done = [study for study, trial in trials.items() if lab.recall(trial)]
+        return [study for study in trials if study not in done], done
 
     def forecast(self) -> str:
-        trials = self.trials()
-        minutes = sum(likely_seconds(trial.study) for trial in trials) / 60
-        time = f"{minutes / 60:.0f} hours" if minutes >= 120 else f"{max(minutes, 2):.0f} minutes"
-        cost = (
-            f" Its {len(trials):,} run{'s' * (len(trials) > 1)} will take about {time} of one slow "
-            "core, shared among the workers. Each is kept as it ends, so the same command goes on "
-            "after an interruption."
-        )
-        return f"{self.request.name}: {self.size}.{cost * bool(trials)}"
+        request, size = self.request, f"{self.request.name}: {self.size}."
+        if not self.data:
+            return size
+        cores = min(request.workers or default_workers(), usable_cores())
+        workers = 1 if request.engine == "local" else None if request.ray_address else cores
+        return f"{size} {forecast(*self.studies, workers)}"
 
 
 def plan(request: Request) -> Plan:
@@ -100,14 +103,14 @@ def run(planned: Plan, progress: Progress = lambda doing, done: None) -> Reprodu
 
 def _measure(planned: Plan, progress: Progress) -> list[Measurement]:
     request, experiment, size = planned.request, planned.experiment, planned.size
-    if not (trials := planned.trials()):
+    if not planned.data:
         return []
-    done = 0
+    done, total = 0, sum(map(len, planned.studies))
 
     def finished() -> None:
         nonlocal done
-        done = min(done + 1, len(trials))
-        progress(f"{done} of {len(trials)} runs", done / len(trials))
+        done = min(done + 1, total)
+        progress(f"{done} of {total} runs", done / total)
 
     workers = request.engine, request.workers, planned.gpus
     with start_tasks(*workers, None, request.ray_address) as tasks:

@@ -49,10 +49,8 @@ def show(record: Reproduction) -> None:
     out = terminal.console()
     out.print(printable(heading(record)), style="bold")
     out.print(printable(f"Size: {record.size}."), end="\n\n")
-    grid = terminal.table(_COLUMNS)
+    grid = terminal.table(_COLUMNS, rows(record))
     grid.leading = 1
-    for row in rows(record):
-        grid.add_row(*terminal.cells(row))
     out.print(grid, "")
     for note in notes(record):
         out.print(printable(note), end="\n\n")

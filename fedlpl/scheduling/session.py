@@ -68,6 +68,10 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def default_workers(spare: int = 0) -> int:
+    return max(1, min(usable_cores() - spare, _MOST_DEFAULT_WORKERS))
+
+
 def answer_to(request: Any, seconds: float | None = None) -> Any:
     """Raises TimeoutError after that many seconds."""
     import ray
@@ -97,7 +101,7 @@ def ray_session(
 
     A Ray that the caller has joined already is used and left.
     """
-    here = min(most, workers or max(1, min(usable_cores() - spare, _MOST_DEFAULT_WORKERS)))
+    here = min(most, workers or default_workers(spare))
     local = address is None or cluster.is_loopback(address)
     settings = _RAY_ENVIRONMENT | (_LOOPBACK_ONLY if local else {})
     with ExitStack() as stack:

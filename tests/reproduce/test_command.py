@@ -6,6 +6,7 @@ import tomllib
 import pytest
 
 import fedlpl
+from fedlpl.reproduce.forecast import _COSTS, _Cost, forecast
 from fedlpl.reproduce.record import Reproduction
 from fedlpl.reproduce.request import experiment_called
 from fedlpl.reproduce.run import judged
@@ -30,8 +31,20 @@ def test_a_run_is_saved_drawn_and_never_repeated(fedlpl_command, tmp_path, monke
     monkeypatch.setattr(fedlpl, "run", broken)
     more = fedlpl_command("reproduce", *SMALL, "--repeats=2")
     assert more.exit_code == 1
+    assert "The 1 left of its 2 runs" in more.stderr
     kept, failed = json.loads(more.stdout)["measurements"]
     assert (kept, failed["failure"]) == (record["measurements"][0], "seed 1 broke")
+
+
+def test_the_forecast_counts_a_shared_model_once(monkeypatch):
+    monkeypatch.setitem(_COSTS, "cnn256", _Cost(60, 1, 0))
+    monkeypatch.setitem(_COSTS, "conv1", _Cost(120, 1, 0))
+    shared = {"data": "lfwa", "defense": "none", "clients": 1, "rounds": 600, "reuse_model": True}
+    last, first = fedlpl.Study(**shared), fedlpl.Study(**shared, layer="conv1")
+    others = [fedlpl.Study(**shared, seed=seed) for seed in (1, 2, 3)]
+    assert "13 minutes on 1 slow core." in forecast([last, first], [], 1)
+    assert "2 minutes on 1 slow core." in forecast([first], [last], 2)
+    assert "22 minutes on 2 slow cores" in forecast([last, *others], [], 2)
 
 
 def test_the_feasible_region(fedlpl_command):
