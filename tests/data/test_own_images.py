@@ -6,6 +6,7 @@ from PIL import Image
 
 from fedlpl import InputError, Study
 from fedlpl.data import catalog
+from fedlpl.data.people import units_of
 
 # Red above blue on the left, and white on the right: any turn or swap of colors shows.
 PICTURE = np.full((24, 32, 3), 255, np.uint8)
@@ -63,6 +64,17 @@ def test_gray_images_have_one_color_whatever_their_depth(load, tmp_path):
     assert (dataset.images == ramp).all()
     assert (dataset.images.shape, dataset.model) == ((3, 1, 16, 16), "mlp")
     assert load("a", image_size="3x30x20").images.shape == (1, 3, 30, 20)
+
+
+def test_a_dark_image_of_sixteen_bits_stays_dark(load, tmp_path):
+    (tmp_path / "a.pgm").write_bytes(b"P5 2 1 65535\n\x00\x00\x00\xff")
+    assert load("a").images.tolist() == [[[[0, 1]]]]
+
+
+def test_rows_can_be_grouped_by_their_image(load, tmp_path):
+    for name in ("a.png", "b.png"):
+        RGB.save(tmp_path / name)
+    assert units_of(load("a.png", "b.png", "A", group="file"), None, []).tolist() == [0, 1, 0]
 
 
 def test_rows_find_their_files(load, tmp_path):

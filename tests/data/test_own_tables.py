@@ -11,6 +11,7 @@ from fedlpl import InputError, Study
 from fedlpl.data import catalog
 from fedlpl.data.own import formats, grid
 from fedlpl.data.own.table import read_plain
+from fedlpl.data.properties import parse_property
 
 ROWS = 40
 CLEAN = pd.DataFrame(
@@ -94,11 +95,14 @@ VARIANTS = {
     "mixed case": csv().replace("Paris", "PARIS", 9).replace("yes", "YES", 9),
     **{f"missing as {word}": csv(na_rep=word) for word in ("NA", "#N/A", "null", "?", "-", "None")},
     "money": respelled("income", lambda x: f"${x:,.2f}" if x > 0 else f"(${-x})"),
+    "currency codes": respelled("income", lambda x: f"{x:,.2f} USD"),
     "french": respelled("income", lambda x: f"{x:,.2f} €".replace(",", "\xa0").replace(".", ",")),
     **{
         f"dates as {form}": csv(date_format=form)
         for form in ("%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%b %d, %Y", "%d-%b-%y", "%Y/%m/%d %H:%M")
     },
+    "weekdays": csv(date_format="%A, %B %d, %Y"),
+    "weekdays, day first": csv(date_format="%a, %d %b %y"),
     "parquet": stored("to_parquet"),
     "xlsx": stored("to_excel"),
     "second sheet": workbook(notes=[["a", "b"], [1, 2]], people=[["Title"], [], *CELLS]),
@@ -127,7 +131,9 @@ def test_every_way_of_saving_gives_the_clean_table(load, name):
 def test_a_data_frame_and_a_file_without_a_header_give_it_too(load):
     clean = numbers_of(load(csv()))
     np.testing.assert_array_equal(numbers_of(catalog.for_study(Study(data=CLEAN))), clean)
-    np.testing.assert_array_equal(numbers_of(load(BODY, task="column6")), clean)
+    joined = pd.concat([CLEAN[:9], CLEAN[9:]])
+    np.testing.assert_array_equal(numbers_of(catalog.for_study(Study(data=joined))), clean)
+    np.testing.assert_array_equal(numbers_of(load(BODY, task="Column6")), clean)
     for headless in (BODY, "5,default\n6,paid\n7,default\n", "a,x\nb,y\na,y\nb,x\n"):
         with pytest.raises(InputError, match=r"no header.*column1 to"):
             load(headless)
@@ -178,6 +184,36 @@ def test_a_stray_word_among_numbers_is_never_guessed_at(load):
     assert column(load, "+", "-") == ["+", "-"]
     assert column(load, "01234", "80331") == ["01234", "80331"]
     assert column(load, "None", "mild", read="not-missing=none") == ["None", "mild"]
+
+
+def test_a_code_for_missing_is_found_however_the_number_is_written(load):
+    cells = column(load, "-999.0", "-999.000", "1.5", "99", read="missing=-999/99.0")
+    np.testing.assert_array_equal(cells, [np.nan, np.nan, 1.5, np.nan])
+    cells = column(load, "1.000", "1", "2,5", read="missing=1.000")
+    np.testing.assert_array_equal(cells, [np.nan, 1, 2.5])
+
+
+def test_n_slash_a_is_one_spelling_of_missing(load):
+    assert column(load, "N", "A", read="missing=N/A") == ["N", "A"]
+    assert pd.isna(column(load, "N", "A", "x", read="missing=n/a/x")).tolist() == [0, 0, 1]
+    assert pd.isna(column(load, "None", "", read="not-missing=None/")).tolist() == [0, 1]
+
+
+def test_a_zero_in_front_makes_codes_in_whichever_row_it_is(load):
+    assert column(load, *[*range(80_000, 81_000, 4)] * 3, "01234")[-1] == "01234"
+
+
+def test_a_raised_digit_is_not_one_of_the_number(load):
+    with pytest.raises(InputError, match="line 22: x is"):
+        column(load, *range(0, 140, 7), "12\N{SUPERSCRIPT ONE}")
+
+
+def test_a_time_near_midnight_stays_in_its_day(load):
+    days = pd.date_range("2020-01-01", periods=9)
+    moments = days.append([days + pd.Timedelta(minutes=minutes) for minutes in (-1, 1)])
+    dataset = load(csv(pd.DataFrame({"on": moments, "default": "no"})))
+    for day in days:
+        assert (parse_property(f"on<{day:%Y-%m-%d}", dataset).holds == (moments < day)).all()
 
 
 def test_identifiers_and_free_text_are_dropped_but_measures_are_not(load):
@@ -236,12 +272,13 @@ def test_plain_reading_keeps_identifiers_exact(tmp_path):
         (stored("to_excel")[:-200], {}, "damaged, or is no xlsx"),
         (b"\x89PNG\0\0", {}, "is not text"),
         (csv(), {"read": "decimals=comma"}, "did you mean 'decimal'"),
+        (csv(), {"read": "missing=a,missing=b"}, "missing is there twice"),
         (csv(), {"read": "encoding=ascii"}, "is not ascii text"),
         (csv(), {"kinds": "age=text"}, "no kind is called 'text'"),
         (csv(), {"kinds": "city=number"}, "no cell of it is a number"),
         (csv(), {"group": "person"}, "--group: .* has no column 'person'"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_bad_files_get_their_cause(load, content, settings, words):
     with pytest.raises(InputError, match=words):

@@ -61,6 +61,7 @@ class Spellings:
         coded = pc.fill_null(cells.cast(pa.string()), "").dictionary_encode().combine_chunks()
         self.texts, self.codes = values.tidy(coded.dictionary), coded.indices.to_numpy()
         self.missing_words: list[str] = []
+        self._said_missing = options.missing
         signs = {"-"} if self.texts.index("+").as_py() >= 0 else set()
         self.forget(
             self.among((values.MISSING - signs | {*options.missing}) - {*options.not_missing})
@@ -70,6 +71,11 @@ class Spellings:
         listed = pc.is_in(pc.utf8_lower(self.texts), pa.array(sorted(words), pa.string()))
         found: Bools = listed.to_numpy(zero_copy_only=False)
         return found
+
+    def means_missing(self, numbers: values.Doubles) -> Bools:
+        """By value, since a file may write the user's -999 as -999.0."""
+        said = values.numbers(pa.array(self._said_missing, pa.string()))
+        return np.isin(numbers, said.values[~said.doubtful])
 
     def forget(self, missing: Bools) -> None:
         self.missing_words += filter(None, self.texts.filter(missing)[:_MOST_SHOWN].to_pylist())
@@ -99,10 +105,10 @@ def read_column(
     """`asked` is the kind that the user gave. With `keep`, an identifier is not dropped."""
     name = spellings.name
     if not len(spellings.texts):
-        return dropped(name, "empty", "every cell is blank or missing")
+        return _empty(name)
     keep = keep or asked is not None
     kinds = [kind for kind in _PARSERS if asked in (kind, None)]
-    if asked is None and values.matches(spellings.sample, r"^0\d+$").any():
+    if asked is None and values.matches(spellings.texts, r"^0\d+$").any():
         kinds = []  # codes, such as postal ones: a number has no zeros in front
     for kind in kinds:
         convention = "point" if spellings.stored_as_numbers else conventions.get(kind)
@@ -114,6 +120,10 @@ def read_column(
 
 def dropped(name: str, kind: str, detail: str) -> Column:
     return Column(None, Reading(name, kind, detail, dropped=True))
+
+
+def _empty(name: str) -> Column:
+    return dropped(name, "empty", "every cell is blank or missing")
 
 
 def _as_numbers(
@@ -144,8 +154,11 @@ def _as_numbers(
             )
     if parsed.doubtful.any():
         raise spellings.fault(parsed.doubtful, _DOUBTS[kind])
+    if kind == "number" and (unread := unread | spellings.means_missing(parsed.values)).all():
+        return _empty(spellings.name)
     spellings.missing_words += spellings.texts.filter(unread)[:_MOST_SHOWN].to_pylist()
-    cells = pd.Series(np.append(parsed.values, np.nan)[spellings.codes], name=spellings.name)
+    numbers = np.append(np.where(unread, np.nan, parsed.values), np.nan)
+    cells = pd.Series(numbers[spellings.codes], name=spellings.name)
     unit = {"date": ", as years", "time": ", as hours"}.get(kind, "")
     column = spellings.column(cells, kind, f"{cells.min():.10g} to {cells.max():.10g}{unit}")
     return Column(cells, column.reading, set() if spellings.stored_as_numbers else parsed.evidence)
@@ -177,7 +190,8 @@ def _natural_order(text: str) -> tuple[int, str]:
 
 
 def _numeric_identifier(column: Column) -> Column | None:
-    assert column.cells is not None
+    if column.cells is None:
+        return None
     name, present = column.reading.name, column.cells.dropna().to_numpy()
     if (present != present.round()).any() or present.min() < 0:
         return None

@@ -37,7 +37,12 @@ class Files:
     """One path a row, as `column` names them."""
 
     column: str
+    folder: Path
     paths: list[Path]
+
+    @property
+    def names(self) -> list[str]:
+        return [path.relative_to(self.folder).as_posix() for path in self.paths]
 
 
 def find(grid: Grid, folder: Path, column: str | None) -> Files:
@@ -87,7 +92,7 @@ def find(grid: Grid, folder: Path, column: str | None) -> Files:
             f"{repeated:,} rows name an image that another row names too, so the attacker may hold "
             "a client's very image; remove them, or keep them together with --group"
         )
-    return Files(column, paths)
+    return Files(column, folder, paths)
 
 
 def read(files: Files, size: str | None) -> tuple[NDArray[np.uint8], str]:
@@ -98,7 +103,7 @@ def read(files: Files, size: str | None) -> tuple[NDArray[np.uint8], str]:
     if shape is None:
         scale = min(1.0, _USUAL_SIDE / max(width, height))
         shape = max(1, round(height * scale)), max(1, round(width * scale))
-    if len(files.paths) * 3 * shape[0] * shape[1] > MOST_BYTES:
+    if len(files.paths) * (colors or 3) * shape[0] * shape[1] > MOST_BYTES:
         raise InputError(
             f"{len(files.paths):,} images of {shape[0]} × {shape[1]} pixels are over the limit of "
             f"{MOST_BYTES >> 30} GiB; lower --image-size, or use a sample"
@@ -203,10 +208,9 @@ def _upright_size(image: Image.Image) -> tuple[int, int]:
 
 
 def _pixels(image: Image.Image, shape: tuple[int, int], colors: int | None) -> NDArray[np.uint8]:
-    image.draft(
-        None, (4 * max(shape),) * 2
-    )  # a large JPEG decodes much faster at a part of its size
-    image = _eight_bits(ImageOps.exif_transpose(image))
+    # A large JPEG decodes much faster at a part of its size.
+    image.draft(None, (4 * max(shape),) * 2)
+    image = _eight_bits(ImageOps.exif_transpose(image), image.format)
     if image.has_transparency_data:  # what lies under transparent pixels is arbitrary
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -215,12 +219,14 @@ def _pixels(image: Image.Image, shape: tuple[int, int], colors: int | None) -> N
     return np.atleast_3d(pixels).transpose(2, 0, 1)
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
+def _eight_bits(image: Image.Image, form: str | None) -> Image.Image:
     """Pillow's own conversion would turn everything above 255 white."""
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
     values = np.nan_to_num(np.asarray(image, dtype=np.float64))
     whites = {"F": [1, 255, 65_535], "I": [255, 65_535]}.get(image.mode, [65_535])
+    if form == "PPM" and image.mode == "I":  # which is how Pillow opens one of 16 bits
+        whites = [65_535]
     if values.min() < 0 or values.max() > whites[-1]:
         raise ValueError(f"its values run from {values.min():g} to {values.max():g}")
     white = next(white for white in whites if values.max() <= white)

@@ -1,6 +1,7 @@
 """What the user can say about a file where it is ambiguous: `--read` and `--kinds`."""
 
 import codecs
+import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Literal
 
@@ -11,6 +12,8 @@ from fedlpl.validation import complaints, not_found
 
 KINDS = ("number", "category", "date", "image", "skip")
 _SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|", "space": " "}
+# Cut at its slash, n/a would make every N and every A missing.
+_WORD = re.compile(r"\s*#?n/a\s*(?=/|$)|[^/]+")
 
 
 class Options(BaseModel):
@@ -53,7 +56,8 @@ class Options(BaseModel):
     @field_validator("missing", "not_missing", mode="before")
     @classmethod
     def _words(cls, value: str) -> list[str]:
-        return [word.strip().lower() for word in (value, *value.split("/"))]
+        words = (word.strip() for word in (value.lower(), *_WORD.findall(value.lower())))
+        return list(filter(None, words))
 
 
 def parse_options(items: Iterable[str]) -> Options:
@@ -61,9 +65,14 @@ def parse_options(items: Iterable[str]) -> Options:
     >>> parse_options(["header=none", "separator=tab"]).model_dump(exclude_defaults=True)
     {'header': 0, 'separator': '\\t'}
     """
-    pairs = (item.partition("=") for item in items)
+    settings: dict[str, str] = {}
+    for item in items:
+        key, _, value = (part.strip() for part in item.partition("="))
+        if settings.setdefault(key, value) != value:
+            remedy = f"write {key}={settings[key]}/{value}" if "missing" in key else "keep one"
+            raise InputError(f"--read: {key} is there twice; {remedy}")
     try:
-        return Options.model_validate({key.strip(): value.strip() for key, _, value in pairs})
+        return Options.model_validate(settings)
     except ValidationError as error:
         keys = [field.alias or name for name, field in Options.model_fields.items()]
         raise InputError(f"--read: {key} {what}" for key, what in complaints(error, keys)) from None

@@ -34,8 +34,8 @@ def load(study: Study) -> Dataset:
         grid, name = grid_of(study.data.value, "the DataFrame"), "DataFrame"
     _check_rows(grid)
     kinds = {_named(grid, n, "--kinds"): kind for n, kind in parse_kinds(study.kinds).items()}
-    task = rejoined(study.task or (), grid.columns)
-    if task and not grid.has_header and not set(task) <= set(grid.columns):
+    task = {folded(name) for name in rejoined(study.task or (), grid.columns)}
+    if not grid.has_header and not task <= set(grid.columns):
         raise InputError(
             f"--task: {grid.source} seems to have no header, so its columns are called column1 to "
             f"column{len(grid.columns)}; use those names, or pass --read header=LINE"
@@ -50,10 +50,12 @@ def load(study: Study) -> Dataset:
     elif "image" in kinds.values() or study.image_size:
         raise InputError("--image-size and the kind `image` need --images FOLDER; add it")
     unused = {folded(name) for name in rejoined(study.drop, grid.columns)}
-    columns = _columns(grid, options, kinds, {folded(name) for name in task}, unused)
+    columns = _columns(grid, options, kinds, task, unused)
     if files is not None:
         pixels, detail = images.read(files, study.image_size)
-        columns[files.column] = dropped(files.column, "image", detail)
+        # By the file, since rows may spell its name in several ways.
+        people = pd.Series(files.names, dtype="category") if files.column == person else None
+        columns[files.column] = Column(people, Reading(files.column, "image", detail, dropped=True))
     return Dataset(
         name=name,
         table=_frame(columns, len(grid.lines)),

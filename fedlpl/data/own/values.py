@@ -32,13 +32,14 @@ PRESUMED = "presumed"
 
 _LARGEST = 1e100  # whose square still fits
 _SAMPLE = 1000
+_SECONDS_A_DAY = 86_400
 _NUMBER = r"^[-+]?((\d+|[1-9]\d{0,2}(G\d{2,3})*G\d{3})(D\d*)?|D\d+)([eE][-+]?\d+)?$"
 _WITH_POINT = _NUMBER.replace("G", ",").replace("D", r"\.")
 _WITH_COMMA = _NUMBER.replace("G", r"\.").replace("D", ",")
 _ORNAMENTS = (
     (r"""^'|^="|"$""", ""),  # how spreadsheets keep a number as text
     (r"[−–]", "-"),
-    (r"\s*(\p{Sc}|\b(USD|EUR|GBP|CHF)\b)\s*", ""),
+    (r"\s*(\p{Sc}|\b(?i:USD|EUR|GBP|CHF)\b)\s*", ""),
     (r"^\((.*)\)$|^(.*\d)-$", r"-\1\2"),  # accountants' negatives
     (r"[ '\x{2019}](\d{3})\b", r"\1"),
     (r"\s*%$", "e-2"),
@@ -74,6 +75,8 @@ def tidy(texts: Texts) -> Texts:
     """With plain single spaces, none at the ends, and one form for each letter."""
     if not pc.all(pc.string_is_ascii(texts)).as_py():
         texts = pc.replace_substring_regex(texts, r"[\x{200b}\x{feff}]", "")
+        # Or a power or a footnote's mark would become the number's last digit.
+        texts = pc.replace_substring_regex(texts, r"(\d)([⁰¹²³⁴-⁹])", r"\1^\2")
         texts = pa.array(pd.Series(texts.to_pandas()).str.normalize("NFKC"), pa.string())
     if pc.any(pc.match_substring_regex(texts, r"[\s\p{Z}]")).as_py():
         texts = pc.utf8_trim_whitespace(pc.replace_substring_regex(texts, r"[\s\p{Z}]+", " "))
@@ -164,7 +167,7 @@ def _floats(texts: Texts) -> Doubles:
 
 def _with_century(texts: pd.Series) -> pd.Series:
     """As spreadsheets do, 30 to 99 are of the 1900s."""
-    start = r"^((?:[a-z]+, )?\w+[-/., ]+\w+[-/., ]+)"
+    start = r"^((?:[a-z]+, )?+\w+[-/., ]+\w+[-/., ]+)"  # a weekday is none of the three parts
     texts = texts.str.replace(start + r"([3-9]\d)\b", r"\g<1>19\2", regex=True)
     return texts.str.replace(start + r"([0-2]\d)\b", r"\g<1>20\2", regex=True)
 
@@ -179,13 +182,21 @@ def _years(
         if (unread := np.isnan(seconds) & some.str.contains(":").to_numpy()).any():
             real = some.str.match(r"\d{4}\D(0?\d|1[0-2])\D").to_numpy()  # or it would swap the two
             seconds[unread & real] = _seconds(some[unread & real], "mixed")
-        year = np.nan_to_num(seconds).astype("datetime64[s]").astype("datetime64[Y]")
-        start, end = (
-            (year + np.timedelta64(n, "Y")).astype("datetime64[s]").astype(np.int64) for n in (0, 1)
-        )
-        exact = 1970 + year.astype(np.int64) + (seconds - start) / (end - start)
-        years[wanted] = np.where(seconds % 86_400 == 0, exact.round(4), exact.round(8))
+        days, past = np.divmod(seconds, _SECONDS_A_DAY)
+        # Between the two rounded midnights, so that a time compares rightly with a date.
+        start, end = _year_at(days), _year_at(days + 1)
+        years[wanted] = (start + (end - start) * past / _SECONDS_A_DAY).round(8)
     return years
+
+
+def _year_at(days: Doubles) -> Doubles:
+    """To four decimals, which tell days apart. `days` count from 1970."""
+    year = np.nan_to_num(days).astype("datetime64[D]").astype("datetime64[Y]")
+    start, end = (
+        (year + np.timedelta64(n, "Y")).astype("datetime64[D]").astype(np.int64) for n in (0, 1)
+    )
+    exact: Doubles = 1970 + year.astype(np.int64) + (days - start) / (end - start)
+    return exact.round(4)
 
 
 def _seconds(texts: pd.Series, form: str) -> Doubles:
