@@ -22,7 +22,11 @@ _SIZES = (5, 7)  # two, so that no other dimension is mistaken for the batch's
 _TOLERANCE = 1e-3  # of a length; rounding is far below, and a wrong rule far above
 _CPU = torch.device("cpu")
 _MOST_NAMED = 4
-_RESHAPES = ("View", "Squeeze", "Unsqueeze", "Reshape", "UnsafeView", "Clone")
+# Steps of autograd after which probabilities are still probabilities.
+_PASSING_ON = (
+    *("View", "Squeeze", "Unsqueeze", "Reshape", "UnsafeView", "Clone", "Alias", "ToCopy"),
+    *("Select", "Slice", "Clamp"),
+)
 _BATCH_NORMS = (nn.modules.batchnorm._BatchNorm,)
 
 
@@ -118,6 +122,11 @@ def _started(given: nn.Module, inputs: Tensor, classes: int) -> tuple[nn.Module,
             raise InputError(failure(doing, error)) from error
         if len(batch) > 1:
             ending = _ending(outputs, len(batch), classes)
+    with global_seed(0):
+        outputs = copy.deepcopy(module).train()(inputs[: _SIZES[0]].clone())
+    if _ending(outputs, _SIZES[0], classes) != ending:
+        mode = "prediction" if ending.probabilities else "training"
+        raise InputError(f"it gives probabilities only in {mode}; return logits in both modes")
     return module.train(), ending
 
 
@@ -137,7 +146,7 @@ def _ending(outputs: object, records: int, classes: int) -> Ending:
             "its output depends on no trainable parameter; unfreeze some, and return logits that "
             "are not detached or rounded"
         )
-    while last.name().startswith(_RESHAPES) and (before := last.next_functions[0][0]):
+    while last.name().startswith(_PASSING_ON) and (before := last.next_functions[0][0]):
         last = before
     return Ending(probabilities=last.name().startswith(("Softmax", "Sigmoid")))
 

@@ -114,6 +114,10 @@ class Stack:
                 torch.sum(errors, dim=1, out=bias)
         return sums
 
+    def saw_each_once(self, records: int) -> bool:
+        """Whether each layer last took one row a record, which their norms rest on."""
+        return all(layer.inputs.shape[:-1] == (records,) for layer in self._layers)
+
     def _records(self) -> RecordGradients:
         blocks: list[Block] = []
         for layer in self._layers:
@@ -148,7 +152,8 @@ def _agrees(stack: Stack, network: Network, example: Records) -> bool:
         plain = torch.stack([network.gradient(network.loss(half)) for half in halves])
         stacked = stack.gradients(weights, batch, first.new_ones(2, 2), None)
         pieces = zip(network.unflatten(stacked), network.unflatten(plain), strict=True)
-        return all((ours - its).norm() <= _TOLERANCE * its.norm() for ours, its in pieces)
+        alike = all((ours - its).norm() <= _TOLERANCE * its.norm() for ours, its in pieces)
+        return alike and stack.saw_each_once(len(batch))
     except Exception:  # the plain path will say what is wrong, if anything is
         return False
     finally:

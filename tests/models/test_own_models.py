@@ -102,6 +102,9 @@ ZOO = {
     ),
     "branching": lambda: Net(lambda n, x: plain(n, x) if x.isfinite().all() else n.a(x)),
     "reordering": lambda: Net(lambda n, x: n.b(n.a(x).flip(0)).flip(0)),
+    "in pieces": lambda: Net(
+        lambda n, x: n.b(n.a(x.view(-1, 4)).view(-1, 3, 8).tanh().sum(1)), a=nn.Linear(4, 8)
+    ),
     "embedding": lambda: Net(
         lambda n, x: n.a(x) + n.e((x > 0).long()).sum(1), e=nn.Embedding(2, 8, sparse=True)
     ),
@@ -212,11 +215,27 @@ def test_dropout_follows_the_clients_seed_alone_and_rests_in_prediction():
     assert layer_names(model)[-2:] == ("d", "output")
 
 
+class Last(nn.Module):
+    def __init__(self, run):
+        super().__init__()
+        self.run = run
+
+    def forward(self, x):
+        return self.run(self, x)
+
+
+def of_probabilities(p, y):
+    return F.binary_cross_entropy(p.flatten(), y.float())
+
+
 @pytest.mark.parametrize(
     ("outputs", "last", "loss"),
     [
         (1, nn.Identity(), lambda z, y: F.binary_cross_entropy_with_logits(z[:, 0], y.float())),
-        (1, nn.Sigmoid(), lambda p, y: F.binary_cross_entropy(p[:, 0], y.float())),
+        (1, nn.Sigmoid(), of_probabilities),
+        (1, Last(lambda _, z: z.sigmoid()[:, 0]), of_probabilities),
+        (1, Last(lambda _, z: z.sigmoid().clamp(1e-6, 1 - 1e-6)), of_probabilities),
+        (2, Last(lambda _, z: z.softmax(1)[:, 1:]), of_probabilities),
         (2, nn.Softmax(1), lambda p, y: F.nll_loss(p.log(), y)),
         (2, nn.LogSoftmax(1), F.nll_loss),
     ],
@@ -263,6 +282,10 @@ def replacing(net, x):
         (Net(replacing, mean=torch.zeros(12)), ["replaces the buffer mean"]),
         (Net(lambda n, x: plain(n, x).add_(1)), ["a trial step.*inplace"]),
         (Net(plain).requires_grad_(False), ["no trainable parameter"]),
+        (
+            nn.Sequential(Net(plain), Last(lambda n, z: z if n.training else z.softmax(1))),
+            ["probabilities only in prediction"],
+        ),
         (nn.LSTM(12, 3), ["returns a tuple"]),
     ],
 )
