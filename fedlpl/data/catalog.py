@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fedlpl.data import adult, lfwa, texas
 from fedlpl.data.dataset import Dataset
+from fedlpl.data.faults import readable
 from fedlpl.data.fetch import fetch as fetch_archive
 from fedlpl.data.people import grouped
 from fedlpl.data.source import Source, Verification
@@ -44,7 +45,7 @@ def for_study(study: Study) -> Dataset:
         )
     from fedlpl.data.own import table
 
-    with _readable(study.data):
+    with readable(study.data):
         return table.load(study)
 
 
@@ -89,18 +90,7 @@ def _opened(
     if name not in DATASETS:
         raise InputError(asked_by + not_found("data set", name, DATASETS))
     root = data_dir or os.environ.get("FEDLPL_DATA_DIR")
-    with _readable(root):
+    with readable(root):
         if must_exist and data_dir is not None and not data_dir.is_dir():
             raise InputError(f"--data-dir: {data_dir} is not a folder; check the path")
         yield DATASETS[name], Path(root) / DATASETS[name].folder if root else None
-
-
-@contextmanager
-def _readable(path: object) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"cannot read {error.filename or path}: {error.strerror}; "
-            "check the path and its permissions"
-        ) from None

@@ -7,6 +7,7 @@ import pandas as pd
 
 from fedlpl.data import lfw_attributes, lfw_images
 from fedlpl.data.dataset import Dataset
+from fedlpl.data.faults import MOST_NAMED, abridged
 from fedlpl.data.fetch import Archive
 from fedlpl.data.source import Source, Verification, place
 from fedlpl.errors import InputError
@@ -24,7 +25,7 @@ FUNNELED = Archive(
 )
 _PUBLISHED_ROWS = 13_143
 _SENSITIVE = ("Male", "White", "Pale_Skin")
-_MOST_NAMED = 5
+_SEE_ALL = "`fedlpl data verify lfwa` names them all"
 
 
 def load(folder: Path | None) -> Dataset:
@@ -32,11 +33,11 @@ def load(folder: Path | None) -> Dataset:
     labels = lfw_attributes.read_attributes(files)
     found = set(lfw_images.image_names(root))
     if absent := _absent_images(labels, found, root):
-        raise _abridged(absent)
+        raise abridged(absent, _SEE_ALL)
     try:
         images = lfw_images.read_images(root, list(labels.index))
     except InputError as error:
-        raise _abridged(error.problems) from None
+        raise abridged(error.problems, _SEE_ALL) from None
     columns = {
         str(name): pd.Categorical.from_codes(
             column.fillna(-1).to_numpy(int), pd.Index(["no", "yes"])
@@ -53,7 +54,7 @@ def load(folder: Path | None) -> Dataset:
         images=images,
         person=PERSON,
         model="cnn256",
-        notices=_notices(labels, found, _MOST_NAMED),
+        notices=_notices(labels, found, MOST_NAMED),
     )
 
 
@@ -117,13 +118,6 @@ def _absent_images(labels: pd.DataFrame, found: set[str], root: Path) -> list[st
         for name in labels.index
         if name not in found
     ]
-
-
-def _abridged(faults: list[str]) -> InputError:
-    if (more := len(faults) - _MOST_NAMED) <= 0:
-        return InputError(faults)
-    rest = f"and {more:,} more like these; `fedlpl data verify lfwa` names them all"
-    return InputError([*faults[:_MOST_NAMED], rest])
 
 
 def _notices(labels: pd.DataFrame, found: set[str], most_named: int | None) -> tuple[str, ...]:

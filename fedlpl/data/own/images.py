@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fedlpl.data.dataset import folded
+from fedlpl.data.faults import abridged
 from fedlpl.data.own.grid import Grid
 from fedlpl.errors import InputError
 
@@ -23,7 +24,6 @@ MOST_SIDE = 512
 _USUAL_SIDE = 64
 _SMALLEST_FOR_CNN256 = 22
 _SAMPLE = 200
-_MOST_NAMED = 5
 # Not every format that Pillow knows: it hands some to other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
 _SUFFIX = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|p[pgbn]m|jp2|avif|hei[cf])$", re.I)
@@ -84,7 +84,8 @@ def find(grid: Grid, folder: Path, column: str | None) -> Files:
             faults.append(
                 f"{grid.place(row)}: {folder} holds no image {cell!r}; add it, or remove the row"
             )
-    _raise_any(faults)
+    if faults:
+        raise abridged(faults)
     if unlabeled := len(every) - len(set(paths)):
         grid.notices.append(f"{unlabeled:,} images in {folder} have no row, and are left out")
     if repeated := len(paths) - len(set(paths)):
@@ -196,7 +197,8 @@ def _each(paths: Sequence[Path], work: Callable[[Image.Image], T]) -> Iterator[T
             )
         else:
             yield done
-    _raise_any(faults)
+    if faults:
+        raise abridged(faults)
 
 
 def _upright_size(image: Image.Image) -> tuple[int, int]:
@@ -231,10 +233,3 @@ def _eight_bits(image: Image.Image, form: str | None) -> Image.Image:
         raise ValueError(f"its values run from {values.min():g} to {values.max():g}")
     white = next(white for white in whites if values.max() <= white)
     return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
-
-
-def _raise_any(faults: list[str]) -> None:
-    if (more := len(faults) - _MOST_NAMED) > 0:
-        faults = [*faults[:_MOST_NAMED], f"and {more:,} more like these"]
-    if faults:
-        raise InputError(faults)

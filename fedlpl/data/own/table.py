@@ -7,6 +7,7 @@ import pandas as pd
 import pyarrow as pa
 
 from fedlpl.data.dataset import Dataset, Reading, folded, rejoined
+from fedlpl.data.faults import readable
 from fedlpl.data.own import images
 from fedlpl.data.own.columns import Column, Spellings, dropped, read_column
 from fedlpl.data.own.formats import grid_of, open_grid
@@ -75,10 +76,8 @@ def read_plain(
 ) -> pd.DataFrame:
     """Every column that holds anything. Those in `categories` stay text, even if digits."""
     options = parse_options(read)
-    try:
+    with readable(path):
         grid = open_grid(path, options, categories)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
     _check_rows(grid)
     as_text = {folded(name) for name in categories}
     kinds = {name: "category" for name in grid.columns if folded(name) in as_text}
