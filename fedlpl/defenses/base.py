@@ -21,7 +21,7 @@ Epsilon = Annotated[float, Field(ge=1e-3, le=1e3)]
 Delta = Annotated[float, Field(ge=1e-12, le=0.1)]
 Norm = Annotated[float, Field(ge=1e-6, le=1e6)]
 
-_PROBES = 16
+PROBES = 16
 _MOST_RECORDS = 20_000
 _MOST_VALUES_KEPT = 2**27
 
@@ -222,7 +222,7 @@ def probed_noise(defense: Defense, plan: Plan, already: float = 0.0) -> float:
     generator = torch_rng(0, "probe")
     message = plan.message_norm * normalize(torch.randn(1, plan.message_size, generator=generator))
     noisy = (
-        message + already * torch.randn(message.shape, generator=generator) for _ in range(_PROBES)
+        message + already * torch.randn(message.shape, generator=generator) for _ in range(PROBES)
     )
     released = torch.cat([defense.protect(each, generator) for each in noisy])
     return float(released.double().var(dim=0).mean().sqrt())

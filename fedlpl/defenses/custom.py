@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedlpl.defenses.base import Defense, Plan
+from fedlpl.defenses.base import PROBES, Defense, Plan
 from fedlpl.errors import InputError
 from fedlpl.randomness import torch_rng
-
-_PROBES = 16
 
 
 class CustomDefense(Defense):
@@ -35,7 +33,7 @@ class CustomDefense(Defense):
 
     def message_noise(self, plan: Plan) -> float:
         """Measured, so that the step size and the attacker allow for it as they do for ours."""
-        return float(self._probed(plan, _PROBES).double().var(dim=0).mean().sqrt())
+        return float(self._probed(plan, PROBES).double().var(dim=0).mean().sqrt())
 
     def _probed(self, plan: Plan, times: int) -> Tensor:
         message = normalize(torch.randn(1, plan.message_size, generator=torch_rng(0, "probe")))

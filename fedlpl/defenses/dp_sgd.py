@@ -1,7 +1,7 @@
 """Record-level DP-SGD, on each client, accounted by Opacus.
 
-Opacus takes the steps too, unless the model can be stacked: `contributions` then gives the same
-clipped gradients without forming them.
+A model that can be stacked gets its clipped gradients from `contributions`, without forming them.
+Opacus takes the steps of our other models, and a user's other models pass each record alone.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Each record's gradient from a pass of that record alone, which is right for any model."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fedlpl.models.network import Network, Records
 from fedlpl.models.own import stages_of
-from fedlpl.models.record_gradients import Dense, RecordGradients
+from fedlpl.models.record_gradients import Contributions, Dense, RecordGradients
 
 MOST_VALUES = 2**26  # of gradients at once: 256 MB
 _AT_ONCE = 64  # records, whose activations vmap holds together
@@ -23,9 +23,7 @@ def each_record(network: Network, records: Records, wanted: Sequence[Tensor]) ->
     return (vectorized if quick else looped)(network, records, wanted)
 
 
-def contributed(
-    network: Network, batch: Records, contributions: Callable[[RecordGradients], RecordGradients]
-) -> Tensor:
+def contributed(network: Network, batch: Records, contributions: Contributions) -> Tensor:
     """The sum of what the records contribute, over all the parameters. The batch may be empty."""
     total = network.weights.new_zeros(len(network.weights) + len(network.private))
     size = max(1, MOST_VALUES // len(total))

@@ -4,13 +4,14 @@ A dense layer's gradient for one record is an outer product of two vectors. Keep
 instead of the product saves a factor of the layer's width in memory and time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
+TOLERANCE = 1e-3  # of a gradient's length; rounding is far below, and a wrong rule far above
 _WORTH_A_LOOP = 100_000  # weights in a layer
 
 
@@ -137,3 +138,7 @@ class RecordGradients:
         for block, columns in zip(self.blocks, out.split(widths, dim=1), strict=True):
             block.mix(scaled, columns)
         return out
+
+
+# What a defense makes of each record's gradient before they are summed.
+Contributions = Callable[[RecordGradients], RecordGradients]

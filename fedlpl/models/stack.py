@@ -6,7 +6,6 @@ known without forming its gradient (ghost clipping).
 """
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,11 +13,14 @@ from torch import Tensor, nn
 
 from fedlpl.models.network import Network, Records
 from fedlpl.models.random_layers import RandomLayer
-from fedlpl.models.record_gradients import Block, Dense, Outer, RecordGradients
-
-_TOLERANCE = 1e-3  # of a gradient's length; rounding is far below, and a wrong rule far above
-
-Contributions = Callable[[RecordGradients], RecordGradients]
+from fedlpl.models.record_gradients import (
+    TOLERANCE,
+    Block,
+    Contributions,
+    Dense,
+    Outer,
+    RecordGradients,
+)
 
 
 class _StackedLinear(nn.Module):
@@ -152,7 +154,7 @@ def _agrees(stack: Stack, network: Network, example: Records) -> bool:
         plain = torch.stack([network.gradient(network.loss(half)) for half in halves])
         stacked = stack.gradients(weights, batch, first.new_ones(2, 2), None)
         pieces = zip(network.unflatten(stacked), network.unflatten(plain), strict=True)
-        alike = all((ours - its).norm() <= _TOLERANCE * its.norm() for ours, its in pieces)
+        alike = all((ours - its).norm() <= TOLERANCE * its.norm() for ours, its in pieces)
         return alike and stack.saw_each_once(len(batch))
     except Exception:  # the plain path will say what is wrong, if anything is
         return False
