@@ -7,6 +7,7 @@ import pandas as pd
 import pyarrow as pa
 
 from fedlpl.data.dataset import Dataset, Reading, folded, rejoined
+from fedlpl.data.faults import readable
 from fedlpl.data.own import images
 from fedlpl.data.own.columns import Column, Spellings, dropped, read_column
 from fedlpl.data.own.formats import grid_of, open_grid
@@ -34,8 +35,8 @@ def load(study: Study) -> Dataset:
         grid, name = grid_of(study.data.value, "the DataFrame"), "DataFrame"
     _check_rows(grid)
     kinds = {_named(grid, n, "--kinds"): kind for n, kind in parse_kinds(study.kinds).items()}
-    task = rejoined(study.task or (), grid.columns)
-    if task and not grid.has_header and not set(task) <= set(grid.columns):
+    task = {folded(name) for name in rejoined(study.task or (), grid.columns)}
+    if not grid.has_header and not task <= set(grid.columns):
         raise InputError(
             f"--task: {grid.source} seems to have no header, so its columns are called column1 to "
             f"column{len(grid.columns)}; use those names, or pass --read header=LINE"
@@ -50,10 +51,12 @@ def load(study: Study) -> Dataset:
     elif "image" in kinds.values() or study.image_size:
         raise InputError("--image-size and the kind `image` need --images FOLDER; add it")
     unused = {folded(name) for name in rejoined(study.drop, grid.columns)}
-    columns = _columns(grid, options, kinds, {folded(name) for name in task}, unused)
+    columns = _columns(grid, options, kinds, task, unused)
     if files is not None:
         pixels, detail = images.read(files, study.image_size)
-        columns[files.column] = dropped(files.column, "image", detail)
+        # By the file, since rows may spell its name in several ways.
+        people = pd.Series(files.names, dtype="category") if files.column == person else None
+        columns[files.column] = Column(people, Reading(files.column, "image", detail, dropped=True))
     return Dataset(
         name=name,
         table=_frame(columns, len(grid.lines)),
@@ -73,10 +76,8 @@ def read_plain(
 ) -> pd.DataFrame:
     """Every column that holds anything. Those in `categories` stay text, even if digits."""
     options = parse_options(read)
-    try:
+    with readable(path):
         grid = open_grid(path, options, categories)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
     _check_rows(grid)
     as_text = {folded(name) for name in categories}
     kinds = {name: "category" for name in grid.columns if folded(name) in as_text}
