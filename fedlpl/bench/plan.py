@@ -2,12 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from fedlpl import fingerprints
-from fedlpl.attacks.benchmark.base import Attack
+from fedlpl.attacks.benchmark.base import NEEDS, Attack
 from fedlpl.attacks.benchmark.registry import parse_attack
 from fedlpl.bench import suites
 from fedlpl.bench.settings import Bench
@@ -48,9 +47,9 @@ class Plan:
     scenarios: list[Scenario] = field(default_factory=list)  # one for each data set
 
 
-def plan(bench: Bench, known_problems: Sequence[str] = ()) -> Plan:
+def plan(bench: Bench) -> Plan:
     """Raises one InputError with every fault."""
-    problems = Problems([*known_problems, *bench.refusals()])
+    problems = Problems(bench.refusals())
     problems.found += folder_problems(bench.out, bench.force)
     planner = _Planner(bench, problems)
     parts = problems.attempt(suites.parts_of, bench) or []
@@ -97,7 +96,8 @@ class _Planner:
                 self._skip(spec, part.data, f"it is not here (see `fedlpl data`): {lacks[0]}")
             return
         place = self._data(common)
-        images = self.plan.scenarios[place].dataset.images is not None
+        dataset = self.plan.scenarios[place].dataset
+        images = dataset.images is not None
         if chose_data and suites.is_quick(bench) and images != (part.data == "lfwa"):
             return
         sizes = part.batch_size or (1 if images else None,)
@@ -108,8 +108,7 @@ class _Planner:
             settings = common | {"share": part.share or own, "rounds": rounds or None}
             settings |= {"batch_size": size} if size else {}
             if (own == "activations") != (settings["share"] == "activations"):
-                reason = next(attack.unmet(frozenset(attack.needs) - {own}))
-                self._skip(spec, self._name(place), reason)
+                self._skip(spec, dataset.name, NEEDS[own])
                 continue
             settings |= _game(part, attack, str(settings["share"]))
             for defense in joined(part.defense or ("none",)):
@@ -159,9 +158,6 @@ class _Planner:
         self.plan.cases.append(
             Case(condition, study, attack, trials, place, fingerprints.digest(parts))
         )
-
-    def _name(self, place: int) -> str:
-        return self.plan.scenarios[place].dataset.name
 
     def _skip(self, attack: str, data: str, reason: str, defense: str | None = None) -> None:
         skipped = Skipped(attack=attack, defense=defense, data=data, reason=reason)

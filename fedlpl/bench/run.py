@@ -1,5 +1,6 @@
 """Runs a plan as cached tasks: first the training that its cases need, and then their trials."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
@@ -11,14 +12,12 @@ from fedlpl.bench.stage import Checkpoint
 from fedlpl.bench.trials import Findings, Job
 from fedlpl.benchmark import Benchmark, Entry, Example, Score
 from fedlpl.comparison.store import Outcome, Store
+from fedlpl.comparison.sweep import Progress
 from fedlpl.measure.means import Trial, means
 from fedlpl.pipeline import gpus_for
 from fedlpl.report.bench_text import threat_model
 from fedlpl.report.data import data_summary
 from fedlpl.scheduling import start_tasks
-
-# Called with what is being done, and the share of the work that is over.
-Progress = Callable[[str, float], None]
 
 _TRIALS_IN_A_JOB = 5  # of a search on a table; setting up would cost too much for fewer
 _HEADLINES = {"labels": "label_accuracy", "members": "tpr_at_1%_fpr", "property": "auc"}
@@ -30,11 +29,11 @@ def run(planned: Plan, progress: Progress = lambda doing, done: None) -> Benchma
     images = [datasets[case.data].images is not None for case in cases]
     spans = [list(_spans(*each)) for each in zip(cases, images, strict=True)]
     training = {x.fingerprint: (x.study, x.data) for x in cases if x.condition.rounds}
-    ticks, total = iter(range(10**9)), len(training) + sum(map(len, spans))
+    ticks, total = itertools.count(1), len(training) + sum(map(len, spans))
 
     def ticking(doing: str) -> Callable[[], None]:
         progress(doing, 0.0 if doing == "training" else len(training) / total)
-        return lambda: progress(doing, (next(ticks) + 1) / total)
+        return lambda: progress(doing, next(ticks) / total)
 
     gpus = max(map(gpus_for, planned.scenarios))
     with start_tasks(bench.engine, bench.workers, gpus, datasets, bench.ray_address) as tasks:
@@ -43,7 +42,7 @@ def run(planned: Plan, progress: Progress = lambda doing, done: None) -> Benchma
             asked = [(f"training {key}", job) for key, job in training.items()]
             done = store.answers(trials.trained, Outcome[Checkpoint], asked, ticking("training"))
             models = dict(zip(training, done, strict=True))
-        stages = [models.get(x.fingerprint) if x.condition.rounds else None for x in cases]
+        stages = [models.get(case.fingerprint) for case in cases]
         jobs = [
             (place, _job(cases[place], span, stage))
             for place, stage in enumerate(stages)
@@ -57,8 +56,9 @@ def run(planned: Plan, progress: Progress = lambda doing, done: None) -> Benchma
     results, examples, notices = [], [], []
     for place, (case, stage) in enumerate(zip(cases, stages, strict=True)):
         own = [each for (whose, _), each in zip(jobs, found, strict=True) if whose == place]
-        failure = Outcome[Findings](failure=f"in training, {stage.failure}") if stage else None
-        parts = _findings(own or [failure] * len(spans[place]), spans[place])
+        if stage and stage.failure:
+            own = [Outcome[Findings](failure=f"in training, {stage.failure}")] * len(spans[place])
+        parts = _findings(own, spans[place])
         results += _entries(case, parts, stage.run if stage else None, images[place])
         notices += [notice for part in parts for notice in part.notices]
         if parts[0].pairs and not bench.no_examples:
@@ -96,12 +96,11 @@ def _effort(case: Case, images: bool) -> int:
     return (case.condition.records + 8) * (1 + 9 * case.attack.searches) * (1 + 9 * images)
 
 
-def _findings(outcomes: Sequence[Outcome[Findings] | None], spans: list[range]) -> list[Findings]:
+def _findings(outcomes: Sequence[Outcome[Findings]], spans: list[range]) -> list[Findings]:
     """A job that failed is so many failed trials."""
     return [
         each.run or Findings(trials=[Trial(failure=each.failure)] * len(span))
         for each, span in zip(outcomes, spans, strict=True)
-        if each
     ]
 
 

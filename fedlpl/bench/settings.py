@@ -1,11 +1,12 @@
 """The settings of a benchmark: a study's, of which some take several values."""
 
+import os
 import shlex
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from fedlpl.study import Specs, Study, Whole, flag
+from fedlpl.study import _NOT_REPEATED, Specs, Study, Whole, flag
 
 
 def _numbers(value: object) -> object:
@@ -15,7 +16,7 @@ def _numbers(value: object) -> object:
 
 
 def _text(value: object) -> object:
-    return value.__fspath__() if hasattr(value, "__fspath__") else value
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 _Several = BeforeValidator(_numbers), Field(min_length=1, max_length=100)
@@ -81,11 +82,7 @@ class Bench(Study):
         """
         words = ["fedlpl", self._COMMAND]
         for name, value in self.given().items():
-            if (
-                name in ("out", "force", "workers", "ray_address", "resume", "timeout")
-                or value is False
-                or value == ()
-            ):
+            if name in _NOT_REPEATED or value is False or value == ():
                 continue
             if value is True:
                 words.append(flag(name))

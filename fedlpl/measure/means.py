@@ -9,9 +9,9 @@ from scipy.stats import t
 
 from fedlpl.arrays import Floats
 from fedlpl.benchmark import Score
+from fedlpl.measure.gain import CONFIDENCE
 from fedlpl.result import Interval, Part
 
-_LEVEL = 0.95
 _RANGES = {"psnr": (0.0, 100.0), "ssim": (-1.0, 1.0)}  # all the others are shares
 
 
@@ -53,5 +53,6 @@ def _score(key: str, trials: Sequence[Trial]) -> Score:
 def _interval(values: Floats, low: float, high: float) -> Interval | None:
     if len(values) < 2:
         return None
-    margin = t.ppf((1 + _LEVEL) / 2, len(values) - 1) * values.std(ddof=1) / math.sqrt(len(values))
+    quantile = t.ppf((1 + CONFIDENCE) / 2, len(values) - 1)
+    margin = quantile * values.std(ddof=1) / math.sqrt(len(values))
     return max(low, float(values.mean() - margin)), min(high, float(values.mean() + margin))

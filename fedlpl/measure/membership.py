@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.stats import rankdata
 
 from fedlpl.arrays import Bools, Floats
+from fedlpl.measure.gain import placements
 
 FALSE_POSITIVE_RATES = {"tpr_at_1%_fpr": 0.01, "tpr_at_0.1%_fpr": 0.001}
 CHANCE = FALSE_POSITIVE_RATES | {"auc": 0.5}
@@ -27,10 +27,6 @@ def membership(scores: Sequence[Floats], members: Sequence[Bools]) -> list[dict[
     }
     return [
         {metric: float((each[inside] > limit).mean()) for metric, limit in thresholds.items()}
-        | {"auc": _auc(each, inside)}
+        | {"auc": float(placements(inside, each)[inside].mean())}
         for each, inside in trials
     ]
-
-
-def _auc(scores: Floats, inside: Bools) -> float:
-    return float((rankdata(scores)[inside].mean() - (inside.sum() + 1) / 2) / (~inside).sum())

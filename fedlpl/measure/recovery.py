@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn.functional import conv2d
 
 from fedlpl.attacks.benchmark.base import Guess
-from fedlpl.attacks.benchmark.blind import costs
-from fedlpl.attacks.inversion.pooling import assignment
+from fedlpl.attacks.inversion.pooling import assignment, costs
 from fedlpl.attacks.inversion.spaces import TOLERANCE, Space, Table
 
 EXACT = 1e-3  # standard deviations

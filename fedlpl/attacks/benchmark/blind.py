@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedlpl.attacks.benchmark.base import Guess
 from fedlpl.attacks.benchmark.briefing import Briefing
-from fedlpl.attacks.inversion.pooling import assignment
+from fedlpl.attacks.inversion.pooling import assignment, costs
 from fedlpl.attacks.inversion.spaces import TOLERANCE, Space, Table
 
 _OWN_RECORDS = 10_000
@@ -30,9 +30,7 @@ def blind_guesses(known: Briefing, generator: torch.Generator) -> dict[str, Gues
     cells = known.once(_own_cells)
     independent = torch.stack([column[drawn()] for column in cells.T], dim=1)
     guesses["column frequencies"] = space.features(independent)
-    return {
-        name: Guess(x, _commonness(space, space.cells(x), cells)) for name, x in guesses.items()
-    }
+    return {name: Guess(x, _commonness(space.cells(x), cells)) for name, x in guesses.items()}
 
 
 def _own(known: Briefing) -> Tensor:
@@ -64,15 +62,6 @@ def _fitted(known: Briefing) -> Tensor:
     return guess
 
 
-def costs(space: Space, some: Tensor, others: Tensor) -> Tensor:
-    """What an optimal assignment lowers: wrong cells, or the squared error of images."""
-    if isinstance(space, Table):
-        columns = zip(space.cells(some).T, space.cells(others).T, strict=True)
-        wrong = ((a[:, None] - b).abs() > TOLERANCE for a, b in columns)
-        return sum(wrong, some.new_zeros(len(some), len(others)))
-    return torch.cdist(some.flatten(1), others.flatten(1)).square()
-
-
 def _centers(space: Space, groups: Tensor) -> Tensor:
     """For each of [group, record, ...], the record that is right about most of it."""
     if not isinstance(space, Table):
@@ -84,5 +73,5 @@ def _centers(space: Space, groups: Tensor) -> Tensor:
     return space.features(middles[..., 0])
 
 
-def _commonness(table: Table, guessed: Tensor, own: Tensor) -> Tensor:
-    return table.agreement(guessed, own[:1000]).float().mean(dim=1)
+def _commonness(guessed: Tensor, own: Tensor) -> Tensor:
+    return ((guessed[:, None] - own[:1000]).abs() <= TOLERANCE).float().mean(dim=1)

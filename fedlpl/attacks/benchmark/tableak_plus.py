@@ -14,7 +14,7 @@ from fedlpl.attacks.benchmark.tableak import OWN_RECORDS, TableSearch, best_when
 from fedlpl.attacks.inversion.descent import annealed, signed_adam
 from fedlpl.attacks.inversion.imitation import Factors
 from fedlpl.attacks.inversion.matching import Matcher
-from fedlpl.attacks.inversion.pooling import aligned, assignment, pooled
+from fedlpl.attacks.inversion.pooling import aligned, assignment, costs, pooled
 from fedlpl.attacks.inversion.sieve import Sieve
 from fedlpl.attacks.inversion.spaces import MOST_LOGIT
 
@@ -54,8 +54,7 @@ class TabLeakPlus(TableSearch):
         left = known.records - len(explained)
         labels = torch.repeat_interleave(rounded(counts / left, left))
         records, confidence = self._search(replace(seen, message=sieve.remainder), known, labels)
-        wrong = ~table.agreement(table.cells(unexplained), table.cells(records))
-        nearest = assignment(wrong.sum(dim=2))[1]
+        nearest = assignment(costs(table, unexplained, records))[1]
         records[nearest], confidence[nearest] = unexplained, 1.0
         return Guess(
             torch.cat([explained, records]), torch.cat([sure[sieve.explained], confidence])

@@ -1,22 +1,30 @@
-"""TabLeak's ensemble: restarts are aligned row by row, and vote on each cell."""
+"""Pairs records, and pools as TabLeak does: restarts are aligned, and vote on each cell."""
 
 import torch
 from torch import Tensor
 
-from fedlpl.attacks.inversion.spaces import TOLERANCE, Table
+from fedlpl.attacks.inversion.spaces import TOLERANCE, Space, Table
 
 
-def assignment(costs: Tensor) -> tuple[Tensor, Tensor]:
+def costs(space: Space, some: Tensor, others: Tensor) -> Tensor:
+    """What an optimal assignment lowers: wrong cells, or the squared error of images."""
+    if isinstance(space, Table):
+        columns = zip(space.cells(some).T, space.cells(others).T, strict=True)
+        wrong = ((a[:, None] - b).abs() > TOLERANCE for a, b in columns)
+        return sum(wrong, some.new_zeros(len(some), len(others)))
+    return torch.cdist(some.flatten(1), others.flatten(1)).square()
+
+
+def assignment(cost: Tensor) -> tuple[Tensor, Tensor]:
     """The rows and columns of the cheapest pairing."""
     from scipy.optimize import linear_sum_assignment
 
-    rows, columns = linear_sum_assignment(costs.cpu().numpy())
-    return torch.tensor(rows, device=costs.device), torch.tensor(columns, device=costs.device)
+    rows, columns = linear_sum_assignment(cost.cpu().numpy())
+    return torch.tensor(rows, device=cost.device), torch.tensor(columns, device=cost.device)
 
 
 def aligned(table: Table, restarts: Tensor, reference: int) -> Tensor:
-    cells = table.cells(restarts)
-    orders = [assignment(-table.agreement(cells[reference], each).sum(dim=2))[1] for each in cells]
+    orders = [assignment(costs(table, restarts[reference], each))[1] for each in restarts]
     return torch.stack([each[order] for each, order in zip(restarts, orders, strict=True)])
 
 

@@ -42,7 +42,10 @@ class Table:
         return share.logit(eps=doubt / 10).where(self.numeric, (share + doubt).log())
 
     def cells(self, records: Tensor) -> Tensor:
-        """[..., column]: a number's value, or the place of the likeliest category."""
+        """[..., column]: a number's value, or the place of the likeliest category.
+
+        Places differ by at least 1, so one tolerance serves both kinds.
+        """
         blocks = zip(records.split(self.widths, dim=-1), self.kinds, strict=True)
         return torch.stack(
             [block[..., 0] if numeric else block.argmax(dim=-1) for block, numeric in blocks], -1
@@ -55,10 +58,6 @@ class Table:
 
     def nearest(self, records: Tensor) -> Tensor:
         return self.features(self.cells(records))
-
-    def agreement(self, some: Tensor, others: Tensor, tolerance: float = TOLERANCE) -> Tensor:
-        """[one of some, one of others, column], from cells. Categories differ by at least 1."""
-        return (some[:, None] - others[None]).abs() <= tolerance
 
 
 class _Relaxed(torch.autograd.Function):
