@@ -44,7 +44,7 @@ class Plan:
     bench: Bench
     cases: list[Case] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
-    scenarios: list[Scenario] = field(default_factory=list)  # one for each data set
+    scenarios: list[Scenario] = field(default_factory=list)  # each data set's last case
 
 
 def plan(bench: Bench) -> Plan:
@@ -119,16 +119,14 @@ class _Planner:
     def _data(self, common: dict[str, Any]) -> int:
         of_data = {name: value for name, value in common.items() if name not in _NOT_ABOUT_THE_DATA}
         if (key := repr(sorted(of_data.items()))) not in self._places:
-            plain = {"sensitive": "none", "game": "natural", "defense": "none"}
+            plain: dict[str, Any] = {"sensitive": "none", "game": "natural", "defense": "none"}
+            # Left out, they would be fitted to a small table, with a notice that no case bears out.
+            plain |= {"clients": 2, "batch_size": 32}
             self.plan.scenarios.append(prepare(Study(**plain | of_data)))
             self._places[key] = len(self._places)
         return self._places[key]
 
     def _case(self, spec: str, attack: Attack, study: Study, place: int, trials: int) -> None:
-        key = f"{place} {fingerprints.of_study(study)}"
-        if (spec, key) in self._added:
-            return
-        self._added.add((spec, key))
         dataset, defense = self.plan.scenarios[place].dataset, (study.defense or ())[0]
         try:
             scenario = prepare(study, dataset=dataset)
@@ -140,6 +138,15 @@ class _Planner:
         if reason := _obstacle(attack, scenario):
             self._skip(spec, dataset.name, reason, defense)
             return
+        # A small table lowers these unless they were given, and a fingerprint cannot see which.
+        sizes = {"clients": scenario.plan.clients, "batch_size": scenario.plan.batch_size}
+        study = study.model_copy(update=sizes)
+        plug_ins = fingerprints.of_plug_ins(*scenario.defenses.values())
+        parts = fingerprints.of_scenario(scenario), plug_ins, fingerprints.of_study(study)
+        if (spec, fingerprint := fingerprints.digest(parts)) in self._added:
+            return
+        self._added.add((spec, fingerprint))
+        self.plan.scenarios[place] = scenario  # its data set has gathered every case's notices
         condition = Condition(
             attack=spec,
             defense=defense,
@@ -153,11 +160,7 @@ class _Planner:
             seed=study.seed,
             server="malicious" if attack.malicious else "honest",
         )
-        plug_ins = fingerprints.of_plug_ins(*scenario.defenses.values())
-        parts = fingerprints.of_scenario(scenario), plug_ins, fingerprints.of_study(study)
-        self.plan.cases.append(
-            Case(condition, study, attack, trials, place, fingerprints.digest(parts))
-        )
+        self.plan.cases.append(Case(condition, study, attack, trials, place, fingerprint))
 
     def _skip(self, attack: str, data: str, reason: str, defense: str | None = None) -> None:
         skipped = Skipped(attack=attack, defense=defense, data=data, reason=reason)

@@ -246,3 +246,23 @@ def test_format_1_opens_whole(root, tmp_path):
         (tmp_path / "result.json").write_text(text)
         with pytest.raises(InputError, match=words):
             Benchmark.load(tmp_path)
+
+
+def plan_of(**settings):
+    return plan(Bench(data="t.csv", task="ill", device="cpu", **settings))
+
+
+def test_sizes_that_a_small_table_lowered_are_not_taken_for_the_defaults(bench):
+    for fixed, default in (
+        ({"batch_size": 16}, {"clients": 10}),
+        ({"clients": 3}, {"batch_size": 32}),
+    ):
+        lowered, given = (plan_of(attack="labels", **fixed, **x).cases[0] for x in ({}, default))
+        assert lowered.fingerprint != given.fingerprint
+
+
+@pytest.mark.parametrize(("size", "clients"), [(2, 10), (32, 2)])
+def test_the_result_describes_the_clients_that_were_attacked(bench, size, clients):
+    (scenario,) = plan_of(attack="labels", batch_size=size).scenarios
+    assert len(scenario.partitions) == clients
+    assert any("--clients 2" in x for x in scenario.dataset.notices) == (clients == 2)
