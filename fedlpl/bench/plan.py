@@ -13,7 +13,7 @@ from fedlpl.bench.settings import Bench
 from fedlpl.bench.stage import attacked_clients, granted, records_in_a_message
 from fedlpl.benchmark import Condition, Skipped
 from fedlpl.data import catalog
-from fedlpl.defenses.registry import joined
+from fedlpl.defenses.registry import joined, parse_defense
 from fedlpl.errors import InputError
 from fedlpl.output import folder_problems
 from fedlpl.preparation import Problems, prepare
@@ -58,7 +58,7 @@ def plan(bench: Bench) -> Plan:
     for part in parts:
         problems.attempt(planner.add, part)
     planned = planner.plan
-    if bench.game and not any("property" in (part.attack or ()) for part in parts):
+    if parts and bench.game and not any("property" in (part.attack or ()) for part in parts):
         problems.found.append("--game is for --attack property; omit it")
     if not (planned.cases or problems.found):
         problems.found += [f"--attack {each.attack}: {each.reason}" for each in planned.skipped]
@@ -86,6 +86,8 @@ class _Planner:
     def add(self, part: Bench) -> None:
         bench = self.plan.bench
         attacks = self._problems.each(parse_attack, part.attack)
+        defenses = joined(part.defense or ("none",))
+        self._problems.each(parse_defense, defenses)  # or a misspelled one could pass as not run
         left_out = _NOT_A_STUDYS | _CROSSED | set(Bench.REFUSED)
         common = {name: value for name, value in part.given().items() if name not in left_out}
         chose_data = "data" in bench.given()
@@ -111,7 +113,7 @@ class _Planner:
                 self._skip(spec, dataset.name, NEEDS[own])
                 continue
             settings |= _game(part, attack, str(settings["share"]))
-            for defense in joined(part.defense or ("none",)):
+            for defense in defenses:
                 study = Study(**settings, defense=defense)
                 trials = part.trials or (5 if images else 20)
                 self._problems.attempt(self._case, spec, attack, study, place, trials)

@@ -54,7 +54,8 @@ def _part(common: dict[str, Any], part: dict[str, Any], bench: Bench) -> Bench:
         faults.append('it names no attack; add a line such as: attack = ["analytic"]')
     if faults:
         raise InputError(faults)
-    given = bench.given()
-    if is_quick(bench):  # its parts' data says which are for tables and which for images
-        given.pop("data", None)
-    return Bench(**suites.given() | given)
+    stored, given = suites.given(), bench.given()
+    # The quick suite keeps its data, which says whether a part is for tables or for images.
+    if is_quick(bench) and given.pop("data", suites.data) != suites.data:
+        stored.pop("sensitive", None)  # other data has other columns
+    return Bench(**stored | given)

@@ -148,6 +148,7 @@ def test_training_that_diverges_fails_its_attacks(bench):
         ("--attack decoder --share gradients", "use --share activations"),
         ("--attack analytic --model tabnet", "starts with a dense layer"),
         ("--attack dlg --defense nothing", "no defense is called"),
+        ("--attack decoder --defense none --defense nothing", "no defense is called"),
         ("--attack dlg --batch-size 8,x", "--batch-size is 'x'"),
         ("--attack dlg --batch-size 2000", "over the limit of 1,024"),
         ("--attack dlg --batch-size 500", "no client holds more records"),
@@ -266,3 +267,12 @@ def test_the_result_describes_the_clients_that_were_attacked(bench, size, client
     (scenario,) = plan_of(attack="labels", batch_size=size).scenarios
     assert len(scenario.partitions) == clients
     assert any("--clients 2" in x for x in scenario.dataset.notices) == (clients == 2)
+
+
+def test_the_quick_suite_asks_for_adults_secrets_of_no_other_data():
+    def secrets(**settings):
+        return {part.sensitive for part in suites.parts_of(Bench(**settings))}
+
+    assert secrets() == secrets(data="adult") == {None, ("sex", "race")}
+    assert secrets(data="t.csv") == {None}
+    assert secrets(data="t.csv", sensitive="age") == {("age",)}
