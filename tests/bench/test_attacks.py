@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import one_hot
 
 from fedlpl import Study
-from fedlpl.attacks.benchmark.base import Attack
+from fedlpl.attacks.benchmark.base import Attack, Intercept
 from fedlpl.attacks.benchmark.registry import ATTACKS, parse_attack
 from fedlpl.attacks.inversion.matching import Matcher
 from fedlpl.bench import properties
@@ -206,3 +206,12 @@ def test_a_trained_client_keeps_its_private_head(rows):
         first, again = stage.sent(0), stage.sent(0)
     assert torch.equal(first.message, again.message)
     assert np.array_equal(first.rows, again.rows)
+
+
+@pytest.mark.parametrize("defense", ["dropout", "ceb"])
+def test_membership_adds_no_draws_of_its_own_to_the_clients(rows, defense, monkeypatch):
+    monkeypatch.setattr("fedlpl.attacks.benchmark.membership._MOST_SHADOWS", 1)
+    attack = parse_attack("membership")
+    with staged(prepare(study(defense=defense), dataset=rows), attack, None, trials=1) as stage:
+        seen = Intercept(stage.sent(0).message, torch.Generator(), stage.known.sample(8))
+    assert torch.equal(*(attack.guess(seen, stage.known).values for _ in range(2)))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedlpl.attacks.inversion.imitation import Imitation, Recipe
+from fedlpl.attacks.inversion.imitation import Imitation, Recipe, without_draws
 from fedlpl.attacks.inversion.matching import Matcher
 from fedlpl.attacks.inversion.spaces import Space
 from fedlpl.defenses.base import Defense
@@ -51,7 +51,9 @@ class Briefing:
 
     @cached_property
     def network(self) -> Network:
-        network = self.protocol.network(self.device)
+        """Draws of the attacker's own would only add to the client's noise."""
+        protocol = replace(self.protocol, model=without_draws(self.protocol.model))
+        network = protocol.network(self.device)
         network.draw_from(self.generator("random layers"))
         return network
 

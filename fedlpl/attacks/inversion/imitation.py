@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from fedlpl.attacks.inversion.plain_layers import PlainLayers
 from fedlpl.models.own import Dice, irregular_parameters, stages_of
 from fedlpl.models.random_layers import RandomLayer
 
+M = TypeVar("M", bound=nn.Module)
 Weights = dict[str, Tensor]
 Factors = tuple[Tensor, Tensor]  # [restart, record, unit]: the errors, and the inputs and a 1
 
@@ -40,20 +42,16 @@ class Recipe:
 class Imitation:
     """A frozen copy of the model. Targets are one-hot, or any distribution over the classes.
 
-    Random layers pass their input on: the client's draws are unknown, and that is their mean.
     `dense` names the layers whose gradient is one outer product a record, in the order they run,
     and `rest` holds all the other weights.
     """
 
     def __init__(self, model: nn.Module, example: Tensor) -> None:
-        self.model = copy.deepcopy(model).requires_grad_(False).train()
+        self.model = without_draws(model).requires_grad_(False).train()
         stages, irregular = stages_of(self.model), irregular_parameters(self.model)
         self.ties_records = any(stage.mixes for stage in stages)
         self._users = bool(stages)
-        for layer in list(self.model.modules()):
-            for name, child in layer.named_children():
-                if isinstance(child, RandomLayer) and not isinstance(child, Dice):
-                    setattr(layer, name, nn.Identity())
+        for layer in self.model.modules():
             if isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
                 layer.dropout = 0.0
             if isinstance(layer, nn.modules.batchnorm._BatchNorm):
@@ -180,6 +178,16 @@ class Imitation:
     def _remember(self, name: str, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         self._calls.append((name, inputs[0], output))
         return output.clone() if name in self._overwritten else output
+
+
+def without_draws(model: M) -> M:
+    """A copy whose random layers pass their input on. That is the mean of the client's draws."""
+    model = copy.deepcopy(model)
+    for layer in list(model.modules()):
+        for name, child in layer.named_children():
+            if isinstance(child, RandomLayer) and not isinstance(child, Dice):
+                setattr(layer, name, nn.Identity())
+    return model
 
 
 def clipping(squared_norms: Tensor, clip: float) -> Tensor:
