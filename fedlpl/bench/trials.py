@@ -21,6 +21,7 @@ from fedlpl.bench.examples import example_pairs
 from fedlpl.bench.stage import Checkpoint, Sent, Stage, staged, unstaged
 from fedlpl.benchmark import Pairs, Score
 from fedlpl.data.dataset import Dataset
+from fedlpl.data.properties import parse_property
 from fedlpl.devices import device_memory
 from fedlpl.errors import RunError
 from fedlpl.measure.means import Trial
@@ -61,7 +62,9 @@ def trained(datasets: Sequence[Dataset], job: tuple[Study, int]) -> Checkpoint:
 
 def attacked(datasets: Sequence[Dataset], job: Job) -> Findings:
     started, scenario = time.process_time(), prepare(job.study, dataset=datasets[job.data])
-    secrets = [column for about in scenario.properties for column in about.columns]
+    # A column can be recovered even if it is too rare to play a game for.
+    rare = [parse_property(each.property, scenario.dataset) for each in scenario.unscored]
+    secrets = [column for about in (*scenario.properties, *rare) for column in about.columns]
     if job.attack.finds != "property":
         scenario = unstaged(scenario)
     staging = staged(scenario, job.attack, job.checkpoint, job.trials.stop)

@@ -27,6 +27,9 @@ WARNING = (
     "Add --no-examples to leave them out."
 )
 
+_ONE_TRIAL = (
+    'A row with one trial has no interval, so it is "not shown" whatever its score; raise --trials.'
+)
 _MEANINGS = {
     "cell_accuracy": "the share of cells right; a number, within 0.319 standard deviations",
     "exact_rows": "the share of rows all right, with numbers within 0.001 standard deviations",
@@ -119,14 +122,19 @@ def remarks(result: Benchmark) -> list[str]:
         f"{x.attack} under {x.defense} ({setting(x)}) recovered {x.score:.1%} of the records "
         "exactly, though its headline score shows no leak."
         for x in result.results
-        if x.metric.startswith("exact_") and x.score and not x.baseline and _condition(x) in unshown
+        if x.metric.startswith("exact_")
+        and _condition(x) in unshown
+        and (x.verdict == "leaks" or (x.score and not x.baseline))
     ]
+    lone = [_ONE_TRIAL] * any(x.trials == 1 for x in result.results)
     skipped = [
         f"Not run: {x.attack} on {x.data}{f' under {x.defense}' * bool(x.defense)}: {x.reason}."
         for x in result.skipped
     ]
     return list(
-        dict.fromkeys([*failures, *exact, *skipped, *(f"Note: {x}." for x in result.notices)])
+        dict.fromkeys(
+            [*failures, *exact, *lone, *skipped, *(f"Note: {x}." for x in result.notices)]
+        )
     )
 
 

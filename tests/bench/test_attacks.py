@@ -215,3 +215,10 @@ def test_membership_adds_no_draws_of_its_own_to_the_clients(rows, defense, monke
     with staged(prepare(study(defense=defense), dataset=rows), attack, None, trials=1) as stage:
         seen = Intercept(stage.sent(0).message, torch.Generator(), stage.known.sample(8))
     assert torch.equal(*(attack.guess(seen, stage.known).values for _ in range(2)))
+
+
+def test_a_rare_secret_has_its_column_scored_too(rows):
+    settings = {"sensitive": "sex,age>=85", "batch_size": 1}
+    assert prepare(study(**settings), dataset=rows).unscored
+    (trial,) = findings(rows, "analytic", range(1), **settings).trials
+    assert trial.scores["column_accuracy:age"] == 1

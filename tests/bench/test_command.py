@@ -11,7 +11,7 @@ from fedlpl import Bench, Benchmark, InputError, Result
 from fedlpl.attacks.benchmark.registry import ATTACKS, parse_attack
 from fedlpl.bench import suites
 from fedlpl.bench.plan import plan
-from fedlpl.report import bench_views
+from fedlpl.report import bench_text, bench_views
 
 MARKUP = "<b>[red]x"
 MINE = """
@@ -276,3 +276,17 @@ def test_the_quick_suite_asks_for_adults_secrets_of_no_other_data():
     assert secrets() == secrets(data="adult") == {None, ("sex", "race")}
     assert secrets(data="t.csv") == {None}
     assert secrets(data="t.csv", sensitive="age") == {("age",)}
+
+
+def test_a_leak_that_the_headline_misses_is_remarked_on(root):
+    stored = Benchmark.load(root / "tests/fixtures/benchmark-format-1.json")
+
+    def remarks(*changes):
+        usual = {"headline": True, "verdict": "not shown", "trials": 5}
+        entries = [stored.results[0].model_copy(update=usual | each) for each in changes]
+        return " ".join(bench_text.remarks(stored.model_copy(update={"results": entries})))
+
+    exact = {"metric": "exact_rows", "headline": False, "score": 0.3, "baseline": 0.01}
+    assert "30.0% of the records" in remarks({}, exact | {"verdict": "leaks"})
+    assert not re.search("of the records|one trial", remarks({}, exact))
+    assert "one trial" in remarks({"trials": 1})
