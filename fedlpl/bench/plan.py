@@ -2,19 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from fedlpl import fingerprints
-from fedlpl.attacks.benchmark.base import Attack
+from fedlpl.attacks.benchmark.base import NEEDS, Attack
 from fedlpl.attacks.benchmark.registry import parse_attack
 from fedlpl.bench import suites
 from fedlpl.bench.settings import Bench
 from fedlpl.bench.stage import attacked_clients, granted, records_in_a_message
 from fedlpl.benchmark import Condition, Skipped
 from fedlpl.data import catalog
-from fedlpl.defenses.registry import joined
+from fedlpl.defenses.registry import joined, parse_defense
 from fedlpl.errors import InputError
 from fedlpl.output import folder_problems
 from fedlpl.preparation import Problems, prepare
@@ -45,12 +44,12 @@ class Plan:
     bench: Bench
     cases: list[Case] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
-    scenarios: list[Scenario] = field(default_factory=list)  # one for each data set
+    scenarios: list[Scenario] = field(default_factory=list)  # each data set's last case
 
 
-def plan(bench: Bench, known_problems: Sequence[str] = ()) -> Plan:
+def plan(bench: Bench) -> Plan:
     """Raises one InputError with every fault."""
-    problems = Problems([*known_problems, *bench.refusals()])
+    problems = Problems(bench.refusals())
     problems.found += folder_problems(bench.out, bench.force)
     planner = _Planner(bench, problems)
     parts = problems.attempt(suites.parts_of, bench) or []
@@ -59,7 +58,7 @@ def plan(bench: Bench, known_problems: Sequence[str] = ()) -> Plan:
     for part in parts:
         problems.attempt(planner.add, part)
     planned = planner.plan
-    if bench.game and not any("property" in (part.attack or ()) for part in parts):
+    if parts and bench.game and not any("property" in (part.attack or ()) for part in parts):
         problems.found.append("--game is for --attack property; omit it")
     if not (planned.cases or problems.found):
         problems.found += [f"--attack {each.attack}: {each.reason}" for each in planned.skipped]
@@ -87,6 +86,8 @@ class _Planner:
     def add(self, part: Bench) -> None:
         bench = self.plan.bench
         attacks = self._problems.each(parse_attack, part.attack)
+        defenses = joined(part.defense or ("none",))
+        self._problems.each(parse_defense, defenses)  # or a misspelled one could pass as not run
         left_out = _NOT_A_STUDYS | _CROSSED | set(Bench.REFUSED)
         common = {name: value for name, value in part.given().items() if name not in left_out}
         chose_data = "data" in bench.given()
@@ -97,7 +98,8 @@ class _Planner:
                 self._skip(spec, part.data, f"it is not here (see `fedlpl data`): {lacks[0]}")
             return
         place = self._data(common)
-        images = self.plan.scenarios[place].dataset.images is not None
+        dataset = self.plan.scenarios[place].dataset
+        images = dataset.images is not None
         if chose_data and suites.is_quick(bench) and images != (part.data == "lfwa"):
             return
         sizes = part.batch_size or (1 if images else None,)
@@ -108,11 +110,10 @@ class _Planner:
             settings = common | {"share": part.share or own, "rounds": rounds or None}
             settings |= {"batch_size": size} if size else {}
             if (own == "activations") != (settings["share"] == "activations"):
-                reason = next(attack.unmet(frozenset(attack.needs) - {own}))
-                self._skip(spec, self._name(place), reason)
+                self._skip(spec, dataset.name, NEEDS[own])
                 continue
             settings |= _game(part, attack, str(settings["share"]))
-            for defense in joined(part.defense or ("none",)):
+            for defense in defenses:
                 study = Study(**settings, defense=defense)
                 trials = part.trials or (5 if images else 20)
                 self._problems.attempt(self._case, spec, attack, study, place, trials)
@@ -120,16 +121,14 @@ class _Planner:
     def _data(self, common: dict[str, Any]) -> int:
         of_data = {name: value for name, value in common.items() if name not in _NOT_ABOUT_THE_DATA}
         if (key := repr(sorted(of_data.items()))) not in self._places:
-            plain = {"sensitive": "none", "game": "natural", "defense": "none"}
+            plain: dict[str, Any] = {"sensitive": "none", "game": "natural", "defense": "none"}
+            # Left out, they would be fitted to a small table, with a notice that no case bears out.
+            plain |= {"clients": 2, "batch_size": 32}
             self.plan.scenarios.append(prepare(Study(**plain | of_data)))
             self._places[key] = len(self._places)
         return self._places[key]
 
     def _case(self, spec: str, attack: Attack, study: Study, place: int, trials: int) -> None:
-        key = f"{place} {fingerprints.of_study(study)}"
-        if (spec, key) in self._added:
-            return
-        self._added.add((spec, key))
         dataset, defense = self.plan.scenarios[place].dataset, (study.defense or ())[0]
         try:
             scenario = prepare(study, dataset=dataset)
@@ -141,6 +140,15 @@ class _Planner:
         if reason := _obstacle(attack, scenario):
             self._skip(spec, dataset.name, reason, defense)
             return
+        # A small table lowers these unless they were given, and a fingerprint cannot see which.
+        sizes = {"clients": scenario.plan.clients, "batch_size": scenario.plan.batch_size}
+        study = study.model_copy(update=sizes)
+        plug_ins = fingerprints.of_plug_ins(*scenario.defenses.values())
+        parts = fingerprints.of_scenario(scenario), plug_ins, fingerprints.of_study(study)
+        if (spec, fingerprint := fingerprints.digest(parts)) in self._added:
+            return
+        self._added.add((spec, fingerprint))
+        self.plan.scenarios[place] = scenario  # its data set has gathered every case's notices
         condition = Condition(
             attack=spec,
             defense=defense,
@@ -154,14 +162,7 @@ class _Planner:
             seed=study.seed,
             server="malicious" if attack.malicious else "honest",
         )
-        plug_ins = fingerprints.of_plug_ins(*scenario.defenses.values())
-        parts = fingerprints.of_scenario(scenario), plug_ins, fingerprints.of_study(study)
-        self.plan.cases.append(
-            Case(condition, study, attack, trials, place, fingerprints.digest(parts))
-        )
-
-    def _name(self, place: int) -> str:
-        return self.plan.scenarios[place].dataset.name
+        self.plan.cases.append(Case(condition, study, attack, trials, place, fingerprint))
 
     def _skip(self, attack: str, data: str, reason: str, defense: str | None = None) -> None:
         skipped = Skipped(attack=attack, defense=defense, data=data, reason=reason)

@@ -11,7 +11,7 @@ from fedlpl import Bench, Benchmark, InputError, Result
 from fedlpl.attacks.benchmark.registry import ATTACKS, parse_attack
 from fedlpl.bench import suites
 from fedlpl.bench.plan import plan
-from fedlpl.report import bench_views
+from fedlpl.report import bench_text, bench_views
 
 MARKUP = "<b>[red]x"
 MINE = """
@@ -148,6 +148,7 @@ def test_training_that_diverges_fails_its_attacks(bench):
         ("--attack decoder --share gradients", "use --share activations"),
         ("--attack analytic --model tabnet", "starts with a dense layer"),
         ("--attack dlg --defense nothing", "no defense is called"),
+        ("--attack decoder --defense none --defense nothing", "no defense is called"),
         ("--attack dlg --batch-size 8,x", "--batch-size is 'x'"),
         ("--attack dlg --batch-size 2000", "over the limit of 1,024"),
         ("--attack dlg --batch-size 500", "no client holds more records"),
@@ -246,3 +247,46 @@ def test_format_1_opens_whole(root, tmp_path):
         (tmp_path / "result.json").write_text(text)
         with pytest.raises(InputError, match=words):
             Benchmark.load(tmp_path)
+
+
+def plan_of(**settings):
+    return plan(Bench(data="t.csv", task="ill", device="cpu", **settings))
+
+
+def test_sizes_that_a_small_table_lowered_are_not_taken_for_the_defaults(bench):
+    for fixed, default in (
+        ({"batch_size": 16}, {"clients": 10}),
+        ({"clients": 3}, {"batch_size": 32}),
+    ):
+        lowered, given = (plan_of(attack="labels", **fixed, **x).cases[0] for x in ({}, default))
+        assert lowered.fingerprint != given.fingerprint
+
+
+@pytest.mark.parametrize(("size", "clients"), [(2, 10), (32, 2)])
+def test_the_result_describes_the_clients_that_were_attacked(bench, size, clients):
+    (scenario,) = plan_of(attack="labels", batch_size=size).scenarios
+    assert len(scenario.partitions) == clients
+    assert any("--clients 2" in x for x in scenario.dataset.notices) == (clients == 2)
+
+
+def test_the_quick_suite_asks_for_adults_secrets_of_no_other_data():
+    def secrets(**settings):
+        return {part.sensitive for part in suites.parts_of(Bench(**settings))}
+
+    assert secrets() == secrets(data="adult") == {None, ("sex", "race")}
+    assert secrets(data="t.csv") == {None}
+    assert secrets(data="t.csv", sensitive="age") == {("age",)}
+
+
+def test_a_leak_that_the_headline_misses_is_remarked_on(root):
+    stored = Benchmark.load(root / "tests/fixtures/benchmark-format-1.json")
+
+    def remarks(*changes):
+        usual = {"headline": True, "verdict": "not shown", "trials": 5}
+        entries = [stored.results[0].model_copy(update=usual | each) for each in changes]
+        return " ".join(bench_text.remarks(stored.model_copy(update={"results": entries})))
+
+    exact = {"metric": "exact_rows", "headline": False, "score": 0.3, "baseline": 0.01}
+    assert "30.0% of the records" in remarks({}, exact | {"verdict": "leaks"})
+    assert not re.search("of the records|one trial", remarks({}, exact))
+    assert "one trial" in remarks({"trials": 1})
