@@ -10,13 +10,11 @@ from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
 
-import pandas as pd
 from pydantic import BaseModel
 
 import fedlpl
 from fedlpl import own_model
-from fedlpl.data.dataset import Dataset
-from fedlpl.recording import OF_THE_MACHINE
+from fedlpl.recording import OF_THE_MACHINE, table_sha256
 from fedlpl.scenario import Scenario
 from fedlpl.study import Study
 
@@ -46,7 +44,9 @@ def of_study(study: Study, but: Iterable[str] = ()) -> str:
 
 def of_scenario(scenario: Scenario) -> str:
     """What the study's settings only name."""
-    return digest([of_data(scenario.dataset), scenario.device.type, of_model(scenario)])
+    images = scenario.dataset.images
+    pixels = b"" if images is None else images.reshape(-1).data
+    return digest([table_sha256(scenario), pixels, scenario.device.type, of_model(scenario)])
 
 
 def of_model(scenario: Scenario) -> str:
@@ -57,12 +57,6 @@ def of_model(scenario: Scenario) -> str:
     for module in own_model.modules_of(spec):
         _gather(module, found)
     return digest([*found.values(), *own_model.behavior(scenario)])
-
-
-def of_data(dataset: Dataset) -> str:
-    rows = pd.util.hash_pandas_object(dataset.table, index=False).to_numpy()
-    images = b"" if dataset.images is None else dataset.images.reshape(-1).data
-    return digest([repr(list(dataset.table.columns)), rows.tobytes(), images])
 
 
 def of_plug_ins(*chosen: BaseModel) -> str:

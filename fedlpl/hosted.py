@@ -12,13 +12,13 @@ from fedlpl.federation.renumbered import Renumbered
 from fedlpl.federation.rounds import Trained, train_on
 from fedlpl.preparation import prepare
 from fedlpl.runner import Job, job_for
+from fedlpl.scheduling.workers import PATIENCE
 from fedlpl.study import Study
 from fedlpl.trace.view import View
 
 if TYPE_CHECKING:
     from flwr.serverapp import Grid
 
-_TIMEOUT = 600.0
 _OF_OUR_ENGINES = ("engine", "workers", "ray_address", "resume")
 
 
@@ -29,7 +29,7 @@ def serve(grid: "Grid", config: RunConfig) -> None:
     scenario = prepare(study)
 
     def source(job: Job, observe: Callable[[View], None]) -> Trained:
-        ours = Renumbered(grid, job.plan.clients, job.spec, study.timeout or _TIMEOUT)
+        ours = Renumbered(grid, job.plan.clients, job.spec, study.timeout or PATIENCE)
         noise = job.clients.protocol.defense.server_noise(job.plan)
         return train_on(ours, job.clients, job.plan.rounds, job.held_out, observe, noise)
 

@@ -97,6 +97,7 @@ def recorder(
 
 
 def table_sha256(scenario: Scenario) -> str:
+    """Traces store it, so it must never change."""
     whole = hashlib.sha256()
     for name, column in scenario.dataset.table.items():
         if is_numeric(column):

@@ -99,9 +99,9 @@ class QuickAverage(FedAvg):
     """
 
     def __init__(
-        self, learning_rate: float | None, present: Callable[[int], Sequence[int]] | None = None
+        self, learning_rate: float | None, present: Callable[[int], Sequence[int]]
     ) -> None:
-        super().__init__(fraction_evaluate=0.0, min_train_nodes=1, min_available_nodes=1)
+        super().__init__(fraction_evaluate=0.0)
         self._learning_rate = learning_rate
         self._present = present
         self._sent = ArrayRecord()
@@ -110,8 +110,6 @@ class QuickAverage(FedAvg):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._sent = arrays
-        if self._present is None:
-            return super().configure_train(server_round, arrays, config, grid)
         config["server-round"] = server_round
         content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
         return [

@@ -4,7 +4,6 @@ We never encode inputs for an app. Any encoding but its own would blind the atta
 looks like privacy. So inputs come through the user's function, or as the numbers in their table.
 """
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,8 +24,8 @@ from fedlpl.errors import InputError
 from fedlpl.models.network import Records
 from fedlpl.replay.app_rounds import AppRun
 from fedlpl.replay.request import Request
+from fedlpl.specs import IN_A_FILE
 
-IN_A_FILE = re.compile(r"(?P<file>.*\.py)(:(?P<name>[^:]*))?")
 _RETURNS = "return inputs, labels, table: the model's inputs, class numbers, and a DataFrame"
 _BY_FUNCTION = "pass --data FILE.py:function, which encodes the rows with the app's own code"
 _STRANGER = "-1"
@@ -74,7 +73,7 @@ class Truth:
 
 
 def function_in(spec: str, asked_by: str) -> Callable[..., Any]:
-    if not (parts := IN_A_FILE.fullmatch(spec)):
+    if not (parts := IN_A_FILE.fullmatch(spec)) or parts["arguments"]:
         raise InputError(f"{asked_by} is {spec!r}; write FILE.py:function")
     try:
         return _FUNCTIONS.in_file(Path(parts["file"]), (parts["name"] or "").strip())

@@ -1,6 +1,6 @@
 """The result of attacking a user's Flower app: in words, in the terminal and as a page."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from rich.text import Text
 
@@ -94,22 +94,15 @@ def findings(result: Result) -> list[str]:
 def show(result: Result) -> None:
     out = terminal.console()
     out.print(printable(heading(result)), style="bold", end="\n\n")
-
-    def print_table(columns: Sequence[Column], rows: list[list[str]]) -> None:
-        table = terminal.table(columns)
-        for row in rows:
-            table.add_row(*terminal.cells(row))
-        out.print(table, "")
-
     if rows := leakage_rows(result):
-        print_table(LEAKAGE_COLUMNS, rows)
+        terminal.show_rows(LEAKAGE_COLUMNS, rows)
         out.print("".join(f"{term}: {meaning}\n" for term, meaning in tables.LEGEND), style="dim")
     for sought in _attack(result).properties:
         rows = guess_rows(sought)
         if len(rows) > 2 * _SHOWN_AT_EACH_END + 1:
             rows[_SHOWN_AT_EACH_END:-_SHOWN_AT_EACH_END] = [["..."]]
         out.print(Text(printable(f"Who holds the most of {sought.property}, by the attacker")))
-        print_table(GUESS_COLUMNS, rows)
+        terminal.show_rows(GUESS_COLUMNS, rows)
     for paragraph in findings(result):
         out.print(printable(paragraph), end="\n\n")
 

@@ -16,7 +16,7 @@ from fedlpl.process import tune_process
 from fedlpl.scheduling.luggage import Carried
 from fedlpl.scheduling.session import Places, WorkerLostError, answer_to, ray_session
 
-_PATIENCE = 600.0  # seconds
+PATIENCE = 600.0  # seconds
 _MOST_REPLACEMENTS = 2  # for one request; a third death is the request's own doing
 
 Service = Callable[[Any], Any]
@@ -68,7 +68,7 @@ class Overlapped:
 
 class LocalWorkers:
     def __init__(self, timeout: float | None = None) -> None:
-        self._timeout = timeout or _PATIENCE
+        self._timeout = timeout or PATIENCE
         self._service: Service
 
     def __len__(self) -> int:
@@ -135,7 +135,7 @@ class RayWorkers:
         actor = ray.remote(_Actor).options(**places.options())
         self._new_actor: Callable[[], Any] = lambda: actor.remote(preload)
         self._actors: list[Any] = [self._new_actor() for _ in range(places.workers)]
-        self._timeout = timeout or _PATIENCE
+        self._timeout = timeout or PATIENCE
         self._build: Any = None
 
     def __len__(self) -> int:
@@ -187,7 +187,7 @@ class RayWorkers:
 
     def _await_start(self, answer: Any) -> None:
         try:
-            answer_to(answer, patience := max(self._timeout, _PATIENCE))
+            answer_to(answer, patience := max(self._timeout, PATIENCE))
         except TimeoutError:
             raise RunError(
                 f"Ray found no room for a worker in {patience:g} s; lower --workers"
