@@ -139,7 +139,7 @@ def train_on(
             paused = time.perf_counter()
             for name, tensor in unpack(arrays, clients.device).items():
                 model[name].copy_(tensor)
-            curve.append(_checkpoint(clients, network, held_out, number))
+            curve.append(checkpoint(clients, network, held_out, number))
             started += time.perf_counter() - paused
         round_over(number, lambda: Standing(number, unpack(arrays, cpu), [*curve], seconds(), {}))
 
@@ -167,7 +167,7 @@ def _strategy(
     return Recorder(strategy, observe, clients.device, protocol.share == "updates")
 
 
-def _checkpoint(clients: Clients, network: Network, held_out: Records, number: int) -> Checkpoint:
+def checkpoint(clients: Clients, network: Network, held_out: Records, number: int) -> Checkpoint:
     defended: Callable[[Tensor], Tensor] | None = None
     noise = torch_rng(clients.schedule.seed, "held-out noise", number, device=clients.device)
     network.draw_from(noise)

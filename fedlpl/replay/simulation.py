@@ -16,8 +16,8 @@ from fedlpl.arrays import Ints
 from fedlpl.data.split import Split
 from fedlpl.defenses.base import Defense, Plan
 from fedlpl.defenses.turn import State
-from fedlpl.errors import InputError
-from fedlpl.federation.rounds import Trained
+from fedlpl.errors import InputError, RunError
+from fedlpl.federation.rounds import Trained, checkpoint
 from fedlpl.models.network import Network
 from fedlpl.preparation import prepare
 from fedlpl.randomness import numpy_rng, torch_rng
@@ -26,7 +26,7 @@ from fedlpl.replay.stored_study import study_of
 from fedlpl.result import Checkpoint, Result
 from fedlpl.runner import Job
 from fedlpl.scenario import Scenario
-from fedlpl.step import Protocol, at_cut
+from fedlpl.step import Protocol
 from fedlpl.trace import storage
 from fedlpl.trace.simulated import (
     ROWS,
@@ -206,7 +206,7 @@ def _run(stored: StoredRun, spec: str, scenario: _Replayed, notices: list[str]) 
         notices.append(f"the run under {spec} is left out, as it stopped before {before}")
         return None
     settings = stored.files.about(stored.settings, Settings)
-    _check_given_again(settings, spec, scenario)
+    _check_given_again(settings, spec, scenario, notices)
     senders = _senders(stored, rounds, scenario)
     if finished:
         stored.files.read(stored.end, End)
@@ -219,7 +219,9 @@ def _run(stored: StoredRun, spec: str, scenario: _Replayed, notices: list[str]) 
     return _Run(stored, settings, rounds, senders, finished)
 
 
-def _check_given_again(settings: Settings, spec: str, scenario: Scenario) -> None:
+def _check_given_again(
+    settings: Settings, spec: str, scenario: Scenario, notices: list[str]
+) -> None:
     shapes = [list(parameter.shape) for parameter in scenario.model.parameters()]
     if shapes != list(settings.parameters.values()):
         raise InputError(
@@ -227,11 +229,18 @@ def _check_given_again(settings: Settings, spec: str, scenario: Scenario) -> Non
             f"are {list(settings.parameters.values())}; give the model that was trained"
         )
     now = scenario.defenses[spec].calibrated(scenario.plan).model_dump(mode="json")
-    if spec != settings.defense and now != settings.settings:
+    if now == settings.settings:
+        return
+    if spec != settings.defense:
         raise InputError(
             f"--defense {spec} has the settings {now}, but the trace's run under "
             f"{settings.defense} had {settings.settings}; give the same defense"
         )
+    # Not refused, since a later release may give one of its own defenses a new setting.
+    notices.append(
+        f"{spec} was recorded with the settings {settings.settings}, and now has {now}. The "
+        "attacker and any ε go by the latter, so they may not fit the stored rounds"
+    )
 
 
 def _senders(stored: StoredRun, rounds: int, scenario: _Replayed) -> dict[int, tuple[int, ...]]:
@@ -271,17 +280,16 @@ def _unfinished(run: _Run, job: Job) -> Trained:
 
 
 def _checkpoint(network: Network, job: Job, number: int) -> Checkpoint:
-    protocol, schedule, device = job.clients.protocol, job.clients.schedule, job.clients.device
-    network.draw_from(noise := torch_rng(schedule.seed, "held-out", number, device=device))
+    schedule, device = job.clients.schedule, job.clients.device
     if len(network.statistics):  # BatchNorm's are in no round, so they are gathered anew
+        network.draw_from(torch_rng(schedule.seed, "statistics", number, device=device))
         shape = _BATCHES_FOR_STATISTICS, job.plan.batch_size
         training = np.concatenate(schedule.partitions)
         batches = numpy_rng(schedule.seed, "statistics").choice(training, shape)
         with torch.no_grad():
             for rows in batches:
                 network.module(job.clients.records.take(rows, device).inputs)
-    defended = partial(at_cut, protocol.defense, generator=noise) if protocol.split else None
-    accuracy, loss = network.evaluate(job.held_out, defended)
-    if not loss < float("inf"):
-        raise InputError(f"the run under {job.spec} diverged; lower --learning-rate and run again")
-    return Checkpoint(round=number, accuracy=accuracy, loss=loss)
+    try:
+        return checkpoint(job.clients, network, job.held_out, number)
+    except RunError as error:  # here nothing ran: the trace is at fault
+        raise InputError(f"under {job.spec}, {error} and record it again") from None

@@ -30,6 +30,7 @@ def study_of(file: Path, setup: Setup, request: Request) -> Study:
         "model": _model(stored, request),
         "defense": _defenses(stored, request),
         "device": "cpu" if stored.device == "cpu" else "auto",
+        "engine": "local",  # nothing is trained, so the model need not suit Ray
     }
     for name, value in (settings | given).items():
         names_code = isinstance(value, str) and _NAMES_CODE.search(value)

@@ -225,3 +225,36 @@ def test_a_plug_in_runs_only_if_it_is_named_again(record, replay, tmp_path):
         replay(defense=(f"topk+{moved}:Halve:factor=0.1",))
     assert replay(defense=(f"topk+{moved}:Halve",)).runs[0].accuracy == live.runs[0].accuracy
     assert not first.with_suffix(".ran").exists()
+
+
+def test_a_defense_whose_defaults_changed_is_noticed(record, opened, tmp_path):
+    source = (
+        "import fedlpl\n"
+        "class Scale(fedlpl.CustomDefense):\n"
+        "    factor: float = 0.5\n"
+        "    def protect(self, messages, generator): return messages * self.factor\n"
+    )
+    (file := tmp_path / "scale.py").write_text(source)
+    record(defense=f"{file}:Scale", sensitive="none", rounds=1)
+    file.write_text(source.replace("0.5", "0.1"))
+    (notice,) = opened(defense=(f"{file}:Scale",)).notices
+    assert "recorded with the settings {'factor': 0.5}, and now has {'factor': 0.1}" in notice
+
+
+def test_a_replay_asks_nothing_of_ray(record, opened):
+    record(sensitive="none", rounds=1)
+    assert opened().scenario.study.engine == "local"
+
+
+def test_a_stopped_run_is_scored_under_the_live_noise(record, replay, tmp_path):
+    settings = {"share": "activations", "setting": "split", "defense": "ldp:epsilon=8"}
+    live = record(**settings, sensitive="none", rounds=2)
+    (tmp_path / "run/trace/truth/1/end.safetensors").unlink()
+    assert replay().runs[0].learning_curve[-1] == live.runs[0].learning_curve[-1]
+
+
+def test_a_run_that_diverged_is_not_scored(record, replay):
+    with pytest.raises(RunError, match="diverged"):
+        record(sensitive="none", rounds=2, learning_rate=1e3)
+    with pytest.raises(InputError, match="diverged"):
+        replay()
