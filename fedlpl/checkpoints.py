@@ -23,7 +23,7 @@ from fedlpl.trace.simulated import as_arrays, as_tensors, named_states, states_a
 FOLDER = "checkpoints"
 _FEWEST_SECONDS_APART = 3.0
 _MOST_SHARE_OF_TIME = 0.03  # spent on writing
-_NOT_THE_STUDYS = {*recording.OF_THE_MACHINE, "data_dir", "max_gain"} - {"keep_trace"}
+_NOT_THE_STUDYS = set(recording.NOT_OF_THE_ROUNDS) - {"keep_trace"}
 _SOURCES = "sources"
 _MODEL = "model/"
 

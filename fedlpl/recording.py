@@ -1,6 +1,7 @@
 """`--keep-trace`: stores every view on its way to the attacker, and the truth apart from it."""
 
 import hashlib
+import logging
 import os
 import secrets
 import shutil
@@ -39,6 +40,8 @@ OF_THE_MACHINE = (
     *("out", "force", "resume", "keep_trace", "reuse_model"),
     *("engine", "workers", "ray_address", "timeout"),
 )
+# With these changed, a study still sends the same rounds.
+NOT_OF_THE_ROUNDS = (*OF_THE_MACHINE, "data_dir", "max_gain")
 _BLOCK = 4096  # a disk spends at least this on a file
 
 
@@ -77,6 +80,11 @@ def recorder(
             f"--keep-trace would store about {in_units(size)}, and {folder} has room for "
             f"{in_units(free + reusable)}; choose another --out, or fewer --rounds, --clients or "
             "defenses"
+        )
+    if going_on and not earlier:
+        logging.getLogger("fedlpl").warning(
+            "note: the trace of the rounds before the checkpoint is gone, so `fedlpl attack` "
+            "will lack them; for a whole trace, start afresh with --force and without --resume"
         )
     files = Files(folder, earlier or setup.id)
     with _writing(folder):
@@ -134,7 +142,7 @@ def _earlier(folder: Path, setup: Setup, force: bool) -> str | None:
     """The id of the trace that this very study began here. Any other is in the way."""
 
     def essence(each: Setup) -> tuple[object, ...]:
-        study = {name: value for name, value in each.study.items() if name not in OF_THE_MACHINE}
+        study = {key: value for key, value in each.study.items() if key not in NOT_OF_THE_ROUNDS}
         return study, each.table_sha256, each.inputs_sha256
 
     if not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir())):

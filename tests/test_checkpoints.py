@@ -94,9 +94,18 @@ def test_a_trace_goes_on_too(scenario_of, tmp_path):
     settings = SMALL | {"keep_trace": True}
     continued(scenario_of(out=tmp_path / "whole", **settings))
     stopped(scenario_of(out=tmp_path / "cut", **settings), after=8)
-    assert 1 not in continued(scenario_of(out=tmp_path / "cut", resume=True, **settings))[1]
+    elsewhere = settings | {"data_dir": tmp_path}  # which changes no round
+    assert 1 not in continued(scenario_of(out=tmp_path / "cut", resume=True, **elsewhere))[1]
     assert messages(tmp_path / "cut") == messages(tmp_path / "whole")
     assert len(messages(tmp_path / "cut")) == 12
+
+
+def test_going_on_without_the_earlier_trace_is_noted(scenario_of, tmp_path, caplog):
+    scenario = scenario_of(out=tmp_path, keep_trace=True, **SMALL | {"rounds": 3})
+    stopped(scenario, after=2)
+    shutil.rmtree(tmp_path / "trace")
+    continued(scenario)
+    assert "rounds before the checkpoint is gone" in caplog.text
 
 
 def test_only_the_same_study_goes_on(scenario_of, tmp_path):
