@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from fedlpl.attacks.knowledge import Auxiliary, Population
 from fedlpl.errors import InputError
 from fedlpl.measure.gain import TESTS_PER_ATTRIBUTE
 from fedlpl.measure.leakage import Secret, Yardsticks
+from fedlpl.models.network import Records
 from fedlpl.models.random_layers import global_seed
 from fedlpl.pipeline import Progress
 from fedlpl.randomness import numpy_rng
@@ -41,6 +43,7 @@ from fedlpl.threads import single_threaded
 _FEWEST_OF_A_KIND = 5  # auxiliary records with a property, and without, in each part
 _SIZE_IF_UNKNOWN = 100
 _CHECKPOINTS = 15
+_MOST_EVALUATED = 10_000
 _PASSING_AUC = 0.8
 _MIXES = 64
 _LABEL_CONCENTRATION = 20.0  # a quarter, say, give or take a tenth
@@ -86,18 +89,25 @@ class AppTrace:
         )
         updates: list[Update] = []
         curve: dict[int, Checkpoint] = {}
-        evaluated = {*numbers[:: math.ceil(len(numbers) / _CHECKPOINTS)], numbers[-1]}
+        on_the_curve = set(numbers[:: math.ceil(len(numbers) / _CHECKPOINTS)])
         for sent in self.run.rounds(self.model.raw):
             progress("attacking the rounds", numbers.index(sent.number))
             counts = dict(self._label_counts(sent))
             attacker.observe(sent, counts)
             updates += [Update(node, sent.number, round(n.sum())) for node, n in counts.items()]
-            if sent.number in evaluated or not curve:
-                curve[sent.number] = self.model.checkpoint(sent, own.records)
+            if sent.number in on_the_curve or not curve:
+                curve[sent.number] = self.model.checkpoint(sent, self._evaluated)
+        curve[sent.number] = self.model.checkpoint(sent, self._evaluated)
         progress("scoring", self.steps)
         answers = [attacker.answers(index) for index in range(len(own.properties))]
         digest = hashlib.sha256(sent.weights.numpy().tobytes()).hexdigest()
         return self._result(updates, answers, list(curve.values()), digest)
+
+    @cached_property
+    def _evaluated(self) -> Records:
+        """Drawn at random, since the user's rows may be sorted by label."""
+        rows = numpy_rng(self.request.seed or 0, "evaluated").permutation(len(self.own.records))
+        return self.own.records.subset(np.sort(rows[:_MOST_EVALUATED]))
 
     def _label_mixes(self) -> Floats:
         """Some real clients' shares of each label; without the truth, a guess at their spread."""
@@ -127,12 +137,11 @@ class AppTrace:
         self, updates: list[Update], answers: list[Answers], curve: list[Checkpoint], digest: str
     ) -> Result:
         own, run, truth, request = self.own, self.run, self.truth, self.request
-        majority = int(own.records.labels.bincount().max()) / len(own.records)
-        utility = math.log2(max(curve[-1].accuracy, 0.5 / len(own.records)) / majority)
+        labels = self._evaluated.labels
+        majority = int(labels.bincount().max()) / len(labels)
+        utility = math.log2(max(curve[-1].accuracy, 0.5 / len(labels)) / majority)
         against = Yardsticks(TESTS_PER_ATTRIBUTE * len(answers), utility, None)
         found = [self._judged(n, updates, answer, against) for n, answer in enumerate(answers)]
-        times = [file.about.time for file in run.files]
-        later = sum(number > run.numbers[0] for number, _ in run.replies)
         attack = AppAttack(
             run=str(run.id),
             with_truth=truth is not None,
@@ -145,12 +154,12 @@ class AppTrace:
         scored = Run(
             defense="as recorded",
             settings={},
-            learning_rate=self.fit.scale,
+            learning_rate=self.fit.scale / self.spend.stretch,
             accuracy=curve[-1].accuracy,
             majority_accuracy=majority,
             utility_bits=utility,
             model_sha256=digest,
-            updates_per_second=later / max(max(times) - min(times), 1e-9),
+            updates_per_second=run.updates_per_second,
             guarantees=[],
             unprotected=[],
             bound_covers=None,

@@ -43,6 +43,11 @@ class Budget:
     def typical(self) -> int:
         return int(np.median(self.sizes))
 
+    def shrunk(self, label_counts: Floats | Ints) -> Ints:
+        """Whole counts with the right sum. Rounded one by one, those of many labels all vanish."""
+        running = np.round(np.cumsum(label_counts) / self.stretch).astype(np.int64)
+        return np.diff(running, prepend=0)
+
 
 @dataclass(frozen=True)
 class Answers:
@@ -138,7 +143,7 @@ class AppAttacker:
         messages = [sent.updates[sent.nodes.index(node)] for node in label_counts]
         questions, clients = [], []
         for row, counts in enumerate(label_counts.values()):
-            shrunk = np.round(counts / self._spend.stretch).astype(np.int64)
+            shrunk = self._spend.shrunk(counts)
             clients.append(self._client(row, shrunk))
             for index, asked in enumerate(self._asked):
                 questions.append(Question(clients[-1], index, shrunk))

@@ -4,6 +4,7 @@ We never encode inputs for an app. Any encoding but its own would blind the atta
 looks like privacy. So inputs come through the user's function, or as the numbers in their table.
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,6 +30,9 @@ from fedlpl.specs import IN_A_FILE
 _RETURNS = "return inputs, labels, table: the model's inputs, class numbers, and a DataFrame"
 _BY_FUNCTION = "pass --data FILE.py:function, which encodes the rows with the app's own code"
 _STRANGER = "-1"
+# The reader of tables suggests --kinds, which `fedlpl attack` does not have.
+_KINDS_REMEDY = re.compile(r"pass --kinds .*")
+_READ_REMEDY = "take such cells as missing with --read missing=TEXT"
 _NAME_PARTITIONS = (
     "those are node ids. To go by partition-id, record with RecordingMod, or put a partition-id "
     "in each reply's metrics"
@@ -112,7 +116,7 @@ def own_rows(request: Request) -> OwnRows:
 def read_truth(request: Request, own: OwnRows, run: AppRun) -> Truth:
     assert request.truth is not None
     assert request.task is not None
-    table = read_plain(request.truth, ["client"], _names(request.read))
+    table = _table(request.truth, request, ["client"])
     dataset = _dataset(request.truth.name, table)
     nodes = _nodes(dataset.column("client", "--truth"), run, request.truth)
     by_round = dataset.spelled("round") in table.columns
@@ -134,6 +138,13 @@ def read_truth(request: Request, own: OwnRows, run: AppRun) -> Truth:
 
 def _names(text: str | None) -> list[str]:
     return [name.strip() for name in (text or "").split(",") if name.strip()]
+
+
+def _table(path: Path, request: Request, as_text: Sequence[str] = ()) -> pd.DataFrame:
+    try:
+        return read_plain(path, as_text, _names(request.read))
+    except InputError as error:
+        raise InputError(_KINDS_REMEDY.sub(_READ_REMEDY, f) for f in error.problems) from None
 
 
 def _dataset(name: str, table: pd.DataFrame) -> Dataset:
@@ -181,7 +192,7 @@ def _from_table(request: Request) -> tuple[Dataset, Records, tuple[str, ...]]:
         )
     if request.task is None:
         raise InputError("--task is missing; name the column of --data that holds the class number")
-    dataset = _dataset(path.name, read_plain(path, read=_names(request.read)))
+    dataset = _dataset(path.name, _table(path, request))
     task = dataset.column(request.task, "--task")
     dropped = rejoined(_names(request.drop), dataset.table.columns)
     left_out = {task.name, *(dataset.column(name, "--drop").name for name in dropped)}

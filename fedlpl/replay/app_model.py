@@ -26,7 +26,6 @@ from fedlpl.result import Checkpoint
 CPU = torch.device("cpu")
 _STAND_INS = 10
 _STAND_INS_FOR_TRIES = 3
-_MOST_EVALUATED = 10_000
 _LARGEST_LOSS = 1e30  # also stands for one that is not a number
 
 
@@ -47,8 +46,7 @@ class AppModel:
 
     def checkpoint(self, sent: Round, records: Records) -> Checkpoint:
         """Of the model as it was sent out, which is as the round before left it."""
-        some = records.subset(np.arange(min(len(records), _MOST_EVALUATED)))
-        accuracy, loss = self.network(sent).evaluate(some)
+        accuracy, loss = self.network(sent).evaluate(records)
         return Checkpoint(round=sent.number - 1, accuracy=accuracy, loss=min(_LARGEST_LOSS, loss))
 
 
@@ -81,6 +79,9 @@ def open_model(spec: str, records: Records, run: AppRun) -> tuple[AppModel, Roun
             f"--data has the label {highest}, but the model tells {classes} classes; number them "
             "from 0, as the app does"
         )
+    # Shadows are given only the weights, and a buffer may be a constant that the app drew or set.
+    for module in (raw, stages_of(readable)[0].body):
+        module.load_state_dict(first.state, strict=False)
     return AppModel(raw, readable, ending, classes), first
 
 

@@ -55,6 +55,14 @@ class AppRun:
     def numbers(self) -> list[int]:
         return sorted({number for number, _ in self.replies})
 
+    @property
+    def updates_per_second(self) -> float:
+        """From the end of the first round, since nothing says when it began."""
+        first = self.numbers[0]
+        start = max(file.about.time for file in self.files if file.about.round == first)
+        seconds = max(file.about.time for file in self.files) - start
+        return sum(number > first for number, _ in self.replies) / seconds if seconds else 0.0
+
     def rounds(self, model: nn.Module) -> Iterator[Round]:
         """Nodes that were sent other weights than the rest make a `Round` of their own."""
         for number, files in itertools.groupby(self.files, lambda file: file.about.round):

@@ -12,7 +12,8 @@ from flwr.serverapp.strategy import FedAvg
 from fedlpl import InputError, Result
 from fedlpl.flower import Recording, RecordingMod
 from fedlpl.measure.leakage import Secret, Yardsticks
-from fedlpl.replay import app_attacker, app_scoring
+from fedlpl.models.network import Records
+from fedlpl.replay import app, app_attacker, app_scoring
 from fedlpl.replay.app import open_app
 from fedlpl.replay.app_data import Truth
 from fedlpl.replay.app_rounds import choose_run
@@ -117,6 +118,42 @@ def test_the_fit_finds_the_optimizer_and_added_noise(run_app, task, opened, tmp_
     assert imitation.training.optimizer == "Adam"
     assert imitation.training.rate == pytest.approx(0.01, rel=0.5)
     assert imitation.noise == pytest.approx(0.03, rel=0.3)
+
+
+def test_shadows_take_the_buffers_that_were_sent(run_app, task, opened, tmp_path):
+    run_app(Recording(FedAvg(fraction_evaluate=0.0), tmp_path), 10, rounds=1, model=task.Projected)
+    flags = {"model": f"{TASK}:Projected", "train": f"{TASK}:train", "seed": 1}
+    assert opened(tmp_path, **flags).fit.agreement > report.GOOD_AGREEMENT
+
+
+def test_accuracy_does_not_depend_on_the_order_of_the_rows(opened, monkeypatch):
+    monkeypatch.setattr(app, "_MOST_EVALUATED", 500)
+    labels = opened(data=f"{TASK}:sorted_by_label", train=f"{TASK}:train")._evaluated.labels
+    assert len(labels) == 500
+    assert float(labels.float().mean()) == pytest.approx(0.3, abs=0.06)
+
+
+def test_label_counts_keep_their_sum_when_they_shrink(task):
+    spend = app_attacker.budget([3000], Records(*task.auxiliary()[:2]), rounds=1)
+    assert spend.shrunk(np.array([2400, 0, 600])).tolist() == [800, 0, 200]
+    assert spend.shrunk(np.ones(900)).sum() == 300
+
+
+def test_the_speed_counts_from_the_end_of_the_first_round(tmp_path, monkeypatch):
+    for second, (number, node) in enumerate((n, node) for n in (1, 2) for node in range(4)):
+        with monkeypatch.context() as patch:
+            patch.setattr(exchanges.time, "time", lambda now=second: now)
+            exchanges.write(tmp_path, 1, number, str(node), {}, [(exchanges.Sender(node=node), {})])
+    assert choose_run(tmp_path, None).updates_per_second == 1
+
+
+def test_a_stray_cell_gets_a_remedy_that_this_command_has(opened, task, tmp_path):
+    truth = task.truth(3)
+    truth.assign(age=["old", *range(1, len(truth))]).to_csv(tmp_path / "t.csv", index=False)
+    flags = {"truth": tmp_path / "t.csv", "task": "outcome", "train": f"{TASK}:train"}
+    with pytest.raises(InputError, match=r"age is 'old'.* with --read missing=TEXT$"):
+        opened(**flags)
+    assert len(opened(**flags, read="missing=old").truth.labels) == len(truth)
 
 
 def test_keys_that_are_not_the_models_are_matched_in_order(task, tmp_path):

@@ -22,6 +22,18 @@ def with_batch_norm():
     return nn.Sequential(nn.Linear(FEATURES, 12), nn.BatchNorm1d(12), nn.ReLU(), nn.Linear(12, 2))
 
 
+class Projected(nn.Module):
+    """Each build draws another projection, which only the sent arrays tell."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = Net()
+        self.register_buffer("projection", torch.randn(FEATURES, FEATURES) / 3)
+
+    def forward(self, inputs):
+        return self.body(inputs @ self.projection)
+
+
 def draw(count, shown_share, label_share, rng):
     shown, label = rng.random(count) < shown_share, rng.random(count) < label_share
     inputs = rng.normal(size=(count, FEATURES)) + np.arange(FEATURES) / 4
@@ -48,6 +60,12 @@ def truth(clients):
 
 def auxiliary():
     return draw(2000, 0.4, 0.3, np.random.default_rng(10_000))
+
+
+def sorted_by_label():
+    inputs, labels, table = auxiliary()
+    order = labels.argsort()
+    return inputs[order], labels[order], table.iloc[order.numpy()]
 
 
 def otherwise_encoded():
