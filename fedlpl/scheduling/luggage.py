@@ -1,5 +1,6 @@
 """Takes the user's own code along to workers, which may share no disk with this process."""
 
+import os
 import sys
 import sysconfig
 from collections.abc import Sequence
@@ -37,7 +38,8 @@ def _last(*values: Any) -> Any:
 
 
 def _own_modules() -> Modules:
-    installed = sysconfig.get_path("stdlib"), str(Path(__file__).parents[1])
+    roots = sysconfig.get_path("stdlib"), Path(__file__).parents[1]
+    installed = tuple(f"{root}{os.sep}" for root in roots)
     found = {
         plugins.module_name(file, source): (file, source.encode())
         for file, source in plugins.loaded().values()

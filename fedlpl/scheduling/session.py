@@ -162,10 +162,11 @@ def _init(stack: ExitStack, settings: dict[str, Any]) -> None:
         except Exception as error:
             if private:
                 raise RunError(f"Ray did not start ({error}); try --engine local") from error
+            cause = (str(error).strip() or type(error).__name__).splitlines()[-1][:200]
             raise InputError(
-                f"--ray-address {settings['address']}: Ray could not join it "
-                f"({str(error).strip().splitlines()[-1][:200]}); give the head's port as `ray "
-                "start` printed it, and run fedlpl on one of the cluster's nodes"
+                f"--ray-address {settings['address']}: Ray could not join it ({cause}); give the "
+                "head's port as `ray start` printed it, and run fedlpl on one of the cluster's "
+                "nodes"
             ) from error
 
 
