@@ -68,6 +68,11 @@ class AppTrace:
     def steps(self) -> int:
         return len(self.run.numbers)
 
+    @property
+    def learning_rate(self) -> float:
+        """The scale is fitted on stand-ins that use each of their records `stretch` times."""
+        return self.fit.scale / self.spend.stretch
+
     def attack(self, progress: Progress) -> Result:
         with single_threaded(), global_seed(self.request.seed or 0):
             return self._attack(progress)
@@ -154,7 +159,7 @@ class AppTrace:
         scored = Run(
             defense="as recorded",
             settings={},
-            learning_rate=self.fit.scale / self.spend.stretch,
+            learning_rate=self.learning_rate,
             accuracy=curve[-1].accuracy,
             majority_accuracy=majority,
             utility_bits=utility,

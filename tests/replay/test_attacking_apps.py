@@ -139,6 +139,13 @@ def test_label_counts_keep_their_sum_when_they_shrink(task):
     assert spend.shrunk(np.ones(900)).sum() == 300
 
 
+def test_the_rate_is_the_apps_though_shadows_are_smaller(opened, monkeypatch):
+    monkeypatch.setattr(app_attacker, "_FOR_TABLES", (20, 1000))
+    found = opened(train=f"{TASK}:train")
+    assert found.spend.stretch > 2.5
+    assert found.learning_rate == pytest.approx(0.05, rel=0.3)
+
+
 def test_the_speed_counts_from_the_end_of_the_first_round(tmp_path, monkeypatch):
     for second, (number, node) in enumerate((n, node) for n in (1, 2) for node in range(4)):
         with monkeypatch.context() as patch:
