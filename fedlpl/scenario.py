@@ -95,6 +95,11 @@ class Scenario:
         )
         return replace(self, records=replace(self.records, secrets=layout.secret_codes())), protocol
 
+    def unstaged(self) -> "Scenario":
+        """Ordinary training, with nothing planted and nobody attacking."""
+        study = self.study.model_copy(update={"active": None})
+        return replace(self, study=study, properties=[], unscored=[], window=None)
+
     @cached_property
     def groupings(self) -> list[Grouping]:
         """Those of every defense, so that all runs are scored on the same."""

@@ -1,17 +1,14 @@
 """Turns a finished training and its attack into a run of the result."""
 
 import hashlib
-import math
 from dataclasses import replace
-
-import numpy as np
 
 from fedlpl.data.games import Record
 from fedlpl.defenses.base import Privacy
 from fedlpl.federation.client import Clients
 from fedlpl.federation.rounds import Trained
 from fedlpl.measure.embedding import POINTS, in_two_dimensions
-from fedlpl.measure.gain import TESTS_PER_ATTRIBUTE
+from fedlpl.measure.gain import TESTS_PER_ATTRIBUTE, majority_and_utility
 from fedlpl.measure.leakage import Yardsticks
 from fedlpl.randomness import integer_seed, torch_rng
 from fedlpl.result import Embedding, Naive, Run
@@ -23,9 +20,8 @@ from fedlpl.step import Protocol
 def score(scenario: Scenario, spec: str, clients: Clients, trained: Trained, scan: Scan) -> Run:
     protocol = clients.protocol
     held_out = scenario.labels.codes[scenario.split.held_out]
-    majority = int(np.bincount(held_out).max()) / len(held_out)
     accuracy = scan.accuracy(trained.curve[-1].accuracy)
-    utility = math.log2(max(accuracy, 0.5 / len(held_out)) / majority)
+    majority, utility = majority_and_utility(accuracy, held_out)
     privacy = _privacy(scenario, clients, trained)
     family = TESTS_PER_ATTRIBUTE * len(scenario.properties) * len(scenario.defenses)
     found = scan.score(Yardsticks(family, utility, privacy.gain_bound))

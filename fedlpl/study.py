@@ -69,7 +69,7 @@ Whole = Annotated[int, BeforeValidator(_no_bool)]
 Positive = Annotated[float, BeforeValidator(_no_bool), Field(gt=0, allow_inf_nan=False)]
 
 # Where a result goes and which machine made it are not part of what it says.
-_NOT_REPEATED = {"out", "force", "workers", "ray_address", "resume", "timeout", "reuse_model"}
+NOT_REPEATED = {"out", "force", "workers", "ray_address", "resume", "timeout", "reuse_model"}
 
 
 class Study(BaseModel):
@@ -207,7 +207,7 @@ class Study(BaseModel):
         "fedlpl simulate --sensitive 'age>=45' --clients 4 --defense none --defense dp-sgd"
         """
         words = ["fedlpl", self._COMMAND]
-        settings = self.model_dump(exclude_defaults=True, exclude=_NOT_REPEATED)
+        settings = self.model_dump(exclude_defaults=True, exclude=NOT_REPEATED)
         # Left out, these would be lowered to suit a small table.
         settings |= self.model_dump(include={"clients", "batch_size"} & self.model_fields_set)
         for name, value in settings.items():

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from pydantic import ValidationError
 
+from fedlpl.words import listed
+
 _MOST_LISTED = 20
 
 
@@ -20,8 +22,7 @@ def choices(unknown: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(unknown.casefold(), by_folded, n=1, cutoff=0.7):
         return f"did you mean {by_folded[close[0]]!r}?"
     names = list(by_folded.values())
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return f"choose from {', '.join(names[:_MOST_LISTED])}{more}" if names else "it takes none"
+    return f"choose from {listed(names, _MOST_LISTED)}" if names else "it takes none"
 
 
 def not_found(noun: str, name: str, known: Iterable[str]) -> str:

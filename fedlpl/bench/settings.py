@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from fedlpl.study import _NOT_REPEATED, Specs, Study, Whole, flag
+from fedlpl.study import NOT_REPEATED, Specs, Study, Whole, flag
 
 
 def _numbers(value: object) -> object:
@@ -82,7 +82,7 @@ class Bench(Study):
         """
         words = ["fedlpl", self._COMMAND]
         for name, value in self.given().items():
-            if name in _NOT_REPEATED or value is False or value == ():
+            if name in NOT_REPEATED or value is False or value == ():
                 continue
             if value is True:
                 words.append(flag(name))

@@ -45,7 +45,7 @@ class Checkpoint(BaseModel):
     @classmethod
     def after_training(cls, scenario: Scenario) -> Self:
         done = live(LocalWorkers(scenario.study.timeout))(
-            _job(unstaged(scenario)), lambda view: None
+            _job(scenario.unstaged()), lambda view: None
         )
         tensors = {"weights": done.weights, "statistics": done.statistics}
         for client, state in enumerate(done.states):
@@ -123,10 +123,6 @@ def staged(
         yield Stage(
             scenario, clients, probe, replace(known, protocol=protocol, eraser=probe.eraser)
         )
-
-
-def unstaged(scenario: Scenario) -> Scenario:
-    return replace(scenario, properties=[], unscored=[])
 
 
 def attacked_clients(scenario: Scenario) -> list[int]:

@@ -18,7 +18,7 @@ from fedlpl.attacks.benchmark.membership import by_loss
 from fedlpl.attacks.inversion.spaces import Table
 from fedlpl.bench import properties
 from fedlpl.bench.examples import example_pairs
-from fedlpl.bench.stage import Checkpoint, Sent, Stage, staged, unstaged
+from fedlpl.bench.stage import Checkpoint, Sent, Stage, staged
 from fedlpl.benchmark import Pairs, Score
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.properties import parse_property
@@ -66,7 +66,7 @@ def attacked(datasets: Sequence[Dataset], job: Job) -> Findings:
     rare = [parse_property(each.property, scenario.dataset) for each in scenario.unscored]
     secrets = [column for about in (*scenario.properties, *rare) for column in about.columns]
     if job.attack.finds != "property":
-        scenario = unstaged(scenario)
+        scenario = scenario.unstaged()
     staging = staged(scenario, job.attack, job.checkpoint, job.trials.stop)
     with single_threaded(), device_memory(), staging as stage:
         if job.attack.finds == "property":

@@ -65,7 +65,7 @@ def compute(dataset: Dataset, cell: Cell) -> Run:
     rate = cell.factor * learning_rate(scenario, defense.calibrated(scenario.plan))
     scenario = replace(scenario, study=scenario.study.model_copy(update={"learning_rate": rate}))
     if cell.purpose in ("tuning", "accuracy"):
-        scenario = _unstaged(scenario)
+        scenario = scenario.unstaged()
     if cell.purpose == "tuning":
         # Half of the attacker's rows validate, so that no choice is made on the held-out ones.
         own, validation = (scenario.split.attacker[fold] for fold in scenario.attacker_folds)
@@ -75,8 +75,3 @@ def compute(dataset: Dataset, cell: Cell) -> Run:
     with single_threaded(), background() as attacker:
         rounds, extras = live(LocalWorkers(cell.study.timeout)), cell.purpose == "first attack"
         return start_run(scenario, cell.spec, rounds, attacker, lambda _: None, extras).result()
-
-
-def _unstaged(scenario: Scenario) -> Scenario:
-    study = scenario.study.model_copy(update={"active": None})
-    return replace(scenario, study=study, properties=[], unscored=[], window=None)

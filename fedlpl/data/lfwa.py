@@ -11,6 +11,7 @@ from fedlpl.data.faults import MOST_NAMED, abridged
 from fedlpl.data.fetch import Archive
 from fedlpl.data.source import Source, Verification, place
 from fedlpl.errors import InputError
+from fedlpl.words import listed
 
 CREDIT = (
     "Labeled Faces in the Wild (Huang, Ramesh, Berg and Learned-Miller), with the attributes of "
@@ -121,17 +122,15 @@ def _absent_images(labels: pd.DataFrame, found: set[str], root: Path) -> list[st
 
 
 def _notices(labels: pd.DataFrame, found: set[str], most_named: int | None) -> tuple[str, ...]:
-    def listed(names: Sequence[str]) -> str:
-        shown = names[:most_named]
-        more = f" and {len(names) - len(shown):,} more" if len(shown) < len(names) else ""
-        return f"({len(names):,}): {', '.join(shown)}{more}"
+    def counted(names: Sequence[str]) -> str:
+        return f"({len(names):,}): {listed(names, most_named)}"
 
     notices = []
     if unlabeled := sorted(found.difference(labels.index)):
-        notices.append(f"images with no label row are left out {listed(unlabeled)}")
+        notices.append(f"images with no label row are left out {counted(unlabeled)}")
     if partial := list(labels.index[labels.isna().any(axis="columns")]):
         notices.append(
-            f"images that some attribute file omits have missing values {listed(partial)}"
+            f"images that some attribute file omits have missing values {counted(partial)}"
         )
     if len(labels) != _PUBLISHED_ROWS:
         notices.append(f"there are {len(labels):,} label rows; LFWA+ has {_PUBLISHED_ROWS:,}")

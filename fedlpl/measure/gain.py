@@ -97,6 +97,12 @@ def excess_auc(contests: Sequence[Contest], dependence: Dependence, family: int)
     return Excess(auc, label_auc, (max(excess - margin, -1.0), min(excess + margin, 1.0)))
 
 
+def majority_and_utility(accuracy: float, labels: Ints) -> tuple[float, float]:
+    """The accuracy of guessing these labels, and the bits that a model gains over it."""
+    majority = int(np.bincount(labels).max()) / len(labels)
+    return majority, math.log2(max(accuracy, 0.5 / len(labels)) / majority)
+
+
 def utility_margin(utility_bits: float, labels: Ints, dependence: Dependence) -> float:
     """How far the utility may be off at 95%."""
     commonest = labels == np.bincount(labels).argmax()

@@ -42,13 +42,16 @@ class Dice(RandomLayer):
 class Ending:
     """Makes one logit a class of a model's output, so that the loss is the one it was built for."""
 
-    probabilities: bool = False
+    # Whether it gives probabilities. Some models apply their softmax only to predict.
+    in_training: bool = False
+    in_prediction: bool = False
 
-    def __call__(self, outputs: Tensor, records: int) -> Tensor:
+    def __call__(self, outputs: Tensor, records: int, training: bool = True) -> Tensor:
+        probabilities = self.in_training if training else self.in_prediction
         rows = outputs.reshape(records, -1)
         if rows.shape[1] == 1:
-            rows = torch.cat([1 - rows if self.probabilities else torch.zeros_like(rows), rows], 1)
-        return rows.clamp(min=_LEAST_PROBABILITY).log() if self.probabilities else rows
+            rows = torch.cat([1 - rows if probabilities else torch.zeros_like(rows), rows], 1)
+        return rows.clamp(min=_LEAST_PROBABILITY).log() if probabilities else rows
 
 
 class Stage(nn.Module):
@@ -74,7 +77,7 @@ class Stage(nn.Module):
         with self.dice.cast(inputs.device) if isinstance(self.dice, Dice) else nullcontext():
             # A copy, since the user's code may change it in place, or view it as laid out in rows.
             outputs: Tensor = self.body(inputs.clone(memory_format=torch.contiguous_format))
-        return self.ending(outputs, len(inputs)) if self.ending else outputs
+        return self.ending(outputs, len(inputs), self.training) if self.ending else outputs
 
 
 def chain(stages: dict[str, Stage], ending: Ending, draws: bool) -> nn.Sequential:

@@ -1,8 +1,9 @@
 """Checks a user's module by running it, and makes a chain of stages of it."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +15,10 @@ from fedlpl.models.own import Ending, Stage, chain, settle
 from fedlpl.models.own_marks import mark
 from fedlpl.models.own_passes import SIZES, Pass, mixes_records, one_pass, same, shaken
 from fedlpl.models.random_layers import global_seed
+from fedlpl.words import listed
 
 RECORDS = 12  # that the trials need
-_MOST_NAMED = 4
+_listed = partial(listed, most=4)
 # Steps of autograd after which probabilities are still probabilities.
 _PASSING_ON = (
     *("View", "Squeeze", "Unsqueeze", "Reshape", "UnsafeView", "Clone", "Alias", "ToCopy"),
@@ -67,7 +69,7 @@ def adopt(given: nn.Module, sample: Records, needs: Needs) -> tuple[nn.Sequentia
         notices.append(f"the model's frozen parameters are not trained or sent: {_listed(frozen)}")
     if unused:
         notices.append(f"the model's output did not depend on {_listed(unused)} in a trial")
-    if ending.probabilities:
+    if ending.in_training:
         notices.append("the model gives probabilities, so the loss is taken on their logarithms")
     return model, notices
 
@@ -105,16 +107,14 @@ def _started(given: nn.Module, inputs: Tensor, classes: int) -> tuple[nn.Module,
             doing = f"running it on a float32 batch of shape {list(batch.shape)}"
             raise InputError(failure(doing, error)) from error
         if len(batch) > 1:
-            ending = _ending(outputs, len(batch), classes)
+            predicted = _gives_probabilities(outputs, len(batch), classes)
     with global_seed(0):
         outputs = copy.deepcopy(module).train()(inputs[: SIZES[0]].clone())
-    if _ending(outputs, SIZES[0], classes) != ending:
-        mode = "prediction" if ending.probabilities else "training"
-        raise InputError(f"it gives probabilities only in {mode}; return logits in both modes")
-    return module.train(), ending
+    return module.train(), Ending(_gives_probabilities(outputs, SIZES[0], classes), predicted)
 
 
-def _ending(outputs: object, records: int, classes: int) -> Ending:
+def _gives_probabilities(outputs: object, records: int, classes: int) -> bool:
+    """Raises InputError if the outputs are not of a classifier."""
     wanted = f"[batch, {classes}], one logit for each of the task's classes"
     if not isinstance(outputs, Tensor):
         raise InputError(f"it returns a {type(outputs).__name__}; return one tensor of {wanted}")
@@ -132,7 +132,7 @@ def _ending(outputs: object, records: int, classes: int) -> Ending:
         )
     while last.name().startswith(_PASSING_ON) and (before := last.next_functions[0][0]):
         last = before
-    return Ending(probabilities=last.name().startswith(("Softmax", "Sigmoid")))
+    return last.name().startswith(("Softmax", "Sigmoid"))
 
 
 def _batch_norm_faults(module: nn.Module, needs: Needs) -> Iterator[str]:
@@ -199,9 +199,3 @@ def _cut(module: nn.Module, inputs: Tensor) -> tuple[nn.Module, dict[str, Stage]
         except Exception:  # the trace fixed something that varies, such as the batch's size
             continue
     return module, {"model": Stage(module)}
-
-
-def _listed(names: Iterable[str]) -> str:
-    names = list(names)
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more

@@ -14,7 +14,7 @@ from torch import nn
 from fedlpl.arrays import Floats, Ints
 from fedlpl.attacks.knowledge import Auxiliary, Population
 from fedlpl.errors import InputError
-from fedlpl.measure.gain import TESTS_PER_ATTRIBUTE
+from fedlpl.measure.gain import TESTS_PER_ATTRIBUTE, majority_and_utility
 from fedlpl.measure.leakage import Secret, Yardsticks
 from fedlpl.models.network import Records
 from fedlpl.models.random_layers import global_seed
@@ -142,9 +142,8 @@ class AppTrace:
         self, updates: list[Update], answers: list[Answers], curve: list[Checkpoint], digest: str
     ) -> Result:
         own, run, truth, request = self.own, self.run, self.truth, self.request
-        labels = self._evaluated.labels
-        majority = int(labels.bincount().max()) / len(labels)
-        utility = math.log2(max(curve[-1].accuracy, 0.5 / len(labels)) / majority)
+        labels = self._evaluated.labels.numpy()
+        majority, utility = majority_and_utility(curve[-1].accuracy, labels)
         against = Yardsticks(TESTS_PER_ATTRIBUTE * len(answers), utility, None)
         found = [self._judged(n, updates, answer, against) for n, answer in enumerate(answers)]
         attack = AppAttack(

@@ -15,6 +15,7 @@ from fedlpl.models.network import flatten
 from fedlpl.trace import exchanges
 from fedlpl.trace.exchanges import Content, Listed, Reply
 from fedlpl.trace.storage import Arrays
+from fedlpl.words import listed
 
 _MOST_NAMED = 3
 
@@ -131,9 +132,8 @@ def _state(content: Content, model: nn.Module, what: str) -> dict[str, Tensor]:
             return {name: torch.from_numpy(np.array(array)) for name, array in state.items()}
         faults.append(misfits)
     worst = min(faults, key=len, default=["it holds no arrays"])
-    more = f"; and {len(worst) - _MOST_NAMED} more" if len(worst) > _MOST_NAMED else ""
     raise InputError(
-        f"--model does not match {what}: {'; '.join(worst[:_MOST_NAMED])}{more}. Give the model "
+        f"--model does not match {what}: {listed(worst, _MOST_NAMED, '; ')}. Give the model "
         "that the app trains; its clients must get and return all of its parameters"
     )
 

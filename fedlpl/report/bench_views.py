@@ -12,9 +12,7 @@ def show(result: Benchmark) -> None:
     for server, settings in bench_text.boards(result, headlines=True).items():
         out.print(server, style="bold underline", end="\n\n")
         for setting, entries in settings.items():
-            board = terminal.table(bench_text.COLUMNS)
-            for entry in entries:
-                board.add_row(*terminal.cells(bench_text.row(entry)))
+            board = terminal.table(bench_text.COLUMNS, map(bench_text.row, entries))
             out.print(Text(printable(setting), style="bold"), board, "")
     for term, meaning in bench_text.legend(result, headlines=True):
         out.print(f"{term}: {meaning}", style="dim")

@@ -1,12 +1,13 @@
 """From a request to its findings: settle the size, check the data, run, and judge."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
 from fedlpl import fingerprints
+from fedlpl.comparison.sweep import Progress
 from fedlpl.errors import InputError, RunError
 from fedlpl.pipeline import gpus_for
 from fedlpl.preparation import prepare
@@ -18,9 +19,6 @@ from fedlpl.reproduce.request import Request, experiment_called
 from fedlpl.scheduling import Tasks, default_workers, start_tasks, usable_cores
 from fedlpl.study import Study, flag
 from fedlpl.validation import choices
-
-# Called with what is being done, and the share of the work that is over.
-Progress = Callable[[str, float], None]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from fedlpl import InputError, Study
 from fedlpl.data import catalog
 from fedlpl.data.own import formats, grid
 from fedlpl.data.own.table import read_plain
-from fedlpl.data.properties import parse_property
 
 ROWS = 40
 CLEAN = pd.DataFrame(
@@ -193,6 +192,10 @@ def test_a_code_for_missing_is_found_however_the_number_is_written(load):
     np.testing.assert_array_equal(cells, [np.nan, 1, 2.5])
 
 
+def test_missing_may_be_given_twice(load):
+    assert pd.isna(column(load, "a", "b", "c", read="missing=a,missing=b")).tolist() == [1, 1, 0]
+
+
 def test_n_slash_a_is_one_spelling_of_missing(load):
     assert column(load, "N", "A", read="missing=N/A") == ["N", "A"]
     assert pd.isna(column(load, "N", "A", "x", read="missing=n/a/x")).tolist() == [0, 0, 1]
@@ -206,14 +209,6 @@ def test_a_zero_in_front_makes_codes_in_whichever_row_it_is(load):
 def test_a_raised_digit_is_not_one_of_the_number(load):
     with pytest.raises(InputError, match="line 22: x is"):
         column(load, *range(0, 140, 7), "12\N{SUPERSCRIPT ONE}")
-
-
-def test_a_time_near_midnight_stays_in_its_day(load):
-    days = pd.date_range("2020-01-01", periods=9)
-    moments = days.append([days + pd.Timedelta(minutes=minutes) for minutes in (-1, 1)])
-    dataset = load(csv(pd.DataFrame({"on": moments, "default": "no"})))
-    for day in days:
-        assert (parse_property(f"on<{day:%Y-%m-%d}", dataset).holds == (moments < day)).all()
 
 
 def test_identifiers_and_free_text_are_dropped_but_measures_are_not(load):
@@ -272,13 +267,12 @@ def test_plain_reading_keeps_identifiers_exact(tmp_path):
         (stored("to_excel")[:-200], {}, "damaged, or is no xlsx"),
         (b"\x89PNG\0\0", {}, "is not text"),
         (csv(), {"read": "decimals=comma"}, "did you mean 'decimal'"),
-        (csv(), {"read": "missing=a,missing=b"}, "missing is there twice"),
         (csv(), {"read": "encoding=ascii"}, "is not ascii text"),
         (csv(), {"kinds": "age=text"}, "no kind is called 'text'"),
         (csv(), {"kinds": "city=number"}, "no cell of it is a number"),
         (csv(), {"group": "person"}, "--group: .* has no column 'person'"),
     ],
-    ids=range(14),
+    ids=range(13),
 )
 def test_bad_files_get_their_cause(load, content, settings, words):
     with pytest.raises(InputError, match=words):

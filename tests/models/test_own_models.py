@@ -249,6 +249,14 @@ def test_the_loss_is_the_one_that_the_output_is_for(outputs, last, loss):
     assert_close(network.loss(records) / 12, loss(given(records.inputs), records.labels))
 
 
+def test_a_softmax_that_is_only_for_prediction_gives_the_same_loss_in_both_modes():
+    given = nn.Sequential(Net(plain), Last(lambda n, z: z if n.training else z.softmax(1)))
+    network = Network(adopt(given, RECORDS, Needs(3))[0], CPU)
+    expected = F.cross_entropy(given(RECORDS.inputs), RECORDS.labels)
+    assert_close(network.loss(RECORDS) / 12, expected)
+    assert network.evaluate(RECORDS)[1] == pytest.approx(expected.item(), abs=1e-5)
+
+
 def test_batch_norm_works_where_records_may_mix():
     given = Net(lambda n, x: n.norm(plain(n, x)), norm=nn.BatchNorm1d(8))
     network = Network(adopt(given, RECORDS, Needs(3))[0], CPU)
@@ -282,10 +290,6 @@ def replacing(net, x):
         (Net(replacing, mean=torch.zeros(12)), ["replaces the buffer mean"]),
         (Net(lambda n, x: plain(n, x).add_(1)), ["a trial step.*inplace"]),
         (Net(plain).requires_grad_(False), ["no trainable parameter"]),
-        (
-            nn.Sequential(Net(plain), Last(lambda n, z: z if n.training else z.softmax(1))),
-            ["probabilities only in prediction"],
-        ),
         (nn.LSTM(12, 3), ["returns a tuple"]),
     ],
 )

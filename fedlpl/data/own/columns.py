@@ -19,6 +19,7 @@ from fedlpl.data.own.grid import Grid
 from fedlpl.data.own.options import Options
 from fedlpl.data.own.values import Parsed, Texts
 from fedlpl.errors import InputError
+from fedlpl.words import listed
 
 _SAMPLE = 200
 _MOST_STRAY_SPELLINGS = 5
@@ -180,8 +181,7 @@ def _as_categories(spellings: Spellings) -> Column:
     names = [usual[key] for key in place]
     cells = pd.Series(pd.Categorical.from_codes(codes, pd.Index(names)), name=spellings.name)
     shown = [name if len(name) < 25 else f"{name[:22]}…" for name in names[:_MOST_SHOWN]]
-    more = f" and {len(names) - len(shown):,} more" if len(names) > len(shown) else ""
-    return spellings.column(cells, "category", ", ".join(shown) + more)
+    return spellings.column(cells, "category", listed([*shown, *names[_MOST_SHOWN:]], _MOST_SHOWN))
 
 
 def _natural_order(text: str) -> tuple[int, str]:

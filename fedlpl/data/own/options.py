@@ -68,9 +68,8 @@ def parse_options(items: Iterable[str]) -> Options:
     settings: dict[str, str] = {}
     for item in items:
         key, _, value = (part.strip() for part in item.partition("="))
-        if settings.setdefault(key, value) != value:
-            remedy = f"write {key}={settings[key]}/{value}" if "missing" in key else "keep one"
-            raise InputError(f"--read: {key} is there twice; {remedy}")
+        adds = "missing" in key and key in settings
+        settings[key] = f"{settings[key]}/{value}" if adds else value
     try:
         return Options.model_validate(settings)
     except ValidationError as error:

@@ -32,7 +32,6 @@ PRESUMED = "presumed"
 
 _LARGEST = 1e100  # whose square still fits
 _SAMPLE = 1000
-_SECONDS_A_DAY = 86_400
 _NUMBER = r"^[-+]?((\d+|[1-9]\d{0,2}(G\d{2,3})*G\d{3})(D\d*)?|D\d+)([eE][-+]?\d+)?$"
 _WITH_POINT = _NUMBER.replace("G", ",").replace("D", r"\.")
 _WITH_COMMA = _NUMBER.replace("G", r"\.").replace("D", ",")
@@ -182,21 +181,14 @@ def _years(
         if (unread := np.isnan(seconds) & some.str.contains(":").to_numpy()).any():
             real = some.str.match(r"\d{4}\D(0?\d|1[0-2])\D").to_numpy()  # or it would swap the two
             seconds[unread & real] = _seconds(some[unread & real], "mixed")
-        days, past = np.divmod(seconds, _SECONDS_A_DAY)
-        # Between the two rounded midnights, so that a time compares rightly with a date.
-        start, end = _year_at(days), _year_at(days + 1)
-        years[wanted] = (start + (end - start) * past / _SECONDS_A_DAY).round(8)
+        year = np.nan_to_num(seconds).astype("datetime64[s]").astype("datetime64[Y]")
+        start, end = (
+            (year + np.timedelta64(n, "Y")).astype("datetime64[s]").astype(np.int64) for n in (0, 1)
+        )
+        exact = 1970 + year.astype(np.int64) + (seconds - start) / (end - start)
+        # Traces store a digest of these values, so the rounding must stay as it is.
+        years[wanted] = np.where(seconds % 86_400 == 0, exact.round(4), exact.round(8))
     return years
-
-
-def _year_at(days: Doubles) -> Doubles:
-    """To four decimals, which tell days apart. `days` count from 1970."""
-    year = np.nan_to_num(days).astype("datetime64[D]").astype("datetime64[Y]")
-    start, end = (
-        (year + np.timedelta64(n, "Y")).astype("datetime64[D]").astype(np.int64) for n in (0, 1)
-    )
-    exact: Doubles = 1970 + year.astype(np.int64) + (days - start) / (end - start)
-    return exact.round(4)
 
 
 def _seconds(texts: pd.Series, form: str) -> Doubles:

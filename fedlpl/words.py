@@ -1,0 +1,13 @@
+"""Wording that messages of every layer share."""
+
+from collections.abc import Sequence
+
+
+def listed(names: Sequence[str], most: int | None, between: str = ", ") -> str:
+    """
+    >>> listed("abcd", 2), listed("ab", 2)
+    ('a, b and 2 more', 'a, b')
+    """
+    shown = names[:most]
+    more = len(names) - len(shown)
+    return between.join(shown) + f" and {more:,} more" * bool(more)
