@@ -51,7 +51,8 @@ def _score(key: str, trials: Sequence[Trial]) -> Score:
 
 
 def _interval(values: Floats, low: float, high: float) -> Interval | None:
-    if len(values) < 2:
+    """Two coarse scores often tie by luck, and a tie would claim that they never vary."""
+    if len(values) < 3 and np.allclose(values, values[0]):
         return None
     quantile = t.ppf((1 + CONFIDENCE) / 2, len(values) - 1)
     margin = quantile * values.std(ddof=1) / math.sqrt(len(values))

@@ -27,8 +27,9 @@ WARNING = (
     "Add --no-examples to leave them out."
 )
 
-_ONE_TRIAL = (
-    'A row with one trial has no interval, so it is "not shown" whatever its score; raise --trials.'
+_TOO_FEW_TRIALS = (
+    'A row with one trial, or two that tie, has no interval, so it is "not shown" whatever its '
+    "score; raise --trials."
 )
 _MEANINGS = {
     "cell_accuracy": "the share of cells right; a number, within 0.319 standard deviations",
@@ -126,7 +127,7 @@ def remarks(result: Benchmark) -> list[str]:
         and _condition(x) in unshown
         and (x.verdict == "leaks" or (x.score and not x.baseline))
     ]
-    lone = [_ONE_TRIAL] * any(x.trials == 1 for x in result.results)
+    lone = [_TOO_FEW_TRIALS] * any(x.trials and not x.excess_interval for x in result.results)
     skipped = [
         f"Not run: {x.attack} on {x.data}{f' under {x.defense}' * bool(x.defense)}: {x.reason}."
         for x in result.skipped

@@ -289,4 +289,4 @@ def test_a_leak_that_the_headline_misses_is_remarked_on(root):
     exact = {"metric": "exact_rows", "headline": False, "score": 0.3, "baseline": 0.01}
     assert "30.0% of the records" in remarks({}, exact | {"verdict": "leaks"})
     assert not re.search("of the records|one trial", remarks({}, exact))
-    assert "one trial" in remarks({"trials": 1})
+    assert "one trial" in remarks({"trials": 1, "excess_interval": None})

@@ -1,3 +1,5 @@
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -84,3 +86,13 @@ def test_a_mean_meets_the_best_blind_guess_and_leaves_failures_out():
     assert score.excess_interval == pytest.approx((8 - 2.484, 8 + 2.484), abs=1e-3)
     assert score.verdict == "leaks"
     assert means(trials[:1])[0].verdict == "not shown"
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 5])
+def test_a_coin_seldom_beats_a_coin_however_few_the_trials(count):
+    tosses = [
+        Trial(scores={"label_accuracy": ours}, blind={"coin": {"label_accuracy": theirs}})
+        for ours, theirs in product((0, 1), repeat=2)
+    ]
+    verdicts = [means(trials)[0].verdict for trials in product(tosses, repeat=count)]
+    assert verdicts.count("leaks") / len(verdicts) <= 0.025
