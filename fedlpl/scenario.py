@@ -11,7 +11,7 @@ from fedlpl.arrays import Ints
 from fedlpl.data.bins import binned
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.encoding import Encoding, Labels, encode_labels
-from fedlpl.data.games import Batching, Game, Record
+from fedlpl.data.games import Batching, Game, Holders, Planted, Record
 from fedlpl.data.properties import Property, parse_secret
 from fedlpl.data.split import Split
 from fedlpl.defenses.base import Defense, Plan
@@ -53,6 +53,18 @@ class Scenario:
     defenses: dict[str, Defense]
     plan: Plan
     device: torch.device
+
+    @property
+    def by_person(self) -> bool:
+        return len(np.unique(self.units)) < len(self.units)
+
+    @property
+    def pools_clients(self) -> bool:
+        """Whether attackers learn how labels and secrets go together overall, not by client."""
+        if isinstance(self.game, Holders | Record):
+            return True  # or they would be told the secret
+        # A planted batch comes from a few of one client's people, who may be unlike the rest.
+        return self.iid and not (self.by_person and isinstance(self.game, Planted))
 
     def schedule(self, poisson: bool, one_victim: bool = False) -> Schedule:
         game = None if isinstance(self.game, Record) or not self.properties else self.game

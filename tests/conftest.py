@@ -14,6 +14,7 @@ import fedlpl.federation  # noqa: F401  (turns off Flower's telemetry before a t
 from fedlpl import Study, pipeline
 from fedlpl.cli import app
 from fedlpl.data import adult as adult_data
+from fedlpl.data.people import grouped
 from fedlpl.preparation import prepare
 
 ROOT = Path(__file__).parent.parent
@@ -63,7 +64,7 @@ def scenario_of(adult):
         table = adult.table
         if rows is not None:
             table = table.sample(rows, random_state=study.seed).reset_index(drop=True)
-        return prepare(study, dataset=dataclasses.replace(adult, table=table))
+        return prepare(study, dataset=grouped(dataclasses.replace(adult, table=table), study.group))
 
     return make
 

@@ -83,7 +83,7 @@ def _secret(scenario: Scenario) -> Iterator[str]:
 def _knowledge(scenario: Scenario) -> Iterator[str]:
     overlap = "none of them a client's"
     if scenario.dataset.person is not None:
-        by_row = scenario.units.max() + 1 == len(scenario.units)
+        by_row = not scenario.by_person
         overlap = "other records of the clients' people" if by_row else "of other people"
         overlap = f"which may be {overlap}" if by_row else f"all {overlap}"
     yield (
@@ -92,8 +92,7 @@ def _knowledge(scenario: Scenario) -> Iterator[str]:
         f"population, {overlap}."
     )
     each = "record's task label" if isinstance(scenario.game, Record) else "batch's task labels"
-    pooled = scenario.iid or isinstance(scenario.game, Holders | Record)
-    where = "the population" if pooled else "each client's data"
+    where = "the population" if scenario.pools_clients else "each client's data"
     yield (
         f"It is also told each {each}, and how labels and secrets go together in {where}. The "
         "label-only attacker makes the best guess from that alone; a leak is only what the "

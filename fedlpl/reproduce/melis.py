@@ -24,10 +24,7 @@ def _trials(size: Size) -> list[Trial]:
     study = _QUICK if size.quick else _FULL
 
     def runs(arm: str, level: float | None, secret: str, **changes: Any) -> list[Trial]:
-        rate = (study.learning_rate or 0) * changes.get("clients", study.clients)
-        return list(
-            repeated(study, size, arm, level, sensitive=secret, learning_rate=rate, **changes)
-        )
+        return list(repeated(study, size, arm, level, sensitive=secret, **changes))
 
     first = size.sensitive[0]
     trials = [trial for secret in size.sensitive for trial in runs(secret, None, secret)]

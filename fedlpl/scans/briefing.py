@@ -5,7 +5,6 @@ import numpy as np
 from fedlpl.arrays import Ints
 from fedlpl.attacks.knowledge import Auxiliary, Knowledge, Population
 from fedlpl.attacks.record_inference import RecordKnowledge
-from fedlpl.data.games import Holders
 from fedlpl.scenario import Scenario
 from fedlpl.step import Protocol
 from fedlpl.trace.observers import Observer
@@ -52,8 +51,7 @@ def for_records(scenario: Scenario, protocol: Protocol, rows: Ints, views: int) 
 
 def _population(scenario: Scenario, schedule: Schedule) -> Population:
     clients = np.arange(len(scenario.partitions))
-    # Where the secret is how the clients differ, the attacker cannot be told that.
-    pooled = scenario.iid or isinstance(scenario.game, Holders)
+    pooled = scenario.pools_clients
     strata = [scenario.split.training] if pooled else scenario.partitions
     stratum_of_client = np.zeros_like(clients) if pooled else clients
     classes = len(scenario.labels.classes)

@@ -10,6 +10,7 @@ from fedlpl.defenses.base import NoDefense
 from fedlpl.federation.client import Clients
 from fedlpl.federation.rounds import train
 from fedlpl.measure.timeline import detection
+from fedlpl.scans import briefing
 from fedlpl.step import Protocol
 from fedlpl.trace.observers import Observer
 from fedlpl.trace.view import RoundView
@@ -31,6 +32,20 @@ def test_sums_leak_too(simulate, settings, observer):
         (observer, "not shown"),
     ]
     assert sum(leak.trials for leak in run.leakage) == 120
+
+
+@pytest.mark.parametrize(
+    ("settings", "own"),
+    [({"group": "age"}, True), ({}, False), ({"group": "age", "game": "natural"}, False)],
+    ids=str,
+)
+def test_a_baseline_knows_the_people_that_a_batch_is_planted_from(scenario_of, settings, own):
+    scenario = scenario_of(sensitive="race", clients=2, observer="participant", **settings)
+    told = briefing._population(scenario, scenario.schedule(poisson=False))
+    rows = scenario.partitions[1] if own else scenario.split.training
+    has, rich = scenario.properties[0].holds[rows], scenario.labels.codes[rows] == 1
+    table = told.frequencies[told.stratum_of_client[1], 0]
+    assert table[1, 1] / table[1].sum() == pytest.approx(rich[has].mean())
 
 
 def test_central_dp_stops_a_participant_but_not_the_server(simulate):
