@@ -22,6 +22,10 @@ _VALIDATION_SHARE = 0.25
 _LEAST_WEIGHT = 0.05
 _PRICE_OF_LEARNING = 3.0  # nats of validation likelihood, below which the labels alone are kept
 
+# With fewer rows a direction, the small ones are mostly sampling noise, which whitening blows up.
+_ENOUGH_TO_WHITEN = 4
+_UNWHITENED = "logistic regression without whitening"
+
 _LEARNERS: dict[str, Callable[[int], Any]] = {
     "logistic regression": lambda seed: LogisticRegression(C=1.0, max_iter=100, tol=1e-3),
     "shrunk logistic regression": lambda seed: LogisticRegression(C=0.01, max_iter=50, tol=1e-3),
@@ -29,6 +33,7 @@ _LEARNERS: dict[str, Callable[[int], Any]] = {
         (128,), alpha=0.05, learning_rate_init=0.005, max_iter=12, batch_size=128, random_state=seed
     ),
     "forest": lambda seed: ExtraTreesClassifier(50, min_samples_leaf=3, random_state=seed),
+    _UNWHITENED: lambda seed: LogisticRegression(C=0.3, max_iter=100, tol=1e-3),
 }
 
 
@@ -47,6 +52,7 @@ class Whitening:
         variances = sizes**2 / len(rows)
         floor = _SHRINKAGE * variances.mean() + 1e-20
         self._matrix = scale[:, None] * directions.T / np.sqrt(variances + floor)
+        self.spreads: Floats = np.sqrt((variances + floor) / (variances.mean() + floor))
 
     def __call__(self, parts: Sequence[Floats]) -> Floats:
         return np.vstack([np.clip((part - self._mean) @ self._matrix, -10, 10) for part in parts])
@@ -54,7 +60,10 @@ class Whitening:
 
 @dataclass(frozen=True)
 class Examples:
-    """The attacker's features and labels, the victims', and which of its rows it validates on."""
+    """The attacker's features and labels, the victims', and which of its rows it validates on.
+
+    `spreads` are the features' relative sizes before whitening.
+    """
 
     features: Floats
     labels: Ints
@@ -63,6 +72,7 @@ class Examples:
     classes: int
     fitting: Ints
     validating: Ints
+    spreads: Floats | None = None
 
     @classmethod
     def of(
@@ -116,18 +126,24 @@ def evidence(examples: Examples, secrets: Ints, values: int, seed: int) -> tuple
         return nothing
 
     def added(name: str, rows: Ints, asked: Floats, asked_labels: Ints) -> Floats:
+        known = design[rows]
+        if name == _UNWHITENED and examples.spreads is not None:
+            sizes = np.append(examples.spreads, np.ones(examples.classes))
+            known, asked = known * sizes, asked * sizes
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # stopping early is meant
-            model = _LEARNERS[name](seed).fit(design[rows], secrets[rows])
+            model = _LEARNERS[name](seed).fit(known, secrets[rows])
         prior = log_frequencies(labels[rows], secrets[rows], examples.classes, values)[asked_labels]
         # A little of the prior is mixed in, so that one confident mistake cannot cost everything.
         found: Floats = np.log(0.995 * probabilities(model, asked, values) / np.exp(prior) + 0.005)
         return found
 
-    tried = np.stack([added(n, fitting, design[validating], labels[validating]) for n in _LEARNERS])
+    few_rows = len(secrets) < _ENOUGH_TO_WHITEN * examples.features.shape[1]
+    names = [name for name in _LEARNERS if few_rows or name != _UNWHITENED]
+    tried = np.stack([added(n, fitting, design[validating], labels[validating]) for n in names])
     prior = log_frequencies(labels[fitting], secrets[fitting], examples.classes, values)
     weights = _weights(prior[labels[validating]], tried, secrets[validating])
-    chosen = {name: w for name, w in zip(_LEARNERS, weights, strict=True) if w >= _LEAST_WEIGHT}
+    chosen = {name: w for name, w in zip(names, weights, strict=True) if w >= _LEAST_WEIGHT}
     if not chosen:
         return nothing
     everything = np.arange(len(secrets))

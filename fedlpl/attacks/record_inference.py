@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -90,7 +90,7 @@ class RecordInference(Remembering):
     @cached_property
     def examples(self) -> Examples:
         whitening = Whitening(self._shadows, integer_seed(self.knowledge.seed, "whitening"))
-        return Examples.of(
+        examples = Examples.of(
             whitening(self._shadows),
             self.knowledge.records.labels.numpy(),
             self.knowledge.units,
@@ -99,6 +99,7 @@ class RecordInference(Remembering):
             self.knowledge.classes,
             numpy_rng(self.knowledge.seed, "validation"),
         )
+        return replace(examples, spreads=whitening.spreads)
 
     def victims(self, count: int) -> Floats:
         """The first messages that it saw."""

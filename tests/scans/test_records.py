@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fedlpl import InputError, pipeline
-from fedlpl.attacks.classifiers import Examples
+from fedlpl.attacks.classifiers import Examples, Whitening, evidence
 from fedlpl.attacks.witness import Condition, best_rule
 from fedlpl.data.properties import parse_property
 
@@ -35,6 +35,20 @@ def test_withheld_secrets_leak_and_noise_does_not(simulate, settings):
     ]
     assert run.leakage[0].fundamental_bits == 0  # income never changes the best guess of sex
     assert run.leakage[3].fundamental_bits > 0.1
+
+
+@pytest.mark.parametrize(("signal", "least", "most"), [(0.4, 0.8, 1), (0, 0, 0.15)])
+def test_few_wide_rows_are_still_read(signal, least, most):
+    rng = np.random.default_rng(0)
+    secrets, labels = np.arange(600) % 10, np.zeros(150, int)
+    rows = signal * rng.normal(size=(10, 150))[secrets] + rng.normal(size=(600, 150))
+    own, victims = rows[:150], rows[150:]
+    white = Whitening([own], 0)
+    examples = Examples.of(
+        white([own]), labels, np.arange(150), white([victims]), 0 * secrets[150:], 1, rng
+    )
+    added, _ = evidence(dataclasses.replace(examples, spreads=white.spreads), secrets[:150], 10, 0)
+    assert least <= (added.argmax(axis=1) == secrets[150:]).mean() <= most
 
 
 def test_local_dp_caps_gain_and_utility_and_dp_sgd_claims_nothing(simulate):
