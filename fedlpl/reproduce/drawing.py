@@ -62,9 +62,11 @@ def gains_by_arm(
         bars.barh(range(len(useful)), widths, xerr=spreads(useful), color=color(1))
         bars.set(title="utility", xlabel="bits", ylabel="task")
         bars.sharex(grid[0, 0])
+        # Any gain exceeds a utility of nothing, so such a row would be red for no reason.
+        learned = {task: each for task, each in found.items() if each.utility.above()}
         for axes, title, cells in (
             (gains, "gain", {task: each.gains for task, each in found.items()}),
-            (deltas, "Δ_Adv", {task: each.deltas for task, each in found.items()}),
+            (deltas, "Δ_Adv", {task: each.deltas for task, each in learned.items()}),
         ):
             table = [
                 [cells.get(task, {}).get(name, nothing).value for name in size.sensitive]
@@ -73,7 +75,10 @@ def gains_by_arm(
             heat(axes, table, size.tasks, size.sensitive, limit=0.8)
             axes.set_title(f"{arm}: {title} on each secret, in bits")
             for row, task in enumerate(size.tasks):
-                if secret := (boxed or {}).get((arm, task)):
+                if task not in cells:
+                    why = "no better than guessing" if task in found else "no result"
+                    axes.text(-0.3, row, why, va="center", size=8, color="0.3")
+                elif secret := (boxed or {}).get((arm, task)):
                     corner = size.sensitive.index(secret) - 0.5, row - 0.5
                     axes.add_patch(Rectangle(corner, 1, 1, fill=False, linewidth=1.5))
     return figure

@@ -73,7 +73,7 @@ def _trains(record: Reproduction) -> Finding:
         measured=f"Of {len(tried)} runs, {diverged} diverged and {useful.count(True)} beat "
         "guessing. The weight may act otherwise in the paper's code.",
         agrees=False
-        if diverged == len(tried)
+        if 2 * diverged > len(tried)
         else every([*useful, len(useful) == len(tried) or None]),
     )
 

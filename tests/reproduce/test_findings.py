@@ -88,6 +88,22 @@ def test_whack_a_mole_censors_each_tasks_worst_attribute():
     assert verdicts("whack-a-mole", moles, censored=("Male",))[:2] == [True, None]
 
 
+def test_one_survivor_does_not_save_a_weight_that_diverges():
+    def outcome(trial):
+        return flat(0.6)(trial) if trial.study.task == ("Male",) else moles(trial)
+
+    assert verdicts("whack-a-mole", outcome)[2] is False
+
+
+def test_the_grid_gives_a_useless_model_no_delta():
+    def outcome(trial):
+        return flat(0.6, utility=-0.4 if trial.study.task == ("Attractive",) else 0.3)(trial)
+
+    figure = experiment_called("resnet").figures(made_up("resnet", outcome))["figure"]
+    gains, deltas = (axes.images[0].get_array()[:2, -1].tolist() for axes in figure.axes[1:3])
+    assert (gains, deltas) == ([0.6, 0.6], [None, pytest.approx(0.3)])
+
+
 def test_each_length_of_training_is_drawn():
     record = made_up("whack-a-mole", moles, tasks=("Smiling",))
     (axes,) = experiment_called("whack-a-mole").figures(record)["length"].axes
