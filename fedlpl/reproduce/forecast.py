@@ -7,7 +7,7 @@ from fedlpl.study import Study
 
 
 class _Cost(NamedTuple):
-    """Seconds on one thread of a 2 GHz Xeon."""
+    """Seconds on one slow thread: about 1.4 times those of the runs in docs/papers.md."""
 
     start: float
     client_round: float
@@ -15,14 +15,14 @@ class _Cost(NamedTuple):
 
 
 _COSTS = {
-    "mlp": _Cost(3, 0.01, 6),
-    "tabnet": _Cost(4, 0.06, 3),
+    "mlp": _Cost(3, 0.006, 1.5),
+    "tabnet": _Cost(4, 0.035, 1.5),
     "cnn256": _Cost(14, 0.11, 1.5),
-    "conv1": _Cost(20, 0.11, 20),
-    "conv2": _Cost(15, 0.11, 12),
-    "record": _Cost(100, 0.11, 12),
-    "resnet18": _Cost(60, 0.7, 2),
-    "planted": _Cost(150, 0.2, 0),
+    "conv1": _Cost(20, 0.11, 12),
+    "conv2": _Cost(15, 0.11, 6),
+    "record": _Cost(80, 0.11, 12),
+    "resnet18": _Cost(60, 0.8, 2),
+    "planted": _Cost(100, 0.12, 0),
 }
 _SHARE_OF_FREQUENT_FACES = 0.3
 
