@@ -178,7 +178,7 @@ def test_focal_entropy_is_set_against_no_defense_and_against_maxent():
 
 @pytest.mark.parametrize(
     ("gain", "bound", "expected"),
-    [(0.0, 0.2, [True, True]), (0.3, 0.2, [True, False]), (0.0, 5, [False, None])],
+    [(0.0, 0.1, [True, True]), (0.3, 0.1, [True, False]), (0.0, 5, [False, None])],
 )
 def test_a_bound_is_borne_out_only_where_it_could_have_been_broken(gain, bound, expected):
     def outcome(trial):
