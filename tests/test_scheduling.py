@@ -138,6 +138,7 @@ def faulty(tmp_path):
     return f"{tmp_path / 'faulty.py'}:Faulty:marker={tmp_path / 'calls'},fault="
 
 
+@pytest.mark.slow
 def test_a_worker_killed_in_mid_round_is_replaced_and_nothing_changes(simulate, faulty, tmp_path):
     spec = f"dp-sgd+{faulty}crash-once"
     study = partial(simulate, defense=spec, sensitive="sex", clients=5, rounds=6, rows=4000)
@@ -160,6 +161,7 @@ def test_a_stuck_client_times_out(simulate, faulty, engine):
         simulate(engine=engine, workers=1, sensitive="none", defense=faulty + "hang", timeout=1)
 
 
+@pytest.mark.slow
 def test_workers_are_packed_onto_rays_gpus():
     with scheduling.start_workers("ray", 4, most=4, gpus=2) as workers:
         workers.install(lambda: os.environ.get)

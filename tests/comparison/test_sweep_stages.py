@@ -92,6 +92,7 @@ def test_the_naive_attacker_is_fooled_where_the_informed_one_is_not(settings, pl
     assert run.naive[0].gain_bits < 0.05 < 0.3 < run.worst_gain_bits
 
 
+@pytest.mark.slow
 def test_a_repeat_computes_nothing_and_a_change_reuses_nothing(settings, plug_in, tmp_path):
     settings |= {"defense": f"{plug_in}:Own", "seeds": 1, "learning_rate": 0.3, "rounds": 2}
     first, again = compare(settings), compare(settings, workers=1, out=tmp_path / "elsewhere")

@@ -284,6 +284,7 @@ def test_focal_forks_a_layer_without_weights_and_survives_an_empty_batch(client)
         assert gradient(trainer, weights, records).isfinite().all()
 
 
+@pytest.mark.slow
 def test_no_default_diverges_on_activations(simulate):
     specs = [f"{name}:hide=sex" for name in ("grad", "ml-arl", "maxent", "focal")]
     settings = {"rows": 6000, "rounds": 200, "clients": 2, "drop": ("sex",), "sensitive": "none"}
