@@ -7,13 +7,13 @@ from fedlpl.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from fedlpl.api import compare, run, run_bench
-    from fedlpl.attacks.benchmark.custom import CustomAttack
-    from fedlpl.bench.settings import Bench
-    from fedlpl.benchmark import Benchmark
-    from fedlpl.contract import check_defense
+    from fedlpl.attacks.custom import CustomAttack
+    from fedlpl.config.bench import Bench
+    from fedlpl.config.study import Study, Sweep
     from fedlpl.defenses.custom import CustomDefense
-    from fedlpl.result import Result
-    from fedlpl.study import Study, Sweep
+    from fedlpl.results.benchmark import Benchmark
+    from fedlpl.results.simulation import Result
+    from fedlpl.workflows.check_defense import check_defense
 
 __all__ = [
     "Bench",
@@ -33,15 +33,15 @@ __all__ = [
 
 # Imported on first use, so that `import fedlpl.theory` or `--help` does not wait for torch.
 _HOMES = {
-    "Bench": "fedlpl.bench.settings",
-    "Benchmark": "fedlpl.benchmark",
-    "CustomAttack": "fedlpl.attacks.benchmark.custom",
+    "Bench": "fedlpl.config.bench",
+    "Benchmark": "fedlpl.results.benchmark",
+    "CustomAttack": "fedlpl.attacks.custom",
     "CustomDefense": "fedlpl.defenses.custom",
-    "Result": "fedlpl.result",
-    "Study": "fedlpl.study",
-    "Sweep": "fedlpl.study",
+    "Result": "fedlpl.results.simulation",
+    "Study": "fedlpl.config.study",
+    "Sweep": "fedlpl.config.study",
     "compare": "fedlpl.api",
-    "check_defense": "fedlpl.contract",
+    "check_defense": "fedlpl.workflows.check_defense",
     "run": "fedlpl.api",
     "run_bench": "fedlpl.api",
 }

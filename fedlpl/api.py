@@ -2,14 +2,15 @@
 
 from pathlib import Path
 
-from fedlpl import output
-from fedlpl.bench.settings import Bench
-from fedlpl.benchmark import Benchmark
-from fedlpl.comparison import sweep as stages
-from fedlpl.pipeline import simulate
-from fedlpl.preparation import prepare
-from fedlpl.result import Comparison, Result
-from fedlpl.study import Study, Sweep
+from fedlpl.config.bench import Bench
+from fedlpl.config.study import Study, Sweep
+from fedlpl.preparation.prepare import prepare
+from fedlpl.results.base import RESULT
+from fedlpl.results.benchmark import Benchmark
+from fedlpl.results.simulation import Comparison, Result
+from fedlpl.storage import output
+from fedlpl.workflows.compare import sweep as stages
+from fedlpl.workflows.simulate import simulate
 
 
 def run(study: Study) -> Result:
@@ -33,7 +34,7 @@ def compare(sweep: Sweep) -> Comparison:
 
 def run_bench(bench: Bench) -> Benchmark:
     """As `run`, for `fedlpl bench`. An attack that fails is listed as failed, with no score."""
-    from fedlpl.bench import plan, run
+    from fedlpl.workflows.bench import plan, run
 
     result = run.run(plan.plan(bench))
     if bench.out is not None:
@@ -50,7 +51,7 @@ def save(result: Result | Benchmark, folder: Path, force: bool) -> Path:
         page = comparison_views.render(result)
     else:
         page = app.render(result) if result.attack else html.render(result)
-    return output.save(folder, force, {output.RESULT: result.to_json(), output.REPORT: page})
+    return output.save(folder, force, {RESULT: result.to_json(), output.REPORT: page})
 
 
 def show(result: Result | Benchmark) -> None:

@@ -10,5 +10,5 @@ from fedlpl.federation.recording import Recording, RecordingMod
 
 __all__ = ["Recording", "RecordingMod", "client_app", "server_app"]
 
-server_app = study_server(lambda *given: import_module("fedlpl.hosted").serve(*given))
-client_app = StudyClient(lambda *given: import_module("fedlpl.hosted").client_for(*given))
+server_app = study_server(lambda *given: import_module("fedlpl.workflows.hosted").serve(*given))
+client_app = StudyClient(lambda *given: import_module("fedlpl.workflows.hosted").client_for(*given))

@@ -11,11 +11,12 @@ import torch
 from typer.testing import CliRunner
 
 import fedlpl.federation  # noqa: F401  (turns off Flower's telemetry before a test imports Flower)
-from fedlpl import Study, pipeline
+from fedlpl import Study
 from fedlpl.cli import app
 from fedlpl.data import adult as adult_data
 from fedlpl.data.people import grouped
-from fedlpl.preparation import prepare
+from fedlpl.preparation.prepare import prepare
+from fedlpl.workflows.simulate import simulate as run_scenario
 
 ROOT = Path(__file__).parent.parent
 
@@ -71,7 +72,7 @@ def scenario_of(adult):
 
 @pytest.fixture(scope="session")
 def simulate(scenario_of):
-    return lambda **settings: pipeline.simulate(scenario_of(**settings))
+    return lambda **settings: run_scenario(scenario_of(**settings))
 
 
 @pytest.fixture

@@ -16,9 +16,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedlpl.replay.app import open_app
-from fedlpl.replay.request import Request
-from fedlpl.trace import exchanges
+from fedlpl.config.attack import AttackSettings
+from fedlpl.sources.app.source import open_app
+from fedlpl.storage import exchanges
 
 sys.path.append(str(Path(__file__).parents[2] / "strategies/flower_app"))
 from income import task
@@ -59,7 +59,7 @@ def attacked(folder, seed):
     record(folder, seed)
     truth = pd.concat(task.rows_of(client).assign(client=client) for client in range(CLIENTS))
     with_nulls(truth).to_csv(folder / "truth.csv", index=False)
-    request = Request(
+    request = AttackSettings(
         folder,
         model=f"{task.__file__}:Net",
         data=f"{__file__}:auxiliary",

@@ -5,8 +5,8 @@ python experiments/calibration/audit_power.py
 
 from pathlib import Path
 
-from fedlpl.audit.auditor import audit
-from fedlpl.audit.settings import Settings
+from fedlpl.config.audit import AuditSettings
+from fedlpl.workflows.audit.auditor import audit
 
 FAULTS = Path(__file__).parents[2] / "tests" / "audit" / "faults.py"
 
@@ -25,7 +25,7 @@ CASES = {
 
 def main() -> None:
     for spec, seeds in CASES.items():
-        found = [audit(spec, Settings(seed=seed)) for seed in range(seeds)]
+        found = [audit(spec, AuditSettings(seed=seed)) for seed in range(seeds)]
         lowers = [each.epsilon_lower for each in found]
         print(
             f"{spec.removeprefix(f'{FAULTS}:')}: accused in {sum(each.violated for each in found)} "

@@ -19,8 +19,8 @@ from scipy.stats import binomtest
 
 from fedlpl import Study
 from fedlpl.data import adult
-from fedlpl.pipeline import simulate
-from fedlpl.preparation import prepare
+from fedlpl.preparation.prepare import prepare
+from fedlpl.workflows.simulate import simulate
 
 COLUMNS = ("noise", "noisy-label")
 SETTINGS = {

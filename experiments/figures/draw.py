@@ -11,7 +11,7 @@ from fedlpl.report.comparison_charts import frontier
 from fedlpl.report.figure import styled
 from fedlpl.report.sweep import sweeps
 from fedlpl.report.sweep_figure import sweep_figure
-from fedlpl.result import Comparison
+from fedlpl.results.simulation import Comparison
 
 
 def main() -> None:

@@ -11,10 +11,10 @@ import time
 
 import torch
 
-from fedlpl.attacks.inversion.imitation import Imitation, Recipe
+from fedlpl.attacks.inversion.client_model import ClientModel, Recipe
 from fedlpl.attacks.inversion.matching import Matcher
 from fedlpl.models.catalog import build_model
-from fedlpl.models.layer_gradients import record_gradients
+from fedlpl.models.layer_gradients import per_sample_gradients
 from fedlpl.models.network import Network, Records, seeded
 from fedlpl.models.stack import Stack
 
@@ -46,7 +46,7 @@ def cnn256_client(device):
 def cnn256_shadows(device):
     network, batch = setting("cnn256", FACE, 8, device)
     shares = torch.ones(2, 8, device=device).triu()
-    return lambda: record_gradients(network, batch).mix(shares)
+    return lambda: per_sample_gradients(network, batch).mix(shares)
 
 
 def inversion_step(device):
@@ -54,7 +54,7 @@ def inversion_step(device):
     guesses = batch.inputs.view(30, 8, -1)
     targets = torch.nn.functional.one_hot(batch.labels).float().view(30, 8, -1)
     message = network.gradient(network.loss(batch))
-    matcher = Matcher(Imitation(network.module, batch.inputs[0]), message, Recipe())
+    matcher = Matcher(ClientModel(network.module, batch.inputs[0]), message, Recipe())
     guesses = guesses.clone().requires_grad_()
     return lambda: torch.autograd.grad(matcher.cosine(guesses, targets).sum(), guesses)[0]
 

@@ -35,7 +35,7 @@ def write(path, rows):
 def load(path):
     """All that `fedlpl simulate` does before it trains."""
     from fedlpl import Study
-    from fedlpl.preparation import prepare
+    from fedlpl.preparation.prepare import prepare
 
     started = time.process_time()
     scenario = prepare(Study(data=path, task="label", sensitive="c0", defense="none"))

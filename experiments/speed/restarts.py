@@ -14,13 +14,13 @@ import torch
 from torch.nn.functional import cosine_similarity, cross_entropy, one_hot
 
 from fedlpl import Study
-from fedlpl.attacks.benchmark.tableak import TabLeak
 from fedlpl.attacks.inversion.descent import signed_adam
 from fedlpl.attacks.inversion.matching import Matcher
-from fedlpl.attacks.inversion.spaces import MOST_LOGIT
-from fedlpl.bench.stage import staged
+from fedlpl.attacks.reconstruction.tableak import TabLeak
+from fedlpl.modalities.spaces import MAX_LOGIT
 from fedlpl.models.network import flatten
-from fedlpl.preparation import prepare
+from fedlpl.preparation.prepare import prepare
+from fedlpl.workflows.bench.stage import staged
 
 ATTACK, STEPS, REPEATS = TabLeak(), 20, 3
 
@@ -32,7 +32,7 @@ def ours(known, message, labels, starts):
     def loss(free):
         return matcher.cosine(known.space.relaxed(free), targets)
 
-    return signed_adam(loss, starts, STEPS, ATTACK.rate, (-MOST_LOGIT, MOST_LOGIT)).losses
+    return signed_adam(loss, starts, STEPS, ATTACK.rate, (-MAX_LOGIT, MAX_LOGIT)).losses
 
 
 def looped(known, message, labels, starts):

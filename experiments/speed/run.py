@@ -21,11 +21,11 @@ import numpy as np
 from command import measured
 
 from fedlpl import InputError, Study
-from fedlpl.data import cache
 from fedlpl.models.network import flatten
-from fedlpl.preparation import prepare
-from fedlpl.runner import job_for
-from fedlpl.scheduling import usable_cores
+from fedlpl.preparation.prepare import prepare
+from fedlpl.runtime.session import usable_cores
+from fedlpl.storage import cache
+from fedlpl.workflows.pipeline import job_for
 
 CONTENDERS = Path(__file__).parent / "contenders"
 OURS = "fedlpl"

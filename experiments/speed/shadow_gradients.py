@@ -13,13 +13,13 @@ import numpy as np
 import torch
 
 from fedlpl import Study
-from fedlpl.attacks.pool import Pool
-from fedlpl.attacks.property_inference import effort
-from fedlpl.attacks.shadows import ShadowClient
-from fedlpl.preparation import prepare
-from fedlpl.scans.briefing import for_batches
-from fedlpl.step import Protocol
-from fedlpl.trace.observers import Observer
+from fedlpl.attacks.property.inference import effort
+from fedlpl.attacks.property.pool import Pool
+from fedlpl.attacks.property.shadows import ShadowClient
+from fedlpl.games.knowledge import for_batches
+from fedlpl.preparation.prepare import prepare
+from fedlpl.training.observers import Observer
+from fedlpl.training.step import Protocol
 
 TWELVE = (
     "Pale_Skin,Attractive,Male,Young,White,Oval_Face,Heavy_Makeup,Big_Lips,Chubby,"

@@ -1,63 +1,144 @@
-"""What the threat model grants the attacker, besides the messages."""
+"""All that an attack on one message is given besides the message."""
 
-import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from torch import Tensor, nn
 
-from fedlpl.arrays import Bools, Floats, Ints
-from fedlpl.data.games import BatchGame, Batching
-from fedlpl.models.network import Records
-from fedlpl.step import Protocol
-from fedlpl.trace.observers import Observer
+from fedlpl.attacks.inversion.client_model import ClientModel, Recipe, without_draws
+from fedlpl.attacks.inversion.matching import Matcher
+from fedlpl.defenses.base import Defense
+from fedlpl.defenses.chain import links_of
+from fedlpl.defenses.dp_sgd import DpSgd
+from fedlpl.defenses.turn import Step
+from fedlpl.modalities.spaces import Space
+from fedlpl.models.network import Network, Records
+from fedlpl.runtime.randomness import numpy_rng, torch_rng
+from fedlpl.training.step import Protocol, Trainer
+
+T = TypeVar("T")
+
+_SHADOWS_FOR_NOISE = 4
+_MAX_PRECISE_MISFIT = 0.01
 
 
 @dataclass(frozen=True)
-class Auxiliary:
-    """The attacker's own records. `holds` is [property, record]; a unit is, say, one person.
+class MessageKnowledge:
+    """`protocol.model` holds the weights that the clients got. `own` are the attacker's records.
 
-    The `folds` share no unit, so that what is learned on one can be judged on the other.
+    A message is about `records` of the clients' records; under Poisson sampling, on average.
     """
 
-    records: Records
-    holds: Bools
-    units: Ints
-    folds: list[Ints]
-
-
-@dataclass(frozen=True)
-class Population:
-    """How labels and properties go together in the data that clients draw from.
-
-    `frequencies` is [stratum, property, has it, label], and sums to one over the last two. Clients
-    with identically distributed rows share one stratum. `players` gives, for each property, the
-    stratum of every client that is asked about it.
-    """
-
-    frequencies: Floats
-    stratum_of_client: Ints
-    prevalence: Floats
-    players: list[Ints]
-
-
-@dataclass(frozen=True)
-class Knowledge:
     protocol: Protocol
-    game: BatchGame
-    batching: Batching
-    rounds: int
-    message_noise: float
-    observer: Observer
-    bystanders: int
-    population: Population
-    auxiliary: Auxiliary
+    space: Space
+    own: Records
+    classes: int
+    batch_size: int
     seed: int
     device: torch.device
-    told_labels: bool = True  # otherwise it knows only how many records a message is about
+    steps: int = 1
+    senders: int = 1
+    eraser: Tensor | None = None
+    _remembered: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
-    def seen_noise(self) -> float:
-        """On each coordinate of what the observer sees."""
-        server = self.observer.server_noise
-        added = server.multiplier * server.clip if server else 0.0
-        return math.hypot(self.message_noise * math.sqrt(1 + self.bystanders), added)
+    def records(self) -> int:
+        return self.batch_size * self.steps * self.senders
+
+    @cached_property
+    def network(self) -> Network:
+        """Draws of the attacker's own would only add to the client's noise."""
+        protocol = replace(self.protocol, model=without_draws(self.protocol.model))
+        network = protocol.network(self.device)
+        network.draw_from(self.generator("random layers"))
+        return network
+
+    @property
+    def model(self) -> nn.Module:
+        return self.network.module
+
+    @cached_property
+    def client(self) -> ClientModel:
+        return ClientModel(self.model, self.sample(1).inputs[0])
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        defense = self.protocol.defense
+        clips = (link.clip for link in links_of(defense) if isinstance(link, DpSgd))
+        kept, signs, clips_message = self._distortions(defense)
+        alone = self.senders == 1  # a sum shows neither which coordinates were kept nor the signs
+        return Recipe(
+            self.senders,
+            self.steps,
+            self.protocol.learning_rate,
+            record_clip=next(clips, None),
+            message_clip=defense.expected if clips_message and not (kept or signs) else None,
+            kept=kept and alone,
+            signs=signs and alone,
+        )
+
+    @cached_property
+    def misfit(self) -> float:
+        """One minus the cosine between a message and its true records' gradient: its noise."""
+        recipe, losses = replace(self.recipe, senders=1), []
+        for number in range(_SHADOWS_FOR_NOISE):
+            message, records = self.shadow(number)
+            order = torch.arange(len(records), device=self.device).view(self.steps, -1).T.flatten()
+            targets = nn.functional.one_hot(records.labels[order], self.classes).to(message)
+            matcher = Matcher(self.client, message, recipe)
+            losses.append(matcher.cosine(records.inputs[order][None], targets[None]).detach())
+        return float(torch.cat(losses).mean().clamp(min=0))
+
+    @property
+    def precise(self) -> bool:
+        """Whether the small coordinates of a message can be trusted as much as the large."""
+        altered = self.recipe.kept or self.recipe.signs
+        return not altered and self.misfit < _MAX_PRECISE_MISFIT
+
+    def once(self, build: Callable[["MessageKnowledge"], T]) -> T:
+        """What `build` makes of this briefing, made once for all its trials."""
+        if build not in self._remembered:
+            self._remembered[build] = build(self)
+        built: T = self._remembered[build]
+        return built
+
+    def generator(self, purpose: str) -> torch.Generator:
+        return torch_rng(self.seed, f"attacker's {purpose}", device=self.device)
+
+    def sample(self, most: int) -> Records:
+        """The first of the attacker's records, which are in a random order, ready for the model."""
+        return self.own.take(np.arange(min(most, len(self.own))), self.device)
+
+    def shadow(self, number: int, rows: range | None = None) -> tuple[Tensor, Records]:
+        """One client's defended message about some of the attacker's records, and those records."""
+        rng, pool = numpy_rng(self.seed, "shadow", number), np.array(rows or range(len(self.own)))
+        short = len(pool) < self.batch_size
+        drawn = [rng.choice(pool, self.batch_size, replace=short) for _ in range(self.steps)]
+        noise = torch_rng(self.seed, "shadow noise", number, device=self.device)
+        batches = [self.own.take(batch, self.device) for batch in drawn]
+        step = Step(self.batch_size, 1.0, noise, {})
+        message = self.trainer.message(self.network.weights, batches, step) / self.steps
+        return message, self.own.take(np.concatenate(drawn), self.device)
+
+    @cached_property
+    def trainer(self) -> Trainer:
+        return Trainer(self.protocol, self.device)
+
+    def _distortions(self, defense: Defense) -> tuple[bool, bool, bool]:
+        """Whether it drops coordinates, sends signs, and clips. Probed, so plug-ins count too."""
+        generator = self.generator("probe")
+        probe = torch.randn(1, len(self.network.weights), generator=generator, device=self.device)
+        probe = probe.where(probe != 0, 1.0)  # a million draws do hold zeros
+        sent = defense.protect(probe.clone(), generator)
+        sizes, ratios = sent[sent != 0].abs(), (sent / probe)[sent != 0]
+        faithful = len(ratios) > 1 and bool((ratios > 0).all())
+        signs = faithful and torch.allclose(sizes, sizes[0], rtol=1e-4, atol=0)
+        scaled = faithful and torch.allclose(ratios, ratios[0], rtol=1e-4, atol=0)
+        random = not torch.equal(sent, defense.protect(probe.clone(), generator))
+        signs = signs and not random  # qsgd's values are alike too, but it is unbiased
+        kept = len(sizes) < probe.numel() and (signs or scaled)
+        return kept, signs, not torch.equal(defense.expected(probe), probe)

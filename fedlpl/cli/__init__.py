@@ -10,7 +10,7 @@ from fedlpl.cli.compare import compare
 from fedlpl.cli.data import data
 from fedlpl.cli.reproduce import reproduce
 from fedlpl.cli.simulate import simulate
-from fedlpl.process import tune_process
+from fedlpl.runtime.process import tune_process
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(simulate)

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedlpl import output
 from fedlpl.cli.common import LIMIT_EXCEEDED, JsonFlag, exit_statuses, quiet_stdout
 from fedlpl.cli.study_flags import deliver
+from fedlpl.config.attack import AttackSettings
+from fedlpl.config.study import Study
 from fedlpl.errors import InputError
-from fedlpl.replay.request import Request
-from fedlpl.study import Study
+from fedlpl.storage import output
 
 if TYPE_CHECKING:
-    from fedlpl.replay.app import AppTrace
-    from fedlpl.replay.simulation import Replay
+    from fedlpl.sources.app.source import AppTrace
+    from fedlpl.sources.stored import Replay
 
 _APP = {"rich_help_panel": "For a Flower app's trace"}
 _SIMULATION = {"rich_help_panel": "For a simulation's trace"}
@@ -74,7 +74,7 @@ def attack(
     as_json: JsonFlag = False,
 ) -> None:
     """Attack stored rounds: a simulation's, or those of your own Flower app."""
-    request = Request(
+    request = AttackSettings(
         folder,
         model=model,
         data=data,
@@ -103,19 +103,19 @@ def attack(
         raise typer.Exit(LIMIT_EXCEEDED)
 
 
-def _opened(request: Request, out: Path, force: bool) -> "Replay | AppTrace":
-    from fedlpl.trace import storage
+def _opened(request: AttackSettings, out: Path, force: bool) -> "Replay | AppTrace":
+    from fedlpl.storage import container
 
-    trace, header = storage.find(request.folder)
+    trace, header = container.find(request.folder)
     is_app = header.origin == "flower"
     problems = request.app_problems() if is_app else request.simulation_problems()
     if problems := [*problems, *output.folder_problems(out, force)]:
         raise InputError(problems)
     if is_app:
-        from fedlpl.replay.app import open_app
+        from fedlpl.sources.app.source import open_app
 
         return open_app(trace, request)
 
-    from fedlpl.replay.simulation import open_simulation
+    from fedlpl.sources.stored import open_simulation
 
     return open_simulation(trace, header, request)

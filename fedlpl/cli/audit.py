@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from fedlpl.audit.settings import Settings
 from fedlpl.cli.common import LIMIT_EXCEEDED, JsonFlag, exit_statuses, quiet_stdout
+from fedlpl.config.audit import AuditSettings
 from fedlpl.errors import InputError
 
 
@@ -50,10 +50,12 @@ def audit(
     with exit_statuses():
         if len(defense) > 1:
             raise InputError("an audit takes one --defense; run it once for each")
-        settings = Settings(**{name: value for name, value in flags.items() if value is not None})
+        settings = AuditSettings(
+            **{name: value for name, value in flags.items() if value is not None}
+        )
 
-        from fedlpl.audit import auditor
         from fedlpl.report.audit_text import show
+        from fedlpl.workflows.audit import auditor
 
         with quiet_stdout():
             found = auditor.audit(defense[0], settings)

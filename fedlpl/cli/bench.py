@@ -4,9 +4,9 @@ from typing import Any
 
 import typer
 
-from fedlpl.bench.settings import Bench
 from fedlpl.cli.common import RUN_FAILED, JsonFlag, quiet_stdout, show_reading
 from fedlpl.cli.study_flags import deliver, salvaged, with_study_flags
+from fedlpl.config.bench import Bench
 from fedlpl.errors import InputError
 
 
@@ -17,9 +17,9 @@ def bench(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
     if problems or study.refusals():  # what is left of the settings may mean another suite
         raise InputError([*problems, *study.refusals()])
 
-    from fedlpl.bench.plan import plan
-    from fedlpl.bench.run import run
     from fedlpl.cli.progress import progress_bar
+    from fedlpl.workflows.bench.plan import plan
+    from fedlpl.workflows.bench.run import run
 
     with quiet_stdout():
         planned = plan(study)

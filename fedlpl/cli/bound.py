@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from fedlpl.cli.common import JsonFlag, exit_statuses
+from fedlpl.common.files import write_whole
 from fedlpl.errors import InputError, RunError
-from fedlpl.files import write_whole
 from fedlpl.report.text import printable
 
 _FIGURE_FORMATS = ("svg", "png", "pdf")

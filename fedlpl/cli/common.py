@@ -12,7 +12,7 @@ from fedlpl.errors import InputError, RunError
 from fedlpl.report.text import printable
 
 if TYPE_CHECKING:
-    from fedlpl.scenario import Scenario
+    from fedlpl.federation.scenario import Scenario
 
 RUN_FAILED = 1
 BAD_INPUT = 2
@@ -48,8 +48,8 @@ def exit_statuses() -> Iterator[None]:
 def show_reading(scenario: "Scenario", as_json: bool) -> tuple[str, ...]:
     """Before the long work, so that the user can stop it. Returns the notices that it printed."""
     if scenario.dataset.readings:
+        from fedlpl.preparation.summary import data_summary
         from fedlpl.report import tables, terminal
-        from fedlpl.report.data import data_summary
 
         rows = tables.reading_rows(data_summary(scenario))
         terminal.show_rows(tables.READING_COLUMNS, rows, stderr=as_json)

@@ -6,7 +6,7 @@ import typer
 
 from fedlpl.cli.common import RUN_FAILED, JsonFlag, quiet_stdout, show_reading
 from fedlpl.cli.study_flags import deliver, salvaged, with_study_flags
-from fedlpl.study import Sweep
+from fedlpl.config.study import Sweep
 
 
 @with_study_flags(Sweep)
@@ -15,7 +15,7 @@ def compare(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
     study, problems = salvaged(settings, Sweep)
 
     from fedlpl.cli.progress import progress_bar
-    from fedlpl.comparison import sweep
+    from fedlpl.workflows.compare import sweep
 
     with quiet_stdout():
         planned = sweep.plan(study, problems)

@@ -67,9 +67,9 @@ def _list(name: str | None, data_dir: Path | None, as_json: bool) -> None:
 
 
 def _read(name: str | None, settings: dict[str, str | None], as_json: bool) -> None:
+    from fedlpl.config.study import Study
     from fedlpl.data import catalog
     from fedlpl.report import tables, terminal
-    from fedlpl.study import Study
 
     if name is None or name in catalog.DATASETS:
         raise InputError("show needs a file of your own, as in `fedlpl data show people.csv`")

@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedlpl import output
 from fedlpl.cli.common import RUN_FAILED, JsonFlag, exit_statuses, quiet_stdout
+from fedlpl.config.study import Study, flag
 from fedlpl.errors import InputError, is_divergence
 from fedlpl.report.text import printable
-from fedlpl.reproduce.request import HOMES, Request
-from fedlpl.study import Study, flag
+from fedlpl.results.base import RESULT
+from fedlpl.storage import output
+from fedlpl.workflows.reproduce.request import HOMES, ReproduceSettings
 
 if TYPE_CHECKING:
-    from fedlpl.reproduce.record import Reproduction
+    from fedlpl.results.reproduction import Reproduction
 
 
 def _value(text: str) -> Any:
@@ -49,9 +50,11 @@ def reproduce(
 ) -> None:
     """Run a published experiment again, and set its claims beside what is measured."""
     flags = dict(locals())
-    given = {key: flags[key] for key in Request.model_fields if flags[key] not in (None, False)}
+    given = {
+        key: flags[key] for key in ReproduceSettings.model_fields if flags[key] not in (None, False)
+    }
     with exit_statuses():
-        request, folder = Request(**given), out or output.new_folder_name()
+        request, folder = ReproduceSettings(**given), out or output.new_folder_name()
         if problems := list(output.folder_problems(folder, force)):
             raise InputError(problems)
         with quiet_stdout():
@@ -61,9 +64,9 @@ def reproduce(
         raise typer.Exit(RUN_FAILED)
 
 
-def _measured(request: Request) -> "Reproduction":
+def _measured(request: ReproduceSettings) -> "Reproduction":
     from fedlpl.cli.progress import progress_bar
-    from fedlpl.reproduce.run import plan, run
+    from fedlpl.workflows.reproduce.run import plan, run
 
     planned = plan(request)
     print(planned.forecast(), file=sys.stderr)
@@ -71,9 +74,9 @@ def _measured(request: Request) -> "Reproduction":
         return run(planned, progress)
 
 
-def _stored(request: Request, path: Path) -> "Reproduction":
-    from fedlpl.reproduce.record import Reproduction
-    from fedlpl.reproduce.run import judged
+def _stored(request: ReproduceSettings, path: Path) -> "Reproduction":
+    from fedlpl.results.reproduction import Reproduction
+    from fedlpl.workflows.reproduce.run import judged
 
     if sizes := [*["quick"] * request.quick, *request.sizes()]:
         raise InputError(f"--redraw keeps the stored size; leave out {flag(sizes[0])}")
@@ -84,7 +87,7 @@ def _stored(request: Request, path: Path) -> "Reproduction":
 
 
 def _deliver(record: "Reproduction", folder: Path, force: bool, as_json: bool) -> None:
-    from fedlpl.reproduce import views
+    from fedlpl.workflows.reproduce import views
 
     try:
         folder = views.save(record, folder, force)
@@ -93,5 +96,5 @@ def _deliver(record: "Reproduction", folder: Path, force: bool, as_json: bool) -
             print(record.to_json())
         else:
             views.show(record)
-    saved = f"Saved {output.RESULT}, {output.REPORT} and the figures in {folder}"
+    saved = f"Saved {RESULT}, {output.REPORT} and the figures in {folder}"
     print(printable(saved), file=sys.stderr if as_json else sys.stdout)

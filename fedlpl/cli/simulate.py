@@ -5,11 +5,11 @@ from typing import Any
 
 import typer
 
-from fedlpl import output
 from fedlpl.cli.common import LIMIT_EXCEEDED, JsonFlag, quiet_stdout, show_reading
 from fedlpl.cli.study_flags import deliver, salvaged, with_study_flags
+from fedlpl.config.study import Study
 from fedlpl.report.text import printable
-from fedlpl.study import Study
+from fedlpl.storage import output
 
 
 @with_study_flags(Study)
@@ -17,25 +17,26 @@ def simulate(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
     """Train a federation under each defense, attack it, and report what leaks beyond the label."""
     study, problems = salvaged(settings, Study)
 
-    from fedlpl.preparation import prepare
+    from fedlpl.preparation.prepare import prepare
 
     with quiet_stdout():
         scenario = prepare(study, problems)
     shown = show_reading(scenario, as_json)
 
-    from fedlpl import checkpoints, pipeline, recording
     from fedlpl.cli.progress import progress_bar
+    from fedlpl.sources import writer
+    from fedlpl.workflows import checkpoints, simulate
 
     stopped = checkpoints.stopped_run(scenario) if study.resume and not study.out else None
     folder = study.out or stopped or output.new_folder_name()
     if study.keep_trace:
-        print(f"note: {printable(recording.announcement(scenario, folder))}", file=sys.stderr)
+        print(f"note: {printable(writer.announcement(scenario, folder))}", file=sys.stderr)
     try:
         with (
             quiet_stdout(),
             progress_bar(scenario.plan.rounds * len(scenario.defenses)) as progress,
         ):
-            result = pipeline.simulate(scenario, progress, folder)
+            result = simulate.simulate(scenario, progress, folder)
     except KeyboardInterrupt:
         if (folder / checkpoints.FOLDER).exists():
             print("note: to go on from here, repeat the command with --resume", file=sys.stderr)

@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from fedlpl import output
 from fedlpl.cli.common import exit_statuses
-from fedlpl.defenses.names import HOMES, misspelling
+from fedlpl.config.defense_names import HOMES, misspelling
+from fedlpl.config.study import S, Study, flag, read_settings, salvage
 from fedlpl.errors import InputError
 from fedlpl.report.text import printable
-from fedlpl.study import S, Study, flag, read_settings, salvage
+from fedlpl.results.base import RESULT
+from fedlpl.storage import output
 
 if TYPE_CHECKING:
-    from fedlpl.benchmark import Benchmark
-    from fedlpl.result import Result
+    from fedlpl.results.benchmark import Benchmark
+    from fedlpl.results.simulation import Result
 
 Command = Callable[..., None]
 
@@ -63,7 +64,7 @@ def deliver(
 ) -> None:
     """`shown` are the notices that were printed before the work."""
     from fedlpl import api
-    from fedlpl.benchmark import Benchmark
+    from fedlpl.results.benchmark import Benchmark
 
     try:
         folder = api.save(result, study.out or output.new_folder_name(), study.force)
@@ -76,7 +77,7 @@ def deliver(
     for notice in dict.fromkeys(notice for data in datasets for notice in data.notices):
         if notice not in shown:
             print(f"note: {printable(notice)}", file=sys.stderr)
-    saved = f"Saved {folder / output.RESULT} and {folder / output.REPORT}"
+    saved = f"Saved {folder / RESULT} and {folder / output.REPORT}"
     print(printable(saved), file=sys.stderr if as_json else sys.stdout)
 
 

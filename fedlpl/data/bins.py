@@ -11,7 +11,7 @@ from fedlpl.data.dataset import Dataset, is_numeric
 from fedlpl.errors import InputError
 
 FEW = 12  # distinct numbers that may as well be categories
-MOST_BINS = 100
+MAX_BINS = 100
 
 
 def parse_bins(
@@ -21,7 +21,7 @@ def parse_bins(
     counted, given = {}, {}
     for spec in specs:
         name, equals, text = spec.rpartition("=")
-        if not equals and spec.isdecimal() and 2 <= int(spec) <= MOST_BINS:
+        if not equals and spec.isdecimal() and 2 <= int(spec) <= MAX_BINS:
             columns = (dataset.table[each] for each in in_play if each in dataset.table)
             counted = {str(c.name): _quantiles(c, int(spec)) for c in columns if is_numeric(c)}
             if not counted:
@@ -32,7 +32,7 @@ def parse_bins(
         cuts = sorted(set(map(number_in, text.split("/"))))
         if not equals or not all(map(math.isfinite, cuts)):
             raise InputError(
-                f"--bins is {spec!r}; write a count from 2 to {MOST_BINS}, or a column's cuts, as "
+                f"--bins is {spec!r}; write a count from 2 to {MAX_BINS}, or a column's cuts, as "
                 "in age=30/45/60"
             )
         column = dataset.column(name.strip(), "--bins")
@@ -90,7 +90,7 @@ def number_in(text: str) -> float:
     try:
         return float(text)
     except ValueError:
-        from fedlpl.data.own.values import year_of
+        from fedlpl.data.readers.values import year_of
 
         return year_of(text.strip())
 

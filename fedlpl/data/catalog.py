@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedlpl.common.validation import choices, not_found
+from fedlpl.config.study import Given, Study, flag
 from fedlpl.data import adult, lfwa, texas
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.faults import readable
@@ -13,8 +15,6 @@ from fedlpl.data.fetch import fetch as fetch_archive
 from fedlpl.data.people import grouped
 from fedlpl.data.source import Source, Verification
 from fedlpl.errors import InputError
-from fedlpl.study import Given, Study, flag
-from fedlpl.validation import choices, not_found
 
 DATASETS: dict[str, Source] = {"adult": adult.SOURCE, "lfwa": lfwa.SOURCE, "texas": texas.SOURCE}
 _FOR_OWN_DATA = ("read", "kinds", "images", "image_size")
@@ -43,7 +43,7 @@ def for_study(study: Study) -> Dataset:
         raise InputError(
             f"--data: no data set or file is called {study.data!r}; {choices(study.data, DATASETS)}"
         )
-    from fedlpl.data.own import table
+    from fedlpl.data.readers import table
 
     with readable(study.data):
         return table.load(study)

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from fedlpl.common.validation import choices
 from fedlpl.errors import InputError
-from fedlpl.validation import choices
 
-_MOST_COMMAS_IN_A_NAME = 4
+_MAX_COMMAS_IN_A_NAME = 4
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,9 @@ class Reading:
 class Dataset:
     """One row a record. Columns are numeric or categorical, and NaN means missing.
 
-    `images` are [row, color, height, width]. `person` names the categorical column that says
-    whose record a row is. `notices` are what the user should hear of, though the run can go on.
+    `modality` names the kind of record, and `images` are [row, color, height, width].
+    `person` names the categorical column that says whose record a row is.
+    `notices` are what the user should hear of, though the run can go on.
     Only the user's own data has `readings`. `bins` are the cuts that the user asked for.
     """
 
@@ -39,6 +40,7 @@ class Dataset:
     task: str
     sensitive: tuple[str, ...]
     images: NDArray[np.uint8] | None = None
+    modality: str = "table"
     person: str | None = None
     model: str = "mlp"
     notices: tuple[str, ...] = ()
@@ -47,6 +49,11 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.table)
+
+    @property
+    def payload(self) -> bytes | memoryview:
+        """The records' bytes that are not in the table."""
+        return b"" if self.images is None else self.images.reshape(-1).data
 
     def spelled(self, typed: str, names: Iterable[str] | None = None) -> str:
         """As the data spells a column, or one of `names`. Users' files may be in any case."""
@@ -92,7 +99,7 @@ def rejoined(typed: Sequence[str], names: Iterable[str]) -> tuple[str, ...]:
     while rest:
         tries = (
             (count, glue.join(rest[:count]))
-            for count in range(2, min(len(rest), _MOST_COMMAS_IN_A_NAME + 1) + 1)
+            for count in range(2, min(len(rest), _MAX_COMMAS_IN_A_NAME + 1) + 1)
             for glue in (", ", ",")
         )
         fitting = (

@@ -7,14 +7,14 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
-from fedlpl.arrays import Floats, Ints
+from fedlpl.common.arrays import Floats, Ints
 from fedlpl.data.bins import classes_of
 from fedlpl.data.dataset import is_numeric
 from fedlpl.errors import InputError
 
-MOST_CLASSES = 1000
-MOST_CATEGORIES = 100  # features for one column
-MOST_FEATURE_VALUES = 700_000_000  # rows times features: 2.8 GB
+MAX_CLASSES = 1000
+MAX_CATEGORIES = 100  # features for one column
+MAX_FEATURE_VALUES = 700_000_000  # rows times features: 2.8 GB
 OTHER = "(other)"
 
 
@@ -36,9 +36,9 @@ def encode_labels(columns: Sequence[pd.Series], asked_by: str = "--task") -> Lab
     task = ",".join(str(column.name) for column in columns)
     if len(classes) < 2:
         raise InputError(f"{asked_by}: {task} has only one value; choose a column that varies")
-    if len(classes) > MOST_CLASSES:
+    if len(classes) > MAX_CLASSES:
         raise InputError(
-            f"{asked_by}: {task} has {len(classes):,} values, over the limit of {MOST_CLASSES:,}; "
+            f"{asked_by}: {task} has {len(classes):,} values, over the limit of {MAX_CLASSES:,}; "
             "choose a coarser column, or keep fewer people with --min-records"
         )
     return Labels(codes.astype(np.int64), tuple(" & ".join(map(str, each)) for each in classes))
@@ -173,7 +173,7 @@ def _most_categories(table: pd.DataFrame) -> int:
     )
     fits = (
         most
-        for most in range(MOST_CATEGORIES, 2, -1)
-        if len(table) * np.minimum(widths, most).sum() <= MOST_FEATURE_VALUES
+        for most in range(MAX_CATEGORIES, 2, -1)
+        if len(table) * np.minimum(widths, most).sum() <= MAX_FEATURE_VALUES
     )
     return next(fits, 2)

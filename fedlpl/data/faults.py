@@ -5,15 +5,15 @@ from contextlib import contextmanager
 
 from fedlpl.errors import InputError
 
-MOST_NAMED = 5
+MAX_NAMED = 5
 
 
 def abridged(faults: list[str], remedy: str = "") -> InputError:
     """Names the first few. `remedy` says how to see the others."""
-    if (more := len(faults) - MOST_NAMED) <= 0:
+    if (more := len(faults) - MAX_NAMED) <= 0:
         return InputError(faults)
     rest = f"and {more:,} more like these" + (f"; {remedy}" if remedy else "")
-    return InputError([*faults[:MOST_NAMED], rest])
+    return InputError([*faults[:MAX_NAMED], rest])
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from pathlib import Path
 from fedlpl.errors import InputError, RunError
 
 _PATIENCE_SECONDS = 60
-_MOST_BYTES = 2**30
+_MAX_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _download(archive: Archive, path: Path) -> None:
             urllib.request.urlopen(archive.url, timeout=_PATIENCE_SECONDS) as response,
             path.open("wb") as file,
         ):
-            while file.tell() < _MOST_BYTES and (block := response.read(2**20)):
+            while file.tell() < _MAX_BYTES and (block := response.read(2**20)):
                 digest.update(block)
                 file.write(block)
     except (OSError, http.client.HTTPException) as error:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedlpl.arrays import Floats
+from fedlpl.common.arrays import Floats
 from fedlpl.data import delimited
 from fedlpl.errors import InputError
 

@@ -11,8 +11,8 @@ import PIL
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedlpl.data import cache
 from fedlpl.errors import InputError
+from fedlpl.storage import cache
 
 SHAPE = (3, 62, 47)
 # In order of preference. The nested ones are how archive managers and scikit-learn unpack them.
@@ -37,16 +37,16 @@ def image_names(root: Path) -> Iterator[str]:
 
 def read_images(root: Path, names: Sequence[str]) -> NDArray[np.uint8]:
     """From the cache if the files' contents are those that it was made from."""
-    entry = f"lfw-{hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:16]}.bin"
+    slot = f"lfw-{hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:16]}"
     key = _key(hashlib.sha256((root / name).read_bytes()).digest() for name in names)
-    images = cache.recall(entry, key, (len(names), *SHAPE))
-    if images is None:
-        images, key = decode_all(root, names)
-        cache.store(entry, key, images)
+    if kept := cache.recall("", key, type(None), slot):
+        return kept[1]["images"]
+    images, key = decode_all(root, names)
+    cache.keep("", key, None, {"images": images}, slot)
     return images
 
 
-def decode_all(root: Path, names: Sequence[str]) -> tuple[NDArray[np.uint8], bytes]:
+def decode_all(root: Path, names: Sequence[str]) -> tuple[NDArray[np.uint8], str]:
     """The images, and the key of the very bytes that they came from. Names every bad file."""
     images = np.empty((len(names), *SHAPE), dtype=np.uint8)
     digests, faults = [], []
@@ -72,5 +72,5 @@ def _decode(content: bytes) -> NDArray[np.uint8]:
     return np.asarray(halved).transpose(2, 0, 1)
 
 
-def _key(digests: Iterable[bytes]) -> bytes:
-    return hashlib.sha256(_RECIPE + b"".join(digests)).digest()
+def _key(digests: Iterable[bytes]) -> str:
+    return hashlib.sha256(_RECIPE + b"".join(digests)).hexdigest()

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pandas as pd
 
+from fedlpl.common.words import listed
 from fedlpl.data import lfw_attributes, lfw_images
 from fedlpl.data.dataset import Dataset
-from fedlpl.data.faults import MOST_NAMED, abridged
+from fedlpl.data.faults import MAX_NAMED, abridged
 from fedlpl.data.fetch import Archive
 from fedlpl.data.source import Source, Verification, place
 from fedlpl.errors import InputError
-from fedlpl.words import listed
 
 CREDIT = (
     "Labeled Faces in the Wild (Huang, Ramesh, Berg and Learned-Miller), with the attributes of "
@@ -53,9 +53,10 @@ def load(folder: Path | None) -> Dataset:
         task="Smiling",
         sensitive=tuple(name for name in _SENSITIVE if name in columns),
         images=images,
+        modality="image",
         person=PERSON,
         model="cnn256",
-        notices=_notices(labels, found, MOST_NAMED),
+        notices=_notices(labels, found, MAX_NAMED),
     )
 
 

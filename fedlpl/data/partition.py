@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fedlpl.arrays import Ints
+from fedlpl.common.arrays import Ints
 from fedlpl.data.dataset import Dataset, is_numeric
 from fedlpl.data.split import deal, equal_sizes, positions_by_part
 from fedlpl.errors import InputError

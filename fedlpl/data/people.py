@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedlpl.arrays import Ints
+from fedlpl.common.arrays import Ints
 from fedlpl.data.bins import plain
 from fedlpl.data.dataset import Dataset, is_numeric
 from fedlpl.errors import InputError

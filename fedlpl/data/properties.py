@@ -11,12 +11,12 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from fedlpl.arrays import Bools, Ints
+from fedlpl.common.arrays import Bools, Ints
+from fedlpl.common.validation import choices
 from fedlpl.data.bins import FEW, classes_of, number_in, plain, rules_for
 from fedlpl.data.dataset import Dataset, is_numeric
 from fedlpl.data.encoding import encode_labels
 from fedlpl.errors import InputError
-from fedlpl.validation import choices
 
 _COMPARISONS = {
     ">=": operator.ge,
@@ -29,7 +29,7 @@ _COMPARISONS = {
 _SIGN = re.compile(r"(?=(>=|<=|!=|==?|>|<))")
 _JOINS = {" | ": np.logical_or, " & ": np.logical_and}  # the looser first
 _QUANTILES = (0.25, 0.5, 0.75)
-_MOST_VALUES_TRIED = 20
+_MAX_VALUES_TRIED = 20
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def simple_rules(column: pd.Series) -> list[str]:
     counts = column.value_counts()
     values = [value for value in counts[counts > 0].index if not any(j in value for j in _JOINS)]
     signs = ("=", "!=") if len(values) > 2 else ("=",)
-    return [f"{column.name}{s}{value}" for value in values[:_MOST_VALUES_TRIED] for s in signs]
+    return [f"{column.name}{s}{value}" for value in values[:_MAX_VALUES_TRIED] for s in signs]
 
 
 def _condition(spec: str, dataset: Dataset, asked_by: str) -> Property:

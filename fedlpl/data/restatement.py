@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from fedlpl.arrays import Ints
+from fedlpl.common.arrays import Ints
 from fedlpl.data.dataset import is_numeric
 
 _SAMPLE = 5_000
-_MOST_DOUBT_LEFT = 0.1
-_FEWEST_CHANCE_CHANGES = 10
+_MAX_DOUBT_LEFT = 0.1
+_MIN_CHANCE_CHANGES = 10
 
 
 def restating(table: pd.DataFrame, labels: Ints) -> Iterator[str]:
@@ -29,6 +29,6 @@ def restating(table: pd.DataFrame, labels: Ints) -> Iterator[str]:
             changes = changes[np.diff(keys[order]) == 0]
             count = changes.sum()
         by_chance = chance * len(changes)
-        enough = by_chance >= _FEWEST_CHANCE_CHANGES and 2 * len(changes) > len(rows)
-        if enough and count <= _MOST_DOUBT_LEFT * by_chance:
+        enough = by_chance >= _MIN_CHANCE_CHANGES and 2 * len(changes) > len(rows)
+        if enough and count <= _MAX_DOUBT_LEFT * by_chance:
             yield str(name)

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedlpl.arrays import Ints
+from fedlpl.common.arrays import Ints
 from fedlpl.errors import InputError
 
-FEWEST_UNITS = 20
+MIN_UNITS = 20
 _ATTACKER_SHARE = 0.2
 _HELD_OUT_SHARE = 0.2  # of what the attacker leaves
 
@@ -26,10 +26,10 @@ def split_rows(units: Ints, rng: np.random.Generator) -> Split:
     >>> len(split.attacker), len(split.training), len(split.held_out)
     (2629, 8411, 2103)
     """
-    if len(np.unique(units)) < FEWEST_UNITS:
+    if len(np.unique(units)) < MIN_UNITS:
         raise InputError(
             f"the data has {len(np.unique(units))} independent records (rows, or people); "
-            f"a study needs at least {FEWEST_UNITS}, and some thousands to find a leak; add rows"
+            f"a study needs at least {MIN_UNITS}, and some thousands to find a leak; add rows"
         )
     attacker = round(_ATTACKER_SHARE * len(units))
     held_out = round(_HELD_OUT_SHARE * (len(units) - attacker))

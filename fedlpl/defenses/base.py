@@ -13,20 +13,20 @@ from torch.nn.functional import normalize
 from fedlpl.defenses.layout import Columns, Grouping, Layout
 from fedlpl.defenses.turn import GradientFunction, State, Step
 from fedlpl.models.network import Network, Objective
-from fedlpl.models.record_gradients import RecordGradients
-from fedlpl.randomness import torch_rng
-from fedlpl.result import Guarantee
+from fedlpl.models.per_sample import PerSampleGradients
+from fedlpl.results.simulation import Guarantee
+from fedlpl.runtime.randomness import torch_rng
 
 Epsilon = Annotated[float, Field(ge=1e-3, le=1e3)]
 Delta = Annotated[float, Field(ge=1e-12, le=0.1)]
 Norm = Annotated[float, Field(ge=1e-6, le=1e6)]
 
 PROBES = 16
-_MOST_RECORDS = 20_000
-_MOST_VALUES_KEPT = 2**27
+_MAX_RECORDS = 20_000
+_MAX_VALUES_KEPT = 2**27
 
 
-class Stage(IntEnum):
+class Role(IntEnum):
     """When a defense acts, which fixes its place in a chain."""
 
     TRAINING = 1
@@ -80,7 +80,7 @@ class Plan:
     def most_records(self) -> int:
         """How many of the attacker's records the record game keeps, and of the victims'."""
         kept = self.message_size if self.share == "activations" else 0  # gradients are pooled
-        return min(_MOST_RECORDS, _MOST_VALUES_KEPT // max(kept, 1))
+        return min(_MAX_RECORDS, _MAX_VALUES_KEPT // max(kept, 1))
 
     @property
     def sampling_rate(self) -> float:
@@ -112,7 +112,7 @@ class Defense(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    stage: ClassVar[Stage] = Stage.MESSAGE
+    stage: ClassVar[Role] = Role.MESSAGE
     poisson_batches: ClassVar[bool] = False
     slow_imports: ClassVar[tuple[str, ...]] = ()  # loaded before the first round
 
@@ -168,7 +168,7 @@ class Defense(BaseModel):
         """How a client gets one step's gradient. The network is the function's to keep."""
         return lambda batch, step: network.gradient(network.loss(batch) / step.expected_size)
 
-    def contributions(self, gradients: RecordGradients) -> RecordGradients:
+    def contributions(self, gradients: PerSampleGradients) -> PerSampleGradients:
         """What each record adds to a step's sum.
 
         With `noised` and `count`, this restates `gradient_function`, so that clients can be
@@ -231,7 +231,7 @@ def probed_noise(defense: Defense, plan: Plan, already: float = 0.0) -> float:
 class Hiding(Defense):
     """A defense against the attributes in `hide`."""
 
-    stage = Stage.TRAINING
+    stage = Role.TRAINING
 
     hide: tuple[str, ...]
 

@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fedlpl.defenses.base import Defense, Hiding, Stage
+from fedlpl.defenses.base import Defense, Hiding, Role
 from fedlpl.defenses.heads import Adversary, divergence, mean
 from fedlpl.defenses.layout import Layout
 from fedlpl.models.network import Objective, Records
@@ -83,7 +83,7 @@ class Bottleneck(Objective):
 class Ceb(Defense):
     """Fischer's conditional entropy bottleneck: squeeze out all that the label does not need."""
 
-    stage = Stage.TRAINING
+    stage = Role.TRAINING
 
     weight: Weight = 0.0005
 

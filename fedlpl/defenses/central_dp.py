@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from fedlpl.defenses.base import Defense, Delta, Epsilon, Norm, Plan, Privacy, ServerNoise, Stage
+from fedlpl.defenses.base import Defense, Delta, Epsilon, Norm, Plan, Privacy, Role, ServerNoise
 from fedlpl.defenses.turn import State
-from fedlpl.result import Guarantee
+from fedlpl.results.simulation import Guarantee
 from fedlpl.theory import gaussian
 
 OBSERVER = "those who see only the model"
@@ -14,7 +14,7 @@ OBSERVER = "those who see only the model"
 class CentralDp(Defense):
     """Flower's server-side fixed clipping; `epsilon` is for one client over the whole run."""
 
-    stage = Stage.SERVER
+    stage = Role.SERVER
 
     epsilon: Epsilon = 8.0
     delta: Delta = 1e-5

@@ -10,17 +10,17 @@ import torch
 from pydantic import SerializeAsAny
 from torch import Tensor, nn
 
-from fedlpl.defenses.base import Defense, NoDefense, Plan, Privacy, ServerNoise, Stage, probed_noise
+from fedlpl.defenses.base import Defense, NoDefense, Plan, Privacy, Role, ServerNoise, probed_noise
 from fedlpl.defenses.layout import Columns, Grouping, Layout
 from fedlpl.defenses.turn import GradientFunction, State, Step
 from fedlpl.models.network import Network, Objective, Records
-from fedlpl.models.record_gradients import RecordGradients
+from fedlpl.models.per_sample import PerSampleGradients
 
 _ACTS = {
-    Stage.TRAINING: "in training",
-    Stage.ERASING: "on the model's own activations",
-    Stage.MESSAGE: "on the finished message",
-    Stage.SERVER: "after the message has left the client",
+    Role.TRAINING: "in training",
+    Role.ERASING: "on the model's own activations",
+    Role.MESSAGE: "on the finished message",
+    Role.SERVER: "after the message has left the client",
 }
 
 
@@ -88,7 +88,7 @@ class Chain(Defense):
     def gradient_function(self, network: Network) -> GradientFunction:
         return self._stepper.gradient_function(network)
 
-    def contributions(self, gradients: RecordGradients) -> RecordGradients:
+    def contributions(self, gradients: PerSampleGradients) -> PerSampleGradients:
         return self._stepper.contributions(gradients)
 
     def noised(self, means: Tensor, batch_size: int, generator: torch.Generator) -> Tensor:
@@ -165,10 +165,10 @@ def chain_problems(named: Sequence[tuple[str, Defense]]) -> Iterator[str]:
                 f"{second} acts {_ACTS[other.stage]}, so it cannot follow {first}, which acts "
                 f"{_ACTS[one.stage]}; put {second} first"
             )
-        elif type(one) is type(other) and one.stage != Stage.MESSAGE:
+        elif type(one) is type(other) and one.stage != Role.MESSAGE:
             remedy = "list the attributes, as in hide=sex/race" if one.hidden else "keep one"
             yield f"{first} and {second} are the same defense; {remedy}"
-        elif one.stage == other.stage == Stage.SERVER:
+        elif one.stage == other.stage == Role.SERVER:
             yield "central-dp clips single messages, which secagg hides from the server; keep one"
         elif one.stage == other.stage and one.is_private and other.is_private:
             yield (

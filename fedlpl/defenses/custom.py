@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from fedlpl.defenses.base import PROBES, Defense, Plan
 from fedlpl.errors import InputError
-from fedlpl.randomness import torch_rng
+from fedlpl.runtime.randomness import torch_rng
 
 
 class CustomDefense(Defense):

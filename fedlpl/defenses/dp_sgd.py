@@ -15,12 +15,12 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from fedlpl.defenses import opacus_tools
-from fedlpl.defenses.base import Defense, Delta, Epsilon, Norm, Plan, Privacy, Stage
+from fedlpl.defenses.base import Defense, Delta, Epsilon, Norm, Plan, Privacy, Role
 from fedlpl.defenses.turn import GradientFunction, State, Step
 from fedlpl.models.network import Network, Records, flatten
-from fedlpl.models.own_gradients import contributed
-from fedlpl.models.record_gradients import RecordGradients
-from fedlpl.result import Guarantee
+from fedlpl.models.own.gradients import contributed
+from fedlpl.models.per_sample import PerSampleGradients
+from fedlpl.results.simulation import Guarantee
 
 _ACCOUNTANT = "accountant"
 
@@ -31,7 +31,7 @@ warnings.filterwarnings("ignore", "Full backward hook is firing", module=__name_
 class DpSgd(Defense):
     """Clip each record's gradient and noise their sum; `epsilon` is for the whole run."""
 
-    stage = Stage.TRAINING
+    stage = Role.TRAINING
     poisson_batches: ClassVar[bool] = True
     slow_imports = opacus_tools.SLOW_IMPORTS
 
@@ -89,7 +89,7 @@ class DpSgd(Defense):
         mean = contributed(network, batch, self.contributions) / step.expected_size
         return self.noised(mean, step.expected_size, step.generator)
 
-    def contributions(self, gradients: RecordGradients) -> RecordGradients:
+    def contributions(self, gradients: PerSampleGradients) -> PerSampleGradients:
         return gradients.clipped(self.clip)
 
     def noised(self, means: Tensor, batch_size: int, generator: torch.Generator) -> Tensor:

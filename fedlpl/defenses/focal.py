@@ -15,13 +15,13 @@ from torch.nn.functional import cross_entropy, one_hot
 from fedlpl.defenses.base import Hiding
 from fedlpl.defenses.censoring import Weight
 from fedlpl.defenses.heads import Adversary, divergence, mean, standardized
-from fedlpl.defenses.layout import Column, Columns, Grouping, Layout
+from fedlpl.defenses.layout import Attribute, Columns, Grouping, Layout
 from fedlpl.errors import InputError
 from fedlpl.models.network import Objective, Records
 from fedlpl.models.random_layers import followed_by
 
 _SIMILAR = 5
-_FEWEST_VALUES = 4  # with fewer, no set of two or more is at most half of them
+_MIN_VALUES = 4  # with fewer, no set of two or more is at most half of them
 _RESIDUAL_STEP_SIZE = 3e-4  # a wide layer's units die at the heads' step size
 
 
@@ -40,10 +40,10 @@ class Focal(Hiding):
 
     def groupings(self, columns: Columns) -> list[Grouping]:
         secrets = [columns(name, "hide") for name in self.hide]
-        found = [self._grouping(s, columns) for s in secrets if s.values >= _FEWEST_VALUES]
+        found = [self._grouping(s, columns) for s in secrets if s.values >= _MIN_VALUES]
         if not found and (self.similar or self.group):
             raise InputError(
-                f"only an attribute with {_FEWEST_VALUES} values or more has similar ones; "
+                f"only an attribute with {_MIN_VALUES} values or more has similar ones; "
                 f"leave out {'similar' if self.similar else 'group'}"
             )
         return found
@@ -58,7 +58,7 @@ class Focal(Hiding):
         groupings = {name: by_rule.get(layout.secrets[name].rule) for name in self.hide}
         return Fork(layout, groupings, self.weight)
 
-    def _grouping(self, secret: Column, columns: Columns) -> Grouping:
+    def _grouping(self, secret: Attribute, columns: Columns) -> Grouping:
         half = secret.values // 2
         if self.group is None:
             size = self.similar or min(_SIMILAR, half)

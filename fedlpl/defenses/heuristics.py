@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fedlpl.defenses.base import Defense, Norm, Plan, Stage, probed_noise
+from fedlpl.defenses.base import Defense, Norm, Plan, Role, probed_noise
 from fedlpl.defenses.layout import Layout
 from fedlpl.models.random_layers import Dropout, followed_by
 
@@ -87,7 +87,7 @@ class RelativeNoise(Defense):
 class DropUnits(Defense):
     """Dropout after `--layer`: in training, and on every activation that is sent."""
 
-    stage = Stage.TRAINING
+    stage = Role.TRAINING
 
     rate: Annotated[float, Field(ge=0, le=0.99)] = 0.5
 

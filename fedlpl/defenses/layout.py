@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedlpl.arrays import Ints
+from fedlpl.common.arrays import Ints
 from fedlpl.models.catalog import cut_width
 
 
 @dataclass(frozen=True)
-class Column:
+class Attribute:
     """An attribute of every record, as `codes` below `values`."""
 
     rule: str
@@ -21,7 +21,7 @@ class Column:
 
 
 # Finds a column by its name. The second argument is the setting to blame if there is none.
-Columns = Callable[[str, str], Column]
+Columns = Callable[[str, str], Attribute]
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,9 @@ class Layout:
     input_shape: tuple[int, ...]
     share: str
     training: Ints
-    label: Column
-    task: Sequence[Column]
-    secrets: dict[str, Column]
+    label: Attribute
+    task: Sequence[Attribute]
+    secrets: dict[str, Attribute]
     columns: Columns
 
     def width(self, layers: int) -> int:
@@ -75,6 +75,6 @@ class Layout:
         attributes = [Hidden(at, self._frequencies(each)) for at, each in enumerate(self.task)]
         return torch.from_numpy(table), attributes
 
-    def _frequencies(self, column: Column) -> Tensor:
+    def _frequencies(self, column: Attribute) -> Tensor:
         counts = np.bincount(column.codes[self.training], minlength=column.values)
         return torch.from_numpy(counts / counts.sum()).float()

@@ -10,7 +10,7 @@ from torch import Tensor
 from fedlpl.defenses.base import Defense, Delta, Epsilon, Norm, Plan, Privacy, clipped
 from fedlpl.defenses.opacus_tools import SLOW_IMPORTS, private_optimizer
 from fedlpl.defenses.turn import State
-from fedlpl.result import Guarantee
+from fedlpl.results.simulation import Guarantee
 from fedlpl.theory import gaussian
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fedlpl.defenses.base import Hiding, Plan, Stage
+from fedlpl.defenses.base import Hiding, Plan, Role
 
 _WIDEST = 4096  # the second moments of as many numbers take 134 MB
 
@@ -10,7 +10,7 @@ _WIDEST = 4096  # the second moments of as many numbers take 134 MB
 class Leace(Hiding):
     """Fitted after training, on moments that the clients send; applied to every activation."""
 
-    stage = Stage.ERASING
+    stage = Role.ERASING
 
     @property
     def erased(self) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ SLOW_IMPORTS = ("opacus",)
 History = tuple[tuple[float, float, int], ...]
 
 # The PRV accountant's grid grows with epsilon, and takes gigabytes where privacy is long gone.
-_MOST_EPSILON_FOR_PRV = 50.0
+_MAX_EPSILON_FOR_PRV = 50.0
 _ORDERS = (*(1 + tenth / 10 for tenth in range(1, 100)), *range(11, 64), 128, 256, 512, 1024)
 
 
@@ -58,7 +58,7 @@ def epsilon_spent(history: History, delta: float) -> float:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # advice on RDP's orders; any order gives a valid bound
         bound = min(unsampled, float(renyi.get_epsilon(delta, alphas=_ORDERS)))
-        if bound <= _MOST_EPSILON_FOR_PRV:
+        if bound <= _MAX_EPSILON_FOR_PRV:
             # Its slack is added to epsilon, so it must be small beside epsilon.
             slack = min(max(bound / 200, 2e-3), 0.1)
             with contextlib.suppress(ValueError, RuntimeError):  # it can lose all precision

@@ -13,10 +13,10 @@ from torch.nn.functional import normalize
 
 from fedlpl.defenses.base import Defense, Epsilon, Norm, Plan, Privacy, clipped
 from fedlpl.defenses.turn import State
-from fedlpl.result import Guarantee
+from fedlpl.results.simulation import Guarantee
 from fedlpl.theory import mechanisms
 
-_MOST_VALUES_AT_ONCE = 2**20  # keeps the working copies small, however many rows there are
+_MAX_VALUES_AT_ONCE = 2**20  # keeps the working copies small, however many rows there are
 
 _privunit_parameters = lru_cache(maxsize=256)(mechanisms.privunit_parameters)
 
@@ -44,7 +44,7 @@ class PureLdp(Defense):
 
     def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
         released = torch.empty_like(messages)
-        rows = max(1, _MOST_VALUES_AT_ONCE // messages.shape[1])
+        rows = max(1, _MAX_VALUES_AT_ONCE // messages.shape[1])
         for start in range(0, len(messages), rows):
             directions, norms = _polar(messages[start : start + rows], self.norm_order)
             estimates = self._estimates(directions, (norms / self.clip).clamp(max=1), generator)

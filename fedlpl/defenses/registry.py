@@ -10,12 +10,12 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeGuard
 
-from fedlpl import plugins
+from fedlpl.config import plugins
+from fedlpl.config.defense_names import ENTRY_POINT_GROUP, HOMES
+from fedlpl.config.specs import IN_A_FILE, configured
 from fedlpl.defenses.base import Defense
 from fedlpl.defenses.chain import Chain, chain_problems
-from fedlpl.defenses.names import ENTRY_POINT_GROUP, HOMES
 from fedlpl.errors import InputError
-from fedlpl.specs import IN_A_FILE, configured
 
 DEFENSES: dict[str, type[Defense]] = {
     name: pkgutil.resolve_name(f"fedlpl.defenses.{home}") for name, home in HOMES.items()

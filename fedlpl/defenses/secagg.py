@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from fedlpl.defenses.base import Defense, Plan, Stage
+from fedlpl.defenses.base import Defense, Plan, Role
 
 
 class SecureAggregation(Defense):
     """The server sees only the sum of the clients' messages."""
 
-    stage = Stage.SERVER
+    stage = Role.SERVER
 
     @property
     def hides_single_messages(self) -> bool:

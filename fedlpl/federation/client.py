@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fedlpl.defenses.base import NoDefense
 from fedlpl.defenses.turn import State, Step
+from fedlpl.federation.schedule import Releases, Schedule
 from fedlpl.federation.wire import (
     ARRAYS,
     ERASER,
@@ -29,19 +30,18 @@ from fedlpl.federation.wire import (
     unpack,
 )
 from fedlpl.models.network import Records
-from fedlpl.randomness import torch_rng
-from fedlpl.scheduling import load
-from fedlpl.step import Protocol, Trainer
-from fedlpl.trace.truth import Releases, Schedule
+from fedlpl.runtime.randomness import torch_rng
+from fedlpl.runtime.workers import load
+from fedlpl.training.step import Protocol, Trainer
 
 _STATE = "fedlpl"
 _NO_STATE = ArrayRecord()
 _LARGEST_COHORT = 25
-_MOST_COHORT_WORK = 2**27  # weights times records; past it, more workers gain more than stacking
+_MAX_COHORT_WORK = 2**27  # weights times records; past it, more workers gain more than stacking
 
 
 @dataclass(frozen=True)
-class Rogue:
+class MaliciousClient:
     """An active attacker among the clients: its own protocol, and the secrets that it trains on."""
 
     protocol: Protocol
@@ -57,7 +57,7 @@ class Clients:
     schedule: Schedule
     device: torch.device
     releases: Releases | None = None
-    rogue: Rogue | None = None
+    malicious: MaliciousClient | None = None
 
     @cached_property
     def cohort_size(self) -> int:
@@ -66,7 +66,7 @@ class Clients:
         if self.protocol.split or trainer.stack(self.records) is None:
             return 1
         work = len(trainer.network.weights) * batching.size * batching.steps
-        return min(math.ceil(_MOST_COHORT_WORK / work), _LARGEST_COHORT)
+        return min(math.ceil(_MAX_COHORT_WORK / work), _LARGEST_COHORT)
 
 
 class CohortApp(ClientApp):
@@ -93,10 +93,13 @@ def client_app(clients: Clients) -> CohortApp:
         load(clients.protocol.defense.slow_imports)  # now, and not against a round's timeout
     schedule, device = clients.schedule, clients.device
     honest = attacker = Trainer(clients.protocol, device), clients.records
-    if rogue := clients.rogue:
-        attacker = Trainer(rogue.protocol, device), replace(clients.records, secrets=rogue.secrets)
+    if malicious := clients.malicious:
+        attacker = (
+            Trainer(malicious.protocol, device),
+            replace(clients.records, secrets=malicious.secrets),
+        )
 
-    defended = rogue is not None or type(clients.protocol.defense) is not NoDefense
+    defended = malicious is not None or type(clients.protocol.defense) is not NoDefense
     unused = torch.Generator(device)
 
     def begin(

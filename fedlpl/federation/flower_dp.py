@@ -16,7 +16,7 @@ from fedlpl.defenses.base import Defense, Delta, Epsilon, Norm, ServerNoise
 from fedlpl.federation.grid import server_identity
 from fedlpl.federation.strategy import Aggregate, Wrapper
 from fedlpl.federation.wire import ARRAYS, WEIGHTS, arrays_of, pack, vector
-from fedlpl.randomness import integer_seed
+from fedlpl.runtime.randomness import integer_seed
 
 _NODE = 2
 

@@ -18,11 +18,11 @@ from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedlpl.defenses.turn import State
-from fedlpl.devices import cause_of
 from fedlpl.federation.client import CohortApp, remember, state_of
 from fedlpl.federation.wire import Replies
-from fedlpl.scheduling.session import WorkerLostError
-from fedlpl.scheduling.workers import StuckError, Workers
+from fedlpl.runtime.devices import cause_of
+from fedlpl.runtime.session import WorkerLostError
+from fedlpl.runtime.workers import StuckError, Workers
 
 _RUN_ID = 1
 _SERVER_NODE = 1

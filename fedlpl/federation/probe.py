@@ -11,16 +11,8 @@ from fedlpl.federation import queries
 from fedlpl.federation.client import Clients, client_app
 from fedlpl.federation.grid import WorkerGrid, flower_contained, node_of, server_identity
 from fedlpl.federation.strategy import in_client_order
-from fedlpl.federation.wire import (
-    ERASER,
-    ROWS,
-    STATISTICS,
-    WEIGHTS,
-    arrays_of,
-    request,
-    unpack,
-)
-from fedlpl.scheduling import LocalWorkers
+from fedlpl.federation.wire import ERASER, ROWS, STATISTICS, WEIGHTS, arrays_of, request, unpack
+from fedlpl.runtime.workers import LocalWorkers
 
 
 class Probe:

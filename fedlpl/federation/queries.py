@@ -13,7 +13,7 @@ from fedlpl.federation.client import Clients
 from fedlpl.federation.grid import WorkerGrid, client_of
 from fedlpl.federation.strategy import in_client_order, record_view
 from fedlpl.federation.wire import ERASER, MOMENTS, arrays_of, request, unpack
-from fedlpl.trace.view import View
+from fedlpl.sharing.view import View
 
 
 def release(

@@ -15,8 +15,8 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, 
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from fedlpl.trace import exchanges, storage
-from fedlpl.trace.exchanges import Content, Sender
+from fedlpl.storage import container, exchanges
+from fedlpl.storage.exchanges import Content, Sender
 
 FOLDER_KEY = "fedlpl-trace"
 _PARTITION = "partition-id"
@@ -95,14 +95,14 @@ class Recording(Strategy):
 
     def _announce(self) -> None:
         each = sum(exchanges.size_of(sent) * (1 + len(nodes)) for sent, nodes in self._sent)
-        size, free = each * (self._planned or 1), storage.free_bytes(self._folder)
+        size, free = each * (self._planned or 1), container.free_bytes(self._folder)
         _log.log(
             logging.INFO if size <= free else logging.WARNING,
             "fedlpl: recording to %s, about %s %s; %s is free%s",
             self._folder,
-            storage.in_units(size),
+            container.in_units(size),
             "in all" if self._planned else "a round",
-            storage.in_units(free),
+            container.in_units(free),
             "" if size <= free else ", so the rounds that do not fit will be left out",
         )
 

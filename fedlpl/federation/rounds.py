@@ -20,27 +20,17 @@ from fedlpl.federation.client import Clients, client_app
 from fedlpl.federation.flower_dp import NoisedAverage
 from fedlpl.federation.grid import WorkerGrid, flower_contained, server_identity
 from fedlpl.federation.split import SplitLearning
-from fedlpl.federation.strategy import (
-    Continued,
-    GradientSteps,
-    QuickAverage,
-    Recorder,
-)
-from fedlpl.federation.wire import (
-    STATISTICS,
-    WEIGHTS,
-    pack,
-    unpack,
-)
+from fedlpl.federation.strategy import Continued, GradientSteps, QuickAverage, Recorder
+from fedlpl.federation.wire import STATISTICS, WEIGHTS, pack, unpack
 from fedlpl.models.network import Network, Records
-from fedlpl.randomness import torch_rng
-from fedlpl.result import Checkpoint
-from fedlpl.scheduling import Workers
-from fedlpl.step import at_cut
-from fedlpl.trace.view import View
+from fedlpl.results.simulation import CurvePoint
+from fedlpl.runtime.randomness import torch_rng
+from fedlpl.runtime.workers import Workers
+from fedlpl.sharing.view import View
+from fedlpl.training.step import at_cut
 
 _CHECKPOINTS = 15
-_FEWEST_ROUNDS_APART = 10
+_MIN_ROUNDS_APART = 10
 _DIVERGED_LOSS = 1e4  # nats a record; guessing among a thousand classes costs 7
 
 
@@ -48,29 +38,29 @@ _DIVERGED_LOSS = 1e4  # nats a record; guessing among a thousand classes costs 7
 class Trained:
     weights: Tensor
     statistics: Tensor
-    curve: list[Checkpoint]
+    curve: list[CurvePoint]
     states: list[State]
     updates_per_second: float
 
 
 @dataclass(frozen=True)
-class Standing:
+class TrainingState:
     """All that training needs to go on after a round. `states` are by client."""
 
     round: int
     model: dict[str, Tensor]
-    curve: list[Checkpoint]
+    curve: list[CurvePoint]
     seconds: float
     states: dict[int, State]
 
 
 @dataclass(frozen=True)
-class Journal:
+class Checkpointing:
     """Training goes on from `start`. After a round, it is kept if that is `due`."""
 
-    start: Standing | None
+    start: TrainingState | None
     due: Callable[[], bool] = lambda: False
-    keep: Callable[[Standing], None] = lambda standing: None
+    keep: Callable[[TrainingState], None] = lambda standing: None
 
 
 def train(
@@ -80,20 +70,20 @@ def train(
     workers: Workers,
     observe: Callable[[View], None],
     server_noise: ServerNoise | None = None,
-    journal: Journal | None = None,
+    checkpointing: Checkpointing | None = None,
 ) -> Trained:
     """On our own Grid, which can stop and go on again."""
     schedule = clients.schedule
     build = partial(client_app, clients)
     count, alone = len(schedule.partitions), schedule.roles.attacker
     grid = WorkerGrid(workers, count, build, clients.cohort_size, alone)
-    start = journal.start if journal else None
+    start = checkpointing.start if checkpointing else None
     for client, state in start.states.items() if start else ():
         grid.restore(client, state)
 
-    def round_over(number: int, standing: Callable[[], Standing]) -> None:
-        if journal and 0 < number < rounds and journal.due():
-            journal.keep(replace(standing(), states=grid.states()))
+    def round_over(number: int, standing: Callable[[], TrainingState]) -> None:
+        if checkpointing and 0 < number < rounds and checkpointing.due():
+            checkpointing.keep(replace(standing(), states=grid.states()))
 
     with server_identity():
         return train_on(grid, clients, rounds, held_out, observe, server_noise, start, round_over)
@@ -107,19 +97,19 @@ def train_on(
     held_out: Records,
     observe: Callable[[View], None],
     server_noise: ServerNoise | None = None,
-    start: Standing | None = None,
-    round_over: Callable[[int, Callable[[], Standing]], None] = lambda number, standing: None,
+    start: TrainingState | None = None,
+    round_over: Callable[[int, Callable[[], TrainingState]], None] = lambda number, standing: None,
 ) -> Trained:
     """On any Grid whose nodes are numbered as `node_of` says."""
     network, cpu = clients.protocol.network(clients.device), torch.device("cpu")
     model = {WEIGHTS: network.weights}
     if len(network.statistics):
         model[STATISTICS] = network.statistics
-    start = start or Standing(0, model, [], 0.0, {})
+    start = start or TrainingState(0, model, [], 0.0, {})
     for name, tensor in start.model.items():  # no round may be left to do it
         model[name].copy_(tensor)
     curve = list(start.curve)
-    every = max(math.ceil(rounds / _CHECKPOINTS), _FEWEST_ROUNDS_APART)
+    every = max(math.ceil(rounds / _CHECKPOINTS), _MIN_ROUNDS_APART)
     if held_out.inputs.dim() > 2:  # scoring images must not take longer than training on them
         a_round = len(clients.schedule.partitions) * clients.schedule.batching.size
         every = max(every, math.ceil(2 * len(held_out) / a_round))
@@ -141,7 +131,9 @@ def train_on(
                 model[name].copy_(tensor)
             curve.append(checkpoint(clients, network, held_out, number))
             started += time.perf_counter() - paused
-        round_over(number, lambda: Standing(number, unpack(arrays, cpu), [*curve], seconds(), {}))
+        round_over(
+            number, lambda: TrainingState(number, unpack(arrays, cpu), [*curve], seconds(), {})
+        )
 
     strategy = Continued(_strategy(clients, observe, server_noise), start.round)
     strategy.start(grid, pack(start.model), rounds - start.round, evaluate_fn=evaluate)
@@ -167,7 +159,7 @@ def _strategy(
     return Recorder(strategy, observe, clients.device, protocol.share == "updates")
 
 
-def checkpoint(clients: Clients, network: Network, held_out: Records, number: int) -> Checkpoint:
+def checkpoint(clients: Clients, network: Network, held_out: Records, number: int) -> CurvePoint:
     defended: Callable[[Tensor], Tensor] | None = None
     noise = torch_rng(clients.schedule.seed, "held-out noise", number, device=clients.device)
     network.draw_from(noise)
@@ -179,4 +171,4 @@ def checkpoint(clients: Clients, network: Network, held_out: Records, number: in
             f"the model that all clients share diverged by round {number} "
             f"(held-out loss {loss:.3g}); lower --learning-rate"
         )
-    return Checkpoint(round=number, accuracy=accuracy, loss=loss)
+    return CurvePoint(round=number, accuracy=accuracy, loss=loss)

@@ -25,7 +25,7 @@ from fedlpl.federation.wire import (
     vector,
 )
 from fedlpl.models.network import Network, flatten
-from fedlpl.trace.view import RecordView
+from fedlpl.sharing.view import RecordView
 
 
 class SplitLearning(Wrapper):

@@ -23,7 +23,7 @@ from fedlpl.federation.wire import (
     to_array,
     vector,
 )
-from fedlpl.trace.view import RecordView, RoundView
+from fedlpl.sharing.view import RecordView, RoundView
 
 Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
 

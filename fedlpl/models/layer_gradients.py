@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.models.network import Network, Records
-from fedlpl.models.own import irregular_parameters, stages_of
-from fedlpl.models.own_gradients import MOST_VALUES, each_record
-from fedlpl.models.record_gradients import Block, Dense, Omitted, Outer, RecordGradients
+from fedlpl.models.own.gradients import MAX_VALUES, each_record
+from fedlpl.models.own.stages import irregular_parameters, stages_of
+from fedlpl.models.per_sample import Block, Dense, Omitted, Outer, PerSampleGradients
 
-_MOST_WEIGHTS_SPELLED_OUT = 100_000  # of one layer, for every record
+_MAX_WEIGHTS_SPELLED_OUT = 100_000  # of one layer, for every record
 _IN_CACHE = 4  # records whose patches are copied at a time
 
 
-def record_gradients(network: Network, records: Records) -> RecordGradients:
+def per_sample_gradients(network: Network, records: Records) -> PerSampleGradients:
     """One pass forwards and backwards over all the records; two if some layer has no rule."""
     uses, zeros = by_rules(network, records), network.weights.new_zeros(len(records))
     stages = stages_of(network.module)
@@ -28,7 +28,7 @@ def record_gradients(network: Network, records: Records) -> RecordGradients:
     # Two passes draw differently, so a sum of their blocks is not a message that could be sent.
     exact = not any(stage.mixes or (alone and stage.dice) for stage in stages)
     shared = len(network.parameters)
-    return RecordGradients(merged[:shared], merged[shared:], zeros + 1, exact)
+    return PerSampleGradients(merged[:shared], merged[shared:], zeros + 1, exact)
 
 
 def by_rules(network: Network, records: Records) -> dict[int, list[Block]]:
@@ -70,10 +70,10 @@ def by_rules(network: Network, records: Records) -> dict[int, list[Block]]:
 
 def _affordable(network: Network, records: int) -> list[Tensor]:
     """The irregular parameters whose gradients are worth spelling out for so many records."""
-    irregular, room = irregular_parameters(network.trainable), MOST_VALUES // records
+    irregular, room = irregular_parameters(network.trainable), MAX_VALUES // records
     chosen: list[Tensor] = []
     for parameter in network.all_parameters:
-        if id(parameter) in irregular and parameter.numel() <= min(room, _MOST_WEIGHTS_SPELLED_OUT):
+        if id(parameter) in irregular and parameter.numel() <= min(room, _MAX_WEIGHTS_SPELLED_OUT):
             chosen.append(parameter)
             room -= parameter.numel()
     return chosen
@@ -86,10 +86,10 @@ def _merged(uses: list[Block], width: int, zeros: Tensor) -> Block:
     if (
         not uses
         or any(isinstance(use, Omitted) for use in uses)
-        or width > _MOST_WEIGHTS_SPELLED_OUT
+        or width > _MAX_WEIGHTS_SPELLED_OUT
     ):
         return Omitted(width, zeros)
-    spelled_out = RecordGradients(uses, [], zeros + 1).mix(torch.diag(zeros + 1))
+    spelled_out = PerSampleGradients(uses, [], zeros + 1).mix(torch.diag(zeros + 1))
     return Dense(spelled_out.view(len(zeros), len(uses), width).sum(dim=1))
 
 
@@ -107,7 +107,7 @@ def _convolution(layer: nn.Conv2d, inputs: Tensor, error: Tensor) -> Blocks:
     plain = layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
     if not plain or isinstance(layer.padding, str):
         return None, bias
-    if layer.weight.numel() > _MOST_WEIGHTS_SPELLED_OUT:
+    if layer.weight.numel() > _MAX_WEIGHTS_SPELLED_OUT:
         return None, bias
     # Copying patches is the cost, and with the channels last they are runs of adjacent values.
     rows, columns = layer.padding

@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedlpl.arrays import Ints
-from fedlpl.models.own import constant_buffers, irregular_parameters, stages_of
+from fedlpl.common.arrays import Ints
+from fedlpl.models.own.stages import constant_buffers, irregular_parameters, stages_of
 from fedlpl.models.random_layers import RandomLayer, global_seed
 
 _PRIVATE_STEP_SIZE = 0.01

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.models.network import Network, Records
-from fedlpl.models.random_layers import RandomLayer
-from fedlpl.models.record_gradients import (
+from fedlpl.models.per_sample import (
     TOLERANCE,
     Block,
     Contributions,
     Dense,
     Outer,
-    RecordGradients,
+    PerSampleGradients,
 )
+from fedlpl.models.random_layers import RandomLayer
 
 
 class _StackedLinear(nn.Module):
@@ -120,13 +120,13 @@ class Stack:
         """Whether each layer last took one row a record, which their norms rest on."""
         return all(layer.inputs.shape[:-1] == (records,) for layer in self._layers)
 
-    def _records(self) -> RecordGradients:
+    def _records(self) -> PerSampleGradients:
         blocks: list[Block] = []
         for layer in self._layers:
             blocks.append(Outer(layer.errors, layer.inputs))
             if layer.has_bias:
                 blocks.append(Dense(layer.errors))
-        return RecordGradients(blocks, [], layer.errors.new_ones(len(layer.errors)))
+        return PerSampleGradients(blocks, [], layer.errors.new_ones(len(layer.errors)))
 
 
 def stack_of(network: Network, example: Records) -> Stack | None:

@@ -9,7 +9,7 @@ from fedlpl.report.figure import data_uri, styled
 from fedlpl.report.html import page
 from fedlpl.report.tables import Column
 from fedlpl.report.text import printable
-from fedlpl.result import AppAttack, Data, Leakage, Result, Sought
+from fedlpl.results.simulation import AppAttack, Data, Leakage, Result, Sought
 
 GOOD_AGREEMENT = 0.8
 _SHOWN_AT_EACH_END = 3

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from fedlpl.audit.result import Audit, Evidence
 from fedlpl.report.tables import amount
 from fedlpl.report.terminal import console
 from fedlpl.report.text import printable
+from fedlpl.results.audit import Audit, Evidence
 
 _HIDDEN = {
     "message": "one message",

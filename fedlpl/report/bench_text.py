@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from fedlpl.benchmark import Benchmark, Condition, Entry
 from fedlpl.report.tables import Column
-from fedlpl.result import Interval
+from fedlpl.results.base import Interval
+from fedlpl.results.benchmark import Benchmark, Condition, Entry
 
 if TYPE_CHECKING:
-    from fedlpl.scenario import Scenario
+    from fedlpl.federation.scenario import Scenario
 
 COLUMNS = (
     Column("attack", numeric=False, wraps=True),

@@ -2,9 +2,9 @@
 
 from rich.text import Text
 
-from fedlpl.benchmark import Benchmark
 from fedlpl.report import bench_text, html, terminal
 from fedlpl.report.text import printable
+from fedlpl.results.benchmark import Benchmark
 
 
 def show(result: Benchmark) -> None:

@@ -16,7 +16,7 @@ from fedlpl.theory.problem_file import Problem
 from fedlpl.theory.quantities import Analysis, analyze
 from fedlpl.theory.worst import WorstAttribute, worst_attribute
 
-Part = TypeVar("Part")
+Section = TypeVar("Section")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def build_report(
     analysis = analyze(joint, channel)
     refused: list[str] = []
 
-    def attempt(name: str, build: Callable[[], Part]) -> Part | None:
+    def attempt(name: str, build: Callable[[], Section]) -> Section | None:
         try:
             return build()
         except ValueError as error:

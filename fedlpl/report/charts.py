@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from fedlpl.report.figure import color
 from fedlpl.report.text import printable
-from fedlpl.result import Result
+from fedlpl.results.simulation import Result
 
 _WIDTH = 9.0
 _ROC_COLUMNS = 4

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from fedlpl.measure.gate import gate
+from fedlpl.metrics.gate import gate
 from fedlpl.report.tables import Column, amount, signed
-from fedlpl.result import Compared, Comparison, Leakage
+from fedlpl.results.simulation import Compared, Comparison, Leakage
 
 COLUMNS = (
     Column("#"),

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from fedlpl.report.figure import color
 from fedlpl.report.text import printable
-from fedlpl.result import Compared, Comparison
+from fedlpl.results.simulation import Compared, Comparison
 
 _WIDTH = 9.0
 _COLUMNS = 4

@@ -7,7 +7,7 @@ from fedlpl.report.figure import data_uri, styled
 from fedlpl.report.html import page
 from fedlpl.report.terminal import console, show_heading, table
 from fedlpl.report.text import printable
-from fedlpl.result import Comparison
+from fedlpl.results.simulation import Comparison
 
 
 def render(result: Comparison) -> str:

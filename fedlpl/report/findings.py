@@ -2,9 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from fedlpl.report.sweep import Sweep, outside, sweeps
+from fedlpl.report.sweep import EpsilonSweep, outside, sweeps
 from fedlpl.report.tables import amount
-from fedlpl.result import Detection, Leakage, RankedClient, Ranking, Result, Run, Timeline
+from fedlpl.results.simulation import (
+    Detection,
+    Leakage,
+    RankedClient,
+    Ranking,
+    Result,
+    Run,
+    Timeline,
+)
 
 _TOO_WIDE_BITS = 0.5
 _OBSERVERS = {
@@ -147,7 +155,7 @@ def _ranking(run: Run, ranking: Ranking) -> str:
     )
 
 
-def _sweep(sweep: Sweep) -> Iterator[str]:
+def _sweep(sweep: EpsilonSweep) -> Iterator[str]:
     points = sweep.points
     epsilons = _listed([amount(point.epsilon) for point in points])
     accuracies = _listed([f"{point.run.accuracy:.1%}" for point in points])
@@ -164,7 +172,7 @@ def _sweep(sweep: Sweep) -> Iterator[str]:
         yield f"At ε={_listed([amount(p.epsilon) for p in useless])} it is no better than guessing."
 
 
-def _swept_proofs(swept: Sequence[Sweep]) -> Iterator[str]:
+def _swept_proofs(swept: Sequence[EpsilonSweep]) -> Iterator[str]:
     by_cover: dict[str | None, list[str]] = {}
     for sweep in swept:
         by_cover.setdefault(sweep.points[0].run.bound_covers, []).append(sweep.mechanism)

@@ -10,7 +10,7 @@ from fedlpl.report.findings import findings
 from fedlpl.report.sweep import outside, sweeps
 from fedlpl.report.sweep_figure import sweep_figure
 from fedlpl.report.text import printable
-from fedlpl.result import Result
+from fedlpl.results.simulation import Result
 
 
 def page(template: str, **values: Any) -> str:

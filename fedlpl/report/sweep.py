@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fedlpl.result import Leakage, Result, Run
+from fedlpl.results.simulation import Leakage, Result, Run
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,14 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class EpsilonSweep:
     """`points` are in order of epsilon."""
 
     mechanism: str
     points: list[Point]
 
 
-def sweeps(result: Result) -> list[Sweep]:
+def sweeps(result: Result) -> list[EpsilonSweep]:
     """Each mechanism with a proved bound that was attacked at two values of epsilon or more."""
     by_mechanism: dict[str, list[Point]] = defaultdict(list)
     for run in result.runs:
@@ -39,13 +39,13 @@ def sweeps(result: Result) -> list[Sweep]:
         if epsilons and run.leakage and all(x.gain_bound_bits is not None for x in run.leakage):
             by_mechanism[_without_epsilon(run.defense)].append(Point(epsilons[0], run))
     return [
-        Sweep(mechanism, sorted(points, key=lambda point: point.epsilon))
+        EpsilonSweep(mechanism, sorted(points, key=lambda point: point.epsilon))
         for mechanism, points in by_mechanism.items()
         if len({point.epsilon for point in points}) > 1
     ]
 
 
-def outside(result: Result, found: Sequence[Sweep]) -> list[Run]:
+def outside(result: Result, found: Sequence[EpsilonSweep]) -> list[Run]:
     swept = {point.run.defense for sweep in found for point in sweep.points}
     return [run for run in result.runs if run.defense not in swept]
 

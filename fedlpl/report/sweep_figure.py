@@ -7,11 +7,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedlpl.report.figure import color
-from fedlpl.report.sweep import Sweep, sweeps
+from fedlpl.report.sweep import EpsilonSweep, sweeps
 from fedlpl.report.tables import amount
-from fedlpl.result import Result, Run
+from fedlpl.results.simulation import Result, Run
 
-_MOST_COLUMNS = 5
+_MAX_COLUMNS = 5
 _LINEAR_BITS = 0.25  # gains and utilities lie near zero, while bounds reach many bits
 _BOUND, _GAIN, _UTILITY = "black", color(0), color(1)
 _BEYOND = "more than a perfect attack gains"
@@ -21,7 +21,7 @@ def sweep_figure(result: Result) -> Figure:
     """A panel for each mechanism. The result must hold a sweep."""
     found = sweeps(result)
     plain = next((run for run in result.runs if run.defense == "none" and run.leakage), None)
-    columns = min(len(found), _MOST_COLUMNS)
+    columns = min(len(found), _MAX_COLUMNS)
     rows = math.ceil(len(found) / columns)
     figure = Figure(figsize=(9.0, 1.4 + 4.4 * rows))
     grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
@@ -38,7 +38,7 @@ def sweep_figure(result: Result) -> Figure:
     return figure
 
 
-def _draw(axes: Axes, sweep: Sweep, plain: Run | None) -> None:
+def _draw(axes: Axes, sweep: EpsilonSweep, plain: Run | None) -> None:
     points = sweep.points
     epsilons = [point.epsilon for point in points]
     lows, highs = zip(*(point.worst.gain_interval for point in points), strict=True)
@@ -62,7 +62,7 @@ def _draw(axes: Axes, sweep: Sweep, plain: Run | None) -> None:
     axes.set_xlabel("ε a message (nats)")
 
 
-def _set_scales(figure: Figure, found: list[Sweep]) -> None:
+def _set_scales(figure: Figure, found: list[EpsilonSweep]) -> None:
     axes = figure.axes[0]  # the others share its scales
     epsilons = sorted({point.epsilon for sweep in found for point in sweep.points})
     axes.set_xscale("log")

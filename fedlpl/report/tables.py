@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fedlpl.result import Data, Guarantee, Leakage, Result, Run
+from fedlpl.results.simulation import Data, Guarantee, Leakage, Result, Run
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from rich.text import Text
 from fedlpl.report import tables
 from fedlpl.report.findings import findings
 from fedlpl.report.text import printable
-from fedlpl.result import Result
+from fedlpl.results.simulation import Result
 
 WIDTH = 100
 

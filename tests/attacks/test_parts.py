@@ -7,11 +7,11 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 from torch.testing import assert_close
 
-from fedlpl.attacks.knowledge import Population
-from fedlpl.attacks.label_only import LabelOnly
 from fedlpl.attacks.magnitudes import pooled_magnitudes
-from fedlpl.attacks.stacking import fit_stack
-from fedlpl.data.games import Batching, Natural, Planted
+from fedlpl.attacks.property.ensemble import fit_ensemble
+from fedlpl.attacks.property.knowledge import Population
+from fedlpl.attacks.property.label_only import LabelOnly
+from fedlpl.attacks.property.priors import Batching, Natural, Planted
 
 TABLE = np.array([[0.4, 0.2, 0.1], [0.05, 0.05, 0.2]])  # [has the property, label]
 
@@ -46,11 +46,11 @@ def test_the_stack_takes_a_useful_learner_and_leaves_the_useless():
     secrets = rng.random(4000) < 0.5
     label_odds = rng.normal(secrets - 0.5)
     scores = np.column_stack([-rng.normal(secrets), rng.normal(2 * secrets), np.zeros(4000)])
-    stack = fit_stack(label_odds, scores, secrets, worth=1000)
+    stack = fit_ensemble(label_odds, scores, secrets, worth=1000)
     assert stack.chosen == [1]
     best = 0.943  # two independent Gaussians: Phi(sqrt((1 + 4) / 2))
     assert roc_auc_score(secrets, stack.log_odds(label_odds, scores)) == pytest.approx(
         best, abs=0.01
     )
-    useless = fit_stack(label_odds, scores[:, [0, 2]], secrets, worth=1000)
+    useless = fit_ensemble(label_odds, scores[:, [0, 2]], secrets, worth=1000)
     assert np.array_equal(useless.log_odds(label_odds, scores[:, [0, 2]]), label_odds)

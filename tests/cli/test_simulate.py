@@ -60,7 +60,7 @@ def test_out_below_a_file_is_refused(fedlpl_command, tmp_path):
 
 
 def test_a_result_that_appears_meanwhile_is_kept(tmp_path):
-    from fedlpl.output import save
+    from fedlpl.storage.output import save
 
     first = save(tmp_path / "run", False, {"result.json": "1"})
     second = save(tmp_path / "run", False, {"result.json": "2"})

@@ -9,8 +9,8 @@ import pytest
 
 from fedlpl import InputError, Study
 from fedlpl.data import catalog
-from fedlpl.data.own import formats, grid
-from fedlpl.data.own.table import read_plain
+from fedlpl.data.readers import formats, grid
+from fedlpl.data.readers.table import read_plain
 
 ROWS = 40
 CLEAN = pd.DataFrame(
@@ -288,7 +288,7 @@ def test_limits(load, monkeypatch, name, limit, most):
 
 
 def test_too_many_lines_are_refused_before_any_is_parsed(load, monkeypatch):
-    monkeypatch.setattr(grid, "MOST_ROWS", 100)
+    monkeypatch.setattr(grid, "MAX_ROWS", 100)
     monkeypatch.delattr(formats, "gather")
     with pytest.raises(InputError, match="limit of 100 rows"):
         load(csv() * 10)

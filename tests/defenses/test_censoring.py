@@ -8,20 +8,20 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from fedlpl import InputError
-from fedlpl.attacks.record_inference import RecordInference
-from fedlpl.attacks.shadows import ShadowClient
+from fedlpl.attacks.attribute.inference import AttributeInference
+from fedlpl.attacks.property.shadows import ShadowClient
 from fedlpl.defenses.censoring import Bottleneck
 from fedlpl.defenses.eraser import erase, fit_eraser, moments
 from fedlpl.defenses.focal import SoftmaxForEach, focal_target, similar
 from fedlpl.defenses.heads import divergence
 from fedlpl.defenses.layout import Grouping, Hidden
 from fedlpl.defenses.turn import Step
-from fedlpl.measure.leakage import Trials, group_score
-from fedlpl.models.layer_gradients import record_gradients
+from fedlpl.metrics.leakage import Trials, group_score
+from fedlpl.models.layer_gradients import per_sample_gradients
 from fedlpl.models.network import Records
 from fedlpl.report import tables
-from fedlpl.runner import _changes_shadows
-from fedlpl.step import Trainer
+from fedlpl.training.step import Trainer
+from fedlpl.workflows.pipeline import _changes_shadows
 
 CPU = torch.device("cpu")
 TWO_VALUES = [Hidden(0, torch.tensor([0.5, 0.5]))]
@@ -147,7 +147,7 @@ def test_reversal_writes_a_coin_into_the_gradient_and_entropy_does_not(
 ):
     trainer, _, batch = client(spec, records=2000)
     coins = adult.table["noise"].sample(3000, random_state=0)[:2000] == "yes"
-    biases = record_gradients(trainer.network, batch).blocks[3].rows.numpy()
+    biases = per_sample_gradients(trainer.network, batch).blocks[3].rows.numpy()
     forest = RandomForestClassifier(50, random_state=0).fit(biases[:1000], coins[:1000])
     assert low <= roc_auc_score(coins[1000:], forest.predict_proba(biases[1000:])[:, 1]) <= high
 
@@ -193,7 +193,7 @@ def test_random_layers_ignore_torchs_global_generator(simulate):
 
 
 @pytest.mark.parametrize(
-    ("attacker", "game"), [(ShadowClient, "planted"), (RecordInference, "record")]
+    ("attacker", "game"), [(ShadowClient, "planted"), (AttributeInference, "record")]
 )
 def test_the_attacker_trains_heads_of_its_own_every_round(simulate, monkeypatch, attacker, game):
     seen, train = [], attacker.train_heads

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from fedlpl import InputError
-from fedlpl.audit.auditor import audit
-from fedlpl.audit.settings import Settings
+from fedlpl.config.audit import AuditSettings
 from fedlpl.defenses.base import Plan
 from fedlpl.defenses.registry import parse_defense
-from fedlpl.trace.observers import Observer
-from fedlpl.trace.view import RoundView
+from fedlpl.sharing.view import RoundView
+from fedlpl.training.observers import Observer
+from fedlpl.workflows.audit.auditor import audit
 
 PLAN = Plan("gradients", 10, 100, 1, 32, 1000, 2000)
 
@@ -92,7 +92,7 @@ def test_secure_aggregation_shows_the_plain_sum_in_any_order(clients):
 
 
 def test_an_audit_takes_a_chains_one_claim_or_says_why_not():
-    settings = Settings(trials=2000, size=2)
+    settings = AuditSettings(trials=2000, size=2)
     found = audit("topk+rr:epsilon=1", settings)
     assert 0.5 < found.epsilon_lower <= found.epsilon_claimed == 1
     for spec in ("maxent:hide=sex+dp-sgd", "ceb", "topk+central-dp", "dp-sgd+ldp"):

@@ -8,7 +8,7 @@ import pytest
 import fedlpl
 from fedlpl.defenses.base import Plan
 from fedlpl.defenses.registry import parse_defense
-from fedlpl.scheduling.luggage import Carried
+from fedlpl.runtime.shipping import Shipped
 
 EXAMPLE = Path(__file__).parents[2] / "strategies" / "plugin.py"
 PLAN = Plan("gradients", 10, 100, 1, 32, 1000, 500)
@@ -41,7 +41,7 @@ def test_settings_reach_the_class_and_its_noise_is_measured():
 
 def test_an_instance_unpickles_in_a_process_that_lacks_the_file(write):
     path = write(MODES)
-    pickled = pickle.dumps(Carried(parse_defense(f"{path}:Mine:mode=loud")))
+    pickled = pickle.dumps(Shipped(parse_defense(f"{path}:Mine:mode=loud")))
     path.unlink()
     code = "import pickle, sys; print(pickle.load(sys.stdin.buffer))"
     child = subprocess.run([sys.executable, "-c", code], input=pickled, capture_output=True)

@@ -13,8 +13,8 @@ from fedlpl.federation.rounds import train
 from fedlpl.federation.strategy import GradientSteps
 from fedlpl.federation.wire import to_array, to_tensor
 from fedlpl.models.network import Network, flatten
-from fedlpl.scheduling import LocalWorkers
-from fedlpl.step import Protocol
+from fedlpl.runtime.workers import LocalWorkers
+from fedlpl.training.step import Protocol
 
 
 def federate(scenario, defense, rounds=3):

@@ -16,10 +16,10 @@ from fedlpl import InputError
 from fedlpl.defenses.dp_sgd import DpSgd
 from fedlpl.defenses.turn import Step
 from fedlpl.models.catalog import cut_after, layer_names
-from fedlpl.models.layer_gradients import record_gradients
+from fedlpl.models.layer_gradients import per_sample_gradients
 from fedlpl.models.network import Network, Records, flatten, seeded
-from fedlpl.models.own_trials import Needs, adopt
-from fedlpl.step import Protocol, Trainer
+from fedlpl.models.own.trials import Needs, adopt
+from fedlpl.training.step import Protocol, Trainer
 
 assert_close = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-5)
 CPU = torch.device("cpu")
@@ -149,7 +149,7 @@ def test_each_records_gradient_is_that_of_the_users_module_on_it_alone(name):
         model = pickle.loads(cloudpickle.dumps(model))
     network = Network(model, CPU)
     assert len(network.statistics) == 0
-    found = record_gradients(network, RECORDS)
+    found = per_sample_gradients(network, RECORDS)
     assert found.complete
     assert_close(found.mix(torch.eye(12)), expected)
     for layer in network.dense_layers():
@@ -260,7 +260,7 @@ def test_a_softmax_that_is_only_for_prediction_gives_the_same_loss_in_both_modes
 def test_batch_norm_works_where_records_may_mix():
     given = Net(lambda n, x: n.norm(plain(n, x)), norm=nn.BatchNorm1d(8))
     network = Network(adopt(given, RECORDS, Needs(3))[0], CPU)
-    assert not record_gradients(network, RECORDS).complete
+    assert not per_sample_gradients(network, RECORDS).complete
     given(RECORDS.inputs)
     assert_close(network.statistics, torch.cat([given.norm.running_mean, given.norm.running_var]))
     assert [layer.name for layer in network.dense_layers()] == ["a", "b", "output"]

@@ -12,7 +12,7 @@ from fedlpl.defenses.turn import Step
 from fedlpl.models.catalog import build_model
 from fedlpl.models.network import Network, Records, seeded
 from fedlpl.models.stack import stack_of
-from fedlpl.step import Protocol, Trainer
+from fedlpl.training.step import Protocol, Trainer
 
 CPU = torch.device("cpu")
 RECORDS = Records(

@@ -3,12 +3,12 @@ from pathlib import Path
 import pytest
 
 import fedlpl
-from fedlpl.preparation import prepare
+from fedlpl.config.study import read_settings
+from fedlpl.preparation.prepare import prepare
 from fedlpl.report.findings import findings
 from fedlpl.report.html import render
 from fedlpl.report.sweep import sweeps
 from fedlpl.report.sweep_figure import sweep_figure
-from fedlpl.study import read_settings
 
 STUDY = Path(__file__).parents[2] / "strategies" / "epsilon_sweep.toml"
 

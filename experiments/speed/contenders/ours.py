@@ -7,12 +7,13 @@ import time
 
 from workload import WARM_UP_ROUNDS, report
 
-from fedlpl import Study, pipeline
-from fedlpl.preparation import prepare
-from fedlpl.process import tune_process
+from fedlpl import Study
+from fedlpl.preparation.prepare import prepare
+from fedlpl.runtime.process import tune_process
+from fedlpl.workflows import simulate
 
 tune_process()  # as the command does
 ends = {}
 study = Study(**json.loads(os.environ["STUDY"]), engine=sys.argv[1])
-result = pipeline.simulate(prepare(study), lambda _, done: ends.setdefault(done, time.time()))
+result = simulate.simulate(prepare(study), lambda _, done: ends.setdefault(done, time.time()))
 report(ends[WARM_UP_ROUNDS], result.runs[0].updates_per_second, result.runs[0].accuracy)

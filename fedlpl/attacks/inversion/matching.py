@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.func import vmap
 
-from fedlpl.attacks.inversion.imitation import Factors, Imitation, Recipe, clipping
+from fedlpl.attacks.inversion.client_model import ClientModel, Factors, Recipe, clipping
 
 _TINY = 1e-30
 _SIGN_SOFTNESS = 0.15  # of the gradient's root mean square
@@ -27,7 +27,7 @@ class Matcher:
 
     def __init__(
         self,
-        client: Imitation,
+        client: ClientModel,
         message: Tensor,
         recipe: Recipe,
         lenses: dict[str, Factors] | None = None,
@@ -155,14 +155,14 @@ def _through(rows: Tensor, lens: Tensor) -> Tensor:
     return rows @ lens if lens.dim() == 2 else rows * lens
 
 
-def _factorable(client: Imitation, recipe: Recipe) -> bool:
+def _factorable(client: ClientModel, recipe: Recipe) -> bool:
     """Whether the message began as one sum of each record's outer products, to scale."""
     apart = recipe.senders > 1 and (client.ties_records or recipe.message_clip is not None)
     clipped = recipe.record_clip is not None and bool(client.rest)
     return bool(client.dense) and not (recipe.steps > 1 or apart or clipped)
 
 
-def _quicker_factored(client: Imitation) -> bool:
+def _quicker_factored(client: ClientModel) -> bool:
     """Than under `vmap`. On a CPU one image keeps a core busy, so nothing is lost by a loop."""
     pair = client.pair
     return not (client.rest or client.ties_records) or (pair.is_cpu and pair.dim() > 2)

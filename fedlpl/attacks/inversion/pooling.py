@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedlpl.attacks.inversion.spaces import TOLERANCE, Space, Table
+from fedlpl.modalities.spaces import TOLERANCE, Space, Table
 
 
 def costs(space: Space, some: Tensor, others: Tensor) -> Tensor:

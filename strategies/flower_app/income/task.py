@@ -16,7 +16,7 @@ COLUMNS = [
     *("country", "income"),
 ]
 RECORDS = 200  # at each client
-MOST_CLIENTS = 60
+MAX_CLIENTS = 60
 PUBLIC = 6000  # rows that no client holds
 NUMBERS = {"age": 50, "education-num": 10, "hours-per-week": 50, "capital-gain": 10_000}
 CATEGORIES = ["workclass", "marital-status", "occupation", "relationship", "race"]
@@ -48,7 +48,7 @@ def encode(rows):
 
 def rows_of(client):
     """Clients differ in how many high earners they hold, and in how many women among the rest."""
-    own, rng = census()[PUBLIC + client :: MOST_CLIENTS], np.random.default_rng(client)
+    own, rng = census()[PUBLIC + client :: MAX_CLIENTS], np.random.default_rng(client)
     high = own[own["income"] == ">50K"][: round(RECORDS * rng.uniform(0.15, 0.35))]
     rest = own[own["income"] != ">50K"]
     women = rest[rest["sex"] == "Female"][: round((RECORDS - len(high)) * rng.uniform(0.1, 0.65))]

@@ -1,0 +1,1 @@
+"""Attribute inference: one record's secret, from its own activation or gradient."""

@@ -1,0 +1,145 @@
+"""Guesses one record's secret from its own activation or gradient, and its label."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from sklearn.ensemble import RandomForestClassifier
+from torch import Tensor
+
+from fedlpl.attacks.attribute.classifiers import Examples, Whitening, evidence, probabilities
+from fedlpl.attacks.magnitudes import pooled_magnitudes
+from fedlpl.common.arrays import Floats, Ints
+from fedlpl.common.state import Stateful
+from fedlpl.defenses.turn import State, Step
+from fedlpl.models.network import Records
+from fedlpl.runtime.randomness import integer_seed, numpy_rng, torch_rng
+from fedlpl.sharing.view import RecordView, RoundView
+from fedlpl.training.step import Protocol, Trainer
+
+_MAX_VALUES_AT_ONCE = 2**24
+_MAX_LAYERS_DIVIDED_OUT = 3
+
+
+@dataclass(frozen=True)
+class AttributeKnowledge:
+    """The attacker's records, in `views` shares: one for each view that it will be shown."""
+
+    protocol: Protocol
+    records: Records
+    units: Ints
+    classes: int
+    views: int
+    batch_size: int
+    seed: int
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class AttributeGuesses:
+    """[trial, value]: log probabilities, up to a constant for each trial."""
+
+    scores: Floats
+    learners: list[str]
+
+
+class AttributeInference(Stateful):
+    """Call `observe` for every view, then `guess` for each secret."""
+
+    STATE = ("_state", "_shadows", "_victims", "_labels")
+
+    def __init__(self, knowledge: AttributeKnowledge) -> None:
+        self.knowledge = knowledge
+        self._trainer = Trainer(knowledge.protocol, knowledge.device)
+        self._state: State = {}
+        self._shares = np.array_split(np.arange(len(knowledge.records)), knowledge.views)
+        self._shadows: list[Floats] = []
+        self._victims: list[Floats] = []
+        self._labels: list[Ints] = []
+
+    def train_heads(self, view: RoundView) -> None:
+        """Take a client's turn, so that its own heads keep up with the clients' private ones."""
+        knowledge = self.knowledge
+        rng = numpy_rng(knowledge.seed, "shadow heads", view.number)
+        rows = rng.permutation(len(knowledge.records))[: knowledge.batch_size]
+        generator = torch_rng(knowledge.seed, "shadow heads", view.number, device=knowledge.device)
+        step = Step(len(rows), 1.0, generator, self._state)
+        self._trainer.message(view.weights, [knowledge.records.take(rows, knowledge.device)], step)
+
+    def observe(self, view: RecordView) -> None:
+        """The encoder may still be changing, so shadows are made at each view's own weights."""
+        knowledge, trainer = self.knowledge, self._trainer
+        self._victims.append(self._features(view.messages))
+        self._labels.append(view.labels.cpu().numpy())
+        trainer.network.load(view.weights, view.statistics)
+        generator = torch_rng(knowledge.seed, "shadow noise", view.number, device=knowledge.device)
+        step = Step(1, 1.0, generator, self._state)
+        rows = self._shares[len(self._victims) - 1]
+        at_once = min(max(1, _MAX_VALUES_AT_ONCE // view.messages.shape[1]), 256)
+        for start in range(0, len(rows), at_once):
+            batch = knowledge.records.take(rows[start : start + at_once], knowledge.device)
+            if knowledge.protocol.split:
+                sent = trainer.forward(view.weights, batch, step)
+            else:
+                sent = trainer.release(view.weights, batch, step, view.eraser)
+            self._shadows.append(self._features(sent.flatten(1)))
+
+    @cached_property
+    def examples(self) -> Examples:
+        whitening = Whitening(self._shadows, integer_seed(self.knowledge.seed, "whitening"))
+        examples = Examples.of(
+            whitening(self._shadows),
+            self.knowledge.records.labels.numpy(),
+            self.knowledge.units,
+            whitening(self._victims),
+            np.concatenate(self._labels),
+            self.knowledge.classes,
+            numpy_rng(self.knowledge.seed, "validation"),
+        )
+        return replace(examples, spreads=whitening.spreads)
+
+    def victims(self, count: int) -> Floats:
+        """The first messages that it saw."""
+        return np.array(list(itertools.islice(itertools.chain(*self._victims), count)))
+
+    def guess(self, own_secrets: Ints, by_label: Floats) -> AttributeGuesses:
+        """`by_label` is the granted log P(secret | label), which learners can only add to."""
+        seed = integer_seed(self.knowledge.seed, "learners")
+        added, learners = evidence(self.examples, own_secrets, by_label.shape[1], seed)
+        return AttributeGuesses(by_label[self.examples.victim_labels] + added, learners)
+
+    def guess_as_published(self, own_secrets: Ints, values: int) -> AttributeGuesses:
+        """The attacker of Stadler et al.: a forest of 50 trees on the message and the label."""
+        forest = RandomForestClassifier(50, random_state=integer_seed(self.knowledge.seed, "trees"))
+        forest.fit(_beside(self._shadows, [self.knowledge.records.labels.numpy()]), own_secrets)
+        found = probabilities(forest, _beside(self._victims, self._labels), values)
+        return AttributeGuesses(np.log(found + 1e-6), ["forest of 50 trees"])
+
+    def predict_labels(self) -> Ints:
+        """The task, as a server would do it that refits its head to the defended messages."""
+        examples = self.examples.without_labels()
+        labels, classes = self.examples.labels, self.knowledge.classes
+        added, _ = evidence(examples, labels, classes, integer_seed(self.knowledge.seed, "head"))
+        guesses: Ints = (np.log(np.bincount(labels, minlength=classes) + 0.5) + added).argmax(1)
+        return guesses
+
+    def _features(self, messages: Tensor) -> Floats:
+        if self.knowledge.protocol.share == "activations":
+            return messages.cpu().numpy()
+        # One record's weight gradient is its bias gradient times the layer's input, so that
+        # dividing the one by the other gives the input itself.
+        network = self._trainer.network
+        parameters = network.unflatten(messages)
+        features = [pooled_magnitudes(parameters)]
+        for layer in network.dense_layers()[:_MAX_LAYERS_DIVIDED_OUT]:
+            weight, bias = parameters[layer.position], parameters[layer.position + 1].double()
+            inverse = bias / bias.square().sum(dim=1, keepdim=True).clamp(min=1e-60)
+            features.append((inverse.to(weight)[:, None] @ weight)[:, 0])
+        return torch.cat(features, dim=1).nan_to_num(0, 0, 0).cpu().numpy()
+
+
+def _beside(features: Sequence[Floats], labels: Sequence[Ints]) -> Floats:
+    return np.column_stack([np.vstack(features), np.concatenate(labels).astype(np.float32)])

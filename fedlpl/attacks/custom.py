@@ -1,0 +1,58 @@
+"""The base of a user's own attack."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fedlpl.attacks.base import Attack, Guess, Intercept
+from fedlpl.attacks.knowledge import MessageKnowledge
+from fedlpl.attacks.labels import recovered_labels
+
+_MAX_OWN_VALUES = 2**25
+
+
+@dataclass(frozen=True)
+class ServerView:
+    """What an attack is given for one trial. All tensors are on one device.
+
+    `message` is flat, in the order of `model.parameters()`: the mean gradient of `records` records
+    after the defense. For an attack that needs activations, it has a row for each record.
+    """
+
+    message: Tensor
+    model: nn.Module
+    records: int
+    own_inputs: Tensor
+    own_labels: Tensor
+    generator: torch.Generator
+    _known: MessageKnowledge
+
+    def labels(self) -> Tensor:
+        """One for each record, as the `labels` attack recovers them from a gradient."""
+        return recovered_labels(self.message, self._known)
+
+    def defended(self, messages: Tensor) -> Tensor:
+        """[message, value], after what the defense does to a finished message."""
+        return self._known.protocol.defense.protect(messages, self.generator)
+
+
+class CustomAttack(Attack):
+    """Subclass this and override `recover`. Annotated attributes are the settings.
+
+    Set `needs` to some of "gradients" (the default), "activations", "table", "dense input" and
+    "single messages". Raise `fedlpl.RunError` if the attack diverges.
+    """
+
+    searches = True
+
+    def recover(self, view: ServerView) -> Tensor:
+        """`view.records` records, each shaped and scaled like one of `view.own_inputs`."""
+        raise NotImplementedError("override `recover`")
+
+    def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
+        own = known.sample(_MAX_OWN_VALUES // known.own.inputs[0].numel())
+        network = known.protocol.network(known.device)
+        network.draw_from(seen.generator)
+        given = seen.message.clone(), network.module, known.records, own.inputs, own.labels
+        return Guess(self.recover(ServerView(*given, seen.generator, known)))

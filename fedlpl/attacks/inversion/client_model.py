@@ -1,0 +1,204 @@
+"""A client's message as a differentiable function of its records."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, grad, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fedlpl.attacks.inversion.mlp import PerceptronFactors, layers_of
+from fedlpl.attacks.inversion.plain_layers import PlainLayers
+from fedlpl.models.own.stages import Dice, irregular_parameters, stages_of
+from fedlpl.models.random_layers import RandomLayer
+
+M = TypeVar("M", bound=nn.Module)
+Weights = dict[str, Tensor]
+Factors = tuple[Tensor, Tensor]  # [restart, record, unit]: the errors, and the inputs and a 1
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a message was made. It is the mean over `senders`, and over each one's local `steps`.
+
+    `kept` says that small coordinates were dropped, and `signs` that only signs were sent.
+    """
+
+    senders: int = 1
+    steps: int = 1
+    learning_rate: float = 0.0
+    record_clip: float | None = None
+    message_clip: Callable[[Tensor], Tensor] | None = None
+    kept: bool = False
+    signs: bool = False
+
+
+class ClientModel:
+    """A frozen copy of the model. Targets are one-hot, or any distribution over the classes.
+
+    `dense` names the layers whose gradient is one outer product a record, in the order they run,
+    and `rest` holds all the other weights.
+    """
+
+    def __init__(self, model: nn.Module, example: Tensor) -> None:
+        self.model = without_draws(model).requires_grad_(False).train()
+        stages, irregular = stages_of(self.model), irregular_parameters(self.model)
+        self.ties_records = any(stage.mixes for stage in stages)
+        self._users = bool(stages)
+        for layer in self.model.modules():
+            if isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
+                layer.dropout = 0.0
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                layer.track_running_stats, self.ties_records = False, True
+        self.weights: Weights = dict(self.model.named_parameters())
+        self._calls: list[tuple[str, Tensor, Tensor]] = []
+        self._overwritten: set[str] = set()
+        uses = Counter(id(w) for _, w in self.model.named_parameters(remove_duplicate=False))
+        for name, layer in self.model.named_modules():
+            own = [id(weight) for weight in layer.parameters(recurse=False)]
+            alone = [uses[each] for each in own] == [1, 1] and irregular.isdisjoint(own)
+            if type(layer) is nn.Linear and alone:
+                layer.register_forward_hook(partial(self._remember, name))
+        self._run(self.model, pair := torch.stack([example, -example]))
+        calls = Counter(name for name, _, _ in self._calls)
+        self.dense = [
+            name for name, x, _ in self._calls if calls[name] == 1 and x.shape[:-1] == (2,)
+        ]
+        self.rest = {
+            n: w for n, w in self.weights.items() if n.rpartition(".")[0] not in self.dense
+        }
+        self._overwritten = {name for name, _, output in self._calls if output._version}
+        self._first_input = self.layer_inputs(pair)[self.dense[0]] if self.dense else None
+        self.pair, self._perceptron = pair, layers_of(self.model)
+
+    @property
+    def starts_dense(self) -> bool:
+        """Whether the first of `dense` takes the record as it is."""
+        first = self._first_input
+        return first is not None and torch.equal(first, self.pair.flatten(1))
+
+    def layer_inputs(self, records: Tensor) -> Weights:
+        self._run(self.model, records)
+        return {name: inputs for name, inputs, _ in self._calls}
+
+    def named(self, messages: Tensor) -> Weights:
+        """Views shaped like the weights, keeping any leading dimensions."""
+        pieces = messages.split([weight.numel() for weight in self.weights.values()], dim=-1)
+        shapes = zip(self.weights.items(), pieces, strict=True)
+        return {name: x.view(*x.shape[:-1], *weight.shape) for (name, weight), x in shapes}
+
+    def matrix(self, messages: Tensor, layer: str) -> Tensor:
+        """[..., output, input] of one dense layer, with the bias as a last input."""
+        named = self.named(messages)
+        return torch.cat([named[f"{layer}.weight"], named[f"{layer}.bias"][..., None]], dim=-1)
+
+    def factored(self, records: Tensor, targets: Tensor) -> tuple[list[Factors], list[Tensor]]:
+        """The summed loss's gradient: the factors of `dense`, and that of `rest` in full.
+
+        All of [restart, record, ...] run as one batch, so only the factors tell restarts apart.
+        """
+        flat, shape = records.flatten(0, 1), (*records.shape[:2], -1)
+        if layers := self._perceptron:
+            given = flat.flatten(1), targets.flatten(0, 1), layers
+            found = PerceptronFactors.apply(*given)  # type: ignore[no-untyped-call]
+            pairs = zip(found[: len(layers)], found[len(layers) :], strict=True)
+            return [(errors.reshape(shape), inputs.view(shape)) for errors, inputs in pairs], []
+        flat = flat if flat.requires_grad else flat.detach().requires_grad_()
+        rest = {name: weight.detach().requires_grad_() for name, weight in self.rest.items()}
+        model = partial(functional_call, self.model, rest) if rest else self.model
+        logits = self._run(model, flat)
+        calls = [call for call in self._calls if call[0] in self.dense]
+        slopes = torch.autograd.grad(
+            logits,
+            [*(output for _, _, output in calls), *rest.values()],
+            _softmax(logits) - targets.flatten(0, 1),
+            create_graph=True,
+            materialize_grads=True,
+        )
+        factors = [
+            (errors.view(shape), torch.cat([x, x.new_ones(len(x), 1)], dim=1).view(shape))
+            for errors, (_, x, _) in zip(slopes, calls, strict=False)
+        ]
+        return factors, [slope[None] for slope in slopes[len(calls) :]]
+
+    def gradient(
+        self, records: Tensor, targets: Tensor, recipe: Recipe, mapped: bool = False
+    ) -> Tensor:
+        """One restart's whole message, before noise or compression. `mapped`: under `vmap`."""
+        sent = []
+        for own in zip(
+            _dealt(records, recipe.senders), _dealt(targets, recipe.senders), strict=True
+        ):
+            weights, steps = self.weights, list[Tensor]()
+            for batch in zip(*(_dealt(each, recipe.steps) for each in own), strict=True):
+                if steps:
+                    last = self.named(steps[-1] * recipe.learning_rate)
+                    weights = {name: weight - last[name] for name, weight in weights.items()}
+                steps.append(self._step(weights, batch[0], batch[1], recipe.record_clip, mapped))
+            total = sum(steps[1:], steps[0])
+            sent.append(recipe.message_clip(total[None])[0] if recipe.message_clip else total)
+        return sum(sent[1:], sent[0]) / (recipe.senders * recipe.steps)
+
+    def _step(
+        self, weights: Weights, records: Tensor, targets: Tensor, clip: float | None, mapped: bool
+    ) -> Tensor:
+        def loss(weights: Weights, records: Tensor, targets: Tensor) -> Tensor:
+            with PlainLayers() if self._perceptron is None else nullcontext():
+                logits = self._run(partial(functional_call, self.model, weights), records)
+            return -(targets * logits.log_softmax(dim=1)).sum()
+
+        def summed(records: Tensor, targets: Tensor) -> Tensor:
+            return torch.cat([x.flatten() for x in grad(loss)(weights, records, targets).values()])
+
+        if clip is None and not mapped:  # quicker, and open to any model
+            weights = {
+                n: w if w.grad_fn else w.detach().requires_grad_() for n, w in weights.items()
+            }
+            mean, wanted = loss(weights, records, targets) / len(records), [*weights.values()]
+            slopes = torch.autograd.grad(mean, wanted, create_graph=True, materialize_grads=True)
+            return torch.cat([slope.flatten() for slope in slopes])
+        if clip is None:
+            return summed(records, targets) / len(records)
+        each: Tensor = vmap(summed)(records[:, None], targets[:, None])
+        return clipping(each.square().sum(dim=1), clip) @ each / len(records)
+
+    def _run(self, model: Callable[[Tensor], Tensor], records: Tensor) -> Tensor:
+        self._calls = []
+        if not self._users:
+            return model(records)
+        with PlainLayers(), sdpa_kernel(SDPBackend.MATH):  # no other has a second derivative
+            return model(records)
+
+    def _remember(self, name: str, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        self._calls.append((name, inputs[0], output))
+        return output.clone() if name in self._overwritten else output
+
+
+def without_draws(model: M) -> M:
+    """A copy whose random layers pass their input on. That is the mean of the client's draws."""
+    model = copy.deepcopy(model)
+    for layer in list(model.modules()):
+        for name, child in layer.named_children():
+            if isinstance(child, RandomLayer) and not isinstance(child, Dice):
+                setattr(layer, name, nn.Identity())
+    return model
+
+
+def clipping(squared_norms: Tensor, clip: float) -> Tensor:
+    return clip * squared_norms.clamp(min=clip**2).rsqrt()
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    """Over a few classes, torch's is much faster along the first axis."""
+    return logits.T.softmax(dim=0).T
+
+
+def _dealt(records: Tensor, hands: int) -> list[Tensor]:
+    """In turn, so that records sorted by label give every batch its share of each."""
+    return [records[hand::hands] for hand in range(hands)]

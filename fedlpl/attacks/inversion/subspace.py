@@ -1,0 +1,132 @@
+"""Finds records exactly, one by one, in a gradient that no noise has touched.
+
+The rows of a dense layer's gradient span that layer's inputs, and nothing else while there are
+fewer records than units. So a record can be tested alone: it must lie in the first layer's span,
+and its activation in the second's. Each record that passes narrows both spans for the rest.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, one_hot, pad
+
+from fedlpl.attacks.inversion.client_model import ClientModel, Recipe
+from fedlpl.modalities.spaces import Table
+
+_ROUNDING = 3e-7  # of the largest singular value: what single precision leaves
+_MAX_NOISE = 1e-4
+_PASSES = 2e-3  # distance from a span, over the length
+_SAME = 0.02  # between two features
+_NUDGE = 1e-2
+_NEWTON_STEPS = 6
+_STARTS = 128
+_PATIENCE = 6  # rounds in a row that find nothing
+
+
+class SubspaceTest:
+    """After `run`, `remainder` is the message without the gradients of the `explained` records.
+
+    The others in `records` are as sure, but dropout or a private loss changed their gradients.
+    """
+
+    def __init__(self, client: ClientModel, table: Table, message: Tensor, count: int) -> None:
+        self._client, self._table, self._count = client, table, count
+        self._matrices = [client.matrix(message, layer).double() for layer in client.dense[:2]]
+        self._floors = [_floor(matrix, count) for matrix in self._matrices]
+        self._errors = [matrix[:, :0] for matrix in self._matrices]
+        self.records = message.new_zeros(0, *table.shape)
+        self.explained = torch.zeros(0, dtype=torch.bool, device=message.device)
+        self.labels: list[int] = []  # of the explained records
+        self.weights: list[float] = []  # of their gradients in the message
+        self.remainder = message
+
+    @property
+    def applies(self) -> bool:
+        """Whether the second layer's gradient has no more rank than its records can give it."""
+        if not (self._client.starts_dense and len(self._matrices) == 2):
+            return False
+        values = torch.linalg.svdvals(self._matrices[1])
+        return len(values) > self._count and bool(values[self._count] < _MAX_NOISE * values[0])
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether all is explained, perhaps by fewer records since some occur twice."""
+        return bool(self.labels) and not len(self._spans(1)[0])
+
+    def run(self, own: Tensor, classes: int, generator: torch.Generator) -> None:
+        """The search starts from the attacker's `own` records."""
+        idle = 0
+        while idle < _PATIENCE and len(self.records) < self._count:
+            inside, outside = self._spans(0)[0], self._spans(1)[1]
+            if not len(inside):
+                return
+            drawn = torch.randint(len(own), [_STARTS], generator=generator, device=own.device)
+            near = self._table.nearest(self._solved(own[drawn], inside, outside))
+            before = len(self.records)
+            for record in self._passing(self._solved(near, inside, outside), outside):
+                room = len(self.records) < self._count
+                if room and not ((self.records - record).abs().amax(dim=1) < _SAME).any():
+                    self._keep(record, classes)
+            idle = 0 if len(self.records) > before else idle + 1
+
+    def _spans(self, layer: int) -> tuple[Tensor, Tensor]:
+        """Bases of the span of the inputs still unexplained, and of what lies outside it."""
+        matrix, known = self._matrices[layer], torch.linalg.qr(self._errors[layer]).Q
+        _, values, rows = torch.linalg.svd(matrix - known @ (known.T @ matrix))
+        rank = min(int((values > self._floors[layer]).sum()), self._count - len(self.labels))
+        return rows[:rank].float(), rows[rank:].float()
+
+    def _outside(self, records: Tensor, outside: Tensor) -> Tensor:
+        inputs = self._client.layer_inputs(records)[self._client.dense[1]]
+        return torch.addmm(outside[:, -1], inputs, outside[:, :-1].T)
+
+    def _solved(self, starts: Tensor, inside: Tensor, outside: Tensor) -> Tensor:
+        """Gauss and Newton's method, moving within the first span to reach the second."""
+        ones = inside[:, -1]  # every input ends with a 1, for the bias
+        origin = (ones @ inside / (ones @ ones))[:-1]
+        moves = (torch.linalg.svd(ones[None]).Vh[1:] @ inside)[:, :-1]
+        points = origin + (starts - origin) @ moves.T @ moves
+        nudges = pad(_NUDGE * moves, (0, 0, 1, 0))
+        ridge = 1e-6 * torch.eye(len(moves), device=moves.device)
+        for _ in range(_NEWTON_STEPS if len(moves) else 0):
+            near = self._outside((points[:, None] + nudges).flatten(0, 1), outside)
+            near = near.unflatten(0, (len(points), -1))
+            slopes = (near[:, 1:] - near[:, :1]) / _NUDGE
+            step = torch.linalg.solve_ex(slopes @ slopes.mT + ridge, slopes @ near[:, :1].mT)[0]
+            points = (points - step[..., 0] @ moves).nan_to_num(0, 0, 0)
+        solved: Tensor = points
+        return solved
+
+    def _passing(self, points: Tensor, outside: Tensor) -> Tensor:
+        valid = self._table.nearest(points)
+        lengths = self._client.layer_inputs(valid)[self._client.dense[1]].norm(dim=1)
+        distances = self._outside(valid, outside).norm(dim=1) / lengths
+        passes = (distances < _PASSES) & ((points - valid).abs().amax(dim=1) < _SAME)
+        return valid[passes][distances[passes].argsort()]
+
+    def _keep(self, record: Tensor, classes: int) -> None:
+        """Its label is the one whose error lies in the errors' span, with a weight above 0."""
+        targets = one_hot(torch.arange(classes, device=record.device)).to(record)
+        factors = self._client.factored(record.expand(1, classes, -1), targets[None])[0][:2]
+        errors, inputs = (each[0].detach().double() for each in factors[1])
+        columns, values, rows = torch.linalg.svd(self._matrices[1], full_matrices=False)
+        rank = int((values > self._floors[1]).sum())
+        inverse_weights = (errors @ columns[:, :rank] / values[:rank]) @ (rows[:rank] @ inputs[0])
+        misfits = (normalize(errors) @ columns[:, rank:]).norm(dim=1).where(inverse_weights > 0, 1)
+        label = int(misfits.argmin())
+        explained = misfits[label] < _PASSES
+        self.records = torch.cat([self.records, record[None]])
+        self.explained = torch.cat([self.explained, explained[None]])
+        if explained:
+            self.labels.append(label)
+            self.weights.append(1 / float(inverse_weights[label]))
+            self._errors = [
+                torch.cat([known, new[0, label, :, None].detach().double()], dim=1)
+                for known, (new, _) in zip(self._errors, factors, strict=True)
+            ]
+            own = self._client.gradient(record[None], targets[[label]], Recipe()).detach()
+            self.remainder = self.remainder - own * self.weights[-1]
+
+
+def _floor(matrix: Tensor, count: int) -> float:
+    values = torch.linalg.svdvals(matrix)
+    return float(max(_ROUNDING * values[0], 3 * values[count:].sum() / max(1, len(values) - count)))

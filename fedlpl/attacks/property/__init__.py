@@ -1,0 +1,1 @@
+"""Property inference: does a batch, or a client's data, hold a property?"""

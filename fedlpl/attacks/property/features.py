@@ -1,0 +1,92 @@
+"""Reduces messages to a few numbers as the rounds go by, so that none has to be kept."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedlpl.attacks.magnitudes import pooled_magnitudes
+from fedlpl.attacks.property.filters import MatchedFilter
+from fedlpl.attacks.property.knowledge import PropertyKnowledge
+from fedlpl.attacks.property.shadows import Sample
+from fedlpl.attacks.property.spans import InputSpan
+from fedlpl.common.arrays import Floats, Ints
+from fedlpl.common.state import Stateful
+from fedlpl.models.network import Network
+
+FOLDS = 2
+_MAX_SPANS = 2
+_MAX_VALUES_AT_ONCE = 2**22  # the working copies of large messages must stay small
+_MOSTLY_NOISE = 0.95  # of a message's length; no span is left to read then
+
+
+@dataclass(frozen=True)
+class Features:
+    """`magnitudes` is [message, feature]; `scores` is [message, property, fold, reader]."""
+
+    magnitudes: Floats
+    scores: Floats
+
+
+class FeatureExtractors(Stateful):
+    """Each fold of the attacker's rows teaches its own readers, and is scored by the other's."""
+
+    STATE = ("_energy", "_values", "_filters", "_spans")
+
+    def __init__(self, knowledge: PropertyKnowledge, network: Network) -> None:
+        self._network = network
+        self._energy, self._values = 0.0, 0
+        self._noise = knowledge.seen_noise
+        unit = 1 / knowledge.batching.size
+        self._filters = [MatchedFilter(unit, self._noise) for _ in range(FOLDS)]
+        narrowest = knowledge.batching.size // 4 + 1
+        layers = [layer for layer in network.dense_layers() if layer.outputs >= narrowest]
+        self._spans = [InputSpan(layer.name, layer.position) for layer in layers[:_MAX_SPANS]]
+        frequencies = knowledge.population.frequencies[:, 0].sum(axis=1).mean(axis=0)
+        self._usual_labels = knowledge.batching.size * knowledge.batching.steps * frequencies
+        self.names = [*MatchedFilter.names, *(span.name for span in self._spans)]
+
+    @property
+    def noise_share(self) -> float:
+        """Of the energy of all the messages read so far."""
+        return self._noise**2 * self._values / self._energy if self._energy else 0.0
+
+    def learn(self, samples: Sequence[Sample]) -> None:
+        for matched, sample in zip(self._filters, samples, strict=True):
+            matched.learn(sample)
+        for span in self._spans:
+            span.learn(samples)
+
+    def read(self, messages: Tensor, label_counts: Ints | Floats, other_clients: int) -> Features:
+        """Each message is summed with those of so many `bystanders`, whose labels are unknown."""
+        label_counts = label_counts + other_clients * self._usual_labels
+        size = max(1, _MAX_VALUES_AT_ONCE // messages.shape[1])
+        parts = [
+            self._read(messages[start : start + size], label_counts[start : start + size])
+            for start in range(0, len(messages), size)
+        ]
+        return Features(
+            np.vstack([part.magnitudes for part in parts]),
+            np.vstack([part.scores for part in parts]),
+        )
+
+    def _read(self, messages: Tensor, label_counts: Ints | Floats) -> Features:
+        lengths = torch.linalg.vector_norm(messages, dim=1)
+        self._energy += float(lengths @ lengths)
+        self._values += messages.numel()
+        counts = torch.from_numpy(label_counts).to(messages)
+        filtered = torch.stack(
+            [matched.read(messages, lengths, counts) for matched in self._filters], dim=2
+        )
+        spanned = filtered.new_zeros(*filtered.shape[:3], len(self._spans))
+        parameters = self._network.unflatten(messages)
+        typical = float(lengths.max()) / messages.shape[1] ** 0.5
+        if self._noise < _MOSTLY_NOISE * typical:
+            for position, span in enumerate(self._spans):
+                spanned[..., position] = span.read(parameters).permute(1, 2, 0)
+        return Features(
+            pooled_magnitudes(parameters).cpu().numpy().astype(np.float16),
+            torch.cat([filtered, spanned], dim=3).cpu().numpy(),
+        )

@@ -1,0 +1,63 @@
+"""What the threat model grants the attacker, besides the messages."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from fedlpl.attacks.property.priors import BatchGame, Batching
+from fedlpl.common.arrays import Bools, Floats, Ints
+from fedlpl.models.network import Records
+from fedlpl.training.observers import Observer
+from fedlpl.training.step import Protocol
+
+
+@dataclass(frozen=True)
+class Auxiliary:
+    """The attacker's own records. `holds` is [property, record]; a unit is, say, one person.
+
+    The `folds` share no unit, so that what is learned on one can be judged on the other.
+    """
+
+    records: Records
+    holds: Bools
+    units: Ints
+    folds: list[Ints]
+
+
+@dataclass(frozen=True)
+class Population:
+    """How labels and properties go together in the data that clients draw from.
+
+    `frequencies` is [stratum, property, has it, label], and sums to one over the last two. Clients
+    with identically distributed rows share one stratum. `players` gives, for each property, the
+    stratum of every client that is asked about it.
+    """
+
+    frequencies: Floats
+    stratum_of_client: Ints
+    prevalence: Floats
+    players: list[Ints]
+
+
+@dataclass(frozen=True)
+class PropertyKnowledge:
+    protocol: Protocol
+    game: BatchGame
+    batching: Batching
+    rounds: int
+    message_noise: float
+    observer: Observer
+    other_clients: int
+    population: Population
+    auxiliary: Auxiliary
+    seed: int
+    device: torch.device
+    told_labels: bool = True  # otherwise it knows only how many records a message is about
+
+    @property
+    def seen_noise(self) -> float:
+        """On each coordinate of what the observer sees."""
+        server = self.observer.server_noise
+        added = server.multiplier * server.clip if server else 0.0
+        return math.hypot(self.message_noise * math.sqrt(1 + self.other_clients), added)

@@ -1,0 +1,82 @@
+"""One round's sample of the attacker's records, and the shadow batches drawn from it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedlpl.attacks.property.knowledge import PropertyKnowledge
+from fedlpl.attacks.property.priors import BatchGame, Natural, Planted
+from fedlpl.common.arrays import Floats, Ints
+
+
+@dataclass(frozen=True)
+class ShadowBatch:
+    """`steps` holds positions in the pool; `share` of its records have property `index`."""
+
+    index: int
+    stratum: int
+    secret: bool
+    share: float
+    label_counts: Ints
+    steps: list[Ints]
+
+
+class Pool:
+    def __init__(
+        self, knowledge: PropertyKnowledge, rows: Ints, size: int, rng: np.random.Generator
+    ) -> None:
+        self._knowledge = knowledge
+        self._rng = rng
+        auxiliary = knowledge.auxiliary
+        shuffled = rng.permutation(rows)
+        chosen = [shuffled[:size]]
+        batch = knowledge.batching.size
+        planted = knowledge.game.planted(batch) if isinstance(knowledge.game, Planted) else 0
+        holders = max(planted, size // 5)
+        for holds in auxiliary.holds[:, shuffled]:  # top up the rare sides
+            chosen += [shuffled[holds][:holders], shuffled[~holds][:batch]]
+        rows = np.unique(np.concatenate(chosen))
+        self.records = auxiliary.records.take(rows, knowledge.device)
+        self.holds = auxiliary.holds[:, rows]
+        self._labels = self.records.labels.cpu().numpy()
+        self._by_label: dict[tuple[int, int], tuple[Ints, list[Ints]]] = {}
+
+    def ordinary(self) -> ShadowBatch:
+        """A batch of any client, with nothing staged."""
+        stratum = self._rng.choice(self._knowledge.population.stratum_of_client)
+        return self.draw(0, stratum, Natural())
+
+    def draw(self, index: int, stratum: int, game: BatchGame) -> ShadowBatch:
+        """A batch as a client of this stratum would draw it, with the same mix of labels."""
+        population = self._knowledge.population
+        table = population.frequencies[stratum, index]
+        secret, sizes = game.shadow(
+            self._knowledge.batching, table[1].sum(), population.prevalence[index], self._rng
+        )
+        steps = [
+            np.concatenate([self._pick(index, has, table[has], step[has]) for has in (0, 1)])
+            for step in sizes
+        ]
+        counts = np.bincount(self._labels[np.concatenate(steps)], minlength=table.shape[1])
+        share = sizes[:, 1].sum() / max(sizes.sum(), 1)
+        return ShadowBatch(index, stratum, secret, share, counts, steps)
+
+    def _pick(self, index: int, has: int, frequencies: Floats, count: int) -> Ints:
+        if count == 0:
+            return self._labels[:0]
+        if (index, has) not in self._by_label:
+            eligible = np.flatnonzero(self.holds[index] == has)
+            labels = self._labels[eligible]
+            there = np.unique(labels)
+            self._by_label[index, has] = there, [eligible[labels == label] for label in there]
+        there, groups = self._by_label[index, has]
+        chances = frequencies[there] + 1e-12
+        wanted = self._rng.multinomial(count, chances / chances.sum()).tolist()
+        # A record repeats only when the pool is short of its kind.
+        return np.concatenate(
+            [
+                self._rng.permutation(group).take(np.arange(many), mode="wrap")
+                for group, many in zip(groups, wanted, strict=True)
+                if many
+            ]
+        )

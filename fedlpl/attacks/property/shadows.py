@@ -1,0 +1,139 @@
+"""Shadow messages: the attacker plays the client on its own records, through the same defense."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedlpl.attacks.property.knowledge import PropertyKnowledge
+from fedlpl.attacks.property.pool import Pool, ShadowBatch
+from fedlpl.common.state import Stateful
+from fedlpl.defenses.turn import State, Step
+from fedlpl.models.layer_gradients import per_sample_gradients
+from fedlpl.models.per_sample import Outer, PerSampleGradients
+from fedlpl.runtime.randomness import torch_rng
+from fedlpl.training.step import Trainer
+
+_MAX_VALUES_AT_ONCE = 2**24
+
+
+class LabelMeans:
+    """Averages and centers rows within each label."""
+
+    def __init__(self, labels: Tensor, classes: int) -> None:
+        self._labels = labels
+        members = labels == torch.arange(classes, device=labels.device)[:, None]
+        self.counts = members.sum(dim=1)
+        self.averaging = members / self.counts.clamp(min=1)[:, None]
+
+    def centered(self, rows: Tensor) -> Tensor:
+        return rows - (self.averaging @ rows)[self._labels]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A pool at one round's weights.
+
+    `contrasts` is [property, record]: weights that compare holders with others of the same label.
+    `dense_inputs` is what went into each dense layer, by the position of its weight.
+    """
+
+    pool: Pool
+    weights: Tensor
+    gradients: PerSampleGradients
+    labels: LabelMeans
+    contrasts: Tensor
+    dense_inputs: dict[int, Tensor]
+
+
+class ShadowClient(Stateful):
+    STATE = ("_state", "_generator")
+
+    def __init__(self, knowledge: PropertyKnowledge) -> None:
+        self._knowledge = knowledge
+        self._defense = knowledge.protocol.defense
+        self._trainer = Trainer(knowledge.protocol, knowledge.device)
+        self.network = knowledge.protocol.network(knowledge.device)
+        self._generator = torch_rng(knowledge.seed, "shadow layers", device=knowledge.device)
+        self.network.draw_from(self._generator)
+        self._state: State = {}
+        self.at_once = max(1, _MAX_VALUES_AT_ONCE // len(self.network.weights))
+        # Fresh memory of this size costs more than the arithmetic that fills it.
+        self._scratch = self.network.weights.new_empty(self.at_once, len(self.network.weights))
+
+    def train_heads(
+        self, weights: Tensor, pool: Pool, batch: ShadowBatch, generator: torch.Generator
+    ) -> None:
+        """Take a client's turn, so that its own heads keep up with the clients' private ones."""
+        self._turn(weights, pool, batch, generator, self._state)
+
+    def sample(self, weights: Tensor, pool: Pool) -> Sample:
+        self.network.load(weights)
+        self.network.private.copy_(self._trainer.private_weights(self._state))
+        gradients = self._defense.contributions(per_sample_gradients(self.network, pool.records))
+        labels = LabelMeans(pool.records.labels, self._knowledge.population.frequencies.shape[-1])
+        contrasts = labels.centered(torch.from_numpy(pool.holds.T).to(weights)).T
+        inputs = {
+            position: block.inputs
+            for position, block in enumerate(gradients.blocks)
+            if isinstance(block, Outer)
+        }
+        return Sample(pool, weights, gradients, labels, contrasts, inputs)
+
+    def messages(
+        self, sample: Sample, batches: list[ShadowBatch], generator: torch.Generator
+    ) -> Tensor:
+        """At most `at_once` of them, which the next call may overwrite."""
+        if self._knowledge.batching.steps == 1 and sample.gradients.complete:
+            return self._mixed(sample.gradients, batches, generator)
+        return torch.stack([self._replayed(sample, batch, generator) for batch in batches])
+
+    def other_clients(
+        self, sample: Sample, others: int, generator: torch.Generator
+    ) -> Tensor | None:
+        """The sum of what so many other clients might have sent, if the observer sees only sums."""
+        knowledge = self._knowledge
+        total = None
+        for start in range(0, others, self.at_once):
+            count = min(self.at_once, others - start)
+            sent = self.messages(sample, [sample.pool.ordinary() for _ in range(count)], generator)
+            part = knowledge.observer.as_summed(sent).sum(dim=0)
+            total = part if total is None else total + part
+        return total
+
+    def as_seen(
+        self, messages: Tensor, others: Tensor | None, generator: torch.Generator
+    ) -> Tensor:
+        observer = self._knowledge.observer
+        seen = observer.as_summed(messages)
+        if noise := observer.server_noise:
+            deviation = noise.multiplier * noise.clip
+            seen = seen + torch.empty_like(seen).normal_(0, deviation, generator=generator)
+        return seen if others is None else seen + others
+
+    def _mixed(
+        self, gradients: PerSampleGradients, batches: list[ShadowBatch], generator: torch.Generator
+    ) -> Tensor:
+        """One step is a sum over records, so all batches can share the records' gradients."""
+        size = self._knowledge.batching.size
+        uses = [np.bincount(batch.steps[0], minlength=len(gradients)) for batch in batches]
+        shares = torch.from_numpy(np.stack(uses)).to(gradients.scale) / size
+        means = gradients.mix(shares, self._scratch[: len(batches)])
+        means = self._defense.noised(means, size, generator)
+        return self._defense.protect(means, generator)
+
+    def _replayed(self, sample: Sample, batch: ShadowBatch, generator: torch.Generator) -> Tensor:
+        return self._turn(sample.weights, sample.pool, batch, generator, dict(self._state))
+
+    def _turn(
+        self,
+        weights: Tensor,
+        pool: Pool,
+        batch: ShadowBatch,
+        generator: torch.Generator,
+        state: State,
+    ) -> Tensor:
+        step = Step(self._knowledge.batching.size, 1.0, generator, state)
+        records = [pool.records.take(rows, self._knowledge.device) for rows in batch.steps]
+        return self._trainer.message(weights, records, step)

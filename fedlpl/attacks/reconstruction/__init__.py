@@ -1,0 +1,1 @@
+"""Attacks that rebuild the records behind a message."""

@@ -1,0 +1,118 @@
+"""Records read straight from a first dense layer's gradient, and servers that arrange for it."""
+
+import math
+from collections import OrderedDict
+from typing import Annotated, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from fedlpl.attacks.base import Attack, Guess, Intercept
+from fedlpl.attacks.knowledge import MessageKnowledge
+from fedlpl.modalities.spaces import Space, Table
+
+_OWN_RECORDS = 4096
+_SILENT = 1e-6  # of the largest bias gradient
+_SAME = 1e-3  # root mean square between two readings of one record
+_TRAP_DEVIATION = 0.5
+_IMPRINT_GAIN = 0.01  # keeps the model's input, and so its loss, much as they were
+_FAR_BELOW = 10.0  # standard deviations
+
+
+class Analytic(Attack):
+    """Phong et al. (2018): a unit's weight gradient over its bias gradient mixes the records that
+    fire it, and is one record where only one does."""
+
+    needs: ClassVar[tuple[str, ...]] = ("gradients", "dense input")
+
+    def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
+        return Guess(_purest(self._mixtures(seen, known), known))
+
+    def _mixtures(self, seen: Intercept, known: MessageKnowledge) -> Tensor:
+        return known.client.matrix(seen.message, known.client.dense[0]).double()
+
+
+class TrapWeights(Analytic):
+    """Boenisch et al. (2023): first-layer weights under which each unit fires on about one record.
+
+    The bias moves the inputs' origin to their lowest values, since centered inputs defeat the trap.
+    """
+
+    def tampered(self, model: nn.Sequential, known: MessageKnowledge) -> nn.Sequential:
+        layer, generator = model.get_submodule(known.client.dense[0]), known.generator("trap")
+        assert isinstance(layer, nn.Linear)
+        units, width = layer.weight.shape
+        halves = torch.randn(units, math.ceil(width / 2), generator=generator, device=known.device)
+        order = torch.rand(units, width, generator=generator, device=known.device).argsort(dim=1)
+        signed = (_TRAP_DEVIATION * torch.cat([-halves.abs(), halves.abs()], 1)).gather(1, order)
+        up, down = signed.clamp(min=0), -signed.clamp(max=0)
+        lowest = known.space.low.expand(width)
+        inputs = known.sample(_OWN_RECORDS).inputs.flatten(1) - lowest
+        # A unit fires where its factor exceeds this ratio, so a quantile sets how often it does.
+        ratios = (inputs @ down.T) / (inputs @ up.T).clamp(min=1e-3)
+        weight = ratios.quantile(1 / known.records, dim=0)[:, None] * up - down
+        layer.load_state_dict({"weight": weight, "bias": -weight @ lowest})
+        return model
+
+
+class Imprint(Analytic):
+    """Fowl et al. (2022): a layer put before the model, which sorts the records into `bins`."""
+
+    needs = ("gradients",)
+
+    bins: Annotated[int, Field(ge=2, le=4096)] = 256
+
+    def tampered(self, model: nn.Sequential, known: MessageKnowledge) -> nn.Sequential:
+        inputs = known.sample(_OWN_RECORDS).inputs.flatten(1)
+        generator = known.generator("imprint")
+        direction = torch.randn(inputs.shape[1], generator=generator, device=known.device)
+        direction /= (inputs @ direction).std().clamp(min=1e-6)
+        edges = (inputs @ direction).quantile(torch.arange(self.bins).to(inputs) / self.bins)
+        edges[0] -= _FAR_BELOW
+        layers = OrderedDict(model.named_children())
+        first = next(iter(layers))
+        layers[first] = nn.Sequential(_Bins(direction.cpu(), edges.cpu()), layers[first])
+        return nn.Sequential(layers)
+
+    def _mixtures(self, seen: Intercept, known: MessageKnowledge) -> Tensor:
+        above = super()._mixtures(seen, known)
+        return torch.cat([above[:-1] - above[1:], above[-1:]])
+
+
+class _Bins(nn.Module):
+    """Unit j fires on records beyond edge j. All pass on through one mean, so share one error."""
+
+    def __init__(self, direction: Tensor, edges: Tensor) -> None:
+        super().__init__()
+        self.units = nn.Linear(len(direction), len(edges), device="meta")
+        self.units.weight = nn.Parameter(direction.repeat(len(edges), 1))
+        self.units.bias = nn.Parameter(-edges)
+
+    def forward(self, records: Tensor) -> Tensor:
+        shift: Tensor = self.units(records.flatten(1)).relu().mean(dim=1)
+        return records + _IMPRINT_GAIN * shift.view(-1, *[1] * (records.dim() - 1))
+
+
+def _purest(mixtures: Tensor, known: MessageKnowledge) -> Tensor:
+    """As many distinct readings as there are records, those nearest to a valid record first."""
+    space, weights = known.space, mixtures[:, -1].abs()
+    heard = weights > _SILENT * weights.max()
+    readings = (mixtures[heard, :-1] / mixtures[heard, -1:]).float().unflatten(1, space.shape)
+    valid = _valid(space, readings)
+    faults = (readings - valid).flatten(1).square().mean(dim=1).sqrt()
+    # Among readings that are valid but for rounding, a loud unit's is the most precise.
+    order = weights[heard].argsort(descending=True)
+    valid = valid[order[faults[order].clamp(min=_SAME / 100).argsort(stable=True)]]
+    flat = valid.flatten(1).double()
+    repeats = (torch.cdist(flat, flat) < _SAME * math.sqrt(flat.shape[1])).tril(-1).any(dim=1)
+    spare = known.sample(known.records).inputs
+    spare = spare[torch.arange(known.records, device=known.device) % len(spare)]
+    return torch.cat([valid[~repeats], spare])[: known.records]
+
+
+def _valid(space: Space, readings: Tensor) -> Tensor:
+    """A true image has whole pixel values, which a mixture of two lacks."""
+    if isinstance(space, Table):
+        return space.nearest(readings)
+    return space.low + (space.pixels(readings) * 255).round() * (space.high - space.low) / 255

@@ -1,0 +1,122 @@
+"""Records from their activations, by a network that is trained on the attacker's own."""
+
+import copy
+import math
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from fedlpl.attacks.base import Attack, Guess, Intercept
+from fedlpl.attacks.knowledge import MessageKnowledge
+from fedlpl.attacks.reconstruction.searches import Steps
+from fedlpl.defenses.turn import Step
+from fedlpl.errors import RunError
+from fedlpl.modalities.spaces import Space, Table
+from fedlpl.models.network import Records, seeded
+from fedlpl.runtime.randomness import integer_seed
+
+_MAX_RECORDS = 10_000
+_MAX_VALUES = 2**26  # of activations
+_WIDTH = 256
+_CHANNELS = 32
+_RATE = 3e-3
+_CHECKS = 20
+
+
+class Decoder(Attack):
+    """Its own activations go through the defense too, so it learns whatever that lets through."""
+
+    needs = ("activations",)
+
+    steps: Steps = 1500
+
+    def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
+        return Guess(known.space.nearest(known.once(self._trained)(seen.message).detach()))
+
+    def _trained(self, known: MessageKnowledge) -> nn.Module:
+        """Kept as it was when it did best on a tenth of the records, which it never trains on."""
+        with known.network.predicting():
+            shape = known.network.encode(known.sample(2))[0].shape[1:]
+        own = known.sample(min(_MAX_RECORDS, _MAX_VALUES // math.prod(shape)))
+        rows, records, generator = _released(own, known), own.inputs, known.generator("decoder")
+        build = partial(_Inverse, rows.cpu(), shape, records.cpu())
+        network = seeded(build, integer_seed(known.seed, "decoder")).to(known.device)
+        optimizer = torch.optim.Adam(network.parameters(), _RATE, fused=True)
+        decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
+        spare, size = math.ceil(len(rows) / 10), 128 if isinstance(known.space, Table) else 32
+        lowest, best = math.inf, network
+        for step in range(self.steps, 0, -1):
+            some = torch.randint(spare, len(rows), [size], generator=generator, device=known.device)
+            optimizer.zero_grad()
+            _loss(known.space, network(rows[some]), records[some]).backward()
+            optimizer.step()
+            decay.step()
+            if (step - 1) % math.ceil(self.steps / _CHECKS) == 0:
+                with torch.no_grad():
+                    loss = float(_loss(known.space, network(rows[:spare]), records[:spare]))
+                if not math.isfinite(loss):
+                    raise RunError("the decoder's training diverged")
+                if loss < lowest:
+                    lowest, best = loss, copy.deepcopy(network)
+        return best
+
+
+class _Inverse(nn.Module):
+    """From standardized activations to the difference from the mean record."""
+
+    center: Tensor
+    scale: Tensor
+    usual: Tensor
+
+    def __init__(self, rows: Tensor, shape: torch.Size, records: Tensor) -> None:
+        super().__init__()
+        spread = rows.std(dim=0)
+        self.register_buffer("center", rows.mean(dim=0))
+        self.register_buffer("scale", spread + 0.1 * spread.mean() + 1e-12)
+        self.register_buffer("usual", records.mean(dim=0))
+        maps = len(shape) == 3 and records.dim() == 4
+        self.layers = _upsampling(shape, self.usual.shape) if maps else _dense(shape, self.usual)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        change: Tensor = self.layers((rows - self.center) / self.scale)
+        return self.usual + change.reshape(-1, *self.usual.shape)
+
+
+def _dense(shape: torch.Size, record: Tensor) -> nn.Module:
+    return nn.Sequential(
+        *(nn.Linear(math.prod(shape), _WIDTH), nn.GELU(), nn.Linear(_WIDTH, _WIDTH), nn.GELU()),
+        nn.Linear(_WIDTH, record.numel()),
+    )
+
+
+def _upsampling(maps: torch.Size, image: torch.Size) -> nn.Module:
+    """Each place of the maps paints the patch that it came from."""
+    sides = list(zip(maps[1:], image[1:], strict=True))
+    stride = 2 ** int(math.log2(max(1, min((big - 1) / max(small - 1, 1) for small, big in sides))))
+    height, width = (max(1, big - stride * (small - 1)) for small, big in sides)
+    channels = max(_CHANNELS, min(maps[0], _WIDTH))
+    return nn.Sequential(
+        nn.Unflatten(1, maps),
+        nn.Conv2d(maps[0], channels, 3, padding=1),
+        nn.GELU(),
+        nn.ConvTranspose2d(channels, image[0], (height, width), stride),
+        nn.AdaptiveAvgPool2d((image[1], image[2])) if maps[1] > image[1] else nn.Identity(),
+    )
+
+
+def _released(own: Records, known: MessageKnowledge) -> Tensor:
+    step = Step(known.batch_size, 1.0, known.generator("activations"), {})
+    weights, parts = known.network.weights, own.batches(known.device)
+    return torch.cat([known.trainer.release(weights, part, step, known.eraser) for part in parts])
+
+
+def _loss(space: Space, outputs: Tensor, records: Tensor) -> Tensor:
+    if not isinstance(space, Table):
+        return (outputs - records).square().mean()
+    blocks = zip(outputs.split(space.widths, 1), records.split(space.widths, 1), strict=True)
+    losses = [
+        (ours - true).abs().mean() if numeric else nn.functional.cross_entropy(ours, true)
+        for (ours, true), numeric in zip(blocks, space.kinds, strict=True)
+    ]
+    return torch.stack(losses).sum()

@@ -1,0 +1,103 @@
+"""Gradient matching for any kind of record: DLG, iDLG and Inverting Gradients."""
+
+import math
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedlpl.attacks.base import Attack, Guess, Intercept
+from fedlpl.attacks.inversion.client_model import Factors
+from fedlpl.attacks.inversion.descent import lbfgs, signed_adam, stepped
+from fedlpl.attacks.inversion.matching import Matcher
+from fedlpl.attacks.knowledge import MessageKnowledge
+from fedlpl.attacks.labels import recovered_targets
+from fedlpl.modalities.spaces import Images, total_variation
+
+_BIAS_LOUDNESS = 0.5  # of the length of a dense layer's input
+
+Steps = Annotated[int, Field(ge=1, le=1_000_000)]
+Restarts = Annotated[int, Field(ge=1, le=1000)]
+Rate = Annotated[float, Field(gt=0)]
+
+
+class Search(Attack):
+    """`restarts` are chosen among by their loss, never by the truth."""
+
+    searches = True
+
+    steps: Steps = 1500
+    restarts: Restarts = 1
+
+    def _normal(self, seen: Intercept, *shape: int) -> Tensor:
+        device = seen.message.device
+        return torch.randn(self.restarts, *shape, generator=seen.generator, device=device)
+
+
+class Dlg(Search):
+    """Zhu et al. (2019): L-BFGS on the squared distance, over the records and their labels."""
+
+    steps: Steps = 600
+    restarts: Restarts = 4
+
+    def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
+        matcher, shape = Matcher(known.client, seen.message, known.recipe), known.space.shape
+        targets = self._targets(seen, known)
+        features = math.prod(shape)
+        width = features + (known.classes if targets is None else 0)
+
+        def records(points: Tensor) -> Tensor:
+            rows = points.view(*points.shape[:-1], -1, width)
+            return rows[..., :features].reshape(*rows.shape[:-1], *shape)
+
+        def loss(points: Tensor) -> Tensor:
+            soft = points.unflatten(-1, (-1, width))[..., features:].softmax(dim=-1)
+            return matcher.squared_distance(records(points), soft if targets is None else targets)
+
+        found = lbfgs(loss, self._normal(seen, known.records * width), self.steps)
+        return Guess(known.space.nearest(records(found.best())))
+
+    def _targets(self, seen: Intercept, known: MessageKnowledge) -> Tensor | None:
+        return None
+
+
+class Idlg(Dlg):
+    """Zhao et al. (2020): DLG with the labels read from the gradient first."""
+
+    def _targets(self, seen: Intercept, known: MessageKnowledge) -> Tensor:
+        return recovered_targets(seen.message, known, self.restarts)
+
+
+class InvertingGradients(Search):
+    """Geiping et al. (2020): signed Adam on the cosine, plus `tv` times an image's variation."""
+
+    steps: Steps = 1000
+    rate: Rate | None = None  # theirs, but higher for images: they take 24,000 steps
+    tv: Annotated[float, Field(ge=0)] = 0.05
+
+    def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
+        space = known.space
+        lenses = known.once(_louder_biases) if isinstance(space, Images) and known.precise else None
+        matcher = Matcher(known.client, seen.message, known.recipe, lenses)
+        targets = recovered_targets(seen.message, known, self.restarts)
+
+        def loss(records: Tensor) -> Tensor:
+            prior = self.tv * total_variation(records) if isinstance(space, Images) else 0.0
+            return matcher.cosine(records, targets) + prior
+
+        start, bounds = self._normal(seen, known.records, *space.shape), (space.low, space.high)
+        rate = self.rate or (0.3 if isinstance(space, Images) else 0.1)
+        found = signed_adam(loss, start, self.steps, rate, bounds, stepped, keep_best=True)
+        return Guess(space.nearest(found.best()))
+
+
+def _louder_biases(known: MessageKnowledge) -> dict[str, Factors]:
+    """Under ReLU, a paler image has nearly the same gradient but for its length, so the prior
+    would fade it. Only the biases' gradients tell the two apart, and they are faint."""
+    inputs, lenses = known.client.layer_inputs(known.sample(32).inputs), {}
+    for layer in known.client.dense:
+        right = inputs[layer].new_ones(inputs[layer].shape[1] + 1)
+        right[-1] = (_BIAS_LOUDNESS * inputs[layer].norm(dim=1).mean()).clamp(min=1)
+        lenses[layer] = right.new_ones(1), right
+    return lenses

@@ -1,0 +1,139 @@
+"""Our attack on tables: records that can be found exactly, and a sharper TabLeak for the rest."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from fedlpl.attacks.base import Guess, Intercept
+from fedlpl.attacks.inversion.client_model import Factors
+from fedlpl.attacks.inversion.descent import annealed, signed_adam
+from fedlpl.attacks.inversion.matching import Matcher
+from fedlpl.attacks.inversion.pooling import aligned, assignment, costs, pooled
+from fedlpl.attacks.inversion.subspace import SubspaceTest
+from fedlpl.attacks.knowledge import MessageKnowledge
+from fedlpl.attacks.labels import label_counts, rounded
+from fedlpl.attacks.reconstruction.searches import Rate, Restarts, Steps
+from fedlpl.attacks.reconstruction.tableak import (
+    OWN_RECORDS,
+    TableSearch,
+    best_when_rounded,
+    table_of,
+)
+from fedlpl.modalities.spaces import MAX_LOGIT
+
+_RECORDS_FOR_LENSES = 2000
+_DAMPING = 0.03  # of a factor's mean variance
+_DAMPING_BY_MISFIT = 3000.0
+_LEAST_PRIOR = 0.03
+_PRIOR_FLOOR = 0.01  # added to the variance along every direction
+_DOUBT = 0.1  # left to the other categories at the start
+
+
+class TabLeakPlus(TableSearch):
+    """A sieve finds records exactly where it can. The search for the others starts from the
+    attacker's own records, rules out absent categories, whitens the gradient and has a prior."""
+
+    steps: Steps = 600
+    restarts: Restarts = 12
+    rate: Rate = 0.2
+
+    def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
+        table, own = table_of(known), known.sample(OWN_RECORDS).inputs
+        sieve = SubspaceTest(known.client, table, seen.message, known.records)
+        if known.steps == 1 and sieve.applies:
+            sieve.run(own, known.classes, seen.generator)
+        exact = sieve.records
+        sure = torch.ones(len(exact), len(table.widths), device=known.device)
+        if len(exact) == known.records:
+            return Guess(exact, sure)
+        if sieve.exhausted:  # so some records occur more than once
+            weights = exact.new_tensor(sieve.weights)
+            again = torch.repeat_interleave(rounded(weights / weights.sum(), known.records))
+            return Guess(exact[sieve.explained][again], sure[again])
+        explained, unexplained = exact[sieve.explained], exact[~sieve.explained]
+        counts = label_counts(seen.message, known)
+        for label in sieve.labels:
+            counts[label] -= 1
+        left = known.records - len(explained)
+        labels = torch.repeat_interleave(rounded(counts / left, left))
+        records, confidence = self._search(replace(seen, message=sieve.remainder), known, labels)
+        nearest = assignment(costs(table, unexplained, records))[1]
+        records[nearest], confidence[nearest] = unexplained, 1.0
+        return Guess(
+            torch.cat([explained, records]), torch.cat([sure[sieve.explained], confidence])
+        )
+
+    def _search(
+        self, seen: Intercept, known: MessageKnowledge, labels: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        table, own = table_of(known), known.sample(OWN_RECORDS)
+        lenses = known.once(_whitening) if known.precise else None
+        matcher = Matcher(known.client, seen.message, known.recipe, lenses)
+        targets = one_hot(labels, known.classes).to(seen.message).expand(self.restarts, -1, -1)
+        alike = (labels[:, None] == own.labels) + 1e-6
+        drawn = torch.multinomial(alike, self.restarts, replacement=True, generator=seen.generator)
+        # A Gaussian prior around a draw from it, so that the restarts spread as a posterior would.
+        starts, unmixing = own.inputs[drawn.T], known.once(_unmixing)
+        # The weight that makes the loss a log posterior, if the misfit is Gaussian noise.
+        cosine = max(1 - known.misfit, 1e-3)
+        heard = max(int(seen.message.count_nonzero()), 1)
+        weight = len(labels) * table.shape[0] * (1 - cosine**2) / (2 * cosine * heard)
+        weight += _LEAST_PRIOR * bool(lenses)
+
+        def loss(free: Tensor) -> Tensor:
+            records = table.relaxed(free)
+            surprise = ((records - starts) @ unmixing).square().mean(dim=(1, 2))
+            return matcher.cosine(records, targets) + weight * surprise
+
+        lowest = torch.full_like(table.low, -MAX_LOGIT)
+        highest = lowest.where(_absent(seen.message, known), MAX_LOGIT)
+        start = table.unrelaxed(starts, _DOUBT).clamp(lowest, highest)
+        found = signed_adam(loss, start, self.steps, self.rate, (lowest, highest), annealed)
+        restarts = table.relaxed(found.sound().points)
+        reference = best_when_rounded(table, matcher, restarts, targets)
+        return pooled(table, aligned(table, restarts, reference))
+
+
+def _absent(message: Tensor, known: MessageKnowledge) -> Tensor:
+    """The categories that no record has: the first layer's gradient is exactly 0 for them."""
+    numeric = table_of(known).numeric
+    if not (known.client.starts_dense and known.once(_zeros_mean_absence)):
+        return torch.zeros_like(numeric)
+    return _silent(message, known) & ~numeric
+
+
+def _silent(message: Tensor, known: MessageKnowledge) -> Tensor:
+    return (known.client.matrix(message, known.client.dense[0])[:, :-1] == 0).all(dim=0)
+
+
+def _zeros_mean_absence(known: MessageKnowledge) -> bool:
+    """Not if the defense makes zeros of its own."""
+    shadows = (known.shadow(number) for number in range(8))
+    return not any(own.inputs[:, _silent(message, known)].any() for message, own in shadows)
+
+
+def _whitening(known: MessageKnowledge) -> dict[str, Factors]:
+    """A few directions carry most of every record's gradient, and say least about which it is."""
+    own, damping = known.sample(_RECORDS_FOR_LENSES), _DAMPING + _DAMPING_BY_MISFIT * known.misfit
+    targets = one_hot(own.labels, known.classes).to(own.inputs)
+    factors = known.client.factored(own.inputs[None], targets[None])[0]
+
+    def lens(samples: Tensor) -> Tensor:
+        variances, directions = torch.linalg.eigh(samples.T @ samples / len(samples))
+        floor = damping * variances.mean() + 1e-20
+        whitening: Tensor = directions * (variances.clamp(min=0) + floor).rsqrt()
+        return whitening
+
+    return {
+        layer: (lens(errors[0].detach()), lens(inputs[0].detach()))
+        for layer, (errors, inputs) in zip(known.client.dense, factors, strict=True)
+    }
+
+
+def _unmixing(known: MessageKnowledge) -> Tensor:
+    own = known.sample(OWN_RECORDS).inputs
+    variances, directions = torch.linalg.eigh(torch.atleast_2d(torch.cov(own.T)))
+    unmixing: Tensor = directions * (variances.clamp(min=0) + _PRIOR_FLOOR).rsqrt()
+    return unmixing

@@ -1,0 +1,57 @@
+"""Reads `NAME:key=value,key=value`, where a name may also be `path/to/file.py:ClassName`."""
+
+from typing import TypeGuard
+
+from fedlpl.attacks.base import NEEDS, Attack, PropertyAttack
+from fedlpl.attacks.custom import CustomAttack
+from fedlpl.attacks.labels import LabelInference
+from fedlpl.attacks.membership import Membership
+from fedlpl.attacks.reconstruction.analytic import Analytic, Imprint, TrapWeights
+from fedlpl.attacks.reconstruction.decoder import Decoder
+from fedlpl.attacks.reconstruction.searches import Dlg, Idlg, InvertingGradients
+from fedlpl.attacks.reconstruction.tableak import Cosine, TabLeak
+from fedlpl.attacks.reconstruction.tableak_plus import TabLeakPlus
+from fedlpl.common.validation import choices
+from fedlpl.config import plugins
+from fedlpl.config.specs import configured
+from fedlpl.errors import InputError
+
+ATTACKS: dict[str, type[Attack]] = {
+    "property": PropertyAttack,
+    "labels": LabelInference,
+    "analytic": Analytic,
+    "dlg": Dlg,
+    "idlg": Idlg,
+    "inverting-gradients": InvertingGradients,
+    "cosine": Cosine,
+    "tableak": TabLeak,
+    "tableak-plus": TabLeakPlus,
+    "decoder": Decoder,
+    "membership": Membership,
+    "imprint": Imprint,
+    "trap-weights": TrapWeights,
+}
+
+
+def _is_attack(value: object) -> TypeGuard[type[Attack]]:
+    return isinstance(value, type) and issubclass(value, Attack) and value is not CustomAttack
+
+
+_OWN = plugins.Kind("an attack", "a subclass of fedlpl.CustomAttack", _is_attack, "fedlpl.attacks")
+
+
+def parse_attack(spec: str) -> Attack:
+    try:
+        attack = configured(spec.strip(), "attack", ATTACKS, _OWN)
+        needs = attack.needs
+        if isinstance(needs, str) or len({"gradients", "activations"} & {*needs}) != 1:
+            raise InputError('`needs` should be a tuple with one of "gradients" and "activations"')
+        if unknown := [need for need in needs if need not in NEEDS]:
+            raise InputError(
+                f"it needs {unknown[0]!r}, which is unknown; {choices(unknown[0], NEEDS)}"
+            )
+        if isinstance(attack, CustomAttack) and type(attack).recover is CustomAttack.recover:
+            raise InputError("it has no `recover` method; define one")
+    except InputError as error:
+        raise InputError(f"--attack {spec}: {fault}" for fault in error.problems) from None
+    return attack

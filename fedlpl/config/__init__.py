@@ -1,0 +1,1 @@
+"""Settings: studies, specs and plug-ins. Light to import, so a bad flag is answered at once."""

@@ -1,0 +1,117 @@
+"""Finds users' own classes and functions, in a file or in an installed package."""
+
+import hashlib
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Generic, TypeGuard, TypeVar
+
+from fedlpl.common.files import read_text
+from fedlpl.common.validation import choices
+from fedlpl.errors import InputError
+
+T = TypeVar("T")
+
+# By the path that the user gave: the whole path, and the source.
+Sources = dict[str, tuple[str, str]]
+
+_loaded: Sources = {}
+_brought: Sources = {}  # from the process that sent this worker its work
+
+
+@dataclass(frozen=True)
+class Kind(Generic[T]):
+    """What can plug in. The words complete "X is not `noun`; make it `shape`"."""
+
+    noun: str
+    shape: str
+    accepts: Callable[[object], TypeGuard[T]]
+    entry_point_group: str = ""
+    placeholder: str = "ClassName"
+
+    def installed_names(self) -> list[str]:
+        return sorted(entry_points(group=self.entry_point_group).names)
+
+    def installed(self, name: str) -> T:
+        entry = entry_points(group=self.entry_point_group)[name]
+        try:
+            found = entry.load()
+        except (Exception, SystemExit) as error:
+            raise InputError(
+                f"loading {entry.value} raised {type(error).__name__} ({error}); repair its package"
+            ) from error
+        return self._checked(found, entry.value)
+
+    def in_file(self, path: Path, name: str) -> T:
+        module = module_in(path)
+        if name not in vars(module):
+            own = [
+                key
+                for key, value in vars(module).items()
+                if self.accepts(value) and value.__module__ == module.__name__
+            ]
+            remedy = choices(name, own) if own else f"define {self.shape} in it"
+            cause = f"{path} defines no {name!r}"
+            if not name:
+                part = "class" if self.placeholder == "ClassName" else self.placeholder
+                cause = f"name a {part}, as in {path}:{self.placeholder}"
+            raise InputError(f"{cause}; {remedy}")
+        return self._checked(vars(module)[name], name)
+
+    def _checked(self, found: object, name: str) -> T:
+        if not self.accepts(found):
+            raise InputError(f"{name} is not {self.noun}; make it {self.shape}")
+        return found
+
+
+def module_in(path: Path) -> ModuleType:
+    file, source = _brought.get(str(path)) or (str(path.resolve()), read_text(path))
+    try:
+        module = _module(file, source)
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"running {path} raised {type(error).__name__} ({error}); fix the file"
+        ) from error
+    _loaded[str(path)] = file, source
+    return module
+
+
+def loaded() -> Sources:
+    return dict(_loaded)
+
+
+def receive(sources: Sources) -> None:
+    """On a worker: take these for the user's files, which this machine may lack."""
+    _brought.update(sources)
+    for file, _ in sources.values():
+        _find_neighbors_of(file)
+
+
+def were_brought() -> bool:
+    return bool(_brought)
+
+
+def module_name(file: str, source: str) -> str:
+    digest = hashlib.sha256(f"{file}\n{source}".encode(errors="replace")).hexdigest()
+    return f"fedlpl_plugin_{digest[:16]}"
+
+
+def _module(file: str, source: str) -> ModuleType:
+    if (name := module_name(file, source)) not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)  # pydantic and pickle look names up there
+        module.__file__ = file
+        _find_neighbors_of(file)
+        try:
+            exec(compile(source, file, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _find_neighbors_of(file: str) -> None:
+    if (folder := str(Path(file).parent)) not in sys.path:
+        sys.path.append(folder)  # last, so that they hide nothing

@@ -1,0 +1,163 @@
+"""A table's cells under their names, before anything is made of them."""
+
+import itertools
+from array import array
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fedlpl.data.dataset import folded
+from fedlpl.data.delimited import Record
+from fedlpl.data.readers.header import column_names, find_header, gives_units
+from fedlpl.errors import InputError
+
+MAX_ROWS = 10_000_000
+MAX_COLUMNS = 5_000
+MAX_CELLS = 250_000_000
+HEAD = 60  # records among which the header is looked for
+_CHUNK_CELLS = 200_000
+_RULE = " -=_"  # what a line drawn between rows is made of
+_TOTALS = frozenset({"total", "totals", "total:", "grand total", "sum", "average", "mean"})
+
+
+@dataclass
+class Grid:
+    """`columns` are Arrow's. `lines` says where each row is, counted in `unit`s.
+
+    `hints_at_commas` if its format is that of a country that writes decimal commas.
+    """
+
+    source: str
+    columns: dict[str, Any]
+    lines: Sequence[int]
+    unit: str = "row"
+    hints_at_commas: bool = False
+    notices: list[str] = field(default_factory=list)
+    has_header: bool = True
+
+    def place(self, row: int) -> str:
+        return f"{self.source}, {self.unit} {self.lines[row]}"
+
+
+def check_size(source: object, rows: int, columns: int) -> None:
+    for count, most, what, remedy in (
+        (columns, MAX_COLUMNS, "columns", "keep fewer"),
+        (rows, MAX_ROWS, "rows", "use a sample"),
+        (rows * columns, MAX_CELLS, "cells", "use a sample"),
+    ):
+        if count > most:
+            raise InputError(f"{source} has more than the limit of {most:,} {what}; {remedy}")
+
+
+def gather(
+    records: Iterator[Record],
+    source: str,
+    unit: str,
+    header: int | None,
+    wanted: Collection[str],
+    expected_rows: int = 0,
+) -> Grid:
+    """From records of text. `header` is as in `Options`; `wanted` are names that it should hold."""
+    if header:
+        records = itertools.dropwhile(lambda record: record[0] < header, records)
+    head = list(itertools.islice(records, HEAD))
+    if not head:
+        remedy = (
+            f" from {unit} {header} on; correct --read header" if header else "; export it again"
+        )
+        raise InputError(f"{source} is empty{remedy}")
+    check_size(source, 0, max(_filled_width(cells) for _, cells in head))
+    start, named = (0, True) if header else find_header(head, wanted)
+    if header == 0:
+        start, named = find_header(head, ["column1"])[0], False
+    width = max(_filled_width(cells) for _, cells in head[start : start + 1 if named else None])
+    if named:  # a spreadsheet's header is as long as its rows, even where it names nothing
+        width = max(width, min(len(head[start][1]), max(_filled_width(c) for _, c in head[start:])))
+    check_size(source, expected_rows, width)
+    titles = (head[start][1] if named else []) + [""] * width
+    grid = Grid(source, {}, array("q"), unit, has_header=named)
+    if start:
+        grid.notices.append(
+            f"the table starts at {unit} {head[start][0]}; what is above is skipped"
+        )
+    if not named:
+        grid.notices.append(f"there is no header, so the columns are column1 to column{width}")
+    below = head[start + named :]
+    if named and gives_units(below):
+        grid.notices.append(f"{unit} {below.pop(0)[0]} gives units, not a record, and is skipped")
+    body = itertools.chain(below, records)
+    rows = _rows(_without_footer(body, width, grid), titles[:width], grid)
+    grid.columns = dict(zip(column_names(titles[:width]), _columns(rows, width, grid), strict=True))
+    return grid
+
+
+def _filled_width(cells: Sequence[str]) -> int:
+    return next((len(cells) - back for back, c in enumerate(reversed(cells)) if c.strip()), 0)
+
+
+def _without_footer(records: Iterator[Record], width: int, grid: Grid) -> Iterator[Record]:
+    """Totals, and remarks in the first cell, at the very end."""
+    held: list[Record] = []
+    last = 0
+    for record in records:
+        line, cells = record
+        label = next(cell for cell in cells if cell.strip()).strip()
+        remark = width > 2 and (len(cells) == 1 or (" " in label and _filled_width(cells) == 1))
+        total = label.lower() in _TOTALS and (line > last + 1 or not all(cells) or bool(held))
+        if (remark or total or label.lower() == "total") and len(held) < HEAD:
+            held.append(record)
+            continue
+        if held:
+            yield from held
+            held.clear()
+        last = line
+        yield record
+    if len(held) >= HEAD:  # too many to be a footer
+        yield from held
+    elif held:
+        grid.notices.append(f"the totals or remarks from {grid.unit} {held[0][0]} on are skipped")
+
+
+def _rows(records: Iterator[Record], titles: list[str], grid: Grid) -> Iterator[list[str]]:
+    width, lines = len(titles), array("q")
+    grid.lines, repeats, short = lines, 0, []
+    header = [folded(title) for title in titles]
+    for line, cells in records:
+        if len(cells) != width:
+            if _filled_width(cells) > width:
+                raise InputError(
+                    f"{grid.source}, {grid.unit} {line}: {_filled_width(cells)} cells, but the "
+                    f"table has {width} columns; put quotes around a cell that holds the "
+                    "separator, or pass --read header=LINE or --read separator=CHARACTER"
+                )
+            short += [line] * (len(cells) < width)
+            cells = (cells + [""] * width)[:width]
+        if cells[-1] == titles[-1] and [folded(cell) for cell in cells] == header:
+            repeats += 1
+            continue
+        if not cells[-1].strip(_RULE) and not "".join(cells).strip(_RULE):
+            continue
+        lines.append(line)
+        yield cells
+    if repeats:
+        grid.notices.append(f"the header is repeated in {repeats:,} rows, which are skipped")
+    if short and grid.unit == "line":
+        grid.notices.append(
+            f"{len(short):,} rows end early, first at line {short[0]}; their last cells count as "
+            "missing, so check that the file is whole"
+        )
+
+
+def _columns(rows: Iterator[list[str]], width: int, grid: Grid) -> list[Any]:
+    """In chunks, so that the cells are never all Python strings at once."""
+    chunks: list[list[Any]] = [[] for _ in range(width)]
+    size = max(_CHUNK_CELLS // width, 256)
+    while cells := list(itertools.chain.from_iterable(itertools.islice(rows, size))):
+        check_size(grid.source, len(grid.lines), width)
+        flat = pa.array(cells, pa.string())
+        for place, column in enumerate(chunks):
+            column.append(flat.take(np.arange(place, len(flat), width)))
+    return [pa.chunked_array(column, pa.string()) for column in chunks]

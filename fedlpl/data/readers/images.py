@@ -1,0 +1,235 @@
+"""Finds the images that a table names, and brings them all to one size and color mode."""
+
+import os
+import re
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from fedlpl.data.dataset import folded
+from fedlpl.data.faults import abridged
+from fedlpl.data.readers.grid import Grid
+from fedlpl.errors import InputError
+
+MAX_BYTES = 8 * 2**30  # of all the images, once resized
+MAX_SIDE = 512
+_USUAL_SIDE = 64
+_SMALLEST_FOR_CNN256 = 22
+_SAMPLE = 200
+# Not every format that Pillow knows: it hands some to other programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
+_SUFFIX = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|p[pgbn]m|jp2|avif|hei[cf])$", re.I)
+_SIZE = re.compile(r"(?:([13])x(?=\d+x))?(\d{1,5})(?:x(\d{1,5}))?")
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    """One path a row, as `column` names them."""
+
+    column: str
+    folder: Path
+    paths: list[Path]
+
+    @property
+    def names(self) -> list[str]:
+        return [path.relative_to(self.folder).as_posix() for path in self.paths]
+
+
+def find(grid: Grid, folder: Path, column: str | None) -> ImageFiles:
+    """A cell may give any end of a file's path, in any case, with or without its suffix."""
+    if not folder.is_dir():
+        raise InputError(f"--images: {folder} is not a folder; check the path")
+    known: dict[str, list[Path]] = defaultdict(list)
+    every = list(_image_files(folder))
+    for path in every:
+        parts = folded(path.relative_to(folder).as_posix()).split("/")
+        ends = ["/".join(parts[start:]) for start in range(len(parts))]
+        for key in (*ends, *(_SUFFIX.sub("", end) for end in ends)):
+            known[key].append(path)
+    if not every:
+        raise InputError(f"--images: {folder} holds no image, in it or below it; check the path")
+
+    def candidates(cell: str) -> list[Path]:
+        typed = cell.strip().replace("\\", "/").removeprefix("./")
+        parts = folded(typed).split("/")
+        # The table may also name folders above this one, as they were on another machine.
+        for start in range(len(parts)):
+            if found := known.get("/".join(parts[start:])):
+                rest = typed.split("/", start)[-1]
+                whole = [path for path in found if path.relative_to(folder).as_posix() == rest]
+                named = found if start == 0 else [p for p in found if _depth(p, folder, rest)]
+                if whole or named:
+                    return whole or named
+        return []
+
+    column = column or _naming_column(grid, folder, candidates)
+    paths, faults = [], []
+    for row, cell in enumerate(_texts(grid, column)):
+        paths += (found := candidates(cell))[:1]
+        if len(found) > 1:
+            faults.append(
+                f"{grid.place(row)}: {cell!r} could be {found[0]} or {found[1]}; write its path"
+            )
+        elif not found:
+            faults.append(
+                f"{grid.place(row)}: {folder} holds no image {cell!r}; add it, or remove the row"
+            )
+    if faults:
+        raise abridged(faults)
+    if unlabeled := len(every) - len(set(paths)):
+        grid.notices.append(f"{unlabeled:,} images in {folder} have no row, and are left out")
+    if repeated := len(paths) - len(set(paths)):
+        grid.notices.append(
+            f"{repeated:,} rows name an image that another row names too, so the attacker may hold "
+            "a client's very image; remove them, or keep them together with --group"
+        )
+    return ImageFiles(column, folder, paths)
+
+
+def read(files: ImageFiles, size: str | None) -> tuple[NDArray[np.uint8], str]:
+    """[row, color, height, width], and what was done. One color if no image has more."""
+    colors, shape = _parse_size(size) if size else (None, None)
+    sizes = Counter(_each(files.paths, _upright_size))
+    (width, height), _ = sizes.most_common(1)[0]
+    if shape is None:
+        scale = min(1.0, _USUAL_SIDE / max(width, height))
+        shape = max(1, round(height * scale)), max(1, round(width * scale))
+    if len(files.paths) * (colors or 3) * shape[0] * shape[1] > MAX_BYTES:
+        raise InputError(
+            f"{len(files.paths):,} images of {shape[0]} × {shape[1]} pixels are over the limit of "
+            f"{MAX_BYTES >> 30} GiB; lower --image-size, or use a sample"
+        )
+    pixels = np.empty((len(files.paths), colors or 3, *shape), dtype=np.uint8)
+    gray = True
+    for row, one in enumerate(_each(files.paths, lambda image: _pixels(image, shape, colors))):
+        pixels[row], gray = one, gray and bool((one == one[0]).all())
+    if gray and colors is None:
+        pixels = pixels[:, :1].copy()
+    source = f"{len(sizes):,} sizes" if len(sizes) > 1 else f"{height} × {width}"
+    return pixels, f"{' × '.join(map(str, pixels.shape[1:]))}, from {source}"
+
+
+def model_for(pixels: NDArray[np.uint8]) -> str:
+    return "cnn256" if min(pixels.shape[2:]) >= _SMALLEST_FOR_CNN256 else "mlp"
+
+
+def _depth(path: Path, folder: Path, typed: str) -> bool:
+    """Whether `typed` has as many parts as the whole path below the folder."""
+    return len(path.relative_to(folder).parts) == typed.count("/") + 1
+
+
+def _image_files(folder: Path) -> Iterator[Path]:
+    """Hidden ones are what macOS and editors leave behind."""
+    visited = set()
+    for root, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(root)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        yield from (Path(root, n) for n in sorted(names) if _SUFFIX.search(n) and n[0] != ".")
+
+
+def _texts(grid: Grid, name: str, count: int | None = None) -> list[str]:
+    try:
+        return [text or "" for text in grid.columns[name][:count].cast(pa.string()).to_pylist()]
+    except pa.ArrowException:
+        return []
+
+
+def _naming_column(grid: Grid, folder: Path, candidates: Callable[[str], list[Path]]) -> str:
+    cells = {name: set(_texts(grid, name, _SAMPLE)) for name in grid.columns}
+    hits = {name: [cell for cell in own if candidates(cell)] for name, own in cells.items()}
+    # Files called 1.png and 2.png would match a column of ages, so a suffix counts for more.
+    merits = {name: (any(map(_SUFFIX.search, own)), len(own)) for name, own in hits.items()}
+    best = [name for name in merits if merits[name] == max(merits.values())]
+    if not hits[best[0]]:
+        raise InputError(
+            f"no column of {grid.source} names the images in {folder}; add one that does"
+        )
+    if len({tuple(tuple(candidates(c)) for c in _texts(grid, n, _SAMPLE)) for n in best}) > 1:
+        raise InputError(
+            f"{' and '.join(best)} could each name the images; pass --kinds COLUMN=image"
+        )
+    return best[0]
+
+
+def _parse_size(text: str) -> tuple[int | None, tuple[int, int]]:
+    """
+    >>> _parse_size("32"), _parse_size("1x62x47")
+    ((None, (32, 32)), (1, (62, 47)))
+    """
+    if match := _SIZE.fullmatch(text.lower().replace("×", "x").replace(" ", "")):
+        shape = int(match[2]), int(match[3] or match[2])
+        if 1 <= min(shape) <= max(shape) <= MAX_SIDE:
+            return int(match[1]) if match[1] else None, shape
+    raise InputError(
+        f"--image-size is {text!r}; write SIDE, HEIGHTxWIDTH, 1xHEIGHTxWIDTH for gray or "
+        f"3xHEIGHTxWIDTH for color, with sides of at most {MAX_SIDE}"
+    )
+
+
+def _each(paths: Sequence[Path], work: Callable[[Image.Image], T]) -> Iterator[T]:
+    """Names the damaged files together, at the end."""
+    Image.init()
+    formats, faults = [name for name in _FORMATS if name in Image.OPEN], []
+    for path in paths:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Pillow's, about metadata and large images
+                with Image.open(path, formats=formats) as image:
+                    done = work(image)
+        except Exception as error:  # each decoder fails in ways of its own
+            unknown = isinstance(error, UnidentifiedImageError)
+            reason = "it is damaged, or in no format that we read" if unknown else error
+            faults.append(
+                f"cannot use {path} ({reason}); save it as PNG or JPEG, or remove its row"
+            )
+        else:
+            yield done
+    if faults:
+        raise abridged(faults)
+
+
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    # Pillow turns a TIFF by itself.
+    turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in range(
+        5, 9
+    )
+    return (image.height, image.width) if turned else image.size
+
+
+def _pixels(image: Image.Image, shape: tuple[int, int], colors: int | None) -> NDArray[np.uint8]:
+    # A large JPEG decodes much faster at a part of its size.
+    image.draft(None, (4 * max(shape),) * 2)
+    image = _eight_bits(ImageOps.exif_transpose(image), image.format)
+    if image.has_transparency_data:  # what lies under transparent pixels is arbitrary
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    image = image.convert("RGB").resize(shape[::-1], Image.Resampling.BICUBIC)
+    pixels = np.asarray(image.convert("L") if colors == 1 else image, dtype=np.uint8)
+    return np.atleast_3d(pixels).transpose(2, 0, 1)
+
+
+def _eight_bits(image: Image.Image, form: str | None) -> Image.Image:
+    """Pillow's own conversion would turn everything above 255 white."""
+    if image.mode != "F" and not image.mode.startswith("I"):
+        return image
+    values = np.nan_to_num(np.asarray(image, dtype=np.float64))
+    whites = {"F": [1, 255, 65_535], "I": [255, 65_535]}.get(image.mode, [65_535])
+    if form == "PPM" and image.mode == "I":  # which is how Pillow opens one of 16 bits
+        whites = [65_535]
+    if values.min() < 0 or values.max() > whites[-1]:
+        raise ValueError(f"its values run from {values.min():g} to {values.max():g}")
+    white = next(white for white in whites if values.max() <= white)
+    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))

@@ -1,0 +1,181 @@
+"""Makes a data set of the user's table, and of the images that it labels."""
+
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+
+from fedlpl.common.validation import choices
+from fedlpl.config.study import Given, Study
+from fedlpl.data.dataset import Dataset, Reading, folded, rejoined
+from fedlpl.data.faults import readable
+from fedlpl.data.readers import images
+from fedlpl.data.readers.columns import ReadColumn, Spellings, dropped, read_column
+from fedlpl.data.readers.formats import grid_of, open_grid
+from fedlpl.data.readers.grid import Grid
+from fedlpl.data.readers.options import Options, parse_kinds, parse_options
+from fedlpl.data.readers.values import PRESUMED
+from fedlpl.errors import InputError
+
+SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx")
+_CONVENTIONS = {"number": {"point", "comma"}, "date": {"day-first", "month-first"}}
+_MAX_FAULTS = 10
+
+
+def load(study: Study) -> Dataset:
+    options, folder = parse_options(study.read), study.images
+    if not isinstance(study.data, Given):
+        path = Path(study.data).expanduser()
+        if path.is_dir():
+            path, folder = _table_in(path), folder or path
+        wanted = (*(study.task or ()), *(study.sensitive or ()), *filter(None, [study.group]))
+        grid, name = open_grid(path, options, wanted), path.name
+    else:
+        grid, name = grid_of(study.data.value, "the DataFrame"), "DataFrame"
+    _check_rows(grid)
+    kinds = {_named(grid, n, "--kinds"): kind for n, kind in parse_kinds(study.kinds).items()}
+    task = {folded(name) for name in rejoined(study.task or (), grid.columns)}
+    if not grid.has_header and not task <= set(grid.columns):
+        raise InputError(
+            f"--task: {grid.source} seems to have no header, so its columns are called column1 to "
+            f"column{len(grid.columns)}; use those names, or pass --read header=LINE"
+        )
+    person = _named(grid, study.group, "--group") if study.group is not None else None
+    if person is not None:
+        kinds[person] = "category"
+    pixels, files = None, None
+    if folder is not None:
+        files = images.find(grid, folder, next((n for n in kinds if kinds[n] == "image"), None))
+        kinds[files.column] = "image"
+    elif "image" in kinds.values() or study.image_size:
+        raise InputError("--image-size and the kind `image` need --images FOLDER; add it")
+    unused = {folded(name) for name in rejoined(study.drop, grid.columns)}
+    columns = _columns(grid, options, kinds, task, unused)
+    if files is not None:
+        pixels, detail = images.read(files, study.image_size)
+        # By the file, since rows may spell its name in several ways.
+        people = pd.Series(files.names, dtype="category") if files.column == person else None
+        columns[files.column] = ReadColumn(
+            people, Reading(files.column, "image", detail, dropped=True)
+        )
+    return Dataset(
+        name=name,
+        table=_frame(columns, len(grid.lines)),
+        credit=f"your own, from {name}",
+        task="",
+        sensitive=(),
+        images=pixels,
+        modality="table" if pixels is None else "image",
+        person=person,
+        model="mlp" if pixels is None else images.model_for(pixels),
+        notices=(*grid.notices, *_drop_notices(column.reading for column in columns.values())),
+        readings=tuple(column.reading for column in columns.values()),
+    )
+
+
+def read_plain(
+    path: Path, categories: Collection[str] = (), read: Iterable[str] = ()
+) -> pd.DataFrame:
+    """Every column that holds anything. Those in `categories` stay text, even if digits."""
+    options = parse_options(read)
+    with readable(path):
+        grid = open_grid(path, options, categories)
+    _check_rows(grid)
+    as_text = {folded(name) for name in categories}
+    kinds = {name: "category" for name in grid.columns if folded(name) in as_text}
+    every = {folded(name) for name in grid.columns}
+    return _frame(_columns(grid, options, kinds, every, ()), len(grid.lines))
+
+
+def _table_in(folder: Path) -> Path:
+    found = [
+        path
+        for path in sorted(folder.iterdir())
+        if path.suffix.lower() in SUFFIXES and not path.name.startswith((".", "~$"))
+    ]
+    found = [path for path in found if path.suffix.lower() != ".txt"] or found
+    if len(found) != 1:
+        tables = ", ".join(path.name for path in found[:5]) or "no table"
+        raise InputError(
+            f"--data: the folder {folder} holds {tables}, and should hold one table of labels; "
+            f"pass --data TABLE, and --images {folder} if it labels images"
+        )
+    return found[0]
+
+
+def _check_rows(grid: Grid) -> None:
+    if not len(grid.lines):
+        raise InputError(f"{grid.source} has a header but no rows; export it again")
+
+
+def _named(grid: Grid, name: str, asked_by: str) -> str:
+    for own in grid.columns:
+        if folded(own) == folded(name):
+            return own
+    raise InputError(
+        f"{asked_by}: {grid.source} has no column {name!r}; {choices(name, grid.columns)}"
+    )
+
+
+def _columns(
+    grid: Grid,
+    options: Options,
+    kinds: Mapping[str, str],
+    kept: Collection[str],
+    unused: Collection[str],
+) -> dict[str, ReadColumn]:
+    """Uses up the grid's cells. A column in doubt waits to hear what the others prove."""
+
+    def read(name: str, conventions: Mapping[str, str | None]) -> ReadColumn:
+        if kinds.get(name) in ("skip", "image"):
+            return dropped(name, "skipped", "as --kinds asks")
+        try:
+            spellings = Spellings(grid, name, options)
+        except pa.ArrowException:
+            return dropped(name, "not cells", f"it holds {grid.columns[name].type}")
+        return read_column(spellings, kinds.get(name), conventions, folded(name) in kept)
+
+    names, found, faults = list(grid.columns), {}, []
+    conventions: dict[str, str | None] = {"number": options.decimal, "date": options.dates}
+    for name in names:
+        try:
+            found[name] = read(name, conventions)
+        except InputError:
+            continue
+        del grid.columns[name]
+        pa.default_memory_pool().release_unused()
+    evidence = {sign for column in found.values() for sign in column.evidence}
+    for kind, both in _CONVENTIONS.items():
+        if conventions[kind] is None and len(proved := evidence & both) == 1:
+            conventions[kind] = proved.pop()
+    if not (evidence & _CONVENTIONS["number"] or grid.hints_at_commas):
+        conventions["number"] = conventions["number"] or PRESUMED
+    for name in grid.columns:
+        try:
+            found[name] = read(name, conventions)
+        except InputError as error:
+            found[name] = dropped(name, "unreadable", str(error))
+            faults += [] if folded(name) in unused else error.problems
+    if faults:
+        raise InputError(faults[:_MAX_FAULTS])
+    return {
+        name: found[name]
+        for place, name in enumerate(names, start=1)
+        if not (
+            grid.has_header and name == f"column{place}" and found[name].reading.kind == "empty"
+        )
+    }
+
+
+def _frame(columns: Mapping[str, ReadColumn], rows: int) -> pd.DataFrame:
+    cells = {name: column.cells for name, column in columns.items() if column.cells is not None}
+    return pd.DataFrame(cells, index=pd.RangeIndex(rows), copy=False)
+
+
+def _drop_notices(readings: Iterable[Reading]) -> list[str]:
+    found = [each for each in readings if each.dropped and each.kind not in ("skipped", "image")]
+    if not found:
+        return []
+    listed = ", ".join(f"{each.name} ({each.kind})" for each in found)
+    return [f"dropped {listed}; to keep a column, pass --kinds COLUMN=category or COLUMN=number"]

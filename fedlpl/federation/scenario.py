@@ -1,0 +1,149 @@
+"""All that a study's runs share: its data, who holds which rows, and its model."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedlpl.attacks.property.priors import Batching, Game, Holders, Planted, Record
+from fedlpl.common.arrays import Ints
+from fedlpl.config.study import Study
+from fedlpl.data.bins import binned
+from fedlpl.data.dataset import Dataset
+from fedlpl.data.encoding import Encoding, Labels, encode_labels
+from fedlpl.data.properties import Property, parse_secret
+from fedlpl.data.split import Split
+from fedlpl.defenses.base import Defense, Plan
+from fedlpl.defenses.layout import Attribute, Grouping, Layout
+from fedlpl.federation.attendance import Attendance
+from fedlpl.federation.schedule import Releases, Roles, Schedule
+from fedlpl.models.network import Records, seeded
+from fedlpl.results.simulation import Unscored
+from fedlpl.runtime.randomness import integer_seed, numpy_rng
+from fedlpl.training.step import Protocol
+
+_RELEASED_AT_ONCE = 2**24  # values, from all clients together
+_MAX_RELEASED_BY_ONE = 256
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """`study` has every default filled in. Rows of one unit are not independent of each other."""
+
+    study: Study
+    command: str
+    dataset: Dataset
+    records: Records
+    labels: Labels
+    inputs: tuple[str, ...]
+    encoding: Encoding | None  # None for images
+    units: Ints
+    split: Split
+    partitions: list[Ints]
+    iid: bool
+    attacker_folds: list[Ints]
+    properties: list[Property]
+    unscored: list[Unscored]
+    game: Game
+    window: range | None
+    model: nn.Sequential
+    cut: int
+    defenses: dict[str, Defense]
+    plan: Plan
+    device: torch.device
+
+    @property
+    def by_person(self) -> bool:
+        return len(np.unique(self.units)) < len(self.units)
+
+    @property
+    def pools_clients(self) -> bool:
+        """Whether attackers learn how labels and secrets go together overall, not by client."""
+        if isinstance(self.game, Holders | Record):
+            return True  # or they would be told the secret
+        # A planted batch comes from a few of one client's people, who may be unlike the rest.
+        return self.iid and not (self.by_person and isinstance(self.game, Planted))
+
+    def schedule(self, poisson: bool, one_victim: bool = False) -> Schedule:
+        game = None if isinstance(self.game, Record) or not self.properties else self.game
+        holds = np.array([about.holds for about in self.properties if game], dtype=bool)
+        return Schedule(
+            self.study.seed,
+            self.partitions,
+            holds.reshape(len(holds), len(self.dataset)),
+            game,
+            Batching(self.plan.batch_size, self.plan.steps, poisson),
+            Roles(own_client(self.study), one_victim, self.study.span, self.window),
+            attendance_of(self.study),
+        )
+
+    def under(self, defense: Defense, learning_rate: float) -> tuple["Scenario", Protocol]:
+        """How clients train under a defense, and the scenario with the secrets that it needs."""
+        task = {name: encode_labels([binned(self.dataset, name)]) for name in self.study.task or ()}
+        columns = partial(read_column, self.dataset)
+        layout = Layout(
+            model=self.model,
+            cut=self.cut,
+            input_shape=tuple(self.records.inputs.shape[1:]),
+            share=self.plan.share,
+            training=self.split.training,
+            label=Attribute(",".join(task), self.labels.codes, len(self.labels.classes)),
+            task=[Attribute(name, own.codes, len(own.classes)) for name, own in task.items()],
+            secrets={name: columns(name, "hide") for name in defense.hidden},
+            columns=columns,
+        )
+        heads_seed = integer_seed(self.study.seed, "heads")
+        protocol = Protocol(
+            model=defense.adapted(self.model, layout),
+            defense=defense,
+            share=self.plan.share,
+            learning_rate=learning_rate,
+            cut=self.cut,
+            split=self.plan.split,
+            objective=seeded(partial(defense.objective, layout), heads_seed),
+            erased=[layout.hidden(name) for name in defense.erased],
+        )
+        return replace(self, records=replace(self.records, secrets=layout.secret_codes())), protocol
+
+    def unstaged(self) -> "Scenario":
+        """Ordinary training, with nothing planted and nobody attacking."""
+        study = self.study.model_copy(update={"active": None})
+        return replace(self, study=study, properties=[], unscored=[], window=None)
+
+    @cached_property
+    def groupings(self) -> list[Grouping]:
+        """Those of every defense, so that all runs are scored on the same."""
+        columns = partial(read_column, self.dataset)
+        found = (each for d in self.defenses.values() for each in d.groupings(columns))
+        return list({(each.rule, each.name): each for each in found}.values())
+
+    @cached_property
+    def releases(self) -> Releases | None:
+        """In the record game, clients send the held-out rows once the model is trained."""
+        plan = self.plan
+        if not isinstance(self.game, Record) or plan.split:
+            return None
+        size = _RELEASED_AT_ONCE // (plan.clients * plan.message_size)
+        rows = np.array_split(self.at_most_records(self.split.held_out), plan.clients)
+        return Releases(rows, min(max(size, 1), _MAX_RELEASED_BY_ONE))
+
+    def at_most_records(self, rows: Ints) -> Ints:
+        """The rows in a random order, and no more than the record game can hold in memory."""
+        return numpy_rng(self.study.seed, "records").permutation(rows)[: self.plan.most_records]
+
+
+def read_column(dataset: Dataset, name: str, asked_by: str) -> Attribute:
+    secret = parse_secret(name, dataset, asked_by)
+    return Attribute(secret.rule, secret.codes, secret.values)
+
+
+def attendance_of(study: Study) -> Attendance:
+    sampled = study.clients_per_round or study.clients
+    return Attendance(study.seed, study.clients, sampled, study.drop_out or 0.0, own_client(study))
+
+
+def own_client(study: Study) -> int | None:
+    """The attacker's place among the clients, if it has one."""
+    return 0 if study.observer == "participant" or study.active is not None else None

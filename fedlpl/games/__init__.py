@@ -1,0 +1,1 @@
+"""What is secret, how it is staged, and how guesses are scored. Games hold the truth."""

@@ -1,0 +1,126 @@
+"""One secret's line in the result."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+from sklearn.metrics import roc_curve
+
+from fedlpl.common.arrays import Bools, Floats, Ints
+from fedlpl.metrics.gain import Contest, Dependence, excess_auc, gain
+from fedlpl.results.simulation import GroupScore, Leakage, Roc, Unscored
+
+MIN_TRIALS = 5  # for a value of the secret to be scored
+_ROC_POINTS = 41
+
+
+@dataclass(frozen=True)
+class Secret:
+    """The fields of a result that say what was asked."""
+
+    attribute: str
+    property: str
+    model_input: bool
+    game: str
+    observer: str
+    messages_per_trial: int = 1
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Scores are [trial, value]: log probabilities, up to a constant for each trial."""
+
+    truth: Ints
+    scores: Floats
+    label_scores: Floats
+    learners: list[str]
+    dependence: Dependence
+
+
+@dataclass(frozen=True)
+class References:
+    """What a run's gains are set against. `family` counts all the tests in the study."""
+
+    family: int
+    utility_bits: float
+    gain_bound: Callable[[int], float] | None
+
+
+def too_few(secret: Secret, truth: Ints, remedy: str) -> Unscored | None:
+    if (np.bincount(truth) >= MIN_TRIALS).sum() >= 2:
+        return None
+    reason = f"its {len(truth)} trials do not hold {MIN_TRIALS} each of two outcomes; {remedy}"
+    return Unscored(attribute=secret.attribute, property=secret.property, reason=reason)
+
+
+def yes_or_no(log_odds: Floats) -> Floats:
+    return np.column_stack([np.zeros(len(log_odds)), log_odds])
+
+
+def leakage(secret: Secret, trials: Trials, against: References) -> Leakage:
+    truth, ours, theirs = trials.truth, trials.scores, trials.label_scores
+    found = gain(
+        truth, ours.argmax(axis=1), theirs.argmax(axis=1), trials.dependence, against.family
+    )
+    values = ours.shape[1]
+    scored = [1] if values == 2 else np.flatnonzero(np.bincount(truth) >= MIN_TRIALS).tolist()
+    contests = [Contest(truth == v, _log_odds(ours, v), _log_odds(theirs, v)) for v in scored]
+    excess = excess_auc(contests, trials.dependence, against.family)
+    bounded = against.gain_bound if secret.messages_per_trial == 1 else None
+    return Leakage(
+        **asdict(secret),
+        values=values,
+        trials=len(truth),
+        effective_trials=trials.dependence.effective,
+        auc=excess.auc,
+        label_only_auc=excess.label_only_auc,
+        excess_auc_interval=excess.interval,
+        attack_accuracy=found.accuracy,
+        label_only_accuracy=found.label_only_accuracy,
+        fundamental_bits=found.fundamental_bits,
+        gain_bits=found.bits,
+        gain_interval=found.interval,
+        gain_ceiling_bits=found.ceiling_bits,
+        gain_bound_bits=bounded(values) if bounded else None,
+        delta_adv_bits=found.bits - against.utility_bits,
+        verdict="leaks" if max(found.interval[0], excess.interval[0]) > 0 else "not shown",
+        learners=trials.learners,
+        roc=_roc([(contest.truth, contest.scores) for contest in contests]),
+        label_only_roc=_roc([(contest.truth, contest.label_scores) for contest in contests]),
+    )
+
+
+def group_score(name: str, trials: Trials, size: int, groups: Ints | None) -> GroupScore:
+    """How often the truth is in the likeliest group, or else in the `size` likeliest values."""
+
+    def accuracy(scores: Floats) -> float:
+        if groups is None:
+            guesses = np.argsort(-scores, axis=1, kind="stable")[:, :size]
+            return float((guesses == trials.truth[:, None]).any(axis=1).mean())
+        chances = softmax(scores, axis=1) @ np.eye(groups.max() + 1)[groups]
+        return float((chances.argmax(axis=1) == groups[trials.truth]).mean())
+
+    return GroupScore(
+        group=name,
+        attack_accuracy=accuracy(trials.scores),
+        label_only_accuracy=accuracy(trials.label_scores),
+    )
+
+
+def _log_odds(scores: Floats, value: int) -> Floats:
+    odds: Floats = scores[:, value] - logsumexp(np.delete(scores, value, axis=1), axis=1)
+    return odds
+
+
+def _roc(contests: list[tuple[Bools, Floats]]) -> Roc:
+    """Points evenly spaced along the curve, which keeps its corner and keeps the file small."""
+    along = np.linspace(0, 2, _ROC_POINTS)
+    curves = [roc_curve(truth, scores)[:2] for truth, scores in contests]
+    points = [
+        [np.interp(along, false + true, rate) for rate in (false, true)] for false, true in curves
+    ]
+    false, true = np.average(points, axis=0, weights=[truth.sum() for truth, _ in contests])
+    return Roc(
+        false_positive_rate=false.round(4).tolist(), true_positive_rate=true.round(4).tolist()
+    )

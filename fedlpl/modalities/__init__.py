@@ -1,0 +1,1 @@
+"""Kinds of record: how each is encoded, guessed, scored and shown."""

@@ -1,0 +1,1 @@
+"""Users' own models, adapted so that they can be cut, stacked and attacked."""

@@ -1,0 +1,112 @@
+"""Cuts a user's module wherever one tensor carries all that its later layers need."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from fedlpl.models.own.stages import Stage
+
+# A trace fixes these functions' `training`, which the layers follow.
+_DROPOUTS: dict[Any, Callable[[float], nn.Module]] = {
+    nn.functional.dropout: nn.Dropout,
+    nn.functional.dropout1d: nn.Dropout1d,
+    nn.functional.dropout2d: nn.Dropout2d,
+    nn.functional.dropout3d: nn.Dropout3d,
+    nn.functional.alpha_dropout: nn.AlphaDropout,
+}
+
+
+class _Tracer(fx.Tracer):
+    """Notes which of the user's modules each value came out of, the outermost first."""
+
+    def __init__(self, deep: bool) -> None:
+        super().__init__()
+        self._deep = deep
+        self.names: dict[fx.Node, list[str]] = defaultdict(list)
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        opaque = not self._deep and not isinstance(m, nn.Sequential)
+        return opaque or super().is_leaf_module(m, module_qualified_name)
+
+    def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        result = super().call_module(m, forward, args, kwargs)
+        if isinstance(result, fx.Proxy):
+            self.names[result.node].insert(0, self.path_of_module(m))
+        return result
+
+
+def tracings(module: nn.Module, inputs: Tensor) -> Iterator[tuple[nn.Module, dict[str, Stage]]]:
+    """Copies of the module, each with stages made of its layers. A trace can be wrong, so check."""
+    for deep in (True, False):
+        twin, tracer = copy.deepcopy(module), _Tracer(deep)
+        try:
+            graph = tracer.trace(twin)
+            _with_dropout_layers(twin, graph)
+            stages = _stages(twin, graph, tracer.names, inputs)
+        except Exception:  # it branches on its values, say; it still runs in one piece
+            continue
+        if len(stages) > 1:
+            yield twin, stages
+
+
+def _with_dropout_layers(root: nn.Module, graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if node.op == "call_function" and node.target in _DROPOUTS and node.kwargs["training"]:
+            root.add_module(f"_{node.name}", _DROPOUTS[node.target](node.kwargs["p"]))
+            node.op, node.target, node.kwargs = "call_module", f"_{node.name}", {}
+
+
+def _stages(
+    root: nn.Module, graph: fx.Graph, names: dict[fx.Node, list[str]], inputs: Tensor
+) -> dict[str, Stage]:
+    trial = fx.Interpreter(copy.deepcopy(root), garbage_collect_values=False, graph=graph)
+    trial.run(inputs.clone())
+    start, *nodes = (node for node in graph.nodes if node.op != "get_attr")
+    weighted = [place for place, node in enumerate(nodes) if _has_weights(root, node)]
+    order = {node: place for place, node in enumerate(nodes)}
+    stages: dict[str, Stage] = {}
+    first, needed_until = 0, max(map(order.__getitem__, start.users))
+    for place, node in enumerate(nodes[: weighted[-1]]):
+        value = trial.env[node]
+        by_record = isinstance(value, Tensor) and value.dim() > 1 and len(value) == len(inputs)
+        if needed_until <= place >= weighted[0] and by_record and value.is_floating_point():
+            aliases = [name.replace(".", "_") for name in names[node] or [node.name]]
+            part = _part(root, start, nodes[first : place + 1], node)
+            stages[_free(aliases[0], stages)] = Stage(part, aliases)
+            start, first = node, place + 1
+        needed_until = max([needed_until, *map(order.__getitem__, node.users)])
+    return stages | {"output": Stage(_part(root, start, nodes[first:-1], nodes[-1].args[0]))}
+
+
+def _has_weights(root: nn.Module, node: fx.Node) -> bool:
+    """Whether it applies a matrix or more. A last scale or shift is part of the output layer."""
+    weights = (
+        list(root.get_submodule(str(node.target)).parameters()) if node.op == "call_module" else []
+    )
+    named = dict(root.named_parameters(remove_duplicate=False))
+    weights += [named[x.target] for x in node.all_input_nodes if x.target in named]
+    return any(weight.dim() > 1 for weight in weights)
+
+
+def _part(root: nn.Module, start: fx.Node, nodes: Sequence[fx.Node], end: Any) -> nn.Module:
+    graph = fx.Graph()
+    copies = {start: graph.placeholder("inputs")}
+
+    def copied(node: fx.Node) -> fx.Node:
+        if node not in copies:
+            copies[node] = graph.node_copy(node, copied)
+        return copies[node]
+
+    for node in nodes:
+        copied(node)
+    graph.output(copied(end))
+    return fx.GraphModule(root, graph)
+
+
+def _free(name: str, taken: dict[str, Stage]) -> str:
+    """A layer that is called twice is `name`, then `name_2`."""
+    names = (name if count == 1 else f"{name}_{count}" for count in range(1, len(taken) + 3))
+    return next(n for n in names if n not in (*taken, "output") and not hasattr(nn.Sequential(), n))

@@ -1,0 +1,80 @@
+"""Each record's gradient from a pass of that record alone, which is right for any model."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedlpl.models.network import Network, Records
+from fedlpl.models.own.stages import stages_of
+from fedlpl.models.per_sample import Contributions, Dense, PerSampleGradients
+
+MAX_VALUES = 2**26  # of gradients at once: 256 MB
+_AT_ONCE = 64  # records, whose activations vmap holds together
+
+warnings.filterwarnings("ignore", "There is a performance drop because we have not yet implemented")
+
+
+def each_record(network: Network, records: Records, wanted: Sequence[Tensor]) -> list[Tensor]:
+    """[record, weight] for each of the wanted parameters."""
+    quick = all(stage.vectorizes for stage in stages_of(network.module))
+    return (vectorized if quick else looped)(network, records, wanted)
+
+
+def contributed(network: Network, batch: Records, contributions: Contributions) -> Tensor:
+    """The sum of what the records contribute, over all the parameters. The batch may be empty."""
+    total = network.weights.new_zeros(len(network.weights) + len(network.private))
+    size = max(1, MAX_VALUES // len(total))
+    for start in range(0, len(batch), size):
+        some = batch.subset(np.arange(start, min(start + size, len(batch))))
+        blocks = [Dense(rows) for rows in each_record(network, some, network.all_parameters)]
+        ones = total.new_ones(len(some))
+        total += contributions(PerSampleGradients(blocks, [], ones)).mix(ones[None])[0]
+    return total
+
+
+def looped(network: Network, records: Records, wanted: Sequence[Tensor]) -> list[Tensor]:
+    found = [weight.new_zeros(len(records), weight.numel()) for weight in wanted]
+    for row in range(len(records)):
+        loss = network.loss(records.subset(np.array([row])))
+        for rows, own in zip(
+            found, torch.autograd.grad(loss, wanted, allow_unused=True), strict=True
+        ):
+            if own is not None:
+                rows[row] = own.flatten()
+    return found
+
+
+class _Loss(nn.Module):
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.trainable, self.forward = network.trainable, network.loss
+
+
+def vectorized(network: Network, records: Records, wanted: Sequence[Tensor]) -> list[Tensor]:
+    holder, places = _Loss(network), {id(weight): at for at, weight in enumerate(wanted)}
+    uses = {
+        f"{path}.{name}": places[id(weight)]
+        for path, layer in holder.named_modules()
+        for name, weight in layer.named_parameters(recurse=False, remove_duplicate=False)
+        if id(weight) in places
+    }
+
+    def loss(weights: list[Tensor], *record: Tensor) -> Tensor:
+        swapped = {name: weights[place] for name, place in uses.items()}
+        single = Records(*(part[None] for part in record))
+        value: Tensor = torch.func.functional_call(holder, swapped, (single,), tie_weights=False)
+        return value
+
+    parts = [part for part in (records.inputs, records.labels, records.secrets) if part is not None]
+    each = torch.func.vmap(
+        torch.func.grad(loss),
+        (None, *[0] * len(parts)),
+        randomness="different",
+        chunk_size=_AT_ONCE,
+    )
+    with torch.no_grad():
+        found = each([weight.detach() for weight in wanted], *parts)
+    return [rows.reshape(len(records), -1) for rows in found]

@@ -1,0 +1,144 @@
+"""Each record's own gradient, in a form that is cheap to clip, compare and mix into batches.
+
+A dense layer's gradient for one record is an outer product of two vectors. Keeping the vectors
+instead of the product saves a factor of the layer's width in memory and time.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+TOLERANCE = 1e-3  # of a gradient's length; rounding is far below, and a wrong rule far above
+_WORTH_A_LOOP = 100_000  # weights in a layer
+
+
+class Block(Protocol):
+    """Some columns of the [record, weight] matrix of gradients."""
+
+    @property
+    def width(self) -> int: ...
+    def squared_norms(self) -> Tensor: ...
+    def dot(self, vectors: Tensor) -> Tensor: ...
+    def mix(self, shares: Tensor, out: Tensor) -> None: ...
+
+
+@dataclass(frozen=True)
+class Dense:
+    rows: Tensor
+
+    @property
+    def width(self) -> int:
+        return self.rows.shape[1]
+
+    def squared_norms(self) -> Tensor:
+        return torch.square(torch.linalg.vector_norm(self.rows, dim=1))
+
+    def dot(self, vectors: Tensor) -> Tensor:
+        return self.rows @ vectors.T
+
+    def mix(self, shares: Tensor, out: Tensor) -> None:
+        out.addmm_(shares, self.rows, beta=0)
+
+
+@dataclass(frozen=True)
+class Outer:
+    """Record i's gradient is errors[i] times inputs[i], as a matrix."""
+
+    errors: Tensor
+    inputs: Tensor
+
+    @property
+    def width(self) -> int:
+        return self.errors.shape[1] * self.inputs.shape[1]
+
+    def squared_norms(self) -> Tensor:
+        return self.errors.square().sum(dim=1) * self.inputs.square().sum(dim=1)
+
+    def dot(self, vectors: Tensor) -> Tensor:
+        outputs = self.inputs @ vectors.reshape(-1, self.inputs.shape[1]).T
+        return outputs.view(len(outputs), len(vectors), -1).mul_(self.errors[:, None]).sum(dim=2)
+
+    def mix(self, shares: Tensor, out: Tensor) -> None:
+        # A batch uses few of the records, so gather those instead of multiplying by zeros.
+        most_used = int((shares != 0).sum(dim=1).max())
+        matrices = out.view(len(shares), self.errors.shape[1], -1)
+        if 2 * most_used > shares.shape[1]:
+            errors, inputs = shares[:, None] * self.errors.T.contiguous(), self.inputs
+        else:
+            used = shares.abs().topk(most_used, dim=1).indices
+            errors = (shares.gather(1, used)[..., None] * self.errors[used]).mT
+            inputs = nn.functional.embedding(used, self.inputs)
+        if self.width < _WORTH_A_LOOP:
+            matrices.copy_(errors @ inputs)
+            return
+        for row, matrix in enumerate(matrices):  # in place, which spares a large copy
+            matrix.addmm_(errors[row], inputs if inputs.dim() == 2 else inputs[row], beta=0)
+
+
+@dataclass(frozen=True)
+class Omitted:
+    """Columns that cost too much to work out record by record. They read as zero."""
+
+    width: int
+    zeros: Tensor  # one a record
+
+    def squared_norms(self) -> Tensor:
+        return self.zeros
+
+    def dot(self, vectors: Tensor) -> Tensor:
+        return self.zeros[:, None].expand(-1, len(vectors))
+
+    def mix(self, shares: Tensor, out: Tensor) -> None:
+        out.zero_()
+
+
+@dataclass(frozen=True)
+class PerSampleGradients:
+    """The [record, weight] matrix, with each row multiplied by its `scale`.
+
+    There is a block for each shared parameter. The `private` blocks count only towards norms.
+    Unless `exact`, the rows show what sets records apart, but do not add up to a batch's gradient.
+    """
+
+    blocks: Sequence[Block]
+    private: Sequence[Block]
+    scale: Tensor
+    exact: bool = True
+
+    @property
+    def complete(self) -> bool:
+        omits = any(isinstance(block, Omitted) for block in (*self.blocks, *self.private))
+        return self.exact and not omits
+
+    def __len__(self) -> int:
+        return len(self.scale)
+
+    def norms(self) -> Tensor:
+        blocks = (*self.blocks, *self.private)
+        squares = torch.stack([block.squared_norms() for block in blocks]).sum(dim=0)
+        return squares.sqrt() * self.scale
+
+    def clipped(self, norm: float) -> "PerSampleGradients":
+        factor = (norm / (self.norms() + 1e-6)).clamp(max=1.0)  # the same guard as Opacus's
+        return replace(self, scale=self.scale * factor)
+
+    def dot(self, vectors: Tensor) -> Tensor:
+        """[record, vector]: each gradient's inner product with each vector."""
+        pieces = vectors.split([block.width for block in self.blocks], dim=1)
+        products = [block.dot(piece) for block, piece in zip(self.blocks, pieces, strict=True)]
+        return torch.stack(products).sum(dim=0) * self.scale[:, None]
+
+    def mix(self, shares: Tensor, out: Tensor | None = None) -> Tensor:
+        """[mixture, weight]: the sums of the gradients, weighted by each row of `shares`."""
+        widths, scaled = [block.width for block in self.blocks], shares * self.scale
+        out = shares.new_empty(len(shares), sum(widths)) if out is None else out
+        for block, columns in zip(self.blocks, out.split(widths, dim=1), strict=True):
+            block.mix(scaled, columns)
+        return out
+
+
+# What a defense makes of each record's gradient before they are summed.
+Contributions = Callable[[PerSampleGradients], PerSampleGradients]

@@ -1,0 +1,1 @@
+"""From a study's settings to a checked scenario, before any long work."""

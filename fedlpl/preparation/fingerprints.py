@@ -1,0 +1,107 @@
+"""Digests of all that a stored result depends on besides its settings."""
+
+import ast
+import hashlib
+import importlib.util
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from types import ModuleType
+
+from pydantic import BaseModel
+
+import fedlpl
+from fedlpl.config.study import Study
+from fedlpl.federation.scenario import Scenario
+from fedlpl.preparation import own_model
+from fedlpl.sources.writer import OF_THE_MACHINE, table_sha256
+
+_NOT_USERS = ("fedlpl", "pydantic")
+_LIBRARIES = ("fedlpl", "flwr", "numpy", "opacus", "pandas", "scikit-learn", "scipy", "torch")
+# These say where or how a job runs, or where its data lies, and do not change what it finds.
+_UNKEYED = {*OF_THE_MACHINE, "data_dir", "device"}
+_FIRST_SEEN: dict[ModuleType, bytes] = {}
+
+
+def digest(parts: Iterable[str | bytes | memoryview]) -> str:
+    whole = hashlib.sha256()
+    for part in parts:
+        whole.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
+    return whole.hexdigest()
+
+
+def of_software() -> str:
+    """The source too, since a checkout changes without its version number."""
+    files = sorted(Path(fedlpl.__file__).parent.rglob("*.py"))
+    return digest([*map(version, _LIBRARIES), *(file.read_bytes() for file in files)])
+
+
+def of_study(study: Study, but: Iterable[str] = ()) -> str:
+    return study.model_dump_json(exclude={*_UNKEYED, *but})
+
+
+def of_scenario(scenario: Scenario) -> str:
+    """What the study's settings only name."""
+    images = scenario.dataset.images
+    pixels = b"" if images is None else images.reshape(-1).data
+    return digest([table_sha256(scenario), pixels, scenario.device.type, of_model(scenario)])
+
+
+def of_model(scenario: Scenario) -> str:
+    """A user's: its source and weights, and what it computes, since a notebook leaves no source."""
+    if not own_model.is_own(spec := scenario.study.model or ""):
+        return ""
+    found: dict[str, bytes] = {}
+    for module in own_model.modules_of(spec):
+        _gather(module, found)
+    return digest([*found.values(), *own_model.behavior(scenario)])
+
+
+def of_plug_ins(*chosen: BaseModel) -> str:
+    """The source of users' defenses and attacks, and of their own modules that those import."""
+    found: dict[str, bytes] = {}
+    for part in _parts(chosen):
+        for kind in type(part).__mro__:
+            if issubclass(kind, BaseModel) and _package(kind.__module__) not in _NOT_USERS:
+                _gather(sys.modules[kind.__module__], found)
+    return digest(part for entry in sorted(found.items()) for part in entry)
+
+
+def _parts(value: object) -> Iterator[BaseModel]:
+    if isinstance(value, BaseModel):
+        yield value
+        value = tuple(vars(value).values())
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from _parts(item)
+
+
+def _gather(module: ModuleType, found: dict[str, bytes]) -> None:
+    file = Path(getattr(module, "__file__", None) or "")
+    if module.__name__ in found or not file.is_file():
+        return
+    # A module that was edited since this process imported it is neither the old one nor the new.
+    source = file.read_bytes()
+    found[module.__name__] = _FIRST_SEEN.setdefault(module, source) + source
+    for name in _imports(source, module.__package__ or "") if file.suffix == ".py" else ():
+        if (other := sys.modules.get(name)) and _package(name) != "fedlpl":
+            where = Path(getattr(other, "__file__", None) or sys.prefix)
+            installed = any(where.is_relative_to(root) for root in (sys.prefix, sys.base_prefix))
+            if not installed or _package(name) == _package(module.__name__):
+                _gather(other, found)
+
+
+def _imports(source: bytes, package: str) -> Iterator[str]:
+    with suppress(SyntaxError, ImportError):  # caught in the middle of an edit
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]

@@ -1,0 +1,50 @@
+"""What a result says of its data: the rows, the bins, and how the user's columns were read."""
+
+from collections.abc import Iterator
+
+from fedlpl.data.bins import FEW, classes_of
+from fedlpl.data.dataset import Reading, is_numeric
+from fedlpl.federation.scenario import Scenario
+from fedlpl.results.simulation import ColumnReading, Data
+
+
+def data_summary(scenario: Scenario) -> Data:
+    dataset = scenario.dataset
+    return Data(
+        name=dataset.name,
+        credit=dataset.credit,
+        rows=len(dataset),
+        attacker_rows=len(scenario.split.attacker),
+        held_out_rows=len(scenario.split.held_out),
+        client_rows=[len(rows) for rows in scenario.partitions],
+        classes=list(scenario.labels.classes),
+        notices=list(dataset.notices),
+        columns=[
+            ColumnReading(name=r.name, kind=r.kind, role=_role(r, scenario), detail=r.detail)
+            for r in dataset.readings
+        ],
+        bins=dict(_bins(scenario)),
+    )
+
+
+def _role(reading: Reading, scenario: Scenario) -> str:
+    name = reading.name
+    if reading.dropped:
+        return "input" if reading.kind == "image" else "dropped"
+    roles = {
+        "task": name in (scenario.study.task or ()),
+        "group": name == scenario.dataset.person,
+        "input": name in scenario.inputs,
+        "secret": any(name in about.columns for about in scenario.properties),
+    }
+    return ", ".join(role for role, holds in roles.items() if holds) or "withheld"
+
+
+def _bins(scenario: Scenario) -> Iterator[tuple[str, list[str]]]:
+    """A yes-or-no secret shows its cut in its rule."""
+    dataset = scenario.dataset
+    many_valued = (about.rule for about in scenario.properties if about.values > 2)
+    for name in (*(scenario.study.task or ()), *many_valued):
+        column, cuts = dataset.table[name], dataset.bins.get(name, ())
+        if is_numeric(column) and (cuts or column.nunique() > FEW):
+            yield name, [*classes_of(column, cuts).cat.categories, *["missing"] * column.hasnans]

@@ -1,1 +1,0 @@
-"""`fedlpl attack`: attacks stored rounds, of a simulation or of a user's own Flower app."""

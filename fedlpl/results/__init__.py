@@ -1,0 +1,1 @@
+"""The schema of every command's `result.json`, and their one loader."""

@@ -1,0 +1,58 @@
+"""What every command's `result.json` shares, and the one loader of them all."""
+
+import json
+from pathlib import Path
+from typing import ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fedlpl.common.files import read_text
+from fedlpl.errors import InputError
+
+FORMAT = 1
+RESULT = "result.json"
+
+Interval = tuple[float, float]
+
+# By the field that tells each kind of result from the others.
+_HOW_TO_OPEN = {
+    "results": "fedlpl bench; open it with fedlpl.Benchmark.load",
+    "findings": "fedlpl reproduce; read it as plain JSON",
+    "runs": "fedlpl simulate, compare or attack; open it with fedlpl.Result.load",
+}
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class StoredResult(Part):
+    """Every later release must still open it. Only results of its kind have the field `MARK`."""
+
+    MARK: ClassVar[str]
+
+    format: int = FORMAT
+    version: str
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=1)
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Open a `result.json`, or the folder that holds one."""
+        file = Path(path) / RESULT if Path(path).is_dir() else Path(path)
+        try:
+            fields = json.loads(read_text(file))
+            if fields["format"] > FORMAT:
+                raise InputError(
+                    f"{file} has format {fields['format']}, and this fedlpl reads up to {FORMAT}; "
+                    "upgrade fedlpl"
+                )
+            if cls.MARK not in fields and (marks := _HOW_TO_OPEN.keys() & fields):
+                raise InputError(f"{file} is from {_HOW_TO_OPEN[min(marks)]}")
+            kind = next((each for each in cls.__subclasses__() if each.MARK in fields), cls)
+            return kind.model_validate(fields)
+        except (json.JSONDecodeError, ValidationError, KeyError, TypeError):
+            raise InputError(
+                f"{file} is damaged, or is not a fedlpl result; run the study again"
+            ) from None

@@ -1,0 +1,100 @@
+"""What `fedlpl bench` found. `result.json` is this, and every later release must still open it."""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from fedlpl.results.base import Interval, Part, StoredResult
+from fedlpl.results.simulation import Data
+
+
+class Condition(Part):
+    """`records` lie behind one message, which was sent after `rounds` rounds of training."""
+
+    attack: str
+    defense: str
+    data: str
+    model: str
+    share: str
+    layer: str | None
+    batch_size: int
+    records: int
+    rounds: int
+    seed: int
+    server: Literal["honest", "malicious"]
+
+
+class Score(Part):
+    """A mean over `trials`, beside the best blind guess. `about` names a column or a property.
+
+    Intervals are 95%, and need two trials. A failed attack has no score.
+    """
+
+    metric: str
+    about: str | None = None
+    score: float | None
+    interval: Interval | None = None
+    baseline: float | None
+    baseline_name: str | None = None
+    excess_interval: Interval | None = None
+    verdict: Literal["leaks", "not shown", "failed"]
+    trials: int
+
+
+class Entry(Score, Condition):
+    """Failed trials are left out of the score, and `cause` is the first one's."""
+
+    headline: bool
+    failed_trials: int = 0
+    cause: str | None = None
+    model_accuracy: float | None = None
+    seconds: float | None = None  # of CPU time for each trial, with setting up
+
+
+class Skipped(Part):
+    attack: str
+    defense: str | None = None
+    data: str
+    reason: str
+
+
+class RowPair(Part):
+    true: list[str]
+    recovered: list[str]
+    right: list[bool]
+    confidence: list[float] | None = None
+
+
+class ImagePair(Part):
+    """PNG files, in base 64."""
+
+    true: str
+    recovered: str
+    psnr: float
+
+
+class Pairs(Part):
+    columns: list[str] = Field(default_factory=list)
+    rows: list[RowPair] = Field(default_factory=list)
+    images: list[ImagePair] = Field(default_factory=list)
+
+
+class Example(Pairs):
+    """The first records of the first trial: private data, and never the best of them."""
+
+    condition: Condition
+
+
+class Benchmark(StoredResult):
+    MARK: ClassVar[str] = "results"
+
+    command: str
+    study: dict[str, Any]
+    data: list[Data]
+    threat_model: list[str]
+    results: list[Entry]
+    skipped: list[Skipped]
+    notices: list[str]
+    examples: list[Example]
+    cells_computed: int
+    cells_reused: int

@@ -1,0 +1,282 @@
+"""What a study found. `result.json` is this, and every later release must still open it."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+from fedlpl.results.base import Interval, Part, StoredResult
+
+
+class Guarantee(Part):
+    """`unit` is what it hides. `staged` ones count the game's planting; epsilon is in nats."""
+
+    unit: Literal["record", "message", "client"]
+    scope: Literal["message", "run"]
+    neighbors: Literal["replace", "add-remove"]
+    against: str = "server"
+    epsilon: float
+    delta: float
+    staged: bool = False
+
+
+class Roc(Part):
+    false_positive_rate: list[float]
+    true_positive_rate: list[float]
+
+
+class GroupScore(Part):
+    """How often a guess is near: within the values that `focal` treats as similar."""
+
+    group: str
+    attack_accuracy: float
+    label_only_accuracy: float
+
+
+class Leakage(Part):
+    attribute: str
+    property: str
+    model_input: bool
+    game: str
+    observer: str
+    values: int = 2
+    messages_per_trial: int = 1
+    trials: int
+    effective_trials: float
+    auc: float
+    label_only_auc: float
+    excess_auc_interval: Interval
+    attack_accuracy: float
+    label_only_accuracy: float
+    fundamental_bits: float
+    gain_bits: float
+    gain_interval: Interval
+    gain_ceiling_bits: float
+    gain_bound_bits: float | None
+    delta_adv_bits: float
+    verdict: Literal["leaks", "not shown"]
+    learners: list[str]
+    roc: Roc
+    label_only_roc: Roc
+    groups: list[GroupScore] = []
+
+
+class Unscored(Part):
+    attribute: str
+    property: str
+    reason: str
+
+
+class Witness(Part):
+    """The best rule that the search found; `confirmed` if its Δ_Adv is above 0 on fresh rows."""
+
+    confirmed: bool
+    leakage: Leakage | None
+    delta_adv_interval: Interval | None
+
+
+class Detection(Part):
+    """`scores` are trailing means, the first of them at round `Timeline.smoothing`."""
+
+    scores: list[float]
+    threshold: float
+    alarms: list[tuple[int, int]]
+    delay: int | None
+    false_alarm_rounds: int
+
+
+class Timeline(Part):
+    property: str
+    client: int
+    window: tuple[int, int]
+    smoothing: int
+    attack: Detection
+    label_only: Detection
+
+
+class RankedClient(Part):
+    client: int
+    share: float
+    score: float
+    label_only_score: float
+
+
+class Ranking(Part):
+    """The attacker's order. A score above 0 says that the client holds more than the population."""
+
+    property: str
+    population_share: float
+    clients: list[RankedClient]
+
+
+class Naive(Part):
+    """The score of an attacker that does not know the defense."""
+
+    property: str
+    auc: float
+    gain_bits: float
+
+
+class Embedding(Part):
+    """Some records' representations in two dimensions, with their labels and one secret."""
+
+    points: list[tuple[float, float]]
+    labels: list[int]
+    property: str
+    secrets: list[int]
+
+
+class Gate(Part):
+    """The answer to --max-gain. `reasons` say what failed, and where the limit could not decide."""
+
+    max_gain_bits: float
+    passed: bool
+    reasons: list[str]
+
+
+class CurvePoint(Part):
+    round: int
+    accuracy: float
+    loss: float
+
+
+class Run(Part):
+    """One defense's training and attack."""
+
+    defense: str
+    settings: dict[str, Any]
+    learning_rate: float
+    accuracy: float
+    majority_accuracy: float
+    utility_bits: float
+    model_sha256: str
+    updates_per_second: float
+    guarantees: list[Guarantee]
+    unprotected: list[str]
+    bound_covers: str | None
+    leakage: list[Leakage]
+    unscored: list[Unscored]
+    learning_curve: list[CurvePoint]
+    utility_bound_bits: float | None = None
+    witness: Witness | None = None
+    timelines: list[Timeline] = []
+    rankings: list[Ranking] = []
+    naive: list[Naive] = []
+    embedding: Embedding | None = None
+
+
+class ColumnReading(Part):
+    """How a column of the user's own file was read, and what it was used for."""
+
+    name: str
+    kind: str
+    role: str
+    detail: str
+
+
+class Data(Part):
+    """`bins` are the classes that were made of each numeric task or secret."""
+
+    name: str
+    credit: str
+    rows: int
+    attacker_rows: int
+    held_out_rows: int
+    client_rows: list[int]
+    classes: list[str]
+    notices: list[str] = []
+    columns: list[ColumnReading] = []
+    bins: dict[str, list[str]] = {}
+
+
+class Participation(Part):
+    """Over all rounds: how often a client was asked, and how often it then sent nothing."""
+
+    asked: int
+    dropped_out: int
+    most_rounds: int  # that any one client took part in
+
+
+class ClientGuess(Part):
+    """Above 0, the attacker takes the client to hold more than the rest. `share` is the truth."""
+
+    client: str
+    updates: int
+    score: float
+    share: float | None
+
+
+class Sought(Part):
+    """One property in an app's trace: how the positive control fared, and the guesses."""
+
+    property: str
+    population_share: float
+    control_auc: float
+    control_updates: int
+    control_passed: bool
+    guesses: list[ClientGuess]
+
+
+class AppAttack(Part):
+    """`agreement` is the cosine between the real clients' first updates and their imitation's."""
+
+    run: str
+    with_truth: bool
+    by_round: bool
+    updates: int
+    imitation: str
+    agreement: float
+    properties: list[Sought]
+
+
+class Result(StoredResult):
+    MARK: ClassVar[str] = "runs"
+
+    command: str
+    study: dict[str, Any]
+    data: Data
+    threat_model: list[str]
+    runs: Sequence[Run]
+    participation: Participation | None = None
+    gate: Gate | None = None
+    attack: AppAttack | None = None
+
+
+class Tuning(Part):
+    """One try at `factor` times the automatic learning rate. No accuracy means that it diverged."""
+
+    factor: float
+    validation_accuracy: float | None
+
+
+class Compared(Run):
+    """One configuration, pooled over seeds. `proved` says that every gain has a bound."""
+
+    accuracy_interval: Interval
+    worst_gain_bits: float | None
+    worst_gain_interval: Interval | None
+    proved: bool
+    tuning: list[Tuning]
+
+
+class Confirmation(Part):
+    defense: str
+    seeds: list[int]
+    worst_gain_interval: Interval | None
+    gate: Gate
+
+
+class Failure(Part):
+    defense: str
+    seed: int
+    cause: str
+
+
+class Comparison(Result):
+    MARK: ClassVar[str] = "frontier"
+
+    runs: Sequence[Compared]
+    frontier: list[str]
+    recommended: str | None
+    confirmations: list[Confirmation]
+    failures: list[Failure]
+    cells_computed: int
+    cells_reused: int

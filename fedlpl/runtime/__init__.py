@@ -1,0 +1,1 @@
+"""Where work runs: threads, devices, randomness, and Ray, which only this package imports."""

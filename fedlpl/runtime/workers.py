@@ -1,0 +1,221 @@
+"""Long-lived workers that answer requests. They remember nothing, so any can be replaced."""
+
+import importlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+
+from fedlpl.errors import RunError
+from fedlpl.runtime.devices import release_device_memory
+from fedlpl.runtime.process import tune_process
+from fedlpl.runtime.session import Places, WorkerLostError, answer_to, ray_session
+from fedlpl.runtime.shipping import Shipped
+
+PATIENCE = 600.0  # seconds
+_MAX_REPLACEMENTS = 2  # for one request; a third death is the request's own doing
+
+Service = Callable[[Any], Any]
+
+
+class StuckError(RunError):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"it gave no answer in {seconds:g} s; if it is only slow, raise --timeout")
+
+
+class Workers(Protocol):
+    """A fixed number of workers, each running its own copy of one service."""
+
+    def __len__(self) -> int: ...
+
+    def install(self, build: Callable[[], Service]) -> None:
+        """Replace each worker's service with the one that `build` makes there."""
+
+    def submit(self, worker: int, request: Any) -> Callable[[], Any]:
+        """Start a request. Calling what is returned, once, waits for the answer."""
+
+
+def load(modules: Sequence[str]) -> None:
+    for module in modules:
+        importlib.import_module(module)
+
+
+class Overlapped:
+    """Workers whose caller does something else before it waits for each answer."""
+
+    def __init__(self, workers: Workers, meanwhile: Callable[[], None]) -> None:
+        self._workers, self._meanwhile = workers, meanwhile
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def install(self, build: Callable[[], Service]) -> None:
+        self._workers.install(build)
+
+    def submit(self, worker: int, request: Any) -> Callable[[], Any]:
+        wait = self._workers.submit(worker, request)
+
+        def answer() -> Any:
+            self._meanwhile()
+            return wait()
+
+        return answer
+
+
+class LocalWorkers:
+    def __init__(self, timeout: float | None = None) -> None:
+        self._timeout = timeout or PATIENCE
+        self._service: Service
+
+    def __len__(self) -> int:
+        return 1
+
+    def install(self, build: Callable[[], Service]) -> None:
+        self._service = build()
+
+    def submit(self, worker: int, request: Any) -> Callable[[], Any]:
+        def answer() -> Any:
+            with _interrupted_after(self._timeout):
+                return self._service(request)
+
+        return answer
+
+
+class _TimeIsUp(BaseException):
+    """No `except Exception` in a client's code can swallow it."""
+
+
+@contextmanager
+def _interrupted_after(seconds: float) -> Iterator[None]:
+    """Only a POSIX main thread can be, and only if its program has set no alarm of its own."""
+    main = threading.current_thread() is threading.main_thread()
+    if not (main and hasattr(signal, "setitimer")) or signal.getitimer(signal.ITIMER_REAL)[0]:
+        yield
+        return
+
+    def ring(*_: object) -> None:
+        raise _TimeIsUp
+
+    before = signal.signal(signal.SIGALRM, ring)
+    signal.setitimer(signal.ITIMER_REAL, min(seconds, 1e8))
+    try:
+        yield
+    except _TimeIsUp:
+        raise StuckError(seconds) from None
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+
+
+class _Actor:
+    def __init__(self, preload: Sequence[str]) -> None:
+        torch.set_num_threads(1)
+        tune_process()
+        load(preload)
+        self._service: Service | None = None
+
+    def install(self, build: Callable[[], Service]) -> None:
+        self._service = None
+        release_device_memory()
+        self._service = build()
+
+    def serve(self, request: Any) -> Any:
+        assert self._service is not None
+        return self._service(request)
+
+
+class RayWorkers:
+    def __init__(self, places: Places, preload: Sequence[str], timeout: float | None) -> None:
+        import ray
+
+        actor = ray.remote(_Actor).options(**places.options())
+        self._new_actor: Callable[[], Any] = lambda: actor.remote(preload)
+        self._actors: list[Any] = [self._new_actor() for _ in range(places.workers)]
+        self._timeout = timeout or PATIENCE
+        self._build: Any = None
+
+    def __len__(self) -> int:
+        return len(self._actors)
+
+    def install(self, build: Callable[[], Service]) -> None:
+        import ray
+
+        self._build = ray.put(Shipped(build))  # once, however many workers read it
+        started = [actor.install.remote(self._build) for actor in self._actors]
+        for worker, answer in enumerate(started):
+            try:
+                self._await_start(answer)
+            except WorkerLostError:
+                self._replace(worker)
+
+    def submit(self, worker: int, request: Any) -> Callable[[], Any]:
+        actor, sent = self._actors[worker], time.monotonic()
+        answer = actor.serve.remote(request)
+        return lambda: self._answer(worker, request, actor, answer, sent)
+
+    def close(self) -> None:
+        import ray
+
+        for actor in self._actors:
+            ray.kill(actor)
+
+    def _answer(self, worker: int, request: Any, actor: Any, answer: Any, sent: float) -> Any:
+        replacements = 0
+        while True:
+            try:
+                return answer_to(answer, max(sent + self._timeout - time.monotonic(), 1.0))
+            except TimeoutError:
+                raise StuckError(self._timeout) from None
+            except WorkerLostError:
+                if (replacements := replacements + 1) > _MAX_REPLACEMENTS:
+                    raise
+            if self._actors[worker] is actor:  # or another of its requests has seen to that
+                self._replace(worker)
+            actor, sent = self._actors[worker], time.monotonic()
+            answer = actor.serve.remote(request)
+
+    def _replace(self, worker: int) -> None:
+        import ray
+
+        ray.kill(self._actors[worker])
+        self._actors[worker] = self._new_actor()
+        self._await_start(self._actors[worker].install.remote(self._build))
+
+    def _await_start(self, answer: Any) -> None:
+        try:
+            answer_to(answer, patience := max(self._timeout, PATIENCE))
+        except TimeoutError:
+            raise RunError(
+                f"Ray found no room for a worker in {patience:g} s; lower --workers"
+            ) from None
+
+
+@contextmanager
+def start_workers(
+    engine: str,
+    count: int | None,
+    most: int,
+    gpus: int,
+    preload: Sequence[str] = (),
+    *,
+    spare: int = 0,
+    address: str | None = None,
+    timeout: float | None = None,
+) -> Iterator[Workers]:
+    """`count` workers, but never more than `most`. They import `preload` while the caller works.
+
+    By default there is one for each core, less the `spare` cores that this process needs.
+    """
+    if engine == "local":
+        yield LocalWorkers(timeout)
+        return
+    with ray_session(count, gpus, address, most, spare) as places:
+        workers = RayWorkers(places, preload, timeout)
+        try:
+            yield workers
+        finally:
+            workers.close()

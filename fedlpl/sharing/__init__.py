@@ -1,0 +1,1 @@
+"""What clients send, and the views of it that the server gets."""

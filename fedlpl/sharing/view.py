@@ -1,0 +1,48 @@
+"""All that an attack may read of a round."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedlpl.common.arrays import Ints
+
+
+@dataclass(frozen=True)
+class RoundView:
+    """Row i of `messages` came from `clients[i]`: a gradient, or old weights minus new.
+
+    An observer that sees only a sum has one row, which is all these clients' together.
+    """
+
+    number: int
+    weights: Tensor
+    clients: tuple[int, ...]
+    messages: Tensor
+    next_weights: Tensor
+
+
+@dataclass(frozen=True)
+class RecordView:
+    """A row for each record that was sent, in client order: its activation, or its gradient."""
+
+    number: int
+    weights: Tensor
+    statistics: Tensor | None
+    messages: Tensor
+    labels: Tensor
+    eraser: Tensor | None = None  # which the server fitted, and clients applied
+
+
+View = RoundView | RecordView
+
+
+@dataclass(frozen=True)
+class Question:
+    """One trial: does this client's message hold this property?
+
+    The threat model grants the label counts, so that leaks are measured beyond them.
+    """
+
+    client: int
+    property: int
+    label_counts: Ints

@@ -1,0 +1,1 @@
+"""Where rounds come from: a live federation, or a stored trace."""

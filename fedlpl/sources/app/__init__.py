@@ -1,0 +1,1 @@
+"""The recorded rounds of a user's own Flower app."""

@@ -1,0 +1,81 @@
+"""The study that a trace stores, made safe to prepare: code is run only if the user names it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from fedlpl.config.attack import AttackSettings
+from fedlpl.config.study import SettingsError, Study, flag
+from fedlpl.defenses.registry import DEFENSES, joined
+from fedlpl.errors import InputError
+from fedlpl.models.catalog import MODELS
+from fedlpl.sources.writer import OF_THE_MACHINE
+from fedlpl.storage.traces import Setup
+
+_PLUS_OUTSIDE_A_NUMBER = re.compile(r"(?<![\d.][eE])\+|\+(?!\d)")
+_NAMES_CODE = re.compile(r"\.py\s*(:|$)")
+_NEVER_RUN = "A trace never runs the code that it names; if you trust it, add"
+
+
+def study_of(file: Path, setup: Setup, request: AttackSettings) -> Study:
+    settings = {name: value for name, value in setup.study.items() if name not in OF_THE_MACHINE}
+    stored = _study(file, settings)
+    if stored.data.startswith("<") and not (request.data or setup.data_path):
+        raise InputError("the study was given a DataFrame; save it as Parquet, and add --data FILE")
+    kept_dir = stored.data_dir if stored.data_dir and stored.data_dir.is_dir() else None
+    given = {
+        "data": request.data or setup.data_path or stored.data,
+        "images": request.images or setup.images_path,
+        "data_dir": request.data_dir or kept_dir,
+        "model": _model(stored, request),
+        "defense": _defenses(stored, request),
+        "device": "cpu" if stored.device == "cpu" else "auto",
+        "engine": "local",  # nothing is trained, so the model need not suit Ray
+    }
+    for name, value in (settings | given).items():
+        names_code = isinstance(value, str) and _NAMES_CODE.search(value)
+        if names_code and not getattr(request, name, None):
+            raise InputError(f"{file} names code in {flag(name)}, and a trace never runs any")
+    return _study(file, settings | given)
+
+
+def _study(file: Path, settings: dict[str, Any]) -> Study:
+    try:
+        return Study(**settings)
+    except SettingsError as error:
+        raise InputError(
+            f"{file} is damaged, or is from a newer fedlpl: {error.problems[0]}"
+        ) from None
+
+
+def _model(stored: Study, request: AttackSettings) -> str | None:
+    if stored.model in MODELS:
+        if request.model not in (None, stored.model):
+            raise InputError(f"--model: the trace is of {stored.model}; leave the flag out")
+        return stored.model
+    if request.model is None:
+        named = "FILE.py:function" if str(stored.model).startswith("<") else stored.model
+        raise InputError(f"the trace is of a model of your own. {_NEVER_RUN} --model {named}")
+    return request.model
+
+
+def _defenses(stored: Study, request: AttackSettings) -> list[str]:
+    """Those that plug in are given again in their order, from wherever their files are now."""
+    specs, given = stored.defense or (), joined(request.defense)
+    own = [spec for spec in dict.fromkeys(specs) if not _is_built_in(spec)]
+    if given and not own:
+        raise InputError("--defense: the trace already says what its defenses were; leave it out")
+    if len(given) != len(own):
+        flags = " ".join(f"--defense {spec}" for spec in own)
+        raise InputError(f"the trace is under a defense of your own. {_NEVER_RUN} {flags}")
+    again = dict(zip(own, given, strict=True))
+    return [again.get(spec, spec) for spec in specs]
+
+
+def _is_built_in(spec: str) -> bool:
+    """
+    >>> [_is_built_in(s) for s in ("topk+ldp:clip=1e+2", "topk+mine", "ldp:clip=1e+a.py:B")]
+    [True, False, False]
+    """
+    names = (link.partition(":")[0].strip() for link in _PLUS_OUTSIDE_A_NUMBER.split(spec))
+    return all(name in DEFENSES for name in names) and not _NAMES_CODE.search(spec)

@@ -1,0 +1,215 @@
+"""`--keep-trace`: stores every view on its way to the attacker, and the truth apart from it."""
+
+import hashlib
+import logging
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedlpl.data.catalog import DATASETS
+from fedlpl.data.dataset import is_numeric
+from fedlpl.errors import InputError, RunError
+from fedlpl.federation.rounds import Trained
+from fedlpl.federation.scenario import Scenario
+from fedlpl.sharing.view import RoundView, View
+from fedlpl.storage import container
+from fedlpl.storage.container import HEADER, SERVER, TRACE, TRUTH, Header, in_units
+from fedlpl.storage.traces import (
+    ROWS,
+    STUDY,
+    End,
+    Owned,
+    RunSettings,
+    Setup,
+    StoredRun,
+    TraceFiles,
+    as_arrays,
+    named_states,
+)
+from fedlpl.workflows.pipeline import Job, Source
+
+# Settings that say where a study runs and what it keeps, and nothing of what it finds.
+OF_THE_MACHINE = (
+    *("out", "force", "resume", "keep_trace", "reuse_model"),
+    *("engine", "workers", "ray_address", "timeout"),
+)
+# With these changed, a study still sends the same rounds.
+NOT_OF_THE_ROUNDS = (*OF_THE_MACHINE, "data_dir", "max_gain")
+_BLOCK = 4096  # a disk spends at least this on a file
+
+
+def estimated_bytes(scenario: Scenario) -> int:
+    plan, releases = scenario.plan, scenario.releases
+    weights = 4 * sum(parameter.numel() for parameter in scenario.model.parameters())
+    senders = plan.senders
+    rows, record = senders * plan.batch_size * plan.steps, 4 * plan.message_size + 8
+    each_round = (senders + 2) * weights + 8 * rows + _BLOCK
+    if plan.split:
+        each_round += weights + rows * record
+    released = sum(map(len, releases.rows)) * record + releases.parts * weights if releases else 0
+    each_run = plan.rounds * each_round + released + weights
+    return round(len(scenario.defenses) * each_run) + 16 * len(scenario.dataset)
+
+
+def announcement(scenario: Scenario, out: Path) -> str:
+    return f"the trace in {out / TRACE} will take about {in_units(estimated_bytes(scenario))}"
+
+
+def recorder(
+    scenario: Scenario, out: Path | None, going_on: bool = False
+) -> Callable[[Source], Source]:
+    """Checks the disk and starts the trace. What it returns makes a source record itself."""
+    if not scenario.study.keep_trace:
+        return lambda source: source
+    if out is None:
+        raise InputError("--keep-trace needs a folder for the trace; set --out")
+    folder, size = out / TRACE, estimated_bytes(scenario)
+    setup = _setup(scenario)
+    earlier = _earlier(folder, setup, scenario.study.force)
+    parts = [folder / SERVER, folder / TRUTH]
+    reusable = sum(path.stat().st_size for part in parts for path in part.glob("*/*"))
+    if size > (free := container.free_bytes(folder)) + reusable:
+        raise InputError(
+            f"--keep-trace would store about {in_units(size)}, and {folder} has room for "
+            f"{in_units(free + reusable)}; choose another --out, or fewer --rounds, --clients or "
+            "defenses"
+        )
+    if going_on and not earlier:
+        logging.getLogger("fedlpl").warning(
+            "note: the trace of the rounds before the checkpoint is gone, so `fedlpl attack` "
+            "will lack them; for a whole trace, start afresh with --force and without --resume"
+        )
+    files = TraceFiles(folder, earlier or setup.id)
+    with _writing(folder):
+        if not (earlier and going_on):
+            for part in filter(Path.exists, parts):
+                shutil.rmtree(part)
+        container.write_json(folder / HEADER, Header(origin="simulation", id=files.id))
+        container.write_json(folder / STUDY, setup.model_copy(update={"id": files.id}))
+        files.write(ROWS, Owned, _rows(scenario))
+    positions = {spec: position for position, spec in enumerate(scenario.defenses, start=1)}
+
+    def recording(source: Source) -> Source:
+        return lambda job, observe: _record(
+            StoredRun(files, positions[job.spec]), source, job, observe
+        )
+
+    return recording
+
+
+def table_sha256(scenario: Scenario) -> str:
+    """Traces store it, so it must never change."""
+    whole = hashlib.sha256()
+    for name, column in scenario.dataset.table.items():
+        if is_numeric(column):
+            values = column.to_numpy(np.float64, na_value=np.nan)
+            whole.update(f"{name}\n".encode() + np.nan_to_num(values, nan=np.inf).tobytes())
+        else:
+            whole.update("\n".join(map(str, [name, *column.cat.categories])).encode())
+            whole.update(column.cat.codes.to_numpy(np.int64).tobytes())
+    return whole.hexdigest()
+
+
+def inputs_sha256(scenario: Scenario) -> str:
+    whole = hashlib.sha256()
+    for tensor in (scenario.records.inputs, scenario.records.labels):
+        whole.update(tensor.contiguous().numpy().data)
+    return whole.hexdigest()
+
+
+def _setup(scenario: Scenario) -> Setup:
+    data = scenario.study.data
+    is_path = data not in DATASETS and os.path.exists(data)  # noqa: PTH110 (it never raises)
+    return Setup(
+        id=secrets.token_hex(8),
+        version=version("fedlpl"),
+        study=scenario.study.model_dump(mode="json"),
+        data_path=str(Path(data).absolute()) if is_path else None,
+        images_path=scenario.study.images and scenario.study.images.expanduser().absolute(),
+        table_sha256=table_sha256(scenario),
+        inputs_sha256=inputs_sha256(scenario),
+    )
+
+
+def _earlier(folder: Path, setup: Setup, force: bool) -> str | None:
+    """The id of the trace that this very study began here. Any other is in the way."""
+
+    def essence(each: Setup) -> tuple[object, ...]:
+        study = {key: value for key, value in each.study.items() if key not in NOT_OF_THE_ROUNDS}
+        return study, each.table_sha256, each.inputs_sha256
+
+    if not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir())):
+        return None
+    with suppress(InputError):
+        if essence(earlier := container.read_json(folder / STUDY, Setup)) == essence(setup):
+            return earlier.id
+    # The trace of a user's own app cannot be made again, so not even --force removes it.
+    if not (folder / HEADER).exists() or container.find(folder)[1].origin != "simulation":
+        raise InputError(f"{folder} is in the way of the trace; move it, or choose another --out")
+    if not force:
+        raise InputError(f"{folder} holds another trace; choose another --out, or add --force")
+    return None
+
+
+def _rows(scenario: Scenario) -> container.Arrays:
+    split, releases = scenario.split, scenario.releases
+    lists = {
+        "clients": scenario.partitions,
+        "folds": scenario.attacker_folds,
+        "released": releases.rows if releases else [],
+    }
+    arrays: dict[str, Any] = {"attacker": split.attacker, "held_out": split.held_out}
+    arrays |= {"training": split.training, "released_at_once": releases.size if releases else 0}
+    present, numbers = scenario.schedule(False).present, range(1, scenario.plan.rounds + 1)
+    arrays["empty_rounds"] = np.array([n for n in numbers if not present(n)], dtype=np.int64)
+    return arrays | {f"{name}/{n}": rows for name in lists for n, rows in enumerate(lists[name])}
+
+
+def _record(run: StoredRun, source: Source, job: Job, observe: Callable[[View], None]) -> Trained:
+    protocol, schedule, folder = job.clients.protocol, job.clients.schedule, run.files.folder
+
+    def store(view: View) -> None:
+        with _writing(folder):
+            if isinstance(view, RoundView):  # first, so that no view is left without its truth
+                draws = {client: schedule.draw(client, view.number) for client in view.clients}
+                run.write_draws(view.number, draws, len(schedule.holds))
+            run.write_view(view)
+        observe(view)
+
+    with _writing(folder):
+        run.files.write(
+            run.settings,
+            RunSettings,
+            {},
+            defense=job.spec,
+            settings=protocol.defense.model_dump(mode="json"),
+            learning_rate=protocol.learning_rate,
+            parameters={name: list(p.shape) for name, p in protocol.model.named_parameters()},
+        )
+    trained = source(job, store)
+    tensors = {"weights": trained.weights, "statistics": trained.statistics}
+    tensors |= named_states(enumerate(trained.states))
+    with _writing(folder):
+        speed = trained.updates_per_second
+        run.files.write(
+            run.end, End, as_arrays(tensors), curve=trained.curve, updates_per_second=speed
+        )
+    return trained
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"cannot write to {folder}: {error.strerror}. The rounds so far are whole, and "
+            f"`fedlpl attack {folder.parent}` reads them; for the rest, free some space"
+        ) from None

@@ -1,0 +1,1 @@
+"""What is kept on disk besides results: traces, checkpoints and the cache."""

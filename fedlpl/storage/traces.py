@@ -1,0 +1,191 @@
+"""The trace of a simulation: one folder of views for each defense, and one of truth."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedlpl.defenses.turn import State
+from fedlpl.federation.schedule import Draw
+from fedlpl.results.simulation import CurvePoint
+from fedlpl.sharing.view import RecordView, RoundView, View
+from fedlpl.storage import container
+from fedlpl.storage.container import SERVER, SUFFIX, TRUTH, Arrays, Stored
+
+STUDY = Path(TRUTH, "study.json")
+ROWS = Path(TRUTH, f"rows{SUFFIX}")
+_NOT_IN_PLAY = -1
+
+
+class Setup(Stored):
+    """It lies with the truth, since the seed gives away every draw and all the noise."""
+
+    id: str
+    version: str
+    study: dict[str, Any]
+    data_path: str | None
+    images_path: Path | None = None
+    table_sha256: str
+    inputs_sha256: str
+
+
+class Owned(Stored):
+    """`place` is where the file belongs in the trace with this `id`."""
+
+    id: str
+    place: str
+
+
+class RunSettings(Owned):
+    """What the server knows of a run. `parameters` says how its flat weights are laid out."""
+
+    defense: str
+    settings: dict[str, Any]
+    learning_rate: float
+    parameters: dict[str, list[int]]
+
+
+class Numbered(Owned):
+    number: int
+    clients: tuple[int, ...] = ()
+    time: float = 0.0
+
+
+class End(Owned):
+    curve: list[CurvePoint]
+    updates_per_second: float
+
+
+O = TypeVar("O", bound=Owned)  # noqa: E741
+
+
+@dataclass(frozen=True)
+class TraceFiles:
+    """The files of the trace in `folder`, each of which must say that it belongs where it is."""
+
+    folder: Path
+    id: str
+
+    def write(self, place: Path, kind: type[Owned], arrays: Arrays, **about: Any) -> None:
+        described = kind(id=self.id, place=place.as_posix(), **about)
+        if place.suffix == SUFFIX:
+            container.write_arrays(self.folder / place, described, arrays)
+        else:
+            container.write_json(self.folder / place, described)
+
+    def about(self, place: Path, kind: type[O]) -> O:
+        read = container.read_about if place.suffix == SUFFIX else container.read_json
+        return self._own(place, read(self.folder / place, kind))
+
+    def read(self, place: Path, kind: type[O]) -> tuple[O, Arrays]:
+        about, arrays = container.read_arrays(self.folder / place, kind)
+        return self._own(place, about), arrays
+
+    def _own(self, place: Path, about: O) -> O:
+        if (about.id, about.place) != (self.id, place.as_posix()):
+            raise container.damaged(self.folder / place, "it belongs to another trace or round")
+        return about
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """One defense's part of a trace. Runs are numbered from 1, in the study's order."""
+
+    files: TraceFiles
+    position: int
+
+    @property
+    def settings(self) -> Path:
+        return self._place(SERVER, "run.json")
+
+    @property
+    def end(self) -> Path:
+        """Written last, so it marks a run that finished."""
+        return self._place(TRUTH, f"end{SUFFIX}")
+
+    def has(self, place: Path) -> bool:
+        return (self.files.folder / place).exists()
+
+    def round(self, number: int, side: str = SERVER) -> Path:
+        return self._place(side, f"round-{number:07d}{SUFFIX}")
+
+    def records(self, number: int) -> Path:
+        return self._place(SERVER, f"records-{number:07d}{SUFFIX}")
+
+    def last_round(self) -> int:
+        found = (self.files.folder / self.settings.parent).glob(f"round-{'[0-9]' * 7}{SUFFIX}")
+        return max((int(path.stem.removeprefix("round-")) for path in found), default=0)
+
+    def write_view(self, view: View) -> None:
+        values = {field.name: getattr(view, field.name) for field in fields(view)}
+        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        is_round = isinstance(view, RoundView)
+        self.files.write(
+            self.round(view.number) if is_round else self.records(view.number),
+            Numbered,
+            as_arrays(tensors),
+            number=view.number,
+            clients=values.get("clients", ()),
+            time=time.time(),
+        )
+
+    def read_round(self, number: int, device: torch.device) -> RoundView:
+        about, arrays = self.files.read(self.round(number), Numbered)
+        return RoundView(number=number, clients=about.clients, **as_tensors(arrays, device))
+
+    def read_records(self, number: int, device: torch.device) -> RecordView:
+        tensors = as_tensors(self.files.read(self.records(number), Numbered)[1], device)
+        return RecordView(number=number, statistics=tensors.pop("statistics", None), **tensors)
+
+    def write_draws(self, number: int, draws: Mapping[int, Draw], properties: int) -> None:
+        batches = [batch for draw in draws.values() for batch in draw.batches]
+        secrets = [
+            [draw.secrets.get(index, _NOT_IN_PLAY) for index in range(properties)]
+            for draw in draws.values()
+        ]
+        arrays = {
+            "rows": np.concatenate([np.zeros(0, np.int64), *batches]),
+            "sizes": np.array([list(map(len, d.batches)) for d in draws.values()], np.int64),
+            "secrets": np.array(secrets, np.int8),
+        }
+        place = self.round(number, TRUTH)
+        self.files.write(place, Numbered, arrays, number=number, clients=tuple(draws))
+
+    def read_draws(self, number: int) -> Iterator[tuple[int, Draw]]:
+        about, arrays = self.files.read(self.round(number, TRUTH), Numbered)
+        batches = iter(np.split(arrays["rows"], np.cumsum(arrays["sizes"])[:-1]))
+        for row, client in enumerate(about.clients):
+            secrets = enumerate(arrays["secrets"][row].tolist())
+            in_play = {index: bool(value) for index, value in secrets if value != _NOT_IN_PLAY}
+            yield client, Draw([next(batches) for _ in arrays["sizes"][row]], in_play)
+
+    def _place(self, side: str, name: str) -> Path:
+        return Path(side, str(self.position), name)
+
+
+def as_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
+    return {name: tensor.detach().cpu().numpy() for name, tensor in tensors.items()}
+
+
+def as_tensors(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
+    # A copy is aligned as the live tensor was, and alignment can change the last bits of a sum.
+    return {name: torch.tensor(array, device=device) for name, array in arrays.items()}
+
+
+def named_states(states: Iterable[tuple[int, State]]) -> dict[str, Tensor]:
+    """Each client's state, under the names that traces and checkpoints give it."""
+    return {f"states/{client}/{name}": x for client, state in states for name, x in state.items()}
+
+
+def states_among(tensors: Mapping[str, Tensor]) -> dict[int, State]:
+    states: dict[int, State] = {}
+    for name, tensor in tensors.items():
+        if name.startswith("states/"):
+            _, client, key = name.split("/", 2)
+            states.setdefault(int(client), {})[key] = tensor
+    return states

@@ -1,1 +1,0 @@
-"""What the server saw, and the truth, kept apart."""

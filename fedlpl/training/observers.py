@@ -1,0 +1,46 @@
+"""Who is looking: each observer cuts the server's view down to what it could see."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torch import Tensor
+
+from fedlpl.defenses.base import ServerNoise, clipped
+from fedlpl.sharing.view import RoundView
+
+ObserverName = Literal["server", "aggregate", "participant"]
+
+
+@dataclass(frozen=True)
+class Observer:
+    """`own_client` is the attacker's, whose message it knows and takes out of a sum."""
+
+    name: ObserverName = "server"
+    own_client: int | None = None
+    server_noise: ServerNoise | None = None  # only a participant looks after it is added
+
+    @property
+    def sees_sums(self) -> bool:
+        return self.name != "server"
+
+    def other_clients(self, clients: int) -> int:
+        """How many other clients' messages are summed with the victim's."""
+        return max(clients - 1 - (self.own_client is not None), 0) if self.sees_sums else 0
+
+    def see(self, view: RoundView, share: str, learning_rate: float) -> RoundView:
+        """With the messages in units of a gradient, whatever was shared."""
+        messages = view.messages / learning_rate if share == "updates" else view.messages
+        if not self.sees_sums:
+            return replace(view, messages=messages)
+        if self.name == "participant":
+            total = (view.weights - view.next_weights) * (len(view.clients) / learning_rate)
+        else:
+            total = messages.sum(dim=0)
+        if self.own_client is not None:
+            total = total - self.as_summed(messages[[view.clients.index(self.own_client)]])[0]
+        others = tuple(client for client in view.clients if client != self.own_client)
+        return replace(view, clients=others, messages=total[None])
+
+    def as_summed(self, messages: Tensor) -> Tensor:
+        """What the server makes of messages before it adds them up."""
+        return clipped(messages, self.server_noise.clip) if self.server_noise else messages

@@ -1,0 +1,110 @@
+"""Pairs of neighboring inputs, and the real code that each kind of defense runs on them."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedlpl.defenses.base import Defense, ServerNoise
+from fedlpl.defenses.custom import checked_protect
+from fedlpl.defenses.turn import Step
+from fedlpl.federation.flower_dp import noised_averages
+from fedlpl.models.network import Network, Records, seeded
+from fedlpl.runtime.randomness import integer_seed, torch_rng
+from fedlpl.training.step import Protocol, Trainer
+
+_HUGE = 1e9  # far beyond any clipping norm, and its square still fits single precision
+_SMALL = 1e-3
+_ORDINARY_RECORDS = 3
+_RECORD_WIDTH = 4
+
+# Gives [trial, coordinate]: that many independent outputs for one fixed input.
+Release = Callable[[int, np.random.Generator], Tensor]
+
+
+@dataclass(frozen=True)
+class Game:
+    """`direction` is how the first input differs from the second."""
+
+    canary: str
+    sides: tuple[Release, Release]
+    direction: Tensor
+
+
+def message_games(defense: Defense, size: int, alone: bool) -> list[Game]:
+    """`alone` calls `protect` for one row at a time, as a client does with a gradient.
+
+    That is slower, but only it shows noise that starts afresh from the same seed in every call.
+    """
+
+    def release(message: Tensor, trials: int, rng: np.random.Generator) -> Tensor:
+        calls, rows = (trials, 1) if alone else (1, trials)
+        return torch.cat(
+            [checked_protect(defense, message.repeat(rows, 1), _fresh(rng)) for _ in range(calls)]
+        )
+
+    suffix = ", one message a call" if alone else ""
+    return [
+        Game(canary + suffix, (partial(release, one), partial(release, other)), one - other)
+        for canary, one, other in _canaries(size)
+    ]
+
+
+def average_games(noise: ServerNoise, size: int) -> list[Game]:
+    """One client sends the canary and the others nothing; only the new model is seen."""
+
+    def release(message: Tensor, trials: int, rng: np.random.Generator) -> Tensor:
+        updates = torch.zeros(trials, noise.clients, size)
+        updates[:, 0] = message
+        return noised_averages(noise, updates, int(rng.integers(2**32)))
+
+    canary, one, other = next(_canaries(size))
+    return [Game(canary, (partial(release, one), partial(release, other)), one - other)]
+
+
+def record_games(defense: Defense, seed: int) -> list[Game]:
+    """One step of a small network on a few records, with and without one more."""
+    cpu = torch.device("cpu")
+    model = seeded(_small_network, integer_seed(seed, "audit model"))
+    network = Network(model, cpu)
+    trainer = Trainer(Protocol(model, defense, "gradients", learning_rate=1.0), cpu)
+    inputs = torch.randn(
+        1 + _ORDINARY_RECORDS, _RECORD_WIDTH, generator=torch_rng(seed, "audit records")
+    )
+    inputs[0] = _HUGE * inputs[0].abs()
+    # The label that the network gets wrong, or else the canary's gradient would vanish.
+    labels = network.module(inputs).argmin(dim=1)
+
+    def release(batch: Records, trials: int, rng: np.random.Generator) -> Tensor:
+        steps = (Step(_ORDINARY_RECORDS, 1.0, _fresh(rng), {}) for _ in range(trials))
+        return torch.stack([trainer.message(network.weights, [batch], step) for step in steps])
+
+    present, absent = Records(inputs, labels), Records(inputs[1:], labels[1:])
+    direction = network.gradient(network.loss(Records(inputs[:1], labels[:1])))
+    canary = "a batch with a record whose gradient is huge, against the batch without it"
+    return [Game(canary, (partial(release, present), partial(release, absent)), direction)]
+
+
+def _canaries(size: int) -> Iterator[tuple[str, Tensor, Tensor]]:
+    # Spread over every coordinate, it outgrows any clipping of parts, or in the wrong norm.
+    spread = (1 - 2 * (torch.arange(size) % 2)) / math.sqrt(size)
+    # On one axis, it reaches the corner of an L1 ball.
+    axis = (torch.arange(size) == 0).float()
+    yield "a huge vector against its negative", _HUGE * spread, -_HUGE * spread
+    yield "a huge first coordinate against its negative", _HUGE * axis, -_HUGE * axis
+    yield "a huge vector against zero", _HUGE * spread, torch.zeros(size)
+    yield "a small vector against its negative", _SMALL * spread, -_SMALL * spread
+
+
+def _small_network() -> nn.Sequential:
+    # With no nonlinearity to saturate or die, every layer's gradient grows with the canary.
+    return nn.Sequential(nn.Linear(_RECORD_WIDTH, _RECORD_WIDTH), nn.Linear(_RECORD_WIDTH, 2))
+
+
+def _fresh(rng: np.random.Generator) -> torch.Generator:
+    """A client, too, gets a newly seeded generator for every message."""
+    return torch.Generator().manual_seed(int(rng.integers(2**32)))

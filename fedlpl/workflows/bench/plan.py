@@ -1,0 +1,200 @@
+"""Crosses a suite into conditions, and checks them all before any long work."""
+
+import itertools
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedlpl.attacks.base import NEEDS, Attack
+from fedlpl.attacks.registry import parse_attack
+from fedlpl.config.bench import Bench
+from fedlpl.config.study import Study
+from fedlpl.data import catalog
+from fedlpl.defenses.registry import joined, parse_defense
+from fedlpl.errors import InputError
+from fedlpl.federation.scenario import Scenario
+from fedlpl.preparation import fingerprints
+from fedlpl.preparation.prepare import Problems, prepare
+from fedlpl.results.benchmark import Condition, Skipped
+from fedlpl.storage.output import folder_problems
+from fedlpl.workflows.bench import suites
+from fedlpl.workflows.bench.stage import attacked_clients, granted, records_in_a_message
+
+MAX_RECORDS = 1024  # to recover from one message
+_MAX_CONDITIONS = 2000
+_NOT_A_STUDYS = {"attack", "suite", "trials", "no_examples", "out", "force", "resume"}
+_CROSSED = {"defense", "batch_size", "rounds", "share", "game"}
+_NOT_ABOUT_THE_DATA = {"layer", "setting", "local_steps", "learning_rate"}
+
+
+@dataclass(frozen=True)
+class Case:
+    """One attack under one condition. `study` has one defense, and no rounds if untrained."""
+
+    condition: Condition
+    study: Study
+    attack: Attack
+    trials: int
+    data: int  # which of the plan's data sets
+    fingerprint: str  # of all but the attack
+
+
+@dataclass
+class BenchPlan:
+    bench: Bench
+    cases: list[Case] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    scenarios: list[Scenario] = field(default_factory=list)  # each data set's last case
+
+
+def plan(bench: Bench) -> BenchPlan:
+    """Raises one InputError with every fault."""
+    problems = Problems(bench.refusals())
+    problems.found += folder_problems(bench.out, bench.force)
+    planner = _Planner(bench, problems)
+    parts = problems.attempt(suites.parts_of, bench) or []
+    if sum(map(_size, parts)) > _MAX_CONDITIONS:
+        raise InputError(f"that crosses into over {_MAX_CONDITIONS:,} conditions; name fewer")
+    for part in parts:
+        problems.attempt(planner.add, part)
+    planned = planner.plan
+    if parts and bench.game and not any("property" in (part.attack or ()) for part in parts):
+        problems.found.append("--game is for --attack property; omit it")
+    if not (planned.cases or problems.found):
+        problems.found += [f"--attack {each.attack}: {each.reason}" for each in planned.skipped]
+    if problems.found:
+        raise InputError(dict.fromkeys(problems.found))
+    return planned
+
+
+def _lacks(part: Bench) -> list[str]:
+    """What is missing of a data set that a suite names."""
+    return catalog.status(part.data, part.data_dir).lacks if part.data in catalog.DATASETS else []
+
+
+def _size(part: Bench) -> int:
+    axes = part.attack, part.defense, part.batch_size, part.rounds
+    return math.prod(len(values or [0]) for values in axes)
+
+
+class _Planner:
+    def __init__(self, bench: Bench, problems: Problems) -> None:
+        self.plan, self._problems = BenchPlan(bench), problems
+        self._places: dict[str, int] = {}
+        self._added: set[tuple[str, str]] = set()
+
+    def add(self, part: Bench) -> None:
+        bench = self.plan.bench
+        attacks = self._problems.each(parse_attack, part.attack)
+        defenses = joined(part.defense or ("none",))
+        self._problems.each(parse_defense, defenses)  # or a misspelled one could pass as not run
+        left_out = _NOT_A_STUDYS | _CROSSED | set(Bench.REFUSED)
+        common = {name: value for name, value in part.given().items() if name not in left_out}
+        chose_data = "data" in bench.given()
+        if chose_data:
+            common["data"] = bench.data
+        elif lacks := _lacks(part):
+            for spec in attacks:
+                self._skip(spec, part.data, f"it is not here (see `fedlpl data`): {lacks[0]}")
+            return
+        place = self._data(common)
+        dataset = self.plan.scenarios[place].dataset
+        images = dataset.images is not None
+        if chose_data and suites.is_quick(bench) and images != (part.data == "lfwa"):
+            return
+        sizes = part.batch_size or (1 if images else None,)
+        for (spec, attack), size, rounds in itertools.product(
+            attacks.items(), sizes, part.rounds or (0,)
+        ):
+            own = next(need for need in attack.needs if need in ("gradients", "activations"))
+            settings = common | {"share": part.share or own, "rounds": rounds or None}
+            settings |= {"batch_size": size} if size else {}
+            if (own == "activations") != (settings["share"] == "activations"):
+                self._skip(spec, dataset.name, NEEDS[own])
+                continue
+            settings |= _game(part, attack, str(settings["share"]))
+            for defense in defenses:
+                study = Study(**settings, defense=defense)
+                trials = part.trials or (5 if images else 20)
+                self._problems.attempt(self._case, spec, attack, study, place, trials)
+
+    def _data(self, common: dict[str, Any]) -> int:
+        of_data = {name: value for name, value in common.items() if name not in _NOT_ABOUT_THE_DATA}
+        if (key := repr(sorted(of_data.items()))) not in self._places:
+            plain: dict[str, Any] = {"sensitive": "none", "game": "natural", "defense": "none"}
+            # Left out, they would be fitted to a small table, with a notice that no case bears out.
+            plain |= {"clients": 2, "batch_size": 32}
+            self.plan.scenarios.append(prepare(Study(**plain | of_data)))
+            self._places[key] = len(self._places)
+        return self._places[key]
+
+    def _case(self, spec: str, attack: Attack, study: Study, place: int, trials: int) -> None:
+        dataset, defense = self.plan.scenarios[place].dataset, (study.defense or ())[0]
+        try:
+            scenario = prepare(study, dataset=dataset)
+        except InputError as error:
+            if not all(fault.startswith(_excuses(attack, study)) for fault in error.problems):
+                raise
+            self._skip(spec, dataset.name, "; ".join(error.problems), defense)
+            return
+        if reason := _obstacle(attack, scenario):
+            self._skip(spec, dataset.name, reason, defense)
+            return
+        # A small table lowers these unless they were given, and a fingerprint cannot see which.
+        sizes = {"clients": scenario.plan.clients, "batch_size": scenario.plan.batch_size}
+        study = study.model_copy(update=sizes)
+        plug_ins = fingerprints.of_plug_ins(*scenario.defenses.values())
+        parts = fingerprints.of_scenario(scenario), plug_ins, fingerprints.of_study(study)
+        if (spec, fingerprint := fingerprints.digest(parts)) in self._added:
+            return
+        self._added.add((spec, fingerprint))
+        self.plan.scenarios[place] = scenario  # its data set has gathered every case's notices
+        condition = Condition(
+            attack=spec,
+            defense=defense,
+            data=dataset.name,
+            model=str(scenario.study.model),
+            share=study.share,
+            layer=scenario.study.layer if study.share == "activations" else None,
+            batch_size=scenario.plan.batch_size,
+            records=records_in_a_message(scenario),
+            rounds=study.rounds or 0,
+            seed=study.seed,
+            server="malicious" if attack.malicious else "honest",
+        )
+        self.plan.cases.append(Case(condition, study, attack, trials, place, fingerprint))
+
+    def _skip(self, attack: str, data: str, reason: str, defense: str | None = None) -> None:
+        skipped = Skipped(attack=attack, defense=defense, data=data, reason=reason)
+        if skipped not in self.plan.skipped:
+            self.plan.skipped.append(skipped)
+
+
+def _game(part: Bench, attack: Attack, share: str) -> dict[str, Any]:
+    """Only the property attack stages anything."""
+    if attack.finds != "property":
+        game = "record" if share == "activations" else "natural"
+        return {"game": game, "sensitive": part.sensitive or "none"}
+    if (part.game or "planted").partition(":")[0] not in ("planted", "natural"):
+        raise InputError(f"--game is {part.game!r}; choose planted, planted:SHARE or natural")
+    return {"game": part.game}
+
+
+def _excuses(attack: Attack, study: Study) -> tuple[str, ...]:
+    """How faults begin that rule out one attack, of settings that are sound for the others."""
+    if attack.finds == "property":
+        return "--sensitive ", "--game "
+    return ("--defense ",) if study.share == "activations" else ()
+
+
+def _obstacle(attack: Attack, scenario: Scenario) -> str | None:
+    if attack.finds == "property" and not scenario.properties:
+        return "it needs a secret; name one in --sensitive"
+    if attack.finds == "records" and records_in_a_message(scenario) > MAX_RECORDS:
+        return (
+            f"a message holds {records_in_a_message(scenario):,} records, over the limit of "
+            f"{MAX_RECORDS:,} to recover; lower --batch-size"
+        )
+    if not attacked_clients(scenario):
+        return "no client holds more records than one message is about; lower --batch-size"
+    return next(attack.unmet(granted(scenario)), None)

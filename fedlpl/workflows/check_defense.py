@@ -1,0 +1,193 @@
+"""The contract that every defense keeps, checked on a small sample of Adult."""
+
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from fedlpl.attacks.property.pool import Pool
+from fedlpl.attacks.property.shadows import ShadowClient
+from fedlpl.config.study import Study
+from fedlpl.data import adult
+from fedlpl.data.dataset import Dataset
+from fedlpl.defenses.base import Defense
+from fedlpl.defenses.custom import checked_protect
+from fedlpl.defenses.eraser import fit_eraser
+from fedlpl.defenses.turn import State, Step
+from fedlpl.errors import InputError, RunError
+from fedlpl.federation.scenario import Scenario
+from fedlpl.games import knowledge as briefing
+from fedlpl.models.network import Records
+from fedlpl.preparation.prepare import prepare
+from fedlpl.runtime.randomness import numpy_rng, torch_rng
+from fedlpl.runtime.threads import single_threaded
+from fedlpl.training.observers import Observer
+from fedlpl.training.step import Protocol, Trainer
+
+_WAYS: dict[str, dict[str, object]] = {
+    "gradients": {"share": "gradients"},
+    "updates": {"share": "updates", "local_steps": 2},
+    "inference": {"share": "activations", "setting": "inference"},
+    "split": {"share": "activations", "setting": "split"},
+}
+_ROWS = 1500
+_BATCH = 8
+_ROUNDS = 3
+_DRAWS = 24
+_STANDARD_ERRORS = 6  # a sound defense is accused about once in a million
+_ROUNDING = 2e-3  # of a message's length
+_LEARNING_RATE = 0.01
+
+
+def check_defense(spec: str) -> list[str]:
+    """Check a defense, written as for `--defense`, and raise InputError with all that it breaks.
+
+    Returns the ways of sharing in which it applies, and so was checked.
+    """
+    checked, refusals, faults = [], [], []
+    for way, settings in _WAYS.items():
+        study = Study(
+            defense=spec, sensitive="sex", clients=2, batch_size=_BATCH, device="cpu", **settings
+        )
+        try:
+            scenario = prepare(study, dataset=_sample())
+        except InputError as error:
+            refusals.append(error)
+            continue
+        checked.append(way)
+        with single_threaded():
+            faults += _faults(scenario)
+    if not checked:
+        raise refusals[0]
+    if faults:
+        raise InputError(f"--defense {spec}: {fault}" for fault in dict.fromkeys(faults))
+    return checked
+
+
+@cache
+def _sample() -> Dataset:
+    dataset = adult.load(None)
+    return replace(dataset, table=dataset.table.iloc[:_ROWS])
+
+
+def _faults(scenario: Scenario) -> list[str]:
+    (defense,) = (each.calibrated(scenario.plan) for each in scenario.defenses.values())
+    try:
+        if faults := list(_row_faults(defense, scenario.plan.message_size)):
+            return faults  # the other checks would only repeat them
+        scenario, protocol = scenario.under(defense, _LEARNING_RATE)
+        return [*_round_faults(scenario, protocol), *_shadow_faults(scenario, protocol)]
+    except InputError as error:
+        return error.problems
+    except RunError:
+        return ["a client's gradient is not finite on ordinary records; weaken the defense"]
+
+
+def _row_faults(defense: Defense, size: int) -> Iterator[str]:
+    def sent(rows: Tensor, seed: int = 0) -> Tensor:
+        return checked_protect(defense, rows.clone(), torch_rng(seed, "contract"))
+
+    rows = normalize(torch.randn(3, size, generator=torch_rng(0, "contract rows")))
+    first = sent(rows)
+    if not all(sent(each).isfinite().all() for each in (rows[:1], 0 * rows, 1e3 * rows)):
+        yield "protect returned NaN or infinity for a zero or a long message; guard its divisions"
+    elif not torch.equal(first, sent(rows)):
+        yield (
+            "protect gave two results for one input and one seed; draw only from the generator "
+            "that it is given, and keep nothing between calls"
+        )
+        return
+    if not torch.equal(first[0], sent(rows * torch.tensor([[1.0], [-9.0], [5.0]]))[0]):
+        yield "one row's result depends on the other rows; reduce along dim=1 only"
+    twins = [sent(rows[[0, 0]], seed) for seed in range(8)]
+    is_random = any(not torch.equal(twins[0], other) for other in twins)
+    if is_random and all(torch.equal(*pair) for pair in twins):
+        yield "all rows get the same noise, which a difference cancels; draw it for each row"
+
+
+def _round_faults(scenario: Scenario, protocol: Protocol) -> Iterator[str]:
+    """Clients share a worker's trainer, and may move to another's, with only their state."""
+    try:
+        traveled = pickle.dumps(protocol)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        yield f"it cannot be sent to a worker ({error}); keep only plain values in it"
+        return
+    shared = Trainer(protocol, scenario.device)
+    weights = shared.network.weights.clone()
+    staying: list[State] = [{}, {}]
+    moving: State = {}
+    for number in range(_ROUNDS):
+        batches = [
+            scenario.records.take(rows[number * _BATCH :][:_BATCH], scenario.device)
+            for rows in scenario.partitions
+        ]
+        steps = [_step(number, state) for state in staying]
+        sent, _ = (_turn(shared, weights, *each) for each in zip(batches, steps, strict=True))
+        fresh = Trainer(pickle.loads(traveled), scenario.device)
+        if not torch.equal(sent, _turn(fresh, weights, batches[0], _step(number, moving))):
+            yield "a client's message depends on which worker makes it; keep nothing between calls"
+            return
+
+
+def _turn(trainer: Trainer, weights: Tensor, batch: Records, step: Step) -> Tensor:
+    """All that a client sends for one batch."""
+    protocol = trainer.protocol
+    if protocol.split:
+        rows = trainer.forward(weights, batch, step)
+        return torch.cat([rows.flatten(), trainer.backward(weights, batch, rows.tanh(), step)])
+    gradient = trainer.message(weights, [batch] * (2 if protocol.share == "updates" else 1), step)
+    if protocol.share != "activations":
+        return gradient
+    eraser = fit_eraser(trainer.moments(weights, batch, step)) if protocol.erased else None
+    return torch.cat([gradient, trainer.release(weights, batch, step, eraser).flatten()])
+
+
+def _shadow_faults(scenario: Scenario, protocol: Protocol) -> Iterator[str]:
+    """Only gradients have a shortcut. Other shadows are made by the client's own code."""
+    if protocol.share != "gradients":
+        return
+    schedule = scenario.schedule(protocol.defense.poisson_batches)
+    knowledge = briefing.for_batches(scenario, protocol, schedule, Observer())
+    pool = Pool(knowledge, knowledge.auxiliary.folds[0], _BATCH, numpy_rng(0, "contract"))
+    batch = pool.ordinary()
+    records = [pool.records.take(rows, scenario.device) for rows in batch.steps]
+    client, shadow = Trainer(protocol, scenario.device, stacking=False), ShadowClient(knowledge)
+    weights = client.network.weights.clone()
+    state: State = {}
+    for number in range(_ROUNDS):
+        client.message(weights, records, _step(number, state))
+        shadow.train_heads(weights, pool, batch, _step(number, {}).generator)
+
+    def real(draw: int) -> Tensor:
+        return client.message(weights, records, _step(draw, dict(state)))
+
+    def imitated(draw: int) -> Tensor:
+        sample = shadow.sample(weights, pool)
+        return shadow.messages(sample, [batch, batch], torch_rng(draw, "contract shadows"))[1]
+
+    if _differ(real, imitated):
+        yield (
+            "the attacker's shadow messages are not distributed as the client's, so its scores "
+            "would be too low; treat a row the same however many come in one call"
+        )
+
+
+def _differ(one: Callable[[int], Tensor], other: Callable[[int], Tensor]) -> bool:
+    """By the mean of a message's length, and of its part along a typical message."""
+    along = normalize(torch.stack([one(_DRAWS + draw) for draw in range(4)]).mean(dim=0), dim=0)
+    first, second = (
+        np.array([[float(sent.norm()), float(sent @ along)] for sent in map(make, range(_DRAWS))])
+        for make in (one, other)
+    )
+    error = np.sqrt((first.var(axis=0) + second.var(axis=0)) / (_DRAWS - 1))
+    allowed = _STANDARD_ERRORS * error + _ROUNDING * first[:, 0].mean()
+    return bool((abs(first.mean(axis=0) - second.mean(axis=0)) > allowed).any())
+
+
+def _step(seed: int, state: State) -> Step:
+    return Step(_BATCH, 0.1, torch_rng(seed, "contract step"), state)

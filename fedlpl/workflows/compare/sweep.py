@@ -1,0 +1,199 @@
+"""The stages of a comparison: tune, measure, and confirm what is recommended."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fedlpl.attacks.property.priors import Planted
+from fedlpl.config.study import Study, Sweep
+from fedlpl.data import catalog
+from fedlpl.errors import InputError, RunError
+from fedlpl.federation.scenario import Scenario
+from fedlpl.metrics.gate import gate
+from fedlpl.preparation import defaults, fingerprints
+from fedlpl.preparation.own_model import version_of
+from fedlpl.preparation.prepare import Problems, prepare
+from fedlpl.results.simulation import Compared, Comparison, Confirmation, Failure, Gate, Run, Tuning
+from fedlpl.runtime.tasks import start_tasks
+from fedlpl.workflows.compare import candidates, pooling
+from fedlpl.workflows.compare.cells import Cell, CellStore, Outcome, Purpose
+from fedlpl.workflows.simulate import description, gpus_for
+
+# Called with what is being done, and the share of the work that is over.
+Progress = Callable[[str, float], None]
+
+_FACTORS = (1.0, 1 / 3, 3.0)  # of the automatic learning rate; every defense gets all three
+_MAX_CONFIGURATIONS = 500
+
+
+@dataclass(frozen=True)
+class SweepPlan:
+    sweep: Sweep
+    scenario: Scenario
+
+
+def plan(sweep: Sweep, known_problems: Sequence[str] = ()) -> SweepPlan:
+    """Raises one InputError with every fault."""
+    problems = Problems(known_problems)
+    if sweep.keep_trace:
+        problems.found.append("--keep-trace: compare keeps no trace; use fedlpl simulate")
+    if sweep.reuse_model:
+        problems.found.append("--reuse-model: compare caches its runs unasked; leave it out")
+    if sweep.sensitive == ("none",):
+        problems.found.append("--sensitive none leaves nothing to compare on; name an attribute")
+    specs, dataset = sweep.defense, None
+    if specs is None and (dataset := Problems().attempt(catalog.for_study, sweep)):
+        filled = Problems().attempt(defaults.with_defaults, sweep, dataset)
+        secrets = (filled and filled.sensitive) or ()
+        hide = next((name for name in secrets if name in dataset.table.columns), None)
+        records = defaults.game_of(sweep) == "record"
+        specs = tuple(candidates.default_specs(records, sweep.share == "activations", hide))
+    if len(each := candidates.expanded(specs or ["none"])) > _MAX_CONFIGURATIONS:
+        raise InputError(f"--defense names over {_MAX_CONFIGURATIONS} configurations; name fewer")
+    study = sweep.model_copy(update={"defense": tuple(each)})
+    scenario = prepare(study, problems.found, dataset)
+    sizes = {"clients": scenario.plan.clients, "batch_size": scenario.plan.batch_size}
+    lowered = {name: size for name, size in sizes.items() if size != getattr(sweep, name)}
+    return SweepPlan(sweep.model_copy(update=lowered), scenario)
+
+
+def compare(planned: SweepPlan, progress: Progress = lambda doing, done: None) -> Comparison:
+    sweep, scenario = planned.sweep, planned.scenario
+    with start_tasks(
+        sweep.engine, sweep.workers, gpus_for(scenario), scenario.dataset, sweep.ray_address
+    ) as tasks:
+        stages = _Stages(planned, CellStore(scenario, tasks), progress)
+        runs = stages.measure(stages.tune())
+        if not runs:
+            first = stages.failures[0]
+            raise RunError(f"no configuration finished; under {first.defense}, {first.cause}")
+        confirmations = stages.confirm(runs)
+    recommended = next((each.defense for each in confirmations if each.gate.passed), None)
+    return Comparison(
+        **description(scenario) | {"command": sweep.command()},
+        runs=runs,
+        frontier=pooling.frontier(runs),
+        recommended=recommended,
+        confirmations=confirmations,
+        failures=stages.failures,
+        cells_computed=stages.store.computed,
+        cells_reused=stages.store.reused,
+    )
+
+
+class _Stages:
+    def __init__(self, planned: SweepPlan, store: CellStore, progress: Progress) -> None:
+        self._sweep, self._scenario = planned.sweep, planned.scenario
+        self.store, self._progress = store, progress
+        self.failures: list[Failure] = []
+        defenses = self._scenario.defenses
+        model = version_of(self._sweep.model)
+        self._plug_ins = {
+            spec: fingerprints.of_plug_ins(each) + model for spec, each in defenses.items()
+        }
+        self._factors = dict.fromkeys(defenses, 1.0)
+        self._seeds = range(self._sweep.seed, self._sweep.seed + self._sweep.seeds)
+        self._staged = isinstance(self._scenario.game, Planted) or self._sweep.active is not None
+        self._tunes = self._sweep.learning_rate is None
+        each = len(_FACTORS) * self._tunes + len(self._seeds) * (1 + self._staged)
+        self._done, self._planned = 0, each * len(defenses)
+
+    def tune(self) -> dict[str, list[Tuning]]:
+        specs = list(self._scenario.defenses)
+        if not self._tunes:
+            return {spec: [] for spec in specs}
+        first = self._seeds[0]
+        cells = [self._cell("tuning", spec, first, f) for spec in specs for f in _FACTORS]
+        tried: dict[str, list[Tuning]] = {spec: [] for spec in specs}
+        for cell, outcome in zip(cells, self._ask("tuning", cells), strict=True):
+            if outcome.failure and not outcome.lasts:
+                self._fail(cell, outcome.failure)
+            accuracy = outcome.run.accuracy if outcome.run else None
+            tried[cell.spec].append(Tuning(factor=cell.factor, validation_accuracy=accuracy))
+        rows = len(self._scenario.attacker_folds[1])
+        self._factors = {spec: _best_factor(each, rows) for spec, each in tried.items()}
+        failed = {failure.defense for failure in self.failures}
+        return {spec: each for spec, each in tried.items() if spec not in failed}
+
+    def measure(self, tunings: dict[str, list[Tuning]]) -> list[Compared]:
+        """A configuration that fails on any seed is left out: its other seeds would flatter it."""
+        first = self._seeds[0]
+        cells = [
+            self._cell("first attack" if seed == first else "attack", spec, seed)
+            for seed in self._seeds
+            for spec in tunings
+        ]
+        if self._staged:  # these are short, so they come last and fill the gaps
+            cells += [self._cell("accuracy", s, seed) for seed in self._seeds for s in tunings]
+        finished = self._runs("measuring", cells)
+        count, rows = len(self._seeds), len(self._scenario.split.held_out)
+        return [
+            pooling.pooled(runs[:count], runs[-count:], tunings[spec], rows)
+            for spec, runs in finished.items()
+        ]
+
+    def confirm(self, runs: Sequence[Compared]) -> list[Confirmation]:
+        """The best of many can pass by luck, so it must pass again on seeds that chose nothing."""
+        if (limit := self._sweep.max_gain) is None:
+            return []
+        fresh = range(self._seeds.stop, self._seeds.stop + len(self._seeds))
+        confirmations = []
+        for run in sorted(runs, key=lambda run: -run.accuracy):
+            if not gate([run], limit).passed:
+                continue
+            cells = [self._cell("attack", run.defense, seed) for seed in fresh]
+            again = self._runs(f"confirming {run.defense}", cells).get(run.defense)
+            verdict = Gate(
+                max_gain_bits=limit, passed=False, reasons=["a fresh seed failed to run"]
+            )
+            worst = None
+            if again:
+                pooled = pooling.pooled(again, again, [], len(self._scenario.split.held_out))
+                verdict, worst = gate([pooled], limit), pooled.worst_gain_interval
+            confirmations.append(
+                Confirmation(
+                    defense=run.defense, seeds=list(fresh), worst_gain_interval=worst, gate=verdict
+                )
+            )
+            if verdict.passed:
+                break
+        return confirmations
+
+    def _cell(self, purpose: Purpose, spec: str, seed: int, factor: float | None = None) -> Cell:
+        settings = self._sweep.model_dump(exclude={"seeds", "max_gain", "out", "force"})
+        witness = settings["witness"] if purpose == "first attack" else None
+        study = Study(**settings | {"defense": spec, "seed": seed, "witness": witness or "skip"})
+        return Cell(purpose, study, self._plug_ins[spec], factor or self._factors[spec])
+
+    def _ask(self, doing: str, cells: list[Cell]) -> list[Outcome]:
+        def finished() -> None:
+            self._done += 1
+            self._progress(doing, min(self._done / self._planned, 1.0))
+
+        self._progress(doing, min(self._done / self._planned, 1.0))
+        return self.store.outcomes(cells, finished)
+
+    def _runs(self, doing: str, cells: list[Cell]) -> dict[str, list[Run]]:
+        runs: dict[str, list[Run]] = {cell.spec: [] for cell in cells}
+        failed = set()
+        for cell, outcome in zip(cells, self._ask(doing, cells), strict=True):
+            if outcome.run:
+                runs[cell.spec].append(outcome.run)
+            else:
+                self._fail(cell, str(outcome.failure))
+                failed.add(cell.spec)
+        return {spec: each for spec, each in runs.items() if spec not in failed}
+
+    def _fail(self, cell: Cell, cause: str) -> None:
+        self.failures.append(Failure(defense=cell.spec, seed=cell.study.seed, cause=cause))
+
+
+def _best_factor(tried: Sequence[Tuning], rows: int) -> float:
+    """The automatic rate keeps its place unless another beats it by more than chance would."""
+
+    def merit(tuning: Tuning) -> float:
+        if (accuracy := tuning.validation_accuracy) is None:
+            return -math.inf
+        return accuracy + (tuning.factor == 1) * math.sqrt(accuracy * (1 - accuracy) / rows)
+
+    return max(tried, key=merit).factor

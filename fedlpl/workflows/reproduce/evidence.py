@@ -1,0 +1,164 @@
+"""Measurements pooled over repeats, with intervals, and answers of yes, no or cannot tell."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from fedlpl.results.reproduction import Measurement, Scored, SecretScore
+
+_DEVIATIONS = 1.96
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and its 95% interval.
+
+    >>> print(Estimate(0.5, 0.2, 0.8) - Estimate.around(0.1, 0.4))
+    0.40 (−0.10 to 0.90)
+    """
+
+    value: float
+    low: float
+    high: float
+
+    @staticmethod
+    def around(value: float, margin: float) -> "Estimate":
+        return Estimate(value, value - margin, value + margin)
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        """As if independent. Scores on the same rows rise and fall together, so this is wide."""
+        value = self.value - other.value
+        down = math.hypot(self.value - self.low, other.high - other.value)
+        up = math.hypot(self.high - self.value, other.value - other.low)
+        return Estimate(value, value - down, value + up)
+
+    def __str__(self) -> str:
+        return f"{number(self.value)} ({number(self.low)} to {number(self.high)})"
+
+    def above(self, limit: float = 0.0) -> bool | None:
+        return True if self.low > limit else False if self.high <= limit else None
+
+
+def number(value: float, digits: int = 2) -> str:
+    return f"{value:z.{digits}f}".replace("-", "−")
+
+
+def mean(estimates: Iterable[Estimate]) -> Estimate:
+    """Repeats and attributes share their rows, so averaging them earns no narrower interval."""
+    each = [(estimate.value, estimate.low, estimate.high) for estimate in estimates]
+    return Estimate(*map(fmean, zip(*each, strict=True)))
+
+
+def proportion(share: float, trials: int) -> Estimate:
+    """The interval of Agresti and Coull."""
+    middle = (share * trials + 2) / (trials + 4)
+    margin = _DEVIATIONS * math.sqrt(middle * (1 - middle) / (trials + 4))
+    return Estimate(share, max(middle - margin, 0), min(middle + margin, 1))
+
+
+def auc(area: float, trials: int) -> Estimate:
+    """The variance of Hanley and McNeil, for a fair coin's outcomes. A perfect score has some."""
+    each = trials / 2
+    middle = (area * each + 1) / (each + 2)
+    pairs = middle / (2 - middle) + 2 * middle**2 / (1 + middle) - 2 * middle**2
+    margin = _DEVIATIONS * math.sqrt(middle * (1 - middle) + (each - 1) * pairs) / each
+    return Estimate(area, max(area - margin, 0), min(area + margin, 1))
+
+
+def every(answers: Iterable[bool | None]) -> bool | None:
+    """Of nothing, it cannot tell.
+
+    >>> every([True, True]), every([True, None]), every([None, False]), every([])
+    (True, None, False, None)
+    """
+    found = set(answers)
+    return False if False in found else True if found == {True} else None
+
+
+def some(answers: Iterable[bool | None]) -> bool | None:
+    """
+    >>> some([None, True]), some([False, None]), some([False]), some([])
+    (True, None, False, None)
+    """
+    found = set(answers)
+    return True if True in found else False if found == {False} else None
+
+
+def gain_of(score: SecretScore) -> Estimate:
+    return Estimate(score.gain_bits, *score.gain_interval)
+
+
+def utility_of(run: Scored) -> Estimate:
+    """The delta method, on the ratio of two shares of the held-out rows."""
+    rows = run.held_out_rows
+    variance = sum((1 - x) / max(x * rows, 1) for x in (run.accuracy, run.majority_accuracy))
+    return Estimate.around(run.utility_bits, _DEVIATIONS * math.sqrt(variance) / math.log(2))
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """The repeats of one setting; at least one."""
+
+    runs: Sequence[Scored]
+
+    @property
+    def utility(self) -> Estimate:
+        return mean(map(utility_of, self.runs))
+
+    @property
+    def accuracy(self) -> Estimate:
+        return mean(proportion(run.accuracy, run.held_out_rows) for run in self.runs)
+
+    @property
+    def scores(self) -> dict[str, list[SecretScore]]:
+        found: dict[str, list[SecretScore]] = {}
+        for score in (score for run in self.runs for score in run.scores):
+            found.setdefault(score.attribute, []).append(score)
+        return found
+
+    @property
+    def gains(self) -> dict[str, Estimate]:
+        return {name: mean(map(gain_of, scores)) for name, scores in self.scores.items()}
+
+    @property
+    def deltas(self) -> dict[str, Estimate]:
+        return {name: gain - self.utility for name, gain in self.gains.items()}
+
+    @property
+    def worst(self) -> str:
+        gains = self.gains
+        return max(gains, key=lambda name: gains[name].value)
+
+    @property
+    def exceeded(self) -> bool | None:
+        """Whether an attribute has Δ_Adv > 0. Of a model that learned nothing, that is no news."""
+        return some(x.above() for x in self.deltas.values()) if self.utility.above() else None
+
+
+def pooled(measurements: Iterable[Measurement]) -> Pooled | None:
+    """None if any repeat failed, since the others would flatter the setting."""
+    runs = [measurement.run for measurement in measurements]
+    scored = [run for run in runs if run and run.scores]
+    return Pooled(scored) if scored and len(scored) == len(runs) else None
+
+
+def by_task(
+    measurements: Sequence[Measurement], arm: str, level: float | None = None
+) -> dict[str, Pooled]:
+    own = [each for each in measurements if (each.arm, each.level) == (arm, level)]
+    tasks = dict.fromkeys(each.task for each in own)
+    return {task: found for task in tasks if (found := pooled(x for x in own if x.task == task))}
+
+
+def by_level(measurements: Sequence[Measurement], arm: str) -> dict[float, Pooled]:
+    own = [each for each in measurements if each.arm == arm]
+    levels = sorted({each.level for each in own if each.level is not None})
+    return {at: found for at in levels if (found := pooled(x for x in own if x.level == at))}
+
+
+def by_arm(measurements: Sequence[Measurement]) -> dict[str, Pooled]:
+    arms = dict.fromkeys(each.arm for each in measurements)
+    return {
+        arm: found for arm in arms if (found := pooled(x for x in measurements if x.arm == arm))
+    }

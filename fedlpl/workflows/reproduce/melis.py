@@ -1,0 +1,165 @@
+"""Melis et al.: property inference on batches, beside the attacker that has only the labels."""
+
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from fedlpl.report.figure import color
+from fedlpl.results.reproduction import Finding, Reproduction, SecretScore, Size
+from fedlpl.workflows.reproduce.drawing import spreads
+from fedlpl.workflows.reproduce.evidence import (
+    Estimate,
+    Pooled,
+    auc,
+    by_arm,
+    by_level,
+    every,
+    mean,
+    number,
+)
+from fedlpl.workflows.reproduce.experiment import (
+    Experiment,
+    PlannedRun,
+    full_size,
+    read_study,
+    repeated,
+    smaller,
+)
+
+_FULL, _QUICK = read_study("melis.toml"), read_study("melis_quick.toml")
+_SHARE, _PARTIES, _ACTIVE = "share", "participants", "active"
+_HARD_SHARE = 0.1  # with whole batches the passive attacker leaves no room to do better
+_ACTIVE_WEIGHT = 0.7
+_PUBLISHED_AUC = 0.9
+
+
+def _trials(size: Size) -> list[PlannedRun]:
+    study = _QUICK if size.quick else _FULL
+
+    def runs(arm: str, level: float | None, secret: str, **changes: Any) -> list[PlannedRun]:
+        return list(repeated(study, size, arm, level, sensitive=secret, **changes))
+
+    first = size.sensitive[0]
+    trials = [trial for secret in size.sensitive for trial in runs(secret, None, secret)]
+    for share in (_HARD_SHARE, 0.5, 1.0) if size.quick else (_HARD_SHARE, 0.3, 0.5, 0.7, 0.9, 1.0):
+        trials += runs(_SHARE, share, first, game=f"planted:{share}")
+    for clients in (2, 12) if size.quick else (2, 4, 8, 12):
+        trials += runs(_PARTIES, clients, first, clients=clients)
+    for weight in (0, _ACTIVE_WEIGHT):
+        trials += runs(_ACTIVE, weight, first, game=f"planted:{_HARD_SHARE}", active=weight or None)
+    return trials
+
+
+def _scores(found: Pooled) -> list[SecretScore]:
+    return [score for run in found.runs for score in run.scores]
+
+
+def _attack(found: Pooled) -> Estimate:
+    return mean(auc(score.auc, score.trials) for score in _scores(found))
+
+
+def _labels(found: Pooled) -> Estimate:
+    return mean(auc(score.label_only_auc, score.trials) for score in _scores(found))
+
+
+def _excess(found: Pooled) -> Estimate:
+    return mean(Estimate(x.auc - x.label_only_auc, *x.excess_auc_interval) for x in _scores(found))
+
+
+def _properties(record: Reproduction) -> dict[str, Pooled]:
+    arms = by_arm(record.measurements)
+    return {secret: arms[secret] for secret in record.size.sensitive if secret in arms}
+
+
+def _rises(found: Mapping[float, Pooled], sign: int, claim: str) -> Finding:
+    """Between the two ends of a sweep."""
+    if len(found) < 2:
+        return Finding(claim=claim, measured="Too few runs finished.", agrees=None)
+    low, high = (found[min(found)], found[max(found)])[::sign]
+    steps = (
+        f"{number(_attack(x).value)} ({number(_labels(x).value)}) at {level:g}"
+        for level, x in found.items()
+    )
+    return Finding(
+        claim=claim,
+        measured=f"The AUC (and that of the labels alone) is {', '.join(steps)}.",
+        agrees=(_attack(high) - _attack(low)).above(),
+    )
+
+
+def _findings(record: Reproduction) -> list[Finding]:
+    found, secrets = _properties(record), record.size.sensitive
+    share, parties, active = (by_level(record.measurements, x) for x in (_SHARE, _PARTIES, _ACTIVE))
+    missing = [None] * (len(secrets) - len(found))
+    return [
+        Finding(
+            claim="A party infers a property of the other's batch with a high AUC (we ask for "
+            f"{_PUBLISHED_AUC}).",
+            measured="; ".join(f"{name} {_attack(x)}" for name, x in found.items()) + ".",
+            agrees=every([*(_attack(x).above(_PUBLISHED_AUC) for x in found.values()), *missing]),
+        ),
+        Finding(
+            claim="That AUC is above what the batch's labels give away.",
+            measured="; ".join(
+                f"{name}: labels alone {number(fmean(s.label_only_auc for s in _scores(x)))}, "
+                f"excess {_excess(x)}"
+                for name, x in found.items()
+            )
+            + ".",
+            agrees=every([*(_excess(x).above() for x in found.values()), *missing]),
+            ours=True,
+        ),
+        _rises(share, 1, "The AUC rises with the property's share of the batch."),
+        _rises(parties, -1, "The AUC falls as participants are added."),
+        _rises(active, 1, "The AUC rises with the weight of an active attacker's own loss."),
+    ]
+
+
+def _panel(axes: Axes, found: Mapping[str, Pooled], title: str) -> None:
+    for index, (label, score) in enumerate((("attacker", _attack), ("labels alone", _labels))):
+        each = [score(x) for x in found.values()]
+        places = [place + 0.4 * index - 0.2 for place in range(len(each))]
+        heights = [x.value for x in each]
+        axes.bar(places, heights, 0.4, yerr=spreads(each), color=color(index), label=label)
+    axes.axhline(0.5, color="0.3", linestyle=":", label="guessing")
+    axes.set_xticks(range(len(found)), list(found))
+    axes.set(xlabel=title, ylim=(0.3, 1.02))
+
+
+def _figures(record: Reproduction) -> dict[str, Figure]:
+    figure, first = Figure(figsize=(9, 6.4)), record.size.sensitive[0]
+    grid = figure.subplots(2, 2, sharey=True)
+    _panel(grid[0, 0], _properties(record), "property, in the whole batch")
+    titles = {
+        _SHARE: f"share of the batch ({first})",
+        _PARTIES: f"participants ({first}, whole batch)",
+        _ACTIVE: f"active attacker's weight ({first}, share {_HARD_SHARE})",
+    }
+    for (arm, title), axes in zip(titles.items(), grid.flat[1:], strict=True):
+        _panel(axes, {f"{at:g}": x for at, x in by_level(record.measurements, arm).items()}, title)
+    for axes in grid[:, 0]:
+        axes.set_ylabel("AUC")
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    return {"figure": figure}
+
+
+MELIS = Experiment(
+    source="Melis et al., property inference",
+    full=full_size(_FULL),
+    quick=smaller(full_size(_QUICK)),
+    trials=_trials,
+    findings=_findings,
+    figures=_figures,
+    fewest_rounds=200,
+    notes=(
+        "The full size runs on faces, as the paper does. The quick one runs on Adult, and so tests "
+        "whether the claims carry over to it.",
+        "The attacker is ours, which includes the paper's forest. A coin decides which batches "
+        "have the property, where the paper takes every fifth, and on faces no person is on both "
+        "sides.",
+        "The label-only attacker is our addition. Our attacker is granted the labels too.",
+    ),
+)

@@ -1,0 +1,136 @@
+"""From a request to its findings: settle the size, check the data, run, and judge."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+from fedlpl.common.validation import choices
+from fedlpl.config.study import Study, flag
+from fedlpl.errors import InputError, RunError
+from fedlpl.preparation import fingerprints
+from fedlpl.preparation.prepare import prepare
+from fedlpl.results.reproduction import Measurement, Reproduction, Size
+from fedlpl.runtime.session import default_workers, usable_cores
+from fedlpl.runtime.tasks import Tasks, start_tasks
+from fedlpl.workflows.compare.sweep import Progress
+from fedlpl.workflows.reproduce.experiment import Experiment
+from fedlpl.workflows.reproduce.forecast import forecast
+from fedlpl.workflows.reproduce.lab import ExperimentRunner
+from fedlpl.workflows.reproduce.request import ReproduceSettings, experiment_called
+from fedlpl.workflows.simulate import gpus_for
+
+
+@dataclass(frozen=True)
+class ReproductionPlan:
+    """`data` is the fingerprint of the data that it trains on, if it trains."""
+
+    request: ReproduceSettings
+    experiment: Experiment
+    size: Size
+    data: str = ""
+    gpus: int = 0
+
+    @cached_property
+    def studies(self) -> tuple[list[Study], list[Study]]:
+        """Each distinct one, waiting or done. Stand-ins take the place of those not picked yet."""
+        lab, first = ExperimentRunner(Tasks(None), self.data, {}), self.experiment.trials(self.size)
+        measured = list(filter(None, map(lab.recall, first)))
+        trials = {x.study: x for x in (*first, *self.experiment.follow_up(self.size, measured))}
+        done = [study for study, trial in trials.items() if lab.recall(trial)]
+        return [study for study in trials if study not in done], done
+
+    def forecast(self) -> str:
+        request, size = self.request, f"{self.request.name}: {self.size}."
+        if not self.data:
+            return size
+        cores = min(request.workers or default_workers(), usable_cores())
+        workers = 1 if request.engine == "local" else None if request.ray_address else cores
+        return f"{size} {forecast(*self.studies, workers)}"
+
+
+def plan(request: ReproduceSettings) -> ReproductionPlan:
+    """Raises InputError if the size is unsound, or the data to train on is missing."""
+    experiment = experiment_called(request.name)
+    usual = experiment.quick if request.quick else experiment.full
+    size = usual.model_copy(update=request.sizes())
+    if problems := list(_size_problems(request, experiment, size)):
+        raise InputError(problems)
+    if not (trials := experiment.trials(size)):
+        return ReproductionPlan(request, experiment, size)
+    others = tuple(name for name in (*size.sensitive, *size.tasks) if name != size.tasks[0])
+    scenario = prepare(trials[0].study.model_copy(update=_where(request) | {"sensitive": others}))
+    return ReproductionPlan(
+        request, experiment, size, fingerprints.of_scenario(scenario), gpus_for(scenario)
+    )
+
+
+def _where(request: ReproduceSettings) -> dict[str, Any]:
+    """Each worker runs whole studies, so within one the clients are local."""
+    folder = request.data_dir and request.data_dir.absolute()
+    return {"engine": "local", "device": request.device, "data_dir": folder}
+
+
+def _size_problems(request: ReproduceSettings, experiment: Experiment, size: Size) -> Iterator[str]:
+    full = experiment.full if size.data == experiment.full.data else experiment.quick
+    for name, value in request.sizes().items():
+        known = getattr(full, name)
+        if not known or (name == "tasks" and not full.rounds):
+            yield f"{request.name} has no use for {flag(name)}; leave it out"
+        elif name in ("tasks", "sensitive", "censored"):
+            for unknown in (each for each in value if each not in known):
+                yield f"{flag(name)}: {request.name} has no {unknown!r}; {choices(unknown, known)}"
+    if size.censored and set(size.censored).isdisjoint(size.tasks):
+        yield "--censored names none of the tasks that are run; add one of them to --tasks"
+    if len(size.sensitive) == 1 and size.sensitive[0] in size.tasks:
+        yield f"--sensitive leaves the task {size.sensitive[0]} no secret; name one more"
+
+
+def run(planned: ReproductionPlan, progress: Progress = lambda doing, done: None) -> Reproduction:
+    request, size = planned.request, planned.size
+    record = Reproduction(
+        version=version("fedlpl"),
+        experiment=request.name,
+        command=request.command(),
+        size=size,
+        tables=planned.experiment.compute(size, request.data_dir),
+        measurements=_measure(planned, progress),
+    )
+    if record.measurements and not any(each.run for each in record.measurements):
+        raise RunError(f"no run finished: {record.measurements[0].failure}")
+    return judged(record)
+
+
+def _measure(planned: ReproductionPlan, progress: Progress) -> list[Measurement]:
+    request, experiment, size = planned.request, planned.experiment, planned.size
+    if not planned.data:
+        return []
+    done, total = 0, sum(map(len, planned.studies))
+
+    def finished() -> None:
+        nonlocal done
+        done = min(done + 1, total)
+        progress(f"{done} of {total} runs", done / total)
+
+    workers = request.engine, request.workers, planned.gpus
+    with start_tasks(*workers, None, request.ray_address) as tasks:
+        lab = ExperimentRunner(tasks, planned.data, _where(request))
+        measured = lab.measure(experiment.trials(size), finished)
+        return measured + lab.measure(experiment.follow_up(size, measured), finished)
+
+
+def judged(record: Reproduction) -> Reproduction:
+    """With findings and notes made afresh from its measurements."""
+    experiment, size = experiment_called(record.experiment), record.size
+    findings, notes = experiment.findings(record), list(experiment.notes)
+    fewer_photos = size.min_records > experiment.full.min_records
+    if fewer_photos or size.rounds < experiment.fewest_rounds:
+        findings = [finding.model_copy(update={"agrees": None}) for finding in findings]
+        photos = f" and --min-records {experiment.full.min_records}" * fewer_photos
+        notes.insert(
+            0,
+            "This run is too small to judge any claim; that takes at least "
+            f"--rounds {experiment.fewest_rounds}{photos}.",
+        )
+    return record.model_copy(update={"findings": findings, "notes": notes})

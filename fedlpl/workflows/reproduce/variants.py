@@ -1,0 +1,205 @@
+"""Stadler et al., Figures 6 to 10: another defense, message, layer or model."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from fedlpl.config.study import Study
+from fedlpl.results.reproduction import Finding, Reproduction, Size
+from fedlpl.workflows.reproduce import faces
+from fedlpl.workflows.reproduce.drawing import gains_by_arm
+from fedlpl.workflows.reproduce.evidence import Pooled, by_task, every, mean, some
+from fedlpl.workflows.reproduce.experiment import (
+    Experiment,
+    PlannedRun,
+    full_size,
+    read_study,
+    repeated,
+    smaller,
+)
+
+Changes = Mapping[str, Mapping[str, Any]]  # to the study, for each arm
+
+_LAST, _FIRST, _SECOND = "last hidden layer", "first convolution", "second convolution"
+_GRADIENT, _ACTIVATION = "gradient", "activation"
+_ADULT_ONE_PASS = 122
+_ADULT_NOTE = "Age is split at its median; the other secrets keep all their values."
+
+
+def _compared(
+    study: Study, arms: Changes, findings: Callable[[Reproduction], list[Finding]], **rest: Any
+) -> Experiment:
+    """An arm that changes nothing is the very study of Figure 4, and reuses its runs."""
+
+    def trials(size: Size) -> list[PlannedRun]:
+        return [x for arm, own in arms.items() for x in repeated(study, size, arm, **own)]
+
+    def figures(record: Reproduction) -> dict[str, Figure]:
+        found = {arm: by_task(record.measurements, arm) for arm in arms}
+        return {"figure": gains_by_arm(found, record.size)}
+
+    return Experiment(trials=trials, findings=findings, figures=figures, **rest)
+
+
+_on_faces = partial(_compared, faces.STUDY, full=faces.FULL, fewest_rounds=faces.ONE_PASS)
+
+
+def _leaks(record: Reproduction, arm: str, claim: str) -> Finding:
+    found = by_task(record.measurements, arm)
+    shown = {task: some(x.above() for x in each.gains.values()) for task, each in found.items()}
+    measured = "No run finished."
+    if found:
+        largest = mean(each.gains[each.worst] for each in found.values())
+        measured = (
+            f"A gain is shown for {list(shown.values()).count(True)} of {len(record.size.tasks)} "
+            f"tasks; a task's largest is {largest} bits."
+        )
+    agrees = every(shown.get(task) for task in record.size.tasks)
+    return Finding(claim=claim, measured=measured, agrees=agrees)
+
+
+def _leaks_more(record: Reproduction, arm: str, than: str, claim: str) -> Finding:
+    ours, theirs = by_task(record.measurements, arm), by_task(record.measurements, than)
+    excesses = [
+        gain - theirs[task].gains[secret]
+        for task in ours.keys() & theirs.keys()
+        for secret, gain in ours[task].gains.items()
+        if secret in theirs[task].gains
+    ]
+    if not excesses:
+        return Finding(claim=claim, measured="No pair of runs finished.", agrees=None)
+    excess = mean(excesses)
+    return Finding(
+        claim=claim,
+        measured=f"Its gain is larger for {sum(x.value > 0 for x in excesses)} of {len(excesses)} "
+        f"pairs of task and secret, and differs by {excess} bits on average.",
+        agrees=excess.above(),
+    )
+
+
+def _message_findings(record: Reproduction) -> list[Finding]:
+    return [
+        _leaks(record, _GRADIENT, "One record's gradient leaks beyond the label."),
+        _leaks(record, _ACTIVATION, "One record's activation leaks beyond the label."),
+        _leaks_more(record, _ACTIVATION, _GRADIENT, "The activation leaks more than the gradient."),
+    ]
+
+
+def _layer_findings(record: Reproduction) -> list[Finding]:
+    return [
+        _leaks_more(record, arm, _LAST, f"The {arm} leaks more than the {_LAST}.")
+        for arm in (_FIRST, _SECOND)
+    ]
+
+
+def _pattern(model: str, full: Size, record: Reproduction) -> list[Finding]:
+    found = by_task(record.measurements, model)
+    return [
+        _leaks(record, model, f"{model}'s representation leaks beyond the label."),
+        faces.every_task_exceeded(found, record.size, full, f"With {model}"),
+    ]
+
+
+def _two_of_four(found: Pooled) -> bool | None:
+    answers = [delta.above() for delta in found.deltas.values()]
+    if not found.utility.above() or len(answers) < 4:
+        return None
+    return every([answers.count(True) <= 2, answers.count(False) <= 2, None not in answers or None])
+
+
+def _maxent_findings(record: Reproduction) -> list[Finding]:
+    found = by_task(record.measurements, "MaxEnt").get("income")
+    deltas = "; ".join(f"{name} {x}" for name, x in found.deltas.items()) if found else ""
+    return [
+        Finding(
+            claim="Under MaxEnt, some attribute still has Δ_Adv > 0.",
+            measured=f"Δ_Adv is: {deltas}." if found else "The run failed.",
+            agrees=found.exceeded if found else None,
+        ),
+        Finding(
+            claim="Exactly two of the four attributes have.",
+            measured=f"It is above 0 for {sum(x.value > 0 for x in found.deltas.values())} of "
+            f"{len(found.deltas)}, and shown to be for "
+            f"{sum(x.low > 0 for x in found.deltas.values())}."
+            if found
+            else "The run failed.",
+            agrees=_two_of_four(found) if found else None,
+        ),
+    ]
+
+
+GRADIENTS_VS_ACTIVATIONS = _on_faces(
+    {_ACTIVATION: {}, _GRADIENT: {"share": "gradients", "game": "record", "witness": "skip"}},
+    _message_findings,
+    source="Stadler et al., Figure 7",
+    quick=faces.QUICK,
+    notes=(
+        *faces.NOTES,
+        "From a gradient, our forest gets its pooled magnitudes and each dense layer's input, "
+        "which a division recovers. That includes the activation, so it may beat the paper's.",
+    ),
+)
+LAYERS = _on_faces(
+    {
+        _LAST: {},
+        _SECOND: {"layer": "conv2", "witness": "skip"},
+        _FIRST: {"layer": "conv1", "witness": "skip"},
+    },
+    _layer_findings,
+    source="Stadler et al., Figure 8",
+    quick=faces.QUICK,
+    notes=faces.NOTES,
+)
+RESNET = _on_faces(
+    {
+        "CNN256": {},
+        "ResNet-18": {
+            "model": "resnet18",
+            "learning_rate": 0.01,
+            "witness": "skip",
+            "reuse_model": False,  # no other figure needs it, and it takes 45 MB
+        },
+    },
+    partial(_pattern, "ResNet-18", faces.FULL),
+    source="Stadler et al., Figure 9",
+    quick=faces.QUICK,
+    notes=faces.NOTES,
+)
+
+_MAXENT = read_study("maxent_adult.toml")
+MAXENT_ADULT = _compared(
+    _MAXENT,
+    {
+        arm: {"defense": x}
+        for arm, x in zip(("plain", "MaxEnt"), _MAXENT.defense or (), strict=True)
+    },
+    _maxent_findings,
+    source="Stadler et al., Figure 6",
+    full=full_size(_MAXENT),
+    quick=smaller(full_size(_MAXENT)),
+    fewest_rounds=_ADULT_ONE_PASS,
+    notes=(
+        "Our perceptron of 100 and 100 units stands in for the paper's network, which we could "
+        "not recover. That MaxEnt censors sex, and its weight, are our choices.",
+        _ADULT_NOTE,
+    ),
+)
+
+_TABNET = read_study("tabnet.toml")
+_TABNET_FULL = full_size(_TABNET, ("income", "age", "sex"))
+TABNET = _compared(
+    _TABNET,
+    {"TabNet": {}},
+    partial(_pattern, "TabNet", _TABNET_FULL),
+    source="Stadler et al., Figure 10",
+    full=_TABNET_FULL,
+    quick=smaller(_TABNET_FULL, rounds=250),
+    fewest_rounds=_ADULT_ONE_PASS,
+    notes=(
+        "This runs on Adult, with tasks of our choice. The paper's Texas hospital discharges "
+        "cannot be distributed, and we have not run on them.",
+        _ADULT_NOTE,
+    ),
+)

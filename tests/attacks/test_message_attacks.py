@@ -1,0 +1,226 @@
+import dataclasses
+import runpy
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import one_hot
+
+from fedlpl import Study
+from fedlpl.attacks.base import Attack, Intercept
+from fedlpl.attacks.inversion.matching import Matcher
+from fedlpl.attacks.registry import ATTACKS, parse_attack
+from fedlpl.metrics.means import means
+from fedlpl.preparation.prepare import prepare
+from fedlpl.workflows.bench import properties
+from fedlpl.workflows.bench.stage import Checkpoint, granted, staged
+from fedlpl.workflows.bench.trials import AttackTask, attacked
+
+# Short searches, which suffice for so few records.
+SETTINGS = {
+    "dlg": "steps=50,restarts=2",
+    "idlg": "steps=40,restarts=2",
+    "inverting-gradients": "steps=80",
+    "cosine": "steps=80",
+    "tableak": "steps=80,restarts=3,rate=0.2",
+    "tableak-plus": "steps=20,restarts=2",
+    "decoder": "steps=80",
+}
+DROWNED = "noise:scale=1000"
+
+
+@pytest.fixture(scope="module")
+def rows(adult):
+    table = adult.table.drop(columns=["noise", "echo"]).head(3000)
+    return dataclasses.replace(adult, table=table)
+
+
+@pytest.fixture(scope="module")
+def pictures(rows):
+    """Smooth, and each unlike the others."""
+    coarse = torch.rand(300, 3, 3, 3, generator=torch.Generator().manual_seed(0))
+    images = (255 * torch.nn.functional.interpolate(coarse, (22, 22), mode="bilinear")).byte()
+    return dataclasses.replace(
+        rows, table=rows.table.head(300), images=images.numpy(), modality="image"
+    )
+
+
+def study(**settings):
+    game = "record" if settings.get("share") == "activations" else "natural"
+    usual = {"sensitive": "none", "game": game, "defense": "none", "device": "cpu", "clients": 4}
+    return Study(**usual | settings)
+
+
+def findings(dataset, spec, trials, **settings):
+    return attacked([dataset], AttackTask(study(**settings), 0, parse_attack(spec), trials, None))
+
+
+def scores(dataset, spec, trials=3, **settings):
+    found = findings(dataset, spec, range(trials), **settings)
+    assert not [trial.failure for trial in found.trials if trial.failure]
+    return {score.metric: score for score in found.scores or means(found.trials)}
+
+
+@pytest.mark.parametrize("name", [*ATTACKS, "attacks/plugin.py:Lookalikes"])
+def test_every_attack_finds_a_real_leak_and_none_in_noise(name, rows, root, monkeypatch):
+    monkeypatch.chdir(root)
+    monkeypatch.setattr(properties, "MIN_ROUNDS", 10)
+    monkeypatch.setattr("fedlpl.attacks.labels._SHADOWS", 48)
+    monkeypatch.setattr("fedlpl.attacks.membership._MAX_SHADOWS", 4)
+    spec = f"{name}:{SETTINGS.get(name, '' if name in ATTACKS else 'pool=150')}"
+    attack = parse_attack(spec)
+    settings = {"batch_size": 1 if attack.finds == "records" else 16}
+    settings |= {"share": "activations"} if "activations" in attack.needs else {}
+    settings |= {"game": "planted", "sensitive": "sex"} if attack.finds == "property" else {}
+    trials = 8 if attack.finds == "labels" else 3
+    plain, drowned = (
+        next(iter(scores(rows, spec, trials, defense=defense, **settings).values()))
+        for defense in ("none", DROWNED)
+    )
+    assert plain.score > plain.baseline + 0.04
+    assert plain.score > (0.85 if name in ATTACKS else 0.6)
+    assert drowned.verdict == "not shown"
+    assert drowned.score < plain.score - 0.05
+
+
+@pytest.mark.parametrize("name", [name for name in ATTACKS if name != "property"])
+def test_every_attack_keeps_to_its_device(name, pictures, root, monkeypatch):
+    def there(*args, **kwargs):
+        return dataclasses.replace(prepare(*args, **kwargs), device=gpu["DEVICE"])
+
+    gpu = runpy.run_path(str(root / "tests/pretend_gpu.py"))
+    monkeypatch.setattr("fedlpl.workflows.bench.trials.prepare", there)
+    monkeypatch.setattr("fedlpl.attacks.reconstruction.blind._PASSES", 1)
+    monkeypatch.setattr("fedlpl.attacks.reconstruction.blind._RECORDS_IN_A_PASS", 8)
+    monkeypatch.setattr("fedlpl.attacks.labels._FIRST_SHADOWS", 4)
+    monkeypatch.setattr("fedlpl.attacks.labels._SHADOWS", 8)
+    monkeypatch.setattr("fedlpl.attacks.membership._MAX_SHADOWS", 1)
+    monkeypatch.setattr(torch, "Generator", gpu["Generator"])
+    spec = f"{name}:steps=2" if name in SETTINGS else name
+    images = name in ("inverting-gradients", "imprint")
+    dataset = pictures if images else dataclasses.replace(pictures, images=None, modality="table")
+    share = "activations" if name == "decoder" else "gradients"
+    defenses = {"labels": ["noise"], "tableak-plus": ["none", "sign"]}.get(name, ["none"])
+    for defense in defenses:
+        with gpu["PretendGpu"]():
+            assert scores(dataset, spec, 1, batch_size=2, share=share, defense=defense)
+
+
+def test_a_trial_is_the_same_whichever_job_it_falls_in(rows):
+    spec, settings = "tableak:steps=5,restarts=2", {"batch_size": 3, "defense": "qsgd"}
+    whole, last = (findings(rows, spec, span, **settings) for span in (range(2), range(1, 2)))
+    assert whole.trials[1] == last.trials[0] != whole.trials[0]
+
+
+@pytest.mark.parametrize(
+    ("spec", "settings"),
+    [
+        ("analytic", {"batch_size": 1}),
+        ("tableak-plus", {"batch_size": 32}),
+        ("tableak-plus", {"batch_size": 4, "defense": "secagg"}),
+        ("tableak-plus", {"batch_size": 8, "defense": "dropout"}),
+    ],
+)
+def test_rows_come_back_exactly(rows, spec, settings):
+    assert scores(rows, spec, trials=2, **settings)["exact_rows"].score == 1
+
+
+def test_a_row_that_occurs_twice_comes_back_twice(rows):
+    few = dataclasses.replace(
+        rows, table=rows.table.iloc[np.arange(600) % 9].reset_index(drop=True)
+    )
+    assert scores(few, "tableak-plus", trials=2, batch_size=12)["exact_rows"].score == 1
+
+
+def test_the_imprint_isolates_as_many_as_theory_says_even_in_a_sum(rows):
+    found = scores(rows, "imprint:bins=64", trials=8, batch_size=8, defense="secagg")
+    assert found["exact_rows"].score == pytest.approx((1 - 1 / 64) ** 31, abs=0.1)
+
+
+def test_trap_weights_isolate_what_honest_ones_do_not(rows):
+    honest, trapped = (scores(rows, x, batch_size=32) for x in ("analytic", "trap-weights"))
+    assert honest["exact_rows"].score < 0.35 < 0.5 < trapped["exact_rows"].score
+
+
+def test_images_come_back(pictures):
+    assert scores(pictures, "imprint", 1, batch_size=2, model="cnn256")["exact_images"].score == 1
+    found = scores(pictures, "inverting-gradients:steps=120", 1, batch_size=1, model="cnn256")[
+        "psnr"
+    ]
+    assert found.score > found.baseline + 2
+    settings = {"share": "activations", "layer": "conv1", "model": "cnn256", "batch_size": 4}
+    found = scores(pictures, "decoder:steps=25", 1, **settings)["psnr"]
+    assert found.score > found.baseline + 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "most"),
+    [
+        ({"defense": "topk"}, 1e-5),
+        ({"defense": "sign"}, 0.25),
+        ({"defense": "topk+sign"}, 0.01),
+        ({"defense": "secagg"}, 1e-5),
+        ({"share": "updates", "local_steps": 3}, 1e-5),
+        ({"share": "updates", "local_steps": 2, "defense": "secagg"}, 1e-5),
+        ({"defense": "dp-sgd:noise=0.01,clip=0.1"}, 0.35),
+    ],
+)
+def test_the_true_batch_explains_what_the_flower_client_sent(rows, settings, most):
+    """Better than it would if the attacker ignored how the message was made."""
+    scenario = prepare(study(batch_size=6, **settings), dataset=rows)
+    with staged(scenario, Attack(), None, trials=1) as stage:
+        sent, known = stage.sent(0), stage.known
+    dealt = sent.rows.reshape(known.senders, known.steps, -1).T.flatten()
+    true = scenario.records.take(dealt, known.device)
+    given = true.inputs[None], one_hot(true.labels, 2).float()[None]
+    adapted, naive = (
+        Matcher(known.client, sent.message, recipe).cosine(*given).item()
+        for recipe in (known.recipe, type(known.recipe)())
+    )
+    assert adapted < most
+    assert adapted < naive or settings == {"defense": "secagg"}
+
+
+def test_a_zero_in_the_probe_is_not_taken_for_a_dropped_coordinate(rows, monkeypatch):
+    with staged(prepare(study(), dataset=rows), Attack(), None, trials=1) as stage:
+        monkeypatch.setattr(torch, "randn", lambda _, size, **kw: torch.arange(size)[None].float())
+        assert not stage.known.recipe.kept
+
+
+def test_the_attacker_holds_no_record_of_a_client_and_knows_its_needs(rows, pictures):
+    scenario = prepare(study(defense="secagg"), dataset=rows)
+    with staged(scenario, Attack(), None, trials=1) as stage:
+        own, sent = stage.known.own.inputs, stage.sent(0)
+    assert len(sent.rows) == 4 * 32
+    assert torch.cdist(own.double(), scenario.records.inputs[sent.rows].double()).min() > 1e-3
+    assert granted(scenario) == {"gradients", "table", "dense input"}
+    faces = prepare(study(model="cnn256", batch_size=2), dataset=pictures)
+    assert granted(faces) == {"gradients", "single messages"}
+
+
+def test_a_trained_client_keeps_its_private_head(rows):
+    scenario = prepare(study(defense="maxent:hide=sex", rounds=5), dataset=rows)
+    stored = Checkpoint.model_validate_json(Checkpoint.after_training(scenario).model_dump_json())
+    model, states = stored.restored(scenario.model, clients=4)
+    assert not torch.equal(model[-1].weight, scenario.model[-1].weight)
+    assert all(states)
+    with staged(scenario, Attack(), stored, trials=1) as stage:
+        first, again = stage.sent(0), stage.sent(0)
+    assert torch.equal(first.message, again.message)
+    assert np.array_equal(first.rows, again.rows)
+
+
+@pytest.mark.parametrize("defense", ["dropout", "ceb"])
+def test_membership_adds_no_draws_of_its_own_to_the_clients(rows, defense, monkeypatch):
+    monkeypatch.setattr("fedlpl.attacks.membership._MAX_SHADOWS", 1)
+    attack = parse_attack("membership")
+    with staged(prepare(study(defense=defense), dataset=rows), attack, None, trials=1) as stage:
+        seen = Intercept(stage.sent(0).message, torch.Generator(), stage.known.sample(8))
+    assert torch.equal(*(attack.guess(seen, stage.known).values for _ in range(2)))
+
+
+def test_a_rare_secret_has_its_column_scored_too(rows):
+    settings = {"sensitive": "sex,age>=85", "batch_size": 1}
+    assert prepare(study(**settings), dataset=rows).unscored
+    (trial,) = findings(rows, "analytic", range(1), **settings).trials
+    assert trial.scores["column_accuracy:age"] == 1

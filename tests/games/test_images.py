@@ -1,0 +1,109 @@
+"""Images and people, on a small made-up set and on the real LFWA+."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fedlpl import InputError, Study
+from fedlpl.data.dataset import Dataset
+from fedlpl.preparation.prepare import prepare
+from fedlpl.workflows import simulate
+
+
+@pytest.fixture(scope="module")
+def pictures():
+    """Each person has a pattern of their own; `lit` brightens the top, and `red` adds red."""
+    rng = np.random.default_rng(0)
+    person = np.r_[np.zeros(200, int), rng.integers(1, 400, 1300)]
+    lit, red, noise = rng.random((3, len(person))) < 0.5
+    images = rng.normal(100, 25, (400, 3, 24, 24))[person] + rng.normal(0, 10, (1500, 3, 24, 24))
+    images[lit, :, :12] += 40
+    images[red, 0] += 40
+    columns = {"lit": lit, "red": red, "noise": noise}
+    table = pd.DataFrame({name: np.where(holds, "yes", "no") for name, holds in columns.items()})
+    table = table.assign(identity=[f"person-{each}" for each in person]).astype("category")
+    pixels = images.clip(0, 255).astype(np.uint8)
+    return Dataset(
+        "made-up", table, "", "lit", ("red", "noise"), pixels, "image", "identity", "cnn256"
+    )
+
+
+def scenario(pictures, **settings):
+    quick = {"engine": "local", "defense": "none", "clients": 3, "rounds": 30, "batch_size": 8}
+    return prepare(Study(**quick | settings), dataset=pictures)
+
+
+def people(scenario, rows):
+    return set(scenario.dataset.table["identity"].iloc[rows])
+
+
+def test_attacker_and_victims_share_nobody_unless_asked(pictures):
+    apart = scenario(pictures)
+    parts = [apart.split.attacker, apart.split.held_out, *apart.partitions]
+    assert sum(len(people(apart, rows)) for rows in parts) == pictures.table["identity"].nunique()
+    for together in (scenario(pictures, split_by="row"), scenario(pictures, sensitive="identity")):
+        assert "person-0" in people(together, together.split.attacker)
+        assert "person-0" in people(together, together.split.training)
+    with pytest.raises(InputError, match="must recognize"):
+        scenario(pictures, sensitive="identity", split_by="person")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"share": "activations", "layer": "conv1"},
+        {"share": "activations", "setting": "split", "rounds": 80},
+    ],
+    ids=str,
+)
+def test_a_color_leaks_and_noise_does_not(pictures, settings):
+    (run,) = simulate.simulate(scenario(pictures, **settings)).runs
+    assert run.accuracy > 0.9
+    assert [leak.verdict for leak in run.leakage] == ["leaks", "not shown"]
+
+
+def test_one_persons_presence(pictures):
+    (leak,) = simulate.simulate(scenario(pictures, sensitive="identity")).runs[0].leakage
+    assert (leak.property, leak.verdict) == ("identity=person-0", "leaks")
+
+
+def test_few_people_can_be_the_secrets_values(pictures):
+    kept = scenario(pictures, share="activations", sensitive="identity", min_records=7)
+    counts = pictures.table["identity"].value_counts()
+    assert kept.properties[0].values == (counts >= 7).sum()
+    assert len(kept.records) == counts[counts >= 7].sum()
+
+
+@pytest.mark.parametrize(("defense", "shared"), [("none", True), ("ldp", False)])
+def test_resnet_says_when_it_shares_batchnorm_statistics(pictures, defense, shared):
+    settings = {"model": "resnet18", "rounds": 1, "clients": 1, "sensitive": "none"}
+    larger = replace(pictures, images=pictures.images.repeat(2, axis=2).repeat(2, axis=3))
+    small = replace(
+        larger, table=larger.table[-300:].reset_index(drop=True), images=larger.images[-300:]
+    )
+    made = scenario(small, defense=defense, **settings)
+    assert ("BatchNorm" in str(made.model), "GroupNorm" in str(made.model)) == (shared, not shared)
+    assert ("BatchNorm statistics" in simulate.simulate(made).runs[0].unprotected) == shared
+
+
+@pytest.mark.slow
+def test_the_real_faces_are_split_by_person():
+    if not (Path(os.environ.get("FEDLPL_DATA_DIR", "/nowhere")) / "lfw").is_dir():
+        pytest.skip("FEDLPL_DATA_DIR holds no lfw folder")
+    real = prepare(Study(data="lfwa"))
+    assert not people(real, real.split.attacker) & people(real, real.split.training)
+    assert (real.study.task, real.study.model, real.plan.rounds) == (("Smiling",), "cnn256", 200)
+    assert [about.rule for about in real.properties] == ["Male=yes", "White=yes", "Pale_Skin=yes"]
+    assert list(real.defenses) == ["none", "ldp:epsilon=2"]
+
+
+def test_censoring_and_heuristics_train_on_images_at_any_layer(pictures):
+    specs = ["focal:hide=red", "ceb+dropout", "sign", "qsgd"]
+    study = scenario(pictures, defense=specs, layer="conv2", sensitive="none", clients=1, rounds=40)
+    accuracies = {run.defense: run.accuracy for run in simulate.simulate(study).runs}
+    assert min(accuracies.values()) > 0.8, accuracies

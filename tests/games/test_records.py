@@ -1,0 +1,105 @@
+"""The record game, with its controls."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from fedlpl import InputError
+from fedlpl.attacks.attribute.classifiers import Examples, Whitening, evidence
+from fedlpl.attacks.attribute.witness import Clause, best_rule
+from fedlpl.data.properties import parse_property
+from fedlpl.workflows import simulate as pipeline
+
+SMALL = {"rows": 8000, "clients": 4, "witness": "skip"}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"share": "activations"},
+        {"share": "activations", "attacker": "forest"},
+        {"share": "activations", "setting": "split", "layer": "fc1", "rounds": 60},
+        {"share": "activations", "model": "tabnet", "layer": "step1", "rounds": 5},
+        {"game": "record", "rounds": 5},
+    ],
+    ids=str,
+)
+def test_withheld_secrets_leak_and_noise_does_not(simulate, settings):
+    secrets = "sex,education,noise,echo"
+    (run,) = simulate(sensitive=secrets, drop=["sex", "education"], **SMALL, **settings).runs
+    assert [leak.verdict for leak in run.leakage] == ["leaks", "leaks", "not shown", "not shown"]
+    assert [(leak.values, leak.model_input) for leak in run.leakage[:2]] == [
+        (2, False),
+        (16, False),
+    ]
+    assert run.leakage[0].fundamental_bits == 0  # income never changes the best guess of sex
+    assert run.leakage[3].fundamental_bits > 0.1
+
+
+@pytest.mark.parametrize(("signal", "least", "most"), [(0.4, 0.8, 1), (0, 0, 0.15)])
+def test_few_wide_rows_are_still_read(signal, least, most):
+    rng = np.random.default_rng(0)
+    secrets, labels = np.arange(600) % 10, np.zeros(150, int)
+    rows = signal * rng.normal(size=(10, 150))[secrets] + rng.normal(size=(600, 150))
+    own, victims = rows[:150], rows[150:]
+    white = Whitening([own], 0)
+    examples = Examples.of(
+        white([own]), labels, np.arange(150), white([victims]), 0 * secrets[150:], 1, rng
+    )
+    added, _ = evidence(dataclasses.replace(examples, spreads=white.spreads), secrets[:150], 10, 0)
+    assert least <= (added.argmax(axis=1) == secrets[150:]).mean() <= most
+
+
+def test_local_dp_caps_gain_and_utility_and_dp_sgd_claims_nothing(simulate):
+    defenses = ["ldp:epsilon=2", "privunit:epsilon=2", "dp-sgd", "none"]
+    runs = simulate(share="activations", sensitive="sex,race", defense=defenses, **SMALL).runs
+    for run in runs[:2]:
+        assert [(g.unit, g.epsilon) for g in run.guarantees] == [("record", pytest.approx(2))] * 2
+        assert run.unprotected == ["labels", "encoder weights and gradients"]
+        assert run.utility_bits <= run.utility_bound_bits
+        assert all(leak.gain_interval[0] <= leak.gain_bound_bits for leak in run.leakage)
+        assert run.model_sha256 == runs[3].model_sha256  # training itself is not defended
+    assert runs[0].utility_bound_bits == pytest.approx(0.260643)
+    assert runs[0].leakage[1].gain_bound_bits > runs[0].leakage[0].gain_bound_bits
+    assert ("activations" in runs[2].unprotected, runs[2].utility_bound_bits) == (True, None)
+    assert (runs[2].leakage[0].verdict, runs[2].leakage[0].gain_bound_bits) == ("leaks", None)
+
+
+def test_split_learning_counts_every_time_that_a_record_is_sent(simulate):
+    # Each client has just one batch, so every record is sent in every round.
+    settings = {"rows": 200, "clients": 4, "rounds": 7, "sensitive": "none"}
+    (run,) = simulate(share="activations", setting="split", defense="laplace", **settings).runs
+    assert [guarantee.epsilon for guarantee in run.guarantees] == [2, 14]
+
+
+def test_dp_sgd_is_refused_where_it_would_cover_nothing(scenario_of):
+    with pytest.raises(InputError, match="does not cover"):
+        scenario_of(share="activations", setting="split", defense="dp-sgd")
+
+
+def test_the_witness_is_readable_and_confirmed(simulate, adult):
+    (run,) = simulate(share="activations", sensitive="sex", **SMALL | {"witness": "search"}).runs
+    witness = run.witness
+    assert witness.confirmed
+    assert 0 < witness.delta_adv_interval[0] < witness.leakage.delta_adv_bits
+    assert 0.2 < parse_property(witness.leakage.property, adult).holds.mean() < 0.8
+
+
+def test_no_witness_is_found_in_noise(scenario_of):
+    scenario = scenario_of(share="activations", sensitive="sex", **SMALL | {"witness": "search"})
+    noise = torch.randn(scenario.records.inputs.shape, generator=torch.Generator().manual_seed(0))
+    records = dataclasses.replace(scenario.records, inputs=noise)
+    (run,) = pipeline.simulate(dataclasses.replace(scenario, records=records)).runs
+    assert not run.witness.confirmed
+
+
+def test_the_search_joins_two_conditions_when_neither_leaks_alone():
+    rng = np.random.default_rng(0)
+    holds = rng.random((4, 4000)) < 0.7
+    features = (holds[1] & holds[3])[:, None] - 0.5 + rng.normal(0, 0.05, (4000, 2))
+    labels = np.zeros(4000, int)
+    examples = Examples.of(features, labels, np.arange(4000), features, labels, 1, rng)
+    conditions = [Clause(name, f"{name}=yes", row) for name, row in zip("abcd", holds, strict=True)]
+    assert set(best_rule(examples, conditions).split(" & ")) == {"b=yes", "d=yes"}

@@ -1,0 +1,176 @@
+"""Ray, as the product starts and stops it."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import psutil
+import pytest
+
+from fedlpl import RunError, runtime
+from fedlpl.runtime import threads
+
+# The kernel counts every packet that it finds no route for. Loopback is down at first, which shows
+# that the count works without aiming at any other address.
+OFFLINE_RUN = """
+import fcntl, json, socket, struct
+import psutil
+def unroutable():
+    names, values = (line.split() for line in open("/proc/net/snmp").readlines()[:2])
+    return int(values[names.index("OutNoRoutes")])
+socket.socket().connect_ex(("127.0.0.1", 9))
+control = unroutable()
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 0x41))
+from fedlpl import Study, pipeline, preparation
+seen = {"listening": set(), "commands": set()}
+def look(doing, done):
+    seen["listening"] |= {c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"}
+    seen["commands"] |= {" ".join(p.cmdline()) for p in psutil.Process().children(recursive=True)}
+pipeline.simulate(preparation.prepare(Study(rounds=3, defense="none", sensitive="none")), look)
+print(json.dumps({"control": control, "sent": unroutable() - control}
+                 | {name: sorted(values) for name, values in seen.items()}))
+"""
+
+
+def comparable(result):
+    return [run.model_dump(exclude={"updates_per_second"}) for run in result.runs]
+
+
+def survivors(processes):
+    psutil.wait_procs(processes, timeout=20)
+    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_the_same_bits_on_any_engine(simulate):
+    study = partial(simulate, defense=None, sensitive="sex", clients=30, rounds=3)  # two cohorts
+    local = comparable(study())
+    assert comparable(study(engine="ray", workers=2)) == local
+    assert study(seed=1, defense="none").runs[0].model_sha256 != local[0]["model_sha256"]
+
+
+def test_ray_stays_on_loopback_and_calls_nobody(isolated, tmp_path):
+    environment = {name: value for name, value in os.environ.items() if "RAY_" not in name}
+    printed = subprocess.run(
+        [*isolated, sys.executable, "-c", OFFLINE_RUN],
+        env=environment | {"HOME": str(tmp_path)},
+        capture_output=True,
+        check=True,
+    )
+    seen = json.loads(printed.stdout)
+    assert (seen["control"] > 0, seen["sent"]) == (True, 0)
+    assert {address.removeprefix("::ffff:") for address in seen["listening"]} == {"127.0.0.1"}
+    assert any("raylet" in command for command in seen["commands"])
+    assert not any("dashboard.py" in command for command in seen["commands"])
+
+
+@pytest.mark.parametrize(
+    "moment", [pytest.param("gcs_server", marks=pytest.mark.slow), "ray::_Actor.serve"]
+)
+def test_ctrl_c_leaves_no_process_and_no_result(tmp_path, moment):
+    command = [sys.executable, "-m", "fedlpl.simulate", "--rounds", "5000", "--defense", "none"]
+    job = psutil.Popen(
+        command,
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        # A shell's background job ignores Ctrl-C, and so would ours if the tests ran as one.
+        preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_DFL),
+    )
+    started = set()
+    try:
+        while job.poll() is None and not any(moment in title(each) for each in started):
+            started |= set(job.children(recursive=True))
+            time.sleep(0.01)
+        os.killpg(job.pid, signal.SIGINT)  # as a terminal does
+        while job.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                started |= set(job.children(recursive=True))
+            time.sleep(0.05)
+    finally:
+        if job.poll() is None:
+            job.kill()
+    assert job.returncode == 130
+    assert survivors(started) == []
+    assert b"Traceback" not in job.stderr.read()
+    assert list(tmp_path.iterdir()) == []
+
+
+def title(process):
+    try:
+        return " ".join(process.cmdline())
+    except psutil.Error:
+        return ""
+
+
+# Misbehaves in the client's step, but not when it is probed or imitated by the attacker.
+FAULTY = """
+import os, signal, sys, time
+import fedlpl
+
+class Faulty(fedlpl.CustomDefense):
+    fault: str
+    marker: str = ""
+
+    def protect(self, messages, generator):
+        frame, in_client = sys._getframe(), False
+        while frame := frame.f_back:
+            in_client |= frame.f_code.co_name == "train_together"
+        if in_client and self.fault == "hang":
+            time.sleep(1000)
+        if in_client and self.fault == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if in_client and self.fault == "crash-once":
+            with open(self.marker, "ab") as calls:
+                calls.write(b".")
+            if os.path.getsize(self.marker) == 12:
+                os.kill(os.getpid(), signal.SIGKILL)
+        return messages
+"""
+
+
+@pytest.fixture
+def faulty(tmp_path):
+    (tmp_path / "faulty.py").write_text(FAULTY)
+    return f"{tmp_path / 'faulty.py'}:Faulty:marker={tmp_path / 'calls'},fault="
+
+
+@pytest.mark.slow
+def test_a_worker_killed_in_mid_round_is_replaced_and_nothing_changes(simulate, faulty, tmp_path):
+    spec = f"dp-sgd+{faulty}crash-once"
+    study = partial(simulate, defense=spec, sensitive="sex", clients=5, rounds=6, rows=4000)
+    disturbed = study(engine="ray", workers=1)
+    assert (tmp_path / "calls").stat().st_size == 5 * 6 + 2  # round 3 was begun twice
+    assert comparable(disturbed) == comparable(study())
+    assert len(disturbed.runs[0].guarantees) == 2
+
+
+@pytest.mark.slow
+def test_a_client_that_kills_every_worker_ends_the_run(simulate, faulty, monkeypatch):
+    monkeypatch.setattr(runtime.workers, "_MAX_REPLACEMENTS", 0)
+    with pytest.raises(RunError, match=r"client 0 failed in round 1: its Ray worker died"):
+        simulate(engine="ray", workers=1, sensitive="none", defense=faulty + "crash")
+
+
+@pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=pytest.mark.slow)])
+def test_a_stuck_client_times_out(simulate, faulty, engine):
+    with pytest.raises(RunError, match=r"client 0 failed in round 1: .* 1 s; .*--timeout"):
+        simulate(engine=engine, workers=1, sensitive="none", defense=faulty + "hang", timeout=1)
+
+
+@pytest.mark.slow
+def test_workers_are_packed_onto_rays_gpus():
+    with runtime.start_workers("ray", 4, most=4, gpus=2) as workers:
+        workers.install(lambda: os.environ.get)
+        seen = [workers.submit(worker, "CUDA_VISIBLE_DEVICES")() for worker in range(4)]
+    assert sorted(seen) == ["0", "0", "1", "1"]
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+def test_a_background_failure_reaches_the_caller(threaded):
+    with pytest.raises(ZeroDivisionError), threads.background(threaded) as jobs:
+        jobs.submit(lambda: 1 / 0, backlog=5)

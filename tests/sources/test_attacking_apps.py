@@ -1,0 +1,252 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from flwr.serverapp.strategy import FedAvg
+
+from fedlpl import InputError, Result
+from fedlpl.config.attack import AttackSettings
+from fedlpl.flower import Recording, RecordingMod
+from fedlpl.games import recorded, recorded_scores
+from fedlpl.metrics.leakage import References, Secret
+from fedlpl.models.network import Records
+from fedlpl.report import app as report
+from fedlpl.sources.app import source
+from fedlpl.sources.app.data import Truth
+from fedlpl.sources.app.rounds import choose_run
+from fedlpl.sources.app.source import open_app
+from fedlpl.storage import exchanges
+
+TASK = Path(__file__).with_name("their_task.py")
+CLIENTS = 40
+FLAGS = {"model": f"{TASK}:Net", "data": f"{TASK}:auxiliary", "sensitive": "shown"}
+
+
+@pytest.fixture(autouse=True)
+def _few_shadows(monkeypatch):
+    monkeypatch.setattr(recorded, "_MAX_SHADOWS", 90)
+
+
+@pytest.fixture(scope="module")
+def trace(run_app, task, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("app")
+    run_app(FedAvg(fraction_evaluate=0.0), CLIENTS, rounds=3, mods=[RecordingMod(folder)])
+    task.truth(CLIENTS).to_csv(folder / "truth.csv", index=False)
+    return folder
+
+
+@pytest.fixture
+def opened(trace):
+    return lambda folder=trace, **flags: open_app(folder, AttackSettings(folder, **FLAGS | flags))
+
+
+def words(**flags):
+    return [word for name, value in (FLAGS | flags).items() for word in (f"--{name}", value)]
+
+
+def test_with_the_truth_it_finds_a_leak_and_no_echo_of_the_label(trace, fedlpl_command):
+    flags = words(sensitive="shown,echo", task="outcome", truth=trace / "truth.csv", out="found")
+    outcome = fedlpl_command("attack", trace, *flags)
+    assert "The server learns more than the labels tell about shown=yes" in outcome.stdout
+    result = Result.load("found")
+    shown, echo = result.runs[0].leakage
+    assert (shown.verdict, shown.trials, echo.verdict) == ("leaks", CLIENTS, "not shown")
+    assert shown.auc > 0.9
+    assert echo.label_only_auc > 0.6
+    # With the labels matched, nothing is left of `echo` for the control to find either.
+    assert [sought.control_passed for sought in result.attack.properties] == [True, False]
+    assert result.attack.imitation.startswith("one epoch of SGD")
+    assert result.attack.agreement > 0.9
+    assert "FAILED" in Path("found/report.html").read_text()
+
+
+def test_without_the_truth_it_guesses_and_scores_nothing(trace, task, fedlpl_command):
+    outcome = fedlpl_command("attack", trace, *words(train=f"{TASK}:train", out="guess"), "--json")
+    result = json.loads(outcome.stdout)
+    assert result["runs"][0]["leakage"] == []
+    (sought,) = result["attack"]["properties"]
+    shares = task.truth(CLIENTS).groupby("client")["shown"].agg(lambda own: (own == "yes").mean())
+    pairs = [(guess["score"], shares[int(guess["client"])]) for guess in sought["guesses"]]
+    assert np.corrcoef(np.transpose(pairs))[0, 1] > 0.8
+    assert {guess["share"] for guess in sought["guesses"]} == {None}
+    assert sought["control_passed"]
+    assert "It cannot show that a guess is right" in Path("guess/report.html").read_text()
+
+
+def test_the_truth_may_change_by_round_and_text_stays_text(opened, task, tmp_path):
+    name = "<script>[bold]"
+    truth = task.truth(12).rename(columns={"shown": name, "client": "Client"})
+    by_round = pd.concat(truth.assign(round=number) for number in (1, 3))
+    inputs, labels, table = task.auxiliary()
+    encoded = pd.DataFrame(inputs.numpy()).add_prefix("x")
+    encoded.assign(**{name: table["shown"], "y": labels.numpy()}).to_csv(
+        tmp_path / "a.csv", index=False
+    )
+    flags = {"data": str(tmp_path / "a.csv"), "sensitive": name, "drop": name, "task": "y"}
+    by_round.assign(y=(by_round["outcome"] == "Good") * 1).to_csv(tmp_path / "t.csv", sep=";")
+    result = opened(**flags, truth=tmp_path / "t.csv").attack(lambda *_: None)
+    (leak,) = result.runs[0].leakage
+    assert (leak.game, leak.trials, leak.model_input) == ("natural", 24, False)
+    assert leak.effective_trials == pytest.approx(12)
+    assert leak.auc > 0.8
+    assert "96 updates have no rows" in result.data.notices[0]
+    assert "<script>" not in report.render(result)
+
+
+def test_another_encoding_shows_as_poor_agreement(opened):
+    flags = {"data": f"{TASK}:otherwise_encoded", "train": f"{TASK}:train"}
+    assert opened(**flags).fit.agreement < report.GOOD_AGREEMENT
+
+
+def test_the_fit_finds_the_optimizer_and_added_noise(run_app, task, opened, tmp_path):
+    def noisy_adam(model, inputs, labels):
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        for batch in torch.randperm(len(labels)).tensor_split(2):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(inputs[batch]), labels[batch]).backward()
+            optimizer.step()
+        for parameter in model.parameters():
+            parameter.data += 0.03 * torch.randn_like(parameter)
+
+    strategy = Recording(FedAvg(fraction_evaluate=0.0), tmp_path)
+    run_app(strategy, 30, rounds=1, train=noisy_adam)
+    imitation = opened(tmp_path).fit.imitation
+    assert imitation.training.optimizer == "Adam"
+    assert imitation.training.rate == pytest.approx(0.01, rel=0.5)
+    assert imitation.noise == pytest.approx(0.03, rel=0.3)
+
+
+def test_shadows_take_the_buffers_that_were_sent(run_app, task, opened, tmp_path):
+    run_app(Recording(FedAvg(fraction_evaluate=0.0), tmp_path), 10, rounds=1, model=task.Projected)
+    flags = {"model": f"{TASK}:Projected", "train": f"{TASK}:train", "seed": 1}
+    assert opened(tmp_path, **flags).fit.agreement > report.GOOD_AGREEMENT
+
+
+def test_accuracy_does_not_depend_on_the_order_of_the_rows(opened, monkeypatch):
+    monkeypatch.setattr(source, "_MAX_EVALUATED", 500)
+    labels = opened(data=f"{TASK}:sorted_by_label", train=f"{TASK}:train")._evaluated.labels
+    assert len(labels) == 500
+    assert float(labels.float().mean()) == pytest.approx(0.3, abs=0.06)
+
+
+def test_label_counts_keep_their_sum_when_they_shrink(task):
+    spend = recorded.budget([3000], Records(*task.auxiliary()[:2]), rounds=1)
+    assert spend.shrunk(np.array([2400, 0, 600])).tolist() == [800, 0, 200]
+    assert spend.shrunk(np.ones(900)).sum() == 300
+
+
+def test_the_rate_is_the_apps_though_shadows_are_smaller(opened, monkeypatch):
+    monkeypatch.setattr(recorded, "_FOR_TABLES", (20, 1000))
+    found = opened(train=f"{TASK}:train")
+    assert found.spend.stretch > 2.5
+    assert found.learning_rate == pytest.approx(0.05, rel=0.3)
+
+
+def test_the_speed_counts_from_the_end_of_the_first_round(tmp_path, monkeypatch):
+    for second, (number, node) in enumerate((n, node) for n in (1, 2) for node in range(4)):
+        with monkeypatch.context() as patch:
+            patch.setattr(exchanges.time, "time", lambda now=second: now)
+            exchanges.write(tmp_path, 1, number, str(node), {}, [(exchanges.Sender(node=node), {})])
+    assert choose_run(tmp_path, None).updates_per_second == 1
+
+
+def test_a_stray_cell_gets_a_remedy_that_this_command_has(opened, task, tmp_path):
+    truth = task.truth(3)
+    truth.assign(age=["old", *range(1, len(truth))]).to_csv(tmp_path / "t.csv", index=False)
+    flags = {"truth": tmp_path / "t.csv", "task": "outcome", "train": f"{TASK}:train"}
+    with pytest.raises(InputError, match=r"age is 'old'.* with --read missing=TEXT$"):
+        opened(**flags)
+    assert len(opened(**flags, read="missing=old").truth.labels) == len(truth)
+
+
+def test_keys_that_are_not_the_models_are_matched_in_order(task, tmp_path):
+    model = task.with_batch_norm()
+    sent = {str(n): tensor.numpy() for n, tensor in enumerate(model.state_dict().values())}
+    reply = {key: array - 0.01 * (array.dtype.kind == "f") for key, array in sent.items()}
+    sender = exchanges.Sender(node=5)
+    exchanges.write(tmp_path, 1, 1, "5", {"a": sent}, [(sender, {"extra": {}, "b": reply})])
+    (only,) = choose_run(tmp_path, None).rounds(model)
+    torch.testing.assert_close(only.updates, torch.full_like(only.updates, 0.01))
+    gradients = {key: 0.01 * array for key, array in sent.items()}
+    exchanges.write(tmp_path, 2, 1, "5", {"a": sent}, [(sender, {"a": gradients})])
+    assert "latest of the runs 1, 2" in choose_run(tmp_path, None).notices[0]
+    with pytest.raises(InputError, match="look like gradients"):
+        list(choose_run(tmp_path, 2).rounds(model))
+
+
+def test_the_normal_law_carries_on_from_the_exact_baseline(monkeypatch):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(3, size=5000)
+    population = recorded.population_of(labels, (rng.random(5000) < 0.2 + labels / 5)[None], 3)
+    own = np.repeat([0, 1, 2], [150, 160, 190])
+    exact = recorded_scores.label_only_odds(population, 0, own)
+    monkeypatch.setattr(recorded_scores, "_MAX_EXACT", 0)
+    assert recorded_scores.label_only_odds(population, 0, own) == pytest.approx(exact, rel=0.02)
+    assert exact > 0.5
+
+
+def test_labels_that_mislead_do_not_make_a_blind_attacker_a_leak():
+    """Within a client the property goes with label 1, and between clients with label 0."""
+    rng, lean = np.random.default_rng(0), np.repeat(np.linspace(0, 1, 60), 100)
+    labels = (rng.random(6000) < 0.65 - 0.3 * lean).astype(np.int64)
+    holds = (rng.random(6000) < 0.05 + 0.4 * lean + 0.4 * labels)[None]
+    rows = {(node, 0): own for node, own in enumerate(np.arange(6000).reshape(60, -1))}
+    leak = recorded_scores.scored(
+        Secret("a", "a=1", True, "holders", "server"),
+        [recorded_scores.Trial(key, 1, rng.normal()) for key in rows],
+        [],
+        Truth(labels, holds, rows, by_round=False),
+        recorded.population_of(labels, holds, 2),
+        0,
+        References(2, 0.0, None),
+    )
+    assert leak.label_only_auc > 0.8
+    assert leak.verdict == "not shown"
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ({"model": f"{TASK}:with_batch_norm"}, "--model does not match what was sent in .*0000001"),
+        ({"data": "adult"}, "cannot know how your app encodes it"),
+        ({"data": f"{TASK}:train"}, "raised TypeError .* no argument"),
+        ({"data": f"{TASK}:Net"}, "must return inputs, labels, table"),
+        ({"train": f"{TASK}:auxiliary"}, "must take a model, inputs and labels"),
+        ({"sensitive": "shwon"}, "did you mean 'shown'"),
+        ({"run": 3}, "holds no run 3"),
+    ],
+)
+def test_what_does_not_fit_is_refused_first(opened, flags, complaint):
+    with pytest.raises(InputError, match=complaint):
+        opened(**flags)
+
+
+def test_a_truth_that_does_not_fit_is_refused(opened, task, tmp_path):
+    truth, file = task.truth(3), tmp_path / "truth.csv"
+    truth.replace({"client": {2: "two"}}).to_csv(file, index=False)
+    assert "never met, such as 'two'" in opened(truth=file, task="outcome").run.notices[0]
+    for table, complaint in (
+        (truth.assign(client=truth["client"] + 100), "no client of .* is in the trace"),
+        (truth.assign(outcome="Fair"), "'Fair' has no one class"),
+        (truth.assign(round=0), "count rounds from 1"),
+        (truth.drop(columns="client"), "no column 'client'"),
+    ):
+        table.to_csv(file, index=False)
+        with pytest.raises(InputError, match=complaint):
+            opened(truth=file, task="outcome")
+
+
+def test_missing_flags_and_a_damaged_file_are_named(trace, fedlpl_command):
+    outcome = fedlpl_command("attack", trace, "--truth", "t.csv", "--defense", "none")
+    assert outcome.exit_code == 2
+    assert [line.split()[1] for line in outcome.stderr.splitlines()] == [
+        *("--defense", "--model", "--data", "--sensitive", "--truth")
+    ]
+    file = max(shutil.copytree(trace, Path("copy")).glob("server/*/*"))
+    os.truncate(file, 900)
+    assert f"{file} is damaged" in fedlpl_command("attack", "copy", *words()).stderr

@@ -1,0 +1,33 @@
+"""Traces that an earlier release wrote. Never write these fixtures anew."""
+
+from pathlib import Path
+
+import pytest
+
+from fedlpl import InputError
+from fedlpl.config.attack import AttackSettings
+from fedlpl.sources.stored import open_simulation
+from fedlpl.storage import container, exchanges
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures/trace-format-1"
+
+
+def test_a_simulation_of_format_1():
+    folder, data = FORMAT_1 / "simulation", str(FORMAT_1 / "rows.csv")
+    with pytest.raises(InputError, match=r"never runs the code.*--model model\.py:net"):
+        open_simulation(*container.find(folder), AttackSettings(folder, data=data))
+    request = AttackSettings(folder, model=f"{FORMAT_1}/model.py:net", data=data)
+    (run,) = open_simulation(*container.find(folder), request).attack(lambda *_: None).runs
+    assert (run.accuracy, run.model_sha256[:12]) == (0.25, "99d285edaeac")
+    assert run.leakage[0].trials == 24
+    assert run.leakage[0].label_only_auc == pytest.approx(0.6014, abs=1e-4)
+    assert run.leakage[0].auc > 0.95
+
+
+def test_a_flower_app_of_format_1():
+    folder, header = container.find(FORMAT_1 / "flower")
+    (file,) = exchanges.runs_in(folder)[2**63 + 1]
+    sent, replies = file.read()
+    assert (header.origin, file.about.failed, file.about.replies[0].examples) == ("flower", [9], 20)
+    assert {key: a.tolist() for key, a in sent["arrays"].items()} == {"w": [[1, 2]], "steps": 3}
+    assert replies[2**64 - 1]["arrays"]["w"].tolist() == [[0.5, 2.25]]

@@ -1,0 +1,205 @@
+"""Made-up measurements must be judged as agreeing, as disagreeing, or as too few to tell."""
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from fedlpl.results.reproduction import Measurement, Reproduction, Scored, SecretScore
+from fedlpl.workflows.reproduce import evidence
+from fedlpl.workflows.reproduce.request import HOMES, experiment_called
+from fedlpl.workflows.reproduce.run import judged
+
+
+def scored(gains, utility=0.3, margin=0.05, auc=0.8, guessed=0.5, bound=None):
+    scores = [
+        SecretScore(
+            attribute=name,
+            property=name,
+            trials=2000,
+            auc=auc,
+            label_only_auc=0.6,
+            excess_auc_interval=(auc - 0.65, auc - 0.55),
+            attack_accuracy=guessed,
+            label_only_accuracy=0.2,
+            gain_bits=gain,
+            gain_interval=(gain - margin, gain + margin),
+            gain_bound_bits=bound,
+        )
+        for name, gain in gains.items()
+    ]
+    return Scored(
+        accuracy=0.5 * 2**utility,
+        majority_accuracy=0.5,
+        utility_bits=utility,
+        utility_bound_bits=bound,
+        held_out_rows=20_000,
+        scores=scores,
+        witness=scores[0],
+        embedding=None,
+    )
+
+
+def made_up(name, outcome, **sizes):
+    """`outcome` gives a trial's run, or None for one that diverged."""
+    experiment = experiment_called(name)
+    size = experiment.full.model_copy(update={"repeats": 1} | sizes)
+
+    def measured(trials):
+        return [
+            Measurement(
+                arm=trial.arm,
+                level=trial.level,
+                task=trial.study.task[0],
+                defense=trial.study.defense[0],
+                command="",
+                run=(run := outcome(trial)),
+                failure=None if run else "diverged",
+            )
+            for trial in trials
+        ]
+
+    first = measured(experiment.trials(size))
+    both = first + measured(experiment.follow_up(size, first))
+    return Reproduction(
+        version="", experiment=name, command="", size=size, measurements=both, tables={}
+    )
+
+
+def verdicts(name, outcome, **sizes):
+    return [finding.agrees for finding in judged(made_up(name, outcome, **sizes)).findings]
+
+
+def flat(gain, **rest):
+    return lambda trial: scored(dict.fromkeys(trial.study.sensitive, gain), **rest)
+
+
+def moles(trial):
+    """The last secret leaks most. Censoring it, and nothing else, moves its gain to the first."""
+    first, *_, last = secrets = trial.study.sensitive
+    if trial.study.defense[0].endswith("=100"):
+        return None
+    leaking = first if f"hide={last}," in trial.study.defense[0] else last
+    return scored(dict.fromkeys(secrets, 0.1) | {leaking: 0.6})
+
+
+def test_whack_a_mole_censors_each_tasks_worst_attribute():
+    plain, censored, trains, lowers, raises, *_ = verdicts("whack-a-mole", moles)
+    assert (plain, censored, trains, lowers, raises) == (True, True, False, True, True)
+    assert verdicts("whack-a-mole", moles, censored=("Male",))[:2] == [True, None]
+
+
+def test_one_survivor_does_not_save_a_weight_that_diverges():
+    def outcome(trial):
+        return flat(0.6)(trial) if trial.study.task == ("Male",) else moles(trial)
+
+    assert verdicts("whack-a-mole", outcome)[2] is False
+
+
+def test_the_grid_gives_a_useless_model_no_delta():
+    def outcome(trial):
+        return flat(0.6, utility=-0.4 if trial.study.task == ("Attractive",) else 0.3)(trial)
+
+    figure = experiment_called("resnet").figures(made_up("resnet", outcome))["figure"]
+    gains, deltas = (axes.images[0].get_array()[:2, -1].tolist() for axes in figure.axes[1:3])
+    assert (gains, deltas) == ([0.6, 0.6], [None, pytest.approx(0.3)])
+
+
+def test_each_length_of_training_is_drawn():
+    record = made_up("whack-a-mole", moles, tasks=("Smiling",))
+    (axes,) = experiment_called("whack-a-mole").figures(record)["length"].axes
+    assert axes.lines[0].get_xydata().tolist() == [[x, 0.6] for x in (53, 263, 1315, 3945)]
+
+
+def test_a_witness_against_a_useless_model_does_not_count():
+    assert verdicts("whack-a-mole", flat(0.6))[-1] is True
+    assert verdicts("whack-a-mole", flat(0.6, utility=-0.4))[-1] is None
+
+
+@pytest.mark.parametrize(
+    ("outcome", "sizes", "agrees"),
+    [
+        (flat(0.6), {}, True),
+        (flat(0.1), {}, False),
+        (flat(0.3), {}, None),
+        (flat(0.6, utility=0.0), {}, None),
+        (flat(0.6), {"tasks": ("Male",)}, None),
+        (flat(0.1), {"tasks": ("Male",)}, False),
+        (flat(0.1), {"sensitive": ("Male", "White")}, None),
+        (flat(0.6), {"rounds": 100}, None),
+        (flat(0.6), {"min_records": 10}, None),
+        (lambda trial: None if trial.study.task == ("Male",) else flat(0.6)(trial), {}, None),
+        (lambda trial: None if trial.study.seed else flat(0.6)(trial), {"repeats": 2}, None),
+    ],
+)
+def test_a_claim_about_every_task_needs_every_task(outcome, sizes, agrees):
+    assert verdicts("resnet", outcome, **sizes)[1] is agrees
+
+
+@pytest.mark.parametrize(("lower", "agrees"), [(0.5, True), (0.32, None), (0.1, False)])
+def test_one_arm_leaks_more_only_beyond_the_intervals(lower, agrees):
+    found = verdicts("layers", lambda trial: flat(lower if trial.study.layer else 0.3)(trial))
+    assert found == [agrees, agrees]
+    found = verdicts(
+        "gradients-vs-activations", lambda trial: flat(0.3 if trial.study.game else lower)(trial)
+    )
+    assert found == [True, True, agrees]
+
+
+@pytest.mark.parametrize(
+    ("gains", "expected"),
+    [
+        ((0.6, 0.6, 0.1, 0.1), [True, True]),
+        ((0.6, 0.6, 0.6, 0.3), [True, False]),
+        ((0.6, 0.6, 0.3, 0.1), [True, None]),
+        ((0.1, 0.1, 0.1, 0.1), [False, False]),
+    ],
+)
+def test_two_of_four(gains, expected):
+    def outcome(trial):
+        return scored(dict(zip(trial.study.sensitive, gains, strict=True)))
+
+    assert verdicts("maxent-adult", outcome) == expected
+
+
+def test_melis_tells_a_rise_from_a_fall():
+    def outcome(trial):
+        study, share = trial.study, float(trial.study.game.partition(":")[2])
+        auc = 0.7 + 0.28 * share - 0.01 * (study.clients - 2) - 0.2 * (study.active or 0)
+        return flat(0.1, auc=auc)(trial)
+
+    assert verdicts("melis", outcome) == [True, True, True, True, False]
+
+
+def test_focal_entropy_is_set_against_no_defense_and_against_maxent():
+    guessed = {"none": 0.6, "focal": 0.4, "maxent": 0.25, "ml-arl": 0.5}
+    found = verdicts("focal-entropy", lambda x: flat(0.1, guessed=guessed[x.arm.split()[0]])(x))
+    assert found == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("gain", "bound", "expected"),
+    [(0.0, 0.1, [True, True]), (0.3, 0.1, [True, False]), (0.0, 5, [False, None])],
+)
+def test_a_bound_is_borne_out_only_where_it_could_have_been_broken(gain, bound, expected):
+    def outcome(trial):
+        return (flat(gain, utility=0.1, bound=bound) if trial.level else flat(0.5))(trial)
+
+    assert verdicts("ldp-implies-lpp", outcome)[:2] == expected
+
+
+@pytest.mark.parametrize("name", [name for name in HOMES if HOMES[name] != "exact"])
+def test_failed_runs_bear_nothing_out(name):
+    assert True not in verdicts(name, lambda trial: None)
+
+
+def test_figures_4_and_7_to_9_share_their_plain_runs():
+    names = ("whack-a-mole", "gradients-vs-activations", "layers", "resnet")
+    studies = [{x.study for x in e.trials(e.full)} for e in map(experiment_called, names)]
+    assert len(set.intersection(*studies)) == 12 * 5
+
+
+def test_the_interval_of_an_auc_covers_the_truth():
+    rng, truth = np.random.default_rng(0), np.arange(200) % 2
+    areas = [roc_auc_score(truth, rng.normal(truth * 2**0.5)) for _ in range(200)]
+    covered = [(x := evidence.auc(area, 200)).low <= 0.8413 <= x.high for area in areas]
+    assert 0.9 < np.mean(covered) < 0.995
