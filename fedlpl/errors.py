@@ -1,4 +1,4 @@
-"""The two ways a command can go wrong."""
+"""The ways a command can go wrong. An error's type says what it means; its text is for people."""
 
 from collections.abc import Iterable
 
@@ -11,10 +11,17 @@ class InputError(ValueError):
         super().__init__("\n".join(self.problems))
 
 
+class GameError(InputError):
+    """The game cannot be staged on this data, though another might be."""
+
+
+class DefenseError(InputError):
+    """A defense does not apply to this run, though it might to another."""
+
+
 class RunError(RuntimeError):
     """The work started and could not finish. Nothing partial is scored."""
 
 
-def is_divergence(failure: str | None) -> bool:
-    """By its words, since a failure crosses Flower's messages, and is stored, as text alone."""
-    return "diverged" in (failure or "")
+class DivergenceError(RunError):
+    """Training left the finite numbers. The same settings would do it again."""

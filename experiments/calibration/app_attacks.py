@@ -17,7 +17,6 @@ import pandas as pd
 import torch
 
 from fedlpl.config.attack import AttackSettings
-from fedlpl.sources.app.source import open_app
 from fedlpl.storage import exchanges
 
 sys.path.append(str(Path(__file__).parents[2] / "strategies/flower_app"))

@@ -20,7 +20,6 @@ from fedlpl.attacks.reconstruction.tableak import TabLeak
 from fedlpl.modalities.spaces import MAX_LOGIT
 from fedlpl.models.network import flatten
 from fedlpl.preparation.prepare import prepare
-from fedlpl.workflows.bench.stage import staged
 
 ATTACK, STEPS, REPEATS = TabLeak(), 20, 3
 

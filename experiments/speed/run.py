@@ -24,8 +24,8 @@ from fedlpl import InputError, Study
 from fedlpl.models.network import flatten
 from fedlpl.preparation.prepare import prepare
 from fedlpl.runtime.session import usable_cores
+from fedlpl.sources.base import job_for
 from fedlpl.storage import cache
-from fedlpl.workflows.pipeline import job_for
 
 CONTENDERS = Path(__file__).parent / "contenders"
 OURS = "fedlpl"

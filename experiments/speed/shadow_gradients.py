@@ -13,10 +13,8 @@ import numpy as np
 import torch
 
 from fedlpl import Study
-from fedlpl.attacks.property.inference import effort
 from fedlpl.attacks.property.pool import Pool
 from fedlpl.attacks.property.shadows import ShadowClient
-from fedlpl.games.knowledge import for_batches
 from fedlpl.preparation.prepare import prepare
 from fedlpl.training.observers import Observer
 from fedlpl.training.step import Protocol

@@ -1,8 +1,8 @@
-"""The contract that every attack of the benchmark keeps."""
+"""The Attack contract. What an attack `finds` says which games it plays."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import torch
 from pydantic import BaseModel, ConfigDict
@@ -10,8 +10,6 @@ from torch import Tensor, nn
 
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.models.network import Records
-
-Finds = Literal["records", "labels", "members", "property"]
 
 # What an attack can need, and what to say when the threat model does not grant it.
 NEEDS = {
@@ -47,12 +45,16 @@ class Guess:
 
 
 class Attack(BaseModel):
-    """Fields are the keys of `--attack NAME:key=value`."""
+    """Fields are the keys of `--attack NAME:key=value`.
+
+    One that follows the rounds has `prepare`, which returns an attacker that observes and guesses.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     needs: ClassVar[tuple[str, ...]] = ("gradients",)
-    finds: ClassVar[Finds] = "records"
+    finds: ClassVar[str]
+    in_bench: ClassVar[bool] = True
     searches: ClassVar[bool] = False  # each trial is slow, so trials are spread over the workers
 
     @property
@@ -66,12 +68,12 @@ class Attack(BaseModel):
         """What a malicious server sends in the model's place. `model` is its own to change."""
         return model
 
+
+class MessageAttack(Attack):
+    """Guesses from one message alone. What it prepares for all trials goes in `known.once`."""
+
+    finds = "records"
+
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         """Raises RunError if it diverges."""
         raise NotImplementedError
-
-
-class PropertyAttack(Attack):
-    """The attacker of `fedlpl simulate`, which follows many rounds and is scored by its game."""
-
-    finds = "property"

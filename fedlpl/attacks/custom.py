@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fedlpl.attacks.base import Attack, Guess, Intercept
+from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import recovered_labels
 
@@ -37,7 +37,7 @@ class ServerView:
         return self._known.protocol.defense.protect(messages, self.generator)
 
 
-class CustomAttack(Attack):
+class CustomAttack(MessageAttack):
     """Subclass this and override `recover`. Annotated attributes are the settings.
 
     Set `needs` to some of "gradients" (the default), "activations", "table", "dense input" and

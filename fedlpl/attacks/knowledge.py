@@ -11,9 +11,7 @@ from torch import Tensor, nn
 
 from fedlpl.attacks.inversion.client_model import ClientModel, Recipe, without_draws
 from fedlpl.attacks.inversion.matching import Matcher
-from fedlpl.defenses.base import Defense
-from fedlpl.defenses.chain import links_of
-from fedlpl.defenses.dp_sgd import DpSgd
+from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.turn import Step
 from fedlpl.modalities.spaces import Space
 from fedlpl.models.network import Network, Records
@@ -68,14 +66,13 @@ class MessageKnowledge:
     @cached_property
     def recipe(self) -> Recipe:
         defense = self.protocol.defense
-        clips = (link.clip for link in links_of(defense) if isinstance(link, DpSgd))
         kept, signs, clips_message = self._distortions(defense)
         alone = self.senders == 1  # a sum shows neither which coordinates were kept nor the signs
         return Recipe(
             self.senders,
             self.steps,
             self.protocol.learning_rate,
-            record_clip=next(clips, None),
+            record_clip=defense.on_gradient.clip if defense.on_gradient else None,
             message_clip=defense.expected if clips_message and not (kept or signs) else None,
             kept=kept and alone,
             signs=signs and alone,
@@ -128,7 +125,7 @@ class MessageKnowledge:
     def trainer(self) -> Trainer:
         return Trainer(self.protocol, self.device)
 
-    def _distortions(self, defense: Defense) -> tuple[bool, bool, bool]:
+    def _distortions(self, defense: Chain) -> tuple[bool, bool, bool]:
         """Whether it drops coordinates, sends signs, and clips. Probed, so plug-ins count too."""
         generator = self.generator("probe")
         probe = torch.randn(1, len(self.network.weights), generator=generator, device=self.device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from fedlpl.attacks.base import Attack, Guess, Intercept
+from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.knowledge import MessageKnowledge
 
 _SHADOWS = 400
@@ -21,7 +21,7 @@ _RIDGES = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 1e3)  # of the kernel's largest ei
 Estimator = Callable[[Tensor], Tensor]
 
 
-class LabelInference(Attack):
+class LabelInference(MessageAttack):
     """From the last bias's gradient, or by regression on shadow messages if that does better."""
 
     finds = "labels"

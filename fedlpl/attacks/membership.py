@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlpl.attacks.base import Attack, Guess, Intercept
+from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.knowledge import MessageKnowledge
-from fedlpl.modalities.spaces import Table
 from fedlpl.models.layer_gradients import per_sample_gradients
 from fedlpl.models.network import Records
 from fedlpl.models.per_sample import Outer, PerSampleGradients
@@ -22,7 +21,7 @@ _AT_ONCE = 256
 _MIN_OF_A_CLASS = 20
 
 
-class Membership(Attack):
+class Membership(MessageAttack):
     """The cosine between a suspect's gradient and the message, plain or whitened.
 
     Whitening plays down what all records' gradients share. Shadow messages choose how much, and
@@ -45,7 +44,7 @@ def by_loss(suspects: Records, known: MessageKnowledge) -> Tensor:
             logits = torch.cat([known.model(part.inputs) for part in _parts(records, known)])
         return -torch.nn.functional.cross_entropy(logits, records.labels, reduction="none")[None]
 
-    own = known.sample(_reference_size(known))
+    own = known.sample(known.space.reference_records)
     return _standardized(fits(suspects), suspects.labels, fits(own), own.labels)[0]
 
 
@@ -72,7 +71,7 @@ class _Judge:
 
     def __init__(self, known: MessageKnowledge) -> None:
         self._known = known
-        size = min(_reference_size(known), len(known.own) // 3)
+        size = min(known.space.reference_records, len(known.own) // 3)
         fitted = self._gradients(known.sample(size))
         self._spreads = {
             place: [
@@ -118,10 +117,6 @@ class _Judge:
                 squares += errors.square().sum(dim=1) * inputs.square().sum(dim=1)
             variants.append(dots / (squares.sqrt() + 1e-20))
         return torch.stack(variants)
-
-
-def _reference_size(known: MessageKnowledge) -> int:
-    return 2048 if isinstance(known.space, Table) else 384
 
 
 def _parts(records: Records, known: MessageKnowledge) -> list[Records]:

@@ -1,11 +1,13 @@
-"""Reads `NAME:key=value,key=value`, where a name may also be `path/to/file.py:ClassName`."""
+"""The registry of attacks, and the reader of `--attack NAME:key=value` or `FILE.py:ClassName`."""
 
 from typing import TypeGuard
 
-from fedlpl.attacks.base import NEEDS, Attack, PropertyAttack
+from fedlpl.attacks.attribute.inference import AttributeAttack, ForestAttack
+from fedlpl.attacks.base import NEEDS, Attack
 from fedlpl.attacks.custom import CustomAttack
 from fedlpl.attacks.labels import LabelInference
 from fedlpl.attacks.membership import Membership
+from fedlpl.attacks.property.inference import PropertyAttack
 from fedlpl.attacks.reconstruction.analytic import Analytic, Imprint, TrapWeights
 from fedlpl.attacks.reconstruction.decoder import Decoder
 from fedlpl.attacks.reconstruction.searches import Dlg, Idlg, InvertingGradients
@@ -18,6 +20,8 @@ from fedlpl.errors import InputError
 
 ATTACKS: dict[str, type[Attack]] = {
     "property": PropertyAttack,
+    "attribute": AttributeAttack,
+    "forest": ForestAttack,
     "labels": LabelInference,
     "analytic": Analytic,
     "dlg": Dlg,
@@ -40,9 +44,15 @@ def _is_attack(value: object) -> TypeGuard[type[Attack]]:
 _OWN = plugins.Kind("an attack", "a subclass of fedlpl.CustomAttack", _is_attack, "fedlpl.attacks")
 
 
+def attack_for(goal: str, attacker: str) -> Attack:
+    """Return what `--attacker` names. Our own for each goal goes by the goal's name."""
+    return ATTACKS[goal if attacker == "stack" else attacker]()
+
+
 def parse_attack(spec: str) -> Attack:
     try:
-        attack = configured(spec.strip(), "attack", ATTACKS, _OWN)
+        offered = {name: kind for name, kind in ATTACKS.items() if kind.in_bench}
+        attack = configured(spec.strip(), "attack", offered, _OWN)
         needs = attack.needs
         if isinstance(needs, str) or len({"gradients", "activations"} & {*needs}) != 1:
             raise InputError('`needs` should be a tuple with one of "gradients" and "activations"')

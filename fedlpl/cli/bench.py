@@ -5,12 +5,12 @@ from typing import Any
 import typer
 
 from fedlpl.cli.common import RUN_FAILED, JsonFlag, quiet_stdout, show_reading
-from fedlpl.cli.study_flags import deliver, salvaged, with_study_flags
+from fedlpl.cli.study_flags import deliver, salvaged, with_flags
 from fedlpl.config.bench import Bench
 from fedlpl.errors import InputError
 
 
-@with_study_flags(Bench, hidden=Bench.REFUSED)
+@with_flags(Bench, hidden=Bench.REFUSED)
 def bench(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
     """Recover records, labels and membership from clients' messages, beside blind guesses."""
     study, problems = salvaged(settings, Bench)

@@ -5,11 +5,11 @@ from typing import Any
 import typer
 
 from fedlpl.cli.common import RUN_FAILED, JsonFlag, quiet_stdout, show_reading
-from fedlpl.cli.study_flags import deliver, salvaged, with_study_flags
+from fedlpl.cli.study_flags import deliver, salvaged, with_flags
 from fedlpl.config.study import Sweep
 
 
-@with_study_flags(Sweep)
+@with_flags(Sweep)
 def compare(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
     """Sweep defenses over strengths and seeds, and find which to ship and what it costs."""
     study, problems = salvaged(settings, Sweep)

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedlpl.cli.common import RUN_FAILED, JsonFlag, exit_statuses, quiet_stdout
-from fedlpl.config.study import Study, flag
-from fedlpl.errors import InputError, is_divergence
+from fedlpl.config.fields import flag
+from fedlpl.config.study import Study
+from fedlpl.errors import InputError
 from fedlpl.report.text import printable
 from fedlpl.results.base import RESULT
 from fedlpl.storage import output
@@ -60,7 +61,7 @@ def reproduce(
         with quiet_stdout():
             record = _stored(request, redraw) if redraw else _measured(request)
         _deliver(record, folder, force, as_json)
-    if any(each.failure and not is_divergence(each.failure) for each in record.measurements):
+    if any(each.failure and not each.diverged for each in record.measurements):
         raise typer.Exit(RUN_FAILED)
 
 

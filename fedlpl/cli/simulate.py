@@ -6,13 +6,13 @@ from typing import Any
 import typer
 
 from fedlpl.cli.common import LIMIT_EXCEEDED, JsonFlag, quiet_stdout, show_reading
-from fedlpl.cli.study_flags import deliver, salvaged, with_study_flags
+from fedlpl.cli.study_flags import deliver, salvaged, with_flags
 from fedlpl.config.study import Study
 from fedlpl.report.text import printable
 from fedlpl.storage import output
 
 
-@with_study_flags(Study)
+@with_flags(Study)
 def simulate(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
     """Train a federation under each defense, attack it, and report what leaks beyond the label."""
     study, problems = salvaged(settings, Study)
@@ -25,7 +25,9 @@ def simulate(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
 
     from fedlpl.cli.progress import progress_bar
     from fedlpl.sources import writer
-    from fedlpl.workflows import checkpoints, simulate
+    from fedlpl.storage.checkpoints import FOLDER
+    from fedlpl.workflows import checkpoints
+    from fedlpl.workflows import simulate as workflow
 
     stopped = checkpoints.stopped_run(scenario) if study.resume and not study.out else None
     folder = study.out or stopped or output.new_folder_name()
@@ -36,9 +38,9 @@ def simulate(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
             quiet_stdout(),
             progress_bar(scenario.plan.rounds * len(scenario.defenses)) as progress,
         ):
-            result = simulate.simulate(scenario, progress, folder)
+            result = workflow.simulate(scenario, progress, folder)
     except KeyboardInterrupt:
-        if (folder / checkpoints.FOLDER).exists():
+        if (folder / FOLDER).exists():
             print("note: to go on from here, repeat the command with --resume", file=sys.stderr)
         raise
     deliver(result, study.model_copy(update={"out": folder}), as_json, shown)

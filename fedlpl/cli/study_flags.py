@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 import typer
-from pydantic.fields import FieldInfo
 
 from fedlpl.cli.common import exit_statuses
+from fedlpl.config.attack import AttackSettings
 from fedlpl.config.defense_names import HOMES, misspelling
-from fedlpl.config.study import S, Study, flag, read_settings, salvage
+from fedlpl.config.fields import Settings, Trait, flag
+from fedlpl.config.parts import OutputSettings
+from fedlpl.config.study import S, Study, read_settings, salvage
 from fedlpl.errors import InputError
 from fedlpl.report.text import printable
 from fedlpl.results.base import RESULT
@@ -24,24 +26,25 @@ if TYPE_CHECKING:
 
 Command = Callable[..., None]
 
-# Only loading the data and PyTorch can show a fault in these.
-_SLOW_TO_CHECK = {"data", "task", "sensitive", "drop", "group", "bins", "read", "kinds", "images"}
-_SLOW_TO_CHECK |= {"model", "layer", "game", "window", "partition"}
 
+_PANELS = {Trait.APP: "For a Flower app's trace", Trait.SIMULATION: "For a simulation's trace"}
 _STUDY_FILE = Annotated[
     Path | None,
     typer.Option("--study", metavar="FILE", help="A TOML file of these settings; flags win."),
 ]
 
 
-def with_study_flags(
-    kind: type[Study], hidden: Container[str] = ()
+def with_flags(
+    kind: type[Settings], hidden: Container[str] = (), own: Container[str] = ()
 ) -> Callable[[Command], Command]:
-    """The command takes the settings as its first argument, unchecked, and then its own flags.
+    """Give a command a flag for each setting. It gets them, unchecked, as its first argument.
 
-    `hidden` flags stay out of its help. It takes them only to say why they cannot be used.
+    `hidden` flags stay out of its help: it takes them only to say why they cannot be used. It
+    declares the `own` ones itself.
     """
-    return functools.partial(_with_flags, kind, hidden)
+    return functools.partial(
+        _with_flags, kind, [x for x in kind.model_fields if x not in own], hidden
+    )
 
 
 def salvaged(settings: dict[str, Any], kind: type[S]) -> tuple[S, list[str]]:
@@ -54,25 +57,28 @@ def salvaged(settings: dict[str, Any], kind: type[S]) -> tuple[S, list[str]]:
         problems += output.folder_problems(output.new_folder_name(), force=False)
     misspelled = [misspelling(spec) for spec in study.defense or () if spec not in HOMES]
     faults = [*problems, *output.folder_problems(study.out, study.force), *filter(None, misspelled)]
-    if faults and all(misspelled) and not _SLOW_TO_CHECK & study.model_fields_set:
+    if faults and all(misspelled) and study.model_fields_set.isdisjoint(kind.having(Trait.SLOW)):
         raise InputError(faults)
     return study, problems
 
 
 def deliver(
-    result: "Result | Benchmark", study: Study, as_json: bool, shown: Container[str] = ()
+    result: "Result | Benchmark",
+    study: OutputSettings | AttackSettings,
+    as_json: bool,
+    shown: Container[str] = (),
 ) -> None:
     """`shown` are the notices that were printed before the work."""
-    from fedlpl import api
+    from fedlpl.report import delivery
     from fedlpl.results.benchmark import Benchmark
 
     try:
-        folder = api.save(result, study.out or output.new_folder_name(), study.force)
+        folder = delivery.save(result, study.out or output.new_folder_name(), study.force)
     finally:  # a full disk must not cost the user the answer
         if as_json:
             print(result.to_json())
         else:
-            api.show(result)
+            delivery.show(result)
     datasets = result.data if isinstance(result, Benchmark) else [result.data]
     for notice in dict.fromkeys(notice for data in datasets for notice in data.notices):
         if notice not in shown:
@@ -81,20 +87,22 @@ def deliver(
     print(printable(saved), file=sys.stderr if as_json else sys.stdout)
 
 
-def _with_flags(kind: type[Study], hidden: Container[str], command: Command) -> Command:
+def _with_flags(
+    kind: type[Settings], names: list[str], hidden: Container[str], command: Command
+) -> Command:
     @functools.wraps(command)
-    def wrapper(study_file: Path | None, **values: Any) -> None:
-        flags = {name: values.pop(name) for name in kind.model_fields}
+    def wrapper(study_file: Path | None = None, **values: Any) -> None:
+        flags = {name: values.pop(name) for name in names}
         given = {name: value for name, value in flags.items() if value not in (None, False, [])}
         with exit_statuses():
             command({**(read_settings(study_file) if study_file else {}), **given}, **values)
 
-    annotations = {
-        name: _option(name, field, name in hidden) for name, field in kind.model_fields.items()
-    }
+    annotations = {name: _option(kind, name, name in hidden) for name in names}
+    if issubclass(kind, Study):
+        annotations["study_file"] = _STUDY_FILE
     parameters = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        for name, annotation in {**annotations, "study_file": _STUDY_FILE}.items()
+        for name, annotation in annotations.items()
     ]
     own = list(inspect.signature(command).parameters.values())[1:]
     parameters += [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own]
@@ -103,8 +111,9 @@ def _with_flags(kind: type[Study], hidden: Container[str], command: Command) -> 
     return wrapper
 
 
-def _option(name: str, field: FieldInfo, hidden: bool) -> Any:
-    """Values stay text here: the study checks them, and reports all the bad ones together."""
+def _option(kind: type[Settings], name: str, hidden: bool) -> Any:
+    """Values stay text here: the settings check them, and report all the bad ones together."""
+    field, declared = kind.model_fields[name], kind.declared(name)
     text = field.description or ""
     if field.annotation is bool:
         return Annotated[bool | None, typer.Option(flag(name), help=text, hidden=hidden)]
@@ -112,7 +121,14 @@ def _option(name: str, field: FieldInfo, hidden: bool) -> Any:
         text += f" One of: {', '.join(get_args(field.annotation))}."
     if field.default not in (None, ()):
         text += f" Default: {field.default}."
-    option = typer.Option(flag(name), help=text, metavar="VALUE", show_default=False, hidden=hidden)
-    if name in ("defense", "attack"):
+    option = typer.Option(
+        flag(name),
+        help=text,
+        metavar=declared.metavar,
+        show_default=False,
+        hidden=hidden,
+        rich_help_panel=next((_PANELS[x] for x in _PANELS if x in declared.traits), None),
+    )
+    if Trait.SEVERAL in declared.traits:
         return Annotated[list[str] | None, option]
     return Annotated[str | None, option]

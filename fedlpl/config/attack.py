@@ -1,14 +1,11 @@
-"""What `fedlpl attack` was asked. Light to import, so that a bad flag is answered at once."""
+"""The settings of `fedlpl attack`."""
 
-import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
 from pathlib import Path
 
-from fedlpl.config.study import flag
+from fedlpl.config.fields import Settings, Trait, flag, option
 
-_FOR_APPS = ("task", "sensitive", "drop", "read", "truth", "train", "run", "seed")
-_FOR_SIMULATIONS = ("defense", "data_dir", "images")
+_APP, _SIMULATION = Trait.APP, Trait.SIMULATION
 _NEEDED_FOR_APPS = {
     "model": "name the app's model, as in --model task.py:Net",
     "data": "name a function that returns records like the clients', as in task.py:auxiliary",
@@ -16,48 +13,55 @@ _NEEDED_FOR_APPS = {
 }
 
 
-@dataclass(frozen=True)
-class AttackSettings:
-    """The fields are the flags' names."""
+class AttackSettings(Settings):
+    """
+    >>> AttackSettings(folder="my run", defense=["a.py:A", "b.py:B"], seed=0).command()
+    "fedlpl attack 'my run' --defense a.py:A --defense b.py:B --seed 0"
+    """
 
-    folder: Path
-    model: str | None = None
-    data: str | None = None
-    data_dir: Path | None = None
-    images: Path | None = None
-    defense: tuple[str, ...] = ()
-    task: str | None = None
-    sensitive: str | None = None
-    drop: str | None = None
-    read: str | None = None
-    truth: Path | None = None
-    train: str | None = None
-    run: int | None = None
-    seed: int | None = None
+    folder: Path = option(..., "The trace, or the run that holds it.", Trait.UNREPEATED)
+    model: str | None = option(None, "Your own model.", metavar="FILE.py:NAME")
+    data: str | None = option(
+        None,
+        "For an app, the attacker's records: FILE.py:function, or a table of encoded inputs. "
+        "For a simulation, where its data is now.",
+    )
+    data_dir: Path | None = option(None, "Where the data sets are now.", _SIMULATION, "FOLDER")
+    images: Path | None = option(None, "Where its images are now.", _SIMULATION, "FOLDER")
+    defense: tuple[str, ...] = option(
+        (), "Each plug-in defense that it used.", _SIMULATION | Trait.SEVERAL, "SPEC"
+    )
+    task: str | None = option(None, "The label's column.", _APP, "COLUMN")
+    sensitive: str | None = option(
+        None, "Attributes to look for, such as sex,age>=45.", _APP, "LIST"
+    )
+    drop: str | None = option(None, "Columns of --data that are no inputs.", _APP, "LIST")
+    read: str | None = option(None, "How to read the tables, as for simulate.", _APP, "LIST")
+    truth: Path | None = option(
+        None, "The clients' records, to score the attack on.", _APP, "TABLE"
+    )
+    train: str | None = option(
+        None, "The clients' training. Default: fitted to the trace.", _APP, "FILE.py:NAME"
+    )
+    run: int | None = option(None, "Which Flower run. Default: the latest.", _APP, "ID")
+    seed: int = option(0, "The attacker's seed.", _APP, "N", ge=0, le=2**32)
+    out: Path | None = option(None, "For result.json and report.html.", Trait.UNREPEATED, "FOLDER")
+    force: bool = option(False, "Overwrite a result in --out.", Trait.UNREPEATED)
 
     def refused(self, names: Iterable[str], why: str) -> list[str]:
-        given = (name for name in names if getattr(self, name) not in (None, ()))
-        return [f"{flag(name)} {why}; leave it out" for name in given]
+        return [f"{flag(name)} {why}; leave it out" for name in names if name in self._repeated()]
 
     def simulation_problems(self) -> list[str]:
-        return self.refused(_FOR_APPS, "is for a Flower app's trace, not a simulation's")
+        return self.refused(self.having(_APP), "is for a Flower app's trace, not a simulation's")
 
     def app_problems(self) -> list[str]:
-        problems = self.refused(_FOR_SIMULATIONS, "is for a simulation's trace, not a Flower app's")
+        why = "is for a simulation's trace, not a Flower app's"
+        problems = self.refused(self.having(_SIMULATION), why)
         missing = (name for name in _NEEDED_FOR_APPS if not getattr(self, name))
         problems += [f"{flag(name)} is missing; {_NEEDED_FOR_APPS[name]}" for name in missing]
         if self.truth and not self.task:
             problems.append("--truth needs --task, to say which of its columns is the label")
         return problems
 
-    def command(self) -> str:
-        """
-        >>> Request(Path("my run"), defense=("a.py:A", "b.py:B"), seed=0).command()
-        "fedlpl attack 'my run' --defense a.py:A --defense b.py:B --seed 0"
-        """
-        words = ["fedlpl", "attack", str(self.folder)]
-        for field in fields(self)[1:]:
-            value = getattr(self, field.name)
-            for item in value if isinstance(value, tuple) else [value] * (value is not None):
-                words += [flag(field.name), str(item)]
-        return shlex.join(words)
+    def _arguments(self) -> list[str]:
+        return ["attack", str(self.folder)]

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedlpl.common.validation import choices, not_found
-from fedlpl.config.study import Given, Study, flag
+from fedlpl.config.fields import Given, flag
+from fedlpl.config.study import Study
 from fedlpl.data import adult, lfwa, texas
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.faults import readable

@@ -1,9 +1,10 @@
-"""The contract that every defense keeps. Each hook does nothing until it is overridden."""
+"""The Defense contract. A member acts on the loss, the gradient, the message or at the server."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Annotated, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from fedlpl.defenses.layout import Columns, Grouping, Layout
+from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import GradientFunction, State, Step
 from fedlpl.models.network import Network, Objective
 from fedlpl.models.per_sample import PerSampleGradients
@@ -22,8 +24,6 @@ Delta = Annotated[float, Field(ge=1e-12, le=0.1)]
 Norm = Annotated[float, Field(ge=1e-6, le=1e6)]
 
 PROBES = 16
-_MAX_RECORDS = 20_000
-_MAX_VALUES_KEPT = 2**27
 
 
 class Role(IntEnum):
@@ -33,59 +33,6 @@ class Role(IntEnum):
     ERASING = 2
     MESSAGE = 3
     SERVER = 4
-
-
-@dataclass(frozen=True)
-class Plan:
-    """The public facts of a training run."""
-
-    share: str
-    clients: int
-    rounds: int
-    steps: int
-    batch_size: int
-    fewest_rows: int
-    message_size: int
-    game: str = "planted"
-    split: bool = False
-    # The most rows about one unit that a client sent, where that is not one a round.
-    counted_releases: int | None = None
-    # About how long an undefended message is when training starts.
-    message_norm: float = 1.0
-    # Where not every client takes part in every round: the mean who do, and one's most rounds.
-    mean_senders: float | None = None
-    most_turns: int | None = None
-
-    @property
-    def senders(self) -> float:
-        """How many messages a round averages."""
-        return max(self.mean_senders or self.clients, 1)
-
-    @property
-    def turns(self) -> int:
-        """The most rounds that any one client takes part in."""
-        return min(self.most_turns or self.rounds, self.rounds)
-
-    @property
-    def unit(self) -> Literal["message", "record"]:
-        """What one row that passes through `Defense.protect` is about."""
-        return "record" if self.share == "activations" else "message"
-
-    @property
-    def releases(self) -> int:
-        """The most rows about one unit that a client sends over the whole run."""
-        return self.counted_releases or self.turns
-
-    @property
-    def most_records(self) -> int:
-        """How many of the attacker's records the record game keeps, and of the victims'."""
-        kept = self.message_size if self.share == "activations" else 0  # gradients are pooled
-        return min(_MAX_RECORDS, _MAX_VALUES_KEPT // max(kept, 1))
-
-    @property
-    def sampling_rate(self) -> float:
-        """The smallest client's, with nothing staged."""
-        return min(1.0, self.batch_size / self.fewest_rows)
 
 
 @dataclass(frozen=True)
@@ -108,17 +55,14 @@ class ServerNoise:
 
 
 class Defense(BaseModel):
-    """Fields are the keys of `--defense NAME:key=value`."""
+    """What all defenses have. Fields are the keys of `--defense NAME:key=value`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    stage: ClassVar[Role] = Role.MESSAGE
-    poisson_batches: ClassVar[bool] = False
+    role: ClassVar[Role] = Role.MESSAGE
+    usual_strengths: ClassVar[str] = ""  # which `compare` tries, from weak to strong
+    gaussian: ClassVar[bool] = False  # it claims the whole privacy curve of Gaussian noise
     slow_imports: ClassVar[tuple[str, ...]] = ()  # loaded before the first round
-
-    @property
-    def alters_rows(self) -> bool:
-        return type(self).protect is not Defense.protect
 
     @property
     def is_private(self) -> bool:
@@ -126,90 +70,116 @@ class Defense(BaseModel):
         return type(self).privacy is not Defense.privacy
 
     @property
-    def sums_records(self) -> bool:
-        """Whether `contributions`, `noised` and `count` together do all that its step does."""
-        return type(self).gradient_function is Defense.gradient_function
+    def claimed_epsilon(self) -> object:
+        """For one release. A user's class may have put anything there."""
+        return getattr(self, "epsilon", None)
 
-    @property
-    def hides_single_messages(self) -> bool:
-        return False
+    def problems(self, plan: Plan) -> Iterator[str]:
+        """Say why this defense has no meaning in this run, with the remedy."""
+        yield from ()
+
+    def calibrated(self, plan: Plan) -> Self:
+        """Return a copy with whatever depends on the run worked out."""
+        return self
+
+    def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
+        """Return what the finished run guarantees its worst-off client, given all their states."""
+        return Privacy()
+
+
+class NoDefense(Defense):
+    """Send the message as it is."""
+
+
+class LossDefense(Defense):
+    """Changes the model that clients train, or their loss."""
+
+    role = Role.TRAINING
 
     @property
     def hidden(self) -> tuple[str, ...]:
         """The attributes that it needs in `Records.secrets`."""
         return ()
 
-    @property
-    def erased(self) -> tuple[str, ...]:
-        """Those of them that an eraser, fitted after training, takes out of the activations."""
-        return ()
-
-    def problems(self, plan: Plan) -> Iterator[str]:
-        """Why this defense has no meaning in this run, with the remedy."""
-        yield from ()
-
-    def calibrated(self, plan: Plan) -> Self:
-        """A copy with whatever depends on the run worked out."""
-        return self
-
     def groupings(self, columns: Columns) -> list[Grouping]:
-        """The values of a secret that it treats as alike, on which attackers are scored too."""
+        """Return the values of a secret that it treats as alike; attackers are scored on those."""
         return []
 
     def adapted(self, model: nn.Sequential, layout: Layout) -> nn.Sequential:
-        """The model that clients train. Its weights and its layers' names stay as they are."""
+        """Return the model that clients train. Its weights and layers' names stay as they are."""
         return model
 
     def objective(self, layout: Layout) -> Objective | None:
-        """What clients add to the task's loss."""
+        """Return what clients add to the task's loss."""
         return None
 
+
+class GradientDefense(Defense):
+    """Clips per-sample gradients to `clip` and noises their mean, on Poisson batches.
+
+    `contributions`, `noised` and `count` restate `gradient_function`, so that clients can be
+    stacked and an attacker can mix many shadow batches from one set of records.
+    """
+
+    role = Role.TRAINING
+
+    if TYPE_CHECKING:
+        clip: float
+
+    @property
+    @abstractmethod
+    def stacks(self) -> bool:
+        """Whether that restatement holds."""
+
+    @abstractmethod
     def gradient_function(self, network: Network) -> GradientFunction:
-        """How a client gets one step's gradient. The network is the function's to keep."""
-        return lambda batch, step: network.gradient(network.loss(batch) / step.expected_size)
+        """Return how a client gets one step's gradient. The network is the function's to keep."""
 
+    @abstractmethod
     def contributions(self, gradients: PerSampleGradients) -> PerSampleGradients:
-        """What each record adds to a step's sum.
+        """Return what each record adds to a step's sum. Only its scale may change."""
 
-        With `noised` and `count`, this restates `gradient_function`, so that clients can be
-        stacked and an attacker can mix many shadow batches from one set of records. It may only
-        change each record's scale. Override them together.
-        """
-        return gradients
+    @abstractmethod
+    def noised(self, means: Tensor, batch_size: int, generator: torch.Generator) -> Tensor: ...
 
-    def noised(self, means: Tensor, batch_size: int, generator: torch.Generator) -> Tensor:
-        return means
-
+    @abstractmethod
     def count(self, step: Step) -> None:
         """Note one more step in the client's state."""
 
+    @abstractmethod
+    def message_noise(self, plan: Plan) -> float:
+        """Return the standard deviation on each coordinate of a round's sum of gradients."""
+
+
+class MessageDefense(Defense):
+    """Changes the finished message, as it leaves the client."""
+
     def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
-        """What leaves the client. Each row is a message of its own, with its own randomness."""
+        """Return what is sent. Each row is a message of its own, with its own randomness."""
         return messages
 
     def expected(self, messages: Tensor) -> Tensor:
-        """The mean of `protect`, differentiably: split learning trains through it."""
+        """Return the mean of `protect`, differentiably: split learning trains through it."""
         return messages
 
     def message_noise(self, plan: Plan) -> float:
-        """The deviation of the noise on each coordinate of a message, to size the steps by."""
+        """Return the standard deviation on each coordinate of a message, to size the steps by."""
         return 0.0
-
-    def gradient_noise(self, plan: Plan) -> float:
-        """The same for what the weights are trained on, which activations are not."""
-        return 0.0 if plan.share == "activations" else self.message_noise(plan)
 
     def relative_variance(self, plan: Plan) -> float:
-        """Of noise that grows with the message: its squared length over the message's."""
+        """Return, of noise that grows with the message, its squared length over the message's."""
         return 0.0
 
-    def server_noise(self, plan: Plan) -> ServerNoise | None:
-        """What the server does after it has seen the messages."""
-        return None
 
-    def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
-        """What the finished run guarantees its worst-off client, given every client's state."""
-        return Privacy()
+class ServerDefense(Defense):
+    """Changes what the server sees of the messages, or what it makes of them."""
+
+    role = Role.SERVER
+    hides_single_messages: ClassVar[bool] = False
+
+    def server_noise(self, plan: Plan) -> ServerNoise | None:
+        """Return what the server does after it has seen the messages."""
+        return None
 
 
 def clipped(rows: Tensor, norm: float, order: int = 2) -> Tensor:
@@ -217,21 +187,21 @@ def clipped(rows: Tensor, norm: float, order: int = 2) -> Tensor:
     return rows * norm / lengths.clamp(min=norm)
 
 
-def probed_noise(defense: Defense, plan: Plan, already: float = 0.0) -> float:
-    """The deviation that `protect` leaves on a typical message with `already` that much noise."""
+def probed_noise(
+    protect: Callable[[Tensor, torch.Generator], Tensor], plan: Plan, already: float = 0.0
+) -> float:
+    """Measure the noise that `protect` leaves on a typical message with `already` that much."""
     generator = torch_rng(0, "probe")
     message = plan.message_norm * normalize(torch.randn(1, plan.message_size, generator=generator))
     noisy = (
         message + already * torch.randn(message.shape, generator=generator) for _ in range(PROBES)
     )
-    released = torch.cat([defense.protect(each, generator) for each in noisy])
+    released = torch.cat([protect(each, generator) for each in noisy])
     return float(released.double().var(dim=0).mean().sqrt())
 
 
-class Hiding(Defense):
+class Hiding(LossDefense):
     """A defense against the attributes in `hide`."""
-
-    stage = Role.TRAINING
 
     hide: tuple[str, ...]
 
@@ -248,7 +218,3 @@ class Hiding(Defense):
     @property
     def hidden(self) -> tuple[str, ...]:
         return self.hide
-
-
-class NoDefense(Defense):
-    """Send the message as it is."""

@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fedlpl.defenses.base import Defense, Hiding, Role
+from fedlpl.defenses.base import Hiding, LossDefense
 from fedlpl.defenses.heads import Adversary, divergence, mean
 from fedlpl.defenses.layout import Layout
 from fedlpl.models.network import Objective, Records
@@ -40,6 +40,8 @@ class Opposed(Objective):
 class GradientReversal(Hiding):
     """GRAD of Raff and Sylvester: the task's loss, less `weight` times the adversary's."""
 
+    usual_strengths = "weight=0.3/1/3"
+
     weight: Weight = 1.0
 
     def objective(self, layout: Layout) -> Objective:
@@ -49,6 +51,8 @@ class GradientReversal(Hiding):
 class MlArl(Hiding):
     """Xie et al.: `weight` is the share of the loss that goes to making the adversary wrong."""
 
+    usual_strengths = "weight=0.1/0.5/0.8"
+
     weight: Share = 0.5
 
     def objective(self, layout: Layout) -> Objective:
@@ -57,6 +61,8 @@ class MlArl(Hiding):
 
 class MaxEnt(Hiding):
     """Roy and Boddeti: `weight` is the share that goes to raising the adversary's entropy."""
+
+    usual_strengths = "weight=0.1/0.4/0.7"
 
     weight: Share = 0.7
 
@@ -80,10 +86,10 @@ class Bottleneck(Objective):
         return self.weight * ((features.flatten(1) - centers).square() - 1).sum() / 2
 
 
-class Ceb(Defense):
+class Ceb(LossDefense):
     """Fischer's conditional entropy bottleneck: squeeze out all that the label does not need."""
 
-    stage = Role.TRAINING
+    usual_strengths = "weight=0.0005/0.005/0.02"
 
     weight: Weight = 0.0005
 

@@ -3,7 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from fedlpl.defenses.base import Defense, Delta, Epsilon, Norm, Plan, Privacy, Role, ServerNoise
+from fedlpl.defenses.base import (
+    Delta,
+    Epsilon,
+    Norm,
+    Privacy,
+    ServerDefense,
+    ServerNoise,
+)
+from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
 from fedlpl.results.simulation import Guarantee
 from fedlpl.theory import gaussian
@@ -11,18 +19,19 @@ from fedlpl.theory import gaussian
 OBSERVER = "those who see only the model"
 
 
-class CentralDp(Defense):
+class CentralDp(ServerDefense):
     """Flower's server-side fixed clipping; `epsilon` is for one client over the whole run."""
 
-    stage = Role.SERVER
+    usual_strengths = "epsilon=32/8/2"
+    gaussian = True
 
     epsilon: Epsilon = 8.0
     delta: Delta = 1e-5
     clip: Norm = 0.1
 
     def problems(self, plan: Plan) -> Iterator[str]:
-        if plan.share not in ("gradients", "updates"):
-            yield f"it noises an average, and {plan.share} are not averaged; use ldp instead"
+        if plan.sharing.activations:
+            yield "it noises an average, and activations are not averaged; use ldp instead"
 
     def server_noise(self, plan: Plan) -> ServerNoise:
         # Who takes part is public, so a neighbor has other data in one client's place. That moves
@@ -39,4 +48,4 @@ class CentralDp(Defense):
             epsilon=self.epsilon,
             delta=self.delta,
         )
-        return Privacy([guarantee], unprotected=[f"each client's raw {plan.share}"])
+        return Privacy([guarantee], unprotected=[f"each client's raw {plan.sharing.share}"])

@@ -3,18 +3,29 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Self
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import Any
 
 import torch
-from pydantic import SerializeAsAny
 from torch import Tensor, nn
 
-from fedlpl.defenses.base import Defense, NoDefense, Plan, Privacy, Role, ServerNoise, probed_noise
+from fedlpl.defenses.base import (
+    Defense,
+    GradientDefense,
+    Hiding,
+    LossDefense,
+    MessageDefense,
+    NoDefense,
+    Privacy,
+    Role,
+    ServerDefense,
+    probed_noise,
+)
 from fedlpl.defenses.layout import Columns, Grouping, Layout
-from fedlpl.defenses.turn import GradientFunction, State, Step
-from fedlpl.models.network import Network, Objective, Records
-from fedlpl.models.per_sample import PerSampleGradients
+from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.turn import State
+from fedlpl.models.network import Objective, Records
 
 _ACTS = {
     Role.TRAINING: "in training",
@@ -24,116 +35,97 @@ _ACTS = {
 }
 
 
-class Chain(Defense):
-    """The links act in order. `chain_problems` says which orders are sound."""
+@dataclass(frozen=True)
+class Chain:
+    """All that one `--defense` names, by role. `chain_problems` says which orders are sound."""
 
-    links: tuple[SerializeAsAny[Defense], ...]
+    links: tuple[Defense, ...] = (NoDefense(),)
+
+    @cached_property
+    def on_loss(self) -> list[LossDefense]:
+        return [link for link in self.links if isinstance(link, LossDefense)]
+
+    @cached_property
+    def on_gradient(self) -> GradientDefense | None:
+        return next((link for link in self.links if isinstance(link, GradientDefense)), None)
+
+    @cached_property
+    def on_message(self) -> list[MessageDefense]:
+        links = [link for link in self.links if isinstance(link, MessageDefense)]
+        return [link for link in links if type(link).protect is not MessageDefense.protect]
+
+    @cached_property
+    def at_server(self) -> ServerDefense:
+        links = (link for link in self.links if isinstance(link, ServerDefense))
+        return next(links, ServerDefense())
 
     @property
-    def poisson_batches(self) -> bool:  # type: ignore[override]
-        return self._stepper.poisson_batches
+    def settings(self) -> dict[str, Any]:
+        each = [link.model_dump(mode="json") for link in self.links]
+        return {"links": each} if len(each) > 1 else each[0]
 
     @property
-    def slow_imports(self) -> tuple[str, ...]:  # type: ignore[override]
-        return tuple(name for link in self.links for name in link.slow_imports)
-
-    @property
-    def alters_rows(self) -> bool:
-        return any(link.alters_rows for link in self.links)
-
-    @property
-    def is_private(self) -> bool:
-        return any(link.is_private for link in self.links)
-
-    @property
-    def sums_records(self) -> bool:
-        return self._stepper.sums_records
-
-    @property
-    def hides_single_messages(self) -> bool:
-        return self.links[-1].hides_single_messages
+    def slow_imports(self) -> list[str]:
+        return [name for link in self.links for name in link.slow_imports]
 
     @property
     def hidden(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for link in self.links for name in link.hidden))
+        return tuple(dict.fromkeys(name for link in self.on_loss for name in link.hidden))
 
     @property
-    def erased(self) -> tuple[str, ...]:
-        return tuple(name for link in self.links for name in link.erased)
+    def erased(self) -> list[str]:
+        """The attributes that an eraser, fitted after training, takes out of the activations."""
+        return [name for link in self.on_loss if link.role == Role.ERASING for name in link.hidden]
 
-    @property
-    def _stepper(self) -> Defense:
-        """The link that works out the gradient."""
-        return next((link for link in self.links if link.poisson_batches), NoDefense())
+    def problems(self, plan: Plan) -> list[str]:
+        return [fault for link in self.links for fault in link.problems(plan)]
 
-    def problems(self, plan: Plan) -> Iterator[str]:
-        for link in self.links:
-            yield from link.problems(plan)
-
-    def calibrated(self, plan: Plan) -> Self:
-        return self.model_copy(update={"links": tuple(x.calibrated(plan) for x in self.links)})
+    def calibrated(self, plan: Plan) -> "Chain":
+        return Chain(tuple(link.calibrated(plan) for link in self.links))
 
     def groupings(self, columns: Columns) -> list[Grouping]:
-        return [grouping for link in self.links for grouping in link.groupings(columns)]
+        return [grouping for link in self.on_loss for grouping in link.groupings(columns)]
 
     def adapted(self, model: nn.Sequential, layout: Layout) -> nn.Sequential:
-        for link in self.links:
-            model = link.adapted(model, layout)
-        return model
+        return reduce(lambda model, link: link.adapted(model, layout), self.on_loss, model)
 
     def objective(self, layout: Layout) -> Objective | None:
-        terms = [term for link in self.links if (term := link.objective(layout))]
+        terms = [term for link in self.on_loss if (term := link.objective(layout))]
         return _Sum(terms) if len(terms) > 1 else next(iter(terms), None)
 
-    def gradient_function(self, network: Network) -> GradientFunction:
-        return self._stepper.gradient_function(network)
-
-    def contributions(self, gradients: PerSampleGradients) -> PerSampleGradients:
-        return self._stepper.contributions(gradients)
-
-    def noised(self, means: Tensor, batch_size: int, generator: torch.Generator) -> Tensor:
-        return self._stepper.noised(means, batch_size, generator)
-
-    def count(self, step: Step) -> None:
-        self._stepper.count(step)
-
     def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
-        for link in self.links:
-            messages = link.protect(messages, generator)
-        return messages
+        return reduce(lambda rows, link: link.protect(rows, generator), self.on_message, messages)
 
     def expected(self, messages: Tensor) -> Tensor:
-        for link in self.links:
-            messages = link.expected(messages)
-        return messages
+        return reduce(lambda rows, link: link.expected(rows), self.on_message, messages)
 
     def message_noise(self, plan: Plan) -> float:
-        acting = [link for link in self.links if link.alters_rows or link.poisson_batches]
-        if len(acting) < 2:
-            return sum(link.message_noise(plan) for link in acting)
-        # A later link may clip, thin out or rescale the noise of an earlier one.
-        return probed_noise(self, plan, self._stepper.message_noise(plan))
+        """Return the standard deviation on each coordinate of what leaves a client."""
+        if len(self.on_message) + bool(self.on_gradient) > 1:
+            # A later link may clip, thin out or rescale the noise of an earlier one.
+            return probed_noise(self.protect, plan, self._step_noise(plan))
+        return self._step_noise(plan) + sum(link.message_noise(plan) for link in self.on_message)
 
     def gradient_noise(self, plan: Plan) -> float:
-        if plan.share == "activations":
-            return self._stepper.gradient_noise(plan)
-        return self.message_noise(plan)
+        """Return the same for what the weights are trained on, which activations are not."""
+        return self._step_noise(plan) if plan.sharing.activations else self.message_noise(plan)
 
     def relative_variance(self, plan: Plan) -> float:
-        return math.prod(1 + link.relative_variance(plan) for link in self.links) - 1
-
-    def server_noise(self, plan: Plan) -> ServerNoise | None:
-        return self.links[-1].server_noise(plan)
+        each = [link.relative_variance(plan) for link in self.on_message]
+        return math.prod(1 + one for one in each) - 1 if len(self.links) > 1 else sum(each)
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
         """Each guarantee holds whatever went into its link, and later links only post-process."""
         accounts = [link.privacy(plan, states) for link in self.links]
         guarantees = [guarantee for account in accounts for guarantee in account.guarantees]
         unprotected = [what for account in accounts for what in account.unprotected]
-        if self.server_noise(plan) and any(account.guarantees for account in accounts[:-1]):
+        if self.at_server.server_noise(plan) and any(each.guarantees for each in accounts[:-1]):
             unprotected = [what for what in unprotected if what not in accounts[-1].unprotected]
         bounded = next((account for account in accounts if account.gain_bound), Privacy())
         return replace(bounded, guarantees=guarantees, unprotected=unprotected)
+
+    def _step_noise(self, plan: Plan) -> float:
+        return self.on_gradient.message_noise(plan) if self.on_gradient else 0.0
 
 
 class _Sum(Objective):
@@ -151,31 +143,31 @@ class _Sum(Objective):
         return torch.stack([term(below, features, batch) for term in self.terms]).sum()
 
 
-def links_of(defense: Defense) -> tuple[Defense, ...]:
-    return defense.links if isinstance(defense, Chain) else (defense,)
-
-
 def chain_problems(named: Sequence[tuple[str, Defense]]) -> Iterator[str]:
     if any(isinstance(link, NoDefense) for _, link in named):
         yield "none adds nothing to a chain; leave it out"
         return
     for (first, one), (second, other) in itertools.combinations(named, 2):
-        if one.stage > other.stage:
+        if one.role > other.role:
             yield (
-                f"{second} acts {_ACTS[other.stage]}, so it cannot follow {first}, which acts "
-                f"{_ACTS[one.stage]}; put {second} first"
+                f"{second} acts {_ACTS[other.role]}, so it cannot follow {first}, which acts "
+                f"{_ACTS[one.role]}; put {second} first"
             )
-        elif type(one) is type(other) and one.stage != Role.MESSAGE:
-            remedy = "list the attributes, as in hide=sex/race" if one.hidden else "keep one"
+        elif type(one) is type(other) and one.role != Role.MESSAGE:
+            remedy = (
+                "list the attributes, as in hide=sex/race"
+                if isinstance(one, Hiding)
+                else "keep one"
+            )
             yield f"{first} and {second} are the same defense; {remedy}"
-        elif one.stage == other.stage == Role.SERVER:
+        elif one.role == other.role == Role.SERVER:
             yield "central-dp clips single messages, which secagg hides from the server; keep one"
-        elif one.stage == other.stage and one.is_private and other.is_private:
+        elif one.role == other.role and one.is_private and other.is_private:
             yield (
                 f"{second} would only add noise to what {first} has made private, and no tighter "
                 "bound is proved for the two; keep one, and lower its epsilon"
             )
-        elif one.poisson_batches and other.erased:
+        elif isinstance(one, GradientDefense) and other.role == Role.ERASING:
             yield (
                 f"{second} sends exact moments of the training records, which voids the "
                 f"guarantee of {first}; censor with maxent instead"

@@ -1,26 +1,25 @@
 """The base of a user's own defense."""
 
 from collections.abc import Iterator
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedlpl.defenses.base import PROBES, Defense, Plan
+from fedlpl.defenses.base import PROBES, MessageDefense
+from fedlpl.defenses.chain import Chain
+from fedlpl.defenses.plan import Plan
 from fedlpl.errors import InputError
 from fedlpl.runtime.randomness import torch_rng
 
 
-class CustomDefense(Defense):
+class CustomDefense(MessageDefense):
     """Subclass this and override `protect`. Annotated attributes are the settings.
 
     To state a claim for `fedlpl audit`, give it an `epsilon` (nats, for one message against any
     other) and, unless that is 1e-5, a `delta`. Set `gaussian = True` if it claims the whole privacy
     curve of Gaussian noise calibrated to those two. No other hook is public yet.
     """
-
-    gaussian: ClassVar[bool] = False
 
     def problems(self, plan: Plan) -> Iterator[str]:
         try:
@@ -41,7 +40,9 @@ class CustomDefense(Defense):
         return torch.cat([checked_protect(self, message.clone(), each) for each in generators])
 
 
-def checked_protect(defense: Defense, messages: Tensor, generator: torch.Generator) -> Tensor:
+def checked_protect(
+    defense: MessageDefense | Chain, messages: Tensor, generator: torch.Generator
+) -> Tensor:
     """`protect`, with whatever a user's code gets wrong turned into one message."""
     shape, dtype = messages.shape, messages.dtype
     try:

@@ -8,19 +8,21 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Self
 
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
 from fedlpl.defenses import opacus_tools
-from fedlpl.defenses.base import Defense, Delta, Epsilon, Norm, Plan, Privacy, Role
+from fedlpl.defenses.base import Delta, Epsilon, GradientDefense, Norm, Privacy
+from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import GradientFunction, State, Step
 from fedlpl.models.network import Network, Records, flatten
 from fedlpl.models.own.gradients import contributed
 from fedlpl.models.per_sample import PerSampleGradients
 from fedlpl.results.simulation import Guarantee
+from fedlpl.theory import gaussian
 
 _ACCOUNTANT = "accountant"
 
@@ -28,11 +30,11 @@ _ACCOUNTANT = "accountant"
 warnings.filterwarnings("ignore", "Full backward hook is firing", module=__name__)
 
 
-class DpSgd(Defense):
+class DpSgd(GradientDefense):
     """Clip each record's gradient and noise their sum; `epsilon` is for the whole run."""
 
-    stage = Role.TRAINING
-    poisson_batches: ClassVar[bool] = True
+    usual_strengths = "epsilon=8/2/0.5"
+    gaussian = True
     slow_imports = opacus_tools.SLOW_IMPORTS
 
     epsilon: Epsilon | None = None
@@ -47,11 +49,15 @@ class DpSgd(Defense):
         return self
 
     @property
-    def sums_records(self) -> bool:
+    def claimed_epsilon(self) -> float:
+        return self.epsilon or gaussian.epsilon_at(self.delta, 1 / self.noise)
+
+    @property
+    def stacks(self) -> bool:
         return type(self).gradient_function is DpSgd.gradient_function
 
     def problems(self, plan: Plan) -> Iterator[str]:
-        if plan.split:
+        if plan.sharing.split:
             yield (
                 "in split learning the server gets every record's activation, which DP-SGD does "
                 "not cover; use ldp or another local mechanism"
@@ -102,9 +108,6 @@ class DpSgd(Defense):
 
     def message_noise(self, plan: Plan) -> float:
         return math.sqrt(plan.steps) * self.noise * self.clip / plan.batch_size
-
-    def gradient_noise(self, plan: Plan) -> float:
-        return self.message_noise(plan)
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
         unstaged = ((self.noise, plan.sampling_rate, plan.turns * plan.steps),)

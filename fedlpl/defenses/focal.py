@@ -28,6 +28,8 @@ _RESIDUAL_STEP_SIZE = 3e-4  # a wide layer's units die at the heads' step size
 class Focal(Hiding):
     """Similar values are those with one value of the column `group`, or the `similar` likeliest."""
 
+    usual_strengths = "weight=0.3/1/3"
+
     weight: Weight = 1.0
     similar: Annotated[int, Field(ge=2)] | None = None
     group: str | None = None

@@ -8,15 +8,18 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fedlpl.defenses.base import Defense, Norm, Plan, Role, probed_noise
+from fedlpl.defenses.base import LossDefense, MessageDefense, Norm, probed_noise
 from fedlpl.defenses.layout import Layout
+from fedlpl.defenses.plan import Plan
 from fedlpl.models.random_layers import Dropout, followed_by
 
 _ACTIVATION_NORM = 5.0  # at a gradient's length, the server's layers barely learn
 
 
-class TopK(Defense):
+class TopK(MessageDefense):
     """Send the largest share `keep` of the coordinates, and zero for the rest."""
+
+    usual_strengths = "keep=0.1/0.01/0.001"
 
     keep: Annotated[float, Field(gt=0, le=1)] = 0.1
 
@@ -29,13 +32,13 @@ class TopK(Defense):
         return torch.zeros_like(messages).scatter(1, largest, messages.gather(1, largest))
 
 
-class Sign(Defense):
+class Sign(MessageDefense):
     """Send each coordinate's sign. A public factor gives the message the length `norm` at most."""
 
     norm: Norm = 1.0
 
     def calibrated(self, plan: Plan) -> Self:
-        if plan.share != "activations" or "norm" in self.model_fields_set:
+        if not plan.sharing.activations or "norm" in self.model_fields_set:
             return self
         return self.model_copy(update={"norm": _ACTIVATION_NORM})
 
@@ -48,8 +51,10 @@ class Sign(Defense):
         return self.protect(messages.detach(), torch.Generator()) + (smooth - smooth.detach())
 
 
-class Qsgd(Defense):
+class Qsgd(MessageDefense):
     """Round each coordinate, without bias, to a multiple of the message's length over `levels`."""
+
+    usual_strengths = "levels=16/4/1"
 
     levels: Annotated[int, Field(ge=1, le=2**16)] = 4
 
@@ -61,14 +66,16 @@ class Qsgd(Defense):
         return rounded
 
     def message_noise(self, plan: Plan) -> float:
-        return probed_noise(self, plan)
+        return probed_noise(self.protect, plan)
 
     def relative_variance(self, plan: Plan) -> float:
-        return probed_noise(self, replace(plan, message_norm=1.0)) ** 2 * plan.message_size
+        return probed_noise(self.protect, replace(plan, message_norm=1.0)) ** 2 * plan.message_size
 
 
-class RelativeNoise(Defense):
+class RelativeNoise(MessageDefense):
     """Add Gaussian noise of `scale` times the message's own root mean square."""
+
+    usual_strengths = "scale=1/4/16"
 
     scale: Annotated[float, Field(ge=0, le=1e3)] = 1.0
 
@@ -84,12 +91,12 @@ class RelativeNoise(Defense):
         return self.scale**2
 
 
-class DropUnits(Defense):
+class DropUnits(LossDefense):
     """Dropout after `--layer`: in training, and on every activation that is sent."""
 
-    stage = Role.TRAINING
+    usual_strengths = "rate=0.2/0.5/0.8"
 
     rate: Annotated[float, Field(ge=0, le=0.99)] = 0.5
 
     def adapted(self, model: nn.Sequential, layout: Layout) -> nn.Sequential:
-        return followed_by(model, layout.cut - 1, Dropout(self.rate, layout.share == "activations"))
+        return followed_by(model, layout.cut - 1, Dropout(self.rate, layout.sends_activations))

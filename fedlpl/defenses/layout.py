@@ -49,7 +49,7 @@ class Layout:
     model: nn.Sequential
     cut: int
     input_shape: tuple[int, ...]
-    share: str
+    sends_activations: bool
     training: Ints
     label: Attribute
     task: Sequence[Attribute]

@@ -7,16 +7,19 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from fedlpl.defenses.base import Defense, Delta, Epsilon, Norm, Plan, Privacy, clipped
+from fedlpl.defenses.base import Delta, Epsilon, MessageDefense, Norm, Privacy, clipped
 from fedlpl.defenses.opacus_tools import SLOW_IMPORTS, private_optimizer
+from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
 from fedlpl.results.simulation import Guarantee
 from fedlpl.theory import gaussian
 
 
-class GaussianLdp(Defense):
+class GaussianLdp(MessageDefense):
     """Opacus's clipping and noise on the whole message; `epsilon` is for one message."""
 
+    usual_strengths = "epsilon=8/4/2"
+    gaussian = True
     slow_imports = SLOW_IMPORTS
 
     epsilon: Epsilon = 2.0
@@ -56,7 +59,7 @@ class GaussianLdp(Defense):
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
         whole_run = gaussian.epsilon_at(self.delta, self.separation * math.sqrt(plan.releases))
         guarantee = partial(Guarantee, unit=plan.unit, neighbors="replace", delta=self.delta)
-        secret = "secret with that many values" if plan.game == "record" else "yes-or-no secret"
+        secret = "secret with that many values" if plan.per_record else "yes-or-no secret"
         return Privacy(
             guarantees=[
                 guarantee(scope="message", epsilon=self.epsilon),

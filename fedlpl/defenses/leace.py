@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from fedlpl.defenses.base import Hiding, Plan, Role
+from fedlpl.defenses.base import Hiding, Role
+from fedlpl.defenses.plan import Plan
 
 _WIDEST = 4096  # the second moments of as many numbers take 134 MB
 
@@ -10,14 +11,10 @@ _WIDEST = 4096  # the second moments of as many numbers take 134 MB
 class Leace(Hiding):
     """Fitted after training, on moments that the clients send; applied to every activation."""
 
-    stage = Role.ERASING
-
-    @property
-    def erased(self) -> tuple[str, ...]:
-        return self.hide
+    role = Role.ERASING
 
     def problems(self, plan: Plan) -> Iterator[str]:
-        if plan.share != "activations" or plan.split:
+        if not plan.sharing.activations or plan.sharing.split:
             yield (
                 "leace is fitted after training, and does nothing for what is sent before; "
                 "use --share activations with --setting inference, or censor with maxent"

@@ -11,7 +11,8 @@ from scipy import special
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedlpl.defenses.base import Defense, Epsilon, Norm, Plan, Privacy, clipped
+from fedlpl.defenses.base import Epsilon, MessageDefense, Norm, Privacy, clipped
+from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
 from fedlpl.results.simulation import Guarantee
 from fedlpl.theory import mechanisms
@@ -21,7 +22,7 @@ _MAX_VALUES_AT_ONCE = 2**20  # keeps the working copies small, however many rows
 _privunit_parameters = lru_cache(maxsize=256)(mechanisms.privunit_parameters)
 
 
-class PureLdp(Defense):
+class PureLdp(MessageDefense):
     """`epsilon` is for one message. A subclass works in the unit ball of its own norm."""
 
     delta: ClassVar[float] = 0.0
@@ -74,6 +75,7 @@ class RandomizedResponse(PureLdp):
     """Round to one of the 2d signed axes, then apply randomized response to that symbol."""
 
     norm_order = 1
+    usual_strengths = "epsilon=8/4/2"
 
     clip: Norm = 3.0
 
@@ -105,6 +107,7 @@ class Laplace(PureLdp):
     """Clip the L1 norm and add Laplace noise to every coordinate."""
 
     norm_order = 1
+    usual_strengths = "epsilon=8/4/2"
 
     clip: Norm = 3.0
 
@@ -125,6 +128,7 @@ class Duchi(PureLdp):
     """Duchi, Jordan and Wainwright: a point of a sphere, more often on the message's side."""
 
     norm_order = 2
+    usual_strengths = "epsilon=4/2/1"
 
     clip: Norm = 0.03
 
@@ -147,6 +151,7 @@ class PrivUnit(PureLdp):
     """PrivUnitG of Asi, Feldman and Talwar: Gaussian noise, tilted along the message."""
 
     norm_order = 2
+    usual_strengths = "epsilon=8/2/1"
 
     clip: Norm = 0.1
 

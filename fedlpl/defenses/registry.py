@@ -32,7 +32,7 @@ _OWN = plugins.Kind(
 _JOINING_PLUS = re.compile(r"(?<![\d.][eE])(?<!=)\+|\+(?![\d.])")
 
 
-def parse_defense(spec: str, built_in: Mapping[str, type[Defense]] = DEFENSES) -> Defense:
+def parse_defense(spec: str, built_in: Mapping[str, type[Defense]] = DEFENSES) -> Chain:
     links: list[tuple[str, Defense]] = []
     faults: list[str] = []
     parts = list(_links(spec))
@@ -48,7 +48,7 @@ def parse_defense(spec: str, built_in: Mapping[str, type[Defense]] = DEFENSES) -
         faults += chain_problems(links)
     if faults:
         raise InputError(f"--defense {spec}: {fault}" for fault in dict.fromkeys(faults))
-    return Chain(links=tuple(link for _, link in links)) if len(links) > 1 else links[0][1]
+    return Chain(tuple(link for _, link in links))
 
 
 def joined(specs: Iterable[str]) -> tuple[str, ...]:

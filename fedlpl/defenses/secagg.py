@@ -2,20 +2,17 @@
 
 from collections.abc import Iterator
 
-from fedlpl.defenses.base import Defense, Plan, Role
+from fedlpl.defenses.base import ServerDefense
+from fedlpl.defenses.plan import Plan
 
 
-class SecureAggregation(Defense):
+class SecureAggregation(ServerDefense):
     """The server sees only the sum of the clients' messages."""
 
-    stage = Role.SERVER
-
-    @property
-    def hides_single_messages(self) -> bool:
-        return True
+    hides_single_messages = True
 
     def problems(self, plan: Plan) -> Iterator[str]:
-        if plan.game in ("record", "holders"):
+        if plan.by_sender:
             yield (
                 f"--game {plan.game} needs to tell one sender's message from another's, which a "
                 "sum cannot; share gradients or updates, with --game planted or natural"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -18,8 +19,13 @@ class Step:
 
     expected_size: int
     sampling_rate: float
-    generator: torch.Generator
+    draws: torch.Generator | Callable[[], torch.Generator]
     state: State
+
+    @cached_property
+    def generator(self) -> torch.Generator:
+        """Seeded on first use: that costs a tenth of a stacked turn, which may draw nothing."""
+        return self.draws() if callable(self.draws) else self.draws
 
 
 GradientFunction = Callable[[Records, Step], Tensor]

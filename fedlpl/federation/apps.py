@@ -8,6 +8,7 @@ from flwr.serverapp import Grid, ServerApp
 
 ROLL = "fedlpl-roll"
 
+FlowerGrid = Grid
 RunConfig = Mapping[str, bool | float | int | str]
 Serve = Callable[[Grid, RunConfig], None]
 AppFor = Callable[[RunConfig, str], ClientApp]

@@ -1,10 +1,9 @@
 """The one Flower ClientApp."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
 from typing import cast
 
 import torch
@@ -12,9 +11,8 @@ from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from torch import Tensor
 
-from fedlpl.defenses.base import NoDefense
 from fedlpl.defenses.turn import State, Step
-from fedlpl.federation.schedule import Releases, Schedule
+from fedlpl.federation.job import Clients
 from fedlpl.federation.wire import (
     ARRAYS,
     ERASER,
@@ -32,41 +30,10 @@ from fedlpl.federation.wire import (
 from fedlpl.models.network import Records
 from fedlpl.runtime.randomness import torch_rng
 from fedlpl.runtime.workers import load
-from fedlpl.training.step import Protocol, Trainer
+from fedlpl.training.step import Trainer
 
 _STATE = "fedlpl"
 _NO_STATE = ArrayRecord()
-_LARGEST_COHORT = 25
-_MAX_COHORT_WORK = 2**27  # weights times records; past it, more workers gain more than stacking
-
-
-@dataclass(frozen=True)
-class MaliciousClient:
-    """An active attacker among the clients: its own protocol, and the secrets that it trains on."""
-
-    protocol: Protocol
-    secrets: Tensor
-
-
-@dataclass(frozen=True)
-class Clients:
-    """All that the clients hold between them. Each reads only the rows that it is scheduled."""
-
-    protocol: Protocol
-    records: Records
-    schedule: Schedule
-    device: torch.device
-    releases: Releases | None = None
-    malicious: MaliciousClient | None = None
-
-    @cached_property
-    def cohort_size(self) -> int:
-        """How many clients to stack at most. It depends on the model, and on no machine."""
-        trainer, batching = Trainer(self.protocol, torch.device("cpu")), self.schedule.batching
-        if self.protocol.split or trainer.stack(self.records) is None:
-            return 1
-        work = len(trainer.network.weights) * batching.size * batching.steps
-        return min(math.ceil(_MAX_COHORT_WORK / work), _LARGEST_COHORT)
 
 
 class CohortApp(ClientApp):
@@ -89,7 +56,7 @@ class _Turn:
 
 def client_app(clients: Clients) -> CohortApp:
     app = CohortApp()
-    if clients.protocol.defense.alters_rows or clients.cohort_size == 1:
+    if clients.protocol.defense.on_message or clients.cohort_size == 1:
         load(clients.protocol.defense.slow_imports)  # now, and not against a round's timeout
     schedule, device = clients.schedule, clients.device
     honest = attacker = Trainer(clients.protocol, device), clients.records
@@ -99,25 +66,18 @@ def client_app(clients: Clients) -> CohortApp:
             replace(clients.records, secrets=malicious.secrets),
         )
 
-    defended = malicious is not None or type(clients.protocol.defense) is not NoDefense
-    unused = torch.Generator(device)
-
     def begin(
         message: Message, context: Context, received: dict[str, Tensor], purpose: str = "noise"
     ) -> _Turn:
         client = int(context.node_config["partition-id"])
         number = cast(int, message.content["config"]["server-round"])
-        trainer, records = attacker if client == schedule.roles.attacker else honest
+        trainer, records = attacker if client == schedule.attacker else honest
         if STATISTICS in received:
             trainer.network.statistics.copy_(received[STATISTICS])
-        # Seeding one costs a tenth of a stacked client's turn, and a plain gradient draws nothing.
-        generator = unused
-        if purpose != "noise" or clients.cohort_size == 1 or defended:
-            generator = torch_rng(schedule.seed, purpose, client, number, device=device)
         step = Step(
             schedule.expected_size(client),
             schedule.highest_rate(client),
-            generator,
+            partial(torch_rng, schedule.seed, purpose, client, number, device=device),
             state_of(context, device),
         )
         return _Turn(client, number, received, trainer, records, step)
@@ -145,8 +105,7 @@ def client_app(clients: Clients) -> CohortApp:
         weights, first = received[WEIGHTS], turns[0]
         drawn = [schedule.draw(turn.client, turn.number).batches for turn in turns]
         sent = first.trainer.messages(weights, first.records, drawn, [t.step for t in turns])
-        if clients.protocol.share == "updates":
-            sent = weights - clients.protocol.learning_rate * sent
+        sent = clients.protocol.sharing.reply(weights, sent, clients.protocol.learning_rate)
         for turn, context in zip(turns, contexts, strict=True):
             remember(context, turn.step.state)
         return training_replies(first, sent)

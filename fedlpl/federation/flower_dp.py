@@ -12,7 +12,7 @@ from flwr.clientapp.mod import LocalDpMod
 from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, FedAvg, Strategy
 from torch import Tensor
 
-from fedlpl.defenses.base import Defense, Delta, Epsilon, Norm, ServerNoise
+from fedlpl.defenses.base import Delta, Epsilon, MessageDefense, Norm, ServerNoise
 from fedlpl.federation.grid import server_identity
 from fedlpl.federation.strategy import Aggregate, Wrapper
 from fedlpl.federation.wire import ARRAYS, WEIGHTS, arrays_of, pack, vector
@@ -56,8 +56,10 @@ def noised_averages(noise: ServerNoise, updates: Tensor, seed: int) -> Tensor:
     return torch.stack(models)
 
 
-class FlowerLdp(Defense):
+class FlowerLdp(MessageDefense):
     """Flower's `LocalDpMod` on an update from zero weights, for the audit."""
+
+    gaussian = True
 
     epsilon: Epsilon = 1.0
     delta: Delta = 1e-5

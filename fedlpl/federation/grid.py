@@ -24,6 +24,7 @@ from fedlpl.runtime.devices import cause_of
 from fedlpl.runtime.session import WorkerLostError
 from fedlpl.runtime.workers import StuckError, Workers
 
+DIVERGED = 1
 _RUN_ID = 1
 _SERVER_NODE = 1
 _FIRST_CLIENT_NODE = 2

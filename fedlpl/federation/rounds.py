@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,107 +12,62 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from torch import Tensor
 
-from fedlpl.defenses.base import ServerNoise
-from fedlpl.defenses.turn import State
-from fedlpl.errors import RunError
+from fedlpl.errors import DivergenceError
 from fedlpl.federation import queries
-from fedlpl.federation.client import Clients, client_app
+from fedlpl.federation.client import client_app
 from fedlpl.federation.flower_dp import NoisedAverage
 from fedlpl.federation.grid import WorkerGrid, flower_contained, server_identity
-from fedlpl.federation.split import SplitLearning
+from fedlpl.federation.job import Checkpointing, Job, Trained, TrainingState
+from fedlpl.federation.split import SplitServer
 from fedlpl.federation.strategy import Continued, GradientSteps, QuickAverage, Recorder
 from fedlpl.federation.wire import STATISTICS, WEIGHTS, pack, unpack
-from fedlpl.models.network import Network, Records
+from fedlpl.models.network import Network
 from fedlpl.results.simulation import CurvePoint
 from fedlpl.runtime.randomness import torch_rng
 from fedlpl.runtime.workers import Workers
 from fedlpl.sharing.view import View
 from fedlpl.training.step import at_cut
 
-_CHECKPOINTS = 15
+_CURVE_POINTS = 15
 _MIN_ROUNDS_APART = 10
 _DIVERGED_LOSS = 1e4  # nats a record; guessing among a thousand classes costs 7
 
 
-@dataclass(frozen=True)
-class Trained:
-    weights: Tensor
-    statistics: Tensor
-    curve: list[CurvePoint]
-    states: list[State]
-    updates_per_second: float
-
-
-@dataclass(frozen=True)
-class TrainingState:
-    """All that training needs to go on after a round. `states` are by client."""
-
-    round: int
-    model: dict[str, Tensor]
-    curve: list[CurvePoint]
-    seconds: float
-    states: dict[int, State]
-
-
-@dataclass(frozen=True)
-class Checkpointing:
-    """Training goes on from `start`. After a round, it is kept if that is `due`."""
-
-    start: TrainingState | None
-    due: Callable[[], bool] = lambda: False
-    keep: Callable[[TrainingState], None] = lambda standing: None
-
-
-def train(
-    clients: Clients,
-    rounds: int,
-    held_out: Records,
-    workers: Workers,
-    observe: Callable[[View], None],
-    server_noise: ServerNoise | None = None,
-    checkpointing: Checkpointing | None = None,
-) -> Trained:
-    """On our own Grid, which can stop and go on again."""
-    schedule = clients.schedule
-    build = partial(client_app, clients)
-    count, alone = len(schedule.partitions), schedule.roles.attacker
-    grid = WorkerGrid(workers, count, build, clients.cohort_size, alone)
-    start = checkpointing.start if checkpointing else None
-    for client, state in start.states.items() if start else ():
+def train(job: Job, workers: Workers, observe: Callable[[View], None]) -> Trained:
+    """Train on our own Grid, which can stop and go on again."""
+    clients, keeping = job.clients, job.checkpointing or Checkpointing(None)
+    count, build = len(job.schedule.partitions), partial(client_app, clients)
+    grid = WorkerGrid(workers, count, build, clients.cohort_size, job.schedule.attacker)
+    for client, state in keeping.start.states.items() if keeping.start else ():
         grid.restore(client, state)
 
-    def round_over(number: int, standing: Callable[[], TrainingState]) -> None:
-        if checkpointing and 0 < number < rounds and checkpointing.due():
-            checkpointing.keep(replace(standing(), states=grid.states()))
+    def round_over(number: int, state: Callable[[], TrainingState]) -> None:
+        if 0 < number < job.plan.rounds and keeping.due():
+            keeping.keep(replace(state(), states=grid.states()))
 
     with server_identity():
-        return train_on(grid, clients, rounds, held_out, observe, server_noise, start, round_over)
+        return train_on(grid, job, observe, keeping.start, round_over)
 
 
 @flower_contained()
 def train_on(
     grid: Grid,
-    clients: Clients,
-    rounds: int,
-    held_out: Records,
+    job: Job,
     observe: Callable[[View], None],
-    server_noise: ServerNoise | None = None,
     start: TrainingState | None = None,
-    round_over: Callable[[int, Callable[[], TrainingState]], None] = lambda number, standing: None,
+    round_over: Callable[[int, Callable[[], TrainingState]], None] = lambda number, state: None,
 ) -> Trained:
     """On any Grid whose nodes are numbered as `node_of` says."""
+    clients, rounds, plan = job.clients, job.plan.rounds, job.plan
     network, cpu = clients.protocol.network(clients.device), torch.device("cpu")
-    model = {WEIGHTS: network.weights}
-    if len(network.statistics):
-        model[STATISTICS] = network.statistics
+    model = shared_tensors(network)
     start = start or TrainingState(0, model, [], 0.0, {})
     for name, tensor in start.model.items():  # no round may be left to do it
         model[name].copy_(tensor)
     curve = list(start.curve)
-    every = max(math.ceil(rounds / _CHECKPOINTS), _MIN_ROUNDS_APART)
-    if held_out.inputs.dim() > 2:  # scoring images must not take longer than training on them
-        a_round = len(clients.schedule.partitions) * clients.schedule.batching.size
-        every = max(every, math.ceil(2 * len(held_out) / a_round))
+    every = max(math.ceil(rounds / _CURVE_POINTS), _MIN_ROUNDS_APART)
+    if job.scenario.modality.heavy:  # scoring must not take longer than training
+        every = max(every, math.ceil(2 * len(job.held_out) / (plan.clients * plan.batch_size)))
 
     started = time.perf_counter()
 
@@ -129,45 +84,52 @@ def train_on(
             paused = time.perf_counter()
             for name, tensor in unpack(arrays, clients.device).items():
                 model[name].copy_(tensor)
-            curve.append(checkpoint(clients, network, held_out, number))
+            curve.append(evaluated(job, network, number))
             started += time.perf_counter() - paused
         round_over(
             number, lambda: TrainingState(number, unpack(arrays, cpu), [*curve], seconds(), {})
         )
 
-    strategy = Continued(_strategy(clients, observe, server_noise), start.round)
+    strategy = Continued(_strategy(job, observe), start.round)
     strategy.start(grid, pack(start.model), rounds - start.round, evaluate_fn=evaluate)
     elapsed = seconds()
     queries.release(clients, grid, model, observe)
     states = queries.states(grid)
-    messages = sum(len(clients.schedule.present(number + 1)) for number in range(rounds))
+    messages = plan.senders * rounds
     return Trained(network.weights, network.statistics, curve, states, messages / elapsed)
 
 
-def _strategy(
-    clients: Clients, observe: Callable[[View], None], server_noise: ServerNoise | None
-) -> Strategy:
-    protocol, schedule = clients.protocol, clients.schedule
-    step = None if protocol.share == "updates" else protocol.learning_rate
+def shared_tensors(network: Network) -> dict[str, Tensor]:
+    """Return the network's own tensors that travel, by their names in a message."""
+    both = {WEIGHTS: network.weights, STATISTICS: network.statistics}
+    return {name: tensor for name, tensor in both.items() if len(tensor)}
+
+
+def _strategy(job: Job, observe: Callable[[View], None]) -> Strategy:
+    protocol, schedule, device = job.protocol, job.schedule, job.clients.device
+    step = protocol.sharing.server_step(protocol.learning_rate)
     strategy: Strategy = QuickAverage(step, schedule.present)
-    if server_noise:  # Flower's wrapper clips weights, so gradients become weights before it
+    if noise := protocol.defense.at_server.server_noise(job.plan):
+        # Flower's wrapper clips weights, so gradients become weights before it.
         average = QuickAverage(None, schedule.present)
-        strategy = NoisedAverage(average, server_noise, protocol.learning_rate, schedule.seed)
+        strategy = NoisedAverage(average, noise, protocol.learning_rate, schedule.seed)
         strategy = GradientSteps(strategy, step) if step else strategy
-    if protocol.split:
-        strategy = SplitLearning(strategy, protocol.network(clients.device), observe)
-    return Recorder(strategy, observe, clients.device, protocol.share == "updates")
+    if protocol.sharing.split:
+        strategy = SplitServer(strategy, protocol.network(device), observe)
+    return Recorder(strategy, observe, device, protocol.sharing)
 
 
-def checkpoint(clients: Clients, network: Network, held_out: Records, number: int) -> CurvePoint:
+def evaluated(job: Job, network: Network, number: int) -> CurvePoint:
+    """Score the model on the held-out rows, after this round."""
+    clients = job.clients
     defended: Callable[[Tensor], Tensor] | None = None
     noise = torch_rng(clients.schedule.seed, "held-out noise", number, device=clients.device)
     network.draw_from(noise)
-    if clients.protocol.split:  # its server never has clean activations
+    if clients.protocol.sharing.split:  # its server never has clean activations
         defended = partial(at_cut, clients.protocol.defense, generator=noise)
-    accuracy, loss = network.evaluate(held_out, defended)
+    accuracy, loss = network.evaluate(job.held_out, defended)
     if not loss < _DIVERGED_LOSS:
-        raise RunError(
+        raise DivergenceError(
             f"the model that all clients share diverged by round {number} "
             f"(held-out loss {loss:.3g}); lower --learning-rate"
         )

@@ -2,26 +2,30 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from fedlpl.attacks.property.priors import Batching, Game, Holders, Planted, Record
-from fedlpl.common.arrays import Ints
+from fedlpl.common.arrays import Bools, Ints
 from fedlpl.config.study import Study
 from fedlpl.data.bins import binned
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.encoding import Encoding, Labels, encode_labels
 from fedlpl.data.properties import Property, parse_secret
 from fedlpl.data.split import Split
-from fedlpl.defenses.base import Defense, Plan
+from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.layout import Attribute, Grouping, Layout
+from fedlpl.defenses.plan import Plan
 from fedlpl.federation.attendance import Attendance
-from fedlpl.federation.schedule import Releases, Roles, Schedule
+from fedlpl.federation.schedule import Releases, Schedule
+from fedlpl.modalities.base import Modality
+from fedlpl.modalities.registry import MODALITIES
 from fedlpl.models.network import Records, seeded
 from fedlpl.results.simulation import Unscored
 from fedlpl.runtime.randomness import integer_seed, numpy_rng
+from fedlpl.training.batching import Batching
 from fedlpl.training.step import Protocol
 
 _RELEASED_AT_ONCE = 2**24  # values, from all clients together
@@ -30,7 +34,10 @@ _MAX_RELEASED_BY_ONE = 256
 
 @dataclass(frozen=True)
 class Scenario:
-    """`study` has every default filled in. Rows of one unit are not independent of each other."""
+    """`study` has every default filled in. Rows of one unit are not independent of each other.
+
+    Of a recorded app's clients only labels and properties are known, so `records` ends early.
+    """
 
     study: Study
     command: str
@@ -38,7 +45,7 @@ class Scenario:
     records: Records
     labels: Labels
     inputs: tuple[str, ...]
-    encoding: Encoding | None  # None for images
+    encoding: Encoding | None
     units: Ints
     split: Split
     partitions: list[Ints]
@@ -46,11 +53,10 @@ class Scenario:
     attacker_folds: list[Ints]
     properties: list[Property]
     unscored: list[Unscored]
-    game: Game
     window: range | None
     model: nn.Sequential
     cut: int
-    defenses: dict[str, Defense]
+    defenses: dict[str, Chain]
     plan: Plan
     device: torch.device
 
@@ -59,27 +65,24 @@ class Scenario:
         return len(np.unique(self.units)) < len(self.units)
 
     @property
-    def pools_clients(self) -> bool:
-        """Whether attackers learn how labels and secrets go together overall, not by client."""
-        if isinstance(self.game, Holders | Record):
-            return True  # or they would be told the secret
-        # A planted batch comes from a few of one client's people, who may be unlike the rest.
-        return self.iid and not (self.by_person and isinstance(self.game, Planted))
+    def modality(self) -> Modality[Any]:
+        return MODALITIES[self.dataset.modality]
 
-    def schedule(self, poisson: bool, one_victim: bool = False) -> Schedule:
-        game = None if isinstance(self.game, Record) or not self.properties else self.game
-        holds = np.array([about.holds for about in self.properties if game], dtype=bool)
-        return Schedule(
-            self.study.seed,
-            self.partitions,
-            holds.reshape(len(holds), len(self.dataset)),
-            game,
-            Batching(self.plan.batch_size, self.plan.steps, poisson),
-            Roles(own_client(self.study), one_victim, self.study.span, self.window),
-            attendance_of(self.study),
-        )
+    @property
+    def gpus(self) -> int:
+        return torch.cuda.device_count() if self.device.type == "cuda" else 0
 
-    def under(self, defense: Defense, learning_rate: float) -> tuple["Scenario", Protocol]:
+    @cached_property
+    def holds(self) -> Bools:
+        """[property, row]"""
+        holds = np.array([about.holds for about in self.properties], dtype=bool)
+        return holds.reshape(len(holds), len(self.units))
+
+    def schedule(self, poisson: bool = False) -> Schedule:
+        batching = Batching(self.plan.batch_size, self.plan.steps, poisson)
+        return Schedule(self.study.seed, self.partitions, batching, attendance_of(self.study))
+
+    def under(self, defense: Chain, learning_rate: float) -> tuple["Scenario", Protocol]:
         """How clients train under a defense, and the scenario with the secrets that it needs."""
         task = {name: encode_labels([binned(self.dataset, name)]) for name in self.study.task or ()}
         columns = partial(read_column, self.dataset)
@@ -87,7 +90,7 @@ class Scenario:
             model=self.model,
             cut=self.cut,
             input_shape=tuple(self.records.inputs.shape[1:]),
-            share=self.plan.share,
+            sends_activations=self.plan.sharing.activations,
             training=self.split.training,
             label=Attribute(",".join(task), self.labels.codes, len(self.labels.classes)),
             task=[Attribute(name, own.codes, len(own.classes)) for name, own in task.items()],
@@ -98,10 +101,9 @@ class Scenario:
         protocol = Protocol(
             model=defense.adapted(self.model, layout),
             defense=defense,
-            share=self.plan.share,
+            sharing=self.plan.sharing,
             learning_rate=learning_rate,
             cut=self.cut,
-            split=self.plan.split,
             objective=seeded(partial(defense.objective, layout), heads_seed),
             erased=[layout.hidden(name) for name in defense.erased],
         )
@@ -123,7 +125,7 @@ class Scenario:
     def releases(self) -> Releases | None:
         """In the record game, clients send the held-out rows once the model is trained."""
         plan = self.plan
-        if not isinstance(self.game, Record) or plan.split:
+        if not plan.per_record or plan.sharing.split:
             return None
         size = _RELEASED_AT_ONCE // (plan.clients * plan.message_size)
         rows = np.array_split(self.at_most_records(self.split.held_out), plan.clients)
@@ -131,7 +133,7 @@ class Scenario:
 
     def at_most_records(self, rows: Ints) -> Ints:
         """The rows in a random order, and no more than the record game can hold in memory."""
-        return numpy_rng(self.study.seed, "records").permutation(rows)[: self.plan.most_records]
+        return numpy_rng(self.study.seed, "records").permutation(rows)[: self.plan.max_records]
 
 
 def read_column(dataset: Dataset, name: str, asked_by: str) -> Attribute:
@@ -140,10 +142,6 @@ def read_column(dataset: Dataset, name: str, asked_by: str) -> Attribute:
 
 
 def attendance_of(study: Study) -> Attendance:
-    sampled = study.clients_per_round or study.clients
-    return Attendance(study.seed, study.clients, sampled, study.drop_out or 0.0, own_client(study))
-
-
-def own_client(study: Study) -> int | None:
-    """The attacker's place among the clients, if it has one."""
-    return 0 if study.observer == "participant" or study.active is not None else None
+    return Attendance(
+        study.seed, study.clients, study.sampled, study.drop_out or 0.0, study.own_client
+    )

@@ -28,7 +28,7 @@ from fedlpl.models.network import Network, flatten
 from fedlpl.sharing.view import RecordView
 
 
-class SplitLearning(Wrapper):
+class SplitServer(Wrapper):
     """`inner` gets, for each client, the gradient of the whole model."""
 
     def __init__(
@@ -56,7 +56,7 @@ class SplitLearning(Wrapper):
         ]
         replies = in_client_order(grid.send_and_receive(asks), f"in round {server_round}")
         sent = {r.metadata.src_node_id: unpack(arrays_of(r), network.device) for r in replies}
-        self._observe(record_view(server_round, {WEIGHTS: weights}, list(sent.values())))
+        self._observe(record_view(server_round, {WEIGHTS: weights}, sent))
         return [
             request(
                 node,

@@ -8,8 +8,8 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Strategy
 from torch import Tensor
 
-from fedlpl.errors import RunError
-from fedlpl.federation.grid import client_of, node_of
+from fedlpl.errors import DivergenceError, RunError
+from fedlpl.federation.grid import DIVERGED, client_of, node_of
 from fedlpl.federation.wire import (
     ERASER,
     LABELS,
@@ -24,6 +24,7 @@ from fedlpl.federation.wire import (
     vector,
 )
 from fedlpl.sharing.view import RecordView, RoundView
+from fedlpl.sharing.ways import Sharing
 
 Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
 
@@ -133,21 +134,20 @@ class Recorder(Wrapper):
         inner: Strategy,
         observe: Callable[[RoundView], None],
         device: torch.device,
-        replies_are_weights: bool,
+        sharing: Sharing,
     ) -> None:
         super().__init__(inner)
         self._observe = observe
         self._device = device
-        self._replies_are_weights = replies_are_weights
+        self._sharing = sharing
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
         ordered = in_client_order(replies, f"in round {server_round}")
         if not ordered:  # all dropped out
             return None, None
         weights = vector(self.sent, self._device)
-        messages = stacked([arrays_of(reply)[WEIGHTS] for reply in ordered], self._device)
-        if self._replies_are_weights:
-            messages = weights - messages
+        sent = stacked([arrays_of(reply)[WEIGHTS] for reply in ordered], self._device)
+        messages = self._sharing.message(weights, sent)
         clients = tuple(client_of(reply.metadata.src_node_id) for reply in ordered)
         arrays, metrics = self.inner.aggregate_train(server_round, ordered)
         next_weights = weights if arrays is None else vector(arrays, self._device)
@@ -156,15 +156,17 @@ class Recorder(Wrapper):
 
 
 def record_view(
-    number: int, model: Mapping[str, Tensor], sent: Sequence[Mapping[str, Tensor]]
+    number: int, model: Mapping[str, Tensor], sent: Mapping[int, Mapping[str, Tensor]]
 ) -> RecordView:
+    """Join what each node sent."""
     return RecordView(
         number,
         model[WEIGHTS],
         model.get(STATISTICS),
-        torch.cat([each[ROWS].flatten(1) for each in sent]),
-        torch.cat([each[LABELS] for each in sent]),
+        torch.cat([each[ROWS].flatten(1) for each in sent.values()]),
+        torch.cat([each[LABELS] for each in sent.values()]),
         model.get(ERASER),
+        tuple(map(client_of, sent)),
     )
 
 
@@ -174,5 +176,6 @@ def in_client_order(replies: Iterable[Message], when: str) -> list[Message]:
     for reply in ordered:
         if reply.has_error():
             client = client_of(reply.metadata.src_node_id)
-            raise RunError(f"client {client} failed {when}: {reply.error.reason}")
+            kind = DivergenceError if reply.error.code == DIVERGED else RunError
+            raise kind(f"client {client} failed {when}: {reply.error.reason}")
     return ordered

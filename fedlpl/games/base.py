@@ -1,49 +1,130 @@
-"""What every scan offers the pipeline."""
+"""The Game contract: what is secret, how it is staged, and the challenger that scores a run."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
 
-from fedlpl.common.arrays import Floats, Ints
+from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.common.state import Stateful
-from fedlpl.data.properties import Property
+from fedlpl.data.bins import rules_for
+from fedlpl.data.dataset import Dataset
+from fedlpl.data.properties import Property, parse_property
+from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
 from fedlpl.metrics.leakage import References, Secret
-from fedlpl.results.simulation import Leakage, Ranking, Timeline, Unscored, Witness
+from fedlpl.metrics.means import Trial
+from fedlpl.results.base import Part
+from fedlpl.results.benchmark import Pairs
+from fedlpl.results.simulation import Leakage, Ranking, Sought, Timeline, Unscored, Witness
 from fedlpl.sharing.view import View
 
+_MIN_ATTACKER_RECORDS = 4
 
-@dataclass
-class Findings:
-    leakage: list[Leakage] = field(default_factory=list)
-    unscored: list[Unscored] = field(default_factory=list)
-    timelines: list[Timeline] = field(default_factory=list)
-    rankings: list[Ranking] = field(default_factory=list)
+
+class Findings(Part):
+    """What a challenger found. Each game fills in the parts that it has."""
+
+    leakage: list[Leakage] = []
+    unscored: list[Unscored] = []
+    timelines: list[Timeline] = []
+    rankings: list[Ranking] = []
     witness: Witness | None = None
+    sought: list[Sought] = []
+    trials: list[Trial] = []
+    pairs: Pairs | None = None
+    notices: list[str] = []
 
 
 class Challenger(Stateful):
-    """Sees every view in order, and is then scored. This one attacks nothing."""
+    """Shows one run's views to an attacker, in order, and scores it. This one attacks nothing."""
 
     def wants(self, view: View) -> bool:
         return False
 
     def observe(self, view: View) -> None:
-        """Called for the views that it wants."""
+        """Take a view that it wants."""
 
     def skip(self, rounds: int) -> None:
-        """Its memory of so many rounds was restored, and it will not be shown them."""
+        """Pass over so many rounds, whose state was restored."""
 
     def accuracy(self, of_the_model: float) -> float:
-        """The accuracy that the server gets."""
+        """Return the accuracy that the server gets."""
         return of_the_model
 
     def representation(self) -> tuple[Floats, Ints] | None:
-        """Some of the activations that the server got, and whose rows they are."""
+        """Return some of the activations that the server got, and whose rows they are."""
         return None
 
     def score(self, against: References) -> Findings:
         return Findings()
 
 
-def secret_of(scenario: Scenario, about: Property, observer: str, messages: int = 1) -> Secret:
-    is_input = any(column in scenario.inputs for column in about.columns)
-    return Secret(about.attribute, about.rule, is_input, scenario.game.name, observer, messages)
+@dataclass(frozen=True)
+class Game:
+    """`trials` are those to play where the weights are held still, as in a benchmark."""
+
+    name: ClassVar[str]
+    asks: ClassVar[str]  # it is played by the attacks that find this
+    usage: ClassVar[tuple[str, ...]] = ()  # how --game spells it, if it can
+    takes: ClassVar[tuple[str, ...]] = ()  # of the settings that not every game does
+    stages: ClassVar[bool] = False  # it changes what the clients train on
+    per_record: ClassVar[bool] = False  # clients send records one by one
+    whole_run: ClassVar[bool] = False  # a trial is all that one client ever sends
+
+    trials: range = field(default=range(20), kw_only=True)
+
+    @classmethod
+    def parse(cls, argument: str | None, batch_size: int) -> Self | None:
+        """Return the game that `NAME:argument` names, if it names one."""
+        return cls() if argument is None else None
+
+    def secrets(self, spec: str, dataset: Dataset) -> list[Property]:
+        """Read one item of --sensitive. A secret is yes or no, so each bin is asked about."""
+        rules = rules_for(spec, dataset.bins[spec]) if spec in dataset.bins else [spec]
+        return [parse_property(rule, dataset) for rule in rules]
+
+    def shortage(self, scenario: Scenario, holds: Bools) -> str | None:
+        """Say why there are too few records to play for this property, if there are."""
+        if not all(map(sum, zip(*victims_counts(scenario, holds), strict=True))):
+            return "the clients' records are all alike in it; choose a property that varies"
+        folds = (holds[scenario.split.attacker[fold]] for fold in scenario.attacker_folds)
+        if (fewest := min(min(own.sum(), (~own).sum()) for own in folds)) < _MIN_ATTACKER_RECORDS:
+            return (
+                f"half of the attacker's records hold only {fewest} of the rarer kind, and it "
+                f"needs {_MIN_ATTACKER_RECORDS} to learn from; choose a commoner property"
+            )
+        return None
+
+    def problems(self, scenario: Scenario) -> Iterator[str]:
+        """Say why it cannot be played in this scenario, with the remedy."""
+        yield from ()
+
+    def staged(self, job: Job) -> Job:
+        """Return the job with whatever the game has the clients do."""
+        return job
+
+    def turns(self, job: Job) -> Iterator[tuple[int, Sequence[int]]]:
+        """Yield the rounds and senders that its `trials` need, where the weights are held still."""
+        raise NotImplementedError
+
+    def challenger(self, job: Job, attack: Any) -> Challenger:
+        raise NotImplementedError
+
+    def headline(self, scenario: Scenario) -> str:
+        """Return the metric that a benchmark ranks by."""
+        return "auc"
+
+    def threat_model(self, scenario: Scenario) -> Iterator[str]:
+        """Say what the secret is and what the attacker is told."""
+        yield from ()
+
+
+def victims_counts(scenario: Scenario, holds: Bools) -> list[tuple[int, int]]:
+    """Count each honest client's records with the property, and without."""
+    own = (holds[r] for c, r in enumerate(scenario.partitions) if c != scenario.study.own_client)
+    return [(int(each.sum()), int((~each).sum())) for each in own]
+
+
+def secret_of(job: Job, about: Property, game: str, messages: int = 1) -> Secret:
+    is_input = any(column in job.scenario.inputs for column in about.columns)
+    return Secret(about.attribute, about.rule, is_input, game, job.observer.name, messages)

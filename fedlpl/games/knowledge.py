@@ -1,72 +1,62 @@
-"""Everything that an attacker is given. `report.threat_model` says the same in words."""
+"""All that a property attacker is given. `threat_model` says the same in words."""
+
+import math
 
 import numpy as np
 
-from fedlpl.attacks.attribute.inference import AttributeKnowledge
-from fedlpl.attacks.property.knowledge import Auxiliary, Population, PropertyKnowledge
-from fedlpl.common.arrays import Ints
+from fedlpl.attacks.property.features import FOLDS
+from fedlpl.attacks.property.knowledge import Auxiliary, Effort, Population, PropertyKnowledge
+from fedlpl.attacks.property.priors import Prior
+from fedlpl.common.arrays import Floats, Ints
+from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
-from fedlpl.federation.schedule import Schedule
-from fedlpl.training.observers import Observer
-from fedlpl.training.step import Protocol
+from fedlpl.games.staging import NaturalSchedule
+
+_MAX_SHADOWS_A_ROUND = 30  # more from one pool would only repeat its records
 
 
-def for_batches(
-    scenario: Scenario, protocol: Protocol, schedule: Schedule, observer: Observer
+def property_knowledge(
+    job: Job, prior: Prior, population: Population, effort: Effort | None = None
 ) -> PropertyKnowledge:
-    assert schedule.game is not None
-    rows, plan = scenario.split.attacker, scenario.plan
+    scenario, protocol, plan = job.scenario, job.protocol, job.plan
+    rows, surrogate = scenario.split.attacker, protocol.surrogate
+    noise = surrogate.noise / protocol.scale if surrogate else protocol.defense.message_noise(plan)
     return PropertyKnowledge(
         protocol=protocol,
-        game=schedule.game,
-        batching=schedule.batching,
-        rounds=plan.rounds,
-        message_noise=protocol.defense.message_noise(plan),
-        observer=observer,
-        other_clients=observer.other_clients(round(plan.senders)),
-        population=_population(scenario, schedule),
+        prior=prior,
+        batching=job.schedule.batching,
+        effort=effort or _effort(job),
+        message_noise=noise,
+        observer=job.observer,
+        other_clients=job.observer.other_clients(round(plan.senders)),
+        population=population,
         auxiliary=Auxiliary(
             scenario.records.subset(rows),
-            schedule.holds[:, rows],
+            scenario.holds[:, rows],
             scenario.units[rows],
-            scenario.attacker_folds,
+            scenario.attacker_folds[:FOLDS],
         ),
         seed=scenario.study.seed,
         device=scenario.device,
     )
 
 
-def for_records(
-    scenario: Scenario, protocol: Protocol, rows: Ints, views: int
-) -> AttributeKnowledge:
-    return AttributeKnowledge(
-        protocol=protocol,
-        records=scenario.records.subset(rows),
-        units=scenario.units[rows],
-        classes=len(scenario.labels.classes),
-        views=views,
-        batch_size=scenario.plan.batch_size,
-        seed=scenario.study.seed,
-        device=scenario.device,
-    )
+def frequencies(scenario: Scenario, rows: Ints) -> Floats:
+    """Return these rows' shares, as [property, has it, label]."""
+    classes, labels = len(scenario.labels.classes), scenario.labels.codes[rows]
+    counts = [
+        np.bincount(x * classes + labels, minlength=2 * classes) for x in scenario.holds[:, rows]
+    ]
+    return np.reshape(counts, (-1, 2, classes)) / len(rows)
 
 
-def _population(scenario: Scenario, schedule: Schedule) -> Population:
+def population_of(scenario: Scenario, schedule: NaturalSchedule, pooled: bool) -> Population:
+    """Return how labels and properties go together: at all clients if `pooled`, or at each."""
     clients = np.arange(len(scenario.partitions))
-    pooled = scenario.pools_clients
     strata = [scenario.split.training] if pooled else scenario.partitions
     stratum_of_client = np.zeros_like(clients) if pooled else clients
-    classes = len(scenario.labels.classes)
-    frequencies = [
-        [
-            np.bincount(holds * classes + scenario.labels.codes[rows], minlength=2 * classes)
-            / len(rows)
-            for holds in schedule.holds[:, rows]
-        ]
-        for rows in strata
-    ]
     return Population(
-        frequencies=np.reshape(frequencies, (len(strata), -1, 2, classes)),
+        frequencies=np.stack([frequencies(scenario, rows) for rows in strata]),
         stratum_of_client=stratum_of_client,
         prevalence=schedule.prevalence,
         players=[
@@ -74,3 +64,10 @@ def _population(scenario: Scenario, schedule: Schedule) -> Population:
             for index in range(len(schedule.holds))
         ],
     )
+
+
+def _effort(job: Job) -> Effort:
+    pool_size, shadow_rounds, in_all = job.scenario.modality.shadow_budget
+    stride = math.ceil(job.plan.rounds / shadow_rounds)
+    shadows = math.ceil(in_all * stride / job.plan.rounds)
+    return Effort(pool_size, stride, min(shadows, _MAX_SHADOWS_A_ROUND))

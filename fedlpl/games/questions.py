@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedlpl.common.arrays import Ints
-from fedlpl.federation.schedule import Schedule
+from fedlpl.games.staging import NaturalSchedule
 from fedlpl.metrics.dependence import Drawn
 from fedlpl.sharing.view import Question
 
@@ -21,8 +21,8 @@ class Episode:
     rows: list[Ints] = field(default_factory=list)
 
 
-class Referee:
-    def __init__(self, schedule: Schedule, labels: Ints, units: Ints) -> None:
+class QuestionLog:
+    def __init__(self, schedule: NaturalSchedule, labels: Ints, units: Ints) -> None:
         self._schedule = schedule
         self._labels = labels
         self._classes = int(labels.max()) + 1
@@ -35,7 +35,7 @@ class Referee:
         questions = []
         for client in clients:
             draw = self._schedule.draw(client, number)
-            rows, key = draw.rows, self._schedule.episode(client, number)
+            rows, key = draw.rows, (client, self._schedule.episode(number))
             counts = np.bincount(self._labels[rows], minlength=self._classes)
             for index, secret in draw.secrets.items():
                 episode = self._episodes[index].setdefault(key, Episode(client, secret))

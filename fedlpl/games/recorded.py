@@ -1,172 +1,205 @@
-"""Sets the property attacker on the updates of a user's app, with a control among them."""
+"""The holders game on a user's own app, with a positive control among its updates."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from sklearn.metrics import roc_auc_score
-from torch import nn
 
 from fedlpl.attacks.property.control import planted_pair
-from fedlpl.attacks.property.inference import Effort, PropertyInference
-from fedlpl.attacks.property.knowledge import Auxiliary, Population, PropertyKnowledge
-from fedlpl.attacks.property.priors import Batching
-from fedlpl.common.arrays import Bools, Floats, Ints
-from fedlpl.defenses.base import NoDefense
+from fedlpl.attacks.property.features import FOLDS
+from fedlpl.attacks.property.inference import PropertyAttack
+from fedlpl.attacks.property.knowledge import Population
+from fedlpl.attacks.property.priors import SkewedPrior
+from fedlpl.common.arrays import Floats, Ints
+from fedlpl.federation.job import Job
+from fedlpl.federation.scenario import Scenario
+from fedlpl.games.base import Challenger, Findings, Game, secret_of
+from fedlpl.games.knowledge import frequencies, property_knowledge
+from fedlpl.games.recorded_budget import Budget
+from fedlpl.games.recorded_scores import ClientTrial, guesses, label_only_odds, scored
+from fedlpl.metrics.leakage import References
+from fedlpl.metrics.ranking import ranking
 from fedlpl.models.network import Records
+from fedlpl.results.simulation import Leakage, Sought, Unscored
 from fedlpl.runtime.randomness import numpy_rng
-from fedlpl.sharing.view import Question, RoundView
-from fedlpl.sources.app.model import CPU, Fit
-from fedlpl.sources.app.rounds import Round
-from fedlpl.training.observers import Observer
-from fedlpl.training.step import Protocol
-from fedlpl.training.surrogate import BATCH_SIZE, Imitator, Skewed
+from fedlpl.sharing.view import Question, RoundView, View
 
-# The most records in a shadow client, and all that the shadows of one property and fold train on.
-_FOR_TABLES = 1000, 120_000
-_FOR_OTHER_INPUTS = 100, 12_000
-_MIN_SHADOWS, _MAX_SHADOWS = 60, 400
-_MAX_REHEARSALS = 30
 _CONTROL_PAIRS = 20
+_PASSING_AUC = 0.8
+_MIXES = 64
+_LABEL_CONCENTRATION = 20.0  # a quarter, say, give or take a tenth
+_NO_TRUTH = "no --truth was given, so there is nothing to check the guesses against"
 
 
 @dataclass(frozen=True)
-class Budget:
-    """A client of more records than `most` is imitated by fewer, each used `stretch` times."""
+class RecordedHolders(Game):
+    """`sizes` count the records behind each update, by round and client.
 
-    sizes: tuple[int, ...]
-    stretch: float
-    effort: Effort
-
-    @property
-    def typical(self) -> int:
-        return int(np.median(self.sizes))
-
-    def shrunk(self, label_counts: Floats | Ints) -> Ints:
-        """Whole counts with the right sum. Rounded one by one, those of many labels all vanish."""
-        running = np.round(np.cumsum(label_counts) / self.stretch).astype(np.int64)
-        return np.diff(running, prepend=0)
-
-
-@dataclass(frozen=True)
-class Answers:
-    """`log_odds` has one for each real update, in the order that they were shown."""
-
-    log_odds: Floats
-    learners: list[str]
-    control_auc: float
-    control_updates: int
-
-
-def budget(sizes: list[int], records: Records, rounds: int) -> Budget:
-    most, in_all = _FOR_TABLES if records.inputs.dim() == 2 else _FOR_OTHER_INPUTS
-    typical = float(np.median(sizes))
-    stretch = max(1.0, typical / most)
-    shrunk = tuple(min(math.ceil(size / stretch), 2 * most) for size in sizes)
-    stride = math.ceil(rounds / _MAX_REHEARSALS)
-    shadows = min(max(in_all / typical, _MIN_SHADOWS), _MAX_SHADOWS)
-    pool = min(max(5 * max(shrunk), 160), 3 * most)
-    return Budget(shrunk, stretch, Effort(pool, stride, math.ceil(shadows * stride / rounds)))
-
-
-def population_of(labels: Ints, holds: Bools, classes: int) -> Population:
-    """One stratum for all: how the clients differ is the secret."""
-    counts = [np.bincount(own * classes + labels, minlength=2 * classes) for own in holds]
-    return Population(
-        frequencies=np.reshape(counts, (1, -1, 2, classes)) / len(labels),
-        stratum_of_client=np.zeros(1, dtype=np.int64),
-        prevalence=holds.mean(axis=1),
-        players=[np.zeros(1, dtype=np.int64) for _ in holds],
-    )
-
-
-def with_label_mixes(population: Population, mixes: Floats) -> Population:
-    """A stratum for each mix of labels, in which a label's records are as in the population.
-
-    Real clients differ in their labels for reasons of their own. Shadows that did not would teach
-    the attacker to take such a difference for the property.
+    With `by_round`, a client trains on other records in each round, and each update is a trial.
     """
-    joint = population.frequencies[0]
-    by_label = joint.sum(axis=1, keepdims=True)
-    given = np.divide(joint, by_label, out=np.full(joint.shape, 0.5), where=by_label > 0)
-    strata = np.arange(len(mixes))
-    frequencies = given * mixes[:, None, None]
-    return Population(frequencies, strata, population.prevalence, [strata for _ in joint])
 
+    name, asks = "recorded", "property"
 
-class AppAttacker:
-    """The control's clients are made of `spare` rows, which the attacker never learns from."""
+    sizes: Mapping[tuple[int, int], int]
+    budget: Budget
+    with_truth: bool
+    by_round: bool
 
-    def __init__(
-        self,
-        model: nn.Sequential,
-        fit: Fit,
-        spend: Budget,
-        auxiliary: Auxiliary,
-        spare: Ints,
-        population: Population,
-        mixes: Floats,
-        told_labels: bool,
-        rounds: int,
-        most_senders: int,
-        seed: int,
-    ) -> None:
-        self._fit, self._spend, self._auxiliary, self._spare = fit, spend, auxiliary, spare
-        self._rounds, self._seed, self._number = rounds, seed, 0
-        self._classes, self._properties = population.frequencies.shape[-1], len(auxiliary.holds)
-        self._mixes = mixes
-        most_rows = most_senders + 2 * _CONTROL_PAIRS * self._properties
-        strata = np.tile(np.arange(len(mixes)), most_rows)  # as `_client` numbers them
-        knowledge = PropertyKnowledge(
-            protocol=Protocol(model, NoDefense(), "gradients", 1.0),
-            game=Skewed(spend.sizes),
-            batching=Batching(BATCH_SIZE),
-            rounds=rounds,
-            message_noise=fit.imitation.noise / fit.scale,
-            observer=Observer(),
-            other_clients=0,
-            population=replace(with_label_mixes(population, mixes), stratum_of_client=strata),
-            auxiliary=auxiliary,
-            seed=seed,
-            device=CPU,
-            told_labels=told_labels,
+    def challenger(self, job: Job, attack: PropertyAttack) -> Challenger:
+        return _RecordedChallenger(job, self, attack)
+
+    def threat_model(self, scenario: Scenario) -> Iterator[str]:
+        holder = "a client's records in one round hold" if self.by_round else "a client holds"
+        yield (
+            "The attacker is the server, which follows the protocol but studies the weights that "
+            "each client returns."
         )
-        imitator = Imitator(knowledge, fit.imitation, fit.scale)
-        self._attack = PropertyInference(knowledge, imitator, spend.effort)
-        # For each property and question: a control's secret, or None for a real update.
-        self._asked: list[list[bool | None]] = [[] for _ in range(self._properties)]
+        yield f"The secret is whether {holder} more of the property than the clients do together."
+        yield (
+            "The attacker knows the model and the encoding of its inputs. It trains shadow clients "
+            f"on {sum(map(len, scenario.attacker_folds[:FOLDS])):,} records of its own, which are "
+            "taken to be no client's."
+        )
+        yield (
+            "It is also told each client's task labels, and how labels and secrets go together at "
+            "all clients. The label-only attacker makes the best guess from that alone; a leak is "
+            "only what the updates add."
+            if self.with_truth
+            else "It is told nothing of the clients' labels, so its guesses may rest on them."
+        )
 
-    def observe(self, sent: Round, label_counts: dict[int, Floats | Ints]) -> None:
-        """Attacks the updates of the nodes in `label_counts`, in its order."""
+
+class _RecordedChallenger(Challenger):
+    """The control's clients are made of the last fold, which the attacker never learns from."""
+
+    def __init__(self, job: Job, game: RecordedHolders, attack: PropertyAttack) -> None:
+        scenario = job.scenario
+        self._job, self._game, self._scenario = job, game, scenario
+        self._seed, self._rounds, self._number = scenario.study.seed, job.plan.rounds, 0
+        rows = scenario.split.training if game.with_truth else scenario.split.attacker
+        one = np.zeros(1, dtype=np.int64)  # stratum for all: how the clients differ is the secret
+        joint, prevalence = frequencies(scenario, rows), scenario.holds[:, rows].mean(axis=1)
+        self._population = Population(joint[None], one, prevalence, [one for _ in joint])
+        self._usual: Floats = joint[0].sum(axis=0)
+        self._mixes = self._label_mixes()
+        most_rows = job.plan.clients + 2 * _CONTROL_PAIRS * len(joint)
+        strata = np.tile(np.arange(len(self._mixes)), most_rows)  # as `_client` numbers them
+        mixed = replace(with_label_mixes(self._population, self._mixes), stratum_of_client=strata)
+        known = property_knowledge(job, SkewedPrior(game.budget.sizes), mixed, game.budget.effort)
+        self._attacker = attack.prepare(replace(known, told_labels=game.with_truth))
+        self._updates: list[tuple[int, int]] = []  # by round and client
+        # For each property and question: a control's secret, or None for a real update.
+        self._asked: list[list[bool | None]] = [[] for _ in joint]
+
+    def wants(self, view: View) -> bool:
+        return True
+
+    def observe(self, view: View) -> None:
+        assert isinstance(view, RoundView)
         self._number += 1
-        messages = [sent.updates[sent.nodes.index(node)] for node in label_counts]
-        questions, clients = [], []
-        for row, counts in enumerate(label_counts.values()):
-            shrunk = self._spend.shrunk(counts)
-            clients.append(self._client(row, shrunk))
+        protocol, questions, clients = self._job.protocol, [], list[int]()
+        for client in view.clients:
+            counts = self._game.budget.shrunk(self._label_counts(view.number, client))
+            clients.append(self._client(len(clients), counts))
+            self._updates.append((view.number, client))
             for index, asked in enumerate(self._asked):
-                questions.append(Question(clients[-1], index, shrunk))
+                questions.append(Question(clients[-1], index, counts))
                 asked.append(None)
-        rng = numpy_rng(self._seed, "control", self._number)
-        for index in [*range(self._properties)] * self._control_pairs():
+        messages, rng = [view.messages], numpy_rng(self._seed, "control", self._number)
+        assert protocol.surrogate is not None
+        for index in [*range(len(self._asked))] * self._control_pairs():
             for secret, records in enumerate(self._pair(index, rng)):
-                counts = np.bincount(records.labels.numpy(), minlength=self._classes)
+                counts = np.bincount(records.labels.numpy(), minlength=len(self._usual))
                 clients.append(self._client(len(clients), counts))
                 questions.append(Question(clients[-1], index, counts))
                 self._asked[index].append(bool(secret))
                 seed = int(rng.integers(2**31))
-                messages.append(self._fit.imitation.update(sent.weights, records, seed))
-        stacked = torch.stack(messages) / self._fit.scale if messages else sent.updates[:0]
-        view = RoundView(self._number, sent.weights, tuple(clients), stacked, sent.weights)
-        self._attack.observe(view, questions)
+                messages.append(protocol.surrogate.update(view.weights, records, seed)[None])
+        every = replace(
+            view, number=self._number, clients=tuple(clients), messages=torch.cat(messages)
+        )
+        self._attacker.observe(self._job.observer.see(every, protocol), questions)
 
-    def answers(self, index: int) -> Answers:
-        guesses, asked = self._attack.guess(index), self._asked[index]
+    def score(self, against: References) -> Findings:
+        found = Findings()
+        for index in range(len(self._asked)):
+            self._score(index, against, found)
+        return found
+
+    def _score(self, index: int, against: References, found: Findings) -> None:
+        scenario, game, about = self._scenario, self._game, self._scenario.properties[index]
+        answers, asked = self._attacker.guess(index), self._asked[index]
         real = np.array([secret is None for secret in asked])
-        secrets = [secret for secret in asked if secret is not None]
-        auc = float(roc_auc_score(secrets, guesses.log_odds[~real]))
-        return Answers(guesses.log_odds[real], guesses.learners, auc, len(secrets))
+        controls = [secret for secret in asked if secret is not None]
+        auc = float(roc_auc_score(controls, answers.log_odds[~real]))
+        trials, usual = (
+            self._trials(answers.log_odds[real]),
+            float(self._population.prevalence[index]),
+        )
+        sought = Sought(
+            property=about.rule,
+            population_share=usual,
+            control_auc=auc,
+            control_updates=len(controls),
+            control_passed=auc >= _PASSING_AUC,
+            guesses=guesses(trials, about.holds),
+        )
+        found.sought.append(sought)
+        if not game.with_truth:
+            found.unscored.append(
+                Unscored(attribute=about.attribute, property=about.rule, reason=_NO_TRUTH)
+            )
+            return
+        shares = np.array([about.holds[trial.rows].mean() for trial in trials])
+        labels = (scenario.labels.codes[trial.rows] for trial in trials)
+        odds = np.array([label_only_odds(self._population, index, own) for own in labels])
+        name, messages = "natural" if game.by_round else "holders", max(x.updates for x in trials)
+        secret = secret_of(self._job, about, name, messages)
+        score = scored(secret, trials, shares > usual, odds, answers.learners, against)
+        if isinstance(score, Leakage):
+            found.leakage.append(score)
+        else:
+            found.unscored.append(score)
+        if not game.by_round:
+            clients = [trial.client for trial in trials], shares, [x.score for x in trials], odds
+            found.rankings.append(ranking(about.rule, usual, *clients))
+
+    def _trials(self, log_odds: Floats) -> list[ClientTrial]:
+        """The population is the clients together, so "more than it" is "above their average".
+
+        Centering also takes out whatever the shadows get wrong about all clients alike.
+        """
+        mean = np.average(log_odds, weights=[self._game.sizes[key] for key in self._updates])
+        by_trial: dict[tuple[int, int], tuple[int, list[float]]] = {}
+        for (number, client), score in zip(self._updates, log_odds - mean, strict=True):
+            key = client, number * self._game.by_round
+            by_trial.setdefault(key, (number, []))[1].append(score)
+        return [
+            ClientTrial(
+                client, self._job.schedule.draw(client, number).rows, len(own), float(np.mean(own))
+            )
+            for (client, _), (number, own) in by_trial.items()
+        ]
+
+    def _label_counts(self, number: int, client: int) -> Floats | Ints:
+        """Without the truth they are only the usual mix, at the size that the client reported."""
+        if not self._game.with_truth:
+            return self._usual * self._game.sizes[number, client]
+        return self._counted(self._job.schedule.draw(client, number).rows)
+
+    def _counted(self, rows: Ints) -> Ints:
+        return np.bincount(self._scenario.labels.codes[rows], minlength=len(self._usual))
+
+    def _label_mixes(self) -> Floats:
+        """Some real clients' shares of each label; without the truth, a guess at their spread."""
+        rng, every = numpy_rng(self._seed, "mixes"), self._scenario.partitions
+        if not self._game.with_truth:
+            return rng.dirichlet(_LABEL_CONCENTRATION * self._usual + 1e-3, _MIXES)
+        counts = [self._counted(every[at]) for at in rng.permutation(len(every))[:_MIXES]]
+        return np.array([(own + self._usual) / (own.sum() + 1) for own in counts])
 
     def _client(self, row: int, counts: Ints) -> int:
         """A number of its own for this row, which also names the nearest mix of labels."""
@@ -181,6 +214,21 @@ class AppAttacker:
         )
 
     def _pair(self, index: int, rng: np.random.Generator) -> list[Records]:
-        records, holds = self._auxiliary.records, self._auxiliary.holds[index]
-        pair = planted_pair(records.labels.numpy(), holds, self._spare, self._spend.typical, rng)
-        return [records.subset(rows) for rows in pair]
+        scenario, size = self._scenario, self._game.budget.typical
+        spare = scenario.attacker_folds[FOLDS]
+        pair = planted_pair(scenario.labels.codes, scenario.holds[index], spare, size, rng)
+        return [scenario.records.subset(rows) for rows in pair]
+
+
+def with_label_mixes(population: Population, mixes: Floats) -> Population:
+    """A stratum for each mix of labels, in which a label's records are as in the population.
+
+    Real clients differ in their labels for reasons of their own. Shadows that did not would teach
+    the attacker to take such a difference for the property.
+    """
+    joint = population.frequencies[0]
+    by_label = joint.sum(axis=1, keepdims=True)
+    given = np.divide(joint, by_label, out=np.full(joint.shape, 0.5), where=by_label > 0)
+    strata = np.arange(len(mixes))
+    frequencies = given * mixes[:, None, None]
+    return Population(frequencies, strata, population.prevalence, [strata for _ in joint])

@@ -1,45 +1,63 @@
 """The record game: one record's secret, from its own activation or gradient."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from fedlpl.attacks.attribute.classifiers import log_frequencies
-from fedlpl.attacks.attribute.inference import AttributeInference
+from fedlpl.attacks.attribute.inference import (
+    AttributeAttack,
+    AttributeKnowledge,
+)
 from fedlpl.attacks.attribute.witness import Clause, best_rule
 from fedlpl.common.arrays import Floats, Ints
-from fedlpl.data.properties import Property, parse_property, simple_rules
+from fedlpl.data.dataset import Dataset
+from fedlpl.data.properties import Property, parse_property, parse_secret, simple_rules
 from fedlpl.errors import RunError
+from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
-from fedlpl.federation.schedule import Schedule
-from fedlpl.games import knowledge as briefing
-from fedlpl.games.base import Challenger, Findings, secret_of
+from fedlpl.games.base import Challenger, Findings, Game, secret_of
+from fedlpl.games.threat_model import knowledge_in_words
 from fedlpl.metrics.dependence import RecordTrials
 from fedlpl.metrics.embedding import POINTS
 from fedlpl.metrics.gain import utility_margin
 from fedlpl.metrics.leakage import References, Trials, group_score, leakage, too_few
 from fedlpl.results.simulation import Leakage, Unscored, Witness
 from fedlpl.sharing.view import RoundView, View
-from fedlpl.training.step import Protocol
 
 _SPLIT_TRIALS = 6000
 _SPLIT_SHARE_OF_ROUNDS = 0.1  # the encoder drifts, so only the last rounds are attacked
 _TRIALS_FOR_EACH_LABEL = 20
 
 
-class RecordChallenger(Challenger):
-    STATE = ("_attack",)
+class Record(Game):
+    name, asks, usage, takes = "record", "attribute", ("record",), ("witness", "reuse_model")
+    per_record = True
 
-    def __init__(self, scenario: Scenario, protocol: Protocol, schedule: Schedule) -> None:
-        self._scenario = scenario
-        self._protocol = protocol
-        plan = scenario.plan
-        if releases := scenario.releases:
+    def secrets(self, spec: str, dataset: Dataset) -> list[Property]:
+        return [parse_secret(spec, dataset)]
+
+    def challenger(self, job: Job, attack: AttributeAttack) -> Challenger:
+        return RecordChallenger(job, attack)
+
+    def threat_model(self, scenario: Scenario) -> Iterator[str]:
+        yield "The secret is one record's attribute, to be guessed from that record's own message."
+        yield from knowledge_in_words(scenario, "record's task label", pooled=True)
+
+
+class RecordChallenger(Challenger):
+    STATE = ("_attacker",)
+
+    def __init__(self, job: Job, attack: AttributeAttack) -> None:
+        self._job, self._scenario, self._protocol = job, job.scenario, job.protocol
+        scenario, schedule, plan = job.scenario, job.schedule, job.plan
+        if releases := job.clients.releases:
             self._numbers = list(range(releases.parts))
             sent = [releases.of(c, part) for part in self._numbers for c in range(plan.clients)]
         else:
-            wanted = min(_SPLIT_TRIALS, plan.most_records) / (plan.senders * plan.batch_size)
+            wanted = min(_SPLIT_TRIALS, plan.max_records) / (plan.senders * plan.batch_size)
             last = math.ceil(min(wanted, _SPLIT_SHARE_OF_ROUNDS * plan.rounds))
             latest = range(plan.rounds - last + 1, plan.rounds + 1)
             self._numbers = [number for number in latest if schedule.present(number)]
@@ -48,8 +66,17 @@ class RecordChallenger(Challenger):
                 raise RunError("no client took part in the last rounds; lower --drop-out")
         self._rows = np.concatenate(sent)
         self._own_rows = scenario.at_most_records(scenario.split.attacker)
-        knowledge = briefing.for_records(scenario, protocol, self._own_rows, len(self._numbers))
-        self._attack = AttributeInference(knowledge)
+        knowledge = AttributeKnowledge(
+            protocol=job.protocol,
+            records=scenario.records.subset(self._own_rows),
+            units=scenario.units[self._own_rows],
+            classes=len(scenario.labels.classes),
+            views=len(self._numbers),
+            batch_size=plan.batch_size,
+            seed=scenario.study.seed,
+            device=scenario.device,
+        )
+        self._attacker = attack.prepare(knowledge)
 
     def wants(self, view: View) -> bool:
         if isinstance(view, RoundView):
@@ -58,26 +85,27 @@ class RecordChallenger(Challenger):
 
     def observe(self, view: View) -> None:
         if isinstance(view, RoundView):
-            self._attack.train_heads(view)
+            self._attacker.train_heads(view)
         else:
-            self._attack.observe(view)
+            self._attacker.observe(view)
 
     def accuracy(self, of_the_model: float) -> float:
         """A head that was trained on clean activations would be no fair use of defended ones."""
         protocol = self._protocol
-        altered = protocol.defense.alters_rows or protocol.erased
-        if protocol.share == "activations" and not protocol.split and altered:
+        altered = protocol.defense.on_message or protocol.erased
+        if protocol.sharing.activations and not protocol.sharing.split and altered:
             labels = self._scenario.labels.codes[self._rows]
-            return float((self._attack.predict_labels() == labels).mean())
+            return float((self._attacker.predict_labels() == labels).mean())
         return of_the_model
 
     def representation(self) -> tuple[Floats, Ints] | None:
-        if self._protocol.share != "activations":
+        if not self._protocol.sharing.activations:
             return None
-        return self._attack.victims(POINTS), self._rows[:POINTS]
+        return self._attacker.victims(POINTS), self._rows[:POINTS]
 
     def score(self, against: References) -> Findings:
-        scores = [self._score(about, against) for about in self._scenario.properties]
+        scored = (self._score(about, against) for about in self._scenario.properties)
+        scores = [*self._scenario.unscored, *scored]
         wanted = self._scenario.properties and self._scenario.study.witness == "search"
         return Findings(
             leakage=[score for score in scores if isinstance(score, Leakage)],
@@ -87,7 +115,7 @@ class RecordChallenger(Challenger):
 
     def _score(self, about: Property, against: References) -> Leakage | Unscored:
         scenario = self._scenario
-        secret, truth = secret_of(scenario, about, "server"), about.codes[self._rows]
+        secret, truth = secret_of(self._job, about, Record.name), about.codes[self._rows]
         if unscored := too_few(secret, truth, "choose a commoner property, or use more data"):
             return unscored
         # The best rule on the trials themselves, unless that could simply memorize them.
@@ -96,11 +124,7 @@ class RecordChallenger(Challenger):
             known = np.concatenate([scenario.split.training, scenario.split.held_out])
         labels = scenario.labels.codes
         by_label = log_frequencies(labels[known], about.codes[known], classes, about.values)
-        own = about.codes[self._own_rows]
-        if scenario.study.attacker == "forest":
-            guesses = self._attack.guess_as_published(own, about.values)
-        else:
-            guesses = self._attack.guess(own, by_label)
+        guesses = self._attacker.guess(about.codes[self._own_rows], by_label)
         units = RecordTrials(scenario.units[self._rows])
         trials = Trials(
             truth, guesses.scores, by_label[labels[self._rows]], guesses.learners, units
@@ -122,7 +146,7 @@ class RecordChallenger(Challenger):
             if name not in (*(scenario.study.task or ()), dataset.person)
             for rule in simple_rules(own.table[name])
         ]
-        rule = best_rule(self._attack.examples, conditions)
+        rule = best_rule(self._attacker.examples, conditions)
         alone = replace(against, family=1)
         scored = self._score(parse_property(rule, dataset), alone) if rule else None
         if not isinstance(scored, Leakage):

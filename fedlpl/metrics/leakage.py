@@ -9,6 +9,7 @@ from sklearn.metrics import roc_curve
 
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.metrics.gain import Contest, Dependence, excess_auc, gain
+from fedlpl.metrics.verdict import verdict
 from fedlpl.results.simulation import GroupScore, Leakage, Roc, Unscored
 
 MIN_TRIALS = 5  # for a value of the secret to be scored
@@ -42,9 +43,9 @@ class Trials:
 class References:
     """What a run's gains are set against. `family` counts all the tests in the study."""
 
-    family: int
-    utility_bits: float
-    gain_bound: Callable[[int], float] | None
+    family: int = 1
+    utility_bits: float = 0.0
+    gain_bound: Callable[[int], float] | None = None
 
 
 def too_few(secret: Secret, truth: Ints, remedy: str) -> Unscored | None:
@@ -84,7 +85,7 @@ def leakage(secret: Secret, trials: Trials, against: References) -> Leakage:
         gain_ceiling_bits=found.ceiling_bits,
         gain_bound_bits=bounded(values) if bounded else None,
         delta_adv_bits=found.bits - against.utility_bits,
-        verdict="leaks" if max(found.interval[0], excess.interval[0]) > 0 else "not shown",
+        verdict=verdict(found.interval, excess.interval),
         learners=trials.learners,
         roc=_roc([(contest.truth, contest.scores) for contest in contests]),
         label_only_roc=_roc([(contest.truth, contest.label_scores) for contest in contests]),

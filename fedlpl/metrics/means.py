@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from pydantic import Field
@@ -9,8 +10,10 @@ from scipy.stats import t
 
 from fedlpl.common.arrays import Floats
 from fedlpl.metrics.gain import CONFIDENCE
+from fedlpl.metrics.verdict import verdict
 from fedlpl.results.base import Interval, Part
 from fedlpl.results.benchmark import Score
+from fedlpl.results.simulation import Leakage
 
 _RANGES = {"psnr": (0.0, 100.0), "ssim": (-1.0, 1.0)}  # all the others are shares
 
@@ -30,6 +33,30 @@ def means(trials: Sequence[Trial]) -> list[Score]:
     return [_score(key, finished) for key in metrics if all(key in x.scores for x in finished)]
 
 
+def leakage_scores(leaks: Sequence[Leakage]) -> list[Score]:
+    """Return the same for secrets that were guessed: every AUC, and then every gain."""
+
+    def score(leak: Leakage, excess: Interval, **values: Any) -> Score:
+        return Score(
+            about=leak.property,
+            baseline_name="labels only",
+            excess_interval=excess,
+            verdict=verdict(excess),
+            trials=leak.trials,
+            **values,
+        )
+
+    aucs = [
+        score(x, x.excess_auc_interval, metric="auc", score=x.auc, baseline=x.label_only_auc)
+        for x in leaks
+    ]
+    return aucs + [
+        score(x, gain, metric="gain_bits", score=x.gain_bits, interval=gain, baseline=0.0)
+        for x in leaks
+        for gain in [x.gain_interval]
+    ]
+
+
 def _score(key: str, trials: Sequence[Trial]) -> Score:
     metric, _, about = key.partition(":")
     ours = np.array([trial.scores[key] for trial in trials])
@@ -45,7 +72,7 @@ def _score(key: str, trials: Sequence[Trial]) -> Score:
         baseline=blind[best].mean(),
         baseline_name=best,
         excess_interval=excess,
-        verdict="leaks" if excess and excess[0] > 1e-9 else "not shown",
+        verdict=verdict(excess, rounding=1e-9),
         trials=len(trials),
     )
 

@@ -1,22 +1,85 @@
 """What a valid record is, in the model's own features: a row of a table, or an image."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import cross_entropy, one_hot
 
 TOLERANCE = 0.319  # standard deviations within which a number is right (Vero et al., 2023)
-MAX_LOGIT = 14.0  # beyond it, rounding would leave a saturated sigmoid no slope to come back by
+MAX_LOGIT = 14.0  # beyond it, rounding would leave a saturated sigmoid no gradient to come back by
 
 
-class Table:
+class Space(ABC):
+    """The valid records of one modality. `low` and `high` bound each feature."""
+
+    shape: tuple[int, ...]
+    low: Tensor
+    high: Tensor
+
+    center_name: ClassVar[str]
+    smooth: ClassVar[bool] = False  # neighboring features are alike, so `roughness` is a prior
+    search_rate: ClassVar[float]
+    # How many records an attack can afford: for a blind guess, to standardize on, and in a batch.
+    blind_records: ClassVar[int]
+    reference_records: ClassVar[int]
+    decoder_batch: ClassVar[int]
+
+    @abstractmethod
+    def nearest(self, records: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def costs(self, some: Tensor, others: Tensor) -> Tensor:
+        """Return, for each pair, what an optimal assignment lowers."""
+
+    @abstractmethod
+    def centers(self, groups: Tensor) -> Tensor:
+        """Return, for each of [group, record, ...], the record that is right about most of it."""
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, records: Tensor) -> Tensor:
+        """Return what a decoder of these records is trained on."""
+
+    def rounded(self, records: Tensor) -> Tensor:
+        """Return the nearest records that the data could hold exactly."""
+        return self.nearest(records)
+
+    def roughness(self, records: Tensor) -> Tensor | float:
+        """Return one value for each restart of [restart, record, ...]."""
+        return 0.0
+
+    def ties(self, true: Tensor, guessed: Tensor) -> Tensor | float:
+        """Return a cost, small beside `costs`, that decides between equally good pairings."""
+        return 0.0
+
+    def recombined(self, own: Tensor, draw: Callable[[], Tensor]) -> dict[str, Tensor]:
+        """Return blind guesses, by name, made of parts of the records whose places `draw` gives."""
+        return {}
+
+    def commonness(self, guessed: Tensor, own: Tensor) -> Tensor | None:
+        """Return a blind guess's confidence in each part, if its records have parts."""
+        return None
+
+
+def assignment(cost: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the rows and columns of the cheapest pairing."""
+    from scipy.optimize import linear_sum_assignment
+
+    rows, columns = linear_sum_assignment(cost.cpu().numpy())
+    return torch.tensor(rows, device=cost.device), torch.tensor(columns, device=cost.device)
+
+
+class Table(Space):
     """Standardized numbers and one-hot categories. `low` and `high` bound each feature.
 
     `widths` has the number of categories of each column, and None for a number.
     """
+
+    center_name, search_rate = "commonest row", 0.1
+    blind_records, reference_records, decoder_batch = 10_000, 2048, 128
 
     def __init__(self, widths: Sequence[int | None], low: Tensor, high: Tensor) -> None:
         self.widths = [width or 1 for width in widths]
@@ -59,6 +122,38 @@ class Table:
     def nearest(self, records: Tensor) -> Tensor:
         return self.features(self.cells(records))
 
+    def costs(self, some: Tensor, others: Tensor) -> Tensor:
+        columns = zip(self.cells(some).T, self.cells(others).T, strict=True)
+        wrong = ((a[:, None] - b).abs() > TOLERANCE for a, b in columns)
+        return sum(wrong, some.new_zeros(len(some), len(others)))
+
+    def ties(self, true: Tensor, guessed: Tensor) -> Tensor:
+        return torch.cdist(true.double(), guessed.double()).tanh() / (2 * len(true))
+
+    def centers(self, groups: Tensor) -> Tensor:
+        values = self.cells(groups).mT.sort(dim=2).values.contiguous()
+        reach = torch.searchsorted(values, values + 2 * TOLERANCE * 0.999, right=True)
+        places = torch.arange(values.shape[2], device=values.device)
+        first = (reach - places).argmax(2, keepdim=True)
+        middles = (values.gather(2, first) + values.gather(2, reach.gather(2, first) - 1)) / 2
+        return self.features(middles[..., 0])
+
+    def loss(self, outputs: Tensor, records: Tensor) -> Tensor:
+        blocks = zip(outputs.split(self.widths, 1), records.split(self.widths, 1), strict=True)
+        losses = [
+            (ours - true).abs().mean() if numeric else cross_entropy(ours, true)
+            for (ours, true), numeric in zip(blocks, self.kinds, strict=True)
+        ]
+        return torch.stack(losses).sum()
+
+    def recombined(self, own: Tensor, draw: Callable[[], Tensor]) -> dict[str, Tensor]:
+        cells = [column[draw()] for column in self.cells(own).T]
+        return {"column frequencies": self.features(torch.stack(cells, dim=1))}
+
+    def commonness(self, guessed: Tensor, own: Tensor) -> Tensor:
+        apart = self.cells(guessed)[:, None] - self.cells(own[:1000])
+        return (apart.abs() <= TOLERANCE).float().mean(dim=1)
+
 
 class _Relaxed(torch.autograd.Function):
     """A sigmoid is a softmax against a logit of 0, so one formula serves all the columns."""
@@ -72,21 +167,24 @@ class _Relaxed(torch.autograd.Function):
         return (shares * table.span).add_(table.low)
 
     @staticmethod
-    def backward(context: Any, slopes: Tensor) -> tuple[Tensor, None]:
+    def backward(context: Any, gradients: Tensor) -> tuple[Tensor, None]:
         shares, table = context.shares, context.table
-        weighted = (slopes * table.span).mul_(shares)
+        weighted = (gradients * table.span).mul_(shares)
         return weighted.addcmul_(
             shares, (weighted @ table.members) @ table.members.T, value=-1
         ), None
 
 
 @dataclass(frozen=True)
-class Images:
+class Images(Space):
     """[color, height, width], with black at `low` and white at `high`."""
 
     shape: tuple[int, ...]
     low: Tensor
     high: Tensor
+
+    center_name, smooth, search_rate = "mean image", True, 0.3
+    blind_records, reference_records, decoder_batch = 3000, 384, 32
 
     def nearest(self, records: Tensor) -> Tensor:
         return records.clamp(self.low, self.high)
@@ -95,11 +193,19 @@ class Images:
         """From 0 to 1."""
         return (self.nearest(records) - self.low) / (self.high - self.low)
 
+    def rounded(self, records: Tensor) -> Tensor:
+        return self.low + (self.pixels(records) * 255).round() * (self.high - self.low) / 255
 
-Space = Table | Images
+    def costs(self, some: Tensor, others: Tensor) -> Tensor:
+        return torch.cdist(some.flatten(1), others.flatten(1)).square()
 
+    def centers(self, groups: Tensor) -> Tensor:
+        return groups.mean(dim=1)
 
-def total_variation(images: Tensor) -> Tensor:
-    """One value for each restart of [restart, record, color, height, width]."""
-    across, down = (images.diff(dim=axis).abs().flatten(1).mean(dim=1) for axis in (-1, -2))
-    return across + down
+    def loss(self, outputs: Tensor, records: Tensor) -> Tensor:
+        return (outputs - records).square().mean()
+
+    def roughness(self, records: Tensor) -> Tensor:
+        """The total variation."""
+        across, down = (records.diff(dim=axis).abs().flatten(1).mean(dim=1) for axis in (-1, -2))
+        return across + down

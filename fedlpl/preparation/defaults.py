@@ -1,27 +1,33 @@
-"""What a study means where it is silent, and which of its settings cannot go together."""
+"""What a study means where it is silent."""
 
+import math
 from collections.abc import Iterator
 
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset, rejoined
+from fedlpl.defenses.chain import Chain
 from fedlpl.errors import InputError
+from fedlpl.federation.scenario import Scenario
+from fedlpl.games.registry import game_spec, kind_of
+from fedlpl.modalities.base import Modality
+from fedlpl.modalities.registry import MODALITIES
+from fedlpl.models.catalog import learning_rate_of
 
-_LOCAL_STEPS = 4
 _BATCHES_A_CLIENT = (
     4  # that its rows should fill, so that a property of one in eight can be planted
 )
 _SMALLEST_BATCH = 4
 _MAX_LISTED = 30
-
-
-def game_of(study: Study) -> str:
-    return study.game or ("record" if study.share == "activations" else "planted")
+_TOLERATED_DRIFT = 0.15  # how far noise alone may move each weight over the whole run
+_TOLERATED_RELATIVE_NOISE = 2.0  # its length in the clients' average, over the gradient's
 
 
 def rounds_of(study: Study, dataset: Dataset | None) -> int:
-    """Fewer where the attacker must follow every round of a convolutional network."""
-    costly = dataset is not None and dataset.images is not None and game_of(study) != "record"
-    return study.rounds or (200 if costly else 300)
+    """Return the study's rounds: by default the modality's, if the attacker follows every one."""
+    follows = dataset is not None and not kind_of(study).per_record
+    return (
+        study.rounds or (MODALITIES[dataset.modality] if follows and dataset else Modality).rounds
+    )
 
 
 def with_defaults(study: Study, dataset: Dataset) -> Study:
@@ -38,19 +44,17 @@ def with_defaults(study: Study, dataset: Dataset) -> Study:
         sensitive = tuple(name for name in dataset.sensitive if name not in task)
     else:
         sensitive = () if study.sensitive == ("none",) else spelled(study.sensitive)
-    record = game_of(study) == "record"
-    # DP-SGD says nothing of a record that is sent alone, and is slow on images.
-    private = (
-        ("ldp:epsilon=2",) if record or dataset.images is not None else ("dp-sgd", "ldp:epsilon=2")
-    )
+    game, sharing = kind_of(study), study.sharing
+    # DP-SGD says nothing of a record that is sent alone, and is slow on heavy records.
+    dp_sgd = () if game.per_record or MODALITIES[dataset.modality].heavy else ("dp-sgd",)
     defaults = {
         "rounds": rounds_of(study, dataset),
         "model": dataset.model,
-        "game": game_of(study),
-        "defense": ("none", *private),
-        "local_steps": _LOCAL_STEPS if study.share == "updates" else None,
-        "setting": "inference" if study.share == "activations" else None,
-        "witness": "search" if record else None,
+        "game": game_spec(study),
+        "defense": ("none", *dp_sgd, "ldp:epsilon=2"),
+        "local_steps": sharing.local_steps,
+        "setting": sharing.setting,
+        "witness": "search" if "witness" in game.takes else None,
     }
     filled = {name: value for name, value in defaults.items() if getattr(study, name) is None}
     names = {"task": task, "sensitive": sensitive, "drop": spelled(study.drop)}
@@ -82,62 +86,16 @@ def for_few_rows(study: Study, rows: int, units: int) -> dict[str, int]:
     return {name: value for name, value in fitted.items() if value != getattr(study, name)}
 
 
-def conflicts(study: Study) -> Iterator[str]:
-    game = game_of(study).partition(":")[0]
-    activations, batches = study.share == "activations", game != "record"
-    has_own_client = study.observer == "participant" or study.active is not None
-    partial_rounds = (study.clients_per_round or study.clients) < study.clients or study.drop_out
-    every_round = "no --clients-per-round and no --drop-out"
-    needs = (
-        ("--span", study.span > 1, every_round, not partial_rounds),
-        ("--window", study.window, every_round, not partial_rounds),
-        ("--game holders", game == "holders", every_round, not partial_rounds),
-        (
-            f"--clients-per-round {study.clients_per_round}",
-            study.clients_per_round,
-            "at least as many --clients",
-            (study.clients_per_round or 0) <= study.clients,
-        ),
-        (
-            "an attacker among the clients",
-            has_own_client,
-            "--clients-per-round 2 or more",
-            study.clients_per_round != 1 or study.clients == 1,
-        ),
-        ("--ray-address", study.ray_address, "--engine ray", study.engine == "ray"),
-        ("--local-steps", study.local_steps, "--share updates", study.share == "updates"),
-        ("--setting", study.setting, "--share activations", activations),
-        ("--share activations", activations, "--game record", not batches),
-        (
-            "--game record",
-            not batches,
-            "--share gradients or activations",
-            study.share != "updates",
-        ),
-        ("--attacker forest", study.attacker == "forest", "--game record", not batches),
-        ("--witness search", study.witness == "search", "--game record", not batches),
-        ("--reuse-model", study.reuse_model, "--game record", not batches),
-        ("--reuse-model", study.reuse_model, "no --setting split", study.setting != "split"),
-        ("--reuse-model", study.reuse_model, "no --keep-trace", not study.keep_trace),
-        ("--span", study.span > 1, "--game planted", game == "planted"),
-        ("--span", study.span > 1, "no --window", study.window is None),
-        ("--window", study.window, "--game planted", game == "planted"),
-        (
-            "--max-gain",
-            study.max_gain is not None,
-            "a secret in --sensitive",
-            study.sensitive != ("none",),
-        ),
-        ("--active", study.active, "a game on batches", batches),
-        ("--active", study.active, "a secret in --sensitive", study.sensitive != ("none",)),
-        (
-            "--observer participant",
-            study.observer == "participant",
-            "--game planted or natural",
-            game in ("planted", "natural"),
-        ),
-        ("an attacker among the clients", has_own_client, "--clients 2 or more", study.clients > 1),
-    )
-    for asked, given, needed, met in needs:
-        if given and not met:
-            yield f"{asked} needs {needed}; change one of the two"
+def learning_rate(scenario: Scenario, defense: Chain) -> float:
+    """Return the model's default rate, lowered so that a defense's noise cannot swamp it."""
+    if scenario.study.learning_rate is not None:
+        return scenario.study.learning_rate
+    plan, usual = scenario.plan, learning_rate_of(str(scenario.study.model))
+    if not plan.sharing.activations:
+        # Noise that grows with the gradient feeds on itself, and ends in divergence.
+        relative = math.sqrt(defense.relative_variance(plan) / plan.senders)
+        usual /= max(1.0, relative / _TOLERATED_RELATIVE_NOISE)
+    drift = defense.gradient_noise(plan) * math.sqrt(plan.rounds / plan.senders)
+    if noise := defense.at_server.server_noise(plan):
+        drift += noise.multiplier * noise.clip / plan.senders * math.sqrt(plan.rounds)
+    return min(usual, _TOLERATED_DRIFT / drift) if drift else usual

@@ -10,18 +10,19 @@ from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
 from pydantic import BaseModel
 
 import fedlpl
+from fedlpl.config.fields import Trait
 from fedlpl.config.study import Study
+from fedlpl.data.dataset import is_numeric
+from fedlpl.defenses.chain import Chain
 from fedlpl.federation.scenario import Scenario
 from fedlpl.preparation import own_model
-from fedlpl.sources.writer import OF_THE_MACHINE, table_sha256
 
 _NOT_USERS = ("fedlpl", "pydantic")
 _LIBRARIES = ("fedlpl", "flwr", "numpy", "opacus", "pandas", "scikit-learn", "scipy", "torch")
-# These say where or how a job runs, or where its data lies, and do not change what it finds.
-_UNKEYED = {*OF_THE_MACHINE, "data_dir", "device"}
 _FIRST_SEEN: dict[ModuleType, bytes] = {}
 
 
@@ -39,14 +40,34 @@ def of_software() -> str:
 
 
 def of_study(study: Study, but: Iterable[str] = ()) -> str:
-    return study.model_dump_json(exclude={*_UNKEYED, *but})
+    return study.model_dump_json(exclude={*study.having(Trait.UNKEYED), *but})
 
 
 def of_scenario(scenario: Scenario) -> str:
     """What the study's settings only name."""
-    images = scenario.dataset.images
-    pixels = b"" if images is None else images.reshape(-1).data
-    return digest([table_sha256(scenario), pixels, scenario.device.type, of_model(scenario)])
+    return digest(
+        [table_sha256(scenario), scenario.dataset.payload, scenario.device.type, of_model(scenario)]
+    )
+
+
+def table_sha256(scenario: Scenario) -> str:
+    """Return the table's digest. Traces store it, so it must never change."""
+    whole = hashlib.sha256()
+    for name, column in scenario.dataset.table.items():
+        if is_numeric(column):
+            values = column.to_numpy(np.float64, na_value=np.nan)
+            whole.update(f"{name}\n".encode() + np.nan_to_num(values, nan=np.inf).tobytes())
+        else:
+            whole.update("\n".join(map(str, [name, *column.cat.categories])).encode())
+            whole.update(column.cat.codes.to_numpy(np.int64).tobytes())
+    return whole.hexdigest()
+
+
+def inputs_sha256(scenario: Scenario) -> str:
+    whole = hashlib.sha256()
+    for tensor in (scenario.records.inputs, scenario.records.labels):
+        whole.update(tensor.contiguous().numpy().data)
+    return whole.hexdigest()
 
 
 def of_model(scenario: Scenario) -> str:
@@ -59,7 +80,7 @@ def of_model(scenario: Scenario) -> str:
     return digest([*found.values(), *own_model.behavior(scenario)])
 
 
-def of_plug_ins(*chosen: BaseModel) -> str:
+def of_plug_ins(*chosen: BaseModel | Chain) -> str:
     """The source of users' defenses and attacks, and of their own modules that those import."""
     found: dict[str, bytes] = {}
     for part in _parts(chosen):
@@ -70,7 +91,9 @@ def of_plug_ins(*chosen: BaseModel) -> str:
 
 
 def _parts(value: object) -> Iterator[BaseModel]:
-    if isinstance(value, BaseModel):
+    if isinstance(value, Chain):
+        value = value.links
+    elif isinstance(value, BaseModel):
         yield value
         value = tuple(vars(value).values())
     if isinstance(value, tuple | list):

@@ -14,8 +14,8 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn
 
+from fedlpl.config.fields import Given
 from fedlpl.config.plugins import Kind, module_in
-from fedlpl.config.study import Given
 from fedlpl.defenses.turn import Step
 from fedlpl.errors import InputError
 from fedlpl.federation.scenario import Scenario
@@ -118,7 +118,7 @@ def run_problems(scenario: Scenario) -> Iterator[str]:
 
 
 def weak_attack_notices(scenario: Scenario) -> Iterator[str]:
-    reads_gradients = scenario.properties and scenario.plan.share != "activations"
+    reads_gradients = scenario.properties and not scenario.plan.sharing.activations
     if reads_gradients and stages_of(scenario.model):
         network = Network(scenario.model, torch.device("cpu"))
         matrices = [at for at, weight in enumerate(network.parameters) if weight.dim() > 1]
@@ -179,7 +179,7 @@ def _travel_faults(scenario: Scenario) -> Iterator[str]:
 def _step_faults(scenario: Scenario) -> Iterator[str]:
     study, plan, cpu = scenario.study, scenario.plan, torch.device("cpu")
     uncut = not has_hidden_layers(scenario.model)
-    if uncut and (plan.share == "activations" or study.active is not None):
+    if uncut and (plan.sharing.activations or study.active is not None):
         yield f"{'--active' if study.active else '--share activations'} needs a layer, but {NO_CUT}"
         return
     kinds = {re.sub(r":[^+]*", "", spec): spec for spec in scenario.defenses}
@@ -194,7 +194,7 @@ def _step_faults(scenario: Scenario) -> Iterator[str]:
             batch = under.records.take(scenario.split.attacker[: plan.batch_size], cpu)
             step = Step(len(batch), 1.0, torch.Generator().manual_seed(0), {})
             weights = trainer.network.weights.clone()
-            if plan.split:
+            if plan.sharing.split:
                 trainer.backward(weights, batch, trainer.forward(weights, batch, step), step)
             else:
                 trainer.message(weights, [batch], step)

@@ -1,11 +1,32 @@
-"""What a result says of its data: the rows, the bins, and how the user's columns were read."""
+"""What a result says was studied: the settings, the data, the threat model and who took part."""
 
 from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Any
 
 from fedlpl.data.bins import FEW, classes_of
 from fedlpl.data.dataset import Reading, is_numeric
 from fedlpl.federation.scenario import Scenario
-from fedlpl.results.simulation import ColumnReading, Data
+from fedlpl.games.base import Game
+from fedlpl.games.threat_model import threat_model
+from fedlpl.results.simulation import ColumnReading, Data, Participation
+
+
+def description(scenario: Scenario, game: Game) -> dict[str, Any]:
+    """Return those fields of a result."""
+    plan = scenario.plan
+    asked = scenario.study.sampled * plan.rounds
+    sent = round((plan.mean_senders or plan.clients) * plan.rounds)
+    return {
+        "version": version("fedlpl"),
+        "command": scenario.command,
+        "study": scenario.study.model_dump(mode="json"),
+        "data": data_summary(scenario),
+        "threat_model": threat_model(scenario, game),
+        "participation": Participation(
+            asked=asked, dropped_out=asked - sent, most_rounds=plan.turns
+        ),
+    }
 
 
 def data_summary(scenario: Scenario) -> Data:

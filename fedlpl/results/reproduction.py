@@ -1,9 +1,9 @@
 """What a reproduction measured and found. Every later release must still open it."""
 
 from collections.abc import Sequence
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, model_validator
 
 from fedlpl.results.base import Part, StoredResult
 from fedlpl.results.simulation import Embedding, Leakage, Result
@@ -107,6 +107,13 @@ class Measurement(Part):
     command: str
     run: Scored | None
     failure: str | None
+    diverged: bool
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Results that were stored without `diverged` say it in their words alone."""
+        return {"diverged": "diverged" in (fields.get("failure") or "")} | fields
 
 
 class Finding(Part):

@@ -31,6 +31,7 @@ class RecordView:
     messages: Tensor
     labels: Tensor
     eraser: Tensor | None = None  # which the server fitted, and clients applied
+    clients: tuple[int, ...] = ()
 
 
 View = RoundView | RecordView

@@ -1,53 +1,40 @@
-"""Replays a simulation's trace through the scans and the scoring that the live run went through."""
+"""A simulation's trace, replayed."""
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from fedlpl.common.arrays import Ints
 from fedlpl.config.attack import AttackSettings
 from fedlpl.data.split import Split
-from fedlpl.defenses.base import Defense, Plan
+from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
 from fedlpl.errors import InputError, RunError
-from fedlpl.federation.rounds import Trained, checkpoint
+from fedlpl.federation.job import Job, Trained
+from fedlpl.federation.rounds import evaluated
 from fedlpl.federation.scenario import Scenario
-from fedlpl.federation.schedule import Draw, Releases, Schedule
+from fedlpl.federation.schedule import Draw, Recorded, Releases
+from fedlpl.games.base import Findings, Game
 from fedlpl.models.network import Network
+from fedlpl.preparation import fingerprints
 from fedlpl.preparation.prepare import prepare
-from fedlpl.results.simulation import CurvePoint, Result
+from fedlpl.preparation.summary import description
+from fedlpl.results.simulation import CurvePoint, Result, Run
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
-from fedlpl.sharing.view import View
-from fedlpl.sources import writer
+from fedlpl.sources.base import Observe, Source, job_for
 from fedlpl.sources.stored_study import study_of
 from fedlpl.storage import container
 from fedlpl.storage.container import TRUTH, Header
-from fedlpl.storage.traces import (
-    ROWS,
-    STUDY,
-    End,
-    Numbered,
-    Owned,
-    RunSettings,
-    Setup,
-    StoredRun,
-    TraceFiles,
-    as_tensors,
-    states_among,
-)
-from fedlpl.training.step import Protocol
-from fedlpl.workflows import simulate
-from fedlpl.workflows.pipeline import Job
+from fedlpl.storage.traces import STUDY, End, Numbered, RunSettings, Setup, StoredRun, TraceFiles
 
 _BATCHES_FOR_STATISTICS = 40
-_CHECKPOINTS = 5
+_CURVE_POINTS = 5
 
 
 @dataclass(frozen=True)
@@ -63,115 +50,122 @@ class _Run:
             return scenario.plan
         turns = Counter(client for clients in self.senders.values() for client in clients)
         senders, most = turns.total() / self.rounds, max(turns.values())
-        return replace(scenario.plan, rounds=self.rounds, mean_senders=senders, most_turns=most)
+        return replace(scenario.plan, rounds=self.rounds, mean_senders=senders, max_turns=most)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _StoredSchedule(Schedule):
-    """The truth as it was stored, so that it stands even if a later release draws otherwise."""
-
-    run: _Run
-    read: dict[int, dict[int, Draw]] = field(default_factory=dict)
-
-    def present(self, round_number: int) -> Sequence[int]:
-        return self.run.senders.get(round_number, ())
-
-    def draw(self, client: int, round_number: int) -> Draw:
-        if round_number not in self.read:
-            self.read[round_number] = dict(self.run.stored.read_draws(round_number))
-        return self.read[round_number].get(client) or super().draw(client, round_number)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Replayed(Scenario):
+class StoredSimulation(Source):
     """Under each defense it has the stored truth, and only as many rounds as were stored."""
 
-    runs: dict[str, _Run]
-    released: Releases | None
-    empty_rounds: set[int]
-    current: _Run | None = None
+    def __init__(self, scenario: Scenario, files: TraceFiles, study: dict[str, Any]) -> None:
+        rows, self._study, self._notices = files.read_rows(), study, list[str]()
+        self._empty = set(rows.empty_rounds.tolist())
+        self._releases = Releases(rows.released, n) if (n := rows.released_at_once) else None
+        self.scenario = replace(
+            scenario,
+            split=Split(rows.attacker, rows.held_out, rows.training),
+            partitions=list(rows.clients),
+            attacker_folds=list(rows.folds),
+        )
+        self._runs = {
+            spec: run
+            for position, spec in enumerate(scenario.defenses, start=1)
+            if (run := self._run(StoredRun(files, position), spec))
+        }
+        if not self._runs:
+            why = "; ".join(self._notices)
+            raise InputError(f"{files.folder} has nothing to attack: {why}. Run it again")
+        super().__init__(
+            replace(self.scenario, defenses={x: scenario.defenses[x] for x in self._runs})
+        )
 
-    def under(self, defense: Defense, learning_rate: float) -> tuple[Scenario, Protocol]:
-        specs = (s for s, each in self.defenses.items() if each.calibrated(self.plan) == defense)
-        run = self.runs[next(specs)]
-        cut = replace(self, plan=run.cut(self), current=run)
-        return Scenario.under(cut, defense, run.settings.learning_rate)
+    @classmethod
+    def open(cls, folder: Path, header: Header, settings: AttackSettings) -> Source:
+        if problems := settings.simulation_problems():
+            raise InputError(problems)
+        if not (folder / TRUTH).is_dir():
+            raise InputError(
+                f"{folder / TRUTH} is missing. It holds the study and the secrets, so without it "
+                "nothing can be scored, nor shown to leak or not to; put it back"
+            )
+        if (setup := container.read_json(folder / STUDY, Setup)).id != header.id:
+            raise container.damaged(folder / STUDY, "it belongs to another trace")
+        scenario = prepare(study_of(folder / STUDY, setup, settings))
+        _check_data(scenario, setup, folder)
+        scenario = replace(scenario, command=settings.command())
+        return cls(scenario, TraceFiles(folder, header.id), setup.study)
 
-    def schedule(self, poisson: bool, one_victim: bool = False) -> Schedule:
-        drawn = super().schedule(poisson, one_victim)
-        return _StoredSchedule(**_fields(drawn), run=self.current) if self.current else drawn
+    def doing(self, spec: str) -> str:
+        return f"replaying the rounds under {spec}"
 
-    @cached_property
-    def releases(self) -> Releases | None:
-        return self.released
+    def job(self, spec: str, game: Game) -> Job:
+        run = self._runs[spec]
+        job = job_for(self.scenario, spec, run.settings.learning_rate, run.cut(self.scenario))
+        draws = functools.cache(lambda n: {c: Draw(*own) for c, own in run.stored.read_draws(n)})
+        schedule = replace(job.schedule, recorded=Recorded(run.senders, draws))
+        return game.staged(job.with_clients(schedule=schedule, releases=self._releases))
 
+    def rounds(self, job: Job, observe: Observe) -> Trained:
+        run, device, releases = self._runs[job.spec], job.clients.device, self._releases
+        for number, senders in run.senders.items():
+            if job.plan.sharing.split:
+                observe(replace(run.stored.read_records(number, device), clients=senders))
+            observe(run.stored.read_round(number, device))
+        for part in range(releases.parts) if releases else ():
+            assert releases is not None
+            senders = tuple(releases.senders(part))
+            observe(replace(run.stored.read_records(part, device), clients=senders))
+        if not run.finished:
+            return _unfinished(run, job)
+        end, arrays = run.stored.files.read(run.stored.end, End)
+        return Trained.of(arrays, job.plan.clients, end.curve, end.updates_per_second)
 
-@dataclass(frozen=True)
-class Replay:
-    """A trace that has been checked against its data, and is ready to be attacked."""
-
-    scenario: _Replayed
-    study: dict[str, Any]
-    notices: list[str]
-
-    @property
-    def steps(self) -> int:
-        return self.scenario.plan.rounds * len(self.scenario.runs)
-
-    def attack(self, progress: simulate.Progress) -> Result:
-        def replaying(doing: str, done: int) -> None:
-            progress(doing.replace("training", "replaying the rounds", 1), done)
-
-        result = simulate.measure(self.scenario, self._source, replaying)
-        data = result.data.model_copy(update={"notices": [*result.data.notices, *self.notices]})
-        longest = max(self.scenario.runs.values(), key=lambda run: run.rounds)
-        said = simulate.description(replace(self.scenario, plan=longest.cut(self.scenario)))
-        study = self.study | {"rounds": longest.rounds}
+    def result(self, game: Game, runs: list[Run], findings: list[Findings]) -> Result:
+        result, longest = (
+            super().result(game, runs, findings),
+            max(self._runs.values(), key=lambda run: run.rounds),
+        )
+        said = description(replace(self.scenario, plan=longest.cut(self.scenario)), game)
+        data = result.data.model_copy(update={"notices": [*result.data.notices, *self._notices]})
+        study = self._study | {"rounds": longest.rounds}
         return result.model_copy(update=said | {"data": data, "study": study})
 
-    def _source(self, job: Job, observe: Callable[[View], None]) -> Trained:
-        run, clients = self.scenario.runs[job.spec], job.clients
-        for number in run.senders:
-            if job.plan.split:
-                observe(run.stored.read_records(number, clients.device))
-            observe(run.stored.read_round(number, clients.device))
-        for part in range(clients.releases.parts if clients.releases else 0):
-            observe(run.stored.read_records(part, clients.device))
-        return _finished(run, job) if run.finished else _unfinished(run, job)
+    def _run(self, stored: StoredRun, spec: str) -> _Run | None:
+        planned, finished = self.scenario.plan.rounds, stored.has(stored.end)
+        rounds = planned if finished else min(stored.last_round(), planned)
+        if not rounds or (self._releases and not finished):
+            before = "its records were all sent" if rounds else "its first round ended"
+            self._notices.append(f"the run under {spec} is left out, as it stopped before {before}")
+            return None
+        settings = stored.files.about(stored.settings, RunSettings)
+        _check_given_again(settings, spec, self.scenario, self._notices)
+        senders = self._senders(stored, rounds)
+        if finished:
+            stored.files.read(stored.end, End)
+        else:
+            self._notices.append(
+                f"the run under {spec} stopped after round {rounds:,} of {planned:,}: its figures "
+                "are for those rounds, and what clients kept to themselves (such as the ε of "
+                "staged batches) is not known"
+            )
+        return _Run(stored, settings, rounds, senders, finished)
 
-
-def open_simulation(folder: Path, header: Header, request: AttackSettings) -> Replay:
-    """Raises InputError, before any long work, for whatever would stop or falsify the replay."""
-    if not (folder / TRUTH).is_dir():
-        raise InputError(
-            f"{folder / TRUTH} is missing. It holds the study and the secrets, so without it "
-            "nothing can be scored, nor shown to leak or not to; put it back"
-        )
-    setup, files = container.read_json(folder / STUDY, Setup), TraceFiles(folder, header.id)
-    if setup.id != header.id:
-        raise container.damaged(folder / STUDY, "it belongs to another trace")
-    scenario = prepare(study_of(folder / STUDY, setup, request))
-    _check_data(scenario, setup, folder)
-    stored = _with_stored_rows(scenario, files)
-    notices: list[str] = []
-    for position, spec in enumerate(scenario.defenses, start=1):
-        if run := _run(StoredRun(files, position), spec, stored, notices):
-            stored.runs[spec] = run
-    if not stored.runs:
-        raise InputError(f"{folder} has nothing to attack: {'; '.join(notices)}. Run it again")
-    defenses = {spec: scenario.defenses[spec] for spec in stored.runs}
-    replayed = replace(stored, defenses=defenses, command=request.command())
-    return Replay(replayed, setup.study, notices)
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    return {each.name: getattr(value, each.name) for each in fields(value) if each.init}
+    def _senders(self, stored: StoredRun, rounds: int) -> dict[int, tuple[int, ...]]:
+        """Return each round's, and check that every file is there and of its full length."""
+        about, senders = partial(stored.files.about, kind=Numbered), {}
+        for number in range(1, rounds + 1):
+            if number not in self._empty:
+                senders[number] = about(stored.round(number)).clients
+                about(stored.round(number, TRUTH))
+        parts = range(self._releases.parts if self._releases else 0)
+        for number in senders if self.scenario.plan.sharing.split else parts:
+            about(stored.records(number))
+        return senders
 
 
 def _check_data(scenario: Scenario, setup: Setup, folder: Path) -> None:
-    if writer.table_sha256(scenario) != setup.table_sha256:
+    if fingerprints.table_sha256(scenario) != setup.table_sha256:
         changed = "has changed since"
-    elif writer.inputs_sha256(scenario) != setup.inputs_sha256:
+    elif fingerprints.inputs_sha256(scenario) != setup.inputs_sha256:
         changed = f"gives the model other inputs than when fedlpl {setup.version} saw it, as"
     else:
         return
@@ -179,45 +173,6 @@ def _check_data(scenario: Scenario, setup: Setup, folder: Path) -> None:
         f"the data ({scenario.study.data}) {changed} {folder} was recorded, so the scores would "
         "be wrong; name the original with --data or --data-dir"
     )
-
-
-def _with_stored_rows(scenario: Scenario, files: TraceFiles) -> _Replayed:
-    arrays = files.read(ROWS, Owned)[1]
-
-    def listed(name: str) -> list[Ints]:
-        count = sum(key.startswith(f"{name}/") for key in arrays)
-        return [arrays[f"{name}/{position}"] for position in range(count)]
-
-    at_once = int(arrays["released_at_once"])
-    rows: dict[str, Any] = {
-        "split": Split(arrays["attacker"], arrays["held_out"], arrays["training"]),
-        "partitions": listed("clients"),
-        "attacker_folds": listed("folds"),
-    }
-    released = Releases(listed("released"), at_once) if at_once else None
-    empty = set(arrays["empty_rounds"].tolist()) if "empty_rounds" in arrays else set()
-    return _Replayed(**_fields(scenario) | rows, runs={}, released=released, empty_rounds=empty)
-
-
-def _run(stored: StoredRun, spec: str, scenario: _Replayed, notices: list[str]) -> _Run | None:
-    planned, finished = scenario.plan.rounds, stored.has(stored.end)
-    rounds = planned if finished else min(stored.last_round(), planned)
-    if not rounds or (scenario.releases and not finished):
-        before = "its records were all sent" if rounds else "its first round ended"
-        notices.append(f"the run under {spec} is left out, as it stopped before {before}")
-        return None
-    settings = stored.files.about(stored.settings, RunSettings)
-    _check_given_again(settings, spec, scenario, notices)
-    senders = _senders(stored, rounds, scenario)
-    if finished:
-        stored.files.read(stored.end, End)
-    else:
-        notices.append(
-            f"the run under {spec} stopped after round {rounds:,} of {planned:,}: its figures are "
-            "for those rounds, and what clients kept to themselves (such as the ε of staged "
-            "batches) is not known"
-        )
-    return _Run(stored, settings, rounds, senders, finished)
 
 
 def _check_given_again(
@@ -229,7 +184,7 @@ def _check_given_again(
             f"--model {scenario.study.model} has parameters of shapes {shapes}, but the trace's "
             f"are {list(settings.parameters.values())}; give the model that was trained"
         )
-    now = scenario.defenses[spec].calibrated(scenario.plan).model_dump(mode="json")
+    now = scenario.defenses[spec].calibrated(scenario.plan).settings
     if now == settings.settings:
         return
     if spec != settings.defense:
@@ -244,43 +199,22 @@ def _check_given_again(
     )
 
 
-def _senders(stored: StoredRun, rounds: int, scenario: _Replayed) -> dict[int, tuple[int, ...]]:
-    """On the way it checks that every file is there, and is of its full length."""
-    about, senders = partial(stored.files.about, kind=Numbered), {}
-    for number in range(1, rounds + 1):
-        if number not in scenario.empty_rounds:
-            senders[number] = about(stored.round(number)).clients
-            about(stored.round(number, TRUTH))
-    parts = range(scenario.releases.parts if scenario.releases else 0)
-    for number in senders if scenario.plan.split else parts:
-        about(stored.records(number))
-    return senders
-
-
-def _finished(run: _Run, job: Job) -> Trained:
-    end, arrays = run.stored.files.read(run.stored.end, End)
-    tensors = as_tensors(arrays, torch.device("cpu"))
-    weights, statistics, held = tensors["weights"], tensors["statistics"], states_among(tensors)
-    states = [held.get(client, {}) for client in range(job.plan.clients)]
-    return Trained(weights, statistics, end.curve, states, end.updates_per_second)
-
-
 def _unfinished(run: _Run, job: Job) -> Trained:
-    """The model as the stored rounds left it."""
+    """Return the model as the stored rounds left it."""
     stored, device = run.stored, job.clients.device
     network, curve = job.clients.protocol.network(device), []
     numbers = list(run.senders)
-    for number in sorted({0, *numbers[:: -math.ceil(len(numbers) / _CHECKPOINTS)]}):
+    for number in sorted({0, *numbers[:: -math.ceil(len(numbers) / _CURVE_POINTS)]}):
         view = stored.read_round(number or numbers[0], device)
         network.load(view.next_weights if number else view.weights)
-        curve.append(_checkpoint(network, job, number))
+        curve.append(_curve_point(network, job, number))
     first, last = (stored.files.about(stored.round(n), Numbered) for n in (numbers[0], run.rounds))
     speed = sum(len(run.senders[n]) for n in numbers[1:]) / max(last.time - first.time, 1e-9)
     states: list[State] = [{} for _ in range(job.plan.clients)]
     return Trained(network.weights, network.statistics, curve, states, speed)
 
 
-def _checkpoint(network: Network, job: Job, number: int) -> CurvePoint:
+def _curve_point(network: Network, job: Job, number: int) -> CurvePoint:
     schedule, device = job.clients.schedule, job.clients.device
     if len(network.statistics):  # BatchNorm's are in no round, so they are gathered anew
         network.draw_from(torch_rng(schedule.seed, "statistics", number, device=device))
@@ -291,6 +225,6 @@ def _checkpoint(network: Network, job: Job, number: int) -> CurvePoint:
             for rows in batches:
                 network.module(job.clients.records.take(rows, device).inputs)
     try:
-        return checkpoint(job.clients, network, job.held_out, number)
+        return evaluated(job, network, number)
     except RunError as error:  # here nothing ran: the trace is at fault
         raise InputError(f"under {job.spec}, {error} and record it again") from None

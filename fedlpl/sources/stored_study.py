@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from fedlpl.config.attack import AttackSettings
-from fedlpl.config.study import SettingsError, Study, flag
+from fedlpl.config.fields import SettingsError, Trait, flag
+from fedlpl.config.study import Study
 from fedlpl.defenses.registry import DEFENSES, joined
 from fedlpl.errors import InputError
 from fedlpl.models.catalog import MODELS
-from fedlpl.sources.writer import OF_THE_MACHINE
 from fedlpl.storage.traces import Setup
 
 _PLUS_OUTSIDE_A_NUMBER = re.compile(r"(?<![\d.][eE])\+|\+(?!\d)")
@@ -17,26 +17,30 @@ _NAMES_CODE = re.compile(r"\.py\s*(:|$)")
 _NEVER_RUN = "A trace never runs the code that it names; if you trust it, add"
 
 
-def study_of(file: Path, setup: Setup, request: AttackSettings) -> Study:
-    settings = {name: value for name, value in setup.study.items() if name not in OF_THE_MACHINE}
+def study_of(file: Path, setup: Setup, given: AttackSettings) -> Study:
+    settings = {
+        name: value
+        for name, value in setup.study.items()
+        if name not in Study.having(Trait.UNSTORED)
+    }
     stored = _study(file, settings)
-    if stored.data.startswith("<") and not (request.data or setup.data_path):
+    if stored.data.startswith("<") and not (given.data or setup.data_path):
         raise InputError("the study was given a DataFrame; save it as Parquet, and add --data FILE")
     kept_dir = stored.data_dir if stored.data_dir and stored.data_dir.is_dir() else None
-    given = {
-        "data": request.data or setup.data_path or stored.data,
-        "images": request.images or setup.images_path,
-        "data_dir": request.data_dir or kept_dir,
-        "model": _model(stored, request),
-        "defense": _defenses(stored, request),
+    anew = {
+        "data": given.data or setup.data_path or stored.data,
+        "images": given.images or setup.images_path,
+        "data_dir": given.data_dir or kept_dir,
+        "model": _model(stored, given),
+        "defense": _defenses(stored, given),
         "device": "cpu" if stored.device == "cpu" else "auto",
         "engine": "local",  # nothing is trained, so the model need not suit Ray
     }
-    for name, value in (settings | given).items():
+    for name, value in (settings | anew).items():
         names_code = isinstance(value, str) and _NAMES_CODE.search(value)
-        if names_code and not getattr(request, name, None):
+        if names_code and not getattr(given, name, None):
             raise InputError(f"{file} names code in {flag(name)}, and a trace never runs any")
-    return _study(file, settings | given)
+    return _study(file, settings | anew)
 
 
 def _study(file: Path, settings: dict[str, Any]) -> Study:
@@ -48,27 +52,27 @@ def _study(file: Path, settings: dict[str, Any]) -> Study:
         ) from None
 
 
-def _model(stored: Study, request: AttackSettings) -> str | None:
+def _model(stored: Study, given: AttackSettings) -> str | None:
     if stored.model in MODELS:
-        if request.model not in (None, stored.model):
+        if given.model not in (None, stored.model):
             raise InputError(f"--model: the trace is of {stored.model}; leave the flag out")
         return stored.model
-    if request.model is None:
+    if given.model is None:
         named = "FILE.py:function" if str(stored.model).startswith("<") else stored.model
         raise InputError(f"the trace is of a model of your own. {_NEVER_RUN} --model {named}")
-    return request.model
+    return given.model
 
 
-def _defenses(stored: Study, request: AttackSettings) -> list[str]:
+def _defenses(stored: Study, given: AttackSettings) -> list[str]:
     """Those that plug in are given again in their order, from wherever their files are now."""
-    specs, given = stored.defense or (), joined(request.defense)
+    specs, named = stored.defense or (), joined(given.defense)
     own = [spec for spec in dict.fromkeys(specs) if not _is_built_in(spec)]
-    if given and not own:
+    if named and not own:
         raise InputError("--defense: the trace already says what its defenses were; leave it out")
-    if len(given) != len(own):
+    if len(named) != len(own):
         flags = " ".join(f"--defense {spec}" for spec in own)
         raise InputError(f"the trace is under a defense of your own. {_NEVER_RUN} {flags}")
-    again = dict(zip(own, given, strict=True))
+    again = dict(zip(own, named, strict=True))
     return [again.get(spec, spec) for spec in specs]
 
 

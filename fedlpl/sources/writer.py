@@ -1,47 +1,37 @@
 """`--keep-trace`: stores every view on its way to the attacker, and the truth apart from it."""
 
-import hashlib
 import logging
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from fedlpl.config.fields import Trait
+from fedlpl.config.study import Study
 from fedlpl.data.catalog import DATASETS
-from fedlpl.data.dataset import is_numeric
 from fedlpl.errors import InputError, RunError
-from fedlpl.federation.rounds import Trained
+from fedlpl.federation.job import Job, Trained
 from fedlpl.federation.scenario import Scenario
+from fedlpl.preparation.fingerprints import inputs_sha256, table_sha256
 from fedlpl.sharing.view import RoundView, View
+from fedlpl.sources.base import Observe, Source
 from fedlpl.storage import container
 from fedlpl.storage.container import HEADER, SERVER, TRACE, TRUTH, Header, in_units
 from fedlpl.storage.traces import (
-    ROWS,
     STUDY,
     End,
-    Owned,
     RunSettings,
     Setup,
+    StoredRows,
     StoredRun,
     TraceFiles,
-    as_arrays,
-    named_states,
 )
-from fedlpl.workflows.pipeline import Job, Source
 
-# Settings that say where a study runs and what it keeps, and nothing of what it finds.
-OF_THE_MACHINE = (
-    *("out", "force", "resume", "keep_trace", "reuse_model"),
-    *("engine", "workers", "ray_address", "timeout"),
-)
-# With these changed, a study still sends the same rounds.
-NOT_OF_THE_ROUNDS = (*OF_THE_MACHINE, "data_dir", "max_gain")
 _BLOCK = 4096  # a disk spends at least this on a file
 
 
@@ -51,7 +41,7 @@ def estimated_bytes(scenario: Scenario) -> int:
     senders = plan.senders
     rows, record = senders * plan.batch_size * plan.steps, 4 * plan.message_size + 8
     each_round = (senders + 2) * weights + 8 * rows + _BLOCK
-    if plan.split:
+    if plan.sharing.split:
         each_round += weights + rows * record
     released = sum(map(len, releases.rows)) * record + releases.parts * weights if releases else 0
     each_run = plan.rounds * each_round + released + weights
@@ -62,12 +52,10 @@ def announcement(scenario: Scenario, out: Path) -> str:
     return f"the trace in {out / TRACE} will take about {in_units(estimated_bytes(scenario))}"
 
 
-def recorder(
-    scenario: Scenario, out: Path | None, going_on: bool = False
-) -> Callable[[Source], Source]:
-    """Checks the disk and starts the trace. What it returns makes a source record itself."""
+def start_trace(scenario: Scenario, out: Path | None, going_on: bool = False) -> TraceFiles | None:
+    """Check the disk and begin the trace, if the study keeps one."""
     if not scenario.study.keep_trace:
-        return lambda source: source
+        return None
     if out is None:
         raise InputError("--keep-trace needs a folder for the trace; set --out")
     folder, size = out / TRACE, estimated_bytes(scenario)
@@ -93,35 +81,41 @@ def recorder(
                 shutil.rmtree(part)
         container.write_json(folder / HEADER, Header(origin="simulation", id=files.id))
         container.write_json(folder / STUDY, setup.model_copy(update={"id": files.id}))
-        files.write(ROWS, Owned, _rows(scenario))
-    positions = {spec: position for position, spec in enumerate(scenario.defenses, start=1)}
+        files.write_rows(_rows(scenario))
+    return files
 
-    def recording(source: Source) -> Source:
-        return lambda job, observe: _record(
-            StoredRun(files, positions[job.spec]), source, job, observe
+
+def recorded_rounds(files: TraceFiles, source: Source, job: Job, observe: Observe) -> Trained:
+    """Do as `source.rounds`, and store each view on its way."""
+    run = StoredRun(files, list(job.scenario.defenses).index(job.spec) + 1)
+    properties = 0 if job.plan.per_record else len(job.scenario.properties)
+    protocol, schedule, folder = job.protocol, job.schedule, run.files.folder
+
+    def store(view: View) -> None:
+        with _writing(folder):
+            if isinstance(view, RoundView):  # first, so that no view is left without its truth
+                draws = {client: schedule.draw(client, view.number) for client in view.clients}
+                run.write_draws(view.number, draws, properties)
+            run.write_view(view)
+        observe(view)
+
+    with _writing(folder):
+        run.files.write(
+            run.settings,
+            RunSettings,
+            {},
+            defense=job.spec,
+            settings=protocol.defense.settings,
+            learning_rate=protocol.learning_rate,
+            parameters={name: list(p.shape) for name, p in protocol.model.named_parameters()},
         )
-
-    return recording
-
-
-def table_sha256(scenario: Scenario) -> str:
-    """Traces store it, so it must never change."""
-    whole = hashlib.sha256()
-    for name, column in scenario.dataset.table.items():
-        if is_numeric(column):
-            values = column.to_numpy(np.float64, na_value=np.nan)
-            whole.update(f"{name}\n".encode() + np.nan_to_num(values, nan=np.inf).tobytes())
-        else:
-            whole.update("\n".join(map(str, [name, *column.cat.categories])).encode())
-            whole.update(column.cat.codes.to_numpy(np.int64).tobytes())
-    return whole.hexdigest()
-
-
-def inputs_sha256(scenario: Scenario) -> str:
-    whole = hashlib.sha256()
-    for tensor in (scenario.records.inputs, scenario.records.labels):
-        whole.update(tensor.contiguous().numpy().data)
-    return whole.hexdigest()
+    trained = source.rounds(job, store)
+    with _writing(folder):
+        speed = trained.updates_per_second
+        run.files.write(
+            run.end, End, trained.arrays(), curve=trained.curve, updates_per_second=speed
+        )
+    return trained
 
 
 def _setup(scenario: Scenario) -> Setup:
@@ -142,7 +136,8 @@ def _earlier(folder: Path, setup: Setup, force: bool) -> str | None:
     """The id of the trace that this very study began here. Any other is in the way."""
 
     def essence(each: Setup) -> tuple[object, ...]:
-        study = {key: value for key, value in each.study.items() if key not in NOT_OF_THE_ROUNDS}
+        free = Study.having(Trait.SAME_ROUNDS)
+        study = {key: value for key, value in each.study.items() if key not in free}
         return study, each.table_sha256, each.inputs_sha256
 
     if not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir())):
@@ -158,50 +153,17 @@ def _earlier(folder: Path, setup: Setup, force: bool) -> str | None:
     return None
 
 
-def _rows(scenario: Scenario) -> container.Arrays:
-    split, releases = scenario.split, scenario.releases
-    lists = {
-        "clients": scenario.partitions,
-        "folds": scenario.attacker_folds,
-        "released": releases.rows if releases else [],
-    }
-    arrays: dict[str, Any] = {"attacker": split.attacker, "held_out": split.held_out}
-    arrays |= {"training": split.training, "released_at_once": releases.size if releases else 0}
-    present, numbers = scenario.schedule(False).present, range(1, scenario.plan.rounds + 1)
-    arrays["empty_rounds"] = np.array([n for n in numbers if not present(n)], dtype=np.int64)
-    return arrays | {f"{name}/{n}": rows for name in lists for n, rows in enumerate(lists[name])}
-
-
-def _record(run: StoredRun, source: Source, job: Job, observe: Callable[[View], None]) -> Trained:
-    protocol, schedule, folder = job.clients.protocol, job.clients.schedule, run.files.folder
-
-    def store(view: View) -> None:
-        with _writing(folder):
-            if isinstance(view, RoundView):  # first, so that no view is left without its truth
-                draws = {client: schedule.draw(client, view.number) for client in view.clients}
-                run.write_draws(view.number, draws, len(schedule.holds))
-            run.write_view(view)
-        observe(view)
-
-    with _writing(folder):
-        run.files.write(
-            run.settings,
-            RunSettings,
-            {},
-            defense=job.spec,
-            settings=protocol.defense.model_dump(mode="json"),
-            learning_rate=protocol.learning_rate,
-            parameters={name: list(p.shape) for name, p in protocol.model.named_parameters()},
-        )
-    trained = source(job, store)
-    tensors = {"weights": trained.weights, "statistics": trained.statistics}
-    tensors |= named_states(enumerate(trained.states))
-    with _writing(folder):
-        speed = trained.updates_per_second
-        run.files.write(
-            run.end, End, as_arrays(tensors), curve=trained.curve, updates_per_second=speed
-        )
-    return trained
+def _rows(scenario: Scenario) -> StoredRows:
+    releases, present = scenario.releases, scenario.schedule().present
+    empty = [number for number in range(1, scenario.plan.rounds + 1) if not present(number)]
+    return StoredRows(
+        **vars(scenario.split),
+        released_at_once=releases.size if releases else 0,
+        empty_rounds=np.array(empty, dtype=np.int64),
+        clients=scenario.partitions,
+        folds=scenario.attacker_folds,
+        released=releases.rows if releases else [],
+    )
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,7 +40,7 @@ class Stored(BaseModel):
 class Header(Stored):
     """Every file of a simulation repeats its `id`, so that one from another is noticed."""
 
-    origin: Literal["simulation", "flower"]
+    origin: str
     id: str = ""
 
 

@@ -1,7 +1,7 @@
 """The trace of a simulation: one folder of views for each defense, and one of truth."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,16 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlpl.defenses.turn import State
-from fedlpl.federation.schedule import Draw
+from fedlpl.common.arrays import Ints
 from fedlpl.results.simulation import CurvePoint
 from fedlpl.sharing.view import RecordView, RoundView, View
 from fedlpl.storage import container
 from fedlpl.storage.container import SERVER, SUFFIX, TRUTH, Arrays, Stored
+from fedlpl.storage.tensors import as_arrays, as_tensors
 
 STUDY = Path(TRUTH, "study.json")
-ROWS = Path(TRUTH, f"rows{SUFFIX}")
+_ROWS = Path(TRUTH, f"rows{SUFFIX}")
 _NOT_IN_PLAY = -1
+_LISTS = ("clients", "folds", "released")
+
+_Draw = tuple[list[Ints], dict[int, bool]]  # each step's rows, and the secrets in play
 
 
 class Setup(Stored):
@@ -61,6 +64,20 @@ class End(Owned):
     updates_per_second: float
 
 
+@dataclass(frozen=True)
+class StoredRows:
+    """Who held which rows, and the rounds in which nobody sent anything."""
+
+    attacker: Ints
+    held_out: Ints
+    training: Ints
+    released_at_once: int
+    empty_rounds: Ints
+    clients: Sequence[Ints]
+    folds: Sequence[Ints]
+    released: Sequence[Ints]
+
+
 O = TypeVar("O", bound=Owned)  # noqa: E741
 
 
@@ -85,6 +102,19 @@ class TraceFiles:
     def read(self, place: Path, kind: type[O]) -> tuple[O, Arrays]:
         about, arrays = container.read_arrays(self.folder / place, kind)
         return self._own(place, about), arrays
+
+    def write_rows(self, rows: StoredRows) -> None:
+        arrays = {name: value for name, value in vars(rows).items() if name not in _LISTS}
+        arrays |= {f"{x}/{n}": own for x in _LISTS for n, own in enumerate(getattr(rows, x))}
+        self.write(_ROWS, Owned, arrays)
+
+    def read_rows(self) -> StoredRows:
+        found: dict[str, Any] = {"empty_rounds": np.zeros(0, int), **self.read(_ROWS, Owned)[1]}
+        for name in _LISTS:
+            count = sum(key.startswith(f"{name}/") for key in found)
+            found[name] = [found.pop(f"{name}/{position}") for position in range(count)]
+        found["released_at_once"] = int(found["released_at_once"])
+        return StoredRows(**found)
 
     def _own(self, place: Path, about: O) -> O:
         if (about.id, about.place) != (self.id, place.as_posix()):
@@ -130,7 +160,7 @@ class StoredRun:
             Numbered,
             as_arrays(tensors),
             number=view.number,
-            clients=values.get("clients", ()),
+            clients=view.clients if is_round else (),
             time=time.time(),
         )
 
@@ -139,53 +169,32 @@ class StoredRun:
         return RoundView(number=number, clients=about.clients, **as_tensors(arrays, device))
 
     def read_records(self, number: int, device: torch.device) -> RecordView:
-        tensors = as_tensors(self.files.read(self.records(number), Numbered)[1], device)
+        tensors: dict[str, Any] = as_tensors(
+            self.files.read(self.records(number), Numbered)[1], device
+        )
         return RecordView(number=number, statistics=tensors.pop("statistics", None), **tensors)
 
-    def write_draws(self, number: int, draws: Mapping[int, Draw], properties: int) -> None:
-        batches = [batch for draw in draws.values() for batch in draw.batches]
+    def write_draws(self, number: int, draws: Mapping[int, _Draw], properties: int) -> None:
+        batches = [batch for own, _ in draws.values() for batch in own]
         secrets = [
-            [draw.secrets.get(index, _NOT_IN_PLAY) for index in range(properties)]
-            for draw in draws.values()
+            [own.get(index, _NOT_IN_PLAY) for index in range(properties)]
+            for _, own in draws.values()
         ]
         arrays = {
             "rows": np.concatenate([np.zeros(0, np.int64), *batches]),
-            "sizes": np.array([list(map(len, d.batches)) for d in draws.values()], np.int64),
+            "sizes": np.array([list(map(len, own)) for own, _ in draws.values()], np.int64),
             "secrets": np.array(secrets, np.int8),
         }
         place = self.round(number, TRUTH)
         self.files.write(place, Numbered, arrays, number=number, clients=tuple(draws))
 
-    def read_draws(self, number: int) -> Iterator[tuple[int, Draw]]:
+    def read_draws(self, number: int) -> Iterator[tuple[int, _Draw]]:
         about, arrays = self.files.read(self.round(number, TRUTH), Numbered)
         batches = iter(np.split(arrays["rows"], np.cumsum(arrays["sizes"])[:-1]))
         for row, client in enumerate(about.clients):
             secrets = enumerate(arrays["secrets"][row].tolist())
             in_play = {index: bool(value) for index, value in secrets if value != _NOT_IN_PLAY}
-            yield client, Draw([next(batches) for _ in arrays["sizes"][row]], in_play)
+            yield client, ([next(batches) for _ in arrays["sizes"][row]], in_play)
 
     def _place(self, side: str, name: str) -> Path:
         return Path(side, str(self.position), name)
-
-
-def as_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
-    return {name: tensor.detach().cpu().numpy() for name, tensor in tensors.items()}
-
-
-def as_tensors(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
-    # A copy is aligned as the live tensor was, and alignment can change the last bits of a sum.
-    return {name: torch.tensor(array, device=device) for name, array in arrays.items()}
-
-
-def named_states(states: Iterable[tuple[int, State]]) -> dict[str, Tensor]:
-    """Each client's state, under the names that traces and checkpoints give it."""
-    return {f"states/{client}/{name}": x for client, state in states for name, x in state.items()}
-
-
-def states_among(tensors: Mapping[str, Tensor]) -> dict[int, State]:
-    states: dict[int, State] = {}
-    for name, tensor in tensors.items():
-        if name.startswith("states/"):
-            _, client, key = name.split("/", 2)
-            states.setdefault(int(client), {})[key] = tensor
-    return states

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fedlpl.defenses.base import ServerNoise, clipped
 from fedlpl.sharing.view import RoundView
+from fedlpl.training.step import Protocol
 
 ObserverName = Literal["server", "aggregate", "participant"]
 
@@ -27,13 +28,15 @@ class Observer:
         """How many other clients' messages are summed with the victim's."""
         return max(clients - 1 - (self.own_client is not None), 0) if self.sees_sums else 0
 
-    def see(self, view: RoundView, share: str, learning_rate: float) -> RoundView:
-        """With the messages in units of a gradient, whatever was shared."""
-        messages = view.messages / learning_rate if share == "updates" else view.messages
+    def see(self, view: RoundView, protocol: Protocol) -> RoundView:
+        """Return what it sees of a round, in units of a gradient whatever was shared."""
+        messages = view.messages if protocol.scale == 1 else view.messages / protocol.scale
         if not self.sees_sums:
             return replace(view, messages=messages)
         if self.name == "participant":
-            total = (view.weights - view.next_weights) * (len(view.clients) / learning_rate)
+            total = (view.weights - view.next_weights) * (
+                len(view.clients) / protocol.learning_rate
+            )
         else:
             total = messages.sum(dim=0)
         if self.own_client is not None:

@@ -14,12 +14,14 @@ from fedlpl.common.arrays import Ints
 from fedlpl.defenses.eraser import erase, moments
 from fedlpl.defenses.layout import Hidden
 from fedlpl.defenses.turn import GradientFunction, State, Step
-from fedlpl.errors import RunError
+from fedlpl.errors import DivergenceError
 from fedlpl.models.network import Network, Objective, Records, flatten
 from fedlpl.models.stack import Stack, stack_of
+from fedlpl.sharing.ways import Sharing
+from fedlpl.training.surrogate import SurrogateClient
 
 if TYPE_CHECKING:
-    from fedlpl.defenses.base import Defense
+    from fedlpl.defenses.chain import Chain
 
 _PRIVATE = "private"
 _ADAM = "adam"
@@ -31,22 +33,27 @@ _ADAM_DECAYS = (0.9, 0.999)
 class Protocol:
     """How every client trains. It is public: the attacker follows it too.
 
-    `share` is what clients send; with activations, `split` says that they are sent in training.
+    Where the clients are not ours, a `surrogate` stands in for their training.
     """
 
     model: nn.Sequential
-    defense: "Defense"
-    share: str
+    defense: "Chain"
+    sharing: Sharing
     learning_rate: float
     cut: int | None = None
-    split: bool = False
     objective: Objective | None = None
     erased: Sequence[Hidden] = ()
+    surrogate: SurrogateClient | None = None
 
     @property
     def heads_shape_messages(self) -> bool:
         """Whether an attacker must train heads of its own to imitate a client."""
-        return self.objective is not None and self.share != "activations"
+        return self.objective is not None and not self.sharing.activations
+
+    @property
+    def scale(self) -> float:
+        """A message's size over that of the gradients in it."""
+        return self.sharing.scale(self.learning_rate)
 
     def network(self, device: torch.device) -> Network:
         return Network(self.model, device, self.cut, self.objective)
@@ -56,7 +63,8 @@ class Trainer:
     def __init__(self, protocol: Protocol, device: torch.device, stacking: bool = True) -> None:
         """Without `stacking` it takes the plain path, which the fast one is tested against."""
         self.protocol = protocol
-        self._stacking = stacking and protocol.defense.sums_records
+        self._clipping = clipping = protocol.defense.on_gradient
+        self._stacking = stacking and (clipping is None or clipping.stacks)
         self.network = protocol.network(device)
         self._first_private = self.network.private.clone()
         self._step_sizes = _step_sizes(self.network)
@@ -88,8 +96,11 @@ class Trainer:
 
     def message(self, weights: Tensor, batches: Sequence[Records], step: Step) -> Tensor:
         """The defended sum of the local steps' gradients. With one batch, that is its gradient."""
+        if surrogate := self.protocol.surrogate:
+            seed = int(torch.randint(2**31, (), generator=step.generator))
+            return surrogate.update(weights, batches[0], seed) / self.protocol.scale
         # Clipping records is far quicker in a stack, even of one.
-        clips = self.protocol.defense.poisson_batches and all(map(len, batches))
+        clips = self._clipping and all(map(len, batches))
         if clips and (stack := self.stack(batches[0])):
             local = ((b, weights.new_full((1, len(b)), 1 / step.expected_size)) for b in batches)
             return self._stacked(stack, weights, local, [step])[0]
@@ -98,7 +109,7 @@ class Trainer:
         for batch in batches[1:]:
             self.network.load(weights.sub(total, alpha=self.protocol.learning_rate))
             total += self._shared(self._gradient(batch, step), step.state)
-        if self.protocol.share == "activations":  # those are what the defense is for
+        if self.protocol.sharing.activations:  # those are what the defense is for
             return total
         return self.protocol.defense.protect(total[None], step.generator)[0]
 
@@ -106,7 +117,7 @@ class Trainer:
         self, weights: Tensor, batch: Records, step: Step, eraser: Tensor | None = None
     ) -> Tensor:
         """A row for each record, after training: its activation, or its own gradient."""
-        if self.protocol.share == "activations":
+        if self.protocol.sharing.activations:
             self._load(weights, step)
             features = self._predicted(batch)
             if self.protocol.erased:
@@ -141,7 +152,7 @@ class Trainer:
         network = self.network
         self._load(weights, step)
         features, extra = network.encode(batch)
-        # The noise has no slope, so the error passes through it and meets only the clipping.
+        # The noise has no gradient, so the error passes through it and meets only the clipping.
         task = (self.protocol.defense.expected(features.flatten(1)) * error.flatten(1)).sum()
         weight = network.objective.task_weight if network.objective else 1.0
         own = [*network.bottom_parameters, *network.all_parameters[len(network.parameters) :]]
@@ -154,7 +165,10 @@ class Trainer:
 
     @cached_property
     def _gradient(self) -> GradientFunction:
-        return self.protocol.defense.gradient_function(self.network)
+        network = self.network
+        if self._clipping:
+            return self._clipping.gradient_function(network)
+        return lambda batch, step: network.gradient(network.loss(batch) / step.expected_size)
 
     def _stacked(
         self,
@@ -164,20 +178,21 @@ class Trainer:
         steps: Sequence[Step],
     ) -> Tensor:
         """`local` gives each local step's records, and their shares as [client, record]."""
-        defense, total = self.protocol.defense, None
-        clipping = defense.contributions if defense.poisson_batches else None
+        defense, clipping, total = self.protocol.defense, self._clipping, None
         for batch, shares in local:
             now = (
                 weights if total is None else weights.sub(total, alpha=self.protocol.learning_rate)
             )
-            means = stack.gradients(now, batch, shares, clipping)
-            if defense.poisson_batches:
+            means = stack.gradients(
+                now, batch, shares, clipping.contributions if clipping else None
+            )
+            if clipping:
                 for mean, step in zip(means, steps, strict=True):
-                    mean.copy_(defense.noised(mean, step.expected_size, step.generator))
-                    defense.count(step)
+                    mean.copy_(clipping.noised(mean, step.expected_size, step.generator))
+                    clipping.count(step)
             total = _finite(means) if total is None else total.add_(_finite(means))
         assert total is not None
-        if defense.alters_rows and self.protocol.share != "activations":
+        if defense.on_message and not self.protocol.sharing.activations:
             for row, step in zip(total.split(1), steps, strict=True):
                 row.copy_(defense.protect(row, step.generator))
         return total
@@ -202,7 +217,7 @@ class Trainer:
         return gradient[: -len(private)]
 
 
-def at_cut(defense: "Defense", features: Tensor, generator: torch.Generator) -> Tensor:
+def at_cut(defense: "Chain", features: Tensor, generator: torch.Generator) -> Tensor:
     """The features as the server gets them."""
     return defense.protect(_finite(features.flatten(1)), generator).view(features.shape)
 
@@ -239,5 +254,7 @@ def _adam(gradient: Tensor, state: State) -> Tensor:
 def _finite(values: Tensor) -> Tensor:
     """Checked before the defense, which could clip or round a divergence out of sight."""
     if not math.isfinite(torch.linalg.vector_norm(values)):
-        raise RunError("its loss diverged (the values are not finite); lower --learning-rate")
+        raise DivergenceError(
+            "its loss diverged (the values are not finite); lower --learning-rate"
+        )
     return values

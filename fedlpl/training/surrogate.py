@@ -1,4 +1,4 @@
-"""Shadow clients for a federation that is not ours, whose clients train in a way of their own."""
+"""A surrogate for the clients of a federation that is not ours, which train in their own way."""
 
 import copy
 import math
@@ -6,16 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
 import torch
-from scipy.stats import betabinom
 from torch import Tensor, nn
 
-from fedlpl.attacks.property.knowledge import PropertyKnowledge
-from fedlpl.attacks.property.pool import ShadowBatch
-from fedlpl.attacks.property.priors import Batching, Natural
-from fedlpl.attacks.property.shadows import Sample, ShadowClient
-from fedlpl.common.arrays import Floats, Ints
 from fedlpl.models.network import Records, flatten, seeded
 from fedlpl.models.own.stages import Ending
 
@@ -31,36 +24,9 @@ _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 }
 _FIRST_RATE = 1e-3
 _REFINEMENTS = 6
-_CONCENTRATION = 6.0  # of a shadow's share: a third, say, give or take 0.18
 _QUIET_SHARE = 0.1
 _DEVIATION_OVER_MEDIAN = 1.4826  # of a Gaussian's magnitude
 _NOTICEABLE_NOISE = 0.3  # of an update's energy
-
-
-@dataclass(frozen=True)
-class Skewed(Natural):
-    """Clients of these `sizes` differ widely in their shares, which teaches a learner the most."""
-
-    sizes: tuple[int, ...] = (BATCH_SIZE,)
-
-    def joint(self, records: int, batching: Batching, local: float, overall: float) -> Floats:
-        holders = np.arange(records + 1)
-        above = holders > overall * records
-        return np.where(
-            [~above, above], betabinom.logpmf(holders, records, *_prior(local)), -np.inf
-        )
-
-    def shadow(
-        self, batching: Batching, local: float, overall: float, rng: np.random.Generator
-    ) -> tuple[bool, Ints]:
-        size = int(rng.choice(self.sizes))
-        holders = int(rng.binomial(size, rng.beta(*_prior(local))))
-        return bool(holders > overall * size), np.array([[size - holders, holders]])
-
-
-def _prior(share: float) -> tuple[float, float]:
-    share = min(max(share, 1e-3), 1 - 1e-3)
-    return _CONCENTRATION * share, _CONCENTRATION * (1 - share)
 
 
 @dataclass(frozen=True)
@@ -110,7 +76,7 @@ class SurrogateClient:
 
 
 def best_epoch(
-    imitation: SurrogateClient,
+    surrogate: SurrogateClient,
     ending: Ending,
     weights: Tensor,
     updates: Tensor,
@@ -121,7 +87,7 @@ def best_epoch(
     for optimizer in _OPTIMIZERS:
         rate = _FIRST_RATE
         for _ in range(_REFINEMENTS):
-            candidate = replace(imitation, training=Epoch(ending, optimizer, rate))
+            candidate = replace(surrogate, training=Epoch(ending, optimizer, rate))
             ours = candidate.updates(weights, clients).mean(dim=0)
             tried.append((float((ours - target).norm()), candidate))
             factor = float(ours @ target / (ours @ ours + 1e-30))
@@ -142,23 +108,3 @@ def added_noise(updates: Tensor, ours: Tensor) -> float:
     )
     matters = real - own > max(own, _NOTICEABLE_NOISE * float(updates.square().mean()))
     return math.sqrt(real - own) if matters else 0.0
-
-
-class Imitator(ShadowClient):
-    """Its messages are updates over `scale`, which puts them in units of a gradient."""
-
-    def __init__(
-        self, knowledge: PropertyKnowledge, imitation: SurrogateClient, scale: float
-    ) -> None:
-        super().__init__(knowledge)
-        self._imitation, self._scale = imitation, scale
-
-    def messages(
-        self, sample: Sample, batches: list[ShadowBatch], generator: torch.Generator
-    ) -> Tensor:
-        seeds = torch.randint(2**31, (len(batches),), generator=generator).tolist()
-        updates = [
-            self._imitation.update(sample.weights, sample.pool.records.subset(batch.steps[0]), seed)
-            for batch, seed in zip(batches, seeds, strict=True)
-        ]
-        return torch.stack(updates) / self._scale

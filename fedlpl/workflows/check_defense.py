@@ -15,28 +15,24 @@ from fedlpl.attacks.property.shadows import ShadowClient
 from fedlpl.config.study import Study
 from fedlpl.data import adult
 from fedlpl.data.dataset import Dataset
-from fedlpl.defenses.base import Defense
+from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.custom import checked_protect
 from fedlpl.defenses.eraser import fit_eraser
 from fedlpl.defenses.turn import State, Step
 from fedlpl.errors import InputError, RunError
 from fedlpl.federation.scenario import Scenario
-from fedlpl.games import knowledge as briefing
+from fedlpl.games.batches import Planted
 from fedlpl.models.network import Records
 from fedlpl.preparation.prepare import prepare
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
 from fedlpl.runtime.threads import single_threaded
-from fedlpl.training.observers import Observer
+from fedlpl.sharing.ways import SHARINGS
+from fedlpl.sources.base import job_for
 from fedlpl.training.step import Protocol, Trainer
 
-_WAYS: dict[str, dict[str, object]] = {
-    "gradients": {"share": "gradients"},
-    "updates": {"share": "updates", "local_steps": 2},
-    "inference": {"share": "activations", "setting": "inference"},
-    "split": {"share": "activations", "setting": "split"},
-}
 _ROWS = 1500
 _BATCH = 8
+_LOCAL_STEPS = 2
 _ROUNDS = 3
 _DRAWS = 24
 _STANDARD_ERRORS = 6  # a sound defense is accused about once in a million
@@ -50,9 +46,17 @@ def check_defense(spec: str) -> list[str]:
     Returns the ways of sharing in which it applies, and so was checked.
     """
     checked, refusals, faults = [], [], []
-    for way, settings in _WAYS.items():
+    for way, sharing in SHARINGS.items():
+        settings = {"share": sharing.share, "setting": sharing.setting}
+        steps = _LOCAL_STEPS if sharing.local_steps else None
         study = Study(
-            defense=spec, sensitive="sex", clients=2, batch_size=_BATCH, device="cpu", **settings
+            defense=spec,
+            sensitive="sex",
+            clients=2,
+            batch_size=_BATCH,
+            device="cpu",
+            local_steps=steps,
+            **settings,
         )
         try:
             scenario = prepare(study, dataset=_sample())
@@ -88,7 +92,7 @@ def _faults(scenario: Scenario) -> list[str]:
         return ["a client's gradient is not finite on ordinary records; weaken the defense"]
 
 
-def _row_faults(defense: Defense, size: int) -> Iterator[str]:
+def _row_faults(defense: Chain, size: int) -> Iterator[str]:
     def sent(rows: Tensor, seed: int = 0) -> Tensor:
         return checked_protect(defense, rows.clone(), torch_rng(seed, "contract"))
 
@@ -137,11 +141,13 @@ def _round_faults(scenario: Scenario, protocol: Protocol) -> Iterator[str]:
 def _turn(trainer: Trainer, weights: Tensor, batch: Records, step: Step) -> Tensor:
     """All that a client sends for one batch."""
     protocol = trainer.protocol
-    if protocol.split:
+    if protocol.sharing.split:
         rows = trainer.forward(weights, batch, step)
         return torch.cat([rows.flatten(), trainer.backward(weights, batch, rows.tanh(), step)])
-    gradient = trainer.message(weights, [batch] * (2 if protocol.share == "updates" else 1), step)
-    if protocol.share != "activations":
+    gradient = trainer.message(
+        weights, [batch] * (_LOCAL_STEPS if protocol.sharing.local_steps else 1), step
+    )
+    if not protocol.sharing.activations:
         return gradient
     eraser = fit_eraser(trainer.moments(weights, batch, step)) if protocol.erased else None
     return torch.cat([gradient, trainer.release(weights, batch, step, eraser).flatten()])
@@ -149,10 +155,11 @@ def _turn(trainer: Trainer, weights: Tensor, batch: Records, step: Step) -> Tens
 
 def _shadow_faults(scenario: Scenario, protocol: Protocol) -> Iterator[str]:
     """Only gradients have a shortcut. Other shadows are made by the client's own code."""
-    if protocol.share != "gradients":
+    if protocol.sharing.activations or protocol.sharing.local_steps:
         return
-    schedule = scenario.schedule(protocol.defense.poisson_batches)
-    knowledge = briefing.for_batches(scenario, protocol, schedule, Observer())
+    game = Planted()
+    job = job_for(scenario, next(iter(scenario.defenses)), _LEARNING_RATE)
+    knowledge = game.knowledge(game.staged(job))
     pool = Pool(knowledge, knowledge.auxiliary.folds[0], _BATCH, numpy_rng(0, "contract"))
     batch = pool.ordinary()
     records = [pool.records.take(rows, scenario.device) for rows in batch.steps]

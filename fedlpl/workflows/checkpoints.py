@@ -2,49 +2,37 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fedlpl.common.state import Arrays, load_state_dict, state_dict
-from fedlpl.config.study import Study, flag
+from fedlpl.config.fields import Trait, flag
+from fedlpl.config.study import Study
 from fedlpl.errors import InputError
-from fedlpl.federation.rounds import Checkpointing, TrainingState
+from fedlpl.federation.job import Checkpointing, TrainingState
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Challenger
 from fedlpl.preparation import fingerprints
-from fedlpl.results.simulation import CurvePoint, Run
-from fedlpl.sources import writer
+from fedlpl.results.simulation import Run
 from fedlpl.storage import container, output
-from fedlpl.storage.traces import as_arrays, as_tensors, named_states, states_among
+from fedlpl.storage.checkpoints import (
+    FOLDER,
+    StoredCheckpoint,
+    checkpoints_in,
+    model_among,
+    model_arrays,
+    path_of,
+    remove_checkpoints,
+)
 
-FOLDER = "checkpoints"
 _MIN_SECONDS_APART = 3.0
 _MAX_SHARE_OF_TIME = 0.03  # spent on writing
-_NOT_THE_STUDYS = set(writer.NOT_OF_THE_ROUNDS) - {"keep_trace"}
 _SOURCES = "sources"
-_MODEL = "model/"
 
 _notices = logging.getLogger("fedlpl")
-
-
-class StoredCheckpoint(container.Stored):
-    """`study` has the settings, and a digest of the data and of the user's own code.
-
-    `memory` is the attacker's, and means something only to the same `software`.
-    """
-
-    study: dict[str, Any]
-    software: str
-    position: int
-    run: Run | None = None
-    round: int = 0
-    seconds: float = 0.0
-    curve: list[CurvePoint] = []
-    memory: Any = None
 
 
 class CheckpointManager:
@@ -62,41 +50,42 @@ class CheckpointManager:
         return self._kept.run
 
     def checkpointing(
-        self, scan: Challenger, device: torch.device, later: Callable[[Callable[[], None]], object]
+        self,
+        challenger: Challenger,
+        device: torch.device,
+        later: Callable[[Callable[[], None]], object],
     ) -> Checkpointing:
-        """`later` runs a job once the `scan` has seen all the rounds so far."""
+        """`later` runs a job once the `challenger` has seen all the rounds so far."""
         self._next = time.monotonic() + _MIN_SECONDS_APART
 
-        def keep(standing: TrainingState) -> None:
+        def keep(state: TrainingState) -> None:
             self._next = float("inf")  # until this one is written
-            later(lambda: self._keep(standing, scan))
+            later(lambda: self._keep(state, challenger))
 
         return Checkpointing(
-            self._restored(scan, device), lambda: time.monotonic() >= self._next, keep
+            self._restored(challenger, device), lambda: time.monotonic() >= self._next, keep
         )
 
     def finish(self, run: Run) -> None:
         self._write({"run": run}, {})
 
-    def _restored(self, scan: Challenger, device: torch.device) -> TrainingState | None:
+    def _restored(self, challenger: Challenger, device: torch.device) -> TrainingState | None:
         kept, arrays, self._arrays = self._kept, self._arrays, {}
         if not kept.round:
             return None
-        if scan.STATE and kept.software != self._blank.software:
+        if challenger.STATE and kept.software != self._blank.software:
             _notices.warning("note: other software began this run's attack, so it starts afresh")
             return None
-        load_state_dict(kept.memory, scan, arrays, device)
-        scan.skip(kept.round)
-        tensors = as_tensors(arrays, torch.device("cpu"))
-        model = {n.removeprefix(_MODEL): x for n, x in tensors.items() if n.startswith(_MODEL)}
-        return TrainingState(kept.round, model, kept.curve, kept.seconds, states_among(tensors))
+        load_state_dict(kept.memory, challenger, arrays, device)
+        challenger.skip(kept.round)
+        model, states = model_among(arrays)
+        return TrainingState(kept.round, model, kept.curve, kept.seconds, states)
 
-    def _keep(self, standing: TrainingState, scan: Challenger) -> None:
+    def _keep(self, state: TrainingState, challenger: Challenger) -> None:
         started = time.monotonic()
-        tensors = {_MODEL + name: tensor for name, tensor in standing.model.items()}
-        arrays = dict(as_arrays(tensors | named_states(standing.states.items())))
-        fields = {"round": standing.round, "seconds": standing.seconds, "curve": standing.curve}
-        if self._write(fields | {"memory": state_dict(scan, arrays)}, arrays):
+        arrays = model_arrays(state.model, state.states)
+        fields = {"round": state.round, "seconds": state.seconds, "curve": state.curve}
+        if self._write(fields | {"memory": state_dict(challenger, arrays)}, arrays):
             spent = time.monotonic() - started
             self._next = started + max(_MIN_SECONDS_APART, spent / _MAX_SHARE_OF_TIME)
 
@@ -109,8 +98,8 @@ class CheckpointManager:
         return True
 
 
-def keepers(scenario: Scenario, out: Path | None) -> dict[str, CheckpointManager]:
-    """By defense. Going on gives the same bits, so it is also done unasked, but for --force."""
+def managers(scenario: Scenario, out: Path | None) -> dict[str, CheckpointManager]:
+    """Return one for each defense. Going on gives the same bits, so it is done unasked."""
     study = scenario.study
     if out is None:
         if study.resume:
@@ -118,7 +107,7 @@ def keepers(scenario: Scenario, out: Path | None) -> dict[str, CheckpointManager
         return {}
     identity, software = _identity(scenario), fingerprints.of_software()
     name = fingerprints.digest([repr(identity)])[:12]
-    there = dict(_checkpoints(out, strict=study.resume))
+    there = dict(checkpoints_in(out, strict=study.resume))
     own = {path: kept for path, kept in there.items() if not _differences(kept.study, identity)}
     if study.resume and there and not own:
         differing = min((_differences(kept.study, identity) for kept in there.values()), key=len)
@@ -127,7 +116,7 @@ def keepers(scenario: Scenario, out: Path | None) -> dict[str, CheckpointManager
             "or leave out --resume to start afresh"
         )
     if not study.resume and (study.force or any(k.software != software for k in own.values())):
-        _remove(list(own))
+        remove_checkpoints(list(own))
         own = {}
     if own:
         _notices.warning("note: going on from the checkpoint of this study")
@@ -136,7 +125,7 @@ def keepers(scenario: Scenario, out: Path | None) -> dict[str, CheckpointManager
     found = {kept.position: path for path, kept in own.items()}
     return {
         spec: CheckpointManager(
-            out / FOLDER / f"{name}-{position}{container.SUFFIX}",
+            path_of(out, name, position),
             StoredCheckpoint(study=identity, software=software, position=position),
             found.get(position),
         )
@@ -145,32 +134,24 @@ def keepers(scenario: Scenario, out: Path | None) -> dict[str, CheckpointManager
 
 
 def discard(finished: dict[str, CheckpointManager]) -> None:
-    _remove([keeper.path for keeper in finished.values()])
+    remove_checkpoints([manager.path for manager in finished.values()])
 
 
 def stopped_run(scenario: Scenario) -> Path | None:
     """The newest folder under `runs/` with a checkpoint of this study."""
     identity = _identity(scenario)
     for out in sorted((path.parent for path in output.RUNS.glob(f"*/{FOLDER}")), reverse=True):
-        if any(not _differences(kept.study, identity) for _, kept in _checkpoints(out, False)):
+        if any(not _differences(kept.study, identity) for _, kept in checkpoints_in(out, False)):
             return out
     return None
 
 
-def _checkpoints(out: Path, strict: bool) -> Iterator[tuple[Path, StoredCheckpoint]]:
-    for path in sorted((out / FOLDER).glob(f"*{container.SUFFIX}")):
-        try:
-            yield path, container.read_about(path, StoredCheckpoint)
-        except InputError as error:
-            if strict:
-                raise InputError(f"--resume: {error}, without --resume") from None
-
-
 def _identity(scenario: Scenario) -> dict[str, Any]:
-    data = writer.table_sha256(scenario), writer.inputs_sha256(scenario)
+    data = fingerprints.table_sha256(scenario), fingerprints.inputs_sha256(scenario)
     code = fingerprints.of_plug_ins(*scenario.defenses.values()) + fingerprints.of_model(scenario)
     sources = fingerprints.digest([*data, code])
-    return scenario.study.model_dump(mode="json", exclude=_NOT_THE_STUDYS) | {_SOURCES: sources}
+    free = set(Study.having(Trait.SAME_ROUNDS)) - {"keep_trace"}  # a trace must not have a gap
+    return scenario.study.model_dump(mode="json", exclude=free) | {_SOURCES: sources}
 
 
 def _differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -181,11 +162,3 @@ def _differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
         for name, value in now.items()
         if stored.get(name) != value
     ]
-
-
-def _remove(paths: list[Path]) -> None:
-    for path in paths:
-        with suppress(OSError):
-            for each in (*path.parent.glob(f".{path.name}.*"), path):  # a kill leaves a draft
-                each.unlink(missing_ok=True)
-            path.parent.rmdir()

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel
 
-from fedlpl.errors import is_divergence
+from fedlpl.errors import DivergenceError
 from fedlpl.preparation import fingerprints
 from fedlpl.runtime.devices import cause_of
 from fedlpl.runtime.tasks import Tasks
@@ -21,13 +21,14 @@ class Outcome(BaseModel, Generic[T]):
 
     run: T | None = None
     failure: str | None = None
+    diverged: bool = False
 
     @property
     def lasts(self) -> bool:
-        return self.failure is None or is_divergence(self.failure)
+        return self.failure is None or self.diverged
 
 
-class Store:
+class CachedTasks:
     def __init__(self, tasks: Tasks) -> None:
         self._tasks = tasks
         self._software = fingerprints.of_software()
@@ -52,7 +53,9 @@ class Store:
         missing = {place: job for place, (_, job) in enumerate(jobs) if place not in known}
         for place, answer in self._tasks.map(work, missing):
             if isinstance(answer, Exception):
-                known[place] = kind(failure=cause_of(answer))
+                known[place] = kind(
+                    failure=cause_of(answer), diverged=isinstance(answer, DivergenceError)
+                )
             else:
                 known[place] = kind(run=answer)
             if known[place].lasts:

@@ -10,10 +10,10 @@ from fedlpl import Study
 from fedlpl.attacks.base import Attack, Intercept
 from fedlpl.attacks.inversion.matching import Matcher
 from fedlpl.attacks.registry import ATTACKS, parse_attack
+from fedlpl.data import properties
+from fedlpl.games.messages import granted
 from fedlpl.metrics.means import means
 from fedlpl.preparation.prepare import prepare
-from fedlpl.workflows.bench import properties
-from fedlpl.workflows.bench.stage import Checkpoint, granted, staged
 from fedlpl.workflows.bench.trials import AttackTask, attacked
 
 # Short searches, which suffice for so few records.

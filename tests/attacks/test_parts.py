@@ -11,7 +11,8 @@ from fedlpl.attacks.magnitudes import pooled_magnitudes
 from fedlpl.attacks.property.ensemble import fit_ensemble
 from fedlpl.attacks.property.knowledge import Population
 from fedlpl.attacks.property.label_only import LabelOnly
-from fedlpl.attacks.property.priors import Batching, Natural, Planted
+from fedlpl.games.batches import Natural, Planted
+from fedlpl.training.batching import Batching
 
 TABLE = np.array([[0.4, 0.2, 0.1], [0.05, 0.05, 0.2]])  # [has the property, label]
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import fedlpl
-from fedlpl.defenses.base import Plan, ServerNoise
+from fedlpl.defenses.base import ServerNoise
+from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.registry import parse_defense
 from fedlpl.federation.flower_dp import noised_averages
 

@@ -6,7 +6,7 @@ import torch
 
 from fedlpl import InputError
 from fedlpl.config.audit import AuditSettings
-from fedlpl.defenses.base import Plan
+from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.registry import parse_defense
 from fedlpl.sharing.view import RoundView
 from fedlpl.training.observers import Observer

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fedlpl.defenses.base import Plan
+from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.registry import parse_defense
 from fedlpl.models.random_layers import Dropout
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import fedlpl
-from fedlpl.defenses.base import Plan
+from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.registry import parse_defense
 from fedlpl.runtime.shipping import Shipped
 

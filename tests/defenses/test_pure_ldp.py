@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import stats
 
-from fedlpl.defenses.base import Plan
+from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.registry import parse_defense
 from fedlpl.theory import mechanisms
 

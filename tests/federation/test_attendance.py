@@ -8,7 +8,8 @@ from fedlpl import InputError
 from fedlpl.defenses.opacus_tools import epsilon_spent
 from fedlpl.federation.attendance import Attendance
 from fedlpl.runtime.workers import LocalWorkers
-from fedlpl.workflows.pipeline import job_for, live
+from fedlpl.sources import live
+from fedlpl.sources.base import job_for
 
 
 def test_every_client_is_as_likely_and_the_attacker_is_always_there():

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from fedlpl import RunError
 from fedlpl.defenses.base import Defense, NoDefense
 from fedlpl.federation import rounds
-from fedlpl.federation.client import Clients
+from fedlpl.federation.job import Clients
 from fedlpl.federation.rounds import train
 from fedlpl.federation.strategy import GradientSteps
 from fedlpl.federation.wire import to_array, to_tensor

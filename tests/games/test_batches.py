@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from fedlpl import InputError, runtime
 from fedlpl.defenses.base import NoDefense
-from fedlpl.federation.client import Clients
+from fedlpl.federation.job import Clients
 from fedlpl.federation.rounds import train
 from fedlpl.games import knowledge
 from fedlpl.metrics.timeline import detection

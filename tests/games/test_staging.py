@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from fedlpl.attacks.property.priors import Batching, Natural, Planted
 from fedlpl.federation.schedule import Schedule
+from fedlpl.games.batches import Natural, Planted
+from fedlpl.training.batching import Batching
 
 HOLDS = np.array([np.arange(400) % 5 == 0, np.arange(400) % 2 == 0])
 

@@ -8,9 +8,9 @@ from fedlpl.attacks.base import Attack, Guess
 from fedlpl.attacks.reconstruction.blind import blind_guesses
 from fedlpl.metrics.means import Trial, means
 from fedlpl.metrics.membership import membership
-from fedlpl.modalities.recovery import paired, psnr, recovery, ssim
+from fedlpl.modalities.base import paired
+from fedlpl.modalities.image import psnr, ssim
 from fedlpl.modalities.spaces import Images, Table
-from fedlpl.workflows.bench.stage import staged
 
 
 def test_psnr_and_ssim_have_their_known_values():

@@ -19,7 +19,6 @@ from fedlpl.report import app as report
 from fedlpl.sources.app import source
 from fedlpl.sources.app.data import Truth
 from fedlpl.sources.app.rounds import choose_run
-from fedlpl.sources.app.source import open_app
 from fedlpl.storage import exchanges
 
 TASK = Path(__file__).with_name("their_task.py")

@@ -17,7 +17,6 @@ from fedlpl.data import catalog
 from fedlpl.federation import schedule
 from fedlpl.report import html
 from fedlpl.sources import writer
-from fedlpl.sources.stored import open_simulation
 from fedlpl.storage import container
 from fedlpl.workflows import simulate
 

@@ -6,7 +6,6 @@ import pytest
 
 from fedlpl import InputError
 from fedlpl.config.attack import AttackSettings
-from fedlpl.sources.stored import open_simulation
 from fedlpl.storage import container, exchanges
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/trace-format-1"

@@ -9,7 +9,7 @@ from fedlpl.defenses.registry import DEFENSES, parse_defense
 from fedlpl.metrics.gate import gate
 from fedlpl.report.comparison import whack_a_mole
 from fedlpl.results.simulation import Tuning, Unscored
-from fedlpl.workflows.compare.candidates import _STRENGTHS, default_specs, expanded
+from fedlpl.workflows.compare.candidates import default_specs, expanded
 from fedlpl.workflows.compare.pooling import frontier, pooled
 from fedlpl.workflows.compare.sweep import _best_factor
 

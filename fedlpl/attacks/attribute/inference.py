@@ -11,6 +11,7 @@ from sklearn.ensemble import RandomForestClassifier
 from torch import Tensor
 
 from fedlpl.attacks.attribute.classifiers import Examples, Whitening, evidence, probabilities
+from fedlpl.attacks.base import Attack
 from fedlpl.attacks.magnitudes import pooled_magnitudes
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.common.state import Stateful
@@ -81,7 +82,7 @@ class AttributeInference(Stateful):
         at_once = min(max(1, _MAX_VALUES_AT_ONCE // view.messages.shape[1]), 256)
         for start in range(0, len(rows), at_once):
             batch = knowledge.records.take(rows[start : start + at_once], knowledge.device)
-            if knowledge.protocol.split:
+            if knowledge.protocol.sharing.split:
                 sent = trainer.forward(view.weights, batch, step)
             else:
                 sent = trainer.release(view.weights, batch, step, view.eraser)
@@ -111,13 +112,6 @@ class AttributeInference(Stateful):
         added, learners = evidence(self.examples, own_secrets, by_label.shape[1], seed)
         return AttributeGuesses(by_label[self.examples.victim_labels] + added, learners)
 
-    def guess_as_published(self, own_secrets: Ints, values: int) -> AttributeGuesses:
-        """The attacker of Stadler et al.: a forest of 50 trees on the message and the label."""
-        forest = RandomForestClassifier(50, random_state=integer_seed(self.knowledge.seed, "trees"))
-        forest.fit(_beside(self._shadows, [self.knowledge.records.labels.numpy()]), own_secrets)
-        found = probabilities(forest, _beside(self._victims, self._labels), values)
-        return AttributeGuesses(np.log(found + 1e-6), ["forest of 50 trees"])
-
     def predict_labels(self) -> Ints:
         """The task, as a server would do it that refits its head to the defended messages."""
         examples = self.examples.without_labels()
@@ -127,7 +121,7 @@ class AttributeInference(Stateful):
         return guesses
 
     def _features(self, messages: Tensor) -> Floats:
-        if self.knowledge.protocol.share == "activations":
+        if self.knowledge.protocol.sharing.activations:
             return messages.cpu().numpy()
         # One record's weight gradient is its bias gradient times the layer's input, so that
         # dividing the one by the other gives the input itself.
@@ -139,6 +133,31 @@ class AttributeInference(Stateful):
             inverse = bias / bias.square().sum(dim=1, keepdim=True).clamp(min=1e-60)
             features.append((inverse.to(weight)[:, None] @ weight)[:, 0])
         return torch.cat(features, dim=1).nan_to_num(0, 0, 0).cpu().numpy()
+
+
+class _Forest(AttributeInference):
+    def guess(self, own_secrets: Ints, by_label: Floats) -> AttributeGuesses:
+        forest = RandomForestClassifier(50, random_state=integer_seed(self.knowledge.seed, "trees"))
+        forest.fit(_beside(self._shadows, [self.knowledge.records.labels.numpy()]), own_secrets)
+        found = probabilities(forest, _beside(self._victims, self._labels), by_label.shape[1])
+        return AttributeGuesses(np.log(found + 1e-6), ["forest of 50 trees"])
+
+
+class AttributeAttack(Attack):
+    """Our ensemble of learners."""
+
+    finds = "attribute"
+    in_bench = False
+
+    def prepare(self, knowledge: AttributeKnowledge) -> AttributeInference:
+        return AttributeInference(knowledge)
+
+
+class ForestAttack(AttributeAttack):
+    """The attacker of Stadler et al.: a forest of 50 trees on the message and the label."""
+
+    def prepare(self, knowledge: AttributeKnowledge) -> AttributeInference:
+        return _Forest(knowledge)
 
 
 def _beside(features: Sequence[Floats], labels: Sequence[Ints]) -> Floats:

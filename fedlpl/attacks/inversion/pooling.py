@@ -1,30 +1,13 @@
-"""Pairs records, and pools as TabLeak does: restarts are aligned, and vote on each cell."""
+"""Pools as TabLeak does: restarts are aligned, and vote on each cell."""
 
 import torch
 from torch import Tensor
 
-from fedlpl.modalities.spaces import TOLERANCE, Space, Table
-
-
-def costs(space: Space, some: Tensor, others: Tensor) -> Tensor:
-    """What an optimal assignment lowers: wrong cells, or the squared error of images."""
-    if isinstance(space, Table):
-        columns = zip(space.cells(some).T, space.cells(others).T, strict=True)
-        wrong = ((a[:, None] - b).abs() > TOLERANCE for a, b in columns)
-        return sum(wrong, some.new_zeros(len(some), len(others)))
-    return torch.cdist(some.flatten(1), others.flatten(1)).square()
-
-
-def assignment(cost: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows and columns of the cheapest pairing."""
-    from scipy.optimize import linear_sum_assignment
-
-    rows, columns = linear_sum_assignment(cost.cpu().numpy())
-    return torch.tensor(rows, device=cost.device), torch.tensor(columns, device=cost.device)
+from fedlpl.modalities.spaces import TOLERANCE, Table, assignment
 
 
 def aligned(table: Table, restarts: Tensor, reference: int) -> Tensor:
-    orders = [assignment(costs(table, restarts[reference], each))[1] for each in restarts]
+    orders = [assignment(table.costs(restarts[reference], each))[1] for each in restarts]
     return torch.stack([each[order] for each, order in zip(restarts, orders, strict=True)])
 
 

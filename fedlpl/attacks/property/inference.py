@@ -1,12 +1,11 @@
 """Property inference after Melis et al., by an attacker that knows the defense."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
+from fedlpl.attacks.base import Attack
 from fedlpl.attacks.property.ensemble import fit_ensemble
 from fedlpl.attacks.property.features import FOLDS, FeatureExtractors, Features
 from fedlpl.attacks.property.knowledge import PropertyKnowledge
@@ -19,27 +18,7 @@ from fedlpl.common.state import Stateful
 from fedlpl.runtime.randomness import integer_seed, numpy_rng, torch_rng
 from fedlpl.sharing.view import Question, RoundView
 
-# Records in a pool; the most rehearsals; shadows for each property and fold over the whole run.
-_FOR_TABLES = 160, 300, 600
-_FOR_IMAGES = 112, 60, 300
-_MAX_SHADOWS_A_ROUND = 30  # more from one pool would only repeat its records
 _PREDICTED_AT_ONCE = 1024
-
-
-class Effort(NamedTuple):
-    """The attacker rehearses every `stride` rounds, on a pool from each fold of its records."""
-
-    pool_size: int
-    stride: int
-    shadows: int  # for each property and fold
-
-
-def effort(knowledge: PropertyKnowledge) -> Effort:
-    is_table = knowledge.auxiliary.records.inputs.dim() == 2
-    pool_size, most_rehearsals, in_all = _FOR_TABLES if is_table else _FOR_IMAGES
-    stride = math.ceil(knowledge.rounds / most_rehearsals)
-    shadows = math.ceil(in_all * stride / knowledge.rounds)
-    return Effort(pool_size, stride, min(shadows, _MAX_SHADOWS_A_ROUND))
 
 
 @dataclass(frozen=True)
@@ -88,21 +67,16 @@ class PropertyInference(Stateful):
 
     STATE = ("_client", "_extractors", "_victims", "_shadows", "_last_shadow_round")
 
-    def __init__(
-        self,
-        knowledge: PropertyKnowledge,
-        client: ShadowClient | None = None,
-        spend: Effort | None = None,
-    ) -> None:
+    def __init__(self, knowledge: PropertyKnowledge) -> None:
         self._knowledge = knowledge
-        self._label_only = LabelOnly(knowledge.game, knowledge.batching, knowledge.population)
-        self._client = client or ShadowClient(knowledge)
+        self._label_only = LabelOnly(knowledge.prior, knowledge.batching, knowledge.population)
+        self._client = ShadowClient(knowledge)
         self._extractors = FeatureExtractors(knowledge, self._client.network)
         self._properties = range(len(knowledge.auxiliary.holds))
         self._victims = [_Trials() for _ in self._properties]
         self._shadows = [[_Trials() for _ in range(FOLDS)] for _ in self._properties]
-        self._effort = spend or effort(knowledge)
-        self._last_shadow_round = 0  # the round in which it last did
+        self._effort = knowledge.effort
+        self._last_shadow_round = 0
 
     def observe(self, view: RoundView, questions: Sequence[Question]) -> None:
         if (
@@ -156,7 +130,7 @@ class PropertyInference(Stateful):
             batch = pool.ordinary()
         else:
             batch = pool.draw(
-                index, rng.choice(knowledge.population.players[index]), knowledge.game
+                index, rng.choice(knowledge.population.players[index]), knowledge.prior
             )
         generator = torch_rng(knowledge.seed, "shadow heads", view.number, device=knowledge.device)
         self._client.train_heads(view.weights, pool, batch, generator)
@@ -200,7 +174,7 @@ class PropertyInference(Stateful):
     ) -> None:
         knowledge, number, other_clients = self._knowledge, view.number, self._other_clients(view)
         batches: list[ShadowBatch] = [
-            sample.pool.draw(index, stratum, knowledge.game)
+            sample.pool.draw(index, stratum, knowledge.prior)
             for index in self._properties
             for stratum in rng.choice(knowledge.population.players[index], self._effort.shadows)
         ]
@@ -244,6 +218,15 @@ class PropertyInference(Stateful):
         auxiliary, batching = self._knowledge.auxiliary, self._knowledge.batching
         holds = auxiliary.holds[index]
         holders, others = (len(np.unique(auxiliary.units[side])) for side in (holds, ~holds))
-        by_records = self._knowledge.game.worth(holders, others, batching.size * batching.steps)
+        by_records = self._knowledge.prior.worth(holders, others, batching.size * batching.steps)
         shadows = sum(len(own.secrets) for own in self._shadows[index])
         return 1 / (1 / shadows + 1 / by_records)
+
+
+class PropertyAttack(Attack):
+    """The attacker of `fedlpl simulate`, which follows the rounds."""
+
+    finds = "property"
+
+    def prepare(self, knowledge: PropertyKnowledge) -> PropertyInference:
+        return PropertyInference(knowledge)

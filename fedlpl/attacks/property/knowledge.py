@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from fedlpl.attacks.property.priors import BatchGame, Batching
+from fedlpl.attacks.property.priors import Prior
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.models.network import Records
+from fedlpl.training.batching import Batching
 from fedlpl.training.observers import Observer
 from fedlpl.training.step import Protocol
 
@@ -40,12 +42,20 @@ class Population:
     players: list[Ints]
 
 
+class Effort(NamedTuple):
+    """A shadow round comes every `stride` rounds, with a pool from each fold of the records."""
+
+    pool_size: int
+    stride: int
+    shadows: int  # for each property and fold
+
+
 @dataclass(frozen=True)
 class PropertyKnowledge:
     protocol: Protocol
-    game: BatchGame
+    prior: Prior
     batching: Batching
-    rounds: int
+    effort: Effort
     message_noise: float
     observer: Observer
     other_clients: int

@@ -7,8 +7,9 @@ every gain.
 import numpy as np
 
 from fedlpl.attacks.property.knowledge import Population
-from fedlpl.attacks.property.priors import BatchGame, Batching, log_binomials
+from fedlpl.attacks.property.priors import Prior, log_binomials
 from fedlpl.common.arrays import Floats, Ints
+from fedlpl.training.batching import Batching
 
 CERTAIN = 30.0  # the log odds that stand for certainty
 _MAX_TERMS_AT_ONCE = 2**14
@@ -16,8 +17,8 @@ _NEVER = 1e-9  # stands for a frequency of zero
 
 
 class LabelOnly:
-    def __init__(self, game: BatchGame, batching: Batching, population: Population) -> None:
-        self._game = game
+    def __init__(self, prior: Prior, batching: Batching, population: Population) -> None:
+        self._prior = prior
         self._batching = batching
         self._population = population
         self._known: dict[tuple[int, int, bytes], float] = {}
@@ -31,7 +32,7 @@ class LabelOnly:
 
     def _work_out(self, stratum: int, index: int, label_counts: Ints) -> float:
         table = self._population.frequencies[stratum, index]
-        joint = self._game.joint(
+        joint = self._prior.joint(
             int(label_counts.sum()),
             self._batching,
             float(table[1].sum()),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedlpl.attacks.property.knowledge import PropertyKnowledge
-from fedlpl.attacks.property.priors import BatchGame, Natural, Planted
+from fedlpl.attacks.property.priors import Prior
 from fedlpl.common.arrays import Floats, Ints
 
 
@@ -31,7 +31,7 @@ class Pool:
         shuffled = rng.permutation(rows)
         chosen = [shuffled[:size]]
         batch = knowledge.batching.size
-        planted = knowledge.game.planted(batch) if isinstance(knowledge.game, Planted) else 0
+        planted = knowledge.prior.planted(batch)
         holders = max(planted, size // 5)
         for holds in auxiliary.holds[:, shuffled]:  # top up the rare sides
             chosen += [shuffled[holds][:holders], shuffled[~holds][:batch]]
@@ -44,13 +44,13 @@ class Pool:
     def ordinary(self) -> ShadowBatch:
         """A batch of any client, with nothing staged."""
         stratum = self._rng.choice(self._knowledge.population.stratum_of_client)
-        return self.draw(0, stratum, Natural())
+        return self.draw(0, stratum, Prior())
 
-    def draw(self, index: int, stratum: int, game: BatchGame) -> ShadowBatch:
+    def draw(self, index: int, stratum: int, prior: Prior) -> ShadowBatch:
         """A batch as a client of this stratum would draw it, with the same mix of labels."""
         population = self._knowledge.population
         table = population.frequencies[stratum, index]
-        secret, sizes = game.shadow(
+        secret, sizes = prior.shadow(
             self._knowledge.batching, table[1].sum(), population.prevalence[index], self._rng
         )
         steps = [

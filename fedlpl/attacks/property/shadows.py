@@ -71,7 +71,9 @@ class ShadowClient(Stateful):
     def sample(self, weights: Tensor, pool: Pool) -> Sample:
         self.network.load(weights)
         self.network.private.copy_(self._trainer.private_weights(self._state))
-        gradients = self._defense.contributions(per_sample_gradients(self.network, pool.records))
+        gradients = per_sample_gradients(self.network, pool.records)
+        if clipping := self._defense.on_gradient:
+            gradients = clipping.contributions(gradients)
         labels = LabelMeans(pool.records.labels, self._knowledge.population.frequencies.shape[-1])
         contrasts = labels.centered(torch.from_numpy(pool.holds.T).to(weights)).T
         inputs = {
@@ -85,7 +87,8 @@ class ShadowClient(Stateful):
         self, sample: Sample, batches: list[ShadowBatch], generator: torch.Generator
     ) -> Tensor:
         """At most `at_once` of them, which the next call may overwrite."""
-        if self._knowledge.batching.steps == 1 and sample.gradients.complete:
+        one_step = self._knowledge.batching.steps == 1 and not self._knowledge.protocol.surrogate
+        if one_step and sample.gradients.complete:
             return self._mixed(sample.gradients, batches, generator)
         return torch.stack([self._replayed(sample, batch, generator) for batch in batches])
 
@@ -120,7 +123,8 @@ class ShadowClient(Stateful):
         uses = [np.bincount(batch.steps[0], minlength=len(gradients)) for batch in batches]
         shares = torch.from_numpy(np.stack(uses)).to(gradients.scale) / size
         means = gradients.mix(shares, self._scratch[: len(batches)])
-        means = self._defense.noised(means, size, generator)
+        if clipping := self._defense.on_gradient:
+            means = clipping.noised(means, size, generator)
         return self._defense.protect(means, generator)
 
     def _replayed(self, sample: Sample, batch: ShadowBatch, generator: torch.Generator) -> Tensor:

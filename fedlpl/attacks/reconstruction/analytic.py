@@ -8,9 +8,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fedlpl.attacks.base import Attack, Guess, Intercept
+from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.knowledge import MessageKnowledge
-from fedlpl.modalities.spaces import Space, Table
 
 _OWN_RECORDS = 4096
 _SILENT = 1e-6  # of the largest bias gradient
@@ -20,7 +19,7 @@ _IMPRINT_GAIN = 0.01  # keeps the model's input, and so its loss, much as they w
 _FAR_BELOW = 10.0  # standard deviations
 
 
-class Analytic(Attack):
+class Analytic(MessageAttack):
     """Phong et al. (2018): a unit's weight gradient over its bias gradient mixes the records that
     fire it, and is one record where only one does."""
 
@@ -99,7 +98,7 @@ def _purest(mixtures: Tensor, known: MessageKnowledge) -> Tensor:
     space, weights = known.space, mixtures[:, -1].abs()
     heard = weights > _SILENT * weights.max()
     readings = (mixtures[heard, :-1] / mixtures[heard, -1:]).float().unflatten(1, space.shape)
-    valid = _valid(space, readings)
+    valid = space.rounded(readings)  # a true record has whole values, which a mixture lacks
     faults = (readings - valid).flatten(1).square().mean(dim=1).sqrt()
     # Among readings that are valid but for rounding, a loud unit's is the most precise.
     order = weights[heard].argsort(descending=True)
@@ -109,10 +108,3 @@ def _purest(mixtures: Tensor, known: MessageKnowledge) -> Tensor:
     spare = known.sample(known.records).inputs
     spare = spare[torch.arange(known.records, device=known.device) % len(spare)]
     return torch.cat([valid[~repeats], spare])[: known.records]
-
-
-def _valid(space: Space, readings: Tensor) -> Tensor:
-    """A true image has whole pixel values, which a mixture of two lacks."""
-    if isinstance(space, Table):
-        return space.nearest(readings)
-    return space.low + (space.pixels(readings) * 255).round() * (space.high - space.low) / 255

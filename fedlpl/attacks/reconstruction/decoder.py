@@ -7,12 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fedlpl.attacks.base import Attack, Guess, Intercept
+from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.reconstruction.searches import Steps
 from fedlpl.defenses.turn import Step
 from fedlpl.errors import RunError
-from fedlpl.modalities.spaces import Space, Table
 from fedlpl.models.network import Records, seeded
 from fedlpl.runtime.randomness import integer_seed
 
@@ -24,7 +23,7 @@ _RATE = 3e-3
 _CHECKS = 20
 
 
-class Decoder(Attack):
+class Decoder(MessageAttack):
     """Its own activations go through the defense too, so it learns whatever that lets through."""
 
     needs = ("activations",)
@@ -44,17 +43,17 @@ class Decoder(Attack):
         network = seeded(build, integer_seed(known.seed, "decoder")).to(known.device)
         optimizer = torch.optim.Adam(network.parameters(), _RATE, fused=True)
         decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
-        spare, size = math.ceil(len(rows) / 10), 128 if isinstance(known.space, Table) else 32
+        spare, size = math.ceil(len(rows) / 10), known.space.decoder_batch
         lowest, best = math.inf, network
         for step in range(self.steps, 0, -1):
             some = torch.randint(spare, len(rows), [size], generator=generator, device=known.device)
             optimizer.zero_grad()
-            _loss(known.space, network(rows[some]), records[some]).backward()
+            known.space.loss(network(rows[some]), records[some]).backward()
             optimizer.step()
             decay.step()
             if (step - 1) % math.ceil(self.steps / _CHECKS) == 0:
                 with torch.no_grad():
-                    loss = float(_loss(known.space, network(rows[:spare]), records[:spare]))
+                    loss = float(known.space.loss(network(rows[:spare]), records[:spare]))
                 if not math.isfinite(loss):
                     raise RunError("the decoder's training diverged")
                 if loss < lowest:
@@ -109,14 +108,3 @@ def _released(own: Records, known: MessageKnowledge) -> Tensor:
     step = Step(known.batch_size, 1.0, known.generator("activations"), {})
     weights, parts = known.network.weights, own.batches(known.device)
     return torch.cat([known.trainer.release(weights, part, step, known.eraser) for part in parts])
-
-
-def _loss(space: Space, outputs: Tensor, records: Tensor) -> Tensor:
-    if not isinstance(space, Table):
-        return (outputs - records).square().mean()
-    blocks = zip(outputs.split(space.widths, 1), records.split(space.widths, 1), strict=True)
-    losses = [
-        (ours - true).abs().mean() if numeric else nn.functional.cross_entropy(ours, true)
-        for (ours, true), numeric in zip(blocks, space.kinds, strict=True)
-    ]
-    return torch.stack(losses).sum()

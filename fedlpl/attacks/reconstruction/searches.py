@@ -7,13 +7,12 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedlpl.attacks.base import Attack, Guess, Intercept
+from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.inversion.client_model import Factors
 from fedlpl.attacks.inversion.descent import lbfgs, signed_adam, stepped
 from fedlpl.attacks.inversion.matching import Matcher
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import recovered_targets
-from fedlpl.modalities.spaces import Images, total_variation
 
 _BIAS_LOUDNESS = 0.5  # of the length of a dense layer's input
 
@@ -22,7 +21,7 @@ Restarts = Annotated[int, Field(ge=1, le=1000)]
 Rate = Annotated[float, Field(gt=0)]
 
 
-class Search(Attack):
+class Search(MessageAttack):
     """`restarts` are chosen among by their loss, never by the truth."""
 
     searches = True
@@ -78,16 +77,15 @@ class InvertingGradients(Search):
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         space = known.space
-        lenses = known.once(_louder_biases) if isinstance(space, Images) and known.precise else None
+        lenses = known.once(_louder_biases) if space.smooth and known.precise else None
         matcher = Matcher(known.client, seen.message, known.recipe, lenses)
         targets = recovered_targets(seen.message, known, self.restarts)
 
         def loss(records: Tensor) -> Tensor:
-            prior = self.tv * total_variation(records) if isinstance(space, Images) else 0.0
-            return matcher.cosine(records, targets) + prior
+            return matcher.cosine(records, targets) + self.tv * space.roughness(records)
 
         start, bounds = self._normal(seen, known.records, *space.shape), (space.low, space.high)
-        rate = self.rate or (0.3 if isinstance(space, Images) else 0.1)
+        rate = self.rate or space.search_rate
         found = signed_adam(loss, start, self.steps, rate, bounds, stepped, keep_best=True)
         return Guess(space.nearest(found.best()))
 

@@ -10,7 +10,7 @@ from fedlpl.attacks.base import Guess, Intercept
 from fedlpl.attacks.inversion.client_model import Factors
 from fedlpl.attacks.inversion.descent import annealed, signed_adam
 from fedlpl.attacks.inversion.matching import Matcher
-from fedlpl.attacks.inversion.pooling import aligned, assignment, costs, pooled
+from fedlpl.attacks.inversion.pooling import aligned, pooled
 from fedlpl.attacks.inversion.subspace import SubspaceTest
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import label_counts, rounded
@@ -21,7 +21,7 @@ from fedlpl.attacks.reconstruction.tableak import (
     best_when_rounded,
     table_of,
 )
-from fedlpl.modalities.spaces import MAX_LOGIT
+from fedlpl.modalities.spaces import MAX_LOGIT, assignment
 
 _RECORDS_FOR_LENSES = 2000
 _DAMPING = 0.03  # of a factor's mean variance
@@ -59,7 +59,7 @@ class TabLeakPlus(TableSearch):
         left = known.records - len(explained)
         labels = torch.repeat_interleave(rounded(counts / left, left))
         records, confidence = self._search(replace(seen, message=sieve.remainder), known, labels)
-        nearest = assignment(costs(table, unexplained, records))[1]
+        nearest = assignment(table.costs(unexplained, records))[1]
         records[nearest], confidence[nearest] = unexplained, 1.0
         return Guess(
             torch.cat([explained, records]), torch.cat([sure[sieve.explained], confidence])

@@ -7,7 +7,8 @@ import pandas as pd
 import pyarrow as pa
 
 from fedlpl.common.validation import choices
-from fedlpl.config.study import Given, Study
+from fedlpl.config.fields import Given
+from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset, Reading, folded, rejoined
 from fedlpl.data.faults import readable
 from fedlpl.data.readers import images

@@ -4,10 +4,9 @@ We never encode inputs for an app. Any encoding but its own would blind the atta
 looks like privacy. So inputs come through the user's function, or as the numbers in their table.
 """
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -30,9 +29,6 @@ from fedlpl.sources.app.rounds import AppRun
 _RETURNS = "return inputs, labels, table: the model's inputs, class numbers, and a DataFrame"
 _BY_FUNCTION = "pass --data FILE.py:function, which encodes the rows with the app's own code"
 _STRANGER = "-1"
-# The reader of tables suggests --kinds, which `fedlpl attack` does not have.
-_KINDS_REMEDY = re.compile(r"pass --kinds .*")
-_READ_REMEDY = "take such cells as missing with --read missing=TEXT"
 _NAME_PARTITIONS = (
     "those are node ids. To go by partition-id, record with RecordingMod, or put a partition-id "
     "in each reply's metrics"
@@ -95,44 +91,44 @@ def users_code(what: str, remedy: str) -> Iterator[None]:
         raise InputError(f"{what} raised {type(error).__name__} ({error}); {remedy}") from error
 
 
-def own_rows(request: AttackSettings) -> OwnRows:
-    spec, inputs = str(request.data), None
+def own_rows(given: AttackSettings) -> OwnRows:
+    spec, inputs = str(given.data), None
     if IN_A_FILE.fullmatch(spec):
-        if faults := request.refused(["drop"], "is for a table; your function chooses the inputs"):
+        if faults := given.refused(["drop"], "is for a table; your function chooses the inputs"):
             raise InputError(faults)
         dataset, records = _from_function(spec)
     else:
-        dataset, records, inputs = _from_table(request)
-    specs = rejoined(_names(request.sensitive), dataset.table.columns)
+        dataset, records, inputs = _from_table(given)
+    specs = rejoined(_names(given.sensitive), dataset.table.columns)
     properties = {p.rule: p for p in (parse_property(spec, dataset) for spec in specs)}
     if not properties:
         raise InputError("--sensitive names nothing; name a column or a rule, such as age>=45")
     for about in properties.values():
-        if {folded(name) for name in about.columns} == {folded(request.task or "")}:
+        if {folded(name) for name in about.columns} == {folded(given.task or "")}:
             raise InputError(f"--sensitive {about.rule} is the task's label; choose another")
     return OwnRows(dataset, records, list(properties.values()), inputs)
 
 
-def read_truth(request: AttackSettings, own: OwnRows, run: AppRun) -> Truth:
-    assert request.truth is not None
-    assert request.task is not None
-    table = _table(request.truth, request, ["client"])
-    dataset = _dataset(request.truth.name, table)
-    nodes = _nodes(dataset.column("client", "--truth"), run, request.truth)
+def read_truth(given: AttackSettings, own: OwnRows, run: AppRun) -> Truth:
+    assert given.truth is not None
+    assert given.task is not None
+    table = _table(given.truth, given, ["client"])
+    dataset = _dataset(given.truth.name, table)
+    nodes = _nodes(dataset.column("client", "--truth"), run, given.truth)
     by_round = dataset.spelled("round") in table.columns
     numbers = _whole(dataset.column("round", "--truth")) if by_round else np.zeros(len(table), int)
     if numbers is None:
-        raise InputError(f"--truth: the column round of {request.truth} must hold whole numbers")
+        raise InputError(f"--truth: the column round of {given.truth} must hold whole numbers")
     groups = pd.DataFrame({"node": nodes, "round": numbers}).groupby(["node", "round"]).indices
     truth = Truth(
-        _class_numbers(dataset.column(request.task, "--task"), own, request.truth),
+        _class_numbers(dataset.column(given.task, "--task"), own, given.truth),
         np.array(
             [parse_property(about.rule, dataset, "--truth").holds for about in own.properties]
         ),
         {(int(node), int(number)): rows for (node, number), rows in groups.items()},  # type: ignore
         by_round,
     )
-    _check_cover(truth, run, request.truth)
+    _check_cover(truth, run, given.truth)
     return truth
 
 
@@ -140,11 +136,8 @@ def _names(text: str | None) -> list[str]:
     return [name.strip() for name in (text or "").split(",") if name.strip()]
 
 
-def _table(path: Path, request: AttackSettings, as_text: Sequence[str] = ()) -> pd.DataFrame:
-    try:
-        return read_plain(path, as_text, _names(request.read))
-    except InputError as error:
-        raise InputError(_KINDS_REMEDY.sub(_READ_REMEDY, f) for f in error.problems) from None
+def _table(path: Path, given: AttackSettings, as_text: Sequence[str] = ()) -> pd.DataFrame:
+    return read_plain(path, as_text, _names(given.read))
 
 
 def _dataset(name: str, table: pd.DataFrame) -> Dataset:
@@ -175,7 +168,9 @@ def _from_function(spec: str) -> tuple[Dataset, Records]:
         raise InputError(f"--data {spec}: some inputs are not finite; fill them as the app does")
     is_index = inputs.dtype in (torch.int32, torch.int64)
     records = Records(inputs if is_index else inputs.detach().float(), torch.from_numpy(labels))
-    return _dataset(spec, table), records
+    # Whatever is not a row of features costs as much as an image does.
+    modality = "table" if inputs.dim() == 2 else "image"
+    return replace(_dataset(spec, table), modality=modality), records
 
 
 def _typed(column: pd.Series) -> pd.Series:
@@ -184,17 +179,17 @@ def _typed(column: pd.Series) -> pd.Series:
     return column.astype(object).map(str, na_action="ignore").astype("category")
 
 
-def _from_table(request: AttackSettings) -> tuple[Dataset, Records, tuple[str, ...]]:
-    path = Path(str(request.data))
+def _from_table(given: AttackSettings) -> tuple[Dataset, Records, tuple[str, ...]]:
+    path = Path(str(given.data))
     if not path.suffix:
         raise InputError(
             f"--data {path}: fedlpl cannot know how your app encodes it; {_BY_FUNCTION}"
         )
-    if request.task is None:
+    if given.task is None:
         raise InputError("--task is missing; name the column of --data that holds the class number")
-    dataset = _dataset(path.name, _table(path, request))
-    task = dataset.column(request.task, "--task")
-    dropped = rejoined(_names(request.drop), dataset.table.columns)
+    dataset = _dataset(path.name, _table(path, given))
+    task = dataset.column(given.task, "--task")
+    dropped = rejoined(_names(given.drop), dataset.table.columns)
     left_out = {task.name, *(dataset.column(name, "--drop").name for name in dropped)}
     inputs = tuple(name for name in dataset.table.columns if name not in left_out)
     table = dataset.table[list(inputs)]

@@ -38,8 +38,8 @@ class AppModel:
         network.draw_from(torch.Generator().manual_seed(0))
         return network
 
-    def checkpoint(self, sent: Round, records: Records) -> CurvePoint:
-        """Of the model as it was sent out, which is as the round before left it."""
+    def curve_point(self, sent: Round, records: Records) -> CurvePoint:
+        """Score the model as it was sent out, which is as the round before left it."""
         accuracy, loss = self.network(sent).evaluate(records)
         return CurvePoint(round=sent.number - 1, accuracy=accuracy, loss=min(_LARGEST_LOSS, loss))
 
@@ -48,7 +48,7 @@ class AppModel:
 class Fit:
     """`agreement` is the cosine between the clients' first mean update and the stand-ins'."""
 
-    imitation: SurrogateClient
+    surrogate: SurrogateClient
     scale: float
     agreement: float
     description: str
@@ -95,20 +95,20 @@ def fit(
     ]
     if train is None:
         with users_code("training --model", "pass the app's own training with --train"):
-            imitation = SurrogateClient(model.raw, Epoch(model.ending), stretch)
-            imitation = best_epoch(
-                imitation,
+            surrogate = SurrogateClient(model.raw, Epoch(model.ending), stretch)
+            surrogate = best_epoch(
+                surrogate,
                 model.ending,
                 first.weights,
                 first.updates,
                 clients[:_STAND_INS_FOR_TRIES],
             )
-        description = f"{imitation.training}, the best match of those tried"
+        description = f"{surrogate.training}, the best match of those tried"
     else:
         guarded = users_code(f"--train {train}", "it must take a model, inputs and labels")
-        imitation = SurrogateClient(model.raw, guarded(function_in(train, "--train")), stretch)
+        surrogate = SurrogateClient(model.raw, guarded(function_in(train, "--train")), stretch)
         description = train
-    each = imitation.updates(first.weights, clients)
+    each = surrogate.updates(first.weights, clients)
     if not (ours := each.mean(dim=0)).any():
         raise InputError(f"--train {train} left the model as it was; train it in place")
     if noise := added_noise(first.updates, each):
@@ -118,7 +118,7 @@ def fit(
     assert isinstance(gradient, Tensor)
     scale = float(ours.norm() / (gradient.norm() + 1e-30))
     agreement = _agreement(network.unflatten(ours), network.unflatten(first.updates.mean(dim=0)))
-    return Fit(replace(imitation, noise=noise), scale, agreement, description)
+    return Fit(replace(surrogate, noise=noise), scale, agreement, description)
 
 
 def _agreement(ours: list[Tensor], theirs: list[Tensor]) -> float:

@@ -1,266 +1,186 @@
-"""Attacks the trace of a user's own Flower app."""
+"""The trace of a user's own Flower app, as a source of rounds."""
 
-import hashlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import nn
 
-from fedlpl.attacks.property.knowledge import Auxiliary, Population
-from fedlpl.common.arrays import Floats, Ints
+from fedlpl.attacks.property.features import FOLDS
+from fedlpl.common.arrays import Ints
 from fedlpl.config.attack import AttackSettings
+from fedlpl.config.study import Study
+from fedlpl.data.encoding import Labels
+from fedlpl.data.split import Split
+from fedlpl.defenses.chain import Chain
+from fedlpl.defenses.plan import Plan
 from fedlpl.errors import InputError
-from fedlpl.games import recorded_scores
-from fedlpl.games.recorded import Answers, AppAttacker, Budget, budget, population_of
-from fedlpl.games.recorded_scores import Update
-from fedlpl.metrics.gain import TESTS_PER_ATTRIBUTE, majority_and_utility
-from fedlpl.metrics.leakage import References, Secret
-from fedlpl.models.network import Records
-from fedlpl.models.random_layers import global_seed
-from fedlpl.report.app import threat_model
-from fedlpl.results.simulation import (
-    AppAttack,
-    CurvePoint,
-    Data,
-    Leakage,
-    Result,
-    Run,
-    Sought,
-    Unscored,
-)
+from fedlpl.federation.job import Job, Trained
+from fedlpl.federation.scenario import Scenario
+from fedlpl.federation.schedule import Draw, Recorded
+from fedlpl.games.base import Findings, Game
+from fedlpl.games.recorded import RecordedHolders
+from fedlpl.games.recorded_budget import budget
+from fedlpl.modalities.registry import MODALITIES
+from fedlpl.results.simulation import AppAttack, CurvePoint, Data, Result, Run
 from fedlpl.runtime.randomness import numpy_rng
-from fedlpl.runtime.threads import single_threaded
+from fedlpl.sharing.view import RoundView
+from fedlpl.sharing.ways import Updates
 from fedlpl.sources.app.data import OwnRows, Truth, own_rows, read_truth
-from fedlpl.sources.app.model import AppModel, Fit, fit, open_model
+from fedlpl.sources.app.model import CPU, fit, open_model
 from fedlpl.sources.app.rounds import AppRun, Round, choose_run
-from fedlpl.workflows.simulate import Progress
+from fedlpl.sources.base import Observe, Source, job_for
+from fedlpl.storage.container import Header
+from fedlpl.training.batching import Batching
+from fedlpl.training.surrogate import BATCH_SIZE
 
+_SPEC = "as recorded"
 _MIN_OF_A_KIND = 5  # auxiliary records with a property, and without, in each part
 _SIZE_IF_UNKNOWN = 100
-_CHECKPOINTS = 15
+_CURVE_POINTS = 15
 _MAX_EVALUATED = 10_000
-_PASSING_AUC = 0.8
-_MIXES = 64
-_LABEL_CONCENTRATION = 20.0  # a quarter, say, give or take a tenth
-_NO_TRUTH = "no --truth was given, so there is nothing to check the guesses against"
 
 
-@dataclass(frozen=True)
-class AppTrace:
-    """A trace that has been checked against the model and data, and is ready to be attacked."""
+class RecordedApp(Source):
+    """Clients go by the user's names for them. The truth's rows follow the attacker's own."""
 
-    request: AttackSettings
-    run: AppRun
-    own: OwnRows
-    truth: Truth | None
-    model: AppModel
-    population: Population
-    parts: list[Ints]  # of the auxiliary rows: two folds, and the control's
-    spend: Budget
-    fit: Fit
+    def __init__(self, run: AppRun, settings: AttackSettings) -> None:
+        own, rng = own_rows(settings), numpy_rng(settings.seed, "parts")
+        parts = _parts(own, rng)
+        model, first = open_model(str(settings.model), own.records, run)
+        truth = read_truth(settings, own, run) if settings.truth else None
+        if truth and truth.labels.max() >= model.classes:
+            raise InputError(
+                f"--truth has labels past the model's {model.classes} classes; check --task"
+            )
+        self._run, self._model, self._settings = run, model, settings
+        self._draws: dict[int, dict[int, Draw]] = {}
+        sizes = {}
+        for (number, node), reply in run.replies.items():
+            rows = truth.rows.get(truth.key(node, number)) if truth else np.zeros(0, dtype=np.int64)
+            if rows is not None:
+                client = run.names[node]
+                self._draws.setdefault(number, {})[client] = Draw([rows + len(own.records)], {})
+                sizes[number, client] = len(rows) or max(reply.examples or _SIZE_IF_UNKNOWN, 1)
+        spend = budget([*sizes.values()], MODALITIES[own.dataset.modality], len(run.numbers))
+        known = own.records.subset(np.concatenate(parts[:FOLDS]))
+        self._fit = fit(model, settings.train, first, known, spend.typical, spend.stretch, rng)
+        run.notices.extend(_notices(run, truth, model.raw, first))
+        self._game = RecordedHolders(sizes, spend, bool(truth), bool(truth and truth.by_round))
+        self._sizes: dict[int, int] = {}  # of each client's last update that was finite
+        super().__init__(self._scenario(own, truth, parts, len(first.weights)))
+
+    @classmethod
+    def open(cls, folder: Path, header: Header, settings: AttackSettings) -> Source:
+        if problems := settings.app_problems():
+            raise InputError(problems)
+        return cls(choose_run(folder, settings.run), settings)
 
     @property
-    def steps(self) -> int:
-        return len(self.run.numbers)
+    def game(self) -> Game:
+        return self._game
 
-    @property
-    def learning_rate(self) -> float:
-        """The scale is fitted on stand-ins that use each of their records `stretch` times."""
-        return self.fit.scale / self.spend.stretch
+    def doing(self, spec: str) -> str:
+        return "attacking the rounds"
 
-    def attack(self, progress: Progress) -> Result:
-        with single_threaded(), global_seed(self.request.seed or 0):
-            return self._attack(progress)
-
-    def _attack(self, progress: Progress) -> Result:
-        own, numbers = self.own, self.run.numbers
-        attacker = AppAttacker(
-            self.model.readable,
-            self.fit,
-            self.spend,
-            Auxiliary(own.records, own.holds, np.arange(len(own.records)), self.parts[:2]),
-            self.parts[2],
-            self.population,
-            self._label_mixes(),
-            told_labels=self.truth is not None,
-            rounds=len(numbers),
-            most_senders=len(self.run.names),
-            seed=self.request.seed or 0,
+    def job(self, spec: str, game: Game) -> Job:
+        job = job_for(self.scenario, spec, self._fit.scale)
+        senders = {number: list(draws) for number, draws in self._draws.items()}
+        recorded = Recorded(senders, self._draws.__getitem__)
+        return job.with_clients(
+            protocol=replace(job.protocol, surrogate=self._fit.surrogate),
+            schedule=replace(job.schedule, batching=Batching(BATCH_SIZE), recorded=recorded),
         )
-        updates: list[Update] = []
-        curve: dict[int, CurvePoint] = {}
-        on_the_curve = set(numbers[:: math.ceil(len(numbers) / _CHECKPOINTS)])
-        for sent in self.run.rounds(self.model.raw):
-            progress("attacking the rounds", numbers.index(sent.number))
-            counts = dict(self._label_counts(sent))
-            attacker.observe(sent, counts)
-            updates += [Update(node, sent.number, round(n.sum())) for node, n in counts.items()]
+
+    def rounds(self, job: Job, observe: Observe) -> Trained:
+        run, curve = self._run, dict[int, CurvePoint]()
+        on_the_curve = set(run.numbers[:: math.ceil(len(run.numbers) / _CURVE_POINTS)])
+        for sent in run.rounds(self._model.raw):
+            known = self._draws.get(sent.number, {})
+            rows = {run.names[n]: row for row, n in enumerate(sent.nodes) if run.names[n] in known}
+            self._sizes |= {client: self._game.sizes[sent.number, client] for client in rows}
+            updates = sent.updates[list(rows.values())]
+            observe(RoundView(sent.number, sent.weights, tuple(rows), updates, sent.weights))
             if sent.number in on_the_curve or not curve:
-                curve[sent.number] = self.model.checkpoint(sent, self._evaluated)
-        curve[sent.number] = self.model.checkpoint(sent, self._evaluated)
-        progress("scoring", self.steps)
-        answers = [attacker.answers(index) for index in range(len(own.properties))]
-        digest = hashlib.sha256(sent.weights.numpy().tobytes()).hexdigest()
-        return self._result(updates, answers, list(curve.values()), digest)
+                curve[sent.number] = self._model.curve_point(sent, job.held_out)
+        curve[sent.number] = self._model.curve_point(sent, job.held_out)
+        return Trained(sent.weights, torch.zeros(0), [*curve.values()], [], run.updates_per_second)
 
-    @cached_property
-    def _evaluated(self) -> Records:
-        """Drawn at random, since the user's rows may be sorted by label."""
-        rows = numpy_rng(self.request.seed or 0, "evaluated").permutation(len(self.own.records))
-        return self.own.records.subset(np.sort(rows[:_MAX_EVALUATED]))
-
-    def _label_mixes(self) -> Floats:
-        """Some real clients' shares of each label; without the truth, a guess at their spread."""
-        rng, usual = numpy_rng(self.request.seed or 0, "mixes"), self._usual_labels
-        if self.truth is None:
-            return rng.dirichlet(_LABEL_CONCENTRATION * usual + 1e-3, _MIXES)
-        every = list(self.truth.rows.values())
-        some = (every[at] for at in rng.permutation(len(every))[:_MIXES])
-        counts = [np.bincount(self.truth.labels[rows], minlength=len(usual)) for rows in some]
-        return np.array([(own + usual) / (own.sum() + 1) for own in counts])
-
-    @property
-    def _usual_labels(self) -> Floats:
-        shares: Floats = self.population.frequencies[0, 0].sum(axis=0)
-        return shares
-
-    def _label_counts(self, sent: Round) -> Iterator[tuple[int, Floats | Ints]]:
-        """Without the truth they are only the usual mix, at the size that the client reported."""
-        usual = self._usual_labels
-        for node in sent.nodes:
-            if self.truth is None:
-                yield node, usual * _size(self.run, None, sent.number, node)
-            elif (rows := self.truth.rows.get(self.truth.key(node, sent.number))) is not None:
-                yield node, np.bincount(self.truth.labels[rows], minlength=len(usual))
-
-    def _result(
-        self, updates: list[Update], answers: list[Answers], curve: list[CurvePoint], digest: str
-    ) -> Result:
-        own, run, truth, request = self.own, self.run, self.truth, self.request
-        labels = self._evaluated.labels.numpy()
-        majority, utility = majority_and_utility(curve[-1].accuracy, labels)
-        against = References(TESTS_PER_ATTRIBUTE * len(answers), utility, None)
-        found = [self._judged(n, updates, answer, against) for n, answer in enumerate(answers)]
-        attack = AppAttack(
-            run=str(run.id),
-            with_truth=truth is not None,
-            by_round=bool(truth and truth.by_round),
-            updates=len(updates),
-            imitation=self.fit.description,
-            agreement=self.fit.agreement,
-            properties=[sought for sought, _ in found],
-        )
-        scored = Run(
-            defense="as recorded",
-            settings={},
-            learning_rate=self.learning_rate,
-            accuracy=curve[-1].accuracy,
-            majority_accuracy=majority,
-            utility_bits=utility,
-            model_sha256=digest,
-            updates_per_second=run.updates_per_second,
-            guarantees=[],
-            unprotected=[],
-            bound_covers=None,
-            leakage=[score for _, score in found if isinstance(score, Leakage)],
-            unscored=[score for _, score in found if isinstance(score, Unscored)],
-            learning_curve=curve,
-            rankings=[
-                recorded_scores.ranking(sought, run.names, truth, self.population, index)
-                for index, sought in enumerate(attack.properties)
-                if truth and not truth.by_round
-            ],
-        )
-        sizes = {update.node: update.size for update in updates}
-        data = Data(
-            name=own.dataset.name,
-            credit=own.dataset.credit,
-            rows=len(own.records),
-            attacker_rows=len(self.parts[0]) + len(self.parts[1]),
-            held_out_rows=len(self.parts[2]),
-            client_rows=[sizes[node] for node in sorted(sizes, key=run.names.__getitem__)],
-            classes=list(map(str, range(self.population.frequencies.shape[-1]))),
-            notices=run.notices,
-        )
-        study = {"share": "updates", "clients": len(run.names), "rounds": len(run.numbers)}
-        study |= {"task": [request.task or "label"], "seed": request.seed or 0}
+    def result(self, game: Game, runs: list[Run], findings: list[Findings]) -> Result:
+        scenario, settings, sought = self.scenario, self._settings, findings[0].sought
+        *learned_from, spare = map(len, scenario.attacker_folds)
+        study = {"share": "updates", "clients": scenario.plan.clients, "rounds": self.steps}
+        study |= {"task": [settings.task or "label"], "seed": settings.seed}
+        # The scale is fitted on stand-ins that use each of their records `stretch` times.
+        rate = self._fit.scale / self._game.budget.stretch
         return Result(
             version=version("fedlpl"),
-            command=request.command(),
-            study=study | {"model": request.model, "data": request.data},
-            data=data,
-            threat_model=threat_model(attack, data),
-            runs=[scored],
-            attack=attack,
+            command=settings.command(),
+            study=study | {"model": settings.model, "data": settings.data},
+            data=Data(
+                name=scenario.dataset.name,
+                credit=scenario.dataset.credit,
+                rows=len(scenario.records),
+                attacker_rows=sum(learned_from),
+                held_out_rows=spare,
+                client_rows=[size for _, size in sorted(self._sizes.items())],
+                classes=list(scenario.labels.classes),
+                notices=self._run.notices,
+            ),
+            threat_model=list(game.threat_model(scenario)),
+            runs=[runs[0].model_copy(update={"learning_rate": rate})],
+            attack=AppAttack(
+                run=str(self._run.id),
+                with_truth=self._game.with_truth,
+                by_round=self._game.by_round,
+                updates=sum(guess.updates for guess in sought[0].guesses),
+                imitation=self._fit.description,
+                agreement=self._fit.agreement,
+                properties=sought,
+            ),
         )
 
-    def _judged(
-        self, index: int, updates: list[Update], answer: Answers, against: References
-    ) -> tuple[Sought, Leakage | Unscored]:
-        about, truth, inputs = self.own.properties[index], self.truth, self.own.inputs
-        trials = recorded_scores.trials_of(updates, answer.log_odds, bool(truth and truth.by_round))
-        sought = Sought(
-            property=about.rule,
-            population_share=float(self.population.prevalence[index]),
-            control_auc=answer.control_auc,
-            control_updates=answer.control_updates,
-            control_passed=answer.control_auc >= _PASSING_AUC,
-            guesses=recorded_scores.guesses(trials, self.run.names, truth, index),
+    def _scenario(
+        self, own: OwnRows, truth: Truth | None, parts: list[Ints], size: int
+    ) -> Scenario:
+        count, model, seed = len(own.records), self._model, self._settings.seed
+        labels = np.concatenate([own.records.labels.numpy(), *([truth.labels] if truth else [])])
+        holds = np.hstack([own.holds, *([truth.holds] if truth else [])])
+        # Drawn at random, since the user's rows may be sorted by label.
+        evaluated = np.sort(numpy_rng(seed, "evaluated").permutation(count)[:_MAX_EVALUATED])
+        clients, rounds, typical = (
+            len(self._run.names),
+            len(self._run.numbers),
+            self._game.budget.typical,
         )
-        if truth is None:
-            return sought, Unscored(
-                attribute=about.attribute, property=about.rule, reason=_NO_TRUTH
-            )
-        secret = Secret(
-            about.attribute,
-            about.rule,
-            model_input=inputs is None or any(name in inputs for name in about.columns),
-            game="natural" if truth.by_round else "holders",
-            observer="server",
-            messages_per_trial=max(trial.updates for trial in trials),
+        return Scenario(
+            study=Study(seed=seed, clients=clients),
+            command=self._settings.command(),
+            dataset=own.dataset,
+            records=own.records,
+            labels=Labels(labels, tuple(map(str, range(model.classes)))),
+            inputs=own.inputs or tuple(own.dataset.table.columns),
+            encoding=None,
+            units=np.arange(len(labels)),
+            split=Split(np.arange(count), evaluated, np.arange(count, len(labels))),
+            partitions=[rows + count for rows in truth.rows.values()] if truth else [],
+            iid=False,
+            attacker_folds=parts,
+            properties=[
+                replace(p, codes=1 * x) for p, x in zip(own.properties, holds, strict=True)
+            ],
+            unscored=[],
+            window=None,
+            model=model.readable,
+            cut=len(model.readable) - 1,
+            defenses={_SPEC: Chain()},
+            plan=Plan(Updates(), clients, rounds, 1, typical, typical, size),
+            device=CPU,
         )
-        learners, population = answer.learners, self.population
-        return sought, recorded_scores.scored(
-            secret, trials, learners, truth, population, index, against
-        )
-
-
-def open_app(folder: Path, request: AttackSettings) -> AppTrace:
-    """Raises InputError, before any long work, for whatever does not fit the trace."""
-    with single_threaded(), global_seed(request.seed or 0):
-        return _opened(choose_run(folder, request.run), request)
-
-
-def _opened(run: AppRun, request: AttackSettings) -> AppTrace:
-    own, rng = own_rows(request), numpy_rng(request.seed or 0, "parts")
-    parts = _parts(own, rng)
-    model, first = open_model(str(request.model), own.records, run)
-    truth = read_truth(request, own, run) if request.truth else None
-    labels, holds = (
-        (truth.labels, truth.holds) if truth else (own.records.labels.numpy(), own.holds)
-    )
-    if labels.max() >= model.classes:
-        raise InputError(
-            f"--truth has labels past the model's {model.classes} classes; check --task"
-        )
-    sizes = [size for key in run.replies if (size := _size(run, truth, *key))]
-    spend = budget(sizes, own.records, len(run.numbers))
-    known = own.records.subset(np.concatenate(parts[:2]))
-    fitted = fit(model, request.train, first, known, spend.typical, spend.stretch, rng)
-    run.notices.extend(_notices(run, truth, model.raw, first))
-    population = population_of(labels, holds, model.classes)
-    return AppTrace(request, run, own, truth, model, population, parts, spend, fitted)
-
-
-def _size(run: AppRun, truth: Truth | None, number: int, node: int) -> int:
-    if truth is not None:
-        return len(truth.rows.get(truth.key(node, number), ()))
-    return max(run.replies[number, node].examples or _SIZE_IF_UNKNOWN, 1)
 
 
 def _parts(own: OwnRows, rng: np.random.Generator) -> list[Ints]:

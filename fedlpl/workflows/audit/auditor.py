@@ -9,20 +9,22 @@ from typing import Literal
 import numpy as np
 
 from fedlpl.config.audit import AuditSettings
-from fedlpl.defenses.base import Defense, Plan, Role
+from fedlpl.defenses.base import Defense, Role
 from fedlpl.defenses.central_dp import OBSERVER
-from fedlpl.defenses.chain import links_of
+from fedlpl.defenses.chain import Chain
+from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.registry import DEFENSES, parse_defense
 from fedlpl.errors import InputError
 from fedlpl.federation.flower_dp import FlowerLdp
 from fedlpl.results.audit import Audit, Evidence
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.runtime.threads import single_threaded
+from fedlpl.sharing.ways import Gradients
 from fedlpl.theory import gaussian
 from fedlpl.workflows.audit import bounds
 from fedlpl.workflows.audit.claims import Claim, claim_of
 from fedlpl.workflows.audit.distinguisher import Bound, Scorer, best_rule
-from fedlpl.workflows.audit.games import Game, average_games, message_games, record_games
+from fedlpl.workflows.audit.games import CanaryGame, average_games, message_games, record_games
 
 AUDITABLE: dict[str, type[Defense]] = {**DEFENSES, "flower-ldp": FlowerLdp}
 
@@ -44,7 +46,7 @@ Quantity = Literal["epsilon", "separation"]
 class _Contest:
     """The best of the `games` is played `trials` times, or up to `most_trials` if that pays."""
 
-    games: list[Game]
+    games: list[CanaryGame]
     trials: int
     most_trials: int
 
@@ -58,22 +60,22 @@ def audit(spec: str, settings: AuditSettings) -> Audit:
         raise InputError(f"--defense {spec}: {fault}" for fault in error.problems) from error
 
 
-def _audit(spec: str, defense: Defense, settings: AuditSettings) -> Audit:
+def _audit(spec: str, defense: Chain, settings: AuditSettings) -> Audit:
     # One round with no sampling, so that an epsilon for the whole run is that of one release.
     plan = Plan(
-        share="gradients",
+        sharing=Gradients(),
         clients=2,
         rounds=1,
         steps=1,
         batch_size=1,
-        fewest_rows=1,
+        min_rows=1,
         message_size=settings.size or _SHORT,
     )
-    if faults := list(_unauditable(defense)) or list(defense.problems(plan)):
+    if faults := list(_unauditable(defense)) or defense.problems(plan):
         raise InputError(faults)
     defense = defense.calibrated(plan)
     claim = claim_of(defense, settings.claim, settings.delta)
-    central = defense.server_noise(plan) is not None
+    central = defense.at_server.server_noise(plan) is not None
     contests = _contests(defense, plan, claim, settings)
 
     quantities: list[Quantity] = ["epsilon", "separation"] if claim.separation else ["epsilon"]
@@ -93,7 +95,7 @@ def _audit(spec: str, defense: Defense, settings: AuditSettings) -> Audit:
     return Audit(
         version=version("fedlpl"),
         defense=spec,
-        unit="client" if central else "record" if defense.poisson_batches else "message",
+        unit="client" if central else "record" if defense.on_gradient else "message",
         against=OBSERVER if central else "server",
         seed=settings.seed,
         confidence=settings.confidence,
@@ -111,25 +113,22 @@ def _audit(spec: str, defense: Defense, settings: AuditSettings) -> Audit:
     )
 
 
-def _unauditable(defense: Defense) -> Iterator[str]:
-    links = links_of(defense)
-    if any(link.stage < Role.MESSAGE and not link.poisson_batches for link in links):
+def _unauditable(defense: Chain) -> Iterator[str]:
+    if defense.on_loss:
         yield (
             "censoring and dropout change the model and claim no epsilon; audit a private "
             "defense alone, and measure these with fedlpl simulate"
         )
-    elif len(links) > 1 and any(link.stage == Role.SERVER for link in links):
+    elif len(defense.links) > 1 and defense.links[-1].role == Role.SERVER:
         yield "an audit of a chain ends at the client; audit each private link alone"
 
 
-def _contests(
-    defense: Defense, plan: Plan, claim: Claim, settings: AuditSettings
-) -> list[_Contest]:
+def _contests(defense: Chain, plan: Plan, claim: Claim, settings: AuditSettings) -> list[_Contest]:
     size = plan.message_size
-    if noise := defense.server_noise(plan):
+    if noise := defense.at_server.server_noise(plan):
         trials = settings.trials or _affordable(_TRIALS_FOR_A_ROUND, size)
         return [_Contest(average_games(noise, size), trials, trials)]
-    if defense.poisson_batches:
+    if defense.on_gradient:
         trials = settings.trials or _TRIALS_FOR_A_ROUND
         return [_Contest(record_games(defense, settings.seed), trials, trials)]
     wanted = _TRIALS_FOR_A_CURVE if claim.separation else _TRIALS_FOR_A_POINT

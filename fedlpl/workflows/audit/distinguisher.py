@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedlpl.common.arrays import Floats, Ints
-from fedlpl.workflows.audit.games import Game, Release
+from fedlpl.workflows.audit.games import CanaryGame, Release
 
 _MAX_VALUES_AT_ONCE = 2**22
 _MIN_TO_LEARN_FROM = 8
@@ -31,7 +31,7 @@ Bound = Callable[[Ints, Ints, int], Floats]
 class Scorer:
     """Spends some trials on learning where the two sides differ most, for their noise."""
 
-    def __init__(self, game: Game, trials: int, rng: np.random.Generator) -> None:
+    def __init__(self, game: CanaryGame, trials: int, rng: np.random.Generator) -> None:
         self.game = game
         self._rows = max(1, _MAX_VALUES_AT_ONCE // len(game.direction))
         trials = max(_MIN_TO_LEARN_FROM, min(trials, self._rows))

@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedlpl.defenses.base import Defense, ServerNoise
+from fedlpl.defenses.base import ServerNoise
+from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.custom import checked_protect
 from fedlpl.defenses.turn import Step
 from fedlpl.federation.flower_dp import noised_averages
 from fedlpl.models.network import Network, Records, seeded
 from fedlpl.runtime.randomness import integer_seed, torch_rng
+from fedlpl.sharing.ways import Gradients
 from fedlpl.training.step import Protocol, Trainer
 
 _HUGE = 1e9  # far beyond any clipping norm, and its square still fits single precision
@@ -27,7 +29,7 @@ Release = Callable[[int, np.random.Generator], Tensor]
 
 
 @dataclass(frozen=True)
-class Game:
+class CanaryGame:
     """`direction` is how the first input differs from the second."""
 
     canary: str
@@ -35,7 +37,7 @@ class Game:
     direction: Tensor
 
 
-def message_games(defense: Defense, size: int, alone: bool) -> list[Game]:
+def message_games(defense: Chain, size: int, alone: bool) -> list[CanaryGame]:
     """`alone` calls `protect` for one row at a time, as a client does with a gradient.
 
     That is slower, but only it shows noise that starts afresh from the same seed in every call.
@@ -49,12 +51,12 @@ def message_games(defense: Defense, size: int, alone: bool) -> list[Game]:
 
     suffix = ", one message a call" if alone else ""
     return [
-        Game(canary + suffix, (partial(release, one), partial(release, other)), one - other)
+        CanaryGame(canary + suffix, (partial(release, one), partial(release, other)), one - other)
         for canary, one, other in _canaries(size)
     ]
 
 
-def average_games(noise: ServerNoise, size: int) -> list[Game]:
+def average_games(noise: ServerNoise, size: int) -> list[CanaryGame]:
     """One client sends the canary and the others nothing; only the new model is seen."""
 
     def release(message: Tensor, trials: int, rng: np.random.Generator) -> Tensor:
@@ -63,15 +65,15 @@ def average_games(noise: ServerNoise, size: int) -> list[Game]:
         return noised_averages(noise, updates, int(rng.integers(2**32)))
 
     canary, one, other = next(_canaries(size))
-    return [Game(canary, (partial(release, one), partial(release, other)), one - other)]
+    return [CanaryGame(canary, (partial(release, one), partial(release, other)), one - other)]
 
 
-def record_games(defense: Defense, seed: int) -> list[Game]:
+def record_games(defense: Chain, seed: int) -> list[CanaryGame]:
     """One step of a small network on a few records, with and without one more."""
     cpu = torch.device("cpu")
     model = seeded(_small_network, integer_seed(seed, "audit model"))
     network = Network(model, cpu)
-    trainer = Trainer(Protocol(model, defense, "gradients", learning_rate=1.0), cpu)
+    trainer = Trainer(Protocol(model, defense, Gradients(), learning_rate=1.0), cpu)
     inputs = torch.randn(
         1 + _ORDINARY_RECORDS, _RECORD_WIDTH, generator=torch_rng(seed, "audit records")
     )
@@ -86,7 +88,7 @@ def record_games(defense: Defense, seed: int) -> list[Game]:
     present, absent = Records(inputs, labels), Records(inputs[1:], labels[1:])
     direction = network.gradient(network.loss(Records(inputs[:1], labels[:1])))
     canary = "a batch with a record whose gradient is huge, against the batch without it"
-    return [Game(canary, (partial(release, present), partial(release, absent)), direction)]
+    return [CanaryGame(canary, (partial(release, present), partial(release, absent)), direction)]
 
 
 def _canaries(size: int) -> Iterator[tuple[str, Tensor, Tensor]]:

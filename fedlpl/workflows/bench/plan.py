@@ -2,29 +2,35 @@
 
 import itertools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fedlpl.attacks.base import NEEDS, Attack
 from fedlpl.attacks.registry import parse_attack
 from fedlpl.config.bench import Bench
+from fedlpl.config.fields import Trait
+from fedlpl.config.parts import OutputSettings, TrainingSettings
 from fedlpl.config.study import Study
 from fedlpl.data import catalog
 from fedlpl.defenses.registry import joined, parse_defense
-from fedlpl.errors import InputError
+from fedlpl.errors import DefenseError, GameError, InputError
 from fedlpl.federation.scenario import Scenario
+from fedlpl.games.base import Game
+from fedlpl.games.messages import granted, records_in_a_message
+from fedlpl.games.registry import GAMES, kind_of, parse_game, usages
+from fedlpl.modalities.registry import MODALITIES
 from fedlpl.preparation import fingerprints
-from fedlpl.preparation.prepare import Problems, prepare
+from fedlpl.preparation.prepare import prepare
+from fedlpl.preparation.problems import Problems
 from fedlpl.results.benchmark import Condition, Skipped
+from fedlpl.sharing.ways import Sharing, sharing_of
 from fedlpl.storage.output import folder_problems
 from fedlpl.workflows.bench import suites
-from fedlpl.workflows.bench.stage import attacked_clients, granted, records_in_a_message
 
-MAX_RECORDS = 1024  # to recover from one message
 _MAX_CONDITIONS = 2000
-_NOT_A_STUDYS = {"attack", "suite", "trials", "no_examples", "out", "force", "resume"}
-_CROSSED = {"defense", "batch_size", "rounds", "share", "game"}
-_NOT_ABOUT_THE_DATA = {"layer", "setting", "local_steps", "learning_rate"}
+_NO_SECRET = "it needs a secret; name one in --sensitive"
+_NOT_COMMON = {*OutputSettings.model_fields, *Bench.having(Trait.CROSSED), *Bench.REFUSED}
+_NOT_ABOUT_THE_DATA = TrainingSettings.model_fields.keys() - {"model"}
 
 
 @dataclass(frozen=True)
@@ -33,8 +39,8 @@ class Case:
 
     condition: Condition
     study: Study
+    game: Game
     attack: Attack
-    trials: int
     data: int  # which of the plan's data sets
     fingerprint: str  # of all but the attack
 
@@ -50,7 +56,7 @@ class BenchPlan:
 def plan(bench: Bench) -> BenchPlan:
     """Raises one InputError with every fault."""
     problems = Problems(bench.refusals())
-    problems.found += folder_problems(bench.out, bench.force)
+    problems.add(folder_problems(bench.out, bench.force))
     planner = _Planner(bench, problems)
     parts = problems.attempt(suites.parts_of, bench) or []
     if sum(map(_size, parts)) > _MAX_CONDITIONS:
@@ -59,9 +65,9 @@ def plan(bench: Bench) -> BenchPlan:
         problems.attempt(planner.add, part)
     planned = planner.plan
     if parts and bench.game and not any("property" in (part.attack or ()) for part in parts):
-        problems.found.append("--game is for --attack property; omit it")
+        problems.add(["--game is for --attack property; omit it"])
     if not (planned.cases or problems.found):
-        problems.found += [f"--attack {each.attack}: {each.reason}" for each in planned.skipped]
+        problems.add(f"--attack {each.attack}: {each.reason}" for each in planned.skipped)
     if problems.found:
         raise InputError(dict.fromkeys(problems.found))
     return planned
@@ -88,8 +94,8 @@ class _Planner:
         attacks = self._problems.each(parse_attack, part.attack)
         defenses = joined(part.defense or ("none",))
         self._problems.each(parse_defense, defenses)  # or a misspelled one could pass as not run
-        left_out = _NOT_A_STUDYS | _CROSSED | set(Bench.REFUSED)
-        common = {name: value for name, value in part.given().items() if name not in left_out}
+        kept = Study.model_fields.keys() - _NOT_COMMON
+        common = {name: value for name, value in part.given().items() if name in kept}
         chose_data = "data" in bench.given()
         if chose_data:
             common["data"] = bench.data
@@ -99,24 +105,28 @@ class _Planner:
             return
         place = self._data(common)
         dataset = self.plan.scenarios[place].dataset
-        images = dataset.images is not None
-        if chose_data and suites.is_quick(bench) and images != (part.data == "lfwa"):
+        modality = MODALITIES[dataset.modality]
+        if (
+            chose_data
+            and suites.is_quick(bench)
+            and dataset.modality != suites.QUICK_DATA[part.data]
+        ):
             return
-        sizes = part.batch_size or (1 if images else None,)
+        sizes = part.batch_size or (modality.bench_batch_size,)
         for (spec, attack), size, rounds in itertools.product(
             attacks.items(), sizes, part.rounds or (0,)
         ):
             own = next(need for need in attack.needs if need in ("gradients", "activations"))
             settings = common | {"share": part.share or own, "rounds": rounds or None}
             settings |= {"batch_size": size} if size else {}
-            if (own == "activations") != (settings["share"] == "activations"):
+            if (own == "activations") != (sharing := sharing_of(part.share or own)).activations:
                 self._skip(spec, dataset.name, NEEDS[own])
                 continue
-            settings |= _game(part, attack, str(settings["share"]))
+            game, for_game = _games(part, attack, sharing)
+            trials = range(part.trials or modality.bench_trials)
             for defense in defenses:
-                study = Study(**settings, defense=defense)
-                trials = part.trials or (5 if images else 20)
-                self._problems.attempt(self._case, spec, attack, study, place, trials)
+                study = Study(**settings | for_game, defense=defense)
+                self._problems.attempt(self._case, spec, attack, game, study, place, trials)
 
     def _data(self, common: dict[str, Any]) -> int:
         of_data = {name: value for name, value in common.items() if name not in _NOT_ABOUT_THE_DATA}
@@ -128,16 +138,30 @@ class _Planner:
             self._places[key] = len(self._places)
         return self._places[key]
 
-    def _case(self, spec: str, attack: Attack, study: Study, place: int, trials: int) -> None:
+    def _case(
+        self,
+        spec: str,
+        attack: Attack,
+        kind: type[Game] | None,
+        study: Study,
+        place: int,
+        trials: range,
+    ) -> None:
         dataset, defense = self.plan.scenarios[place].dataset, (study.defense or ())[0]
         try:
             scenario = prepare(study, dataset=dataset)
-        except InputError as error:
-            if not all(fault.startswith(_excuses(attack, study)) for fault in error.problems):
+        except (GameError, DefenseError) as error:
+            # These rule out one attack, of settings that are sound for the others.
+            if not (study.sharing.activations if isinstance(error, DefenseError) else kind is None):
                 raise
             self._skip(spec, dataset.name, "; ".join(error.problems), defense)
             return
-        if reason := _obstacle(attack, scenario):
+        game = replace(kind() if kind else parse_game(scenario.study), trials=trials)
+        needs_secret = [_NO_SECRET] * (kind is None and not scenario.properties)
+        obstacles = itertools.chain(
+            needs_secret, game.problems(scenario), attack.unmet(granted(scenario))
+        )
+        if reason := next(obstacles, None):
             self._skip(spec, dataset.name, reason, defense)
             return
         # A small table lowers these unless they were given, and a fingerprint cannot see which.
@@ -155,14 +179,14 @@ class _Planner:
             data=dataset.name,
             model=str(scenario.study.model),
             share=study.share,
-            layer=scenario.study.layer if study.share == "activations" else None,
+            layer=scenario.study.layer if study.sharing.activations else None,
             batch_size=scenario.plan.batch_size,
             records=records_in_a_message(scenario),
             rounds=study.rounds or 0,
             seed=study.seed,
             server="malicious" if attack.malicious else "honest",
         )
-        self.plan.cases.append(Case(condition, study, attack, trials, place, fingerprint))
+        self.plan.cases.append(Case(condition, study, game, attack, place, fingerprint))
 
     def _skip(self, attack: str, data: str, reason: str, defense: str | None = None) -> None:
         skipped = Skipped(attack=attack, defense=defense, data=data, reason=reason)
@@ -170,31 +194,14 @@ class _Planner:
             self.plan.skipped.append(skipped)
 
 
-def _game(part: Bench, attack: Attack, share: str) -> dict[str, Any]:
-    """Only the property attack stages anything."""
-    if attack.finds != "property":
-        game = "record" if share == "activations" else "natural"
-        return {"game": game, "sensitive": part.sensitive or "none"}
-    if (part.game or "planted").partition(":")[0] not in ("planted", "natural"):
-        raise InputError(f"--game is {part.game!r}; choose planted, planted:SHARE or natural")
-    return {"game": part.game}
-
-
-def _excuses(attack: Attack, study: Study) -> tuple[str, ...]:
-    """How faults begin that rule out one attack, of settings that are sound for the others."""
-    if attack.finds == "property":
-        return "--sensitive ", "--game "
-    return ("--defense ",) if study.share == "activations" else ()
-
-
-def _obstacle(attack: Attack, scenario: Scenario) -> str | None:
-    if attack.finds == "property" and not scenario.properties:
-        return "it needs a secret; name one in --sensitive"
-    if attack.finds == "records" and records_in_a_message(scenario) > MAX_RECORDS:
-        return (
-            f"a message holds {records_in_a_message(scenario):,} records, over the limit of "
-            f"{MAX_RECORDS:,} to recover; lower --batch-size"
-        )
-    if not attacked_clients(scenario):
-        return "no client holds more records than one message is about; lower --batch-size"
-    return next(attack.unmet(granted(scenario)), None)
+def _games(
+    part: Bench, attack: Attack, sharing: Sharing
+) -> tuple[type[Game] | None, dict[str, Any]]:
+    """Return the game that the attack plays, unless --game chooses it, and the settings for it."""
+    played = [game for game in GAMES.values() if game.asks == attack.finds]
+    if not (chosen := [game for game in played if game.usage and not game.whole_run]):
+        unstaged = None if sharing.activations else "natural"
+        return played[0], {"game": unstaged, "sensitive": part.sensitive or "none"}
+    if kind_of(Study(game=part.game)) not in chosen:
+        raise InputError(f"--game is {part.game!r}; choose {usages(chosen)}")
+    return None, {"game": part.game}

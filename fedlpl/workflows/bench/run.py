@@ -3,31 +3,31 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 
-from fedlpl.metrics.means import Trial, means
+from fedlpl.federation.scenario import Scenario
+from fedlpl.metrics.means import Trial, leakage_scores, means
 from fedlpl.preparation import fingerprints
 from fedlpl.preparation.summary import data_summary
 from fedlpl.report.bench_text import threat_model
 from fedlpl.results.benchmark import Benchmark, Entry, Example, Score
 from fedlpl.runtime.tasks import start_tasks
+from fedlpl.sources.frozen import Snapshot
 from fedlpl.workflows.bench import trials
 from fedlpl.workflows.bench.plan import BenchPlan, Case
-from fedlpl.workflows.bench.stage import Checkpoint
-from fedlpl.workflows.bench.trials import AttackTask, Findings
-from fedlpl.workflows.compare.sweep import Progress
-from fedlpl.workflows.simulate import gpus_for
-from fedlpl.workflows.tasks import Outcome, Store
+from fedlpl.workflows.bench.trials import AttackTask, TimedFindings
+from fedlpl.workflows.pipeline import Progress
+from fedlpl.workflows.tasks import CachedTasks, Outcome
 
 _TRIALS_IN_A_JOB = 5  # of a search on a table; setting up would cost too much for fewer
-_HEADLINES = {"labels": "label_accuracy", "members": "tpr_at_1%_fpr", "property": "auc"}
 
 
 def run(planned: BenchPlan, progress: Progress = lambda doing, done: None) -> Benchmark:
     bench, cases = planned.bench, planned.cases
     datasets = [scenario.dataset for scenario in planned.scenarios]
-    images = [datasets[case.data].images is not None for case in cases]
-    spans = [list(_spans(*each)) for each in zip(cases, images, strict=True)]
+    heavy = [planned.scenarios[case.data].modality.heavy for case in cases]
+    spans = [list(_spans(*each)) for each in zip(cases, heavy, strict=True)]
     training = {x.fingerprint: (x.study, x.data) for x in cases if x.condition.rounds}
     ticks, total = itertools.count(1), len(training) + sum(map(len, spans))
 
@@ -35,12 +35,12 @@ def run(planned: BenchPlan, progress: Progress = lambda doing, done: None) -> Be
         progress(doing, 0.0 if doing == "training" else len(training) / total)
         return lambda: progress(doing, next(ticks) / total)
 
-    gpus = max(map(gpus_for, planned.scenarios))
+    gpus = max(scenario.gpus for scenario in planned.scenarios)
     with start_tasks(bench.engine, bench.workers, gpus, datasets, bench.ray_address) as tasks:
-        store, models = Store(tasks), {}
+        store, models = CachedTasks(tasks), {}
         if training:
             asked = [(f"training {key}", job) for key, job in training.items()]
-            done = store.answers(trials.trained, Outcome[Checkpoint], asked, ticking("training"))
+            done = store.answers(trials.trained, Outcome[Snapshot], asked, ticking("training"))
             models = dict(zip(training, done, strict=True))
         stages = [models.get(case.fingerprint) for case in cases]
         jobs = [
@@ -49,17 +49,21 @@ def run(planned: BenchPlan, progress: Progress = lambda doing, done: None) -> Be
             for span in spans[place]
             if not (stage and stage.failure)
         ]
-        jobs.sort(key=lambda job: -_effort(cases[job[0]], images[job[0]]))
+        jobs.sort(key=lambda job: -_effort(cases[job[0]], heavy[job[0]]))
         asked_for = [job for _, job in jobs]
-        found = store.answers(trials.attacked, Outcome[Findings], asked_for, ticking("attacking"))
+        found = store.answers(
+            trials.attacked, Outcome[TimedFindings], asked_for, ticking("attacking")
+        )
 
     results, examples, notices = [], [], []
     for place, (case, stage) in enumerate(zip(cases, stages, strict=True)):
         own = [each for (whose, _), each in zip(jobs, found, strict=True) if whose == place]
         if stage and stage.failure:
-            own = [Outcome[Findings](failure=f"in training, {stage.failure}")] * len(spans[place])
+            own = [Outcome[TimedFindings](failure=f"in training, {stage.failure}")] * len(
+                spans[place]
+            )
         parts = _findings(own, spans[place])
-        results += _entries(case, parts, stage.run if stage else None, images[place])
+        results += _entries(case, parts, stage.run if stage else None, planned.scenarios[case.data])
         notices += [notice for part in parts for notice in part.notices]
         if parts[0].pairs and not bench.no_examples:
             examples.append(Example(condition=case.condition, **dict(parts[0].pairs)))
@@ -78,40 +82,45 @@ def run(planned: BenchPlan, progress: Progress = lambda doing, done: None) -> Be
     )
 
 
-def _spans(case: Case, images: bool) -> Iterator[range]:
-    few = 1 if images else min(_TRIALS_IN_A_JOB, math.ceil(case.trials / 2))
-    size = few if case.attack.searches else case.trials
-    return (range(at, min(at + size, case.trials)) for at in range(0, case.trials, size))
+def _spans(case: Case, heavy: bool) -> Iterator[range]:
+    trials = case.game.trials
+    few = 1 if heavy else min(_TRIALS_IN_A_JOB, math.ceil(len(trials) / 2))
+    size = few if case.attack.searches else len(trials)
+    return (trials[at : at + size] for at in trials[::size])
 
 
-def _job(case: Case, span: range, stage: Outcome[Checkpoint] | None) -> tuple[str, AttackTask]:
+def _job(case: Case, span: range, stage: Outcome[Snapshot] | None) -> tuple[str, AttackTask]:
     attack = case.attack
     own = type(attack).__qualname__, attack.model_dump_json(), fingerprints.of_plug_ins(attack)
     key = fingerprints.digest([case.fingerprint, *own, repr(span)])
-    return key, AttackTask(case.study, case.data, attack, span, stage.run if stage else None)
+    return key, AttackTask(
+        case.study, case.data, replace(case.game, trials=span), attack, stage.run if stage else None
+    )
 
 
-def _effort(case: Case, images: bool) -> int:
+def _effort(case: Case, heavy: bool) -> int:
     """Roughly. Long jobs go first, so that short ones fill the gaps at the end."""
-    return (case.condition.records + 8) * (1 + 9 * case.attack.searches) * (1 + 9 * images)
+    return (case.condition.records + 8) * (1 + 9 * case.attack.searches) * (1 + 9 * heavy)
 
 
-def _findings(outcomes: Sequence[Outcome[Findings]], spans: list[range]) -> list[Findings]:
+def _findings(
+    outcomes: Sequence[Outcome[TimedFindings]], spans: list[range]
+) -> list[TimedFindings]:
     """A job that failed is so many failed trials."""
     return [
-        each.run or Findings(trials=[Trial(failure=each.failure)] * len(span))
+        each.run or TimedFindings(trials=[Trial(failure=each.failure)] * len(span))
         for each, span in zip(outcomes, spans, strict=True)
     ]
 
 
 def _entries(
-    case: Case, parts: Sequence[Findings], model: Checkpoint | None, images: bool
+    case: Case, parts: Sequence[TimedFindings], model: Snapshot | None, scenario: Scenario
 ) -> list[Entry]:
     every = [trial for part in parts for trial in part.trials]
     causes = [trial.failure for trial in every if trial.failure]
-    metric = _HEADLINES.get(case.attack.finds, "psnr" if images else "cell_accuracy")
+    metric = case.game.headline(scenario)
     failed = Score(metric=metric, score=None, baseline=None, verdict="failed", trials=0)
-    scores = parts[0].scores or means(every) or [failed]
+    scores = leakage_scores(parts[0].leakage) or means(every) or [failed]
     return [
         Entry(
             **dict(case.condition),

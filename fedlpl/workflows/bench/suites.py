@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from fedlpl.config.bench import Bench
-from fedlpl.config.study import flag, read_settings
+from fedlpl.config.fields import Trait, flag
+from fedlpl.config.study import read_settings
 from fedlpl.errors import InputError
 
 QUICK = Path(__file__).with_name("quick.toml")
+QUICK_DATA = {"adult": "table", "lfwa": "image"}  # on other data, a part keeps to this modality
 
 _MAX_PARTS = 100
-_FOR_THE_WHOLE_RUN = ("suite", "out", "force", "no_examples", "engine", "workers", "ray_address")
 
 
 def is_quick(bench: Bench) -> bool:
@@ -47,7 +48,7 @@ def _part(common: dict[str, Any], part: dict[str, Any], bench: Bench) -> Bench:
     faults = suites.refusals()
     faults += [
         f"{flag(name)} is for the whole run; give it as a flag"
-        for name in _FOR_THE_WHOLE_RUN
+        for name in Bench.having(Trait.WHOLE_SUITE)
         if name in suites.model_fields_set
     ]
     if not (suites.attack or bench.attack):

@@ -4,27 +4,8 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from fedlpl.defenses.registry import joined
+from fedlpl.defenses.registry import DEFENSES, joined
 
-# A defense named without its strength is tried at these, from weak to strong.
-_STRENGTHS = {
-    "dp-sgd": "epsilon=8/2/0.5",
-    "ldp": "epsilon=8/4/2",
-    "central-dp": "epsilon=32/8/2",
-    "privunit": "epsilon=8/2/1",
-    "duchi": "epsilon=4/2/1",
-    "laplace": "epsilon=8/4/2",
-    "rr": "epsilon=8/4/2",
-    "topk": "keep=0.1/0.01/0.001",
-    "qsgd": "levels=16/4/1",
-    "dropout": "rate=0.2/0.5/0.8",
-    "noise": "scale=1/4/16",
-    "grad": "weight=0.3/1/3",
-    "ml-arl": "weight=0.1/0.5/0.8",
-    "maxent": "weight=0.1/0.4/0.7",
-    "focal": "weight=0.3/1/3",
-    "ceb": "weight=0.0005/0.005/0.02",
-}
 _NUMBER = r"[0-9.]+(?:[eE][-+]?[0-9]+)?"
 _LISTED = re.compile(rf"(?<==)({_NUMBER}(?:/{_NUMBER})+)(?=[,+]|$)")
 
@@ -55,12 +36,13 @@ def expanded(specs: Sequence[str]) -> list[str]:
 
 def _with_strengths(spec: str) -> str:
     name, _, arguments = spec.partition(":")
-    if name not in _STRENGTHS or "+" in spec:
+    usual = DEFENSES[name].usual_strengths if name in DEFENSES else ""
+    if not usual or "+" in spec:
         return spec
     keys = {argument.partition("=")[0].strip() for argument in arguments.split(",")}
-    if keys & {_STRENGTHS[name].partition("=")[0], "noise"}:
+    if keys & {usual.partition("=")[0], "noise"}:
         return spec
-    return f"{name}:{','.join(filter(None, [arguments, _STRENGTHS[name]]))}"
+    return f"{name}:{','.join(filter(None, [arguments, usual]))}"
 
 
 def _each(spec: str) -> list[str]:

@@ -10,14 +10,15 @@ from fedlpl.data.dataset import Dataset
 from fedlpl.errors import RunError
 from fedlpl.federation.scenario import Scenario
 from fedlpl.preparation import fingerprints
+from fedlpl.preparation.defaults import learning_rate
 from fedlpl.preparation.own_model import version_of
 from fedlpl.preparation.prepare import prepare
 from fedlpl.results.simulation import Run
 from fedlpl.runtime.tasks import Tasks
-from fedlpl.runtime.threads import background, single_threaded
-from fedlpl.runtime.workers import LocalWorkers
-from fedlpl.workflows import tasks as store
-from fedlpl.workflows.pipeline import learning_rate, live, start_run
+from fedlpl.sources.live import Live
+from fedlpl.workflows.pipeline import Pipeline
+from fedlpl.workflows.scoring import Played
+from fedlpl.workflows.tasks import CachedTasks, Outcome
 
 Purpose = Literal["tuning", "accuracy", "attack", "first attack"]
 
@@ -41,16 +42,13 @@ class Cell:
         return self.study.defense[0]
 
 
-Outcome = store.Outcome[Run]
-
-
-class CellStore(store.Store):
+class CellStore(CachedTasks):
     def __init__(self, scenario: Scenario, tasks: Tasks) -> None:
         super().__init__(tasks)
         self._scenario = fingerprints.of_scenario(scenario)
 
-    def outcomes(self, cells: Sequence[Cell], finished: Callable[[], None]) -> list[Outcome]:
-        return self.answers(compute, Outcome, [(self._key(x), x) for x in cells], finished)
+    def outcomes(self, cells: Sequence[Cell], finished: Callable[[], None]) -> list[Outcome[Run]]:
+        return self.answers(compute, Outcome[Run], [(self._key(x), x) for x in cells], finished)
 
     def _key(self, cell: Cell) -> str:
         own = cell.plug_ins, cell.purpose, repr(cell.factor), fingerprints.of_study(cell.study)
@@ -74,6 +72,10 @@ def compute(dataset: Dataset, cell: Cell) -> Run:
         scenario = replace(
             scenario, split=replace(scenario.split, attacker=own, held_out=validation)
         )
-    with single_threaded(), background() as attacker:
-        rounds, extras = live(LocalWorkers(cell.study.timeout)), cell.purpose == "first attack"
-        return start_run(scenario, cell.spec, rounds, attacker, lambda _: None, extras).result()
+    extras = cell.purpose == "first attack"
+
+    def finish(played: Played) -> Run:
+        run, _ = played.score()
+        return played.with_extras(run) if extras else run
+
+    return replace(Pipeline.of(Live(scenario)), with_naive=extras).play(finish)

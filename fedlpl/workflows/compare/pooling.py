@@ -7,6 +7,7 @@ from statistics import fmean, stdev
 from scipy.stats import t as student
 
 from fedlpl.metrics.gain import CONFIDENCE
+from fedlpl.metrics.verdict import verdict
 from fedlpl.results.base import Interval
 from fedlpl.results.simulation import Compared, Leakage, Run, Tuning, Unscored
 
@@ -82,7 +83,7 @@ def _pooled_leakage(leaks: Sequence[Leakage], utility_bits: float) -> Leakage:
             "gain_interval": gain,
             "excess_auc_interval": excess,
             "delta_adv_bits": means["gain_bits"] - utility_bits,
-            "verdict": "leaks" if max(gain[0], excess[0]) > 0 else "not shown",
+            "verdict": verdict(gain, excess),
             "learners": list(dict.fromkeys(name for leak in leaks for name in leak.learners)),
         }
     )

@@ -1,26 +1,26 @@
 """The stages of a comparison: tune, measure, and confirm what is recommended."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fedlpl.attacks.property.priors import Planted
 from fedlpl.config.study import Study, Sweep
 from fedlpl.data import catalog
 from fedlpl.errors import InputError, RunError
 from fedlpl.federation.scenario import Scenario
+from fedlpl.games.registry import kind_of, parse_game
 from fedlpl.metrics.gate import gate
 from fedlpl.preparation import defaults, fingerprints
 from fedlpl.preparation.own_model import version_of
-from fedlpl.preparation.prepare import Problems, prepare
+from fedlpl.preparation.prepare import prepare
+from fedlpl.preparation.problems import Problems
+from fedlpl.preparation.summary import description
 from fedlpl.results.simulation import Compared, Comparison, Confirmation, Failure, Gate, Run, Tuning
 from fedlpl.runtime.tasks import start_tasks
 from fedlpl.workflows.compare import candidates, pooling
-from fedlpl.workflows.compare.cells import Cell, CellStore, Outcome, Purpose
-from fedlpl.workflows.simulate import description, gpus_for
-
-# Called with what is being done, and the share of the work that is over.
-Progress = Callable[[str, float], None]
+from fedlpl.workflows.compare.cells import Cell, CellStore, Purpose
+from fedlpl.workflows.pipeline import Progress
+from fedlpl.workflows.tasks import Outcome
 
 _FACTORS = (1.0, 1 / 3, 3.0)  # of the automatic learning rate; every defense gets all three
 _MAX_CONFIGURATIONS = 500
@@ -36,18 +36,18 @@ def plan(sweep: Sweep, known_problems: Sequence[str] = ()) -> SweepPlan:
     """Raises one InputError with every fault."""
     problems = Problems(known_problems)
     if sweep.keep_trace:
-        problems.found.append("--keep-trace: compare keeps no trace; use fedlpl simulate")
+        problems.add(["--keep-trace: compare keeps no trace; use fedlpl simulate"])
     if sweep.reuse_model:
-        problems.found.append("--reuse-model: compare caches its runs unasked; leave it out")
+        problems.add(["--reuse-model: compare caches its runs unasked; leave it out"])
     if sweep.sensitive == ("none",):
-        problems.found.append("--sensitive none leaves nothing to compare on; name an attribute")
+        problems.add(["--sensitive none leaves nothing to compare on; name an attribute"])
     specs, dataset = sweep.defense, None
     if specs is None and (dataset := Problems().attempt(catalog.for_study, sweep)):
         filled = Problems().attempt(defaults.with_defaults, sweep, dataset)
         secrets = (filled and filled.sensitive) or ()
         hide = next((name for name in secrets if name in dataset.table.columns), None)
-        records = defaults.game_of(sweep) == "record"
-        specs = tuple(candidates.default_specs(records, sweep.share == "activations", hide))
+        records = kind_of(sweep).per_record
+        specs = tuple(candidates.default_specs(records, sweep.sharing.activations, hide))
     if len(each := candidates.expanded(specs or ["none"])) > _MAX_CONFIGURATIONS:
         raise InputError(f"--defense names over {_MAX_CONFIGURATIONS} configurations; name fewer")
     study = sweep.model_copy(update={"defense": tuple(each)})
@@ -60,7 +60,7 @@ def plan(sweep: Sweep, known_problems: Sequence[str] = ()) -> SweepPlan:
 def compare(planned: SweepPlan, progress: Progress = lambda doing, done: None) -> Comparison:
     sweep, scenario = planned.sweep, planned.scenario
     with start_tasks(
-        sweep.engine, sweep.workers, gpus_for(scenario), scenario.dataset, sweep.ray_address
+        sweep.engine, sweep.workers, scenario.gpus, scenario.dataset, sweep.ray_address
     ) as tasks:
         stages = _Stages(planned, CellStore(scenario, tasks), progress)
         runs = stages.measure(stages.tune())
@@ -70,7 +70,7 @@ def compare(planned: SweepPlan, progress: Progress = lambda doing, done: None) -
         confirmations = stages.confirm(runs)
     recommended = next((each.defense for each in confirmations if each.gate.passed), None)
     return Comparison(
-        **description(scenario) | {"command": sweep.command()},
+        **description(scenario, parse_game(scenario.study)) | {"command": sweep.command()},
         runs=runs,
         frontier=pooling.frontier(runs),
         recommended=recommended,
@@ -93,7 +93,7 @@ class _Stages:
         }
         self._factors = dict.fromkeys(defenses, 1.0)
         self._seeds = range(self._sweep.seed, self._sweep.seed + self._sweep.seeds)
-        self._staged = isinstance(self._scenario.game, Planted) or self._sweep.active is not None
+        self._staged = kind_of(self._scenario.study).stages or self._sweep.active is not None
         self._tunes = self._sweep.learning_rate is None
         each = len(_FACTORS) * self._tunes + len(self._seeds) * (1 + self._staged)
         self._done, self._planned = 0, each * len(defenses)
@@ -165,7 +165,7 @@ class _Stages:
         study = Study(**settings | {"defense": spec, "seed": seed, "witness": witness or "skip"})
         return Cell(purpose, study, self._plug_ins[spec], factor or self._factors[spec])
 
-    def _ask(self, doing: str, cells: list[Cell]) -> list[Outcome]:
+    def _ask(self, doing: str, cells: list[Cell]) -> list[Outcome[Run]]:
         def finished() -> None:
             self._done += 1
             self._progress(doing, min(self._done / self._planned, 1.0))

@@ -9,14 +9,14 @@ from fedlpl.preparation import fingerprints
 from fedlpl.results.reproduction import Measurement, Scored
 from fedlpl.runtime.tasks import Tasks
 from fedlpl.workflows.reproduce.experiment import PlannedRun
-from fedlpl.workflows.tasks import Outcome, Store
+from fedlpl.workflows.tasks import CachedTasks, Outcome
 
 
 class ExperimentRunner:
     """`data` is the data's fingerprint, and `where` the settings that say where a study runs."""
 
     def __init__(self, tasks: Tasks, data: str, where: dict[str, Any]) -> None:
-        self._store, self._data, self._where = Store(tasks), data, where
+        self._store, self._data, self._where = CachedTasks(tasks), data, where
 
     def measure(
         self, trials: Sequence[PlannedRun], finished: Callable[[], None]
@@ -53,4 +53,5 @@ def _measurement(trial: PlannedRun, outcome: Outcome[Scored]) -> Measurement:
         command=study.command(),
         run=outcome.run,
         failure=outcome.failure,
+        diverged=outcome.diverged,
     )

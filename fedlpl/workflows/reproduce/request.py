@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fedlpl.common.validation import complaints, not_found
-from fedlpl.config.study import Names, SettingsError, Whole, flag
+from fedlpl.config.fields import Names, SettingsError, Whole, flag
 from fedlpl.errors import InputError
 
 if TYPE_CHECKING:

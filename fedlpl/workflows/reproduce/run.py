@@ -7,19 +7,19 @@ from importlib.metadata import version
 from typing import Any
 
 from fedlpl.common.validation import choices
-from fedlpl.config.study import Study, flag
+from fedlpl.config.fields import flag
+from fedlpl.config.study import Study
 from fedlpl.errors import InputError, RunError
 from fedlpl.preparation import fingerprints
 from fedlpl.preparation.prepare import prepare
 from fedlpl.results.reproduction import Measurement, Reproduction, Size
 from fedlpl.runtime.session import default_workers, usable_cores
 from fedlpl.runtime.tasks import Tasks, start_tasks
-from fedlpl.workflows.compare.sweep import Progress
+from fedlpl.workflows.pipeline import Progress
 from fedlpl.workflows.reproduce.experiment import Experiment
 from fedlpl.workflows.reproduce.forecast import forecast
 from fedlpl.workflows.reproduce.lab import ExperimentRunner
 from fedlpl.workflows.reproduce.request import ReproduceSettings, experiment_called
-from fedlpl.workflows.simulate import gpus_for
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def plan(request: ReproduceSettings) -> ReproductionPlan:
     others = tuple(name for name in (*size.sensitive, *size.tasks) if name != size.tasks[0])
     scenario = prepare(trials[0].study.model_copy(update=_where(request) | {"sensitive": others}))
     return ReproductionPlan(
-        request, experiment, size, fingerprints.of_scenario(scenario), gpus_for(scenario)
+        request, experiment, size, fingerprints.of_scenario(scenario), scenario.gpus
     )
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from matplotlib.figure import Figure
 
-from fedlpl.errors import is_divergence
 from fedlpl.report.figure import color
 from fedlpl.results.reproduction import Finding, Measurement, Reproduction, Size
 from fedlpl.workflows.reproduce import faces
@@ -66,7 +65,7 @@ def _findings(record: Reproduction) -> list[Finding]:
 
 def _trains(record: Reproduction) -> Finding:
     tried = [each for each in record.measurements if each.arm == _AS_PUBLISHED]
-    diverged = sum(is_divergence(each.failure) for each in tried)
+    diverged = sum(each.diverged for each in tried)
     useful = [utility_of(each.run).above() for each in tried if each.run]
     return Finding(
         claim=f"At the paper's weight ({_AS_PUBLISHED}) the model learns its task.",

@@ -1,0 +1,184 @@
+"""How a setting is declared: its type, its help, and the traits that other code selects it by."""
+
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Flag, auto
+from typing import Annotated, Any, ClassVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
+
+from fedlpl.common.validation import complaints
+from fedlpl.errors import InputError
+
+
+class Trait(Flag):
+    NONE = 0
+    UNREPEATED = auto()  # left out of the command that repeats a result
+    UNKEYED = auto()  # a cached result does not depend on it
+    SAME_ROUNDS = auto()  # with another value, clients send the same rounds
+    UNSTORED = auto()  # a replayed trace does not take it from the stored study
+    AFTER_TRAINING = auto()  # it does not change an undefended model
+    SLOW = auto()  # only loading the data and PyTorch can show a fault in it
+    SEVERAL = auto()  # the flag is repeated for each value
+    OUR_ENGINES = auto()  # it has no meaning under `flwr run`
+    WHOLE_SUITE = auto()  # a benchmark cannot vary it from part to part
+    CROSSED = auto()  # a benchmark crosses its values
+    APP = auto()  # `fedlpl attack` takes it for an app's trace alone
+    SIMULATION = auto()  # or for a simulation's alone
+    MACHINE = UNKEYED | SAME_ROUNDS | UNSTORED
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a field says of itself. `not_in_bench` is why `fedlpl bench` refuses it."""
+
+    traits: Trait
+    metavar: str
+    not_in_bench: str
+
+
+def option(
+    default: Any,
+    text: str,
+    traits: Trait = Trait.NONE,
+    metavar: str = "VALUE",
+    not_in_bench: str = "",
+    **limits: Any,
+) -> Any:
+    """Declare a field, with `text` as its flag's help."""
+    field = Field(default, description=text, **limits)
+    field.metadata.append(Declared(traits, metavar, not_in_bench))
+    return field
+
+
+class Settings(BaseModel):
+    """Validated and immutable. The fields are the flags' names."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    COMMAND: ClassVar[str]
+
+    def __init__(self, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise SettingsError(list(complaints(error, type(self).model_fields))) from None
+
+    @classmethod
+    def declared(cls, name: str) -> Declared:
+        return next(x for x in cls.model_fields[name].metadata if isinstance(x, Declared))
+
+    @classmethod
+    def having(cls, trait: Trait) -> list[str]:
+        """Return the names of the fields with this trait."""
+        return [name for name in cls.model_fields if trait in cls.declared(name).traits]
+
+    def given(self) -> dict[str, Any]:
+        """Return the settings that the user chose, in the fields' order."""
+        return {n: v for n, v in self if n in self.model_fields_set and v is not None}
+
+    def command(self) -> str:
+        """Return the command line that repeats these settings."""
+        words = ["fedlpl", *self._arguments()]
+        for name, value in self._repeated().items():
+            traits, several = self.declared(name).traits, isinstance(value, tuple)
+            if Trait.UNREPEATED in traits or value is False:
+                continue
+            if value is True:
+                words.append(flag(name))
+            elif Trait.SEVERAL in traits:
+                words += [word for item in value for word in (flag(name), item)]
+            else:
+                words += [
+                    flag(name),
+                    ",".join(map(str, value)) or "none" if several else str(value),
+                ]
+        return shlex.join(words)
+
+    def _arguments(self) -> list[str]:
+        return [self.COMMAND]
+
+    def _repeated(self) -> dict[str, Any]:
+        return {name: value for name, value in self.given().items() if value != ()}
+
+
+class SettingsError(InputError):
+    """Faults in a study's fields, which remembers the fields."""
+
+    def __init__(self, faults: list[tuple[str, str]]) -> None:
+        self.fields = {field for field, _ in faults}
+        super().__init__(f"{flag(field)} {what}" for field, what in faults)
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+class Given(str):
+    """An object passed in Python where a flag takes a name. A result stores just this text."""
+
+    value: Any
+
+
+def or_object(base: str) -> WrapValidator:
+    """Also takes a path, or an instance of the class of this name, which need not be imported."""
+
+    def validate(value: object, as_text: ValidatorFunctionWrapHandler) -> object:
+        if any(kind.__name__ == base for kind in type(value).__mro__):
+            given = Given(f"<{type(value).__name__}>")
+            given.value = value
+            return given
+        if isinstance(value, Given):
+            return value
+        return as_text(os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+    return WrapValidator(validate)
+
+
+def digits_as_text(value: object) -> object:
+    return str(value) if isinstance(value, int) else value
+
+
+def _comma_list(value: object) -> object:
+    if isinstance(value, str):
+        return tuple(name.strip() for name in value.split(",") if name.strip())
+    return value
+
+
+def _one_or_more(value: object) -> object:
+    return (value,) if isinstance(value, str) else value
+
+
+def _no_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def one_of(known: Callable[[], Sequence[str]]) -> BeforeValidator:
+    """Like `Literal`, for names in a registry."""
+
+    def validate(value: object) -> object:
+        *others, last = map(repr, known())
+        if value is not None and value not in known():
+            raise ValueError(f"should be {', '.join(others)} or {last}")
+        return value
+
+    return BeforeValidator(validate)
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_comma_list)]
+Specs = Annotated[tuple[str, ...], BeforeValidator(_one_or_more), Field(min_length=1)]
+Whole = Annotated[int, BeforeValidator(_no_bool)]
+Real = Annotated[float, BeforeValidator(_no_bool)]
+Positive = Annotated[Real, Field(gt=0, allow_inf_nan=False)]

@@ -1,0 +1,231 @@
+"""The settings of each part of a study. A part's code is given its own, and sees no other's."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from fedlpl.config.fields import (
+    Names,
+    Positive,
+    Real,
+    Settings,
+    Specs,
+    Trait,
+    Whole,
+    digits_as_text,
+    one_of,
+    option,
+    or_object,
+)
+from fedlpl.sharing.ways import Sharing, sharing_of, values_of
+
+_ONE_MESSAGE = "bench attacks single messages at fixed weights; use fedlpl simulate"
+_EVERY_CLIENT = "bench asks the clients that it attacks; use fedlpl simulate"
+_SLOW, _LATER = Trait.SLOW, Trait.AFTER_TRAINING
+_PRIVATE = Trait.MACHINE | Trait.UNREPEATED
+
+Share = Annotated[str | None, one_of(partial(values_of, "share"))]
+Bits = Annotated[Real, Field(ge=0, allow_inf_nan=False)]
+
+
+class DataSettings(Settings):
+    data: Annotated[str, or_object("DataFrame")] = option(
+        "adult", "adult, lfwa or texas; or your CSV, TSV, Parquet or xlsx file.", _SLOW
+    )
+    data_dir: Path | None = option(
+        None, "Folder of data sets. Default: $FEDLPL_DATA_DIR.", Trait.UNKEYED | Trait.SAME_ROUNDS
+    )
+    task: Names | None = option(None, "The label; several make one joint label.", _SLOW)
+    sensitive: Names | None = option(
+        None, "Attributes to scan, such as sex,age>=45. 'none' only trains.", _SLOW | _LATER
+    )
+    drop: Names = option((), "Columns withheld from the model.", _SLOW)
+    group: str | None = option(None, "The column that says whose record a row is.", _SLOW)
+    bins: Annotated[Names, BeforeValidator(digits_as_text)] = option(
+        (), "For a numeric task or secret: a count, or cuts such as age=30/45/60.", _SLOW
+    )
+
+
+class FileSettings(Settings):
+    """These are for the user's own files alone."""
+
+    read: Names = option(
+        (),
+        "Settles what your file leaves open: header=LINE or none, sheet=, encoding=, "
+        "separator=, decimal=point or comma, dates=day-first or month-first, "
+        "missing=, not-missing=.",
+        _SLOW,
+    )
+    kinds: Names = option(
+        (), "Reads a column as number, category, date, image or skip: zip=category.", _SLOW
+    )
+    images: Path | None = option(None, "The folder of images that your table labels.", _SLOW)
+    image_size: Annotated[str | None, BeforeValidator(digits_as_text)] = option(
+        None, "SIDE or HEIGHTxWIDTH. Default: their own, shrunk to at most 64."
+    )
+
+
+class FederationSettings(Settings):
+    clients: Whole = option(10, "Number of clients.", ge=1)
+    clients_per_round: Whole | None = option(
+        None,
+        "How many clients are sampled in each round. Default: all.",
+        not_in_bench=_EVERY_CLIENT,
+        ge=1,
+    )
+    drop_out: Annotated[Real, Field(ge=0, lt=1)] | None = option(
+        None,
+        "The chance that a sampled client sends nothing in a round.",
+        not_in_bench=_EVERY_CLIENT,
+    )
+    rounds: Whole | None = option(
+        None, "Rounds of training. Default: 300, or 200 for batches of images.", ge=1, le=1_000_000
+    )
+    batch_size: Whole = option(32, "Records in a batch.", ge=1, le=4096)
+    seed: Whole = option(0, "Seed of every random draw.", ge=0)
+
+    @property
+    def sampled(self) -> int:
+        """How many clients are asked in a round."""
+        return self.clients_per_round or self.clients
+
+
+class TrainingSettings(Settings):
+    share: Annotated[str, one_of(partial(values_of, "share"))] = option(
+        "gradients", f"What clients send. One of: {', '.join(values_of('share'))}.", _LATER
+    )
+    model: Annotated[str | None, or_object("Module")] = option(
+        None,
+        "mlp, cnn256, resnet18, tabnet, or your FILE.py:function. Default: the data set's own.",
+        _SLOW,
+    )
+    layer: str | None = option(
+        None, "Whose activations are sent. Default: the last hidden layer.", _SLOW | _LATER
+    )
+    setting: Annotated[str | None, one_of(partial(values_of, "setting"))] = option(
+        None, "When activations are sent: inference (default, after training) or split.", _LATER
+    )
+    local_steps: Whole | None = option(
+        None, "Steps a round under --share updates. Default: 4.", ge=1, le=100
+    )
+    learning_rate: Positive | None = option(
+        None, "Step size. Default: the model's, lowered to suit a defense's noise."
+    )
+
+    @property
+    def sharing(self) -> Sharing:
+        return sharing_of(self.share, self.setting)
+
+
+class GameSettings(Settings):
+    game: str | None = option(
+        None,
+        "The secret: planted (default), planted:SHARE, natural, holders, "
+        "or record (default for activations).",
+        _SLOW,
+    )
+    observer: Literal["server", "participant"] = option(
+        "server", "Who attacks.", not_in_bench=_ONE_MESSAGE
+    )
+    attacker: Literal["stack", "forest"] = option(
+        "stack",
+        "Our attacker, or in the record game the published forest.",
+        _LATER,
+        not_in_bench=_ONE_MESSAGE,
+    )
+    witness: Literal["search", "skip"] | None = option(
+        None,
+        "search (default in the record game) or skip: the rule that leaks most.",
+        _LATER,
+        not_in_bench=_ONE_MESSAGE,
+    )
+    active: Annotated[Positive, Field(lt=1)] | None = option(
+        None,
+        "Client 0 trains the secrets into the model, with this weight (try 0.7).",
+        not_in_bench=_ONE_MESSAGE,
+    )
+    span: Whole = option(
+        1, "Rounds that a planted secret lasts, judged together.", not_in_bench=_ONE_MESSAGE, ge=1
+    )
+    window: str | None = option(
+        None,
+        "FIRST-LAST: one client has the property in just these rounds.",
+        _SLOW,
+        not_in_bench=_ONE_MESSAGE,
+    )
+
+    @property
+    def own_client(self) -> int | None:
+        """The attacker's place among the clients, if it has one."""
+        return 0 if self.observer == "participant" or self.active is not None else None
+
+
+class PartitionSettings(Settings):
+    split_by: Literal["person", "row"] | None = option(
+        None, "person (default, where the data names people) or row."
+    )
+    min_records: Whole = option(1, "Keep only people with this many records.", ge=1)
+    partition: str = option("iid", "Who holds what: iid, dirichlet:ALPHA or by:COLUMN.", _SLOW)
+
+
+class DefenseSettings(Settings):
+    defense: Specs | None = option(
+        None,
+        "NAME or NAME:key=value,key=value; repeat it to compare. "
+        "Default: none and ldp:epsilon=2, with dp-sgd for batches of a table.",
+        Trait.SEVERAL,
+    )
+    max_gain: Bits | None = option(
+        None,
+        "A limit in bits on the upper end of every gain's interval.",
+        Trait.SAME_ROUNDS | _LATER,
+        not_in_bench="bench measures no gain in bits to limit; use fedlpl simulate or compare",
+    )
+
+
+class RuntimeSettings(Settings):
+    engine: Literal["ray", "local"] = option(
+        "ray", "Where clients run.", Trait.MACHINE | Trait.OUR_ENGINES | Trait.WHOLE_SUITE
+    )
+    workers: Whole | None = option(
+        None,
+        "Ray workers. Default: one a free core, at most 8.",
+        _PRIVATE | Trait.OUR_ENGINES | Trait.WHOLE_SUITE,
+        ge=1,
+        le=256,
+    )
+    ray_address: str | None = option(
+        None,
+        "HOST:PORT of a running Ray cluster. Default: a private Ray here.",
+        _PRIVATE | Trait.OUR_ENGINES | Trait.WHOLE_SUITE,
+    )
+    timeout: Positive | None = option(
+        None, "Seconds to wait for a round's replies. Default: 600.", _PRIVATE
+    )
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "Where tensors live.", Trait.UNKEYED)
+
+
+class OutputSettings(Settings):
+    out: Path | None = option(
+        None, "Folder for result.json and report.html.", _PRIVATE | Trait.WHOLE_SUITE
+    )
+    force: bool = option(
+        False, "Overwrite an earlier result in --out.", _PRIVATE | Trait.WHOLE_SUITE
+    )
+    resume: bool = option(
+        False, "Continue this study from its checkpoint in --out.", _PRIVATE | Trait.OUR_ENGINES
+    )
+    keep_trace: bool = option(
+        False,
+        "Store what the server saw, for fedlpl attack.",
+        Trait.MACHINE,
+        not_in_bench="bench keeps no trace; use fedlpl simulate",
+    )
+    reuse_model: bool = option(
+        False,
+        "Cache the undefended model of the record game, or take it from there.",
+        _PRIVATE,
+        not_in_bench="bench caches its trials unasked; leave it out",
+    )

@@ -1,0 +1,61 @@
+"""The public facts of a training run, which a defense is calibrated and accounted for."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fedlpl.sharing.ways import Sharing
+
+_MAX_RECORDS = 20_000
+_MAX_VALUES_KEPT = 2**27
+
+
+@dataclass(frozen=True)
+class Plan:
+    sharing: Sharing
+    clients: int
+    rounds: int
+    steps: int
+    batch_size: int
+    min_rows: int
+    message_size: int
+    game: str = "planted"
+    per_record: bool = False  # the game is about one record, which is sent alone
+    by_sender: bool = False  # the game must tell one sender's message from another's
+    # The most rows about one unit that a client sent, where that is not one a round.
+    counted_releases: int | None = None
+    # About how long an undefended message is when training starts.
+    message_norm: float = 1.0
+    # Where not every client takes part in every round: the mean who do, and one's most rounds.
+    mean_senders: float | None = None
+    max_turns: int | None = None
+
+    @property
+    def senders(self) -> float:
+        """How many messages a round averages."""
+        return max(self.mean_senders or self.clients, 1)
+
+    @property
+    def turns(self) -> int:
+        """The most rounds that any one client takes part in."""
+        return min(self.max_turns or self.rounds, self.rounds)
+
+    @property
+    def unit(self) -> Literal["message", "record"]:
+        """What one row that passes through `Defense.protect` is about."""
+        return "record" if self.sharing.activations else "message"
+
+    @property
+    def releases(self) -> int:
+        """The most rows about one unit that a client sends over the whole run."""
+        return self.counted_releases or self.turns
+
+    @property
+    def max_records(self) -> int:
+        """How many of the attacker's records the record game keeps, and of the victims'."""
+        kept = self.message_size if self.sharing.activations else 0  # gradients are pooled
+        return min(_MAX_RECORDS, _MAX_VALUES_KEPT // max(kept, 1))
+
+    @property
+    def sampling_rate(self) -> float:
+        """The smallest client's, with nothing staged."""
+        return min(1.0, self.batch_size / self.min_rows)

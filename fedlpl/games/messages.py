@@ -1,0 +1,177 @@
+"""What the games share in which a trial is one message: reconstruction, labels and membership."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedlpl.attacks.base import Guess, Intercept, MessageAttack
+from fedlpl.attacks.inversion.client_model import ClientModel
+from fedlpl.attacks.knowledge import MessageKnowledge
+from fedlpl.common.arrays import Ints
+from fedlpl.errors import DivergenceError, RunError
+from fedlpl.federation.job import Job
+from fedlpl.federation.scenario import Scenario
+from fedlpl.games.base import Challenger, Findings, Game
+from fedlpl.games.threat_model import any_hides_messages
+from fedlpl.metrics.leakage import References
+from fedlpl.metrics.means import Trial
+from fedlpl.models.network import Network, Records
+from fedlpl.runtime.randomness import numpy_rng, torch_rng
+from fedlpl.sharing.view import RecordView, View
+
+_NEVER_REACHED = 10**7  # a round
+
+
+@dataclass(frozen=True)
+class Sent:
+    """One trial. `rows` are the truth, which no attack is given."""
+
+    trial: int
+    message: Tensor
+    senders: Sequence[int]
+    rows: Ints
+
+
+class MessageGame(Game):
+    def problems(self, scenario: Scenario) -> Iterator[str]:
+        if not _attacked_clients(scenario):
+            yield "no client holds more records than one message is about; lower --batch-size"
+
+    def turns(self, job: Job) -> Iterator[tuple[int, Sequence[int]]]:
+        """Clients take turns. Every trial has a round, and so a batch and noise, of its own."""
+        able = _attacked_clients(job.scenario)
+        for trial in self.trials:
+            senders = able if job.observer.sees_sums else [able[trial % len(able)]]
+            number = trial if job.clients.releases else job.plan.rounds + 1 + trial
+            while not any(len(job.schedule.draw(each, number).rows) for each in senders):
+                number += _NEVER_REACHED  # a Poisson batch can be empty
+            yield number, senders
+
+
+class MessageChallenger(Challenger, ABC):
+    """Takes one trial from each view, and scores it at once."""
+
+    def __init__(self, job: Job, attack: MessageAttack, trials: range) -> None:
+        self._job, self._attack, self._left = job, attack, list(trials)
+        self._scenario, self._trials = job.scenario, trials
+        self._weights: Tensor | None = None
+        self._scored: list[Trial] = []
+
+    def wants(self, view: View) -> bool:
+        return (
+            bool(view.clients)
+            and isinstance(view, RecordView) == self._job.plan.sharing.activations
+        )
+
+    def observe(self, view: View) -> None:
+        if not self._left:
+            return
+        if self._weights is None or not torch.equal(view.weights, self._weights):
+            self._weights, self._known = view.weights, self._knowledge(view)
+        sent = self._sent(view, self._left.pop(0))
+        generator = torch_rng(self._known.seed, "attack", sent.trial, device=self._known.device)
+        seen = Intercept(sent.message, generator, self._suspects(sent))
+        try:
+            if not sent.message.isfinite().all():
+                raise DivergenceError("the client diverged: its message is not finite")
+            guess = _checked(self._attack.guess(seen, self._known), self._shape(), sent.message)
+        except RunError as error:
+            self._scored.append(Trial(failure=str(error)))
+        else:
+            self._judge(sent, guess)
+
+    def score(self, against: References) -> Findings:
+        return Findings(trials=self._scored)
+
+    @abstractmethod
+    def _judge(self, sent: Sent, guess: Guess) -> None: ...
+
+    def _shape(self) -> tuple[int, ...] | None:
+        """Return the shape that a guess must have."""
+        return None
+
+    def _suspects(self, sent: Sent) -> Records | None:
+        return None
+
+    def _knowledge(self, view: View) -> MessageKnowledge:
+        statistics, eraser = (
+            (view.statistics, view.eraser) if isinstance(view, RecordView) else (None, None)
+        )
+        model = loaded(self._job.protocol.model, view.weights, statistics)
+        return replace(message_knowledge(self._job.with_model(model)), eraser=eraser)
+
+    def _sent(self, view: View, trial: int) -> Sent:
+        job, size = self._job, self._job.plan.batch_size
+        rows = [job.clients.rows(view, client) for client in view.clients]
+        at = trial % len(rows)
+        if isinstance(view, RecordView):
+            own = view.messages.split([len(each) for each in rows])[at]
+            return Sent(trial, own[:size], view.clients[at : at + 1], rows[at][:size])
+        seen = slice(None) if job.observer.sees_sums else slice(at, at + 1)
+        mean = view.messages[seen].mean(dim=0) / (job.plan.steps * job.protocol.scale)
+        return Sent(trial, mean, view.clients[seen], np.concatenate(rows[seen]))
+
+
+def loaded(model: nn.Sequential, weights: Tensor, statistics: Tensor | None) -> nn.Sequential:
+    """Return a copy of the model with these weights, on the CPU."""
+    network = Network(model, torch.device("cpu"))
+    network.load(weights.cpu(), statistics)
+    return network.module
+
+
+def message_knowledge(job: Job) -> MessageKnowledge:
+    scenario, seed = job.scenario, job.scenario.study.seed
+    own = scenario.records.subset(numpy_rng(seed, "own rows").permutation(scenario.split.attacker))
+    return MessageKnowledge(
+        protocol=job.protocol,
+        space=scenario.modality.space(scenario.encoding, own, scenario.device),
+        own=own,
+        classes=len(scenario.labels.classes),
+        batch_size=job.plan.batch_size,
+        seed=seed,
+        device=scenario.device,
+        steps=job.plan.steps,
+        senders=_senders(scenario),
+    )
+
+
+def granted(scenario: Scenario) -> frozenset[str]:
+    """Return what the threat model lets an attack count on."""
+    example = scenario.records.take(np.arange(1), torch.device("cpu")).inputs[0]
+    facts = {
+        "activations" if scenario.plan.sharing.activations else "gradients": True,
+        scenario.dataset.modality: True,
+        "dense input": ClientModel(scenario.model, example).starts_dense,
+        "single messages": _senders(scenario) == 1,
+    }
+    return frozenset(need for need, holds in facts.items() if holds)
+
+
+def records_in_a_message(scenario: Scenario) -> int:
+    return scenario.plan.batch_size * scenario.plan.steps * _senders(scenario)
+
+
+def _senders(scenario: Scenario) -> int:
+    return scenario.plan.clients if any_hides_messages(scenario) else 1
+
+
+def _attacked_clients(scenario: Scenario) -> list[int]:
+    """All that are in a sum. Otherwise those that can fill a batch, as the attacker expects."""
+    full = [c for c, rows in enumerate(scenario.partitions) if len(rows) > scenario.plan.batch_size]
+    return list(range(scenario.plan.clients)) if any_hides_messages(scenario) and full else full
+
+
+def _checked(guess: Guess, shape: tuple[int, ...] | None, message: Tensor) -> Guess:
+    """More guesses than records would win by assignment alone."""
+    values: object = guess.values
+    if not isinstance(values, Tensor):
+        raise RunError(f"the attack returned {type(values).__name__}; return a tensor")
+    if shape and values.shape != shape:
+        raise RunError(f"the attack returned the shape {list(values.shape)}; return {list(shape)}")
+    if not values.isfinite().all():
+        raise DivergenceError("the attack diverged: its guess is not finite")
+    return replace(guess, values=values.detach().to(message))

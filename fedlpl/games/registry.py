@@ -1,0 +1,48 @@
+"""The registry of games, and the reader of `--game`."""
+
+from collections.abc import Iterable
+
+from fedlpl.config.study import Study
+from fedlpl.errors import GameError
+from fedlpl.games.base import Game
+from fedlpl.games.batches import Holders, Natural, Planted
+from fedlpl.games.labels import LabelCounts
+from fedlpl.games.membership import MembershipGame
+from fedlpl.games.reconstruction import Reconstruction
+from fedlpl.games.recorded import RecordedHolders
+from fedlpl.games.records import Record
+
+GAMES: dict[str, type[Game]] = {
+    game.name: game
+    for game in (
+        *(Planted, Natural, Holders, Record),
+        *(Reconstruction, LabelCounts, MembershipGame, RecordedHolders),
+    )
+}
+
+
+def game_spec(study: Study) -> str:
+    return study.game or study.sharing.game
+
+
+def kind_of(study: Study) -> type[Game]:
+    """Return the class of the study's game. For an unknown one, `parse_game` has the message."""
+    kind = GAMES.get(game_spec(study).partition(":")[0], Game)
+    return kind if kind.usage else Game
+
+
+def parse_game(study: Study) -> Game:
+    spec, kind = game_spec(study), kind_of(study)
+    _, colon, argument = spec.partition(":")
+    if kind.usage and (game := kind.parse(argument if colon else None, study.batch_size)):
+        return game
+    raise GameError(f"--game is {spec!r}; choose {usages(GAMES.values())}")
+
+
+def usages(games: Iterable[type[Game]]) -> str:
+    """
+    >>> usages([Planted, Natural])
+    'planted, planted:SHARE or natural'
+    """
+    *others, last = (usage for game in games for usage in game.usage)
+    return f"{', '.join(others)} or {last}"

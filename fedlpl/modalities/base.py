@@ -1,0 +1,74 @@
+"""The Modality contract: all that depends on the kind of record."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from fedlpl.common.arrays import Ints
+from fedlpl.data.dataset import Dataset
+from fedlpl.data.encoding import Encoding
+from fedlpl.modalities.spaces import Space, assignment
+from fedlpl.models.network import Records
+from fedlpl.results.benchmark import Pairs
+
+EXAMPLE_RECORDS = 4
+
+SpaceT = TypeVar("SpaceT", bound=Space)
+
+
+@dataclass(frozen=True)
+class Paired:
+    """Row i of `guessed` goes with row i of `true`. Records that have no partner are left out."""
+
+    true: Tensor
+    guessed: Tensor
+    confidence: Tensor | None
+
+
+def paired(space: Space, true: Tensor, values: Tensor, confidence: Tensor | None = None) -> Paired:
+    """Pair guessed records with true ones, as well as can be done."""
+    guessed = space.nearest(values)
+    rows, partners = assignment(space.costs(true, guessed).double() + space.ties(true, guessed))
+    return Paired(
+        true[rows], guessed[partners], None if confidence is None else confidence[partners]
+    )
+
+
+class Modality(ABC, Generic[SpaceT]):
+    heavy = False  # a record costs far more to pass through a model than a table's row does
+    rounds = 300  # by default, in a game whose attacker follows them all
+    # For property inference: the records in a pool, the most shadow rounds, and all their shadows.
+    shadow_budget = 160, 300, 600
+    # On an app: the most records in a shadow client, and in all of one property and fold.
+    surrogate_budget = 1000, 120_000
+    bench_batch_size: int | None = None
+    bench_trials = 20
+    headline: str  # the first of `recovery`
+
+    def inputs(self, dataset: Dataset, left_out: Container[str | None]) -> tuple[str, ...] | None:
+        """Return the columns that the model is fed, or None if it takes no columns."""
+        return None
+
+    @abstractmethod
+    def encoded(
+        self, dataset: Dataset, inputs: Sequence[str], training: Ints
+    ) -> tuple[Tensor, Encoding | None]:
+        """Return every record as `Records` holds it. Only the `training` rows are fitted to."""
+
+    @abstractmethod
+    def space(self, encoding: Encoding | None, own: Records, device: torch.device) -> SpaceT:
+        """Return the valid records, as far as the attacker's `own` show them."""
+
+    @abstractmethod
+    def recovery(
+        self, space: SpaceT, pairs: Paired, columns: Mapping[str, int]
+    ) -> dict[str, Tensor]:
+        """Return, by metric, the values whose mean it is. `columns` are also scored alone."""
+
+    @abstractmethod
+    def example(self, space: SpaceT, encoding: Encoding | None, pairs: Paired) -> Pairs:
+        """Return the first true and recovered records, as text or pictures."""

@@ -1,0 +1,85 @@
+"""Images, which stay as bytes until a batch is taken."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import conv2d
+
+from fedlpl.common.arrays import Ints
+from fedlpl.data.dataset import Dataset
+from fedlpl.data.encoding import Encoding
+from fedlpl.modalities.base import EXAMPLE_RECORDS, Modality, Paired
+from fedlpl.modalities.spaces import Images
+from fedlpl.models.network import Records
+from fedlpl.results.benchmark import ImagePair, Pairs
+
+_MAX_PSNR = 100.0
+_WINDOW, _SIGMA = 11, 1.5
+_STEADYING = (1e-4, 9e-4)
+
+
+class ImageModality(Modality[Images]):
+    heavy = True
+    rounds = 200
+    shadow_budget = 112, 60, 300
+    surrogate_budget = 100, 12_000
+    bench_batch_size, bench_trials = 1, 5
+    headline = "psnr"
+
+    def encoded(
+        self, dataset: Dataset, inputs: Sequence[str], training: Ints
+    ) -> tuple[Tensor, None]:
+        return torch.from_numpy(np.require(dataset.images, requirements="W")), None
+
+    def space(self, encoding: Encoding | None, own: Records, device: torch.device) -> Images:
+        shades = torch.tensor([0, 255], dtype=torch.uint8).view(2, 1, 1, 1)
+        black, white = Records(shades, torch.zeros(2)).take(np.arange(2), device).inputs.flatten()
+        return Images(tuple(own.inputs.shape[1:]), black, white)
+
+    def recovery(
+        self, space: Images, pairs: Paired, columns: Mapping[str, int]
+    ) -> dict[str, Tensor]:
+        true, guessed = space.pixels(pairs.true), space.pixels(pairs.guessed)
+        exact = (255 * (true - guessed)).abs().flatten(1).amax(dim=1) < 0.5
+        return {"psnr": psnr(true, guessed), "ssim": ssim(true, guessed), "exact_images": exact}
+
+    def example(self, space: Images, encoding: Encoding | None, pairs: Paired) -> Pairs:
+        true, guessed = (space.pixels(x[:EXAMPLE_RECORDS]) for x in (pairs.true, pairs.guessed))
+        each = zip(true, guessed, psnr(true, guessed).tolist(), strict=True)
+        return Pairs(
+            images=[ImagePair(true=_png(a), recovered=_png(b), psnr=c) for a, b, c in each]
+        )
+
+
+def psnr(true: Tensor, guessed: Tensor) -> Tensor:
+    """In dB for each of [image, color, height, width], with pixels from 0 to 1."""
+    return (-10 * (true - guessed).square().flatten(1).mean(dim=1).log10()).clamp(max=_MAX_PSNR)
+
+
+def ssim(true: Tensor, guessed: Tensor) -> Tensor:
+    """Wang et al. (2004), with a smaller window for an image that is smaller than theirs."""
+    side = min(_WINDOW, *true.shape[2:])
+    offsets = torch.arange(side, device=true.device).double() - (side - 1) / 2
+    bell = (-offsets.square() / (2 * _SIGMA**2)).softmax(dim=0)
+
+    def mean(images: Tensor) -> Tensor:
+        planes = conv2d(images.flatten(0, 1)[:, None], bell.view(1, 1, -1, 1))
+        return conv2d(planes, bell.view(1, 1, 1, -1)).reshape(len(true), -1)
+
+    x, y, (c1, c2) = true.double(), guessed.double(), _STEADYING
+    product, squares = mean(x) * mean(y), mean(x).square() + mean(y).square()
+    covariance, variances = mean(x * y) - product, mean(x * x + y * y) - squares
+    alike = (2 * product + c1) * (2 * covariance + c2) / ((squares + c1) * (variances + c2))
+    return alike.mean(dim=1)
+
+
+def _png(pixels: Tensor) -> str:
+    values = (255 * pixels).round().permute(1, 2, 0).squeeze(2).cpu().numpy().astype(np.uint8)
+    file = io.BytesIO()
+    Image.fromarray(values).save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()

@@ -1,0 +1,9 @@
+"""The registry of modalities. A data set names its own."""
+
+from typing import Any
+
+from fedlpl.modalities.base import Modality
+from fedlpl.modalities.image import ImageModality
+from fedlpl.modalities.table import TableModality
+
+MODALITIES: dict[str, Modality[Any]] = {"table": TableModality(), "image": ImageModality()}

@@ -1,0 +1,77 @@
+"""The Source contract: where a run's rounds come from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+from fedlpl.config.attack import AttackSettings
+from fedlpl.defenses.plan import Plan
+from fedlpl.federation.job import Clients, Job, Trained
+from fedlpl.federation.scenario import Scenario
+from fedlpl.games.base import Findings, Game
+from fedlpl.games.registry import parse_game
+from fedlpl.metrics.gate import gate
+from fedlpl.preparation.defaults import learning_rate
+from fedlpl.preparation.summary import description
+from fedlpl.results.simulation import Result, Run
+from fedlpl.sharing.view import View
+from fedlpl.storage.container import HEADER, Header, damaged
+from fedlpl.training.observers import Observer
+
+Observe = Callable[[View], None]
+
+
+class Source(ABC):
+    """Gives one job for each of its scenario's defenses, and that job's views in order."""
+
+    waits: ClassVar[bool] = False  # for its clients, so an attacker may work in the meantime
+
+    def __init__(self, scenario: Scenario) -> None:
+        self.scenario = scenario
+
+    @classmethod
+    def open(cls, folder: Path, header: Header, settings: AttackSettings) -> "Source":
+        """Check a trace that names this source as its origin, before any long work."""
+        raise damaged(folder / HEADER, "its origin is one that keeps no trace")
+
+    @property
+    def game(self) -> Game:
+        """The game that its study names."""
+        return parse_game(self.scenario.study)
+
+    @property
+    def steps(self) -> int:
+        """All its rounds."""
+        return self.scenario.plan.rounds * len(self.scenario.defenses)
+
+    def doing(self, spec: str) -> str:
+        return f"training under {spec}"
+
+    def job(self, spec: str, game: Game) -> Job:
+        return game.staged(job_for(self.scenario, spec))
+
+    @abstractmethod
+    def rounds(self, job: Job, observe: Observe) -> Trained:
+        """Show each view to `observe`, and return what was trained."""
+
+    def result(self, game: Game, runs: list[Run], findings: list[Findings]) -> Result:
+        limit = self.scenario.study.max_gain
+        passed = None if limit is None else gate(runs, limit)
+        return Result(**description(self.scenario, game), runs=runs, gate=passed)
+
+
+def job_for(
+    scenario: Scenario, spec: str, rate: float | None = None, plan: Plan | None = None
+) -> Job:
+    """Return the unstaged job. A run that was cut short has its own `plan`, past calibration."""
+    defense, study = scenario.defenses[spec].calibrated(scenario.plan), scenario.study
+    scenario, protocol = scenario.under(defense, rate or learning_rate(scenario, defense))
+    server = defense.at_server
+    observer = Observer("aggregate" if server.hides_single_messages else "server", study.own_client)
+    if study.observer == "participant":
+        observer = Observer("participant", study.own_client, server.server_noise(scenario.plan))
+    schedule = scenario.schedule(poisson=bool(defense.on_gradient))
+    clients = Clients(protocol, scenario.records, schedule, scenario.device, scenario.releases)
+    return Job(spec, replace(scenario, plan=plan or scenario.plan), clients, observer)

@@ -1,0 +1,64 @@
+"""A checkpoint's file: one for each defense, with how far its run got, and at last its scores."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedlpl.errors import InputError
+from fedlpl.results.simulation import CurvePoint, Run
+from fedlpl.storage import container
+from fedlpl.storage.tensors import States, as_arrays, as_tensors, states_among
+
+FOLDER = "checkpoints"
+_MODEL = "model/"
+
+
+class StoredCheckpoint(container.Stored):
+    """`study` has the settings, and a digest of the data and of the user's own code.
+
+    `memory` is the attacker's, and means something only to the same `software`.
+    """
+
+    study: dict[str, Any]
+    software: str
+    position: int
+    run: Run | None = None
+    round: int = 0
+    seconds: float = 0.0
+    curve: list[CurvePoint] = []
+    memory: Any = None
+
+
+def path_of(out: Path, name: str, position: int) -> Path:
+    return out / FOLDER / f"{name}-{position}{container.SUFFIX}"
+
+
+def model_arrays(model: Mapping[str, Tensor], states: States) -> dict[str, NDArray[Any]]:
+    return as_arrays({_MODEL + name: tensor for name, tensor in model.items()}, states)
+
+
+def model_among(arrays: container.Arrays) -> tuple[dict[str, Tensor], States]:
+    tensors = as_tensors(arrays)
+    model = {n.removeprefix(_MODEL): x for n, x in tensors.items() if n.startswith(_MODEL)}
+    return model, states_among(tensors)
+
+
+def checkpoints_in(out: Path, strict: bool) -> Iterator[tuple[Path, StoredCheckpoint]]:
+    for path in sorted((out / FOLDER).glob(f"*{container.SUFFIX}")):
+        try:
+            yield path, container.read_about(path, StoredCheckpoint)
+        except InputError as error:
+            if strict:
+                raise InputError(f"--resume: {error}, without --resume") from None
+
+
+def remove_checkpoints(paths: list[Path]) -> None:
+    for path in paths:
+        with suppress(OSError):
+            for each in (*path.parent.glob(f".{path.name}.*"), path):  # a kill leaves a draft
+                each.unlink(missing_ok=True)
+            path.parent.rmdir()
