@@ -15,6 +15,10 @@ class RunError(RuntimeError):
     """The work started and could not finish. Nothing partial is scored."""
 
 
+class DivergenceError(RunError):
+    """Training left the finite numbers. The same settings would do it again."""
+
+
 def is_divergence(failure: str | None) -> bool:
     """By its words, since a failure crosses Flower's messages, and is stored, as text alone."""
     return "diverged" in (failure or "")

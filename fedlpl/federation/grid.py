@@ -6,23 +6,24 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
-from unittest import mock
 
 import torch
 from flwr.app import Context, Error, Message, MessageType, RecordDict, UserConfig
 from flwr.serverapp import Grid
-from flwr.supercore.run import Run
-from flwr.supercore.task_identity import TaskIdentity
 
 from fedlpl.defenses.turn import State
+from fedlpl.errors import DivergenceError
 from fedlpl.federation.client import CohortApp, remember, state_of
+from fedlpl.federation.flower_internals import Run, task_identity
 from fedlpl.federation.wire import Replies
 from fedlpl.runtime.devices import cause_of
 from fedlpl.runtime.session import WorkerLostError
 from fedlpl.runtime.workers import StuckError, Workers
+
+DIVERGED = 1  # the code of a reply's Error if its client raised DivergenceError; otherwise 0
 
 _RUN_ID = 1
 _SERVER_NODE = 1
@@ -52,9 +53,9 @@ class _Order(NamedTuple):
 
 
 class _Answer(NamedTuple):
-    """For some nodes in a row. Text says why one failed."""
+    """The reply of some nodes in a row, and their new states."""
 
-    reply: Replies | Message | str
+    reply: Replies | Message | Error
     states: dict[int, RecordDict | None]
 
 
@@ -69,7 +70,7 @@ class _Host:
 
     def _answer(self, order: _Order) -> list[_Answer]:
         contexts = [_context(node, state and state.copy()) for node, state in order.states.items()]
-        reply: Replies | Message | str
+        reply: Replies | Message | Error
         try:
             if order.message.metadata.message_type == MessageType.TRAIN:
                 reply = self._app.train_together(order.message, contexts)
@@ -78,14 +79,10 @@ class _Host:
         except Exception as error:
             if len(contexts) > 1:  # to learn which of them it was
                 alone = self([_Order(order.message, dict([own])) for own in order.states.items()])
-                if any(isinstance(answer.reply, str) for answer in alone):
+                if any(isinstance(answer.reply, Error) for answer in alone):
                     return alone
-            reply = cause_of(error)
+            reply = Error(DIVERGED if isinstance(error, DivergenceError) else 0, cause_of(error))
         return [_Answer(reply, {own.node_id: own.state or None for own in contexts})]
-
-
-def _failure(message: Message, cause: str) -> Message:
-    return Message(Error(code=0, reason=cause), reply_to=message)
 
 
 class WorkerGrid(Grid):
@@ -184,12 +181,12 @@ class WorkerGrid(Grid):
             answers = wait()
         except (StuckError, WorkerLostError) as error:
             others = f" (it shared a worker with {len(sent) - 1} more)" if len(sent) > 1 else ""
-            return [_failure(message, f"{error}{others}") for message in sent]
+            return [Message(Error(0, f"{error}{others}"), reply_to=message) for message in sent]
         replies: list[Message] = []
         for reply, states in answers:
             asked = sent[len(replies) : len(replies) + len(states)]
-            if isinstance(reply, str):
-                replies += [_failure(message, reply) for message in asked]
+            if isinstance(reply, Error):
+                replies += [Message(reply, reply_to=message) for message in asked]
             else:
                 replies += reply.to(asked) if isinstance(reply, Replies) else [reply]
             self._states |= {node: state for node, state in states.items() if state is not None}
@@ -206,12 +203,9 @@ def _runs_of(items: list[T], most: int) -> list[list[T]]:
     return [items[at * len(items) // count : (at + 1) * len(items) // count] for at in range(count)]
 
 
-@contextmanager
-def server_identity() -> Iterator[None]:
-    """Flower's runtime sets this before any Message is made; here we are the runtime."""
-    ours = {"_task_id": 1, "_run_id": _RUN_ID, "_node_id": _SERVER_NODE}
-    with mock.patch.multiple(TaskIdentity, **ours):  # type: ignore[call-overload]
-        yield
+def server_identity() -> AbstractContextManager[object]:
+    """Let messages be made as the server, which Flower's runtime would otherwise see to."""
+    return task_identity(_RUN_ID, _SERVER_NODE)
 
 
 @contextmanager

@@ -6,10 +6,10 @@ from typing import cast
 
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
-from flwr.supercore.run import Run
 
 from fedlpl.errors import RunError
 from fedlpl.federation.apps import ROLL
+from fedlpl.federation.flower_internals import Run, set_source_node
 from fedlpl.federation.grid import node_of
 
 _POLL_SECONDS = 0.2
@@ -84,5 +84,5 @@ class Renumbered(Grid):
         for reply in replies:
             if (theirs := reply.metadata.src_node_id) not in self._ours:  # the SuperLink's own
                 raise RunError(f"a client was lost: {reply.error.reason}")
-            vars(reply.metadata)["_src_node_id"] = self._ours[theirs]  # it has no setter
+            set_source_node(reply, self._ours[theirs])
         return replies

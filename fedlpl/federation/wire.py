@@ -17,6 +17,8 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, Re
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedlpl.federation.flower_internals import unchecked_array
+
 ARRAYS = "arrays"
 WEIGHTS = "weights"  # or their gradient
 STATISTICS = "statistics"  # BatchNorm's
@@ -79,9 +81,7 @@ def to_array(tensor: Tensor) -> Array:
 def _array_of(values: NDArray[Any]) -> Array:
     kind = values.dtype.str
     data = b"".join([_header(kind, values.shape), values.reshape(-1).data])
-    array = Array.__new__(Array)  # its constructor's checks cost more than the copy above
-    vars(array).update(dtype=_name(kind), shape=values.shape, stype="numpy.ndarray", data=data)
-    return array
+    return unchecked_array(_name(kind), values.shape, data)
 
 
 def to_tensor(array: Array, device: torch.device) -> Tensor:

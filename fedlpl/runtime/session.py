@@ -17,7 +17,7 @@ from typing import Any
 from unittest import mock
 
 from fedlpl.errors import InputError, RunError
-from fedlpl.runtime import cluster
+from fedlpl.runtime import cluster, ray_internals
 
 _MAX_DEFAULT_WORKERS = 8  # on one machine; each takes half a gigabyte
 _OBJECT_STORE_BYTES = 2**31  # address space only: a page counts once it is used
@@ -109,14 +109,11 @@ def ray_session(
             mock.patch.dict(os.environ, settings | ({} if address else _PRIVATE_ENVIRONMENT))
         )
         import ray
-        from ray._private import ray_constants
 
         private = address is None and not ray.is_initialized()
         if not ray.is_initialized():
-            # Ray read its variable when first imported, which may have been before we set it.
-            stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", not local))
-            if address:  # something that is not Ray may answer there
-                stack.enter_context(mock.patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", 1))
+            # Something that is not Ray may answer at an address, so it gets one try.
+            stack.enter_context(ray_internals.connection_settings(local, retry=not address))
             _init(stack, {"address": address} if address else _private(stack, here, gpus))
         if private:
             yield Places(here, here, gpus)
@@ -132,13 +129,7 @@ def ray_session(
 
 
 def _private(stack: ExitStack, cpus: int, gpus: int) -> dict[str, Any]:
-    from ray._private import node
-
-    # Even with the dashboard and reporting off, this process queries cloud metadata addresses.
-    stack.enter_context(mock.patch.object(node.Node, "start_api_server"))
-    # A cluster of one short-lived node needs no autoscaler, and its logs no forwarding.
-    for idle in ("start_monitor", "start_log_monitor"):
-        stack.enter_context(mock.patch.object(node.Node, idle))
+    """Return the arguments of `ray.init` for a private Ray, whose files go with `stack`."""
     short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR or not Path("/tmp").is_dir()
     folder = tempfile.mkdtemp(prefix="lpl", dir=None if short else "/tmp")
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -148,7 +139,7 @@ def _private(stack: ExitStack, cpus: int, gpus: int) -> dict[str, Any]:
         "num_gpus": gpus,
         "object_store_memory": _OBJECT_STORE_BYTES,
         "include_dashboard": False,
-        "_temp_dir": folder,
+        **stack.enter_context(ray_internals.bare_node(folder)),
     }
 
 

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 from torch.nn.functional import cosine_similarity, cross_entropy, one_hot
 
-from fedlpl import RunError
 from fedlpl.attacks.inversion.client_model import ClientModel, Recipe
 from fedlpl.attacks.inversion.descent import lbfgs, signed_adam
 from fedlpl.attacks.inversion.matching import Matcher
 from fedlpl.attacks.inversion.pooling import aligned, pooled
 from fedlpl.defenses.base import clipped
+from fedlpl.errors import DivergenceError
 from fedlpl.modalities.spaces import Table
 from fedlpl.models.network import flatten, seeded
 
@@ -104,7 +104,7 @@ def test_no_tensor_is_left_on_the_cpu_or_read_back(name, recipe):
 
 def test_the_core_imports_with_torch_alone():
     modules = ", ".join(
-        f"fedlpl.attacks.inversion.{x}" for x in ("matching", "descent", "pooling", "sieve")
+        f"fedlpl.attacks.inversion.{x}" for x in ("matching", "descent", "pooling", "subspace")
     )
     heavy = "{'flwr', 'ray', 'pydantic', 'pandas', 'sklearn', 'scipy'}"
     code = f"import sys, {modules}; print(*{heavy} & set(sys.modules))"
@@ -138,7 +138,7 @@ def test_lbfgs_keeps_restarts_apart():
 @pytest.mark.parametrize("loss", [lambda x: x.sqrt().sum(dim=1), lambda x: 0 * x.sum(dim=1)])
 def test_a_search_that_blows_up_or_stands_still_has_no_answer(loss, keep_best):
     found = signed_adam(loss, torch.ones(2, 3), 30, 0.1, (-9.0, 9.0), keep_best=keep_best)
-    with pytest.raises(RunError, match="diverged"):
+    with pytest.raises(DivergenceError, match="diverged"):
         found.best()
 
 

@@ -12,8 +12,9 @@ from functools import partial
 import psutil
 import pytest
 
-from fedlpl import RunError, runtime
+from fedlpl import RunError
 from fedlpl.runtime import threads
+from fedlpl.runtime.workers import start_workers
 
 # The kernel counts every packet that it finds no route for. Loopback is down at first, which shows
 # that the count works without aiming at any other address.
@@ -26,12 +27,14 @@ def unroutable():
 socket.socket().connect_ex(("127.0.0.1", 9))
 control = unroutable()
 fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 0x41))
-from fedlpl import Study, pipeline, preparation
+from fedlpl import Study
+from fedlpl.preparation.prepare import prepare
+from fedlpl.workflows.simulate import simulate
 seen = {"listening": set(), "commands": set()}
 def look(doing, done):
     seen["listening"] |= {c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"}
     seen["commands"] |= {" ".join(p.cmdline()) for p in psutil.Process().children(recursive=True)}
-pipeline.simulate(preparation.prepare(Study(rounds=3, defense="none", sensitive="none")), look)
+simulate(prepare(Study(rounds=3, defense="none", sensitive="none")), look)
 print(json.dumps({"control": control, "sent": unroutable() - control}
                  | {name: sorted(values) for name, values in seen.items()}))
 """
@@ -151,7 +154,7 @@ def test_a_worker_killed_in_mid_round_is_replaced_and_nothing_changes(simulate, 
 
 @pytest.mark.slow
 def test_a_client_that_kills_every_worker_ends_the_run(simulate, faulty, monkeypatch):
-    monkeypatch.setattr(runtime.workers, "_MAX_REPLACEMENTS", 0)
+    monkeypatch.setattr("fedlpl.runtime.workers._MAX_REPLACEMENTS", 0)
     with pytest.raises(RunError, match=r"client 0 failed in round 1: its Ray worker died"):
         simulate(engine="ray", workers=1, sensitive="none", defense=faulty + "crash")
 
@@ -164,7 +167,7 @@ def test_a_stuck_client_times_out(simulate, faulty, engine):
 
 @pytest.mark.slow
 def test_workers_are_packed_onto_rays_gpus():
-    with runtime.start_workers("ray", 4, most=4, gpus=2) as workers:
+    with start_workers("ray", 4, most=4, gpus=2) as workers:
         workers.install(lambda: os.environ.get)
         seen = [workers.submit(worker, "CUDA_VISIBLE_DEVICES")() for worker in range(4)]
     assert sorted(seen) == ["0", "0", "1", "1"]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fedlpl.errors import RunError
+from fedlpl.errors import DivergenceError
 
 Loss = Callable[[Tensor], Tensor]
 
@@ -30,7 +30,9 @@ class Descent(NamedTuple):
         """The restarts that got somewhere. With none, a low score would pass for privacy."""
         kept = self.losses.isfinite() & ~(self.losses >= self.first_losses)
         if not kept.any():
-            raise RunError("the search diverged: no restart ended below the loss it began with")
+            raise DivergenceError(
+                "the search diverged: no restart ended below the loss it began with"
+            )
         return Descent(self.points[kept], self.losses[kept], self.first_losses[kept])
 
     def best(self) -> Tensor:
