@@ -1,6 +1,5 @@
 """Checks on a user's Ray cluster, made before any work is sent to it."""
 
-import hashlib
 import ipaddress
 import socket
 from collections.abc import Callable
@@ -69,17 +68,16 @@ def _software_probe() -> Callable[[], dict[str, str | None]]:
     """Ray sends a nested function whole, so this one runs on a node that lacks fedlpl too."""
 
     def software() -> dict[str, str | None]:
-        from importlib import metadata, util
-        from pathlib import Path
+        from contextlib import suppress
+        from importlib import metadata
 
         found: dict[str, str | None] = dict.fromkeys(["fedlpl", "flwr", "opacus", "torch"])
-        for name in found:
-            if not ((spec := util.find_spec(name)) and spec.origin):
-                continue
-            if name == "fedlpl":  # a checkout changes without its version number
-                files = sorted(Path(spec.origin).parent.rglob("*.py"))
-                found[name] = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
-            else:
+        with suppress(ImportError):
+            from fedlpl.runtime.source import of_source
+
+            found["fedlpl"] = of_source()
+        for name in ("flwr", "opacus", "torch"):
+            with suppress(metadata.PackageNotFoundError):
                 found[name] = metadata.version(name).partition("+")[0]  # any build of it
         return found
 

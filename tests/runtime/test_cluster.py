@@ -5,14 +5,18 @@ The head has no cores to give, and the other node cannot see the user's folder.
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import cloudpickle
 import pytest
 
+import fedlpl
 from fedlpl import InputError
+from fedlpl.runtime import cluster
 
 FILES = {
     "settings.py": "WIDTH, SHRINK = 12, 0.5\n",
@@ -97,6 +101,29 @@ def test_a_federation_and_a_sweep_take_the_users_files_along(isolated, adult, tm
     assert (found["nodes"], found["files there"]) == (2, [])
     assert found["cluster"] == found["here"]
     assert [len(run["leakage"]) for run in found["cluster"]] == [1, 1]
+
+
+def test_the_probe_tells_another_source_and_runs_where_fedlpl_is_missing(tmp_path):
+    probe = cluster._software_probe()
+
+    def on_a_node():  # -S leaves it only its folder and the standard library
+        code = "import json, pickle, sys; print(json.dumps(pickle.load(sys.stdin.buffer)()))"
+        ended = subprocess.run(
+            [sys.executable, "-S", "-E", "-c", code],
+            input=cloudpickle.dumps(probe),
+            cwd=tmp_path,
+            capture_output=True,
+            check=True,
+        )
+        return json.loads(ended.stdout)
+
+    shutil.copytree(Path(cloudpickle.__file__).parent, tmp_path / "cloudpickle")
+    assert on_a_node() == dict.fromkeys(["fedlpl", "flwr", "opacus", "torch"])
+    assert None not in probe().values()
+    shutil.copytree(Path(fedlpl.__file__).parent, tmp_path / "fedlpl")
+    assert on_a_node()["fedlpl"] == probe()["fedlpl"]
+    (tmp_path / "fedlpl/cli/audit.py").write_text("")
+    assert on_a_node()["fedlpl"] not in (None, probe()["fedlpl"])
 
 
 def test_a_bad_address_is_refused_at_once(simulate):
