@@ -69,7 +69,7 @@ def _measured(request: ReproduceSettings) -> "Reproduction":
     from fedlpl.workflows.reproduce.run import plan, run
 
     planned = plan(request)
-    print(planned.forecast(), file=sys.stderr)
+    print(planned.summary(), file=sys.stderr)
     with progress_bar(total=1) as progress:
         return run(planned, progress)
 

@@ -1,14 +1,14 @@
 import json
 import math
 import os
+import re
 import tomllib
 
 import pytest
 
 import fedlpl
 from fedlpl.results.reproduction import Reproduction
-from fedlpl.workflows.reproduce.forecast import _COSTS, _Cost, forecast
-from fedlpl.workflows.reproduce.request import experiment_called
+from fedlpl.workflows.reproduce.request import HOMES, experiment_called
 from fedlpl.workflows.reproduce.run import judged
 
 SMALL = ("tabnet", "--tasks=income", "--sensitive=sex", "--rounds=2", "--engine=local", "--json")
@@ -17,7 +17,7 @@ SMALL = ("tabnet", "--tasks=income", "--sensitive=sex", "--rounds=2", "--engine=
 def test_a_run_is_saved_drawn_and_never_repeated(fedlpl_command, tmp_path, monkeypatch):
     first = fedlpl_command("reproduce", *SMALL, "--repeats=1", "--out=first")
     assert first.exit_code == 0, first.output
-    assert "1 run will take about" in first.stderr
+    assert "Runs to do: 1 of 1." in first.stderr
     record = json.loads(first.stdout)
     assert [finding["agrees"] for finding in record["findings"]] == [None, None]
     assert "too small to judge" in record["notes"][0]
@@ -25,26 +25,18 @@ def test_a_run_is_saved_drawn_and_never_repeated(fedlpl_command, tmp_path, monke
     assert (tmp_path / "first/figure.png").read_bytes().startswith(b"\x89PNG")
     assert "Texas" in (tmp_path / "first/report.html").read_text()
 
+    again = fedlpl_command("reproduce", *SMALL, "--repeats=1")
+    assert "Every run is in the cache." in again.stderr
+
     def broken(study):
         raise fedlpl.RunError(f"seed {study.seed} broke")
 
     monkeypatch.setattr(fedlpl, "run", broken)
     more = fedlpl_command("reproduce", *SMALL, "--repeats=2")
     assert more.exit_code == 1
-    assert "The 1 left of its 2 runs" in more.stderr
+    assert "Runs to do: 1 of 2." in more.stderr
     kept, failed = json.loads(more.stdout)["measurements"]
     assert (kept, failed["failure"]) == (record["measurements"][0], "seed 1 broke")
-
-
-def test_the_forecast_counts_a_shared_model_once(monkeypatch):
-    monkeypatch.setitem(_COSTS, "cnn256", _Cost(60, 1, 0))
-    monkeypatch.setitem(_COSTS, "conv1", _Cost(120, 1, 0))
-    shared = {"data": "lfwa", "defense": "none", "clients": 1, "rounds": 600, "reuse_model": True}
-    last, first = fedlpl.Study(**shared), fedlpl.Study(**shared, layer="conv1")
-    others = [fedlpl.Study(**shared, seed=seed) for seed in (1, 2, 3)]
-    assert "13 minutes on 1 slow core." in forecast([last, first], [], 1)
-    assert "2 minutes on 1 slow core." in forecast([first], [last], 2)
-    assert "22 minutes on 2 slow cores" in forecast([last, *others], [], 2)
 
 
 def test_the_feasible_region(fedlpl_command):
@@ -109,14 +101,21 @@ def test_a_stored_result_is_redrawn(fedlpl_command, root):
 def test_a_wheel_carries_every_study_file(root):
     build = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
     files = [path.name for path in (root / "experiments/papers").iterdir() if path.is_file()]
-    carried = {f"experiments/papers/{x}": f"fedlpl/reproduce/studies/{x}" for x in files}
+    carried = {f"experiments/papers/{x}": f"fedlpl/workflows/reproduce/studies/{x}" for x in files}
     assert carried.items() <= build["targets"]["wheel"]["force-include"].items()
 
 
 def test_committed_findings_follow_from_their_measurements(root):
     folders = list((root / "experiments/papers/results").iterdir())
-    assert folders
+    assert len(folders) == len(HOMES)
     for record in map(Reproduction.load, folders):
         assert judged(record).to_json() == record.to_json()
-        flags = record.command.removeprefix(f"fedlpl reproduce {record.experiment}").strip()
-        assert flags in (root / "docs/papers.md").read_text()
+
+
+def test_the_manual_gives_the_flags_of_each_committed_result(root):
+    table = (root / "docs/papers.md").read_text().partition("| name | flags |")[2]
+    rows = re.findall(r"^\| `([\w-]+)` \| (?:`(.*?)` )?\|", table.partition("\n\n")[0], re.M)
+    documented = {f"fedlpl reproduce {name} {flags}".strip() for name, flags in rows}
+    folders = (root / "experiments/papers/results").iterdir()
+    assert documented == {Reproduction.load(folder).command for folder in folders}
+    assert len(documented) == len(HOMES)

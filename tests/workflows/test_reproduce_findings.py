@@ -189,7 +189,9 @@ def test_a_bound_is_borne_out_only_where_it_could_have_been_broken(gain, bound, 
 
 @pytest.mark.parametrize("name", [name for name in HOMES if HOMES[name] != "exact"])
 def test_failed_runs_bear_nothing_out(name):
-    assert True not in verdicts(name, lambda trial: None)
+    found = verdicts(name, lambda trial: None)
+    assert found
+    assert True not in found
 
 
 def test_figures_4_and_7_to_9_share_their_plain_runs():

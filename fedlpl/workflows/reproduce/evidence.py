@@ -7,7 +7,7 @@ from statistics import fmean
 
 from fedlpl.results.reproduction import Measurement, Scored, SecretScore
 
-_DEVIATIONS = 1.96
+_Z_95 = 1.96  # standard deviations on each side of a 95% interval
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def mean(estimates: Iterable[Estimate]) -> Estimate:
 def proportion(share: float, trials: int) -> Estimate:
     """The interval of Agresti and Coull."""
     middle = (share * trials + 2) / (trials + 4)
-    margin = _DEVIATIONS * math.sqrt(middle * (1 - middle) / (trials + 4))
+    margin = _Z_95 * math.sqrt(middle * (1 - middle) / (trials + 4))
     return Estimate(share, max(middle - margin, 0), min(middle + margin, 1))
 
 
@@ -62,7 +62,7 @@ def auc(area: float, trials: int) -> Estimate:
     each = trials / 2
     middle = (area * each + 1) / (each + 2)
     pairs = middle / (2 - middle) + 2 * middle**2 / (1 + middle) - 2 * middle**2
-    margin = _DEVIATIONS * math.sqrt(middle * (1 - middle) + (each - 1) * pairs) / each
+    margin = _Z_95 * math.sqrt(middle * (1 - middle) + (each - 1) * pairs) / each
     return Estimate(area, max(area - margin, 0), min(area + margin, 1))
 
 
@@ -93,7 +93,7 @@ def utility_of(run: Scored) -> Estimate:
     """The delta method, on the ratio of two shares of the held-out rows."""
     rows = run.held_out_rows
     variance = sum((1 - x) / max(x * rows, 1) for x in (run.accuracy, run.majority_accuracy))
-    return Estimate.around(run.utility_bits, _DEVIATIONS * math.sqrt(variance) / math.log(2))
+    return Estimate.around(run.utility_bits, _Z_95 * math.sqrt(variance) / math.log(2))
 
 
 @dataclass(frozen=True)
@@ -143,10 +143,8 @@ def pooled(measurements: Iterable[Measurement]) -> Pooled | None:
     return Pooled(scored) if scored and len(scored) == len(runs) else None
 
 
-def by_task(
-    measurements: Sequence[Measurement], arm: str, level: float | None = None
-) -> dict[str, Pooled]:
-    own = [each for each in measurements if (each.arm, each.level) == (arm, level)]
+def by_task(measurements: Sequence[Measurement], arm: str) -> dict[str, Pooled]:
+    own = [each for each in measurements if (each.arm, each.level) == (arm, None)]
     tasks = dict.fromkeys(each.task for each in own)
     return {task: found for task in tasks if (found := pooled(x for x in own if x.task == task))}
 

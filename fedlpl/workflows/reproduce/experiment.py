@@ -26,7 +26,7 @@ class PlannedRun:
 class Experiment:
     """It trains `trials`, then those that `follow_up` picks by their outcome; or it computes.
 
-    With under `fewest_rounds`, or on fewer photos than the full size, no claim is judged.
+    With under `min_rounds`, or on fewer photos than the full size, no claim is judged.
     """
 
     source: str
@@ -37,7 +37,7 @@ class Experiment:
     trials: Callable[[Size], list[PlannedRun]] = lambda size: []
     follow_up: Callable[[Size, Sequence[Measurement]], list[PlannedRun]] = lambda size, measured: []
     compute: Callable[[Size, Path | None], Tables] = lambda size, data_dir: {}
-    fewest_rounds: int = 0
+    min_rounds: int = 0
     notes: tuple[str, ...] = ()
 
 

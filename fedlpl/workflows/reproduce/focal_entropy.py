@@ -120,7 +120,7 @@ FOCAL_ENTROPY = Experiment(
     trials=_trials,
     findings=_findings,
     figures=_figures,
-    fewest_rounds=200,
+    min_rounds=200,
     notes=(
         "The focal term is our reconstruction, and the data, network and weights are ours. So a "
         "disagreement is with that reconstruction, not with the paper's own results.",

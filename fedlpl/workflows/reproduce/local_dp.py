@@ -107,7 +107,7 @@ LDP_IMPLIES_LPP = Experiment(
     trials=_trials,
     findings=_findings,
     figures=_figures,
-    fewest_rounds=122,  # one pass over Adult's training rows
+    min_rounds=122,  # one pass over Adult's training rows
     notes=(
         "The paper proves this and has no figure of it. We apply pure mechanisms to each of "
         "Adult's activations, and attack them with our own attacker.",

@@ -153,7 +153,7 @@ MELIS = Experiment(
     trials=_trials,
     findings=_findings,
     figures=_figures,
-    fewest_rounds=200,
+    min_rounds=200,
     notes=(
         "The full size runs on faces, as the paper does. The quick one runs on Adult, and so tests "
         "whether the claims carry over to it.",

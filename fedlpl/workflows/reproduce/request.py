@@ -71,8 +71,9 @@ class ReproduceSettings(BaseModel):
         return {k: tuple(dict.fromkeys(v)) if isinstance(v, tuple) else v for k, v in given.items()}
 
     def command(self) -> str:
-        """
-        >>> Request(name="layers", quick=True, tasks="Male,White", engine="local").command()
+        """Return the command line that repeats it, on any machine.
+
+        >>> ReproduceSettings(name="layers", quick=True, tasks="Male,White", workers=2).command()
         'fedlpl reproduce layers --quick --tasks Male,White'
         """
         words = ["fedlpl", "reproduce", self.name, *["--quick"] * self.quick]

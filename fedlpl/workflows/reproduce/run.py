@@ -7,18 +7,16 @@ from importlib.metadata import version
 from typing import Any
 
 from fedlpl.common.validation import choices
-from fedlpl.config.study import Study, flag
+from fedlpl.config.study import flag
 from fedlpl.errors import InputError, RunError
 from fedlpl.preparation import fingerprints
 from fedlpl.preparation.prepare import prepare
 from fedlpl.results.reproduction import Measurement, Reproduction, Size
-from fedlpl.runtime.session import default_workers, usable_cores
 from fedlpl.runtime.tasks import Tasks, start_tasks
 from fedlpl.workflows.compare.sweep import Progress
 from fedlpl.workflows.reproduce.experiment import Experiment
-from fedlpl.workflows.reproduce.forecast import forecast
-from fedlpl.workflows.reproduce.lab import ExperimentRunner
 from fedlpl.workflows.reproduce.request import ReproduceSettings, experiment_called
+from fedlpl.workflows.reproduce.runner import ExperimentRunner
 from fedlpl.workflows.simulate import gpus_for
 
 
@@ -33,21 +31,29 @@ class ReproductionPlan:
     gpus: int = 0
 
     @cached_property
-    def studies(self) -> tuple[list[Study], list[Study]]:
-        """Each distinct one, waiting or done. Stand-ins take the place of those not picked yet."""
-        lab, first = ExperimentRunner(Tasks(None), self.data, {}), self.experiment.trials(self.size)
-        measured = list(filter(None, map(lab.recall, first)))
-        trials = {x.study: x for x in (*first, *self.experiment.follow_up(self.size, measured))}
-        done = [study for study, trial in trials.items() if lab.recall(trial)]
-        return [study for study in trials if study not in done], done
+    def runs(self) -> tuple[int, int]:
+        """Return how many distinct runs are not in the cache, and how many there are in all.
 
-    def forecast(self) -> str:
-        request, size = self.request, f"{self.request.name}: {self.size}."
+        Stand-ins take the place of the runs that earlier ones have yet to pick.
+        """
+        runner = ExperimentRunner(Tasks(None), self.data, {})
+        first = self.experiment.trials(self.size)
+        measured = list(filter(None, map(runner.recall, first)))
+        trials = {x.study: x for x in (*first, *self.experiment.follow_up(self.size, measured))}
+        return sum(not runner.recall(trial) for trial in trials.values()), len(trials)
+
+    def summary(self) -> str:
+        """Say what is about to run."""
+        size = f"{self.request.name}: {self.size}."
         if not self.data:
             return size
-        cores = min(request.workers or default_workers(), usable_cores())
-        workers = 1 if request.engine == "local" else None if request.ray_address else cores
-        return f"{size} {forecast(*self.studies, workers)}"
+        left, total = self.runs
+        if not left:
+            return f"{size} Every run is in the cache."
+        return (
+            f"{size} Runs to do: {left:,} of {total:,}. Each is kept as it ends, so the same "
+            "command goes on after an interruption."
+        )
 
 
 def plan(request: ReproduceSettings) -> ReproductionPlan:
@@ -106,7 +112,7 @@ def _measure(planned: ReproductionPlan, progress: Progress) -> list[Measurement]
     request, experiment, size = planned.request, planned.experiment, planned.size
     if not planned.data:
         return []
-    done, total = 0, sum(map(len, planned.studies))
+    done, total = 0, planned.runs[1]
 
     def finished() -> None:
         nonlocal done
@@ -115,9 +121,9 @@ def _measure(planned: ReproductionPlan, progress: Progress) -> list[Measurement]
 
     workers = request.engine, request.workers, planned.gpus
     with start_tasks(*workers, None, request.ray_address) as tasks:
-        lab = ExperimentRunner(tasks, planned.data, _where(request))
-        measured = lab.measure(experiment.trials(size), finished)
-        return measured + lab.measure(experiment.follow_up(size, measured), finished)
+        runner = ExperimentRunner(tasks, planned.data, _where(request))
+        measured = runner.measure(experiment.trials(size), finished)
+        return measured + runner.measure(experiment.follow_up(size, measured), finished)
 
 
 def judged(record: Reproduction) -> Reproduction:
@@ -125,12 +131,12 @@ def judged(record: Reproduction) -> Reproduction:
     experiment, size = experiment_called(record.experiment), record.size
     findings, notes = experiment.findings(record), list(experiment.notes)
     fewer_photos = size.min_records > experiment.full.min_records
-    if fewer_photos or size.rounds < experiment.fewest_rounds:
+    if fewer_photos or size.rounds < experiment.min_rounds:
         findings = [finding.model_copy(update={"agrees": None}) for finding in findings]
         photos = f" and --min-records {experiment.full.min_records}" * fewer_photos
         notes.insert(
             0,
             "This run is too small to judge any claim; that takes at least "
-            f"--rounds {experiment.fewest_rounds}{photos}.",
+            f"--rounds {experiment.min_rounds}{photos}.",
         )
     return record.model_copy(update={"findings": findings, "notes": notes})

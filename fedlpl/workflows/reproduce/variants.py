@@ -43,7 +43,7 @@ def _compared(
     return Experiment(trials=trials, findings=findings, figures=figures, **rest)
 
 
-_on_faces = partial(_compared, faces.STUDY, full=faces.FULL, fewest_rounds=faces.ONE_PASS)
+_on_faces = partial(_compared, faces.STUDY, full=faces.FULL, min_rounds=faces.ONE_PASS)
 
 
 def _leaks(record: Reproduction, arm: str, claim: str) -> Finding:
@@ -179,7 +179,7 @@ MAXENT_ADULT = _compared(
     source="Stadler et al., Figure 6",
     full=full_size(_MAXENT),
     quick=smaller(full_size(_MAXENT)),
-    fewest_rounds=_ADULT_ONE_PASS,
+    min_rounds=_ADULT_ONE_PASS,
     notes=(
         "Our perceptron of 100 and 100 units stands in for the paper's network, which we could "
         "not recover. That MaxEnt censors sex, and its weight, are our choices.",
@@ -196,7 +196,7 @@ TABNET = _compared(
     source="Stadler et al., Figure 10",
     full=_TABNET_FULL,
     quick=smaller(_TABNET_FULL, rounds=250),
-    fewest_rounds=_ADULT_ONE_PASS,
+    min_rounds=_ADULT_ONE_PASS,
     notes=(
         "This runs on Adult, with tasks of our choice. The paper's Texas hospital discharges "
         "cannot be distributed, and we have not run on them.",

@@ -194,7 +194,7 @@ WHACK_A_MOLE = Experiment(
     follow_up=_censored,
     findings=_findings,
     figures=_figures,
-    fewest_rounds=faces.ONE_PASS,
+    min_rounds=faces.ONE_PASS,
     notes=(
         *faces.NOTES,
         "GRAD censors the attribute with the largest gain, which the grid boxes. The paper's "
