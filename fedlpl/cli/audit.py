@@ -39,20 +39,12 @@ def audit(
 
     The exit status is 3 if the claim is violated.
     """
-    flags = {
-        "claim": claim,
-        "delta": delta,
-        "confidence": confidence,
-        "trials": trials,
-        "size": size,
-        "seed": seed,
-    }
+    flags = dict(locals())
+    given = {name: flags[name] for name in AuditSettings.model_fields if flags[name] is not None}
     with exit_statuses():
         if len(defense) > 1:
             raise InputError("an audit takes one --defense; run it once for each")
-        settings = AuditSettings(
-            **{name: value for name, value in flags.items() if value is not None}
-        )
+        settings = AuditSettings(**given)
 
         from fedlpl.report.audit_text import show
         from fedlpl.workflows.audit import auditor

@@ -96,15 +96,14 @@ def show(result: Result) -> None:
     out.print(printable(heading(result)), style="bold", end="\n\n")
     if rows := leakage_rows(result):
         terminal.show_rows(LEAKAGE_COLUMNS, rows)
-        out.print("".join(f"{term}: {meaning}\n" for term, meaning in tables.LEGEND), style="dim")
+        terminal.show_legend(out, tables.LEGEND)
     for sought in _attack(result).properties:
         rows = guess_rows(sought)
         if len(rows) > 2 * _SHOWN_AT_EACH_END + 1:
             rows[_SHOWN_AT_EACH_END:-_SHOWN_AT_EACH_END] = [["..."]]
         out.print(Text(printable(f"Who holds the most of {sought.property}, by the attacker")))
         terminal.show_rows(GUESS_COLUMNS, rows)
-    for paragraph in findings(result):
-        out.print(printable(paragraph), end="\n\n")
+    terminal.show_paragraphs(out, findings(result))
 
 
 def render(result: Result) -> str:

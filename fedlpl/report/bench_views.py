@@ -14,11 +14,9 @@ def show(result: Benchmark) -> None:
         for setting, entries in settings.items():
             board = terminal.table(bench_text.COLUMNS, map(bench_text.row, entries))
             out.print(Text(printable(setting), style="bold"), board, "")
-    for term, meaning in bench_text.legend(result, headlines=True):
-        out.print(f"{term}: {meaning}", style="dim")
-    out.print()
-    for remark in [*bench_text.remarks(result), *[bench_text.WARNING] * bool(result.examples)]:
-        out.print(printable(remark), end="\n\n")
+    terminal.show_legend(out, bench_text.legend(result, headlines=True))
+    warning = [bench_text.WARNING] * bool(result.examples)
+    terminal.show_paragraphs(out, [*bench_text.remarks(result), *warning])
 
 
 def render(result: Benchmark) -> str:

@@ -1,28 +1,17 @@
 """Utility against γ: the feasible region, the best channels, and randomized response."""
 
-import io
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedlpl.report.bound import BoundReport
-from fedlpl.report.figure import color, styled
+from fedlpl.report.figure import color, image, styled
 from fedlpl.theory.frontier import Frontier
-
-# Without a date, the same figure gives the same bytes.
-_METADATA: dict[str, dict[str, None]] = {
-    "svg": {"Date": None, "Creator": None},
-    "pdf": {"CreationDate": None},
-}
 
 
 def frontier_image(report: BoundReport, curves: Frontier, image_format: str) -> bytes:
-    buffer = io.BytesIO()
     with styled():
-        figure = frontier_figure(report, curves)
-        figure.savefig(buffer, format=image_format, dpi=150, metadata=_METADATA.get(image_format))
-    return buffer.getvalue()
+        return image(frontier_figure(report, curves), image_format, dpi=150)
 
 
 def frontier_figure(report: BoundReport, curves: Frontier) -> Figure:

@@ -1,10 +1,9 @@
 """A comparison's tables and sentences, for the terminal and the page alike."""
 
-import re
 from collections.abc import Iterator
 
 from fedlpl.metrics.gate import gate
-from fedlpl.report.tables import Column, amount, signed
+from fedlpl.report.tables import Column, amount, signed, undefended
 from fedlpl.results.simulation import Compared, Comparison, Leakage
 
 COLUMNS = (
@@ -54,14 +53,19 @@ def _proof(run: Compared) -> str:
 
 
 def hidden_by(run: Compared) -> set[str]:
-    return {
-        name for names in re.findall(r"hide=([^,+]+)", run.defense) for name in names.split("/")
-    }
+    """Return the attributes in the `hide` setting of the run's defense, or of a chain's links."""
+    links = run.settings.get("links")
+    hidden: set[str] = set()
+    for link in (run.settings, *(links if isinstance(links, list) else ())):
+        # A plug-in's settings may have these names and any type.
+        if isinstance(link, dict) and (names := link.get("hide")):
+            hidden.update(map(str, names) if isinstance(names, list) else str(names).split("/"))
+    return hidden
 
 
 def whack_a_mole(result: Comparison) -> tuple[list[Column], list[list[str]]] | None:
     """For each censoring run, how every secret's gain moved from the undefended run's."""
-    plain = _plain(result)
+    plain = undefended(result)
     censoring = [run for run in result.runs if hidden_by(run)]
     if plain is None or not plain.leakage or not censoring:
         return None
@@ -77,10 +81,6 @@ def _shift(run: Compared, before: Leakage) -> str:
     marks = ["hidden"] * (before.attribute in hidden_by(run))
     marks += ["rose"] * (after.gain_interval[0] > before.gain_interval[1])
     return " ".join([*marks, signed(after.gain_bits - before.gain_bits)])
-
-
-def _plain(result: Comparison) -> Compared | None:
-    return next((run for run in result.runs if run.defense == "none"), None)
 
 
 def findings(result: Comparison) -> list[str]:
@@ -115,7 +115,7 @@ def _advice(result: Comparison) -> Iterator[str]:
     yield (
         f"Recommended: {chosen.defense}, the most accurate configuration that keeps every gain "
         f"within {limit:g} bits, confirmed on fresh seeds. Its accuracy is {chosen.accuracy:.1%}"
-        + (f", against {plain.accuracy:.1%} undefended." if (plain := _plain(result)) else ".")
+        + (f", against {plain.accuracy:.1%} undefended." if (plain := undefended(result)) else ".")
     )
     if chosen.accuracy_interval[0] <= chosen.majority_accuracy:
         yield f"That is not clearly better than guessing, at {chosen.majority_accuracy:.1%}."

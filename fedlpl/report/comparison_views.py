@@ -1,12 +1,9 @@
 """A comparison in the terminal and as a page."""
 
-from dataclasses import replace
-
 from fedlpl.report import comparison, comparison_charts
 from fedlpl.report.figure import data_uri, styled
 from fedlpl.report.html import page
-from fedlpl.report.terminal import console, show_heading, table
-from fedlpl.report.text import printable
+from fedlpl.report.terminal import console, show_heading, show_legend, show_paragraphs, table
 from fedlpl.results.simulation import Comparison
 
 
@@ -23,14 +20,7 @@ def show(result: Comparison) -> None:
     show_heading(out, result)
     shown = [(comparison.COLUMNS, comparison.rows(result)), comparison.whack_a_mole(result)]
     for columns, rows in filter(None, shown):
-        out.print(table([replace(x, title=_text(x.title)) for x in columns], rows), "")
-    for term, meaning in comparison.LEGEND:
-        out.print(f"{term}: {meaning}", style="dim")
-    out.print()
-    for paragraph in comparison.findings(result):
-        out.print(printable(paragraph), end="\n\n")
+        out.print(table(columns, rows), "")
+    show_legend(out, comparison.LEGEND)
+    show_paragraphs(out, comparison.findings(result))
     out.print(f"{result.cells_computed} runs were computed, and {result.cells_reused} reused.")
-
-
-def _text(title: str) -> str:
-    return "\n".join(map(printable, title.split("\n")))

@@ -4,6 +4,7 @@ import base64
 import io
 import warnings
 from contextlib import AbstractContextManager
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -20,6 +21,8 @@ _STYLE = {
     "svg.hashsalt": "fedlpl",  # the same figure gives the same bytes
     "text.parse_math": False,  # a `$` in a column's name is just a dollar
 }
+# Without a date, the same figure gives the same bytes.
+_UNDATED = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
 
 
 def color(index: int) -> str:
@@ -35,15 +38,17 @@ def data_uri(figure: Figure) -> str:
     """The figure as an `<img>` source, so that a page needs no other file."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        drawing = _svg(figure)
+        drawing = image(figure, "svg")
         if any("Glyph" in str(warning.message) for warning in caught):
             # Matplotlib's font lacks some of the user's letters, so leave them to the browser's.
             with matplotlib.rc_context({"svg.fonttype": "none"}):
-                drawing = _svg(figure)
+                drawing = image(figure, "svg")
     return "data:image/svg+xml;base64," + base64.b64encode(drawing).decode()
 
 
-def _svg(figure: Figure) -> bytes:
+def image(figure: Figure, image_format: str, **options: Any) -> bytes:
+    """Return the figure as a file's bytes. `options` are those of `savefig`."""
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    options.setdefault("metadata", _UNDATED.get(image_format))
+    figure.savefig(buffer, format=image_format, **options)
     return buffer.getvalue()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from fedlpl.report.sweep import EpsilonSweep, outside, sweeps
-from fedlpl.report.tables import amount
+from fedlpl.report.tables import amount, undefended
 from fedlpl.results.simulation import (
     Detection,
     Leakage,
@@ -23,7 +23,7 @@ _OBSERVERS = {
 
 
 def findings(result: Result) -> list[str]:
-    plain = next((run for run in result.runs if run.defense == "none"), None)
+    plain = undefended(result)
     swept = sweeps(result)
     paragraphs = [
         " ".join([*_leaks(run), *_cost(run, plain), *_proofs(run), *_witness(run)])

@@ -9,7 +9,7 @@ from fedlpl.report.figure import data_uri, styled
 from fedlpl.report.findings import findings
 from fedlpl.report.sweep import outside, sweeps
 from fedlpl.report.sweep_figure import sweep_figure
-from fedlpl.report.text import printable
+from fedlpl.report.text import printable_lines
 from fedlpl.results.simulation import Result
 
 
@@ -26,8 +26,8 @@ def page(template: str, **values: Any) -> str:
 
 
 def _spelled_out(value: object) -> object:
-    """Control characters in users' text. What a macro made is a subclass of str, and is done."""
-    return "\n".join(map(printable, value.split("\n"))) if type(value) is str else value
+    """Spell out control characters. What a macro made is a subclass of str, and is done."""
+    return printable_lines(value) if type(value) is str else value
 
 
 def render(result: Result) -> str:

@@ -53,6 +53,10 @@ LEGEND = (
 )  # fmt: skip
 
 
+def undefended(result: Result) -> Run | None:
+    return next((run for run in result.runs if run.defense == "none"), None)
+
+
 def heading(result: Result) -> str:
     study = result.study
     shared = study["share"]
@@ -72,7 +76,11 @@ def bin_lines(data: Data) -> list[str]:
     return [f"{name} is binned: {'; '.join(classes)}" for name, classes in data.bins.items()]
 
 
-def training_row(run: Run) -> list[str]:
+def training_rows(result: Result) -> list[list[str]]:
+    return [_training_row(run) for run in result.runs]
+
+
+def _training_row(run: Run) -> list[str]:
     spent = [describe(guarantee) for guarantee in run.guarantees] or ["no guarantee"]
     if run.utility_bound_bits is not None:
         spent.append(f"utility proved at most {run.utility_bound_bits:.2f} bits")

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from fedlpl.report import tables
 from fedlpl.report.findings import findings
-from fedlpl.report.text import printable
+from fedlpl.report.text import printable, printable_lines
 from fedlpl.results.simulation import Result
 
 WIDTH = 100
@@ -27,7 +27,7 @@ def table(columns: Sequence[tables.Column], rows: Iterable[Sequence[str]] = ()) 
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
     for column in columns:
         grid.add_column(
-            column.title,
+            printable_lines(column.title),
             justify="right" if column.numeric else "left",
             overflow="fold",
             no_wrap=not column.wraps,
@@ -38,16 +38,24 @@ def table(columns: Sequence[tables.Column], rows: Iterable[Sequence[str]] = ()) 
 
 
 def cells(row: Sequence[str]) -> list[Text]:
-    return [
-        Text("\n".join(map(printable, cell.split("\n"))), style="bold red" * (cell == "leaks"))
-        for cell in row
-    ]
+    return [Text(printable_lines(cell), style="bold red" * (cell == "leaks")) for cell in row]
 
 
 def show_rows(
     columns: Sequence[tables.Column], rows: Sequence[Sequence[str]], stderr: bool = False
 ) -> None:
     console(stderr).print(table(columns, rows), "")
+
+
+def show_legend(out: Console, legend: Iterable[tuple[str, str]]) -> None:
+    for term, meaning in legend:
+        out.print(f"{term}: {meaning}", style="dim")
+    out.print()
+
+
+def show_paragraphs(out: Console, paragraphs: Iterable[str]) -> None:
+    for paragraph in paragraphs:
+        out.print(printable(paragraph), end="\n\n")
 
 
 def show_heading(out: Console, result: Result) -> None:
@@ -60,7 +68,7 @@ def show_heading(out: Console, result: Result) -> None:
 def show(result: Result) -> None:
     out = console()
     show_heading(out, result)
-    out.print(table(tables.TRAINING_COLUMNS, map(tables.training_row, result.runs)), "")
+    out.print(table(tables.TRAINING_COLUMNS, tables.training_rows(result)), "")
     if any(run.leakage for run in result.runs):
         leakage = table(tables.LEAKAGE_COLUMNS)
         for run in result.runs:
@@ -69,10 +77,7 @@ def show(result: Result) -> None:
                 secret, *rest = tables.leakage_row(leak)
                 leakage.add_row(*cells([f" {secret}", *rest]))
         out.print(leakage, "")
-        for term, meaning in tables.LEGEND:
-            out.print(f"{term}: {meaning}", style="dim")
-        out.print()
+        show_legend(out, tables.LEGEND)
     if rows := tables.group_rows(result):
         out.print("How often a guess is right, or near", table(tables.GROUP_COLUMNS, rows), "")
-    for paragraph in findings(result):
-        out.print(printable(paragraph), end="\n\n")
+    show_paragraphs(out, findings(result))

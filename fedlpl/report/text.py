@@ -8,3 +8,8 @@ def printable(text: str) -> str:
     'a\\x1b[31m'
     """
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def printable_lines(text: str) -> str:
+    """The same, but keep the line breaks."""
+    return "\n".join(map(printable, text.split("\n")))

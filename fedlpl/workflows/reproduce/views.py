@@ -1,14 +1,11 @@
 """A reproduction in the terminal, and as files."""
 
-import io
 import textwrap
 from collections import Counter
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 from fedlpl.report import html, terminal
-from fedlpl.report.figure import data_uri, styled
+from fedlpl.report.figure import data_uri, image, styled
 from fedlpl.report.tables import Column
 from fedlpl.report.text import printable
 from fedlpl.results.base import RESULT
@@ -53,8 +50,7 @@ def show(record: Reproduction) -> None:
     grid = terminal.table(_COLUMNS, rows(record))
     grid.leading = 1
     out.print(grid, "")
-    for note in notes(record):
-        out.print(printable(note), end="\n\n")
+    terminal.show_paragraphs(out, notes(record))
 
 
 def save(record: Reproduction, folder: Path, force: bool) -> Path:
@@ -63,24 +59,20 @@ def save(record: Reproduction, folder: Path, force: bool) -> Path:
         for figure in figures.values():
             width = round(_LETTERS_AN_INCH * figure.get_figwidth())
             figure.suptitle(textwrap.fill(f"{heading(record)}: {record.size}", width), size=9)
-        pictures = {f"{name}.png": _png(figure) for name, figure in figures.items()}
+        pictures = {
+            f"{name}.png": image(figure, "png", dpi=110, metadata={"Software": None})
+            for name, figure in figures.items()
+        }
         drawings = [data_uri(figure) for figure in figures.values()]
     page = html.page(
         "reproduce.html",
         heading=heading(record),
-        record=record,
+        result=record,
         columns=_COLUMNS,
         rows=rows(record),
         notes=notes(record),
         figures=drawings,
-        result=None,
         datasets=[],
     )
     files = {RESULT: record.to_json(), output.REPORT: page}
     return output.save(folder, force, {**files, **pictures})
-
-
-def _png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110, metadata={"Software": None})
-    return buffer.getvalue()
