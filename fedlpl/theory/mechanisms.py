@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from numbers import Integral
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import optimize, special
 
 _LN2 = math.log(2)
@@ -31,21 +30,10 @@ def laplace_leakage_bits(epsilon: float, dimension: int) -> float:
     The integral is the series of exp(ε/2), cut off after the power `dimension`.
     """
     _check(epsilon, dimension)
-    powers = _powers_that_matter(epsilon / 2, dimension)
-    return _series_bits(math.log(epsilon / 2) - np.log(powers))
-
-
-def gaussian_leakage_bits(noise_multiplier: float, dimension: int) -> float:
-    """Clip to L2 norm C, then add Gaussian noise of deviation `noise_multiplier` × C.
-
-    By Steiner's formula the integral is Σ_k V_k / (2π)^(k/2), where V_k are the intrinsic volumes
-    of the ball, measured in deviations.
-    """
-    _check(noise_multiplier, dimension, name="noise_multiplier")
-    powers = _powers_that_matter(math.sqrt(dimension) / noise_multiplier, dimension)
-    remaining = dimension - powers + 1
-    ratios = remaining / powers / special.poch((remaining + 1) / 2, 0.5)
-    return _series_bits(np.log(ratios) - math.log(noise_multiplier) - _LN2 / 2)
+    # Term k is ε/2k times the last, so past k = ε each term halves.
+    powers = np.arange(1, int(min(dimension, epsilon + 64)) + 1, dtype=np.float64)
+    log_terms = np.cumsum(math.log(epsilon / 2) - np.log(powers))
+    return float(np.logaddexp(0, special.logsumexp(log_terms))) / _LN2
 
 
 def duchi_leakage_bits(epsilon: float) -> float:
@@ -126,18 +114,8 @@ def _log_chi_square_tail(square: float, dimension: int) -> float:
     return float(special.logsumexp(terms))
 
 
-def _powers_that_matter(rate: float, dimension: int) -> NDArray[np.float64]:
-    """Term k is at most `rate` / k times the last, so past 2 × `rate` each term halves."""
-    return np.arange(1, int(min(dimension, 2 * rate + 64)) + 1, dtype=np.float64)
-
-
-def _series_bits(log_ratios: NDArray[np.float64]) -> float:
-    """log₂ of the series that starts at 1 and whose terms grow by these ratios."""
-    return float(np.logaddexp(0, special.logsumexp(np.cumsum(log_ratios)))) / _LN2
-
-
-def _check(value: float, size: int, name: str = "epsilon", size_name: str = "dimension") -> None:
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} is {value}; give a finite number above 0")
+def _check(epsilon: float, size: int, size_name: str = "dimension") -> None:
+    if not 0 < epsilon < math.inf:
+        raise ValueError(f"epsilon is {epsilon}; give a finite number above 0")
     if not isinstance(size, Integral) or size < 1:
         raise ValueError(f"{size_name} is {size!r}; give a whole number, 1 or more")

@@ -10,7 +10,6 @@ from fedlpl.theory import analyze, mechanisms, randomized_response
 from fedlpl.theory.mechanisms import (
     duchi_leakage_bits,
     duchi_radius,
-    gaussian_leakage_bits,
     laplace_leakage_bits,
     privunit_leakage_bits,
     privunit_parameters,
@@ -28,10 +27,6 @@ from fedlpl.theory.mechanisms import (
         (laplace_leakage_bits, 256, 0.721348),
         (duchi_radius, 1, 2.163953),
         (duchi_radius, 8, 7.435597),
-        (gaussian_leakage_bits, 1, 0.846300),
-        (gaussian_leakage_bits, 2, 1.461169),
-        (gaussian_leakage_bits, 16, 5.330139),
-        (gaussian_leakage_bits, 256, 22.703323),
     ],
 )
 def test_known_values(function, size, expected):
@@ -64,33 +59,12 @@ def test_randomized_response_matches_its_channel(symbols, keep):
     )
 
 
-def test_laplace_and_gaussian_match_a_grid_in_the_plane():
+def test_laplace_matches_a_grid_in_the_plane():
     axis, step = np.linspace(-16, 16, 1281, retstep=True)
     x, y = np.meshgrid(axis, axis, sparse=True)
     scale = 2 / 3
     laplace = np.exp(-np.maximum(abs(x) + abs(y) - 1, 0) / scale) / (2 * scale) ** 2
-    gaussian = stats.norm.pdf(np.maximum(np.hypot(x, y) - 1, 0), scale=2) * stats.norm.pdf(0, 0, 2)
     assert 2 ** laplace_leakage_bits(3, 2) == pytest.approx(laplace.sum() * step**2, rel=1e-3)
-    assert 2 ** gaussian_leakage_bits(2, 2) == pytest.approx(gaussian.sum() * step**2, rel=1e-4)
-
-
-@pytest.mark.parametrize("dimension", [3, 1000, 10**7])
-@pytest.mark.parametrize("multiplier", [0.05, 1, 3000])
-def test_gaussian_matches_the_radial_integral(dimension, multiplier):
-    radius = 1 / multiplier
-    peak = (radius + math.sqrt(radius**2 + 4 * (dimension - 1))) / 2
-
-    def relative(norm):
-        outside = max(norm - radius, 0) ** 2 - (peak - radius) ** 2
-        return math.exp((dimension - 1) * math.log(norm / peak) - outside / 2)
-
-    area = integrate.quad(relative, max(peak - 30, 0), peak + 30, points=[peak], limit=200)[0]
-    at_peak = (dimension - 1) * math.log(peak) - (peak - radius) ** 2 / 2
-    sphere = (1 - dimension / 2) * math.log(2) - math.lgamma(dimension / 2)
-    expected = (math.log(area) + at_peak + sphere) / math.log(2)
-    assert gaussian_leakage_bits(multiplier, dimension) == pytest.approx(
-        expected, rel=1e-7, abs=1e-7
-    )
 
 
 @pytest.mark.parametrize("dimension", [1, 400, 500, 10**7])
@@ -182,7 +156,6 @@ def test_leakage_grows_with_epsilon_and_stays_below_it(leakage, size):
     [
         randomized_response_leakage_bits,
         laplace_leakage_bits,
-        gaussian_leakage_bits,
         duchi_radius,
         privunit_leakage_bits,
     ],
