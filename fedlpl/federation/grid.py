@@ -86,7 +86,7 @@ class _Host:
 
 
 class WorkerGrid(Grid):
-    """Nodes' states are kept here, so a lost worker loses nothing.
+    """Delivers messages to workers. It keeps the nodes' states, so a lost worker loses nothing.
 
     Training messages are cut into cohorts by their nodes alone. A stack's last bits depend on who
     is in it, and so must not depend on how many workers there are.
@@ -112,7 +112,7 @@ class WorkerGrid(Grid):
         self._states: dict[int, RecordDict] = {}
 
     def states(self) -> dict[int, State]:
-        """Of the clients that have one, on the CPU."""
+        """Return the state of each client that has one, on the CPU."""
         cpu = torch.device("cpu")
         return {client_of(n): state_of(_context(n, own), cpu) for n, own in self._states.items()}
 
@@ -210,7 +210,7 @@ def server_identity() -> AbstractContextManager[object]:
 
 @contextmanager
 def flower_contained() -> Iterator[None]:
-    """Flower logs several lines a round and draws on the global `random`. Keep both to the run."""
+    """Silence Flower's log, and restore the global `random`, which it draws on, afterwards."""
     logger = logging.getLogger("flwr")
     level, state = logger.level, random.getstate()
     logger.setLevel(logging.ERROR)

@@ -93,7 +93,7 @@ def stacked(arrays: Sequence[Array], device: torch.device) -> Tensor:
 
 
 def mean(arrays: Sequence[Array]) -> Tensor:
-    """Summed in their order, straight from their bytes."""
+    """Average the arrays, summed in their order straight from their bytes."""
     total = _read(arrays[0]).copy()
     for array in arrays[1:]:
         total += _read(array)

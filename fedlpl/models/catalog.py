@@ -12,8 +12,8 @@ from fedlpl.models.own.stages import Stage, has_hidden_layers
 
 # Each model, with a step size at which plain SGD trains it.
 MODELS = {"mlp": 0.4, "cnn256": 0.05, "resnet18": 0.01, "tabnet": 0.1}
-_OWN_RATE = 0.05  # low enough for a convolutional network, and enough to train a perceptron
-_SMALLEST_IMAGE_SIDE = {"cnn256": cnn256.SMALLEST_SIDE, "resnet18": resnet.SMALLEST_SIDE}
+_OWN_RATE = 0.05  # low enough for a convolutional network, and enough to train an MLP
+_MIN_IMAGE_SIDE = {"cnn256": cnn256.MIN_SIDE, "resnet18": resnet.MIN_SIDE}
 
 
 NO_CUT = (
@@ -25,7 +25,9 @@ NO_CUT = (
 def build_model(
     name: str, input_shape: tuple[int, ...], classes: int, per_record: bool
 ) -> nn.Sequential:
-    """`input_shape` is one record's. With `per_record`, no record's output depends on another.
+    """Build one of our models for records of `input_shape`.
+
+    With `per_record`, no record's output depends on another.
 
     >>> layer_names(build_model("cnn256", (3, 62, 47), classes=2, per_record=False))
     ('conv1', 'conv2', 'conv3', 'fc1', 'output')
@@ -46,7 +48,7 @@ def learning_rate_of(name: str) -> float:
 
 
 def layer_names(model: nn.Sequential) -> tuple[str, ...]:
-    """In order, ending with the last hidden layer and `output`."""
+    """Return the layers' names in order, ending with the last hidden layer and `output`."""
     return tuple(name for name, _ in model.named_children())
 
 
@@ -58,7 +60,7 @@ def _misfit(name: str, input_shape: tuple[int, ...]) -> str | None:
         )
     if name == "tabnet" and len(input_shape) != 1:
         return "--model tabnet takes a table, but the data is images; use cnn256, resnet18 or mlp"
-    if side := _SMALLEST_IMAGE_SIDE.get(name):
+    if side := _MIN_IMAGE_SIDE.get(name):
         if len(input_shape) != 3:
             return f"--model {name} takes images, but the data is a table; use mlp or tabnet"
         if min(input_shape[1:]) < side:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from torch import nn
 
-SMALLEST_SIDE = 22  # what the three convolutions shrink to one pixel
+MIN_SIDE = 22  # what the three convolutions shrink to one pixel
 _WIDTH = 256
 
 
@@ -35,7 +35,7 @@ def _shrunk(side: int) -> int:
 
 
 def _he(layer: nn.Linear | nn.Conv2d, followed_by: Literal["relu", "linear"]) -> nn.Module:
-    """PyTorch's default shrinks the signal at every layer, and plain SGD then starts slowly."""
+    """Apply He's initialization. PyTorch's shrinks the signal, and SGD then starts slowly."""
     nn.init.kaiming_normal_(layer.weight, nonlinearity=followed_by)
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)

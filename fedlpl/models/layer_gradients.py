@@ -1,4 +1,4 @@
-"""Works out each record's gradient from what entered each layer and the error that came back."""
+"""Works out per-sample gradients from each layer's inputs and the errors that came back."""
 
 import math
 from collections import defaultdict
@@ -9,24 +9,26 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.models.network import Network, Records
-from fedlpl.models.own.gradients import MAX_VALUES, each_record
+from fedlpl.models.own.gradients import MAX_VALUES, gradient_rows
 from fedlpl.models.own.stages import irregular_parameters, stages_of
 from fedlpl.models.per_sample import Block, Dense, Omitted, Outer, PerSampleGradients
 
-_MAX_WEIGHTS_SPELLED_OUT = 100_000  # of one layer, for every record
+_MAX_DENSE_WEIGHTS = 100_000  # of one layer, for every record
 _IN_CACHE = 4  # records whose patches are copied at a time
 
 
 def per_sample_gradients(network: Network, records: Records) -> PerSampleGradients:
-    """One pass forwards and backwards over all the records; two if some layer has no rule."""
+    """Compute them in one pass forwards and backwards; in two if some layer has no rule."""
     uses, zeros = by_rules(network, records), network.weights.new_zeros(len(records))
     stages = stages_of(network.module)
     alone = [] if any(stage.mixes for stage in stages) else _affordable(network, len(records))
-    for parameter, rows in zip(alone, alone and each_record(network, records, alone), strict=True):
+    for parameter, rows in zip(
+        alone, alone and gradient_rows(network, records, alone), strict=True
+    ):
         uses[id(parameter)] = [Dense(rows)]
     merged = [_merged(uses[id(p)], p.numel(), zeros) for p in network.all_parameters]
     # Two passes draw differently, so a sum of their blocks is not a message that could be sent.
-    exact = not any(stage.mixes or (alone and stage.dice) for stage in stages)
+    exact = not any(stage.mixes or (alone and stage.seeder) for stage in stages)
     shared = len(network.parameters)
     return PerSampleGradients(merged[:shared], merged[shared:], zeros + 1, exact)
 
@@ -73,21 +75,17 @@ def _affordable(network: Network, records: int) -> list[Tensor]:
     irregular, room = irregular_parameters(network.trainable), MAX_VALUES // records
     chosen: list[Tensor] = []
     for parameter in network.all_parameters:
-        if id(parameter) in irregular and parameter.numel() <= min(room, _MAX_WEIGHTS_SPELLED_OUT):
+        if id(parameter) in irregular and parameter.numel() <= min(room, _MAX_DENSE_WEIGHTS):
             chosen.append(parameter)
             room -= parameter.numel()
     return chosen
 
 
 def _merged(uses: list[Block], width: int, zeros: Tensor) -> Block:
-    """A layer that is used several times adds up its uses."""
+    """Return one block for a parameter, which is the sum of its uses."""
     if len(uses) == 1:
         return uses[0]
-    if (
-        not uses
-        or any(isinstance(use, Omitted) for use in uses)
-        or width > _MAX_WEIGHTS_SPELLED_OUT
-    ):
+    if not uses or any(isinstance(use, Omitted) for use in uses) or width > _MAX_DENSE_WEIGHTS:
         return Omitted(width, zeros)
     spelled_out = PerSampleGradients(uses, [], zeros + 1).mix(torch.diag(zeros + 1))
     return Dense(spelled_out.view(len(zeros), len(uses), width).sum(dim=1))
@@ -107,7 +105,7 @@ def _convolution(layer: nn.Conv2d, inputs: Tensor, error: Tensor) -> Blocks:
     plain = layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
     if not plain or isinstance(layer.padding, str):
         return None, bias
-    if layer.weight.numel() > _MAX_WEIGHTS_SPELLED_OUT:
+    if layer.weight.numel() > _MAX_DENSE_WEIGHTS:
         return None, bias
     # Copying patches is the cost, and with the channels last they are runs of adjacent values.
     rows, columns = layer.padding

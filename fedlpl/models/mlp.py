@@ -1,4 +1,4 @@
-"""A perceptron with two hidden layers of 100 units."""
+"""An MLP with two hidden layers of 100 units."""
 
 import math
 from collections import OrderedDict

@@ -46,7 +46,7 @@ class Records:
         return Records(self.inputs[index], self.labels[index], secrets)
 
     def take(self, rows: Ints, device: torch.device) -> "Records":
-        """Ready for the model."""
+        """Return these rows on the device, as the model takes them."""
         part = self.subset(rows)
         inputs = part.inputs.to(device)
         if inputs.dtype == torch.uint8:
@@ -73,7 +73,7 @@ class Objective(nn.Module):
     task_weight = 1.0
 
     def step_size(self, parameter: nn.Parameter) -> float:
-        """Adam's, for one of its parameters."""
+        """Return Adam's step size for one of its parameters."""
         return _PRIVATE_STEP_SIZE
 
     def forward(self, below: Tensor, features: Tensor, batch: Records) -> Tensor:
@@ -134,12 +134,12 @@ class Network:
         self.is_own = bool(stages_of(self.module))
 
     def draw_from(self, generator: torch.Generator) -> None:
-        """Needed before a model with random layers is run."""
+        """Give the random layers their generator, which they need before the model is run."""
         for layer in self._random_layers:
             layer.generator = generator
 
     def load(self, weights: Tensor, statistics: Tensor | None = None) -> None:
-        """A shorter vector sets only the first layers."""
+        """Set the weights. A shorter vector sets only the first layers."""
         self.weights[: len(weights)] = weights
         if statistics is not None:
             self.statistics.copy_(statistics)
@@ -153,7 +153,7 @@ class Network:
         ]
 
     def dense_layers(self) -> list["DenseLayer"]:
-        """Those with a bias that are applied once to each record, in order."""
+        """Return the linear layers that have a bias and are applied once to each record."""
         position = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         irregular = irregular_parameters(self.module)
         return [
@@ -173,7 +173,7 @@ class Network:
         return features, self.objective(below, features, batch)
 
     def task_loss(self, features: Tensor, labels: Tensor) -> Tensor:
-        """The sum over the batch, which an empty batch also has."""
+        """Return the cross-entropy summed over the batch, which may be empty."""
         return nn.functional.cross_entropy(self.top(features), labels, reduction="sum")
 
     def loss(self, batch: Records) -> Tensor:

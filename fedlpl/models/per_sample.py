@@ -1,4 +1,4 @@
-"""Each record's own gradient, in a form that is cheap to clip, compare and mix into batches.
+"""Per-sample gradients, in a form that is cheap to clip, compare and mix into batches.
 
 A dense layer's gradient for one record is an outer product of two vectors. Keeping the vectors
 instead of the product saves a factor of the layer's width in memory and time.
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 TOLERANCE = 1e-3  # of a gradient's length; rounding is far below, and a wrong rule far above
-_WORTH_A_LOOP = 100_000  # weights in a layer
+_MIN_WEIGHTS_TO_LOOP = 100_000  # weights in a layer
 
 
 class Block(Protocol):
@@ -71,7 +71,7 @@ class Outer:
             used = shares.abs().topk(most_used, dim=1).indices
             errors = (shares.gather(1, used)[..., None] * self.errors[used]).mT
             inputs = nn.functional.embedding(used, self.inputs)
-        if self.width < _WORTH_A_LOOP:
+        if self.width < _MIN_WEIGHTS_TO_LOOP:
             matrices.copy_(errors @ inputs)
             return
         for row, matrix in enumerate(matrices):  # in place, which spares a large copy

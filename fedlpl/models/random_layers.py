@@ -24,7 +24,7 @@ def global_seed(seed: int, device: torch.device | None = None) -> Iterator[None]
 
 
 class RandomLayer(nn.Module):
-    """Torch's own draw on its global generator, which threads share and engines do not."""
+    """Draws from its own generator, since threads share torch's global one and engines do not."""
 
     generator: torch.Generator
 

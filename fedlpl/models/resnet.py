@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-SMALLEST_SIDE = 33  # any smaller ends as one pixel, which BatchNorm cannot take from one image
+MIN_SIDE = 33  # any smaller ends as one pixel, which BatchNorm cannot take from one image
 _GROUPS = 32
 
 

@@ -24,7 +24,7 @@ from fedlpl.models.random_layers import RandomLayer
 
 
 class _StackedLinear(nn.Module):
-    """Its weights are one matrix for all clients, or one for each."""
+    """A linear layer whose weights are one matrix for all clients, or one for each."""
 
     weight: Tensor
     bias: Tensor | None
@@ -130,7 +130,7 @@ class Stack:
 
 
 def stack_of(network: Network, example: Records) -> Stack | None:
-    """None where stacking would not give the network's own gradients on records like these."""
+    """Return a Stack, or None if it would not give the network's gradients on such records."""
     layers = list(network.module.modules())
     owners = [layer for layer in layers if any(True for _ in layer.parameters(recurse=False))]
     dense = all(type(layer) is nn.Linear for layer in owners)
@@ -142,7 +142,10 @@ def stack_of(network: Network, example: Records) -> Stack | None:
 
 
 def _agrees(stack: Stack, network: Network, example: Records) -> bool:
-    """A user's `forward` can do anything: use a layer twice, say, or mix a batch's records."""
+    """Test the stack's gradients against the network's.
+
+    A user's `forward` can do anything: use a layer twice, say, or mix a batch's records.
+    """
     # Weights of its own, since the model's may start at zero and so hide a difference.
     generator, first = torch.Generator().manual_seed(0), network.weights.clone()
     shape = 4, *example.inputs.shape[1:]

@@ -95,7 +95,7 @@ class SummedDecisions(nn.Module):
 
 
 class AnyBatchNorm(nn.BatchNorm1d):
-    """One record has no variance, so a batch of one is scaled by the running statistics."""
+    """BatchNorm that scales a batch of one, which has no variance, by the running statistics."""
 
     def forward(self, input: Tensor) -> Tensor:
         if len(input) > 1:

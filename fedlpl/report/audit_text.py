@@ -73,7 +73,7 @@ def _decisive(audit: Audit) -> Evidence:
 
 
 def _down(bound: float) -> str:
-    """A lower bound is never rounded up.
+    """Format a lower bound, which is never rounded up.
 
     >>> _down(0.9996)
     '0.999'

@@ -58,7 +58,7 @@ def setting(condition: Condition) -> str:
 
 
 def boards(result: Benchmark, headlines: bool) -> dict[str, dict[str, list[Entry]]]:
-    """By kind of server and by setting. Under each defense, the best at each headline is first."""
+    """Group the entries by kind of server and by setting, with each defense's best first."""
     found: dict[str, dict[str, list[Entry]]] = {server: {} for server in SERVERS}
     for entry in result.results:
         if entry.headline or not headlines:

@@ -21,7 +21,7 @@ Section = TypeVar("Section")
 
 @dataclass(frozen=True)
 class BoundReport:
-    """A part is None if it was not asked for, or if `refused` says why it is missing."""
+    """The parts of the answer. One is None if not asked for, or if `refused` says why not."""
 
     problem: Problem
     order: float

@@ -30,7 +30,7 @@ def color(index: int) -> str:
 
 
 def styled() -> AbstractContextManager[None]:
-    """Draw and save inside this; it leaves the user's own settings alone."""
+    """Apply our style to what is drawn and saved inside, and leave the user's settings alone."""
     return matplotlib.rc_context(_STYLE)  # type: ignore[arg-type]
 
 

@@ -23,7 +23,7 @@ class Point:
 
 @dataclass(frozen=True)
 class EpsilonSweep:
-    """`points` are in order of epsilon."""
+    """One mechanism's runs, in order of epsilon."""
 
     mechanism: str
     points: list[Point]

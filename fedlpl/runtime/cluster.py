@@ -23,7 +23,7 @@ def is_loopback(address: str) -> bool:
 
 
 def check_reachable(address: str) -> None:
-    """Ray itself keeps trying for many minutes."""
+    """Fail at once if nothing listens at the address, where Ray would try for many minutes."""
     if address == _OWN_NODE:
         return
     try:
@@ -36,7 +36,10 @@ def check_reachable(address: str) -> None:
 
 
 def check_software() -> None:
-    """Other code on one node would change some clients' messages, and nothing would show it."""
+    """Refuse a cluster in which a node has other releases than this machine.
+
+    Other code on one node would change some clients' messages, and nothing would show it.
+    """
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -65,7 +68,10 @@ def check_software() -> None:
 
 
 def _software_probe() -> Callable[[], dict[str, str | None]]:
-    """Ray sends a nested function whole, so this one runs on a node that lacks fedlpl too."""
+    """Return a function that lists the releases of the node that runs it.
+
+    Ray sends a nested function whole, so this one runs on a node that lacks fedlpl too.
+    """
 
     def software() -> dict[str, str | None]:
         from contextlib import suppress

@@ -21,7 +21,7 @@ from fedlpl.runtime import cluster, ray_internals
 
 _MAX_DEFAULT_WORKERS = 8  # on one machine; each takes half a gigabyte
 _OBJECT_STORE_BYTES = 2**31  # address space only: a page counts once it is used
-_LONGEST_TEMP_DIR = 20  # Ray's sockets lie below it, and a socket's path is capped near 104 bytes
+_MAX_TEMP_DIR = 20  # Ray's sockets lie below it, and a socket's path is capped near 104 bytes
 
 _RAY_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -39,7 +39,7 @@ class WorkerLostError(RunError):
 
 
 @dataclass(frozen=True)
-class Places:
+class Resources:
     """How many workers to use, and the cores and GPUs that Ray has for them."""
 
     workers: int
@@ -73,7 +73,7 @@ def default_workers(spare: int = 0) -> int:
 
 
 def answer_to(request: Any, seconds: float | None = None) -> Any:
-    """Raises TimeoutError after that many seconds."""
+    """Wait for the result of a Ray call. Raises TimeoutError after that many seconds."""
     import ray
 
     try:
@@ -96,7 +96,7 @@ def ray_session(
     address: str | None = None,
     most: int = sys.maxsize,
     spare: int = 0,
-) -> Iterator[Places]:
+) -> Iterator[Resources]:
     """The cluster at `address`, or a private Ray on loopback that is gone afterwards.
 
     A Ray that the caller has joined already is used and left.
@@ -116,7 +116,7 @@ def ray_session(
             stack.enter_context(ray_internals.connection_settings(local, retry=not address))
             _init(stack, {"address": address} if address else _private(stack, here, gpus))
         if private:
-            yield Places(here, here, gpus)
+            yield Resources(here, here, gpus)
             return
         room = ray.cluster_resources()
         if gpus and not room.get("GPU"):
@@ -125,12 +125,12 @@ def ray_session(
             cluster.check_software()
         cpus = room.get("CPU", 0)
         count = min(most, workers or max(1, int(cpus))) if address else here
-        yield Places(count, cpus, int(room["GPU"]) if gpus else 0)
+        yield Resources(count, cpus, int(room["GPU"]) if gpus else 0)
 
 
 def _private(stack: ExitStack, cpus: int, gpus: int) -> dict[str, Any]:
     """Return the arguments of `ray.init` for a private Ray, whose files go with `stack`."""
-    short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR or not Path("/tmp").is_dir()
+    short = len(tempfile.gettempdir()) <= _MAX_TEMP_DIR or not Path("/tmp").is_dir()
     folder = tempfile.mkdtemp(prefix="lpl", dir=None if short else "/tmp")
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
     return {

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from fedlpl.runtime.devices import device_memory
-from fedlpl.runtime.session import Places, answer_to, ray_session
+from fedlpl.runtime.session import Resources, answer_to, ray_session
 from fedlpl.runtime.shipping import Shipped
 
 T = TypeVar("T")
@@ -28,33 +28,33 @@ class Tasks:
 
 
 class RayTasks(Tasks):
-    """Ray starts with the first job, so work that is all cached never waits for it."""
+    """Runs jobs on Ray. It starts with the first job, so cached work never waits for it."""
 
-    def __init__(self, shared: Any, start: Callable[[], Places]) -> None:
+    def __init__(self, shared: Any, start: Callable[[], Resources]) -> None:
         super().__init__(shared)
         self._start = start
 
     @cached_property
-    def _started(self) -> tuple[Places, Any]:
-        places = self._start()
+    def _started(self) -> tuple[Resources, Any]:
+        resources = self._start()
         import ray
 
-        return places, ray.put(Shipped(self._shared))
+        return resources, ray.put(Shipped(self._shared))
 
     def map(
         self, work: Callable[[Any, Any], T], jobs: Mapping[int, Any]
     ) -> Iterator[tuple[int, T | Exception]]:
         if not jobs:
             return
-        places, stored = self._started
+        resources, stored = self._started
         import ray
 
         # max_calls=0 keeps a worker for the next job, which Ray otherwise never does on a GPU.
-        task: Any = ray.remote(max_calls=0, max_retries=1, **places.options())(_caught)
+        task: Any = ray.remote(max_calls=0, max_retries=1, **resources.options())(_caught)
         waiting = deque(jobs.items())
         running: dict[Any, int] = {}
         while waiting or running:
-            while waiting and len(running) < places.workers:
+            while waiting and len(running) < resources.workers:
                 key, job = waiting.popleft()
                 running[task.remote(work, stored, Shipped(job))] = key
             (answer,), _ = ray.wait(list(running))
@@ -75,7 +75,7 @@ def start_tasks(
 ) -> Iterator[Tasks]:
     with ExitStack() as stack:
 
-        def start() -> Places:
+        def start() -> Resources:
             return stack.enter_context(ray_session(count, gpus, address))
 
         yield Tasks(shared) if engine == "local" else RayTasks(shared, start)

@@ -13,7 +13,7 @@ import torch
 from fedlpl.errors import RunError
 from fedlpl.runtime.devices import release_device_memory
 from fedlpl.runtime.process import tune_process
-from fedlpl.runtime.session import Places, WorkerLostError, answer_to, ray_session
+from fedlpl.runtime.session import Resources, WorkerLostError, answer_to, ray_session
 from fedlpl.runtime.shipping import Shipped
 
 PATIENCE = 600.0  # seconds
@@ -86,12 +86,15 @@ class LocalWorkers:
 
 
 class _TimeIsUp(BaseException):
-    """No `except Exception` in a client's code can swallow it."""
+    """Ends a request that timed out. No `except Exception` in a client's code can swallow it."""
 
 
 @contextmanager
 def _interrupted_after(seconds: float) -> Iterator[None]:
-    """Only a POSIX main thread can be, and only if its program has set no alarm of its own."""
+    """Raise StuckError in the block after that long.
+
+    It works only in a POSIX main thread, and only if its program has set no alarm of its own.
+    """
     main = threading.current_thread() is threading.main_thread()
     if not (main and hasattr(signal, "setitimer")) or signal.getitimer(signal.ITIMER_REAL)[0]:
         yield
@@ -129,12 +132,12 @@ class _Actor:
 
 
 class RayWorkers:
-    def __init__(self, places: Places, preload: Sequence[str], timeout: float | None) -> None:
+    def __init__(self, resources: Resources, preload: Sequence[str], timeout: float | None) -> None:
         import ray
 
-        actor = ray.remote(_Actor).options(**places.options())
+        actor = ray.remote(_Actor).options(**resources.options())
         self._new_actor: Callable[[], Any] = lambda: actor.remote(preload)
-        self._actors: list[Any] = [self._new_actor() for _ in range(places.workers)]
+        self._actors: list[Any] = [self._new_actor() for _ in range(resources.workers)]
         self._timeout = timeout or PATIENCE
         self._build: Any = None
 
@@ -213,8 +216,8 @@ def start_workers(
     if engine == "local":
         yield LocalWorkers(timeout)
         return
-    with ray_session(count, gpus, address, most, spare) as places:
-        workers = RayWorkers(places, preload, timeout)
+    with ray_session(count, gpus, address, most, spare) as resources:
+        workers = RayWorkers(resources, preload, timeout)
         try:
             yield workers
         finally:

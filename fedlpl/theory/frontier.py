@@ -25,7 +25,7 @@ class Frontier:
 
 
 def frontier(joint: Table, order: float = math.inf, reach: float = 0.0) -> Frontier:
-    """Runs at least to `reach` bits, and to where sending the input itself is allowed."""
+    """Trace the curves at least to `reach` bits, and to where the input itself may be sent."""
     joint = joint[np.ix_(joint.any(axis=1), joint.any(axis=0))]
     inputs = np.arange(len(joint))
     guesses = np.unique(joint.argmax(axis=1), return_inverse=True)[1]

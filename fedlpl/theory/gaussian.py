@@ -1,7 +1,7 @@
 """The exact privacy curve of the Gaussian mechanism, and the gain that it allows.
 
-`separation` (often written mu) is how many noise deviations apart two inputs can lie. Over T
-independent releases it grows by the square root of T.
+`separation` (often written mu) is how many standard deviations of the noise apart two inputs can
+lie. Over T independent releases it grows by the square root of T.
 """
 
 import math

@@ -37,7 +37,7 @@ def laplace_leakage_bits(epsilon: float, dimension: int) -> float:
 
 
 def duchi_leakage_bits(epsilon: float) -> float:
-    """Below one bit in any dimension: the output tells only which half of the sphere is favored."""
+    """Return Duchi's leakage: under a bit, as the output only favors one half of the sphere."""
     return randomized_response_leakage_bits(epsilon, 2)
 
 
@@ -67,7 +67,7 @@ def privunit_parameters(epsilon: float, dimension: int) -> PrivUnitParameters:
     _check(epsilon, dimension)
 
     def descent(threshold: float) -> float:
-        # The error is (d + t·m)/m² − 1, and dm/dt = m(m − t); this is −m² times its slope.
+        # The error is (d + t·m)/m² − 1, and dm/dt = m(m − t); this is −m² times its derivative.
         mean = _privunit_mean(epsilon, threshold)
         return (mean - threshold) * (2 * dimension + threshold * mean) - mean
 
@@ -83,7 +83,10 @@ def privunit_parameters(epsilon: float, dimension: int) -> PrivUnitParameters:
 
 
 def privunit_leakage_bits(epsilon: float, dimension: int) -> float:
-    """At `privunit_parameters`. An output longer than the threshold is favored by some input."""
+    """Return PrivUnitG's leakage at `privunit_parameters`.
+
+    An output longer than the threshold is favored by some input.
+    """
     threshold = privunit_parameters(epsilon, dimension).threshold
     log_long = _log_chi_square_tail(threshold**2, dimension)
     log_share = np.logaddexp(log_long + math.log(-math.expm1(-epsilon)), -epsilon)

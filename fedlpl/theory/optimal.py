@@ -67,7 +67,7 @@ def best_channel(
 
 
 def utility(outcomes: Table, order: float) -> float:
-    """Of P(y, z)."""
+    """Return the utility of that order, in bits, of the table P(y, z)."""
     return shannon_utility(outcomes) if order == 1 else min_entropy_utility(outcomes)
 
 
@@ -81,8 +81,9 @@ def _largest_excess(channel: Table, supports: Supports) -> float:
 
 
 def _best_guesses(joint: Table, supports: Supports, budget: float) -> Table:
-    """Order ∞. Replacing Z by the best guess of Y from it keeps utility and adds no leakage.
+    """Solve for order ∞.
 
+    Replacing Z by the best guess of Y from it keeps utility and adds no leakage.
     So the outputs are the labels, and accuracy is linear in the channel. The variables are the
     channel and, for each support, a ceiling on each column.
     """
@@ -115,8 +116,9 @@ def _best_guesses(joint: Table, supports: Supports, budget: float) -> Table:
 
 
 def _best_subsets(joint: Table, supports: Supports, budget: float) -> Table:
-    """Order 1. Slicing a column into level sets keeps its maxima and loses no information.
+    """Solve for order 1.
 
+    Slicing a column into level sets keeps its maxima and loses no information.
     So each output is a subset of the inputs, sent with one probability by all its members, and
     information and leakage are both linear in those probabilities.
     """

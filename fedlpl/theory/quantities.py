@@ -99,7 +99,7 @@ def ratio_bits(informed: float, uninformed: float) -> float:
 
 
 def _without_rounding(bits: float) -> float:
-    """For a difference of nearly equal sums that cannot be negative."""
+    """Round a tiny value to 0, for a difference of nearly equal sums that cannot be negative."""
     return bits if bits > 1e-14 else 0.0
 
 
@@ -133,7 +133,7 @@ def _conditional_information(joint: Table, channel: Table, outcomes: Table) -> f
 
 
 def _ldp_epsilon(channel: Table) -> float:
-    """Over every row: local DP is a promise about the mechanism, whatever inputs occur."""
+    """Return ε over every row: local DP is a promise about the mechanism, whatever inputs occur."""
     rows = channel.reshape(-1, channel.shape[-1])
     highest, lowest = rows.max(axis=0), rows.min(axis=0)
     sent = highest > 0

@@ -114,7 +114,7 @@ def _probabilities(name: str, values: Any, dimensions: tuple[int, ...]) -> Table
 
 
 def _check_numbers(place: str, values: Any, shape: tuple[int, ...]) -> None:
-    """NumPy would read True and "0.5" as numbers, and not say which row is ragged."""
+    """Check the shape and types. NumPy would take True and "0.5", and not name a ragged row."""
     values = _plain(values)
     if not _is_row(values):
         raise ValueError(f"{place} is {_shown(values)}; write a list of {shape[0]:,} entries")

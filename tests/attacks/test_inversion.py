@@ -75,13 +75,13 @@ def test_all_restarts_at_once_equal_autograd_on_each(name):
     ):
         losses = ours(records, targets)
         torch.testing.assert_close(losses, theirs, atol=1e-6, rtol=1e-4)
-        slopes = (
+        gradients = (
             torch.autograd.grad(x.sum(), [records, targets], retain_graph=True)
             for x in (losses, theirs)
         )
-        (our_records, our_targets), (their_records, their_targets) = slopes
+        (our_records, our_targets), (their_records, their_targets) = gradients
         torch.testing.assert_close(our_records, their_records, atol=2e-6, rtol=1e-4)
-        # Targets always sum to 1, so only differences between their slopes matter.
+        # Targets always sum to 1, so only differences between their gradients matter.
         torch.testing.assert_close(our_targets.diff(), their_targets.diff(), atol=2e-6, rtol=1e-4)
 
 
@@ -147,8 +147,10 @@ def test_the_relaxation_is_a_sigmoid_and_a_softmax():
     free = torch.tensor([[0.3, -1.0, 0.5, 2.0]], requires_grad=True)
     plain = torch.cat([4 * free[:, :1].sigmoid() - 1, free[:, 1:].softmax(dim=1)], dim=1)
     torch.testing.assert_close(table.relaxed(free), plain)
-    slopes = [torch.autograd.grad(x, free, free.detach())[0] for x in (table.relaxed(free), plain)]
-    torch.testing.assert_close(*slopes)
+    gradients = [
+        torch.autograd.grad(x, free, free.detach())[0] for x in (table.relaxed(free), plain)
+    ]
+    torch.testing.assert_close(*gradients)
 
 
 def test_pooling_aligns_rows_outvotes_a_stray_and_doubts_its_cell():

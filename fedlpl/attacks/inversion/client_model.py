@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fedlpl.attacks.inversion.mlp import PerceptronFactors, layers_of
+from fedlpl.attacks.inversion.mlp import MlpFactors, layers_of
 from fedlpl.attacks.inversion.plain_layers import PlainLayers
-from fedlpl.models.own.stages import Dice, irregular_parameters, stages_of
+from fedlpl.models.own.stages import Seeder, irregular_parameters, stages_of
 from fedlpl.models.random_layers import RandomLayer
 
 M = TypeVar("M", bound=nn.Module)
@@ -75,7 +75,7 @@ class ClientModel:
         }
         self._overwritten = {name for name, _, output in self._calls if output._version}
         self._first_input = self.layer_inputs(pair)[self.dense[0]] if self.dense else None
-        self.pair, self._perceptron = pair, layers_of(self.model)
+        self.pair, self._mlp = pair, layers_of(self.model)
 
     @property
     def starts_dense(self) -> bool:
@@ -104,9 +104,9 @@ class ClientModel:
         All of [restart, record, ...] run as one batch, so only the factors tell restarts apart.
         """
         flat, shape = records.flatten(0, 1), (*records.shape[:2], -1)
-        if layers := self._perceptron:
+        if layers := self._mlp:
             given = flat.flatten(1), targets.flatten(0, 1), layers
-            found = PerceptronFactors.apply(*given)  # type: ignore[no-untyped-call]
+            found = MlpFactors.apply(*given)  # type: ignore[no-untyped-call]
             pairs = zip(found[: len(layers)], found[len(layers) :], strict=True)
             return [(errors.reshape(shape), inputs.view(shape)) for errors, inputs in pairs], []
         flat = flat if flat.requires_grad else flat.detach().requires_grad_()
@@ -114,7 +114,7 @@ class ClientModel:
         model = partial(functional_call, self.model, rest) if rest else self.model
         logits = self._run(model, flat)
         calls = [call for call in self._calls if call[0] in self.dense]
-        slopes = torch.autograd.grad(
+        gradients = torch.autograd.grad(
             logits,
             [*(output for _, _, output in calls), *rest.values()],
             _softmax(logits) - targets.flatten(0, 1),
@@ -123,9 +123,9 @@ class ClientModel:
         )
         factors = [
             (errors.view(shape), torch.cat([x, x.new_ones(len(x), 1)], dim=1).view(shape))
-            for errors, (_, x, _) in zip(slopes, calls, strict=False)
+            for errors, (_, x, _) in zip(gradients, calls, strict=False)
         ]
-        return factors, [slope[None] for slope in slopes[len(calls) :]]
+        return factors, [gradient[None] for gradient in gradients[len(calls) :]]
 
     def gradient(
         self, records: Tensor, targets: Tensor, recipe: Recipe, mapped: bool = False
@@ -133,10 +133,12 @@ class ClientModel:
         """One restart's whole message, before noise or compression. `mapped`: under `vmap`."""
         sent = []
         for own in zip(
-            _dealt(records, recipe.senders), _dealt(targets, recipe.senders), strict=True
+            _interleaved(records, recipe.senders),
+            _interleaved(targets, recipe.senders),
+            strict=True,
         ):
             weights, steps = self.weights, list[Tensor]()
-            for batch in zip(*(_dealt(each, recipe.steps) for each in own), strict=True):
+            for batch in zip(*(_interleaved(each, recipe.steps) for each in own), strict=True):
                 if steps:
                     last = self.named(steps[-1] * recipe.learning_rate)
                     weights = {name: weight - last[name] for name, weight in weights.items()}
@@ -149,7 +151,7 @@ class ClientModel:
         self, weights: Weights, records: Tensor, targets: Tensor, clip: float | None, mapped: bool
     ) -> Tensor:
         def loss(weights: Weights, records: Tensor, targets: Tensor) -> Tensor:
-            with PlainLayers() if self._perceptron is None else nullcontext():
+            with PlainLayers() if self._mlp is None else nullcontext():
                 logits = self._run(partial(functional_call, self.model, weights), records)
             return -(targets * logits.log_softmax(dim=1)).sum()
 
@@ -161,8 +163,8 @@ class ClientModel:
                 n: w if w.grad_fn else w.detach().requires_grad_() for n, w in weights.items()
             }
             mean, wanted = loss(weights, records, targets) / len(records), [*weights.values()]
-            slopes = torch.autograd.grad(mean, wanted, create_graph=True, materialize_grads=True)
-            return torch.cat([slope.flatten() for slope in slopes])
+            gradients = torch.autograd.grad(mean, wanted, create_graph=True, materialize_grads=True)
+            return torch.cat([gradient.flatten() for gradient in gradients])
         if clip is None:
             return summed(records, targets) / len(records)
         each: Tensor = vmap(summed)(records[:, None], targets[:, None])
@@ -185,7 +187,7 @@ def without_draws(model: M) -> M:
     model = copy.deepcopy(model)
     for layer in list(model.modules()):
         for name, child in layer.named_children():
-            if isinstance(child, RandomLayer) and not isinstance(child, Dice):
+            if isinstance(child, RandomLayer) and not isinstance(child, Seeder):
                 setattr(layer, name, nn.Identity())
     return model
 
@@ -195,10 +197,10 @@ def clipping(squared_norms: Tensor, clip: float) -> Tensor:
 
 
 def _softmax(logits: Tensor) -> Tensor:
-    """Over a few classes, torch's is much faster along the first axis."""
+    """Softmax of each row. Over a few classes, torch's is much faster along the first axis."""
     return logits.T.softmax(dim=0).T
 
 
-def _dealt(records: Tensor, hands: int) -> list[Tensor]:
-    """In turn, so that records sorted by label give every batch its share of each."""
-    return [records[hand::hands] for hand in range(hands)]
+def _interleaved(records: Tensor, count: int) -> list[Tensor]:
+    """Split the records in turn, so that if sorted by label every part has its share of each."""
+    return [records[start::count] for start in range(count)]

@@ -17,8 +17,8 @@ from fedlpl.errors import DivergenceError
 Loss = Callable[[Tensor], Tensor]
 
 _DECAY = 0.9
-_REMEMBERED = 20
-_WORST_SETBACK = 3.0  # times the loss before it
+_HISTORY_SIZE = 20
+_MAX_SETBACK = 3.0  # times the loss before it
 
 
 class Descent(NamedTuple):
@@ -67,13 +67,14 @@ def signed_adam(
     Every sign has the square 1, so Adam's second moment is 1 and only its momentum is left.
     """
     points, mean = start, torch.zeros_like(start)
-    losses, slopes = _evaluated(loss, points)
+    losses, gradients = _evaluated(loss, points)
     found = Descent(points, losses, losses)
     for step in range(1, steps + 1):
-        mean.lerp_(slopes.sign().add_(slopes, alpha=0), 1 - _DECAY)  # a sign alone hides a NaN
+        signs = gradients.sign().add_(gradients, alpha=0)  # a sign alone hides a NaN
+        mean.lerp_(signs, 1 - _DECAY)
         size = rate * schedule((step - 1) / steps) / (1 - _DECAY**step)
         points = points.sub(mean, alpha=size).clamp_(*bounds)
-        losses, slopes = _evaluated(loss, points)
+        losses, gradients = _evaluated(loss, points)
         found = _better(found, points, losses) if keep_best else found
     if keep_best:  # what came before a blow-up is no measure of the attack
         return found._replace(losses=found.losses.where(losses.isfinite(), math.nan))
@@ -83,26 +84,28 @@ def signed_adam(
 def lbfgs(loss: Loss, start: Tensor, steps: int) -> Descent:
     """L-BFGS over [restart, value] with steps of 1, halved after one that blows the loss up."""
     points = start
-    losses, slopes = _evaluated(loss, points)
+    losses, gradients = _evaluated(loss, points)
     found = Descent(points, losses, losses)
-    scale = 1 / slopes.norm(dim=1, keepdim=True).clamp(min=1e-12)
+    scale = 1 / gradients.norm(dim=1, keepdim=True).clamp(min=1e-12)
     size = torch.ones_like(scale)
-    history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=_REMEMBERED)
+    history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=_HISTORY_SIZE)
     for _ in range(steps):
-        direction, shares = slopes, []
+        direction, shares = gradients, []
         for move, change, inverse in reversed(history):
             shares.append(inverse * _dot(move, direction))
             direction = direction.addcmul(shares[-1], change, value=-1)
         direction = direction * scale
         for (move, change, inverse), share in zip(history, reversed(shares), strict=True):
             direction = direction.addcmul(share - inverse * _dot(change, direction), move)
-        tried, new_slopes = _evaluated(loss, points - size * direction)
-        taken = (tried <= _WORST_SETBACK * losses)[:, None]
-        move, change = (-size * direction).where(taken, 0), (new_slopes - slopes).where(taken, 0)
+        tried, new_gradients = _evaluated(loss, points - size * direction)
+        taken = (tried <= _MAX_SETBACK * losses)[:, None]
+        move = (-size * direction).where(taken, 0)
+        change = (new_gradients - gradients).where(taken, 0)
         curved = (curvature := _dot(move, change)) > 1e-20
         history.append((move, change, (1 / curvature).where(curved, 0)))
         scale = (curvature / _dot(change, change)).where(curved, scale)
-        points, slopes, losses = points + move, slopes + change, tried.where(taken[:, 0], losses)
+        points, gradients = points + move, gradients + change
+        losses = tried.where(taken[:, 0], losses)
         size = (size / 2).where(~taken, 1)
         found = _better(found, points, losses)
     return found

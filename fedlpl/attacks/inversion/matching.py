@@ -19,7 +19,7 @@ _SIGN_SOFTNESS = 0.15  # of the gradient's root mean square
 
 
 class Matcher:
-    """Candidates are [restart, record, ...], with targets of [restart, record, class].
+    """Scores candidates of [restart, record, ...], with targets of [restart, record, class].
 
     `lenses` reweigh dense layers in `cosine`: a gradient g is compared as `left.T @ g @ right`.
     A vector stands for a diagonal. They need a message that kept every coordinate's value.
@@ -53,7 +53,7 @@ class Matcher:
         return 1 - cosines
 
     def squared_distance(self, records: Tensor, targets: Tensor) -> Tensor:
-        """Over the message's squared length. Built in full, since it must resolve tiny values."""
+        """Return it over the message's squared length. Built in full, to resolve tiny values."""
         ours = self._as_sent(records, targets)
         if self._recipe.signs:
             ours = ours * self._message.abs().max()
@@ -62,7 +62,7 @@ class Matcher:
     def _as_sent(self, records: Tensor, targets: Tensor) -> Tensor:
         recipe = self._recipe
         if self._factors:
-            ours = self._restarts(self._spelled_out, records, targets)
+            ours = self._restarts(self._full_gradients, records, targets)
             ours = recipe.message_clip(ours) if recipe.message_clip else ours
         else:
             ours = self._mapped(records, targets)
@@ -81,7 +81,7 @@ class Matcher:
         return list(matrices.values())
 
     def _by_layer(self, messages: Tensor) -> Tensor:
-        """In the order of `_spelled_out`."""
+        """Reorder and reweigh messages as `_full_gradients` lays them out."""
         named = self._client.named(messages)
         pieces = (*self._weighed(messages), *(named[name] for name in self._client.rest))
         return torch.cat([piece.reshape(*messages.shape[:-1], -1) for piece in pieces], dim=-1)
@@ -89,7 +89,7 @@ class Matcher:
     def _restarts(
         self, work: Callable[[Tensor, Tensor], Tensor], records: Tensor, targets: Tensor
     ) -> Tensor:
-        """As one batch where the factors are the whole gradient, and otherwise in turn."""
+        """Run all restarts as one batch if the factors are the whole gradient, or else in turn."""
         if len(records) == 1 or not (self._client.rest or self._client.ties_records):
             return work(records, targets)
         pairs = zip(records.split(1), targets.split(1), strict=True)
@@ -113,7 +113,7 @@ class Matcher:
         scale = clipping(torch.stack(squares).sum(dim=0), clip)[..., None]
         return [(errors * scale, inputs) for errors, inputs in factors], rest
 
-    def _spelled_out(self, records: Tensor, targets: Tensor) -> Tensor:
+    def _full_gradients(self, records: Tensor, targets: Tensor) -> Tensor:
         factors, rest = self._factored(records, targets)
         count = records.shape[1]
         pieces = (*((d / count).mT @ a for d, a in factors), *(each / count for each in rest))
@@ -134,8 +134,10 @@ class Matcher:
 
 
 class _Products(torch.autograd.Function):
-    """Of errors d, inputs a and a matrix m: dᵀa times m, and times itself. Autograd's own slopes
-    take twice the work, since it cannot see that a Gram matrix is symmetric."""
+    """Of errors d, inputs a and a matrix m: dᵀa times m, and times itself.
+
+    Autograd's backward pass takes twice the work: it cannot see that a Gram matrix is symmetric.
+    """
 
     @staticmethod
     def forward(context: Any, d: Tensor, a: Tensor, matrix: Tensor) -> Tensor:
@@ -144,9 +146,9 @@ class _Products(torch.autograd.Function):
         return torch.stack([(through * d).sum(dim=(1, 2)), (d_gram * a_gram).sum(dim=(1, 2))], 1)
 
     @staticmethod
-    def backward(context: Any, slopes: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(context: Any, gradients: Tensor) -> tuple[Tensor, Tensor, None]:
         d, a, matrix, through, d_gram, a_gram = context.saved_tensors
-        of_dot, of_square = slopes[:, :1, None], 2 * slopes[:, 1:, None]
+        of_dot, of_square = gradients[:, :1, None], 2 * gradients[:, 1:, None]
         for_d = (through * of_dot).baddbmm_(a_gram * of_square, d)
         return for_d, (d @ matrix).mul_(of_dot).baddbmm_(d_gram * of_square, a), None
 
@@ -163,6 +165,6 @@ def _factorable(client: ClientModel, recipe: Recipe) -> bool:
 
 
 def _quicker_factored(client: ClientModel) -> bool:
-    """Than under `vmap`. On a CPU one image keeps a core busy, so nothing is lost by a loop."""
+    """Whether factors are quicker than `vmap`. On a CPU one image keeps a core busy anyway."""
     pair = client.pair
     return not (client.rest or client.ties_records) or (pair.is_cpu and pair.dim() > 2)

@@ -1,4 +1,4 @@
-"""The factors of a plain ReLU network's gradient, with their slopes written out.
+"""The factors of a plain ReLU network's gradient, with their own gradients written out.
 
 Autograd gives the same for any model by differentiating twice, which takes about twice as long.
 """
@@ -13,7 +13,7 @@ _gated = torch.ops.aten.threshold_backward  # the first argument, where the seco
 
 
 def layers_of(model: nn.Module) -> list[tuple[Tensor, Tensor]] | None:
-    """If it is one: each layer's weights, and the same with its bias, passing a 1 on."""
+    """For a ReLU MLP, return each layer's weights, and the same with its bias, passing a 1 on."""
     modules = [module for _, module in model.named_modules(remove_duplicate=False)]
     leaves = [x for x in modules if type(x) not in (nn.Sequential, nn.Flatten, nn.Identity)]
     dense = [x for x in leaves[::2] if isinstance(x, nn.Linear) and x.bias is not None]
@@ -30,7 +30,7 @@ def layers_of(model: nn.Module) -> list[tuple[Tensor, Tensor]] | None:
     return layers
 
 
-class PerceptronFactors(torch.autograd.Function):
+class MlpFactors(torch.autograd.Function):
     """From [record, feature] and targets to every layer's errors, and then every layer's inputs."""
 
     @staticmethod
@@ -49,9 +49,9 @@ class PerceptronFactors(torch.autograd.Function):
         return *errors, *inputs
 
     @staticmethod
-    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
         (chances, *inputs), layers = context.saved_tensors, context.layers
-        of_errors, of_inputs = slopes[: len(layers)], slopes[len(layers) :]
+        of_errors, of_inputs = gradients[: len(layers)], gradients[len(layers) :]
         up = of_errors[0]
         for (weight, _), active, own in zip(layers[1:], inputs[1:], of_errors[1:], strict=True):
             up = own.addmm(_gated(up, active[:, :-1], 0), weight.T)

@@ -16,14 +16,16 @@ _ROUNDING = 3e-7  # of the largest singular value: what single precision leaves
 _MAX_NOISE = 1e-4
 _PASSES = 2e-3  # distance from a span, over the length
 _SAME = 0.02  # between two features
-_NUDGE = 1e-2
+_FINITE_DIFFERENCE = 1e-2
 _NEWTON_STEPS = 6
 _STARTS = 128
 _PATIENCE = 6  # rounds in a row that find nothing
 
 
 class SubspaceTest:
-    """After `run`, `remainder` is the message without the gradients of the `explained` records.
+    """Searches one message for records that pass the test.
+
+    After `run`, `remainder` is the message without the gradients of the `explained` records.
 
     The others in `records` are as sure, but dropout or a private loss changed their gradients.
     """
@@ -53,7 +55,7 @@ class SubspaceTest:
         return bool(self.labels) and not len(self._spans(1)[0])
 
     def run(self, own: Tensor, classes: int, generator: torch.Generator) -> None:
-        """The search starts from the attacker's `own` records."""
+        """Search, starting from the attacker's `own` records."""
         idle = 0
         while idle < _PATIENCE and len(self.records) < self._count:
             inside, outside = self._spans(0)[0], self._spans(1)[1]
@@ -85,13 +87,15 @@ class SubspaceTest:
         origin = (ones @ inside / (ones @ ones))[:-1]
         moves = (torch.linalg.svd(ones[None]).Vh[1:] @ inside)[:, :-1]
         points = origin + (starts - origin) @ moves.T @ moves
-        nudges = pad(_NUDGE * moves, (0, 0, 1, 0))
+        offsets = pad(_FINITE_DIFFERENCE * moves, (0, 0, 1, 0))
         ridge = 1e-6 * torch.eye(len(moves), device=moves.device)
         for _ in range(_NEWTON_STEPS if len(moves) else 0):
-            near = self._outside((points[:, None] + nudges).flatten(0, 1), outside)
+            near = self._outside((points[:, None] + offsets).flatten(0, 1), outside)
             near = near.unflatten(0, (len(points), -1))
-            slopes = (near[:, 1:] - near[:, :1]) / _NUDGE
-            step = torch.linalg.solve_ex(slopes @ slopes.mT + ridge, slopes @ near[:, :1].mT)[0]
+            jacobian = (near[:, 1:] - near[:, :1]) / _FINITE_DIFFERENCE
+            step = torch.linalg.solve_ex(jacobian @ jacobian.mT + ridge, jacobian @ near[:, :1].mT)[
+                0
+            ]
             points = (points - step[..., 0] @ moves).nan_to_num(0, 0, 0)
         solved: Tensor = points
         return solved
@@ -104,7 +108,7 @@ class SubspaceTest:
         return valid[passes][distances[passes].argsort()]
 
     def _keep(self, record: Tensor, classes: int) -> None:
-        """Its label is the one whose error lies in the errors' span, with a weight above 0."""
+        """Keep a record. Its label's error lies in the errors' span at a weight above 0."""
         targets = one_hot(torch.arange(classes, device=record.device)).to(record)
         factors = self._client.factored(record.expand(1, classes, -1), targets[None])[0][:2]
         errors, inputs = (each[0].detach().double() for each in factors[1])

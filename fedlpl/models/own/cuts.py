@@ -107,6 +107,6 @@ def _part(root: nn.Module, start: fx.Node, nodes: Sequence[fx.Node], end: Any) -
 
 
 def _free(name: str, taken: dict[str, Stage]) -> str:
-    """A layer that is called twice is `name`, then `name_2`."""
+    """Return an unused name: a layer that is called twice is `name`, then `name_2`."""
     names = (name if count == 1 else f"{name}_{count}" for count in range(1, len(taken) + 3))
     return next(n for n in names if n not in (*taken, "output") and not hasattr(nn.Sequential(), n))

@@ -1,4 +1,4 @@
-"""Each record's gradient from a pass of that record alone, which is right for any model."""
+"""Per-sample gradients from a pass of each record alone, which is right for any model."""
 
 import warnings
 from collections.abc import Sequence
@@ -17,8 +17,8 @@ _AT_ONCE = 64  # records, whose activations vmap holds together
 warnings.filterwarnings("ignore", "There is a performance drop because we have not yet implemented")
 
 
-def each_record(network: Network, records: Records, wanted: Sequence[Tensor]) -> list[Tensor]:
-    """[record, weight] for each of the wanted parameters."""
+def gradient_rows(network: Network, records: Records, wanted: Sequence[Tensor]) -> list[Tensor]:
+    """Return a [record, weight] matrix of gradients for each of the wanted parameters."""
     quick = all(stage.vectorizes for stage in stages_of(network.module))
     return (vectorized if quick else looped)(network, records, wanted)
 
@@ -29,7 +29,7 @@ def contributed(network: Network, batch: Records, contributions: Contributions) 
     size = max(1, MAX_VALUES // len(total))
     for start in range(0, len(batch), size):
         some = batch.subset(np.arange(start, min(start + size, len(batch))))
-        blocks = [Dense(rows) for rows in each_record(network, some, network.all_parameters)]
+        blocks = [Dense(rows) for rows in gradient_rows(network, some, network.all_parameters)]
         ones = total.new_ones(len(some))
         total += contributions(PerSampleGradients(blocks, [], ones)).mix(ones[None])[0]
     return total

@@ -1,4 +1,4 @@
-"""Marks on a user's stages which quick ways to single records' gradients are right for them."""
+"""Marks on a user's stages which quick ways to per-sample gradients are right for them."""
 
 from collections.abc import Iterator
 
@@ -9,14 +9,14 @@ from torch import nn
 from fedlpl.models.layer_gradients import by_rules
 from fedlpl.models.network import Network, Records
 from fedlpl.models.own.gradients import looped, vectorized
-from fedlpl.models.own.passes import SIZES, all_alike, shaken
+from fedlpl.models.own.passes import SIZES, all_alike, perturbed
 from fedlpl.models.own.stages import stages_of
 from fedlpl.models.per_sample import Omitted, PerSampleGradients
 
 
 def mark(model: nn.Sequential, sample: Records, mixes: bool) -> None:
-    """Try each way against plain autograd."""
-    probe = shaken(model)
+    """Try the layers' rules and vmap against plain autograd, and note the outcome on each stage."""
+    probe = perturbed(model)
     assert isinstance(probe, nn.Sequential)
     network = Network(probe, torch.device("cpu"))
     network.module.train(not mixes)
@@ -31,7 +31,10 @@ def mark(model: nn.Sequential, sample: Records, mixes: bool) -> None:
 
 
 def _misruled(network: Network, records: Records) -> Iterator[int]:
-    """Each record has a share of its own, so that a rule that mixes records up fails too."""
+    """Yield the position of each parameter whose rule is missing or wrong.
+
+    Each record has a share of its own, so that a rule that mixes records up fails too.
+    """
     shares = torch.arange(1.0, len(records) + 1).cos()
     network.draw_from(torch.Generator().manual_seed(0))
     losses = nn.functional.cross_entropy(

@@ -25,7 +25,7 @@ class Pass:
     draws: bool
 
 
-def shaken(module: nn.Module) -> nn.Module:
+def perturbed(module: nn.Module) -> nn.Module:
     """A copy with other weights, since one that starts at zero would hide what lies behind it."""
     probe, generator = copy.deepcopy(module), torch.Generator().manual_seed(0)
     with torch.no_grad():
@@ -41,7 +41,10 @@ def one_pass(
     seed: int = 0,
     runs: nn.Module | None = None,
 ) -> Pass:
-    """Leaves the module's floats as they were. `runs` stands in for it, with the same layers."""
+    """Run the module forwards and backwards, and leave its floats as they were.
+
+    `runs` stands in for it, with the same layers.
+    """
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
     before = {name: tensor.detach().clone() for name, tensor in tensors.items()}
     weights = {name: x for name, x in module.named_parameters() if x.requires_grad}
@@ -71,7 +74,10 @@ def _alike(one: Tensor, other: Tensor, floor: float) -> bool:
 
 
 def all_alike(ones: Sequence[Tensor], others: Sequence[Tensor]) -> list[bool]:
-    """A gradient that should be zero is rounding alone, so the largest sets a floor."""
+    """Say of each pair of tensors whether they agree but for rounding.
+
+    A gradient that should be zero is rounding alone, so the largest sets a floor.
+    """
     floor = TOLERANCE * max((float(other.double().norm()) for other in others), default=0.0)
     return [_alike(one, other, floor) for one, other in zip(ones, others, strict=True)]
 

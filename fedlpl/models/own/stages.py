@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from fedlpl.models.random_layers import RandomLayer, global_seed
 
-_LEAST_PROBABILITY = 1e-12
+_MIN_PROBABILITY = 1e-12
 
 
-class Dice(RandomLayer):
+class Seeder(RandomLayer):
     """Seeds torch's global generator, which its Dropout and the like draw from, for one call."""
 
     def __init__(self) -> None:
@@ -23,7 +23,7 @@ class Dice(RandomLayer):
 
     @property
     def generator(self) -> torch.Generator:
-        raise AttributeError("dice keep only a seed")
+        raise AttributeError("a seeder keeps only a seed")
 
     @generator.setter
     def generator(self, source: torch.Generator) -> None:
@@ -33,7 +33,7 @@ class Dice(RandomLayer):
         )
 
     @contextmanager
-    def cast(self, device: torch.device) -> Iterator[None]:
+    def seeded(self, device: torch.device) -> Iterator[None]:
         with global_seed(self._seeds.getrandbits(62), device):
             yield
 
@@ -51,14 +51,14 @@ class Ending:
         rows = outputs.reshape(records, -1)
         if rows.shape[1] == 1:
             rows = torch.cat([1 - rows if probabilities else torch.zeros_like(rows), rows], 1)
-        return rows.clamp(min=_LEAST_PROBABILITY).log() if probabilities else rows
+        return rows.clamp(min=_MIN_PROBABILITY).log() if probabilities else rows
 
 
 class Stage(nn.Module):
     """Some of the user's layers, with what trials showed of them.
 
     `statistics` are the buffers that training changes; the others are constants, and are not sent.
-    `irregular` are the parameters that the rules for single records' gradients get wrong or do not
+    `irregular` are the parameters that the rules for per-sample gradients get wrong or do not
     cover. `mixes` if a record's output depends on its batch. `vectorizes` if vmap can run it.
     """
 
@@ -66,31 +66,33 @@ class Stage(nn.Module):
         super().__init__()
         self.body = body
         self.aliases = tuple(aliases)
-        self.dice: Dice | None = None
+        self.seeder: Seeder | None = None
         self.ending: Ending | None = None
         self.statistics: frozenset[str] = frozenset()
         self.irregular: frozenset[str] = frozenset()
         self.mixes = self.vectorizes = False
 
     def forward(self, inputs: Tensor) -> Tensor:
-        # An attacker that imitates the model takes its random layers out, the dice among them.
-        with self.dice.cast(inputs.device) if isinstance(self.dice, Dice) else nullcontext():
+        # An attacker's copy of the model may have its random layers taken out, this among them.
+        with (
+            self.seeder.seeded(inputs.device) if isinstance(self.seeder, Seeder) else nullcontext()
+        ):
             # A copy, since the user's code may change it in place, or view it as laid out in rows.
             outputs: Tensor = self.body(inputs.clone(memory_format=torch.contiguous_format))
         return self.ending(outputs, len(inputs), self.training) if self.ending else outputs
 
 
 def chain(stages: dict[str, Stage], ending: Ending, draws: bool) -> nn.Sequential:
-    """A model of one stage has no hidden layer, and ends in an `output` that does nothing."""
+    """Join the stages. A single one has no hidden layer, and gets an `output` that does nothing."""
     for stage in stages.values():
-        stage.dice = Dice() if draws else None
+        stage.seeder = Seeder() if draws else None
     [*stages.values()][-1].ending = ending
     layers: OrderedDict[str, nn.Module] = OrderedDict(stages)
     return nn.Sequential(layers if len(layers) > 1 else layers | {"output": nn.Identity()})
 
 
 def stages_of(model: nn.Module) -> list[Stage]:
-    """None, if the model is one of ours."""
+    """Return a user's model's stages. One of our models has none."""
     return [layer for layer in model.modules() if isinstance(layer, Stage)]
 
 
@@ -99,17 +101,17 @@ def has_hidden_layers(model: nn.Sequential) -> bool:
 
 
 def irregular_parameters(model: nn.Module) -> set[int]:
-    """Their ids."""
+    """Return the ids of the parameters whose per-sample gradients have no sound rule."""
     return {id(s.get_parameter(name)) for s in stages_of(model) for name in s.irregular}
 
 
 def constant_buffers(model: nn.Module) -> set[int]:
-    """Their ids."""
+    """Return the ids of the buffers that training does not change."""
     stages = stages_of(model)
     return {id(x) for s in stages for name, x in s.named_buffers() if name not in s.statistics}
 
 
-def settle(model: nn.Module, changing: Sequence[Tensor]) -> None:
+def freeze_constants(model: nn.Module, changing: Sequence[Tensor]) -> None:
     """Frozen parameters become buffers, and all buffers but the `changing` ones constants."""
     frozen = {id(x): x.detach() for x in model.parameters() if not x.requires_grad}
     for layer in model.modules():

@@ -13,8 +13,8 @@ from fedlpl.errors import InputError
 from fedlpl.models.network import Records
 from fedlpl.models.own import cuts
 from fedlpl.models.own.marks import mark
-from fedlpl.models.own.passes import SIZES, Pass, mixes_records, one_pass, same, shaken
-from fedlpl.models.own.stages import Ending, Stage, chain, settle
+from fedlpl.models.own.passes import SIZES, Pass, mixes_records, one_pass, perturbed, same
+from fedlpl.models.own.stages import Ending, Stage, chain, freeze_constants
 from fedlpl.models.random_layers import global_seed
 
 RECORDS = 12  # that the trials need
@@ -42,7 +42,7 @@ def adopt(given: nn.Module, sample: Records, needs: Needs) -> tuple[nn.Sequentia
     faults = list(_batch_norm_faults(given, needs))
     try:
         module, ending = _started(given, inputs, needs.classes)
-        probe = shaken(module)
+        probe = perturbed(module)
         trained, predicted = one_pass(probe, inputs), one_pass(probe, inputs, training=False)
         mixes = mixes_records(probe, inputs, training=True)
         faults += _state_faults(probe, inputs, trained, needs, known=bool(faults))
@@ -59,7 +59,7 @@ def adopt(given: nn.Module, sample: Records, needs: Needs) -> tuple[nn.Sequentia
     frozen = [name for name, weight in named.items() if not weight.requires_grad]
     unused = [name for name in named if name not in (*frozen, *trained.gradients)]
     model = chain(stages, ending, trained.draws or predicted.draws).train()
-    settle(model, [x for name, x in source.named_buffers() if name in trained.changed])
+    freeze_constants(model, [x for name, x in source.named_buffers() if name in trained.changed])
     try:
         mark(model, sample, mixes)
     except Exception as error:
@@ -78,7 +78,7 @@ def in_one_piece(given: nn.Module, sample: Records, classes: int) -> tuple[nn.Se
     """A copy for reading another system's updates: it has all the parameters, in their order."""
     inputs = sample.inputs.contiguous()
     module, ending = _started(given, inputs, classes)
-    probe = shaken(module.requires_grad_())
+    probe = perturbed(module.requires_grad_())
     model = chain({"model": Stage(module)}, ending, one_pass(probe, inputs).draws).train()
     mark(model, sample, mixes_records(probe, inputs, training=True))
     return model, ending
@@ -114,7 +114,7 @@ def _started(given: nn.Module, inputs: Tensor, classes: int) -> tuple[nn.Module,
 
 
 def _gives_probabilities(outputs: object, records: int, classes: int) -> bool:
-    """Raises InputError if the outputs are not of a classifier."""
+    """Say whether the outputs are probabilities. Raises InputError if not a classifier's."""
     wanted = f"[batch, {classes}], one logit for each of the task's classes"
     if not isinstance(outputs, Tensor):
         raise InputError(f"it returns a {type(outputs).__name__}; return one tensor of {wanted}")
@@ -186,11 +186,11 @@ def _mixing_faults(probe: nn.Module, inputs: Tensor, mixes: bool, needs: Needs) 
 
 def _cut(module: nn.Module, inputs: Tensor) -> tuple[nn.Module, dict[str, Stage]]:
     """The finest stages that do just what the module does, and the copy whose layers they hold."""
-    probe, batch = shaken(module), inputs[: SIZES[1]]
+    probe, batch = perturbed(module), inputs[: SIZES[1]]
     passes = ((True, 0), (True, 1), (False, 0))
     expected = [one_pass(probe, inputs, *each) for each in passes]
     for twin, stages in cuts.tracings(module, batch):
-        both = shaken(nn.ModuleList([twin, nn.Sequential(*stages.values())]))
+        both = perturbed(nn.ModuleList([twin, nn.Sequential(*stages.values())]))
         assert isinstance(both, nn.ModuleList)
         found = (one_pass(both[0], inputs, *each, runs=both[1]) for each in passes)
         try:

@@ -20,7 +20,7 @@ _MAX_TASKS_AS_BARS = 3
 def heat(
     axes: Axes, table: ArrayLike, rows: Sequence[str], columns: Sequence[str], limit: float
 ) -> None:
-    """Red above 0 and blue below, with each value written in. NaN is left gray."""
+    """Draw a heat map with its values written in: red above 0, blue below, and NaN gray."""
     values = np.asarray(table, dtype=float)
     axes.set_facecolor("0.85")
     axes.imshow(values, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
@@ -34,7 +34,7 @@ def heat(
 
 
 def spreads(estimates: Sequence[Estimate]) -> list[list[float]]:
-    """As matplotlib's error bars take them."""
+    """Return the intervals as matplotlib's error bars take them."""
     return [
         [max(each.value - each.low, 0) for each in estimates],
         [max(each.high - each.value, 0) for each in estimates],

@@ -27,7 +27,7 @@ class Estimate:
         return Estimate(value, value - margin, value + margin)
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        """As if independent. Scores on the same rows rise and fall together, so this is wide."""
+        """Subtract as if independent. Scores on the same rows move together, so this is wide."""
         value = self.value - other.value
         down = math.hypot(self.value - self.low, other.high - other.value)
         up = math.hypot(self.high - self.value, other.value - other.low)
@@ -45,7 +45,7 @@ def number(value: float, digits: int = 2) -> str:
 
 
 def mean(estimates: Iterable[Estimate]) -> Estimate:
-    """Repeats and attributes share their rows, so averaging them earns no narrower interval."""
+    """Average values and intervals. They share their rows, so the mean's is no narrower."""
     each = [(estimate.value, estimate.low, estimate.high) for estimate in estimates]
     return Estimate(*map(fmean, zip(*each, strict=True)))
 
@@ -58,7 +58,7 @@ def proportion(share: float, trials: int) -> Estimate:
 
 
 def auc(area: float, trials: int) -> Estimate:
-    """The variance of Hanley and McNeil, for a fair coin's outcomes. A perfect score has some."""
+    """Add Hanley and McNeil's interval, for a fair coin's outcomes. A perfect score has one."""
     each = trials / 2
     middle = (area * each + 1) / (each + 2)
     pairs = middle / (2 - middle) + 2 * middle**2 / (1 + middle) - 2 * middle**2
@@ -67,7 +67,7 @@ def auc(area: float, trials: int) -> Estimate:
 
 
 def every(answers: Iterable[bool | None]) -> bool | None:
-    """Of nothing, it cannot tell.
+    """Like `all`, where None means "cannot tell", which is also the answer for nothing.
 
     >>> every([True, True]), every([True, None]), every([None, False]), every([])
     (True, None, False, None)
@@ -90,7 +90,7 @@ def gain_of(score: SecretScore) -> Estimate:
 
 
 def utility_of(run: Scored) -> Estimate:
-    """The delta method, on the ratio of two shares of the held-out rows."""
+    """Return the utility with its interval, by the delta method on a ratio of two shares."""
     rows = run.held_out_rows
     variance = sum((1 - x) / max(x * rows, 1) for x in (run.accuracy, run.majority_accuracy))
     return Estimate.around(run.utility_bits, _Z_95 * math.sqrt(variance) / math.log(2))
@@ -137,7 +137,7 @@ class Pooled:
 
 
 def pooled(measurements: Iterable[Measurement]) -> Pooled | None:
-    """None if any repeat failed, since the others would flatter the setting."""
+    """Pool the repeats, or return None if one failed, since the others would flatter them."""
     runs = [measurement.run for measurement in measurements]
     scored = [run for run in runs if run and run.scores]
     return Pooled(scored) if scored and len(scored) == len(runs) else None

@@ -31,7 +31,7 @@ def _point(joint: ArrayLike, channel: ArrayLike) -> list[float]:
 
 
 def _region(size: Size, data_dir: Path | None) -> Tables:
-    """Each row is γ and the utilities of order ∞ and 1."""
+    """Compute Figure 2's tables. Each row is γ and the utilities of order ∞ and 1."""
     joint = np.array(json.loads(study_file("feasible_region.json").read_text())["joint"])
     rng, inputs = np.random.default_rng(0), len(joint)
     tables = {
@@ -102,7 +102,7 @@ def _region_figures(record: Reproduction) -> dict[str, Figure]:
 
 
 def _labels_alone(size: Size, data_dir: Path | None) -> Tables:
-    """[task][secret], on all rows that have all the attributes."""
+    """Compute Figure 3's tables, as [task][secret], on the rows that have all the attributes."""
     table = catalog.load("lfwa", data_dir).table
     if missing := [name for name in size.tasks if name not in table]:
         raise InputError(

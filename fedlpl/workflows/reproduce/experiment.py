@@ -42,7 +42,7 @@ class Experiment:
 
 
 def study_file(name: str) -> Path:
-    """A wheel carries a copy of the files in experiments/papers."""
+    """Find a study file, in a wheel's own copy or else in experiments/papers."""
     here = Path(__file__).parent
     packaged = here / "studies" / name
     return packaged if packaged.exists() else here.parents[2] / "experiments" / "papers" / name

@@ -25,7 +25,10 @@ _MAX_SPELLED_OUT = 3
 
 
 def every_task_exceeded(found: Mapping[str, Pooled], size: Size, full: Size, how: str) -> Finding:
-    """Only all tasks can bear the claim out, and only all secrets can refute it."""
+    """Judge the claim that every task has an attribute with Δ_Adv > 0.
+
+    Only all tasks can bear the claim out, and only all secrets can refute it.
+    """
     answers = {task: found[task].exceeded if task in found else None for task in size.tasks}
     if set(size.sensitive) | set(size.tasks[:1]) < set(full.sensitive):
         answers = {task: answer or None for task, answer in answers.items()}

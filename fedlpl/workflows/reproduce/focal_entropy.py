@@ -32,7 +32,7 @@ _MAIN = tuple(map(_name, _SPECS[:3]))  # no defense, maximum entropy and focal e
 
 
 def _trials(size: Size) -> list[PlannedRun]:
-    """As comparisons of one seed, since those come with the embedding."""
+    """Plan each defense as a comparison of one seed, since that comes with the embedding."""
     specs = _SPECS[: len(_MAIN)] if size.quick else _SPECS
     return [x for s in specs for x in repeated(_STUDY, size, _name(s), defense=s, seeds=1)]
 

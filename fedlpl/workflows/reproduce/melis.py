@@ -75,7 +75,7 @@ def _properties(record: Reproduction) -> dict[str, Pooled]:
 
 
 def _rises(found: Mapping[float, Pooled], sign: int, claim: str) -> Finding:
-    """Between the two ends of a sweep."""
+    """Judge whether the AUC rises between the two ends of a sweep; with `sign` -1, falls."""
     if len(found) < 2:
         return Finding(claim=claim, measured="Too few runs finished.", agrees=None)
     low, high = (found[min(found)], found[max(found)])[::sign]

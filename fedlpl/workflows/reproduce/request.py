@@ -38,7 +38,7 @@ def _commas(value: object) -> object:
 
 
 class ReproduceSettings(BaseModel):
-    """A size left at None is that of the full setting, or of the quick one."""
+    """The command's flags. A size left at None is that of the full setting, or the quick one."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

@@ -22,7 +22,7 @@ from fedlpl.workflows.simulate import gpus_for
 
 @dataclass(frozen=True)
 class ReproductionPlan:
-    """`data` is the fingerprint of the data that it trains on, if it trains."""
+    """An experiment at a checked size. `data` is the fingerprint of its data, if it trains."""
 
     request: ReproduceSettings
     experiment: Experiment
@@ -57,7 +57,7 @@ class ReproductionPlan:
 
 
 def plan(request: ReproduceSettings) -> ReproductionPlan:
-    """Raises InputError if the size is unsound, or the data to train on is missing."""
+    """Settle the size. Raises InputError if it is unsound, or the data is missing."""
     experiment = experiment_called(request.name)
     usual = experiment.quick if request.quick else experiment.full
     size = usual.model_copy(update=request.sizes())
@@ -73,7 +73,7 @@ def plan(request: ReproduceSettings) -> ReproductionPlan:
 
 
 def _where(request: ReproduceSettings) -> dict[str, Any]:
-    """Each worker runs whole studies, so within one the clients are local."""
+    """Return where each study runs. A worker takes whole studies, so their clients are local."""
     folder = request.data_dir and request.data_dir.absolute()
     return {"engine": "local", "device": request.device, "data_dir": folder}
 
@@ -127,7 +127,7 @@ def _measure(planned: ReproductionPlan, progress: Progress) -> list[Measurement]
 
 
 def judged(record: Reproduction) -> Reproduction:
-    """With findings and notes made afresh from its measurements."""
+    """Return the record with findings and notes made afresh from its measurements."""
     experiment, size = experiment_called(record.experiment), record.size
     findings, notes = experiment.findings(record), list(experiment.notes)
     fewer_photos = size.min_records > experiment.full.min_records

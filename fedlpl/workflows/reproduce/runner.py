@@ -13,7 +13,10 @@ from fedlpl.workflows.tasks import Outcome, Store
 
 
 class ExperimentRunner:
-    """`data` is the data's fingerprint, and `where` the settings that say where a study runs."""
+    """Runs or recalls an experiment's studies.
+
+    `data` is the data's fingerprint, and `where` the settings that say where a study runs.
+    """
 
     def __init__(self, tasks: Tasks, data: str, where: dict[str, Any]) -> None:
         self._store, self._data, self._where = Store(tasks), data, where
@@ -21,7 +24,7 @@ class ExperimentRunner:
     def measure(
         self, trials: Sequence[PlannedRun], finished: Callable[[], None]
     ) -> list[Measurement]:
-        """A study that serves two arms is run once."""
+        """Return a measurement for each trial. A study that serves two arms is run once."""
         keys = [self._key(trial.study) for trial in trials]
         jobs = {
             k: t.study.model_copy(update=self._where) for k, t in zip(keys, trials, strict=True)
@@ -31,7 +34,7 @@ class ExperimentRunner:
         return [_measurement(t, outcomes[key]) for key, t in zip(keys, trials, strict=True)]
 
     def recall(self, trial: PlannedRun) -> Measurement | None:
-        """If it has been run."""
+        """Return the trial's measurement if it is in the cache."""
         outcome = self._store.recall(self._key(trial.study), Outcome[Scored])
         return _measurement(trial, outcome) if outcome else None
 

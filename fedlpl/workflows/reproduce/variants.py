@@ -31,7 +31,7 @@ _ADULT_NOTE = "Age is split at its median; the other secrets keep all their valu
 def _compared(
     study: Study, arms: Changes, findings: Callable[[Reproduction], list[Finding]], **rest: Any
 ) -> Experiment:
-    """An arm that changes nothing is the very study of Figure 4, and reuses its runs."""
+    """Make an experiment of the arms. One that changes nothing reuses the runs of Figure 4."""
 
     def trials(size: Size) -> list[PlannedRun]:
         return [x for arm, own in arms.items() for x in repeated(study, size, arm, **own)]

@@ -136,7 +136,10 @@ def _rule(found: Pooled) -> str:
 
 
 def _witnesses(plain: dict[str, Pooled]) -> Finding:
-    """The search tries few of all attributes, so it can bear the theorem out but not refute it."""
+    """Judge whether each task has a rule with Δ_Adv > 0.
+
+    The search tries few of all attributes, so it can bear the theorem out but not refute it.
+    """
     useful = {task: found for task, found in plain.items() if found.utility.above()}
     shown = [task for task, x in useful.items() if (delta := _witness(x)) and delta.above()]
     rest = [f"{task}: {_rule(found)}" for task, found in useful.items() if task not in shown]
