@@ -1,6 +1,7 @@
 import base64
 import json
 import re
+from html import unescape
 from xml.etree import ElementTree
 
 import pytest
@@ -27,8 +28,9 @@ def renamed(result, name):
 def test_the_page_needs_no_other_file(result):
     page = render(result)
     assert [source[:5] for source in re.findall(r'(?:src|href)="([^"]*)"', page)] == ["data:"] * 3
-    assert all(line.split("'")[0] in page for line in result.threat_model)
-    assert "fedlpl simulate" in page
+    assert result.threat_model
+    assert list(map(unescape, re.findall("<li>(.*)</li>", page))) == result.threat_model
+    assert f"<pre>{result.command}</pre>" in unescape(page)
 
 
 def test_users_text_stays_text(result, capsys):
