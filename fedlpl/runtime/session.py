@@ -17,11 +17,11 @@ from typing import Any
 from unittest import mock
 
 from fedlpl.errors import InputError, RunError
-from fedlpl.runtime import cluster
+from fedlpl.runtime import cluster, ray_internals
 
 _MAX_DEFAULT_WORKERS = 8  # on one machine; each takes half a gigabyte
 _OBJECT_STORE_BYTES = 2**31  # address space only: a page counts once it is used
-_LONGEST_TEMP_DIR = 20  # Ray's sockets lie below it, and a socket's path is capped near 104 bytes
+_MAX_TEMP_DIR = 20  # Ray's sockets lie below it, and a socket's path is capped near 104 bytes
 
 _RAY_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -39,7 +39,7 @@ class WorkerLostError(RunError):
 
 
 @dataclass(frozen=True)
-class Places:
+class Resources:
     """How many workers to use, and the cores and GPUs that Ray has for them."""
 
     workers: int
@@ -73,7 +73,7 @@ def default_workers(spare: int = 0) -> int:
 
 
 def answer_to(request: Any, seconds: float | None = None) -> Any:
-    """Raises TimeoutError after that many seconds."""
+    """Wait for the result of a Ray call. Raises TimeoutError after that many seconds."""
     import ray
 
     try:
@@ -96,7 +96,7 @@ def ray_session(
     address: str | None = None,
     most: int = sys.maxsize,
     spare: int = 0,
-) -> Iterator[Places]:
+) -> Iterator[Resources]:
     """The cluster at `address`, or a private Ray on loopback that is gone afterwards.
 
     A Ray that the caller has joined already is used and left.
@@ -109,17 +109,14 @@ def ray_session(
             mock.patch.dict(os.environ, settings | ({} if address else _PRIVATE_ENVIRONMENT))
         )
         import ray
-        from ray._private import ray_constants
 
         private = address is None and not ray.is_initialized()
         if not ray.is_initialized():
-            # Ray read its variable when first imported, which may have been before we set it.
-            stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", not local))
-            if address:  # something that is not Ray may answer there
-                stack.enter_context(mock.patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", 1))
+            # Something that is not Ray may answer at an address, so it gets one try.
+            stack.enter_context(ray_internals.connection_settings(local, retry=not address))
             _init(stack, {"address": address} if address else _private(stack, here, gpus))
         if private:
-            yield Places(here, here, gpus)
+            yield Resources(here, here, gpus)
             return
         room = ray.cluster_resources()
         if gpus and not room.get("GPU"):
@@ -128,18 +125,12 @@ def ray_session(
             cluster.check_software()
         cpus = room.get("CPU", 0)
         count = min(most, workers or max(1, int(cpus))) if address else here
-        yield Places(count, cpus, int(room["GPU"]) if gpus else 0)
+        yield Resources(count, cpus, int(room["GPU"]) if gpus else 0)
 
 
 def _private(stack: ExitStack, cpus: int, gpus: int) -> dict[str, Any]:
-    from ray._private import node
-
-    # Even with the dashboard and reporting off, this process queries cloud metadata addresses.
-    stack.enter_context(mock.patch.object(node.Node, "start_api_server"))
-    # A cluster of one short-lived node needs no autoscaler, and its logs no forwarding.
-    for idle in ("start_monitor", "start_log_monitor"):
-        stack.enter_context(mock.patch.object(node.Node, idle))
-    short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR or not Path("/tmp").is_dir()
+    """Return the arguments of `ray.init` for a private Ray, whose files go with `stack`."""
+    short = len(tempfile.gettempdir()) <= _MAX_TEMP_DIR or not Path("/tmp").is_dir()
     folder = tempfile.mkdtemp(prefix="lpl", dir=None if short else "/tmp")
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
     return {
@@ -148,7 +139,7 @@ def _private(stack: ExitStack, cpus: int, gpus: int) -> dict[str, Any]:
         "num_gpus": gpus,
         "object_store_memory": _OBJECT_STORE_BYTES,
         "include_dashboard": False,
-        "_temp_dir": folder,
+        **stack.enter_context(ray_internals.bare_node(folder)),
     }
 
 

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 from torch.nn.functional import cosine_similarity, cross_entropy, one_hot
 
-from fedlpl import RunError
 from fedlpl.attacks.inversion.client_model import ClientModel, Recipe
 from fedlpl.attacks.inversion.descent import lbfgs, signed_adam
 from fedlpl.attacks.inversion.matching import Matcher
 from fedlpl.attacks.inversion.pooling import aligned, pooled
 from fedlpl.defenses.base import clipped
+from fedlpl.errors import DivergenceError
 from fedlpl.modalities.spaces import Table
 from fedlpl.models.network import flatten, seeded
 
@@ -75,13 +75,13 @@ def test_all_restarts_at_once_equal_autograd_on_each(name):
     ):
         losses = ours(records, targets)
         torch.testing.assert_close(losses, theirs, atol=1e-6, rtol=1e-4)
-        slopes = (
+        gradients = (
             torch.autograd.grad(x.sum(), [records, targets], retain_graph=True)
             for x in (losses, theirs)
         )
-        (our_records, our_targets), (their_records, their_targets) = slopes
+        (our_records, our_targets), (their_records, their_targets) = gradients
         torch.testing.assert_close(our_records, their_records, atol=2e-6, rtol=1e-4)
-        # Targets always sum to 1, so only differences between their slopes matter.
+        # Targets always sum to 1, so only differences between their gradients matter.
         torch.testing.assert_close(our_targets.diff(), their_targets.diff(), atol=2e-6, rtol=1e-4)
 
 
@@ -104,7 +104,7 @@ def test_no_tensor_is_left_on_the_cpu_or_read_back(name, recipe):
 
 def test_the_core_imports_with_torch_alone():
     modules = ", ".join(
-        f"fedlpl.attacks.inversion.{x}" for x in ("matching", "descent", "pooling", "sieve")
+        f"fedlpl.attacks.inversion.{x}" for x in ("matching", "descent", "pooling", "subspace")
     )
     heavy = "{'flwr', 'ray', 'pydantic', 'pandas', 'sklearn', 'scipy'}"
     code = f"import sys, {modules}; print(*{heavy} & set(sys.modules))"
@@ -138,7 +138,7 @@ def test_lbfgs_keeps_restarts_apart():
 @pytest.mark.parametrize("loss", [lambda x: x.sqrt().sum(dim=1), lambda x: 0 * x.sum(dim=1)])
 def test_a_search_that_blows_up_or_stands_still_has_no_answer(loss, keep_best):
     found = signed_adam(loss, torch.ones(2, 3), 30, 0.1, (-9.0, 9.0), keep_best=keep_best)
-    with pytest.raises(RunError, match="diverged"):
+    with pytest.raises(DivergenceError, match="diverged"):
         found.best()
 
 
@@ -147,8 +147,10 @@ def test_the_relaxation_is_a_sigmoid_and_a_softmax():
     free = torch.tensor([[0.3, -1.0, 0.5, 2.0]], requires_grad=True)
     plain = torch.cat([4 * free[:, :1].sigmoid() - 1, free[:, 1:].softmax(dim=1)], dim=1)
     torch.testing.assert_close(table.relaxed(free), plain)
-    slopes = [torch.autograd.grad(x, free, free.detach())[0] for x in (table.relaxed(free), plain)]
-    torch.testing.assert_close(*slopes)
+    gradients = [
+        torch.autograd.grad(x, free, free.detach())[0] for x in (table.relaxed(free), plain)
+    ]
+    torch.testing.assert_close(*gradients)
 
 
 def test_pooling_aligns_rows_outvotes_a_stray_and_doubts_its_cell():

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from fedlpl.results.reproduction import Measurement, Scored, SecretScore
 
-_DEVIATIONS = 1.96
+_Z_95 = 1.96  # standard deviations on each side of a 95% interval
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Estimate:
         return Estimate(value, value - margin, value + margin)
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        """As if independent. Scores on the same rows rise and fall together, so this is wide."""
+        """Subtract as if independent. Scores on the same rows move together, so this is wide."""
         value = self.value - other.value
         down = math.hypot(self.value - self.low, other.high - other.value)
         up = math.hypot(self.high - self.value, other.value - other.low)
@@ -45,7 +45,7 @@ def number(value: float, digits: int = 2) -> str:
 
 
 def mean(estimates: Iterable[Estimate]) -> Estimate:
-    """Repeats and attributes share their rows, so averaging them earns no narrower interval."""
+    """Average values and intervals. They share their rows, so the mean's is no narrower."""
     each = [(estimate.value, estimate.low, estimate.high) for estimate in estimates]
     return Estimate(*map(fmean, zip(*each, strict=True)))
 
@@ -53,21 +53,21 @@ def mean(estimates: Iterable[Estimate]) -> Estimate:
 def proportion(share: float, trials: int) -> Estimate:
     """The interval of Agresti and Coull."""
     middle = (share * trials + 2) / (trials + 4)
-    margin = _DEVIATIONS * math.sqrt(middle * (1 - middle) / (trials + 4))
+    margin = _Z_95 * math.sqrt(middle * (1 - middle) / (trials + 4))
     return Estimate(share, max(middle - margin, 0), min(middle + margin, 1))
 
 
 def auc(area: float, trials: int) -> Estimate:
-    """The variance of Hanley and McNeil, for a fair coin's outcomes. A perfect score has some."""
+    """Add Hanley and McNeil's interval, for a fair coin's outcomes. A perfect score has one."""
     each = trials / 2
     middle = (area * each + 1) / (each + 2)
     pairs = middle / (2 - middle) + 2 * middle**2 / (1 + middle) - 2 * middle**2
-    margin = _DEVIATIONS * math.sqrt(middle * (1 - middle) + (each - 1) * pairs) / each
+    margin = _Z_95 * math.sqrt(middle * (1 - middle) + (each - 1) * pairs) / each
     return Estimate(area, max(area - margin, 0), min(area + margin, 1))
 
 
 def every(answers: Iterable[bool | None]) -> bool | None:
-    """Of nothing, it cannot tell.
+    """Like `all`, where None means "cannot tell", which is also the answer for nothing.
 
     >>> every([True, True]), every([True, None]), every([None, False]), every([])
     (True, None, False, None)
@@ -90,10 +90,10 @@ def gain_of(score: SecretScore) -> Estimate:
 
 
 def utility_of(run: Scored) -> Estimate:
-    """The delta method, on the ratio of two shares of the held-out rows."""
+    """Return the utility with its interval, by the delta method on a ratio of two shares."""
     rows = run.held_out_rows
     variance = sum((1 - x) / max(x * rows, 1) for x in (run.accuracy, run.majority_accuracy))
-    return Estimate.around(run.utility_bits, _DEVIATIONS * math.sqrt(variance) / math.log(2))
+    return Estimate.around(run.utility_bits, _Z_95 * math.sqrt(variance) / math.log(2))
 
 
 @dataclass(frozen=True)
@@ -137,16 +137,14 @@ class Pooled:
 
 
 def pooled(measurements: Iterable[Measurement]) -> Pooled | None:
-    """None if any repeat failed, since the others would flatter the setting."""
+    """Pool the repeats, or return None if one failed, since the others would flatter them."""
     runs = [measurement.run for measurement in measurements]
     scored = [run for run in runs if run and run.scores]
     return Pooled(scored) if scored and len(scored) == len(runs) else None
 
 
-def by_task(
-    measurements: Sequence[Measurement], arm: str, level: float | None = None
-) -> dict[str, Pooled]:
-    own = [each for each in measurements if (each.arm, each.level) == (arm, level)]
+def by_task(measurements: Sequence[Measurement], arm: str) -> dict[str, Pooled]:
+    own = [each for each in measurements if (each.arm, each.level) == (arm, None)]
     tasks = dict.fromkeys(each.task for each in own)
     return {task: found for task in tasks if (found := pooled(x for x in own if x.task == task))}
 

@@ -26,7 +26,7 @@ class PlannedRun:
 class Experiment:
     """It trains `trials`, then those that `follow_up` picks by their outcome; or it computes.
 
-    With under `fewest_rounds`, or on fewer photos than the full size, no claim is judged.
+    With under `min_rounds`, or on fewer photos than the full size, no claim is judged.
     """
 
     source: str
@@ -37,12 +37,12 @@ class Experiment:
     trials: Callable[[Size], list[PlannedRun]] = lambda size: []
     follow_up: Callable[[Size, Sequence[Measurement]], list[PlannedRun]] = lambda size, measured: []
     compute: Callable[[Size, Path | None], Tables] = lambda size, data_dir: {}
-    fewest_rounds: int = 0
+    min_rounds: int = 0
     notes: tuple[str, ...] = ()
 
 
 def study_file(name: str) -> Path:
-    """A wheel carries a copy of the files in experiments/papers."""
+    """Find a study file, in a wheel's own copy or else in experiments/papers."""
     here = Path(__file__).parent
     packaged = here / "studies" / name
     return packaged if packaged.exists() else here.parents[2] / "experiments" / "papers" / name

@@ -32,7 +32,7 @@ _MAIN = tuple(map(_name, _SPECS[:3]))  # no defense, maximum entropy and focal e
 
 
 def _trials(size: Size) -> list[PlannedRun]:
-    """As comparisons of one seed, since those come with the embedding."""
+    """Plan each defense as a comparison of one seed, since that comes with the embedding."""
     specs = _SPECS[: len(_MAIN)] if size.quick else _SPECS
     return [x for s in specs for x in repeated(_STUDY, size, _name(s), defense=s, seeds=1)]
 
@@ -120,7 +120,7 @@ FOCAL_ENTROPY = Experiment(
     trials=_trials,
     findings=_findings,
     figures=_figures,
-    fewest_rounds=200,
+    min_rounds=200,
     notes=(
         "The focal term is our reconstruction, and the data, network and weights are ours. So a "
         "disagreement is with that reconstruction, not with the paper's own results.",

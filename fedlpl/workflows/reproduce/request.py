@@ -38,7 +38,7 @@ def _commas(value: object) -> object:
 
 
 class ReproduceSettings(BaseModel):
-    """A size left at None is that of the full setting, or of the quick one."""
+    """The command's flags. A size left at None is that of the full setting, or the quick one."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -71,8 +71,9 @@ class ReproduceSettings(BaseModel):
         return {k: tuple(dict.fromkeys(v)) if isinstance(v, tuple) else v for k, v in given.items()}
 
     def command(self) -> str:
-        """
-        >>> Request(name="layers", quick=True, tasks="Male,White", engine="local").command()
+        """Return the command line that repeats it, on any machine.
+
+        >>> ReproduceSettings(name="layers", quick=True, tasks="Male,White", workers=2).command()
         'fedlpl reproduce layers --quick --tasks Male,White'
         """
         words = ["fedlpl", "reproduce", self.name, *["--quick"] * self.quick]
