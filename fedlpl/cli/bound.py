@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fedlpl.cli.common import JsonFlag, exit_statuses
-from fedlpl.common.files import write_whole
+from fedlpl.common.files import read_text, write_whole
 from fedlpl.errors import InputError, RunError
 from fedlpl.report.text import printable
 
@@ -63,12 +63,13 @@ def bound(
 
         from fedlpl.report.bound import build_report, to_json
         from fedlpl.report.bound_text import to_text
-        from fedlpl.theory.problem_file import read_problem
+        from fedlpl.theory.problem_file import parse_problem
 
+        text = read_text(file)
         try:
-            problem = read_problem(file)
+            problem = parse_problem(text)
         except ValueError as error:
-            raise InputError(str(error)) from None
+            raise InputError(f"{file}: {error}") from None
         report = build_report(
             problem,
             with_worst=worst_attribute,

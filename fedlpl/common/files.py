@@ -1,12 +1,28 @@
-"""Reads small text files as editors really save them, and writes files whole or not at all."""
+"""Turns bytes into text, reads small text files, and writes files whole or not at all."""
 
-import codecs
+import logging
 import os
 from pathlib import Path
 
 from fedlpl.errors import InputError
 
 _MAX_BYTES = 64 * 2**20
+# Latin-1 takes any bytes, so the library never goes on to guess.
+_ENCODINGS = ("utf-8", "windows-1252", "latin-1")
+
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # it warns of an empty file
+
+
+def decode(raw: bytes, preferred: str | None = None) -> tuple[str, str]:
+    """Return the text and its encoding: the byte-order mark's, else the first that fits.
+
+    >>> decode("é".encode("utf-16")), decode("é".encode()), decode("€".encode("cp1252"))
+    (('é', 'utf-16le'), ('é', 'utf-8'), ('€', 'windows-1252'))
+    """
+    from bs4.dammit import UnicodeDammit
+
+    found = UnicodeDammit(raw, user_encodings=[*filter(None, [preferred]), *_ENCODINGS])
+    return found.unicode_markup or "", str(found.original_encoding)
 
 
 def read_text(path: Path) -> str:
@@ -17,12 +33,7 @@ def read_text(path: Path) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
     if len(raw) > _MAX_BYTES:
         raise InputError(f"{path} is over {_MAX_BYTES >> 20} MiB; check that it is the right file")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not Unicode text; save it as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return decode(raw)[0].replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_whole(path: Path, content: str | bytes) -> None:

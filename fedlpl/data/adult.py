@@ -2,16 +2,20 @@
 
 import gzip
 import hashlib
-import math
+import itertools
 import re
-from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 
-from fedlpl.data import delimited
+from fedlpl.common.files import decode
 from fedlpl.data.dataset import Dataset
+from fedlpl.data.readers import delimited, values
+from fedlpl.data.readers.columns import Spellings
+from fedlpl.data.readers.grid import with_layout
 from fedlpl.data.source import Source, Verification
 from fedlpl.errors import InputError
 
@@ -30,7 +34,7 @@ _COLUMNS = (
 )
 _INCOMES = ("<=50K", ">50K")
 # Adult's numbers are whole, so these marks cannot be decimal ones.
-_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.\s]\d{3})+")
+_THOUSANDS = r"^[1-9]\d{0,2}([,.]\d{3})+$"
 _REMEDY = "restore UCI's file, or remove its folder to use the packaged copy"
 
 
@@ -38,13 +42,11 @@ def load(folder: Path | None) -> Dataset:
     """`folder` is used if it exists; otherwise the packaged copy is."""
     if lacking := lacks(folder):
         raise InputError(lacking)
-    parts = []
-    for name in FILES:
-        if folder is not None and folder.is_dir():
-            with delimited.open_text(folder / name) as lines:
-                parts.append(_parse(lines, str(folder / name)))
-        else:
-            parts.append(_parse(packaged(name).decode().splitlines(), name))
+    own = folder if folder is not None and folder.is_dir() else None
+    parts = [
+        _parse((own / name).read_bytes(), own / name) if own else _parse(packaged(name), name)
+        for name in FILES
+    ]
     table = pd.concat(parts, ignore_index=True)
     for name in _COLUMNS:
         if name not in _NUMERIC:
@@ -83,30 +85,14 @@ def packaged(name: str) -> bytes:
     return gzip.decompress((resources.files(__package__) / f"adult_files/{name}.gz").read_bytes())
 
 
-def _parse(lines: Iterable[str], source: str) -> pd.DataFrame:
-    rows: dict[int, list[str]] = {}
-    for line, cells in delimited.records(lines, source):
-        if cells[0].startswith("|") or (not rows and _is_preamble(cells)):
-            continue  # adult.test opens with such a remark
-        cells = delimited.trimmed(cells, len(_COLUMNS))
-        if len(cells) != len(_COLUMNS):
-            raise InputError(
-                f"{source}, line {line}: {len(cells)} fields, not {len(_COLUMNS)}; {_REMEDY}"
-            )
-        rows[line] = cells
-    if not rows:
+def _parse(content: bytes, source: object) -> pd.DataFrame:
+    records = delimited.records(decode(content)[0], source)
+    records = (each for each in records if not each[1][0].startswith("|"))  # adult.test's remark
+    body = itertools.dropwhile(lambda record: _is_preamble(record[1]), records)
+    grid = with_layout(body, _COLUMNS, source)
+    if not grid.lines:
         raise InputError(f"{source} holds no record; {_REMEDY}")
-    columns = {}
-    for name, texts in zip(_COLUMNS, zip(*rows.values(), strict=True), strict=True):
-        values = {}
-        for text in dict.fromkeys(texts):
-            try:
-                values[text] = _value(name, text)
-            except ValueError as error:
-                line = list(rows)[texts.index(text)]
-                raise delimited.bad_cell(source, line, name, text, error) from None
-        columns[name] = [values[text] for text in texts]
-    return pd.DataFrame(columns)
+    return pd.DataFrame({name: _column(Spellings(grid, name)) for name in _COLUMNS})
 
 
 def _is_preamble(cells: list[str]) -> bool:
@@ -115,22 +101,18 @@ def _is_preamble(cells: list[str]) -> bool:
     return len(names) == 1 or tuple(names[:-1]) == _COLUMNS[:-1]
 
 
-def _value(name: str, text: str) -> float | str:
-    text = text.strip()
-    if name == "income":
-        income = text.removesuffix(".").upper()
-        if income not in _INCOMES:
-            raise ValueError(f"not {' or '.join(_INCOMES)}; {_REMEDY}")
-        return income
-    if delimited.is_missing(text):
-        return math.nan
-    if name not in _NUMERIC:
-        if not text.isprintable() or "\ufffd" in text:
-            raise ValueError(f"which holds a control character or is not UTF-8; {_REMEDY}")
-        return text
-    if _THOUSANDS.fullmatch(text):
-        return float(re.sub(r"\D", "", text))
-    return delimited.number(text)
+def _column(cells: Spellings) -> pd.Series:
+    if cells.name in _NUMERIC:
+        digits = pc.replace_substring_regex(cells.texts, r"\D", "")
+        cells.texts = pc.if_else(values.matches(cells.texts, _THOUSANDS), digits, cells.texts)
+        return pd.Series(cells.numbers())
+    texts = cells.texts.to_pylist()
+    cells.refuse(values.matches(cells.texts, r"\pC"), f"which holds a control character; {_REMEDY}")
+    if cells.name == "income":
+        texts = [text.removesuffix(".").upper() for text in texts]
+        cells.refuse(~np.isin(texts, _INCOMES), f"not {' or '.join(_INCOMES)}; {_REMEDY}")
+        cells.refuse_missing(_REMEDY)
+    return cells.spread(texts)
 
 
 def _categories(column: pd.Series) -> pd.Series:

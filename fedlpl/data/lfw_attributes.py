@@ -9,7 +9,10 @@ import numpy as np
 import pandas as pd
 
 from fedlpl.common.arrays import Floats
-from fedlpl.data import delimited
+from fedlpl.common.files import decode
+from fedlpl.data.readers import delimited, values
+from fedlpl.data.readers.columns import Spellings
+from fedlpl.data.readers.grid import with_layout
 from fedlpl.errors import InputError
 
 FILES = ("lfw_att_40.mat", "lfw_att_73.mat", "lfw_attributes.txt")  # the earlier one wins
@@ -112,30 +115,20 @@ def _mat_73(path: Path) -> _Scores:
 
 
 def _read_text(path: Path) -> _Scores:
-    images, scores = [], []
-    with delimited.open_text(path) as lines:
-        records = delimited.records(lines, path)
-        attributes = _text_header(records, path)
-        columns = ["imagenum", *attributes]
-        for line, cells in records:
-            person, *cells = _without_margins(cells) or [""]
-            if len(cells) != len(columns):
-                raise InputError(
-                    f"{path}, line {line}: {len(cells) + 1} fields, not a person, an image's "
-                    f"number and {len(attributes)} scores; repair the line, or {_REMEDY}"
-                )
-            numbers = []
-            for column, text in zip(columns, cells, strict=True):
-                try:
-                    numbers.append(delimited.number(text))
-                except ValueError as error:
-                    raise delimited.bad_cell(path, line, column, text, error) from None
-            if not numbers[0].is_integer():
-                raise delimited.bad_cell(path, line, "imagenum", cells[0], "not whole; correct it")
-            person = "_".join(person.split())
-            images.append(f"{person}/{person}_{int(numbers[0]):04d}.jpg")
-            scores.append(numbers[1:])
-    return images, attributes, np.array(scores)
+    records = delimited.records(decode(path.read_bytes())[0], path)
+    attributes = _text_header(records, path)
+    names = ["person", "imagenum", *attributes]
+    if twice := [name for name in attributes if names.count(name) > 1]:
+        raise InputError(f"{path} lists {twice[0]!r} twice; keep one")
+    grid = with_layout(((line, _without_margins(cells)) for line, cells in records), names, path)
+    columns = [Spellings(grid, name) for name in names[1:]]
+    for column in columns:
+        column.refuse_missing(_REMEDY)
+    numbers, *scores = (column.numbers() for column in columns)
+    columns[0].refuse(values.numbers(columns[0].texts).values % 1 != 0, "not whole; correct it")
+    people = ("_".join(person.split()) for person in grid.columns["person"].to_pylist())
+    images = [f"{who}/{who}_{int(n):04d}.jpg" for who, n in zip(people, numbers, strict=True)]
+    return images, attributes, np.array(scores).T
 
 
 def _text_header(records: Iterator[delimited.Record], path: Path) -> list[str]:

@@ -1,19 +1,19 @@
 """The Texas hospital discharge extract of Stadler, Oprisanu and Troncoso (2022)."""
 
 import itertools
-import math
 import re
-from array import array
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fedlpl.data import delimited
-from fedlpl.data.dataset import Dataset
+from fedlpl.common.files import decode
+from fedlpl.data.dataset import Dataset, is_numeric
+from fedlpl.data.readers import delimited, values
+from fedlpl.data.readers.columns import Spellings
+from fedlpl.data.readers.grid import with_layout
+from fedlpl.data.readers.options import parse_options
 from fedlpl.data.source import Source, Verification, place
 from fedlpl.errors import InputError
 
@@ -42,17 +42,24 @@ NUMERIC = (
 )
 COLUMNS = (*CODED, *NUMERIC)
 _LINES_ABOVE_HEADER = 20
-_CHUNK_ROWS = 500
+_CHUNK_ROWS = 100_000
 _LARGEST = float(np.finfo(np.float32).max)
-_POINT_FOR_THOUSANDS = re.compile(r"(?m)^\s*-?[1-9]\d{0,2}\.\d{3}\s*$")
+_OPTIONS = parse_options(["missing=INVALID"])
 
 
 def load(folder: Path | None) -> Dataset:
     if folder is None or lacks(folder):
         raise InputError(lacks(folder))
     path = folder / FILE
-    with delimited.open_text(path) as lines:
-        table = _read(delimited.records(lines, path), path)
+    records = delimited.records(decode(path.read_bytes())[0], path)
+    header, chunks = _header(records, path), []
+    # In chunks, so that the cells of millions of rows are never in memory at once.
+    while (grid := with_layout(itertools.islice(records, _CHUNK_ROWS), header, path)).lines:
+        cells = (Spellings(grid, name, _OPTIONS) for name in COLUMNS)
+        chunks.append({c.name: _codes(c) if c.name in CODED else _numbers(c) for c in cells})
+    if not chunks:
+        raise InputError(f"{path} has a header but no rows; export it again")
+    table = pd.DataFrame({name: _joined([chunk[name] for chunk in chunks]) for name in COLUMNS})
     sensitive = ("SEX_CODE", "RACE", "ETHNICITY", "PAT_AGE")
     return Dataset("texas", table, CREDIT, "RISK_MORTALITY", sensitive, model="tabnet")
 
@@ -72,110 +79,36 @@ def verify(folder: Path | None) -> Verification:
     return Verification(len(load(folder)), checks)
 
 
-class _Codes(dict[str, int]):
-    """Numbers a column's categories as they appear. Each spelling is examined only once."""
+def _codes(cells: Spellings) -> pd.Series:
+    def code(text: str) -> str:
+        digits = re.fullmatch(r"0*([0-9]+)([.,]0+)?", text)
+        return digits[1].zfill(2 if cells.name == "PAT_AGE" else 1) if digits else text.upper()
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.categories: list[str] = []
-        self.codes = array("h")
-
-    def __missing__(self, text: str) -> int:
-        if _is_missing(text):
-            return self.setdefault(text, -1)
-        category = text.strip().upper()
-        if digits := re.fullmatch(r"0*([0-9]+)([.,]0+)?", category):
-            category = digits[1].zfill(2 if self.name == "PAT_AGE" else 1)
-        pattern, in_words = CODED[self.name]
-        if not re.fullmatch(pattern, category):
-            raise ValueError(f"not {in_words}; correct it, or write INVALID")
-        if category not in self.categories:
-            self.categories.append(category)
-        return self.setdefault(text, self.categories.index(category))
-
-    def read(self, text: str) -> float:
-        return self[text]
-
-    def extend(self, cells: Sequence[str]) -> None:
-        self.codes.extend(map(self.__getitem__, cells))
-
-    def column(self) -> Any:
-        column = pd.Categorical.from_codes(np.asarray(self.codes), pd.Index(self.categories))
-        return column.reorder_categories(sorted(self.categories))
+    codes = [code(text) for text in cells.texts.to_pylist()]
+    pattern, in_words = CODED[cells.name]
+    unknown = np.array([not re.fullmatch(pattern, each) for each in codes])
+    cells.refuse(unknown, f"not {in_words}; correct it, or write INVALID")
+    return cells.spread(codes).astype("category")
 
 
-class _Numbers:
-    def __init__(self) -> None:
-        self.values = array("f")
-
-    def read(self, text: str) -> float:
-        if _is_missing(text):
-            return math.nan
-        if _POINT_FOR_THOUSANDS.match(text):
-            raise ValueError("whose point could mark thousands; write at most two decimals")
-        value = delimited.number(text.replace("$", "", 1))
-        if abs(value) > _LARGEST:
-            raise ValueError("which is too large; correct it, or write INVALID")
-        return value
-
-    def extend(self, cells: Sequence[str]) -> None:
-        with suppress(ValueError):  # plain numbers, nearly always, and much faster
-            values = array("f", map(float, cells))
-            if math.isfinite(sum(values)) and not _POINT_FOR_THOUSANDS.search("\n".join(cells)):
-                self.values.extend(values)
-                return
-        self.values.extend(map(self.read, cells))
-
-    def column(self) -> Any:
-        return np.asarray(self.values)
+def _numbers(cells: Spellings) -> pd.Series:
+    cells.refuse(
+        values.matches(cells.texts, r"^\W*[1-9]\d{0,2}[.,]\d{3}\W*$"),
+        "whose mark could be for decimals or thousands; write at most two decimals",
+    )
+    too_large = np.abs(values.numbers(cells.texts).values) > _LARGEST
+    cells.refuse(too_large, "which is too large; correct it, or write INVALID")
+    return pd.Series(cells.numbers().astype(np.float32))
 
 
-def _is_missing(text: str) -> bool:
-    return text.strip().upper() == "INVALID" or delimited.is_missing(text)
-
-
-def _read(records: Iterator[delimited.Record], path: Path) -> pd.DataFrame:
-    """In chunks, so that the text of millions of rows is never in memory at once."""
-    header = _header(records, path)
-    readers = {name: _Codes(name) if name in CODED else _Numbers() for name in COLUMNS}
-    rows = 0
-    while chunk := list(itertools.islice(records, _CHUNK_ROWS)):
-        rows += len(chunk)
-        columns = zip(*(_fitted(record, len(header), path) for record in chunk), strict=True)
-        for name, column in zip(header, columns, strict=True):
-            if (reader := readers.get(name)) is not None:
-                try:
-                    reader.extend(column)
-                except ValueError:
-                    _blame(reader, name, column, [line for line, _ in chunk], path)
-                    raise
-    if not rows:
-        raise InputError(f"{path} has a header but no rows; export it again")
-    return pd.DataFrame({name: reader.column() for name, reader in readers.items()}, copy=False)
-
-
-def _fitted(record: delimited.Record, width: int, path: Path) -> list[str]:
-    line, cells = record
-    if len(cells) != width and len(cells := delimited.trimmed(cells, width)) != width:
-        raise InputError(
-            f"{path}, line {line}: {len(cells)} fields, but the header has {width}; "
-            "repair or remove the line"
-        )
-    return cells
-
-
-def _blame(
-    reader: _Codes | _Numbers, name: str, cells: Sequence[str], lines: list[int], path: Path
-) -> None:
-    for line, text in zip(lines, cells, strict=True):
-        try:
-            reader.read(text)
-        except ValueError as error:
-            raise delimited.bad_cell(path, line, name, text, error) from None
+def _joined(parts: list[pd.Series]) -> pd.Series:
+    if is_numeric(parts[0]):
+        return pd.concat(parts, ignore_index=True)
+    return pd.Series(pd.api.types.union_categoricals(parts, sort_categories=True))
 
 
 def _header(records: Iterator[delimited.Record], path: Path) -> list[str]:
-    """Each field's name. Titles above it are passed over, and other columns are allowed."""
+    """Return each field's name, or "" for other columns. Titles above are passed over."""
     for line, cells in itertools.islice(records, _LINES_ABOVE_HEADER):
         names = [re.sub(r"[\s-]+", "_", cell.strip().upper()) for cell in cells]
         if len(set(names) & set(COLUMNS)) < 2:
@@ -186,7 +119,7 @@ def _header(records: Iterator[delimited.Record], path: Path) -> list[str]:
             raise InputError(f"{path}, line {line}: {twice[0]} is there twice; keep one")
         while not names[-1]:
             names.pop()
-        return names
+        return [name if name in COLUMNS else "" for name in names]
     raise InputError(f"{path} has no header; its first line must name {', '.join(COLUMNS)}")
 
 

@@ -1,15 +1,12 @@
-"""Reads the JSON file that `fedlpl bound` takes."""
+"""Parses the JSON file that `fedlpl bound` takes."""
 
 import json
 import reprlib
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from fedlpl.theory.tables import Table, as_attribute, as_problem
-
-MAX_FILE_BYTES = 64 * 2**20
 
 _REQUIRED = ("joint", "channel")
 _OPTIONAL = ("attribute", "description")
@@ -23,47 +20,26 @@ class Problem:
     attribute: Table | None
 
 
-def read_problem(path: Path) -> Problem:
-    try:
-        document = _parse(_read(path))
-        _check_keys(document)
-        joint, channel = as_problem(document["joint"], document["channel"])
-        attribute = document.get("attribute")
-        return Problem(
-            joint, channel, None if attribute is None else as_attribute(attribute, joint)
-        )
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+def parse_problem(text: str) -> Problem:
+    """Raises ValueError with what is wrong, in words that follow the file's name."""
+    document = _parse(text)
+    _check_keys(document)
+    joint, channel = as_problem(document["joint"], document["channel"])
+    attribute = document.get("attribute")
+    return Problem(joint, channel, None if attribute is None else as_attribute(attribute, joint))
 
 
-def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            # A pipe has no size to check beforehand.
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"cannot be read ({error.strerror}); name a JSON file") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise ValueError(
-            f"is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB; "
-            "pass the arrays to fedlpl.theory.analyze in Python"
-        )
-    if not content.strip():
+def _parse(text: str) -> Any:
+    text = text.replace("\0", "")  # what UTF-16 without its byte-order mark leaves between letters
+    if not text.strip():
         raise ValueError(f"is empty; write {_SHAPE}")
-    return content
-
-
-def _parse(content: bytes) -> Any:
     try:
-        # Given bytes, json detects UTF-8, UTF-16 and UTF-32, with or without a byte-order mark.
-        return json.loads(content, object_pairs_hook=_without_repeats, parse_int=_integer)
+        return json.loads(text, object_pairs_hook=_without_repeats, parse_int=_integer)
     except json.JSONDecodeError as error:
         raise ValueError(
             f"is not JSON ({error.msg}: line {error.lineno}, column {error.colno}); "
             f"write {_SHAPE}, without comments or trailing commas"
         ) from None
-    except UnicodeDecodeError:
-        raise ValueError("is not Unicode text; save it as JSON in UTF-8") from None
     except RecursionError:
         raise ValueError(f"is nested too deeply; write {_SHAPE}") from None
 

@@ -7,6 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from fedlpl.cli import app
+from fedlpl.common import files
 from fedlpl.report.bound import build_report
 from fedlpl.report.bound_figure import frontier_figure
 from fedlpl.theory import problem_file
@@ -104,7 +105,7 @@ def test_a_figure_is_overwritten_only_by_force(write, tmp_path, name, start):
 @pytest.mark.parametrize(("problem", "height_at_zero"), [(SENDS_LABEL, 0), (LABEL_IS_INPUT, 1)])
 def test_figure_places_the_channel_and_the_region(write, problem, height_at_zero):
     report = build_report(
-        problem_file.read_problem(write(problem)),
+        problem_file.parse_problem(write(problem).read_text()),
         with_worst=False,
         tolerance=0.1,
         gamma=None,
@@ -129,7 +130,7 @@ def test_windows_files_read_the_same(write, encoding):
     [
         (b" \n", "is empty"),
         (b'{"joint": [[1]],}', "is not JSON"),
-        (b"\x93NUMPY\x01\xff", "not Unicode"),
+        (b"\x93NUMPY\x01\xff", "is not JSON"),
         pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
         (b"[[1]]", "JSON object"),
         (b'{"joint": [[1]], "joint": [[1]]}', "'joint' 2 times"),
@@ -148,11 +149,11 @@ def test_a_bad_file_gets_one_message(write, content, message):
 
 
 def test_unreadable_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(problem_file, "MAX_FILE_BYTES", 100)
+    monkeypatch.setattr(files, "_MAX_BYTES", 100)
     for path, message in [
-        (tmp_path, "cannot be read"),
-        (tmp_path / "missing.json", "cannot be read"),
-        (EXAMPLE, "larger than the limit"),
+        (tmp_path, "cannot read"),
+        (tmp_path / "missing.json", "cannot read"),
+        (EXAMPLE, "is over"),
     ]:
         result = bound(path)
         assert result.exit_code == 2

@@ -255,6 +255,14 @@ def test_plain_reading_keeps_identifiers_exact(tmp_path):
     assert table.iloc[29].tolist() == [str(2**63 + 29), 29]
 
 
+def test_plain_reading_names_no_flag_that_its_command_lacks(tmp_path):
+    (tmp_path / "t.csv").write_text("n,m\n" + "".join(f"{n},1\n" for n in [*range(30), "refused"]))
+    with pytest.raises(
+        InputError, match=r"or take such cells as missing with --read missing=TEXT$"
+    ):
+        read_plain(tmp_path / "t.csv")
+
+
 @pytest.mark.parametrize(
     ("content", "settings", "words"),
     [
@@ -282,7 +290,7 @@ def test_bad_files_get_their_cause(load, content, settings, words):
 @pytest.mark.parametrize("name", ["tabs", "parquet", "xlsx"])
 @pytest.mark.parametrize(("limit", "most"), [("ROWS", 30), ("COLUMNS", 5), ("CELLS", 200)])
 def test_limits(load, monkeypatch, name, limit, most):
-    monkeypatch.setattr(grid, f"MOST_{limit}", most)
+    monkeypatch.setattr(grid, f"MAX_{limit}", most)
     with pytest.raises(InputError, match=f"limit of {most} {limit.lower()}"):
         load(VARIANTS[name])
 

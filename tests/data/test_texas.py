@@ -57,7 +57,8 @@ def assert_same(table, written):
         assert np.array_equal(table[name], written[name].astype(np.float32))
 
 
-def test_rows_come_back_in_39_bytes_each(load):
+def test_rows_come_back_in_39_bytes_each(load, monkeypatch):
+    monkeypatch.setattr(texas, "_CHUNK_ROWS", 500)
     written = synthetic(1234)
     written.loc[1200, "PAT_STATE"] = "AR"  # first seen in a late chunk
     dataset = load(csv(written))
@@ -108,7 +109,7 @@ def test_invalid_is_missing_among_numbers_too(load):
         ("TOTAL_CHARGES", "inf", "no number"),
         ("TOTAL_CHARGES", "1e60", "too large"),
         ("TOTAL_CHARGES", "1,234", "decimals or thousands"),
-        ("TOTAL_CHARGES", "1.234", "could mark thousands"),
+        ("TOTAL_CHARGES", "1.234", "decimals or thousands"),
     ],
 )
 def test_a_bad_cell_is_named(load, column, value, reason):
@@ -121,7 +122,7 @@ def test_a_bad_cell_is_named(load, column, value, reason):
 @pytest.mark.parametrize(
     ("save", "message"),
     [
-        (lambda table: csv(table)[:-30], r"line 41: 1\d fields, but the header has 18"),
+        (lambda table: csv(table)[:-30], r"line 41: 1\d fields, not 18"),
         (lambda table: csv(table).rstrip() + ",7", "line 41: 19 fields"),
         (lambda table: csv(table.drop(columns="RACE")), "the header lacks RACE"),
         (lambda table: csv(table.assign(race="1")), "RACE is there twice"),

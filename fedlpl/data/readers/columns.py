@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -21,6 +21,7 @@ from fedlpl.data.readers.options import Options
 from fedlpl.data.readers.values import Parsed, Texts
 from fedlpl.errors import InputError
 
+_DEFAULTS = Options()
 _SAMPLE = 200
 _MAX_STRAY_SPELLINGS = 5
 _MIN_IDENTIFIERS = 20
@@ -51,10 +52,22 @@ class ReadColumn:
     evidence: set[str] = field(default_factory=set)
 
 
+@dataclass(frozen=True)
+class Request:
+    """What is asked of one column. With `keep`, an identifier is not dropped.
+
+    `has_kinds` if the command has --kinds, so that a remedy may name it.
+    """
+
+    kind: str | None = None
+    keep: bool = False
+    has_kinds: bool = True
+
+
 class Spellings:
     """A column as its distinct `texts`, which are not missing, and each row's place among them."""
 
-    def __init__(self, grid: Grid, name: str, options: Options) -> None:
+    def __init__(self, grid: Grid, name: str, options: Options = _DEFAULTS) -> None:
         self.grid, self.name = grid, name
         cells = grid.columns[name]
         stored = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
@@ -93,6 +106,27 @@ class Spellings:
         text = self.texts[self.codes[row]].as_py()
         return InputError(f"{self.grid.place(row)}: {self.name} is {text[:40]!r}, {reason}")
 
+    def refuse(self, which: Bools, reason: str) -> None:
+        if which.any():
+            raise self.fault(which, reason)
+
+    def refuse_missing(self, remedy: str) -> None:
+        if (absent := self.codes < 0).any():
+            place = self.grid.place(int(absent.argmax()))
+            raise InputError(f"{place}: {self.name} is missing; {remedy}")
+
+    def numbers(self) -> values.Doubles:
+        """Return each row's number, for a column that may hold nothing else."""
+        parsed = values.numbers(self.texts)
+        self.refuse(np.isnan(parsed.values), "which is no number; write a plain one, as 1234.5")
+        self.refuse(parsed.doubtful, "whose mark could be for decimals or thousands; remove it")
+        numbers: values.Doubles = np.append(parsed.values, np.nan)[self.codes]
+        return numbers
+
+    def spread(self, names: Sequence[str]) -> pd.Series:
+        """Return each row's name, given one for each of `texts`."""
+        return pd.Series(pd.array(names, "str").take(self.codes, allow_fill=True), name=self.name)
+
     def column(self, cells: pd.Series, kind: str, detail: str) -> ReadColumn:
         if missing := int(cells.isna().sum()):
             words = ", ".join(list(dict.fromkeys(self.missing_words))[:_MAX_SHOWN])
@@ -101,19 +135,18 @@ class Spellings:
 
 
 def read_column(
-    spellings: Spellings, asked: str | None, conventions: Mapping[str, str | None], keep: bool
+    spellings: Spellings, request: Request, conventions: Mapping[str, str | None]
 ) -> ReadColumn:
-    """`asked` is the kind that the user gave. With `keep`, an identifier is not dropped."""
-    name = spellings.name
+    name, asked = spellings.name, request.kind
     if not len(spellings.texts):
         return _empty(name)
-    keep = keep or asked is not None
+    keep = request.keep or asked is not None
     kinds = [kind for kind in _PARSERS if asked in (kind, None)]
     if asked is None and values.matches(spellings.texts, r"^0\d+$").any():
         kinds = []  # codes, such as postal ones: a number has no zeros in front
     for kind in kinds:
         convention = "point" if spellings.stored_as_numbers else conventions.get(kind)
-        if column := _as_numbers(spellings, kind, convention, insist=asked is not None):
+        if column := _as_numbers(spellings, kind, convention, request):
             found = None if keep or kind != "number" else _numeric_identifier(column)
             return found or column
     return (None if keep else _text_identifier(spellings)) or _as_categories(spellings)
@@ -128,9 +161,9 @@ def _empty(name: str) -> ReadColumn:
 
 
 def _as_numbers(
-    spellings: Spellings, kind: str, convention: str | None, insist: bool
+    spellings: Spellings, kind: str, convention: str | None, request: Request
 ) -> ReadColumn | None:
-    parse = _PARSERS[kind]
+    parse, insist = _PARSERS[kind], request.kind is not None
     if not insist and np.isnan(parse(spellings.sample, convention).values).all():
         return None
     parsed = parse(
@@ -145,16 +178,14 @@ def _as_numbers(
         few_spellings = stray.sum() <= _MAX_STRAY_SPELLINGS
         if stray.any() and not (rare or ((~unread).sum() > FEW and few_spellings)):
             return None
-        if stray.any():
-            name = spellings.name
-            raise spellings.fault(
-                stray,
-                f"where most cells are {kind}s; correct it, or pass --kinds {name}="
-                f"{kind.replace('time', 'skip')} to take such cells as missing, or "
-                f"--kinds {name}=category",
+        remedy = "take such cells as missing with --read missing=TEXT"
+        if request.has_kinds:
+            remedy = (
+                f"pass --kinds {spellings.name}={kind.replace('time', 'skip')} to take such cells "
+                f"as missing, or --kinds {spellings.name}=category"
             )
-    if parsed.doubtful.any():
-        raise spellings.fault(parsed.doubtful, _DOUBTS[kind])
+        spellings.refuse(stray, f"where most cells are {kind}s; correct it, or {remedy}")
+    spellings.refuse(parsed.doubtful, _DOUBTS[kind])
     if kind == "number" and (unread := unread | spellings.means_missing(parsed.values)).all():
         return _empty(spellings.name)
     spellings.missing_words += spellings.texts.filter(unread)[:_MAX_SHOWN].to_pylist()

@@ -1,6 +1,6 @@
 """Opens delimited text, Parquet, xlsx or a DataFrame as a grid of cells."""
 
-import itertools
+import codecs
 import re
 import warnings
 import zipfile
@@ -12,17 +12,18 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from fedlpl.common.files import decode
 from fedlpl.common.validation import choices
-from fedlpl.data import delimited
 from fedlpl.data.dataset import folded
-from fedlpl.data.delimited import Record
+from fedlpl.data.readers import delimited
+from fedlpl.data.readers.delimited import Record
 from fedlpl.data.readers.grid import HEAD, Grid, check_size, gather
 from fedlpl.data.readers.header import column_names
 from fedlpl.data.readers.options import Options
 from fedlpl.errors import InputError
 
 MAX_BYTES = 4 * 2**30
-_BLOCK = 2**22
+_MAX_LINE = 2**22
 _REMEDY = "save it as CSV, TSV, Parquet or xlsx"
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password",
@@ -70,39 +71,32 @@ def _check_bytes(path: Path, size: int) -> None:
 
 
 def _text(path: Path, options: Options, wanted: Collection[str]) -> Grid:
-    notices, encoding = [], options.encoding or delimited.unicode_encoding(path)
-    try:
-        lines = _count_lines(path, encoding)
-    except UnicodeError:
-        if encoding != "utf-8-sig":
-            raise InputError(f"{path} is not {encoding} text; pass --read encoding=NAME") from None
-        encoding = "cp1252"
-        lines = _count_lines(path, "latin-1")
-        notices.append(
+    text, encoding = decode(path.read_bytes(), options.encoding)
+    is_unicode = encoding.startswith("utf")
+    if options.encoding and not _is_kind_of(encoding, options.encoding):
+        raise InputError(f"{path} is not {options.encoding} text; pass --read encoding=NAME")
+    if "\0" in text:
+        raise InputError(f"{path} is not text; {_REMEDY}, or pass --read encoding=NAME")
+    rows = max(text.count("\n"), text.count("\r")) - HEAD
+    check_size(path, rows, 1)
+    if any(len(line) > _MAX_LINE for line in delimited.lines_of(text)):
+        raise InputError(f"{path} has a line of over {_MAX_LINE >> 20} MiB; {_REMEDY}")
+    separator = options.separator or delimited.delimiter_of(text)
+    records = delimited.records(text, path, separator)
+    grid = gather(records, str(path), "line", options.header, wanted, rows)
+    if not (is_unicode or options.encoding):
+        grid.notices.insert(
+            0,
             "the file is not UTF-8, so it is read as Windows-1252; if letters look wrong, pass "
-            "--read encoding=NAME"
+            "--read encoding=NAME",
         )
-    with path.open(encoding=encoding, errors="backslashreplace", newline="") as file:
-        separator = options.separator or delimited.delimiter_of(list(itertools.islice(file, HEAD)))
-        file.seek(0)
-        records = delimited.records(file, path, separator)
-        grid = gather(records, str(path), "line", options.header, wanted, lines - HEAD)
-    grid.notices[:0] = notices
     grid.hints_at_commas = separator == ";"
     return grid
 
 
-def _count_lines(path: Path, encoding: str) -> int:
-    lines = 0
-    with path.open(encoding=encoding) as file:
-        while block := file.read(_BLOCK):
-            if "\0" in block:
-                raise InputError(f"{path} is not text; {_REMEDY}, or pass --read encoding=NAME")
-            if len(block) == _BLOCK and "\n" not in block:
-                raise InputError(f"{path} has a line of over {_BLOCK >> 20} MiB; {_REMEDY}")
-            lines += block.count("\n")
-            check_size(path, lines - HEAD, 1)
-    return lines
+def _is_kind_of(found: str, named: str) -> bool:
+    """Whether they agree but for a byte-order mark: utf-16-le and utf-16, utf-8 and utf-8-sig."""
+    return codecs.lookup(found).name.startswith(named.removesuffix("-sig"))
 
 
 def _parquet(path: Path) -> Grid:

@@ -2,7 +2,7 @@
 
 import itertools
 from array import array
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedlpl.data.dataset import folded
-from fedlpl.data.delimited import Record
+from fedlpl.data.readers.delimited import Record
 from fedlpl.data.readers.header import column_names, find_header, gives_units
 from fedlpl.errors import InputError
 
@@ -91,6 +91,25 @@ def gather(
     body = itertools.chain(below, records)
     rows = _rows(_without_footer(body, width, grid), titles[:width], grid)
     grid.columns = dict(zip(column_names(titles[:width]), _columns(rows, width, grid), strict=True))
+    return grid
+
+
+def with_layout(records: Iterable[Record], names: Sequence[str], source: object) -> Grid:
+    """Gather records whose columns are known beforehand. Those named "" are left out."""
+    lines, places = array("q"), [place for place, name in enumerate(names) if name]
+
+    def rows() -> Iterator[list[str]]:
+        for line, cells in records:
+            if len(cells) < len(names) or _filled_width(cells) > len(names):
+                raise InputError(
+                    f"{source}, line {line}: {len(cells)} fields, not {len(names)}; repair or "
+                    "remove the line"
+                )
+            lines.append(line)
+            yield [cells[place] for place in places]
+
+    grid = Grid(str(source), {}, lines, "line")
+    grid.columns = dict(zip(filter(None, names), _columns(rows(), len(places), grid), strict=True))
     return grid
 
 

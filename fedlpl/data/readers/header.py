@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from fedlpl.data.dataset import folded
-from fedlpl.data.delimited import Record
+from fedlpl.data.readers.delimited import Record
 from fedlpl.data.readers.values import MISSING
 
 _NUMERIC = re.compile(r"[-+−($€£ ]*\.?\d[-\d.,:/ '\u2019%)$€£et+]*")

@@ -11,7 +11,7 @@ from fedlpl.config.study import Given, Study
 from fedlpl.data.dataset import Dataset, Reading, folded, rejoined
 from fedlpl.data.faults import readable
 from fedlpl.data.readers import images
-from fedlpl.data.readers.columns import ReadColumn, Spellings, dropped, read_column
+from fedlpl.data.readers.columns import ReadColumn, Request, Spellings, dropped, read_column
 from fedlpl.data.readers.formats import grid_of, open_grid
 from fedlpl.data.readers.grid import Grid
 from fedlpl.data.readers.options import Options, parse_kinds, parse_options
@@ -51,7 +51,8 @@ def load(study: Study) -> Dataset:
     elif "image" in kinds.values() or study.image_size:
         raise InputError("--image-size and the kind `image` need --images FOLDER; add it")
     unused = {folded(name) for name in rejoined(study.drop, grid.columns)}
-    columns = _columns(grid, options, kinds, task, unused)
+    requests = {name: Request(kinds.get(name), folded(name) in task) for name in grid.columns}
+    columns = _columns(grid, options, requests, unused)
     if files is not None:
         pixels, detail = images.read(files, study.image_size)
         # By the file, since rows may spell its name in several ways.
@@ -83,9 +84,11 @@ def read_plain(
         grid = open_grid(path, options, categories)
     _check_rows(grid)
     as_text = {folded(name) for name in categories}
-    kinds = {name: "category" for name in grid.columns if folded(name) in as_text}
-    every = {folded(name) for name in grid.columns}
-    return _frame(_columns(grid, options, kinds, every, ()), len(grid.lines))
+    requests = {
+        name: Request("category" if folded(name) in as_text else None, keep=True, has_kinds=False)
+        for name in grid.columns
+    }
+    return _frame(_columns(grid, options, requests, ()), len(grid.lines))
 
 
 def _table_in(folder: Path) -> Path:
@@ -119,22 +122,18 @@ def _named(grid: Grid, name: str, asked_by: str) -> str:
 
 
 def _columns(
-    grid: Grid,
-    options: Options,
-    kinds: Mapping[str, str],
-    kept: Collection[str],
-    unused: Collection[str],
+    grid: Grid, options: Options, requests: Mapping[str, Request], unused: Collection[str]
 ) -> dict[str, ReadColumn]:
     """Uses up the grid's cells. A column in doubt waits to hear what the others prove."""
 
     def read(name: str, conventions: Mapping[str, str | None]) -> ReadColumn:
-        if kinds.get(name) in ("skip", "image"):
+        if requests[name].kind in ("skip", "image"):
             return dropped(name, "skipped", "as --kinds asks")
         try:
             spellings = Spellings(grid, name, options)
         except pa.ArrowException:
             return dropped(name, "not cells", f"it holds {grid.columns[name].type}")
-        return read_column(spellings, kinds.get(name), conventions, folded(name) in kept)
+        return read_column(spellings, requests[name], conventions)
 
     names, found, faults = list(grid.columns), {}, []
     conventions: dict[str, str | None] = {"number": options.decimal, "date": options.dates}
