@@ -17,9 +17,8 @@ from flwr.serverapp import Grid
 from fedlpl.defenses.turn import State
 from fedlpl.errors import DivergenceError
 from fedlpl.federation.client import CohortApp, remember, state_of
-from fedlpl.federation.flower_internals import task_identity
+from fedlpl.federation.flower_internals import Run, task_identity
 from fedlpl.federation.wire import Replies
-from fedlpl.results.simulation import Run
 from fedlpl.runtime.devices import cause_of
 from fedlpl.runtime.session import WorkerLostError
 from fedlpl.runtime.workers import StuckError, Workers

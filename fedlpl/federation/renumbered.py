@@ -9,9 +9,8 @@ from flwr.serverapp import Grid
 
 from fedlpl.errors import RunError
 from fedlpl.federation.apps import ROLL
-from fedlpl.federation.flower_internals import set_source_node
+from fedlpl.federation.flower_internals import Run, set_source_node
 from fedlpl.federation.grid import node_of
-from fedlpl.results.simulation import Run
 
 _POLL_SECONDS = 0.2
 

@@ -13,13 +13,13 @@ from types import ModuleType
 import numpy as np
 from pydantic import BaseModel
 
-import fedlpl
 from fedlpl.config.fields import Trait
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import is_numeric
 from fedlpl.defenses.chain import Chain
 from fedlpl.federation.scenario import Scenario
 from fedlpl.preparation import own_model
+from fedlpl.runtime.source import of_source
 
 _NOT_USERS = ("fedlpl", "pydantic")
 _LIBRARIES = ("fedlpl", "flwr", "numpy", "opacus", "pandas", "scikit-learn", "scipy", "torch")
@@ -34,9 +34,7 @@ def digest(parts: Iterable[str | bytes | memoryview]) -> str:
 
 
 def of_software() -> str:
-    """The source too, since a checkout changes without its version number."""
-    files = sorted(Path(fedlpl.__file__).parent.rglob("*.py"))
-    return digest([*map(version, _LIBRARIES), *(file.read_bytes() for file in files)])
+    return digest([*map(version, _LIBRARIES), of_source()])
 
 
 def of_study(study: Study, but: Iterable[str] = ()) -> str:

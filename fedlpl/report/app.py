@@ -9,7 +9,7 @@ from fedlpl.report.figure import data_uri, styled
 from fedlpl.report.html import page
 from fedlpl.report.tables import Column
 from fedlpl.report.text import printable
-from fedlpl.results.simulation import AppAttack, Data, Leakage, Result, Sought
+from fedlpl.results.simulation import AppAttack, Leakage, Result, Sought
 
 GOOD_AGREEMENT = 0.8
 _SHOWN_AT_EACH_END = 3
@@ -25,25 +25,6 @@ GUESS_COLUMNS = (
     Column("score"),
     Column("true share"),
 )
-
-
-def threat_model(attack: AppAttack, data: Data) -> list[str]:
-    holder = "a client's records in one round hold" if attack.by_round else "a client holds"
-    labels = (
-        "It is also told each client's task labels, and how labels and secrets go together at all "
-        "clients. The label-only attacker makes the best guess from that alone; a leak is only "
-        "what the updates add."
-        if attack.with_truth
-        else "It is told nothing of the clients' labels, so its guesses may rest on them."
-    )
-    return [
-        "The attacker is the server, which follows the protocol but studies the weights that each "
-        "client returns.",
-        f"The secret is whether {holder} more of the property than the clients do together.",
-        f"The attacker knows the model and the encoding of its inputs. It trains shadow clients on "
-        f"{data.attacker_rows:,} records of its own, which are taken to be no client's.",
-        labels,
-    ]
 
 
 def heading(result: Result) -> str:

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import fedlpl
 from fedlpl.config.study import Study, Sweep
 from fedlpl.preparation import fingerprints
+from fedlpl.preparation.prepare import prepare
 from fedlpl.results.reproduction import Measurement, Scored
 from fedlpl.runtime.tasks import Tasks
+from fedlpl.workflows.compare import sweep
 from fedlpl.workflows.reproduce.experiment import PlannedRun
+from fedlpl.workflows.simulate import simulate
 from fedlpl.workflows.tasks import CachedTasks, Outcome
 
 
@@ -43,7 +45,9 @@ class ExperimentRunner:
 
 
 def _work(_: None, study: Study) -> Scored:
-    return Scored.of(fedlpl.compare(study) if isinstance(study, Sweep) else fedlpl.run(study))
+    if isinstance(study, Sweep):
+        return Scored.of(sweep.compare(sweep.plan(study)))
+    return Scored.of(simulate(prepare(study)))
 
 
 def _measurement(trial: PlannedRun, outcome: Outcome[Scored]) -> Measurement:
