@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from fedlpl.cli.common import LIMIT_EXCEEDED, JsonFlag, quiet_stdout
-from fedlpl.cli.study_flags import deliver, with_flags
+from fedlpl.cli.flags import deliver, with_flags
 from fedlpl.config.attack import AttackSettings
 from fedlpl.errors import InputError
 from fedlpl.storage import container, output

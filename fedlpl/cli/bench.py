@@ -5,7 +5,7 @@ from typing import Any
 import typer
 
 from fedlpl.cli.common import RUN_FAILED, JsonFlag, quiet_stdout, show_reading
-from fedlpl.cli.study_flags import deliver, salvaged, with_flags
+from fedlpl.cli.flags import deliver, salvaged, with_flags
 from fedlpl.config.bench import Bench
 from fedlpl.errors import InputError
 

@@ -6,7 +6,7 @@ from typing import Any
 import typer
 
 from fedlpl.cli.common import LIMIT_EXCEEDED, JsonFlag, quiet_stdout, show_reading
-from fedlpl.cli.study_flags import deliver, salvaged, with_flags
+from fedlpl.cli.flags import deliver, salvaged, with_flags
 from fedlpl.config.study import Study
 from fedlpl.report.text import printable
 from fedlpl.storage import output

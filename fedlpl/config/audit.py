@@ -1,28 +1,36 @@
-"""An audit's settings, which can be checked without loading anything heavy."""
+"""The settings of `fedlpl audit`."""
 
-from typing import Any
+from pydantic import ConfigDict
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-
-from fedlpl.common.validation import complaints
-from fedlpl.errors import InputError
+from fedlpl.config.fields import Settings, option
 
 
-class AuditSettings(BaseModel):
-    """The fields are the flags' names."""
+class AuditSettings(Settings):
+    model_config = ConfigDict(allow_inf_nan=False)
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    claim: float | None = Field(None, ge=0, le=1e3)
-    delta: float | None = Field(None, ge=0, lt=1)
-    confidence: float = Field(0.95, ge=0.5, le=0.999_999)
-    trials: int | None = Field(None, ge=100, le=10_000_000)
-    size: int | None = Field(None, ge=1, le=1_000_000)
-    seed: int = Field(0, ge=0)
-
-    def __init__(self, **settings: Any) -> None:
-        try:
-            super().__init__(**settings)
-        except ValidationError as error:
-            faults = complaints(error, type(self).model_fields)
-            raise InputError(f"--{field} {what}" for field, what in faults) from None
+    claim: float | None = option(
+        None,
+        "Test this epsilon, in nats. Default: the defense's own.",
+        metavar="EPSILON",
+        ge=0,
+        le=1e3,
+    )
+    delta: float | None = option(
+        None, "The claim's delta. Default: the defense's own, or 1e-5.", ge=0, lt=1
+    )
+    confidence: float = option(0.95, "Of the whole verdict.", ge=0.5, le=0.999_999)
+    trials: int | None = option(
+        None,
+        "Scored trials of each input. Default: suits the defense.",
+        metavar="N",
+        ge=100,
+        le=10_000_000,
+    )
+    size: int | None = option(
+        None,
+        "Coordinates in a message. Default: both 32 and 20,000.",
+        metavar="N",
+        ge=1,
+        le=1_000_000,
+    )
+    seed: int = option(0, "Seed of every random draw.", metavar="N", ge=0)

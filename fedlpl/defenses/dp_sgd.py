@@ -19,7 +19,7 @@ from fedlpl.defenses.base import Delta, Epsilon, GradientDefense, Norm, Privacy
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import GradientFunction, State, Step
 from fedlpl.models.network import Network, Records, flatten
-from fedlpl.models.own.gradients import contributed
+from fedlpl.models.own_gradients import contributed
 from fedlpl.models.per_sample import PerSampleGradients
 from fedlpl.results.simulation import Guarantee
 from fedlpl.theory import gaussian

@@ -1,6 +1,6 @@
 """Every name of Flower that we use from outside its public API.
 
-tests/runtime/test_flower_internals.py fails when a release of Flower changes one of them.
+tests/federation/test_flower_internals.py fails when a release of Flower changes one of them.
 """
 
 from contextlib import AbstractContextManager

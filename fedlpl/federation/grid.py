@@ -23,7 +23,7 @@ from fedlpl.runtime.devices import cause_of
 from fedlpl.runtime.session import WorkerLostError
 from fedlpl.runtime.workers import StuckError, Workers
 
-DIVERGED = 1  # the code of a reply's Error if its client raised DivergenceError; otherwise 0
+DIVERGED = 100  # the code of a reply whose client diverged; Flower's own are far lower
 
 _RUN_ID = 1
 _SERVER_NODE = 1

@@ -8,7 +8,7 @@ from torch import nn
 
 from fedlpl.errors import InputError
 from fedlpl.models import cnn256, mlp, resnet, tabnet
-from fedlpl.models.own.stages import Stage, has_hidden_layers
+from fedlpl.models.stages import Stage, has_hidden_layers
 
 # Each model, with a step size at which plain SGD trains it.
 MODELS = {"mlp": 0.4, "cnn256": 0.05, "resnet18": 0.01, "tabnet": 0.1}

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.models.network import Network, Records
-from fedlpl.models.own.gradients import MAX_VALUES, gradient_rows
-from fedlpl.models.own.stages import irregular_parameters, stages_of
+from fedlpl.models.own_gradients import MAX_VALUES, gradient_rows
 from fedlpl.models.per_sample import Block, Dense, Omitted, Outer, PerSampleGradients
+from fedlpl.models.stages import irregular_parameters, stages_of
 
 _MAX_DENSE_WEIGHTS = 100_000  # of one layer, for every record
 _IN_CACHE = 4  # records whose patches are copied at a time

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedlpl.common.arrays import Ints
-from fedlpl.models.own.stages import constant_buffers, irregular_parameters, stages_of
 from fedlpl.models.random_layers import RandomLayer, global_seed
+from fedlpl.models.stages import constant_buffers, irregular_parameters, stages_of
 
 _PRIVATE_STEP_SIZE = 0.01
 _VALUES_IN_A_BATCH = 2**18  # for evaluation; larger batches of images fall out of the cache

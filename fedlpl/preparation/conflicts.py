@@ -32,6 +32,7 @@ def conflicts(study: Study) -> Iterator[str]:
         shares = dict.fromkeys(each.share for each in SHARINGS.values() if fits(each))
         return f"--share {' or '.join(shares)}", bool(fits(sharing))
 
+    split = any(each.split for each in SHARINGS.values() if each.setting == study.setting)
     finds = ATTACKS[study.attacker].finds if study.attacker in ATTACKS else None
     # What is asked, whether it is, what it needs, and whether that is so.
     needs: list[tuple[str, object, str, bool]] = [
@@ -58,7 +59,7 @@ def conflicts(study: Study) -> Iterator[str]:
         (f"--attacker {study.attacker}", finds, *in_games(lambda each: each.asks == finds)),
         ("--witness search", study.witness == "search", *taken("witness")),
         ("--reuse-model", study.reuse_model, *taken("reuse_model")),
-        ("--reuse-model", study.reuse_model, f"no --setting {study.setting}", not sharing.split),
+        ("--reuse-model", study.reuse_model, f"no --setting {study.setting}", not split),
         ("--reuse-model", study.reuse_model, "no --keep-trace", not study.keep_trace),
         ("--span", study.span > 1, *taken("span")),
         ("--span", study.span > 1, "no --window", study.window is None),

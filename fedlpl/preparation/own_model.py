@@ -21,8 +21,8 @@ from fedlpl.errors import InputError
 from fedlpl.federation.scenario import Scenario
 from fedlpl.models.catalog import NO_CUT
 from fedlpl.models.network import Network, Records
-from fedlpl.models.own.stages import has_hidden_layers, stages_of
 from fedlpl.models.own.trials import RECORDS, Needs, adopt, failure
+from fedlpl.models.stages import has_hidden_layers, stages_of
 from fedlpl.training.step import Trainer
 
 _SPEC = re.compile(r"(.+\.py)\s*(?::\s*(\w*))?", re.DOTALL)

@@ -14,13 +14,6 @@ RESULT = "result.json"
 
 Interval = tuple[float, float]
 
-# By the field that tells each kind of result from the others.
-_HOW_TO_OPEN = {
-    "results": "fedlpl bench; open it with fedlpl.Benchmark.load",
-    "findings": "fedlpl reproduce; read it as plain JSON",
-    "runs": "fedlpl simulate, compare or attack; open it with fedlpl.Result.load",
-}
-
 
 class Part(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
@@ -30,6 +23,7 @@ class StoredResult(Part):
     """Every later release must still open it. Only results of its kind have the field `MARK`."""
 
     MARK: ClassVar[str]
+    OTHERS: ClassVar[dict[str, str]] = {}  # what to say of a file with another kind's mark
 
     format: int = FORMAT
     version: str
@@ -48,8 +42,8 @@ class StoredResult(Part):
                     f"{file} has format {fields['format']}, and this fedlpl reads up to {FORMAT}; "
                     "upgrade fedlpl"
                 )
-            if cls.MARK not in fields and (marks := _HOW_TO_OPEN.keys() & fields):
-                raise InputError(f"{file} is from {_HOW_TO_OPEN[min(marks)]}")
+            if marks := cls.OTHERS.keys() & fields:
+                raise InputError(f"{file} {cls.OTHERS[min(marks)]}")
             kind = next((each for each in cls.__subclasses__() if each.MARK in fields), cls)
             return kind.model_validate(fields)
         except (json.JSONDecodeError, ValidationError, KeyError, TypeError):

@@ -87,6 +87,7 @@ class Example(Pairs):
 
 class Benchmark(StoredResult):
     MARK: ClassVar[str] = "results"
+    OTHERS = {"runs": "is not a benchmark; open it with fedlpl.Result.load"}
 
     command: str
     study: dict[str, Any]

@@ -129,6 +129,9 @@ class Reproduction(StoredResult):
     """`tables` hold what is computed exactly, without training."""
 
     MARK: ClassVar[str] = "findings"
+    OTHERS = dict.fromkeys(
+        ("runs", "results"), "is not from fedlpl reproduce; name a result that is"
+    )
 
     experiment: str
     command: str

@@ -229,6 +229,10 @@ class AppAttack(Part):
 
 class Result(StoredResult):
     MARK: ClassVar[str] = "runs"
+    OTHERS = {
+        "results": "is from fedlpl bench; open it with fedlpl.Benchmark.load",
+        "findings": "is from fedlpl reproduce; read it as plain JSON",
+    }
 
     command: str
     study: dict[str, Any]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.models.network import Records, flatten, seeded
-from fedlpl.models.own.stages import Ending
+from fedlpl.models.stages import Ending
 
 BATCH_SIZE = 32
 

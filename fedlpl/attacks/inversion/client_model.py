@@ -15,8 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedlpl.attacks.inversion.mlp import MlpFactors, layers_of
 from fedlpl.attacks.inversion.plain_layers import PlainLayers
-from fedlpl.models.own.stages import Seeder, irregular_parameters, stages_of
 from fedlpl.models.random_layers import RandomLayer
+from fedlpl.models.stages import Seeder, irregular_parameters, stages_of
 
 M = TypeVar("M", bound=nn.Module)
 Weights = dict[str, Tensor]

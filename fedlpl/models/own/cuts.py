@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from fedlpl.models.own.stages import Stage
+from fedlpl.models.stages import Stage
 
 # A trace fixes these functions' `training`, which the layers follow.
 _DROPOUTS: dict[Any, Callable[[float], nn.Module]] = {

@@ -8,10 +8,10 @@ from torch import nn
 
 from fedlpl.models.layer_gradients import by_rules
 from fedlpl.models.network import Network, Records
-from fedlpl.models.own.gradients import looped, vectorized
 from fedlpl.models.own.passes import SIZES, all_alike, perturbed
-from fedlpl.models.own.stages import stages_of
+from fedlpl.models.own_gradients import looped, vectorized
 from fedlpl.models.per_sample import Omitted, PerSampleGradients
+from fedlpl.models.stages import stages_of
 
 
 def mark(model: nn.Sequential, sample: Records, mixes: bool) -> None:

@@ -14,8 +14,8 @@ from fedlpl.models.network import Records
 from fedlpl.models.own import cuts
 from fedlpl.models.own.marks import mark
 from fedlpl.models.own.passes import SIZES, Pass, mixes_records, one_pass, perturbed, same
-from fedlpl.models.own.stages import Ending, Stage, chain, freeze_constants
 from fedlpl.models.random_layers import global_seed
+from fedlpl.models.stages import Ending, Stage, chain, freeze_constants
 
 RECORDS = 12  # that the trials need
 _listed = partial(listed, most=4)

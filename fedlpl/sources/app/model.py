@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fedlpl.errors import InputError
 from fedlpl.models.network import Network, Records
-from fedlpl.models.own.stages import Ending, stages_of
 from fedlpl.models.own.trials import RECORDS, in_one_piece
+from fedlpl.models.stages import Ending, stages_of
 from fedlpl.preparation.own_model import raw_module
 from fedlpl.results.simulation import CurvePoint
 from fedlpl.sources.app.data import function_in, users_code

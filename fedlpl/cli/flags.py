@@ -1,4 +1,4 @@
-"""What commands that run a study share. Every field is a flag, so the two cannot drift apart."""
+"""Turns settings into flags, so that the two cannot drift apart, and delivers the result."""
 
 import functools
 import inspect

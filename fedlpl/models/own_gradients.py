@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.models.network import Network, Records
-from fedlpl.models.own.stages import stages_of
 from fedlpl.models.per_sample import Contributions, Dense, PerSampleGradients
+from fedlpl.models.stages import stages_of
 
 MAX_VALUES = 2**26  # of gradients at once: 256 MB
 _AT_ONCE = 64  # records, whose activations vmap holds together
