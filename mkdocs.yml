@@ -26,6 +26,7 @@ nav:
       - running.md
   - Reference:
       - reference.md
+      - glossary.md
       - defenses.md
       - local-dp.md
       - theory.md

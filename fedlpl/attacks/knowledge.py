@@ -97,7 +97,7 @@ class MessageKnowledge:
         return not altered and self.misfit < _MAX_PRECISE_MISFIT
 
     def once(self, build: Callable[["MessageKnowledge"], T]) -> T:
-        """What `build` makes of this briefing, made once for all its trials."""
+        """Return what `build` makes of this knowledge, made once for all its trials."""
         if build not in self._remembered:
             self._remembered[build] = build(self)
         built: T = self._remembered[build]

@@ -110,12 +110,12 @@ def _ridge(messages: Tensor, shares: Tensor, width: int) -> tuple[Estimator, Ten
         weights = inverse @ wanted
         fits.append((weights, weights / inverse.diagonal()[:, None]))
     weights, errors = min(fits, key=lambda fit: float(fit[1].square().sum()))
-    slopes = centered.T @ weights.float()
-    return partial(_linear, center, slopes, usual), shares - errors.float()
+    coefficients = centered.T @ weights.float()
+    return partial(_linear, center, coefficients, usual), shares - errors.float()
 
 
-def _linear(center: Tensor, slopes: Tensor, usual: Tensor, messages: Tensor) -> Tensor:
-    return usual + (messages[:, -len(center) :] - center) @ slopes
+def _linear(center: Tensor, coefficients: Tensor, usual: Tensor, messages: Tensor) -> Tensor:
+    return usual + (messages[:, -len(center) :] - center) @ coefficients
 
 
 def _overlap(estimates: Tensor, shares: Tensor, size: int) -> float:

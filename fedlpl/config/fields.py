@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Flag, auto
 from typing import Annotated, Any, ClassVar
@@ -165,8 +165,8 @@ def _no_bool(value: object) -> object:
     return value
 
 
-def one_of(known: Callable[[], Sequence[str]]) -> BeforeValidator:
-    """Like `Literal`, for names in a registry."""
+def one_of(known: Callable[[], list[str]]) -> Any:
+    """Return annotations like `Literal`'s, for the names that a registry holds when it is used."""
 
     def validate(value: object) -> object:
         *others, last = map(repr, known())
@@ -174,7 +174,8 @@ def one_of(known: Callable[[], Sequence[str]]) -> BeforeValidator:
             raise ValueError(f"should be {', '.join(others)} or {last}")
         return value
 
-    return BeforeValidator(validate)
+    schema = Field(json_schema_extra=lambda schema: schema.update(enum=[*known()]))
+    return BeforeValidator(validate), schema
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_comma_list)]

@@ -26,7 +26,7 @@ _EVERY_CLIENT = "bench asks the clients that it attacks; use fedlpl simulate"
 _SLOW, _LATER = Trait.SLOW, Trait.AFTER_TRAINING
 _PRIVATE = Trait.MACHINE | Trait.UNREPEATED
 
-Share = Annotated[str | None, one_of(partial(values_of, "share"))]
+Share = Annotated[str | None, *one_of(partial(values_of, "share"))]
 Bits = Annotated[Real, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -93,7 +93,7 @@ class FederationSettings(Settings):
 
 
 class TrainingSettings(Settings):
-    share: Annotated[str, one_of(partial(values_of, "share"))] = option(
+    share: Annotated[str, *one_of(partial(values_of, "share"))] = option(
         "gradients", f"What clients send. One of: {', '.join(values_of('share'))}.", _LATER
     )
     model: Annotated[str | None, or_object("Module")] = option(
@@ -104,7 +104,7 @@ class TrainingSettings(Settings):
     layer: str | None = option(
         None, "Whose activations are sent. Default: the last hidden layer.", _SLOW | _LATER
     )
-    setting: Annotated[str | None, one_of(partial(values_of, "setting"))] = option(
+    setting: Annotated[str | None, *one_of(partial(values_of, "setting"))] = option(
         None, "When activations are sent: inference (default, after training) or split.", _LATER
     )
     local_steps: Whole | None = option(

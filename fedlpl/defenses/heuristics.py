@@ -46,7 +46,7 @@ class Sign(MessageDefense):
         return messages.sign() * (self.norm / math.sqrt(messages.shape[1]))
 
     def expected(self, messages: Tensor) -> Tensor:
-        """A step has no slope to learn from, so split learning takes that of a smooth one."""
+        """A step has no gradient to learn from, so split learning takes that of a smooth one."""
         smooth = messages.tanh() * (self.norm / math.sqrt(messages.shape[1]))
         return self.protect(messages.detach(), torch.Generator()) + (smooth - smooth.detach())
 

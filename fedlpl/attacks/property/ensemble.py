@@ -65,9 +65,9 @@ def _penalized_fit(
     def objective(coefficients: Floats) -> tuple[float, Floats]:
         odds = offset + design @ coefficients
         loss = weight * np.logaddexp(0, np.where(secrets, -odds, odds)).sum()
-        slope = weight * design.T @ (expit(odds) - secrets)
+        gradient = weight * design.T @ (expit(odds) - secrets)
         pull = coefficients / _PRIOR_DEVIATION**2
-        return loss + coefficients @ pull / 2, slope + pull
+        return loss + coefficients @ pull / 2, gradient + pull
 
     # No learner may count against its own verdict, nor may the labels end up reversed.
     lowest = [None, -_PRIOR_DEVIATION] + [0.0] * (design.shape[1] - 2)

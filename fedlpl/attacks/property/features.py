@@ -24,14 +24,14 @@ _MOSTLY_NOISE = 0.95  # of a message's length; no span is left to read then
 
 @dataclass(frozen=True)
 class Features:
-    """`magnitudes` is [message, feature]; `scores` is [message, property, fold, reader]."""
+    """`magnitudes` is [message, feature]; `scores` is [message, property, fold, extractor]."""
 
     magnitudes: Floats
     scores: Floats
 
 
 class FeatureExtractors(Stateful):
-    """Each fold of the attacker's rows teaches its own readers, and is scored by the other's."""
+    """Each fold of the attacker's rows teaches its own extractors, and is scored by the other's."""
 
     STATE = ("_energy", "_values", "_filters", "_spans")
 
@@ -60,7 +60,7 @@ class FeatureExtractors(Stateful):
             span.learn(samples)
 
     def read(self, messages: Tensor, label_counts: Ints | Floats, other_clients: int) -> Features:
-        """Each message is summed with those of so many `bystanders`, whose labels are unknown."""
+        """Each message is summed with those of so many `other_clients`, whose labels are unknown."""
         label_counts = label_counts + other_clients * self._usual_labels
         size = max(1, _MAX_VALUES_AT_ONCE // messages.shape[1])
         parts = [

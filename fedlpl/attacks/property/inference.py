@@ -90,7 +90,7 @@ class PropertyInference(Stateful):
             self._train_heads(view)
 
     def guess(self, index: int) -> Guesses:
-        """Learners fitted on one fold are judged on the other, and the two folds' stacks vote."""
+        """Learners fitted on one fold are judged on the other, and the two folds' ensembles vote."""
         shadows, victims = self._shadows[index], self._victims[index]
         seed = integer_seed(self._knowledge.seed, "learners", index)
         learners = learners_for(self._extractors.noise_share)
@@ -103,18 +103,18 @@ class PropertyInference(Stateful):
             [own.candidates(1 - fold, predictors[1 - fold]) for fold, own in enumerate(shadows)]
         )
         secrets = np.concatenate([own.secrets for own in shadows])
-        stack = fit_ensemble(shadow_odds, scores, secrets, self._worth(index))
+        ensemble = fit_ensemble(shadow_odds, scores, secrets, self._worth(index))
         label_odds = np.array(victims.label_odds)
         votes = [
-            stack.log_odds(label_odds, victims.candidates(fold, predictors[fold]))
+            ensemble.log_odds(label_odds, victims.candidates(fold, predictors[fold]))
             for fold in range(FOLDS)
         ]
         names = [*self._extractors.names, *learners]
         return Guesses(
             log_odds=np.mean(votes, axis=0),
             label_only_log_odds=label_odds,
-            learners=[names[position] for position in stack.chosen],
-            negatives=stack.log_odds(shadow_odds, scores)[~secrets],
+            learners=[names[position] for position in ensemble.chosen],
+            negatives=ensemble.log_odds(shadow_odds, scores)[~secrets],
             label_only_negatives=shadow_odds[~secrets],
         )
 
@@ -142,7 +142,7 @@ class PropertyInference(Stateful):
             self._client.sample(view.weights, Pool(knowledge, rows, self._effort.pool_size, rng))
             for rows in knowledge.auxiliary.folds
         ]
-        # Where victims meet readers that are some rounds old, shadows must not meet fresher ones.
+        # Where victims meet extractors that are some rounds old, shadows must not meet fresher ones.
         fresh = self._effort.stride == 1 or not self._last_shadow_round
         if fresh:
             self._extractors.learn(samples)

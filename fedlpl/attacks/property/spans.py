@@ -24,7 +24,7 @@ _TINY = 1e-30
 
 
 class InputSpan(Stateful):
-    """One dense layer's reader. Each fold of the attacker's rows has a probe of its own."""
+    """One dense layer's extractor. Each fold of the attacker's rows has a probe of its own."""
 
     STATE = ("_covariance", "_shifts", "_mean", "_whitening", "_probes")
 

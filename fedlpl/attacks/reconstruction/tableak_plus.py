@@ -32,7 +32,7 @@ _DOUBT = 0.1  # left to the other categories at the start
 
 
 class TabLeakPlus(TableSearch):
-    """A sieve finds records exactly where it can. The search for the others starts from the
+    """A subspace test finds records exactly where it can. The search for the others starts from the
     attacker's own records, rules out absent categories, whitens the gradient and has a prior."""
 
     steps: Steps = 600
@@ -41,28 +41,28 @@ class TabLeakPlus(TableSearch):
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         table, own = table_of(known), known.sample(OWN_RECORDS).inputs
-        sieve = SubspaceTest(known.client, table, seen.message, known.records)
-        if known.steps == 1 and sieve.applies:
-            sieve.run(own, known.classes, seen.generator)
-        exact = sieve.records
+        subspace = SubspaceTest(known.client, table, seen.message, known.records)
+        if known.steps == 1 and subspace.applies:
+            subspace.run(own, known.classes, seen.generator)
+        exact = subspace.records
         sure = torch.ones(len(exact), len(table.widths), device=known.device)
         if len(exact) == known.records:
             return Guess(exact, sure)
-        if sieve.exhausted:  # so some records occur more than once
-            weights = exact.new_tensor(sieve.weights)
+        if subspace.exhausted:  # so some records occur more than once
+            weights = exact.new_tensor(subspace.weights)
             again = torch.repeat_interleave(rounded(weights / weights.sum(), known.records))
-            return Guess(exact[sieve.explained][again], sure[again])
-        explained, unexplained = exact[sieve.explained], exact[~sieve.explained]
+            return Guess(exact[subspace.explained][again], sure[again])
+        explained, unexplained = exact[subspace.explained], exact[~subspace.explained]
         counts = label_counts(seen.message, known)
-        for label in sieve.labels:
+        for label in subspace.labels:
             counts[label] -= 1
         left = known.records - len(explained)
         labels = torch.repeat_interleave(rounded(counts / left, left))
-        records, confidence = self._search(replace(seen, message=sieve.remainder), known, labels)
+        records, confidence = self._search(replace(seen, message=subspace.remainder), known, labels)
         nearest = assignment(table.costs(unexplained, records))[1]
         records[nearest], confidence[nearest] = unexplained, 1.0
         return Guess(
-            torch.cat([explained, records]), torch.cat([sure[sieve.explained], confidence])
+            torch.cat([explained, records]), torch.cat([sure[subspace.explained], confidence])
         )
 
     def _search(

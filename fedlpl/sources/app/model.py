@@ -25,7 +25,7 @@ _LARGEST_LOSS = 1e30  # also stands for one that is not a number
 
 @dataclass(frozen=True)
 class AppModel:
-    """`raw` is as the app has it, and `readable` as the attacker's readers take it."""
+    """`raw` is as the app has it, and `readable` as the attacker's extractors take it."""
 
     raw: nn.Module
     readable: nn.Sequential
