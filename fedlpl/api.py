@@ -8,6 +8,7 @@ from fedlpl.config.study import Study, Sweep
 from fedlpl.preparation.prepare import prepare
 from fedlpl.results.benchmark import Benchmark
 from fedlpl.results.simulation import Comparison, Result
+from fedlpl.workflows.checkpoints import resumed
 from fedlpl.workflows.compare import sweep as stages
 from fedlpl.workflows.simulate import simulate
 
@@ -19,7 +20,7 @@ def run(study: Study) -> Result:
 
     Raises InputError before any long work if the study is unsound, and RunError if a run fails.
     """
-    return _saved(simulate(prepare(study)), study)
+    return _saved(simulate(prepare(resumed(study))), study)
 
 
 def compare(sweep: Sweep) -> Comparison:

@@ -18,9 +18,10 @@ def simulate(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
     study, problems = salvaged(settings, Study)
 
     from fedlpl.preparation.prepare import prepare
+    from fedlpl.workflows.checkpoints import resumed
 
     with quiet_stdout():
-        scenario = prepare(study, problems)
+        scenario = prepare(resumed(study), problems)
     shown = show_reading(scenario, as_json)
 
     from fedlpl.cli.progress import progress_bar

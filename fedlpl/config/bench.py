@@ -72,7 +72,9 @@ class Bench(Study):
         _CROSSED | Trait.SEVERAL,
     )
     game: str | None = option(
-        None, "For --attack property: planted (default), planted:SHARE or natural.", _CROSSED
+        None,
+        "For --attack property: planted[:SHARE] (default), matched[:SHARE] or natural.",
+        _CROSSED,
     )
 
     def refusals(self) -> list[str]:

@@ -23,6 +23,7 @@ from fedlpl.sharing.ways import Sharing, sharing_of, values_of
 
 _ONE_MESSAGE = "bench attacks single messages at fixed weights; use fedlpl simulate"
 _EVERY_CLIENT = "bench asks the clients that it attacks; use fedlpl simulate"
+_NO_GAIN = "bench measures no gain in bits to limit; use fedlpl simulate or compare"
 _SLOW, _LATER = Trait.SLOW, Trait.AFTER_TRAINING
 _PRIVATE = Trait.MACHINE | Trait.UNREPEATED
 
@@ -122,8 +123,8 @@ class TrainingSettings(Settings):
 class GameSettings(Settings):
     game: str | None = option(
         None,
-        "The secret: planted (default), planted:SHARE, natural, holders, "
-        "or record (default for activations).",
+        "The secret: planted[:SHARE] (default for one gradient), matched[:SHARE] (default for "
+        "updates and --span), natural, holders, or record (default for activations).",
         _SLOW,
     )
     observer: Literal["server", "participant"] = option(
@@ -156,6 +157,15 @@ class GameSettings(Settings):
         not_in_bench=_ONE_MESSAGE,
     )
 
+    probes: Whole = option(
+        100,
+        "Probe clients for the whole-run game; 0 skips it.",
+        _LATER | Trait.SAME_ROUNDS,
+        not_in_bench=_ONE_MESSAGE,
+        ge=0,
+        le=10_000,
+    )
+
     @property
     def own_client(self) -> int | None:
         """The attacker's place among the clients, if it has one."""
@@ -179,10 +189,17 @@ class DefenseSettings(Settings):
     )
     max_gain: Bits | None = option(
         None,
-        "A limit in bits on the upper end of every gain's interval.",
+        "A limit in bits on the upper end of every gain's interval, for one message.",
         Trait.SAME_ROUNDS | _LATER,
-        not_in_bench="bench measures no gain in bits to limit; use fedlpl simulate or compare",
+        not_in_bench=_NO_GAIN,
     )
+    max_run_gain: Bits | None = option(
+        None, "The same for the whole run.", Trait.SAME_ROUNDS | _LATER, not_in_bench=_NO_GAIN
+    )
+
+    @property
+    def has_limit(self) -> bool:
+        return (self.max_gain, self.max_run_gain) != (None, None)
 
 
 class RuntimeSettings(Settings):

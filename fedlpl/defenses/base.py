@@ -18,10 +18,13 @@ from fedlpl.models.network import Network, Objective
 from fedlpl.models.per_sample import PerSampleGradients
 from fedlpl.results.simulation import Guarantee
 from fedlpl.runtime.randomness import torch_rng
+from fedlpl.theory import gaussian
 
 Epsilon = Annotated[float, Field(ge=1e-3, le=1e3)]
 Delta = Annotated[float, Field(ge=1e-12, le=0.1)]
 Norm = Annotated[float, Field(ge=1e-6, le=1e6)]
+
+GainBound = Callable[[int, int], float]
 
 PROBES = 16
 
@@ -37,12 +40,16 @@ class Role(IntEnum):
 
 @dataclass(frozen=True)
 class Privacy:
-    """What is proved. `gain_bound` maps a secret's number of values to bits, for one message."""
+    """What is proved. `gain_bound` gives bits, from a secret's values and messages.
+
+    `model_gain_bound` is the same against those who see only the shared model.
+    """
 
     guarantees: Sequence[Guarantee] = ()
     unprotected: Sequence[str] = ()
-    gain_bound: Callable[[int], float] | None = None
+    gain_bound: GainBound | None = None
     bound_covers: str | None = None
+    model_gain_bound: GainBound | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,11 @@ class Defense(BaseModel):
     def is_private(self) -> bool:
         """Whether it states a guarantee, which sharing BatchNorm's statistics would void."""
         return type(self).privacy is not Defense.privacy
+
+    @property
+    def is_built_in(self) -> bool:
+        """What a plug-in says of its own privacy is a claim, and no proof."""
+        return type(self).__module__.startswith("fedlpl.")
 
     @property
     def claimed_epsilon(self) -> object:
@@ -180,6 +192,11 @@ class ServerDefense(Defense):
     def server_noise(self, plan: Plan) -> ServerNoise | None:
         """Return what the server does after it has seen the messages."""
         return None
+
+
+def gaussian_bound(separation: float) -> GainBound:
+    """Return the bound of a Gaussian mechanism that has this separation in each message."""
+    return lambda values, messages: gaussian.gain_bound_bits(separation * messages**0.5, values)
 
 
 def clipped(rows: Tensor, norm: float, order: int = 2) -> Tensor:

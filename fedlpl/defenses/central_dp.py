@@ -10,6 +10,7 @@ from fedlpl.defenses.base import (
     Privacy,
     ServerDefense,
     ServerNoise,
+    gaussian_bound,
 )
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
@@ -48,4 +49,6 @@ class CentralDp(ServerDefense):
             epsilon=self.epsilon,
             delta=self.delta,
         )
-        return Privacy([guarantee], unprotected=[f"each client's raw {plan.sharing.share}"])
+        raw = [f"each client's raw {plan.sharing.share}"]
+        each_round = 2 / self.server_noise(plan).multiplier
+        return Privacy([guarantee], raw, model_gain_bound=gaussian_bound(each_round))

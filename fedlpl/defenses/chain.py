@@ -116,13 +116,16 @@ class Chain:
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
         """Each guarantee holds whatever went into its link, and later links only post-process."""
-        accounts = [link.privacy(plan, states) for link in self.links]
+        accounts = [x.privacy(plan, states) if x.is_built_in else Privacy() for x in self.links]
         guarantees = [guarantee for account in accounts for guarantee in account.guarantees]
         unprotected = [what for account in accounts for what in account.unprotected]
         if self.at_server.server_noise(plan) and any(each.guarantees for each in accounts[:-1]):
             unprotected = [what for what in unprotected if what not in accounts[-1].unprotected]
         bounded = next((account for account in accounts if account.gain_bound), Privacy())
-        return replace(bounded, guarantees=guarantees, unprotected=unprotected)
+        central = accounts[-1].model_gain_bound
+        return replace(
+            bounded, guarantees=guarantees, unprotected=unprotected, model_gain_bound=central
+        )
 
     def _step_noise(self, plan: Plan) -> float:
         return self.on_gradient.message_noise(plan) if self.on_gradient else 0.0

@@ -7,7 +7,15 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from fedlpl.defenses.base import Delta, Epsilon, MessageDefense, Norm, Privacy, clipped
+from fedlpl.defenses.base import (
+    Delta,
+    Epsilon,
+    MessageDefense,
+    Norm,
+    Privacy,
+    clipped,
+    gaussian_bound,
+)
 from fedlpl.defenses.opacus_tools import SLOW_IMPORTS, private_optimizer
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
@@ -65,6 +73,6 @@ class GaussianLdp(MessageDefense):
                 guarantee(scope="message", epsilon=self.epsilon),
                 guarantee(scope="run", epsilon=whole_run),
             ],
-            gain_bound=partial(gaussian.gain_bound_bits, self.separation),
+            gain_bound=gaussian_bound(self.separation),
             bound_covers=f"a {secret} in one message",
         )

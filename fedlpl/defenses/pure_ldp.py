@@ -61,12 +61,20 @@ class PureLdp(MessageDefense):
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
         guarantee = partial(Guarantee, unit=plan.unit, neighbors="replace", delta=self.delta)
         bits = self.leakage_bits(plan.message_size)
+
+        def gain_bound(values: int, messages: int) -> float:
+            """Both maximal leakage and epsilon add up, and no guess beats certainty."""
+            if messages == 1:
+                return bits
+            truthful = 1 / (1 + (values - 1) * math.exp(-self.epsilon * messages))
+            return min(messages * bits, math.log2(values * truthful))
+
         return Privacy(
             guarantees=[
                 guarantee(scope="message", epsilon=self.epsilon),
                 guarantee(scope="run", epsilon=self.epsilon * plan.releases),
             ],
-            gain_bound=lambda values: bits,
+            gain_bound=gain_bound,
             bound_covers="every attribute, from one message",
         )
 

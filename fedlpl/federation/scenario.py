@@ -1,5 +1,6 @@
 """All that a study's runs share: its data, who holds which rows, and its model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -59,6 +60,9 @@ class Scenario:
     defenses: dict[str, Chain]
     plan: Plan
     device: torch.device
+    # The same as `properties` and `unscored`, for the whole-run game.
+    probed: Sequence[Property] = ()
+    unprobed: Sequence[Unscored] = ()
 
     @property
     def by_person(self) -> bool:
@@ -112,7 +116,9 @@ class Scenario:
     def unstaged(self) -> "Scenario":
         """Ordinary training, with nothing planted and nobody attacking."""
         study = self.study.model_copy(update={"active": None})
-        return replace(self, study=study, properties=[], unscored=[], window=None)
+        return replace(
+            self, study=study, properties=[], unscored=[], window=None, probed=(), unprobed=()
+        )
 
     @cached_property
     def groupings(self) -> list[Grouping]:

@@ -5,7 +5,6 @@ for themselves, and no secret ever travels in a message.
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -74,28 +73,14 @@ class Schedule:
         """Return the largest chance that any one record has of joining one of its batches."""
         return self.expected_size(client) / len(self.partitions[client])
 
-    def most_uses(self, rounds: int) -> int:
-        """How often the most-drawn record is drawn."""
-        uses: Counter[int] = Counter()
-        for number in range(1, rounds + 1):
-            for client in self.present(number):
-                uses.update(self.draw(client, number).rows.tolist())
-        return max(uses.values())
-
     def _drawn(self, client: int, round_number: int, rng: np.random.Generator) -> Draw:
         return Draw(self._batches([(self.partitions[client], self.expected_size(client))], rng), {})
 
     def _batches(self, pools: Pools, rng: np.random.Generator) -> list[Ints]:
         return [
-            np.concatenate([self._sample(pool, count, rng) for pool, count in pools])
+            np.concatenate([self.batching.drawn(pool, count, rng) for pool, count in pools])
             for _ in range(self.batching.steps)
         ]
-
-    def _sample(self, pool: Ints, count: int, rng: np.random.Generator) -> Ints:
-        if self.batching.poisson:
-            # A binomial size, then a uniform subset, is Poisson sampling without a coin a record.
-            count = int(rng.binomial(len(pool), count / len(pool)))
-        return rng.choice(pool, count, replace=False)
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,9 @@ from fedlpl.federation.wire import (
     unpack,
     vector,
 )
-from fedlpl.models.network import Network, flatten
+from fedlpl.models.network import Network
 from fedlpl.sharing.view import RecordView
+from fedlpl.training.step import at_the_server
 
 
 class SplitServer(Wrapper):
@@ -77,9 +78,5 @@ class SplitServer(Wrapper):
         return self.inner.aggregate_train(server_round, replies)
 
     def _error(self, node: int, features: Tensor, labels: Tensor) -> Tensor:
-        features = features.detach().requires_grad_()
-        loss = self._network.task_loss(features, labels) / len(labels)
-        wanted = [features, *self._network.top.parameters()]
-        error, *top = torch.autograd.grad(loss, wanted, materialize_grads=True)
-        self._top_gradients[node] = flatten(top)
+        error, self._top_gradients[node] = at_the_server(self._network, features, labels)
         return error

@@ -21,6 +21,7 @@ from fedlpl.federation.wire import (
     pack,
     stacked,
     to_array,
+    to_tensor,
     vector,
 )
 from fedlpl.sharing.view import RecordView, RoundView
@@ -148,10 +149,16 @@ class Recorder(Wrapper):
         weights = vector(self.sent, self._device)
         sent = stacked([arrays_of(reply)[WEIGHTS] for reply in ordered], self._device)
         messages = self._sharing.message(weights, sent)
+        before = moved = None
+        if STATISTICS in self.sent:
+            before = to_tensor(self.sent[STATISTICS], self._device)
+            moved = stacked([arrays_of(x)[STATISTICS] for x in ordered], self._device) - before
         clients = tuple(client_of(reply.metadata.src_node_id) for reply in ordered)
         arrays, metrics = self.inner.aggregate_train(server_round, ordered)
         next_weights = weights if arrays is None else vector(arrays, self._device)
-        self._observe(RoundView(server_round, weights, clients, messages, next_weights))
+        self._observe(
+            RoundView(server_round, weights, clients, messages, next_weights, before, moved)
+        )
         return arrays, metrics
 
 

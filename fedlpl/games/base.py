@@ -11,11 +11,19 @@ from fedlpl.data.dataset import Dataset
 from fedlpl.data.properties import Property, parse_property
 from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
-from fedlpl.metrics.leakage import References, Secret
+from fedlpl.metrics.leakage import References, Secret, Trials
 from fedlpl.metrics.means import Trial
 from fedlpl.results.base import Part
 from fedlpl.results.benchmark import Pairs
-from fedlpl.results.simulation import Leakage, Ranking, Sought, Timeline, Unscored, Witness
+from fedlpl.results.simulation import (
+    Leakage,
+    Ranking,
+    Sought,
+    Timeline,
+    Unscored,
+    WholeRun,
+    Witness,
+)
 from fedlpl.sharing.view import View
 
 _MIN_ATTACKER_RECORDS = 4
@@ -26,6 +34,8 @@ class Findings(Part):
 
     leakage: list[Leakage] = []
     unscored: list[Unscored] = []
+    whole_run: list[WholeRun] = []
+    whole_run_unscored: list[Unscored] = []
     timelines: list[Timeline] = []
     rankings: list[Ranking] = []
     witness: Witness | None = None
@@ -37,6 +47,9 @@ class Findings(Part):
 
 class Challenger(Stateful):
     """Shows one run's views to an attacker, in order, and scores it. This one attacks nothing."""
+
+    def __init__(self, findings: Findings | None = None) -> None:
+        self._findings = findings or Findings()
 
     def wants(self, view: View) -> bool:
         return False
@@ -56,7 +69,38 @@ class Challenger(Stateful):
         return None
 
     def score(self, against: References) -> Findings:
-        return Findings()
+        return self._findings
+
+
+class Together(Challenger):
+    """Plays further games on the same run. The `first` says what the server got."""
+
+    STATE = ("_each",)
+
+    def __init__(self, first: Challenger, *others: Challenger) -> None:
+        self._each = [first, *others]
+
+    def accuracy(self, of_the_model: float) -> float:
+        return self._each[0].accuracy(of_the_model)
+
+    def representation(self) -> tuple[Floats, Ints] | None:
+        return self._each[0].representation()
+
+    def wants(self, view: View) -> bool:
+        return any(each.wants(view) for each in self._each)
+
+    def observe(self, view: View) -> None:
+        for each in self._each:
+            if each.wants(view):
+                each.observe(view)
+
+    def skip(self, rounds: int) -> None:
+        for each in self._each:
+            each.skip(rounds)
+
+    def score(self, against: References) -> Findings:
+        parts = (each.score(against) for each in self._each)
+        return Findings(**{name: value for part in parts for name, value in part if value})
 
 
 @dataclass(frozen=True)
@@ -70,12 +114,13 @@ class Game:
     stages: ClassVar[bool] = False  # it changes what the clients train on
     per_record: ClassVar[bool] = False  # clients send records one by one
     whole_run: ClassVar[bool] = False  # a trial is all that one client ever sends
+    apart_from_labels: ClassVar[str] = Trials.apart_from_labels
 
     trials: range = field(default=range(20), kw_only=True)
 
     @classmethod
-    def parse(cls, argument: str | None, batch_size: int) -> Self | None:
-        """Return the game that `NAME:argument` names, if it names one."""
+    def parse(cls, argument: str | None, batch_size: int | None) -> Self | None:
+        """Return the game that `NAME:argument` names, if any. One that is not played has no size."""
         return cls() if argument is None else None
 
     def secrets(self, spec: str, dataset: Dataset) -> list[Property]:
@@ -97,6 +142,10 @@ class Game:
 
     def problems(self, scenario: Scenario) -> Iterator[str]:
         """Say why it cannot be played in this scenario, with the remedy."""
+        yield from ()
+
+    def notices(self, scenario: Scenario) -> Iterator[str]:
+        """Say where it cannot be played quite as it is meant to be."""
         yield from ()
 
     def staged(self, job: Job) -> Job:

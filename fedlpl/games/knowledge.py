@@ -4,14 +4,18 @@ import math
 
 import numpy as np
 
+from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.property.features import FOLDS
 from fedlpl.attacks.property.knowledge import Auxiliary, Effort, Population, PropertyKnowledge
 from fedlpl.attacks.property.priors import Prior
+from fedlpl.attacks.reconstruction.tableak_plus import TabLeakPlus
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
+from fedlpl.games.messages import granted, message_knowledge
 from fedlpl.games.staging import NaturalSchedule
 
+_MIN_MESSAGES_TO_REBUILD = 2000  # in a shorter run, the sample would take most of the time
 _MAX_SHADOWS_A_ROUND = 30  # more from one pool would only repeat its records
 
 
@@ -26,6 +30,7 @@ def property_knowledge(
         prior=prior,
         batching=job.schedule.batching,
         effort=effort or _effort(job),
+        rounds=plan.rounds,
         message_noise=noise,
         observer=job.observer,
         other_clients=job.observer.other_clients(round(plan.senders)),
@@ -71,3 +76,19 @@ def _effort(job: Job) -> Effort:
     stride = math.ceil(job.plan.rounds / shadow_rounds)
     shadows = math.ceil(in_all * stride / job.plan.rounds)
     return Effort(pool_size, stride, min(shadows, _MAX_SHADOWS_A_ROUND))
+
+
+def pooled_population(scenario: Scenario) -> Population:
+    """Return one stratum for all clients, where how they differ is the secret."""
+    rows = scenario.split.training if len(scenario.split.training) else scenario.split.attacker
+    joint, one = frequencies(scenario, rows), np.zeros(1, dtype=np.int64)
+    return Population(joint[None], one, scenario.holds[:, rows].mean(axis=1), [one for _ in joint])
+
+
+def rebuilding_knowledge(job: Job) -> MessageKnowledge | None:
+    """Return what rebuilding takes, if the run is long and its messages are plain gradients."""
+    plan, defense = job.plan, job.protocol.defense
+    plain = plan.steps == 1 and not (defense.on_message or defense.on_gradient)
+    if not plain or job.observer.sees_sums or plan.rounds * plan.senders < _MIN_MESSAGES_TO_REBUILD:
+        return None
+    return None if any(TabLeakPlus().unmet(granted(job.scenario))) else message_knowledge(job)

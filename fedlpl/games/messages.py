@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.inversion.client_model import ClientModel
@@ -19,7 +19,7 @@ from fedlpl.games.base import Challenger, Findings, Game
 from fedlpl.games.threat_model import any_hides_messages
 from fedlpl.metrics.leakage import References
 from fedlpl.metrics.means import Trial
-from fedlpl.models.network import Network, Records
+from fedlpl.models.network import Records, with_weights
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
 from fedlpl.sharing.view import RecordView, View
 
@@ -101,7 +101,7 @@ class MessageChallenger(Challenger, ABC):
         statistics, eraser = (
             (view.statistics, view.eraser) if isinstance(view, RecordView) else (None, None)
         )
-        model = loaded(self._job.protocol.model, view.weights, statistics)
+        model = with_weights(self._job.protocol.model, view.weights, statistics)
         return replace(message_knowledge(self._job.with_model(model)), eraser=eraser)
 
     def _sent(self, view: View, trial: int) -> Sent:
@@ -114,13 +114,6 @@ class MessageChallenger(Challenger, ABC):
         seen = slice(None) if job.observer.sees_sums else slice(at, at + 1)
         mean = view.messages[seen].mean(dim=0) / (job.plan.steps * job.protocol.scale)
         return Sent(trial, mean, view.clients[seen], np.concatenate(rows[seen]))
-
-
-def loaded(model: nn.Sequential, weights: Tensor, statistics: Tensor | None) -> nn.Sequential:
-    """Return a copy of the model with these weights, on the CPU."""
-    network = Network(model, torch.device("cpu"))
-    network.load(weights.cpu(), statistics)
-    return network.module
 
 
 def message_knowledge(job: Job) -> MessageKnowledge:

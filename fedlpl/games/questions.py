@@ -17,6 +17,7 @@ class Episode:
 
     client: int
     secret: bool
+    first: int  # round
     questions: list[int] = field(default_factory=list)
     rows: list[Ints] = field(default_factory=list)
 
@@ -38,7 +39,7 @@ class QuestionLog:
             rows, key = draw.rows, (client, self._schedule.episode(number))
             counts = np.bincount(self._labels[rows], minlength=self._classes)
             for index, secret in draw.secrets.items():
-                episode = self._episodes[index].setdefault(key, Episode(client, secret))
+                episode = self._episodes[index].setdefault(key, Episode(client, secret, number))
                 episode.questions.append(self._asked[index])
                 episode.rows.append(rows)
                 self._asked[index] += 1

@@ -3,32 +3,40 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from sklearn.metrics import roc_auc_score
 
+from fedlpl.attacks.property.client_inference import Family
 from fedlpl.attacks.property.control import planted_pair
 from fedlpl.attacks.property.features import FOLDS
 from fedlpl.attacks.property.inference import PropertyAttack
 from fedlpl.attacks.property.knowledge import Population
+from fedlpl.attacks.property.makeup import GradedClients
 from fedlpl.attacks.property.priors import SkewedPrior
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Challenger, Findings, Game, secret_of
-from fedlpl.games.knowledge import frequencies, property_knowledge
+from fedlpl.games.following import following, settled_shares
+from fedlpl.games.knowledge import pooled_population, property_knowledge
 from fedlpl.games.recorded_budget import Budget
 from fedlpl.games.recorded_scores import ClientTrial, guesses, label_only_odds, scored
 from fedlpl.metrics.leakage import References
 from fedlpl.metrics.ranking import ranking
+from fedlpl.metrics.verdict import CONTROL_AUC, inconclusive
 from fedlpl.models.network import Records
 from fedlpl.results.simulation import Leakage, Sought, Unscored
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.sharing.view import Question, RoundView, View
+from fedlpl.training.virtual import Answers
 
 _CONTROL_PAIRS = 20
-_PASSING_AUC = 0.8
+_SHADOW_CLIENTS = 60
+_AS_GOOD = 0.02  # in AUC
+_CONTROL_REMEDY = "noise may hide single updates; otherwise check --data, and --train"
 _MIXES = 64
 _LABEL_CONCENTRATION = 20.0  # a quarter, say, give or take a tenth
 _NO_TRUTH = "no --truth was given, so there is nothing to check the guesses against"
@@ -79,10 +87,8 @@ class _RecordedChallenger(Challenger):
         scenario = job.scenario
         self._job, self._game, self._scenario = job, game, scenario
         self._seed, self._rounds, self._number = scenario.study.seed, job.plan.rounds, 0
-        rows = scenario.split.training if game.with_truth else scenario.split.attacker
-        one = np.zeros(1, dtype=np.int64)  # stratum for all: how the clients differ is the secret
-        joint, prevalence = frequencies(scenario, rows), scenario.holds[:, rows].mean(axis=1)
-        self._population = Population(joint[None], one, prevalence, [one for _ in joint])
+        self._population = pooled_population(scenario)
+        joint = self._population.frequencies[0]
         self._usual: Floats = joint[0].sum(axis=0)
         self._mixes = self._label_mixes()
         most_rows = job.plan.clients + 2 * _CONTROL_PAIRS * len(joint)
@@ -90,6 +96,13 @@ class _RecordedChallenger(Challenger):
         mixed = replace(with_label_mixes(self._population, self._mixes), stratum_of_client=strata)
         known = property_knowledge(job, SkewedPrior(game.budget.sizes), mixed, game.budget.effort)
         self._attacker = attack.prepare(replace(known, told_labels=game.with_truth))
+        self._following, self._adding = following(job, 0), None
+        self._owners: dict[int, int] = {}
+        if not game.by_round:
+            sizes = np.resize(game.budget.sizes, len(self._mixes)).tolist()
+            pooled = replace(known, population=self._population, told_labels=game.with_truth)
+            family = Family(GradedClients(sizes, self._mixes), _SHADOW_CLIENTS)
+            self._adding = attack.prepare_for_clients(pooled, [family])
         self._updates: list[tuple[int, int]] = []  # by round and client
         # For each property and question: a control's secret, or None for a real update.
         self._asked: list[list[bool | None]] = [[] for _ in joint]
@@ -108,6 +121,7 @@ class _RecordedChallenger(Challenger):
             for index, asked in enumerate(self._asked):
                 questions.append(Question(clients[-1], index, counts))
                 asked.append(None)
+        self._add_up(view, [question.label_counts for question in questions[:: len(self._asked)]])
         messages, rng = [view.messages], numpy_rng(self._seed, "control", self._number)
         assert protocol.surrogate is not None
         for index in [*range(len(self._asked))] * self._control_pairs():
@@ -139,12 +153,13 @@ class _RecordedChallenger(Challenger):
             self._trials(answers.log_odds[real]),
             float(self._population.prevalence[index]),
         )
+        trials, learners = self._added_up(index, trials, auc) or (trials, answers.learners)
         sought = Sought(
             property=about.rule,
             population_share=usual,
             control_auc=auc,
             control_updates=len(controls),
-            control_passed=auc >= _PASSING_AUC,
+            control_passed=auc >= CONTROL_AUC,
             guesses=guesses(trials, about.holds),
         )
         found.sought.append(sought)
@@ -158,14 +173,50 @@ class _RecordedChallenger(Challenger):
         odds = np.array([label_only_odds(self._population, index, own) for own in labels])
         name, messages = "natural" if game.by_round else "holders", max(x.updates for x in trials)
         secret = secret_of(self._job, about, name, messages)
-        score = scored(secret, trials, shares > usual, odds, answers.learners, against)
+        score = scored(secret, trials, shares > usual, odds, learners, against)
         if isinstance(score, Leakage):
-            found.leakage.append(score)
+            failed = f"the positive control reached only AUC {auc:.2f}; {_CONTROL_REMEDY}"
+            found.leakage.append(score if sought.control_passed else inconclusive(score, failed))
         else:
             found.unscored.append(score)
         if not game.by_round:
             clients = [trial.client for trial in trials], shares, [x.score for x in trials], odds
             found.rankings.append(ranking(about.rule, usual, *clients))
+
+    def _add_up(self, view: RoundView, counts: list[Ints]) -> None:
+        following, number = self._following, min(self._number, self._rounds)
+        if self._adding and counts and number in following.real_rounds:
+            seen = self._job.observer.see(replace(view, number=self._number), self._job.protocol)
+            answering = partial(np.full, fill_value=number in following.rounds)
+            self._adding.begin(seen, 0, number in following.detailed, answering)
+            owners = np.array([self._owners.setdefault(c, len(self._owners)) for c in view.clients])
+            self._adding.observe(0, Answers(owners, seen.messages, np.stack(counts), None))
+
+    def _added_up(
+        self, index: int, trials: list[ClientTrial], control: float
+    ) -> tuple[list[ClientTrial], list[str]] | None:
+        """Score whole clients, unless their shadows fare worse than the control's updates."""
+        if not self._adding:
+            return None
+        episodes = [(self._owners.get(trial.client, -1), [0]) for trial in trials]
+        found, usual = (
+            self._adding.estimate(0, index, episodes, [[0]]),
+            self._population.prevalence[index],
+        )
+        # The control sets none against half, so the shadows' thirds at each end are compared.
+        low, high = np.quantile(found.shadow_shares, [1 / 3, 2 / 3])
+        ends = (found.shadow_shares <= low) | (found.shadow_shares > high)
+        if (
+            high == found.shadow_shares.max()
+            or roc_auc_score(found.shadow_shares[ends] > high, found.shadow_estimates[ends])
+            < control - _AS_GOOD
+        ):
+            return None
+        last = {client: self._game.sizes[number, client] for number, client in self._updates}
+        scores = settled_shares(found, [last[trial.client] for trial in trials], usual) - usual
+        return [
+            replace(x, score=score) for x, score in zip(trials, scores, strict=True)
+        ], found.learners
 
     def _trials(self, log_odds: Floats) -> list[ClientTrial]:
         """The population is the clients together, so "more than it" is "above their average".

@@ -16,6 +16,7 @@ from fedlpl.metrics.leakage import References, Secret, Trials, leakage, too_few,
 from fedlpl.results.simulation import ClientGuess, Leakage, Unscored
 from fedlpl.training.batching import Batching
 
+_MORE = "that takes a run with more clients"
 _MAX_EXACT = 500  # records; the exact rule costs their square, and the normal law is close by then
 
 
@@ -57,13 +58,13 @@ def scored(
 ) -> Leakage | Unscored:
     """A client's trials may share records, so the interval takes clients as its units."""
     secrets = above.astype(np.int64)
-    if unscored := too_few(secret, secrets, "that takes a run with more clients"):
+    if unscored := too_few(secret, secrets, _MORE):
         return unscored
     ours, theirs = np.array([x.score for x in trials]), the_better_way_round(above, label_odds)
     places = {trial.client: place for place, trial in enumerate(trials)}
     units = RecordTrials(np.array([places[trial.client] for trial in trials]))
     return leakage(
-        secret, Trials(secrets, yes_or_no(ours), yes_or_no(theirs), learners, units), against
+        secret, Trials(secrets, yes_or_no(ours), yes_or_no(theirs), learners, units, _MORE), against
     )
 
 

@@ -22,7 +22,7 @@ from fedlpl.games.base import Challenger, Findings, Game, secret_of
 from fedlpl.games.threat_model import knowledge_in_words
 from fedlpl.metrics.dependence import RecordTrials
 from fedlpl.metrics.embedding import POINTS
-from fedlpl.metrics.gain import utility_margin
+from fedlpl.metrics.gain import delta_adv, utility_margin
 from fedlpl.metrics.leakage import References, Trials, group_score, leakage, too_few
 from fedlpl.results.simulation import Leakage, Unscored, Witness
 from fedlpl.sharing.view import RoundView, View
@@ -157,7 +157,7 @@ class RecordChallenger(Challenger):
             scenario.labels.codes[held_out],
             RecordTrials(scenario.units[held_out]),
         )
-        low, high = (limit - against.utility_bits for limit in scored.gain_interval)
+        low, high = (delta_adv(limit, against.utility_bits) for limit in scored.gain_interval)
         return Witness(
             confirmed=low > margin, leakage=scored, delta_adv_interval=(low - margin, high + margin)
         )

@@ -5,24 +5,27 @@ from collections.abc import Iterable
 from fedlpl.config.study import Study
 from fedlpl.errors import GameError
 from fedlpl.games.base import Game
-from fedlpl.games.batches import Holders, Natural, Planted
+from fedlpl.games.batches import Holders, Matched, Natural, Planted
 from fedlpl.games.labels import LabelCounts
 from fedlpl.games.membership import MembershipGame
 from fedlpl.games.reconstruction import Reconstruction
 from fedlpl.games.recorded import RecordedHolders
 from fedlpl.games.records import Record
+from fedlpl.games.whole_run import WholeRunGame
 
 GAMES: dict[str, type[Game]] = {
     game.name: game
     for game in (
-        *(Planted, Natural, Holders, Record),
+        *(Planted, Matched, Natural, Holders, Record, WholeRunGame),
         *(Reconstruction, LabelCounts, MembershipGame, RecordedHolders),
     )
 }
 
 
 def game_spec(study: Study) -> str:
-    return study.game or study.sharing.game
+    """Return the study's game. Over a span, the labels alone would give a planted secret away."""
+    lasting = study.span > 1 and study.sharing.game == Planted.name
+    return study.game or (Matched.name if lasting else study.sharing.game)
 
 
 def kind_of(study: Study) -> type[Game]:
@@ -34,7 +37,8 @@ def kind_of(study: Study) -> type[Game]:
 def parse_game(study: Study) -> Game:
     spec, kind = game_spec(study), kind_of(study)
     _, colon, argument = spec.partition(":")
-    if kind.usage and (game := kind.parse(argument if colon else None, study.batch_size)):
+    size = None if study.sensitive in ((), ("none",)) else study.batch_size
+    if kind.usage and (game := kind.parse(argument if colon else None, size)):
         return game
     raise GameError(f"--game is {spec!r}; choose {usages(GAMES.values())}")
 

@@ -80,6 +80,7 @@ class PlantedSchedule(NaturalSchedule):
     """A coin decides. With a `window`, one client for each property has it in just those rounds."""
 
     prior: PlantedPrior
+    labels: Ints
     window: range | None = None
 
     @cached_property
@@ -105,8 +106,12 @@ class PlantedSchedule(NaturalSchedule):
         if not (self._pools[client] and (asked or client == self.attacker)):
             return Schedule._drawn(self, client, round_number, rng)
         index, secret = self._secret(client, round_number, rng)
-        batches = self._batches(self._pools[client][index][secret], rng)
-        return Draw(batches, {index: secret} if asked else {})
+        return Draw(self._staged(client, index, secret, rng), {index: secret} if asked else {})
+
+    def _staged(
+        self, client: int, index: int, secret: bool, rng: np.random.Generator
+    ) -> list[Ints]:
+        return self._batches(self._pools[client][index][secret], rng)
 
     def _secret(self, client: int, round_number: int, rng: np.random.Generator) -> tuple[int, bool]:
         if self.window and client in self.watched:
@@ -127,3 +132,57 @@ class PlantedSchedule(NaturalSchedule):
             holders, others = rows[holds[rows]], rows[~holds[rows]]
             if self.prior.fits(len(holders), len(others), size):
                 yield index, ([(others, size)], [(holders, planted), (others, size - planted)])
+
+
+class MatchedSchedule(PlantedSchedule):
+    """A step's labels are drawn first, so they are the same on both sides of the secret."""
+
+    def highest_rate(self, client: int) -> float:
+        planted, rates = self.prior.planted(self.batching.size), []
+        for index in self._pools[client]:
+            _, others, holders = self._by_label(client, index)
+            rates += [min(self.batching.size / len(pool), 1.0) for pool in others if len(pool)]
+            rates += [min(planted / len(pool), 1.0) for pool in holders if len(pool)]
+        return max(rates, default=Schedule.highest_rate(self, client))
+
+    def _staged(
+        self, client: int, index: int, secret: bool, rng: np.random.Generator
+    ) -> list[Ints]:
+        mix, others, holders = self._by_label(client, index)
+        room, supply = (np.array([len(pool) for pool in side]) for side in (others, holders))
+        size, batches = self.batching.size, []
+        for _ in range(self.batching.steps):
+            counts = np.minimum(rng.multinomial(size, mix), room)
+            counts += rng.multivariate_hypergeometric(room - counts, size - counts.sum())
+            places = np.minimum(counts, supply)
+            planted = min(self.prior.planted(size), places.sum()) * secret
+            swapped = rng.multivariate_hypergeometric(places, planted)
+            pools = zip([*others, *holders], [*(counts - swapped), *swapped], strict=True)
+            batches.append(np.concatenate([self.batching.drawn(x, n, rng) for x, n in pools if n]))
+        return batches
+
+    def _plantable(self, rows: Ints) -> Iterator[tuple[int, tuple[Pools, Pools]]]:
+        for index, pools in super()._plantable(rows):
+            if can_match(self.labels[rows], self.holds[index, rows], self.prior.share):
+                yield index, pools
+
+    def _by_label(self, client: int, index: int) -> tuple[Floats, list[Ints], list[Ints]]:
+        """Return its mix of labels, and each label's rows without the property and with."""
+        if (client, index) not in self._grouped:
+            rows = self.partitions[client]
+            labels, holds = self.labels[rows], self.holds[index, rows]
+            there = np.unique(labels[~holds])  # a label that only holders have would give them away
+            mix = np.bincount(labels)[there]
+            sides = ([rows[(labels == x) & (holds == has)] for x in there] for has in (0, 1))
+            self._grouped[client, index] = mix / mix.sum(), next(sides), next(sides)
+        return self._grouped[client, index]
+
+    @cached_property
+    def _grouped(self) -> dict[tuple[int, int], tuple[Floats, list[Ints], list[Ints]]]:
+        return {}
+
+
+def can_match(labels: Ints, holds: Bools, share: float) -> bool:
+    """Say whether enough records have a label that occurs both with the property and without."""
+    both = np.isin(labels, np.intersect1d(labels[holds], labels[~holds]))
+    return bool(both.sum() >= share / 2 * np.isin(labels, labels[~holds]).sum() > 0)

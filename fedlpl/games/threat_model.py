@@ -6,10 +6,15 @@ from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Game
 
 
-def threat_model(scenario: Scenario, game: Game) -> list[str]:
-    if not scenario.properties:
+def threat_model(scenario: Scenario, game: Game, whole_run: Game) -> list[str]:
+    if not (scenario.properties or scenario.probed):
         return [_traffic(scenario), "No attack was run."]
-    return [_traffic(scenario), *_observer(scenario), *game.threat_model(scenario)]
+    one = (
+        game.threat_model(scenario)
+        if scenario.properties
+        else knowledge_in_words(scenario, "batch's task labels", True)
+    )
+    return [_traffic(scenario), *_observer(scenario), *whole_run.threat_model(scenario), *one]
 
 
 def any_hides_messages(scenario: Scenario) -> bool:

@@ -67,14 +67,14 @@ def gain(
     influence = (by_message / accuracy - by_label / baseline) / math.log(2)
     variance = dependence.variance(influence, by_label.astype(float), 1 / (baseline * math.log(2)))
     margin = _margin(variance, dependence, family)
-    widest = max(-math.log2(blind.mean()), abs(bits), 1.0)
+    widest, ceiling = max(-math.log2(blind.mean()), abs(bits), 1.0), math.log2(1 / baseline)
     return Gain(
         accuracy=accuracy,
         label_only_accuracy=baseline,
         fundamental_bits=math.log2(baseline / blind.mean()),
         bits=bits,
-        interval=(max(bits - margin, -widest), min(bits + margin, widest)),
-        ceiling_bits=math.log2(1 / baseline),
+        interval=(max(bits - margin, -widest), min(bits + margin, ceiling)),
+        ceiling_bits=ceiling,
     )
 
 
@@ -94,13 +94,18 @@ def excess_auc(contests: Sequence[Contest], dependence: Dependence, family: int)
     excess = auc - label_auc
     variance = dependence.variance(influence, by_label, 1.0)
     margin = _margin(variance, dependence, family)
-    return Excess(auc, label_auc, (max(excess - margin, -1.0), min(excess + margin, 1.0)))
+    return Excess(auc, label_auc, (max(excess - margin, -1.0), min(excess + margin, 1 - label_auc)))
 
 
 def majority_and_utility(accuracy: float, labels: Ints) -> tuple[float, float]:
     """The accuracy of guessing these labels, and the bits that a model gains over it."""
     majority = int(np.bincount(labels).max()) / len(labels)
     return majority, math.log2(max(accuracy, 0.5 / len(labels)) / majority)
+
+
+def delta_adv(gain_bits: float, utility_bits: float) -> float:
+    """Return the gain less the utility. A server can always guess, so no utility is below 0."""
+    return gain_bits - max(utility_bits, 0.0)
 
 
 def utility_margin(utility_bits: float, labels: Ints, dependence: Dependence) -> float:

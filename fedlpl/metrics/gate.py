@@ -1,26 +1,43 @@
-"""Holds runs to a limit on the gain."""
+"""Holds runs to the limits on the gain: of one message, and of the whole run."""
 
 from collections.abc import Iterator, Sequence
 
-from fedlpl.results.simulation import Gate, Run
+from fedlpl.results.simulation import Gate, Leakage, Run, Unscored
+
+_Check = tuple[bool, str]  # something to say, and whether the run still passes
 
 
-def gate(runs: Sequence[Run], limit: float) -> Gate:
-    checks = [check for run in runs for check in _checks(run, limit)]
-    return Gate(
-        max_gain_bits=limit,
-        passed=all(passed for passed, _ in checks),
-        reasons=[reason for _, reason in checks],
-    )
+def gate(runs: Sequence[Run], limit: float | None, run_limit: float | None = None) -> Gate:
+    checks: list[_Check] = []
+    for run in runs:
+        if limit is not None:
+            checks += _checks(f"under {run.defense},", run.leakage, run.unscored, limit)
+        if run_limit is not None:
+            under = f"over the whole run under {run.defense},"
+            checks += _checks(under, run.whole_run, run.whole_run_unscored, run_limit)
+    reasons = [reason for _, reason in checks]
+    if passed := all(passed for passed, _ in checks):
+        reasons += [note for run in runs for note in _left_open(run, run_limit is None)]
+    return Gate(max_gain_bits=limit, max_run_gain_bits=run_limit, passed=passed, reasons=reasons)
 
 
-def _checks(run: Run, limit: float) -> Iterator[tuple[bool, str]]:
-    """Whatever needs saying, and whether it still passes."""
-    for entry in run.unscored:
-        yield False, f"under {run.defense}, {entry.property} has no score to hold to the limit"
-    for leak in run.leakage:
-        about, upper = f"under {run.defense}, {leak.property}", leak.gain_interval[1]
-        if leak.gain_ceiling_bits <= limit:
+def is_proved(score: Leakage | Unscored, limit: float) -> bool:
+    return score.gain_bound_bits is not None and score.gain_bound_bits <= limit
+
+
+def _checks(
+    under: str, leaks: Sequence[Leakage], unscored: Sequence[Unscored], limit: float
+) -> Iterator[_Check]:
+    for entry in unscored:
+        if not is_proved(entry, limit):
+            yield False, f"{under} {entry.property} has no score to hold to the limit"
+    for leak in leaks:
+        about, upper = f"{under} {leak.property}", leak.gain_interval[1]
+        if is_proved(leak, limit):
+            continue
+        if not leak.conclusive:
+            yield False, f"{about} is inconclusive: {leak.inconclusive_reason}"
+        elif leak.gain_ceiling_bits <= limit:
             yield (
                 leak.verdict == "not shown",
                 f"{about} has a ceiling of {leak.gain_ceiling_bits:.2f} bits, so even a perfect "
@@ -28,3 +45,22 @@ def _checks(run: Run, limit: float) -> Iterator[tuple[bool, str]]:
             )
         elif upper > limit:
             yield False, f"{about} may gain up to {upper:.3f} bits"
+
+
+def _left_open(run: Run, one_message: bool) -> Iterator[str]:
+    """Say what a pass must not be taken for."""
+    if one_message:
+        yield f"that is for one message, and over the whole run under {run.defense} {_whole(run)}"
+    if run.accuracy <= run.majority_accuracy:
+        yield f"under {run.defense} the model is no better than guessing"
+
+
+def _whole(run: Run) -> str:
+    if leaks := [leak for leak in run.whole_run if leak.verdict == "leaks"]:
+        each = (f"{x.property} (AUC {x.auc:.2f}, {x.gain_bits:.2f} bits)" for x in leaks)
+        return f"the {leaks[0].observer.replace('aggregate', 'server')} learns {', '.join(each)}"
+    if not run.whole_run:
+        return "nothing was measured"
+    if run.whole_run_unscored or not all(leak.conclusive for leak in run.whole_run):
+        return "the test was inconclusive"
+    return "no leak was shown"

@@ -8,8 +8,8 @@ from scipy.special import logsumexp, softmax
 from sklearn.metrics import roc_curve
 
 from fedlpl.common.arrays import Bools, Floats, Ints
-from fedlpl.metrics.gain import Contest, Dependence, excess_auc, gain
-from fedlpl.metrics.verdict import verdict
+from fedlpl.metrics.gain import Contest, Dependence, Excess, Gain, delta_adv, excess_auc, gain
+from fedlpl.metrics.verdict import LABELS_DECIDE, inconclusive, verdict
 from fedlpl.results.simulation import GroupScore, Leakage, Roc, Unscored
 
 MIN_TRIALS = 5  # for a value of the secret to be scored
@@ -37,6 +37,9 @@ class Trials:
     label_scores: Floats
     learners: list[str]
     dependence: Dependence
+    # What would help where the test has no power.
+    more_trials: str = "use more data"
+    apart_from_labels: str = "choose a secret that the labels say less about"
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,8 @@ class References:
 
     family: int = 1
     utility_bits: float = 0.0
-    gain_bound: Callable[[int], float] | None = None
+    gain_bound: Callable[[int, int], float] | None = None  # by values and messages
+    run_bound: Callable[[int, int], float] | None = None  # the same for the rounds of training
 
 
 def too_few(secret: Secret, truth: Ints, remedy: str) -> Unscored | None:
@@ -60,19 +64,12 @@ def yes_or_no(log_odds: Floats) -> Floats:
 
 
 def leakage(secret: Secret, trials: Trials, against: References) -> Leakage:
-    truth, ours, theirs = trials.truth, trials.scores, trials.label_scores
-    found = gain(
-        truth, ours.argmax(axis=1), theirs.argmax(axis=1), trials.dependence, against.family
-    )
-    values = ours.shape[1]
-    scored = [1] if values == 2 else np.flatnonzero(np.bincount(truth) >= MIN_TRIALS).tolist()
-    contests = [Contest(truth == v, _log_odds(ours, v), _log_odds(theirs, v)) for v in scored]
-    excess = excess_auc(contests, trials.dependence, against.family)
-    bounded = against.gain_bound if secret.messages_per_trial == 1 else None
-    return Leakage(
+    found, excess, contests = _scored(trials, trials.scores, against.family)
+    values, bound = trials.scores.shape[1], against.gain_bound
+    leak = Leakage(
         **asdict(secret),
         values=values,
-        trials=len(truth),
+        trials=len(trials.truth),
         effective_trials=trials.dependence.effective,
         auc=excess.auc,
         label_only_auc=excess.label_only_auc,
@@ -83,13 +80,38 @@ def leakage(secret: Secret, trials: Trials, against: References) -> Leakage:
         gain_bits=found.bits,
         gain_interval=found.interval,
         gain_ceiling_bits=found.ceiling_bits,
-        gain_bound_bits=bounded(values) if bounded else None,
-        delta_adv_bits=found.bits - against.utility_bits,
+        gain_bound_bits=bound(values, secret.messages_per_trial) if bound else None,
+        delta_adv_bits=delta_adv(found.bits, against.utility_bits),
         verdict=verdict(found.interval, excess.interval),
         learners=trials.learners,
         roc=_roc([(contest.truth, contest.scores) for contest in contests]),
         label_only_roc=_roc([(contest.truth, contest.label_scores) for contest in contests]),
     )
+    if leak.verdict == "leaks":
+        return leak
+    if leak.label_only_auc >= LABELS_DECIDE:
+        return inconclusive(
+            leak,
+            f"the labels alone reach AUC {leak.label_only_auc:.2f}, which leaves a message next "
+            f"to nothing to add; {trials.apart_from_labels}",
+        )
+    perfect_gain, perfect_excess, _ = _scored(trials, np.eye(values)[trials.truth], against.family)
+    if verdict(perfect_gain.interval, perfect_excess.interval) != "leaks":
+        return inconclusive(
+            leak,
+            f"even a perfect attacker would not be called a leak on these {leak.trials:,} trials; "
+            f"{trials.more_trials}",
+        )
+    return leak
+
+
+def _scored(trials: Trials, ours: Floats, family: int) -> tuple[Gain, Excess, list[Contest]]:
+    truth, theirs = trials.truth, trials.label_scores
+    found = gain(truth, ours.argmax(axis=1), theirs.argmax(axis=1), trials.dependence, family)
+    many = ours.shape[1] > 2
+    scored = np.flatnonzero(np.bincount(truth) >= MIN_TRIALS).tolist() if many else [1]
+    contests = [Contest(truth == v, _log_odds(ours, v), _log_odds(theirs, v)) for v in scored]
+    return found, excess_auc(contests, trials.dependence, family), contests
 
 
 def group_score(name: str, trials: Trials, size: int, groups: Ints | None) -> GroupScore:

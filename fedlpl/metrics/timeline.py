@@ -14,11 +14,18 @@ def smoothing_for(window: range) -> int:
     return min(_MAX_SMOOTHING, max(1, len(window) // 4))
 
 
-def detection(scores: Floats, negatives: Floats, window: range) -> Detection:
-    """`scores` has one for each round. The attacker's own `negatives` alone set the threshold."""
+def detection(
+    scores: Floats, negatives: Floats, window: range, added: tuple[Floats, Floats] | None = None
+) -> Detection:
+    """`scores` has one for each round. The attacker's own `negatives` alone set the threshold.
+
+    `added` is more evidence of both kinds, about a whole smoothing of rounds at a time.
+    """
     smoothing = smoothing_for(window)
-    threshold = float(np.quantile(_smoothed(negatives, smoothing), _QUIET_SHARE))
-    smooth = _smoothed(scores, smoothing)
+    smooth, quiet = _smoothed(scores, smoothing), _smoothed(negatives, smoothing)
+    if added:
+        smooth, quiet = smooth + added[0] / smoothing, np.add.outer(quiet, added[1] / smoothing)
+    threshold = float(np.quantile(quiet, _QUIET_SHARE))
     rounds = np.arange(len(smooth)) + smoothing
     alarmed = rounds[smooth > threshold + 1e-9]
     # The mean lags the truth, so an alarm is fair until the window has left it.

@@ -1,9 +1,14 @@
-"""The one verdict."""
+"""The one verdict: a leak, none shown, or a test that had no power to show one."""
 
-from typing import Literal
+from typing import Literal, TypeVar
 
 from fedlpl.results.base import Interval
+from fedlpl.results.simulation import Leakage
 
+LABELS_DECIDE = 0.95  # an AUC from the labels alone that leaves a test no room
+CONTROL_AUC = 0.8  # that a positive control must reach
+
+L = TypeVar("L", bound=Leakage)
 Verdict = Literal["leaks", "not shown"]
 
 
@@ -14,3 +19,10 @@ def verdict(*excesses: Interval | None, rounding: float = 0.0) -> Verdict:
     ('leaks', 'not shown', 'not shown')
     """
     return "leaks" if any(each and each[0] > rounding for each in excesses) else "not shown"
+
+
+def inconclusive(leak: L, reason: str) -> L:
+    """Mark a test that had no power. A leak stays a leak, and the first reason stands."""
+    if leak.shown() != "not shown":
+        return leak
+    return leak.model_copy(update={"conclusive": False, "inconclusive_reason": reason})

@@ -60,6 +60,10 @@ class Modality(ABC, Generic[SpaceT]):
         """Return every record as `Records` holds it. Only the `training` rows are fitted to."""
 
     @abstractmethod
+    def planted(self, inputs: Tensor, holds: Tensor) -> Tensor:
+        """Return a copy of the encoded records, in which some input plainly says `holds`."""
+
+    @abstractmethod
     def space(self, encoding: Encoding | None, own: Records, device: torch.device) -> SpaceT:
         """Return the valid records, as far as the attacker's `own` show them."""
 

@@ -36,6 +36,12 @@ class ImageModality(Modality[Images]):
     ) -> tuple[Tensor, None]:
         return torch.from_numpy(np.require(dataset.images, requirements="W")), None
 
+    def planted(self, inputs: Tensor, holds: Tensor) -> Tensor:
+        """The upper half is white or black."""
+        marked = inputs.clone()
+        marked[:, :, : inputs.shape[2] // 2 + 1] = 255 * holds.to(inputs).view(-1, 1, 1, 1)
+        return marked
+
     def space(self, encoding: Encoding | None, own: Records, device: torch.device) -> Images:
         shades = torch.tensor([0, 255], dtype=torch.uint8).view(2, 1, 1, 1)
         black, white = Records(shades, torch.zeros(2)).take(np.arange(2), device).inputs.flatten()

@@ -31,6 +31,9 @@ class TableModality(Modality[Table]):
         encoding = Encoding.fit(dataset.table[list(inputs)], training)
         return torch.from_numpy(encoding.encode(dataset.table)), encoding
 
+    def planted(self, inputs: Tensor, holds: Tensor) -> Tensor:
+        return torch.cat([holds[:, None].to(inputs), inputs[:, 1:]], dim=1)
+
     def space(self, encoding: Encoding | None, own: Records, device: torch.device) -> Table:
         """With no encoding of ours, every feature is a number."""
         columns = encoding.columns if encoding else [None] * own.inputs.shape[1]

@@ -209,3 +209,10 @@ class DenseLayer(NamedTuple):
     name: str
     position: int  # of its weight among the parameters; the bias is next
     outputs: int
+
+
+def with_weights(model: nn.Sequential, weights: Tensor, statistics: Tensor | None) -> nn.Sequential:
+    """Return a copy of the model with these weights, on the CPU."""
+    network = Network(model, torch.device("cpu"))
+    network.load(weights.cpu(), statistics)
+    return network.module

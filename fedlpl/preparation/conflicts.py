@@ -7,6 +7,7 @@ from fedlpl.attacks.registry import ATTACKS
 from fedlpl.config.study import Study
 from fedlpl.errors import InputError
 from fedlpl.games.base import Game
+from fedlpl.games.probes import MIN_PROBES
 from fedlpl.games.registry import GAMES, game_spec, kind_of
 from fedlpl.sharing.ways import SHARINGS, Sharing
 
@@ -65,11 +66,15 @@ def conflicts(study: Study) -> Iterator[str]:
         ("--span", study.span > 1, "no --window", study.window is None),
         ("--window", study.window, *taken("window")),
         ("--max-gain", study.max_gain is not None, _A_SECRET, secret),
+        ("--max-run-gain", study.max_run_gain is not None, _A_SECRET, secret),
+        ("--max-run-gain", study.max_run_gain is not None, "--probes above 0", study.probes > 0),
         ("--active", study.active, "a game on batches", not game.per_record),
         ("--active", study.active, _A_SECRET, secret),
         ("--observer participant", study.observer == "participant", *taken("observer")),
         (_AMONG_CLIENTS, own_client, "--clients 2 or more", study.clients > 1),
     ]
+    if 0 < study.probes < MIN_PROBES:
+        yield f"--probes is {study.probes}; a score needs {MIN_PROBES} or more, and 0 skips it"
     for asked, given, needed, met in needs:
         if given and not met:
             yield f"{asked} needs {needed}; change one of the two"

@@ -118,7 +118,9 @@ def run_problems(scenario: Scenario) -> Iterator[str]:
 
 
 def weak_attack_notices(scenario: Scenario) -> Iterator[str]:
-    reads_gradients = scenario.properties and not scenario.plan.sharing.activations
+    reads_gradients = scenario.probed or (
+        scenario.properties and not scenario.plan.sharing.activations
+    )
     if reads_gradients and stages_of(scenario.model):
         network = Network(scenario.model, torch.device("cpu"))
         matrices = [at for at, weight in enumerate(network.parameters) if weight.dim() > 1]

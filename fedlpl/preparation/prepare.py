@@ -16,12 +16,12 @@ from fedlpl.data.dataset import Dataset
 from fedlpl.data.encoding import Labels, encode_labels
 from fedlpl.data.partition import parse_partition
 from fedlpl.data.people import units_of, with_enough_records
-from fedlpl.data.properties import Property, parse_secret
+from fedlpl.data.properties import parse_secret
 from fedlpl.data.split import MIN_UNITS, deal, equal_sizes, split_rows
 from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.registry import joined, parse_defense
-from fedlpl.errors import DefenseError, GameError, InputError
+from fedlpl.errors import DefenseError, InputError
 from fedlpl.federation.scenario import Scenario, attendance_of, read_column
 from fedlpl.games.base import Game
 from fedlpl.games.registry import kind_of, parse_game
@@ -33,11 +33,9 @@ from fedlpl.preparation import defaults, own_model
 from fedlpl.preparation.conflicts import conflicts, parse_window
 from fedlpl.preparation.notices import data_notices
 from fedlpl.preparation.problems import Problems
-from fedlpl.results.simulation import Unscored
+from fedlpl.preparation.secrets import playable, read_secrets, secret_notices
 from fedlpl.runtime.randomness import integer_seed, numpy_rng
 from fedlpl.storage.output import folder_problems
-
-_VERY_FEW_ROWS = 300
 
 
 def prepare(
@@ -70,7 +68,7 @@ def prepare(
     defenses = problems.each(partial(_defense, study=study, dataset=dataset), study.defense)
     task = problems.each(partial(dataset.column, asked_by="--task"), study.task)
     labels = problems.attempt(_labels, dataset, list(task)) if task else None
-    properties = _properties(study, dataset, game or Game(), problems)
+    properties = read_secrets(study, dataset, game or Game(), problems)
     inputs = _inputs(study, dataset, problems)
     partition = problems.attempt(parse_partition, study.partition, dataset)
     named = [*task, *(column for about in properties for column in about.columns)]
@@ -131,7 +129,7 @@ def prepare(
         plan=_plan(study, game, model, cut_width(model, cut, features.shape[1:]), partitions),
         device=device,
     )
-    scenario = _with_message_norm(_without_scarce_properties(scenario, game, problems))
+    scenario = _with_message_norm(playable(scenario, game, problems))
     for spec, defense in defenses.items():
         faults = defense.problems(scenario.plan)
         problems.add((f"--defense {spec}: {fault}" for fault in faults), DefenseError)
@@ -141,6 +139,7 @@ def prepare(
     notices = (
         *dataset.notices,
         *data_notices(study, dataset, labels, encoding, fitted),
+        *secret_notices(scenario, game),
         *of_the_model,
         *own_model.weak_attack_notices(scenario),
     )
@@ -172,17 +171,6 @@ def _defense(spec: str, study: Study, dataset: Dataset) -> Chain:
     if own.found:
         raise DefenseError(f"--defense {spec}: {fault}" for fault in own.found)
     return defense
-
-
-def _properties(study: Study, dataset: Dataset, game: Game, problems: Problems) -> list[Property]:
-    parsed = problems.each(partial(game.secrets, dataset=dataset), study.sensitive)
-    problems.add(
-        f"--sensitive {spec} is the task's label, which leaks are measured beyond; "
-        "choose another attribute"
-        for spec, secrets in parsed.items()
-        if set(secrets[0].columns) <= set(study.task or ())
-    )
-    return list({secret.rule: secret for each in parsed.values() for secret in each}.values())
 
 
 def _inputs(study: Study, dataset: Dataset, problems: Problems) -> tuple[str, ...]:
@@ -260,21 +248,6 @@ def _with_message_norm(scenario: Scenario) -> Scenario:
     batch = scenario.records.take(scenario.split.attacker[: plan.batch_size], cpu)
     norm = float(network.gradient(network.loss(batch) / len(batch)).norm()) * plan.steps**0.5
     return replace(scenario, plan=replace(plan, message_norm=float(f"{norm:.2g}")))
-
-
-def _without_scarce_properties(scenario: Scenario, game: Game, problems: Problems) -> Scenario:
-    unscored = [
-        Unscored(attribute=about.attribute, property=about.rule, reason=reason)
-        for about in scenario.properties
-        if about.values == 2 and (reason := game.shortage(scenario, about.holds))
-    ]
-    scarce = {entry.property: entry.reason for entry in unscored}
-    enough = [about for about in scenario.properties if about.rule not in scarce]
-    if not enough:
-        rows = len(scenario.dataset)
-        few = f", or add rows: {rows} are very few" * (rows < _VERY_FEW_ROWS)
-        problems.add((f"--sensitive {rule}: {why}{few}" for rule, why in scarce.items()), GameError)
-    return replace(scenario, properties=enough, unscored=unscored)
 
 
 def _device(choice: str) -> torch.device:

@@ -9,6 +9,7 @@ from fedlpl.data.dataset import Reading, is_numeric
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Game
 from fedlpl.games.threat_model import threat_model
+from fedlpl.games.whole_run import WholeRunGame
 from fedlpl.results.simulation import ColumnReading, Data, Participation
 
 
@@ -22,7 +23,7 @@ def description(scenario: Scenario, game: Game) -> dict[str, Any]:
         "command": scenario.command,
         "study": scenario.study.model_dump(mode="json"),
         "data": data_summary(scenario),
-        "threat_model": threat_model(scenario, game),
+        "threat_model": threat_model(scenario, game, WholeRunGame()),
         "participation": Participation(
             asked=asked, dropped_out=asked - sent, most_rounds=plan.turns
         ),
@@ -56,7 +57,7 @@ def _role(reading: Reading, scenario: Scenario) -> str:
         "task": name in (scenario.study.task or ()),
         "group": name == scenario.dataset.person,
         "input": name in scenario.inputs,
-        "secret": any(name in about.columns for about in scenario.properties),
+        "secret": any(name in about.columns for about in (*scenario.properties, *scenario.probed)),
     }
     return ", ".join(role for role, holds in roles.items() if holds) or "withheld"
 

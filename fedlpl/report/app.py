@@ -118,6 +118,10 @@ def _verdict(leak: Leakage, attack: AppAttack) -> str:
     )
     if leak.verdict == "leaks":
         return f"The server learns more than the labels tell about {leak.property}: {figures}."
+    if not leak.conclusive:
+        return (
+            f"The test of {leak.property} is INCONCLUSIVE ({figures}): {leak.inconclusive_reason}."
+        )
     return (
         f'No leak of {leak.property} beyond the labels was shown: {figures}. That is not "safe": '
         "a run with more clients, or a better attack, may show one."

@@ -2,9 +2,11 @@
 
 import math
 import textwrap
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from fedlpl.report.figure import color
 from fedlpl.report.text import printable
@@ -12,6 +14,7 @@ from fedlpl.results.simulation import Result
 
 _WIDTH = 9.0
 _ROC_COLUMNS = 4
+_MARKERS = "os^Dv"
 
 
 def _short(text: str) -> str:
@@ -50,6 +53,37 @@ def gains(result: Result) -> Figure:
 
 def _on_scale(result: Result) -> float:
     return max(1.0, *(leak.gain_ceiling_bits for run in result.runs for leak in run.leakage))
+
+
+def growth(result: Result) -> Figure:
+    """Each secret's whole-run AUC against the rounds that the attacker has seen."""
+    rules = list(dict.fromkeys(leak.property for run in result.runs for leak in run.whole_run))
+    columns = min(len(rules), _ROC_COLUMNS)
+    rows, legend_rows = math.ceil(len(rules) / columns), math.ceil((len(result.runs) + 1) / 4)
+    figure = Figure(figsize=(_WIDTH, 0.5 + 0.35 * legend_rows + 2.3 * rows))
+    panels = {rule: figure.add_subplot(rows, columns, i + 1) for i, rule in enumerate(rules)}
+    for rule, axes in panels.items():
+        axes.axhline(0.5, color="0.4", linestyle=":", linewidth=1)
+        axes.set(xscale="log", ylim=(0.3, 1.02), xlabel="rounds seen")
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.set_title(_short(rule), fontsize=10)
+    first = panels[rules[0]]
+    first.set_ylabel("AUC")
+    for index, run in enumerate(result.runs):
+        style: dict[str, Any] = {
+            "color": color(index),
+            "marker": _MARKERS[index % len(_MARKERS)],
+            "markersize": 4,
+        }
+        first.plot([], [], label=_short(run.defense), **style)
+        for leak in run.whole_run:
+            panels[leak.property].plot(
+                *zip(*((x.round, x.auc) for x in leak.by_round), strict=True), **style
+            )
+    first.plot([], [], color="0.4", linestyle=":", label="labels only")
+    figure.legend(loc="outside lower center", ncols=min(len(result.runs) + 1, 4))
+    return figure
 
 
 def roc_curves(result: Result) -> Figure:

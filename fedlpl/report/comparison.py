@@ -1,26 +1,35 @@
 """A comparison's tables and sentences, for the terminal and the page alike."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
-from fedlpl.metrics.gate import gate
+from fedlpl.metrics.gate import gate, is_proved
+from fedlpl.report.findings import doubts, limits_in_words
 from fedlpl.report.tables import Column, amount, signed, undefended
 from fedlpl.results.simulation import Compared, Comparison, Leakage
+
+_Limits = tuple[float | None, float | None]  # on one message, and on the whole run
 
 COLUMNS = (
     Column("#"),
     Column("defense", numeric=False, wraps=True),
     Column("accuracy"),
-    Column("worst\ngain"),
+    Column("whole\nrun"),
+    Column("one\nmessage"),
     Column("95% interval"),
     Column("naive\ngain"),
     Column("leaks"),
-    Column("proof", numeric=False),
+    Column("proof", numeric=False, wraps=True),
 )
 LEGEND = (
-    ("*", "on the frontier: no other configuration has both more accuracy and less gain"),
-    ("worst gain", "bits that a message adds to the labels, for the secret that gains most"),
+    (
+        "*",
+        "on the frontier: no other configuration has more accuracy and less gain from one message",
+    ),
+    ("whole run", "bits that all of a client's messages add to the labels, for the worst secret"),
+    ("one message", "the same for a single message, with its interval"),
     ("naive gain", "the same for an attacker that does not know the defense, on the first seed"),
-    ("leaks", "how many of the secrets are shown to leak"),
+    ("leaks", "how many of the secrets one message is shown to leak; ? marks inconclusive ones"),
     ("proof", "a proved bound on one message's gain, in bits; or an ε that bounds no gain"),
 )
 
@@ -35,10 +44,12 @@ def _row(result: Comparison, number: int, run: Compared) -> list[str]:
         f"{'*' * (run.defense in result.frontier)}{number}",
         run.defense,
         f"{run.accuracy:.3f}",
+        signed(max(x.gain_bits for x in run.whole_run)) if run.whole_run else "-",
         "-" if run.worst_gain_bits is None else signed(run.worst_gain_bits),
         " to ".join(map(signed, run.worst_gain_interval or ())) or "-",
         "-" if naive is None else signed(naive),
-        f"{sum(leak.verdict == 'leaks' for leak in run.leakage)} of {len(run.leakage)}",
+        f"{sum(leak.verdict == 'leaks' for leak in run.leakage)} of {len(run.leakage)}"
+        + "?" * any(not leak.conclusive for leak in run.leakage),
         _proof(run),
     ]
 
@@ -48,8 +59,9 @@ def _proof(run: Compared) -> str:
         return f"gain ≤ {max(leak.gain_bound_bits or 0 for leak in run.leakage):.2f}"
     if not run.guarantees:
         return "none"
-    first = run.guarantees[0]
-    return f"{first.unit} ε={amount(first.epsilon)}"
+    if not (binding := [each for each in run.guarantees if each.against == "server"]):
+        return "none against the server"
+    return f"{binding[0].unit} ε={amount(binding[0].epsilon)}"
 
 
 def hidden_by(run: Compared) -> set[str]:
@@ -85,41 +97,90 @@ def _shift(run: Compared, before: Leakage) -> str:
 
 def findings(result: Comparison) -> list[str]:
     failed = {failure.defense: failure for failure in reversed(result.failures)}
-    unscored = {entry.property: entry.reason for run in result.runs for entry in run.unscored}
     return [
         " ".join(_advice(result)),
         *(f"{f.defense} failed on seed {f.seed}: {f.cause}." for f in reversed(failed.values())),
-        *(f"{rule} was not scored: {reason}." for rule, reason in unscored.items()),
-        "A measured gain is what our attacker reached from one message. A better attacker, or one "
-        "that combines rounds, may reach more; only a proved bound limits that.",
+        *doubts(result),
+        *_unprotected(result),
+        " ".join(_proofs(result)),
     ]
 
 
+def _unprotected(result: Comparison) -> Iterator[str]:
+    by_what: dict[str, list[str]] = {}
+    for run in result.runs:
+        if run.unprotected:
+            by_what.setdefault(", ".join(run.unprotected), []).append(run.defense)
+    for what, specs in by_what.items():
+        yield f"Sent unprotected under {'; '.join(specs)}: {what}."
+
+
+def _proofs(result: Comparison) -> Iterator[str]:
+    yield "A measured gain is what our attacker reached, and a better one may reach more."
+    scopes: dict[str, list[tuple[Compared, Sequence[Leakage]]]] = {
+        "one message": [(run, run.leakage) for run in result.runs],
+        "the whole run": [(run, run.whole_run) for run in result.runs],
+    }
+    for scope, runs in scopes.items():
+        proved = [
+            run.defense for run, leaks in runs if leaks and all(map(_bound_says_something, leaks))
+        ]
+        if proved:
+            yield f"For {scope}, a proof limits that under {'; '.join(proved)}."
+        elif any(leaks for _, leaks in runs):
+            yield f"For {scope}, no proof limits that under any of these."
+
+
+def _bound_says_something(leak: Leakage) -> bool:
+    return is_proved(leak, leak.gain_ceiling_bits - 0.005)
+
+
 def _advice(result: Comparison) -> Iterator[str]:
-    if (limit := result.study["max_gain"]) is None:
+    limits = result.study["max_gain"], result.study.get("max_run_gain")
+    if limits == (None, None):
+        if leaking := [
+            run.defense for run in result.runs if any(x.verdict == "leaks" for x in run.whole_run)
+        ]:
+            which = (
+                "every configuration" if len(leaking) == len(result.runs) else "; ".join(leaking)
+            )
+            yield f"Over the whole run, a secret leaks under {which}."
         if result.frontier:
-            yield f"From least gain to most accuracy, the frontier is {'; '.join(result.frontier)}."
-        yield "Add --max-gain BITS for a recommendation."
+            order = "; ".join(result.frontier)
+            yield f"For one message, from least gain to most accuracy, the frontier is {order}."
+        yield "Add --max-run-gain BITS for a recommendation, or --max-gain BITS for one message."
         return
+    within = limits_in_words(*limits)
     for each in result.confirmations:
         if not each.gate.passed:
-            yield f"{each.defense} was within {limit:g} bits at first, but not on fresh seeds."
+            yield f"{each.defense} was within {within} at first, but not on fresh seeds."
     chosen = next((run for run in result.runs if run.defense == result.recommended), None)
     if chosen is None:
-        yield f"No configuration is shown to keep every gain within {limit:g} bits."
-        scored = [run for run in result.runs if run.worst_gain_interval]
-        if scored and not result.confirmations:
-            nearest = min(scored, key=lambda run: (run.worst_gain_interval or (0, 0))[1])
-            yield f"The nearest fails because {'; '.join(gate([nearest], limit).reasons)}."
+        yield f"No configuration is shown to keep every gain within {within}."
+        if not result.confirmations:
+            nearest = min(result.runs, key=lambda run: _excess(run, limits))
+            yield f"The nearest fails because {'; '.join(gate([nearest], *limits).reasons)}."
         return
+    name = "no defense at all (none)" if chosen is undefended(result) else chosen.defense
     yield (
-        f"Recommended: {chosen.defense}, the most accurate configuration that keeps every gain "
-        f"within {limit:g} bits, confirmed on fresh seeds. Its accuracy is {chosen.accuracy:.1%}"
+        f"Recommended: {name}, the most accurate configuration that keeps every gain within "
+        f"{within}, confirmed on fresh seeds. Its accuracy is {chosen.accuracy:.1%}"
         + (f", against {plain.accuracy:.1%} undefended." if (plain := undefended(result)) else ".")
     )
-    if chosen.accuracy_interval[0] <= chosen.majority_accuracy:
-        yield f"That is not clearly better than guessing, at {chosen.majority_accuracy:.1%}."
-    if not chosen.proved or any((x.gain_bound_bits or 0) > limit for x in chosen.leakage):
-        yield "That limit is measured, not proved."
     if reasons := result.confirmations[-1].gate.reasons:
         yield f"Note that {'; '.join(reasons)}."
+    if chosen.accuracy_interval[0] <= chosen.majority_accuracy:
+        yield f"That is not clearly better than guessing, at {chosen.majority_accuracy:.1%}."
+    if not all(is_proved(leak, limit) for leak, limit in _held(chosen, limits)):
+        yield "That limit is measured, not proved."
+
+
+def _held(run: Compared, limits: _Limits) -> list[tuple[Leakage, float]]:
+    """Return each score with the limit that it is held to."""
+    both: list[Sequence[Leakage]] = [run.leakage, run.whole_run]
+    pairs = zip(both, limits, strict=True)
+    return [(leak, limit) for leaks, limit in pairs if limit is not None for leak in leaks]
+
+
+def _excess(run: Compared, limits: _Limits) -> float:
+    return max((x.gain_interval[1] - limit for x, limit in _held(run, limits)), default=math.inf)

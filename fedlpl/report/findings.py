@@ -15,6 +15,7 @@ from fedlpl.results.simulation import (
 )
 
 _TOO_WIDE_BITS = 0.5
+_FULL_BIT = 0.995
 _OBSERVERS = {
     "server": "the server",
     "aggregate": "a server that sees only the sum",
@@ -26,7 +27,9 @@ def findings(result: Result) -> list[str]:
     plain = undefended(result)
     swept = sweeps(result)
     paragraphs = [
-        " ".join([*_leaks(run), *_cost(run, plain), *_proofs(run), *_witness(run)])
+        " ".join(
+            [*_whole_run(run), *_leaks(run), *_cost(run, plain), *_proofs(run), *_witness(run)]
+        )
         for run in outside(result, swept)
     ]
     paragraphs += [" ".join(_sweep(sweep)) for sweep in swept]
@@ -34,18 +37,67 @@ def findings(result: Result) -> list[str]:
         paragraphs.append(" ".join(_swept_proofs(swept)))
     paragraphs += [_timeline(run, each) for run in result.runs for each in run.timelines]
     paragraphs += [_ranking(run, each) for run in result.runs for each in run.rankings]
-    unscored = {
-        (entry.property, entry.reason): None for run in result.runs for entry in run.unscored
-    }
-    paragraphs += [f"{rule} was not scored: {reason}." for rule, reason in unscored]
-    quiet = [leak for run in result.runs for leak in run.leakage if leak.verdict == "not shown"]
+    paragraphs += doubts(result)
+    every = (leak for run in result.runs for leak in (*run.whole_run, *run.leakage))
+    quiet = [leak for leak in every if leak.shown() == "not shown"]
     if quiet:
         paragraphs.append(" ".join(_caveats(quiet)))
     if gate := result.gate:
         outcome = "is met" if gate.passed else "is NOT met"
         reasons = f": {'; '.join(gate.reasons)}" if gate.reasons else ""
-        paragraphs.append(f"The limit of {gate.max_gain_bits:g} bits {outcome}{reasons}.")
+        limits = limits_in_words(gate.max_gain_bits, gate.max_run_gain_bits)
+        paragraphs.append(f"The limit of {limits} {outcome}{reasons}.")
     return paragraphs
+
+
+def limits_in_words(message: float | None, run: float | None) -> str:
+    """
+    >>> limits_in_words(0.1, None), limits_in_words(0.1, 0.5)
+    ('0.1 bits', '0.1 bits for one message and 0.5 bits for the whole run')
+    """
+    if run is None:
+        return f"{message:g} bits"
+    whole = f"{run:g} bits for the whole run"
+    return whole if message is None else f"{message:g} bits for one message and {whole}"
+
+
+def doubts(result: Result) -> list[str]:
+    """Say what was not scored, and which tests had no power, with what would help."""
+    lines, powerless = [], dict[tuple[str, str], dict[str, list[str]]]()
+    for run in result.runs:
+        lines += [
+            f"{x.property} was not scored for the whole run: {x.reason}."
+            for x in run.whole_run_unscored
+        ]
+        lines += [f"{x.property} was not scored: {x.reason}." for x in run.unscored]
+        for scope, leaks in (("Over the whole run, the", run.whole_run), ("The", run.leakage)):
+            for leak in (leak for leak in leaks if leak.inconclusive_reason):
+                under = powerless.setdefault((scope, str(leak.inconclusive_reason)), {})
+                under.setdefault(run.defense, []).append(leak.property)
+    for (scope, reason), under in powerless.items():
+        what = "; ".join(f"{_listed(rules)} under {spec}" for spec, rules in under.items())
+        lines.append(f"{scope} test of {what} is INCONCLUSIVE: {reason}.")
+    return list(dict.fromkeys(lines))
+
+
+def _whole_run(run: Run) -> Iterator[str]:
+    if not run.whole_run:
+        return
+    under, observer = f"{_under(run)}, over the whole run", _OBSERVERS[run.whole_run[0].observer]
+    if leaks := [leak for leak in run.whole_run if leak.verdict == "leaks"]:
+        worst, names = max(leaks, key=lambda leak: leak.auc), _listed([x.property for x in leaks])
+        yield (
+            f"{under} {observer} can tell which clients hold {names}. On {worst.property} it is "
+            f"right about {worst.attack_accuracy:.0%} of clients with the same labels, where "
+            "guessing gives half."
+        )
+    elif all(leak.conclusive for leak in run.whole_run):
+        yield f"{under} no leak was shown to {observer}."
+    else:
+        yield f"{under} the test was inconclusive."
+    if (bound := run.whole_run[0].gain_bound_bits) is not None:
+        empty = ", which is a right guess every time and so says nothing" * (bound > _FULL_BIT)
+        yield f"The proved bound for the whole run is {bound:.2f} bits{empty}."
 
 
 def _under(run: Run) -> str:
@@ -53,10 +105,19 @@ def _under(run: Run) -> str:
 
 
 def _leaks(run: Run) -> Iterator[str]:
-    under = _under(run)
+    one = all(leak.messages_per_trial == 1 for leak in run.leakage)
+    under = (
+        ("From one message" if one else "From real clients' messages")
+        if run.whole_run
+        else _under(run)
+    )
     leaks = [leak for leak in run.leakage if leak.verdict == "leaks"]
     if not run.leakage:
-        yield f"{under}, no gain was measured."
+        if not run.whole_run:
+            why = "no secret could be scored" if run.unscored else "no attack was run"
+            yield f"{under}, {why}."
+    elif not (leaks or any(leak.conclusive for leak in run.leakage)):
+        yield f"{under}, the test was inconclusive."
     elif not leaks:
         observer = _OBSERVERS[run.leakage[0].observer]
         yield f"{under}, no leak beyond the labels was shown to {observer}."
@@ -94,8 +155,11 @@ def _proofs(run: Run) -> Iterator[str]:
     bounds = [leak.gain_bound_bits for leak in run.leakage if leak.gain_bound_bits is not None]
     whole_run = [guarantee for guarantee in run.guarantees if guarantee.scope == "run"]
     if bounds:
-        yield f"No attack can gain over {max(bounds):.2f} bits;"
-        yield f"that bound covers {run.bound_covers}."
+        messages = max(leak.messages_per_trial for leak in run.leakage)
+        covers = (
+            run.bound_covers if messages == 1 else f"a yes-or-no secret in {messages:,} messages"
+        )
+        yield f"No attack can gain over {max(bounds):.2f} bits; that bound covers {covers}."
         if all(leak.gain_ceiling_bits <= min(bounds) for leak in run.leakage):
             yield "Even a perfect attack gains less here, so it says nothing about these secrets."
         if run.utility_bound_bits is not None:
@@ -167,7 +231,11 @@ def _sweep(sweep: EpsilonSweep) -> Iterator[str]:
         for point in points
         if (rules := [leak.property for leak in point.run.leakage if leak.verdict == "leaks"])
     ]
-    yield f"It leaks at {_listed(leaks)}." if leaks else "No leak was shown."
+    yield (
+        f"One message leaks at {_listed(leaks)}." if leaks else "No leak of one message was shown."
+    )
+    if whole := [p for p in points if any(leak.verdict == "leaks" for leak in p.run.whole_run)]:
+        yield f"The whole run leaks at ε={_listed([amount(p.epsilon) for p in whole])}."
     if useless := [p for p in points if p.run.accuracy <= p.run.majority_accuracy]:
         yield f"At ε={_listed([amount(p.epsilon) for p in useless])} it is no better than guessing."
 
@@ -196,8 +264,6 @@ def _caveats(quiet: Sequence[Leakage]) -> Iterator[str]:
     yield '"Not shown" is not "safe": only a proved bound rules out a better attack.'
     if any(leak.gain_interval[1] - leak.gain_interval[0] > _TOO_WIDE_BITS for leak in quiet):
         yield "Some intervals are too wide to say much; more rounds or more data narrow them."
-    if any(leak.label_only_accuracy >= 0.99 for leak in quiet):
-        yield "Where the labels alone give the secret away, a message has nothing left to add."
 
 
 def _listed(names: Sequence[str]) -> str:

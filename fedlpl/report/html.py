@@ -37,6 +37,8 @@ def render(result: Result) -> str:
     drawn = result.model_copy(update={"runs": runs})
     with styled():
         figures = {"learning": data_uri(charts.learning_curves(drawn))}
+        if any(run.whole_run for run in runs):
+            figures["growth"] = data_uri(charts.growth(drawn))
         if any(run.leakage for run in runs):
             figures["gains"] = data_uri(charts.gains(drawn))
             figures["roc"] = data_uri(charts.roc_curves(drawn))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fedlpl.results.simulation import Data, Guarantee, Leakage, Result, Run
+from fedlpl.results.simulation import Data, Guarantee, Leakage, Result, Run, WholeRun
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,16 @@ LEAKAGE_COLUMNS = (
     Column("Δ_Adv"),
     Column("verdict", numeric=False),
 )
+WHOLE_RUN_COLUMNS = (
+    Column("secret", numeric=False, wraps=True),
+    Column("AUC"),
+    Column("gain"),
+    Column("95% interval"),
+    Column("proved\nbound"),
+    Column("share\nerror"),
+    Column("by labels\nalone"),
+    Column("verdict", numeric=False),
+)
 GROUP_COLUMNS = (
     Column("defense", numeric=False, wraps=True),
     Column("secret", numeric=False, wraps=True),
@@ -51,6 +61,11 @@ LEGEND = (
     ("utility", "the same measure for the task; Δ_Adv is gain minus utility"),
     ("leaks", "the gain or the excess in AUC is above 0, at 95% over all these tests together"),
 )  # fmt: skip
+WHOLE_RUN_LEGEND = (
+    ("whole run", "by all its messages, does half of a client's data have the property, or none?"),
+    ("share error", "points by which the server misses a real client's share of the property"),
+    ("inconclusive", "no leak was shown, but the test had no power to show one"),
+)  # fmt: skip
 
 
 def undefended(result: Result) -> Run | None:
@@ -65,6 +80,15 @@ def heading(result: Result) -> str:
     return (
         f"{result.data.name} ({result.data.rows:,} rows), task {', '.join(study['task'])}: "
         f"{study['clients']:,} clients share {shared}, {study['rounds']:,} rounds"
+    )
+
+
+def leakage_title(result: Result) -> str:
+    messages = max(leak.messages_per_trial for run in result.runs for leak in run.leakage)
+    return (
+        "What one message leaks"
+        if messages == 1
+        else f"What {messages:,} of a real client's messages leak"
     )
 
 
@@ -101,8 +125,15 @@ def leakage_row(leak: Leakage) -> list[str]:
         f"{signed(low)} to {signed(high)}",
         "-" if leak.gain_bound_bits is None else f"{leak.gain_bound_bits:.2f}",
         signed(leak.delta_adv_bits),
-        leak.verdict,
+        leak.shown(),
     ]
+
+
+def whole_run_row(leak: WholeRun) -> list[str]:
+    row = dict(zip((column.title for column in LEAKAGE_COLUMNS), leakage_row(leak), strict=True))
+    row["share\nerror"] = f"{100 * leak.share_error:.1f}"
+    row["by labels\nalone"] = f"{100 * leak.label_only_share_error:.1f}"
+    return [row[column.title] for column in WHOLE_RUN_COLUMNS]
 
 
 def group_rows(result: Result) -> list[list[str]]:

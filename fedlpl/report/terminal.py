@@ -1,5 +1,6 @@
 """A result in 100 columns."""
 
+import math
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -14,6 +15,8 @@ from fedlpl.report.text import printable, printable_lines
 from fedlpl.results.simulation import Result
 
 WIDTH = 100
+_GROWTH_POINTS = 4
+_STYLES = {"leaks": "bold red", "inconclusive": "bold yellow"}
 
 
 def console(stderr: bool = False) -> Console:
@@ -38,7 +41,7 @@ def table(columns: Sequence[tables.Column], rows: Iterable[Sequence[str]] = ()) 
 
 
 def cells(row: Sequence[str]) -> list[Text]:
-    return [Text(printable_lines(cell), style="bold red" * (cell == "leaks")) for cell in row]
+    return [Text(printable_lines(cell), style=_STYLES.get(cell, "")) for cell in row]
 
 
 def show_rows(
@@ -65,19 +68,50 @@ def show_heading(out: Console, result: Result) -> None:
     out.print()
 
 
+def show_whole_run(out: Console, result: Result) -> None:
+    if any(run.whole_run for run in result.runs):
+        rows = [(run.defense, map(tables.whole_run_row, run.whole_run)) for run in result.runs]
+        out.print("What the whole run leaks", style="bold underline")
+        out.print(_by_defense(tables.WHOLE_RUN_COLUMNS, rows), "")
+        out.print("AUC as the rounds go by", _growth(result), "")
+
+
 def show(result: Result) -> None:
     out = console()
     show_heading(out, result)
-    out.print(table(tables.TRAINING_COLUMNS, tables.training_rows(result)), "")
+    show_whole_run(out, result)
+    legend = [*tables.WHOLE_RUN_LEGEND] * any(run.whole_run for run in result.runs)
     if any(run.leakage for run in result.runs):
-        leakage = table(tables.LEAKAGE_COLUMNS)
-        for run in result.runs:
-            leakage.add_row(Text(printable(run.defense), style="bold"))
-            for leak in run.leakage:
-                secret, *rest = tables.leakage_row(leak)
-                leakage.add_row(*cells([f" {secret}", *rest]))
-        out.print(leakage, "")
-        show_legend(out, tables.LEGEND)
-    if rows := tables.group_rows(result):
-        out.print("How often a guess is right, or near", table(tables.GROUP_COLUMNS, rows), "")
+        rows = [(run.defense, map(tables.leakage_row, run.leakage)) for run in result.runs]
+        out.print(tables.leakage_title(result), style="bold underline")
+        out.print(_by_defense(tables.LEAKAGE_COLUMNS, rows), "")
+    out.print(table(tables.TRAINING_COLUMNS, tables.training_rows(result)), "")
+    if any(run.leakage or run.whole_run for run in result.runs):
+        show_legend(out, [*tables.LEGEND, *legend])
+    if near := tables.group_rows(result):
+        out.print("How often a guess is right, or near", table(tables.GROUP_COLUMNS, near), "")
     show_paragraphs(out, findings(result))
+
+
+def _by_defense(
+    columns: Sequence[tables.Column], runs: Iterable[tuple[str, Iterable[list[str]]]]
+) -> Table:
+    grid = table(columns)
+    for defense, rows in runs:
+        grid.add_row(Text(printable(defense), style="bold"))
+        for secret, *rest in rows:
+            grid.add_row(*cells([f" {secret}", *rest]))
+    return grid
+
+
+def _growth(result: Result) -> Table:
+    """Tabulate each run's worst secret. Runs may have been read in different rounds."""
+    rows = []
+    for run in (run for run in result.runs if run.whole_run):
+        worst = max(run.whole_run, key=lambda leak: (leak.auc, sum(x.auc for x in leak.by_round)))
+        points = worst.by_round[::-1][:: math.ceil(len(worst.by_round) / _GROWTH_POINTS)][::-1]
+        rows.append(
+            [run.defense, worst.property, "  ".join(f"{x.round:,}: {x.auc:.2f}" for x in points)]
+        )
+    titles = "defense", "secret", "after round"
+    return table([tables.Column(title, numeric=False, wraps=True) for title in titles], rows)

@@ -57,12 +57,41 @@ class Leakage(Part):
     roc: Roc
     label_only_roc: Roc
     groups: list[GroupScore] = []
+    conclusive: bool = True
+    inconclusive_reason: str | None = None
+
+    def shown(self) -> str:
+        """Return the verdict as people are shown it."""
+        return self.verdict if self.conclusive else "inconclusive"
+
+
+class RoundScore(Part):
+    """What the attacker had reached after this round."""
+
+    round: int
+    auc: float
+    gain_bits: float
+
+
+class WholeRun(Leakage):
+    """One secret, measured on probe clients. `shares` estimates each real client's share of it.
+
+    The errors are the mean distances of those estimates from the truth.
+    """
+
+    rounds_answered: int
+    probe_records: int
+    by_round: list[RoundScore]
+    shares: list[float]
+    share_error: float
+    label_only_share_error: float
 
 
 class Unscored(Part):
     attribute: str
     property: str
     reason: str
+    gain_bound_bits: float | None = None
 
 
 class Witness(Part):
@@ -125,9 +154,10 @@ class Embedding(Part):
 
 
 class Gate(Part):
-    """The answer to --max-gain. `reasons` say what failed, and where the limit could not decide."""
+    """The answer to the limits given. `reasons` say what failed, and what a pass leaves open."""
 
-    max_gain_bits: float
+    max_gain_bits: float | None
+    max_run_gain_bits: float | None = None
     passed: bool
     reasons: list[str]
 
@@ -155,6 +185,8 @@ class Run(Part):
     leakage: list[Leakage]
     unscored: list[Unscored]
     learning_curve: list[CurvePoint]
+    whole_run: list[WholeRun] = []
+    whole_run_unscored: list[Unscored] = []
     utility_bound_bits: float | None = None
     witness: Witness | None = None
     timelines: list[Timeline] = []

@@ -19,6 +19,8 @@ class RoundView:
     clients: tuple[int, ...]
     messages: Tensor
     next_weights: Tensor
+    statistics: Tensor | None = None  # BatchNorm's, as they were sent out
+    moved_statistics: Tensor | None = None  # how each client's reply differs from those
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,7 @@ class Updates(Sharing):
 
     share = "updates"
     local_steps = 4
+    game = "matched"  # over many steps, the labels alone would give a planted secret away
 
     def reply(self, weights: "Tensor", gradients: "Tensor", learning_rate: float) -> "Tensor":
         return weights - learning_rate * gradients

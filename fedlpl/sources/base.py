@@ -27,6 +27,7 @@ class Source(ABC):
     """Gives one job for each of its scenario's defenses, and that job's views in order."""
 
     waits: ClassVar[bool] = False  # for its clients, so an attacker may work in the meantime
+    simulates: ClassVar[bool] = True  # so a control can be run on its clients' records
 
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
@@ -57,8 +58,8 @@ class Source(ABC):
         """Show each view to `observe`, and return what was trained."""
 
     def result(self, game: Game, runs: list[Run], findings: list[Findings]) -> Result:
-        limit = self.scenario.study.max_gain
-        passed = None if limit is None else gate(runs, limit)
+        study = self.scenario.study
+        passed = gate(runs, study.max_gain, study.max_run_gain) if study.has_limit else None
         return Result(**description(self.scenario, game), runs=runs, gate=passed)
 
 

@@ -14,7 +14,8 @@ from fedlpl.federation.job import Job, Trained
 from fedlpl.federation.scenario import Scenario
 from fedlpl.federation.schedule import Releases
 from fedlpl.games.base import Game
-from fedlpl.games.messages import loaded, message_knowledge
+from fedlpl.games.messages import message_knowledge
+from fedlpl.models.network import with_weights
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.sources.base import Observe, Source
 
@@ -46,7 +47,9 @@ class Frozen(Source):
     def job(self, spec: str, game: Game) -> Job:
         job = super().job(spec, game)
         if trained := self._trained:
-            job = job.with_model(loaded(job.protocol.model, trained.weights, trained.statistics))
+            job = job.with_model(
+                with_weights(job.protocol.model, trained.weights, trained.statistics)
+            )
         if self._attack.malicious:
             model = copy.deepcopy(job.protocol.model)
             job = job.with_model(self._attack.tampered(model, message_knowledge(job)))

@@ -6,7 +6,7 @@ from typing import Any
 
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.fields import SettingsError, Trait, flag
-from fedlpl.config.study import Study
+from fedlpl.config.study import Study, as_it_began
 from fedlpl.defenses.registry import DEFENSES, joined
 from fedlpl.errors import InputError
 from fedlpl.models.catalog import MODELS
@@ -23,7 +23,7 @@ def study_of(file: Path, setup: Setup, given: AttackSettings) -> Study:
         for name, value in setup.study.items()
         if name not in Study.having(Trait.UNSTORED)
     }
-    stored = _study(file, settings)
+    stored = _study(file, settings := as_it_began(settings))
     if stored.data.startswith("<") and not (given.data or setup.data_path):
         raise InputError("the study was given a DataFrame; save it as Parquet, and add --data FILE")
     kept_dir = stored.data_dir if stored.data_dir and stored.data_dir.is_dir() else None
@@ -66,7 +66,7 @@ def _model(stored: Study, given: AttackSettings) -> str | None:
 def _defenses(stored: Study, given: AttackSettings) -> list[str]:
     """Those that plug in are given again in their order, from wherever their files are now."""
     specs, named = stored.defense or (), joined(given.defense)
-    own = [spec for spec in dict.fromkeys(specs) if not _is_built_in(spec)]
+    own = [spec for spec in dict.fromkeys(specs) if not is_built_in(spec)]
     if named and not own:
         raise InputError("--defense: the trace already says what its defenses were; leave it out")
     if len(named) != len(own):
@@ -76,9 +76,9 @@ def _defenses(stored: Study, given: AttackSettings) -> list[str]:
     return [again.get(spec, spec) for spec in specs]
 
 
-def _is_built_in(spec: str) -> bool:
+def is_built_in(spec: str) -> bool:
     """
-    >>> [_is_built_in(s) for s in ("topk+ldp:clip=1e+2", "topk+mine", "ldp:clip=1e+a.py:B")]
+    >>> [is_built_in(s) for s in ("topk+ldp:clip=1e+2", "topk+mine", "ldp:clip=1e+a.py:B")]
     [True, False, False]
     """
     names = (link.partition(":")[0].strip() for link in _PLUS_OUTSIDE_A_NUMBER.split(spec))

@@ -42,7 +42,7 @@ class Observer:
         if self.own_client is not None:
             total = total - self.as_summed(messages[[view.clients.index(self.own_client)]])[0]
         others = tuple(client for client in view.clients if client != self.own_client)
-        return replace(view, clients=others, messages=total[None])
+        return replace(view, clients=others, messages=total[None], moved_statistics=None)
 
     def as_summed(self, messages: Tensor) -> Tensor:
         """What the server makes of messages before it adds them up."""

@@ -82,8 +82,12 @@ class Trainer:
         records: Records,
         batches: Sequence[Sequence[Ints]],
         steps: Sequence[Step],
+        together: bool = False,
     ) -> Tensor:
-        """[client, weight]: `message` for each client, whose batches are rows of `records`."""
+        """[client, weight]: `message` for each client, whose batches are rows of `records`.
+
+        Clients that are `together` share one generator and keep no account, which is quicker.
+        """
         if (stack := self.stack(records)) is None:
             taken = ([records.take(rows, weights.device) for rows in own] for own in batches)
             sent = [self.message(weights, *each) for each in zip(taken, steps, strict=True)]
@@ -92,7 +96,7 @@ class Trainer:
             _side_by_side(records, rows, steps, weights.device)
             for rows in zip(*batches, strict=True)
         )
-        return self._stacked(stack, weights, local, steps)
+        return self._stacked(stack, weights, local, steps, together)
 
     def message(self, weights: Tensor, batches: Sequence[Records], step: Step) -> Tensor:
         """The defended sum of the local steps' gradients. With one batch, that is its gradient."""
@@ -160,6 +164,11 @@ class Trainer:
         gradients = torch.autograd.grad(loss, own, materialize_grads=True)
         return self._shared(flatten(gradients), step.state)
 
+    def split_message(self, weights: Tensor, batch: Records, step: Step) -> Tensor:
+        """Return the whole model's gradient, as the server has it after a split step."""
+        error, top = at_the_server(self.network, self.forward(weights, batch, step), batch.labels)
+        return torch.cat([self.backward(weights, batch, error, step), top])
+
     def private_weights(self, state: State) -> Tensor:
         return state.get(_PRIVATE, self._first_private)
 
@@ -176,6 +185,7 @@ class Trainer:
         weights: Tensor,
         local: Iterable[tuple[Records, Tensor]],
         steps: Sequence[Step],
+        together: bool = False,
     ) -> Tensor:
         """`local` gives each local step's records, and their shares as [client, record]."""
         defense, clipping, total = self.protocol.defense, self._clipping, None
@@ -186,13 +196,17 @@ class Trainer:
             means = stack.gradients(
                 now, batch, shares, clipping.contributions if clipping else None
             )
-            if clipping:
+            if clipping and together and len({step.expected_size for step in steps}) == 1:
+                means = clipping.noised(means, steps[0].expected_size, steps[0].generator)
+            elif clipping:
                 for mean, step in zip(means, steps, strict=True):
                     mean.copy_(clipping.noised(mean, step.expected_size, step.generator))
                     clipping.count(step)
             total = _finite(means) if total is None else total.add_(_finite(means))
         assert total is not None
         if defense.on_message and not self.protocol.sharing.activations:
+            if together:
+                return defense.protect(total, steps[0].generator)
             for row, step in zip(total.split(1), steps, strict=True):
                 row.copy_(defense.protect(row, step.generator))
         return total
@@ -215,6 +229,15 @@ class Trainer:
         private -= self._step_sizes * _adam(_finite(gradient)[-len(private) :], state)
         state[_PRIVATE] = private.clone()
         return gradient[: -len(private)]
+
+
+def at_the_server(network: Network, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the gradient at the cut, and that of the layers past it."""
+    features = features.detach().requires_grad_()
+    loss = network.task_loss(features, labels) / len(labels)
+    wanted = [features, *network.top.parameters()]
+    error, *top = torch.autograd.grad(loss, wanted, materialize_grads=True)
+    return error, flatten(top)
 
 
 def at_cut(defense: "Chain", features: Tensor, generator: torch.Generator) -> Tensor:

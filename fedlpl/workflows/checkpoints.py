@@ -10,13 +10,15 @@ import torch
 
 from fedlpl.common.state import Arrays, load_state_dict, state_dict
 from fedlpl.config.fields import Trait, flag
-from fedlpl.config.study import Study
+from fedlpl.config.study import S, Study, as_it_began
 from fedlpl.errors import InputError
 from fedlpl.federation.job import Checkpointing, TrainingState
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Challenger
+from fedlpl.models.catalog import MODELS
 from fedlpl.preparation import fingerprints
 from fedlpl.results.simulation import Run
+from fedlpl.sources.stored_study import is_built_in
 from fedlpl.storage import container, output
 from fedlpl.storage.checkpoints import (
     FOLDER,
@@ -30,6 +32,7 @@ from fedlpl.storage.checkpoints import (
 
 _MIN_SECONDS_APART = 3.0
 _MAX_SHARE_OF_TIME = 0.03  # spent on writing
+_NEW_DEFAULTS = {"game", "probes"}
 _SOURCES = "sources"
 
 _notices = logging.getLogger("fedlpl")
@@ -137,10 +140,40 @@ def discard(finished: dict[str, CheckpointManager]) -> None:
     remove_checkpoints([manager.path for manager in finished.values()])
 
 
+def resumed(study: S) -> S:
+    """Under --resume, give each setting that the user left out the value that the run began with.
+
+    No stored text may name code to run. Without --out, only changed defaults are taken, since the
+    settings must still say which run is meant.
+    """
+    given = study.model_dump(mode="json", include=study.model_fields_set)
+    folders = [study.out] if study.out else _stopped_folders()
+    for out in folders if study.resume else ():
+        for _, kept in checkpoints_in(out, strict=False):
+            stored = as_it_began(kept.study)
+            if study.out or all(stored.get(name, value) == value for name, value in given.items()):
+                names = (
+                    stored.keys() & Study.model_fields if study.out else _NEW_DEFAULTS
+                ) - given.keys()
+                taken = {name: stored[name] for name in names if _is_plain(name, stored[name])}
+                return type(study)(**study.given() | taken)
+    return study
+
+
+def _is_plain(name: str, value: Any) -> bool:
+    if name == "defense":
+        return all(map(is_built_in, value))
+    return value in MODELS if name == "model" else not str(value).startswith("<")
+
+
+def _stopped_folders() -> list[Path]:
+    return sorted((path.parent for path in output.RUNS.glob(f"*/{FOLDER}")), reverse=True)
+
+
 def stopped_run(scenario: Scenario) -> Path | None:
     """The newest folder under `runs/` with a checkpoint of this study."""
     identity = _identity(scenario)
-    for out in sorted((path.parent for path in output.RUNS.glob(f"*/{FOLDER}")), reverse=True):
+    for out in _stopped_folders():
         if any(not _differences(kept.study, identity) for _, kept in checkpoints_in(out, False)):
             return out
     return None
@@ -150,13 +183,13 @@ def _identity(scenario: Scenario) -> dict[str, Any]:
     data = fingerprints.table_sha256(scenario), fingerprints.inputs_sha256(scenario)
     code = fingerprints.of_plug_ins(*scenario.defenses.values()) + fingerprints.of_model(scenario)
     sources = fingerprints.digest([*data, code])
-    free = set(Study.having(Trait.SAME_ROUNDS)) - {"keep_trace"}  # a trace must not have a gap
+    free = set(Study.having(Trait.SAME_ROUNDS)) - {"keep_trace", "probes"}  # these see every round
     return scenario.study.model_dump(mode="json", exclude=free) | {_SOURCES: sources}
 
 
 def _differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """A setting that is newer than the checkpoint was at its default."""
-    stored = Study().model_dump(mode="json") | stored
+    stored = Study().model_dump(mode="json") | as_it_began(stored)
     return [
         "its data or your own code" if name == _SOURCES else flag(name)
         for name, value in now.items()

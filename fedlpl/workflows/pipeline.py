@@ -2,21 +2,27 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self, TypeVar
 
 from fedlpl.attacks.base import Attack
 from fedlpl.attacks.registry import attack_for
 from fedlpl.defenses.chain import Chain
-from fedlpl.errors import RunError
-from fedlpl.games.base import Challenger, Findings, Game
+from fedlpl.errors import DivergenceError, RunError
+from fedlpl.games.base import Challenger, Findings, Game, Together
+from fedlpl.games.control import control_of
+from fedlpl.games.whole_run import WholeRunGame
+from fedlpl.metrics.leakage import References
+from fedlpl.metrics.verdict import CONTROL_AUC, L, inconclusive
 from fedlpl.models.random_layers import RandomLayer
 from fedlpl.results.simulation import Result, Run
 from fedlpl.runtime.devices import device_memory
 from fedlpl.runtime.threads import Background, background, single_threaded
 from fedlpl.sharing.view import RoundView, View
 from fedlpl.sources.base import Source
+from fedlpl.sources.live import Live
 from fedlpl.sources.writer import recorded_rounds
 from fedlpl.storage.traces import TraceFiles
 from fedlpl.training.step import Protocol
@@ -40,6 +46,7 @@ class Pipeline:
     attack: Attack
     trace: TraceFiles | None = None
     with_naive: bool = False
+    _controls: dict[bool, float] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, source: Source, trace: TraceFiles | None = None) -> Self:
@@ -75,13 +82,51 @@ class Pipeline:
                     raise type(error)(f"under --defense {spec}, {error}") from error
             progress("scoring", len(scored) * rounds)
         runs, findings = zip(*(each.result() for each in scored), strict=True)
-        return source.result(self.game, list(runs), list(findings))
+        return source.result(self.game, [self.controlled(run) for run in runs], list(findings))
 
     def play(self, finish: Callable[[Played], T]) -> T:
         """Attack the run under the source's only defense, and return what `finish` makes of it."""
         (spec,) = self.source.scenario.defenses
         with single_threaded(), background() as attacker:
             return self._start(spec, finish, attacker, lambda number: None).result()
+
+    def controlled(self, run: Run) -> Run:
+        """Mark as inconclusive whatever was not shown by an attacker that fails its control."""
+
+        def checked(leak: L) -> L:
+            if leak.shown() != "not shown" or not self.source.simulates:
+                return leak
+            auc = self._control(
+                lasting=leak.messages_per_trial > 1 or leak.game == WholeRunGame.name
+            )
+            why = (
+                f"with the defense off, the attacker reached only AUC {auc:.2f} on a planted input "
+                "column, so it may be blind here; try --observer server, fewer --local-steps, or "
+                "another --model"
+            )
+            return leak if auc >= CONTROL_AUC else inconclusive(leak, why)
+
+        lists = {
+            "leakage": [*map(checked, run.leakage)],
+            "whole_run": [*map(checked, run.whole_run)],
+        }
+        return run.model_copy(update=lists)
+
+    def _control(self, lasting: bool) -> float:
+        """Return its AUC. It is run when first needed, and serves every defense."""
+        if lasting not in self._controls:
+            scenario, game = control_of(self.source.scenario, self.game, lasting)
+            attack = self._attack_for(game)
+            found = Findings()
+            with suppress(DivergenceError):
+                found = Pipeline(Live(scenario), game, attack).play(
+                    lambda played: played.challenger.score(References())
+                )
+            self._controls[lasting] = next((x.auc for x in (*found.leakage, *found.whole_run)), 0.5)
+        return self._controls[lasting]
+
+    def _attack_for(self, game: Game) -> Attack:
+        return self.attack if self.attack.finds == game.asks else attack_for(game.asks, "stack")
 
     def _start(
         self,
@@ -97,6 +142,11 @@ class Pipeline:
         if self.with_naive and _changes_shadows(job.protocol):
             _, plain = job.scenario.under(Chain(), job.protocol.learning_rate)
             naive = self.game.challenger(job.with_clients(protocol=plain), self.attack)
+        if job.scenario.probed or job.scenario.unprobed:
+            whole: Game = WholeRunGame(
+                staged_beside=self.game.stages and bool(job.scenario.properties)
+            )
+            challenger = Together(challenger, whole.challenger(job, self._attack_for(whole)))
         backlog = max(1, _BACKLOG_VALUES // (int(job.plan.senders) * job.plan.message_size))
         later = partial(attacker.submit, backlog=backlog)
 

@@ -3,13 +3,13 @@
 import hashlib
 from dataclasses import dataclass, replace
 
-from fedlpl.defenses.base import Privacy
+from fedlpl.defenses.base import GainBound, Privacy
 from fedlpl.federation.job import Job, Trained
 from fedlpl.games.base import Challenger, Findings
 from fedlpl.metrics.embedding import POINTS, in_two_dimensions
 from fedlpl.metrics.gain import TESTS_PER_ATTRIBUTE, majority_and_utility
 from fedlpl.metrics.leakage import References
-from fedlpl.results.simulation import Embedding, Naive, Run
+from fedlpl.results.simulation import Embedding, Naive, Run, Unscored
 from fedlpl.runtime.randomness import integer_seed, torch_rng
 
 
@@ -24,17 +24,21 @@ class Played:
     def family(self) -> int:
         """How many tests the whole study makes."""
         scenario = self.job.scenario
-        return TESTS_PER_ATTRIBUTE * len(scenario.properties) * len(scenario.defenses)
+        secrets = len(scenario.properties) + len(scenario.probed)
+        return TESTS_PER_ATTRIBUTE * secrets * len(scenario.defenses)
 
     def score(self) -> tuple[Run, Findings]:
         scenario, protocol, trained = self.job.scenario, self.job.protocol, self.trained
         held_out = scenario.labels.codes[scenario.split.held_out]
         accuracy = self.challenger.accuracy(trained.curve[-1].accuracy)
         majority, utility = majority_and_utility(accuracy, held_out)
-        privacy = self._privacy()
-        found = self.challenger.score(References(self.family, utility, privacy.gain_bound))
-        # An activation is made from the input alone, so what bounds any secret bounds the label.
-        caps_utility = privacy.gain_bound if protocol.sharing.activations else None
+        privacy, caps_utility = self._privacy()
+        # With activations, the gradients of the training pass by a defense on the message.
+        run_bound = None if protocol.sharing.activations else privacy.gain_bound
+        if self.job.observer.server_noise:
+            run_bound = run_bound or privacy.model_gain_bound
+        against = References(self.family, utility, privacy.gain_bound, run_bound)
+        found = self._with_bounds(self.challenger.score(against), against)
         return Run(
             defense=self.job.spec,
             settings=protocol.defense.settings,
@@ -42,7 +46,7 @@ class Played:
             accuracy=accuracy,
             majority_accuracy=majority,
             utility_bits=utility,
-            utility_bound_bits=caps_utility(len(scenario.labels.classes)) if caps_utility else None,
+            utility_bound_bits=caps_utility,
             model_sha256=hashlib.sha256(trained.weights.cpu().numpy().tobytes()).hexdigest(),
             updates_per_second=trained.updates_per_second,
             guarantees=list(privacy.guarantees),
@@ -58,17 +62,36 @@ class Played:
         naive = [Naive(property=x.property, auc=x.auc, gain_bits=x.gain_bits) for x in leakage]
         return run.model_copy(update={"embedding": self._embedding(), "naive": naive})
 
-    def _privacy(self) -> Privacy:
-        """Return the defense's own account, with all else that this kind of study sends."""
+    def _with_bounds(self, found: Findings, against: References) -> Findings:
+        """A proof holds for a secret that could not be scored, too."""
+        plan, study = self.job.plan, self.job.scenario.study
+        values = {about.rule: about.values for about in self.job.scenario.properties}
+
+        def bounded(
+            entries: list[Unscored], bound: GainBound | None, messages: int
+        ) -> list[Unscored]:
+            bits = (bound and bound(values.get(x.property, 2), messages) for x in entries)
+            return [
+                x.model_copy(update={"gain_bound_bits": b})
+                for x, b in zip(entries, bits, strict=True)
+            ]
+
+        messages = plan.turns if plan.by_sender and not plan.per_record else study.span
+        lists = {
+            "unscored": bounded(found.unscored, against.gain_bound, messages),
+            "whole_run_unscored": bounded(found.whole_run_unscored, against.run_bound, plan.turns),
+        }
+        return found.model_copy(update=lists)
+
+    def _privacy(self) -> tuple[Privacy, float | None]:
+        """Return what is proved given all that this study sends, and any cap on the utility."""
         plan, defense, releases = (
             self.job.plan,
             self.job.protocol.defense,
             self.job.clients.releases,
         )
         sharing = plan.sharing
-        if sharing.split:
-            plan = replace(plan, counted_releases=self.job.schedule.most_uses(plan.rounds))
-        elif releases:
+        if releases:
             sent = 1 if sharing.activations else plan.turns + max(map(len, releases.rows))
             plan = replace(plan, counted_releases=sent)
         privacy = defense.privacy(plan, self.trained.states)
@@ -82,7 +105,11 @@ class Played:
             unprotected.append(f"each client's moments of its activations, by {erased}")
         if len(self.trained.statistics):
             unprotected.append("BatchNorm statistics")
-        return replace(privacy, unprotected=unprotected)
+        # An activation is made from the input alone, so what bounds any secret bounds the label.
+        bound = privacy.gain_bound if sharing.activations else None
+        cap = bound(len(self.job.scenario.labels.classes), 1) if bound else None
+        # In split learning, the encoder's gradients rebuild the very records whose activations go.
+        return replace(Privacy() if sharing.split else privacy, unprotected=unprotected), cap
 
     def _embedding(self) -> Embedding | None:
         """Picture what was sent; or, where that is gradients, the trained model's own features."""

@@ -20,7 +20,7 @@ def simulate(
     trace = start_trace(scenario, folder, going_on=any(each.found for each in managers.values()))
     progress("starting", 0)
     # An attacker that follows every round needs a core, and is slowed if workers fight it for one.
-    follows = bool(scenario.properties) and not scenario.plan.per_record
+    follows = bool(scenario.probed or (scenario.properties and not scenario.plan.per_record))
     with start_workers(
         study.engine,
         study.workers,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fedlpl.attacks.magnitudes import pooled_magnitudes
+from fedlpl.attacks.property.columns import ColumnRatio, ColumnRule, ZeroColumn
 from fedlpl.attacks.property.filters import MatchedFilter
 from fedlpl.attacks.property.knowledge import PropertyKnowledge
 from fedlpl.attacks.property.shadows import Sample
@@ -19,7 +20,7 @@ from fedlpl.models.network import Network
 FOLDS = 2
 _MAX_SPANS = 2
 _MAX_VALUES_AT_ONCE = 2**22  # the working copies of large messages must stay small
-_MOSTLY_NOISE = 0.95  # of a message's length; no span is left to read then
+MOSTLY_NOISE = 0.95  # of a message's length; no span is left to read then
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,14 @@ class Features:
 
     magnitudes: Floats
     scores: Floats
+
+
+def dense_extractors(network: Network, batch_size: int) -> list[InputSpan | ColumnRule]:
+    """Return those that read a dense layer's gradient exactly, which much noise defeats."""
+    layers = network.dense_layers()
+    wide = [layer for layer in layers if layer.outputs > batch_size // 4]
+    spans = [InputSpan(layer.name, layer.position) for layer in wide[:_MAX_SPANS]]
+    return [*spans, *(rule(x.position) for x in layers[:1] for rule in (ZeroColumn, ColumnRatio))]
 
 
 class FeatureExtractors(Stateful):
@@ -41,9 +50,7 @@ class FeatureExtractors(Stateful):
         self._noise = knowledge.seen_noise
         unit = 1 / knowledge.batching.size
         self._filters = [MatchedFilter(unit, self._noise) for _ in range(FOLDS)]
-        narrowest = knowledge.batching.size // 4 + 1
-        layers = [layer for layer in network.dense_layers() if layer.outputs >= narrowest]
-        self._spans = [InputSpan(layer.name, layer.position) for layer in layers[:_MAX_SPANS]]
+        self._spans = dense_extractors(network, knowledge.batching.size)
         frequencies = knowledge.population.frequencies[:, 0].sum(axis=1).mean(axis=0)
         self._usual_labels = knowledge.batching.size * knowledge.batching.steps * frequencies
         self.names = [*MatchedFilter.names, *(span.name for span in self._spans)]
@@ -60,7 +67,7 @@ class FeatureExtractors(Stateful):
             span.learn(samples)
 
     def read(self, messages: Tensor, label_counts: Ints | Floats, other_clients: int) -> Features:
-        """Each message is summed with those of so many `other_clients`, whose labels are unknown."""
+        """Each message is summed with those of `other_clients`, whose labels are unknown."""
         label_counts = label_counts + other_clients * self._usual_labels
         size = max(1, _MAX_VALUES_AT_ONCE // messages.shape[1])
         parts = [
@@ -83,7 +90,7 @@ class FeatureExtractors(Stateful):
         spanned = filtered.new_zeros(*filtered.shape[:3], len(self._spans))
         parameters = self._network.unflatten(messages)
         typical = float(lengths.max()) / messages.shape[1] ** 0.5
-        if self._noise < _MOSTLY_NOISE * typical:
+        if self._noise < MOSTLY_NOISE * typical:
             for position, span in enumerate(self._spans):
                 spanned[..., position] = span.read(parameters).permute(1, 2, 0)
         return Features(

@@ -1,17 +1,21 @@
 """Property inference after Melis et al., by an attacker that knows the defense."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from fedlpl.attacks.base import Attack
+from fedlpl.attacks.property import rebuilding
+from fedlpl.attacks.property.client_inference import ClientInference, Family
 from fedlpl.attacks.property.ensemble import fit_ensemble
 from fedlpl.attacks.property.features import FOLDS, FeatureExtractors, Features
 from fedlpl.attacks.property.knowledge import PropertyKnowledge
 from fedlpl.attacks.property.label_only import LabelOnly
 from fedlpl.attacks.property.learners import Predictor, learners_for
 from fedlpl.attacks.property.pool import Pool, ShadowBatch
+from fedlpl.attacks.property.rebuilding import RebuiltCounts
 from fedlpl.attacks.property.shadows import Sample, ShadowClient
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.common.state import Stateful
@@ -33,6 +37,12 @@ class Guesses:
     learners: list[str]
     negatives: Floats
     label_only_negatives: Floats
+    rebuilt: dict[int, float] = field(default_factory=dict)  # surer scores for a few questions
+
+    def by_rebuilding(self) -> "Guesses":
+        odds = np.zeros(len(self.log_odds))
+        odds[list(self.rebuilt)] = list(self.rebuilt.values())
+        return replace(self, log_odds=odds, learners=[rebuilding.NAME])
 
 
 @dataclass
@@ -65,7 +75,7 @@ class _Trials(Stateful):
 class PropertyInference(Stateful):
     """Call `observe` for every round, then `guess` for each property."""
 
-    STATE = ("_client", "_extractors", "_victims", "_shadows", "_last_shadow_round")
+    STATE = ("_client", "_extractors", "_victims", "_shadows", "_rebuilt", "_last_shadow_round")
 
     def __init__(self, knowledge: PropertyKnowledge) -> None:
         self._knowledge = knowledge
@@ -76,6 +86,8 @@ class PropertyInference(Stateful):
         self._victims = [_Trials() for _ in self._properties]
         self._shadows = [[_Trials() for _ in range(FOLDS)] for _ in self._properties]
         self._effort = knowledge.effort
+        known = knowledge.rebuilding
+        self._rebuilt = RebuiltCounts(knowledge, known) if known else None
         self._last_shadow_round = 0
 
     def observe(self, view: RoundView, questions: Sequence[Question]) -> None:
@@ -85,12 +97,21 @@ class PropertyInference(Stateful):
         ):
             self._shadow_round(view)
             self._last_shadow_round = view.number
+        if self._rebuilt:
+            counts = Counter(
+                {index: len(own.label_odds) for index, own in enumerate(self._victims)}
+            )
+            places = []
+            for question in questions:
+                places.append(counts[question.property])
+                counts[question.property] += 1
+            self._rebuilt.observe(view, questions, places)
         self._read_victims(view, questions)
         if self._knowledge.protocol.heads_shape_messages:
             self._train_heads(view)
 
     def guess(self, index: int) -> Guesses:
-        """Learners fitted on one fold are judged on the other, and the two folds' ensembles vote."""
+        """Learners fitted on one fold are judged on the other, and both folds vote."""
         shadows, victims = self._shadows[index], self._victims[index]
         seed = integer_seed(self._knowledge.seed, "learners", index)
         learners = learners_for(self._extractors.noise_share)
@@ -109,6 +130,7 @@ class PropertyInference(Stateful):
             ensemble.log_odds(label_odds, victims.candidates(fold, predictors[fold]))
             for fold in range(FOLDS)
         ]
+        margins = self._rebuilt.margins[index] if self._rebuilt else {}
         names = [*self._extractors.names, *learners]
         return Guesses(
             log_odds=np.mean(votes, axis=0),
@@ -116,6 +138,7 @@ class PropertyInference(Stateful):
             learners=[names[position] for position in ensemble.chosen],
             negatives=ensemble.log_odds(shadow_odds, scores)[~secrets],
             label_only_negatives=shadow_odds[~secrets],
+            rebuilt={int(place): margin for place, margin in margins.items()},
         )
 
     def _train_heads(self, view: RoundView) -> None:
@@ -142,7 +165,7 @@ class PropertyInference(Stateful):
             self._client.sample(view.weights, Pool(knowledge, rows, self._effort.pool_size, rng))
             for rows in knowledge.auxiliary.folds
         ]
-        # Where victims meet extractors that are some rounds old, shadows must not meet fresher ones.
+        # Where victims meet extractors of some rounds ago, shadows must not meet fresher ones.
         fresh = self._effort.stride == 1 or not self._last_shadow_round
         if fresh:
             self._extractors.learn(samples)
@@ -230,3 +253,9 @@ class PropertyAttack(Attack):
 
     def prepare(self, knowledge: PropertyKnowledge) -> PropertyInference:
         return PropertyInference(knowledge)
+
+    def prepare_for_clients(
+        self, knowledge: PropertyKnowledge, families: Sequence[Family]
+    ) -> ClientInference:
+        """Return the attacker for games in which many messages share one secret."""
+        return ClientInference(knowledge, families)

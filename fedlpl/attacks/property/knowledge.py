@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.property.priors import Prior
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.models.network import Records
@@ -56,6 +57,7 @@ class PropertyKnowledge:
     prior: Prior
     batching: Batching
     effort: Effort
+    rounds: int
     message_noise: float
     observer: Observer
     other_clients: int
@@ -64,6 +66,7 @@ class PropertyKnowledge:
     seed: int
     device: torch.device
     told_labels: bool = True  # otherwise it knows only how many records a message is about
+    rebuilding: MessageKnowledge | None = None  # given, it may rebuild the records of a sample
 
     @property
     def seen_noise(self) -> float:

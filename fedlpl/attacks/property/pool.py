@@ -36,6 +36,7 @@ class Pool:
         for holds in auxiliary.holds[:, shuffled]:  # top up the rare sides
             chosen += [shuffled[holds][:holders], shuffled[~holds][:batch]]
         rows = np.unique(np.concatenate(chosen))
+        self.random = np.isin(rows, chosen[0])  # and not among the top-ups
         self.records = auxiliary.records.take(rows, knowledge.device)
         self.holds = auxiliary.holds[:, rows]
         self._labels = self.records.labels.cpu().numpy()

@@ -68,9 +68,9 @@ class ShadowClient(Stateful):
         """Take a client's turn, so that its own heads keep up with the clients' private ones."""
         self._turn(weights, pool, batch, generator, self._state)
 
-    def sample(self, weights: Tensor, pool: Pool) -> Sample:
+    def sample(self, weights: Tensor, pool: Pool, state: State | None = None) -> Sample:
         self.network.load(weights)
-        self.network.private.copy_(self._trainer.private_weights(self._state))
+        self.network.private.copy_(self._trainer.private_weights(state or self._state))
         gradients = per_sample_gradients(self.network, pool.records)
         if clipping := self._defense.on_gradient:
             gradients = clipping.contributions(gradients)

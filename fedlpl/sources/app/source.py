@@ -48,6 +48,8 @@ _MAX_EVALUATED = 10_000
 class RecordedApp(Source):
     """Clients go by the user's names for them. The truth's rows follow the attacker's own."""
 
+    simulates = False
+
     def __init__(self, run: AppRun, settings: AttackSettings) -> None:
         own, rng = own_rows(settings), numpy_rng(settings.seed, "parts")
         parts = _parts(own, rng)

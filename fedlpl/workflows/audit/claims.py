@@ -40,7 +40,7 @@ def claim_of(chain: Chain, epsilon: float | None, delta: float | None) -> Claim:
     has_curve = delta > 0 and bool(defense.gaussian)
     separation = gaussian.separation_for(epsilon, delta) if has_curve else None
     # Other links, or a user's subclass, keep the claim but perhaps not the shape of the noise.
-    ours = len(chain.links) == 1 and type(defense).__module__.startswith("fedlpl.")
+    ours = len(chain.links) == 1 and defense.is_built_in
     return Claim(epsilon, delta, separation, has_curve and ours)
 
 

@@ -78,4 +78,5 @@ def compute(dataset: Dataset, cell: Cell) -> Run:
         run, _ = played.score()
         return played.with_extras(run) if extras else run
 
-    return replace(Pipeline.of(Live(scenario)), with_naive=extras).play(finish)
+    pipeline = replace(Pipeline.of(Live(scenario)), with_naive=extras)
+    return pipeline.controlled(pipeline.play(finish))

@@ -6,14 +6,15 @@ from statistics import fmean, stdev
 
 from scipy.stats import t as student
 
-from fedlpl.metrics.gain import CONFIDENCE
-from fedlpl.metrics.verdict import verdict
+from fedlpl.metrics.gain import CONFIDENCE, delta_adv
+from fedlpl.metrics.verdict import L, inconclusive, verdict
 from fedlpl.results.base import Interval
-from fedlpl.results.simulation import Compared, Leakage, Run, Tuning, Unscored
+from fedlpl.results.simulation import Compared, Guarantee, Run, Tuning, Unscored
 
 _AVERAGED = (
     *("auc", "label_only_auc", "attack_accuracy", "label_only_accuracy", "effective_trials"),
     *("fundamental_bits", "gain_bits", "gain_ceiling_bits"),
+    *("share_error", "label_only_share_error"),
 )
 
 
@@ -23,13 +24,10 @@ def pooled(
     """Leakage comes from the `attacked` runs, and all else from those that a user would deploy."""
     first, accuracies = attacked[0], [run.accuracy for run in unstaged]
     utility = fmean(run.utility_bits for run in unstaged)
-    by_seed = [{leak.property: leak for leak in run.leakage} for run in attacked]
-    unscored: dict[str, Unscored] = {x.property: x for run in attacked for x in run.unscored}
-    leakage = [
-        _pooled_leakage([leaks[leak.property] for leaks in by_seed], utility)
-        for leak in first.leakage
-        if leak.property not in unscored
-    ]
+    leakage, unscored = _pooled_scores([(run.leakage, run.unscored) for run in attacked], utility)
+    whole, unprobed = _pooled_scores(
+        [(x.whole_run, x.whole_run_unscored) for x in attacked], utility
+    )
     accuracy = fmean(accuracies)
     sampling = _quantile(math.inf) * math.sqrt(accuracy * (1 - accuracy) / held_out_rows)
     low, high = _hull(accuracies, [(accuracy - sampling, accuracy + sampling)])
@@ -41,7 +39,10 @@ def pooled(
         "updates_per_second": unstaged[0].updates_per_second,
         "learning_curve": unstaged[0].learning_curve,
         "leakage": leakage,
-        "unscored": list(unscored.values()),
+        "unscored": unscored,
+        "whole_run": whole,
+        "whole_run_unscored": unprobed,
+        "guarantees": _worst([guarantee for run in attacked for guarantee in run.guarantees]),
     }
     limits = zip(*(leak.gain_interval for leak in leakage), strict=True)
     return Compared(
@@ -69,24 +70,52 @@ def frontier(runs: Sequence[Compared]) -> list[str]:
     ]
 
 
-def _pooled_leakage(leaks: Sequence[Leakage], utility_bits: float) -> Leakage:
-    means = {name: fmean(getattr(leak, name) for leak in leaks) for name in _AVERAGED}
-    gain = _hull([leak.gain_bits for leak in leaks], [leak.gain_interval for leak in leaks])
-    excess = _hull(
-        [leak.auc - leak.label_only_auc for leak in leaks],
-        [leak.excess_auc_interval for leak in leaks],
-    )
-    return leaks[0].model_copy(
-        update=means
-        | {
-            "trials": sum(leak.trials for leak in leaks),
-            "gain_interval": gain,
-            "excess_auc_interval": excess,
-            "delta_adv_bits": means["gain_bits"] - utility_bits,
-            "verdict": verdict(gain, excess),
-            "learners": list(dict.fromkeys(name for leak in leaks for name in leak.learners)),
-        }
-    )
+def _worst(guarantees: Sequence[Guarantee]) -> list[Guarantee]:
+    """Return, of each kind, the largest epsilon of any seed."""
+    kinds: dict[str, list[Guarantee]] = {}
+    for each in guarantees:
+        kinds.setdefault(each.model_dump_json(exclude={"epsilon"}), []).append(each)
+    return [max(alike, key=lambda each: each.epsilon) for alike in kinds.values()]
+
+
+def _pooled_scores(
+    seeds: Sequence[tuple[list[L], list[Unscored]]], utility_bits: float
+) -> tuple[list[L], list[Unscored]]:
+    """A secret that any seed could not score has no score."""
+    unscored = {entry.property: entry for _, entries in seeds for entry in entries}
+    by_seed = [{leak.property: leak for leak in leaks} for leaks, _ in seeds]
+    rules = [rule for rule in by_seed[0] if rule not in unscored]
+    return [_pooled_leakage([x[rule] for x in by_seed], utility_bits) for rule in rules], [
+        *unscored.values()
+    ]
+
+
+def _pooled_leakage(leaks: Sequence[L], utility_bits: float) -> L:
+    """Curves and shares are the first seed's. It is inconclusive if any seed is."""
+    names = [name for name in _AVERAGED if name in type(leaks[0]).model_fields]
+    means = {name: fmean(getattr(leak, name) for leak in leaks) for name in names}
+    low, high = _hull([leak.gain_bits for leak in leaks], [leak.gain_interval for leak in leaks])
+    gain = low, min(high, means["gain_ceiling_bits"])
+    excesses = [leak.auc - leak.label_only_auc for leak in leaks]
+    low, high = _hull(excesses, [leak.excess_auc_interval for leak in leaks])
+    excess = low, min(high, 1 - means["label_only_auc"])
+    bounds = [leak.gain_bound_bits for leak in leaks]
+    changed = {
+        "trials": sum(leak.trials for leak in leaks),
+        "gain_interval": gain,
+        "gain_bound_bits": None if None in bounds else max(x or 0.0 for x in bounds),
+        "excess_auc_interval": excess,
+        "delta_adv_bits": delta_adv(means["gain_bits"], utility_bits),
+        "verdict": verdict(gain, excess),
+        "conclusive": True,
+        "inconclusive_reason": None,
+        "learners": list(dict.fromkeys(name for leak in leaks for name in leak.learners)),
+    }
+    found = leaks[0].model_copy(update=means | changed)
+    if all(leak.verdict == "leaks" for leak in leaks):  # the seeds' spread must not hide that
+        return found.model_copy(update={"verdict": leaks[0].verdict})
+    reason = next((leak.inconclusive_reason for leak in leaks if not leak.conclusive), None)
+    return inconclusive(found, reason) if reason else found
 
 
 def _hull(values: Sequence[float], intervals: Sequence[Interval]) -> Interval:

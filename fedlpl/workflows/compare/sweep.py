@@ -134,22 +134,26 @@ class _Stages:
 
     def confirm(self, runs: Sequence[Compared]) -> list[Confirmation]:
         """The best of many can pass by luck, so it must pass again on seeds that chose nothing."""
-        if (limit := self._sweep.max_gain) is None:
+        if not self._sweep.has_limit:
             return []
+        limits = self._sweep.max_gain, self._sweep.max_run_gain
         fresh = range(self._seeds.stop, self._seeds.stop + len(self._seeds))
         confirmations = []
         for run in sorted(runs, key=lambda run: -run.accuracy):
-            if not gate([run], limit).passed:
+            if not gate([run], *limits).passed:
                 continue
             cells = [self._cell("attack", run.defense, seed) for seed in fresh]
             again = self._runs(f"confirming {run.defense}", cells).get(run.defense)
             verdict = Gate(
-                max_gain_bits=limit, passed=False, reasons=["a fresh seed failed to run"]
+                max_gain_bits=limits[0],
+                max_run_gain_bits=limits[1],
+                passed=False,
+                reasons=["a fresh seed failed to run"],
             )
             worst = None
             if again:
                 pooled = pooling.pooled(again, again, [], len(self._scenario.split.held_out))
-                verdict, worst = gate([pooled], limit), pooled.worst_gain_interval
+                verdict, worst = gate([pooled], *limits), pooled.worst_gain_interval
             confirmations.append(
                 Confirmation(
                     defense=run.defense, seeds=list(fresh), worst_gain_interval=worst, gate=verdict
@@ -160,7 +164,9 @@ class _Stages:
         return confirmations
 
     def _cell(self, purpose: Purpose, spec: str, seed: int, factor: float | None = None) -> Cell:
-        settings = self._sweep.model_dump(exclude={"seeds", "max_gain", "out", "force"})
+        settings = self._sweep.model_dump(
+            exclude={"seeds", "max_gain", "max_run_gain", "out", "force"}
+        )
         witness = settings["witness"] if purpose == "first attack" else None
         study = Study(**settings | {"defense": spec, "seed": seed, "witness": witness or "skip"})
         return Cell(purpose, study, self._plug_ins[spec], factor or self._factors[spec])

@@ -49,7 +49,7 @@ def study_file(name: str) -> Path:
 
 
 def read_study(name: str) -> Study:
-    return Study(**read_settings(study_file(name)))
+    return Study(**read_settings(study_file(name)), probes=0)  # the papers attack one message
 
 
 def full_size(study: Study, tasks: Sequence[str] = ()) -> Size:

@@ -1,0 +1,275 @@
+"""Client-level property inference: a client's share of a property, from all of its messages."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedlpl.attacks.magnitudes import pooled_magnitudes
+from fedlpl.attacks.property.accumulating import AccumulatingFilter, solved
+from fedlpl.attacks.property.client_ensemble import fit_clients, ridge
+from fedlpl.attacks.property.features import FOLDS, MOSTLY_NOISE, dense_extractors
+from fedlpl.attacks.property.knowledge import PropertyKnowledge
+from fedlpl.attacks.property.label_only import CERTAIN
+from fedlpl.attacks.property.makeup import ClientPrior, Stock
+from fedlpl.attacks.property.pool import Pool
+from fedlpl.attacks.property.shadows import ShadowClient
+from fedlpl.attacks.property.sums import Sums
+from fedlpl.common.arrays import Bools, Floats, Ints
+from fedlpl.common.state import Stateful
+from fedlpl.runtime.randomness import numpy_rng
+from fedlpl.sharing.view import RoundView
+from fedlpl.training.step import Trainer
+from fedlpl.training.virtual import Answers, VirtualClients
+
+_POOL = 3  # times the one-message attacker's, since the filter has no learner to correct it
+_EARLY = 20  # rounds; gradients say less as the model converges
+
+# An owner of messages, and the periods whose messages count.
+Stretch = tuple[int, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Family:
+    """Clients of one kind. The attacker makes `shadows` of them, and is asked about others."""
+
+    prior: ClientPrior
+    shadows: int
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """For each episode its share, by the attacker and from its labels alone; and the shadows'."""
+
+    shares: Floats
+    label_only_shares: Floats
+    shadow_estimates: Floats
+    shadow_shares: Floats
+    learners: list[str]
+
+    def log_odds(self, center: float | None = None) -> tuple[Floats, Floats]:
+        """Return the evidence for any share at all: of the episodes, and of shadows with none."""
+        has, estimates = self.shadow_shares > 0, self.shadow_estimates
+        if has.all() or not has.any():
+            return 0 * self.shares, np.zeros(1)
+        no, yes = estimates[~has].mean(), estimates[has].mean()
+        slope = max(yes - no, 0) / (np.where(has, estimates - yes, estimates - no).var() + 1e-12)
+        middle = (no + yes) / 2
+        ours = slope * (self.shares - (middle if center is None else center))
+        return ours.clip(-CERTAIN, CERTAIN), (slope * (estimates[~has] - middle)).clip(
+            -CERTAIN, CERTAIN
+        )
+
+
+class _Ledger(Stateful):
+    """`linear` has every round's features, and `detail` those that cost more or need less noise."""
+
+    STATE = ("linear", "detail")
+
+    def __init__(self) -> None:
+        self.linear, self.detail = Sums(), Sums()
+
+
+class _Shadows(Stateful):
+    STATE = ("clients", "ledger")
+
+    def __init__(
+        self, knowledge: PropertyKnowledge, trainer: Trainer, family: Family, place: int
+    ) -> None:
+        own, classes = knowledge.auxiliary, knowledge.population.frequencies.shape[-1]
+        stock = Stock(own.records.labels.numpy(), own.holds, own.units, classes)
+        rng, every = numpy_rng(knowledge.seed, "shadow clients", place), range(len(own.holds))
+        rows = [
+            fold[positions]
+            for fold in own.folds
+            for positions in family.prior.shadows(
+                stock.of(fold, every), own.records.inputs[fold], family.shadows // FOLDS, rng
+            )
+        ]
+        self.folds = np.arange(len(rows)) * FOLDS // len(rows)
+        self.shares = np.stack([own.holds[:, each].mean(axis=1) for each in rows])
+        self.clients = VirtualClients(trainer, own.records, classes, knowledge.batching, rows)
+        self.ledger, self.labels_differ = _Ledger(), family.prior.labels_differ
+
+
+class ClientInference(Stateful):
+    """In each round call `begin`, and then `observe` for the messages. At the end, `estimate`."""
+
+    STATE = ("_client", "_filter", "_extractors", "_shadows", "_victims", "_rounds")
+
+    def __init__(self, knowledge: PropertyKnowledge, families: Sequence[Family]) -> None:
+        self._knowledge, self._client = knowledge, ShadowClient(knowledge)
+        trainer = Trainer(knowledge.protocol, knowledge.device)
+        self._shadows = [_Shadows(knowledge, trainer, x, at) for at, x in enumerate(families)]
+        self._victims = [_Ledger() for _ in families]
+        self._filter = AccumulatingFilter(knowledge)
+        self._extractors = dense_extractors(self._client.network, knowledge.batching.size)
+        joint = knowledge.population.frequencies.mean(axis=0)
+        self._usual: Floats = joint[0].sum(axis=0)
+        self._rates: Floats = joint[:, 1] / joint.sum(axis=1).clip(min=1e-12)  # [property, label]
+        self._tilts = [self._tensor(family.prior.tilt(self._rates)) for family in families]
+        self._properties = [list(x.prior.properties or range(len(joint))) for x in families]
+        self._rounds = 0
+
+    def begin(
+        self, view: RoundView, period: int, detailed: bool, attend: Callable[[int], Bools]
+    ) -> None:
+        """Learn at this round's weights. `attend` says which of so many clients have their turn."""
+        knowledge, rng = (
+            self._knowledge,
+            numpy_rng(self._knowledge.seed, "shadow turns", view.number),
+        )
+        size, heads = _POOL * knowledge.effort.pool_size, self._shadows[0].clients.states[0]
+        pools = (Pool(knowledge, rows, size, rng) for rows in knowledge.auxiliary.folds)
+        samples = [self._client.sample(view.weights, pool, heads) for pool in pools]
+        self._filter.learn(samples)
+        self._period, self._rounds = period, self._rounds + 1
+        self._others = max(len(view.clients) - 1, 0) if knowledge.observer.sees_sums else 0
+        typical = float(view.messages.square().mean().sqrt()) if len(view.messages) else math.inf
+        self._legible = knowledge.seen_noise < MOSTLY_NOISE * typical
+        self._detailed = detailed and not self._others
+        for extractor in self._extractors if self._detailed and self._legible else ():
+            extractor.learn(samples)
+        self._centers: list[Floats | None] = [None] * len(self._shadows)
+        for family, shadows in enumerate(self._shadows):
+            self._shadow_round(view, family, attend(len(shadows.folds)), rng)
+
+    def observe(self, family: int, answers: Answers) -> None:
+        """Take messages of the round that was begun. `answers.who` are their owners."""
+        ledger = self._victims[family]
+        ledger.linear.add(answers.who, self._period, self._linear(family, answers, None))
+        if (center := self._centers[family]) is not None:
+            ledger.detail.add(answers.who, self._period, self._detail(answers, None) - center)
+
+    def estimate(
+        self, family: int, index: int, episodes: Sequence[Stretch], lasting: Sequence[Sequence[int]]
+    ) -> Estimates:
+        """Estimate each episode's share. A shadow makes one episode of each list in `lasting`."""
+        shadows = self._shadows[family]
+        made = [(owner, periods) for periods in lasting for owner in range(len(shadows.folds))]
+        owners = np.array([owner for owner, _ in made])
+        shares = shadows.shares[owners, index]
+        known, known_blocks = self._learners(shadows.ledger, family, made, index)
+        asked, asked_blocks = self._learners(
+            self._victims[family], family, episodes, index, shadows.ledger.detail.width
+        )
+        for name, block in known_blocks.items():
+            known[name], asked[name] = ridge(block, shares, owners, asked_blocks[name])
+        if not shadows.labels_differ:  # only by chance, which would teach nothing true
+            known["labels"] = np.zeros(len(made))
+        names = list(known)
+        fitted = fit_clients(
+            np.column_stack([*known.values()]), shares, np.column_stack([asked[x] for x in names])
+        )
+        learners = [names[place] for place in fitted.chosen]
+        return Estimates(fitted.victims, asked["labels"], fitted.shadows, shares, learners)
+
+    def _shadow_round(
+        self, view: RoundView, family: int, present: Bools, rng: np.random.Generator
+    ) -> None:
+        """In a detailed round all answer, so that their mean can take the weights' drift out."""
+        shadows, details = self._shadows[family], []
+        who = np.flatnonzero(present | self._detailed)
+        for answers in shadows.clients.answers(view, who, rng):
+            answers, turn = self._as_seen(view, answers, rng), present[answers.who]
+            teacher = FOLDS - 1 - shadows.folds[answers.who]
+            linear = self._linear(family, answers, teacher)
+            shadows.ledger.linear.add(answers.who[turn], self._period, linear[turn])
+            if self._detailed:
+                details.append(self._detail(answers, teacher))
+        if details:
+            detail = np.vstack(details)
+            self._centers[family] = center = np.append(0, detail[:, 1:].mean(axis=0)).astype(
+                np.float32
+            )
+            shadows.ledger.detail.add(who[present], self._period, (detail - center)[present])
+
+    def _as_seen(self, view: RoundView, answers: Answers, rng: np.random.Generator) -> Answers:
+        """In a sum, the real one stands in for the other clients' part."""
+        if not self._knowledge.observer.sees_sums:
+            return answers
+        others = view.messages[0] * (self._others / (self._others + 1))
+        return answers._replace(
+            messages=self._knowledge.observer.as_summed(answers.messages) + others
+        )
+
+    def _linear(self, family: int, answers: Answers, teacher: Ints | None) -> Floats:
+        """[message, feature]: the label counts, and the filter's two sums, plain and early."""
+        batching, counts = self._knowledge.batching, answers.label_counts
+        if not self._knowledge.told_labels:
+            counts = np.outer(counts.sum(axis=1), self._usual)
+        others = self._tensor(self._others * batching.size * batching.steps * self._usual)
+        given = (
+            answers.messages,
+            self._tensor(counts),
+            self._properties[family],
+            self._tilts[family],
+            others,
+        )
+        read = _taught(self._filter.read(*given), teacher)
+        return np.hstack([counts, read, read * _EARLY / (_EARLY + self._rounds)])
+
+    def _detail(self, answers: Answers, teacher: Ints | None) -> Floats:
+        """[message, feature]: one, the dense extractors' scores, magnitudes and statistics."""
+        parameters, count = self._client.network.unflatten(answers.messages), len(answers.who)
+        scores = answers.messages.new_zeros(FOLDS, count, len(self._rates), len(self._extractors))
+        for place, extractor in enumerate(self._extractors if self._legible else ()):
+            scores[..., place] = extractor.read(parameters)
+        magnitudes = pooled_magnitudes(parameters)
+        blocks = [(magnitudes + 0.02 / magnitudes.shape[1] ** 0.5).log()]
+        blocks += [] if answers.moved_statistics is None else [answers.moved_statistics]
+        rest = torch.cat(blocks, dim=1).nan_to_num(0, 0, 0).cpu().numpy()
+        return np.hstack([np.ones((count, 1), np.float32), _taught(scores, teacher), rest])
+
+    def _learners(
+        self,
+        ledger: _Ledger,
+        family: int,
+        episodes: Sequence[Stretch],
+        index: int,
+        width: int = 0,
+    ) -> tuple[dict[str, Floats], dict[str, Floats]]:
+        """Return each learner's scores, and the features of those that are still to be fitted."""
+        classes, properties = len(self._usual), len(self._rates)
+        solving = self._properties[family]
+        shape = len(episodes), 2, len(solving), 1 + len(solving)
+        linear = _widened(ledger.linear.totals(episodes), classes + math.prod(shape[1:]))
+        counts = linear[:, :classes] + self._usual
+        plain, early = solved(linear[:, classes:].reshape(shape))[..., solving.index(index)].T
+        scores = {"labels": counts @ self._rates[index] / counts.sum(axis=1)}
+        scores |= {"accumulating filter": plain, "filter on the early rounds": early}
+        detail, blocks = _widened(ledger.detail.totals(episodes), width), {}
+        if detail.shape[1]:
+            means = detail[:, 1:] / detail[:, :1].clip(min=1)
+            count = len(self._extractors)
+            own, rest = means[:, index * count :][:, :count], means[:, properties * count :]
+            scores |= {
+                each.name: column for each, column in zip(self._extractors, own.T, strict=True)
+            }
+            weights = self._client.network.weights[None]
+            width = pooled_magnitudes(self._client.network.unflatten(weights)).shape[1]
+            blocks = {
+                "ridge on log magnitudes": rest[:, :width],
+                "ridge on BatchNorm's statistics": rest[:, width:],
+            }
+        return scores, {name: block for name, block in blocks.items() if block.shape[1]}
+
+    def _tensor(self, values: Floats | Ints) -> Tensor:
+        return torch.from_numpy(values).to(self._client.network.weights)
+
+
+def _taught(by_fold: Tensor, teacher: Ints | None) -> Floats:
+    """Flatten [fold, message, ...]. A shadow is read by the other fold, and a victim by both."""
+    values = by_fold.flatten(2).cpu().numpy()
+    chosen: Floats = (
+        values.mean(axis=0) if teacher is None else values[teacher, np.arange(len(teacher))]
+    )
+    return chosen
+
+
+def _widened(totals: Floats, width: int) -> Floats:
+    """Clients that were never heard have sums of zero."""
+    return totals if totals.shape[1] else np.zeros((len(totals), width))

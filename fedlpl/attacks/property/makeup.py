@@ -1,0 +1,182 @@
+"""The public rules by which made-up clients get their records: probes, and shadow clients."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from fedlpl.common.arrays import Bools, Floats, Ints
+
+_RAKING_PASSES = 12
+_SHARED = 0.02  # of their records, that clients may have in common and still count as apart
+_TILT = 1.5  # the standard deviation of a graded client's log odds of a property
+_QUIRK = 1.0  # and of its taste for one input, by which real clients differ too
+
+
+@dataclass(frozen=True)
+class Stock:
+    """Records to draw from. `holds` is [property, record], and a unit is, say, one person."""
+
+    labels: Ints
+    holds: Bools
+    units: Ints
+    classes: int
+
+    def of(self, rows: Ints, properties: Sequence[int]) -> "Stock":
+        return Stock(
+            self.labels[rows], self.holds[list(properties)][:, rows], self.units[rows], self.classes
+        )
+
+
+class Design:
+    """Clients with one mix of labels, and an independent coin for each property.
+
+    Where a coin says yes, `share` of each label's records have the property, as far as the data
+    allows. Where it says no, none has.
+    """
+
+    def __init__(self, table: Stock, clients: int, share: float, rng: np.random.Generator) -> None:
+        self._table, self._rng = table, rng
+        coins = np.arange(clients) < clients // 2
+        self.secrets: Bools = np.stack([rng.permutation(coins) for _ in table.holds], axis=1)
+        self._patterns, self._pattern_of = np.unique(table.holds.T, axis=0, return_inverse=True)
+        self._supply = np.zeros((len(self._patterns), table.classes))
+        np.add.at(self._supply, (self._pattern_of, table.labels), 1)
+        # A label can be matched only if some record of it has none of the properties.
+        usable = self._supply[~self._patterns.any(axis=1)].sum(axis=0) > 0
+        self.mix: Floats = self._supply.sum(axis=0) * usable / len(table.labels)
+        self.coverage = float(self.mix.sum())
+        self.mix /= self.coverage or 1.0
+        kinds, self._kind_of = np.unique(self.secrets, axis=0, return_inverse=True)
+        self._chances = np.stack([self._raked(secrets, share) for secrets in kinds])
+
+    @property
+    def reached(self) -> Floats:
+        """For each property, the mean share of it among the clients that have it."""
+        shares = (self._chances @ self.mix @ self._patterns)[self._kind_of]
+        means: Floats = (shares * self.secrets).sum(axis=0) / self.secrets.sum(axis=0)
+        return means
+
+    def capacity(self, most: int) -> int:
+        """Return the most records that each client can hold while next to none are shared."""
+        demand = self._chances[self._kind_of].sum(axis=0) * self.mix
+        for size in range(most, 0, -1):
+            if (demand * size - self._supply).clip(min=0).sum() <= _SHARED * demand.sum() * size:
+                return size
+        return 0
+
+    def clients(self, size: int) -> list[Ints]:
+        """Return each one's records. None is dealt twice until all of its kind have been."""
+        counts, queues = self._rounded(self.mix, size), self._queues()
+        dealt = np.zeros(self._supply.shape, dtype=np.int64)
+        found = []
+        for kind in self._kind_of:
+            own = []
+            for label in np.flatnonzero(counts):
+                wanted = self._rounded(self._chances[kind, :, label], counts[label])
+                for pattern in np.flatnonzero(wanted):
+                    places = dealt[pattern, label] + np.arange(wanted[pattern])
+                    own.append(queues[int(pattern), int(label)].take(places, mode="wrap"))
+                dealt[:, label] += wanted
+            found.append(np.concatenate(own))
+        return found
+
+    def _raked(self, secrets: Bools, share: float) -> Floats:
+        """Return P(pattern | label): the data's own, tilted until each share is met."""
+        chances: Floats = self._supply * np.logical_not(
+            self._patterns[:, ~secrets].sum(1, keepdims=True)
+        )
+        for has in [*self._patterns.T[secrets]] * _RAKING_PASSES:
+            for side, wanted in ((has, share), (~has, max(1 - share, 1e-9))):
+                chances[side] *= wanted / chances[side].sum(axis=0).clip(min=1e-300)
+        chances /= chances.sum(axis=0).clip(min=1e-300)
+        return chances
+
+    def _rounded(self, chances: Floats, total: int) -> Ints:
+        """Round to whole counts with this total, without bias."""
+        ends = np.floor(np.cumsum(chances) * total + self._rng.uniform(1e-6, 1 - 1e-6))
+        counts: Ints = np.diff(ends.astype(np.int64), prepend=0)
+        return counts
+
+    def _queues(self) -> dict[tuple[int, int], Ints]:
+        """Shuffle each kind of record, with a unit's side by side so that few clients share it."""
+        units = np.unique(self._table.units, return_inverse=True)[1]
+        order = np.argsort(self._rng.permutation(units.max() + 1)[units], kind="stable")
+        cells = (self._pattern_of * self._table.classes + self._table.labels)[order]
+        return {
+            divmod(int(cell), self._table.classes): order[cells == cell]
+            for cell in np.unique(cells)
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientPrior(ABC):
+    """How the clients that an attacker is asked about differ, so that its shadows can too."""
+
+    labels_differ: ClassVar[bool] = False
+
+    properties: tuple[int, ...] = ()  # in which they differ; by default all
+
+    @abstractmethod
+    def shadows(
+        self, table: Stock, inputs: Tensor, count: int, rng: np.random.Generator
+    ) -> list[Ints]:
+        """Return so many clients' positions in the table, whose records' `inputs` these are."""
+
+    @abstractmethod
+    def tilt(self, rates: Floats) -> Floats:
+        """Return how a change of share spreads over the labels, from P(property | label)."""
+
+
+@dataclass(frozen=True)
+class StagedClients(ClientPrior):
+    """Those of a `Design` on these properties."""
+
+    size: int
+    share: float = 0.5
+
+    def shadows(
+        self, table: Stock, inputs: Tensor, count: int, rng: np.random.Generator
+    ) -> list[Ints]:
+        design = Design(
+            table.of(np.arange(len(table.labels)), self.properties), count, self.share, rng
+        )
+        if not design.coverage:
+            return [rng.choice(len(table.labels), self.size) for _ in range(count)]
+        return design.clients(self.size)
+
+    def tilt(self, rates: Floats) -> Floats:
+        return np.ones_like(rates)
+
+
+@dataclass(frozen=True)
+class GradedClients(ClientPrior):
+    """Real ones, of these `sizes` and `mixes` of labels, whose shares may be anything."""
+
+    labels_differ = True
+
+    sizes: Sequence[int]
+    mixes: Floats
+
+    def shadows(
+        self, table: Stock, inputs: Tensor, count: int, rng: np.random.Generator
+    ) -> list[Ints]:
+        found = []
+        for like in rng.integers(len(self.sizes), size=count):
+            odds = rng.normal(0, _TILT, len(table.holds)) @ table.holds
+            values = inputs.flatten(1)[:, rng.integers(inputs[0].numel())].float()
+            quirk = ((values - values.mean()) / (values.std() + 1e-9)).clamp(-4, 4).numpy()
+            chances = np.exp(odds + rng.normal(0, _QUIRK) * quirk)
+            by_label = np.bincount(table.labels, chances, table.classes)
+            chances *= (self.mixes[like] + 1e-9)[table.labels] / by_label[table.labels]
+            found.append(rng.choice(len(chances), self.sizes[like], p=chances / chances.sum()))
+        return found
+
+    def tilt(self, rates: Floats) -> Floats:
+        """The odds of the property change by one factor in every label."""
+        spread: Floats = rates * (1 - rates)
+        spread /= spread.mean(axis=-1, keepdims=True) + 1e-12
+        return spread

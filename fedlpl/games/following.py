@@ -1,0 +1,121 @@
+"""Which rounds an attacker that follows whole clients can afford, and who has a turn in them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from fedlpl.attacks.property.client_inference import Estimates, Family
+from fedlpl.attacks.property.makeup import GradedClients
+from fedlpl.common.arrays import Bools, Floats, Ints
+from fedlpl.federation.job import Job
+from fedlpl.federation.scenario import Scenario
+from fedlpl.metrics.verdict import L, inconclusive
+from fedlpl.runtime.randomness import numpy_rng
+from fedlpl.sharing.view import RoundView
+from fedlpl.training.step import Trainer
+from fedlpl.training.virtual import Answers, is_stacked
+
+MAX_RECORDS = 300  # in a made-up client
+
+# Work is counted in weights times records, so that it is the same on every machine.
+_WORK = 4.5e10  # for 100 victims: 600 rounds of one batch through a small MLP
+_HEAVY = 5  # a convolution uses each weight many times
+_UNSTACKED = 6_000_000  # what a step costs a client that takes it alone, whatever the model
+_MIN_ROUNDS = 2
+_DETAILED_TURNS = 12
+
+
+@dataclass(frozen=True)
+class Following:
+    """Made-up clients answer the `rounds`, and the `detailed` ones among them are read closely.
+
+    Real clients' messages are there anyway, so they are read in all of the `real_rounds`.
+    Made-up client i takes the turns of real client `stand_ins[i]`, going round as often as needed.
+    """
+
+    rounds: dict[int, None]
+    detailed: set[int]
+    real_rounds: Sequence[int]
+    stand_ins: Ints
+
+    def clients(self, count: int) -> Ints:
+        return np.resize(self.stand_ins, count)
+
+    def attend(self, view: RoundView, count: int) -> Bools:
+        return np.isin(self.clients(count), view.clients) & (view.number in self.rounds)
+
+
+def following(job: Job, victims: int, span: int | None = None) -> Following:
+    """Spread the affordable rounds evenly. Each `span` of them, or the run, needs detail."""
+    plan, scenario = job.plan, job.scenario
+    weights = sum(parameter.numel() for parameter in job.protocol.model.parameters())
+    step = (
+        weights * max(job.schedule.batching.size, 32) * (_HEAVY if scenario.modality.heavy else 1)
+    )
+    if not is_stacked(Trainer(job.protocol, torch.device("cpu")), scenario.records):
+        step += _UNSTACKED
+        step *= math.ceil(plan.batch_size / job.schedule.batching.size)  # a surrogate's epoch
+    a_round = step * plan.steps * max(victims * plan.senders / plan.clients, 25)
+    count = min(plan.rounds, max(_MIN_ROUNDS, int(_WORK / a_round)))
+    rounds = np.unique(np.linspace(1, plan.rounds, count).round().astype(int)).tolist()
+    turns = len(rounds) * min(span or plan.rounds, plan.turns) / plan.rounds
+    detailed = set(rounds[:: max(1, int(turns / (4 if span else _DETAILED_TURNS)))])
+    attends = job.schedule.attendance.turns(plan.rounds) > 0
+    honest = [c for c in np.flatnonzero(attends).tolist() if c != job.schedule.attacker] or [0]
+    stand_ins = numpy_rng(scenario.study.seed, "stand-ins").permutation(honest)
+    real = rounds if scenario.modality.heavy else range(1, plan.rounds + 1)
+    return Following(dict.fromkeys(rounds), detailed, real, stand_ins)
+
+
+def graded_family(scenario: Scenario, shadows: int) -> Family:
+    """Return clients like the real ones in what the attacker is told: their sizes and labels."""
+    labels, classes = scenario.labels.codes, len(scenario.labels.classes)
+    mixes = [
+        np.bincount(labels[rows], minlength=classes) / len(rows) for rows in scenario.partitions
+    ]
+    sizes = [min(len(rows), MAX_RECORDS) for rows in scenario.partitions]
+    return Family(GradedClients(sizes, np.stack(mixes)), shadows)
+
+
+def real_answers(job: Job, seen: RoundView, clients: Sequence[int]) -> Answers:
+    """Return what the observer has of these real clients in a round, with their label counts."""
+    labels, classes = job.scenario.labels.codes, len(job.scenario.labels.classes)
+    counts = [np.bincount(labels[job.clients.rows(seen, c)], minlength=classes) for c in clients]
+    sent_by = {
+        client: 0 if job.observer.sees_sums else row for row, client in enumerate(seen.clients)
+    }
+    rows = [sent_by[client] for client in clients]
+    moved = None if seen.moved_statistics is None else seen.moved_statistics[rows]
+    return Answers(np.array(clients), seen.messages[rows], np.stack(counts), moved)
+
+
+def settled_shares(estimates: Estimates, sizes: Sequence[int] | Ints, population: float) -> Floats:
+    """Return real clients' shares. Together they make the population, whose share is known.
+
+    What the messages add to the labels is believed as far as it varies more than its error does.
+    """
+    added = estimates.shares - estimates.label_only_shares
+    added = added - np.average(added, weights=sizes)
+    errors = estimates.shadow_estimates - estimates.shadow_shares
+    # The regression has shrunk its estimates already, so this much of their spread is error.
+    noise = errors.var() * (
+        1 - errors.var() / max(estimates.shadow_shares.var(), errors.var(), 1e-12)
+    )
+    trust = max(0.05, 1 - noise / max(added.var(), 1e-12))
+    by_label = estimates.label_only_shares - np.average(estimates.label_only_shares, weights=sizes)
+    shares: Floats = population + by_label + trust * added
+    return shares
+
+
+def with_rounds_read(leak: L, read: int, rounds: int) -> L:
+    """An attack on some of the rounds gives a lower bound, so finding nothing settles nothing."""
+    if read == rounds:
+        return leak
+    return inconclusive(
+        leak,
+        f"the attacker could afford only {read:,} of the {rounds:,} rounds with this model; name "
+        "fewer secrets, or lower --probes or --rounds",
+    )

@@ -1,0 +1,93 @@
+"""Clients that answer the real weights through the real client's code, and are never aggregated."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedlpl.common.arrays import Floats, Ints
+from fedlpl.common.state import Stateful
+from fedlpl.defenses.turn import State, Step
+from fedlpl.models.network import Records
+from fedlpl.sharing.view import RoundView
+from fedlpl.training.batching import Batching
+from fedlpl.training.step import Trainer
+
+_MAX_CHUNK = 32  # more at once fall out of the cache
+_MAX_VALUES_AT_ONCE = 2**23
+
+
+class Answers(NamedTuple):
+    """A row for each of `who`: its message in units of a gradient, and what else is sent."""
+
+    who: Ints
+    messages: Tensor
+    label_counts: Floats | Ints
+    moved_statistics: Tensor | None
+
+
+class VirtualClients(Stateful):
+    """Client i holds `rows[i]` of `records`, draws batches of `sizes[i]`, and has its own state."""
+
+    STATE = ("states",)
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        records: Records,
+        classes: int,
+        batching: Batching,
+        rows: Sequence[Ints],
+        sizes: Sequence[int] | None = None,
+    ) -> None:
+        self._trainer, self._records, self._classes = trainer, records, classes
+        self._batching, self._rows, self._labels = batching, rows, records.labels.numpy()
+        wanted = sizes or [batching.size] * len(rows)
+        self._sizes = [min(size, len(own)) for size, own in zip(wanted, rows, strict=True)]
+        self.states: list[State] = [{} for _ in rows]
+
+    def answers(self, view: RoundView, who: Ints, rng: np.random.Generator) -> Iterator[Answers]:
+        """Yield their answers to the weights that this round sent out, a few at a time."""
+        generator = torch.Generator(view.weights.device).manual_seed(int(rng.integers(2**62)))
+        at_once = min(_MAX_CHUNK, max(1, _MAX_VALUES_AT_ONCE // len(view.weights)))
+        for start in range(0, len(who), at_once):
+            chunk = who[start : start + at_once]
+            batches = [self._batches(client, rng) for client in chunk]
+            steps = [Step(self._sizes[c], 1.0, generator, self.states[c]) for c in chunk]
+            labels = (self._labels[np.concatenate(own)] for own in batches)
+            counts = np.stack([np.bincount(own, minlength=self._classes) for own in labels])
+            messages, moved = self._messages(view, batches, steps)
+            yield Answers(chunk, messages, counts, moved)
+
+    def _batches(self, client: int, rng: np.random.Generator) -> list[Ints]:
+        rows, batching = self._rows[client], self._batching
+        if self._trainer.protocol.surrogate:  # it cuts its own batches
+            return [rows]
+        return [batching.drawn(rows, self._sizes[client], rng) for _ in range(batching.steps)]
+
+    def _messages(
+        self, view: RoundView, batches: list[list[Ints]], steps: list[Step]
+    ) -> tuple[Tensor, Tensor | None]:
+        trainer, weights = self._trainer, view.weights
+        if is_stacked(trainer, self._records):
+            return trainer.messages(weights, self._records, batches, steps, together=True), None
+        sent, moved = [], []
+        for own, step in zip(batches, steps, strict=True):
+            trainer.network.load(weights, view.statistics)
+            taken = [self._records.take(rows, weights.device) for rows in own]
+            if trainer.protocol.sharing.split:
+                sent.append(trainer.split_message(weights, taken[0], step))
+            else:
+                sent.append(trainer.message(weights, taken, step))
+            if view.statistics is not None:
+                moved.append(trainer.network.statistics - view.statistics)
+        return torch.stack(sent), torch.stack(moved) if moved else None
+
+
+def is_stacked(trainer: Trainer, records: Records) -> bool:
+    """Say whether many of them can take their steps at once."""
+    protocol = trainer.protocol
+    noised_at_cut = protocol.sharing.split and protocol.defense.on_message
+    return not (noised_at_cut or protocol.surrogate) and trainer.stack(records) is not None
