@@ -12,10 +12,15 @@ from typer.testing import CliRunner
 
 import fedlpl.federation  # noqa: F401  (turns off Flower's telemetry before a test imports Flower)
 from fedlpl import Study
+from fedlpl.attacks.base import Guess, MessageAttack
 from fedlpl.cli import app
 from fedlpl.data import adult as adult_data
 from fedlpl.data.people import grouped
+from fedlpl.games.messages import MessageChallenger, MessageGame
 from fedlpl.preparation.prepare import prepare
+from fedlpl.sources.frozen import Frozen
+from fedlpl.sources.live import Live
+from fedlpl.workflows.pipeline import Pipeline
 from fedlpl.workflows.simulate import simulate as run_scenario
 
 ROOT = Path(__file__).parent.parent
@@ -73,6 +78,45 @@ def scenario_of(adult):
 @pytest.fixture(scope="session")
 def simulate(scenario_of):
     return lambda **settings: run_scenario(scenario_of(**settings))
+
+
+@pytest.fixture(scope="session")
+def federate():
+    """Trains under the scenario's only defense, with no attacker: the job, its end, its views."""
+
+    def train(scenario, game=None):
+        source, views = Live(scenario), []
+        job = source.job(*scenario.defenses, game or source.game)
+        return job, source.rounds(job, views.append), views
+
+    return train
+
+
+class _Listener(MessageAttack):
+    def guess(self, seen, known):
+        return Guess(seen.message)
+
+
+class _Collector(MessageChallenger):
+    def _judge(self, sent, guess):
+        self._scored.append(sent)
+
+
+class _Intercepting(MessageGame):
+    def challenger(self, job, attack):
+        return _Collector(job, attack, self.trials)
+
+
+@pytest.fixture(scope="session")
+def intercepted():
+    """What clients send at fixed weights, trial by trial, and what an attacker then knows."""
+
+    def listen(scenario, trials=(0,), snapshot=None):
+        source = Frozen(scenario, snapshot, attack := _Listener())
+        pipeline = Pipeline(source, _Intercepting(trials=trials), attack)
+        return pipeline.play(lambda played: (played.challenger._scored, played.challenger._known))
+
+    return listen
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ import torch
 
 from fedlpl.config.attack import AttackSettings
 from fedlpl.storage import exchanges
+from fedlpl.workflows.attack import attack, open_trace
 
 sys.path.append(str(Path(__file__).parents[2] / "strategies/flower_app"))
 from income import task
@@ -59,7 +60,7 @@ def attacked(folder, seed):
     truth = pd.concat(task.rows_of(client).assign(client=client) for client in range(CLIENTS))
     with_nulls(truth).to_csv(folder / "truth.csv", index=False)
     request = AttackSettings(
-        folder,
+        folder=folder,
         model=f"{task.__file__}:Net",
         data=f"{__file__}:auxiliary",
         sensitive="sex,noise=True,echo=True",
@@ -67,7 +68,7 @@ def attacked(folder, seed):
         truth=folder / "truth.csv",
         seed=seed,
     )
-    result = open_app(folder, request).attack(lambda doing, done: None)
+    result = attack(open_trace(request))
     for leak, sought in zip(result.runs[0].leakage, result.attack.properties, strict=True):
         yield {
             "secret": leak.attribute,

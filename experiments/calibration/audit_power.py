@@ -8,7 +8,7 @@ from pathlib import Path
 from fedlpl.config.audit import AuditSettings
 from fedlpl.workflows.audit.auditor import audit
 
-FAULTS = Path(__file__).parents[2] / "tests" / "audit" / "faults.py"
+FAULTS = Path(__file__).parents[2] / "tests" / "workflows" / "faulty_defenses.py"
 
 # With the number of seeds. `share` is how much of the needed noise is added.
 CASES = {

@@ -17,9 +17,12 @@ from fedlpl import Study
 from fedlpl.attacks.inversion.descent import signed_adam
 from fedlpl.attacks.inversion.matching import Matcher
 from fedlpl.attacks.reconstruction.tableak import TabLeak
+from fedlpl.games.messages import message_knowledge
+from fedlpl.games.reconstruction import Reconstruction
 from fedlpl.modalities.spaces import MAX_LOGIT
 from fedlpl.models.network import flatten
 from fedlpl.preparation.prepare import prepare
+from fedlpl.sources.frozen import Frozen
 
 ATTACK, STEPS, REPEATS = TabLeak(), 20, 3
 
@@ -65,10 +68,11 @@ def main():
     for size in (1, 8, 32):
         study = Study(batch_size=size, sensitive="none", game="natural", defense="none")
         scenario = prepare(study.model_copy(update={"device": "cpu"}))
-        with staged(scenario, ATTACK, None, trials=1) as stage:
-            sent, known = stage.sent(0), stage.known
+        source, game, views = Frozen(scenario, None, ATTACK), Reconstruction(trials=range(1)), []
+        source.rounds(job := source.job("none", game), views.append)
+        known, rows = message_knowledge(job), job.clients.rows(views[0], views[0].clients[0])
         starts = 2 * torch.rand(ATTACK.restarts, size, *known.space.shape) - 1
-        given = known, sent.message, scenario.records.labels[sent.rows], starts
+        given = known, views[0].messages[0], scenario.records.labels[rows], starts
         ways = [partial(way, *given) for way in (ours, looped, usual)]
         times, losses = np.median([[timed(way) for way in ways] for _ in range(REPEATS)], axis=0).T
         print(f"{size:5}  {times.round(1)}  {(times[1:] / times[0]).round(1)}  {losses.round(3)}")

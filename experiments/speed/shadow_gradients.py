@@ -15,9 +15,9 @@ import torch
 from fedlpl import Study
 from fedlpl.attacks.property.pool import Pool
 from fedlpl.attacks.property.shadows import ShadowClient
+from fedlpl.games.registry import parse_game
 from fedlpl.preparation.prepare import prepare
-from fedlpl.training.observers import Observer
-from fedlpl.training.step import Protocol
+from fedlpl.sources.base import job_for
 
 TWELVE = (
     "Pale_Skin,Attractive,Male,Young,White,Oval_Face,Heavy_Makeup,Big_Lips,Chubby,"
@@ -29,16 +29,16 @@ REPEATS = 7
 def rehearsal(sensitive):
     """A function that makes one fold's shadow gradients for one round, as the attack does."""
     scenario = prepare(Study(data="lfwa", sensitive=sensitive, defense="none", clients=2))
-    protocol = Protocol(scenario.model, scenario.defenses["none"], "gradients", 0.0)
-    knowledge = for_batches(scenario, protocol, scenario.schedule(poisson=False), Observer())
-    client, rng, work = ShadowClient(knowledge), np.random.default_rng(0), effort(knowledge)
+    game = parse_game(scenario.study)
+    knowledge = game.knowledge(game.staged(job_for(scenario, "none")))
+    client, rng, work = ShadowClient(knowledge), np.random.default_rng(0), knowledge.effort
 
     def timed():
         started = time.process_time()
         pool = Pool(knowledge, knowledge.auxiliary.folds[0], work.pool_size, rng)
         sample = client.sample(client.network.weights, pool)
         batches = [
-            pool.draw(index, 0, knowledge.game)
+            pool.draw(index, 0, knowledge.prior)
             for index in range(len(scenario.properties))
             for _ in range(work.shadows)
         ]

@@ -3,18 +3,22 @@ import runpy
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from torch.nn.functional import one_hot
 
 from fedlpl import Study
-from fedlpl.attacks.base import Attack, Intercept
+from fedlpl.attacks.base import Intercept
 from fedlpl.attacks.inversion.matching import Matcher
 from fedlpl.attacks.registry import ATTACKS, parse_attack
-from fedlpl.data import properties
+from fedlpl.federation.job import Trained
+from fedlpl.games import batches
 from fedlpl.games.messages import granted
-from fedlpl.metrics.means import means
+from fedlpl.games.registry import GAMES, parse_game
+from fedlpl.metrics.means import leakage_scores, means
 from fedlpl.preparation.prepare import prepare
-from fedlpl.workflows.bench.trials import AttackTask, attacked
+from fedlpl.sources.frozen import Snapshot
+from fedlpl.workflows.bench.trials import AttackTask, attacked, trained
 
 # Short searches, which suffice for so few records.
 SETTINGS = {
@@ -27,6 +31,7 @@ SETTINGS = {
     "decoder": "steps=80",
 }
 DROWNED = "noise:scale=1000"
+IN_BENCH = [name for name, attack in ATTACKS.items() if attack.in_bench]
 
 
 @pytest.fixture(scope="module")
@@ -52,19 +57,22 @@ def study(**settings):
 
 
 def findings(dataset, spec, trials, **settings):
-    return attacked([dataset], AttackTask(study(**settings), 0, parse_attack(spec), trials, None))
+    attack, own = parse_attack(spec), study(**settings)
+    kind = next(game for game in GAMES.values() if game.asks == attack.finds)
+    game = dataclasses.replace(parse_game(own) if kind.usage else kind(), trials=trials)
+    return attacked([dataset], AttackTask(own, 0, game, attack, None))
 
 
 def scores(dataset, spec, trials=3, **settings):
     found = findings(dataset, spec, range(trials), **settings)
     assert not [trial.failure for trial in found.trials if trial.failure]
-    return {score.metric: score for score in found.scores or means(found.trials)}
+    return {score.metric: score for score in leakage_scores(found.leakage) or means(found.trials)}
 
 
-@pytest.mark.parametrize("name", [*ATTACKS, "attacks/plugin.py:Lookalikes"])
+@pytest.mark.parametrize("name", [*IN_BENCH, "attacks/plugin.py:Lookalikes"])
 def test_every_attack_finds_a_real_leak_and_none_in_noise(name, rows, root, monkeypatch):
     monkeypatch.chdir(root)
-    monkeypatch.setattr(properties, "MIN_ROUNDS", 10)
+    monkeypatch.setattr(batches, "_MIN_ROUNDS_HELD_STILL", 10)
     monkeypatch.setattr("fedlpl.attacks.labels._SHADOWS", 48)
     monkeypatch.setattr("fedlpl.attacks.membership._MAX_SHADOWS", 4)
     spec = f"{name}:{SETTINGS.get(name, '' if name in ATTACKS else 'pool=150')}"
@@ -83,12 +91,12 @@ def test_every_attack_finds_a_real_leak_and_none_in_noise(name, rows, root, monk
     assert drowned.score < plain.score - 0.05
 
 
-@pytest.mark.parametrize("name", [name for name in ATTACKS if name != "property"])
+@pytest.mark.parametrize("name", [name for name in IN_BENCH if name != "property"])
 def test_every_attack_keeps_to_its_device(name, pictures, root, monkeypatch):
     def there(*args, **kwargs):
         return dataclasses.replace(prepare(*args, **kwargs), device=gpu["DEVICE"])
 
-    gpu = runpy.run_path(str(root / "tests/pretend_gpu.py"))
+    gpu = runpy.run_path(str(root / "tests/runtime/pretend_gpu.py"))
     monkeypatch.setattr("fedlpl.workflows.bench.trials.prepare", there)
     monkeypatch.setattr("fedlpl.attacks.reconstruction.blind._PASSES", 1)
     monkeypatch.setattr("fedlpl.attacks.reconstruction.blind._RECORDS_IN_A_PASS", 8)
@@ -165,11 +173,10 @@ def test_images_come_back(pictures):
         ({"defense": "dp-sgd:noise=0.01,clip=0.1"}, 0.35),
     ],
 )
-def test_the_true_batch_explains_what_the_flower_client_sent(rows, settings, most):
+def test_the_true_batch_explains_what_the_flower_client_sent(rows, intercepted, settings, most):
     """Better than it would if the attacker ignored how the message was made."""
     scenario = prepare(study(batch_size=6, **settings), dataset=rows)
-    with staged(scenario, Attack(), None, trials=1) as stage:
-        sent, known = stage.sent(0), stage.known
+    (sent,), known = intercepted(scenario)
     dealt = sent.rows.reshape(known.senders, known.steps, -1).T.flatten()
     true = scenario.records.take(dealt, known.device)
     given = true.inputs[None], one_hot(true.labels, 2).float()[None]
@@ -181,42 +188,43 @@ def test_the_true_batch_explains_what_the_flower_client_sent(rows, settings, mos
     assert adapted < naive or settings == {"defense": "secagg"}
 
 
-def test_a_zero_in_the_probe_is_not_taken_for_a_dropped_coordinate(rows, monkeypatch):
-    with staged(prepare(study(), dataset=rows), Attack(), None, trials=1) as stage:
-        monkeypatch.setattr(torch, "randn", lambda _, size, **kw: torch.arange(size)[None].float())
-        assert not stage.known.recipe.kept
+def test_a_zero_in_the_probe_is_not_taken_for_a_dropped_coordinate(rows, intercepted, monkeypatch):
+    _, known = intercepted(prepare(study(), dataset=rows))
+    monkeypatch.setattr(torch, "randn", lambda _, size, **kw: torch.arange(size)[None].float())
+    assert not known.recipe.kept
 
 
-def test_the_attacker_holds_no_record_of_a_client_and_knows_its_needs(rows, pictures):
+def test_the_attacker_holds_no_record_of_a_client_and_knows_its_needs(rows, pictures, intercepted):
     scenario = prepare(study(defense="secagg"), dataset=rows)
-    with staged(scenario, Attack(), None, trials=1) as stage:
-        own, sent = stage.known.own.inputs, stage.sent(0)
+    (sent,), known = intercepted(scenario)
+    own = known.own.inputs
     assert len(sent.rows) == 4 * 32
     assert torch.cdist(own.double(), scenario.records.inputs[sent.rows].double()).min() > 1e-3
     assert granted(scenario) == {"gradients", "table", "dense input"}
     faces = prepare(study(model="cnn256", batch_size=2), dataset=pictures)
-    assert granted(faces) == {"gradients", "single messages"}
+    assert granted(faces) == {"gradients", "image", "single messages"}
 
 
-def test_a_trained_client_keeps_its_private_head(rows):
-    scenario = prepare(study(defense="maxent:hide=sex", rounds=5), dataset=rows)
-    stored = Checkpoint.model_validate_json(Checkpoint.after_training(scenario).model_dump_json())
-    model, states = stored.restored(scenario.model, clients=4)
-    assert not torch.equal(model[-1].weight, scenario.model[-1].weight)
-    assert all(states)
-    with staged(scenario, Attack(), stored, trials=1) as stage:
-        first, again = stage.sent(0), stage.sent(0)
+def test_a_trained_client_keeps_its_private_head(rows, intercepted):
+    own = study(defense="maxent:hide=sex", rounds=5)
+    scenario = prepare(own, dataset=rows)
+    stored = Snapshot.model_validate_json(trained([rows], (own, 0)).model_dump_json())
+    (first, again), known = intercepted(scenario, trials=(0, 0), snapshot=stored)
+    assert not torch.equal(known.model[-1].weight, scenario.model[-1].weight)
+    assert all(Trained.of(safetensors.numpy.load(stored.arrays), 4, [], 0.0).states)
     assert torch.equal(first.message, again.message)
     assert np.array_equal(first.rows, again.rows)
 
 
 @pytest.mark.parametrize("defense", ["dropout", "ceb"])
-def test_membership_adds_no_draws_of_its_own_to_the_clients(rows, defense, monkeypatch):
+def test_membership_adds_no_draws_of_its_own_to_the_clients(
+    rows, intercepted, defense, monkeypatch
+):
     monkeypatch.setattr("fedlpl.attacks.membership._MAX_SHADOWS", 1)
     attack = parse_attack("membership")
-    with staged(prepare(study(defense=defense), dataset=rows), attack, None, trials=1) as stage:
-        seen = Intercept(stage.sent(0).message, torch.Generator(), stage.known.sample(8))
-    assert torch.equal(*(attack.guess(seen, stage.known).values for _ in range(2)))
+    (sent,), known = intercepted(prepare(study(defense=defense), dataset=rows))
+    seen = Intercept(sent.message, torch.Generator(), known.sample(8))
+    assert torch.equal(*(attack.guess(seen, known).values for _ in range(2)))
 
 
 def test_a_rare_secret_has_its_column_scored_too(rows):

@@ -11,25 +11,25 @@ from fedlpl.attacks.magnitudes import pooled_magnitudes
 from fedlpl.attacks.property.ensemble import fit_ensemble
 from fedlpl.attacks.property.knowledge import Population
 from fedlpl.attacks.property.label_only import LabelOnly
-from fedlpl.games.batches import Natural, Planted
+from fedlpl.attacks.property.priors import PlantedPrior, Prior
 from fedlpl.training.batching import Batching
 
 TABLE = np.array([[0.4, 0.2, 0.1], [0.05, 0.05, 0.2]])  # [has the property, label]
 
 
-@pytest.mark.parametrize("game", [Planted(0.5), Planted(1.0), Natural()], ids=str)
-def test_the_label_only_guess_is_bayes_rule_by_enumeration(game):
+@pytest.mark.parametrize("prior", [PlantedPrior(0.5), PlantedPrior(1.0), Prior()], ids=str)
+def test_the_label_only_guess_is_bayes_rule_by_enumeration(prior):
     labels, mass = [0, 2, 2, 1], [0.0, 0.0]
     given = TABLE / TABLE.sum(axis=1, keepdims=True)
     patterns = list(itertools.product((0, 1), repeat=4))
     for has in patterns:
-        if isinstance(game, Natural):
+        if prior == Prior():
             mass[sum(has) > 0.3 * 4] += TABLE[has, labels].prod()
-        elif sum(has) in (0, game.planted(4)):
+        elif sum(has) in (0, prior.planted(4)):
             alike = sum(sum(other) == sum(has) for other in patterns)
             mass[sum(has) > 0] += given[has, labels].prod() / alike
     population = Population(TABLE[None, None], np.zeros(1, int), np.array([0.3]), [])
-    odds = LabelOnly(game, Batching(4), population).log_odds(0, 0, np.bincount(labels))
+    odds = LabelOnly(prior, Batching(4), population).log_odds(0, 0, np.bincount(labels))
     assert expit(odds) == pytest.approx(mass[1] / sum(mass))
 
 

@@ -164,7 +164,7 @@ def test_heads_and_their_optimizer_last_across_rounds(client):
 def test_dp_sgd_clips_and_noises_the_heads_too(client):
     trainer, _, batch = client("focal:hide=race+dp-sgd:clip=0.5,noise=0.01", records=1)
     defense, network = trainer.protocol.defense, trainer.protocol.network(CPU)
-    whole = defense.gradient_function(network)(batch, Step(1, 0.1, generator(), {}))
+    whole = defense.on_gradient.gradient_function(network)(batch, Step(1, 0.1, generator(), {}))
     raw = trainer.protocol.network(CPU)
     exact = raw.gradient(raw.loss(batch))
     noise = whole - exact * 0.5 / exact.norm()

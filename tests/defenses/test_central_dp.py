@@ -9,8 +9,9 @@ from fedlpl.defenses.base import ServerNoise
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.registry import parse_defense
 from fedlpl.federation.flower_dp import noised_averages
+from fedlpl.sharing.ways import Gradients, Inference
 
-PLAN = Plan("gradients", 10, 100, 1, 32, 1000, 50)
+PLAN = Plan(Gradients(), 10, 100, 1, 32, 1000, 50)
 
 
 def run(*defenses, **settings):
@@ -19,7 +20,7 @@ def run(*defenses, **settings):
 
 def test_noise_covers_replacing_a_client_in_every_round():
     defense = parse_defense("central-dp:epsilon=2")
-    assert defense.server_noise(PLAN).multiplier == pytest.approx(3.987625 * 100**0.5)
+    assert defense.at_server.server_noise(PLAN).multiplier == pytest.approx(3.987625 * 100**0.5)
     assert defense.message_noise(PLAN) == 0
 
 
@@ -33,7 +34,7 @@ def test_flower_clips_each_client_and_noises_the_average():
 
 @pytest.mark.parametrize(
     ("change", "remedy"),
-    [({"share": "activations"}, "use ldp")],
+    [({"sharing": Inference()}, "use ldp")],
 )
 def test_it_refuses_where_its_guarantee_would_be_false(change, remedy):
     (problem,) = parse_defense("central-dp").problems(dataclasses.replace(PLAN, **change))

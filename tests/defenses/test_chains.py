@@ -9,10 +9,12 @@ from fedlpl.config.audit import AuditSettings
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.registry import parse_defense
 from fedlpl.sharing.view import RoundView
+from fedlpl.sharing.ways import Gradients, Inference
 from fedlpl.training.observers import Observer
+from fedlpl.training.step import Protocol
 from fedlpl.workflows.audit.auditor import audit
 
-PLAN = Plan("gradients", 10, 100, 1, 32, 1000, 2000)
+PLAN = Plan(Gradients(), 10, 100, 1, 32, 1000, 2000)
 
 
 def test_a_plus_in_a_number_or_a_path_joins_nothing(tmp_path, root):
@@ -26,7 +28,7 @@ def test_a_plus_in_a_number_or_a_path_joins_nothing(tmp_path, root):
 def test_a_leading_plus_continues_the_defense_before(scenario_of):
     scenario = scenario_of(rows=2000, defense=["none", "topk", "+ldp", "+secagg"])
     assert list(scenario.defenses) == ["none", "topk+ldp+secagg"]
-    assert scenario.defenses["topk+ldp+secagg"].hides_single_messages
+    assert scenario.defenses["topk+ldp+secagg"].at_server.hides_single_messages
 
 
 @pytest.mark.parametrize(
@@ -81,14 +83,15 @@ def test_the_noise_of_a_chain_is_what_its_last_link_leaves():
     assert noise("dp-sgd+secagg") == noise("dp-sgd")
     assert noise("topk+ldp") == pytest.approx(noise("ldp"), rel=0.03)
     assert noise("ldp+sign") == pytest.approx(2000**-0.5, rel=0.03)
-    assert noise("dp-sgd+ldp", replace(PLAN, share="activations")) == noise("dp-sgd")
+    assert noise("dp-sgd+ldp", replace(PLAN, sharing=Inference())) == noise("dp-sgd")
 
 
 @pytest.mark.parametrize("clients", [(0, 1, 2), (2, 0, 1)])
 def test_secure_aggregation_shows_the_plain_sum_in_any_order(clients):
     messages = torch.tensor([[1.0, 2], [30, 40], [500, 600]])[list(clients)]
     view = RoundView(1, torch.zeros(2), clients, messages, torch.zeros(2))
-    assert Observer("aggregate").see(view, "gradients", 0.1).messages.tolist() == [[531, 642]]
+    protocol = Protocol(None, parse_defense("secagg"), Gradients(), 0.1)
+    assert Observer("aggregate").see(view, protocol).messages.tolist() == [[531, 642]]
 
 
 def test_an_audit_takes_a_chains_one_claim_or_says_why_not():

@@ -4,6 +4,7 @@ import torch
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.registry import parse_defense
 from fedlpl.models.random_layers import Dropout
+from fedlpl.sharing.ways import Gradients
 
 
 def sent(spec, rows):
@@ -31,7 +32,7 @@ def test_qsgd_is_unbiased_with_the_known_error():
 def test_noise_is_relative_to_each_row_and_the_attacker_is_told_its_size():
     rows = torch.tensor([[1.0], [10.0]]).repeat(1, 10_000)
     assert sent("noise:scale=2", rows).std(dim=1).tolist() == pytest.approx([2, 20], rel=0.03)
-    plan = Plan("gradients", 10, 100, 1, 32, 1000, 10_000, message_norm=100.0)
+    plan = Plan(Gradients(), 10, 100, 1, 32, 1000, 10_000, message_norm=100.0)
     assert parse_defense("noise:scale=2").message_noise(plan) == 2
 
 

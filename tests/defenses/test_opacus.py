@@ -23,7 +23,7 @@ def test_almost_no_noise_is_accounted_without_a_huge_grid():
 
 def test_an_empty_batch_is_noised_and_counted():
     network = Network(seeded(lambda: mlp((5,), 2), 0), torch.device("cpu"))
-    gradient = parse_defense("dp-sgd:noise=2,clip=3").gradient_function(network)
+    gradient = parse_defense("dp-sgd:noise=2,clip=3").on_gradient.gradient_function(network)
     step = Step(8, 0.1, torch.Generator().manual_seed(0), {})
     empty = Records(torch.empty(0, 5), torch.empty(0, dtype=torch.long))
     first, second = gradient(empty, step), gradient(empty, step)

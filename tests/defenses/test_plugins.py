@@ -9,9 +9,10 @@ import fedlpl
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.registry import parse_defense
 from fedlpl.runtime.shipping import Shipped
+from fedlpl.sharing.ways import Gradients
 
 EXAMPLE = Path(__file__).parents[2] / "strategies" / "plugin.py"
-PLAN = Plan("gradients", 10, 100, 1, 32, 1000, 500)
+PLAN = Plan(Gradients(), 10, 100, 1, 32, 1000, 500)
 HEADER = "import enum, torch\nfrom fedlpl import CustomDefense\n"
 MODES = """
 class Mode(enum.Enum):
@@ -43,7 +44,7 @@ def test_an_instance_unpickles_in_a_process_that_lacks_the_file(write):
     path = write(MODES)
     pickled = pickle.dumps(Shipped(parse_defense(f"{path}:Mine:mode=loud")))
     path.unlink()
-    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer))"
+    code = "import pickle, sys; print(*pickle.load(sys.stdin.buffer).links)"
     child = subprocess.run([sys.executable, "-c", code], input=pickled, capture_output=True)
     assert child.stdout.strip() == b"mode=<Mode.LOUD: 'loud'>", child.stderr
 
@@ -68,8 +69,8 @@ def test_an_installed_package_offers_its_classes_by_name(tmp_path, monkeypatch):
         "lost = offered:Lost\nmode = offered:Mode\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    assert parse_defense("mine:mode=loud").mode.value == "loud"
-    assert type(parse_defense("ldp")).__name__ == "GaussianLdp"
+    assert parse_defense("mine:mode=loud").links[0].mode.value == "loud"
+    assert type(parse_defense("ldp").links[0]).__name__ == "GaussianLdp"
     for spec, words in [("mien", "'mine'"), ("lost", "AttributeError"), ("mode", "not a defense")]:
         with pytest.raises(fedlpl.InputError, match=words):
             parse_defense(spec)

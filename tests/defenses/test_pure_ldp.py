@@ -7,13 +7,14 @@ from scipy import stats
 
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.registry import parse_defense
+from fedlpl.sharing.ways import Gradients
 from fedlpl.theory import mechanisms
 
 PURE = ["rr", "laplace", "duchi", "privunit"]
 
 
 def plan(size):
-    return Plan("gradients", 10, 300, 1, 32, 1000, size)
+    return Plan(Gradients(), 10, 300, 1, 32, 1000, size)
 
 
 def released(spec, message, times, seed=0):

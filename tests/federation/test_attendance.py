@@ -7,9 +7,6 @@ import torch
 from fedlpl import InputError
 from fedlpl.defenses.opacus_tools import epsilon_spent
 from fedlpl.federation.attendance import Attendance
-from fedlpl.runtime.workers import LocalWorkers
-from fedlpl.sources import live
-from fedlpl.sources.base import job_for
 
 
 def test_every_client_is_as_likely_and_the_attacker_is_always_there():
@@ -18,16 +15,10 @@ def test_every_client_is_as_likely_and_the_attacker_is_always_there():
     assert np.delete(turns, 3) / 2000 == pytest.approx(0.4 * 0.75, abs=0.035)
 
 
-def views_of(scenario):
-    views = []
-    live(LocalWorkers())(job_for(scenario, scenario.study.defense[0]), views.append)
-    return views
-
-
-def test_the_server_averages_those_who_came_and_waits_out_an_empty_round(scenario_of):
+def test_the_server_averages_those_who_came_and_waits_out_an_empty_round(scenario_of, federate):
     settings = {"clients_per_round": 3, "drop_out": 0.6, "learning_rate": 0.1}
     scenario = scenario_of(rows=2000, sensitive="none", **settings)
-    views, attendance = views_of(scenario), Attendance(0, 10, 3, 0.6)
+    views, attendance = federate(scenario)[2], Attendance(0, 10, 3, 0.6)
     expected = {number: attendance.of(number) for number in range(1, 31) if attendance.of(number)}
     assert {view.number: list(view.clients) for view in views} == expected
     assert len(views) < 30
@@ -35,11 +26,11 @@ def test_the_server_averages_those_who_came_and_waits_out_an_empty_round(scenari
         torch.testing.assert_close(following.weights, view.weights - 0.1 * view.messages.mean(0))
 
 
-def test_central_noise_on_the_sum_does_not_shrink_with_those_who_came(scenario_of):
+def test_central_noise_on_the_sum_does_not_shrink_with_those_who_came(scenario_of, federate):
     settings = {"defense": "central-dp:epsilon=1", "drop_out": 0.6, "learning_rate": 1e-3}
     scenario = scenario_of(rows=2000, sensitive="none", rounds=6, **settings)
-    noise = scenario.defenses["central-dp:epsilon=1"].server_noise(scenario.plan)
-    for view in views_of(scenario):
+    noise = scenario.defenses["central-dp:epsilon=1"].at_server.server_noise(scenario.plan)
+    for view in federate(scenario)[2]:
         total = (view.weights - view.next_weights) * len(view.clients) / 1e-3
         assert float(total.std()) == pytest.approx(noise.multiplier * noise.clip, rel=0.03)
 

@@ -5,16 +5,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fedlpl import InputError, runtime
-from fedlpl.defenses.base import NoDefense
-from fedlpl.federation.job import Clients
-from fedlpl.federation.rounds import train
-from fedlpl.games import knowledge
+from fedlpl import InputError
+from fedlpl.defenses.chain import Chain
 from fedlpl.metrics.timeline import detection
 from fedlpl.sharing.view import RoundView
+from fedlpl.sharing.ways import Gradients
+from fedlpl.sources.live import Live
 from fedlpl.training.observers import Observer
 from fedlpl.training.step import Protocol
-from fedlpl.workflows import pipeline
 
 
 @pytest.mark.parametrize(
@@ -42,7 +40,8 @@ def test_sums_leak_too(simulate, settings, observer):
 )
 def test_a_baseline_knows_the_people_that_a_batch_is_planted_from(scenario_of, settings, own):
     scenario = scenario_of(sensitive="race", clients=2, observer="participant", **settings)
-    told = knowledge._population(scenario, scenario.schedule(poisson=False))
+    game = (source := Live(scenario)).game
+    told = game.knowledge(source.job("none", game)).population
     rows = scenario.partitions[1] if own else scenario.split.training
     has, rich = scenario.properties[0].holds[rows], scenario.labels.codes[rows] == 1
     table = told.frequencies[told.stratum_of_client[1], 0]
@@ -62,7 +61,9 @@ def test_a_participant_needs_only_the_global_models_and_its_own_message():
     weights, messages = torch.ones(4), torch.arange(12.0).reshape(3, 4)
     hidden = torch.where(torch.arange(3)[:, None] == 0, messages, torch.nan)
     view = RoundView(1, weights, (0, 1, 2), hidden, weights - 0.1 * messages.mean(dim=0))
-    seen = Observer("participant", own_client=0).see(view, "gradients", 0.1)
+    seen = Observer("participant", own_client=0).see(
+        view, Protocol(None, Chain(), Gradients(), 0.1)
+    )
     assert seen.clients == (1, 2)
     assert_close(seen.messages, messages[1:].sum(dim=0, keepdim=True))
 
@@ -72,21 +73,13 @@ def test_secure_aggregation_trains_the_same_model(simulate):
     assert plain.model_sha256 == secure.model_sha256
 
 
-def test_the_active_attacker_makes_a_property_easier_to_read(scenario_of):
+def test_the_active_attacker_makes_a_property_easier_to_read(scenario_of, federate):
     def separation(active):
         """How far apart the last hidden layer puts the two groups, in their own spread."""
-        scenario = scenario_of(sensitive="race", clients=2, rounds=60, active=active)
-        views = []
-        schedule = scenario.schedule(poisson=False)
-        protocol = Protocol(scenario.model, NoDefense(), "gradients", 0.4, scenario.cut)
-        malicious = pipeline._malicious(scenario, protocol, schedule)
-        clients = Clients(
-            protocol, scenario.records, schedule, scenario.device, malicious=malicious
-        )
-        rows = scenario.split.held_out
-        held_out = scenario.records.subset(rows)
-        trained = train(clients, 60, held_out, runtime.LocalWorkers(), views.append)
-        network = protocol.network(scenario.device)
+        settings = {"sensitive": "race", "clients": 2, "rounds": 60, "learning_rate": 0.4}
+        job, trained, _ = federate(scenario := scenario_of(active=active, **settings))
+        rows, held_out = scenario.split.held_out, job.held_out
+        network = job.protocol.network(scenario.device)
         network.load(trained.weights)
         features = network.encode(held_out)[0].detach()
         holds = torch.from_numpy(scenario.properties[0].holds[rows])

@@ -4,13 +4,18 @@ import numpy as np
 import pytest
 import torch
 
-from fedlpl.attacks.base import Attack, Guess
 from fedlpl.attacks.reconstruction.blind import blind_guesses
 from fedlpl.metrics.means import Trial, means
 from fedlpl.metrics.membership import membership
 from fedlpl.modalities.base import paired
 from fedlpl.modalities.image import psnr, ssim
+from fedlpl.modalities.registry import MODALITIES
 from fedlpl.modalities.spaces import Images, Table
+
+
+def recovery(modality, space, true, *guess, columns=None):
+    found = MODALITIES[modality].recovery(space, paired(space, true, *guess), columns or {})
+    return {metric: float(values.double().mean()) for metric, values in found.items()}
 
 
 def test_psnr_and_ssim_have_their_known_values():
@@ -29,7 +34,7 @@ def test_images_are_scored_in_any_order():
     true = torch.rand(5, *space.shape, generator=torch.Generator().manual_seed(0))
     guess = (true + 0.4).flip(0)
     guess[0] = true[-1]
-    found = recovery(space, paired(space, true, Guess(guess)), {})
+    found = recovery("image", space, true, guess)
     assert found["psnr"] == pytest.approx((4 * 20 + 100) / 5, abs=1e-3)
     assert found["exact_images"] == 0.2
 
@@ -39,7 +44,7 @@ def test_cells_are_counted_after_the_best_pairing():
     true = torch.tensor([[0.0, 1, 0], [3.0, 0, 1], [6.0, 0, 1], [9.0, 0, 0]])
     guess = torch.tensor([[6.33, 0, 1], [9.0, 1, 0], [3.31, 0.4, 0.6], [0.0, 1, 0]])
     sure = torch.tensor([[0.9, 0.9], [0, 0], [0, 0], [0, 0]])
-    assert recovery(table, paired(table, true, Guess(guess, sure)), {"kind": 1}) == {
+    assert recovery("table", table, true, guess, sure, columns={"kind": 1}) == {
         "cell_accuracy": 6 / 8,
         "exact_rows": 1 / 4,
         "whole_rows": 2 / 4,
@@ -48,14 +53,15 @@ def test_cells_are_counted_after_the_best_pairing():
     }
 
 
-def test_blind_guesses_on_adult_score_as_is_known(scenario_of):
-    with staged(scenario_of(sensitive="none", batch_size=32), Attack(), None, 20) as stage:
-        space, generator, found = stage.known.space, torch.Generator().manual_seed(0), {}
-        for trial in range(20):
-            true = stage.scenario.records.inputs[stage.sent(trial).rows]
-            for name, guess in blind_guesses(stage.known, generator).items():
-                score = recovery(space, paired(space, true, guess), {})["cell_accuracy"]
-                found[name] = found.get(name, 0) + score / 20
+def test_blind_guesses_on_adult_score_as_is_known(scenario_of, intercepted):
+    scenario = scenario_of(sensitive="none", batch_size=32)
+    messages, attacker = intercepted(scenario, range(20))
+    generator, found = torch.Generator().manual_seed(0), {}
+    for sent in messages:
+        true = scenario.records.inputs[sent.rows]
+        for name, guess in blind_guesses(attacker, generator).items():
+            score = recovery("table", attacker.space, true, guess.values)["cell_accuracy"]
+            found[name] = found.get(name, 0) + score / 20
     known = {"column frequencies": 0.62, "other records": 0.66}
     assert {name: found[name] for name in known} == pytest.approx(known, abs=0.025)
     assert 0.55 < found["commonest row"] < 0.6  # medians score 0.55; its numbers are better placed

@@ -13,12 +13,14 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 
 from fedlpl import InputError
+from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.dp_sgd import DpSgd
 from fedlpl.defenses.turn import Step
 from fedlpl.models.catalog import cut_after, layer_names
 from fedlpl.models.layer_gradients import per_sample_gradients
 from fedlpl.models.network import Network, Records, flatten, seeded
 from fedlpl.models.own.trials import Needs, adopt
+from fedlpl.sharing.ways import Gradients
 from fedlpl.training.step import Protocol, Trainer
 
 assert_close = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-5)
@@ -155,7 +157,7 @@ def test_each_records_gradient_is_that_of_the_users_module_on_it_alone(name):
     for layer in network.dense_layers():
         assert len(found.blocks[layer.position].inputs) == 12
 
-    trainer = Trainer(Protocol(model, DpSgd(clip=0.1, noise=0.01), "gradients", 0.1), CPU)
+    trainer = Trainer(Protocol(model, Chain((DpSgd(clip=0.1, noise=0.01),)), Gradients(), 0.1), CPU)
 
     def message(rows):
         step = Step(12, 0.1, torch.Generator().manual_seed(0), {})

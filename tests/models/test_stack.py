@@ -6,12 +6,14 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.dp_sgd import DpSgd
 from fedlpl.defenses.registry import parse_defense
 from fedlpl.defenses.turn import Step
 from fedlpl.models.catalog import build_model
 from fedlpl.models.network import Network, Records, seeded
 from fedlpl.models.stack import stack_of
+from fedlpl.sharing.ways import Updates
 from fedlpl.training.step import Protocol, Trainer
 
 CPU = torch.device("cpu")
@@ -24,7 +26,7 @@ SIZES = [5, 0, 9, 1]
 
 def sent(defense, local_steps, stacking):
     model = seeded(lambda: build_model("mlp", (7,), 3, per_record=True), 0)
-    trainer = Trainer(Protocol(model, defense, "updates", 0.3), CPU, stacking)
+    trainer = Trainer(Protocol(model, defense, Updates(), 0.3), CPU, stacking)
     assert (trainer.stack(RECORDS) is not None) == stacking
     rng = np.random.default_rng(0)
     batches = [[rng.choice(60, size) for _ in range(local_steps)] for size in SIZES]
@@ -38,7 +40,7 @@ def sent(defense, local_steps, stacking):
     "defense",
     [
         *map(parse_defense, ["none", "ldp:epsilon=900"]),
-        *(DpSgd(clip=clip).model_copy(update={"noise": 0.0}) for clip in (0.1, 5.0, 1e3)),
+        *(Chain((DpSgd(clip=x).model_copy(update={"noise": 0.0}),)) for x in (0.1, 5.0, 1e3)),
     ],
     ids=repr,
 )
@@ -51,7 +53,7 @@ def test_a_stack_sends_what_single_clients_do(defense, local_steps):
 
 
 def test_each_stacked_client_gets_noise_of_its_own_at_the_stated_size():
-    messages, _ = sent(DpSgd(noise=200, clip=0.01), 1, stacking=True)
+    messages, _ = sent(parse_defense("dp-sgd:noise=200,clip=0.01"), 1, stacking=True)
     assert_close(messages.std(dim=1), 2 / torch.arange(4.0, 8), rtol=0.03, atol=0)
     assert (messages.corrcoef() - torch.eye(4)).abs().max() < 0.04
 

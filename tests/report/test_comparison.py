@@ -16,7 +16,7 @@ from fedlpl.report.comparison import hidden_by
     ],
 )
 def test_what_a_defense_hides_is_read_from_its_settings(spec, hidden):
-    settings = parse_defense(spec).model_dump(mode="json")
+    settings = parse_defense(spec).settings
     assert hidden_by(SimpleNamespace(settings=settings)) == hidden
 
 

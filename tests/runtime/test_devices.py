@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from fedlpl import RunError
-from fedlpl.attacks.property import inference
+from fedlpl.attacks.property.pool import Pool
 from fedlpl.defenses.heuristics import Sign
+from fedlpl.games import knowledge
 from fedlpl.workflows import simulate as pipeline
 
 _spec = importlib.util.spec_from_file_location("gpu", Path(__file__).with_name("pretend_gpu.py"))
@@ -21,7 +22,7 @@ _spec.loader.exec_module(gpu)
 
 @pytest.fixture
 def on_device(scenario_of, monkeypatch):
-    monkeypatch.setattr(inference, "_MAX_SHADOWS_A_ROUND", 2)
+    monkeypatch.setattr(knowledge, "_MAX_SHADOWS_A_ROUND", 2)
 
     def run(**settings):
         small = {"rows": 600, "clients": 2, "rounds": 2, "sensitive": "sex", "batch_size": 8}
@@ -68,7 +69,7 @@ def test_a_stray_one_would_be_caught(on_device, monkeypatch, careless):
         on_device(defense="sign")
 
 
-@pytest.mark.parametrize("where", [(Sign, "protect"), (inference.Pool, "draw")])
+@pytest.mark.parametrize("where", [(Sign, "protect"), (Pool, "draw")])
 def test_running_out_of_memory_names_what_to_change(simulate, monkeypatch, where):
     def full(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")

@@ -8,9 +8,9 @@ import pytest
 import torch
 from flwr.app import ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.supercore.run import Run
 
 from fedlpl.federation.grid import server_identity
-from fedlpl.results.simulation import Run
 
 TASK = Path(__file__).with_name("their_task.py")
 

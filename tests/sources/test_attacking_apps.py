@@ -10,16 +10,17 @@ import torch
 from flwr.serverapp.strategy import FedAvg
 
 from fedlpl import InputError, Result
+from fedlpl.attacks.property.knowledge import Population
 from fedlpl.config.attack import AttackSettings
 from fedlpl.flower import Recording, RecordingMod
-from fedlpl.games import recorded, recorded_scores
+from fedlpl.games import recorded_budget, recorded_scores
 from fedlpl.metrics.leakage import References, Secret
-from fedlpl.models.network import Records
+from fedlpl.modalities.registry import MODALITIES
 from fedlpl.report import app as report
 from fedlpl.sources.app import source
-from fedlpl.sources.app.data import Truth
 from fedlpl.sources.app.rounds import choose_run
 from fedlpl.storage import exchanges
+from fedlpl.workflows.attack import attack, open_trace
 
 TASK = Path(__file__).with_name("their_task.py")
 CLIENTS = 40
@@ -28,7 +29,7 @@ FLAGS = {"model": f"{TASK}:Net", "data": f"{TASK}:auxiliary", "sensitive": "show
 
 @pytest.fixture(autouse=True)
 def _few_shadows(monkeypatch):
-    monkeypatch.setattr(recorded, "_MAX_SHADOWS", 90)
+    monkeypatch.setattr(recorded_budget, "_MAX_SHADOWS", 90)
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +42,13 @@ def trace(run_app, task, tmp_path_factory):
 
 @pytest.fixture
 def opened(trace):
-    return lambda folder=trace, **flags: open_app(folder, AttackSettings(folder, **FLAGS | flags))
+    return lambda folder=trace, **flags: open_trace(AttackSettings(folder=folder, **FLAGS | flags))
+
+
+def population_of(labels, holds, classes):
+    counts = np.bincount(holds * classes + labels, minlength=2 * classes)
+    one = np.zeros(1, dtype=np.int64)
+    return Population(counts.reshape(1, 1, 2, -1) / len(labels), one, holds.mean()[None], [one])
 
 
 def words(**flags):
@@ -88,7 +95,7 @@ def test_the_truth_may_change_by_round_and_text_stays_text(opened, task, tmp_pat
     )
     flags = {"data": str(tmp_path / "a.csv"), "sensitive": name, "drop": name, "task": "y"}
     by_round.assign(y=(by_round["outcome"] == "Good") * 1).to_csv(tmp_path / "t.csv", sep=";")
-    result = opened(**flags, truth=tmp_path / "t.csv").attack(lambda *_: None)
+    result = attack(opened(**flags, truth=tmp_path / "t.csv"))
     (leak,) = result.runs[0].leakage
     assert (leak.game, leak.trials, leak.model_input) == ("natural", 24, False)
     assert leak.effective_trials == pytest.approx(12)
@@ -99,7 +106,7 @@ def test_the_truth_may_change_by_round_and_text_stays_text(opened, task, tmp_pat
 
 def test_another_encoding_shows_as_poor_agreement(opened):
     flags = {"data": f"{TASK}:otherwise_encoded", "train": f"{TASK}:train"}
-    assert opened(**flags).fit.agreement < report.GOOD_AGREEMENT
+    assert opened(**flags)._fit.agreement < report.GOOD_AGREEMENT
 
 
 def test_the_fit_finds_the_optimizer_and_added_noise(run_app, task, opened, tmp_path):
@@ -114,7 +121,7 @@ def test_the_fit_finds_the_optimizer_and_added_noise(run_app, task, opened, tmp_
 
     strategy = Recording(FedAvg(fraction_evaluate=0.0), tmp_path)
     run_app(strategy, 30, rounds=1, train=noisy_adam)
-    imitation = opened(tmp_path).fit.imitation
+    imitation = opened(tmp_path)._fit.surrogate
     assert imitation.training.optimizer == "Adam"
     assert imitation.training.rate == pytest.approx(0.01, rel=0.5)
     assert imitation.noise == pytest.approx(0.03, rel=0.3)
@@ -123,27 +130,28 @@ def test_the_fit_finds_the_optimizer_and_added_noise(run_app, task, opened, tmp_
 def test_shadows_take_the_buffers_that_were_sent(run_app, task, opened, tmp_path):
     run_app(Recording(FedAvg(fraction_evaluate=0.0), tmp_path), 10, rounds=1, model=task.Projected)
     flags = {"model": f"{TASK}:Projected", "train": f"{TASK}:train", "seed": 1}
-    assert opened(tmp_path, **flags).fit.agreement > report.GOOD_AGREEMENT
+    assert opened(tmp_path, **flags)._fit.agreement > report.GOOD_AGREEMENT
 
 
 def test_accuracy_does_not_depend_on_the_order_of_the_rows(opened, monkeypatch):
     monkeypatch.setattr(source, "_MAX_EVALUATED", 500)
-    labels = opened(data=f"{TASK}:sorted_by_label", train=f"{TASK}:train")._evaluated.labels
+    scenario = opened(data=f"{TASK}:sorted_by_label", train=f"{TASK}:train").scenario
+    labels = scenario.records.labels[scenario.split.held_out]
     assert len(labels) == 500
     assert float(labels.float().mean()) == pytest.approx(0.3, abs=0.06)
 
 
-def test_label_counts_keep_their_sum_when_they_shrink(task):
-    spend = recorded.budget([3000], Records(*task.auxiliary()[:2]), rounds=1)
+def test_label_counts_keep_their_sum_when_they_shrink():
+    spend = recorded_budget.budget([3000], MODALITIES["table"], rounds=1)
     assert spend.shrunk(np.array([2400, 0, 600])).tolist() == [800, 0, 200]
     assert spend.shrunk(np.ones(900)).sum() == 300
 
 
 def test_the_rate_is_the_apps_though_shadows_are_smaller(opened, monkeypatch):
-    monkeypatch.setattr(recorded, "_FOR_TABLES", (20, 1000))
+    monkeypatch.setattr(type(MODALITIES["table"]), "surrogate_budget", (20, 1000))
     found = opened(train=f"{TASK}:train")
-    assert found.spend.stretch > 2.5
-    assert found.learning_rate == pytest.approx(0.05, rel=0.3)
+    assert found.game.budget.stretch > 2.5
+    assert attack(found).runs[0].learning_rate == pytest.approx(0.05, rel=0.3)
 
 
 def test_the_speed_counts_from_the_end_of_the_first_round(tmp_path, monkeypatch):
@@ -160,7 +168,7 @@ def test_a_stray_cell_gets_a_remedy_that_this_command_has(opened, task, tmp_path
     flags = {"truth": tmp_path / "t.csv", "task": "outcome", "train": f"{TASK}:train"}
     with pytest.raises(InputError, match=r"age is 'old'.* with --read missing=TEXT$"):
         opened(**flags)
-    assert len(opened(**flags, read="missing=old").truth.labels) == len(truth)
+    assert len(opened(**flags, read="missing=old").scenario.split.training) == len(truth)
 
 
 def test_keys_that_are_not_the_models_are_matched_in_order(task, tmp_path):
@@ -181,7 +189,7 @@ def test_keys_that_are_not_the_models_are_matched_in_order(task, tmp_path):
 def test_the_normal_law_carries_on_from_the_exact_baseline(monkeypatch):
     rng = np.random.default_rng(0)
     labels = rng.integers(3, size=5000)
-    population = recorded.population_of(labels, (rng.random(5000) < 0.2 + labels / 5)[None], 3)
+    population = population_of(labels, rng.random(5000) < 0.2 + labels / 5, 3)
     own = np.repeat([0, 1, 2], [150, 160, 190])
     exact = recorded_scores.label_only_odds(population, 0, own)
     monkeypatch.setattr(recorded_scores, "_MAX_EXACT", 0)
@@ -193,15 +201,14 @@ def test_labels_that_mislead_do_not_make_a_blind_attacker_a_leak():
     """Within a client the property goes with label 1, and between clients with label 0."""
     rng, lean = np.random.default_rng(0), np.repeat(np.linspace(0, 1, 60), 100)
     labels = (rng.random(6000) < 0.65 - 0.3 * lean).astype(np.int64)
-    holds = (rng.random(6000) < 0.05 + 0.4 * lean + 0.4 * labels)[None]
-    rows = {(node, 0): own for node, own in enumerate(np.arange(6000).reshape(60, -1))}
+    holds = rng.random(6000) < 0.05 + 0.4 * lean + 0.4 * labels
+    rows, population = np.arange(6000).reshape(60, -1), population_of(labels, holds, 2)
     leak = recorded_scores.scored(
         Secret("a", "a=1", True, "holders", "server"),
-        [recorded_scores.Trial(key, 1, rng.normal()) for key in rows],
+        [recorded_scores.ClientTrial(n, own, 1, rng.normal()) for n, own in enumerate(rows)],
+        holds[rows].mean(axis=1) > holds.mean(),
+        np.array([recorded_scores.label_only_odds(population, 0, labels[own]) for own in rows]),
         [],
-        Truth(labels, holds, rows, by_round=False),
-        recorded.population_of(labels, holds, 2),
-        0,
         References(2, 0.0, None),
     )
     assert leak.label_only_auc > 0.8
@@ -228,7 +235,7 @@ def test_what_does_not_fit_is_refused_first(opened, flags, complaint):
 def test_a_truth_that_does_not_fit_is_refused(opened, task, tmp_path):
     truth, file = task.truth(3), tmp_path / "truth.csv"
     truth.replace({"client": {2: "two"}}).to_csv(file, index=False)
-    assert "never met, such as 'two'" in opened(truth=file, task="outcome").run.notices[0]
+    assert "never met, such as 'two'" in opened(truth=file, task="outcome")._run.notices[0]
     for table, complaint in (
         (truth.assign(client=truth["client"] + 100), "no client of .* is in the trace"),
         (truth.assign(outcome="Fair"), "'Fair' has no one class"),

@@ -13,10 +13,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fedlpl import Result, Study, api
-from fedlpl.attacks.property import inference
-from fedlpl.games import recorded as app_attacker
+from fedlpl import Result, Study
+from fedlpl.games import knowledge, recorded_budget
 from fedlpl.preparation.prepare import prepare
+from fedlpl.report import delivery
 from fedlpl.sources.app.rounds import choose_run
 from fedlpl.workflows import hosted, simulate
 
@@ -26,7 +26,7 @@ def blocks(page, language):
 
 
 def test_the_guide_to_traces(root, fedlpl_command, capsys, monkeypatch):
-    monkeypatch.setattr(inference, "_MAX_SHADOWS_A_ROUND", 3)
+    monkeypatch.setattr(knowledge, "_MAX_SHADOWS_A_ROUND", 3)
     page = root / "docs/traces.md"
     lines = blocks(page, "sh")[0].splitlines()
     simulated, attacked = (fedlpl_command(*shlex.split(line)[1:], "--json") for line in lines)
@@ -101,8 +101,8 @@ def test_the_guide_to_apps_and_their_results_are_unchanged(
     task = setting.removeprefix("task=")
     monkeypatch.setattr(sys, "argv", shlex.split(truth.replace("$task", task))[1:])
     runpy.run_path(task, run_name="__main__")
-    monkeypatch.setattr(app_attacker, "_MAX_SHADOWS", 60)
-    monkeypatch.setattr(api, "save", lambda result, folder, force: folder)  # drawing is slow
+    monkeypatch.setattr(recorded_budget, "_MAX_SHADOWS", 60)
+    monkeypatch.setattr(delivery, "save", lambda result, folder, force: folder)  # drawing is slow
     outcome = fedlpl_command(*shlex.split(attack.replace("$task", task))[1:], "--json")
     found = json.loads(outcome.stdout)["attack"]
     assert {guess["client"] for guess in found["properties"][0]["guesses"]} == {"0", "1", "2", "3"}

@@ -6,9 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fedlpl import RunError, Study, api
+from fedlpl import RunError, Study
 from fedlpl.flower import client_app
 from fedlpl.preparation.prepare import prepare
+from fedlpl.report import delivery
 from fedlpl.workflows import hosted, simulate
 
 ROWS = str(Path(__file__).parents[1] / "fixtures/trace-format-1/rows.csv")
@@ -26,7 +27,7 @@ SMALL = {"data": ROWS, "task": "label", "sensitive": "none", "clients": 3, "roun
 def test_every_stored_array_is_the_local_engines(
     plain_grid, tmp_path, monkeypatch, settings, defenses
 ):
-    monkeypatch.setattr(api, "save", lambda result, folder, force: folder)  # drawing is slow
+    monkeypatch.setattr(delivery, "save", lambda result, folder, force: folder)  # drawing is slow
     settings = SMALL | settings | {"keep_trace": True, "batch_size": 8}
     config = settings | {"defense": " ".join(defenses), "out": str(tmp_path / "stock"), "layer": ""}
     hosted.serve(plain_grid(client_app, 4, config), config)

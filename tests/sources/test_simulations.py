@@ -11,14 +11,15 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from fedlpl import InputError, RunError
-from fedlpl.attacks.property import inference
 from fedlpl.config.attack import AttackSettings
 from fedlpl.data import catalog
 from fedlpl.federation import schedule
+from fedlpl.games import knowledge
 from fedlpl.report import html
 from fedlpl.sources import writer
 from fedlpl.storage import container
 from fedlpl.workflows import simulate
+from fedlpl.workflows.attack import attack, open_trace
 
 SMALL = {"rows": 1500, "clients": 3, "rounds": 8, "sensitive": "sex", "keep_trace": True}
 
@@ -26,7 +27,7 @@ SMALL = {"rows": 1500, "clients": 3, "rounds": 8, "sensitive": "sex", "keep_trac
 @pytest.fixture
 def record(scenario_of, tmp_path, monkeypatch):
     """Runs a small study with a trace, whose data a replay then finds as `adult`."""
-    monkeypatch.setattr(inference, "_MAX_SHADOWS_A_ROUND", 3)  # strength is not at issue
+    monkeypatch.setattr(knowledge, "_MAX_SHADOWS_A_ROUND", 3)  # strength is not at issue
 
     def run(**settings):
         scenario = scenario_of(**SMALL | {"out": tmp_path / "run"} | settings)
@@ -40,12 +41,12 @@ def record(scenario_of, tmp_path, monkeypatch):
 @pytest.fixture
 def opened(tmp_path):
     folder = tmp_path / "run"
-    return lambda **flags: open_simulation(*container.find(folder), AttackSettings(folder, **flags))
+    return lambda **flags: open_trace(AttackSettings(folder=folder, **flags))
 
 
 @pytest.fixture
 def replay(opened):
-    return lambda **flags: opened(**flags).attack(lambda *_: None)
+    return lambda **flags: attack(opened(**flags))
 
 
 def fill_disk_at(monkeypatch, name):
@@ -229,7 +230,7 @@ def test_a_plug_in_runs_only_if_it_is_named_again(record, replay, tmp_path):
     assert not first.with_suffix(".ran").exists()
 
 
-def test_a_defense_whose_defaults_changed_is_noticed(record, opened, tmp_path):
+def test_a_defense_whose_defaults_changed_is_noticed(record, replay, tmp_path):
     source = (
         "import fedlpl\n"
         "class Scale(fedlpl.CustomDefense):\n"
@@ -239,7 +240,7 @@ def test_a_defense_whose_defaults_changed_is_noticed(record, opened, tmp_path):
     (file := tmp_path / "scale.py").write_text(source)
     record(defense=f"{file}:Scale", sensitive="none", rounds=1)
     file.write_text(source.replace("0.5", "0.1"))
-    (notice,) = opened(defense=(f"{file}:Scale",)).notices
+    (notice,) = (x for x in replay(defense=(f"{file}:Scale",)).data.notices if "Scale" in x)
     assert "recorded with the settings {'factor': 0.5}, and now has {'factor': 0.1}" in notice
 
 

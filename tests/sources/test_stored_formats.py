@@ -7,6 +7,7 @@ import pytest
 from fedlpl import InputError
 from fedlpl.config.attack import AttackSettings
 from fedlpl.storage import container, exchanges
+from fedlpl.workflows.attack import attack, open_trace
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/trace-format-1"
 
@@ -14,9 +15,9 @@ FORMAT_1 = Path(__file__).parents[1] / "fixtures/trace-format-1"
 def test_a_simulation_of_format_1():
     folder, data = FORMAT_1 / "simulation", str(FORMAT_1 / "rows.csv")
     with pytest.raises(InputError, match=r"never runs the code.*--model model\.py:net"):
-        open_simulation(*container.find(folder), AttackSettings(folder, data=data))
-    request = AttackSettings(folder, model=f"{FORMAT_1}/model.py:net", data=data)
-    (run,) = open_simulation(*container.find(folder), request).attack(lambda *_: None).runs
+        open_trace(AttackSettings(folder=folder, data=data))
+    request = AttackSettings(folder=folder, model=f"{FORMAT_1}/model.py:net", data=data)
+    (run,) = attack(open_trace(request)).runs
     assert (run.accuracy, run.model_sha256[:12]) == (0.25, "99d285edaeac")
     assert run.leakage[0].trials == 24
     assert run.leakage[0].label_only_auc == pytest.approx(0.6014, abs=1e-4)

@@ -13,6 +13,7 @@ from fedlpl.report import bench_text, bench_views
 from fedlpl.workflows.bench import suites
 from fedlpl.workflows.bench.plan import plan
 
+IN_BENCH = {name for name, attack in ATTACKS.items() if attack.in_bench}
 MARKUP = "<b>[red]x"
 MINE = """
 import torch, fedlpl
@@ -192,7 +193,7 @@ def test_the_quick_suite_has_every_attack_and_says_that_faces_are_missing(adult,
     few = adult.__class__(**vars(adult) | {"table": adult.table.head(2000)})
     monkeypatch.setattr("fedlpl.data.catalog.load", lambda name, folder: few)
     planned = plan(Bench(device="cpu"))
-    assert {case.condition.attack.partition(":")[0] for case in planned.cases} == set(ATTACKS)
+    assert {case.condition.attack.partition(":")[0] for case in planned.cases} == IN_BENCH
     assert {(x.data, "not here" in x.reason) for x in planned.skipped} == {("lfwa", True)}
 
 
@@ -220,7 +221,7 @@ def test_shipped_suites_and_the_guides_commands_are_sound(root, fedlpl_command, 
     assert all(f"attacks/{file.name}" in guide for file in root.glob("attacks/bench_*.toml"))
     assert all(
         f"`{name}`" in guide and name in Bench.model_fields["attack"].description
-        for name in ATTACKS
+        for name in IN_BENCH
     )
 
 

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from fedlpl import InputError, Result
-from fedlpl.attacks.property import inference
+from fedlpl.games import knowledge
 from fedlpl.storage import container
 from fedlpl.workflows import checkpoints, simulate
 
@@ -23,7 +23,7 @@ class Killed(BaseException):
 def _after_every_round(monkeypatch):
     monkeypatch.setattr(checkpoints, "_MIN_SECONDS_APART", 0.0)
     monkeypatch.setattr(checkpoints, "_MAX_SHARE_OF_TIME", float("inf"))
-    monkeypatch.setattr(inference, "_MAX_SHADOWS_A_ROUND", 3)
+    monkeypatch.setattr(knowledge, "_MAX_SHADOWS_A_ROUND", 3)
 
 
 def comparable(result):
@@ -137,7 +137,8 @@ def test_a_full_disk_costs_only_the_checkpoint(scenario_of, tmp_path, monkeypatc
 @pytest.mark.slow
 def test_a_command_killed_outright_goes_on(fedlpl_command, tmp_path):
     words = "simulate --engine local --sensitive none --defense sign --rounds 200 --clients 2"
-    impatient = "from fedlpl import checkpoints, cli; checkpoints._MIN_SECONDS_APART = 0.05"
+    impatient = "from fedlpl import cli; from fedlpl.workflows import checkpoints"
+    impatient += "; checkpoints._MIN_SECONDS_APART = 0.05"
     job = subprocess.Popen([sys.executable, "-c", f"{impatient}; cli.main()", *words.split()])
     while job.poll() is None and not list(tmp_path.glob("runs/*/checkpoints/*.safetensors")):
         time.sleep(0.01)

@@ -80,20 +80,21 @@ def test_tuning_leaves_the_automatic_rate_only_for_a_clear_gain(accuracies, fact
 
 def test_every_usual_strength_and_default_is_a_valid_defense():
     named = [
-        name + ":hide=sex" * ("hide" in DEFENSES[name].model_fields and name != "ceb")
-        for name in _STRENGTHS
+        name + ":hide=sex" * ("hide" in defense.model_fields and name != "ceb")
+        for name, defense in DEFENSES.items()
+        if defense.usual_strengths
     ]
     specs = expanded(
         [*named, *default_specs(False, False, "sex"), *default_specs(True, True, "sex")]
     )
-    assert len({repr(parse_defense(spec)) for spec in specs}) >= 3 * len(_STRENGTHS)
+    assert len({repr(parse_defense(spec)) for spec in specs}) >= 3 * len(named) >= 3 * 16
 
 
 def test_whack_a_mole_marks_what_was_hidden_and_what_rose(run):
     runs = [
         run(0.3, defense="none"),
-        run(0.1, defense="maxent:hide=sex"),
-        run(0.5, defense="grad:hide=race"),
+        run(0.1, defense="maxent:hide=sex", settings={"hide": ["sex"]}),
+        run(0.5, defense="grad:hide=race", settings={"hide": ["race"]}),
     ]
     _, rows = whack_a_mole(SimpleNamespace(runs=list(map(alone, runs))))
     assert rows == [["maxent:hide=sex", "hidden -0.20"], ["grad:hide=race", "rose +0.20"]]

@@ -28,10 +28,10 @@ def test_a_run_is_saved_drawn_and_never_repeated(fedlpl_command, tmp_path, monke
     again = fedlpl_command("reproduce", *SMALL, "--repeats=1")
     assert "Every run is in the cache." in again.stderr
 
-    def broken(study):
-        raise fedlpl.RunError(f"seed {study.seed} broke")
+    def broken(scenario):
+        raise fedlpl.RunError(f"seed {scenario.study.seed} broke")
 
-    monkeypatch.setattr(fedlpl, "run", broken)
+    monkeypatch.setattr("fedlpl.workflows.reproduce.runner.simulate", broken)
     more = fedlpl_command("reproduce", *SMALL, "--repeats=2")
     assert more.exit_code == 1
     assert "Runs to do: 1 of 2." in more.stderr
@@ -95,6 +95,8 @@ def test_a_stored_result_is_redrawn(fedlpl_command, root):
     assert done.exit_code == 0
     assert "Under MaxEnt, some attribute" in done.stdout
     opened = Reproduction.load(stored).model_dump(mode="json", exclude_unset=True)
+    # Format 1 had no such field at first, and loading fills it in.
+    assert [each.pop("diverged") for each in opened["measurements"]] == [False, False]
     assert opened == json.loads(stored.read_text())
 
 
