@@ -13,6 +13,7 @@ from fedlpl.data.dataset import Dataset
 from fedlpl.data.faults import readable
 from fedlpl.data.fetch import fetch as fetch_archive
 from fedlpl.data.people import grouped
+from fedlpl.data.readers.options import FORMAT_1_READING
 from fedlpl.data.source import Source, Verification
 from fedlpl.errors import InputError
 
@@ -34,7 +35,9 @@ class Status:
 def for_study(study: Study) -> Dataset:
     """A known name wins over a file or folder that is called the same; `./adult` names that."""
     if study.data in DATASETS:
-        if given := [flag(name) for name in _FOR_OWN_DATA if getattr(study, name)]:
+        # An old trace is opened with its format's reading, whatever its data.
+        own = study.model_copy(update={"read": set(study.read) - set(FORMAT_1_READING)})
+        if given := [flag(name) for name in _FOR_OWN_DATA if getattr(own, name)]:
             raise InputError(f"{given[0]} is for a file of your own, not {study.data}; omit it")
         return grouped(load(study.data, study.data_dir), study.group)
     if not isinstance(study.data, Given) and not os.path.lexists(os.path.expanduser(study.data)):  # noqa: PTH111

@@ -44,7 +44,7 @@ COLUMNS = (*CODED, *NUMERIC)
 _LINES_ABOVE_HEADER = 20
 _CHUNK_ROWS = 100_000
 _LARGEST = float(np.finfo(np.float32).max)
-_OPTIONS = parse_options(["missing=INVALID"])
+_OPTIONS = parse_options(["missing=INVALID/`"])  # the state's raw files have the backtick
 
 
 def load(folder: Path | None) -> Dataset:

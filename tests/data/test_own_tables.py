@@ -9,7 +9,7 @@ import pytest
 
 from fedlpl import InputError, Study
 from fedlpl.data import catalog
-from fedlpl.data.readers import formats, grid
+from fedlpl.data.readers import grid, text
 from fedlpl.data.readers.table import read_plain
 
 ROWS = 40
@@ -61,8 +61,8 @@ def load(tmp_path):
 
 
 def column(load, *cells, **settings):
-    text = "x;default\n" + "".join(f"{cell};no\n" for cell in cells)
-    return load(text, **settings).table["x"].tolist()
+    content = "x;default\n" + "".join(f"{cell};no\n" for cell in cells)
+    return load(content, **settings).table["x"].tolist()
 
 
 def numbers_of(dataset):
@@ -271,7 +271,7 @@ def test_plain_reading_names_no_flag_that_its_command_lacks(tmp_path):
         (csv().replace("Paris", "Paris,France", 1), {}, "line 5: 7 cells"),
         (csv().replace("Paris", '"Paris', 1), {}, "line 5: a quote opens"),
         (csv().replace("yes", '"yes', 1), {}, "line 4: a quote opens"),
-        (stored("to_parquet")[:-20], {}, "damaged Parquet"),
+        (stored("to_parquet")[:-20], {}, "damaged, or is no Parquet"),
         (stored("to_excel")[:-200], {}, "damaged, or is no xlsx"),
         (b"\x89PNG\0\0", {}, "is not text"),
         (csv(), {"read": "decimals=comma"}, "did you mean 'decimal'"),
@@ -297,6 +297,6 @@ def test_limits(load, monkeypatch, name, limit, most):
 
 def test_too_many_lines_are_refused_before_any_is_parsed(load, monkeypatch):
     monkeypatch.setattr(grid, "MAX_ROWS", 100)
-    monkeypatch.delattr(formats, "gather")
+    monkeypatch.delattr(text, "gather")
     with pytest.raises(InputError, match="limit of 100 rows"):
         load(csv() * 10)

@@ -87,6 +87,7 @@ def test_every_code_of_the_published_schema_is_read(load):
         lambda table: csv(table, float_format="${:,.2f}".format),
         lambda table: csv(table[table.columns[::-1]]).lower(),
         lambda table: csv(table).replace("INVALID", ""),
+        lambda table: csv(table, sep="\t").replace("INVALID", "`"),
         lambda table: "\ufeffDischarges\n\n" + csv(table) + ",,,\n",
         lambda table: table.to_csv(),
     ],
@@ -95,8 +96,9 @@ def test_other_ways_of_saving_give_the_same_table(load, save):
     assert_same(load(save(synthetic())).table, synthetic())
 
 
-def test_invalid_is_missing_among_numbers_too(load):
-    written = synthetic(3).assign(LENGTH_OF_STAY=["2", "INVALID", "9999"])
+@pytest.mark.parametrize("mark", ["INVALID", "`"])
+def test_invalid_is_missing_among_numbers_too(load, mark):
+    written = synthetic(3).assign(LENGTH_OF_STAY=["2", mark, "9999"])
     stays = load(csv(written), "utf-16").table["LENGTH_OF_STAY"]
     assert np.array_equal(stays, [2, np.nan, 9999], equal_nan=True)
 

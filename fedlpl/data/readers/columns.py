@@ -1,9 +1,10 @@
 """Decides what a column holds, and reads it as that."""
 
+import itertools
 import re
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -18,6 +19,8 @@ from fedlpl.data.dataset import Reading
 from fedlpl.data.readers import values
 from fedlpl.data.readers.grid import Grid
 from fedlpl.data.readers.options import Options
+from fedlpl.data.readers.outliers import outliers
+from fedlpl.data.readers.personal import personal_data
 from fedlpl.data.readers.values import Parsed, Texts
 from fedlpl.errors import InputError
 
@@ -34,7 +37,12 @@ _PARSERS: dict[str, Callable[[Texts, str | None], Parsed]] = {
     "number": values.numbers,
     "date": values.dates,
     "time": values.times,
+    "duration": values.numbers,
 }
+_GUESSED = ("number", "date", "time")
+_UNITS = {"date": ", as years", "time": ", as hours", "duration": ", as hours"}
+# Words for "missing" that are answers where the file declares them as categories.
+_ANSWERS = frozenset({"none", "nil", "na"})
 _DOUBTS = {
     "number": "whose mark could be for decimals or for thousands; pass --read decimal=point or "
     "--read decimal=comma",
@@ -50,36 +58,51 @@ class ReadColumn:
     cells: pd.Series | None
     reading: Reading
     evidence: set[str] = field(default_factory=set)
+    notices: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Request:
-    """What is asked of one column. With `keep`, an identifier is not dropped.
+    """What is asked of one column. With `keep`, it is neither dropped nor clipped.
 
+    `is_person` if it says whose record a row is.
     `has_kinds` if the command has --kinds, so that a remedy may name it.
     """
 
     kind: str | None = None
     keep: bool = False
+    is_person: bool = False
     has_kinds: bool = True
 
 
 class Spellings:
-    """A column as its distinct `texts`, which are not missing, and each row's place among them."""
+    """A column as its distinct `texts`, which are not missing, and each row's place among them.
+
+    Of joined files each has its own texts, and `files` says whose each text is.
+    """
 
     def __init__(self, grid: Grid, name: str, options: Options = _DEFAULTS) -> None:
-        self.grid, self.name = grid, name
+        self.grid, self.name, self.options = grid, name, options
+        self.declared = grid.declared.get(name)
         cells = grid.columns[name]
         stored = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
         self.stored_as_numbers = pa.types.is_floating(stored) or pa.types.is_decimal(stored)
-        coded = pc.fill_null(cells.cast(pa.string()), "").dictionary_encode().combine_chunks()
-        self.texts, self.codes = values.tidy(coded.dictionary), coded.indices.to_numpy()
+        texts = pc.fill_null(cells.cast(pa.string()), "")
+        starts = [*([part[0] for part in grid.parts] or [0]), len(texts)]
+        coded = [
+            texts[start:end].dictionary_encode().combine_chunks()
+            for start, end in itertools.pairwise(starts)
+        ]
+        sizes = [len(each.dictionary) for each in coded]
+        offsets = itertools.accumulate(sizes, initial=0)
+        self.texts = values.tidy(pa.concat_arrays([each.dictionary for each in coded]))
+        self.codes = np.concatenate([each.indices.to_numpy() + next(offsets) for each in coded])
+        self.files = np.repeat(np.arange(len(sizes)), sizes)
         self.missing_words: list[str] = []
-        self._said_missing = options.missing
         signs = {"-"} if self.texts.index("+").as_py() >= 0 else set()
-        self.forget(
-            self.among((values.MISSING - signs | {*options.missing}) - {*options.not_missing})
-        )
+        usual = values.MISSING - signs - (_ANSWERS if self.declared == "category" else set())
+        missing = (usual | {*options.missing}) - {*options.not_missing}
+        self.forget(self.among(frozenset({""}) if self.declared == "name" else missing))
 
     def among(self, words: frozenset[str]) -> Bools:
         listed = pc.is_in(pc.utf8_lower(self.texts), pa.array(sorted(words), pa.string()))
@@ -88,18 +111,27 @@ class Spellings:
 
     def means_missing(self, numbers: values.Doubles) -> Bools:
         """By value, since a file may write the user's -999 as -999.0."""
-        said = values.numbers(pa.array(self._said_missing, pa.string()))
+        said = values.numbers(pa.array(self.options.missing, pa.string()))
         return np.isin(numbers, said.values[~said.doubtful])
 
     def forget(self, missing: Bools) -> None:
         self.missing_words += filter(None, self.texts.filter(missing)[:_MAX_SHOWN].to_pylist())
         places = np.append(np.where(missing, -1, np.cumsum(~missing) - 1), -1)
         self.texts, self.codes = self.texts.filter(~missing), places[self.codes]
+        self.files = self.files[~missing]
         self.counts = np.bincount(self.codes + 1, minlength=len(self.texts) + 1)[1:]
 
     @cached_property
+    def distinct(self) -> Texts:
+        return pc.unique(self.texts)
+
+    @cached_property
     def sample(self) -> Texts:
-        return pc.utf8_lower(self.texts[:_SAMPLE])
+        return pc.utf8_lower((self.distinct if self.grid.parts else self.texts)[:_SAMPLE])
+
+    def count(self, which: Bools) -> int:
+        """Count these texts, and only once one that several joined files have."""
+        return len(pc.unique(self.texts.filter(which))) if self.grid.parts else int(which.sum())
 
     def fault(self, which: Bools, reason: str) -> InputError:
         row = int(np.append(which, False)[self.codes].argmax())
@@ -137,19 +169,34 @@ class Spellings:
 def read_column(
     spellings: Spellings, request: Request, conventions: Mapping[str, str | None]
 ) -> ReadColumn:
-    name, asked = spellings.name, request.kind
+    """Read it as the kind that the user asks for, else as the file declares, else as it looks."""
+    name, rows = spellings.name, int(spellings.counts.sum())
     if not len(spellings.texts):
         return _empty(name)
-    keep = request.keep or asked is not None
-    kinds = [kind for kind in _PARSERS if asked in (kind, None)]
-    if asked is None and values.matches(spellings.texts, r"^0\d+$").any():
-        kinds = []  # codes, such as postal ones: a number has no zeros in front
-    for kind in kinds:
-        convention = "point" if spellings.stored_as_numbers else conventions.get(kind)
-        if column := _as_numbers(spellings, kind, convention, request):
-            found = None if keep or kind != "number" else _numeric_identifier(column)
-            return found or column
-    return (None if keep else _text_identifier(spellings)) or _as_categories(spellings)
+    keep = request.keep or request.kind is not None or spellings.declared == "name"
+    if spellings.declared == "identifier" and not keep:
+        return dropped(name, "identifier", "the rows' names")
+    personal = personal_data(name, spellings.distinct, rows)
+    if personal and not keep and spellings.options.personal == "drop":
+        found = _text_identifier(spellings)  # its advice on --group is of use here too
+        return dropped(
+            name, "identifier", personal + (f": {found.reading.detail}" if found else "")
+        )
+    column = _as_any_numbers(spellings, request, conventions)
+    if column is None:
+        identifier = _text_identifier(spellings)
+    else:
+        identifier = _numeric_identifier(column) if column.reading.kind == "number" else None
+    if identifier and not keep:
+        return identifier
+    private = bool(personal or identifier or request.is_person)
+    column = column or _as_categories(spellings, request, private)
+    if private and column.cells is not None:
+        detail = f"{column.cells.nunique():,} different values, not shown"
+        return replace(
+            column, reading=spellings.column(column.cells, column.reading.kind, detail).reading
+        )
+    return column
 
 
 def dropped(name: str, kind: str, detail: str) -> ReadColumn:
@@ -160,23 +207,57 @@ def _empty(name: str) -> ReadColumn:
     return dropped(name, "empty", "every cell is blank or missing")
 
 
-def _as_numbers(
-    spellings: Spellings, kind: str, convention: str | None, request: Request
+def _as_any_numbers(
+    spellings: Spellings, request: Request, conventions: Mapping[str, str | None]
 ) -> ReadColumn | None:
-    parse, insist = _PARSERS[kind], request.kind is not None
-    if not insist and np.isnan(parse(spellings.sample, convention).values).all():
-        return None
-    parsed = parse(
-        pc.utf8_lower(spellings.texts) if kind != "number" else spellings.texts, convention
+    given = request.kind or spellings.declared
+    kinds: Sequence[str]
+    if given in (None, "identifier"):
+        # A number has no zeros in front, so those make codes, such as postal ones.
+        kinds = () if values.matches(spellings.texts, r"^0\d+$").any() else _GUESSED
+    else:
+        kinds = tuple(kind for kind in _PARSERS if kind == given)
+    for kind in kinds:
+        convention = "point" if spellings.stored_as_numbers else conventions.get(kind)
+        if column := _as_numbers(spellings, kind, convention, request, insist=kind == given):
+            return column
+    return None
+
+
+def _parsed(spellings: Spellings, kind: str, convention: str | None) -> Parsed:
+    """Parse the texts together, or file by file where joined files prove different conventions."""
+    parse = _PARSERS[kind]
+    texts = spellings.texts if kind == "number" else pc.utf8_lower(spellings.texts)
+    whole = parse(texts, convention)
+    if not spellings.grid.parts or len(whole.evidence) < 2:
+        return whole
+    each = [
+        parse(texts.filter(spellings.files == n), convention) for n in np.unique(spellings.files)
+    ]
+    return Parsed(
+        np.concatenate([part.values for part in each]),
+        np.concatenate([part.doubtful for part in each]),
+        whole.evidence,
     )
+
+
+def _as_numbers(
+    spellings: Spellings, kind: str, convention: str | None, request: Request, insist: bool
+) -> ReadColumn | None:
+    if not insist and np.isnan(_PARSERS[kind](spellings.sample, convention).values).all():
+        return None
+    parsed = _parsed(spellings, kind, convention)
     unread = np.isnan(parsed.values)
     if unread.all():
+        if request.kind is None:
+            return _empty(spellings.name)
         raise spellings.fault(unread, f"and no cell of it is a {kind}; correct --kinds")
     if not insist and unread.any():
         stray = unread & ~spellings.among(values.NO_NUMBER)
         rare = spellings.counts[stray].sum() <= 0.02 * spellings.counts.sum()
-        few_spellings = stray.sum() <= _MAX_STRAY_SPELLINGS
-        if stray.any() and not (rare or ((~unread).sum() > FEW and few_spellings)):
+        few_spellings = spellings.count(stray) <= _MAX_STRAY_SPELLINGS
+        many_numbers = spellings.count(~unread) > FEW
+        if stray.any() and not (rare or (many_numbers and few_spellings)):
             return None
         remedy = "take such cells as missing with --read missing=TEXT"
         if request.has_kinds:
@@ -185,41 +266,88 @@ def _as_numbers(
                 f"as missing, or --kinds {spellings.name}=category"
             )
         spellings.refuse(stray, f"where most cells are {kind}s; correct it, or {remedy}")
-    spellings.refuse(parsed.doubtful, _DOUBTS[kind])
+    if parsed.doubtful.any():
+        raise spellings.fault(parsed.doubtful, _DOUBTS[kind])
     if kind == "number" and (unread := unread | spellings.means_missing(parsed.values)).all():
         return _empty(spellings.name)
     spellings.missing_words += spellings.texts.filter(unread)[:_MAX_SHOWN].to_pylist()
     numbers = np.append(np.where(unread, np.nan, parsed.values), np.nan)
-    cells = pd.Series(numbers[spellings.codes], name=spellings.name)
-    unit = {"date": ", as years", "time": ", as hours"}.get(kind, "")
-    column = spellings.column(cells, kind, f"{cells.min():.10g} to {cells.max():.10g}{unit}")
-    return ReadColumn(
-        cells, column.reading, set() if spellings.stored_as_numbers else parsed.evidence
+    numbers = numbers[spellings.codes]
+    notices: tuple[str, ...] = ()
+    if spellings.options.outliers == "clip" and not request.keep:
+        numbers, notices = _clipped(numbers, spellings)
+    cells = pd.Series(numbers, name=spellings.name)
+    detail = f"{cells.min():.10g} to {cells.max():.10g}{_UNITS.get(kind, '')}"
+    evidence = set() if spellings.stored_as_numbers else parsed.evidence
+    return replace(spellings.column(cells, kind, detail), evidence=evidence, notices=notices)
+
+
+def _clipped(
+    numbers: values.Doubles, spellings: Spellings
+) -> tuple[values.Doubles, tuple[str, ...]]:
+    """Move outliers to the nearest of the other values, and name them."""
+    if not (far := outliers(numbers)).any():
+        return numbers, ()
+    clipped = numbers.clip(np.nanmin(numbers[~far]), np.nanmax(numbers[~far]))
+    row, *others = np.flatnonzero(far).tolist()
+    text = spellings.texts[spellings.codes[row]].as_py()
+    more = listed([spellings.grid.place(each).rpartition(", ")[2] for each in others], None)
+    return clipped, (
+        f"{spellings.grid.place(row)}: {spellings.name} is {text[:40]!r}, so far from all the "
+        f"others that it would wreck training, and is clipped to {clipped[row]:.10g}"
+        + f" (likewise {more})" * bool(more)
+        + f"; correct it, or pass --read missing={text[:40]} or --read outliers=keep",
     )
 
 
-def _as_categories(spellings: Spellings) -> ReadColumn:
-    """Spellings that differ only in case or a final period are one value, under the commonest."""
+def _as_categories(spellings: Spellings, request: Request, private: bool) -> ReadColumn:
+    """Make one value, under the commonest, of spellings that differ in case or a final period."""
+    case = spellings.options.case
+    exact = case == "keep" or spellings.declared == "name" or (case is None and request.is_person)
+    key: Callable[[str], str] = str if exact else str.casefold
     texts = pc.replace_substring_regex(spellings.texts, r"^(-?\d+)\.0+$", r"\1").to_pylist()
-    known = {text.casefold() for text in texts}
-    texts = [
-        text[:-1] if text[-1] == "." and text[:-1].casefold() in known else text for text in texts
-    ]
+    known = set(map(key, texts))
+    texts = [text[:-1] if text[-1:] == "." and key(text[:-1]) in known else text for text in texts]
     uses: Counter[str] = Counter()
     for text, count in zip(texts, spellings.counts.tolist(), strict=True):
         uses[text] += count
-    usual = {text.casefold(): text for text, _ in reversed(uses.most_common())}
-    place = {key: index for index, key in enumerate(sorted(usual, key=_natural_order))}
-    codes = np.array([*(place[text.casefold()] for text in texts), -1])[spellings.codes]
-    names = [usual[key] for key in place]
+    usual = {key(text): text for text, _ in reversed(uses.most_common())}
+    place = {each: index for index, each in enumerate(sorted(usual, key=_natural_order))}
+    codes = np.array([*(place[key(text)] for text in texts), -1])[spellings.codes]
+    names = [usual[each] for each in place]
     cells = pd.Series(pd.Categorical.from_codes(codes, pd.Index(names)), name=spellings.name)
-    shown = [name if len(name) < 25 else f"{name[:22]}…" for name in names[:_MAX_SHOWN]]
-    return spellings.column(cells, "category", listed([*shown, *names[_MAX_SHOWN:]], _MAX_SHOWN))
+    shown = [*map(_short, names[:_MAX_SHOWN]), *names[_MAX_SHOWN:]]
+    column = spellings.column(cells, "category", listed(shown, _MAX_SHOWN))
+    if case is None and (notice := _case_notice(spellings.name, uses, exact, private)):
+        return replace(column, notices=(notice,))
+    return column
 
 
-def _natural_order(text: str) -> tuple[int, str]:
+def _case_notice(name: str, texts: Iterable[str], exact: bool, private: bool) -> str | None:
+    alike = defaultdict(list)
+    for text in texts:
+        alike[text.casefold()].append(_short(text))
+    if not (clashes := ["/".join(each[:_MAX_SHOWN]) for each in alike.values() if len(each) > 1]):
+        return None
+    which = f"{sum(len(each) for each in alike.values() if len(each) > 1):,} values"
+    which = which if private else listed(clashes, _MAX_SHOWN)
+    if exact:
+        return f"in {name}, {which} differ only in case, and are kept apart" + (
+            "; if they are the same people, pass --read case=merge" if private else ""
+        )
+    return (
+        f"in {name}, {which} differ only in case, and are merged; to keep them apart, pass "
+        "--read case=keep"
+    )
+
+
+def _short(text: str) -> str:
+    return text if len(text) < 25 else f"{text[:22]}…"
+
+
+def _natural_order(text: str) -> tuple[int, str, str]:
     """Whole numbers go by size, before any word."""
-    return (len(text) if text.isdecimal() else 2**31), text
+    return (len(text) if text.isdecimal() else 2**31), text.casefold(), text
 
 
 def _numeric_identifier(column: ReadColumn) -> ReadColumn | None:

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 
 from fedlpl.errors import InputError
 
@@ -14,6 +15,33 @@ Record = tuple[int, list[str]]  # the line's number, and its cells
 _DELIMITERS = "\t;|,"  # the comma last, since cells hold it most often
 _LINES_TO_SNIFF = 60
 _LINE = re.compile(r"[^\r\n]++(?:\r\n?|\n)?|\r\n?|\n")
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """A delimiter cuts so many `lines`, and `even` of them into the commonest `width`.
+
+    `edges` are the characters that the cells start and end with.
+    """
+
+    lines: int
+    even: int
+    width: int
+    edges: set[str]
+
+    @property
+    def merit(self) -> int:
+        return self.lines + self.even
+
+    @staticmethod
+    def of(lines: list[str], delimiter: str) -> "_Cut":
+        rows: list[list[str]] = []
+        with suppress(csv.Error):
+            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+            rows.extend(cells for cells in reader if len(cells) > 1)
+        width, even = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
+        edges = {cell[end] for cells in rows for cell in cells if cell for end in (0, -1)}
+        return _Cut(len(rows), even, width, edges)
 
 
 def lines_of(text: str) -> Iterator[str]:
@@ -28,17 +56,18 @@ def delimiter_of(text: str) -> str:
     (';', ',')
     """
     lines = list(itertools.islice(lines_of(text), _LINES_TO_SNIFF))
-
-    def merit(delimiter: str) -> tuple[int, int]:
-        widths: Counter[int] = Counter()
-        with suppress(csv.Error):
-            rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-            widths.update(len(cells) for cells in rows if len(cells) > 1)
-        width, count = widths.most_common(1)[0] if widths else (0, 0)
-        return count + widths.total(), width - (delimiter == ",")  # every cell may have a comma
-
-    best = max(_DELIMITERS, key=merit)
-    return " " if merit(best)[0] <= 2 and merit(" ")[0] > max(len(lines), 4) else best
+    cuts = {delimiter: _Cut.of(lines, delimiter) for delimiter in _DELIMITERS}
+    # Every cell may have a comma, so it must cut more of them to win a tie.
+    best = max(cuts, key=lambda each: (cuts[each].merit, cuts[each].width - (each == ",")))
+    usual, spaces = cuts[best], _Cut.of(lines, " ")
+    # As in R's tables, where a comma is in some cells, or in every row but not in the header.
+    within_cells = (
+        spaces.width > usual.width
+        and spaces.even >= max(usual.even, 0.8 * len(lines))
+        and spaces.lines > usual.lines
+        and best not in spaces.edges
+    )
+    return " " if (usual.merit <= 2 or within_cells) and spaces.merit > max(len(lines), 4) else best
 
 
 def records(text: str, source: object, delimiter: str | None = None) -> Iterator[Record]:

@@ -1,5 +1,6 @@
 """A table's cells under their names, before anything is made of them."""
 
+import bisect
 import itertools
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -8,10 +9,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from fedlpl.data.dataset import folded
 from fedlpl.data.readers.delimited import Record
 from fedlpl.data.readers.header import column_names, find_header, gives_units
+from fedlpl.data.readers.options import Options
 from fedlpl.errors import InputError
 
 MAX_ROWS = 10_000_000
@@ -28,6 +31,10 @@ class Grid:
     """`columns` are Arrow's. `lines` says where each row is, counted in `unit`s.
 
     `hints_at_commas` if its format is that of a country that writes decimal commas.
+    `declared` has the kinds that the file itself gives to columns: number, category, date,
+    duration, identifier, or name for the names of files and folders.
+    `pixels` are the images that the file holds, one a row.
+    `parts` has the first row, source and unit of each file, if several were joined.
     """
 
     source: str
@@ -37,9 +44,14 @@ class Grid:
     hints_at_commas: bool = False
     notices: list[str] = field(default_factory=list)
     has_header: bool = True
+    declared: dict[str, str] = field(default_factory=dict)
+    pixels: NDArray[Any] | None = None
+    parts: list[tuple[int, str, str]] = field(default_factory=list)
 
     def place(self, row: int) -> str:
-        return f"{self.source}, {self.unit} {self.lines[row]}"
+        parts = self.parts or [(0, self.source, self.unit)]
+        _, source, unit = parts[bisect.bisect(parts, row, key=lambda part: part[0]) - 1]
+        return f"{source}, {unit} {self.lines[row]}"
 
 
 def check_size(source: object, rows: int, columns: int) -> None:
@@ -55,12 +67,16 @@ def check_size(source: object, rows: int, columns: int) -> None:
 def gather(
     records: Iterator[Record],
     source: str,
-    unit: str,
-    header: int | None,
+    options: Options,
     wanted: Collection[str],
+    separator: str | None = None,
     expected_rows: int = 0,
 ) -> Grid:
-    """From records of text. `header` is as in `Options`; `wanted` are names that it should hold."""
+    """Make a grid of the records of a text file, or of a sheet, which has no `separator`.
+
+    `wanted` are names that the header should hold.
+    """
+    header, unit = options.header, "line" if separator else "row"
     if header:
         records = itertools.dropwhile(lambda record: record[0] < header, records)
     head = list(itertools.islice(records, HEAD))
@@ -73,12 +89,15 @@ def gather(
     start, named = (0, True) if header else find_header(head, wanted)
     if header == 0:
         start, named = find_header(head, ["column1"])[0], False
+    grid = Grid(source, {}, array("q"), unit, has_header=named)
+    if named and _names_rows(head[start:], separator, options, grid):
+        short = head[start][1]
+        head, records = [*_shifted(head, short)], _shifted(records, short)
     width = max(_filled_width(cells) for _, cells in head[start : start + 1 if named else None])
     if named:  # a spreadsheet's header is as long as its rows, even where it names nothing
         width = max(width, min(len(head[start][1]), max(_filled_width(c) for _, c in head[start:])))
     check_size(source, expected_rows, width)
     titles = (head[start][1] if named else []) + [""] * width
-    grid = Grid(source, {}, array("q"), unit, has_header=named)
     if start:
         grid.notices.append(
             f"the table starts at {unit} {head[start][0]}; what is above is skipped"
@@ -92,6 +111,42 @@ def gather(
     rows = _rows(_without_footer(body, width, grid), titles[:width], grid)
     grid.columns = dict(zip(column_names(titles[:width]), _columns(rows, width, grid), strict=True))
     return grid
+
+
+def _names_rows(
+    head: Sequence[Record], separator: str | None, options: Options, grid: Grid
+) -> bool:
+    """Whether the header, the first of `head`, is one name short, as R and CelebA write it."""
+    if options.row_names == "no":
+        return False
+    header, *rows = (cells for _, cells in head)
+    names = _filled_width(header)
+    if options.row_names is None:
+        rows = [cells for cells in rows if cells != header and _filled_width(cells) > 1]
+        longer = sum(_filled_width(cells) == names + 1 for cells in rows)
+        # R can write a missing last cell as nothing. A stray separator makes rows of two lengths.
+        even = all(len(cells) == names + 1 for cells in rows)
+        distinct = len({cells[0] for cells in rows}) == len(rows)
+        if not (longer and (even or 2 * longer > len(rows)) and distinct and header[0].strip()):
+            return False
+        if separator is None or (len(header) > names and separator != " "):
+            if longer == len(rows):
+                grid.notices.append(
+                    f"the last column has no name, and is called column{names + 1}; if it is the "
+                    "first that has none, pass --read row-names=yes"
+                )
+            return False
+    grid.notices.append(
+        "the header is one name short, so the first column is taken to name the rows, and is "
+        "called column1"
+    )
+    grid.declared["column1"] = "identifier"
+    return True
+
+
+def _shifted(records: Iterable[Record], header: list[str]) -> Iterator[Record]:
+    """Give the header, wherever it is repeated, a blank name in front."""
+    return ((line, ["", *cells] if cells == header else cells) for line, cells in records)
 
 
 def with_layout(records: Iterable[Record], names: Sequence[str], source: object) -> Grid:
@@ -150,7 +205,7 @@ def _rows(records: Iterator[Record], titles: list[str], grid: Grid) -> Iterator[
                 raise InputError(
                     f"{grid.source}, {grid.unit} {line}: {_filled_width(cells)} cells, but the "
                     f"table has {width} columns; put quotes around a cell that holds the "
-                    "separator, or pass --read header=LINE or --read separator=CHARACTER"
+                    "separator, or pass --read header=LINE, separator=CHARACTER or row-names=yes"
                 )
             short += [line] * (len(cells) < width)
             cells = (cells + [""] * width)[:width]

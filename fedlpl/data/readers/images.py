@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -50,7 +50,7 @@ def find(grid: Grid, folder: Path, column: str | None) -> ImageFiles:
     if not folder.is_dir():
         raise InputError(f"--images: {folder} is not a folder; check the path")
     known: dict[str, list[Path]] = defaultdict(list)
-    every = list(_image_files(folder))
+    every = list(files_in(folder))
     for path in every:
         parts = folded(path.relative_to(folder).as_posix()).split("/")
         ends = ["/".join(parts[start:]) for start in range(len(parts))]
@@ -101,14 +101,7 @@ def read(files: ImageFiles, size: str | None) -> tuple[NDArray[np.uint8], str]:
     colors, shape = _parse_size(size) if size else (None, None)
     sizes = Counter(_each(files.paths, _upright_size))
     (width, height), _ = sizes.most_common(1)[0]
-    if shape is None:
-        scale = min(1.0, _USUAL_SIDE / max(width, height))
-        shape = max(1, round(height * scale)), max(1, round(width * scale))
-    if len(files.paths) * (colors or 3) * shape[0] * shape[1] > MAX_BYTES:
-        raise InputError(
-            f"{len(files.paths):,} images of {shape[0]} × {shape[1]} pixels are over the limit of "
-            f"{MAX_BYTES >> 30} GiB; lower --image-size, or use a sample"
-        )
+    shape = _target(len(files.paths), (height, width), shape, colors)
     pixels = np.empty((len(files.paths), colors or 3, *shape), dtype=np.uint8)
     gray = True
     for row, one in enumerate(_each(files.paths, lambda image: _pixels(image, shape, colors))):
@@ -116,7 +109,73 @@ def read(files: ImageFiles, size: str | None) -> tuple[NDArray[np.uint8], str]:
     if gray and colors is None:
         pixels = pixels[:, :1].copy()
     source = f"{len(sizes):,} sizes" if len(sizes) > 1 else f"{height} × {width}"
-    return pixels, f"{' × '.join(map(str, pixels.shape[1:]))}, from {source}"
+    return pixels, _described(pixels, source)
+
+
+def from_array(grid: Grid, size: str | None) -> tuple[NDArray[np.uint8], str]:
+    """As `read`, for the images that the grid's own file holds, with colors first or last."""
+    assert grid.pixels is not None
+    array = grid.pixels[..., None] if grid.pixels.ndim == 3 else grid.pixels
+    if array.ndim == 4 and array.shape[3] not in (1, 3) and array.shape[1] in (1, 3):
+        array = array.transpose(0, 2, 3, 1)
+    if (
+        array.ndim > 4
+        or array.shape[3] not in (1, 3, 4)
+        or not array.size
+        or array.dtype.kind not in "biuf"
+    ):
+        raise InputError(
+            f"{grid.source} holds {array.dtype} of shape {grid.pixels.shape}, not flat images; "
+            "save numbers as [image, height, width], with an axis of 3 colors or none"
+        )
+    colors, shape = _parse_size(size) if size else (None, None)
+    _, height, width, channels = array.shape
+    shape = _target(len(array), (height, width), shape, colors or min(channels, 3))
+    array = _as_bytes(array, grid)
+    if shape == (height, width) and channels == (colors or min(channels, 3)):
+        pixels = array.transpose(0, 3, 1, 2)
+    else:
+        pixels = np.empty((len(array), colors or min(channels, 3), *shape), dtype=np.uint8)
+        for row, one in enumerate(array[..., 0] if channels == 1 else array):
+            pixels[row] = _pixels(Image.fromarray(one), shape, pixels.shape[1])
+    if colors is None and all((one == one[0]).all() for one in pixels):
+        pixels = pixels[:, :1]
+    return np.ascontiguousarray(pixels), _described(pixels, f"{height} × {width}")
+
+
+def _as_bytes(array: NDArray[Any], grid: Grid) -> NDArray[np.uint8]:
+    """Scale all the images alike, so that a dark one stays dark."""
+    if array.dtype == np.uint8:
+        return array
+    low, high = float(array.min()), float(array.max())
+    if not np.isfinite(high - low):
+        raise InputError(f"{grid.source} has pixels that are NaN or infinite; replace them")
+    if low >= 0 and (high <= 1 or 16 < high <= 255):
+        low, high = 0, 1 if high <= 1 else 255
+    else:
+        grid.notices.append(f"pixels run from {low:g} to {high:g}, and are scaled to 0 to 255")
+    pixels = np.empty(array.shape, np.uint8)
+    for row, one in enumerate(array):
+        pixels[row] = ((one.astype(np.float64) - low) * (255 / (high - low or 1))).round()
+    return pixels
+
+
+def _target(
+    count: int, own: tuple[int, int], asked: tuple[int, int] | None, colors: int | None
+) -> tuple[int, int]:
+    """Return the height and width to resize to, if so many images of that size are allowed."""
+    scale = min(1.0, _USUAL_SIDE / max(own))
+    shape = asked or (max(1, round(own[0] * scale)), max(1, round(own[1] * scale)))
+    if count * (colors or 3) * shape[0] * shape[1] > MAX_BYTES:
+        raise InputError(
+            f"{count:,} images of {shape[0]} × {shape[1]} pixels are over the limit of "
+            f"{MAX_BYTES >> 30} GiB; lower --image-size, or use a sample"
+        )
+    return shape
+
+
+def _described(pixels: NDArray[np.uint8], source: str) -> str:
+    return f"{' × '.join(map(str, pixels.shape[1:]))}, from {source}"
 
 
 def model_for(pixels: NDArray[np.uint8]) -> str:
@@ -128,8 +187,8 @@ def _depth(path: Path, folder: Path, typed: str) -> bool:
     return len(path.relative_to(folder).parts) == typed.count("/") + 1
 
 
-def _image_files(folder: Path) -> Iterator[Path]:
-    """Hidden ones are what macOS and editors leave behind."""
+def files_in(folder: Path) -> Iterator[Path]:
+    """Yield the images in or below it. Hidden ones are what macOS and editors leave behind."""
     visited = set()
     for root, folders, names in os.walk(folder, followlinks=True):
         if (real := os.path.realpath(root)) in visited:

@@ -11,13 +11,20 @@ from fedlpl.common.validation import complaints, not_found
 from fedlpl.errors import InputError
 
 KINDS = ("number", "category", "date", "image", "skip")
+# With these, a table is read as it was when traces and checkpoints had format 1.
+FORMAT_1_READING: tuple[str, ...] = (
+    *("row-names=no", "types=guessed", "case=merge", "personal=keep", "outliers=keep"),
+)
 _SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|", "space": " "}
 # Cut at its slash, n/a would make every N and every A missing.
 _WORD = re.compile(r"\s*#?n/a\s*(?=/|$)|[^/]+")
 
 
 class Options(BaseModel):
-    """`header` is the number of its line, or 0 if there is none."""
+    """The settings of `--read`. `header` is the number of its line, or 0 if there is none.
+
+    Without `case`, values that differ only in case are merged with a notice, except people's ids.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -29,6 +36,12 @@ class Options(BaseModel):
     dates: Literal["day-first", "month-first"] | None = None
     missing: tuple[str, ...] = ()
     not_missing: tuple[str, ...] = Field((), alias="not-missing")
+    labels: str | None = None
+    row_names: Literal["yes", "no"] | None = Field(None, alias="row-names")
+    types: Literal["declared", "guessed"] = "declared"
+    case: Literal["merge", "keep"] | None = None
+    personal: Literal["drop", "keep"] = "drop"
+    outliers: Literal["clip", "keep"] = "clip"
 
     @field_validator("header", mode="before")
     @classmethod
@@ -61,7 +74,8 @@ class Options(BaseModel):
 
 
 def parse_options(items: Iterable[str]) -> Options:
-    """
+    """Return the settings. Of two items with one key the later wins, but `missing` adds up.
+
     >>> parse_options(["header=none", "separator=tab"]).model_dump(exclude_defaults=True)
     {'header': 0, 'separator': '\\t'}
     """

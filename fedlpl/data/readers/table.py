@@ -10,29 +10,22 @@ from fedlpl.common.validation import choices
 from fedlpl.config.study import Given, Study
 from fedlpl.data.dataset import Dataset, Reading, folded, rejoined
 from fedlpl.data.faults import readable
-from fedlpl.data.readers import images
+from fedlpl.data.readers import folders, images
 from fedlpl.data.readers.columns import ReadColumn, Request, Spellings, dropped, read_column
-from fedlpl.data.readers.formats import grid_of, open_grid
+from fedlpl.data.readers.formats import open_grid
 from fedlpl.data.readers.grid import Grid
 from fedlpl.data.readers.options import Options, parse_kinds, parse_options
+from fedlpl.data.readers.typed import read_frame
 from fedlpl.data.readers.values import PRESUMED
 from fedlpl.errors import InputError
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx")
 _CONVENTIONS = {"number": {"point", "comma"}, "date": {"day-first", "month-first"}}
 _MAX_FAULTS = 10
 
 
 def load(study: Study) -> Dataset:
-    options, folder = parse_options(study.read), study.images
-    if not isinstance(study.data, Given):
-        path = Path(study.data).expanduser()
-        if path.is_dir():
-            path, folder = _table_in(path), folder or path
-        wanted = (*(study.task or ()), *(study.sensitive or ()), *filter(None, [study.group]))
-        grid, name = open_grid(path, options, wanted), path.name
-    else:
-        grid, name = grid_of(study.data.value, "the DataFrame"), "DataFrame"
+    options = parse_options(study.read)
+    grid, name, folder, files = _open(study, options)
     _check_rows(grid)
     kinds = {_named(grid, n, "--kinds"): kind for n, kind in parse_kinds(study.kinds).items()}
     task = {folded(name) for name in rejoined(study.task or (), grid.columns)}
@@ -44,15 +37,18 @@ def load(study: Study) -> Dataset:
     person = _named(grid, study.group, "--group") if study.group is not None else None
     if person is not None:
         kinds[person] = "category"
-    pixels, files = None, None
     if folder is not None:
         files = images.find(grid, folder, next((n for n in kinds if kinds[n] == "image"), None))
+    if files is not None:
         kinds[files.column] = "image"
-    elif "image" in kinds.values() or study.image_size:
+    elif "image" in kinds.values() or (study.image_size and grid.pixels is None):
         raise InputError("--image-size and the kind `image` need --images FOLDER; add it")
     unused = {folded(name) for name in rejoined(study.drop, grid.columns)}
-    requests = {name: Request(kinds.get(name), folded(name) in task) for name in grid.columns}
-    columns = _columns(grid, options, requests, unused)
+    requests = {
+        name: Request(kinds.get(name), keep=folded(name) in task, is_person=name == person)
+        for name in grid.columns
+    }
+    columns, pixels = _columns(grid, options, requests, unused), None
     if files is not None:
         pixels, detail = images.read(files, study.image_size)
         # By the file, since rows may spell its name in several ways.
@@ -60,6 +56,10 @@ def load(study: Study) -> Dataset:
         columns[files.column] = ReadColumn(
             people, Reading(files.column, "image", detail, dropped=True)
         )
+    elif grid.pixels is not None:
+        pixels, detail = images.from_array(grid, study.image_size)
+        columns = {"(images)": dropped("(images)", "image", detail), **columns}
+    notices = [notice for column in columns.values() for notice in column.notices]
     return Dataset(
         name=name,
         table=_frame(columns, len(grid.lines)),
@@ -70,7 +70,11 @@ def load(study: Study) -> Dataset:
         modality="table" if pixels is None else "image",
         person=person,
         model="mlp" if pixels is None else images.model_for(pixels),
-        notices=(*grid.notices, *_drop_notices(column.reading for column in columns.values())),
+        notices=(
+            *grid.notices,
+            *notices,
+            *_drop_notices(column.reading for column in columns.values()),
+        ),
         readings=tuple(column.reading for column in columns.values()),
     )
 
@@ -91,20 +95,33 @@ def read_plain(
     return _frame(_columns(grid, options, requests, ()), len(grid.lines))
 
 
-def _table_in(folder: Path) -> Path:
-    found = [
-        path
-        for path in sorted(folder.iterdir())
-        if path.suffix.lower() in SUFFIXES and not path.name.startswith((".", "~$"))
-    ]
-    found = [path for path in found if path.suffix.lower() != ".txt"] or found
-    if len(found) != 1:
-        tables = ", ".join(path.name for path in found[:5]) or "no table"
-        raise InputError(
-            f"--data: the folder {folder} holds {tables}, and should hold one table of labels; "
-            f"pass --data TABLE, and --images {folder} if it labels images"
+def _open(
+    study: Study, options: Options
+) -> tuple[Grid, str, Path | None, images.ImageFiles | None]:
+    """Return the cells, their name, and any folder of images that they name, or the images."""
+    if isinstance(study.data, Given):
+        return (
+            read_frame(study.data.value, "the DataFrame", options),
+            "DataFrame",
+            study.images,
+            None,
         )
-    return found[0]
+    path = Path(study.data).expanduser()
+    wanted = (*(study.task or ()), *(study.sensitive or ()), *filter(None, [study.group]))
+    tables = folders.tables_in(path) if path.is_dir() else [path]
+    if not tables:
+        grid, files = folders.read_classes(path)
+        return grid, path.name or str(path), study.images, files
+    if len(tables) > 1:
+        return (
+            folders.read_sites(tables, options, wanted),
+            path.name or str(path),
+            study.images,
+            None,
+        )
+    grid = open_grid(tables[0], options, wanted)
+    has_images = path.is_dir() and grid.pixels is None and any(images.files_in(path))
+    return grid, tables[0].name, study.images or (path if has_images else None), None
 
 
 def _check_rows(grid: Grid) -> None:

@@ -1,0 +1,189 @@
+"""Reads ARFF, as OpenML and Weka write it.
+
+liac-arff parses the rows. It knows no dates, cuts the fraction off an INTEGER, and can take
+forever over a malformed list of values, so it gets the header in a plainer spelling.
+"""
+
+import itertools
+import re
+from array import array
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import arff
+import pandas as pd
+import pyarrow as pa
+
+from fedlpl.common.files import decode
+from fedlpl.data.readers import text
+from fedlpl.data.readers.content import Content
+from fedlpl.data.readers.delimited import lines_of
+from fedlpl.data.readers.grid import Grid, check_size
+from fedlpl.data.readers.header import column_names
+from fedlpl.data.readers.options import Options
+from fedlpl.errors import InputError
+
+_CHUNK_CELLS = 200_000
+_START = re.compile(r"(?:\s*+%[^\r\n]*+)*+\s*+@(?:relation|attribute)\s", re.I)
+_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_VALUE = rf"""{_QUOTED}|[^\s,{{}}'"]++"""
+_BEFORE_COMMENT = re.compile(rf"""((?:{_QUOTED}|[^%'"])*+)%""")
+_ATTRIBUTE = re.compile(rf"@attribute\s++({_QUOTED}|[^\s{{]++)\s*+(.+)", re.I)
+_NOMINAL = re.compile(rf"\{{\s*+(?:(?:{_VALUE})\s*+(?:,\s*+|(?=\}})))*+\}}")
+_NUMERIC = re.compile(r"(numeric|real|integer)(\s*+[\[(].*)?", re.I)  # perhaps with a range
+_DATE = re.compile(r"date(?:\s++(.+))?", re.I)
+_WEIGHT = re.compile(r",\s*+\{[\d.]++\}$")
+# Java's letters in a date's pattern, and Python's.
+_DATE_PARTS = {
+    **{"yyyy": "%Y", "yy": "%y", "y": "%Y", "MMMM": "%B", "MMM": "%b", "MM": "%m", "M": "%m"},
+    **{"dd": "%d", "d": "%d", "EEEE": "%A", "EEE": "%a", "HH": "%H", "H": "%H", "hh": "%I"},
+    **{"h": "%I", "mm": "%M", "ss": "%S", "SSS": "%f", "a": "%p", "Z": "%z", "XXX": "%z"},
+    **{"X": "%z", "z": "%Z"},
+}
+_CAUSES = {
+    arff.BadNominalValue: "a value is not among those that its @attribute lists",
+    arff.BadNumericalValue: "a numeric attribute has a value that is no number",
+}
+
+
+@dataclass(frozen=True)
+class _Attribute:
+    """`plain` is its type as liac-arff gets it. `pattern` is a date's, or None for ISO 8601."""
+
+    name: str
+    kind: str | None
+    plain: str = "STRING"
+    pattern: str | None = None
+
+
+def is_arff(content: Content) -> bool:
+    return bool(_START.match(decode(content.head())[0]))
+
+
+def read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    whole, notices = text.decoded(content, options)
+    lines = _statements(whole)
+    attributes = _header(lines, content)
+    check_size(content, whole.count("\n") - len(attributes) - 1000, len(attributes))
+    grid = Grid(str(content), {}, array("q"), "line", notices=notices)
+    chunks: list[list[Any]] = [[] for _ in attributes]
+    types = [pa.float64() if each.kind == "number" else pa.string() for each in attributes]
+    rows = _rows(lines, attributes, grid)
+    while some := list(itertools.islice(rows, max(_CHUNK_CELLS // len(attributes), 256))):
+        check_size(content, len(grid.lines), len(attributes))
+        for column, kind, cells in zip(chunks, types, zip(*some, strict=True), strict=True):
+            column.append(pa.array(cells, kind))
+    names = column_names([each.name for each in attributes])
+    for name, attribute, column, kind in zip(names, attributes, chunks, types, strict=True):
+        cells = pa.chunked_array(column, kind)
+        grid.columns[name] = _dates(cells, attribute, grid) if attribute.kind == "date" else cells
+        if attribute.kind:
+            grid.declared[name] = attribute.kind
+    return grid
+
+
+def _statements(whole: str) -> Iterator[tuple[int, str]]:
+    """Yield each line that says anything, with its number and without its comment."""
+    for number, line in enumerate(lines_of(whole), start=1):
+        if "%" in line and (before := _BEFORE_COMMENT.match(line)):
+            line = before[1]
+        if line := line.strip():
+            yield number, line
+
+
+def _header(lines: Iterator[tuple[int, str]], source: Content) -> list[_Attribute]:
+    attributes: list[_Attribute] = []
+    for number, line in lines:
+        if line.lower() == "@data" and attributes:
+            return attributes
+        if not line.lower().startswith("@relation"):
+            if (attribute := _attribute(line)) is None:
+                raise InputError(
+                    f"{source}, line {number}: cannot read {line[:60]!r}; write @attribute NAME "
+                    "and then numeric, string, date or {a, 'b c'}, and @data before the rows"
+                )
+            attributes.append(attribute)
+            check_size(source, 0, len(attributes))
+    raise InputError(f"{source} has no @data line; export it again")
+
+
+def _attribute(line: str) -> _Attribute | None:
+    if not (parts := _ATTRIBUTE.fullmatch(line)):
+        return None
+    name, declared = _unquoted(parts[1]), parts[2]
+    if _NUMERIC.fullmatch(declared):
+        return _Attribute(name, "number", "NUMERIC")
+    if _NOMINAL.fullmatch(declared):
+        values = ", ".join(re.findall(_VALUE, declared))
+        return _Attribute(name, "category", f"{{{values}}}" if values else "STRING")
+    if date := _DATE.fullmatch(declared):
+        return _Attribute(name, "date", pattern=date[1] and _python_pattern(_unquoted(date[1])))
+    return _Attribute(name, None) if declared.lower() == "string" else None
+
+
+def _unquoted(word: str) -> str:
+    return re.sub(r"\\(.)", r"\1", word[1:-1]) if re.fullmatch(_QUOTED, word) else word
+
+
+def _python_pattern(java: str) -> str:
+    """Return the pattern for strptime.
+
+    >>> _python_pattern("dd/MM/yyyy'T'HH:mm")
+    '%d/%m/%YT%H:%M'
+    """
+    return re.sub(
+        r"'([^']*)'|([A-Za-z])\2*", lambda part: part[1] or _DATE_PARTS.get(part[0], part[0]), java
+    )
+
+
+def _rows(
+    lines: Iterator[tuple[int, str]], attributes: list[_Attribute], grid: Grid
+) -> Iterator[list[Any]]:
+    numbers, weighted = array("q"), []
+    grid.lines = numbers
+
+    def document() -> Iterator[str]:
+        yield "@relation rows"
+        yield from (f"@attribute a{place} {each.plain}" for place, each in enumerate(attributes))
+        yield "@data"
+        for number, line in lines:
+            numbers.append(number)
+            if line[-1] == "}" and (weight := _WEIGHT.search(line)):
+                line = line[: weight.start()]
+                weighted.append(number)
+            yield line if "," in line or line[:1] == "{" else line.replace("\t", ",")
+
+    try:
+        yield from arff.load(document(), return_type=arff.DENSE_GEN)["data"]
+    except (arff.ArffException, ValueError, IndexError, OverflowError) as error:
+        if not numbers:
+            raise InputError(
+                f"{grid.source}: an @attribute's values are misquoted; correct them"
+            ) from None
+        usual = f"it is not a row of {len(attributes)} values, with quotes around any with spaces"
+        raise InputError(
+            f"{grid.place(len(numbers) - 1)}: {_CAUSES.get(type(error), usual)}; correct the "
+            "line, and write ? for a missing value"
+        ) from None
+    if weighted:
+        grid.notices.append(f"{len(weighted):,} rows have weights, which are ignored")
+
+
+def _dates(cells: Any, attribute: _Attribute, grid: Grid) -> Any:
+    texts = cells.to_pandas()
+    try:
+        moments = pd.to_datetime(
+            texts, format=attribute.pattern or "ISO8601", errors="coerce", utc=True
+        )
+    except (ValueError, re.error):
+        raise InputError(
+            f"{grid.source}: cannot use the pattern of the date {attribute.name}; write its "
+            "values as 2020-12-31T23:59:00, and no pattern"
+        ) from None
+    if (unread := (moments.isna() & texts.notna()).to_numpy()).any():
+        raise InputError(
+            f"{grid.place(row := int(unread.argmax()))}: {attribute.name} is {texts[row][:40]!r}, "
+            "which does not fit the pattern of its @attribute; correct either"
+        )
+    return pa.chunked_array([pa.array(moments.dt.tz_localize(None))])

@@ -1,0 +1,180 @@
+"""Reads arrays of images or features with their labels, from NumPy archives and IDX files."""
+
+import math
+import re
+import zipfile
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from fedlpl.common.words import listed
+from fedlpl.data.readers.content import Content, content_of, damaged
+from fedlpl.data.readers.file_names import SPLITS
+from fedlpl.data.readers.grid import Grid, check_size
+from fedlpl.data.readers.header import column_names
+from fedlpl.data.readers.options import Options
+from fedlpl.errors import InputError
+
+Array = NDArray[Any]
+
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_NAMES_CLASSES = re.compile(r"label|class|target|^y$", re.I)
+
+
+def is_npz(content: Content) -> bool:
+    members = content.members()
+    return bool(members) and all(name.endswith(".npy") for name in members)
+
+
+def read_npz(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    """Join the arrays of each split, as train_images and test_images, under one name."""
+    splits: dict[str, dict[str, Array]] = defaultdict(dict)
+    unused = []
+    for member in content.members():
+        key = member.removesuffix(".npy")
+        words = re.split(r"[\W_]+", key)
+        split = next((word for word in words if word.lower() in SPLITS), "")
+        name = "_".join(word for word in words if word != split) if split else key
+        if (found := _npy(content, member)) is None or name in splits[split.lower()]:
+            unused.append(key)
+        else:
+            splits[split.lower()][name] = found
+    order = [split for split in SPLITS if split in splits] or [""]
+    shared = [name for name in splits[order[0]] if all(name in splits[each] for each in order)]
+    if not shared:
+        raise InputError(
+            f"{content} has no array of numbers or text that all its splits share, and Python "
+            "objects are never unpickled; save it with numpy.savez(FILE, images=..., labels=...)"
+        )
+    largest = max(shared, key=lambda name: splits[order[0]][name].size)
+    counts = [len(splits[split][largest]) for split in order]
+    arrays = {}
+    for name in shared:
+        parts = [splits[split][name] for split in order]
+        if [len(part) for part in parts] == counts:
+            if len({(part.shape[1:], part.dtype.kind in "SU") for part in parts}) > 1:
+                raise InputError(
+                    f"{content}: the splits of {name} differ in shape; save them alike"
+                )
+            arrays[name] = np.concatenate(parts) if len(parts) > 1 else parts[0]
+    unused += [
+        f"{split}_{name}".strip("_")
+        for split in splits
+        for name in splits[split]
+        if split not in order or name not in arrays
+    ]
+    if len(order) > 1:
+        arrays.setdefault("split", np.repeat(order, counts))
+    grid = _grid(content, arrays, unused)
+    if len(order) > 1:
+        grid.notices.append(f"{', '.join(order)} are joined, and the study makes its own split")
+    return grid
+
+
+def is_idx(content: Content) -> bool:
+    mark = content.read(4)
+    return len(mark) == 4 and mark[:2] == b"\0\0" and mark[2] in _IDX_TYPES and 0 < mark[3] < 5
+
+
+def read_idx(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    images = _idx(content)
+    if images.ndim < 3:
+        raise InputError(f"{content} holds labels but no images; pass the images' file instead")
+    source = content_of(_labels_file(content.path, options))
+    if not is_idx(source) or (labels := _idx(source)).ndim > 2:
+        raise InputError(f"{source} is no IDX file of labels; name one with --read labels=FILE")
+    if len(labels) != len(images):
+        raise InputError(
+            f"{content} holds {len(images):,} images, but {source} holds {len(labels):,} labels; "
+            "name the right ones with --read labels=FILE"
+        )
+    return _grid(content, {"images": images, "label": labels}, [])
+
+
+def _npy(content: Content, member: str) -> Array | None:
+    """Return the array, or None if it is a single value or holds neither numbers nor text."""
+    with (
+        damaged(content, "NumPy archive"),
+        content.open() as file,
+        zipfile.ZipFile(file).open(member) as stream,
+    ):
+        is_old = npy.read_magic(stream) == (1, 0)
+        shape, _, kind = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(
+            stream
+        )
+        if kind.kind not in "biufSUM" or not shape or not kind.itemsize:
+            return None
+        stream.seek(0)
+        return npy.read_array(stream, allow_pickle=False)
+
+
+def _idx(content: Content) -> Array:
+    raw = content.read()
+    kind, start = np.dtype(_IDX_TYPES[raw[2]]), 4 + 4 * raw[3]
+    with damaged(content, "IDX file"):
+        shape = np.frombuffer(raw, ">u4", raw[3], offset=4).tolist()
+        if len(raw) - start != (size := math.prod(shape) * kind.itemsize):
+            raise ValueError(f"its header promises {size:,} bytes, and {len(raw) - start:,} follow")
+        return np.frombuffer(raw, kind, offset=start).reshape(shape)
+
+
+def _labels_file(images: Path, options: Options) -> Path:
+    if options.labels is not None:
+        named = Path(options.labels).expanduser()
+        return beside if (beside := images.parent / named).is_file() else named
+    name = re.sub(r"idx\d", "idx1", images.name.replace("images", "labels")).removesuffix(".gz")
+    for path in (images.with_name(name), images.with_name(f"{name}.gz")):
+        if "labels" in name and path.is_file():
+            return path
+    raise InputError(
+        f"{images} holds images, and their labels' file is missing; put it beside them"
+        + f" as {name}" * ("labels" in name)
+        + ", or pass --read labels=FILE"
+    )
+
+
+def _grid(content: Content, arrays: Mapping[str, Array], unused: list[str]) -> Grid:
+    """Make the images of the one array with three axes or more, and columns of the others."""
+    pictures = [name for name, each in arrays.items() if each.ndim > 2]
+    if len(pictures) > 1:
+        raise InputError(f"{content}: {listed(pictures, 4)} could each be the images; keep one")
+    flat = {name: each for name, each in arrays.items() if each.ndim <= 2}
+    rows = len(next(iter(arrays.values())))
+    check_size(content, rows, sum(math.prod(each.shape[1:]) for each in flat.values()))
+    grid = Grid(str(content), {}, range(1, rows + 1))
+    names, columns, kinds = [], [], []
+    for name, each in flat.items():
+        name = "label" if name in ("labels", "") else name
+        parts = each.T if each.ndim == 2 else [each]
+        for place, part in enumerate(parts, start=1):
+            names.append(f"{name}_{place}" if len(parts) > 1 else name)
+            with damaged(content, "NumPy archive"):
+                columns.append(pa.chunked_array([part.astype(part.dtype.newbyteorder("="))]))
+            kinds.append(_kind(name, part, of_images=bool(pictures)))
+    grid.columns = dict(zip(column_names(names), columns, strict=True))
+    grid.declared = {name: kind for name, kind in zip(grid.columns, kinds, strict=True) if kind}
+    left_out = (
+        f"arrays without one number or text for each record are left out: {listed(unused, 5)}"
+    )
+    if not grid.columns:
+        raise InputError(
+            f"{content} holds no labels; save one for each image, as numbers or text"
+            + f" ({left_out})" * bool(unused)
+        )
+    grid.notices += [left_out] * bool(unused)
+    grid.pixels = arrays[pictures[0]] if pictures else None
+    return grid
+
+
+def _kind(name: str, cells: Array, of_images: bool) -> str | None:
+    """Images' labels are classes. As numbers, a hundred of them would be split at the median."""
+    if cells.dtype.kind not in "iuf":
+        return None
+    is_class = of_images and _NAMES_CLASSES.search(name) and (cells == cells.round()).all()
+    return "category" if is_class else "number"

@@ -1,0 +1,91 @@
+"""Recognizes columns of people's names, e-mail addresses and phone numbers."""
+
+import importlib
+import re
+from functools import cache
+
+import numpy as np
+
+from fedlpl.data.readers.values import Texts, matches
+
+_SAMPLE = 200
+_MIN_GIVEN_NAMES = 8  # fewer could well be towns or colors
+_MIN_UNLABELED = 20
+_EMAIL = r"[^\s@]+@[^\s@]+\.\pL{2,}"
+_PHONE = (
+    r"^(\+\d([ ().-]{0,2}\d){9,14}|(1[ .-])?(\(\d{3}\) ?|\d{3}[.-])\d{3}[ .-]\d{4}"
+    r"|\(?0\d{1,4}\)?[ /]([ -]?\d){6,10}|0\d(\.\d\d){4})( ?(x|ext\.?) ?\d+)?$"
+)
+_DIGITS = r"^[+(]*\d([ ()./-]{0,3}\d){6,14}(\.0)?$"
+_WORDS = r"^\pL[\pL\pM .,'\x{2019}-]+$"
+_TITLED = r"(^|, )(Mr|Mrs|Ms|Miss|Dr|Prof|Herr|Frau|Mme)\.? \p{Lu}"
+_FULL_NAME = r"^\p{Lu}[\pL\pM.'\x{2019}-]*,?( [\pL\pM.'\x{2019}-]+){1,3}$"
+
+# These match a header in lower case, with single spaces between its words.
+_ROLE = (
+    "patient|customer|client|employee|student|person|user|member|owner|doctor|physician|nurse|"
+    "teacher|manager|author|contact|applicant|passenger|respondent|participant|player|driver|"
+    "mother|father|spouse|child|holder|buyer|seller|agent"
+)
+_HEADS_NAMES = re.compile(
+    rf"(^| )((first|last|given|family|middle|full|maiden|sur|fore|nick|[fl]|{_ROLE})(s| s)? ?names?"
+    r"|vorname|nachname|pr[eé]nom|apellidos?|cognome)( ?\d)?$"
+)
+_MAY_HEAD_NAMES = re.compile(r"names?|first|last|given|nom|nombre|nome|naam")
+_HEADS_PEOPLE = re.compile(rf"(^| )({_ROLE}|by)$")
+_HEADS_PHONES = re.compile(
+    r"(^| )((tele|cell)?phone|tel|telefon[eo]?|mobile|cell|fax)( ?(number|num|no|nr|\d))?$"
+)
+_LOCALES = (
+    "en_US",
+    "en_GB",
+    "en_IN",
+    "de_DE",
+    "es_ES",
+    "fr_FR",
+    "it_IT",
+    "nl_NL",
+    "pl_PL",
+    "pt_BR",
+)
+
+
+def personal_data(name: str, texts: Texts, rows: int) -> str | None:
+    """Say in words what personal data a column holds, given its distinct `texts`; else None."""
+    header = " ".join(
+        re.split(r"[\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    ).strip()
+    sample = texts[:_SAMPLE]
+
+    def mostly(pattern: str) -> bool:
+        return bool(matches(sample, pattern).mean() > 0.5)
+
+    if mostly(_EMAIL):
+        return "e-mail addresses"
+    if mostly(_PHONE) or (_HEADS_PHONES.search(header) and mostly(_DIGITS)):
+        return "phone numbers"
+    varied = len(texts) >= _MIN_UNLABELED or len(texts) > rows / 2
+    # Of two values, such a column says whether there is a name.
+    is_names = len(texts) > 2 and (
+        (_HEADS_NAMES.search(header) and mostly(r"\pL"))
+        or (_MAY_HEAD_NAMES.fullmatch(header) and varied and mostly(r"^\pL\pL"))
+        or (_HEADS_PEOPLE.search(header) and varied and mostly(_FULL_NAME))
+        or mostly(_TITLED)
+        or (mostly(_WORDS) and _have_given_names(sample.to_pylist()))
+    )
+    return "people's names" if is_names else None
+
+
+def _have_given_names(texts: list[str]) -> bool:
+    """Whether most start with a common given name, or have it after a comma."""
+    words = [text.casefold().rpartition(",")[2].split() for text in texts]
+    firsts = {each[0] for each in words if 0 < len(each) <= 4}
+    if len(firsts) < _MIN_GIVEN_NAMES or np.mean([len(each) > 4 for each in words]) > 0.5:
+        return False
+    return len(firsts & _given_names()) > 0.6 * len(firsts)
+
+
+@cache
+def _given_names() -> frozenset[str]:
+    modules = (importlib.import_module(f"faker.providers.person.{each}") for each in _LOCALES)
+    return frozenset(name.casefold() for each in modules for name in each.Provider.first_names)

@@ -1,0 +1,133 @@
+"""Images with labels in NumPy archives and IDX files."""
+
+import gzip
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fedlpl import InputError, Study
+from fedlpl.data import catalog
+
+COLOR = np.random.default_rng(0).integers(256, size=(30, 5, 6, 3), dtype=np.uint8)
+GRAY = COLOR[..., 0]
+LABELS = np.arange(30) % 15
+
+
+def load(path, **settings):
+    return catalog.for_study(Study(data=path, **settings))
+
+
+@pytest.fixture
+def npz(tmp_path):
+    def read(arrays, **settings):
+        np.savez_compressed(tmp_path / "a.npz", **arrays)
+        return load(tmp_path / "a.npz", **settings)
+
+    return read
+
+
+def write_idx(path, array, code=8):
+    raw = bytes([0, 0, code, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes()
+    path.write_bytes(gzip.compress(raw) if path.suffix == ".gz" else raw)
+    return path
+
+
+@pytest.mark.parametrize(
+    "images",
+    [
+        COLOR,
+        COLOR.transpose(0, 3, 1, 2),
+        np.asfortranarray(COLOR),
+        COLOR.astype(np.float32) / 255,
+        COLOR.astype(">i4"),
+        COLOR / 127.5 - 1,
+        COLOR.astype(np.uint16) * 257,
+        np.concatenate([COLOR, np.full((30, 5, 6, 1), 255, np.uint8)], axis=3),
+    ],
+    ids=range(8),
+)
+def test_every_layout_and_scale_gives_the_same_pixels(npz, images):
+    dataset = npz({"images": images, "labels": LABELS[:, None]})
+    np.testing.assert_array_equal(dataset.images, COLOR.transpose(0, 3, 1, 2))
+    assert dataset.table["label"].tolist() == [str(label) for label in LABELS]
+
+
+def test_splits_are_joined_and_other_arrays_become_columns(npz):
+    whole = {"x": GRAY, "y": LABELS, "age": LABELS + 0.5, "sex": np.resize([b"f", b"m"], 30)}
+    arrays = {f"{name}_test": each[20:] for name, each in whole.items()}
+    arrays |= {f"{name}_train": each[:20] for name, each in whole.items()}
+    dataset = npz({**arrays, "classes": list("abc")})
+    np.testing.assert_array_equal(dataset.images[:, 0], GRAY)
+    assert dataset.table.iloc[21].to_dict() == {"y": "6", "age": 6.5, "sex": "m", "split": "test"}
+    assert dataset.notices[0].endswith("left out: classes")
+
+
+def test_an_archive_without_images_is_a_table(npz):
+    dataset = npz({"X": [[0.5, 2], [1.5, 3]], "y": [0, 1]})
+    assert dataset.table.to_dict("list") == {"X_1": [0.5, 1.5], "X_2": [2, 3], "y": [0, 1]}
+
+
+def test_arrays_are_resized_as_files_are(npz, tmp_path):
+    for row, one in enumerate(COLOR):
+        (folder := tmp_path / "tree" / "ab"[row // 15]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(one).save(folder / f"{row:02}.png")
+    for size in ("8", "1x5x6"):
+        found = npz({"x": COLOR, "y": LABELS}, image_size=size).images
+        np.testing.assert_array_equal(found, load(tmp_path / "tree", image_size=size).images)
+
+
+class Touches:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_nothing_is_unpickled(npz, tmp_path):
+    objects = np.array([Touches(tmp_path / "unpickled")] * 30)
+    assert "left out: notes" in npz({"x": GRAY, "y": LABELS, "notes": objects}).notices[0]
+    with pytest.raises(InputError, match="never unpickled"):
+        npz({"x": objects})
+    assert not (tmp_path / "unpickled").exists()
+
+
+@pytest.mark.parametrize(
+    ("arrays", "words"),
+    [
+        ({"x": GRAY}, "holds no labels"),
+        ({"x": GRAY, "y": LABELS[1:]}, "holds no labels.*left out: y"),
+        ({"x": GRAY, "masks": GRAY, "y": LABELS}, "x, masks could each be"),
+        ({"x": np.ones((30, 5, 5, 5)), "y": LABELS}, "not flat images"),
+        ({"x": GRAY * np.nan, "y": LABELS}, "NaN"),
+        (
+            {"x_train": GRAY, "x_test": COLOR, "y_train": LABELS, "y_test": LABELS},
+            "differ in shape",
+        ),
+    ],
+)
+def test_bad_archives_get_their_cause(npz, arrays, words):
+    with pytest.raises(InputError, match=words):
+        npz(arrays)
+
+
+def test_idx_images_find_their_labels(tmp_path):
+    images = write_idx(tmp_path / "train-images-idx3-ubyte.gz", GRAY)
+    with pytest.raises(InputError, match=r"train-labels-idx1-ubyte, or pass --read labels="):
+        load(images)
+    write_idx(tmp_path / "other", LABELS.astype(">i4"), code=12)
+    named = load(images, read="labels=other")
+    labels = write_idx(tmp_path / "train-labels-idx1-ubyte", LABELS.astype(np.uint8))
+    for dataset in (named, load(images), load(tmp_path)):
+        np.testing.assert_array_equal(dataset.images[:, 0], GRAY)
+        assert dataset.table["label"].astype(int).tolist() == LABELS.tolist()
+    with pytest.raises(InputError, match="pass the images' file"):
+        load(labels)
+    write_idx(tmp_path / "t10k-images-idx3-ubyte", GRAY[:4])
+    write_idx(tmp_path / "t10k-labels-idx1-ubyte.gz", LABELS[:4].astype(np.uint8))
+    np.testing.assert_array_equal(load(tmp_path).images[:, 0], [*GRAY[:4], *GRAY])
+    write_idx(labels, LABELS[:9].astype(np.uint8))
+    with pytest.raises(InputError, match=r"30 images, but .* 9 labels"):
+        load(images)
