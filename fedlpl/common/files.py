@@ -1,5 +1,6 @@
 """Turns bytes into text, reads small text files, and writes files whole or not at all."""
 
+import codecs
 import logging
 import os
 from pathlib import Path
@@ -7,9 +8,16 @@ from pathlib import Path
 from fedlpl.errors import InputError
 
 _MAX_BYTES = 64 * 2**20
-# Latin-1 takes any bytes, so the library never goes on to guess.
-_ENCODINGS = ("utf-8", "windows-1252", "latin-1")
+# Python's Windows-1252 refuses five bytes. This one writes them as \x81, so it takes any file, and
+# the library never goes on to guess.
+_WINDOWS = codecs.CodecInfo(
+    codecs.getencoder("cp1252"),
+    lambda raw, errors="": (str(raw, "cp1252", "backslashreplace"), len(raw)),
+    name="windows1252escaped",
+)
+_ENCODINGS = ("utf-8", _WINDOWS.name)
 
+codecs.register({_WINDOWS.name: _WINDOWS}.get)
 logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # it warns of an empty file
 
 
@@ -17,7 +25,7 @@ def decode(raw: bytes, preferred: str | None = None) -> tuple[str, str]:
     """Return the text and its encoding: the byte-order mark's, else the first that fits.
 
     >>> decode("é".encode("utf-16")), decode("é".encode()), decode("€".encode("cp1252"))
-    (('é', 'utf-16le'), ('é', 'utf-8'), ('€', 'windows-1252'))
+    (('é', 'utf-16le'), ('é', 'utf-8'), ('€', 'windows1252escaped'))
     """
     from bs4.dammit import UnicodeDammit
 

@@ -44,7 +44,8 @@ COLUMNS = (*CODED, *NUMERIC)
 _LINES_ABOVE_HEADER = 20
 _CHUNK_ROWS = 100_000
 _LARGEST = float(np.finfo(np.float32).max)
-_OPTIONS = parse_options(["missing=INVALID/`"])  # the state's raw files have the backtick
+# The state's raw files mark an invalid value with a backtick. A row of dashes is no record.
+_OPTIONS = parse_options(["missing=INVALID/`", "not-missing=-/--/---"])
 
 
 def load(folder: Path | None) -> Dataset:

@@ -42,6 +42,7 @@ def test_row_names_are_dropped_unless_asked_for(text):
     assert text(content).table.to_dict("list") == {"a": [1, 2, 3], "b": ["x", "y", "x"]}
     assert text(content, kinds="column1=number").table["column1"].tolist() == [17, 3, 40]
     assert text("a,b\nr,1,2\ns,3,\na,b\nt,5,\n").table["a"].tolist() == [1, 3, 5]
+    assert text("a,b,\nr,1,2,\ns,3,4,\n").table.to_dict("list") == {"a": [1, 3], "b": [2, 4]}
 
 
 def test_commas_within_cells_do_not_hide_the_spaces_between_them(text):

@@ -129,7 +129,8 @@ def _names_rows(
         distinct = len({cells[0] for cells in rows}) == len(rows)
         if not (longer and (even or 2 * longer > len(rows)) and distinct and header[0].strip()):
             return False
-        if separator is None or (len(header) > names and separator != " "):
+        # A space at the header's end is no cell, but any other separator could make a blank name.
+        if separator is None or (separator != " " and len(header) >= max(map(len, rows))):
             if longer == len(rows):
                 grid.notices.append(
                     f"the last column has no name, and is called column{names + 1}; if it is the "
