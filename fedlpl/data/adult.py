@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 from fedlpl.common.files import decode
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.readers import delimited, values
-from fedlpl.data.readers.columns import Spellings
 from fedlpl.data.readers.grid import with_layout
+from fedlpl.data.readers.spellings import Spellings
 from fedlpl.data.source import Source, Verification
 from fedlpl.errors import InputError
 

@@ -11,8 +11,8 @@ import pandas as pd
 from fedlpl.common.arrays import Floats
 from fedlpl.common.files import decode
 from fedlpl.data.readers import delimited, values
-from fedlpl.data.readers.columns import Spellings
 from fedlpl.data.readers.grid import with_layout
+from fedlpl.data.readers.spellings import Spellings
 from fedlpl.errors import InputError
 
 FILES = ("lfw_att_40.mat", "lfw_att_73.mat", "lfw_attributes.txt")  # the earlier one wins

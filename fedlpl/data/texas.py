@@ -11,9 +11,9 @@ import pandas as pd
 from fedlpl.common.files import decode
 from fedlpl.data.dataset import Dataset, is_numeric
 from fedlpl.data.readers import delimited, values
-from fedlpl.data.readers.columns import Spellings
 from fedlpl.data.readers.grid import with_layout
 from fedlpl.data.readers.options import parse_options
+from fedlpl.data.readers.spellings import Spellings
 from fedlpl.data.source import Source, Verification, place
 from fedlpl.errors import InputError
 

@@ -1,34 +1,25 @@
 """Decides what a column holds, and reads it as that."""
 
-import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedlpl.common.arrays import Bools
 from fedlpl.common.words import listed
 from fedlpl.data.bins import FEW
 from fedlpl.data.dataset import Reading
 from fedlpl.data.readers import values
-from fedlpl.data.readers.grid import Grid
-from fedlpl.data.readers.options import Options
 from fedlpl.data.readers.outliers import outliers
 from fedlpl.data.readers.personal import personal_data
+from fedlpl.data.readers.spellings import MAX_SHOWN, Spellings
 from fedlpl.data.readers.values import Parsed, Texts
-from fedlpl.errors import InputError
 
-_DEFAULTS = Options()
-_SAMPLE = 200
 _MAX_STRAY_SPELLINGS = 5
 _MIN_IDENTIFIERS = 20
-_MAX_SHOWN = 4
 _NAMES_AN_ID = re.compile(
     r"(^|[\W_])(?i:id|uuid|guid|identifier|ssn|mrn|e-?mail|phone)($|[\W_])|[a-z](Id|ID)$"
 )
@@ -41,8 +32,6 @@ _PARSERS: dict[str, Callable[[Texts, str | None], Parsed]] = {
 }
 _GUESSED = ("number", "date", "time")
 _UNITS = {"date": ", as years", "time": ", as hours", "duration": ", as hours"}
-# Words for "missing" that are answers where the file declares them as categories.
-_ANSWERS = frozenset({"none", "nil", "na"})
 _DOUBTS = {
     "number": "whose mark could be for decimals or for thousands; pass --read decimal=point or "
     "--read decimal=comma",
@@ -75,97 +64,6 @@ class Request:
     has_kinds: bool = True
 
 
-class Spellings:
-    """A column as its distinct `texts`, which are not missing, and each row's place among them.
-
-    Of joined files each has its own texts, and `files` says whose each text is.
-    """
-
-    def __init__(self, grid: Grid, name: str, options: Options = _DEFAULTS) -> None:
-        self.grid, self.name, self.options = grid, name, options
-        self.declared = grid.declared.get(name)
-        cells = grid.columns[name]
-        stored = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
-        self.stored_as_numbers = pa.types.is_floating(stored) or pa.types.is_decimal(stored)
-        texts = pc.fill_null(cells.cast(pa.string()), "")
-        starts = [*([part[0] for part in grid.parts] or [0]), len(texts)]
-        coded = [
-            texts[start:end].dictionary_encode().combine_chunks()
-            for start, end in itertools.pairwise(starts)
-        ]
-        sizes = [len(each.dictionary) for each in coded]
-        offsets = itertools.accumulate(sizes, initial=0)
-        self.texts = values.tidy(pa.concat_arrays([each.dictionary for each in coded]))
-        self.codes = np.concatenate([each.indices.to_numpy() + next(offsets) for each in coded])
-        self.files = np.repeat(np.arange(len(sizes)), sizes)
-        self.missing_words: list[str] = []
-        signs = {"-"} if self.texts.index("+").as_py() >= 0 else set()
-        usual = values.MISSING - signs - (_ANSWERS if self.declared == "category" else set())
-        missing = (usual | {*options.missing}) - {*options.not_missing}
-        self.forget(self.among(frozenset({""}) if self.declared == "name" else missing))
-
-    def among(self, words: frozenset[str]) -> Bools:
-        listed = pc.is_in(pc.utf8_lower(self.texts), pa.array(sorted(words), pa.string()))
-        found: Bools = listed.to_numpy(zero_copy_only=False)
-        return found
-
-    def means_missing(self, numbers: values.Doubles) -> Bools:
-        """By value, since a file may write the user's -999 as -999.0."""
-        said = values.numbers(pa.array(self.options.missing, pa.string()))
-        return np.isin(numbers, said.values[~said.doubtful])
-
-    def forget(self, missing: Bools) -> None:
-        self.missing_words += filter(None, self.texts.filter(missing)[:_MAX_SHOWN].to_pylist())
-        places = np.append(np.where(missing, -1, np.cumsum(~missing) - 1), -1)
-        self.texts, self.codes = self.texts.filter(~missing), places[self.codes]
-        self.files = self.files[~missing]
-        self.counts = np.bincount(self.codes + 1, minlength=len(self.texts) + 1)[1:]
-
-    @cached_property
-    def distinct(self) -> Texts:
-        return pc.unique(self.texts)
-
-    @cached_property
-    def sample(self) -> Texts:
-        return pc.utf8_lower((self.distinct if self.grid.parts else self.texts)[:_SAMPLE])
-
-    def count(self, which: Bools) -> int:
-        """Count these texts, and only once one that several joined files have."""
-        return len(pc.unique(self.texts.filter(which))) if self.grid.parts else int(which.sum())
-
-    def fault(self, which: Bools, reason: str) -> InputError:
-        row = int(np.append(which, False)[self.codes].argmax())
-        text = self.texts[self.codes[row]].as_py()
-        return InputError(f"{self.grid.place(row)}: {self.name} is {text[:40]!r}, {reason}")
-
-    def refuse(self, which: Bools, reason: str) -> None:
-        if which.any():
-            raise self.fault(which, reason)
-
-    def refuse_missing(self, remedy: str) -> None:
-        if (absent := self.codes < 0).any():
-            place = self.grid.place(int(absent.argmax()))
-            raise InputError(f"{place}: {self.name} is missing; {remedy}")
-
-    def numbers(self) -> values.Doubles:
-        """Return each row's number, for a column that may hold nothing else."""
-        parsed = values.numbers(self.texts)
-        self.refuse(np.isnan(parsed.values), "which is no number; write a plain one, as 1234.5")
-        self.refuse(parsed.doubtful, "whose mark could be for decimals or thousands; remove it")
-        numbers: values.Doubles = np.append(parsed.values, np.nan)[self.codes]
-        return numbers
-
-    def spread(self, names: Sequence[str]) -> pd.Series:
-        """Return each row's name, given one for each of `texts`."""
-        return pd.Series(pd.array(names, "str").take(self.codes, allow_fill=True), name=self.name)
-
-    def column(self, cells: pd.Series, kind: str, detail: str) -> ReadColumn:
-        if missing := int(cells.isna().sum()):
-            words = ", ".join(list(dict.fromkeys(self.missing_words))[:_MAX_SHOWN])
-            detail += f"; {missing:,} missing" + (f" ({words})" if words else "")
-        return ReadColumn(cells, Reading(self.name, kind, detail))
-
-
 def read_column(
     spellings: Spellings, request: Request, conventions: Mapping[str, str | None]
 ) -> ReadColumn:
@@ -193,9 +91,7 @@ def read_column(
     column = column or _as_categories(spellings, request, private)
     if private and column.cells is not None:
         detail = f"{column.cells.nunique():,} different values, not shown"
-        return replace(
-            column, reading=spellings.column(column.cells, column.reading.kind, detail).reading
-        )
+        return replace(column, reading=spellings.reading(column.cells, column.reading.kind, detail))
     return column
 
 
@@ -270,7 +166,7 @@ def _as_numbers(
         raise spellings.fault(parsed.doubtful, _DOUBTS[kind])
     if kind == "number" and (unread := unread | spellings.means_missing(parsed.values)).all():
         return _empty(spellings.name)
-    spellings.missing_words += spellings.texts.filter(unread)[:_MAX_SHOWN].to_pylist()
+    spellings.missing_words += spellings.texts.filter(unread)[:MAX_SHOWN].to_pylist()
     numbers = np.append(np.where(unread, np.nan, parsed.values), np.nan)
     numbers = numbers[spellings.codes]
     notices: tuple[str, ...] = ()
@@ -279,7 +175,7 @@ def _as_numbers(
     cells = pd.Series(numbers, name=spellings.name)
     detail = f"{cells.min():.10g} to {cells.max():.10g}{_UNITS.get(kind, '')}"
     evidence = set() if spellings.stored_as_numbers else parsed.evidence
-    return replace(spellings.column(cells, kind, detail), evidence=evidence, notices=notices)
+    return ReadColumn(cells, spellings.reading(cells, kind, detail), evidence, notices)
 
 
 def _clipped(
@@ -316,8 +212,8 @@ def _as_categories(spellings: Spellings, request: Request, private: bool) -> Rea
     codes = np.array([*(place[key(text)] for text in texts), -1])[spellings.codes]
     names = [usual[each] for each in place]
     cells = pd.Series(pd.Categorical.from_codes(codes, pd.Index(names)), name=spellings.name)
-    shown = [*map(_short, names[:_MAX_SHOWN]), *names[_MAX_SHOWN:]]
-    column = spellings.column(cells, "category", listed(shown, _MAX_SHOWN))
+    shown = [*map(_short, names[:MAX_SHOWN]), *names[MAX_SHOWN:]]
+    column = ReadColumn(cells, spellings.reading(cells, "category", listed(shown, MAX_SHOWN)))
     if case is None and (notice := _case_notice(spellings.name, uses, exact, private)):
         return replace(column, notices=(notice,))
     return column
@@ -327,10 +223,10 @@ def _case_notice(name: str, texts: Iterable[str], exact: bool, private: bool) ->
     alike = defaultdict(list)
     for text in texts:
         alike[text.casefold()].append(_short(text))
-    if not (clashes := ["/".join(each[:_MAX_SHOWN]) for each in alike.values() if len(each) > 1]):
+    if not (clashes := ["/".join(each[:MAX_SHOWN]) for each in alike.values() if len(each) > 1]):
         return None
     which = f"{sum(len(each) for each in alike.values() if len(each) > 1):,} values"
-    which = which if private else listed(clashes, _MAX_SHOWN)
+    which = which if private else listed(clashes, MAX_SHOWN)
     if exact:
         return f"in {name}, {which} differ only in case, and are kept apart" + (
             "; if they are the same people, pass --read case=merge" if private else ""

@@ -6,20 +6,22 @@ from functools import cache
 
 import numpy as np
 
-from fedlpl.data.readers.values import Texts, matches
+from fedlpl.data.readers.values import Texts
 
 _SAMPLE = 200
+_MAX_LENGTH = 80  # of what is looked at in a cell
+_LETTER = r"[^\W\d_]"
 _MIN_GIVEN_NAMES = 8  # fewer could well be towns or colors
 _MIN_UNLABELED = 20
-_EMAIL = r"[^\s@]+@[^\s@]+\.\pL{2,}"
+_EMAIL = rf"[^\s@]@[^\s@]+\.{_LETTER}{{2}}"
 _PHONE = (
     r"^(\+\d([ ().-]{0,2}\d){9,14}|(1[ .-])?(\(\d{3}\) ?|\d{3}[.-])\d{3}[ .-]\d{4}"
     r"|\(?0\d{1,4}\)?[ /]([ -]?\d){6,10}|0\d(\.\d\d){4})( ?(x|ext\.?) ?\d+)?$"
 )
 _DIGITS = r"^[+(]*\d([ ()./-]{0,3}\d){6,14}(\.0)?$"
-_WORDS = r"^\pL[\pL\pM .,'\x{2019}-]+$"
-_TITLED = r"(^|, )(Mr|Mrs|Ms|Miss|Dr|Prof|Herr|Frau|Mme)\.? \p{Lu}"
-_FULL_NAME = r"^\p{Lu}[\pL\pM.'\x{2019}-]*,?( [\pL\pM.'\x{2019}-]+){1,3}$"
+_WORDS = rf"^{_LETTER}({_LETTER}|[ .,'\u2019-])+$"
+_TITLED = rf"(^|, )(Mr|Mrs|Ms|Miss|Dr|Prof|Herr|Frau|Mme)\.? {_LETTER}"
+_FULL_NAME = rf"^(?![a-z]){_LETTER}[^\s\d]*( [^\s\d]+){{1,3}}$"
 
 # These match a header in lower case, with single spaces between its words.
 _ROLE = (
@@ -55,10 +57,10 @@ def personal_data(name: str, texts: Texts, rows: int) -> str | None:
     header = " ".join(
         re.split(r"[\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     ).strip()
-    sample = texts[:_SAMPLE]
+    sample = [text[:_MAX_LENGTH] for text in texts[:_SAMPLE].to_pylist()]
 
     def mostly(pattern: str) -> bool:
-        return bool(matches(sample, pattern).mean() > 0.5)
+        return 2 * sum(map(bool, map(re.compile(pattern).search, sample))) > len(sample)
 
     if mostly(_EMAIL):
         return "e-mail addresses"
@@ -67,11 +69,11 @@ def personal_data(name: str, texts: Texts, rows: int) -> str | None:
     varied = len(texts) >= _MIN_UNLABELED or len(texts) > rows / 2
     # Of two values, such a column says whether there is a name.
     is_names = len(texts) > 2 and (
-        (_HEADS_NAMES.search(header) and mostly(r"\pL"))
-        or (_MAY_HEAD_NAMES.fullmatch(header) and varied and mostly(r"^\pL\pL"))
+        (_HEADS_NAMES.search(header) and mostly(_LETTER))
+        or (_MAY_HEAD_NAMES.fullmatch(header) and varied and mostly(f"^{_LETTER}{{2}}"))
         or (_HEADS_PEOPLE.search(header) and varied and mostly(_FULL_NAME))
         or mostly(_TITLED)
-        or (mostly(_WORDS) and _have_given_names(sample.to_pylist()))
+        or (mostly(_WORDS) and _have_given_names(sample))
     )
     return "people's names" if is_names else None
 

@@ -11,10 +11,11 @@ from fedlpl.config.study import Given, Study
 from fedlpl.data.dataset import Dataset, Reading, folded, rejoined
 from fedlpl.data.faults import readable
 from fedlpl.data.readers import folders, images
-from fedlpl.data.readers.columns import ReadColumn, Request, Spellings, dropped, read_column
+from fedlpl.data.readers.columns import ReadColumn, Request, dropped, read_column
 from fedlpl.data.readers.formats import open_grid
 from fedlpl.data.readers.grid import Grid
 from fedlpl.data.readers.options import Options, parse_kinds, parse_options
+from fedlpl.data.readers.spellings import Spellings
 from fedlpl.data.readers.typed import read_frame
 from fedlpl.data.readers.values import PRESUMED
 from fedlpl.errors import InputError

@@ -1,0 +1,115 @@
+"""A column as its distinct texts, so that each is examined only once."""
+
+import itertools
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedlpl.common.arrays import Bools
+from fedlpl.data.dataset import Reading
+from fedlpl.data.readers import values
+from fedlpl.data.readers.grid import Grid
+from fedlpl.data.readers.options import Options
+from fedlpl.data.readers.values import Texts
+from fedlpl.errors import InputError
+
+MAX_SHOWN = 4
+_DEFAULTS = Options()
+_SAMPLE = 200
+# Words for "missing" that are answers where the file declares them as categories.
+_ANSWERS = frozenset({"none", "nil", "na"})
+
+
+class Spellings:
+    """A column as its distinct `texts`, which are not missing, and each row's place among them.
+
+    Of joined files each has its own texts, and `files` says whose each text is.
+    """
+
+    def __init__(self, grid: Grid, name: str, options: Options = _DEFAULTS) -> None:
+        self.grid, self.name, self.options = grid, name, options
+        self.declared = grid.declared.get(name)
+        cells = grid.columns[name]
+        stored = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
+        self.stored_as_numbers = pa.types.is_floating(stored) or pa.types.is_decimal(stored)
+        texts = pc.fill_null(cells.cast(pa.string()), "")
+        starts = [*([part[0] for part in grid.parts] or [0]), len(texts)]
+        coded = [
+            texts[start:end].dictionary_encode().combine_chunks()
+            for start, end in itertools.pairwise(starts)
+        ]
+        sizes = [len(each.dictionary) for each in coded]
+        offsets = itertools.accumulate(sizes, initial=0)
+        self.texts = values.tidy(pa.concat_arrays([each.dictionary for each in coded]))
+        self.codes = np.concatenate([each.indices.to_numpy() + next(offsets) for each in coded])
+        self.files = np.repeat(np.arange(len(sizes)), sizes)
+        self.missing_words: list[str] = []
+        signs = {"-"} if self.texts.index("+").as_py() >= 0 else set()
+        usual = values.MISSING - signs - (_ANSWERS if self.declared == "category" else set())
+        missing = (usual | {*options.missing}) - {*options.not_missing}
+        self.forget(self.among(frozenset({""}) if self.declared == "name" else missing))
+
+    def among(self, words: frozenset[str]) -> Bools:
+        listed = pc.is_in(pc.utf8_lower(self.texts), pa.array(sorted(words), pa.string()))
+        found: Bools = listed.to_numpy(zero_copy_only=False)
+        return found
+
+    def means_missing(self, numbers: values.Doubles) -> Bools:
+        """By value, since a file may write the user's -999 as -999.0."""
+        said = values.numbers(pa.array(self.options.missing, pa.string()))
+        return np.isin(numbers, said.values[~said.doubtful])
+
+    def forget(self, missing: Bools) -> None:
+        self.missing_words += filter(None, self.texts.filter(missing)[:MAX_SHOWN].to_pylist())
+        places = np.append(np.where(missing, -1, np.cumsum(~missing) - 1), -1)
+        self.texts, self.codes = self.texts.filter(~missing), places[self.codes]
+        self.files = self.files[~missing]
+        self.counts = np.bincount(self.codes + 1, minlength=len(self.texts) + 1)[1:]
+
+    @cached_property
+    def distinct(self) -> Texts:
+        return pc.unique(self.texts)
+
+    @cached_property
+    def sample(self) -> Texts:
+        return pc.utf8_lower((self.distinct if self.grid.parts else self.texts)[:_SAMPLE])
+
+    def count(self, which: Bools) -> int:
+        """Count these texts, and only once one that several joined files have."""
+        return len(pc.unique(self.texts.filter(which))) if self.grid.parts else int(which.sum())
+
+    def fault(self, which: Bools, reason: str) -> InputError:
+        row = int(np.append(which, False)[self.codes].argmax())
+        text = self.texts[self.codes[row]].as_py()
+        return InputError(f"{self.grid.place(row)}: {self.name} is {text[:40]!r}, {reason}")
+
+    def refuse(self, which: Bools, reason: str) -> None:
+        if which.any():
+            raise self.fault(which, reason)
+
+    def refuse_missing(self, remedy: str) -> None:
+        if (absent := self.codes < 0).any():
+            place = self.grid.place(int(absent.argmax()))
+            raise InputError(f"{place}: {self.name} is missing; {remedy}")
+
+    def numbers(self) -> values.Doubles:
+        """Return each row's number, for a column that may hold nothing else."""
+        parsed = values.numbers(self.texts)
+        self.refuse(np.isnan(parsed.values), "which is no number; write a plain one, as 1234.5")
+        self.refuse(parsed.doubtful, "whose mark could be for decimals or thousands; remove it")
+        numbers: values.Doubles = np.append(parsed.values, np.nan)[self.codes]
+        return numbers
+
+    def spread(self, names: Sequence[str]) -> pd.Series:
+        """Return each row's name, given one for each of `texts`."""
+        return pd.Series(pd.array(names, "str").take(self.codes, allow_fill=True), name=self.name)
+
+    def reading(self, cells: pd.Series, kind: str, detail: str) -> Reading:
+        if missing := int(cells.isna().sum()):
+            words = ", ".join(list(dict.fromkeys(self.missing_words))[:MAX_SHOWN])
+            detail += f"; {missing:,} missing" + (f" ({words})" if words else "")
+        return Reading(self.name, kind, detail)
