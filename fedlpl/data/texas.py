@@ -11,9 +11,9 @@ import pandas as pd
 from fedlpl.common.files import decode
 from fedlpl.data.dataset import Dataset, is_numeric
 from fedlpl.data.readers import delimited, values
-from fedlpl.data.readers.columns import Spellings
 from fedlpl.data.readers.grid import with_layout
 from fedlpl.data.readers.options import parse_options
+from fedlpl.data.readers.spellings import Spellings
 from fedlpl.data.source import Source, Verification, place
 from fedlpl.errors import InputError
 
@@ -44,7 +44,8 @@ COLUMNS = (*CODED, *NUMERIC)
 _LINES_ABOVE_HEADER = 20
 _CHUNK_ROWS = 100_000
 _LARGEST = float(np.finfo(np.float32).max)
-_OPTIONS = parse_options(["missing=INVALID"])
+# The state's raw files mark an invalid value with a backtick. A row of dashes is no record.
+_OPTIONS = parse_options(["missing=INVALID/`", "not-missing=-/--/---"])
 
 
 def load(folder: Path | None) -> Dataset:
