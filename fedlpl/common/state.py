@@ -12,7 +12,7 @@ Arrays = dict[str, NDArray[Any]]
 
 
 class Stateful:
-    """A fresh object, given the attributes named in `MEMORY`, goes on as this one would."""
+    """A fresh object, given the attributes named in `STATE`, goes on as this one would."""
 
     STATE: ClassVar[tuple[str, ...]] = ()
 

@@ -33,7 +33,9 @@ Bits = Annotated[Real, Field(ge=0, allow_inf_nan=False)]
 
 class DataSettings(Settings):
     data: Annotated[str, or_object("DataFrame")] = option(
-        "adult", "adult, lfwa or texas; or your CSV, TSV, Parquet or xlsx file.", _SLOW
+        "adult",
+        "adult, lfwa or texas; or your own: CSV, TSV, Parquet, xlsx, ARFF, npz, IDX or a folder.",
+        _SLOW,
     )
     data_dir: Path | None = option(
         None, "Folder of data sets. Default: $FEDLPL_DATA_DIR.", Trait.UNKEYED | Trait.SAME_ROUNDS
@@ -56,7 +58,8 @@ class FileSettings(Settings):
         (),
         "Settles what your file leaves open: header=LINE or none, sheet=, encoding=, "
         "separator=, decimal=point or comma, dates=day-first or month-first, "
-        "missing=, not-missing=.",
+        "missing=, not-missing=, labels=, row-names=yes or no, types=guessed, "
+        "case=keep or merge, personal=keep, outliers=keep.",
         _SLOW,
     )
     kinds: Names = option(
@@ -130,10 +133,10 @@ class GameSettings(Settings):
     observer: Literal["server", "participant"] = option(
         "server", "Who attacks.", not_in_bench=_ONE_MESSAGE
     )
-    attacker: Literal["stack", "forest"] = option(
+    attacker: str = option(
         "stack",
-        "Our attacker, or in the record game the published forest.",
-        _LATER,
+        "stack (ours), or in the record game the published forest.",
+        _LATER | _SLOW,
         not_in_bench=_ONE_MESSAGE,
     )
     witness: Literal["search", "skip"] | None = option(

@@ -81,8 +81,3 @@ def read_settings(path: Path) -> dict[str, Any]:
             raise InputError(f"{path} sets {flag(name)} twice; keep one")
         settings[name] = value
     return settings
-
-
-def as_it_began(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a stored study's settings, with those that it predates as they then were in effect."""
-    return {"probes": 0, **stored}

@@ -16,7 +16,7 @@ from fedlpl.data.dataset import Dataset
 from fedlpl.data.readers import delimited, values
 from fedlpl.data.readers.grid import with_layout
 from fedlpl.data.readers.spellings import Spellings
-from fedlpl.data.source import Source, Verification
+from fedlpl.data.source import KnownDataset, Verification
 from fedlpl.errors import InputError
 
 CREDIT = "UCI Adult (Becker and Kohavi; CC BY 4.0; DOI 10.24432/C5XW20)"
@@ -122,4 +122,4 @@ def _categories(column: pd.Series) -> pd.Series:
     return column.map({text: usual[text.casefold()] for text in spellings}).astype("category")
 
 
-SOURCE = Source("adult", load, verify, lacks, packaged=True)
+SOURCE = KnownDataset("adult", load, verify, lacks, packaged=True)

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pandas as pd
 
-from fedlpl.data.dataset import Dataset, is_numeric
+from fedlpl.data.dataset import FEW, Dataset, is_numeric
 from fedlpl.errors import InputError
 
-FEW = 12  # distinct numbers that may as well be categories
 MAX_BINS = 100
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fedlpl.common.validation import choices, not_found
 from fedlpl.config.fields import Given, flag
+from fedlpl.config.parts import FileSettings
 from fedlpl.config.study import Study
 from fedlpl.data import adult, lfwa, texas
 from fedlpl.data.dataset import Dataset
@@ -15,11 +16,14 @@ from fedlpl.data.faults import readable
 from fedlpl.data.fetch import fetch as fetch_archive
 from fedlpl.data.people import grouped
 from fedlpl.data.readers.options import FORMAT_1_READING
-from fedlpl.data.source import Source, Verification
+from fedlpl.data.source import KnownDataset, Verification
 from fedlpl.errors import InputError
 
-DATASETS: dict[str, Source] = {"adult": adult.SOURCE, "lfwa": lfwa.SOURCE, "texas": texas.SOURCE}
-_FOR_OWN_DATA = ("read", "kinds", "images", "image_size")
+DATASETS: dict[str, KnownDataset] = {
+    "adult": adult.SOURCE,
+    "lfwa": lfwa.SOURCE,
+    "texas": texas.SOURCE,
+}
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ def for_study(study: Study) -> Dataset:
     if study.data in DATASETS:
         # An old trace is opened with its format's reading, whatever its data.
         own = study.model_copy(update={"read": set(study.read) - set(FORMAT_1_READING)})
-        if given := [flag(name) for name in _FOR_OWN_DATA if getattr(own, name)]:
+        if given := [flag(name) for name in FileSettings.model_fields if getattr(own, name)]:
             raise InputError(f"{given[0]} is for a file of your own, not {study.data}; omit it")
         return grouped(load(study.data, study.data_dir), study.group)
     if not isinstance(study.data, Given) and not os.path.lexists(os.path.expanduser(study.data)):  # noqa: PTH111
@@ -90,7 +94,7 @@ def fetch(name: str, data_dir: Path | None, announce: Callable[[str], None]) -> 
 @contextmanager
 def _opened(
     name: str, data_dir: Path | None, asked_by: str = "", must_exist: bool = True
-) -> Iterator[tuple[Source, Path | None]]:
+) -> Iterator[tuple[KnownDataset, Path | None]]:
     if name not in DATASETS:
         raise InputError(asked_by + not_found("data set", name, DATASETS))
     root = data_dir or os.environ.get("FEDLPL_DATA_DIR")

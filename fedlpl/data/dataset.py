@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fedlpl.common.validation import choices
 from fedlpl.errors import InputError
 
+FEW = 12  # distinct numbers that may as well be categories
 _MAX_COMMAS_IN_A_NAME = 4
 
 

@@ -10,7 +10,7 @@ from fedlpl.data import lfw_attributes, lfw_images
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.faults import MAX_NAMED, abridged
 from fedlpl.data.fetch import Archive
-from fedlpl.data.source import Source, Verification, place
+from fedlpl.data.source import KnownDataset, Verification, place
 from fedlpl.errors import InputError
 
 CREDIT = (
@@ -138,4 +138,4 @@ def _notices(labels: pd.DataFrame, found: set[str], most_named: int | None) -> t
     return tuple(notices)
 
 
-SOURCE = Source("lfw", load, verify, lacks, downloads)
+SOURCE = KnownDataset("lfw", load, verify, lacks, downloads)

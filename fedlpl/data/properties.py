@@ -13,8 +13,8 @@ import pandas as pd
 
 from fedlpl.common.arrays import Bools, Ints
 from fedlpl.common.validation import choices
-from fedlpl.data.bins import FEW, classes_of, number_in, plain, rules_for
-from fedlpl.data.dataset import Dataset, is_numeric
+from fedlpl.data.bins import classes_of, number_in, plain, rules_for
+from fedlpl.data.dataset import FEW, Dataset, is_numeric
 from fedlpl.data.encoding import encode_labels
 from fedlpl.errors import InputError
 

@@ -19,7 +19,7 @@ class Verification:
 
 
 @dataclass(frozen=True)
-class Source:
+class KnownDataset:
     """Each function takes the data set's own folder, or None if no data folder is named.
 
     `lacks` says what to get and where to put it, without opening a file. `downloads` are those

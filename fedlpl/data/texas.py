@@ -14,7 +14,7 @@ from fedlpl.data.readers import delimited, values
 from fedlpl.data.readers.grid import with_layout
 from fedlpl.data.readers.options import parse_options
 from fedlpl.data.readers.spellings import Spellings
-from fedlpl.data.source import Source, Verification, place
+from fedlpl.data.source import KnownDataset, Verification, place
 from fedlpl.errors import InputError
 
 CREDIT = (
@@ -124,4 +124,4 @@ def _header(records: Iterator[delimited.Record], path: Path) -> list[str]:
     raise InputError(f"{path} has no header; its first line must name {', '.join(COLUMNS)}")
 
 
-SOURCE = Source("texas", load, verify, lacks)
+SOURCE = KnownDataset("texas", load, verify, lacks)

@@ -120,7 +120,7 @@ class Game:
 
     @classmethod
     def parse(cls, argument: str | None, batch_size: int | None) -> Self | None:
-        """Return the game that `NAME:argument` names, if any. One that is not played has no size."""
+        """Return the game that `NAME:argument` names, if any. An unplayed one has no size."""
         return cls() if argument is None else None
 
     def secrets(self, spec: str, dataset: Dataset) -> list[Property]:

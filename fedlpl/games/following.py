@@ -92,22 +92,24 @@ def real_answers(job: Job, seen: RoundView, clients: Sequence[int]) -> Answers:
     return Answers(np.array(clients), seen.messages[rows], np.stack(counts), moved)
 
 
-def settled_shares(estimates: Estimates, sizes: Sequence[int] | Ints, population: float) -> Floats:
-    """Return real clients' shares. Together they make the population, whose share is known.
+def above_average(estimates: Estimates, sizes: Sequence[int] | Ints) -> tuple[Floats, Floats]:
+    """Return real clients' shares less the population's: by the attacker, and by labels alone.
 
-    What the messages add to the labels is believed as far as it varies more than its error does.
+    The population is the clients together, so this also takes out any error common to them all.
     """
-    added = estimates.shares - estimates.label_only_shares
-    added = added - np.average(added, weights=sizes)
-    errors = estimates.shadow_estimates - estimates.shadow_shares
+    ours, theirs = estimates.shares, estimates.label_only_shares
+    return ours - np.average(ours, weights=sizes), theirs - np.average(theirs, weights=sizes)
+
+
+def settled_shares(estimates: Estimates, sizes: Sequence[int], population: float) -> Floats:
+    """Return real clients' shares, believing what the messages add as far as it is no noise."""
+    ours, theirs = above_average(estimates, sizes)
+    errors = (estimates.shadow_estimates - estimates.shadow_shares).var()
     # The regression has shrunk its estimates already, so this much of their spread is error.
-    noise = errors.var() * (
-        1 - errors.var() / max(estimates.shadow_shares.var(), errors.var(), 1e-12)
-    )
-    trust = max(0.05, 1 - noise / max(added.var(), 1e-12))
-    by_label = estimates.label_only_shares - np.average(estimates.label_only_shares, weights=sizes)
-    shares: Floats = population + by_label + trust * added
-    return shares
+    noise = errors * (1 - errors / max(estimates.shadow_shares.var(), errors, 1e-12))
+    by_chance = noise * (1 + 2 * math.sqrt(2 / max(len(sizes) - 1, 1)))
+    trust = max(0.0, 1 - by_chance / max((ours - theirs).var(), 1e-12))
+    return np.clip(population + theirs + trust * (ours - theirs), 0, 1)
 
 
 def with_rounds_read(leak: L, read: int, rounds: int) -> L:

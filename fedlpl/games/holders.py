@@ -9,10 +9,10 @@ from fedlpl.attacks.property.priors import Prior
 from fedlpl.federation.job import Job
 from fedlpl.games.base import Challenger, Findings, Game, secret_of
 from fedlpl.games.following import (
+    above_average,
     following,
     graded_family,
     real_answers,
-    settled_shares,
     with_rounds_read,
 )
 from fedlpl.games.knowledge import pooled_population, property_knowledge
@@ -59,8 +59,7 @@ class HoldersChallenger(Challenger):
         sizes, usual = [len(rows) for rows in held], about.holds[scenario.split.training].mean()
         shares = np.array([about.holds[rows].mean() for rows in held])
         guessed = self._attacker.estimate(0, index, [(c, [0]) for c in self._clients], [[0]])
-        ours = settled_shares(guessed, sizes, usual) - usual
-        theirs = guessed.label_only_shares - np.average(guessed.label_only_shares, weights=sizes)
+        ours, theirs = above_average(guessed, sizes)
         found.rankings.append(ranking(about.rule, usual, self._clients, shares, ours, theirs))
         secret, truth = (
             secret_of(job, about, self._game.name, job.plan.rounds),

@@ -20,7 +20,7 @@ from fedlpl.common.arrays import Floats, Ints
 from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Challenger, Findings, Game, secret_of
-from fedlpl.games.following import following, settled_shares
+from fedlpl.games.following import above_average, following
 from fedlpl.games.knowledge import pooled_population, property_knowledge
 from fedlpl.games.recorded_budget import Budget
 from fedlpl.games.recorded_scores import ClientTrial, guesses, label_only_odds, scored
@@ -199,10 +199,7 @@ class _RecordedChallenger(Challenger):
         if not self._adding:
             return None
         episodes = [(self._owners.get(trial.client, -1), [0]) for trial in trials]
-        found, usual = (
-            self._adding.estimate(0, index, episodes, [[0]]),
-            self._population.prevalence[index],
-        )
+        found = self._adding.estimate(0, index, episodes, [[0]])
         # The control sets none against half, so the shadows' thirds at each end are compared.
         low, high = np.quantile(found.shadow_shares, [1 / 3, 2 / 3])
         ends = (found.shadow_shares <= low) | (found.shadow_shares > high)
@@ -213,7 +210,7 @@ class _RecordedChallenger(Challenger):
         ):
             return None
         last = {client: self._game.sizes[number, client] for number, client in self._updates}
-        scores = settled_shares(found, [last[trial.client] for trial in trials], usual) - usual
+        scores, _ = above_average(found, [last[trial.client] for trial in trials])
         return [
             replace(x, score=score) for x, score in zip(trials, scores, strict=True)
         ], found.learners

@@ -11,6 +11,8 @@ from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.federation.schedule import Draw, Pools, Schedule
 from fedlpl.runtime.randomness import numpy_rng
 
+_PARTS = 4  # a matched message draws on one part of a client's records
+
 
 @dataclass(frozen=True, kw_only=True)
 class NaturalSchedule(Schedule):
@@ -151,14 +153,18 @@ class MatchedSchedule(PlantedSchedule):
         mix, others, holders = self._by_label(client, index)
         room, supply = (np.array([len(pool) for pool in side]) for side in (others, holders))
         size, batches = self.batching.size, []
+        # If each message used all of a small client's records, all would be the same trial.
+        shuffled = [rng.permutation(pool) for pool in (*others, *holders)]
+        part = 1 if self.batching.poisson else _PARTS  # sampling must be as it is accounted for
         for _ in range(self.batching.steps):
             counts = np.minimum(rng.multinomial(size, mix), room)
             counts += rng.multivariate_hypergeometric(room - counts, size - counts.sum())
             places = np.minimum(counts, supply)
             planted = min(self.prior.planted(size), places.sum()) * secret
             swapped = rng.multivariate_hypergeometric(places, planted)
-            pools = zip([*others, *holders], [*(counts - swapped), *swapped], strict=True)
-            batches.append(np.concatenate([self.batching.drawn(x, n, rng) for x, n in pools if n]))
+            wanted = zip(shuffled, [*(counts - swapped), *swapped], strict=True)
+            pools = [(pool[: max(n, len(pool) // part)], n) for pool, n in wanted if n]
+            batches.append(np.concatenate([self.batching.drawn(*each, rng) for each in pools]))
         return batches
 
     def _plantable(self, rows: Ints) -> Iterator[tuple[int, tuple[Pools, Pools]]]:

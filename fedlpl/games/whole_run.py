@@ -193,7 +193,7 @@ class _WholeRunChallenger(Challenger):
         found = self._attacker.estimate(len(self._sets), index, episodes, [every])
         true = np.array([scenario.holds[index, rows].mean() for rows in scenario.partitions])
         sizes = [len(rows) for rows in scenario.partitions]
-        shares = settled_shares(found, sizes, np.average(true, weights=sizes)).clip(0, 1)
+        shares = settled_shares(found, sizes, np.average(true, weights=sizes))
         honest = np.arange(len(true)) != self._job.schedule.attacker
         return {
             "shares": np.where(honest, shares, true).round(4).tolist(),

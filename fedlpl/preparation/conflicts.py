@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from fedlpl.attacks.registry import ATTACKS
+from fedlpl.common.validation import not_found
 from fedlpl.config.study import Study
 from fedlpl.errors import InputError
 from fedlpl.games.base import Game
@@ -73,6 +74,9 @@ def conflicts(study: Study) -> Iterator[str]:
         ("--observer participant", study.observer == "participant", *taken("observer")),
         (_AMONG_CLIENTS, own_client, "--clients 2 or more", study.clients > 1),
     ]
+    attackers = ["stack", *(name for name, each in ATTACKS.items() if not each.in_bench)]
+    if study.attacker not in attackers:
+        yield f"--attacker: {not_found('attacker', study.attacker, attackers)}"
     if 0 < study.probes < MIN_PROBES:
         yield f"--probes is {study.probes}; a score needs {MIN_PROBES} or more, and 0 skips it"
     for asked, given, needed, met in needs:

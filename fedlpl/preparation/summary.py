@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Any
 
-from fedlpl.data.bins import FEW, classes_of
-from fedlpl.data.dataset import Reading, is_numeric
+from fedlpl.data.bins import classes_of
+from fedlpl.data.dataset import FEW, Reading, is_numeric
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Game
 from fedlpl.games.threat_model import threat_model

@@ -23,6 +23,7 @@ from fedlpl.federation.schedule import Draw, Recorded, Releases
 from fedlpl.games.base import Findings, Game
 from fedlpl.models.network import Network
 from fedlpl.preparation import fingerprints
+from fedlpl.preparation.migration import OLD_READING, is_early
 from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.summary import description
 from fedlpl.results.simulation import CurvePoint, Result, Run
@@ -58,6 +59,7 @@ class StoredSimulation(Source):
 
     def __init__(self, scenario: Scenario, files: TraceFiles, study: dict[str, Any]) -> None:
         rows, self._study, self._notices = files.read_rows(), study, list[str]()
+        self._notices += [OLD_READING] * is_early(study)
         self._empty = set(rows.empty_rounds.tolist())
         self._releases = Releases(rows.released, n) if (n := rows.released_at_once) else None
         self.scenario = replace(

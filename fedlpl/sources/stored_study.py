@@ -6,10 +6,11 @@ from typing import Any
 
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.fields import SettingsError, Trait, flag
-from fedlpl.config.study import Study, as_it_began
+from fedlpl.config.study import Study
 from fedlpl.defenses.registry import DEFENSES, joined
 from fedlpl.errors import InputError
 from fedlpl.models.catalog import MODELS
+from fedlpl.preparation.migration import as_it_began
 from fedlpl.storage.traces import Setup
 
 _PLUS_OUTSIDE_A_NUMBER = re.compile(r"(?<![\d.][eE])\+|\+(?!\d)")

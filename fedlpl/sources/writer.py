@@ -18,6 +18,7 @@ from fedlpl.errors import InputError, RunError
 from fedlpl.federation.job import Job, Trained
 from fedlpl.federation.scenario import Scenario
 from fedlpl.preparation.fingerprints import inputs_sha256, table_sha256
+from fedlpl.preparation.migration import as_it_began
 from fedlpl.sharing.view import RoundView, View
 from fedlpl.sources.base import Observe, Source
 from fedlpl.storage import container
@@ -137,7 +138,7 @@ def _earlier(folder: Path, setup: Setup, force: bool) -> str | None:
 
     def essence(each: Setup) -> tuple[object, ...]:
         free = Study.having(Trait.SAME_ROUNDS)
-        study = {key: value for key, value in each.study.items() if key not in free}
+        study = {key: value for key, value in as_it_began(each.study).items() if key not in free}
         return study, each.table_sha256, each.inputs_sha256
 
     if not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir())):

@@ -10,13 +10,14 @@ import torch
 
 from fedlpl.common.state import Arrays, load_state_dict, state_dict
 from fedlpl.config.fields import Trait, flag
-from fedlpl.config.study import S, Study, as_it_began
+from fedlpl.config.study import S, Study
 from fedlpl.errors import InputError
 from fedlpl.federation.job import Checkpointing, TrainingState
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Challenger
 from fedlpl.models.catalog import MODELS
 from fedlpl.preparation import fingerprints
+from fedlpl.preparation.migration import OLD_READING, as_it_began, is_early
 from fedlpl.results.simulation import Run
 from fedlpl.sources.stored_study import is_built_in
 from fedlpl.storage import container, output
@@ -32,7 +33,7 @@ from fedlpl.storage.checkpoints import (
 
 _MIN_SECONDS_APART = 3.0
 _MAX_SHARE_OF_TIME = 0.03  # spent on writing
-_NEW_DEFAULTS = {"game", "probes"}
+_NEW_DEFAULTS = {"game", "probes", "read"}
 _SOURCES = "sources"
 
 _notices = logging.getLogger("fedlpl")
@@ -151,11 +152,18 @@ def resumed(study: S) -> S:
     for out in folders if study.resume else ():
         for _, kept in checkpoints_in(out, strict=False):
             stored = as_it_began(kept.study)
-            if study.out or all(stored.get(name, value) == value for name, value in given.items()):
+            if study.out or all(
+                kept.study.get(name, value) == value for name, value in given.items()
+            ):
                 names = (
                     stored.keys() & Study.model_fields if study.out else _NEW_DEFAULTS
                 ) - given.keys()
                 taken = {name: stored[name] for name in names if _is_plain(name, stored[name])}
+                if is_early(kept.study):
+                    _notices.warning("note: %s", OLD_READING)
+                    taken["read"] = as_it_began({"read": given.get("read", kept.study["read"])})[
+                        "read"
+                    ]
                 return type(study)(**study.given() | taken)
     return study
 

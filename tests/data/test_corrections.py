@@ -11,8 +11,8 @@ from fedlpl import InputError, Study
 from fedlpl.data import catalog
 from fedlpl.data.people import units_of
 from fedlpl.data.readers.options import FORMAT_1_READING
+from fedlpl.preparation.fingerprints import table_sha256
 from fedlpl.preparation.prepare import prepare
-from fedlpl.sources.writer import table_sha256
 
 ROWS = 60
 GIVEN = ["Anna", "Peter", "Maria", "James", "Sophie", "David", "Laura", "Pierre", "Julia", "Marco"]

@@ -13,8 +13,8 @@ import pytest
 from fedlpl import InputError, Study
 from fedlpl.data import catalog
 from fedlpl.data.readers import content
+from fedlpl.preparation.fingerprints import inputs_sha256
 from fedlpl.preparation.prepare import prepare
-from fedlpl.sources.writer import inputs_sha256
 
 WORDS = ["red", "dark blue", "it's", "a,b", "50%", "Köln", "{x}", "back\\slash"]
 

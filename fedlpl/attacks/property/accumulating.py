@@ -98,7 +98,7 @@ class AccumulatingFilter(Stateful):
         shift = (amounts[..., None] * partial.transpose(1, 2)[:, None]).flatten(3)
 
         def between(matrices: Tensor, right: Tensor = shift) -> Tensor:
-            return shift @ matrices[:, None, used][..., used] @ right.mT
+            return torch.matmul(shift @ matrices[:, None, used][..., used], right.mT)
 
         energy, scatter = (
             between(x).diagonal(dim1=2, dim2=3).sum(2) for x in (self._grams[0], self._covariances)

@@ -41,7 +41,7 @@ class LabelOnly:
         given = (table + _NEVER) / (table + _NEVER).sum(axis=1, keepdims=True)
         likelihood = _likelihood(label_counts, np.log(given[1] / given[0]))
         no, yes = np.logaddexp.reduce(joint + likelihood, axis=1)
-        return float(np.clip(yes - no, -CERTAIN, CERTAIN))
+        return round(float(np.clip(yes - no, -CERTAIN, CERTAIN)), 9)  # so that ties stay ties
 
 
 def _likelihood(label_counts: Ints, log_ratios: Floats) -> Floats:

@@ -10,8 +10,7 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from fedlpl.common.words import listed
-from fedlpl.data.bins import FEW
-from fedlpl.data.dataset import Reading
+from fedlpl.data.dataset import FEW, Reading
 from fedlpl.data.readers import values
 from fedlpl.data.readers.outliers import outliers
 from fedlpl.data.readers.personal import personal_data
