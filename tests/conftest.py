@@ -1,7 +1,10 @@
+import copy
 import dataclasses
+import importlib.util
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,16 +17,24 @@ import fedlpl.federation  # noqa: F401  (turns off Flower's telemetry before a t
 from fedlpl import Study
 from fedlpl.attacks.base import Guess, MessageAttack
 from fedlpl.cli import app
+from fedlpl.config.attack import AttackSettings
 from fedlpl.data import adult as adult_data
 from fedlpl.data.people import grouped
+from fedlpl.games import knowledge, recorded_budget
 from fedlpl.games.messages import MessageChallenger, MessageGame
+from fedlpl.metrics.leakage import References
+from fedlpl.metrics.means import leakage_scores, means
+from fedlpl.models.network import seeded
 from fedlpl.preparation.prepare import prepare
 from fedlpl.sources.frozen import Frozen
 from fedlpl.sources.live import Live
+from fedlpl.storage import exchanges
+from fedlpl.workflows.attack import open_trace
 from fedlpl.workflows.pipeline import Pipeline
 from fedlpl.workflows.simulate import simulate as run_scenario
 
 ROOT = Path(__file__).parent.parent
+TASK = ROOT / "tests/sources/their_task.py"
 
 
 def pytest_collection_modifyitems(items):
@@ -61,6 +72,17 @@ def adult():
 
 
 @pytest.fixture(scope="session")
+def samples(adult):
+    """A small data set of each modality. A new one needs its own here."""
+    rows = dataclasses.replace(adult, table=adult.table.drop(columns=["noise", "echo"]).head(3000))
+    # Smooth, and each unlike the others.
+    coarse = torch.rand(300, 3, 3, 3, generator=torch.Generator().manual_seed(0))
+    images = (255 * torch.nn.functional.interpolate(coarse, (22, 22), mode="bilinear")).byte()
+    pictures = {"table": rows.table.head(300), "images": images.numpy()}
+    return {"table": rows, "image": dataclasses.replace(rows, **pictures, modality="image")}
+
+
+@pytest.fixture(scope="session")
 def scenario_of(adult):
     """A short local study; `rows` takes a sample of Adult."""
 
@@ -78,6 +100,62 @@ def scenario_of(adult):
 @pytest.fixture(scope="session")
 def simulate(scenario_of):
     return lambda **settings: run_scenario(scenario_of(**settings))
+
+
+@pytest.fixture
+def small(scenario_of, monkeypatch):
+    """About the least scenario in which a leak shows."""
+    monkeypatch.setattr(knowledge, "_MAX_SHADOWS_A_ROUND", 8)
+    monkeypatch.setattr("fedlpl.attacks.labels._SHADOWS", 48)
+    monkeypatch.setattr("fedlpl.attacks.membership._MAX_SHADOWS", 4)
+    return partial(scenario_of, rows=8000, clients=4, rounds=25, sensitive="sex")
+
+
+@pytest.fixture(scope="session")
+def task():
+    spec = importlib.util.spec_from_file_location("their_task", TASK)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+@pytest.fixture
+def recorded_app(task, tmp_path, monkeypatch):
+    """Opens, with its truth, the trace of FedAvg on a user's task."""
+    monkeypatch.setattr(recorded_budget, "_MAX_SHADOWS", 90)
+
+    def record(clients=30, rounds=6):
+        model, senders = seeded(task.Net, 0), [exchanges.Sender(node=n) for n in range(clients)]
+        for number in range(1, rounds + 1):
+            models = [copy.deepcopy(model) for _ in senders]
+            for client, own in enumerate(models):
+                seeded(partial(task.train, own, *task.records_of(client)[:2]), number)
+            states = [each.state_dict() for each in (model, *models)]
+            sent, *replies = ({"arrays": {k: v.numpy() for k, v in x.items()}} for x in states)
+            exchanges.write(tmp_path, 1, number, "all", sent, [*zip(senders, replies, strict=True)])
+            model.load_state_dict({k: sum(x[k] for x in states[1:]) / clients for k in states[0]})
+        task.truth(clients).to_csv(truth := tmp_path / "truth.csv", index=False)
+        code = {"model": f"{TASK}:Net", "data": f"{TASK}:auxiliary", "train": f"{TASK}:train"}
+        columns = {"sensitive": "shown", "task": "outcome"}
+        return open_trace(AttackSettings(folder=tmp_path, truth=truth, **code, **columns))
+
+    return record
+
+
+@pytest.fixture(scope="session")
+def found():
+    """The findings of any attack, in any game, on any source."""
+    return lambda *parts: Pipeline(*parts).play(lambda x: x.challenger.score(References(x.family)))
+
+
+@pytest.fixture(scope="session")
+def scored(found):
+    """The same as scores, by metric."""
+
+    def score(*parts):
+        findings = found(*parts)
+        return {x.metric: x for x in leakage_scores(findings.leakage) or means(findings.trials)}
+
+    return score
 
 
 @pytest.fixture(scope="session")

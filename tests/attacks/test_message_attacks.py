@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import runpy
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch.nn.functional import one_hot
 
 from fedlpl import Study
-from fedlpl.attacks.base import Intercept
+from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.inversion.matching import Matcher
 from fedlpl.attacks.registry import ATTACKS, parse_attack
 from fedlpl.federation.job import Trained
@@ -18,6 +19,7 @@ from fedlpl.games.registry import GAMES, parse_game
 from fedlpl.metrics.means import leakage_scores, means
 from fedlpl.preparation.prepare import prepare
 from fedlpl.sources.frozen import Snapshot
+from fedlpl.sources.live import Live
 from fedlpl.workflows.bench.trials import AttackTask, attacked, trained
 
 # Short searches, which suffice for so few records.
@@ -34,20 +36,14 @@ DROWNED = "noise:scale=1000"
 IN_BENCH = [name for name, attack in ATTACKS.items() if attack.in_bench]
 
 
-@pytest.fixture(scope="module")
-def rows(adult):
-    table = adult.table.drop(columns=["noise", "echo"]).head(3000)
-    return dataclasses.replace(adult, table=table)
+@pytest.fixture
+def rows(samples):
+    return samples["table"]
 
 
-@pytest.fixture(scope="module")
-def pictures(rows):
-    """Smooth, and each unlike the others."""
-    coarse = torch.rand(300, 3, 3, 3, generator=torch.Generator().manual_seed(0))
-    images = (255 * torch.nn.functional.interpolate(coarse, (22, 22), mode="bilinear")).byte()
-    return dataclasses.replace(
-        rows, table=rows.table.head(300), images=images.numpy(), modality="image"
-    )
+@pytest.fixture
+def pictures(samples):
+    return samples["image"]
 
 
 def study(**settings):
@@ -69,26 +65,52 @@ def scores(dataset, spec, trials=3, **settings):
     return {score.metric: score for score in leakage_scores(found.leakage) or means(found.trials)}
 
 
-@pytest.mark.parametrize("name", [*IN_BENCH, "attacks/plugin.py:Lookalikes"])
-def test_every_attack_finds_a_real_leak_and_none_in_noise(name, rows, root, monkeypatch):
+@pytest.mark.parametrize("name", [*ATTACKS, "attacks/plugin.py:Lookalikes"])
+def test_every_attack_finds_a_real_leak_and_none_in_noise(name, rows, scored, root, monkeypatch):
     monkeypatch.chdir(root)
     monkeypatch.setattr(batches, "_MIN_ROUNDS_HELD_STILL", 10)
     monkeypatch.setattr("fedlpl.attacks.labels._SHADOWS", 48)
     monkeypatch.setattr("fedlpl.attacks.membership._MAX_SHADOWS", 4)
     spec = f"{name}:{SETTINGS.get(name, '' if name in ATTACKS else 'pool=150')}"
-    attack = parse_attack(spec)
+    attack = parse_attack(spec) if name in IN_BENCH or ":" in name else ATTACKS[name]()
     settings = {"batch_size": 1 if attack.finds == "records" else 16}
     settings |= {"share": "activations"} if "activations" in attack.needs else {}
     settings |= {"game": "planted", "sensitive": "sex"} if attack.finds == "property" else {}
     trials = 8 if attack.finds == "labels" else 3
-    plain, drowned = (
-        next(iter(scores(rows, spec, trials, defense=defense, **settings).values()))
-        for defense in ("none", DROWNED)
-    )
+
+    def headline(defense):
+        if attack.in_bench:
+            return next(iter(scores(rows, spec, trials, defense=defense, **settings).values()))
+        game = next(game for game in GAMES.values() if game.asks == attack.finds)
+        live = {"share": "activations" if game.per_record else "gradients", "rounds": 20}
+        own = study(game=game.name, sensitive="sex", defense=defense, **live)
+        source = Live(prepare(own, dataset=rows))
+        return scored(source, source.game, attack)["auc"]
+
+    # Relative noise shows a row's length, and one record's length tells of its attributes.
+    plain, drowned = headline("none"), headline(DROWNED if attack.in_bench else "ldp:epsilon=0.01")
     assert plain.score > plain.baseline + 0.04
     assert plain.score > (0.85 if name in ATTACKS else 0.6)
     assert drowned.verdict == "not shown"
     assert drowned.score < plain.score - 0.05
+
+
+class Contrary(MessageAttack):
+    """One record's label has the only negative entry in the last bias's gradient."""
+
+    finds = "labels"
+
+    lies: bool = False
+
+    def guess(self, seen, known):
+        return Guess(((seen.message[-2:] < 0) != self.lies).float())
+
+
+def test_an_attack_from_outside_runs(fedlpl_command, monkeypatch):
+    monkeypatch.setitem(ATTACKS, "contrary", Contrary)
+    words = "bench --attack contrary --attack contrary:lies=true --batch-size 1 --engine local"
+    results = json.loads(fedlpl_command(*words.split(), "--json").stdout)["results"]
+    assert [(x["metric"], x["score"]) for x in results] == [("label_accuracy", n) for n in (1, 0)]
 
 
 @pytest.mark.parametrize("name", [name for name in IN_BENCH if name != "property"])

@@ -1,11 +1,13 @@
 """One contract, for every registered defense, for chains, and for a user's own."""
 
 import pytest
+import torch
 
 from fedlpl import InputError, check_defense
-from fedlpl.defenses.base import Hiding
+from fedlpl.defenses.base import Hiding, MessageDefense, Privacy
 from fedlpl.defenses.dp_sgd import DpSgd
 from fedlpl.defenses.registry import DEFENSES
+from fedlpl.workflows.simulate import simulate
 
 EVERYWHERE = ["gradients", "updates", "inference", "split"]
 ONLY = {
@@ -28,6 +30,27 @@ class Mine(CustomDefense):
 def test_every_registered_defense_keeps_it(name):
     spec = f"{name}:hide=sex/race" if issubclass(DEFENSES[name], Hiding) else name
     assert check_defense(spec) == ONLY.get(name, EVERYWHERE)
+
+
+class Mute(MessageDefense):
+    """Sends the same whatever it is given, and so proves a gain of zero."""
+
+    value: float = 0.0
+
+    def protect(self, messages, generator):
+        return torch.full_like(messages, self.value)
+
+    def privacy(self, plan, states):
+        return Privacy(gain_bound=lambda values: 0.0, bound_covers="everything")
+
+
+def test_one_from_outside_runs(small, federate, monkeypatch):
+    monkeypatch.setitem(DEFENSES, "mute", Mute)
+    scenario = small(defense="topk+mute:value=0.0078125")
+    assert federate(scenario)[2][0].messages.unique().tolist() == [2**-7]
+    (run,) = simulate(scenario).runs
+    assert [(leak.verdict, leak.gain_bound_bits) for leak in run.leakage] == [("not shown", 0)]
+    assert run.bound_covers == "everything"
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
 """A small app of the kind that users write, and a Grid that runs it in this process."""
 
-import importlib.util
 import random
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +9,6 @@ from flwr.clientapp import ClientApp
 from flwr.supercore.run import Run
 
 from fedlpl.federation.grid import server_identity
-
-TASK = Path(__file__).with_name("their_task.py")
 
 
 class PlainGrid:
@@ -44,13 +40,6 @@ class PlainGrid:
 def plain_grid():
     with server_identity():
         yield PlainGrid
-
-
-@pytest.fixture(scope="session")
-def task():
-    spec = importlib.util.spec_from_file_location("their_task", TASK)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
 
 
 @pytest.fixture(scope="session")
