@@ -11,14 +11,16 @@ import pytest
         {"game": "planted:1.0", "batch_size": 1, "rounds": 100},
         pytest.param({"share": "updates", "local_steps": 2, "rounds": 40}, marks=pytest.mark.slow),
         {"partition": "dirichlet:0.5", "rounds": 60},
-        {"task": "marital-status"},
+        pytest.param({"task": "marital-status", "rounds": 100}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
 def test_a_withheld_column_leaks_and_noise_does_not(simulate, settings):
     (run,) = simulate(sensitive="sex,noise,echo", drop=["sex"], **{"rounds": 50} | settings).runs
     verdicts = [(leak.model_input, leak.verdict) for leak in run.leakage]
-    echo = "not shown" if "task" not in settings else verdicts[2][1]  # it echoes income, a column
+    echo = (
+        "leaks" if "task" in settings else "not shown"
+    )  # it echoes income, which is then an input
     assert verdicts == [(False, "leaks"), (False, "not shown"), (False, echo)]
 
 

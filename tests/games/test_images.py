@@ -55,7 +55,7 @@ def test_attacker_and_victims_share_nobody_unless_asked(pictures):
 @pytest.mark.parametrize(
     "settings",
     [
-        {},
+        pytest.param({}, marks=pytest.mark.slow),
         {"share": "activations", "layer": "conv1"},
         {"share": "activations", "setting": "split", "rounds": 80},
     ],
@@ -67,6 +67,7 @@ def test_a_color_leaks_and_noise_does_not(pictures, settings):
     assert [leak.verdict for leak in run.leakage] == ["leaks", "not shown"]
 
 
+@pytest.mark.slow
 def test_one_persons_presence(pictures):
     (leak,) = simulate.simulate(scenario(pictures, sensitive="identity")).runs[0].leakage
     assert (leak.property, leak.verdict) == ("identity=person-0", "leaks")

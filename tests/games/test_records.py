@@ -59,7 +59,7 @@ def test_local_dp_caps_gain_and_utility_and_dp_sgd_claims_nothing(simulate):
         assert [(g.unit, g.epsilon) for g in run.guarantees] == [("record", pytest.approx(2))] * 2
         assert run.unprotected == ["labels", "encoder weights and gradients"]
         assert run.utility_bits <= run.utility_bound_bits
-        assert all(leak.gain_interval[0] <= leak.gain_bound_bits for leak in run.leakage)
+        assert [leak.gain_interval[0] <= leak.gain_bound_bits for leak in run.leakage] == [True] * 2
         assert run.model_sha256 == runs[3].model_sha256  # training itself is not defended
     assert runs[0].utility_bound_bits == pytest.approx(0.260643)
     assert runs[0].leakage[1].gain_bound_bits > runs[0].leakage[0].gain_bound_bits

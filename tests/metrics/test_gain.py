@@ -25,6 +25,18 @@ def test_known_gain():
     assert wider[0] < found.interval[0] < found.bits < found.interval[1] < wider[1]
 
 
+@pytest.mark.parametrize(
+    ("dependence", "quantile"),
+    [(independent, 2.3060), (lambda x: RecordTrials(np.arange(10)), 2.2622)],
+)
+def test_attackers_that_agree_on_ten_trials_are_not_proved_equal(dependence, quantile):
+    """All that is left is one unseen disagreement, times Student's quantile for so few."""
+    secrets = np.arange(10) % 2
+    margin = quantile / 10 / np.log(2)
+    found = gain(secrets, secrets, secrets, dependence(secrets), 1)
+    assert found.interval == pytest.approx((-margin, margin), abs=1e-4)
+
+
 def test_a_worse_attacker_has_a_negative_gain_and_a_bad_baseline_is_replaced():
     secrets = (np.arange(100) < 80).astype(int)
     found = gain(secrets, np.zeros(100, int), 1 - secrets, independent(secrets), 1)

@@ -52,7 +52,8 @@ RECORDS = {"share": "activations", "witness": "skip", "attacker": "forest"}
     ids=str,
 )
 def test_no_tensor_strays_to_the_host(on_device, settings):
-    assert all(run.accuracy > 0 for run in on_device(**settings).runs)
+    specs = [settings["defense"]] if isinstance(settings["defense"], str) else settings["defense"]
+    assert [run.defense for run in on_device(**settings).runs if run.accuracy > 0] == specs
 
 
 @pytest.mark.parametrize(

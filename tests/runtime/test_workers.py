@@ -49,6 +49,7 @@ def survivors(processes):
     return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.slow
 def test_the_same_bits_on_any_engine(simulate):
     study = partial(simulate, defense=None, sensitive="sex", clients=30, rounds=3)  # two cohorts
     local = comparable(study())
@@ -56,6 +57,7 @@ def test_the_same_bits_on_any_engine(simulate):
     assert study(seed=1, defense="none").runs[0].model_sha256 != local[0]["model_sha256"]
 
 
+@pytest.mark.slow
 def test_ray_stays_on_loopback_and_calls_nobody(isolated, tmp_path):
     environment = {name: value for name, value in os.environ.items() if "RAY_" not in name}
     printed = subprocess.run(
@@ -71,9 +73,8 @@ def test_ray_stays_on_loopback_and_calls_nobody(isolated, tmp_path):
     assert not any("dashboard.py" in command for command in seen["commands"])
 
 
-@pytest.mark.parametrize(
-    "moment", [pytest.param("gcs_server", marks=pytest.mark.slow), "ray::_Actor.serve"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["gcs_server", "ray::_Actor.serve"])
 def test_ctrl_c_leaves_no_process_and_no_result(tmp_path, moment):
     command = [sys.executable, "-m", "fedlpl.simulate", "--rounds", "5000", "--defense", "none"]
     job = psutil.Popen(

@@ -53,7 +53,7 @@ def study_app(root, command):
     table = tomllib.loads((root / app / "pyproject.toml").read_text())["tool"]["flwr"]["app"]
     given = tomllib.loads(options[-1])
     assert set(given) <= set(table["config"])
-    return table | {"config": table["config"] | given | {"rounds": 3, "sensitive": "none"}}
+    return table | {"config": table["config"] | given | {"rounds": 8, "sensitive": "sex"}}
 
 
 @pytest.fixture
@@ -115,8 +115,13 @@ def test_the_guide_to_apps_and_their_results_are_unchanged(
     for ours, theirs in zip(local.runs, Result.load("runs/study").runs, strict=True):
         assert theirs.guarantees == ours.guarantees
         assert theirs.accuracy == pytest.approx(ours.accuracy, abs=1e-3)
+        (stock,), (own,) = theirs.leakage, ours.leakage
+        assert (stock.trials, stock.label_only_auc) == (4 * 8, own.label_only_auc)
+        # Clients that are not stacked round otherwise, which may swap one pair of trials.
+        assert (stock.auc, stock.verdict) == (pytest.approx(own.auc, abs=0.005), own.verdict)
+    assert local.runs[0].leakage[0].auc > 0.9
     rounds = sorted(Path("runs/local").glob("trace/server/*/round-*"))
-    assert len(rounds) == 6
+    assert len(rounds) == 2 * 8
     for file in rounds:
         stock = load_file(Path("runs/study") / file.relative_to("runs/local"))
         torch.testing.assert_close(stock, load_file(file), rtol=1e-4, atol=1e-5)

@@ -89,7 +89,7 @@ def test_the_result_the_page_and_the_cache(bench):
     assert [(x.attack, "--share activations" in x.reason) for x in first.skipped] == [
         ("decoder", True)
     ]
-    assert all(pair.true == pair.recovered for pair in first.examples[0].rows)
+    assert [pair.true == pair.recovered for pair in first.examples[0].rows] == [True] * 2
     page = Path("first/report.html").read_text()
     assert "holds private data" in page
     assert MARKUP not in page

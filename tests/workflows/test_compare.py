@@ -52,17 +52,20 @@ def compare(settings, **changes):
     return fedlpl.compare(fedlpl.Sweep(**settings | changes))
 
 
+@pytest.mark.slow
 def test_it_recommends_the_most_accurate_within_the_limit(settings, fedlpl_command, tmp_path):
-    sweep = fedlpl.Sweep(**settings | {"defense": ["none", "privunit:epsilon=0.1/500"]})
+    # Two seeds would leave the interval one degree of freedom, and so hardly a lower end.
+    settings |= {"defense": ["none", "privunit:epsilon=0.1/500"], "seeds": 3}
+    sweep = fedlpl.Sweep(**settings)
     words = [*shlex.split(sweep.command())[1:], "--max-gain", "0.1"]
     done = fedlpl_command(*words, "--json", "--out", "first")
     result = json.loads(done.stdout)
     plain, strong, weak = result["runs"]
     assert (done.exit_code, result["recommended"]) == (0, "privunit:epsilon=0.1")
-    assert result["confirmations"][0]["seeds"] == [2, 3]
+    assert result["confirmations"][0]["seeds"] == [3, 4, 5]
     assert result["frontier"][0] == strong["defense"]
     assert [run["proved"] for run in result["runs"]] == [False, True, True]
-    assert (plain["worst_gain_bits"] > 0.3, plain["worst_gain_interval"][0] > 0) == (True, True)
+    assert plain["worst_gain_interval"][0] > 0.3
     assert weak["leakage"][0]["verdict"] == "leaks"
     assert all(len(run["tuning"]) == 3 and run["naive"] for run in result["runs"])
     assert fedlpl.Result.load(tmp_path / "first").frontier == result["frontier"]

@@ -14,6 +14,7 @@ from fedlpl.workflows.reproduce.run import judged
 SMALL = ("tabnet", "--tasks=income", "--sensitive=sex", "--rounds=2", "--engine=local", "--json")
 
 
+@pytest.mark.slow
 def test_a_run_is_saved_drawn_and_never_repeated(fedlpl_command, tmp_path, monkeypatch):
     first = fedlpl_command("reproduce", *SMALL, "--repeats=1", "--out=first")
     assert first.exit_code == 0, first.output

@@ -36,10 +36,15 @@ def test_privacy_spent_matches_the_known_values(default):
 
 def test_no_attacker_is_below_its_baseline_or_above_a_bound(default):
     for run in default.values():
+        assert run.majority_accuracy == pytest.approx(
+            0.76, abs=0.01
+        )  # Adult's share of low incomes
+        assert [leak.attribute for leak in run.leakage] == ["sex", "race", "age", "education"]
         for leak in run.leakage:
             assert leak.auc >= leak.label_only_auc - 0.01
             assert leak.gain_interval[1] > 0
-            assert leak.delta_adv_bits == pytest.approx(leak.gain_bits - run.utility_bits)
+            theirs, ours = leak.attack_accuracy / leak.label_only_accuracy, run.accuracy / 0.76
+            assert 2**leak.delta_adv_bits == pytest.approx(theirs / ours, rel=0.015)
     for leak in default["ldp:epsilon=2"].leakage:
         assert leak.gain_interval[0] <= leak.gain_bound_bits == pytest.approx(0.260643, abs=1e-6)
     assert all(leak.gain_bound_bits is None for leak in default["dp-sgd"].leakage)

@@ -1,0 +1,68 @@
+"""Faults to plant, as (file in fedlpl/, old text, new text, the file in tests/ that must fail)."""
+# ruff: noqa: E501
+
+GAIN, LEAKAGE, SCORES = "metrics/test_gain.py", "metrics/test_leakage.py", "metrics/test_scores.py"
+CHOICE, SCORING = "workflows/test_compare_choice.py", "workflows/test_scoring.py"
+OPACUS, CENTRAL = "defenses/test_opacus.py", "defenses/test_central_dp.py"
+PURE, STACK = "defenses/test_pure_ldp.py", "models/test_stack.py"
+ACCOUNTS, ATTENDANCE = "defenses/test_accounting.py", "federation/test_attendance.py"
+
+MUTATIONS = {
+    "scoring": [
+        ("metrics/gain.py", "math.log2(accuracy / baseline)", "math.log(accuracy / baseline)", GAIN),
+        ("metrics/gain.py", "blind, key=np.sum)", "blind, key=lambda _: 0)", GAIN),
+        ("metrics/gain.py", "math.log2(1 / baseline)", "1.0", GAIN),
+        ("metrics/gain.py", "result, 1 - result)", "1 - result, result)", GAIN),
+        ("metrics/gain.py", "excess = auc - label_auc", "excess = auc - 0.5", GAIN),
+        ("metrics/gain.py", "CONFIDENCE = 0.95", "CONFIDENCE = 0.9", GAIN),
+        ("metrics/gain.py", "(2 * family)", "2", GAIN),
+        ("metrics/gain.py", "family), dependence.degrees_of_freedom", "family), 1e9", GAIN),
+        ("metrics/gain.py", "/ len(labels)) / majority)", "/ len(labels)) / 0.5)", LEAKAGE),
+        ("metrics/dependence.py", "** 2 * repeated", "** 2 * 0", GAIN),
+        ("metrics/dependence.py", "total + one_trial**2", "total + 0 * one_trial", GAIN),
+        ("metrics/dependence.py", "spread + one_trial**2", "spread + 0 * one_trial", GAIN),
+        ("metrics/leakage.py", "bits - against.utility_bits", "bits + against.utility_bits", LEAKAGE),
+        ("metrics/leakage.py", "(found.interval, excess.interval)", "(found.interval)", LEAKAGE),
+        ("metrics/leakage.py", "(found.interval, excess.interval)", "(excess.interval)", LEAKAGE),
+        ("metrics/leakage.py", "(contests, trials.dependence, against.family)", "(contests, trials.dependence, 1)", LEAKAGE),
+        ("metrics/verdict.py", "each[0] > rounding", "each[1] > rounding", SCORES),
+        ("metrics/means.py", "best = max(blind", "best = min(blind", SCORES),
+        ("metrics/membership.py", "each[inside] > limit", "each[inside] >= limit", SCORES),
+        ("metrics/gate.py", "leak.gain_interval[1]", "leak.gain_bits", CHOICE),
+        ("metrics/gate.py", "passed=all(", "passed=any(", CHOICE),
+        ("metrics/gate.py", "leak.gain_ceiling_bits <= limit", "False", CHOICE),
+        ("workflows/scoring.py", " * len(scenario.defenses)", "", SCORING),
+        ("workflows/scoring.py", "References(self.family, ", "References(1, ", SCORING),
+    ],
+    "noise": [
+        ("defenses/dp_sgd.py", "deviation = self.noise * self.clip", "deviation = self.noise", STACK),
+        ("defenses/opacus_tools.py", "noise_multiplier=noise,", "noise_multiplier=noise / 2,", OPACUS),
+        ("defenses/dp_sgd.py", "math.sqrt(plan.steps) * self.noise", "self.noise", ACCOUNTS),
+        ("defenses/ldp.py", "return 2 / self.separation", "return 1 / self.separation", OPACUS),
+        ("training/step.py", "row.copy_(defense.protect(row, step.generator))", "pass", STACK),
+        ("defenses/central_dp.py", "multiplier=2 / each_round", "multiplier=1 / each_round", CENTRAL),
+        ("federation/flower_dp.py", "clients = len(replies)", "clients = 10", ATTENDANCE),
+        ("defenses/pure_ldp.py", "noise * (2 / self.epsilon)", "noise * (1 / self.epsilon)", PURE),
+        ("defenses/pure_ldp.py", "expit(-self.epsilon)", "expit(-2 * self.epsilon)", PURE),
+    ],
+    "clipping": [
+        ("defenses/dp_sgd.py", "gradients.clipped(self.clip)", "gradients", STACK),
+        ("models/per_sample.py", "+ 1e-6)).clamp(max=1.0)", "+ 1e-6))", STACK),
+        ("defenses/ldp.py", "addcmul_(messages, factors)", "add_(messages)", OPACUS),
+        ("defenses/pure_ldp.py", "(norms / self.clip).clamp(max=1)", "(norms / self.clip)", PURE),
+        ("defenses/base.py", "lengths.clamp(min=norm)", "lengths.clamp(min=1e-9)", ACCOUNTS),
+        ("federation/flower_dp.py", "learning_rate * noise.clip", "noise.clip", ATTENDANCE),
+    ],
+    "accounting": [
+        ("defenses/opacus_tools.py", "history[-1][2] + 1", "history[-1][2]", OPACUS),
+        ("defenses/opacus_tools.py", "steps / noise**2", "steps / noise", ACCOUNTS),
+        ("defenses/dp_sgd.py", "steps = plan.turns * plan.steps", "steps = plan.turns", OPACUS),
+        ("defenses/dp_sgd.py", "rate = max([", "rate = min([", OPACUS),
+        ("defenses/dp_sgd.py", "max((n for", "min((n for", ACCOUNTS),
+        ("defenses/ldp.py", " * math.sqrt(plan.releases)", "", ACCOUNTS),
+        ("defenses/pure_ldp.py", "self.epsilon * plan.releases", "self.epsilon", PURE),
+        ("defenses/central_dp.py", " / math.sqrt(plan.turns)", "", CENTRAL),
+        ("sources/base.py", "poisson=bool(defense.on_gradient)", "poisson=False", ACCOUNTS),
+        ("workflows/scoring.py", "plan.turns + max(map(len, releases.rows))", "plan.turns", SCORING),
+    ],
+}  # fmt: skip
