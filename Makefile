@@ -1,17 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: run test test-all lint
+.PHONY: run test test-all test-quick lint
 
 run: .venv/installed
 	$(BIN)/python -m fedlpl.simulate --clients 10
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(PYTEST)
 
-test-all: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+test-all: test
+
+test-quick: .venv/installed-dev
+	$(PYTEST) -m "not slow"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
