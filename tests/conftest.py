@@ -87,8 +87,8 @@ def scenario_of(adult):
     """A short local study; `rows` takes a sample of Adult."""
 
     def make(rows=None, drop=(), **settings):
-        settings = {"engine": "local", "device": "cpu", "defense": "none", "rounds": 30} | settings
-        study = Study(drop=("noise", "echo", *drop), **settings)
+        usual = {"engine": "local", "device": "cpu", "defense": "none", "rounds": 30, "probes": 0}
+        study = Study(drop=("noise", "echo", *drop), **usual | settings)
         table = adult.table
         if rows is not None:
             table = table.sample(rows, random_state=study.seed).reset_index(drop=True)

@@ -74,7 +74,8 @@ def conflicts(study: Study) -> Iterator[str]:
         ("--observer participant", study.observer == "participant", *taken("observer")),
         (_AMONG_CLIENTS, own_client, "--clients 2 or more", study.clients > 1),
     ]
-    attackers = ["stack", *(name for name, each in ATTACKS.items() if not each.in_bench)]
+    asked_for = {each.asks for each in GAMES.values() if each.usage}
+    attackers = ["stack", *(n for n, each in ATTACKS.items() if each.finds in asked_for - {n})]
     if study.attacker not in attackers:
         yield f"--attacker: {not_found('attacker', study.attacker, attackers)}"
     if 0 < study.probes < MIN_PROBES:
