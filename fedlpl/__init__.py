@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from fedlpl.attacks.custom import CustomAttack
     from fedlpl.config.bench import Bench
     from fedlpl.config.study import Study, Sweep
-    from fedlpl.defenses.custom import CustomDefense
+    from fedlpl.defenses.custom import CustomAggregation, CustomDefense, CustomLoss
     from fedlpl.results.benchmark import Benchmark
     from fedlpl.results.simulation import Result
     from fedlpl.workflows.check_defense import check_defense
@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 __all__ = [
     "Bench",
     "Benchmark",
+    "CustomAggregation",
     "CustomAttack",
     "CustomDefense",
+    "CustomLoss",
     "InputError",
     "Result",
     "RunError",
@@ -35,6 +37,8 @@ __all__ = [
 _HOMES = {
     "Bench": "fedlpl.config.bench",
     "Benchmark": "fedlpl.results.benchmark",
+    "CustomAggregation": "fedlpl.defenses.custom",
+    "CustomLoss": "fedlpl.defenses.custom",
     "CustomAttack": "fedlpl.attacks.custom",
     "CustomDefense": "fedlpl.defenses.custom",
     "Result": "fedlpl.results.simulation",

@@ -11,7 +11,7 @@ import time
 
 import torch
 
-from fedlpl.attacks.inversion.client_model import ClientModel, Recipe
+from fedlpl.attacks.inversion.client_model import ClientModel, MessageModel
 from fedlpl.attacks.inversion.matching import Matcher
 from fedlpl.models.catalog import build_model
 from fedlpl.models.layer_gradients import per_sample_gradients
@@ -54,7 +54,7 @@ def inversion_step(device):
     guesses = batch.inputs.view(30, 8, -1)
     targets = torch.nn.functional.one_hot(batch.labels).float().view(30, 8, -1)
     message = network.gradient(network.loss(batch))
-    matcher = Matcher(ClientModel(network.module, batch.inputs[0]), message, Recipe())
+    matcher = Matcher(ClientModel(network.module, batch.inputs[0]), message, MessageModel())
     guesses = guesses.clone().requires_grad_()
     return lambda: torch.autograd.grad(matcher.cosine(guesses, targets).sum(), guesses)[0]
 

@@ -1,5 +1,6 @@
 """The Attack contract. What an attack `finds` says which games it plays."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,7 +10,9 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
 from fedlpl.attacks.knowledge import MessageKnowledge
+from fedlpl.common.arrays import Ints
 from fedlpl.models.network import Records
+from fedlpl.sharing.view import RoundView
 
 # What an attack can need, and what to say when the threat model does not grant it.
 NEEDS = {
@@ -76,4 +79,29 @@ class MessageAttack(Attack):
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         """Raises RunError if it diverges."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Suspects:
+    """Did `clients[i]` train on record i?"""
+
+    records: Records
+    clients: Ints
+
+
+class Follower(ABC):
+    """Sees every round as its observer does, and guesses at the end."""
+
+    @abstractmethod
+    def observe(self, view: RoundView) -> None: ...
+
+    @abstractmethod
+    def guess(self) -> Guess: ...
+
+
+class RunAttack(Attack):
+    """Follows a whole training. `known` is as it was before the first round."""
+
+    def prepare(self, known: MessageKnowledge, suspects: Suspects | None) -> Follower:
         raise NotImplementedError

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedlpl.attacks.inversion.client_model import ClientModel, Recipe, without_draws
+from fedlpl.attacks.inversion.client_model import ClientModel, MessageModel, without_draws
 from fedlpl.attacks.inversion.matching import Matcher
 from fedlpl.defenses.chain import Chain
-from fedlpl.defenses.turn import Step
+from fedlpl.defenses.turn import State, Step
 from fedlpl.modalities.spaces import Space
 from fedlpl.models.network import Network, Records
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
@@ -40,6 +40,7 @@ class MessageKnowledge:
     device: torch.device
     steps: int = 1
     senders: int = 1
+    client_records: int = 1  # that a typical client holds
     eraser: Tensor | None = None
     _remembered: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
@@ -61,20 +62,20 @@ class MessageKnowledge:
 
     @cached_property
     def client(self) -> ClientModel:
-        return ClientModel(self.model, self.sample(1).inputs[0])
+        return ClientModel(self.model, self.sample(1).inputs[0], self.own.loss)
 
     @cached_property
-    def recipe(self) -> Recipe:
+    def recipe(self) -> MessageModel:
         defense = self.protocol.defense
         kept, signs, clips_message = self._distortions(defense)
         alone = self.senders == 1  # a sum shows neither which coordinates were kept nor the signs
-        return Recipe(
+        return MessageModel(
             self.senders,
             self.steps,
-            self.protocol.learning_rate,
+            self.protocol.step_size,
             record_clip=defense.on_gradient.clip if defense.on_gradient else None,
             message_clip=defense.expected if clips_message and not (kept or signs) else None,
-            kept=kept and alone,
+            kept=(kept and alone) or bool(self.protocol.recipe.local),
             signs=signs and alone,
         )
 
@@ -110,15 +111,22 @@ class MessageKnowledge:
         """The first of the attacker's records, which are in a random order, ready for the model."""
         return self.own.take(np.arange(min(most, len(self.own))), self.device)
 
-    def shadow(self, number: int, rows: range | None = None) -> tuple[Tensor, Records]:
+    def shadow(
+        self,
+        number: int,
+        rows: range | None = None,
+        weights: Tensor | None = None,
+        state: State | None = None,
+    ) -> tuple[Tensor, Records]:
         """One client's defended message about some of the attacker's records, and those records."""
         rng, pool = numpy_rng(self.seed, "shadow", number), np.array(rows or range(len(self.own)))
         short = len(pool) < self.batch_size
         drawn = [rng.choice(pool, self.batch_size, replace=short) for _ in range(self.steps)]
         noise = torch_rng(self.seed, "shadow noise", number, device=self.device)
         batches = [self.own.take(batch, self.device) for batch in drawn]
-        step = Step(self.batch_size, 1.0, noise, {})
-        message = self.trainer.message(self.network.weights, batches, step) / self.steps
+        step = Step(self.batch_size, 1.0, noise, {} if state is None else state)
+        start = self.network.weights if weights is None else weights
+        message = self.trainer.message(start, batches, step) / self.steps
         return message, self.own.take(np.concatenate(drawn), self.device)
 
     @cached_property

@@ -82,7 +82,7 @@ def _formula(known: MessageKnowledge) -> Estimator | None:
     """The last bias's gradient is the mean prediction less the share of each class."""
     shape = known.network.parameters[-1].shape
     one_logit = shape == (1,) and known.classes == 2
-    if shape != (known.classes,) and not one_logit:
+    if not known.own.loss.is_plain or (shape != (known.classes,) and not one_logit):
         return None
     # One record's label is the only negative entry, whatever is predicted (Zhao et al., 2020).
     usual = torch.zeros(known.classes, device=known.device)

@@ -5,12 +5,15 @@ from typing import TypeGuard
 from fedlpl.attacks.attribute.inference import AttributeAttack, ForestAttack
 from fedlpl.attacks.base import NEEDS, Attack
 from fedlpl.attacks.custom import CustomAttack
+from fedlpl.attacks.fedmia import FedMia
 from fedlpl.attacks.labels import LabelInference
 from fedlpl.attacks.membership import Membership
 from fedlpl.attacks.property.inference import PropertyAttack
 from fedlpl.attacks.reconstruction.analytic import Analytic, Imprint, TrapWeights
 from fedlpl.attacks.reconstruction.decoder import Decoder
 from fedlpl.attacks.reconstruction.searches import Dlg, Idlg, InvertingGradients
+from fedlpl.attacks.reconstruction.sme import Sme
+from fedlpl.attacks.reconstruction.sratta import Sratta
 from fedlpl.attacks.reconstruction.tableak import Cosine, TabLeak
 from fedlpl.attacks.reconstruction.tableak_plus import TabLeakPlus
 from fedlpl.common.validation import choices
@@ -31,7 +34,10 @@ ATTACKS: dict[str, type[Attack]] = {
     "tableak": TabLeak,
     "tableak-plus": TabLeakPlus,
     "decoder": Decoder,
+    "sme": Sme,
+    "sratta": Sratta,
     "membership": Membership,
+    "fedmia": FedMia,
     "imprint": Imprint,
     "trap-weights": TrapWeights,
 }

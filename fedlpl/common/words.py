@@ -11,3 +11,11 @@ def listed(names: Sequence[str], most: int | None, between: str = ", ") -> str:
     shown = names[:most]
     more = len(names) - len(shown)
     return between.join(shown) + f" and {more:,} more" * bool(more)
+
+
+def counted(count: int, noun: str) -> str:
+    """
+    >>> counted(1, "round"), counted(1200, "round")
+    ('1 round', '1,200 rounds')
+    """
+    return f"{count:,} {noun}{'s' * (count != 1)}"

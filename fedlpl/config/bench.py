@@ -46,8 +46,8 @@ class Bench(Study):
     attack: Specs | None = option(
         None,
         "NAME, NAME:key=value or FILE.py:Class; repeat it. labels, analytic, dlg, "
-        "idlg, inverting-gradients, cosine, tableak, tableak-plus, decoder, membership, property, "
-        "imprint, trap-weights. Default: the quick suite.",
+        "idlg, inverting-gradients, cosine, tableak, tableak-plus, sme, sratta, decoder, "
+        "membership, fedmia, property, imprint, trap-weights. Default: the quick suite.",
         Trait.SEVERAL,
     )
     suite: Annotated[str | None, BeforeValidator(_text)] = option(
@@ -61,7 +61,10 @@ class Bench(Study):
         None, "Records in a batch; several take commas. Default: 32, or 1 for images.", _CROSSED
     )
     rounds: _Stages | None = option(  # type: ignore[assignment]
-        None, "Rounds of training first; several take commas. Default: 0, untrained.", _CROSSED
+        None,
+        "Rounds of training first; several take commas. Default: 0, untrained; or a whole run, for "
+        "fedmia and sratta.",
+        _CROSSED,
     )
     share: Share = option(  # type: ignore[assignment]
         None, "gradients, updates or activations. Default: what the attack reads.", _CROSSED

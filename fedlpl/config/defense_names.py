@@ -13,6 +13,7 @@ HOMES = {
     "dp-sgd": "dp_sgd:DpSgd",
     "ldp": "ldp:GaussianLdp",
     "central-dp": "central_dp:CentralDp",
+    "distributed-dp": "distributed_dp:DistributedDp",
     "rr": "pure_ldp:RandomizedResponse",
     "laplace": "pure_ldp:Laplace",
     "duchi": "pure_ldp:Duchi",

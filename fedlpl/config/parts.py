@@ -114,13 +114,46 @@ class TrainingSettings(Settings):
     local_steps: Whole | None = option(
         None, "Steps a round under --share updates. Default: 4.", ge=1, le=100
     )
+    local_epochs: Whole | None = option(
+        None, "Passes over a client's records a round, in place of --local-steps.", ge=1, le=100
+    )
     learning_rate: Positive | None = option(
-        None, "Step size. Default: the model's, lowered to suit a defense's noise."
+        None, "Step size. Default: the model's, lowered to suit the optimizer and any noise."
     )
 
     @property
     def sharing(self) -> Sharing:
         return sharing_of(self.share, self.setting)
+
+
+class RecipeSettings(Settings):
+    optimizer: str = option(
+        "sgd",
+        "sgd, momentum, adam or adamw, as NAME or NAME:key=value. It runs on the clients under "
+        "--share updates, and otherwise at the server.",
+    )
+    prox: Annotated[Real, Field(ge=0, le=1e3)] | None = option(
+        None, "FedProx's weight, which holds local steps near the server's weights."
+    )
+    strategy: str = option(
+        "fedavg", "The server's: fedavg, fedavgm, fedadam or fedyogi, as NAME or NAME:key=value."
+    )
+    weighting: Literal["equal", "size"] = option("equal", "Each client's weight in the average.")
+    keep_local: Names = option(
+        (), "Layers that clients train and never send; batchnorm names all such layers.", _SLOW
+    )
+    objective: Literal["classification", "regression", "multilabel"] = option(
+        "classification", "regression takes one numeric --task, and multilabel several tags.", _SLOW
+    )
+    class_weights: Literal["none", "balanced"] = option(
+        "none", "balanced gives each class the same weight in the loss."
+    )
+    metric: Literal["accuracy", "balanced-accuracy", "auroc", "f1", "r2"] | None = option(
+        None,
+        "What to judge the model by. Default: accuracy; r2 for regression, auroc for multilabel.",
+        _LATER | Trait.SAME_ROUNDS,
+        not_in_bench="bench ranks attacks, and no models; leave it out",
+    )
 
 
 class GameSettings(Settings):

@@ -16,10 +16,14 @@ M = TypeVar("M", bound=BaseModel)
 IN_A_FILE = re.compile(r"(?P<file>.*?\.py)(:(?P<name>[^:]*)(:(?P<arguments>.*))?)?")
 
 
-def configured(spec: str, noun: str, built_in: Mapping[str, type[M]], own: Kind[type[M]]) -> M:
+def configured(
+    spec: str, noun: str, built_in: Mapping[str, type[M]], own: Kind[type[M]] | None = None
+) -> M:
     name, _, arguments = (part.strip() for part in spec.partition(":"))
     if name in built_in:
         kind = built_in[name]
+    elif own is None:
+        raise InputError(not_found(noun, name, list(built_in)))
     elif name in (installed := own.installed_names()):
         kind = own.installed(name)
     elif parts := IN_A_FILE.fullmatch(spec):

@@ -18,6 +18,7 @@ class Study(
     parts.DefenseSettings,
     parts.PartitionSettings,
     parts.GameSettings,
+    parts.RecipeSettings,
     parts.TrainingSettings,
     parts.FederationSettings,
     parts.FileSettings,

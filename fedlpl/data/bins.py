@@ -22,7 +22,7 @@ def parse_bins(
         name, equals, text = spec.rpartition("=")
         if not equals and spec.isdecimal() and 2 <= int(spec) <= MAX_BINS:
             columns = (dataset.table[each] for each in in_play if each in dataset.table)
-            counted = {str(c.name): _quantiles(c, int(spec)) for c in columns if is_numeric(c)}
+            counted = {str(c.name): quantiles(c, int(spec)) for c in columns if is_numeric(c)}
             if not counted:
                 raise InputError(
                     f"--bins {spec}: neither the task nor a secret is numeric; omit it"
@@ -94,7 +94,7 @@ def number_in(text: str) -> float:
         return year_of(text.strip())
 
 
-def _quantiles(column: pd.Series, count: int) -> tuple[float, ...]:
+def quantiles(column: pd.Series, count: int) -> tuple[float, ...]:
     """Fewer than asked for where many values are equal."""
     cuts = column.quantile(np.arange(1, count) / count, interpolation="lower")
     return tuple(sorted({float(cut) for cut in cuts if cut < column.max()}))

@@ -24,6 +24,11 @@ class Partition:
     def is_iid(self) -> bool:
         return self.alpha is None and self.column is None
 
+    @property
+    def strata(self) -> Ints | None:
+        """Each row's rank by the column, if there is one."""
+        return None if self.column is None else pd.factorize(self.column, sort=True)[0]
+
     def assign(
         self, rows: Ints, labels: Ints, units: Ints, clients: int, rng: np.random.Generator
     ) -> list[Ints]:
@@ -101,3 +106,14 @@ def _by_value(column: pd.Series, clients: int, rng: np.random.Generator) -> list
         for group, count in zip(groups, seats, strict=True)
         for part in np.array_split(rng.permutation(group), count)
     ]
+
+
+def owners_like(rows: Ints, partitions: list[Ints], kinds: Ints, rng: np.random.Generator) -> Ints:
+    """Give each row to the client of a random training row of its kind, or of the nearest kind."""
+    held = np.concatenate(partitions)
+    order = np.argsort(kinds[held], kind="stable")
+    first, last = (np.searchsorted(kinds[held][order], kinds[rows], x) for x in ("left", "right"))
+    picks = (first + rng.random(len(rows)) * (last - first)).astype(np.int64)
+    clients = np.repeat(np.arange(len(partitions)), [len(own) for own in partitions])
+    owners: Ints = clients[order[picks.clip(max=len(held) - 1)]]
+    return owners

@@ -27,6 +27,7 @@ Norm = Annotated[float, Field(ge=1e-6, le=1e6)]
 GainBound = Callable[[int, int], float]
 
 PROBES = 16
+FALSE_POSITIVES = 0.01
 
 
 class Role(IntEnum):
@@ -42,7 +43,8 @@ class Role(IntEnum):
 class Privacy:
     """What is proved. `gain_bound` gives bits, from a secret's values and messages.
 
-    `model_gain_bound` is the same against those who see only the shared model.
+    `model_gain_bound` is the same against those who see only the shared model. `membership` is the
+    most that a test for one record can catch over the whole run, at `FALSE_POSITIVES`.
     """
 
     guarantees: Sequence[Guarantee] = ()
@@ -50,6 +52,8 @@ class Privacy:
     gain_bound: GainBound | None = None
     bound_covers: str | None = None
     model_gain_bound: GainBound | None = None
+    membership: float | None = None
+    model_membership: float | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,14 @@ class ServerNoise:
     clip: float
     multiplier: float
     clients: int
+
+
+@dataclass(frozen=True)
+class TurnRules:
+    """No client has more than `most` turns, and no round counts with under `fewest` honest ones."""
+
+    most: int
+    fewest: int
 
 
 class Defense(BaseModel):
@@ -170,6 +182,15 @@ class MessageDefense(Defense):
         """Return what is sent. Each row is a message of its own, with its own randomness."""
         return messages
 
+    def protect_with_state(
+        self, messages: Tensor, generator: torch.Generator, state: State
+    ) -> Tensor:
+        """Override this in place of `protect` to remember something from round to round.
+
+        The rows are one client's, and `state` is that client's own dict of tensors, at first empty.
+        """
+        return self.protect(messages, generator)
+
     def expected(self, messages: Tensor) -> Tensor:
         """Return the mean of `protect`, differentiably: split learning trains through it."""
         return messages
@@ -193,10 +214,31 @@ class ServerDefense(Defense):
         """Return what the server does after it has seen the messages."""
         return None
 
+    def turn_rules(self) -> TurnRules | None:
+        """Return what its proof asks of who takes part."""
+        return None
+
+    def aggregate(self, messages: Tensor, generator: torch.Generator) -> Tensor:
+        """Return what the server steps along, from a row for each client."""
+        return messages.mean(dim=0)
+
+    @property
+    def averages(self) -> bool:
+        return type(self).aggregate is ServerDefense.aggregate
+
 
 def gaussian_bound(separation: float) -> GainBound:
     """Return the bound of a Gaussian mechanism that has this separation in each message."""
     return lambda values, messages: gaussian.gain_bound_bits(separation * messages**0.5, values)
+
+
+def unequal_weights(plan: Plan) -> Iterator[str]:
+    """Say why noise on a sum cannot be sized for this plan, if so."""
+    if plan.by_size:
+        yield (
+            "--weighting size lets a large client move the sum by more than the noise is sized "
+            "for; use --weighting equal"
+        )
 
 
 def clipped(rows: Tensor, norm: float, order: int = 2) -> Tensor:

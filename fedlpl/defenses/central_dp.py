@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from fedlpl.defenses.base import (
+    FALSE_POSITIVES,
     Delta,
     Epsilon,
     Norm,
@@ -11,6 +12,7 @@ from fedlpl.defenses.base import (
     ServerDefense,
     ServerNoise,
     gaussian_bound,
+    unequal_weights,
 )
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
@@ -33,6 +35,7 @@ class CentralDp(ServerDefense):
     def problems(self, plan: Plan) -> Iterator[str]:
         if plan.sharing.activations:
             yield "it noises an average, and activations are not averaged; use ldp instead"
+        yield from unequal_weights(plan)
 
     def server_noise(self, plan: Plan) -> ServerNoise:
         # Who takes part is public, so a neighbor has other data in one client's place. That moves
@@ -51,4 +54,7 @@ class CentralDp(ServerDefense):
         )
         raw = [f"each client's raw {plan.sharing.share}"]
         each_round = 2 / self.server_noise(plan).multiplier
-        return Privacy([guarantee], raw, model_gain_bound=gaussian_bound(each_round))
+        caught = gaussian.power(FALSE_POSITIVES, each_round * math.sqrt(plan.turns))
+        return Privacy(
+            [guarantee], raw, model_gain_bound=gaussian_bound(each_round), model_membership=caught
+        )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.defenses.base import (
+    FALSE_POSITIVES,
     Defense,
     GradientDefense,
     Hiding,
@@ -26,6 +27,8 @@ from fedlpl.defenses.layout import Columns, Grouping, Layout
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
 from fedlpl.models.network import Objective, Records
+from fedlpl.results.simulation import Guarantee
+from fedlpl.theory import gaussian
 
 _ACTS = {
     Role.TRAINING: "in training",
@@ -52,7 +55,12 @@ class Chain:
     @cached_property
     def on_message(self) -> list[MessageDefense]:
         links = [link for link in self.links if isinstance(link, MessageDefense)]
-        return [link for link in links if type(link).protect is not MessageDefense.protect]
+        return [x for x in links if type(x).protect is not MessageDefense.protect or _remembers(x)]
+
+    @cached_property
+    def is_stateful(self) -> bool:
+        """Whether a message depends on the same client's earlier ones."""
+        return any(map(_remembers, self.on_message))
 
     @cached_property
     def at_server(self) -> ServerDefense:
@@ -93,8 +101,24 @@ class Chain:
         terms = [term for link in self.on_loss if (term := link.objective(layout))]
         return _Sum(terms) if len(terms) > 1 else next(iter(terms), None)
 
-    def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
-        return reduce(lambda rows, link: link.protect(rows, generator), self.on_message, messages)
+    def protect(
+        self, messages: Tensor, generator: torch.Generator, state: State | None = None
+    ) -> Tensor:
+        """Without a `state`, the rows are those of a client that has sent nothing yet."""
+        state = {} if state is None else state
+        for place, link in enumerate(self.on_message):
+            if not _remembers(link):
+                messages = link.protect(messages, generator)
+                continue
+            # Copies, since shadows start from one state and a plug-in may work in place.
+            prefix = f"link {place}: "
+            names = [name for name in state if name.startswith(prefix)]
+            own = {name.removeprefix(prefix): state.pop(name).clone() for name in names}
+            messages = link.protect_with_state(messages, generator, own)
+            if odd := [name for name, value in own.items() if not isinstance(value, Tensor)]:
+                raise TypeError(f"state[{odd[0]!r}] is no tensor, and a state holds only tensors")
+            state |= {prefix + name: tensor.detach().clone() for name, tensor in own.items()}
+        return messages
 
     def expected(self, messages: Tensor) -> Tensor:
         return reduce(lambda rows, link: link.expected(rows), self.on_message, messages)
@@ -122,13 +146,29 @@ class Chain:
         if self.at_server.server_noise(plan) and any(each.guarantees for each in accounts[:-1]):
             unprotected = [what for what in unprotected if what not in accounts[-1].unprotected]
         bounded = next((account for account in accounts if account.gain_bound), Privacy())
-        central = accounts[-1].model_gain_bound
+        rates = (account.membership or _membership(account.guarantees) for account in accounts)
         return replace(
-            bounded, guarantees=guarantees, unprotected=unprotected, model_gain_bound=central
+            bounded,
+            guarantees=guarantees,
+            unprotected=unprotected,
+            membership=min(filter(None, rates), default=None),
+            model_gain_bound=accounts[-1].model_gain_bound,
+            model_membership=accounts[-1].model_membership,
         )
 
     def _step_noise(self, plan: Plan) -> float:
         return self.on_gradient.message_noise(plan) if self.on_gradient else 0.0
+
+
+def _remembers(link: MessageDefense) -> bool:
+    return type(link).protect_with_state is not MessageDefense.protect_with_state
+
+
+def _membership(guarantees: Sequence[Guarantee]) -> float | None:
+    """Return what follows from one point of a privacy curve, where no more of it is known."""
+    binding = (x for x in guarantees if x.scope == "run" and x.against == "server")
+    rates = (gaussian.power_at(FALSE_POSITIVES, x.epsilon, x.delta) for x in binding)
+    return min(rates, default=None)
 
 
 class _Sum(Objective):
@@ -164,7 +204,7 @@ def chain_problems(named: Sequence[tuple[str, Defense]]) -> Iterator[str]:
             )
             yield f"{first} and {second} are the same defense; {remedy}"
         elif one.role == other.role == Role.SERVER:
-            yield "central-dp clips single messages, which secagg hides from the server; keep one"
+            yield f"{first} and {second} each decide what the server does with a round; keep one"
         elif one.role == other.role and one.is_private and other.is_private:
             yield (
                 f"{second} would only add noise to what {first} has made private, and no tighter "

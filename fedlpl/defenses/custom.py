@@ -1,29 +1,37 @@
-"""The base of a user's own defense."""
+"""The bases of a user's own defense: on the message, on the loss, or at the server."""
 
-from collections.abc import Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedlpl.defenses.base import PROBES, MessageDefense
+from fedlpl.defenses.base import PROBES, LossDefense, MessageDefense, ServerDefense
 from fedlpl.defenses.chain import Chain
+from fedlpl.defenses.hidden_state import hidden_state
+from fedlpl.defenses.layout import Layout
 from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.turn import State
 from fedlpl.errors import InputError
+from fedlpl.models.network import Objective, Records
 from fedlpl.runtime.randomness import torch_rng
+
+_PROBED_VALUES = 100_000
 
 
 class CustomDefense(MessageDefense):
-    """Subclass this and override `protect`. Annotated attributes are the settings.
+    """Subclass this and override `protect`, or `protect_with_state`. Annotations are its settings.
 
     To state a claim for `fedlpl audit`, give it an `epsilon` (nats, for one message against any
     other) and, unless that is 1e-5, a `delta`. Set `gaussian = True` if it claims the whole privacy
-    curve of Gaussian noise calibrated to those two. No other hook is public yet.
+    curve of Gaussian noise calibrated to those two.
     """
 
     def problems(self, plan: Plan) -> Iterator[str]:
         try:
             released = self._probed(plan, times=1)
+            yield from hidden_state(self, lambda: self._probed(plan, times=1))
         except InputError as error:
             yield from error.problems
         else:
@@ -40,24 +48,100 @@ class CustomDefense(MessageDefense):
         return torch.cat([checked_protect(self, message.clone(), each) for each in generators])
 
 
+class CustomLoss(LossDefense):
+    """Subclass this and override `penalty`. A setting `hide` names the attributes that it gets."""
+
+    @property
+    def hidden(self) -> tuple[str, ...]:
+        names = getattr(self, "hide", "")
+        return tuple(filter(None, names.split("/") if isinstance(names, str) else names))
+
+    @abstractmethod
+    def penalty(self, features: Tensor, labels: Tensor, secrets: Tensor) -> Tensor:
+        """Return what to add to a batch's mean loss: one number, or one for each record.
+
+        `features` is [record, unit] at `--layer`, and `secrets` is [record, attribute in `hide`].
+        """
+
+    def objective(self, layout: Layout) -> Objective:
+        return _Penalty(self, [layout.hidden(name).column for name in self.hidden])
+
+
+class _Penalty(Objective):
+    def __init__(self, defense: CustomLoss, columns: list[int]) -> None:
+        super().__init__()
+        self._defense, self._columns = defense, columns
+
+    def forward(self, below: Tensor, features: Tensor, batch: Records) -> Tensor:
+        if not len(batch):
+            return features.sum()
+        secrets = batch.labels[:, None] if batch.secrets is None else batch.secrets
+        given = features.flatten(1), batch.labels, secrets[:, self._columns]
+        value = _called("penalty", self._defense.penalty, *given)
+        if not isinstance(value, Tensor) or value.shape not in ((), (len(batch),)):
+            raise InputError(
+                f"penalty returned {_described(value)}; return one number, or one for each "
+                "record, as a tensor"
+            )
+        return value.mean() * len(batch)
+
+
+class CustomAggregation(ServerDefense):
+    """Subclass this and override `aggregate`. The server sees every message before it does that."""
+
+    def problems(self, plan: Plan) -> Iterator[str]:
+        if plan.by_size:
+            yield "aggregate is given no weights for the clients; use --weighting equal"
+        shape = max(round(plan.senders), 1), min(plan.message_size, _PROBED_VALUES)
+        try:
+            checked_aggregate(
+                self, torch.randn(shape, generator=torch_rng(0, "probe")), torch_rng(0, "probe")
+            )
+        except InputError as error:
+            yield from error.problems
+
+
 def checked_protect(
-    defense: MessageDefense | Chain, messages: Tensor, generator: torch.Generator
+    defense: MessageDefense | Chain,
+    messages: Tensor,
+    generator: torch.Generator,
+    state: State | None = None,
 ) -> Tensor:
     """`protect`, with whatever a user's code gets wrong turned into one message."""
+    chain = defense if isinstance(defense, Chain) else Chain((defense,))
     shape, dtype = messages.shape, messages.dtype
+    released = _called("protect", chain.protect, messages, generator, state)
+    if not isinstance(released, Tensor) or (released.shape, released.dtype) != (shape, dtype):
+        raise InputError(
+            f"protect returned {_described(released)}; return a tensor like its input, {dtype} of "
+            f"shape {list(shape)}"
+        )
+    return released.detach()
+
+
+def checked_aggregate(
+    defense: ServerDefense, messages: Tensor, generator: torch.Generator
+) -> Tensor:
+    step = _called("aggregate", defense.aggregate, messages, generator)
+    if not isinstance(step, Tensor) or step.shape != messages.shape[1:]:
+        raise InputError(
+            f"aggregate returned {_described(step)}; return a tensor like one of its rows"
+        )
+    return step.detach().to(messages)
+
+
+def _called(name: str, method: Callable[..., object], rows: Tensor, *others: object) -> object:
+    shape = list(rows.shape)
     try:
-        released: object = defense.protect(messages, generator)
+        return method(rows, *others)
     except Exception as error:
         raise InputError(
-            f"protect raised {type(error).__name__} on messages of shape {list(shape)} "
-            f"({error}); fix the class"
+            f"{name} raised {type(error).__name__} on messages of shape {shape} ({error}); "
+            "fix the class"
         ) from error
-    if not isinstance(released, Tensor):
-        found = type(released).__name__
-    elif (released.shape, released.dtype) != (shape, dtype):
-        found = f"{released.dtype} of shape {list(released.shape)}"
-    else:
-        return released.detach()
-    raise InputError(
-        f"protect returned {found}; return a tensor like its input, {dtype} of shape {list(shape)}"
-    )
+
+
+def _described(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype} of shape {list(value.shape)}"
+    return type(value).__name__

@@ -15,7 +15,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from fedlpl.defenses import opacus_tools
-from fedlpl.defenses.base import Delta, Epsilon, GradientDefense, Norm, Privacy
+from fedlpl.defenses.base import FALSE_POSITIVES, Delta, Epsilon, GradientDefense, Norm, Privacy
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import GradientFunction, State, Step
 from fedlpl.models.network import Network, Records, flatten
@@ -67,9 +67,11 @@ class DpSgd(GradientDefense):
         if self.epsilon is None:
             return self
         # For the training that a user would deploy: staging must not change the defense.
-        steps = plan.turns * plan.steps
-        noise = opacus_tools.noise_for(self.epsilon, self.delta, plan.sampling_rate, steps)
-        return self.model_copy(update={"noise": noise})
+        worst, tried = plan.exposures[0], {}
+        while worst not in tried:
+            tried[worst] = opacus_tools.noise_for(self.epsilon, self.delta, *worst)
+            worst = opacus_tools.worst_off(max(tried.values()), self.delta, plan.exposures)
+        return self.model_copy(update={"noise": max(tried.values())})
 
     def gradient_function(self, network: Network) -> GradientFunction:
         if network.is_own:  # Opacus's hooks miss what a user's `forward` may do with a layer
@@ -107,22 +109,39 @@ class DpSgd(GradientDefense):
         step.state[_ACCOUNTANT] = torch.tensor(history, dtype=torch.float64)
 
     def message_noise(self, plan: Plan) -> float:
+        if plan.optimizer:
+            return math.sqrt(plan.steps) * plan.optimizer.noise(
+                self.noise * self.clip / plan.batch_size
+            )
         return math.sqrt(plan.steps) * self.noise * self.clip / plan.batch_size
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
-        unstaged = ((self.noise, plan.sampling_rate, plan.turns * plan.steps),)
-        # No client spends more than the highest rate would, over the most steps that any took.
-        taken = [history[0] for history in map(_history, states) if history]
-        rate = max([plan.sampling_rate, *(rate for _, rate, _ in taken)])
-        as_run = ((self.noise, rate, max((n for _, _, n in taken), default=unstaged[0][2])),)
+        planned = opacus_tools.worst_off(self.noise, self.delta, plan.exposures)
+        taken = [history[0][1:] for history in map(_history, states) if history]
+        as_run = planned
+        # Staging draws some records more often. No client spends more than at the highest rate.
+        if any(
+            not any(r <= rate and n <= steps for rate, steps in plan.exposures) for r, n in taken
+        ):
+            highest = {n: max(r for r, m in taken if m == n) for _, n in taken}
+            as_run = opacus_tools.worst_off(
+                self.noise, self.delta, [(r, n) for n, r in highest.items()]
+            )
+
+        def spent(exposure: tuple[float, int], delta: float = self.delta) -> float:
+            return opacus_tools.epsilon_spent(((self.noise, *exposure),), delta)
+
         guarantee = partial(
             Guarantee, unit="record", scope="run", neighbors="add-remove", delta=self.delta
         )
-        spent = partial(opacus_tools.epsilon_spent, delta=self.delta)
-        guarantees = [guarantee(epsilon=spent(unstaged))]
-        if as_run != unstaged:
+        guarantees = [guarantee(epsilon=spent(planned))]
+        if as_run != planned:
             guarantees.append(guarantee(epsilon=spent(as_run), staged=True))
-        return Privacy(guarantees)
+        # Any point of the accountant's curve is a bound. A Gaussian one's says which is tightest.
+        alike = gaussian.separation_for(max(spent(planned), 1e-3), self.delta)
+        delta = min(max(gaussian.touching_delta(FALSE_POSITIVES, alike), self.delta), 0.3)
+        epsilon = spent(opacus_tools.worst_off(self.noise, delta, plan.exposures), delta)
+        return Privacy(guarantees, membership=gaussian.power_at(FALSE_POSITIVES, epsilon, delta))
 
 
 def _history(state: State) -> opacus_tools.History:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fedlpl.defenses.base import (
+    FALSE_POSITIVES,
     Delta,
     Epsilon,
     MessageDefense,
@@ -65,14 +66,15 @@ class GaussianLdp(MessageDefense):
         return self.noise_multiplier * self.clip
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
-        whole_run = gaussian.epsilon_at(self.delta, self.separation * math.sqrt(plan.releases))
+        in_all = self.separation * math.sqrt(plan.releases)
         guarantee = partial(Guarantee, unit=plan.unit, neighbors="replace", delta=self.delta)
         secret = "secret with that many values" if plan.per_record else "yes-or-no secret"
         return Privacy(
             guarantees=[
                 guarantee(scope="message", epsilon=self.epsilon),
-                guarantee(scope="run", epsilon=whole_run),
+                guarantee(scope="run", epsilon=gaussian.epsilon_at(self.delta, in_all)),
             ],
             gain_bound=gaussian_bound(self.separation),
             bound_covers=f"a {secret} in one message",
+            membership=gaussian.power(FALSE_POSITIVES, in_all),
         )

@@ -47,23 +47,50 @@ def counted(history: History, noise: float, rate: float) -> History:
 @functools.lru_cache(maxsize=256)
 def epsilon_spent(history: History, delta: float) -> float:
     """The least of three valid bounds: PRV, RDP, and the exact curve with no subsampling."""
-    from opacus.accountants import PRVAccountant, RDPAccountant
+    from opacus.accountants import PRVAccountant
 
     separation = sum(steps / noise**2 for noise, _, steps in history) ** 0.5
     unsampled = gaussian.epsilon_at(delta, separation)
     if all(rate == 1 for _, rate, _ in history):
         return unsampled
-    renyi, exact = RDPAccountant(), PRVAccountant()
-    renyi.history = exact.history = list(history)
+    exact = PRVAccountant()
+    exact.history = list(history)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # advice on RDP's orders; any order gives a valid bound
-        bound = min(unsampled, float(renyi.get_epsilon(delta, alphas=_ORDERS)))
+        bound = min(unsampled, _renyi(history, delta))
         if bound <= _MAX_EPSILON_FOR_PRV:
             # Its slack is added to epsilon, so it must be small beside epsilon.
             slack = min(max(bound / 200, 2e-3), 0.1)
             with contextlib.suppress(ValueError, RuntimeError):  # it can lose all precision
                 bound = min(bound, float(exact.get_epsilon(delta, eps_error=slack)))
     return max(bound, 0.0)
+
+
+def worst_off(
+    noise: float, delta: float, exposures: Sequence[tuple[float, int]]
+) -> tuple[float, int]:
+    """Return the sampling rate and steps that spend the most. The quick bound rules most out."""
+    if len(exposures) == 1:
+        return exposures[0]
+    spent: dict[tuple[float, int], float] = {}
+    for bound, each in sorted(
+        ((_renyi(((noise, *x),), delta), x) for x in exposures), reverse=True
+    ):
+        if spent and bound <= max(spent.values()):
+            break
+        spent[each] = epsilon_spent(((noise, *each),), delta)
+    return max(spent, key=spent.__getitem__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _renyi(history: History, delta: float) -> float:
+    from opacus.accountants import RDPAccountant
+
+    accountant = RDPAccountant()
+    accountant.history = list(history)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # advice on RDP's orders; any order gives a valid bound
+        return float(accountant.get_epsilon(delta, alphas=_ORDERS))
 
 
 def noise_for(epsilon: float, delta: float, rate: float, steps: int) -> float:

@@ -1,8 +1,10 @@
 """The public facts of a training run, which a defense is calibrated and accounted for."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
+from fedlpl.config.optimizers import Optimizer
 from fedlpl.sharing.ways import Sharing
 
 _MAX_RECORDS = 20_000
@@ -28,6 +30,14 @@ class Plan:
     # Where not every client takes part in every round: the mean who do, and one's most rounds.
     mean_senders: float | None = None
     max_turns: int | None = None
+    asked: int | None = None  # in a round, by default all
+    drop_out: float = 0.0
+    dishonest: int = 0  # clients in every round that are the attacker's
+    # With epochs, a client's steps follow from its size, and `steps` is a typical client's.
+    epochs: int | None = None
+    sizes: tuple[int, ...] = ()
+    optimizer: Optimizer | None = None  # the clients', unless it is plain SGD
+    by_size: bool = False  # clients count in the average by their sizes
 
     @property
     def senders(self) -> float:
@@ -59,3 +69,24 @@ class Plan:
     def sampling_rate(self) -> float:
         """The smallest client's, with nothing staged."""
         return min(1.0, self.batch_size / self.min_rows)
+
+    @property
+    def exposures(self) -> list[tuple[float, int]]:
+        """Pairs of a sampling rate and the run's steps, of which no client's is worse than all."""
+        if not self.epochs:
+            return [(self.sampling_rate, self.turns * self.steps)]
+        # Of the clients with the same steps, the smallest has the highest rate.
+        smallest = {steps_an_epoch(n, self.batch_size): n for n in sorted(self.sizes, reverse=True)}
+        return [
+            (min(1.0, self.batch_size / size), self.turns * self.epochs * steps)
+            for steps, size in reversed(smallest.items())
+        ]
+
+
+def steps_an_epoch(records: int, batch_size: int) -> int:
+    """Count a pass's batches. A lone last record, which BatchNorm refuses, joins the one before.
+
+    >>> [steps_an_epoch(records, 32) for records in (5, 64, 65, 66)]
+    [1, 2, 2, 3]
+    """
+    return max(1, math.ceil((records - (batch_size > 1)) / batch_size))

@@ -12,10 +12,15 @@ class SecureAggregation(ServerDefense):
     hides_single_messages = True
 
     def problems(self, plan: Plan) -> Iterator[str]:
-        if plan.by_sender:
+        if plan.per_record:
             yield (
                 f"--game {plan.game} needs to tell one sender's message from another's, which a "
                 "sum cannot; share gradients or updates, with --game planted or natural"
+            )
+        elif plan.by_sender and plan.senders == plan.clients:
+            yield (
+                f"--game {plan.game} needs to tell one sender's message from another's, which sums "
+                "of the same clients cannot; add --clients-per-round, or use --game planted"
             )
         if plan.senders < 2:
             flag = "--clients" if plan.clients < 2 else "--clients-per-round"

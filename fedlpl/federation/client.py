@@ -21,6 +21,7 @@ from fedlpl.federation.wire import (
     MOMENTS,
     ROWS,
     STATISTICS,
+    TARGETS,
     WEIGHTS,
     Replies,
     arrays_of,
@@ -105,7 +106,7 @@ def client_app(clients: Clients) -> CohortApp:
         weights, first = received[WEIGHTS], turns[0]
         drawn = [schedule.draw(turn.client, turn.number).batches for turn in turns]
         sent = first.trainer.messages(weights, first.records, drawn, [t.step for t in turns])
-        sent = clients.protocol.sharing.reply(weights, sent, clients.protocol.learning_rate)
+        sent = clients.protocol.sharing.reply(weights, sent, clients.protocol.step_size)
         for turn, context in zip(turns, contexts, strict=True):
             remember(context, turn.step.state)
         return training_replies(first, sent)
@@ -121,7 +122,8 @@ def client_app(clients: Clients) -> CohortApp:
         with turn_of(message, context) as turn:
             (batch,) = batches(turn)
             rows = turn.trainer.forward(turn.received[WEIGHTS], batch, turn.step)
-            return _reply(message, pack({ROWS: rows, LABELS: batch.labels}))
+            targets = {} if batch.targets is None else {TARGETS: batch.targets}
+            return _reply(message, pack({ROWS: rows, LABELS: batch.labels, **targets}))
 
     @app.train("backward")
     def backward(message: Message, context: Context) -> Message:

@@ -12,25 +12,22 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from torch import Tensor
 
-from fedlpl.errors import DivergenceError
 from fedlpl.federation import queries
 from fedlpl.federation.client import client_app
+from fedlpl.federation.evaluation import evaluated
 from fedlpl.federation.flower_dp import NoisedAverage
 from fedlpl.federation.grid import WorkerGrid, flower_contained, server_identity
 from fedlpl.federation.job import Checkpointing, Job, Trained, TrainingState
+from fedlpl.federation.server import Server
 from fedlpl.federation.split import SplitServer
-from fedlpl.federation.strategy import Continued, GradientSteps, QuickAverage, Recorder
+from fedlpl.federation.strategy import Aggregating, Continued, GradientSteps, QuickAverage, Recorder
 from fedlpl.federation.wire import STATISTICS, WEIGHTS, pack, unpack
 from fedlpl.models.network import Network
-from fedlpl.results.simulation import CurvePoint
-from fedlpl.runtime.randomness import torch_rng
 from fedlpl.runtime.workers import Workers
 from fedlpl.sharing.view import View
-from fedlpl.training.step import at_cut
 
 _CURVE_POINTS = 15
 _MIN_ROUNDS_APART = 10
-_DIVERGED_LOSS = 1e4  # nats a record; guessing among a thousand classes costs 7
 
 
 def train(job: Job, workers: Workers, observe: Callable[[View], None]) -> Trained:
@@ -62,9 +59,9 @@ def train_on(
     network, cpu = clients.protocol.network(clients.device), torch.device("cpu")
     model = shared_tensors(network)
     start = start or TrainingState(0, model, [], 0.0, {})
-    for name, tensor in start.model.items():  # no round may be left to do it
-        model[name].copy_(tensor)
-    curve = list(start.curve)
+    for name, tensor in model.items():  # no round may be left to do it
+        tensor.copy_(start.model[name])
+    curve, server = list(start.curve), Server(job, start.model)
     every = max(math.ceil(rounds / _CURVE_POINTS), _MIN_ROUNDS_APART)
     if job.scenario.modality.heavy:  # scoring must not take longer than training
         every = max(every, math.ceil(2 * len(job.held_out) / (plan.clients * plan.batch_size)))
@@ -84,14 +81,18 @@ def train_on(
             paused = time.perf_counter()
             for name, tensor in unpack(arrays, clients.device).items():
                 model[name].copy_(tensor)
-            curve.append(evaluated(job, network, number))
+            states = queries.states(grid) if clients.protocol.recipe.local else ()
+            curve.append(evaluated(job, network, number, states))
             started += time.perf_counter() - paused
         round_over(
-            number, lambda: TrainingState(number, unpack(arrays, cpu), [*curve], seconds(), {})
+            number,
+            lambda: TrainingState(
+                number, unpack(arrays, cpu) | server.state(), [*curve], seconds(), {}
+            ),
         )
 
-    strategy = Continued(_strategy(job, observe), start.round)
-    strategy.start(grid, pack(start.model), rounds - start.round, evaluate_fn=evaluate)
+    strategy = Continued(_strategy(job, server, observe), start.round)
+    strategy.start(grid, pack(model), rounds - start.round, evaluate_fn=evaluate)
     elapsed = seconds()
     queries.release(clients, grid, model, observe)
     states = queries.states(grid)
@@ -105,32 +106,19 @@ def shared_tensors(network: Network) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in both.items() if len(tensor)}
 
 
-def _strategy(job: Job, observe: Callable[[View], None]) -> Strategy:
+def _strategy(job: Job, server: Server, observe: Callable[[View], None]) -> Strategy:
     protocol, schedule, device = job.protocol, job.schedule, job.clients.device
-    step = protocol.sharing.server_step(protocol.learning_rate)
-    strategy: Strategy = QuickAverage(step, schedule.present)
+    step = protocol.sharing.server_step(protocol.step_size)
+    strategy: Strategy = QuickAverage(step, schedule.present, server.shares)
     if noise := protocol.defense.at_server.server_noise(job.plan):
         # Flower's wrapper clips weights, so gradients become weights before it.
         average = QuickAverage(None, schedule.present)
-        strategy = NoisedAverage(average, noise, protocol.learning_rate, schedule.seed)
+        strategy = NoisedAverage(average, noise, protocol.step_size, schedule.seed)
         strategy = GradientSteps(strategy, step) if step else strategy
+    if not protocol.defense.at_server.averages:
+        strategy = Aggregating(strategy, protocol, schedule.seed, device)
     if protocol.sharing.split:
-        strategy = SplitServer(strategy, protocol.network(device), observe)
-    return Recorder(strategy, observe, device, protocol.sharing)
-
-
-def evaluated(job: Job, network: Network, number: int) -> CurvePoint:
-    """Score the model on the held-out rows, after this round."""
-    clients = job.clients
-    defended: Callable[[Tensor], Tensor] | None = None
-    noise = torch_rng(clients.schedule.seed, "held-out noise", number, device=clients.device)
-    network.draw_from(noise)
-    if clients.protocol.sharing.split:  # its server never has clean activations
-        defended = partial(at_cut, clients.protocol.defense, generator=noise)
-    accuracy, loss = network.evaluate(job.held_out, defended)
-    if not loss < _DIVERGED_LOSS:
-        raise DivergenceError(
-            f"the model that all clients share diverged by round {number} "
-            f"(held-out loss {loss:.3g}); lower --learning-rate"
+        strategy = SplitServer(
+            strategy, protocol.network(device), observe, job.clients.records.loss
         )
-    return CurvePoint(round=number, accuracy=accuracy, loss=loss)
+    return Recorder(strategy, observe, device, protocol.sharing, server)

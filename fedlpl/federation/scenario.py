@@ -10,10 +10,12 @@ import torch
 from torch import nn
 
 from fedlpl.common.arrays import Bools, Ints
+from fedlpl.config.optimizers import parse_optimizer
 from fedlpl.config.study import Study
 from fedlpl.data.bins import binned
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.encoding import Encoding, Labels, encode_labels
+from fedlpl.data.partition import owners_like
 from fedlpl.data.properties import Property, parse_secret
 from fedlpl.data.split import Split
 from fedlpl.defenses.chain import Chain
@@ -27,6 +29,7 @@ from fedlpl.models.network import Records, seeded
 from fedlpl.results.simulation import Unscored
 from fedlpl.runtime.randomness import integer_seed, numpy_rng
 from fedlpl.training.batching import Batching
+from fedlpl.training.recipe import LocalLayers, Recipe
 from fedlpl.training.step import Protocol
 
 _RELEASED_AT_ONCE = 2**24  # values, from all clients together
@@ -63,6 +66,9 @@ class Scenario:
     # The same as `properties` and `unscored`, for the whole-run game.
     probed: Sequence[Property] = ()
     unprobed: Sequence[Unscored] = ()
+    local: LocalLayers | None = None
+    strata: Ints | None = None  # what decides a row's client, besides its label
+    fewest: int = 0  # honest clients that a round needs under the defense
 
     @property
     def by_person(self) -> bool:
@@ -83,8 +89,25 @@ class Scenario:
         return holds.reshape(len(holds), len(self.units))
 
     def schedule(self, poisson: bool = False) -> Schedule:
-        batching = Batching(self.plan.batch_size, self.plan.steps, poisson)
-        return Schedule(self.study.seed, self.partitions, batching, attendance_of(self.study))
+        batching = Batching(self.plan.batch_size, self.plan.steps, poisson, self.plan.epochs)
+        attendance = replace(attendance_of(self.study), fewest=self.fewest)
+        return Schedule(self.study.seed, self.partitions, batching, attendance)
+
+    def empty_rounds(self) -> list[int]:
+        present = self.schedule().present
+        return [number for number in range(1, self.plan.rounds + 1) if not present(number)]
+
+    @cached_property
+    def held_out_owners(self) -> Ints:
+        """A client for each held-out row, so that each one's are like those it trains on."""
+        rng = numpy_rng(self.study.seed, "held-out owners")
+        return owners_like(self.split.held_out, self.partitions, self.kinds, rng)
+
+    @property
+    def kinds(self) -> Ints:
+        """Rows of one kind are as likely as each other to be any one client's."""
+        strata = 0 if self.strata is None else self.strata
+        return self.labels.codes + len(self.labels.classes) * strata
 
     def under(self, defense: Chain, learning_rate: float) -> tuple["Scenario", Protocol]:
         """How clients train under a defense, and the scenario with the secrets that it needs."""
@@ -101,7 +124,7 @@ class Scenario:
             secrets={name: columns(name, "hide") for name in defense.hidden},
             columns=columns,
         )
-        heads_seed = integer_seed(self.study.seed, "heads")
+        plan, heads_seed = self.plan, integer_seed(self.study.seed, "heads")
         protocol = Protocol(
             model=defense.adapted(self.model, layout),
             defense=defense,
@@ -110,8 +133,24 @@ class Scenario:
             cut=self.cut,
             objective=seeded(partial(defense.objective, layout), heads_seed),
             erased=[layout.hidden(name) for name in defense.erased],
+            recipe=Recipe(
+                plan.optimizer,
+                self.study.prox or 0.0,
+                self.local,
+                bool(plan.epochs),
+                parse_optimizer(self.study.optimizer).reach,
+            ),
         )
-        return replace(self, records=replace(self.records, secrets=layout.secret_codes())), protocol
+        own = replace(self, records=replace(self.records, secrets=layout.secret_codes()))
+        if rules := defense.at_server.turn_rules():
+            own = replace(own, fewest=rules.fewest)
+            turns = own.schedule().attendance.turns(plan.rounds)
+            senders, most = (
+                int(turns.sum()) / plan.rounds,
+                int(np.sort(turns)[::-1][plan.dishonest]),
+            )
+            own = replace(own, plan=replace(plan, mean_senders=senders, max_turns=most))
+        return own, protocol
 
     def unstaged(self) -> "Scenario":
         """Ordinary training, with nothing planted and nobody attacking."""

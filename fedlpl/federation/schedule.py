@@ -62,6 +62,9 @@ class Schedule:
     def expected_size(self, client: int) -> int:
         return min(self.batching.size, len(self.partitions[client]))
 
+    def steps(self, client: int) -> int:
+        return self.batching.steps_for(len(self.partitions[client]))
+
     def draw(self, client: int, round_number: int) -> Draw:
         if self.recorded:
             return self.recorded.draws(round_number)[client]
@@ -74,13 +77,8 @@ class Schedule:
         return self.expected_size(client) / len(self.partitions[client])
 
     def _drawn(self, client: int, round_number: int, rng: np.random.Generator) -> Draw:
-        return Draw(self._batches([(self.partitions[client], self.expected_size(client))], rng), {})
-
-    def _batches(self, pools: Pools, rng: np.random.Generator) -> list[Ints]:
-        return [
-            np.concatenate([self.batching.drawn(pool, count, rng) for pool, count in pools])
-            for _ in range(self.batching.steps)
-        ]
+        size, steps = self.expected_size(client), self.steps(client)
+        return Draw(self.batching.batches(self.partitions[client], size, steps, rng), {})
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from fedlpl.federation.wire import (
     ERROR,
     LABELS,
     ROWS,
+    TARGETS,
     WEIGHTS,
     arrays_of,
     request,
@@ -24,7 +25,8 @@ from fedlpl.federation.wire import (
     unpack,
     vector,
 )
-from fedlpl.models.network import Network
+from fedlpl.models.losses import Loss
+from fedlpl.models.network import Network, Records
 from fedlpl.sharing.view import RecordView
 from fedlpl.training.step import at_the_server
 
@@ -33,11 +35,12 @@ class SplitServer(Wrapper):
     """`inner` gets, for each client, the gradient of the whole model."""
 
     def __init__(
-        self, inner: Strategy, network: Network, observe: Callable[[RecordView], None]
+        self, inner: Strategy, network: Network, observe: Callable[[RecordView], None], loss: Loss
     ) -> None:
         super().__init__(inner)
         self._network = network
         self._observe = observe
+        self._loss = loss
         self._top_gradients: dict[int, Tensor] = {}
 
     def configure_train(
@@ -63,7 +66,7 @@ class SplitServer(Wrapper):
                 node,
                 "train.backward",
                 server_round,
-                {WEIGHTS: bottom, ERROR: self._error(node, batch[ROWS], batch[LABELS])},
+                {WEIGHTS: bottom, ERROR: self._error(node, batch)},
             )
             for node, batch in sent.items()
         ]
@@ -77,6 +80,7 @@ class SplitServer(Wrapper):
             record[WEIGHTS] = to_array(torch.cat([bottom, top]))
         return self.inner.aggregate_train(server_round, replies)
 
-    def _error(self, node: int, features: Tensor, labels: Tensor) -> Tensor:
-        error, self._top_gradients[node] = at_the_server(self._network, features, labels)
+    def _error(self, node: int, sent: dict[str, Tensor]) -> Tensor:
+        batch = Records(sent[ROWS], sent[LABELS], None, sent.get(TARGETS), self._loss)
+        error, self._top_gradients[node] = at_the_server(self._network, batch.inputs, batch)
         return error

@@ -8,8 +8,10 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Strategy
 from torch import Tensor
 
+from fedlpl.defenses.custom import checked_aggregate
 from fedlpl.errors import DivergenceError, RunError
 from fedlpl.federation.grid import DIVERGED, client_of, node_of
+from fedlpl.federation.server import Server
 from fedlpl.federation.wire import (
     ERASER,
     LABELS,
@@ -24,8 +26,10 @@ from fedlpl.federation.wire import (
     to_tensor,
     vector,
 )
+from fedlpl.runtime.randomness import torch_rng
 from fedlpl.sharing.view import RecordView, RoundView
 from fedlpl.sharing.ways import Sharing
+from fedlpl.training.step import Protocol
 
 Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
 
@@ -94,18 +98,23 @@ class GradientSteps(Wrapper):
 
 
 class QuickAverage(FedAvg):
-    """FedAvg for clients of equal weight, to rounding, at a fraction of its cost for each reply.
+    """FedAvg to rounding, at a fraction of its cost for each reply.
 
     With a learning rate the replies are gradients, and it does what `GradientSteps` adds too.
-    `present` names each round's clients, which Flower would draw from the global `random`.
+    `present` names each round's clients, which Flower would draw from the global `random`, and
+    `shares` gives their weights.
     """
 
     def __init__(
-        self, learning_rate: float | None, present: Callable[[int], Sequence[int]]
+        self,
+        learning_rate: float | None,
+        present: Callable[[int], Sequence[int]],
+        shares: Callable[[Sequence[int]], Tensor | None] = lambda clients: None,
     ) -> None:
         super().__init__(fraction_evaluate=0.0)
         self._learning_rate = learning_rate
         self._present = present
+        self._shares = shares
         self._sent = ArrayRecord()
 
     def configure_train(
@@ -119,12 +128,37 @@ class QuickAverage(FedAvg):
         ]
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
-        records = [arrays_of(reply) for reply in replies]
-        means = {name: mean([record[name] for record in records]) for name in records[0]}
+        sent = {client_of(reply.metadata.src_node_id): arrays_of(reply) for reply in replies}
+        records, shares = list(sent.values()), self._shares(list(sent))
+        means = {name: mean([record[name] for record in records], shares) for name in records[0]}
         if self._learning_rate is not None:
             weights = vector(self._sent, torch.device("cpu"))
             means[WEIGHTS] = weights.sub_(means[WEIGHTS], alpha=self._learning_rate)
         return pack(means), None
+
+
+class Aggregating(Wrapper):
+    """Steps along what a defense's `aggregate` makes of the messages, in place of their mean."""
+
+    def __init__(
+        self, inner: Strategy, protocol: Protocol, seed: int, device: torch.device
+    ) -> None:
+        super().__init__(inner)
+        self._protocol, self._seed, self._device = protocol, seed, device
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
+        replies, protocol, device = list(replies), self._protocol, self._device
+        weights, sent = (
+            vector(self.sent, device),
+            stacked([arrays_of(x)[WEIGHTS] for x in replies], device),
+        )
+        messages = protocol.sharing.message(weights, sent) / protocol.scale
+        generator = torch_rng(self._seed, "aggregation", server_round, device=device)
+        step = checked_aggregate(protocol.defense.at_server, messages, generator)
+        arrays, metrics = self.inner.aggregate_train(server_round, replies)
+        assert arrays is not None
+        arrays[WEIGHTS] = to_array(weights.sub(step, alpha=protocol.step_size))
+        return arrays, metrics
 
 
 class Recorder(Wrapper):
@@ -136,11 +170,13 @@ class Recorder(Wrapper):
         observe: Callable[[RoundView], None],
         device: torch.device,
         sharing: Sharing,
+        server: Server,
     ) -> None:
         super().__init__(inner)
         self._observe = observe
         self._device = device
         self._sharing = sharing
+        self._server = server
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
         ordered = in_client_order(replies, f"in round {server_round}")
@@ -156,8 +192,26 @@ class Recorder(Wrapper):
         clients = tuple(client_of(reply.metadata.src_node_id) for reply in ordered)
         arrays, metrics = self.inner.aggregate_train(server_round, ordered)
         next_weights = weights if arrays is None else vector(arrays, self._device)
+        shares, average = self._server.shares(clients), None
+        if arrays is not None and self._server.steps:
+            average, next_weights = (
+                next_weights,
+                self._server.stepped(weights, next_weights, server_round),
+            )
+            arrays[WEIGHTS] = to_array(next_weights)
+        shares = None if shares is None else shares.to(self._device)
         self._observe(
-            RoundView(server_round, weights, clients, messages, next_weights, before, moved)
+            RoundView(
+                server_round,
+                weights,
+                clients,
+                messages,
+                next_weights,
+                before,
+                moved,
+                shares,
+                average,
+            )
         )
         return arrays, metrics
 

@@ -24,6 +24,7 @@ WEIGHTS = "weights"  # or their gradient
 STATISTICS = "statistics"  # BatchNorm's
 ROWS = "rows"  # one for each record
 LABELS = "labels"
+TARGETS = "targets"  # of a loss that needs more than the labels
 MOMENTS = "moments"  # of the activations and secrets, which the ERASER is fitted to
 ERASER = "eraser"
 ERROR = "error"  # the gradient at the cut
@@ -92,8 +93,10 @@ def stacked(arrays: Sequence[Array], device: torch.device) -> Tensor:
     return torch.from_numpy(np.stack([_read(array) for array in arrays])).to(device)
 
 
-def mean(arrays: Sequence[Array]) -> Tensor:
+def mean(arrays: Sequence[Array], shares: Tensor | None = None) -> Tensor:
     """Average the arrays, summed in their order straight from their bytes."""
+    if shares is not None:
+        return shares @ stacked(arrays, shares.device) / len(arrays)
     total = _read(arrays[0]).copy()
     for array in arrays[1:]:
         total += _read(array)

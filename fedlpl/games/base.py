@@ -41,6 +41,7 @@ class Findings(Part):
     witness: Witness | None = None
     sought: list[Sought] = []
     trials: list[Trial] = []
+    bounds: dict[str, float] = {}  # that are proved, by the trials' metrics
     pairs: Pairs | None = None
     notices: list[str] = []
 
@@ -60,9 +61,9 @@ class Challenger(Stateful):
     def skip(self, rounds: int) -> None:
         """Pass over so many rounds, whose state was restored."""
 
-    def accuracy(self, of_the_model: float) -> float:
-        """Return the accuracy that the server gets."""
-        return of_the_model
+    def predictions(self) -> tuple[Floats, Ints] | None:
+        """Return each label's chance for some rows, if the server cannot use the model as it is."""
+        return None
 
     def representation(self) -> tuple[Floats, Ints] | None:
         """Return some of the activations that the server got, and whose rows they are."""
@@ -80,8 +81,8 @@ class Together(Challenger):
     def __init__(self, first: Challenger, *others: Challenger) -> None:
         self._each = [first, *others]
 
-    def accuracy(self, of_the_model: float) -> float:
-        return self._each[0].accuracy(of_the_model)
+    def predictions(self) -> tuple[Floats, Ints] | None:
+        return self._each[0].predictions()
 
     def representation(self) -> tuple[Floats, Ints] | None:
         return self._each[0].representation()
@@ -114,6 +115,7 @@ class Game:
     stages: ClassVar[bool] = False  # it changes what the clients train on
     per_record: ClassVar[bool] = False  # clients send records one by one
     whole_run: ClassVar[bool] = False  # a trial is all that one client ever sends
+    follows_training: ClassVar[bool] = False  # even a benchmark cannot hold the weights still
     apart_from_labels: ClassVar[str] = Trials.apart_from_labels
 
     trials: range = field(default=range(20), kw_only=True)

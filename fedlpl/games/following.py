@@ -1,7 +1,7 @@
 """Which rounds an attacker that follows whole clients can afford, and who has a turn in them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -82,14 +82,32 @@ def graded_family(scenario: Scenario, shadows: int) -> Family:
 
 def real_answers(job: Job, seen: RoundView, clients: Sequence[int]) -> Answers:
     """Return what the observer has of these real clients in a round, with their label counts."""
-    labels, classes = job.scenario.labels.codes, len(job.scenario.labels.classes)
-    counts = [np.bincount(labels[job.clients.rows(seen, c)], minlength=classes) for c in clients]
+    counts = label_counts(job, seen, clients)
     sent_by = {
         client: 0 if job.observer.sees_sums else row for row, client in enumerate(seen.clients)
     }
     rows = [sent_by[client] for client in clients]
     moved = None if seen.moved_statistics is None else seen.moved_statistics[rows]
-    return Answers(np.array(clients), seen.messages[rows], np.stack(counts), moved)
+    others = other_counts(job, seen, clients) if job.observer.sees_sums else None
+    return Answers(np.array(clients), seen.messages[rows], counts, moved, others)
+
+
+def label_counts(job: Job, view: RoundView, clients: Iterable[int]) -> Ints:
+    labels, classes = job.scenario.labels.codes, len(job.scenario.labels.classes)
+    return np.stack(
+        [np.bincount(labels[job.clients.rows(view, c)], minlength=classes) for c in clients]
+    )
+
+
+def other_counts(job: Job, view: RoundView, clients: Iterable[int]) -> Floats:
+    """Count, for each of these clients, the labels in the rest of the sum, as they are weighed."""
+    honest = [client for client in view.clients if client != job.observer.own_client]
+    counts = label_counts(job, view, honest).astype(float)
+    if job.plan.by_size:
+        sizes = np.array([len(rows) for rows in job.scenario.partitions])
+        counts *= sizes[honest, None] / sizes[list(view.clients)].mean()
+    others: Floats = counts.sum(axis=0) - counts[np.searchsorted(honest, list(clients))]
+    return others
 
 
 def above_average(estimates: Estimates, sizes: Sequence[int] | Ints) -> tuple[Floats, Floats]:

@@ -42,10 +42,12 @@ class HoldersChallenger(Challenger):
     def observe(self, view: View) -> None:
         assert isinstance(view, RoundView)
         seen, following = self._job.observer.see(view, self._job.protocol), self._following
+        if not (present := [client for client in seen.clients if client in self._clients]):
+            return
         self._attacker.begin(
             seen, 0, view.number in following.detailed, partial(following.attend, view)
         )
-        self._attacker.observe(0, real_answers(self._job, seen, self._clients))
+        self._attacker.observe(0, real_answers(self._job, seen, present), together=True)
 
     def score(self, against: References) -> Findings:
         found = Findings(unscored=self._job.scenario.unscored)
@@ -62,7 +64,7 @@ class HoldersChallenger(Challenger):
         ours, theirs = above_average(guessed, sizes)
         found.rankings.append(ranking(about.rule, usual, self._clients, shares, ours, theirs))
         secret, truth = (
-            secret_of(job, about, self._game.name, job.plan.rounds),
+            secret_of(job, about, self._game.name, job.plan.turns),
             1 * (shares > usual),
         )
         if unscored := too_few(secret, truth, "raise --clients"):

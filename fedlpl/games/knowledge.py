@@ -14,9 +14,11 @@ from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.messages import granted, message_knowledge
 from fedlpl.games.staging import NaturalSchedule
+from fedlpl.training.recipe import Recipe
 
 _MIN_MESSAGES_TO_REBUILD = 2000  # in a shorter run, the sample would take most of the time
 _MAX_SHADOWS_A_ROUND = 30  # more from one pool would only repeat its records
+_QUICK_STEPS = 25  # a shadow of more steps costs more, so there are fewer
 
 
 def property_knowledge(
@@ -43,6 +45,7 @@ def property_knowledge(
         ),
         seed=scenario.study.seed,
         device=scenario.device,
+        sizes=tuple(map(len, scenario.partitions)) if plan.epochs else (),
     )
 
 
@@ -75,7 +78,8 @@ def _effort(job: Job) -> Effort:
     pool_size, shadow_rounds, in_all = job.scenario.modality.shadow_budget
     stride = math.ceil(job.plan.rounds / shadow_rounds)
     shadows = math.ceil(in_all * stride / job.plan.rounds)
-    return Effort(pool_size, stride, min(shadows, _MAX_SHADOWS_A_ROUND))
+    most = math.ceil(_MAX_SHADOWS_A_ROUND * min(1, max(_QUICK_STEPS / job.plan.steps, 0.25)))
+    return Effort(pool_size, stride, min(shadows, most))
 
 
 def pooled_population(scenario: Scenario) -> Population:
@@ -88,7 +92,8 @@ def pooled_population(scenario: Scenario) -> Population:
 def rebuilding_knowledge(job: Job) -> MessageKnowledge | None:
     """Return what rebuilding takes, if the run is long and its messages are plain gradients."""
     plan, defense = job.plan, job.protocol.defense
-    plain = plan.steps == 1 and not (defense.on_message or defense.on_gradient)
+    altered = defense.on_message or defense.on_gradient or job.protocol.recipe != Recipe()
+    plain = plan.steps == 1 and not altered
     if not plain or job.observer.sees_sums or plan.rounds * plan.senders < _MIN_MESSAGES_TO_REBUILD:
         return None
     return None if any(TabLeakPlus().unmet(granted(job.scenario))) else message_knowledge(job)

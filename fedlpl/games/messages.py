@@ -1,5 +1,6 @@
 """What the games share in which a trial is one message: reconstruction, labels and membership."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.inversion.client_model import ClientModel
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.common.arrays import Ints
+from fedlpl.defenses.turn import State
 from fedlpl.errors import DivergenceError, RunError
 from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
@@ -23,6 +25,7 @@ from fedlpl.models.network import Records, with_weights
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
 from fedlpl.sharing.view import RecordView, View
 
+_STEPS_FOR_LOCAL_LAYERS = 200
 _NEVER_REACHED = 10**7  # a round
 
 
@@ -101,8 +104,7 @@ class MessageChallenger(Challenger, ABC):
         statistics, eraser = (
             (view.statistics, view.eraser) if isinstance(view, RecordView) else (None, None)
         )
-        model = with_weights(self._job.protocol.model, view.weights, statistics)
-        return replace(message_knowledge(self._job.with_model(model)), eraser=eraser)
+        return replace(knowledge_at(self._job, view.weights, statistics), eraser=eraser)
 
     def _sent(self, view: View, trial: int) -> Sent:
         job, size = self._job, self._job.plan.batch_size
@@ -112,7 +114,9 @@ class MessageChallenger(Challenger, ABC):
             own = view.messages.split([len(each) for each in rows])[at]
             return Sent(trial, own[:size], view.clients[at : at + 1], rows[at][:size])
         seen = slice(None) if job.observer.sees_sums else slice(at, at + 1)
-        mean = view.messages[seen].mean(dim=0) / (job.plan.steps * job.protocol.scale)
+        sent = view.messages[seen]
+        sent = view.weighted(sent, list(range(len(sent)))) if job.observer.sees_sums else sent
+        mean = sent.mean(dim=0) / (job.plan.steps * job.protocol.scale)
         return Sent(trial, mean, view.clients[seen], np.concatenate(rows[seen]))
 
 
@@ -129,7 +133,19 @@ def message_knowledge(job: Job) -> MessageKnowledge:
         device=scenario.device,
         steps=job.plan.steps,
         senders=_senders(scenario),
+        client_records=int(np.median([len(rows) for rows in scenario.partitions])),
     )
+
+
+def knowledge_at(job: Job, weights: Tensor, statistics: Tensor | None = None) -> MessageKnowledge:
+    """Return it at these weights. Once training has begun, it fits local layers of its own."""
+    model, local = job.protocol.model, job.protocol.recipe.local
+    if local and not torch.equal(weights, job.protocol.network(weights.device).weights):
+        known, state = message_knowledge(job), State()
+        for turn in range(math.ceil(_STEPS_FOR_LOCAL_LAYERS / known.steps)):
+            known.shadow(turn, weights=weights, state=state)
+        weights = local.own(weights, state)
+    return message_knowledge(job.with_model(with_weights(model, weights, statistics)))
 
 
 def granted(scenario: Scenario) -> frozenset[str]:

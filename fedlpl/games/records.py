@@ -80,7 +80,7 @@ class RecordChallenger(Challenger):
 
     def wants(self, view: View) -> bool:
         if isinstance(view, RoundView):
-            return self._protocol.heads_shape_messages
+            return self._protocol.state_shapes_messages
         return view.number in self._numbers
 
     def observe(self, view: View) -> None:
@@ -89,14 +89,13 @@ class RecordChallenger(Challenger):
         else:
             self._attacker.observe(view)
 
-    def accuracy(self, of_the_model: float) -> float:
+    def predictions(self) -> tuple[Floats, Ints] | None:
         """A head that was trained on clean activations would be no fair use of defended ones."""
         protocol = self._protocol
         altered = protocol.defense.on_message or protocol.erased
         if protocol.sharing.activations and not protocol.sharing.split and altered:
-            labels = self._scenario.labels.codes[self._rows]
-            return float((self._attacker.predict_labels() == labels).mean())
-        return of_the_model
+            return self._attacker.label_chances(), self._rows
+        return None
 
     def representation(self) -> tuple[Floats, Ints] | None:
         if not self._protocol.sharing.activations:

@@ -8,6 +8,7 @@ from fedlpl.games.base import Game
 from fedlpl.games.batches import Holders, Matched, Natural, Planted
 from fedlpl.games.labels import LabelCounts
 from fedlpl.games.membership import MembershipGame
+from fedlpl.games.over_rounds import RunMembership, RunReconstruction
 from fedlpl.games.reconstruction import Reconstruction
 from fedlpl.games.recorded import RecordedHolders
 from fedlpl.games.records import Record
@@ -18,6 +19,7 @@ GAMES: dict[str, type[Game]] = {
     for game in (
         *(Planted, Matched, Natural, Holders, Record, WholeRunGame),
         *(Reconstruction, LabelCounts, MembershipGame, RecordedHolders),
+        *(RunMembership, RunReconstruction),
     )
 }
 

@@ -113,7 +113,11 @@ class PlantedSchedule(NaturalSchedule):
     def _staged(
         self, client: int, index: int, secret: bool, rng: np.random.Generator
     ) -> list[Ints]:
-        return self._batches(self._pools[client][index][secret], rng)
+        pools = self._pools[client][index][secret]
+        return [
+            np.concatenate([self.batching.drawn(pool, count, rng) for pool, count in pools])
+            for _ in range(self.steps(client))
+        ]
 
     def _secret(self, client: int, round_number: int, rng: np.random.Generator) -> tuple[int, bool]:
         if self.window and client in self.watched:
@@ -156,7 +160,7 @@ class MatchedSchedule(PlantedSchedule):
         # If each message used all of a small client's records, all would be the same trial.
         shuffled = [rng.permutation(pool) for pool in (*others, *holders)]
         part = 1 if self.batching.poisson else _PARTS  # sampling must be as it is accounted for
-        for _ in range(self.batching.steps):
+        for _ in range(self.steps(client)):
             counts = np.minimum(rng.multinomial(size, mix), room)
             counts += rng.multivariate_hypergeometric(room - counts, size - counts.sum())
             places = np.minimum(counts, supply)

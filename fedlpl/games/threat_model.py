@@ -2,19 +2,23 @@
 
 from collections.abc import Iterator
 
+from fedlpl.common.words import counted
+from fedlpl.config.fields import flag
+from fedlpl.config.parts import RecipeSettings
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Game
 
 
 def threat_model(scenario: Scenario, game: Game, whole_run: Game) -> list[str]:
     if not (scenario.properties or scenario.probed):
-        return [_traffic(scenario), "No attack was run."]
+        return [_traffic(scenario), *_recipe(scenario), "No attack was run."]
     one = (
         game.threat_model(scenario)
         if scenario.properties
         else knowledge_in_words(scenario, "batch's task labels", True)
     )
-    return [_traffic(scenario), *_observer(scenario), *whole_run.threat_model(scenario), *one]
+    training = _traffic(scenario), *_recipe(scenario)
+    return [*training, *_observer(scenario), *whole_run.threat_model(scenario), *one]
 
 
 def any_hides_messages(scenario: Scenario) -> bool:
@@ -23,7 +27,8 @@ def any_hides_messages(scenario: Scenario) -> bool:
 
 def _traffic(scenario: Scenario) -> str:
     plan, layer = scenario.plan, scenario.study.layer
-    sent = plan.sharing.traffic(plan.batch_size, plan.steps, layer)
+    steps = counted(plan.epochs, "local epoch") if plan.epochs else f"{plan.steps} local steps"
+    sent = plan.sharing.traffic(plan.batch_size, steps, layer)
     training = f"In each of {plan.rounds:,} rounds, each of {plan.clients:,} clients sends {sent}."
     if plan.mean_senders not in (None, plan.clients):
         training = f"{_attendance(scenario)} Each that takes part sends {sent}."
@@ -31,6 +36,27 @@ def _traffic(scenario: Scenario) -> str:
         return training
     released = f"activation at layer {layer}" if plan.sharing.activations else "own gradient"
     return f"{training} After training, they send each new record's {released}, once."
+
+
+def _recipe(scenario: Scenario) -> Iterator[str]:
+    study, plan = scenario.study, scenario.plan
+    chosen = study.model_dump(
+        mode="json", include=set(RecipeSettings.model_fields), exclude_defaults=True
+    )
+    if chosen := {name: value for name, value in chosen.items() if name != "metric"}:
+        flags = " ".join(
+            f"{flag(name)} {','.join(value) if isinstance(value, list) else value}"
+            for name, value in chosen.items()
+        )
+        yield f"The training follows {flags}. The attacker knows that, and imitates it."
+    if study.keep_local:
+        yield "It never sees a client's local layers, and trains its own in their place."
+    for spec, defense in scenario.defenses.items():
+        if rules := defense.calibrated(plan).at_server.turn_rules():
+            yield (
+                f"Under {spec}, clients take turns, so that none has more than {rules.most:,}, and "
+                f"a round with under {rules.fewest:,} honest clients is abandoned."
+            )
 
 
 def _attendance(scenario: Scenario) -> str:

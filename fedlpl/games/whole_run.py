@@ -19,6 +19,7 @@ from fedlpl.games.base import Challenger, Findings, Game, secret_of
 from fedlpl.games.following import (
     following,
     graded_family,
+    other_counts,
     real_answers,
     settled_shares,
     with_rounds_read,
@@ -84,7 +85,7 @@ class _WholeRunChallenger(Challenger):
             VirtualClients, trainer, scenario.records, len(scenario.labels.classes), batching
         )
         sizes = [
-            job.schedule.expected_size(c) for c in self._following.clients(scenario.study.probes)
+            len(scenario.partitions[c]) for c in self._following.clients(scenario.study.probes)
         ]
         self._probes = [virtual(each.rows, sizes) for each in self._sets]
         self._twins = [virtual(scenario.partitions)] * game.staged_beside
@@ -122,7 +123,7 @@ class _WholeRunChallenger(Challenger):
                     len(self._sets), self._in_place_of(answers.who, answers, view, rng)
                 )
         if not self._twins:
-            attacker.observe(len(self._sets), real_answers(job, seen, honest))
+            attacker.observe(len(self._sets), real_answers(job, seen, honest), together=True)
 
     def score(self, against: References) -> Findings:
         against = replace(against, gain_bound=against.run_bound)
@@ -143,14 +144,19 @@ class _WholeRunChallenger(Challenger):
             return answers
         rows = [row for row, client in enumerate(view.clients) if client != observer.own_client]
         real = observer.as_summed(view.messages / self._job.protocol.scale)
-        replaced = real[[view.clients.index(client) for client in clients]]
-        sums = real[rows].sum(dim=0) - replaced + observer.as_summed(answers.messages)
+        places = [view.clients.index(client) for client in clients]
+        changes = observer.as_summed(answers.messages) - real[places]
+        sums = view.weighted(real[rows], rows).sum(dim=0) + view.weighted(changes, places)
         if noise := observer.server_noise:
             generator = torch.Generator(sums.device).manual_seed(int(rng.integers(2**62)))
             sums += torch.empty_like(sums).normal_(
                 0, noise.multiplier * noise.clip, generator=generator
             )
-        return answers._replace(messages=sums, moved_statistics=None)
+        return answers._replace(
+            messages=sums,
+            moved_statistics=None,
+            other_counts=other_counts(self._job, view, clients),
+        )
 
     def _score(self, family: int, place: int, against: References) -> WholeRun:
         job, scenario, probes = self._job, self._job.scenario, self._sets[family]

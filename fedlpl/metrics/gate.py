@@ -51,7 +51,7 @@ def _left_open(run: Run, one_message: bool) -> Iterator[str]:
     """Say what a pass must not be taken for."""
     if one_message:
         yield f"that is for one message, and over the whole run under {run.defense} {_whole(run)}"
-    if run.accuracy <= run.majority_accuracy:
+    if run.only_guesses():
         yield f"under {run.defense} the model is no better than guessing"
 
 

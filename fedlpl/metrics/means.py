@@ -1,7 +1,7 @@
 """An attack's mean over its trials, against the blind guess that did best on the same trials."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,11 +26,12 @@ class Trial(Part):
     failure: str | None = None
 
 
-def means(trials: Sequence[Trial]) -> list[Score]:
+def means(trials: Sequence[Trial], bounds: Mapping[str, float] | None = None) -> list[Score]:
     """Of the trials that finished."""
     finished = [trial for trial in trials if trial.failure is None]
     metrics = finished[0].scores if finished else {}
-    return [_score(key, finished) for key in metrics if all(key in x.scores for x in finished)]
+    scores = (_score(key, finished) for key in metrics if all(key in x.scores for x in finished))
+    return [x.model_copy(update={"bound": (bounds or {}).get(x.metric)}) for x in scores]
 
 
 def leakage_scores(leaks: Sequence[Leakage]) -> list[Score]:

@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedlpl.common.arrays import Ints
+from fedlpl.models.losses import Loss
 from fedlpl.models.random_layers import RandomLayer, global_seed
 from fedlpl.models.stages import constant_buffers, irregular_parameters, stages_of
 
@@ -24,47 +25,56 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Records:
-    """Model inputs, task labels, and any secrets that the loss needs, as [record, secret].
+    """Model inputs, task labels, and any secrets that a defense needs, as [record, secret].
 
-    Images stay as bytes, a quarter of the size, until a batch is taken.
+    Images stay as bytes, a quarter of the size, until a batch is taken. `targets` are what the
+    `loss` holds the outputs to, where that is more than the label.
     """
 
     inputs: Tensor
     labels: Tensor
     secrets: Tensor | None = None
+    targets: Tensor | None = None
+    loss: Loss = field(default_factory=Loss)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As an array, the inputs are shared between Ray's workers instead of copied to each.
-        return _shared_records, (self.inputs.numpy(), self.labels, self.secrets)
+        rest = self.labels, self.secrets, self.targets, self.loss
+        return _shared_records, (self.inputs.numpy(), *rest)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return those fields that have a row for each record."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def subset(self, rows: Ints) -> "Records":
         index = torch.from_numpy(rows)
-        secrets = None if self.secrets is None else self.secrets[index]
-        return Records(self.inputs[index], self.labels[index], secrets)
+        return Records(**{n: x[index] for n, x in self.tensors().items()}, loss=self.loss)
 
     def take(self, rows: Ints, device: torch.device) -> "Records":
         """Return these rows on the device, as the model takes them."""
-        part = self.subset(rows)
-        inputs = part.inputs.to(device)
-        if inputs.dtype == torch.uint8:
+        index = torch.from_numpy(rows)
+        taken = {name: tensor[index].to(device) for name, tensor in self.tensors().items()}
+        if (inputs := taken["inputs"]).dtype == torch.uint8:
             # Centered pixels let plain SGD learn; this layout makes convolutions much faster.
-            inputs = inputs.to(torch.float32, memory_format=torch.channels_last) / 64 - 2
-        secrets = None if part.secrets is None else part.secrets.to(device)
-        return Records(inputs, part.labels.to(device), secrets)
+            taken["inputs"] = inputs.to(torch.float32, memory_format=torch.channels_last) / 64 - 2
+        return Records(**taken, loss=self.loss)
 
     def batches(self, device: torch.device) -> Iterator["Records"]:
         size = max(1, _VALUES_IN_A_BATCH // self.inputs[0].numel())
         for start in range(0, len(self), size):
             yield self.take(np.arange(start, min(start + size, len(self))), device)
 
+    def losses(self, outputs: Tensor) -> Tensor:
+        return self.loss.each(outputs, self.labels, self.targets)
 
-def _shared_records(inputs: NDArray[Any], labels: Tensor, secrets: Tensor | None) -> Records:
+
+def _shared_records(inputs: NDArray[Any], *rest: Any) -> Records:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the array is read-only; nothing writes to it
-        return Records(torch.from_numpy(inputs), labels, secrets)
+        return Records(torch.from_numpy(inputs), *rest)
 
 
 class Objective(nn.Module):
@@ -122,10 +132,10 @@ class Network:
         self.weights = _backing(self.parameters, device)
         self.private = _backing(self.all_parameters[len(self.parameters) :], device)
         constant = constant_buffers(self.module)
-        buffers = [
+        self.buffers = [
             x for x in self.module.buffers() if x.is_floating_point() and id(x) not in constant
         ]
-        self.statistics = _backing(buffers, device)
+        self.statistics = _backing(self.buffers, device)
         cut = len(model) - 1 if cut is None else cut
         self._trunk, self._cut_layer = self.module[: cut - 1], self.module[cut - 1]
         self.top = self.module[cut:]
@@ -172,13 +182,13 @@ class Network:
             return features, 0.0
         return features, self.objective(below, features, batch)
 
-    def task_loss(self, features: Tensor, labels: Tensor) -> Tensor:
-        """Return the cross-entropy summed over the batch, which may be empty."""
-        return nn.functional.cross_entropy(self.top(features), labels, reduction="sum")
+    def task_loss(self, features: Tensor, batch: Records) -> Tensor:
+        """Return the loss summed over the batch, which may be empty."""
+        return batch.loss.total(self.top(features), batch.labels, batch.targets)
 
     def loss(self, batch: Records) -> Tensor:
         features, extra = self.encode(batch)
-        task = self.task_loss(features, batch.labels)
+        task = self.task_loss(features, batch)
         return self.objective.task_weight * task + extra if self.objective else task
 
     def gradient(self, loss: Tensor) -> Tensor:
@@ -193,16 +203,14 @@ class Network:
         finally:
             self.module.train()
 
-    def evaluate(
-        self, records: Records, at_cut: Callable[[Tensor], Tensor] | None = None
-    ) -> tuple[float, float]:
-        """Accuracy and mean loss, with the features passed through `at_cut`."""
+    def outputs(self, records: Records, at_cut: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """Return its predictions on the CPU, with the features passed through `at_cut`."""
         with self.predicting():
             features = (self.encode(part)[0] for part in records.batches(self.device))
-            logits = torch.cat([self.top(at_cut(each) if at_cut else each) for each in features])
-        logits = logits.cpu()
-        correct = int((logits.argmax(dim=1) == records.labels).sum())
-        return correct / len(records), float(nn.functional.cross_entropy(logits, records.labels))
+            return torch.cat([self.top(at_cut(x) if at_cut else x) for x in features]).cpu()
+
+    def evaluate(self, records: Records) -> tuple[float, float]:
+        return accuracy_and_loss(self.outputs(records), records)
 
 
 class DenseLayer(NamedTuple):
@@ -216,3 +224,9 @@ def with_weights(model: nn.Sequential, weights: Tensor, statistics: Tensor | Non
     network = Network(model, torch.device("cpu"))
     network.load(weights.cpu(), statistics)
     return network.module
+
+
+def accuracy_and_loss(outputs: Tensor, records: Records) -> tuple[float, float]:
+    correct = int((records.loss.labels(outputs) == records.labels).sum())
+    total = records.loss.total(outputs, records.labels, records.targets)
+    return correct / len(records), float(total / len(records))

@@ -62,19 +62,18 @@ def vectorized(network: Network, records: Records, wanted: Sequence[Tensor]) -> 
         if id(weight) in places
     }
 
-    def loss(weights: list[Tensor], *record: Tensor) -> Tensor:
+    def loss(weights: list[Tensor], record: dict[str, Tensor]) -> Tensor:
         swapped = {name: weights[place] for name, place in uses.items()}
-        single = Records(*(part[None] for part in record))
+        single = Records(**{name: x[None] for name, x in record.items()}, loss=records.loss)
         value: Tensor = torch.func.functional_call(holder, swapped, (single,), tie_weights=False)
         return value
 
-    parts = [part for part in (records.inputs, records.labels, records.secrets) if part is not None]
     each = torch.func.vmap(
         torch.func.grad(loss),
-        (None, *[0] * len(parts)),
+        (None, 0),
         randomness="different",
         chunk_size=_AT_ONCE,
     )
     with torch.no_grad():
-        found = each([weight.detach() for weight in wanted], *parts)
+        found = each([weight.detach() for weight in wanted], records.tensors())
     return [rows.reshape(len(records), -1) for rows in found]

@@ -4,6 +4,7 @@ A dense layer's gradient for one record is an outer product of two vectors. Keep
 instead of the product saves a factor of the layer's width in memory and time.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -124,6 +125,15 @@ class PerSampleGradients:
     def clipped(self, norm: float) -> "PerSampleGradients":
         factor = (norm / (self.norms() + 1e-6)).clamp(max=1.0)  # the same guard as Opacus's
         return replace(self, scale=self.scale * factor)
+
+    def without(self, places: Tensor) -> "PerSampleGradients":
+        """Leave out the parameters that begin at any of these places."""
+        starts = itertools.accumulate((block.width for block in self.blocks), initial=0)
+        blocks = [
+            Omitted(block.width, 0 * self.scale) if start in places else block
+            for block, start in zip(self.blocks, starts, strict=False)
+        ]
+        return replace(self, blocks=blocks)
 
     def dot(self, vectors: Tensor) -> Tensor:
         """[record, vector]: each gradient's inner product with each vector."""

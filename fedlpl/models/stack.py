@@ -6,8 +6,10 @@ known without forming its gradient (ghost clipping).
 """
 
 import copy
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -102,8 +104,7 @@ class Stack:
         for layer in self._layers:
             layer.weight, layer.bias = layer.views(weights)
         with torch.enable_grad():
-            logits = self._module(batch.inputs)
-            losses = nn.functional.cross_entropy(logits, batch.labels, reduction="none")
+            losses = batch.losses(self._module(batch.inputs))
             total = losses.sum() if contributions else losses @ shares.flatten()
         total.backward()
         factors = shares.flatten() * contributions(self._records()).scale if contributions else None
@@ -149,11 +150,12 @@ def _agrees(stack: Stack, network: Network, example: Records) -> bool:
     # Weights of its own, since the model's may start at zero and so hide a difference.
     generator, first = torch.Generator().manual_seed(0), network.weights.clone()
     shape = 4, *example.inputs.shape[1:]
-    batch = Records(torch.randn(shape, generator=generator).to(first), first.new_zeros(4).long())
+    some = example.take(np.zeros(4, dtype=np.int64), first.device)
+    batch = replace(some, inputs=torch.randn(shape, generator=generator).to(first))
     weights = first + 0.01 * torch.randn(first.shape, generator=generator).to(first)
     try:
         network.load(weights)
-        halves = (Records(batch.inputs[at : at + 2], batch.labels[:2]) for at in (0, 2))
+        halves = (batch.subset(np.arange(at, at + 2)) for at in (0, 2))
         plain = torch.stack([network.gradient(network.loss(half)) for half in halves])
         stacked = stack.gradients(weights, batch, first.new_ones(2, 2), None)
         pieces = zip(network.unflatten(stacked), network.unflatten(plain), strict=True)

@@ -45,10 +45,13 @@ class Ending:
     # Whether it gives probabilities. Some models apply their softmax only to predict.
     in_training: bool = False
     in_prediction: bool = False
+    of_classes: bool = True  # or else each output is a tag or a number of its own
 
     def __call__(self, outputs: Tensor, records: int, training: bool = True) -> Tensor:
         probabilities = self.in_training if training else self.in_prediction
         rows = outputs.reshape(records, -1)
+        if not self.of_classes:
+            return rows.logit(1e-7) if probabilities else rows
         if rows.shape[1] == 1:
             rows = torch.cat([1 - rows if probabilities else torch.zeros_like(rows), rows], 1)
         return rows.clamp(min=_MIN_PROBABILITY).log() if probabilities else rows

@@ -10,6 +10,7 @@ from fedlpl.errors import InputError
 from fedlpl.games.base import Game
 from fedlpl.games.probes import MIN_PROBES
 from fedlpl.games.registry import GAMES, game_spec, kind_of
+from fedlpl.models.losses import LOSSES
 from fedlpl.sharing.ways import SHARINGS, Sharing
 
 _EVERY_ROUND = "no --clients-per-round and no --drop-out"
@@ -40,7 +41,6 @@ def conflicts(study: Study) -> Iterator[str]:
     needs: list[tuple[str, object, str, bool]] = [
         ("--span", study.span > 1, _EVERY_ROUND, full),
         ("--window", study.window, _EVERY_ROUND, full),
-        (named, game.whole_run, _EVERY_ROUND, full),
         (
             f"--clients-per-round {study.clients_per_round}",
             study.clients_per_round,
@@ -55,6 +55,16 @@ def conflicts(study: Study) -> Iterator[str]:
         ),
         ("--ray-address", study.ray_address, "--engine ray", study.engine == "ray"),
         ("--local-steps", study.local_steps, *in_sharings(lambda each: each.local_steps)),
+        ("--local-epochs", study.local_epochs, *in_sharings(lambda each: each.local_steps)),
+        ("--local-epochs", study.local_epochs, "no --local-steps", not study.local_steps),
+        ("--prox", study.prox, *in_sharings(lambda each: each.local_steps)),
+        (
+            f"--metric {study.metric}",
+            study.metric,
+            f"--objective {' or '.join(n for n, x in LOSSES.items() if study.metric in x.metrics)}",
+            study.metric in LOSSES[study.objective].metrics,
+        ),
+        ("--reuse-model", study.reuse_model, "no --keep-local", not study.keep_local),
         ("--setting", study.setting, *in_sharings(lambda each: each.setting)),
         (f"--share {study.share}", sharing.activations, *in_games(lambda each: each.per_record)),
         (named, game.per_record, *in_sharings(lambda each: not each.local_steps)),

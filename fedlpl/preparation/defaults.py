@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from fedlpl.config.optimizers import parse_optimizer
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset, rejoined
 from fedlpl.defenses.chain import Chain
@@ -52,7 +53,7 @@ def with_defaults(study: Study, dataset: Dataset) -> Study:
         "model": dataset.model,
         "game": game_spec(study),
         "defense": ("none", *dp_sgd, "ldp:epsilon=2"),
-        "local_steps": sharing.local_steps,
+        "local_steps": None if study.local_epochs else sharing.local_steps,
         "setting": sharing.setting,
         "witness": "search" if "witness" in game.takes else None,
     }
@@ -87,7 +88,7 @@ def for_few_rows(study: Study, rows: int, units: int) -> dict[str, int]:
 
 
 def learning_rate(scenario: Scenario, defense: Chain) -> float:
-    """Return the model's default rate, lowered so that a defense's noise cannot swamp it."""
+    """Return the model's default rate, suited to the optimizer and to a defense's noise."""
     if scenario.study.learning_rate is not None:
         return scenario.study.learning_rate
     plan, usual = scenario.plan, learning_rate_of(str(scenario.study.model))
@@ -98,4 +99,6 @@ def learning_rate(scenario: Scenario, defense: Chain) -> float:
     drift = defense.gradient_noise(plan) * math.sqrt(plan.rounds / plan.senders)
     if noise := defense.at_server.server_noise(plan):
         drift += noise.multiplier * noise.clip / plan.senders * math.sqrt(plan.rounds)
-    return min(usual, _TOLERATED_DRIFT / drift) if drift else usual
+    reach = parse_optimizer(scenario.study.optimizer).reach
+    rate = min(usual, _TOLERATED_DRIFT / drift) if drift else usual
+    return rate if reach == 1 else float(f"{rate / reach:.3g}")

@@ -9,17 +9,17 @@ import torch
 from torch import nn
 
 from fedlpl.common.arrays import Ints
+from fedlpl.config.optimizers import Optimizer, parse_optimizer, parse_strategy
 from fedlpl.config.study import Study
 from fedlpl.data import catalog
-from fedlpl.data.bins import binned, parse_bins
+from fedlpl.data.bins import parse_bins
 from fedlpl.data.dataset import Dataset
-from fedlpl.data.encoding import Labels, encode_labels
 from fedlpl.data.partition import parse_partition
 from fedlpl.data.people import units_of, with_enough_records
 from fedlpl.data.properties import parse_secret
-from fedlpl.data.split import MIN_UNITS, deal, equal_sizes, split_rows
+from fedlpl.data.split import deal, equal_sizes, split_rows
 from fedlpl.defenses.chain import Chain
-from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.plan import Plan, steps_an_epoch
 from fedlpl.defenses.registry import joined, parse_defense
 from fedlpl.errors import DefenseError, InputError
 from fedlpl.federation.scenario import Scenario, attendance_of, read_column
@@ -31,9 +31,11 @@ from fedlpl.models.network import Network, Records, seeded
 from fedlpl.models.own.trials import RECORDS, Needs
 from fedlpl.preparation import defaults, own_model
 from fedlpl.preparation.conflicts import conflicts, parse_window
+from fedlpl.preparation.local_layers import local_layers
 from fedlpl.preparation.notices import data_notices
 from fedlpl.preparation.problems import Problems
 from fedlpl.preparation.secrets import playable, read_secrets, secret_notices
+from fedlpl.preparation.task import labels_of, records_of, with_target_bins
 from fedlpl.runtime.randomness import integer_seed, numpy_rng
 from fedlpl.storage.output import folder_problems
 
@@ -46,6 +48,8 @@ def prepare(
     problems.add([*folder_problems(study.out, study.force), *conflicts(study)])
     device = problems.attempt(_device, study.device)
     game = problems.attempt(parse_game, study)
+    problems.attempt(parse_optimizer, study.optimizer)
+    problems.attempt(parse_strategy, study.strategy)
     if dataset is None:
         dataset = problems.attempt(catalog.for_study, study)
     if dataset is not None:
@@ -67,7 +71,8 @@ def prepare(
     study = study.model_copy(update={"defense": joined(study.defense or ())})
     defenses = problems.each(partial(_defense, study=study, dataset=dataset), study.defense)
     task = problems.each(partial(dataset.column, asked_by="--task"), study.task)
-    labels = problems.attempt(_labels, dataset, list(task)) if task else None
+    dataset = (checked := problems.attempt(with_target_bins, dataset, study, list(task))) or dataset
+    labels = problems.attempt(labels_of, dataset, list(task)) if task and checked else None
     properties = read_secrets(study, dataset, game or Game(), problems)
     inputs = _inputs(study, dataset, problems)
     partition = problems.attempt(parse_partition, study.partition, dataset)
@@ -92,12 +97,15 @@ def prepare(
             ]
         )
     features, encoding = MODALITIES[dataset.modality].encoded(dataset, inputs, split.training)
-    classes = len(labels.classes) if labels else 2
-    records = Records(features, torch.from_numpy(labels.codes if labels else units * 0))
+    records, classes = Records(features, torch.from_numpy(units * 0)), 2
+    if labels and len(task) == len(study.task or ()):
+        records = records_of(features, labels, dataset, study, split.attacker)
+        classes = len(labels.classes) if records.targets is None else records.targets.shape[1]
     sample = records.take(np.resize(split.attacker, RECORDS), torch.device("cpu"))
     built = problems.attempt(_model, study, sample, classes, defenses)
     model, of_the_model = built or (None, [])
     cut = problems.attempt(cut_after, model, study.layer, study.sharing.split) if model else 0
+    local = problems.attempt(local_layers, model, cut, study) if model and cut else None
     if problems.found or not (device and game and labels and partition and model and cut):
         raise problems.error()
 
@@ -128,6 +136,8 @@ def prepare(
         defenses=defenses,
         plan=_plan(study, game, model, cut_width(model, cut, features.shape[1:]), partitions),
         device=device,
+        local=local,
+        strata=partition.strata,
     )
     scenario = _with_message_norm(playable(scenario, game, problems))
     for spec, defense in defenses.items():
@@ -144,16 +154,6 @@ def prepare(
         *own_model.weak_attack_notices(scenario),
     )
     return replace(scenario, dataset=replace(dataset, notices=tuple(dict.fromkeys(notices))))
-
-
-def _labels(dataset: Dataset, task: Sequence[str]) -> Labels:
-    labels = encode_labels([binned(dataset, name) for name in task])
-    if len(labels.classes) > max(MIN_UNITS, len(dataset) / 2) and dataset.readings:
-        raise InputError(
-            f"--task: {','.join(task)} has {len(labels.classes):,} values in {len(dataset):,} "
-            "rows, too few of each to learn from; choose a coarser column"
-        )
-    return labels
 
 
 def _defense(spec: str, study: Study, dataset: Dataset) -> Chain:
@@ -223,19 +223,29 @@ def _plan(
     turns = attendance_of(study).turns(rounds)
     if not turns.any():
         raise InputError("--drop-out leaves no client in any round; lower it, or raise --rounds")
+    sizes = sorted(map(len, partitions))
+    typical = steps_an_epoch(sizes[len(sizes) // 2], study.batch_size)
+    optimizer = parse_optimizer(study.optimizer)
     return Plan(
         sharing=study.sharing,
         clients=study.clients,
         rounds=rounds,
         mean_senders=int(turns.sum()) / rounds,
         max_turns=int(turns.max()),
-        steps=study.local_steps or 1,
+        steps=study.local_epochs * typical if study.local_epochs else study.local_steps or 1,
         batch_size=study.batch_size,
-        min_rows=min(map(len, partitions)),
+        min_rows=sizes[0],
         message_size=width if study.sharing.activations else weights,
         game=game.name,
         per_record=game.per_record,
         by_sender=game.per_record or game.whole_run,
+        epochs=study.local_epochs,
+        sizes=tuple(dict.fromkeys(sizes)),
+        optimizer=optimizer if study.sharing.local_steps and optimizer != Optimizer() else None,
+        by_size=study.weighting == "size",
+        asked=study.sampled,
+        drop_out=study.drop_out or 0.0,
+        dishonest=int(study.own_client is not None),
     )
 
 

@@ -37,11 +37,12 @@ _MEANINGS = {
     "whole_rows": "the share of rows with every cell right",
     "confident_cell_accuracy": "cell accuracy on the quarter of cells that the guess is surest of",
     "column_accuracy": "cell accuracy in one column",
+    "rebuilt_rows": "the share of a client's rows rebuilt at some time in the run",
     "psnr": "peak signal-to-noise ratio in dB, at most 100",
     "ssim": "structural similarity, at most 1",
     "exact_images": "the share of images with every pixel right",
     "label_accuracy": "the share of a batch's labels recovered, in any order",
-    "tpr_at_1%_fpr": "the share of a message's records found while 1% of others are accused",
+    "tpr_at_1%_fpr": "the share of members found while 1% of others are accused",
     "tpr_at_0.1%_fpr": "the same while 0.1% are",
     "auc": "how well the attacker ranks yes above no (chance is 0.5)",
     "gain_bits": "bits that the message adds to the labels",
@@ -91,7 +92,7 @@ def row(entry: Entry, with_interval: bool = False) -> list[str]:
         entry.attack,
         entry.defense + summed,
         entry.metric + (f"\n{entry.about}" if entry.about else ""),
-        number(entry.score),
+        number(entry.score) + f"\n≤ {number(entry.bound)}" * (entry.bound is not None),
         *[span(entry.interval, "")] * with_interval,
         number(entry.baseline),
         span(entry.excess_interval, "+"),
@@ -104,6 +105,8 @@ def legend(result: Benchmark, headlines: bool) -> list[tuple[str, str]]:
     shown = {entry.metric for entry in result.results if entry.headline or not headlines}
     return [
         *((metric, meaning) for metric, meaning in _MEANINGS.items() if metric in shown),
+        *[("≤", "what no attack can exceed, by the defense's proof")]
+        * any(x.bound for x in result.results),
         ("blind", "the best guess that never saw the message, scored in the same way"),
         ("leaks", "the excess over it is above 0 at 95%, for this row alone"),
         ("not shown", "this attack did not do better, which does not make the defense safe"),
@@ -143,8 +146,11 @@ def _condition(entry: Entry) -> tuple[object, ...]:
     return tuple(getattr(entry, name) for name in Condition.model_fields)
 
 
-def threat_model(conditions: Sequence[Condition], scenarios: Sequence["Scenario"]) -> list[str]:
-    return list(dict.fromkeys(_threat_model(conditions, scenarios)))
+def threat_model(
+    conditions: Sequence[Condition], scenarios: Sequence["Scenario"], of_the_run: bool = False
+) -> list[str]:
+    run = ["In a game about the whole run, it gets every round of an ordinary training."]
+    return list(dict.fromkeys([*_threat_model(conditions, scenarios), *run * of_the_run]))
 
 
 def _threat_model(

@@ -4,16 +4,15 @@ import math
 from collections.abc import Iterator, Sequence
 
 from fedlpl.metrics.gate import gate, is_proved
-from fedlpl.report.findings import doubts, limits_in_words
-from fedlpl.report.tables import Column, amount, signed, undefended
+from fedlpl.report.findings import doubts, few_clients, limits_in_words, membership_in_words
+from fedlpl.report.tables import METRIC_NAMES, Column, amount, in_metric, signed, undefended
 from fedlpl.results.simulation import Compared, Comparison, Leakage
 
 _Limits = tuple[float | None, float | None]  # on one message, and on the whole run
 
-COLUMNS = (
+_COLUMNS = (
     Column("#"),
     Column("defense", numeric=False, wraps=True),
-    Column("accuracy"),
     Column("whole\nrun"),
     Column("one\nmessage"),
     Column("95% interval"),
@@ -24,7 +23,7 @@ COLUMNS = (
 LEGEND = (
     (
         "*",
-        "on the frontier: no other configuration has more accuracy and less gain from one message",
+        "on the frontier: no other configuration has a better model and less gain from one message",
     ),
     ("whole run", "bits that all of a client's messages add to the labels, for the worst secret"),
     ("one message", "the same for a single message, with its interval"),
@@ -32,6 +31,11 @@ LEGEND = (
     ("leaks", "how many of the secrets one message is shown to leak; ? marks inconclusive ones"),
     ("proof", "a proved bound on one message's gain, in bits; or an ε that bounds no gain"),
 )
+
+
+def columns(result: Comparison) -> list[Column]:
+    metric = METRIC_NAMES[result.runs[0].metric].replace(" ", "\n")
+    return [*_COLUMNS[:2], Column(metric), *_COLUMNS[2:]]
 
 
 def rows(result: Comparison) -> list[list[str]]:
@@ -43,7 +47,7 @@ def _row(result: Comparison, number: int, run: Compared) -> list[str]:
     return [
         f"{'*' * (run.defense in result.frontier)}{number}",
         run.defense,
-        f"{run.accuracy:.3f}",
+        f"{run.merit():z.3f}",
         signed(max(x.gain_bits for x in run.whole_run)) if run.whole_run else "-",
         "-" if run.worst_gain_bits is None else signed(run.worst_gain_bits),
         " to ".join(map(signed, run.worst_gain_interval or ())) or "-",
@@ -100,6 +104,7 @@ def findings(result: Comparison) -> list[str]:
     return [
         " ".join(_advice(result)),
         *(f"{f.defense} failed on seed {f.seed}: {f.cause}." for f in reversed(failed.values())),
+        *few_clients(result),
         *doubts(result),
         *_unprotected(result),
         " ".join(_proofs(result)),
@@ -147,7 +152,7 @@ def _advice(result: Comparison) -> Iterator[str]:
             yield f"Over the whole run, a secret leaks under {which}."
         if result.frontier:
             order = "; ".join(result.frontier)
-            yield f"For one message, from least gain to most accuracy, the frontier is {order}."
+            yield f"For one message, from least gain to the best model, the frontier is {order}."
         yield "Add --max-run-gain BITS for a recommendation, or --max-gain BITS for one message."
         return
     within = limits_in_words(*limits)
@@ -161,16 +166,20 @@ def _advice(result: Comparison) -> Iterator[str]:
             nearest = min(result.runs, key=lambda run: _excess(run, limits))
             yield f"The nearest fails because {'; '.join(gate([nearest], *limits).reasons)}."
         return
-    name = "no defense at all (none)" if chosen is undefended(result) else chosen.defense
+    name = "no defense at all (none)" if chosen is (plain := undefended(result)) else chosen.defense
     yield (
-        f"Recommended: {name}, the most accurate configuration that keeps every gain within "
-        f"{within}, confirmed on fresh seeds. Its accuracy is {chosen.accuracy:.1%}"
-        + (f", against {plain.accuracy:.1%} undefended." if (plain := undefended(result)) else ".")
+        f"Recommended: {name}, the best configuration that keeps every gain within {within}, "
+        f"confirmed on fresh seeds. Its {METRIC_NAMES[chosen.metric]} is "
+        f"{in_metric(chosen, chosen.merit())}"
+        + (f", against {in_metric(plain, plain.merit())} undefended." if plain else ".")
     )
     if reasons := result.confirmations[-1].gate.reasons:
         yield f"Note that {'; '.join(reasons)}."
-    if chosen.accuracy_interval[0] <= chosen.majority_accuracy:
-        yield f"That is not clearly better than guessing, at {chosen.majority_accuracy:.1%}."
+    if (chosen.metric_interval or chosen.accuracy_interval)[0] <= (
+        blind := chosen.merit_of_guessing()
+    ):
+        yield f"That is not clearly better than guessing, at {in_metric(chosen, blind)}."
+    yield from membership_in_words(chosen)
     if not all(is_proved(leak, limit) for leak, limit in _held(chosen, limits)):
         yield "That limit is measured, not proved."
 

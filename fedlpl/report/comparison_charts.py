@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fedlpl.report.figure import color
+from fedlpl.report.tables import METRIC_NAMES
 from fedlpl.report.text import printable
 from fedlpl.results.simulation import Compared, Comparison
 
@@ -31,21 +32,23 @@ def frontier(result: Comparison) -> Figure:
     for number, run in enumerate(result.runs, start=1):
         if run.worst_gain_bits is None or run.worst_gain_interval is None:
             continue
-        x, y = points[run.defense] = run.worst_gain_bits, run.accuracy
+        x, y = points[run.defense] = run.worst_gain_bits, run.merit()
         shade = color(families.index(run.defense.partition(":")[0]))
         axes.plot(run.worst_gain_interval, [y, y], color=shade, alpha=0.4)
-        axes.plot([x, x], run.accuracy_interval, color=shade, alpha=0.4)
+        axes.plot([x, x], run.metric_interval or run.accuracy_interval, color=shade, alpha=0.4)
         label = textwrap.shorten(f"{number} {printable(run.defense)}", 60, placeholder="…")
         axes.plot(x, y, _MARKERS[_kind(run)], color=shade, markersize=12, label=label)
         axes.text(x, y, str(number), color="white", size=7, weight="bold", ha="center", va="center")
     best = np.reshape([points[spec] for spec in result.frontier], (-1, 2))
     axes.step(*best.T, where="post", color="0.2", linewidth=1, zorder=1, label="frontier")
-    axes.axhline(result.runs[0].majority_accuracy, color="0.5", linestyle=":", label="guessing")
+    axes.axhline(result.runs[0].merit_of_guessing(), color="0.5", linestyle=":", label="guessing")
     if (limit := result.study["max_gain"]) is not None:
         axes.axvline(limit, color="0.5", linestyle="--", label="your limit")
     for kind in dict.fromkeys(map(_kind, result.runs)):
         axes.plot([], [], _MARKERS[kind], color="0.3", fillstyle="none", markersize=12, label=kind)
-    axes.set(xlabel="worst gain beyond the labels (bits)", ylabel="accuracy")
+    axes.set(
+        xlabel="worst gain beyond the labels (bits)", ylabel=METRIC_NAMES[result.runs[0].metric]
+    )
     figure.legend(loc="outside right upper", fontsize=8, markerscale=0.55)
     return figure
 

@@ -30,7 +30,7 @@ def show(result: Comparison) -> None:
     out = console()
     show_heading(out, result)
     show_whole_run(out, result)
-    shown = [(comparison.COLUMNS, comparison.rows(result)), comparison.whack_a_mole(result)]
+    shown = [(comparison.columns(result), comparison.rows(result)), comparison.whack_a_mole(result)]
     for columns, rows in filter(None, shown):
         out.print(table(columns, rows), "")
     show_legend(out, [*comparison.LEGEND, *tables.WHOLE_RUN_LEGEND])

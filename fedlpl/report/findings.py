@@ -1,9 +1,11 @@
 """A few plain sentences: what leaked, and what stopping it cost."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
+from fedlpl.common.words import counted
 from fedlpl.report.sweep import EpsilonSweep, outside, sweeps
-from fedlpl.report.tables import amount, undefended
+from fedlpl.report.tables import METRIC_NAMES, amount, in_metric, undefended
 from fedlpl.results.simulation import (
     Detection,
     Leakage,
@@ -15,7 +17,8 @@ from fedlpl.results.simulation import (
 )
 
 _TOO_WIDE_BITS = 0.5
-_FULL_BIT = 0.995
+_FULL_BIT = _NEARLY_ALL = 0.995
+_MANY_CLIENTS = 50  # in a round
 _OBSERVERS = {
     "server": "the server",
     "aggregate": "a server that sees only the sum",
@@ -28,7 +31,14 @@ def findings(result: Result) -> list[str]:
     swept = sweeps(result)
     paragraphs = [
         " ".join(
-            [*_whole_run(run), *_leaks(run), *_cost(run, plain), *_proofs(run), *_witness(run)]
+            [
+                *_whole_run(run),
+                *_leaks(run),
+                *_cost(run, plain),
+                *_proofs(run),
+                *membership_in_words(run),
+                *_witness(run),
+            ]
         )
         for run in outside(result, swept)
     ]
@@ -37,7 +47,7 @@ def findings(result: Result) -> list[str]:
         paragraphs.append(" ".join(_swept_proofs(swept)))
     paragraphs += [_timeline(run, each) for run in result.runs for each in run.timelines]
     paragraphs += [_ranking(run, each) for run in result.runs for each in run.rankings]
-    paragraphs += doubts(result)
+    paragraphs += [*few_clients(result), *doubts(result)]
     every = (leak for run in result.runs for leak in (*run.whole_run, *run.leakage))
     quiet = [leak for leak in every if leak.shown() == "not shown"]
     if quiet:
@@ -141,14 +151,43 @@ def _leaks(run: Run) -> Iterator[str]:
 
 
 def _cost(run: Run, plain: Run | None) -> Iterator[str]:
+    name, guessing = METRIC_NAMES[run.metric], in_metric(run, run.merit_of_guessing())
     if plain is None or run is plain:
-        yield f"Accuracy is {run.accuracy:.1%}; guessing gives {run.majority_accuracy:.1%}."
-    elif (lost := round(100 * (plain.accuracy - run.accuracy), 1)) > 0:
-        yield f"It costs {lost} points of accuracy."
+        score = in_metric(run, run.merit())
+        yield f"{name[0].upper()}{name[1:]} is {score}; guessing gives {guessing}."
+    elif (lost := round(100 * (plain.merit() - run.merit()), 1)) > 0:
+        yield f"It costs {lost} points of {name}."
     else:
-        yield "It cost no accuracy in this run."
-    if run.accuracy <= run.majority_accuracy:
+        yield f"It cost no {name} in this run."
+    if run.only_guesses():
         yield "The model is no better than guessing, so this says little about one that works."
+    if run.abandoned_rounds:
+        yield f"{counted(run.abandoned_rounds, 'round')} had too few clients, and went unused."
+
+
+def few_clients(result: Result) -> Iterator[str]:
+    """Say where noise that hides a whole client is shared among too few of them."""
+    senders = result.study.get("clients_per_round") or result.study["clients"]
+    hiding = [x.defense for x in result.runs if any(g.unit == "client" for g in x.guarantees)]
+    if hiding and senders < _MANY_CLIENTS:
+        yield (
+            f"Under {_listed(hiding)}, the noise that hides a whole client is shared by only "
+            f"{senders:,} a round. With so few it costs most of what the model can learn; it suits "
+            "hundreds of clients or more."
+        )
+
+
+def membership_in_words(run: Run) -> Iterator[str]:
+    if (bound := run.membership_bound) is None:
+        return
+    if bound > _NEARLY_ALL:
+        yield "Over the whole run, its proof does not stop a test for whether one record took part."
+    else:
+        yield (
+            "Over the whole run, a test for whether one record took part that wrongly accuses 1% "
+            f"of others is proved to find at most {math.ceil(1000 * bound) / 1000:.1%} of "
+            "those that did."
+        )
 
 
 def _proofs(run: Run) -> Iterator[str]:
@@ -236,7 +275,7 @@ def _sweep(sweep: EpsilonSweep) -> Iterator[str]:
     )
     if whole := [p for p in points if any(leak.verdict == "leaks" for leak in p.run.whole_run)]:
         yield f"The whole run leaks at ε={_listed([amount(p.epsilon) for p in whole])}."
-    if useless := [p for p in points if p.run.accuracy <= p.run.majority_accuracy]:
+    if useless := [p for p in points if p.run.only_guesses()]:
         yield f"At ε={_listed([amount(p.epsilon) for p in useless])} it is no better than guessing."
 
 

@@ -1,5 +1,6 @@
 """A result's tables as plain text, for the terminal and the page alike."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fedlpl.results.simulation import Data, Guarantee, Leakage, Result, Run, WholeRun
@@ -67,6 +68,53 @@ WHOLE_RUN_LEGEND = (
     ("inconclusive", "no leak was shown, but the test had no power to show one"),
 )  # fmt: skip
 
+METRIC_NAMES = {
+    "accuracy": "accuracy",
+    "balanced-accuracy": "balanced accuracy",
+    "auroc": "AUROC",
+    "f1": "F1",
+    "r2": "R²",
+}
+_MAX_CLIENTS_LISTED = 30
+
+
+def in_metric(run: Run, value: float) -> str:
+    return f"{value:.1%}" if run.metric.endswith("accuracy") else f"{value:z.3f}"
+
+
+def metric_table(result: Result) -> tuple[list[Column], list[list[str]]]:
+    """Tabulate every metric, and the range of the chosen one over the clients."""
+    first = result.runs[0]
+    columns = [Column("defense", numeric=False, wraps=True)]
+    columns += [Column(METRIC_NAMES[name].replace(" ", "\n")) for name in first.metrics]
+    columns.append(Column(f"{METRIC_NAMES[first.metric]}\nby client"))
+
+    def row(
+        name: str, metrics: Mapping[str, float], clients: Sequence[Mapping[str, float]]
+    ) -> list[str]:
+        own = [each[first.metric] for each in clients if first.metric in each]
+        spread = f"{min(own):z.3f} to {max(own):z.3f}" if own else "-"
+        return [name, *(_cell(metrics, each) for each in first.metrics), spread]
+
+    rows = [row(run.defense, run.metrics, run.client_metrics) for run in result.runs]
+    return columns, [*rows, row("(guessing)", first.guessing_metrics, ())]
+
+
+def client_table(result: Result) -> tuple[list[Column], list[list[str]]] | None:
+    """Tabulate the chosen metric for each client, unless they are too many to read."""
+    runs, sizes = [run for run in result.runs if run.client_metrics], result.data.client_rows
+    if not runs or len(sizes) > _MAX_CLIENTS_LISTED:
+        return None
+    columns = [Column("client"), Column("records"), *(Column(x.defense, wraps=True) for x in runs)]
+    return columns, [
+        [str(client), f"{size:,}", *(_cell(x.client_metrics[client], x.metric) for x in runs)]
+        for client, size in enumerate(sizes)
+    ]
+
+
+def _cell(metrics: Mapping[str, float], name: str) -> str:
+    return f"{metrics[name]:z.3f}" if name in metrics else "-"
+
 
 def undefended(result: Result) -> Run | None:
     return next((run for run in result.runs if run.defense == "none"), None)
@@ -106,6 +154,8 @@ def training_rows(result: Result) -> list[list[str]]:
 
 def _training_row(run: Run) -> list[str]:
     spent = [describe(guarantee) for guarantee in run.guarantees] or ["no guarantee"]
+    if run.membership_bound is not None:
+        spent.append(f"membership: at most {run.membership_bound:.1%} found at 1% false alarms")
     if run.utility_bound_bits is not None:
         spent.append(f"utility proved at most {run.utility_bound_bits:.2f} bits")
     if run.unprotected:

@@ -86,6 +86,10 @@ def show(result: Result) -> None:
         out.print(tables.leakage_title(result), style="bold underline")
         out.print(_by_defense(tables.LEAKAGE_COLUMNS, rows), "")
     out.print(table(tables.TRAINING_COLUMNS, tables.training_rows(result)), "")
+    if result.runs[0].metrics and (
+        result.study.get("metric") or result.runs[0].metric != "accuracy"
+    ):
+        out.print(table(*tables.metric_table(result)), "")
     if any(run.leakage or run.whole_run for run in result.runs):
         show_legend(out, [*tables.LEGEND, *legend])
     if near := tables.group_rows(result):

@@ -39,6 +39,7 @@ class Score(Part):
     excess_interval: Interval | None = None
     verdict: Literal["leaks", "not shown", "failed"]
     trials: int
+    bound: float | None = None  # that is proved of any attack
 
 
 class Entry(Score, Condition):

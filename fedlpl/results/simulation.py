@@ -169,7 +169,10 @@ class CurvePoint(Part):
 
 
 class Run(Part):
-    """One defense's training and attack."""
+    """One defense's training and attack. `metric` is the one of `metrics` that it is judged by.
+
+    `membership_bound` is the proved true-positive rate at 1% false positives, for one record.
+    """
 
     defense: str
     settings: dict[str, Any]
@@ -193,6 +196,22 @@ class Run(Part):
     rankings: list[Ranking] = []
     naive: list[Naive] = []
     embedding: Embedding | None = None
+    metric: str = "accuracy"
+    metrics: dict[str, float] = {}
+    guessing_metrics: dict[str, float] = {}
+    client_metrics: list[dict[str, float]] = []
+    membership_bound: float | None = None
+    abandoned_rounds: int = 0
+
+    def merit(self) -> float:
+        """Return its score by its metric."""
+        return self.metrics.get(self.metric, self.accuracy)
+
+    def merit_of_guessing(self) -> float:
+        return self.guessing_metrics.get(self.metric, self.majority_accuracy)
+
+    def only_guesses(self) -> bool:
+        return self.merit() <= self.merit_of_guessing()
 
 
 class ColumnReading(Part):
@@ -281,12 +300,14 @@ class Tuning(Part):
 
     factor: float
     validation_accuracy: float | None
+    validation_metric: float | None = None
 
 
 class Compared(Run):
     """One configuration, pooled over seeds. `proved` says that every gain has a bound."""
 
     accuracy_interval: Interval
+    metric_interval: Interval | None = None  # over the seeds, unless the metric is accuracy
     worst_gain_bits: float | None
     worst_gain_interval: Interval | None
     proved: bool

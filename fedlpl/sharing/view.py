@@ -21,6 +21,12 @@ class RoundView:
     next_weights: Tensor
     statistics: Tensor | None = None  # BatchNorm's, as they were sent out
     moved_statistics: Tensor | None = None  # how each client's reply differs from those
+    shares: Tensor | None = None  # each message's weight in the average, if not all are 1
+    average: Tensor | None = None  # of the clients' models, if the server steps on from there
+
+    def weighted(self, messages: Tensor, rows: list[int]) -> Tensor:
+        """Return what these would add to the sum, in the places of those `rows`."""
+        return messages if self.shares is None else messages * self.shares[rows, None]
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Sharing:
         """Return the server's step along the mean reply, or None if that is the new model."""
         return learning_rate
 
-    def traffic(self, batch_size: int, steps: int, layer: str | None) -> str:
+    def traffic(self, batch_size: int, steps: str, layer: str | None) -> str:
         """Complete "each client sends"."""
         return f"the gradient of one batch of {batch_size} records"
 
@@ -63,8 +63,8 @@ class Updates(Sharing):
     def server_step(self, learning_rate: float) -> None:
         return None
 
-    def traffic(self, batch_size: int, steps: int, layer: str | None) -> str:
-        return f"its weights after {steps} local steps on batches of {batch_size} records"
+    def traffic(self, batch_size: int, steps: str, layer: str | None) -> str:
+        return f"its weights after {steps} on batches of {batch_size} records"
 
 
 class Inference(Sharing):
@@ -81,7 +81,7 @@ class SplitLearning(Inference):
     setting = "split"
     split = True
 
-    def traffic(self, batch_size: int, steps: int, layer: str | None) -> str:
+    def traffic(self, batch_size: int, steps: str, layer: str | None) -> str:
         return (
             f"the labels of {batch_size} records and their activations at layer {layer}. It gets "
             "the gradient at that layer back, and sends the gradient of its own layers"

@@ -16,8 +16,8 @@ from fedlpl.data.split import Split
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
 from fedlpl.errors import InputError, RunError
+from fedlpl.federation.evaluation import evaluated
 from fedlpl.federation.job import Job, Trained
-from fedlpl.federation.rounds import evaluated
 from fedlpl.federation.scenario import Scenario
 from fedlpl.federation.schedule import Draw, Recorded, Releases
 from fedlpl.games.base import Findings, Game
@@ -46,9 +46,10 @@ class _Run:
     senders: dict[int, tuple[int, ...]]  # by round; one that all dropped out of has no file
     finished: bool
 
-    def cut(self, scenario: Scenario) -> Plan:
+    def cut(self, scenario: Scenario) -> Plan | None:
+        """Return the plan of the rounds that it reached, if it stopped early."""
         if self.finished:
-            return scenario.plan
+            return None
         turns = Counter(client for clients in self.senders.values() for client in clients)
         senders, most = turns.total() / self.rounds, max(turns.values())
         return replace(scenario.plan, rounds=self.rounds, mean_senders=senders, max_turns=most)
@@ -126,7 +127,9 @@ class StoredSimulation(Source):
             super().result(game, runs, findings),
             max(self._runs.values(), key=lambda run: run.rounds),
         )
-        said = description(replace(self.scenario, plan=longest.cut(self.scenario)), game)
+        said = description(
+            replace(self.scenario, plan=longest.cut(self.scenario) or self.scenario.plan), game
+        )
         data = result.data.model_copy(update={"notices": [*result.data.notices, *self._notices]})
         study = self._study | {"rounds": longest.rounds}
         return result.model_copy(update=said | {"data": data, "study": study})
@@ -140,7 +143,8 @@ class StoredSimulation(Source):
             return None
         settings = stored.files.about(stored.settings, RunSettings)
         _check_given_again(settings, spec, self.scenario, self._notices)
-        senders = self._senders(stored, rounds)
+        empty = self._empty if settings.empty_rounds is None else set(settings.empty_rounds)
+        senders = self._senders(stored, rounds, empty)
         if finished:
             stored.files.read(stored.end, End)
         else:
@@ -151,11 +155,13 @@ class StoredSimulation(Source):
             )
         return _Run(stored, settings, rounds, senders, finished)
 
-    def _senders(self, stored: StoredRun, rounds: int) -> dict[int, tuple[int, ...]]:
+    def _senders(
+        self, stored: StoredRun, rounds: int, empty: set[int]
+    ) -> dict[int, tuple[int, ...]]:
         """Return each round's, and check that every file is there and of its full length."""
         about, senders = partial(stored.files.about, kind=Numbered), {}
         for number in range(1, rounds + 1):
-            if number not in self._empty:
+            if number not in empty:
                 senders[number] = about(stored.round(number)).clients
                 about(stored.round(number, TRUTH))
         parts = range(self._releases.parts if self._releases else 0)

@@ -109,6 +109,7 @@ def recorded_rounds(files: TraceFiles, source: Source, job: Job, observe: Observ
             settings=protocol.defense.settings,
             learning_rate=protocol.learning_rate,
             parameters={name: list(p.shape) for name, p in protocol.model.named_parameters()},
+            empty_rounds=job.scenario.empty_rounds() if job.scenario.fewest else None,
         )
     trained = source.rounds(job, store)
     with _writing(folder):
@@ -138,7 +139,8 @@ def _earlier(folder: Path, setup: Setup, force: bool) -> str | None:
 
     def essence(each: Setup) -> tuple[object, ...]:
         free = Study.having(Trait.SAME_ROUNDS)
-        study = {key: value for key, value in as_it_began(each.study).items() if key not in free}
+        stored = Study().model_dump(mode="json") | as_it_began(each.study)
+        study = {key: value for key, value in stored.items() if key not in free}
         return study, each.table_sha256, each.inputs_sha256
 
     if not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir())):
@@ -155,12 +157,11 @@ def _earlier(folder: Path, setup: Setup, force: bool) -> str | None:
 
 
 def _rows(scenario: Scenario) -> StoredRows:
-    releases, present = scenario.releases, scenario.schedule().present
-    empty = [number for number in range(1, scenario.plan.rounds + 1) if not present(number)]
+    releases = scenario.releases
     return StoredRows(
         **vars(scenario.split),
         released_at_once=releases.size if releases else 0,
-        empty_rounds=np.array(empty, dtype=np.int64),
+        empty_rounds=np.array(scenario.empty_rounds(), dtype=np.int64),
         clients=scenario.partitions,
         folds=scenario.attacker_folds,
         released=releases.rows if releases else [],

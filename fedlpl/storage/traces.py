@@ -19,7 +19,7 @@ from fedlpl.storage.tensors import as_arrays, as_tensors
 
 STUDY = Path(TRUTH, "study.json")
 _ROWS = Path(TRUTH, f"rows{SUFFIX}")
-_NOT_IN_PLAY = -1
+_NOT_IN_PLAY = _NO_STEP = -1
 _LISTS = ("clients", "folds", "released")
 
 _Draw = tuple[list[Ints], dict[int, bool]]  # each step's rows, and the secrets in play
@@ -51,6 +51,7 @@ class RunSettings(Owned):
     settings: dict[str, Any]
     learning_rate: float
     parameters: dict[str, list[int]]
+    empty_rounds: list[int] | None = None  # where the defense decides who takes part
 
 
 class Numbered(Owned):
@@ -176,13 +177,15 @@ class StoredRun:
 
     def write_draws(self, number: int, draws: Mapping[int, _Draw], properties: int) -> None:
         batches = [batch for own, _ in draws.values() for batch in own]
+        most = max(len(own) for own, _ in draws.values())
+        sizes = [[*map(len, own), *[_NO_STEP] * (most - len(own))] for own, _ in draws.values()]
         secrets = [
             [own.get(index, _NOT_IN_PLAY) for index in range(properties)]
             for _, own in draws.values()
         ]
         arrays = {
             "rows": np.concatenate([np.zeros(0, np.int64), *batches]),
-            "sizes": np.array([list(map(len, own)) for own, _ in draws.values()], np.int64),
+            "sizes": np.array(sizes, np.int64),
             "secrets": np.array(secrets, np.int8),
         }
         place = self.round(number, TRUTH)
@@ -190,11 +193,12 @@ class StoredRun:
 
     def read_draws(self, number: int) -> Iterator[tuple[int, _Draw]]:
         about, arrays = self.files.read(self.round(number, TRUTH), Numbered)
-        batches = iter(np.split(arrays["rows"], np.cumsum(arrays["sizes"])[:-1]))
+        sizes = arrays["sizes"]
+        batches = iter(np.split(arrays["rows"], np.cumsum(sizes[sizes != _NO_STEP])[:-1]))
         for row, client in enumerate(about.clients):
             secrets = enumerate(arrays["secrets"][row].tolist())
             in_play = {index: bool(value) for index, value in secrets if value != _NOT_IN_PLAY}
-            yield client, ([next(batches) for _ in arrays["sizes"][row]], in_play)
+            yield client, ([next(batches) for size in sizes[row] if size != _NO_STEP], in_play)
 
     def _place(self, side: str, name: str) -> Path:
         return Path(side, str(self.position), name)

@@ -45,6 +45,35 @@ def gain_bound_bits(separation: float, values: int = 2) -> float:
     return math.log2(math.exp(epsilon) + (values - 1) * delta_at(epsilon, separation))
 
 
+def separation_for_gain(bits: float) -> float:
+    """The largest separation at which a yes-or-no secret gains no more than this.
+
+    >>> round(separation_for_gain(0.1462), 3)
+    0.268
+    """
+    return 2 * float(ndtri(2 ** (bits - 1)))
+
+
+def power(false_positives: float, separation: float) -> float:
+    """The highest true-positive rate of any test with this false-positive rate.
+
+    >>> round(power(0.01, 0.5016), 4)
+    0.034
+    """
+    return float(ndtr(ndtri(false_positives) + separation))
+
+
+def power_at(false_positives: float, epsilon: float, delta: float) -> float:
+    """The same for any mechanism that is (epsilon, delta)-private, Gaussian or not."""
+    odds = math.exp(min(epsilon, 700))
+    return min(odds * false_positives + delta, 1 - (1 - false_positives - delta) / odds, 1.0)
+
+
+def touching_delta(false_positives: float, separation: float) -> float:
+    """The delta of the point on the curve at which `power_at` gives `power`."""
+    return delta_at(max(-separation * (ndtri(false_positives) + separation / 2), 0), separation)
+
+
 def _root(increasing: Callable[[float], float]) -> float:
     """The positive root of an increasing function."""
     low = high = 1.0

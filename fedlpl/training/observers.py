@@ -34,15 +34,18 @@ class Observer:
         if not self.sees_sums:
             return replace(view, messages=messages)
         if self.name == "participant":
-            total = (view.weights - view.next_weights) * (
-                len(view.clients) / protocol.learning_rate
-            )
+            # It knows the server's optimizer, and is granted that it can undo its step.
+            average = view.next_weights if view.average is None else view.average
+            total = (view.weights - average) * (len(view.clients) / protocol.step_size)
         else:
-            total = messages.sum(dim=0)
+            total = view.weighted(messages, list(range(len(messages)))).sum(dim=0)
         if self.own_client is not None:
-            total = total - self.as_summed(messages[[view.clients.index(self.own_client)]])[0]
+            own = [view.clients.index(self.own_client)]
+            total = total - view.weighted(self.as_summed(messages[own]), own)[0]
         others = tuple(client for client in view.clients if client != self.own_client)
-        return replace(view, clients=others, messages=total[None], moved_statistics=None)
+        return replace(
+            view, clients=others, messages=total[None], moved_statistics=None, shares=None
+        )
 
     def as_summed(self, messages: Tensor) -> Tensor:
         """What the server makes of messages before it adds them up."""

@@ -1,8 +1,9 @@
 """A client's work for one message: a pure function of weights, batches, seed and state."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from fedlpl.errors import DivergenceError
 from fedlpl.models.network import Network, Objective, Records, flatten
 from fedlpl.models.stack import Stack, stack_of
 from fedlpl.sharing.ways import Sharing
+from fedlpl.training.recipe import LocalSteps, Recipe
 from fedlpl.training.surrogate import SurrogateClient
 
 if TYPE_CHECKING:
@@ -44,16 +46,23 @@ class Protocol:
     objective: Objective | None = None
     erased: Sequence[Hidden] = ()
     surrogate: SurrogateClient | None = None
+    recipe: Recipe = field(default_factory=Recipe)
 
     @property
-    def heads_shape_messages(self) -> bool:
-        """Whether an attacker must train heads of its own to imitate a client."""
-        return self.objective is not None and not self.sharing.activations
+    def state_shapes_messages(self) -> bool:
+        """Whether an attacker must take a client's turns, and keep its state, to imitate it."""
+        in_training = self.objective is not None or self.defense.is_stateful
+        return bool(self.recipe.local) or (in_training and not self.sharing.activations)
+
+    @property
+    def step_size(self) -> float:
+        """How far the weights move for each unit of a message. For SGD it is the learning rate."""
+        return self.learning_rate * self.recipe.reach
 
     @property
     def scale(self) -> float:
         """A message's size over that of the gradients in it."""
-        return self.sharing.scale(self.learning_rate)
+        return self.sharing.scale(self.step_size)
 
     def network(self, device: torch.device) -> Network:
         return Network(self.model, device, self.cut, self.objective)
@@ -88,46 +97,49 @@ class Trainer:
 
         Clients that are `together` share one generator and keep no account, which is quicker.
         """
-        if (stack := self.stack(records)) is None:
+        if self.protocol.surrogate or (stack := self.stack(records)) is None:
             taken = ([records.take(rows, weights.device) for rows in own] for own in batches)
             sent = [self.message(weights, *each) for each in zip(taken, steps, strict=True)]
             return torch.stack(sent) if len(sent) > 1 else sent[0][None]
+        order = sorted(range(len(steps)), key=lambda client: -len(batches[client]))
+        steps = [steps[client] for client in order]
         local = (
-            _side_by_side(records, rows, steps, weights.device)
-            for rows in zip(*batches, strict=True)
+            self._side_by_side(
+                records, [batches[c][at] for c in order if at < len(batches[c])], steps
+            )
+            for at in range(len(batches[order[0]]))
         )
-        return self._stacked(stack, weights, local, steps, together)
+        rows = self._stacked(stack, weights, local, steps, together)
+        return rows if order == sorted(order) else rows[np.argsort(order).tolist()]
 
     def message(self, weights: Tensor, batches: Sequence[Records], step: Step) -> Tensor:
-        """The defended sum of the local steps' gradients. With one batch, that is its gradient."""
+        """Return the defended sum of the local steps. With one batch, that is its gradient."""
         if surrogate := self.protocol.surrogate:
             seed = int(torch.randint(2**31, (), generator=step.generator))
             return surrogate.update(weights, batches[0], seed) / self.protocol.scale
         # Clipping records is far quicker in a stack, even of one.
         clips = self._clipping and all(map(len, batches))
         if clips and (stack := self.stack(batches[0])):
-            local = ((b, weights.new_full((1, len(b)), 1 / step.expected_size)) for b in batches)
-            return self._stacked(stack, weights, local, [step])[0]
-        self._load(weights, step)
-        total = self._shared(self._gradient(batches[0], step), step.state)
-        for batch in batches[1:]:
-            self.network.load(weights.sub(total, alpha=self.protocol.learning_rate))
-            total += self._shared(self._gradient(batch, step), step.state)
-        if self.protocol.sharing.activations:  # those are what the defense is for
-            return total
-        return self.protocol.defense.protect(total[None], step.generator)[0]
+            each = ((b, weights.new_full((1, len(b)), 1 / step.expected_size)) for b in batches)
+            return self._stacked(stack, weights, each, [step])[0]
+        with self._own(weights, step) as start:
+            local = LocalSteps(self.protocol.recipe, start, self.protocol.step_size)
+            for batch in batches:
+                self.network.load(local.weights())
+                local.take(self._shared(self._gradient(batch, step), step.state))
+        return self._sent(start, local.total[None], [step])[0]
 
     def release(
         self, weights: Tensor, batch: Records, step: Step, eraser: Tensor | None = None
     ) -> Tensor:
         """A row for each record, after training: its activation, or its own gradient."""
         if self.protocol.sharing.activations:
-            self._load(weights, step)
-            features = self._predicted(batch)
+            with self._own(weights, step):
+                features = self._predicted(batch)
             if self.protocol.erased:
                 assert eraser is not None
                 features = erase(features, eraser)
-            return at_cut(self.protocol.defense, features, step.generator)
+            return at_cut(self.protocol.defense, features, step.generator, step.state)
         singles = (batch.take(np.array([row]), weights.device) for row in range(len(batch)))
         return torch.stack(
             [
@@ -138,84 +150,126 @@ class Trainer:
 
     def moments(self, weights: Tensor, records: Records, step: Step) -> Tensor:
         """What the server fits an eraser to."""
-        self._load(weights, step)
         total = torch.zeros((), dtype=torch.float64, device=weights.device)
-        for batch in records.batches(weights.device):
-            assert batch.secrets is not None
-            total = total + moments(self._predicted(batch), batch.secrets, self.protocol.erased)
+        with self._own(weights, step):
+            for batch in records.batches(weights.device):
+                assert batch.secrets is not None
+                total = total + moments(self._predicted(batch), batch.secrets, self.protocol.erased)
         return total
 
     def forward(self, weights: Tensor, batch: Records, step: Step) -> Tensor:
         """The first half of a step of split learning."""
-        self._load(weights, step)
-        with torch.no_grad():
-            return at_cut(self.protocol.defense, self.network.encode(batch)[0], step.generator)
+        with self._own(weights, step), torch.no_grad():
+            features = self.network.encode(batch)[0]
+        return at_cut(self.protocol.defense, features, step.generator, step.state)
 
     def backward(self, weights: Tensor, batch: Records, error: Tensor, step: Step) -> Tensor:
         """The second half: the gradient of the client's layers, from the server's at the cut."""
         network = self.network
-        self._load(weights, step)
-        features, extra = network.encode(batch)
+        with self._own(weights, step) as start:
+            features, extra = network.encode(batch)
         # The noise has no gradient, so the error passes through it and meets only the clipping.
         task = (self.protocol.defense.expected(features.flatten(1)) * error.flatten(1)).sum()
         weight = network.objective.task_weight if network.objective else 1.0
         own = [*network.bottom_parameters, *network.all_parameters[len(network.parameters) :]]
         loss = weight * task + extra / step.expected_size
         gradients = torch.autograd.grad(loss, own, materialize_grads=True)
-        return self._shared(flatten(gradients), step.state)
+        return self._sent(start, self._shared(flatten(gradients), step.state)[None], [step])[0]
 
     def split_message(self, weights: Tensor, batch: Records, step: Step) -> Tensor:
         """Return the whole model's gradient, as the server has it after a split step."""
-        error, top = at_the_server(self.network, self.forward(weights, batch, step), batch.labels)
-        return torch.cat([self.backward(weights, batch, error, step), top])
+        error, top = at_the_server(self.network, self.forward(weights, batch, step), batch)
+        return torch.cat([self.backward(weights[: -len(top)], batch, error, step), top])
 
-    def private_weights(self, state: State) -> Tensor:
-        return state.get(_PRIVATE, self._first_private)
+    def load_own(self, network: Network, weights: Tensor, state: State) -> Tensor:
+        """Give a network these weights and a client's own, and return the model's."""
+        if local := self.protocol.recipe.local:
+            weights = local.own(weights, state)
+        network.load(weights)
+        if len(self._first_private):
+            network.private.copy_(state.get(_PRIVATE, self._first_private))
+        return weights
 
     @cached_property
     def _gradient(self) -> GradientFunction:
         network = self.network
         if self._clipping:
             return self._clipping.gradient_function(network)
-        return lambda batch, step: network.gradient(network.loss(batch) / step.expected_size)
+        return lambda batch, step: network.gradient(network.loss(batch) / self._size(batch, step))
 
     def _stacked(
         self,
         stack: Stack,
         weights: Tensor,
-        local: Iterable[tuple[Records, Tensor]],
+        batches: Iterable[tuple[Records, Tensor]],
         steps: Sequence[Step],
         together: bool = False,
     ) -> Tensor:
-        """`local` gives each local step's records, and their shares as [client, record]."""
-        defense, clipping, total = self.protocol.defense, self._clipping, None
-        for batch, shares in local:
-            now = (
-                weights if total is None else weights.sub(total, alpha=self.protocol.learning_rate)
-            )
+        """`batches` gives each local step's records, and their shares as [client, record]."""
+        recipe, clipping = self.protocol.recipe, self._clipping
+        start = recipe.starts(weights, [step.state for step in steps])
+        local = LocalSteps(recipe, start, self.protocol.step_size)
+        for batch, shares in batches:
             means = stack.gradients(
-                now, batch, shares, clipping.contributions if clipping else None
+                local.weights(len(shares)),
+                batch,
+                shares,
+                clipping.contributions if clipping else None,
             )
             if clipping and together and len({step.expected_size for step in steps}) == 1:
                 means = clipping.noised(means, steps[0].expected_size, steps[0].generator)
             elif clipping:
-                for mean, step in zip(means, steps, strict=True):
+                for mean, step in zip(means, steps, strict=False):
                     mean.copy_(clipping.noised(mean, step.expected_size, step.generator))
                     clipping.count(step)
-            total = _finite(means) if total is None else total.add_(_finite(means))
-        assert total is not None
-        if defense.on_message and not self.protocol.sharing.activations:
-            if together:
-                return defense.protect(total, steps[0].generator)
-            for row, step in zip(total.split(1), steps, strict=True):
-                row.copy_(defense.protect(row, step.generator))
-        return total
+            local.take(_finite(means))
+        return self._sent(start, local.total, steps, together)
 
-    def _load(self, weights: Tensor, step: Step) -> None:
-        self.network.load(weights)
-        self.network.draw_from(step.generator)
-        if len(self._first_private):
-            self.network.private.copy_(self.private_weights(step.state))
+    def _sent(
+        self, start: Tensor, totals: Tensor, steps: Sequence[Step], together: bool = False
+    ) -> Tensor:
+        """Keep each client's local layers, and defend the rest."""
+        defense, local = self.protocol.defense, self.protocol.recipe.local
+        if local:
+            for row, step in zip(start - self.protocol.step_size * totals, steps, strict=True):
+                local.keep(row, step.state)
+            local.withheld(totals)
+        if not defense.on_message or self.protocol.sharing.activations:  # it is for those
+            return totals
+        if together and not defense.is_stateful:
+            totals = defense.protect(totals, steps[0].generator)
+        else:
+            for row, step in zip(totals.split(1), steps, strict=True):
+                row.copy_(defense.protect(row, step.generator, step.state))
+        return local.withheld(totals) if local else totals
+
+    def _side_by_side(
+        self, records: Records, batches: Sequence[Ints], steps: Sequence[Step]
+    ) -> tuple[Records, Tensor]:
+        """One batch for each client, padded to one size with records that have no share."""
+        shape, device = (len(batches), max(1, *map(len, batches))), self.network.device
+        rows, shares = np.zeros(shape, dtype=np.int64), np.zeros(shape, dtype=np.float32)
+        for client, (own, step) in enumerate(zip(batches, steps, strict=False)):
+            rows[client, : len(own)] = own
+            shares[client, : len(own)] = 1 / self._size(own, step)
+        return records.take(rows.reshape(-1), device), torch.from_numpy(shares).to(device)
+
+    def _size(self, batch: Sized, step: Step) -> int:
+        """Return what divides a batch's loss. A Poisson batch's own size would void its proof."""
+        own = self.protocol.recipe.by_epochs and not self._clipping
+        return max(len(batch), 1) if own else step.expected_size
+
+    @contextmanager
+    def _own(self, weights: Tensor, step: Step) -> Iterator[Tensor]:
+        """Make the network this client's, and yield its weights."""
+        network, local = self.network, self.protocol.recipe.local
+        network.draw_from(step.generator)
+        if local:
+            received = network.statistics.clone()
+            network.statistics.copy_(local.own_statistics(received, step.state))
+        yield self.load_own(network, weights, step.state)
+        if local:
+            local.keep_statistics(network.statistics, received, step.state)
 
     def _predicted(self, batch: Records) -> Tensor:
         with self.network.predicting():
@@ -231,30 +285,20 @@ class Trainer:
         return gradient[: -len(private)]
 
 
-def at_the_server(network: Network, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def at_the_server(network: Network, features: Tensor, batch: Records) -> tuple[Tensor, Tensor]:
     """Return the gradient at the cut, and that of the layers past it."""
     features = features.detach().requires_grad_()
-    loss = network.task_loss(features, labels) / len(labels)
+    loss = network.task_loss(features, batch) / len(batch)
     wanted = [features, *network.top.parameters()]
     error, *top = torch.autograd.grad(loss, wanted, materialize_grads=True)
     return error, flatten(top)
 
 
-def at_cut(defense: "Chain", features: Tensor, generator: torch.Generator) -> Tensor:
+def at_cut(
+    defense: "Chain", features: Tensor, generator: torch.Generator, state: State | None = None
+) -> Tensor:
     """The features as the server gets them."""
-    return defense.protect(_finite(features.flatten(1)), generator).view(features.shape)
-
-
-def _side_by_side(
-    records: Records, batches: Sequence[Ints], steps: Sequence[Step], device: torch.device
-) -> tuple[Records, Tensor]:
-    """One batch for each client, padded to one size with records that have no share."""
-    shape = len(batches), max(1, *map(len, batches))
-    rows, shares = np.zeros(shape, dtype=np.int64), np.zeros(shape, dtype=np.float32)
-    for client, (own, step) in enumerate(zip(batches, steps, strict=True)):
-        rows[client, : len(own)] = own
-        shares[client, : len(own)] = 1 / step.expected_size
-    return records.take(rows.reshape(-1), device), torch.from_numpy(shares).to(device)
+    return defense.protect(_finite(features.flatten(1)), generator, state).view(features.shape)
 
 
 def _step_sizes(network: Network) -> Tensor:

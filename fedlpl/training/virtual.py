@@ -26,10 +26,14 @@ class Answers(NamedTuple):
     messages: Tensor
     label_counts: Floats | Ints
     moved_statistics: Tensor | None
+    other_counts: Floats | None = None  # of the labels in the rest of a sum
 
 
 class VirtualClients(Stateful):
-    """Client i holds `rows[i]` of `records`, draws batches of `sizes[i]`, and has its own state."""
+    """Client i holds `rows[i]` of `records`, and has its own state.
+
+    Its batches are as large and as many as those of a client with `like[i]` records.
+    """
 
     STATE = ("states",)
 
@@ -40,12 +44,13 @@ class VirtualClients(Stateful):
         classes: int,
         batching: Batching,
         rows: Sequence[Ints],
-        sizes: Sequence[int] | None = None,
+        like: Sequence[int] | Ints | None = None,
     ) -> None:
         self._trainer, self._records, self._classes = trainer, records, classes
         self._batching, self._rows, self._labels = batching, rows, records.labels.numpy()
-        wanted = sizes or [batching.size] * len(rows)
-        self._sizes = [min(size, len(own)) for size, own in zip(wanted, rows, strict=True)]
+        held = [len(own) for own in rows] if like is None else like
+        self._sizes = [min(batching.size, n, len(own)) for n, own in zip(held, rows, strict=True)]
+        self._steps = [batching.steps_for(records) for records in held]
         self.states: list[State] = [{} for _ in rows]
 
     def answers(self, view: RoundView, who: Ints, rng: np.random.Generator) -> Iterator[Answers]:
@@ -65,7 +70,7 @@ class VirtualClients(Stateful):
         rows, batching = self._rows[client], self._batching
         if self._trainer.protocol.surrogate:  # it cuts its own batches
             return [rows]
-        return [batching.drawn(rows, self._sizes[client], rng) for _ in range(batching.steps)]
+        return batching.batches(rows, self._sizes[client], self._steps[client], rng)
 
     def _messages(
         self, view: RoundView, batches: list[list[Ints]], steps: list[Step]

@@ -185,4 +185,4 @@ def _changes_shadows(protocol: Protocol) -> bool:
     draws = any(isinstance(layer, RandomLayer) for layer in protocol.model.modules())
     in_the_gradient = defense.on_gradient and not protocol.sharing.activations
     in_the_rows = defense.on_message or protocol.erased
-    return bool(draws or in_the_gradient or in_the_rows or protocol.heads_shape_messages)
+    return bool(draws or in_the_gradient or in_the_rows or protocol.state_shapes_messages)

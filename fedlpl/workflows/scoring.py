@@ -2,13 +2,20 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
+import torch
+
+from fedlpl.data.split import positions_by_part
 from fedlpl.defenses.base import GainBound, Privacy
+from fedlpl.federation.evaluation import held_out_outputs
 from fedlpl.federation.job import Job, Trained
 from fedlpl.games.base import Challenger, Findings
 from fedlpl.metrics.embedding import POINTS, in_two_dimensions
 from fedlpl.metrics.gain import TESTS_PER_ATTRIBUTE, majority_and_utility
 from fedlpl.metrics.leakage import References
+from fedlpl.metrics.utility import by_guessing, utilities
 from fedlpl.results.simulation import Embedding, Naive, Run, Unscored
 from fedlpl.runtime.randomness import integer_seed, torch_rng
 
@@ -30,13 +37,16 @@ class Played:
     def score(self) -> tuple[Run, Findings]:
         scenario, protocol, trained = self.job.scenario, self.job.protocol, self.trained
         held_out = scenario.labels.codes[scenario.split.held_out]
-        accuracy = self.challenger.accuracy(trained.curve[-1].accuracy)
+        metrics = self._metrics()
+        accuracy = metrics["metrics"]["accuracy"]
         majority, utility = majority_and_utility(accuracy, held_out)
         privacy, caps_utility = self._privacy()
         # With activations, the gradients of the training pass by a defense on the message.
         run_bound = None if protocol.sharing.activations else privacy.gain_bound
+        membership = None if protocol.sharing.activations else privacy.membership
         if self.job.observer.server_noise:
             run_bound = run_bound or privacy.model_gain_bound
+            membership = min(filter(None, [membership, privacy.model_membership]))
         against = References(self.family, utility, privacy.gain_bound, run_bound)
         found = self._with_bounds(self.challenger.score(against), against)
         return Run(
@@ -53,6 +63,9 @@ class Played:
             unprotected=list(privacy.unprotected),
             bound_covers=privacy.bound_covers,
             learning_curve=trained.curve,
+            membership_bound=membership,
+            abandoned_rounds=len(scenario.empty_rounds()) if scenario.fewest else 0,
+            **metrics,
             **{name: value for name, value in found if name in Run.model_fields},
         ), found
 
@@ -61,6 +74,27 @@ class Played:
         leakage = self.naive.score(References(1, run.utility_bits)).leakage or run.leakage
         naive = [Naive(property=x.property, auc=x.auc, gain_bits=x.gain_bits) for x in leakage]
         return run.model_copy(update={"embedding": self._embedding(), "naive": naive})
+
+    def _metrics(self) -> dict[str, Any]:
+        """Return the fields that say how well the server can do the task."""
+        job, scenario, trained = self.job, self.job.scenario, self.trained
+        rows, records = scenario.split.held_out, job.held_out
+        if predicted := self.challenger.predictions():
+            rows, records = predicted[1], scenario.records.subset(predicted[1])
+            outputs = records.loss.outputs(torch.from_numpy(predicted[0]))
+        else:
+            network = job.protocol.network(scenario.device)
+            network.load(trained.weights, trained.statistics)
+            outputs = held_out_outputs(job, network, trained.curve[-1].round, trained.states)
+        owners = np.zeros(len(scenario.units), dtype=np.int64)
+        owners[scenario.split.held_out] = scenario.held_out_owners
+        parts = positions_by_part(owners[rows], len(scenario.partitions))
+        return {
+            "metric": scenario.study.metric or records.loss.metrics[0],
+            "metrics": utilities(outputs, records),
+            "guessing_metrics": by_guessing(job.held_out, len(scenario.labels.classes)),
+            "client_metrics": [utilities(outputs[x], records.subset(x)) for x in parts],
+        }
 
     def _with_bounds(self, found: Findings, against: References) -> Findings:
         """A proof holds for a secret that could not be scored, too."""
@@ -103,8 +137,11 @@ class Played:
             unprotected.append("encoder weights and gradients")
         if erased := " and ".join(defense.erased):
             unprotected.append(f"each client's moments of its activations, by {erased}")
-        if len(self.trained.statistics):
+        local = self.job.protocol.recipe.local
+        if len(self.trained.statistics) > (len(local.statistics) if local else 0):
             unprotected.append("BatchNorm statistics")
+        if plan.by_size or plan.epochs:
+            unprotected.append("each client's number of records")
         # An activation is made from the input alone, so what bounds any secret bounds the label.
         bound = privacy.gain_bound if sharing.activations else None
         cap = bound(len(self.job.scenario.labels.classes), 1) if bound else None

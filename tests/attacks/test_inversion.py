@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cosine_similarity, cross_entropy, one_hot
 
-from fedlpl.attacks.inversion.client_model import ClientModel, Recipe
+from fedlpl.attacks.inversion.client_model import ClientModel, MessageModel
 from fedlpl.attacks.inversion.descent import lbfgs, signed_adam
 from fedlpl.attacks.inversion.matching import Matcher
 from fedlpl.attacks.inversion.pooling import aligned, pooled
@@ -39,11 +39,11 @@ MODELS = {
     "conv": lambda: nn.Sequential(nn.Conv2d(1, 2, 2), nn.Tanh(), nn.Flatten(), nn.Linear(4, 3)),
 }
 RECIPES = [
-    Recipe(),
-    Recipe(steps=2, learning_rate=0.3),
-    Recipe(record_clip=0.5),
-    Recipe(senders=2, message_clip=partial(clipped, norm=0.1)),
-    Recipe(kept=True, signs=True),
+    MessageModel(),
+    MessageModel(steps=2, learning_rate=0.3),
+    MessageModel(record_clip=0.5),
+    MessageModel(senders=2, message_clip=partial(clipped, norm=0.1)),
+    MessageModel(kept=True, signs=True),
 ]
 
 
@@ -63,7 +63,7 @@ def gradient(model, records, targets):
 def test_all_restarts_at_once_equal_autograd_on_each(name):
     model, records, targets = case(name)
     message = gradient(model, records[0], targets[0]).detach()
-    matcher = Matcher(ClientModel(model, records[0, 0]), message, Recipe())
+    matcher = Matcher(ClientModel(model, records[0, 0]), message, MessageModel())
     records.requires_grad_()
     targets = (targets + 0.1).div(1.3).requires_grad_()
     each = torch.stack([gradient(model, *pair) for pair in zip(records, targets, strict=True)])

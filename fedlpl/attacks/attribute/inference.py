@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from scipy.special import softmax
 from sklearn.ensemble import RandomForestClassifier
 from torch import Tensor
 
@@ -62,7 +63,7 @@ class AttributeInference(Stateful):
         self._labels: list[Ints] = []
 
     def train_heads(self, view: RoundView) -> None:
-        """Take a client's turn, so that its own heads keep up with the clients' private ones."""
+        """Take a client's turn, so that its own state keeps up with the clients'."""
         knowledge = self.knowledge
         rng = numpy_rng(knowledge.seed, "shadow heads", view.number)
         rows = rng.permutation(len(knowledge.records))[: knowledge.batch_size]
@@ -112,13 +113,13 @@ class AttributeInference(Stateful):
         added, learners = evidence(self.examples, own_secrets, by_label.shape[1], seed)
         return AttributeGuesses(by_label[self.examples.victim_labels] + added, learners)
 
-    def predict_labels(self) -> Ints:
+    def label_chances(self) -> Floats:
         """The task, as a server would do it that refits its head to the defended messages."""
         examples = self.examples.without_labels()
         labels, classes = self.examples.labels, self.knowledge.classes
         added, _ = evidence(examples, labels, classes, integer_seed(self.knowledge.seed, "head"))
-        guesses: Ints = (np.log(np.bincount(labels, minlength=classes) + 0.5) + added).argmax(1)
-        return guesses
+        chances: Floats = softmax(np.log(np.bincount(labels, minlength=classes) + 0.5) + added, 1)
+        return chances
 
     def _features(self, messages: Tensor) -> Floats:
         if self.knowledge.protocol.sharing.activations:

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedlpl.attacks.inversion.mlp import MlpFactors, layers_of
 from fedlpl.attacks.inversion.plain_layers import PlainLayers
+from fedlpl.models.losses import Loss
 from fedlpl.models.random_layers import RandomLayer
 from fedlpl.models.stages import Seeder, irregular_parameters, stages_of
 
@@ -24,7 +25,7 @@ Factors = tuple[Tensor, Tensor]  # [restart, record, unit]: the errors, and the 
 
 
 @dataclass(frozen=True)
-class Recipe:
+class MessageModel:
     """How a message was made. It is the mean over `senders`, and over each one's local `steps`.
 
     `kept` says that small coordinates were dropped, and `signs` that only signs were sent.
@@ -46,7 +47,8 @@ class ClientModel:
     and `rest` holds all the other weights.
     """
 
-    def __init__(self, model: nn.Module, example: Tensor) -> None:
+    def __init__(self, model: nn.Module, example: Tensor, loss: Loss | None = None) -> None:
+        self._loss = loss or Loss()
         self.model = without_draws(model).requires_grad_(False).train()
         stages, irregular = stages_of(self.model), irregular_parameters(self.model)
         self.ties_records = any(stage.mixes for stage in stages)
@@ -75,7 +77,7 @@ class ClientModel:
         }
         self._overwritten = {name for name, _, output in self._calls if output._version}
         self._first_input = self.layer_inputs(pair)[self.dense[0]] if self.dense else None
-        self.pair, self._mlp = pair, layers_of(self.model)
+        self.pair, self._mlp = pair, layers_of(self.model) if self._loss.is_plain else None
 
     @property
     def starts_dense(self) -> bool:
@@ -117,7 +119,7 @@ class ClientModel:
         gradients = torch.autograd.grad(
             logits,
             [*(output for _, _, output in calls), *rest.values()],
-            _softmax(logits) - targets.flatten(0, 1),
+            self._errors(logits, targets.flatten(0, 1)),
             create_graph=True,
             materialize_grads=True,
         )
@@ -128,7 +130,7 @@ class ClientModel:
         return factors, [gradient[None] for gradient in gradients[len(calls) :]]
 
     def gradient(
-        self, records: Tensor, targets: Tensor, recipe: Recipe, mapped: bool = False
+        self, records: Tensor, targets: Tensor, recipe: MessageModel, mapped: bool = False
     ) -> Tensor:
         """One restart's whole message, before noise or compression. `mapped`: under `vmap`."""
         sent = []
@@ -153,7 +155,7 @@ class ClientModel:
         def loss(weights: Weights, records: Tensor, targets: Tensor) -> Tensor:
             with PlainLayers() if self._mlp is None else nullcontext():
                 logits = self._run(partial(functional_call, self.model, weights), records)
-            return -(targets * logits.log_softmax(dim=1)).sum()
+            return self._loss.expected(logits, targets)
 
         def summed(records: Tensor, targets: Tensor) -> Tensor:
             return torch.cat([x.flatten() for x in grad(loss)(weights, records, targets).values()])
@@ -169,6 +171,13 @@ class ClientModel:
             return summed(records, targets) / len(records)
         each: Tensor = vmap(summed)(records[:, None], targets[:, None])
         return clipping(each.square().sum(dim=1), clip) @ each / len(records)
+
+    def _errors(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if self._loss.is_plain:
+            return _softmax(logits) - targets
+        return torch.autograd.grad(self._loss.expected(logits, targets), logits, create_graph=True)[
+            0
+        ]
 
     def _run(self, model: Callable[[Tensor], Tensor], records: Tensor) -> Tensor:
         self._calls = []

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.func import vmap
 
-from fedlpl.attacks.inversion.client_model import ClientModel, Factors, Recipe, clipping
+from fedlpl.attacks.inversion.client_model import ClientModel, Factors, MessageModel, clipping
 
 _TINY = 1e-30
 _SIGN_SOFTNESS = 0.15  # of the gradient's root mean square
@@ -29,7 +29,7 @@ class Matcher:
         self,
         client: ClientModel,
         message: Tensor,
-        recipe: Recipe,
+        recipe: MessageModel,
         lenses: dict[str, Factors] | None = None,
     ) -> None:
         self._client, self._recipe, self._lenses = client, recipe, lenses or {}
@@ -157,7 +157,7 @@ def _through(rows: Tensor, lens: Tensor) -> Tensor:
     return rows @ lens if lens.dim() == 2 else rows * lens
 
 
-def _factorable(client: ClientModel, recipe: Recipe) -> bool:
+def _factorable(client: ClientModel, recipe: MessageModel) -> bool:
     """Whether the message began as one sum of each record's outer products, to scale."""
     apart = recipe.senders > 1 and (client.ties_records or recipe.message_clip is not None)
     clipped = recipe.record_clip is not None and bool(client.rest)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot, pad
 
-from fedlpl.attacks.inversion.client_model import ClientModel, Recipe
+from fedlpl.attacks.inversion.client_model import ClientModel, MessageModel
 from fedlpl.modalities.spaces import Table
 
 _ROUNDING = 3e-7  # of the largest singular value: what single precision leaves
@@ -127,7 +127,7 @@ class SubspaceTest:
                 torch.cat([known, new[0, label, :, None].detach().double()], dim=1)
                 for known, (new, _) in zip(self._errors, factors, strict=True)
             ]
-            own = self._client.gradient(record[None], targets[[label]], Recipe()).detach()
+            own = self._client.gradient(record[None], targets[[label]], MessageModel()).detach()
             self.remainder = self.remainder - own * self.weights[-1]
 
 

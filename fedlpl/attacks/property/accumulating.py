@@ -22,7 +22,7 @@ from fedlpl.models.per_sample import PerSampleGradients
 _MEMORY = 0.8
 _MAX_LABELS_APART = 4  # with more labels, one direction serves them all
 _LABELS_FOR_LENGTH = 16
-_SHARE_VARIANCE = 0.06  # expected among clients
+SHARE_VARIANCE = 0.06  # expected among clients
 _TINY = 1e-30
 
 
@@ -76,8 +76,7 @@ class AccumulatingFilter(Stateful):
     ) -> Tensor:
         """Return [fold, message, property, 1 + property]: the normal equations' two sides.
 
-        `tilt` is [property, label]. `others` counts, by label, the records of the other messages in
-        a sum, as they are expected to be.
+        `tilt` is [property, label]. `others` is [message, label]: the records of the rest of a sum.
         """
         assert isinstance(self._shifts, Tensor)
         assert isinstance(self._overlaps, Tensor)
@@ -85,9 +84,9 @@ class AccumulatingFilter(Stateful):
         used = [group * count + index for group in range(groups) for index in properties]
         unit = self._scale(label_counts)[:, None] / batching.size
         expected = unit * label_counts
-        if records := float(others.sum()):
-            usual = others * (batching.size * batching.steps / records)
-            expected += self._scale(usual[None]) / batching.size * others
+        if (records := others.sum(dim=1)).any():
+            usual = others * (batching.size * batching.steps / records.clamp(min=1)[:, None])
+            expected += self._scale(usual)[:, None] / batching.size * others
         along = (messages @ self._shifts[:, used].flatten(0, 1).T).unflatten(1, (folds, -1))
         surprise = along.transpose(0, 1) - expected @ self._means[:, :, used]
 
@@ -148,6 +147,6 @@ def solved(sides: Floats) -> Floats:
     """Return [client, property]: its shares less the population's, from its summed `read`."""
     signal = sides[..., 1:]
     values, vectors = np.linalg.eigh((signal + signal.mT) / 2)
-    along = (vectors.mT @ sides[..., :1])[..., 0] / (values.clip(min=0) + 1 / _SHARE_VARIANCE)
+    along = (vectors.mT @ sides[..., :1])[..., 0] / (values.clip(min=0) + 1 / SHARE_VARIANCE)
     shares: Floats = (vectors @ along[..., None])[..., 0]
     return shares

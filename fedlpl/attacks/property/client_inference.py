@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from fedlpl.attacks.property.makeup import ClientPrior, Stock
 from fedlpl.attacks.property.pool import Pool
 from fedlpl.attacks.property.shadows import ShadowClient
 from fedlpl.attacks.property.sums import Sums
+from fedlpl.attacks.property.unmixing import Unmixing
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.common.state import Stateful
 from fedlpl.runtime.randomness import numpy_rng
@@ -27,6 +28,7 @@ from fedlpl.training.virtual import Answers, VirtualClients
 
 _POOL = 3  # times the one-message attacker's, since the filter has no learner to correct it
 _EARLY = 20  # rounds; gradients say less as the model converges
+_UNMIXING = "regression on who took part"
 
 # An owner of messages, and the periods whose messages count.
 Stretch = tuple[int, Sequence[int]]
@@ -91,20 +93,22 @@ class _Shadows(Stateful):
         ]
         self.folds = np.arange(len(rows)) * FOLDS // len(rows)
         self.shares = np.stack([own.holds[:, each].mean(axis=1) for each in rows])
-        self.clients = VirtualClients(trainer, own.records, classes, knowledge.batching, rows)
+        like = np.resize(rng.permutation(knowledge.sizes), len(rows)) if knowledge.sizes else None
+        self.clients = VirtualClients(trainer, own.records, classes, knowledge.batching, rows, like)
         self.ledger, self.labels_differ = _Ledger(), family.prior.labels_differ
 
 
 class ClientInference(Stateful):
     """In each round call `begin`, and then `observe` for the messages. At the end, `estimate`."""
 
-    STATE = ("_client", "_filter", "_extractors", "_shadows", "_victims", "_rounds")
+    STATE = ("_client", "_filter", "_extractors", "_shadows", "_victims", "_unmixing", "_rounds")
 
     def __init__(self, knowledge: PropertyKnowledge, families: Sequence[Family]) -> None:
         self._knowledge, self._client = knowledge, ShadowClient(knowledge)
         trainer = Trainer(knowledge.protocol, knowledge.device)
         self._shadows = [_Shadows(knowledge, trainer, x, at) for at, x in enumerate(families)]
         self._victims = [_Ledger() for _ in families]
+        self._unmixing = [Unmixing() for _ in families]
         self._filter = AccumulatingFilter(knowledge)
         self._extractors = dense_extractors(self._client.network, knowledge.batching.size)
         joint = knowledge.population.frequencies.mean(axis=0)
@@ -137,10 +141,14 @@ class ClientInference(Stateful):
         for family, shadows in enumerate(self._shadows):
             self._shadow_round(view, family, attend(len(shadows.folds)), rng)
 
-    def observe(self, family: int, answers: Answers) -> None:
-        """Take messages of the round that was begun. `answers.who` are their owners."""
-        ledger = self._victims[family]
-        ledger.linear.add(answers.who, self._period, self._linear(family, answers, None))
+    def observe(self, family: int, answers: Answers, together: bool = False) -> None:
+        """Take messages of the round that was begun, `together` if all are in one real sum."""
+        ledger, linear = self._victims[family], self._linear(family, answers, None)
+        ledger.linear.add(answers.who, self._period, linear)
+        if together and self._others:
+            count = len(self._properties[family])
+            sides = linear[:, len(self._usual) :].mean(axis=0).reshape(2, count, 1 + count)
+            self._unmixing[family].add(answers.who, sides[0])
         if (center := self._centers[family]) is not None:
             ledger.detail.add(answers.who, self._period, self._detail(answers, None) - center)
 
@@ -165,7 +173,12 @@ class ClientInference(Stateful):
             np.column_stack([*known.values()]), shares, np.column_stack([asked[x] for x in names])
         )
         learners = [names[place] for place in fitted.chosen]
-        return Estimates(fitted.victims, asked["labels"], fitted.shadows, shares, learners)
+        found = Estimates(fitted.victims, asked["labels"], fitted.shadows, shares, learners)
+        owners = np.array([owner for owner, _ in episodes])
+        place = self._properties[family].index(index)
+        if (apart := self._unmixing[family].deviations(place, owners.max() + 1)) is None:
+            return found
+        return replace(found, shares=asked["labels"] + apart[owners], learners=[_UNMIXING])
 
     def _shadow_round(
         self, view: RoundView, family: int, present: Bools, rng: np.random.Generator
@@ -201,13 +214,15 @@ class ClientInference(Stateful):
         batching, counts = self._knowledge.batching, answers.label_counts
         if not self._knowledge.told_labels:
             counts = np.outer(counts.sum(axis=1), self._usual)
-        others = self._tensor(self._others * batching.size * batching.steps * self._usual)
+        others = answers.other_counts
+        if others is None:
+            others = np.outer([self._others * batching.size * batching.steps], self._usual)
         given = (
             answers.messages,
             self._tensor(counts),
             self._properties[family],
             self._tilts[family],
-            others,
+            self._tensor(others),
         )
         read = _taught(self._filter.read(*given), teacher)
         return np.hstack([counts, read, read * _EARLY / (_EARLY + self._rounds)])

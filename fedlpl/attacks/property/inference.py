@@ -107,7 +107,7 @@ class PropertyInference(Stateful):
                 counts[question.property] += 1
             self._rebuilt.observe(view, questions, places)
         self._read_victims(view, questions)
-        if self._knowledge.protocol.heads_shape_messages:
+        if self._knowledge.protocol.state_shapes_messages:
             self._train_heads(view)
 
     def guess(self, index: int) -> Guesses:

@@ -105,7 +105,7 @@ class PlantedPrior(Prior):
         if batching.poisson:
             table[1] = _log_binomial(records, planted / batching.size)
         else:
-            table[1, planted * batching.steps] = 0.0
+            table[1, planted * (records // batching.size)] = 0.0
         table -= math.log(2)
         return table
 

@@ -65,12 +65,13 @@ class ShadowClient(Stateful):
     def train_heads(
         self, weights: Tensor, pool: Pool, batch: ShadowBatch, generator: torch.Generator
     ) -> None:
-        """Take a client's turn, so that its own heads keep up with the clients' private ones."""
-        self._turn(weights, pool, batch, generator, self._state)
+        """Take a client's turn, so that its own state keeps up with the clients'."""
+        step = Step(self._knowledge.batching.size, 1.0, generator, self._state)
+        records = [pool.records.take(rows, self._knowledge.device) for rows in batch.steps]
+        self._trainer.message(weights, records, step)
 
     def sample(self, weights: Tensor, pool: Pool, state: State | None = None) -> Sample:
-        self.network.load(weights)
-        self.network.private.copy_(self._trainer.private_weights(state or self._state))
+        self._trainer.load_own(self.network, weights, state or self._state)
         gradients = per_sample_gradients(self.network, pool.records)
         if clipping := self._defense.on_gradient:
             gradients = clipping.contributions(gradients)
@@ -81,16 +82,21 @@ class ShadowClient(Stateful):
             for position, block in enumerate(gradients.blocks)
             if isinstance(block, Outer)
         }
+        if local := self._knowledge.protocol.recipe.local:
+            gradients = gradients.without(local.weights)
         return Sample(pool, weights, gradients, labels, contrasts, inputs)
 
     def messages(
         self, sample: Sample, batches: list[ShadowBatch], generator: torch.Generator
     ) -> Tensor:
         """At most `at_once` of them, which the next call may overwrite."""
-        one_step = self._knowledge.batching.steps == 1 and not self._knowledge.protocol.surrogate
-        if one_step and sample.gradients.complete:
+        protocol, batching = self._knowledge.protocol, self._knowledge.batching
+        plain = not (protocol.surrogate or protocol.recipe.optimizer or self._defense.is_stateful)
+        if batching.steps == 1 and plain and sample.gradients.complete:
             return self._mixed(sample.gradients, batches, generator)
-        return torch.stack([self._replayed(sample, batch, generator) for batch in batches])
+        steps = [Step(batching.size, 1.0, generator, dict(self._state)) for _ in batches]
+        rows = [batch.steps for batch in batches]
+        return self._trainer.messages(sample.weights, sample.pool.records, rows, steps, True)
 
     def other_clients(
         self, sample: Sample, others: int, generator: torch.Generator
@@ -126,18 +132,3 @@ class ShadowClient(Stateful):
         if clipping := self._defense.on_gradient:
             means = clipping.noised(means, size, generator)
         return self._defense.protect(means, generator)
-
-    def _replayed(self, sample: Sample, batch: ShadowBatch, generator: torch.Generator) -> Tensor:
-        return self._turn(sample.weights, sample.pool, batch, generator, dict(self._state))
-
-    def _turn(
-        self,
-        weights: Tensor,
-        pool: Pool,
-        batch: ShadowBatch,
-        generator: torch.Generator,
-        state: State,
-    ) -> Tensor:
-        step = Step(self._knowledge.batching.size, 1.0, generator, state)
-        records = [pool.records.take(rows, self._knowledge.device) for rows in batch.steps]
-        return self._trainer.message(weights, records, step)

@@ -37,9 +37,7 @@ def _misruled(network: Network, records: Records) -> Iterator[int]:
     """
     shares = torch.arange(1.0, len(records) + 1).cos()
     network.draw_from(torch.Generator().manual_seed(0))
-    losses = nn.functional.cross_entropy(
-        network.module(records.inputs), records.labels, reduction="none"
-    )
+    losses = records.losses(network.module(records.inputs))
     expected = [piece.flatten() for piece in network.unflatten(network.gradient(losses @ shares))]
     network.draw_from(torch.Generator().manual_seed(0))
     uses = by_rules(network, records)

@@ -29,7 +29,7 @@ _BATCH_NORM = nn.modules.batchnorm._BatchNorm
 
 @dataclass(frozen=True)
 class Needs:
-    """The flags, if any, under which no record's output may depend on its batch."""
+    """How many outputs it must have, and the flags, if any, that keep records apart."""
 
     classes: int
     apart_in_training: str | None = None
@@ -41,7 +41,7 @@ def adopt(given: nn.Module, sample: Records, needs: Needs) -> tuple[nn.Sequentia
     inputs = sample.inputs.contiguous()
     faults = list(_batch_norm_faults(given, needs))
     try:
-        module, ending = _started(given, inputs, needs.classes)
+        module, ending = _started(given, inputs, needs.classes, sample.loss.of_classes)
         probe = perturbed(module)
         trained, predicted = one_pass(probe, inputs), one_pass(probe, inputs, training=False)
         mixes = mixes_records(probe, inputs, training=True)
@@ -77,7 +77,7 @@ def adopt(given: nn.Module, sample: Records, needs: Needs) -> tuple[nn.Sequentia
 def in_one_piece(given: nn.Module, sample: Records, classes: int) -> tuple[nn.Sequential, Ending]:
     """A copy for reading another system's updates: it has all the parameters, in their order."""
     inputs = sample.inputs.contiguous()
-    module, ending = _started(given, inputs, classes)
+    module, ending = _started(given, inputs, classes, sample.loss.of_classes)
     probe = perturbed(module.requires_grad_())
     model = chain({"model": Stage(module)}, ending, one_pass(probe, inputs).draws).train()
     mark(model, sample, mixes_records(probe, inputs, training=True))
@@ -89,7 +89,9 @@ def failure(doing: str, error: BaseException) -> str:
     return f"{doing} raised {type(error).__name__} ({reason}); fix the model"
 
 
-def _started(given: nn.Module, inputs: Tensor, classes: int) -> tuple[nn.Module, Ending]:
+def _started(
+    given: nn.Module, inputs: Tensor, classes: int, of_classes: bool
+) -> tuple[nn.Module, Ending]:
     """A copy in 32-bit floats, with lazy layers built, and how to read its output."""
     try:
         module = copy.deepcopy(given).cpu().float().train()
@@ -107,19 +109,24 @@ def _started(given: nn.Module, inputs: Tensor, classes: int) -> tuple[nn.Module,
             doing = f"running it on a float32 batch of shape {list(batch.shape)}"
             raise InputError(failure(doing, error)) from error
         if len(batch) > 1:
-            predicted = _gives_probabilities(outputs, len(batch), classes)
+            predicted = _gives_probabilities(outputs, len(batch), classes, of_classes)
     with global_seed(0):
         outputs = copy.deepcopy(module).train()(inputs[: SIZES[0]].clone())
-    return module.train(), Ending(_gives_probabilities(outputs, SIZES[0], classes), predicted)
+    trained = _gives_probabilities(outputs, SIZES[0], classes, of_classes)
+    return module.train(), Ending(trained, predicted, of_classes)
 
 
-def _gives_probabilities(outputs: object, records: int, classes: int) -> bool:
-    """Say whether the outputs are probabilities. Raises InputError if not a classifier's."""
-    wanted = f"[batch, {classes}], one logit for each of the task's classes"
+def _gives_probabilities(outputs: object, records: int, classes: int, of_classes: bool) -> bool:
+    """Say whether the outputs are probabilities. Raises InputError if not the task's."""
+    each = "logit for each of the task's classes" if of_classes else "for each column of --task"
+    wanted = f"[batch, {classes}], one {each}"
     if not isinstance(outputs, Tensor):
         raise InputError(f"it returns a {type(outputs).__name__}; return one tensor of {wanted}")
     shape = [size for size in outputs.shape[1:] if size != 1]
-    if outputs.shape[:1] != (records,) or shape not in ([classes], *[[]] * (classes == 2)):
+    if outputs.shape[:1] != (records,) or shape not in (
+        [classes],
+        *[[]] * (classes == 1 + of_classes),
+    ):
         raise InputError(
             f"its output for {records} records has shape {list(outputs.shape)}; make it {wanted}"
         )

@@ -24,7 +24,13 @@ from fedlpl.theory import gaussian
 from fedlpl.workflows.audit import bounds
 from fedlpl.workflows.audit.claims import Claim, claim_of
 from fedlpl.workflows.audit.distinguisher import Bound, Scorer, best_rule
-from fedlpl.workflows.audit.games import CanaryGame, average_games, message_games, record_games
+from fedlpl.workflows.audit.games import (
+    CanaryGame,
+    average_games,
+    message_games,
+    record_games,
+    sum_games,
+)
 
 AUDITABLE: dict[str, type[Defense]] = {**DEFENSES, "flower-ldp": FlowerLdp}
 
@@ -64,7 +70,7 @@ def _audit(spec: str, defense: Chain, settings: AuditSettings) -> Audit:
     # One round with no sampling, so that an epsilon for the whole run is that of one release.
     plan = Plan(
         sharing=Gradients(),
-        clients=2,
+        clients=max(2, getattr(defense.at_server, "honest", None) or 0),
         rounds=1,
         steps=1,
         batch_size=1,
@@ -95,7 +101,11 @@ def _audit(spec: str, defense: Chain, settings: AuditSettings) -> Audit:
     return Audit(
         version=version("fedlpl"),
         defense=spec,
-        unit="client" if central else "record" if defense.on_gradient else "message",
+        unit="client"
+        if central or defense.at_server.turn_rules()
+        else "record"
+        if defense.on_gradient
+        else "message",
         against=OBSERVER if central else "server",
         seed=settings.seed,
         confidence=settings.confidence,
@@ -128,6 +138,11 @@ def _contests(defense: Chain, plan: Plan, claim: Claim, settings: AuditSettings)
     if noise := defense.at_server.server_noise(plan):
         trials = settings.trials or _affordable(_TRIALS_FOR_A_ROUND, size)
         return [_Contest(average_games(noise, size), trials, trials)]
+    if rules := defense.at_server.turn_rules():
+        trials = settings.trials or _affordable(
+            _TRIALS_FOR_A_CURVE, size * rules.most * rules.fewest // 8
+        )
+        return [_Contest(sum_games(defense, rules, size), trials, trials)]
     if defense.on_gradient:
         trials = settings.trials or _TRIALS_FOR_A_ROUND
         return [_Contest(record_games(defense, settings.seed), trials, trials)]

@@ -1,5 +1,6 @@
 """Pairs of neighboring inputs, and the real code that each kind of defense runs on them."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedlpl.defenses.base import ServerNoise
+from fedlpl.defenses.base import ServerNoise, TurnRules
 from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.custom import checked_protect
 from fedlpl.defenses.turn import Step
@@ -66,6 +67,26 @@ def average_games(noise: ServerNoise, size: int) -> list[CanaryGame]:
 
     canary, one, other = next(_canaries(size))
     return [CanaryGame(canary, (partial(release, one), partial(release, other)), one - other)]
+
+
+def sum_games(defense: Chain, rules: TurnRules, size: int) -> list[CanaryGame]:
+    """One client sends the canary in all its turns, and the fewest honest others send nothing.
+
+    The attacker gets the total of those rounds' sums, which loses nothing if the noise is Gaussian.
+    """
+
+    def release(message: Tensor, trials: int, rng: np.random.Generator) -> Tensor:
+        rows = torch.zeros(rules.fewest, rules.most, size)
+        rows[0] = message
+        sent = (
+            checked_protect(defense, rows.flatten(0, 1).clone(), _fresh(rng)) for _ in range(trials)
+        )
+        return torch.stack([each.sum(dim=0) for each in sent])
+
+    return [
+        CanaryGame(canary, (partial(release, one), partial(release, other)), one - other)
+        for canary, one, other in itertools.islice(_canaries(size), 2)
+    ]
 
 
 def record_games(defense: Chain, seed: int) -> list[CanaryGame]:

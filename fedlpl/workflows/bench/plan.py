@@ -30,7 +30,7 @@ from fedlpl.workflows.bench import suites
 _MAX_CONDITIONS = 2000
 _NO_SECRET = "it needs a secret; name one in --sensitive"
 _NOT_COMMON = {*OutputSettings.model_fields, *Bench.having(Trait.CROSSED), *Bench.REFUSED}
-_NOT_ABOUT_THE_DATA = TrainingSettings.model_fields.keys() - {"model"}
+_NOT_ABOUT_THE_DATA = {*TrainingSettings.model_fields, "prox", "keep_local"} - {"model"}
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ class _Planner:
             layer=scenario.study.layer if study.sharing.activations else None,
             batch_size=scenario.plan.batch_size,
             records=records_in_a_message(scenario),
-            rounds=study.rounds or 0,
+            rounds=scenario.plan.rounds if game.follows_training else study.rounds or 0,
             seed=study.seed,
             server="malicious" if attack.malicious else "honest",
         )

@@ -28,7 +28,8 @@ def run(planned: BenchPlan, progress: Progress = lambda doing, done: None) -> Be
     datasets = [scenario.dataset for scenario in planned.scenarios]
     heavy = [planned.scenarios[case.data].modality.heavy for case in cases]
     spans = [list(_spans(*each)) for each in zip(cases, heavy, strict=True)]
-    training = {x.fingerprint: (x.study, x.data) for x in cases if x.condition.rounds}
+    held_still = [case for case in cases if not case.game.follows_training]
+    training = {x.fingerprint: (x.study, x.data) for x in held_still if x.condition.rounds}
     ticks, total = itertools.count(1), len(training) + sum(map(len, spans))
 
     def ticking(doing: str) -> Callable[[], None]:
@@ -72,7 +73,9 @@ def run(planned: BenchPlan, progress: Progress = lambda doing, done: None) -> Be
         command=bench.command(),
         study=bench.model_dump(mode="json", exclude=set(bench.REFUSED)),
         data=[data_summary(scenario) for scenario in planned.scenarios],
-        threat_model=threat_model([case.condition for case in cases], planned.scenarios),
+        threat_model=threat_model(
+            [case.condition for case in cases], planned.scenarios, len(held_still) < len(cases)
+        ),
         results=results,
         skipped=planned.skipped,
         notices=list(dict.fromkeys(notices)),
@@ -120,7 +123,7 @@ def _entries(
     causes = [trial.failure for trial in every if trial.failure]
     metric = case.game.headline(scenario)
     failed = Score(metric=metric, score=None, baseline=None, verdict="failed", trials=0)
-    scores = leakage_scores(parts[0].leakage) or means(every) or [failed]
+    scores = leakage_scores(parts[0].leakage) or means(every, parts[0].bounds) or [failed]
     return [
         Entry(
             **dict(case.condition),

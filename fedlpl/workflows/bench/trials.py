@@ -39,7 +39,9 @@ def trained(datasets: Sequence[Dataset], task: tuple[Study, int]) -> Snapshot:
 
 def attacked(datasets: Sequence[Dataset], task: AttackTask) -> TimedFindings:
     started, scenario = time.process_time(), prepare(task.study, dataset=datasets[task.data])
-    pipeline = Pipeline(Frozen(scenario, task.snapshot, task.attack), task.game, task.attack)
+    live = task.game.follows_training
+    source = Live(scenario) if live else Frozen(scenario, task.snapshot, task.attack)
+    pipeline = Pipeline(source, task.game, task.attack)
     found = pipeline.play(lambda played: played.challenger.score(References(played.family)))
     unscored = [f"{each.property} is not scored: {each.reason}" for each in found.unscored]
     if not (found.trials or found.leakage):

@@ -35,6 +35,11 @@ def pooled(
         "accuracy": accuracy,
         "majority_accuracy": fmean(run.majority_accuracy for run in unstaged),
         "utility_bits": utility,
+        "metrics": _mean_metrics([run.metrics for run in unstaged]),
+        "guessing_metrics": _mean_metrics([run.guessing_metrics for run in unstaged]),
+        "client_metrics": unstaged[0].client_metrics,
+        "membership_bound": first.membership_bound
+        and max(x.membership_bound or 1 for x in attacked),
         "model_sha256": unstaged[0].model_sha256,
         "updates_per_second": unstaged[0].updates_per_second,
         "learning_curve": unstaged[0].learning_curve,
@@ -44,10 +49,14 @@ def pooled(
         "whole_run_unscored": unprobed,
         "guarantees": _worst([guarantee for run in attacked for guarantee in run.guarantees]),
     }
+    merits = [run.merit() for run in unstaged]
     limits = zip(*(leak.gain_interval for leak in leakage), strict=True)
     return Compared(
         **dict(first) | changed,
         accuracy_interval=(max(low, 0.0), min(high, 1.0)),
+        metric_interval=None
+        if first.metric == "accuracy"
+        else _hull(merits, [(x, x) for x in merits]),
         worst_gain_bits=max((leak.gain_bits for leak in leakage), default=None),
         worst_gain_interval=tuple(map(max, limits)) or None,
         proved=bool(leakage) and all(leak.gain_bound_bits is not None for leak in leakage),
@@ -56,10 +65,10 @@ def pooled(
 
 
 def frontier(runs: Sequence[Compared]) -> list[str]:
-    """Those that no other beats on both accuracy and worst gain, from least gain to most."""
+    """Those that no other beats on both its metric and worst gain, from least gain to most."""
     # A gain below zero is chance, and no reason to prefer a worse model.
     points = [
-        (max(run.worst_gain_bits, 0.0), -run.accuracy, run.defense)
+        (max(run.worst_gain_bits, 0.0), -run.merit(), run.defense)
         for run in runs
         if run.worst_gain_bits is not None
     ]
@@ -68,6 +77,10 @@ def frontier(runs: Sequence[Compared]) -> list[str]:
         for gain, loss, spec in sorted(points)
         if not any(g <= gain and x <= loss and (g, x) != (gain, loss) for g, x, _ in points)
     ]
+
+
+def _mean_metrics(seeds: Sequence[dict[str, float]]) -> dict[str, float]:
+    return {name: fmean(each[name] for each in seeds if name in each) for name in seeds[0]}
 
 
 def _worst(guarantees: Sequence[Guarantee]) -> list[Guarantee]:

@@ -108,8 +108,10 @@ class _Stages:
         for cell, outcome in zip(cells, self._ask("tuning", cells), strict=True):
             if outcome.failure and not outcome.lasts:
                 self._fail(cell, outcome.failure)
-            accuracy = outcome.run.accuracy if outcome.run else None
-            tried[cell.spec].append(Tuning(factor=cell.factor, validation_accuracy=accuracy))
+            accuracy, merit = (run.accuracy, run.merit()) if (run := outcome.run) else (None, None)
+            tried[cell.spec].append(
+                Tuning(factor=cell.factor, validation_accuracy=accuracy, validation_metric=merit)
+            )
         rows = len(self._scenario.attacker_folds[1])
         self._factors = {spec: _best_factor(each, rows) for spec, each in tried.items()}
         failed = {failure.defense for failure in self.failures}
@@ -139,7 +141,7 @@ class _Stages:
         limits = self._sweep.max_gain, self._sweep.max_run_gain
         fresh = range(self._seeds.stop, self._seeds.stop + len(self._seeds))
         confirmations = []
-        for run in sorted(runs, key=lambda run: -run.accuracy):
+        for run in sorted(runs, key=lambda run: -run.merit()):
             if not gate([run], *limits).passed:
                 continue
             cells = [self._cell("attack", run.defense, seed) for seed in fresh]
@@ -200,6 +202,7 @@ def _best_factor(tried: Sequence[Tuning], rows: int) -> float:
     def merit(tuning: Tuning) -> float:
         if (accuracy := tuning.validation_accuracy) is None:
             return -math.inf
-        return accuracy + (tuning.factor == 1) * math.sqrt(accuracy * (1 - accuracy) / rows)
+        score = accuracy if tuning.validation_metric is None else tuning.validation_metric
+        return score + (tuning.factor == 1) * math.sqrt(accuracy * (1 - accuracy) / rows)
 
     return max(tried, key=merit).factor

@@ -1,0 +1,172 @@
+"""What `--optimizer` and `--strategy` name: how a client steps, and how the server does.
+
+Each works on a vector of weights, or on a row for each client, and keeps what it must in `memory`.
+"""
+
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from fedlpl.config.specs import configured
+from fedlpl.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Memory = dict[str, "Tensor"]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Rate = Annotated[float, Field(gt=0, le=1e3)]
+
+_ADAM_REACH = 100.0  # about one over a gradient's typical coordinate
+
+
+class _Spec(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Optimizer(_Spec):
+    """Plain SGD. Like its subclasses, it follows the formulas of `torch.optim`."""
+
+    weight_decay: Annotated[float, Field(ge=0, le=1e3)] = 0.0
+
+    @property
+    def reach(self) -> float:
+        """About how many times as far as SGD it steps, which divides the default rate."""
+        return 1.0
+
+    def noise(self, in_a_gradient: float) -> float:
+        """Return what that much noise on each coordinate leaves in a direction, over `reach`."""
+        return in_a_gradient
+
+    def direction(
+        self, gradient: "Tensor", weights: "Tensor", memory: Memory, step: int
+    ) -> "Tensor":
+        """Return what the weights lose in this step, counted from 1, for each unit of the rate."""
+        return gradient.add(weights, alpha=self.weight_decay) if self.weight_decay else gradient
+
+
+class Momentum(Optimizer):
+    momentum: Decay = 0.9
+
+    @property
+    def reach(self) -> float:
+        return 1 / (1 - self.momentum)
+
+    def direction(
+        self, gradient: "Tensor", weights: "Tensor", memory: Memory, step: int
+    ) -> "Tensor":
+        gradient = super().direction(gradient, weights, memory, step)
+        return _held(memory, "velocity", gradient).mul_(self.momentum).add_(gradient)
+
+
+class Adam(Optimizer):
+    beta1: Decay = 0.9
+    beta2: Decay = 0.999
+    eps: Rate = 1e-8
+
+    @property
+    def reach(self) -> float:
+        return _ADAM_REACH
+
+    def noise(self, in_a_gradient: float) -> float:
+        return bool(in_a_gradient) / self.reach  # it scales each coordinate by its own size
+
+    def direction(
+        self, gradient: "Tensor", weights: "Tensor", memory: Memory, step: int
+    ) -> "Tensor":
+        return self._scaled(super().direction(gradient, weights, memory, step), memory, step)
+
+    def _scaled(self, gradient: "Tensor", memory: Memory, step: int) -> "Tensor":
+        mean = _held(memory, "mean", gradient).lerp_(gradient, 1 - self.beta1)
+        square = _held(memory, "square", gradient).mul_(self.beta2)
+        square.addcmul_(gradient, gradient, value=1 - self.beta2)
+        first, second = 1 - self.beta1**step, (1 - self.beta2**step) ** 0.5
+        # A square root of zero takes a slow path, and most inputs of a table are zero.
+        size = square.clamp(min=1e-30).sqrt_().add_(self.eps * second)
+        return mean.div(size).mul_(second / first)
+
+
+class AdamW(Adam):
+    weight_decay: Annotated[float, Field(ge=0, le=1e3)] = 0.01
+
+    def direction(
+        self, gradient: "Tensor", weights: "Tensor", memory: Memory, step: int
+    ) -> "Tensor":
+        return self._scaled(gradient, memory, step).add_(weights, alpha=self.weight_decay)
+
+
+class Strategy(_Spec):
+    """FedAvg. Like its subclasses, it follows the formulas of Flower's strategies."""
+
+    def step(self, change: "Tensor", memory: Memory, round_number: int) -> "Tensor":
+        """Return what the weights lose, given what the clients' average lost."""
+        return change
+
+
+class FedAvgM(Strategy):
+    rate: Rate = 0.5
+    momentum: Decay = 0.7
+
+    def step(self, change: "Tensor", memory: Memory, round_number: int) -> "Tensor":
+        return _held(memory, "server velocity", change).mul_(self.momentum).add_(change) * self.rate
+
+
+class FedYogi(Strategy):
+    rate: Rate = 0.02
+    beta1: Decay = 0.9
+    beta2: Decay = 0.99
+    tau: Rate = 1e-3
+
+    def step(self, change: "Tensor", memory: Memory, round_number: int) -> "Tensor":
+        mean = _held(memory, "server mean", change).lerp_(change, 1 - self.beta1)
+        square = _held(memory, "server square", change)
+        square -= (1 - self.beta2) * self._excess(square, change.square())
+        return mean * self._rate(round_number) / (square.sqrt() + self.tau)
+
+    def _excess(self, square: "Tensor", fresh: "Tensor") -> "Tensor":
+        return fresh * (square - fresh).sign()
+
+    def _rate(self, round_number: int) -> float:
+        return self.rate
+
+
+class FedAdam(FedYogi):
+    def _excess(self, square: "Tensor", fresh: "Tensor") -> "Tensor":
+        return square - fresh
+
+    def _rate(self, round_number: int) -> float:
+        after = round_number + 1  # as Flower counts
+        return float(self.rate * (1 - self.beta2**after) ** 0.5 / (1 - self.beta1**after))
+
+
+OPTIMIZERS = {"sgd": Optimizer, "momentum": Momentum, "adam": Adam, "adamw": AdamW}
+STRATEGIES = {"fedavg": Strategy, "fedavgm": FedAvgM, "fedadam": FedAdam, "fedyogi": FedYogi}
+
+
+def parse_optimizer(spec: str) -> Optimizer:
+    """
+    >>> parse_optimizer("adamw:weight-decay=0.1").weight_decay
+    0.1
+    """
+    try:
+        return configured(_spelled(spec), "optimizer", OPTIMIZERS)
+    except InputError as error:
+        raise InputError(f"--optimizer {spec}: {fault}" for fault in error.problems) from None
+
+
+def parse_strategy(spec: str) -> Strategy:
+    try:
+        return configured(_spelled(spec), "strategy", STRATEGIES)
+    except InputError as error:
+        raise InputError(f"--strategy {spec}: {fault}" for fault in error.problems) from None
+
+
+def _spelled(spec: str) -> str:
+    return spec.lower().replace("weight-decay", "weight_decay")
+
+
+def _held(memory: Memory, name: str, like: "Tensor") -> "Tensor":
+    """Return what is remembered, at first zero. Clients at the end may have run out of steps."""
+    if name not in memory:
+        memory[name] = like.new_zeros(like.shape)
+    return memory[name][: len(like)]

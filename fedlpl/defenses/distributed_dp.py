@@ -1,0 +1,151 @@
+"""Distributed DP: each client adds a part of the noise, and the server sees only their sum.
+
+The sum is ideal and the noise is real-valued. A deployment needs cryptography and discrete noise.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Self
+
+import torch
+from pydantic import Field, model_validator
+from scipy.special import bdtr
+from torch import Tensor
+
+from fedlpl.defenses.base import (
+    FALSE_POSITIVES,
+    Delta,
+    Epsilon,
+    MessageDefense,
+    Norm,
+    Privacy,
+    TurnRules,
+    clipped,
+    gaussian_bound,
+    unequal_weights,
+)
+from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.secagg import SecureAggregation
+from fedlpl.defenses.turn import State
+from fedlpl.results.simulation import Guarantee
+from fedlpl.theory import gaussian
+
+_DEFAULT_EPSILON = 1.0
+_ABANDONED = 0.01  # the share of rounds that the default `honest` gives up
+
+
+class DistributedDp(SecureAggregation, MessageDefense):
+    """`epsilon`, or `gain` in bits, is for all of one client's data over the whole run.
+
+    The noise is sized for `honest` clients in a round, and for `turns` rounds of each client.
+    """
+
+    usual_strengths = "epsilon=8/2/1"
+    gaussian = True
+
+    epsilon: Epsilon | None = None
+    gain: Annotated[float, Field(ge=1e-3, le=0.99)] | None = None
+    delta: Delta = 1e-5
+    clip: Norm = 0.1
+    honest: Annotated[int, Field(ge=1)] | None = None
+    turns: Annotated[int, Field(ge=1)] | None = None
+
+    @model_validator(mode="after")
+    def _one_way_to_set_the_noise(self) -> Self:
+        if self.epsilon is not None and self.gain is not None:
+            raise ValueError("gain decides epsilon, so give only one of the two")
+        return self
+
+    @property
+    def claimed_epsilon(self) -> float:
+        if self.gain is None:
+            return self.epsilon or _DEFAULT_EPSILON
+        return gaussian.epsilon_at(self.delta, gaussian.separation_for_gain(self.gain))
+
+    @property
+    def separation(self) -> float:
+        """Over the whole run. The server picks the clients, so their sampling earns nothing."""
+        if self.gain is None:
+            return gaussian.separation_for(self.claimed_epsilon, self.delta)
+        return gaussian.separation_for_gain(self.gain) * (1 - 1e-9)  # or rounding could pass it
+
+    def problems(self, plan: Plan) -> Iterator[str]:
+        if plan.sharing.activations:
+            yield "it noises a sum, and activations are not summed; use ldp instead"
+            return
+        yield from super().problems(plan)
+        yield from unequal_weights(plan)
+        if self.honest and self.honest > (most := _honest_asked(plan)):
+            yield (
+                f"honest is {self.honest:,}, but a round has at most {most:,} honest clients; "
+                "lower it, or raise --clients-per-round"
+            )
+        elif self.honest and _too_few(self.honest, plan) ** plan.rounds > _ABANDONED:
+            yield (
+                f"under --drop-out {plan.drop_out:g}, hardly a round keeps {self.honest:,} honest "
+                "clients, and the others are abandoned; lower honest, or leave it out"
+            )
+        if self.turns and self.turns < (needed := _turns_needed(plan)):
+            yield (
+                f"turns is {self.turns:,}, but each client needs {needed:,} to fill the rounds; "
+                "raise it, or lower --rounds"
+            )
+
+    def calibrated(self, plan: Plan) -> Self:
+        likely = (h for h in range(_honest_asked(plan), 1, -1) if _too_few(h, plan) <= _ABANDONED)
+        filled = {
+            "honest": self.honest or next(likely, 1),
+            "turns": self.turns or _turns_needed(plan),
+        }
+        return self.model_copy(update=filled)
+
+    def turn_rules(self) -> TurnRules:
+        assert self.turns and self.honest, "it must be calibrated first"  # noqa: PT018
+        return TurnRules(self.turns, self.honest)
+
+    def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
+        noise = messages.new_empty(messages.shape).normal_(0, self._deviation, generator=generator)
+        return noise.add_(self.expected(messages))
+
+    def expected(self, messages: Tensor) -> Tensor:
+        return clipped(messages, self.clip)
+
+    def message_noise(self, plan: Plan) -> float:
+        return self._deviation
+
+    def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
+        guarantee = Guarantee(
+            unit="client",
+            scope="run",
+            neighbors="replace",
+            epsilon=self.claimed_epsilon,
+            delta=self.delta,
+        )
+        return Privacy(
+            [guarantee],
+            gain_bound=gaussian_bound(self._each_turn),
+            bound_covers="a yes-or-no secret in one message",
+            membership=gaussian.power(FALSE_POSITIVES, self.separation),
+        )
+
+    @property
+    def _each_turn(self) -> float:
+        return self.separation / math.sqrt(self.turn_rules().most)
+
+    @property
+    def _deviation(self) -> float:
+        # Other data in one client's place moves the sum by up to twice the clipping norm.
+        return 2 * self.clip / (self._each_turn * math.sqrt(self.turn_rules().fewest))
+
+
+def _honest_asked(plan: Plan) -> int:
+    return (plan.asked or plan.clients) - plan.dishonest
+
+
+def _too_few(honest: int, plan: Plan) -> float:
+    """Return the chance that fewer stay in a round."""
+    return float(bdtr(honest - 1, _honest_asked(plan), 1 - plan.drop_out))
+
+
+def _turns_needed(plan: Plan) -> int:
+    return math.ceil(plan.rounds * _honest_asked(plan) / max(plan.clients - plan.dishonest, 1))

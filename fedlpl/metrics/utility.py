@@ -1,0 +1,85 @@
+"""How well a model does its task, by each `--metric`."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from fedlpl.common.arrays import Bools, Floats
+from fedlpl.metrics.gain import placements
+from fedlpl.models.network import Records
+
+_Score = Callable[[Tensor, Records], float | None]
+
+
+def utilities(outputs: Tensor, records: Records) -> dict[str, float]:
+    """Return those of the task's metrics that these records define."""
+    names = records.loss.metrics if len(records) else ()
+    return {n: value for n in names if (value := _METRICS[n](outputs, records)) is not None}
+
+
+def by_guessing(records: Records, classes: int) -> dict[str, float]:
+    """Return, by metric, the most that a model scores which gives every record the same answer."""
+    shares = records.labels.bincount(minlength=classes) / len(records)
+    sure = one_hot(shares.topk(2).indices, classes).to(shares)
+    answers = records.loss.outputs(torch.cat([shares[None], sure]))
+    tried = [utilities(each.expand(len(records), -1), records) for each in answers]
+    return {name: max(each[name] for each in tried if name in each) for name in tried[0]}
+
+
+def _accuracy(outputs: Tensor, records: Records) -> float:
+    return int((records.loss.labels(outputs) == records.labels).sum()) / len(records)
+
+
+def _balanced_accuracy(outputs: Tensor, records: Records) -> float:
+    labels, right = records.labels.numpy(), (records.loss.labels(outputs) == records.labels).numpy()
+    counts = np.bincount(labels)
+    return float((np.bincount(labels, right)[counts > 0] / counts[counts > 0]).mean())
+
+
+def _questions(outputs: Tensor, records: Records) -> list[tuple[Bools, Floats, Bools]]:
+    """Return the truth, the scores and the answers for each tag or class; of two, the second."""
+    if records.targets is not None:
+        truth, scores, answers = records.targets > 0, outputs, outputs > 0
+    else:
+        classes = records.labels.new_tensor(range(outputs.shape[1]))
+        truth, answers = (x[:, None] == classes for x in (records.labels, outputs.argmax(dim=1)))
+        scores = outputs.double().log_softmax(dim=1)
+    first = records.targets is None and outputs.shape[1] == 2
+    return list(zip(*(x.T.numpy()[int(first) :] for x in (truth, scores, answers)), strict=True))
+
+
+def _auroc(outputs: Tensor, records: Records) -> float | None:
+    each = [
+        placements(truth, scores)[truth].mean()
+        for truth, scores, _ in _questions(outputs, records)
+        if truth.any() and not truth.all()
+    ]
+    return float(np.mean(each)) if each else None
+
+
+def _f1(outputs: Tensor, records: Records) -> float | None:
+    each = [
+        2 * (truth & answers).sum() / (truth.sum() + answers.sum())
+        for truth, _, answers in _questions(outputs, records)
+        if (truth | answers).any()
+    ]
+    return float(np.mean(each)) if each else None
+
+
+def _r2(outputs: Tensor, records: Records) -> float | None:
+    assert records.targets is not None
+    targets = records.targets.double()
+    spread = float((targets - targets.mean()).square().sum())
+    return 1 - float((outputs - targets).square().sum()) / spread if spread > 1e-12 else None
+
+
+_METRICS: dict[str, _Score] = {
+    "accuracy": _accuracy,
+    "balanced-accuracy": _balanced_accuracy,
+    "auroc": _auroc,
+    "f1": _f1,
+    "r2": _r2,
+}
