@@ -153,7 +153,11 @@ def scored(found):
 
     def score(*parts):
         findings = found(*parts)
-        return {x.metric: x for x in leakage_scores(findings.leakage) or means(findings.trials)}
+        return {
+            x.metric: x
+            for x in leakage_scores([*findings.leakage, *findings.whole_run])
+            or means(findings.trials)
+        }
 
     return score
 

@@ -66,7 +66,8 @@ class MessageKnowledge:
 
     @cached_property
     def recipe(self) -> MessageModel:
-        defense = self.protocol.defense
+        # In split learning, a defense is for the activations, and the gradients go as they are.
+        defense = Chain() if self.protocol.sharing.split else self.protocol.defense
         kept, signs, clips_message = self._distortions(defense)
         alone = self.senders == 1  # a sum shows neither which coordinates were kept nor the signs
         return MessageModel(
@@ -126,6 +127,8 @@ class MessageKnowledge:
         batches = [self.own.take(batch, self.device) for batch in drawn]
         step = Step(self.batch_size, 1.0, noise, {} if state is None else state)
         start = self.network.weights if weights is None else weights
+        if self.protocol.sharing.split:
+            return self.trainer.split_message(start, batches[0], step), batches[0]
         message = self.trainer.message(start, batches, step) / self.steps
         return message, self.own.take(np.concatenate(drawn), self.device)
 

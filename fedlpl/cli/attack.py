@@ -9,7 +9,7 @@ from fedlpl.cli.common import LIMIT_EXCEEDED, JsonFlag, quiet_stdout
 from fedlpl.cli.flags import deliver, with_flags
 from fedlpl.config.attack import AttackSettings
 from fedlpl.errors import InputError
-from fedlpl.storage import container, output
+from fedlpl.storage import output
 
 _FOLDER = typer.Argument(help="A run made with --keep-trace, or the trace of a Flower app.")
 
@@ -19,6 +19,8 @@ def attack(
     flags: dict[str, Any], folder: Annotated[Path, _FOLDER], as_json: JsonFlag = False
 ) -> None:
     """Attack stored rounds: a simulation's, or those of your own Flower app."""
+    from fedlpl.storage import container
+
     settings = AttackSettings(folder=folder, **flags)
     container.find(folder)  # a wrong path is answered before PyTorch loads
     if problems := list(

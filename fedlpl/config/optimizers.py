@@ -3,7 +3,7 @@
 Each works on a vector of weights, or on a row for each client, and keeps what it must in `memory`.
 """
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -27,6 +27,8 @@ class _Spec(BaseModel):
 class Optimizer(_Spec):
     """Plain SGD. Like its subclasses, it follows the formulas of `torch.optim`."""
 
+    adapts: ClassVar[bool] = False  # it scales each coordinate by its own size
+
     weight_decay: Annotated[float, Field(ge=0, le=1e3)] = 0.0
 
     @property
@@ -36,7 +38,7 @@ class Optimizer(_Spec):
 
     def noise(self, in_a_gradient: float) -> float:
         """Return what that much noise on each coordinate leaves in a direction, over `reach`."""
-        return in_a_gradient
+        return 1 / self.reach if self.adapts else in_a_gradient
 
     def direction(
         self, gradient: "Tensor", weights: "Tensor", memory: Memory, step: int
@@ -60,6 +62,8 @@ class Momentum(Optimizer):
 
 
 class Adam(Optimizer):
+    adapts = True
+
     beta1: Decay = 0.9
     beta2: Decay = 0.999
     eps: Rate = 1e-8
@@ -67,9 +71,6 @@ class Adam(Optimizer):
     @property
     def reach(self) -> float:
         return _ADAM_REACH
-
-    def noise(self, in_a_gradient: float) -> float:
-        return bool(in_a_gradient) / self.reach  # it scales each coordinate by its own size
 
     def direction(
         self, gradient: "Tensor", weights: "Tensor", memory: Memory, step: int

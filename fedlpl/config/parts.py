@@ -171,6 +171,7 @@ class GameSettings(Settings):
         "stack (ours), or in the record game the published forest.",
         _LATER | _SLOW,
         not_in_bench=_ONE_MESSAGE,
+        json_schema_extra={"enum": ["stack", "forest"]},  # a registered attack may add to them
     )
     witness: Literal["search", "skip"] | None = option(
         None,

@@ -52,7 +52,11 @@ class Clients:
         trainer, batching = Trainer(self.protocol, torch.device("cpu")), self.schedule.batching
         if self.protocol.sharing.split or trainer.stack(self.records) is None:
             return 1
-        work = len(trainer.network.weights) * batching.size * (1 if batching.epochs else batching.steps)
+        work = (
+            len(trainer.network.weights)
+            * batching.size
+            * (1 if batching.epochs else batching.steps)
+        )
         return min(math.ceil(_MAX_COHORT_WORK / work), _LARGEST_COHORT)
 
     def rows(self, view: View, client: int) -> Ints:

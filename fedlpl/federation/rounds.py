@@ -117,8 +117,9 @@ def _strategy(job: Job, server: Server, observe: Callable[[View], None]) -> Stra
         strategy = GradientSteps(strategy, step) if step else strategy
     if not protocol.defense.at_server.averages:
         strategy = Aggregating(strategy, protocol, schedule.seed, device)
+    strategy = Recorder(strategy, observe, device, protocol.sharing, server)
     if protocol.sharing.split:
         strategy = SplitServer(
             strategy, protocol.network(device), observe, job.clients.records.loss
         )
-    return Recorder(strategy, observe, device, protocol.sharing, server)
+    return strategy

@@ -72,7 +72,7 @@ class SplitServer(Wrapper):
         ]
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
-        replies = list(replies)
+        replies = in_client_order(replies, f"in round {server_round}")
         for reply in replies:
             record = arrays_of(reply)
             bottom = vector(record, self._network.device)

@@ -65,10 +65,9 @@ class MessageChallenger(Challenger, ABC):
         self._scored: list[Trial] = []
 
     def wants(self, view: View) -> bool:
-        return (
-            bool(view.clients)
-            and isinstance(view, RecordView) == self._job.plan.sharing.activations
-        )
+        sharing = self._job.plan.sharing  # split learning sends both kinds
+        rows = "activations" in self._attack.needs if sharing.split else sharing.activations
+        return bool(view.clients) and isinstance(view, RecordView) == rows
 
     def observe(self, view: View) -> None:
         if not self._left:
@@ -152,7 +151,8 @@ def granted(scenario: Scenario) -> frozenset[str]:
     """Return what the threat model lets an attack count on."""
     example = scenario.records.take(np.arange(1), torch.device("cpu")).inputs[0]
     facts = {
-        "activations" if scenario.plan.sharing.activations else "gradients": True,
+        "activations": scenario.plan.sharing.activations,
+        "gradients": scenario.plan.sharing.split or not scenario.plan.sharing.activations,
         scenario.dataset.modality: True,
         "dense input": ClientModel(scenario.model, example).starts_dense,
         "single messages": _senders(scenario) == 1,

@@ -15,7 +15,7 @@ from fedlpl.data.properties import parse_property
 from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.summary import data_summary
 
-QUICK = {"engine": "local", "defense": "none", "rounds": 20, "device": "cpu"}
+QUICK = {"engine": "local", "defense": "none", "rounds": 20, "device": "cpu", "probes": 0}
 
 
 def people(rows=600):

@@ -58,7 +58,7 @@ def test_a_chain_without_meaning_is_refused(spec, words):
 def test_a_local_guarantee_holds_whatever_comes_before_or_after(spec):
     chained, alone = (parse_defense(each).privacy(PLAN, []) for each in (spec, "ldp"))
     assert chained.guarantees == alone.guarantees
-    assert chained.gain_bound(2) == alone.gain_bound(2)
+    assert chained.gain_bound(2, 1) == alone.gain_bound(2, 1)
 
 
 def test_central_dp_still_lists_what_the_server_sees_unless_that_is_private():

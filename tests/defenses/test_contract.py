@@ -41,12 +41,14 @@ class Mute(MessageDefense):
         return torch.full_like(messages, self.value)
 
     def privacy(self, plan, states):
-        return Privacy(gain_bound=lambda values: 0.0, bound_covers="everything")
+        return Privacy(gain_bound=lambda values, messages: 0.0, bound_covers="everything")
 
 
 def test_one_from_outside_runs(small, federate, monkeypatch):
     monkeypatch.setitem(DEFENSES, "mute", Mute)
     scenario = small(defense="topk+mute:value=0.0078125")
+    assert [leak.gain_bound_bits for leak in simulate(scenario).runs[0].leakage] == [None]
+    monkeypatch.setattr(Mute, "is_built_in", True)  # from outside, a proof is only a claim
     assert federate(scenario)[2][0].messages.unique().tolist() == [2**-7]
     (run,) = simulate(scenario).runs
     assert [(leak.verdict, leak.gain_bound_bits) for leak in run.leakage] == [("not shown", 0)]

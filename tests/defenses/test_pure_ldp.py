@@ -136,7 +136,7 @@ def test_privunit_passes_its_threshold_as_often_as_it_should(epsilon, chance):
 )
 def test_the_bound_is_the_maximal_leakage_whatever_the_secret(spec, size, bits):
     privacy = parse_defense(spec).privacy(plan(size), [])
-    assert privacy.gain_bound(2) == privacy.gain_bound(1000) == pytest.approx(bits, abs=6e-4)
+    assert privacy.gain_bound(2, 1) == privacy.gain_bound(1000, 1) == pytest.approx(bits, abs=6e-4)
     assert "every attribute" in privacy.bound_covers
 
 

@@ -88,10 +88,10 @@ def test_the_active_attacker_makes_a_property_easier_to_read(scenario_of, federa
     assert separation(0.7) > 1.5 * separation(None)
 
 
-def test_evidence_adds_up_over_rounds_and_the_one_message_bound_is_dropped(simulate):
-    settings = {"defense": "ldp:epsilon=500", "sensitive": "race", "rounds": 60}
+def test_evidence_adds_up_over_rounds_and_so_does_the_bound(simulate):
+    settings = {"defense": "ldp:epsilon=500", "sensitive": "race", "rounds": 60, "game": "planted"}
     single, five = (simulate(span=span, **settings).runs[0].leakage[0] for span in (1, 5))
-    assert (five.trials, five.messages_per_trial, five.gain_bound_bits) == (120, 5, None)
+    assert (five.trials, five.messages_per_trial, five.gain_bound_bits) == (120, 5, 1.0)
     assert five.auc > single.auc
     assert five.label_only_auc > single.label_only_auc + 0.1
 

@@ -18,6 +18,11 @@ def on_a_source(kind, small, recorded_app):
     """A game is named by --game, or needs no settings, or else comes with an app's trace."""
     if any(each.default is each.default_factory is MISSING for each in fields(kind)):
         return (source := recorded_app()), source.game
+    if kind.whole_run and not kind.usage:  # it rides along with another game
+        return Live(small(game="natural", probes=20)), kind()
+    if kind.follows_training:
+        settings = {"rows": 600, "share": "updates", "local_epochs": 1, "batch_size": 8}
+        return Live(small(game="natural", sensitive="none", optimizer="sgd", **settings)), kind()
     if not kind.usage:
         return Live(small(game="natural", batch_size=2)), kind(trials=range(25))
     # Where a trial is a client it takes many, which differ in what their labels do not tell.

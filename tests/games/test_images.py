@@ -34,7 +34,7 @@ def pictures():
 
 def scenario(pictures, **settings):
     quick = {"engine": "local", "defense": "none", "clients": 3, "rounds": 30, "batch_size": 8}
-    return prepare(Study(**quick | settings), dataset=pictures)
+    return prepare(Study(**quick | {"probes": 0} | settings), dataset=pictures)
 
 
 def people(scenario, rows):

@@ -67,11 +67,15 @@ def test_local_dp_caps_gain_and_utility_and_dp_sgd_claims_nothing(simulate):
     assert (runs[2].leakage[0].verdict, runs[2].leakage[0].gain_bound_bits) == ("leaks", None)
 
 
-def test_split_learning_counts_every_time_that_a_record_is_sent(simulate):
-    # Each client has just one batch, so every record is sent in every round.
-    settings = {"rows": 200, "clients": 4, "rounds": 7, "sensitive": "none"}
+def test_split_learning_claims_nothing_since_its_gradients_are_unprotected(simulate):
+    settings = {"rows": 2000, "clients": 4, "rounds": 7, "sensitive": "sex", "witness": "skip"}
     (run,) = simulate(share="activations", setting="split", defense="laplace", **settings).runs
-    assert [guarantee.epsilon for guarantee in run.guarantees] == [2, 14]
+    assert (run.guarantees, run.membership_bound, run.leakage[0].gain_bound_bits) == (
+        [],
+        None,
+        None,
+    )
+    assert "encoder weights and gradients" in run.unprotected
 
 
 def test_dp_sgd_is_refused_where_it_would_cover_nothing(scenario_of):

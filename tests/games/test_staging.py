@@ -13,7 +13,9 @@ HOLDS = np.array([np.arange(400) % 5 == 0, np.arange(400) % 2 == 0])
 
 
 def planting(share):
-    return partial(PlantedSchedule, holds=HOLDS, prior=PlantedPrior(share))
+    return partial(
+        PlantedSchedule, holds=HOLDS, prior=PlantedPrior(share), labels=np.arange(400) % 3
+    )
 
 
 def draws(kind, count=400, **batching):

@@ -34,7 +34,7 @@ def test_attackers_that_agree_on_ten_trials_are_not_proved_equal(dependence, qua
     secrets = np.arange(10) % 2
     margin = quantile / 10 / np.log(2)
     found = gain(secrets, secrets, secrets, dependence(secrets), 1)
-    assert found.interval == pytest.approx((-margin, margin), abs=1e-4)
+    assert found.interval == pytest.approx((-margin, 0), abs=1e-4)  # 0 is its ceiling
 
 
 def test_a_worse_attacker_has_a_negative_gain_and_a_bad_baseline_is_replaced():

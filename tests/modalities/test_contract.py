@@ -59,6 +59,9 @@ class Ages(Modality):
         age = torch.tensor(dataset.table["age"].to_numpy() / 100 + 0.005, dtype=torch.float32)
         return torch.stack([age, 1 - age], dim=1), None
 
+    def planted(self, inputs, holds):
+        return torch.stack([inputs[:, 0], holds.float()], dim=1)
+
     def space(self, encoding, own, device):
         return Table([None, None], torch.zeros(2), torch.ones(2))
 

@@ -20,7 +20,7 @@ TABLE = pd.DataFrame(
     | {"x": (_x := _rng.normal(size=1500)), "y": np.where(_x > 0, "high", "low")}
 )
 QUICK = {"data": TABLE, "task": "y", "sensitive": "secret", "drop": "noise", "defense": "none"}
-QUICK |= {"engine": "local", "device": "cpu", "rounds": 30}
+QUICK |= {"engine": "local", "device": "cpu", "rounds": 30, "probes": 0}
 SOURCE = """
 from torch import nn
 def build(features, classes):

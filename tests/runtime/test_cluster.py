@@ -60,7 +60,7 @@ subprocess.run([*hidden, *start, "--address", address, "--num-cpus=1", *other], 
 
 import fedlpl, ray
 study = dict(data="people.csv", task="income", sensitive="sex", model="model.py:Net", clients=3)
-study |= dict(rounds=20, defense="defense.py:Shrink", learning_rate=0.1, device="cpu")
+study |= dict(rounds=20, defense="defense.py:Shrink", learning_rate=0.1, device="cpu", probes=0)
 found = {}
 for name, where in (("cluster", {"ray_address": address}), ("here", {"engine": "local"})):
     os.environ["FEDLPL_CACHE_DIR"] = f"{folder}/cache-{name}"

@@ -36,6 +36,7 @@ def settings(tmp_path, monkeypatch):
         lines = adult.packaged(name).decode().splitlines()[:2500]
         (tmp_path / "data/adult" / name).write_text("\n".join(lines))
     quick = {"engine": "local", "share": "activations", "clients": 2, "rounds": 25, "seeds": 2}
+    quick["probes"] = 0
     return quick | {"data_dir": tmp_path / "data", "sensitive": "sex", "defense": "none"}
 
 

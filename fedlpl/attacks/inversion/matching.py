@@ -15,6 +15,7 @@ from torch.func import vmap
 from fedlpl.attacks.inversion.client_model import ClientModel, Factors, MessageModel, clipping
 
 _TINY = 1e-30
+_MAX_RECORDS_FOR_PRODUCTS = 128  # their cost grows with the square of it
 _SIGN_SOFTNESS = 0.15  # of the gradient's root mean square
 
 
@@ -44,7 +45,7 @@ class Matcher:
 
     def cosine(self, records: Tensor, targets: Tensor) -> Tensor:
         """One minus the cosine, which no clipping of the message can change."""
-        if self._plain:
+        if self._plain and records.shape[1] <= _MAX_RECORDS_FOR_PRODUCTS:
             dot, square = self._restarts(self._products, records, targets).T
         else:
             ours = self._as_sent(records, targets)

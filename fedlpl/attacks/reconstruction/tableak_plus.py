@@ -1,6 +1,7 @@
 """Our attack on tables: records that can be found exactly, and a sharper TabLeak for the rest."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +32,15 @@ _PRIOR_FLOOR = 0.01  # added to the variance along every direction
 _DOUBT = 0.1  # left to the other categories at the start
 
 
+class Target(NamedTuple):
+    """What a search matches. The true records would miss by `misfit`, and lack what is `absent`."""
+
+    matcher: Matcher
+    misfit: float
+    whitened: bool
+    absent: Tensor
+
+
 class TabLeakPlus(TableSearch):
     """A subspace test finds records exactly where it can. The search for the others starts from the
     attacker's own records, rules out absent categories, whitens the gradient and has a prior."""
@@ -58,29 +68,33 @@ class TabLeakPlus(TableSearch):
             counts[label] -= 1
         left = known.records - len(explained)
         labels = torch.repeat_interleave(rounded(counts / left, left))
-        records, confidence = self._search(replace(seen, message=subspace.remainder), known, labels)
+        lenses = known.once(_suited_whitening) if known.precise else None
+        matcher = Matcher(known.client, subspace.remainder, known.recipe, lenses)
+        target = Target(matcher, known.misfit, bool(lenses), absent(subspace.remainder, known))
+        records, confidence = self.search(
+            replace(seen, message=subspace.remainder), known, labels, target
+        )
         nearest = assignment(table.costs(unexplained, records))[1]
         records[nearest], confidence[nearest] = unexplained, 1.0
         return Guess(
             torch.cat([explained, records]), torch.cat([sure[subspace.explained], confidence])
         )
 
-    def _search(
-        self, seen: Intercept, known: MessageKnowledge, labels: Tensor
+    def search(
+        self, seen: Intercept, known: MessageKnowledge, labels: Tensor, target: Target
     ) -> tuple[Tensor, Tensor]:
-        table, own = table_of(known), known.sample(OWN_RECORDS)
-        lenses = known.once(_whitening) if known.precise else None
-        matcher = Matcher(known.client, seen.message, known.recipe, lenses)
+        """Return records with these labels, and the confidence in each cell."""
+        table, own, matcher = table_of(known), known.sample(OWN_RECORDS), target.matcher
         targets = one_hot(labels, known.classes).to(seen.message).expand(self.restarts, -1, -1)
         alike = (labels[:, None] == own.labels) + 1e-6
         drawn = torch.multinomial(alike, self.restarts, replacement=True, generator=seen.generator)
         # A Gaussian prior around a draw from it, so that the restarts spread as a posterior would.
         starts, unmixing = own.inputs[drawn.T], known.once(_unmixing)
         # The weight that makes the loss a log posterior, if the misfit is Gaussian noise.
-        cosine = max(1 - known.misfit, 1e-3)
+        cosine = max(1 - target.misfit, 1e-3)
         heard = max(int(seen.message.count_nonzero()), 1)
         weight = len(labels) * table.shape[0] * (1 - cosine**2) / (2 * cosine * heard)
-        weight += _LEAST_PRIOR * bool(lenses)
+        weight += _LEAST_PRIOR * target.whitened
 
         def loss(free: Tensor) -> Tensor:
             records = table.relaxed(free)
@@ -88,7 +102,7 @@ class TabLeakPlus(TableSearch):
             return matcher.cosine(records, targets) + weight * surprise
 
         lowest = torch.full_like(table.low, -MAX_LOGIT)
-        highest = lowest.where(_absent(seen.message, known), MAX_LOGIT)
+        highest = lowest.where(target.absent, MAX_LOGIT)
         start = table.unrelaxed(starts, _DOUBT).clamp(lowest, highest)
         found = signed_adam(loss, start, self.steps, self.rate, (lowest, highest), annealed)
         restarts = table.relaxed(found.sound().points)
@@ -96,7 +110,7 @@ class TabLeakPlus(TableSearch):
         return pooled(table, aligned(table, restarts, reference))
 
 
-def _absent(message: Tensor, known: MessageKnowledge) -> Tensor:
+def absent(message: Tensor, known: MessageKnowledge) -> Tensor:
     """The categories that no record has: the first layer's gradient is exactly 0 for them."""
     numeric = table_of(known).numeric
     if not (known.client.starts_dense and known.once(_zeros_mean_absence)):
@@ -114,17 +128,21 @@ def _zeros_mean_absence(known: MessageKnowledge) -> bool:
     return not any(own.inputs[:, _silent(message, known)].any() for message, own in shadows)
 
 
-def _whitening(known: MessageKnowledge) -> dict[str, Factors]:
+def _suited_whitening(known: MessageKnowledge) -> dict[str, Factors]:
+    return whitening(known, _DAMPING + _DAMPING_BY_MISFIT * known.misfit)
+
+
+def whitening(known: MessageKnowledge, damping: float) -> dict[str, Factors]:
     """A few directions carry most of every record's gradient, and say least about which it is."""
-    own, damping = known.sample(_RECORDS_FOR_LENSES), _DAMPING + _DAMPING_BY_MISFIT * known.misfit
+    own = known.sample(_RECORDS_FOR_LENSES)
     targets = one_hot(own.labels, known.classes).to(own.inputs)
     factors = known.client.factored(own.inputs[None], targets[None])[0]
 
     def lens(samples: Tensor) -> Tensor:
         variances, directions = torch.linalg.eigh(samples.T @ samples / len(samples))
         floor = damping * variances.mean() + 1e-20
-        whitening: Tensor = directions * (variances.clamp(min=0) + floor).rsqrt()
-        return whitening
+        scaled: Tensor = directions * (variances.clamp(min=0) + floor).rsqrt()
+        return scaled
 
     return {
         layer: (lens(errors[0].detach()), lens(inputs[0].detach()))

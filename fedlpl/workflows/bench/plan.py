@@ -118,9 +118,11 @@ class _Planner:
             attacks.items(), sizes, part.rounds or (0,)
         ):
             own = next(need for need in attack.needs if need in ("gradients", "activations"))
-            settings = common | {"share": part.share or own, "rounds": rounds or None}
+            share = part.share or ("activations" if part.setting == "split" else own)
+            settings = common | {"share": share, "rounds": rounds or None}
             settings |= {"batch_size": size} if size else {}
-            if (own == "activations") != (sharing := sharing_of(part.share or own)).activations:
+            sharing = sharing_of(share, part.setting)
+            if (own == "activations") != sharing.activations and not sharing.split:
                 self._skip(spec, dataset.name, NEEDS[own])
                 continue
             game, for_game = _games(part, attack, sharing)
