@@ -17,7 +17,7 @@ from fedlpl.errors import InputError
 from fedlpl.models.network import Objective, Records
 from fedlpl.runtime.randomness import torch_rng
 
-_PROBED_VALUES = 100_000
+_PROBED_CLIENTS = 20
 
 
 class CustomDefense(MessageDefense):
@@ -56,6 +56,15 @@ class CustomLoss(LossDefense):
         names = getattr(self, "hide", "")
         return tuple(filter(None, names.split("/") if isinstance(names, str) else names))
 
+    def problems(self, plan: Plan) -> Iterator[str]:
+        features = torch.randn(plan.batch_size, plan.width, generator=torch_rng(0, "probe"))
+        labels = torch.arange(plan.batch_size) % 2
+        batch = Records(features, labels, labels[:, None])
+        try:
+            _Penalty(self, [0] * len(self.hidden))(features, features, batch)
+        except InputError as error:
+            yield from error.problems
+
     @abstractmethod
     def penalty(self, features: Tensor, labels: Tensor, secrets: Tensor) -> Tensor:
         """Return what to add to a batch's mean loss: one number, or one for each record.
@@ -92,7 +101,7 @@ class CustomAggregation(ServerDefense):
     def problems(self, plan: Plan) -> Iterator[str]:
         if plan.by_size:
             yield "aggregate is given no weights for the clients; use --weighting equal"
-        shape = max(round(plan.senders), 1), min(plan.message_size, _PROBED_VALUES)
+        shape = min(round(plan.senders), _PROBED_CLIENTS), plan.weights or plan.message_size
         try:
             checked_aggregate(
                 self, torch.randn(shape, generator=torch_rng(0, "probe")), torch_rng(0, "probe")

@@ -20,6 +20,8 @@ class Plan:
     batch_size: int
     min_rows: int
     message_size: int
+    width: int = 1  # of a record's activation at the cut
+    weights: int = 0  # in the model
     game: str = "planted"
     per_record: bool = False  # the game is about one record, which is sent alone
     by_sender: bool = False  # the game must tell one sender's message from another's

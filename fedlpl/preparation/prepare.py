@@ -236,6 +236,8 @@ def _plan(
         batch_size=study.batch_size,
         min_rows=sizes[0],
         message_size=width if study.sharing.activations else weights,
+        width=width,
+        weights=weights,
         game=game.name,
         per_record=game.per_record,
         by_sender=game.per_record or game.whole_run,

@@ -11,6 +11,7 @@ from fedlpl.workflows.simulate import simulate
 
 EVERYWHERE = ["gradients", "updates", "inference", "split"]
 ONLY = {
+    "distributed-dp": ["gradients", "updates"],
     "dp-sgd": ["gradients", "updates", "inference"],
     "central-dp": ["gradients", "updates"],
     "secagg": ["gradients", "updates"],

@@ -13,7 +13,7 @@ from fedlpl.attacks.property.shadows import Sample
 from fedlpl.common.state import Stateful
 
 _MEMORY = 0.9
-_ZERO = 1e-7  # of the longest column
+_ZERO = 1e-4  # of the longest column; a difference of weights leaves rounding where it is zero
 _FLOOR = 1e-3
 
 

@@ -1,0 +1,99 @@
+"""The whole-run game finds a lasting secret, finds nothing in noise, and keeps to its proofs."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fedlpl.games.probes import probe_sets
+from fedlpl.workflows.simulate import simulate as run_scenario
+
+SUMS = {"defense": "secagg", "clients": 4}
+WAYS = {
+    "gradients": {},
+    "dp-sgd": {"defense": "dp-sgd"},
+    "adam": {"share": "updates", "local_steps": 3, "optimizer": "adamw", "rounds": 4},
+    "sums": SUMS,
+    "weighted sums": SUMS | {"weighting": "size", "partition": "dirichlet:3"},
+    "participant": {"observer": "participant", "clients": 3, "strategy": "fedadam"},
+    "sampled": {"clients": 200, "clients_per_round": 50, "batch_size": 16, "rounds": 16},
+    "split": {"share": "activations", "setting": "split", "defense": "ldp", "rounds": 4},
+    "local head": {"keep_local": "output"},
+    "regression": {"task": "hours-per-week", "objective": "regression"},
+}
+
+
+@pytest.fixture
+def whole_run(scenario_of):
+    """Plays it alone, with nothing staged."""
+
+    def play(**settings):
+        usual = {"sensitive": "sex,echo", "probes": 40, "rounds": 8, "rows": 16_000}
+        return run_scenario(replace(scenario_of(**usual | settings), properties=[])).runs[0]
+
+    return play
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_it_finds_sex_and_not_a_noisy_copy_of_the_label(whole_run, way):
+    sex, echo = whole_run(**WAYS[way]).whole_run
+    assert (sex.verdict, echo.verdict) == ("leaks", "not shown")
+    assert sex.auc > 0.9
+    assert sex.label_only_auc == 0.5
+    assert sex.by_round[-1].auc == sex.auc
+
+
+def test_probes_have_the_same_labels_share_no_records_and_hold_half_or_none(scenario_of):
+    scenario = scenario_of(sensitive="sex,race", probes=100)
+    for probes in probe_sets(scenario):
+        assert len({tuple(np.bincount(scenario.labels.codes[x])) for x in probes.rows}) == 1
+        every = np.concatenate(probes.rows)
+        assert len(np.unique(every)) > 0.95 * len(every)
+        assert np.isin(every, scenario.split.training).all()
+        for index, secrets in zip(probes.properties, probes.secrets.T, strict=True):
+            shares = np.array([scenario.holds[index, rows].mean() for rows in probes.rows])
+            assert secrets.sum() == 50
+            assert not shares[~secrets].any()
+            assert shares[secrets] == pytest.approx(0.5, abs=0.08)
+
+
+def test_probes_leave_the_training_as_it_was(simulate):
+    plain, probed = (simulate(sensitive="sex", rounds=3, rows=4000, probes=n) for n in (0, 10))
+    assert plain.runs[0].model_sha256 == probed.runs[0].model_sha256
+    assert plain.runs[0].leakage[0].auc == probed.runs[0].leakage[0].auc
+
+
+def test_it_estimates_real_clients_shares_better_than_their_labels_do(whole_run):
+    (sex,) = whole_run(sensitive="sex", partition="by:occupation", clients=8, rounds=20).whole_run
+    assert len(sex.shares) == 8
+    assert sex.share_error < sex.label_only_share_error / 2
+
+
+@pytest.mark.parametrize(("rounds", "bits"), [(10, 0.6528), (30, 0.8722)])
+def test_the_bound_adds_up_over_the_rounds(whole_run, rounds, bits):
+    (sex,) = whole_run(sensitive="sex", defense="ldp:epsilon=2", rounds=rounds, probes=10).whole_run
+    assert sex.gain_bound_bits == pytest.approx(bits, abs=1e-4)
+
+
+def test_dp_sgd_bounds_no_property_of_a_client(whole_run):
+    run = whole_run(sensitive="sex", defense="dp-sgd", rounds=2, probes=10)
+    assert run.whole_run[0].gain_bound_bits is None
+    assert 0.01 < run.membership_bound < 0.1
+
+
+def test_clients_too_small_to_stage_still_get_a_verdict(simulate):
+    settings = {"clients": 1000, "clients_per_round": 250, "rounds": 8, "probes": 40}
+    result = simulate(sensitive="sex", **settings)
+    (run,) = result.runs
+    assert (run.leakage, [x.attribute for x in run.unscored]) == ([], ["sex"])
+    assert run.whole_run[0].verdict == "leaks"
+    assert any("will not be scored" in notice for notice in result.data.notices)
+
+
+def test_a_regression_on_who_took_part_undoes_secure_aggregation(simulate):
+    settings = {"game": "holders", "partition": "by:occupation", "clients": 24, "rounds": 80}
+    (run,) = simulate(sensitive="sex,noise", defense="secagg", clients_per_round=6, **settings).runs
+    sex, noise = run.leakage
+    assert (sex.observer, sex.learners) == ("aggregate", ["regression on who took part"])
+    assert sex.auc > 0.9 > sex.label_only_auc
+    assert noise.verdict == "not shown"
