@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fedlpl.errors import InputError, RunError
+from fedlpl.errors import InputError, RunError, SaveError
 
 if TYPE_CHECKING:
     from fedlpl.api import compare, run, run_bench
@@ -23,6 +23,7 @@ __all__ = [
     "InputError",
     "Result",
     "RunError",
+    "SaveError",
     "Study",
     "Sweep",
     "check_defense",

@@ -1,6 +1,7 @@
 """The ways a command can go wrong. An error's type says what it means; its text is for people."""
 
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -25,3 +26,11 @@ class RunError(RuntimeError):
 
 class DivergenceError(RunError):
     """Training left the finite numbers. The same settings would do it again."""
+
+
+class SaveError(RunError):
+    """The work finished, but could not be written to `out`. `result` is what it found."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result

@@ -9,6 +9,7 @@ from fedlpl.cli.common import LIMIT_EXCEEDED, JsonFlag, quiet_stdout
 from fedlpl.cli.flags import deliver, with_flags
 from fedlpl.config.attack import AttackSettings
 from fedlpl.errors import InputError
+from fedlpl.runtime.hangs import watched
 from fedlpl.storage import container, output
 
 _FOLDER = typer.Argument(help="A run made with --keep-trace, or the trace of a Flower app.")
@@ -30,8 +31,9 @@ def attack(
     from fedlpl.workflows import attack as workflow
 
     with quiet_stdout():
-        source = workflow.open_trace(settings)
-        with progress_bar(source.steps) as progress:
+        with watched(settings.timeout, InputError):
+            source = workflow.open_trace(settings)
+        with watched(settings.timeout), progress_bar(source.steps) as progress:
             result = workflow.attack(source, progress)
     deliver(result, settings, as_json)
     if result.gate and not result.gate.passed:

@@ -8,6 +8,7 @@ from fedlpl.cli.common import LIMIT_EXCEEDED, JsonFlag, quiet_stdout
 from fedlpl.cli.flags import with_flags
 from fedlpl.config.audit import AuditSettings
 from fedlpl.errors import InputError
+from fedlpl.runtime.hangs import watched
 
 _DEFENSE = typer.Option(
     metavar="SPEC", help="As for simulate, or flower-ldp, or FILE.py:ClassName.", show_default=False
@@ -29,7 +30,7 @@ def audit(
     from fedlpl.report.audit_text import show
     from fedlpl.workflows.audit import auditor
 
-    with quiet_stdout():
+    with quiet_stdout(), watched(settings.timeout, InputError):
         found = auditor.audit(defense[0], settings)
     print(found.to_json()) if as_json else show(found)
     if found.violated:

@@ -10,6 +10,7 @@ import typer
 
 from fedlpl.errors import InputError, RunError
 from fedlpl.report.text import printable
+from fedlpl.runtime.memory import exhaustion_named
 
 if TYPE_CHECKING:
     from fedlpl.federation.scenario import Scenario
@@ -30,7 +31,8 @@ def exit_statuses() -> Iterator[None]:
     # A polite kill must clean up as Ctrl-C does.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        yield
+        with exhaustion_named():
+            yield
     except InputError as error:
         for problem in error.problems:
             print(f"error: {printable(problem)}", file=sys.stderr)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from fedlpl.config.fields import Settings, Trait, flag, option
+from fedlpl.config.fields import Positive, Settings, Trait, flag, option
 
 _APP, _SIMULATION = Trait.APP, Trait.SIMULATION
 _NEEDED_FOR_APPS = {
@@ -45,6 +45,9 @@ class AttackSettings(Settings):
     )
     run: int | None = option(None, "Which Flower run. Default: the latest.", _APP, "ID")
     seed: int = option(0, "The attacker's seed.", _APP, "N", ge=0, le=2**32)
+    timeout: Positive | None = option(
+        None, "Seconds for one call of your code. Default: 600.", Trait.UNREPEATED
+    )
     out: Path | None = option(None, "For result.json and report.html.", Trait.UNREPEATED, "FOLDER")
     force: bool = option(False, "Overwrite a result in --out.", Trait.UNREPEATED)
 

@@ -2,7 +2,7 @@
 
 from pydantic import ConfigDict
 
-from fedlpl.config.fields import Settings, option
+from fedlpl.config.fields import Positive, Settings, option
 
 
 class AuditSettings(Settings):
@@ -34,3 +34,4 @@ class AuditSettings(Settings):
         le=1_000_000,
     )
     seed: int = option(0, "Seed of every random draw.", metavar="N", ge=0)
+    timeout: Positive | None = option(None, "Seconds for one call of your code. Default: 600.")

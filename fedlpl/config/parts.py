@@ -222,7 +222,7 @@ class RuntimeSettings(Settings):
         _PRIVATE | Trait.OUR_ENGINES | Trait.WHOLE_SUITE,
     )
     timeout: Positive | None = option(
-        None, "Seconds to wait for a round's replies. Default: 600.", _PRIVATE
+        None, "Seconds for a round's replies, or a call of your code. Default: 600.", _PRIVATE
     )
     device: Literal["auto", "cpu", "cuda"] = option("auto", "Where tensors live.", Trait.UNKEYED)
 

@@ -18,6 +18,9 @@ T = TypeVar("T")
 # By the path that the user gave: the whole path, and the source.
 Sources = dict[str, tuple[str, str]]
 
+_PREFIX = "fedlpl_plugin_"
+
+_packages: set[str] = set()  # that installed plug-ins came from
 _loaded: Sources = {}
 _brought: Sources = {}  # from the process that sent this worker its work
 
@@ -37,6 +40,7 @@ class Kind(Generic[T]):
 
     def installed(self, name: str) -> T:
         entry = entry_points(group=self.entry_point_group)[name]
+        _packages.add(entry.module.partition(".")[0])
         try:
             found = entry.load()
         except (Exception, SystemExit) as error:
@@ -79,6 +83,10 @@ def module_in(path: Path) -> ModuleType:
     return module
 
 
+def is_plug_in(module: str) -> bool:
+    return module.startswith(_PREFIX) or module.partition(".")[0] in _packages - {"fedlpl"}
+
+
 def loaded() -> Sources:
     return dict(_loaded)
 
@@ -96,7 +104,7 @@ def were_brought() -> bool:
 
 def module_name(file: str, source: str) -> str:
     digest = hashlib.sha256(f"{file}\n{source}".encode(errors="replace")).hexdigest()
-    return f"fedlpl_plugin_{digest[:16]}"
+    return f"{_PREFIX}{digest[:16]}"
 
 
 def _module(file: str, source: str) -> ModuleType:

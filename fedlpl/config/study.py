@@ -1,7 +1,9 @@
 """A study: the settings of one simulation, as flat fields, and the file that holds them."""
 
+import re
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -9,6 +11,9 @@ from fedlpl.common.files import read_text
 from fedlpl.config import parts
 from fedlpl.config.fields import SettingsError, Specs, Trait, Whole, flag, option
 from fedlpl.errors import InputError
+
+_FENCED = re.compile(r"\A(\s*?)^ *(```|~~~).*((?s:.*))^ *\2[`~]*\s*\Z", re.MULTILINE)
+_CURLY_QUOTE = re.compile(r"[=\[,]\s*[\u2018\u2019\u201c-\u201e]")
 
 
 # Pydantic lists the last base's fields first.
@@ -68,16 +73,26 @@ def salvage(settings: Mapping[str, Any], kind: type[S]) -> tuple[S, list[str]]:
 
 def read_settings(path: Path) -> dict[str, Any]:
     """The settings in a TOML file, whose keys are the flags' names."""
-    try:
-        table = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f"{path} is not valid TOML: {error}. Write lines such as: clients = 10"
-        ) from None
     settings: dict[str, Any] = {}
-    for key, value in table.items():
+    for key, value in _table(path).items():
         name = key.replace("-", "_")
         if name in settings:
             raise InputError(f"{path} sets {flag(name)} twice; keep one")
         settings[name] = value
     return settings
+
+
+def _table(path: Path) -> dict[str, Any]:
+    """Parse the file as it is, or else as it was before it was pasted from a page or a chat."""
+    with suppress(tomllib.TOMLDecodeError):
+        return tomllib.loads(text := read_text(path))
+    text = _FENCED.sub(r"\1\3", text.replace("\xa0", " "))  # the lines keep their numbers
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        remedy = "Write lines such as: clients = 10"
+        if _CURLY_QUOTE.search(text):
+            remedy = 'It has curly quotes; type plain ones, as in: task = "income"'
+        elif "```" in text:
+            remedy = "It has a Markdown fence; keep only the lines between the ```"
+        raise InputError(f"{path} is not valid TOML: {error}. {remedy}") from None

@@ -26,9 +26,6 @@ from fedlpl.theory import gaussian
 
 _ACCOUNTANT = "accountant"
 
-# Torch remarks on Opacus's hook on the first layer, whose input needs no gradient.
-warnings.filterwarnings("ignore", "Full backward hook is firing", module=__name__)
-
 
 class DpSgd(GradientDefense):
     """Clip each record's gradient and noise their sum; `epsilon` is for the whole run."""
@@ -76,6 +73,8 @@ class DpSgd(GradientDefense):
             return partial(self._record_by_record, network)
         from opacus import GradSampleModule
 
+        # Torch remarks on Opacus's hook on the first layer, whose input needs no gradient.
+        warnings.filterwarnings("ignore", "Full backward hook is firing")
         hooked = GradSampleModule(network.trainable, loss_reduction="sum")
         optimizer = opacus_tools.private_optimizer(network.all_parameters, self.noise, self.clip)
 

@@ -115,7 +115,7 @@ def _strategy(job: Job, observe: Callable[[View], None]) -> Strategy:
         strategy = NoisedAverage(average, noise, protocol.learning_rate, schedule.seed)
         strategy = GradientSteps(strategy, step) if step else strategy
     if protocol.sharing.split:
-        strategy = SplitServer(strategy, protocol.network(device), observe)
+        strategy = SplitServer(strategy, protocol.network(device), observe, schedule.seed)
     return Recorder(strategy, observe, device, protocol.sharing)
 
 

@@ -25,6 +25,7 @@ from fedlpl.federation.wire import (
     vector,
 )
 from fedlpl.models.network import Network
+from fedlpl.runtime.randomness import torch_rng
 from fedlpl.sharing.view import RecordView
 from fedlpl.training.step import at_the_server
 
@@ -33,11 +34,12 @@ class SplitServer(Wrapper):
     """`inner` gets, for each client, the gradient of the whole model."""
 
     def __init__(
-        self, inner: Strategy, network: Network, observe: Callable[[RecordView], None]
+        self, inner: Strategy, network: Network, observe: Callable[[RecordView], None], seed: int
     ) -> None:
         super().__init__(inner)
         self._network = network
         self._observe = observe
+        self._seed = seed
         self._top_gradients: dict[int, Tensor] = {}
 
     def configure_train(
@@ -49,7 +51,7 @@ class SplitServer(Wrapper):
             return []
         weights = vector(arrays, network.device)
         network.load(weights)
-        network.draw_from(torch.Generator(network.device).manual_seed(server_round))  # for dropout
+        network.draw_from(torch_rng(self._seed, "server", server_round, device=network.device))
         bottom = weights[: sum(parameter.numel() for parameter in network.bottom_parameters)]
         asks = [
             request(message.metadata.dst_node_id, "train.forward", server_round, {WEIGHTS: bottom})

@@ -30,6 +30,7 @@ from fedlpl.sharing.view import RoundView, View
 _SPLIT_TRIALS = 6000
 _SPLIT_SHARE_OF_ROUNDS = 0.1  # the encoder drifts, so only the last rounds are attacked
 _TRIALS_FOR_EACH_LABEL = 20
+_MATERIAL = 0.01  # of AUC or of accuracy
 
 
 class Record(Game):
@@ -129,12 +130,16 @@ class RecordChallenger(Challenger):
         trials = Trials(
             truth, guesses.scores, by_label[labels[self._rows]], guesses.learners, units
         )
+        leak = leakage(secret, trials, against)
+        if guesses.on_top_of_labels and _misled(leak):
+            trials = replace(trials, scores=trials.label_scores, learners=[])
+            leak = _no_surer_than(leak, leakage(secret, trials, against))
         groups = [
             group_score(each.name, trials, each.size, each.groups)
             for each in scenario.groupings
             if each.rule == about.rule
         ]
-        return leakage(secret, trials, against).model_copy(update={"groups": groups})
+        return leak.model_copy(update={"groups": groups})
 
     def _witness(self, against: References) -> Witness:
         """One rule is chosen on the attacker's rows, and tested once on rows that it never saw."""
@@ -161,3 +166,19 @@ class RecordChallenger(Challenger):
         return Witness(
             confirmed=low > margin, leakage=scored, delta_adv_interval=(low - margin, high + margin)
         )
+
+
+def _misled(leak: Leakage) -> bool:
+    """Say whether ignoring the messages does better, as when few people validated the learners."""
+    excesses = leak.auc - leak.label_only_auc, leak.attack_accuracy - leak.label_only_accuracy
+    return leak.verdict != "leaks" and max(excesses) < _MATERIAL and min(excesses) < -_MATERIAL
+
+
+def _no_surer_than(misled: Leakage, plain: Leakage) -> Leakage:
+    """Return `plain` with intervals that cover both, since the trials chose between the two."""
+
+    def both(name: str) -> tuple[float, float]:
+        ends = (*getattr(misled, name), *getattr(plain, name))
+        return min(ends), max(ends)
+
+    return plain.model_copy(update={x: both(x) for x in ("gain_interval", "excess_auc_interval")})

@@ -20,6 +20,7 @@ _SMALLEST_BATCH = 4
 _MAX_LISTED = 30
 _TOLERATED_DRIFT = 0.15  # how far noise alone may move each weight over the whole run
 _TOLERATED_RELATIVE_NOISE = 2.0  # its length in the clients' average, over the gradient's
+_TOLERATED_INPUT_NOISE = 0.2  # the rate times its squared length in a round's mean activation
 
 
 def rounds_of(study: Study, dataset: Dataset | None) -> int:
@@ -95,6 +96,10 @@ def learning_rate(scenario: Scenario, defense: Chain) -> float:
         # Noise that grows with the gradient feeds on itself, and ends in divergence.
         relative = math.sqrt(defense.relative_variance(plan) / plan.senders)
         usual /= max(1.0, relative / _TOLERATED_RELATIVE_NOISE)
+    elif plan.sharing.split and (deviation := defense.message_noise(plan)):
+        # The server's layers train on the noise itself, and their loss grows with its energy.
+        energy = deviation**2 * plan.message_size / (plan.senders * plan.batch_size)
+        usual = min(usual, _TOLERATED_INPUT_NOISE / energy)
     drift = defense.gradient_noise(plan) * math.sqrt(plan.rounds / plan.senders)
     if noise := defense.at_server.server_noise(plan):
         drift += noise.multiplier * noise.clip / plan.senders * math.sqrt(plan.rounds)

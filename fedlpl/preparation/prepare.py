@@ -31,9 +31,11 @@ from fedlpl.models.network import Network, Records, seeded
 from fedlpl.models.own.trials import RECORDS, Needs
 from fedlpl.preparation import defaults, own_model
 from fedlpl.preparation.conflicts import conflicts, parse_window
+from fedlpl.preparation.memory import crawl_notices
 from fedlpl.preparation.notices import data_notices
 from fedlpl.preparation.problems import Problems
 from fedlpl.preparation.secrets import playable, read_secrets, secret_notices
+from fedlpl.runtime.hangs import watched
 from fedlpl.runtime.randomness import integer_seed, numpy_rng
 from fedlpl.storage.output import folder_problems
 
@@ -42,7 +44,11 @@ def prepare(
     study: Study, known_problems: Sequence[str] = (), dataset: Dataset | None = None
 ) -> Scenario:
     """Return the study's scenario, or raise all its faults. `dataset` stands in for its own."""
-    problems = Problems(known_problems)
+    with watched(study.timeout, InputError):
+        return _prepare(study, Problems(known_problems), dataset)
+
+
+def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Scenario:
     problems.add([*folder_problems(study.out, study.force), *conflicts(study)])
     device = problems.attempt(_device, study.device)
     game = problems.attempt(parse_game, study)
@@ -142,6 +148,7 @@ def prepare(
         *secret_notices(scenario, game),
         *of_the_model,
         *own_model.weak_attack_notices(scenario),
+        *crawl_notices(scenario),
     )
     return replace(scenario, dataset=replace(dataset, notices=tuple(dict.fromkeys(notices))))
 

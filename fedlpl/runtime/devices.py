@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from fedlpl.errors import InputError, RunError
+from fedlpl.runtime.memory import EXHAUSTED, is_exhaustion
 
 _OUT_OF_MEMORY = "the GPU ran out of memory; lower --workers or --batch-size, or use --device cpu"
 
@@ -15,6 +16,8 @@ def cause_of(error: Exception) -> str:
     """For a message to the user."""
     if isinstance(error, torch.OutOfMemoryError):
         return _OUT_OF_MEMORY
+    if is_exhaustion(error):
+        return EXHAUSTED
     if isinstance(error, RunError | InputError):
         return "; ".join(str(error).splitlines())
     return f"{type(error).__name__}: {error}"

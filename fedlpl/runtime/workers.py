@@ -2,7 +2,6 @@
 
 import importlib
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,11 +11,11 @@ import torch
 
 from fedlpl.errors import RunError
 from fedlpl.runtime.devices import release_device_memory
+from fedlpl.runtime.hangs import PATIENCE, TimeIsUp, can_interrupt
 from fedlpl.runtime.process import tune_process
 from fedlpl.runtime.session import Resources, WorkerLostError, answer_to, ray_session
 from fedlpl.runtime.shipping import Shipped
 
-PATIENCE = 600.0  # seconds
 _MAX_REPLACEMENTS = 2  # for one request; a third death is the request's own doing
 
 Service = Callable[[Any], Any]
@@ -85,29 +84,21 @@ class LocalWorkers:
         return answer
 
 
-class _TimeIsUp(BaseException):
-    """Ends a request that timed out. No `except Exception` in a client's code can swallow it."""
-
-
 @contextmanager
 def _interrupted_after(seconds: float) -> Iterator[None]:
-    """Raise StuckError in the block after that long.
-
-    It works only in a POSIX main thread, and only if its program has set no alarm of its own.
-    """
-    main = threading.current_thread() is threading.main_thread()
-    if not (main and hasattr(signal, "setitimer")) or signal.getitimer(signal.ITIMER_REAL)[0]:
+    """Raise StuckError in the block after that long, where it can be interrupted."""
+    if not can_interrupt():
         yield
         return
 
     def ring(*_: object) -> None:
-        raise _TimeIsUp
+        raise TimeIsUp
 
     before = signal.signal(signal.SIGALRM, ring)
     signal.setitimer(signal.ITIMER_REAL, min(seconds, 1e8))
     try:
         yield
-    except _TimeIsUp:
+    except TimeIsUp:
         raise StuckError(seconds) from None
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)

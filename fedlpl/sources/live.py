@@ -5,7 +5,8 @@ from fedlpl.federation.job import Job, Trained
 from fedlpl.federation.renumbered import Renumbered
 from fedlpl.federation.rounds import train, train_on
 from fedlpl.federation.scenario import Scenario
-from fedlpl.runtime.workers import PATIENCE, LocalWorkers, Overlapped, Workers
+from fedlpl.runtime.hangs import PATIENCE
+from fedlpl.runtime.workers import LocalWorkers, Overlapped, Workers
 from fedlpl.sources.base import Observe, Source
 from fedlpl.sources.cached import reusing
 

@@ -59,7 +59,7 @@ class StoredSimulation(Source):
 
     def __init__(self, scenario: Scenario, files: TraceFiles, study: dict[str, Any]) -> None:
         rows, self._study, self._notices = files.read_rows(), study, list[str]()
-        self._notices += [OLD_READING] * is_early(study)
+        self._notices += [OLD_READING] * (is_early(study) and bool(scenario.dataset.readings))
         self._empty = set(rows.empty_rounds.tolist())
         self._releases = Releases(rows.released, n) if (n := rows.released_at_once) else None
         self.scenario = replace(

@@ -1,5 +1,6 @@
 """A checkpoint's file: one for each defense, with how far its run got, and at last its scores."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -48,12 +49,19 @@ def model_among(arrays: container.Arrays) -> tuple[dict[str, Tensor], States]:
 
 
 def checkpoints_in(out: Path, strict: bool) -> Iterator[tuple[Path, StoredCheckpoint]]:
-    for path in sorted((out / FOLDER).glob(f"*{container.SUFFIX}")):
+    there = os.path.isdir(out / FOLDER)  # noqa: PTH112 (it never raises)
+    for path in sorted((out / FOLDER).glob(f"*{container.SUFFIX}")) if there else ():
         try:
             yield path, container.read_about(path, StoredCheckpoint)
         except InputError as error:
             if strict:
-                raise InputError(f"--resume: {error}, without --resume") from None
+                raise unusable(error) from None
+
+
+def unusable(error: InputError) -> InputError:
+    """Return the fault of a checkpoint's file, with the way to run the study all the same."""
+    cause = str(error).removesuffix(f"; {container.RESTORE}")
+    return InputError(f"{cause}; to start afresh, add --force and leave out --resume")
 
 
 def remove_checkpoints(paths: list[Path]) -> None:

@@ -24,6 +24,7 @@ HEADER = "trace.json"
 SERVER = "server"
 TRUTH = "truth"
 SUFFIX = ".safetensors"
+RESTORE = "restore it, or record the run again"
 SPARE_BYTES = 2**26  # left free, so that a trace does not cost a run its result
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -99,7 +100,7 @@ def read_arrays(path: Path, kind: type[S]) -> tuple[S, dict[str, NDArray[Any]]]:
 
 
 def damaged(path: Path, how: str) -> InputError:
-    return InputError(f"{path} is damaged ({how}); restore it, or record the run again")
+    return InputError(f"{path} is damaged ({how}); {RESTORE}")
 
 
 def free_bytes(folder: Path) -> int:
@@ -148,7 +149,7 @@ def _refusing(path: Path) -> Iterator[None]:
     except InputError:
         raise
     except FileNotFoundError:
-        raise InputError(f"{path} is missing; restore it, or record the run again") from None
+        raise InputError(f"{path} is missing; {RESTORE}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
     except (SafetensorError, ValueError, KeyError, TypeError, RecursionError):

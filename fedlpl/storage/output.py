@@ -12,6 +12,9 @@ from fedlpl.results.base import RESULT
 
 REPORT = "report.html"
 RUNS = Path("runs")
+_SHOWN = 40
+_USUAL_LIMITS = 255, 32_767  # of a name and of a path, on Windows
+_DEEPEST = 100  # the longest path below the folder, which is a draft in a trace
 
 
 def folder_problems(folder: Path | None, force: bool) -> Iterator[str]:
@@ -22,6 +25,8 @@ def folder_problems(folder: Path | None, force: bool) -> Iterator[str]:
         yield f"--out {folder}: {existing} is not a folder; choose another place"
     elif not os.access(existing, os.W_OK | os.X_OK):
         yield f"--out {folder}: {existing} is not writable; choose another place"
+    elif not _fits(folder, existing):
+        yield f"--out {str(folder)[:_SHOWN]}… is too long for this file system; shorten it"
     elif _taken(folder) and not force:
         yield f"--out {folder} already holds a result; choose another folder, or add --force"
 
@@ -33,9 +38,9 @@ def new_folder_name() -> Path:
 
 def save(folder: Path, force: bool, files: Mapping[str, str | bytes]) -> Path:
     """Returns the folder used: one beside it, if another run took it while this one worked."""
-    if _taken(folder) and not force:
-        folder = _free(folder.resolve())
     try:
+        if _taken(folder) and not force:
+            folder = _free(folder.resolve())
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
             write_whole(folder / name, text)
@@ -44,6 +49,15 @@ def save(folder: Path, force: bool, files: Mapping[str, str | bytes]) -> Path:
             f"cannot write to {folder}: {error.strerror}; choose another --out"
         ) from None
     return folder
+
+
+def _fits(folder: Path, existing: Path) -> bool:
+    """Say whether each of its names can be made, and the whole path with our files in it."""
+    name, path = _USUAL_LIMITS
+    if hasattr(os, "pathconf"):
+        name, path = (os.pathconf(existing, key) for key in ("PC_NAME_MAX", "PC_PATH_MAX"))
+    whole = os.fsencode(folder.absolute())
+    return max(map(len, whole.split(os.sep.encode()))) <= name and len(whole) + _DEEPEST < path
 
 
 def _taken(folder: Path) -> bool:

@@ -11,13 +11,14 @@ import torch
 from fedlpl.common.state import Arrays, load_state_dict, state_dict
 from fedlpl.config.fields import Trait, flag
 from fedlpl.config.study import S, Study
+from fedlpl.data.catalog import DATASETS
 from fedlpl.errors import InputError
 from fedlpl.federation.job import Checkpointing, TrainingState
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Challenger
 from fedlpl.models.catalog import MODELS
 from fedlpl.preparation import fingerprints
-from fedlpl.preparation.migration import OLD_READING, as_it_began, is_early
+from fedlpl.preparation.migration import OLD_READING, as_it_began, is_early, with_old_reading
 from fedlpl.results.simulation import Run
 from fedlpl.sources.stored_study import is_built_in
 from fedlpl.storage import container, output
@@ -29,11 +30,12 @@ from fedlpl.storage.checkpoints import (
     model_arrays,
     path_of,
     remove_checkpoints,
+    unusable,
 )
 
 _MIN_SECONDS_APART = 3.0
 _MAX_SHARE_OF_TIME = 0.03  # spent on writing
-_NEW_DEFAULTS = {"game", "probes", "read"}
+_NEW_DEFAULTS = {"game", "learning_rate", "probes", "read"}
 _SOURCES = "sources"
 
 _notices = logging.getLogger("fedlpl")
@@ -44,9 +46,12 @@ class CheckpointManager:
 
     def __init__(self, path: Path, blank: StoredCheckpoint, found: Path | None) -> None:
         self.path, self.found, self._blank = found or path, found is not None, blank
-        self._kept, self._arrays = (
-            container.read_arrays(found, StoredCheckpoint) if found else (blank, {})
-        )
+        try:
+            self._kept, self._arrays = (
+                container.read_arrays(found, StoredCheckpoint) if found else (blank, {})
+            )
+        except InputError as error:
+            raise unusable(error) from None
         self._next = 0.0
 
     @property
@@ -152,19 +157,15 @@ def resumed(study: S) -> S:
     for out in folders if study.resume else ():
         for _, kept in checkpoints_in(out, strict=False):
             stored = as_it_began(kept.study)
-            if study.out or all(
-                kept.study.get(name, value) == value for name, value in given.items()
-            ):
-                names = (
-                    stored.keys() & Study.model_fields if study.out else _NEW_DEFAULTS
-                ) - given.keys()
-                taken = {name: stored[name] for name in names if _is_plain(name, stored[name])}
-                if is_early(kept.study):
+            old = {"read": with_old_reading(given.get("read", ()))}
+            migrated = old if stored["read"] == old["read"] else {}
+            agrees = (stored.get(name, x) == x for name, x in (given | migrated).items())
+            if study.out or all(agrees):
+                names = stored.keys() & Study.model_fields if study.out else _NEW_DEFAULTS
+                taken = {x: stored[x] for x in names - given.keys() if _is_plain(x, stored[x])}
+                if is_early(kept.study) and stored["data"] not in DATASETS:
                     _notices.warning("note: %s", OLD_READING)
-                    taken["read"] = as_it_began({"read": given.get("read", kept.study["read"])})[
-                        "read"
-                    ]
-                return type(study)(**study.given() | taken)
+                return type(study)(**study.given() | taken | migrated)
     return study
 
 

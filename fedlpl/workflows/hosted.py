@@ -10,6 +10,7 @@ from fedlpl.errors import InputError
 from fedlpl.federation.apps import FlowerGrid, RunConfig
 from fedlpl.federation.client import CohortApp, client_app
 from fedlpl.games.registry import parse_game
+from fedlpl.preparation.memory import check_memory
 from fedlpl.preparation.prepare import prepare
 from fedlpl.sources.base import job_for
 from fedlpl.sources.live import Hosted
@@ -21,6 +22,7 @@ def serve(grid: FlowerGrid, config: RunConfig) -> None:
     from fedlpl.workflows.pipeline import Pipeline
 
     scenario = prepare(study := Study(**_settings(config)))
+    check_memory(scenario)
     result = Pipeline.of(Hosted(scenario, grid), start_trace(scenario, study.out)).measure()
     delivery.show(result)
     if study.out is not None:

@@ -19,6 +19,7 @@ from fedlpl.metrics.verdict import CONTROL_AUC, L, inconclusive
 from fedlpl.models.random_layers import RandomLayer
 from fedlpl.results.simulation import Result, Run
 from fedlpl.runtime.devices import device_memory
+from fedlpl.runtime.hangs import watched
 from fedlpl.runtime.threads import Background, background, single_threaded
 from fedlpl.sharing.view import RoundView, View
 from fedlpl.sources.base import Source
@@ -67,7 +68,8 @@ class Pipeline:
             progress(source.doing(spec), len(scored) * rounds + min(number, rounds))
 
         threaded = source.waits and source.scenario.modality.heavy
-        with device_memory(), single_threaded(), background(threaded) as attacker:
+        watch = watched(source.scenario.study.timeout)
+        with watch, device_memory(), single_threaded(), background(threaded) as attacker:
             for spec in source.scenario.defenses:
                 manager = (checkpoints or {}).get(spec)
                 if manager and manager.finished:
@@ -87,7 +89,8 @@ class Pipeline:
     def play(self, finish: Callable[[Played], T]) -> T:
         """Attack the run under the source's only defense, and return what `finish` makes of it."""
         (spec,) = self.source.scenario.defenses
-        with single_threaded(), background() as attacker:
+        watch = watched(self.source.scenario.study.timeout)
+        with watch, single_threaded(), background() as attacker:
             return self._start(spec, finish, attacker, lambda number: None).result()
 
     def controlled(self, run: Run) -> Run:

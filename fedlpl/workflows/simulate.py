@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fedlpl.federation.scenario import Scenario
+from fedlpl.preparation.memory import client_workers
 from fedlpl.results.simulation import Result
 from fedlpl.runtime.workers import load, start_workers
 from fedlpl.sources.live import Live
@@ -15,7 +16,7 @@ def simulate(
     scenario: Scenario, progress: Progress = lambda doing, done: None, folder: Path | None = None
 ) -> Result:
     """Train and attack. `folder`, by default the study's `out`, gets traces and checkpoints."""
-    study = scenario.study
+    study, count = scenario.study, client_workers(scenario)
     managers = checkpoints.managers(scenario, folder := folder or study.out)
     trace = start_trace(scenario, folder, going_on=any(each.found for each in managers.values()))
     progress("starting", 0)
@@ -23,7 +24,7 @@ def simulate(
     follows = bool(scenario.probed or (scenario.properties and not scenario.plan.per_record))
     with start_workers(
         study.engine,
-        study.workers,
+        count,
         study.sampled,
         scenario.gpus,
         ["fedlpl.federation.grid"],

@@ -1,5 +1,6 @@
 """Answers jobs from the cache where it can, and from the workers where it cannot."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -63,6 +64,14 @@ class CachedTasks:
             self.computed += 1
             finished()
         return [known[place] for place in range(len(jobs))]
+
+    def note_resumed(self) -> None:
+        """Tell a user who passed --resume what became of it."""
+        went_on = f"took {self.reused:,} of {self.reused + self.computed:,} tasks from the cache"
+        logging.getLogger("fedlpl").warning(
+            "note: --resume %s; this command goes on from its finished tasks even without the flag",
+            went_on if self.reused else "found nothing of this study in the cache",
+        )
 
     def recall(self, key: str, kind: type[Outcome[T]]) -> Outcome[T] | None:
         kept = cache.recall(_SHELF, self._digest(key), kind)

@@ -65,3 +65,26 @@ def test_every_shipped_study_file_is_a_study(root):
     files = [file for file in files if not file.name.startswith("bench_")]  # those are suites
     assert len(files) >= 3
     assert all(Sweep(**read_settings(file)) != Sweep() for file in files)
+
+
+@pytest.mark.parametrize(
+    "pasted",
+    ["```toml\n{}```", "\n ~~~\r\n{}~~~\n\n", "````\n{}````\n", "\xa0\xa0rounds\xa0=\xa05\n{}"],
+)
+def test_a_pasted_study_file_is_read(tmp_path, pasted):
+    (path := tmp_path / "s.toml").write_bytes(pasted.format('task = "y"\nclients = 4\n').encode())
+    assert read_settings(path).items() >= {"task": "y", "clients": 4}.items()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("task = \u201cy\u201d", "curly quotes"),
+        ("Try this:\n```\nclients = 4\n```", "Markdown fence"),
+        ("\n```toml\nclients = 4\nrounds\n```", "line 4"),
+    ],
+)
+def test_what_cannot_be_read_of_a_pasted_file_is_named(tmp_path, content, cause):
+    (path := tmp_path / "s.toml").write_bytes(content.encode())
+    with pytest.raises(InputError, match=cause):
+        read_settings(path)

@@ -45,6 +45,19 @@ def test_row_names_are_dropped_unless_asked_for(text):
     assert text("a,b,\nr,1,2,\ns,3,4,\n").table.to_dict("list") == {"a": [1, 3], "b": [2, 4]}
 
 
+@pytest.mark.parametrize("separator", [" ", ",", "\t", "\xa0"])
+def test_no_break_spaces_part_the_names_of_a_header(text, separator):
+    rows = "".join(f"{n % 7} {'ab'[n % 2]} {n % 5}\n" for n in range(9)).replace(" ", separator)
+    table = text(f"x\xa0g\xa0y\n{rows}", task="y").table
+    assert table.iloc[1].to_dict() == {"x": 1, "g": "b", "y": 1}
+
+
+def test_no_break_spaces_within_cells_part_nothing(text):
+    rows = "".join(f"{n + 1}\xa0500 {'ab'[n % 2]}\n" for n in range(9))
+    table = text(f"net\xa0pay y\n{rows}").table
+    assert table.iloc[1].to_dict() == {"net pay": 2500, "y": "b"}
+
+
 def test_commas_within_cells_do_not_hide_the_spaces_between_them(text):
     rows = "".join(f'"{n}" "Lyon, France" {n},5 x\n' for n in range(9))
     assert text(f'"a" "b" "c"\n{rows}').table.iloc[1].tolist() == ["Lyon, France", 1.5, "x"]

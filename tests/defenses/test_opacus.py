@@ -77,3 +77,9 @@ def test_many_rows_at_once_get_what_opacus_gives_each():
 def test_bad_specs(spec, words):
     with pytest.raises(InputError, match=words):
         parse_defense(spec)
+
+
+@pytest.mark.filterwarnings("error:Full backward hook")
+def test_torchs_remark_on_opacuss_hooks_stays_unsaid(simulate):
+    settings = {"rows": 1000, "clients": 2, "rounds": 1, "sensitive": "none"}
+    assert simulate(model="tabnet", defense="dp-sgd", **settings).runs[0].guarantees

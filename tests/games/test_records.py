@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from fedlpl import InputError
-from fedlpl.attacks.attribute.classifiers import Examples, Whitening, evidence
+from fedlpl.attacks.attribute import inference
+from fedlpl.attacks.attribute.classifiers import Examples, Whitening, evidence, log_frequencies
 from fedlpl.attacks.attribute.witness import Clause, best_rule
 from fedlpl.data.properties import parse_property
 from fedlpl.workflows import simulate as pipeline
@@ -48,8 +49,35 @@ def test_few_wide_rows_are_still_read(signal, least, most):
     examples = Examples.of(
         white([own]), labels, np.arange(150), white([victims]), 0 * secrets[150:], 1, rng
     )
-    added, _ = evidence(dataclasses.replace(examples, spreads=white.spreads), secrets[:150], 10, 0)
+    added, _ = evidence(
+        dataclasses.replace(examples, spreads=white.spreads), secrets[:150], np.log([[0.1] * 10]), 0
+    )
     assert least <= (added.argmax(axis=1) == secrets[150:]).mean() <= most
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_adds_nothing_where_labels_are_many(seed):
+    rng = np.random.default_rng(seed)
+    rates = 0.5 + rng.uniform(-0.2, 0.2, 20)
+    labels = rng.integers(20, size=2300)
+    secrets, noise = (rng.random(2300) < rates[labels]).astype(int), rng.normal(size=(2300, 16))
+    own, victims = slice(300), slice(300, None)
+    examples = Examples.of(
+        noise[own], labels[own], np.arange(300), noise[victims], labels[victims], 20, rng
+    )
+    granted = log_frequencies(labels[victims], secrets[victims], 20, 2)
+    assert evidence(examples, secrets[own], granted, seed)[1] == []
+
+
+def test_misleading_learners_are_dropped_but_leave_their_doubt(simulate, monkeypatch):
+    def misleading(examples, secrets, granted, seed):
+        shape = len(examples.victim_labels), granted.shape[1]
+        return np.random.default_rng(0).normal(0, 3, shape), ["noise"]
+
+    monkeypatch.setattr(inference, "evidence", misleading)
+    (leak,) = simulate(share="activations", sensitive="sex", rounds=2, **SMALL).runs[0].leakage
+    assert (leak.auc, leak.gain_bits, leak.learners) == (leak.label_only_auc, 0, [])
+    assert leak.gain_interval[0] < -0.1 < 0 < leak.gain_interval[1]
 
 
 def test_local_dp_caps_gain_and_utility_and_dp_sgd_claims_nothing(simulate):

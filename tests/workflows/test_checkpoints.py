@@ -125,6 +125,16 @@ def test_only_the_same_study_goes_on(scenario_of, tmp_path):
     assert 1 in continued(scenario_of(out=tmp_path, force=True, **SMALL))[1]
 
 
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_damaged_checkpoint_names_the_way_out(scenario_of, tmp_path, resume):
+    stopped(scenario_of(out=tmp_path, **SMALL), after=8)
+    (path,) = tmp_path.glob("checkpoints/*")
+    path.write_bytes(path.read_bytes()[:-4] + b"oops")
+    with pytest.raises(InputError, match=r"damaged .*; to start afresh, add --force and leave out"):
+        continued(scenario_of(out=tmp_path, resume=resume, **SMALL))
+    assert 1 in continued(scenario_of(out=tmp_path, force=True, **SMALL))[1]
+
+
 def test_a_full_disk_costs_only_the_checkpoint(scenario_of, tmp_path, monkeypatch, caplog):
     def full(*_):
         raise OSError(28, "No space left on device")

@@ -116,8 +116,15 @@ def probabilities(model: Any, design: Floats, values: int) -> Floats:
     return found
 
 
-def evidence(examples: Examples, secrets: Ints, values: int, seed: int) -> tuple[Floats, list[str]]:
-    """[victim, value]: what the message adds to log P(secret | label), and the learners used."""
+def evidence(
+    examples: Examples, secrets: Ints, granted: Floats, seed: int
+) -> tuple[Floats, list[str]]:
+    """[victim, value]: what the message adds to log P(secret | label), and the learners used.
+
+    They must beat the `granted` table. One that only beat the attacker's own, by smoothing its rare
+    labels, would add that table's errors to the granted one.
+    """
+    values = granted.shape[1]
     design, labels = examples.design(examples.features, examples.labels), examples.labels
     victims = examples.design(examples.victim_features, examples.victim_labels)
     nothing: tuple[Floats, list[str]] = np.zeros((len(victims), values)), []
@@ -141,8 +148,7 @@ def evidence(examples: Examples, secrets: Ints, values: int, seed: int) -> tuple
     few_rows = len(secrets) < _ENOUGH_TO_WHITEN * examples.features.shape[1]
     names = [name for name in _LEARNERS if few_rows or name != _UNWHITENED]
     tried = np.stack([added(n, fitting, design[validating], labels[validating]) for n in names])
-    prior = log_frequencies(labels[fitting], secrets[fitting], examples.classes, values)
-    weights = _weights(prior[labels[validating]], tried, secrets[validating])
+    weights = _weights(granted[labels[validating]], tried, secrets[validating])
     chosen = {name: w for name, w in zip(names, weights, strict=True) if w >= _LEAST_WEIGHT}
     if not chosen:
         return nothing

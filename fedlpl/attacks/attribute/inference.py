@@ -10,7 +10,13 @@ import torch
 from sklearn.ensemble import RandomForestClassifier
 from torch import Tensor
 
-from fedlpl.attacks.attribute.classifiers import Examples, Whitening, evidence, probabilities
+from fedlpl.attacks.attribute.classifiers import (
+    Examples,
+    Whitening,
+    evidence,
+    log_frequencies,
+    probabilities,
+)
 from fedlpl.attacks.base import Attack
 from fedlpl.attacks.magnitudes import pooled_magnitudes
 from fedlpl.common.arrays import Floats, Ints
@@ -41,10 +47,14 @@ class AttributeKnowledge:
 
 @dataclass(frozen=True)
 class AttributeGuesses:
-    """[trial, value]: log probabilities, up to a constant for each trial."""
+    """[trial, value]: log probabilities, up to a constant for each trial.
+
+    If they are `on_top_of_labels`, the attacker holds the labels' own guess too.
+    """
 
     scores: Floats
     learners: list[str]
+    on_top_of_labels: bool = False
 
 
 class AttributeInference(Stateful):
@@ -109,14 +119,15 @@ class AttributeInference(Stateful):
     def guess(self, own_secrets: Ints, by_label: Floats) -> AttributeGuesses:
         """`by_label` is the granted log P(secret | label), which learners can only add to."""
         seed = integer_seed(self.knowledge.seed, "learners")
-        added, learners = evidence(self.examples, own_secrets, by_label.shape[1], seed)
-        return AttributeGuesses(by_label[self.examples.victim_labels] + added, learners)
+        added, learners = evidence(self.examples, own_secrets, by_label, seed)
+        return AttributeGuesses(by_label[self.examples.victim_labels] + added, learners, True)
 
     def predict_labels(self) -> Ints:
         """The task, as a server would do it that refits its head to the defended messages."""
         examples = self.examples.without_labels()
-        labels, classes = self.examples.labels, self.knowledge.classes
-        added, _ = evidence(examples, labels, classes, integer_seed(self.knowledge.seed, "head"))
+        labels, classes, fitting = self.examples.labels, self.knowledge.classes, examples.fitting
+        own = log_frequencies(examples.labels[fitting], labels[fitting], 1, classes)
+        added, _ = evidence(examples, labels, own, integer_seed(self.knowledge.seed, "head"))
         guesses: Ints = (np.log(np.bincount(labels, minlength=classes) + 0.5) + added).argmax(1)
         return guesses
 

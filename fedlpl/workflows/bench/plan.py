@@ -23,6 +23,7 @@ from fedlpl.preparation import fingerprints
 from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.problems import Problems
 from fedlpl.results.benchmark import Condition, Skipped
+from fedlpl.runtime.hangs import watched
 from fedlpl.sharing.ways import Sharing, sharing_of
 from fedlpl.storage.output import folder_problems
 from fedlpl.workflows.bench import suites
@@ -62,7 +63,8 @@ def plan(bench: Bench) -> BenchPlan:
     if sum(map(_size, parts)) > _MAX_CONDITIONS:
         raise InputError(f"that crosses into over {_MAX_CONDITIONS:,} conditions; name fewer")
     for part in parts:
-        problems.attempt(planner.add, part)
+        with watched(part.timeout, InputError):
+            problems.attempt(planner.add, part)
     planned = planner.plan
     if parts and bench.game and not any("property" in (part.attack or ()) for part in parts):
         problems.add(["--game is for --attack property; omit it"])

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from fedlpl.federation.scenario import Scenario
 from fedlpl.metrics.means import Trial, leakage_scores, means
 from fedlpl.preparation import fingerprints
+from fedlpl.preparation.memory import run_workers
 from fedlpl.preparation.summary import data_summary
 from fedlpl.report.bench_text import threat_model
 from fedlpl.results.benchmark import Benchmark, Entry, Example, Score
@@ -36,7 +37,10 @@ def run(planned: BenchPlan, progress: Progress = lambda doing, done: None) -> Be
         return lambda: progress(doing, next(ticks) / total)
 
     gpus = max(scenario.gpus for scenario in planned.scenarios)
-    with start_tasks(bench.engine, bench.workers, gpus, datasets, bench.ray_address) as tasks:
+    # At fixed weights only a few clients answer at a time.
+    trains = [planned.scenarios[data] for _, data in training.values()]
+    workers = run_workers(*trains) if trains else bench.workers
+    with start_tasks(bench.engine, workers, gpus, datasets, bench.ray_address) as tasks:
         store, models = CachedTasks(tasks), {}
         if training:
             asked = [(f"training {key}", job) for key, job in training.items()]
@@ -54,6 +58,8 @@ def run(planned: BenchPlan, progress: Progress = lambda doing, done: None) -> Be
         found = store.answers(
             trials.attacked, Outcome[TimedFindings], asked_for, ticking("attacking")
         )
+    if bench.resume:
+        store.note_resumed()
 
     results, examples, notices = [], [], []
     for place, (case, stage) in enumerate(zip(cases, stages, strict=True)):

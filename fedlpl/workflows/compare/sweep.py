@@ -11,6 +11,7 @@ from fedlpl.federation.scenario import Scenario
 from fedlpl.games.registry import kind_of, parse_game
 from fedlpl.metrics.gate import gate
 from fedlpl.preparation import defaults, fingerprints
+from fedlpl.preparation.memory import run_workers
 from fedlpl.preparation.own_model import version_of
 from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.problems import Problems
@@ -60,7 +61,7 @@ def plan(sweep: Sweep, known_problems: Sequence[str] = ()) -> SweepPlan:
 def compare(planned: SweepPlan, progress: Progress = lambda doing, done: None) -> Comparison:
     sweep, scenario = planned.sweep, planned.scenario
     with start_tasks(
-        sweep.engine, sweep.workers, scenario.gpus, scenario.dataset, sweep.ray_address
+        sweep.engine, run_workers(scenario), scenario.gpus, scenario.dataset, sweep.ray_address
     ) as tasks:
         stages = _Stages(planned, CellStore(scenario, tasks), progress)
         runs = stages.measure(stages.tune())
@@ -68,6 +69,8 @@ def compare(planned: SweepPlan, progress: Progress = lambda doing, done: None) -
             first = stages.failures[0]
             raise RunError(f"no configuration finished; under {first.defense}, {first.cause}")
         confirmations = stages.confirm(runs)
+    if sweep.resume:
+        stages.store.note_resumed()
     recommended = next((each.defense for each in confirmations if each.gate.passed), None)
     return Comparison(
         **description(scenario, parse_game(scenario.study)) | {"command": sweep.command()},

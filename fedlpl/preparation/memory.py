@@ -1,0 +1,106 @@
+"""Estimates a study's memory before it trains, and fits its workers to what the machine has."""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fedlpl.errors import InputError
+from fedlpl.federation.scenario import Scenario
+from fedlpl.runtime import memory
+from fedlpl.runtime.session import default_workers
+from fedlpl.storage.container import in_units
+
+_CRAWLING_WEIGHTS = 10_000_000
+_BYTES_A_WEIGHT = 4
+# In copies of the model, from measured peaks. A reply is held as it was made, as it travelled and
+# in the round's table. Updates, noise at the server and the whole-run game each copy it again.
+_FOR_TRAINING, _FOR_A_REPLY, _FOR_ANOTHER_USE = 12, 3.3, 1.1
+_FOR_A_SECRET, _FOR_A_PROBED_SECRET = 8, 16
+_SCRATCH, _PROBES_SCRATCH = 2**26, 2**28  # bytes: attackers cut their work into such pieces
+_IDLE_WORKER = 500_000_000  # Python, PyTorch and Ray
+
+
+@dataclass(frozen=True)
+class _Need:
+    """Bytes that a run takes: whoever takes part, and for each client of a round."""
+
+    fixed: float
+    a_client: float
+    clients: int
+
+    @property
+    def total(self) -> float:
+        return self.fixed + self.clients * self.a_client
+
+
+def check_memory(scenario: Scenario) -> None:
+    """Raise InputError if one run of it cannot fit, even with no worker beside it."""
+    need, left = _need(scenario), min(memory.room())
+    if need.total <= left:
+        return
+    remedy = "use a smaller --model, or a machine with more memory"
+    if (fitting := int(0.9 * (left - need.fixed) / need.a_client)) >= 2:
+        flag = "--clients-per-round" if scenario.study.clients_per_round else "--clients"
+        sample = f" (or pass --clients-per-round {fitting:,})" * (flag == "--clients")
+        remedy = f"lower {flag} to {fitting:,}{sample}, or use a smaller --model"
+    elif _secrets(scenario) > 1:
+        remedy = f"name fewer secrets in --sensitive, or {remedy}"
+    raise InputError(
+        f"{need.clients:,} clients a round with a model of {_weights(scenario):,} weights need "
+        f"about {in_units(need.total)} of memory, and {in_units(left)} is free here; {remedy}"
+    )
+
+
+def client_workers(scenario: Scenario) -> int | None:
+    """Return how many workers fit beside the server, to compute its clients' messages."""
+    check_memory(scenario)
+    need = _need(scenario)
+    each = _IDLE_WORKER + _FOR_TRAINING * _BYTES_A_WEIGHT * _weights(scenario)
+    return _fitted(scenario, (memory.room().together - need.total) / each)
+
+
+def run_workers(*scenarios: Scenario) -> int | None:
+    """Return how many workers fit if each may do a whole run of any of these."""
+    largest = max(scenarios, key=lambda scenario: _need(scenario).total)
+    check_memory(largest)
+    return _fitted(largest, memory.room().together / (_IDLE_WORKER + _need(largest).total))
+
+
+def crawl_notices(scenario: Scenario) -> Iterator[str]:
+    if _secrets(scenario) and (weights := _weights(scenario)) >= _CRAWLING_WEIGHTS:
+        yield (
+            f"the model has {weights:,} weights, and the attacker's work grows with them, so this "
+            "will be slow; lower --rounds, name fewer secrets, or try a smaller --model first"
+        )
+
+
+def _fitted(scenario: Scenario, fitting: float) -> int | None:
+    """Return `--workers`, lowered if need be. Their number changes no result."""
+    study, most = scenario.study, max(math.floor(fitting), 1)
+    if study.engine != "ray" or study.ray_address or most >= (study.workers or default_workers()):
+        return study.workers
+    logging.getLogger("fedlpl").warning(
+        "note: memory is short, so this runs with --workers %d", most
+    )
+    return most
+
+
+def _need(scenario: Scenario) -> _Need:
+    plan, model = scenario.plan, _BYTES_A_WEIGHT * _weights(scenario)
+    fixed = _FOR_TRAINING * model
+    if scenario.properties and not plan.per_record:
+        fixed += _SCRATCH + _FOR_A_SECRET * len(scenario.properties) * model
+    if scenario.probed:
+        fixed += _PROBES_SCRATCH + _FOR_A_PROBED_SECRET * len(scenario.probed) * model
+    noised = any(x.at_server.server_noise(plan) for x in scenario.defenses.values())
+    uses = sum(map(bool, (plan.sharing.local_steps, noised, scenario.probed)))
+    return _Need(fixed, (_FOR_A_REPLY + _FOR_ANOTHER_USE * uses) * model, scenario.study.sampled)
+
+
+def _weights(scenario: Scenario) -> int:
+    return sum(parameter.numel() for parameter in scenario.model.parameters())
+
+
+def _secrets(scenario: Scenario) -> int:
+    return max(len(scenario.properties), len(scenario.probed))

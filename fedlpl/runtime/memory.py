@@ -1,0 +1,70 @@
+"""How much memory this process may still take, and what to say when it runs out."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from fedlpl.errors import RunError
+
+EXHAUSTED = (
+    "memory ran out; lower --clients-per-round, --batch-size or --workers, or use a smaller "
+    "--model or less data"
+)
+# PyTorch and Python's threads say so in a RuntimeError.
+_IN_OTHER_WORDS = ("DefaultCPUAllocator", "std::bad_alloc", "can't start new thread")
+_OWN_GROUPS = Path("/proc/self/cgroup")
+_GROUPS = Path("/sys/fs/cgroup")
+# By controller, for versions 2 and 1: the limit, the use, and the cache that would be given up.
+_GROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+class Room(NamedTuple):
+    """Bytes that are left: for all our processes `together`, and under `ulimit -v` for `each`."""
+
+    together: float
+    each: float
+
+
+def room() -> Room:
+    process, each = psutil.Process(), math.inf
+    if hasattr(psutil, "RLIMIT_AS"):
+        limit = process.rlimit(psutil.RLIMIT_AS)[0]
+        each = each if limit == psutil.RLIM_INFINITY else limit - process.memory_info().vms
+    return Room(max(min([psutil.virtual_memory().available, *_left_in_groups()]), 0), max(each, 0))
+
+
+def is_exhaustion(error: BaseException) -> bool:
+    in_words = isinstance(error, RuntimeError) and any(x in str(error) for x in _IN_OTHER_WORDS)
+    return isinstance(error, MemoryError) or in_words
+
+
+@contextmanager
+def exhaustion_named() -> Iterator[None]:
+    """Turn a failed allocation into a RunError that names the settings to lower."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_exhaustion(error):
+            raise
+        raise RunError(EXHAUSTED) from None
+
+
+def _left_in_groups() -> Iterator[int]:
+    """Yield what each control group above this process has left, which psutil does not know."""
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, controller, own = line.split(":", 2)
+        if controller in _GROUP_FILES:
+            limit, use, cache = _GROUP_FILES[controller]
+            for group in (path := Path(own.lstrip("/")), *path.parents):
+                folder = _GROUPS / controller / group
+                with suppress(OSError, ValueError):  # it is hidden, or its limit is "max"
+                    left = int((folder / limit).read_text()) - int((folder / use).read_text())
+                    counts = (folder / "memory.stat").read_text().splitlines()
+                    yield left + int(dict(map(str.split, counts)).get(cache, 0))

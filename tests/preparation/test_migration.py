@@ -1,0 +1,57 @@
+"""Runs that an earlier release began on a user's table. Never write these fixtures anew.
+
+The table has people's names, `MW` beside `mW`, and a huge cell, so today's reading differs.
+"""
+
+import json
+import shutil
+
+import pytest
+
+from fedlpl import Study
+from fedlpl.preparation.migration import OLD_READING, as_it_began
+from fedlpl.storage import container
+from fedlpl.storage.checkpoints import StoredCheckpoint
+from fedlpl.workflows.checkpoints import resumed
+
+BEGAN = "--data own.csv --task y --sensitive none --defense none --rounds 6 --clients 2"
+
+
+@pytest.fixture(autouse=True)
+def _copied(root, tmp_path, monkeypatch):
+    shutil.copytree(root / "tests/fixtures/own-table-format-1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_trace_of_updates_keeps_its_reading_and_its_game(fedlpl_command):
+    done = fedlpl_command(
+        "attack", "updates", "--model", "model.py:net", "--data", "own.csv", "--json"
+    )
+    result = json.loads(done.stdout)
+    assert OLD_READING in done.stderr
+    assert (result["runs"][0]["accuracy"], result["runs"][0]["whole_run"]) == (0.65625, [])
+    assert result["study"]["game"] == "planted"
+
+
+@pytest.mark.parametrize("words", ["--out runs/stopped", f"{BEGAN} --batch-size 8 --device cpu"])
+def test_a_checkpoint_goes_on_with_its_reading(fedlpl_command, tmp_path, caplog, words):
+    shutil.copytree("stopped", "runs/stopped")
+    done = fedlpl_command("simulate", *words.split(), "--resume", "--engine", "local", "--json")
+    assert OLD_READING in caplog.text
+    assert "going on from the checkpoint" in caplog.text
+    (run,) = json.loads(done.stdout)["runs"]
+    assert run["learning_curve"][-1]["loss"] == pytest.approx(0.57258, abs=1e-5)  # as it ended then
+
+
+def test_a_run_that_stops_a_second_time_still_goes_on(tmp_path):
+    (path,) = tmp_path.glob("stopped/checkpoints/*")
+    kept, arrays = container.read_arrays(path, StoredCheckpoint)
+    again = as_it_began(kept.study | {"read": ["missing=zz"]})
+    container.write_arrays(path, kept.model_copy(update={"study": again}), arrays)
+    assert list(resumed(Study(out="stopped", resume=True, read="missing=zz")).read) == again["read"]
+
+
+def test_split_learning_keeps_the_rate_that_it_began_with():
+    stored = {"setting": "split", "model": "mlp", "defense": ["rr"], "learning_rate": None}
+    assert as_it_began(stored)["learning_rate"] == 0.4
+    assert as_it_began(stored | {"probes": 0})["learning_rate"] is None
