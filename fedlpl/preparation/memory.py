@@ -16,7 +16,7 @@ _BYTES_A_WEIGHT = 4
 # In copies of the model, from measured peaks. A reply is held as it was made, as it travelled and
 # in the round's table. Updates, noise at the server and the whole-run game each copy it again.
 _FOR_TRAINING, _FOR_A_REPLY, _FOR_ANOTHER_USE = 12, 3.3, 1.1
-_FOR_A_SECRET, _FOR_A_PROBED_SECRET = 8, 16
+_FOR_A_SECRET, _FOR_A_PROBED_SECRET = 8, 10
 _SCRATCH, _PROBES_SCRATCH = 2**26, 2**28  # bytes: attackers cut their work into such pieces
 _IDLE_WORKER = 500_000_000  # Python, PyTorch and Ray
 

@@ -159,14 +159,23 @@ def resumed(study: S) -> S:
             stored = as_it_began(kept.study)
             old = {"read": with_old_reading(given.get("read", ()))}
             migrated = old if stored["read"] == old["read"] else {}
-            agrees = (stored.get(name, x) == x for name, x in (given | migrated).items())
-            if study.out or all(agrees):
+            if study.out or all(_alike(stored.get(n, x), x) for n, x in (given | migrated).items()):
                 names = stored.keys() & Study.model_fields if study.out else _NEW_DEFAULTS
                 taken = {x: stored[x] for x in names - given.keys() if _is_plain(x, stored[x])}
                 if is_early(kept.study) and stored["data"] not in DATASETS:
                     _notices.warning("note: %s", OLD_READING)
                 return type(study)(**study.given() | taken | migrated)
     return study
+
+
+def _alike(stored: object, typed: object) -> bool:
+    """A stored setting has the data's own spelling of names, and an empty list for none."""
+
+    def plain(value: object) -> str:
+        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        return "".join(text.casefold().split()) or "none"
+
+    return plain(stored) == plain(typed)
 
 
 def _is_plain(name: str, value: Any) -> bool:
