@@ -23,6 +23,7 @@ from fedlpl.models.catalog import NO_CUT
 from fedlpl.models.network import Network, Records
 from fedlpl.models.own.trials import RECORDS, Needs, adopt, failure
 from fedlpl.models.stages import has_hidden_layers, stages_of
+from fedlpl.runtime.memory import is_exhaustion
 from fedlpl.training.step import Trainer
 
 _SPEC = re.compile(r"(.+\.py)\s*(?::\s*(\w*))?", re.DOTALL)
@@ -68,6 +69,8 @@ def raw_module(spec: str, input_shape: tuple[int, ...], classes: int) -> nn.Modu
         try:
             found = build()
         except (Exception, SystemExit) as error:
+            if is_exhaustion(error):
+                raise InputError("it does not fit in memory; use a smaller model") from error
             raise InputError(failure("building it", error)) from error
     if not isinstance(found, nn.Module):
         raise InputError(f"it returns a {type(found).__name__}; return a torch.nn.Module")

@@ -17,10 +17,11 @@ from typing import Any
 from unittest import mock
 
 from fedlpl.errors import InputError, RunError
-from fedlpl.runtime import cluster, ray_internals
+from fedlpl.runtime import cluster, memory, ray_internals
 
 _MAX_DEFAULT_WORKERS = 8  # on one machine; each takes half a gigabyte
 _OBJECT_STORE_BYTES = 2**31  # address space only: a page counts once it is used
+_RAYS_ADDRESS_SPACE = 2 * _OBJECT_STORE_BYTES  # with its libraries and threads
 _MAX_TEMP_DIR = 20  # Ray's sockets lie below it, and a socket's path is capped near 104 bytes
 
 _RAY_ENVIRONMENT = {
@@ -70,6 +71,17 @@ def usable_cores() -> int:
 
 def default_workers(spare: int = 0) -> int:
     return max(1, min(usable_cores() - spare, _MAX_DEFAULT_WORKERS))
+
+
+def runs_here(engine: str, address: str | None) -> bool:
+    """Say whether all is done in this process. Under a low `ulimit -v`, starting Ray aborts it."""
+    joined = address or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+    if engine == "ray" and not joined and memory.room().each < _RAYS_ADDRESS_SPACE:
+        logging.getLogger("fedlpl").warning(
+            "note: ulimit -v leaves Ray no room, so this runs with --engine local"
+        )
+        return True
+    return engine == "local"
 
 
 def answer_to(request: Any, seconds: float | None = None) -> Any:

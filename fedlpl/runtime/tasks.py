@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from fedlpl.runtime.devices import device_memory
-from fedlpl.runtime.session import Resources, answer_to, ray_session
+from fedlpl.runtime.session import Resources, answer_to, ray_session, runs_here
 from fedlpl.runtime.shipping import Shipped
 
 T = TypeVar("T")
@@ -78,4 +78,4 @@ def start_tasks(
         def start() -> Resources:
             return stack.enter_context(ray_session(count, gpus, address))
 
-        yield Tasks(shared) if engine == "local" else RayTasks(shared, start)
+        yield Tasks(shared) if runs_here(engine, address) else RayTasks(shared, start)

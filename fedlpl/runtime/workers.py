@@ -13,7 +13,7 @@ from fedlpl.errors import RunError
 from fedlpl.runtime.devices import release_device_memory
 from fedlpl.runtime.hangs import PATIENCE, TimeIsUp, can_interrupt
 from fedlpl.runtime.process import tune_process
-from fedlpl.runtime.session import Resources, WorkerLostError, answer_to, ray_session
+from fedlpl.runtime.session import Resources, WorkerLostError, answer_to, ray_session, runs_here
 from fedlpl.runtime.shipping import Shipped
 
 _MAX_REPLACEMENTS = 2  # for one request; a third death is the request's own doing
@@ -204,7 +204,7 @@ def start_workers(
 
     By default there is one for each core, less the `spare` cores that this process needs.
     """
-    if engine == "local":
+    if runs_here(engine, address):
         yield LocalWorkers(timeout)
         return
     with ray_session(count, gpus, address, most, spare) as resources:

@@ -61,7 +61,7 @@ def test_splits_are_joined_and_other_arrays_become_columns(npz):
     dataset = npz({**arrays, "classes": list("abc")})
     np.testing.assert_array_equal(dataset.images[:, 0], GRAY)
     assert dataset.table.iloc[21].to_dict() == {"y": "6", "age": 6.5, "sex": "m", "split": "test"}
-    assert dataset.notices[0].endswith("left out: classes")
+    assert dataset.notices[0].endswith("left out: classes (3 long)")
 
 
 def test_an_archive_without_images_is_a_table(npz):
@@ -131,3 +131,14 @@ def test_idx_images_find_their_labels(tmp_path):
     write_idx(labels, LABELS[:9].astype(np.uint8))
     with pytest.raises(InputError, match=r"30 images, but .* 9 labels"):
         load(images)
+
+
+def test_unnamed_labels_and_a_row_of_them_are_classes(tmp_path):
+    images, labels = np.zeros((40, 8, 8), np.uint8), np.arange(40) % 20
+    for given in (labels, labels[None]):
+        np.savez(tmp_path / "a.npz", images, given)
+        table = catalog.for_study(Study(data=tmp_path / "a.npz")).table
+        assert table["arr_1"].cat.codes.tolist() == labels.tolist()
+    np.savez(tmp_path / "a.npz", images=images, labels=labels[1:])
+    with pytest.raises(InputError, match=r"each of the 40 images.*labels \(39 long\)"):
+        catalog.for_study(Study(data=tmp_path / "a.npz"))

@@ -24,7 +24,7 @@ from fedlpl.errors import InputError
 Array = NDArray[Any]
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_NAMES_CLASSES = re.compile(r"label|class|target|^y$", re.I)
+_NAMES_CLASSES = re.compile(r"label|class|target|^y$|^arr_\d+$", re.I)
 
 
 def is_npz(content: Content) -> bool:
@@ -56,7 +56,7 @@ def read_npz(content: Content, options: Options, wanted: Collection[str]) -> Gri
     counts = [len(splits[split][largest]) for split in order]
     arrays = {}
     for name in shared:
-        parts = [splits[split][name] for split in order]
+        parts = [_upright(splits[each][name], n) for each, n in zip(order, counts, strict=True)]
         if [len(part) for part in parts] == counts:
             if len({(part.shape[1:], part.dtype.kind in "SU") for part in parts}) > 1:
                 raise InputError(
@@ -64,9 +64,9 @@ def read_npz(content: Content, options: Options, wanted: Collection[str]) -> Gri
                 )
             arrays[name] = np.concatenate(parts) if len(parts) > 1 else parts[0]
     unused += [
-        f"{split}_{name}".strip("_")
+        f"{split}_{name}".strip("_") + f" ({len(array):,} long)"
         for split in splits
-        for name in splits[split]
+        for name, array in splits[split].items()
         if split not in order or name not in arrays
     ]
     if len(order) > 1:
@@ -75,6 +75,11 @@ def read_npz(content: Content, options: Options, wanted: Collection[str]) -> Gri
     if len(order) > 1:
         grid.notices.append(f"{', '.join(order)} are joined, and the study makes its own split")
     return grid
+
+
+def _upright(array: Array, records: int) -> Array:
+    """Make a column of one row with a value for each record, as MATLAB keeps labels."""
+    return array[0] if array.shape == (1, records) else array
 
 
 def is_idx(content: Content) -> bool:
@@ -164,8 +169,8 @@ def _grid(content: Content, arrays: Mapping[str, Array], unused: list[str]) -> G
     )
     if not grid.columns:
         raise InputError(
-            f"{content} holds no labels; save one for each image, as numbers or text"
-            + f" ({left_out})" * bool(unused)
+            f"{content} holds no labels; save one, as a number or text, for each of the {rows:,} "
+            "images along the first axis" + f" ({left_out})" * bool(unused)
         )
     grid.notices += [left_out] * bool(unused)
     grid.pixels = arrays[pictures[0]] if pictures else None
