@@ -17,6 +17,7 @@ from fedlpl.federation.wire import (
     ERROR,
     LABELS,
     ROWS,
+    TARGETS,
     WEIGHTS,
     arrays_of,
     request,
@@ -24,7 +25,8 @@ from fedlpl.federation.wire import (
     unpack,
     vector,
 )
-from fedlpl.models.network import Network
+from fedlpl.models.losses import Loss
+from fedlpl.models.network import Network, Records
 from fedlpl.runtime.randomness import torch_rng
 from fedlpl.sharing.view import RecordView
 from fedlpl.training.step import at_the_server
@@ -34,11 +36,17 @@ class SplitServer(Wrapper):
     """`inner` gets, for each client, the gradient of the whole model."""
 
     def __init__(
-        self, inner: Strategy, network: Network, observe: Callable[[RecordView], None], seed: int
+        self,
+        inner: Strategy,
+        network: Network,
+        observe: Callable[[RecordView], None],
+        loss: Loss,
+        seed: int,
     ) -> None:
         super().__init__(inner)
         self._network = network
         self._observe = observe
+        self._loss = loss
         self._seed = seed
         self._top_gradients: dict[int, Tensor] = {}
 
@@ -65,13 +73,13 @@ class SplitServer(Wrapper):
                 node,
                 "train.backward",
                 server_round,
-                {WEIGHTS: bottom, ERROR: self._error(node, batch[ROWS], batch[LABELS])},
+                {WEIGHTS: bottom, ERROR: self._error(node, batch)},
             )
             for node, batch in sent.items()
         ]
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
-        replies = list(replies)
+        replies = in_client_order(replies, f"in round {server_round}")
         for reply in replies:
             record = arrays_of(reply)
             bottom = vector(record, self._network.device)
@@ -79,6 +87,7 @@ class SplitServer(Wrapper):
             record[WEIGHTS] = to_array(torch.cat([bottom, top]))
         return self.inner.aggregate_train(server_round, replies)
 
-    def _error(self, node: int, features: Tensor, labels: Tensor) -> Tensor:
-        error, self._top_gradients[node] = at_the_server(self._network, features, labels)
+    def _error(self, node: int, sent: dict[str, Tensor]) -> Tensor:
+        batch = Records(sent[ROWS], sent[LABELS], None, sent.get(TARGETS), self._loss)
+        error, self._top_gradients[node] = at_the_server(self._network, batch.inputs, batch)
         return error

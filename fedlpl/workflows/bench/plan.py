@@ -31,7 +31,7 @@ from fedlpl.workflows.bench import suites
 _MAX_CONDITIONS = 2000
 _NO_SECRET = "it needs a secret; name one in --sensitive"
 _NOT_COMMON = {*OutputSettings.model_fields, *Bench.having(Trait.CROSSED), *Bench.REFUSED}
-_NOT_ABOUT_THE_DATA = TrainingSettings.model_fields.keys() - {"model"}
+_NOT_ABOUT_THE_DATA = {*TrainingSettings.model_fields, "prox", "keep_local"} - {"model"}
 
 
 @dataclass(frozen=True)
@@ -120,9 +120,11 @@ class _Planner:
             attacks.items(), sizes, part.rounds or (0,)
         ):
             own = next(need for need in attack.needs if need in ("gradients", "activations"))
-            settings = common | {"share": part.share or own, "rounds": rounds or None}
+            share = part.share or ("activations" if part.setting == "split" else own)
+            settings = common | {"share": share, "rounds": rounds or None}
             settings |= {"batch_size": size} if size else {}
-            if (own == "activations") != (sharing := sharing_of(part.share or own)).activations:
+            sharing = sharing_of(share, part.setting)
+            if (own == "activations") != sharing.activations and not sharing.split:
                 self._skip(spec, dataset.name, NEEDS[own])
                 continue
             game, for_game = _games(part, attack, sharing)
@@ -185,7 +187,7 @@ class _Planner:
             layer=scenario.study.layer if study.sharing.activations else None,
             batch_size=scenario.plan.batch_size,
             records=records_in_a_message(scenario),
-            rounds=study.rounds or 0,
+            rounds=scenario.plan.rounds if game.follows_training else study.rounds or 0,
             seed=study.seed,
             server="malicious" if attack.malicious else "honest",
         )
