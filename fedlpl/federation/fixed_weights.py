@@ -65,6 +65,8 @@ def _split_round(
     recorder = Recorder(
         QuickAverage(None, lambda _: senders), observe, device, protocol.sharing, Server(job, {})
     )
-    server = SplitServer(recorder, protocol.network(device), observe, job.clients.records.loss)
+    server = SplitServer(
+        recorder, protocol.network(device), observe, job.clients.records.loss, job.schedule.seed
+    )
     asks = server.configure_train(number, pack(model), ConfigRecord(), grid)
     server.aggregate_train(number, grid.send_and_receive(asks))

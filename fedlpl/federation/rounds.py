@@ -120,6 +120,6 @@ def _strategy(job: Job, server: Server, observe: Callable[[View], None]) -> Stra
     strategy = Recorder(strategy, observe, device, protocol.sharing, server)
     if protocol.sharing.split:
         strategy = SplitServer(
-            strategy, protocol.network(device), observe, job.clients.records.loss
+            strategy, protocol.network(device), observe, job.clients.records.loss, schedule.seed
         )
     return strategy

@@ -27,6 +27,7 @@ from fedlpl.federation.wire import (
 )
 from fedlpl.models.losses import Loss
 from fedlpl.models.network import Network, Records
+from fedlpl.runtime.randomness import torch_rng
 from fedlpl.sharing.view import RecordView
 from fedlpl.training.step import at_the_server
 
@@ -35,12 +36,18 @@ class SplitServer(Wrapper):
     """`inner` gets, for each client, the gradient of the whole model."""
 
     def __init__(
-        self, inner: Strategy, network: Network, observe: Callable[[RecordView], None], loss: Loss
+        self,
+        inner: Strategy,
+        network: Network,
+        observe: Callable[[RecordView], None],
+        loss: Loss,
+        seed: int,
     ) -> None:
         super().__init__(inner)
         self._network = network
         self._observe = observe
         self._loss = loss
+        self._seed = seed
         self._top_gradients: dict[int, Tensor] = {}
 
     def configure_train(
@@ -52,7 +59,7 @@ class SplitServer(Wrapper):
             return []
         weights = vector(arrays, network.device)
         network.load(weights)
-        network.draw_from(torch.Generator(network.device).manual_seed(server_round))  # for dropout
+        network.draw_from(torch_rng(self._seed, "server", server_round, device=network.device))
         bottom = weights[: sum(parameter.numel() for parameter in network.bottom_parameters)]
         asks = [
             request(message.metadata.dst_node_id, "train.forward", server_round, {WEIGHTS: bottom})
