@@ -303,7 +303,7 @@ def at_cut(
 
 def _step_sizes(network: Network) -> Tensor:
     """One for each private weight."""
-    if (objective := network.objective) is None:
+    if (objective := network.objective) is None or not len(network.private):
         return network.private
     return flatten(torch.full_like(p, objective.step_size(p)) for p in objective.parameters())
 
