@@ -18,6 +18,7 @@ HOMES = {
     "laplace": "pure_ldp:Laplace",
     "duchi": "pure_ldp:Duchi",
     "privunit": "pure_ldp:PrivUnit",
+    "narrow": "narrow:Narrow",
     "grad": "censoring:GradientReversal",
     "ml-arl": "censoring:MlArl",
     "maxent": "censoring:MaxEnt",

@@ -3,7 +3,8 @@
 Each works on a vector of weights, or on a row for each client, and keeps what it must in `memory`.
 """
 
-from typing import TYPE_CHECKING, Annotated, ClassVar
+import math
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -30,6 +31,11 @@ class Optimizer(_Spec):
     adapts: ClassVar[bool] = False  # it scales each coordinate by its own size
 
     weight_decay: Annotated[float, Field(ge=0, le=1e3)] = 0.0
+    schedule: Literal["constant", "cosine"] = "constant"
+
+    def decay(self, done: float) -> float:
+        """Return the share of a round's step that is taken when this much of the run is over."""
+        return (1 + math.cos(math.pi * done)) / 2 if self.schedule == "cosine" else 1.0
 
     @property
     def reach(self) -> float:
@@ -144,13 +150,13 @@ OPTIMIZERS = {"sgd": Optimizer, "momentum": Momentum, "adam": Adam, "adamw": Ada
 STRATEGIES = {"fedavg": Strategy, "fedavgm": FedAvgM, "fedadam": FedAdam, "fedyogi": FedYogi}
 
 
-def parse_optimizer(spec: str) -> Optimizer:
+def parse_optimizer(spec: str | None) -> Optimizer:
     """
     >>> parse_optimizer("adamw:weight-decay=0.1").weight_decay
     0.1
     """
     try:
-        return configured(_spelled(spec), "optimizer", OPTIMIZERS)
+        return configured(_spelled("sgd" if spec is None else spec), "optimizer", OPTIMIZERS)
     except InputError as error:
         raise InputError(f"--optimizer {spec}: {fault}" for fault in error.problems) from None
 

@@ -127,10 +127,10 @@ class TrainingSettings(Settings):
 
 
 class RecipeSettings(Settings):
-    optimizer: str = option(
-        "sgd",
+    optimizer: str | None = option(
+        None,
         "sgd, momentum, adam or adamw, as NAME or NAME:key=value. It runs on the clients under "
-        "--share updates, and otherwise at the server.",
+        "--share updates, and otherwise at the server. Default: sgd, or Adam for censoring.",
     )
     prox: Annotated[Real, Field(ge=0, le=1e3)] | None = option(
         None, "FedProx's weight, which holds local steps near the server's weights."

@@ -82,6 +82,7 @@ class Defense(BaseModel):
     usual_strengths: ClassVar[str] = ""  # which `compare` tries, from weak to strong
     gaussian: ClassVar[bool] = False  # it claims the whole privacy curve of Gaussian noise
     slow_imports: ClassVar[tuple[str, ...]] = ()  # loaded before the first round
+    optimizer: ClassVar[str | None] = None  # what it trains with, unless the user names one
 
     @property
     def is_private(self) -> bool:
@@ -105,6 +106,14 @@ class Defense(BaseModel):
     def calibrated(self, plan: Plan) -> Self:
         """Return a copy with whatever depends on the run worked out."""
         return self
+
+    def under_clipping(self) -> Self:
+        """Return it as it must be in a chain with DP-SGD, or raise an InputError."""
+        return self
+
+    def in_words(self) -> Iterator[str]:
+        """Yield what the threat model must say of it, each to follow "Under this defense,"."""
+        yield from ()
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
         """Return what the finished run guarantees its worst-off client, given all their states."""

@@ -77,6 +77,10 @@ class Chain:
         return [name for link in self.links for name in link.slow_imports]
 
     @property
+    def optimizer(self) -> str | None:
+        return next((link.optimizer for link in self.links if link.optimizer), None)
+
+    @property
     def hidden(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for link in self.on_loss for name in link.hidden))
 
@@ -181,6 +185,16 @@ class _Sum(Objective):
         (owner,) = (t for t in self.terms if any(parameter is own for own in t.parameters()))
         assert isinstance(owner, Objective)
         return owner.step_size(parameter)
+
+    def recall(self, state: State) -> None:
+        for term in self.terms:
+            assert isinstance(term, Objective)
+            term.recall(state)
+
+    def replay(self, features: Tensor, batch: Records, state: State, name: str) -> None:
+        for place, term in enumerate(self.terms):
+            assert isinstance(term, Objective)
+            term.replay(features, batch, state, f"{name} {place}")
 
     def forward(self, below: Tensor, features: Tensor, batch: Records) -> Tensor:
         return torch.stack([term(below, features, batch) for term in self.terms]).sum()

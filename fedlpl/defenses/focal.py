@@ -12,9 +12,8 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
-from fedlpl.defenses.base import Hiding
-from fedlpl.defenses.censoring import Weight
-from fedlpl.defenses.heads import Adversary, divergence, mean, standardized
+from fedlpl.defenses.censoring import Adversarial, Contest, Weight
+from fedlpl.defenses.heads import Adversary, Design, divergence, mean, standardized
 from fedlpl.defenses.layout import Attribute, Columns, Grouping, Layout
 from fedlpl.errors import InputError
 from fedlpl.models.network import Objective, Records
@@ -25,10 +24,10 @@ _MIN_VALUES = 4  # with fewer, no set of two or more is at most half of them
 _RESIDUAL_STEP_SIZE = 3e-4  # a wide layer's units die at the heads' step size
 
 
-class Focal(Hiding):
-    """Similar values are those with one value of the column `group`, or the `similar` likeliest."""
+class Focal(Adversarial):
+    """Similar values agree in the columns of `group`, or are the `similar` likeliest."""
 
-    usual_strengths = "weight=0.3/1/3"
+    usual_strengths = "weight=0/1/3/10/100"
 
     weight: Weight = 1.0
     similar: Annotated[int, Field(ge=2)] | None = None
@@ -51,6 +50,7 @@ class Focal(Hiding):
         return found
 
     def adapted(self, model: nn.Sequential, layout: Layout) -> nn.Sequential:
+        model = super().adapted(model, layout)
         if len(layout.task) == 1:
             return model
         return followed_by(model, -1, SoftmaxForEach(layout.targets()[0]))
@@ -58,7 +58,7 @@ class Focal(Hiding):
     def objective(self, layout: Layout) -> Objective:
         by_rule = {grouping.rule: grouping for grouping in self.groupings(layout.columns)}
         groupings = {name: by_rule.get(layout.secrets[name].rule) for name in self.hide}
-        return Fork(layout, groupings, self.weight)
+        return Fork(layout, self, groupings)
 
     def _grouping(self, secret: Attribute, columns: Columns) -> Grouping:
         half = secret.values // 2
@@ -70,7 +70,7 @@ class Focal(Hiding):
                     f"{secret.rule}, which would favor the others; use at most {half}"
                 )
             return Grouping(secret.rule, f"among {size} guesses", size=size)
-        column = columns(self.group, "group")
+        column = _joined(self.group, columns)
         counts = np.zeros((secret.values, column.values))
         np.add.at(counts, (secret.codes, column.codes), 1)
         groups = counts.argmax(axis=1)
@@ -82,25 +82,24 @@ class Focal(Hiding):
         return Grouping(secret.rule, f"its group by {self.group}", groups=groups)
 
 
-class Fork(Objective):
+class Fork(Contest):
     """The residual part and three of the four heads. The model is the target part and its head."""
 
     targets: Tensor
 
     def __init__(
-        self, layout: Layout, groupings: dict[str, Grouping | None], weight: float
+        self, layout: Layout, defense: Focal, groupings: dict[str, Grouping | None]
     ) -> None:
-        super().__init__()
+        super().__init__(layout, defense)
         width, secrets = layout.width(layout.cut), [layout.hidden(name) for name in groupings]
         table, targets = layout.targets()
         self.register_buffer("targets", table)
         self.task_weight = 1 / len(targets)  # the joint label's loss is the attributes' sum
-        self.weight = weight
         self.groupings = list(groupings.values())
         self.residual = _twin_of_the_cut_layer(layout)
-        self.secret_adversary = Adversary(width, secrets, balanced=True)
-        self.task_adversary = Adversary(width, targets, balanced=True)
-        self.secret_head = nn.Linear(width, sum(self.secret_adversary.sizes))
+        self.adversary = Adversary(defense.design(layout), secrets, balanced=True)
+        self.task_adversary = Adversary(Design(width), targets, balanced=True)
+        self.secret_head = nn.Linear(width, sum(self.adversary.sizes))
 
     def step_size(self, parameter: nn.Parameter) -> float:
         is_residual = any(parameter is own for own in self.residual.parameters())
@@ -108,22 +107,23 @@ class Fork(Objective):
 
     def forward(self, below: Tensor, features: Tensor, batch: Records) -> Tensor:
         assert batch.secrets is not None
-        on_secrets, on_task = self.secret_adversary, self.task_adversary
+        on_secrets, on_task, labels = self.adversary, self.task_adversary, batch.labels
         residual = self.residual(below)
         scores = self.secret_head(standardized(residual)).split(on_secrets.sizes, dim=1)
         truths = batch.secrets[:, on_secrets.columns].T
-        parts = zip(on_secrets.frozen_logits(features), scores, truths, self.groupings, strict=True)
-        focal = [
-            divergence(logits, focal_target(similar(by, own, truth)).log() if by else None)
-            for logits, own, truth, by in parts
+        blind = zip(on_secrets.blind_logits(labels), scores, truths, self.groupings, strict=True)
+        aims = [
+            prior + focal_target(similar(by, own, truth)).log() if by else prior
+            for prior, own, truth, by in blind
         ]
+        focal = list(map(divergence, on_secrets.frozen_logits(features, labels), aims))
         told = [cross_entropy(x, y, reduction="sum") for x, y in zip(scores, truths, strict=True)]
         return (
             self.weight * mean(focal)
             + mean(told)
-            + mean([divergence(logits) for logits in on_task.frozen_logits(residual)])
-            + on_secrets.own_loss(features, batch.secrets)
-            + on_task.own_loss(residual, self.targets[batch.labels])
+            + mean([divergence(logits) for logits in on_task.frozen_logits(residual, labels)])
+            + on_secrets.own_loss(features, labels, batch.secrets)
+            + on_task.own_loss(residual, labels, self.targets[labels])
         )
 
 
@@ -161,6 +161,18 @@ def focal_target(alike: Tensor) -> Tensor:
     values, near = alike.shape[1], alike.sum(dim=1, keepdim=True)
     odds = ((values - near) / near).where((near >= 2) & (2 * near <= values), 1)
     return odds.where(alike, 1 / odds) / values
+
+
+def _joined(group: str, columns: Columns) -> Attribute:
+    """Return the column of this name, or else the combinations of those between its slashes."""
+    try:
+        return columns(group, "group")
+    except InputError:
+        if "/" not in group:
+            raise
+    table = np.column_stack([columns(name.strip(), "group").codes for name in group.split("/")])
+    combinations, codes = np.unique(table, axis=0, return_inverse=True)
+    return Attribute(group, codes.reshape(-1), len(combinations))
 
 
 def _twin_of_the_cut_layer(layout: Layout) -> nn.Module:

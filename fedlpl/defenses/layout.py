@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.common.arrays import Ints
-from fedlpl.models.catalog import cut_width
+from fedlpl.models.catalog import cut_shape, cut_width
+
+_RARE = 1e-3  # records, for a value that never goes with a label
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,14 @@ Columns = Callable[[str, str], Attribute]
 
 @dataclass(frozen=True)
 class Hidden:
-    """An attribute to hide: its place in `Records.secrets`, and how common each value is."""
+    """An attribute to hide: its place in `Records.secrets`, and how common each value is.
+
+    `by_label` is [label, value]: how common it is among the records of each label.
+    """
 
     column: int
     frequencies: Tensor
+    by_label: Tensor
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,10 @@ class Grouping:
 
 @dataclass(frozen=True)
 class Layout:
-    """`label` is the `task`'s attributes joined. `secrets` go by the defense's names for them."""
+    """`label` is the `task`'s attributes joined. `secrets` go by the defense's names for them.
+
+    `steps` are those of an average client over the whole run.
+    """
 
     model: nn.Sequential
     cut: int
@@ -55,6 +64,11 @@ class Layout:
     task: Sequence[Attribute]
     secrets: dict[str, Attribute]
     columns: Columns
+    steps: float
+
+    def shape(self, layers: int) -> tuple[int, ...]:
+        """Return the shape of what leaves the first layers for one record."""
+        return cut_shape(self.model, layers, self.input_shape)
 
     def width(self, layers: int) -> int:
         """How many numbers leave the first layers for one record."""
@@ -66,15 +80,18 @@ class Layout:
         return torch.from_numpy(np.column_stack(codes)) if codes else None
 
     def hidden(self, name: str) -> Hidden:
-        return Hidden(list(self.secrets).index(name), self._frequencies(self.secrets[name]))
+        return self._counted(list(self.secrets).index(name), self.secrets[name])
 
     def targets(self) -> tuple[Tensor, list[Hidden]]:
         """[joint label, attribute]: the task's attributes one by one, and their frequencies."""
         table = np.zeros((self.label.values, len(self.task)), dtype=np.int64)
         table[self.label.codes] = np.column_stack([each.codes for each in self.task])
-        attributes = [Hidden(at, self._frequencies(each)) for at, each in enumerate(self.task)]
+        attributes = [self._counted(at, each) for at, each in enumerate(self.task)]
         return torch.from_numpy(table), attributes
 
-    def _frequencies(self, column: Attribute) -> Tensor:
-        counts = np.bincount(column.codes[self.training], minlength=column.values)
-        return torch.from_numpy(counts / counts.sum()).float()
+    def _counted(self, place: int, column: Attribute) -> Hidden:
+        counts = np.zeros((self.label.values, column.values))
+        np.add.at(counts, (self.label.codes[self.training], column.codes[self.training]), 1)
+        overall = counts.sum(axis=0) / counts.sum()
+        by_label = (counts + _RARE) / (counts + _RARE).sum(axis=1, keepdims=True)
+        return Hidden(place, torch.from_numpy(overall).float(), torch.from_numpy(by_label).float())

@@ -13,7 +13,7 @@ from typing import TypeGuard
 from fedlpl.config import plugins
 from fedlpl.config.defense_names import ENTRY_POINT_GROUP, HOMES
 from fedlpl.config.specs import IN_A_FILE, configured
-from fedlpl.defenses.base import Defense
+from fedlpl.defenses.base import Defense, GradientDefense
 from fedlpl.defenses.chain import Chain, chain_problems
 from fedlpl.errors import InputError
 
@@ -46,6 +46,11 @@ def parse_defense(spec: str, built_in: Mapping[str, type[Defense]] = DEFENSES) -
             faults += [where + fault for fault in error.problems]
     if len(links) > 1:
         faults += chain_problems(links)
+    if any(isinstance(link, GradientDefense) for _, link in links):
+        try:
+            links = [(part, link.under_clipping()) for part, link in links]
+        except InputError as error:
+            faults += error.problems
     if faults:
         raise InputError(f"--defense {spec}: {fault}" for fault in dict.fromkeys(faults))
     return Chain(tuple(link for _, link in links))

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fedlpl.common.arrays import Bools, Ints
-from fedlpl.config.optimizers import parse_optimizer
+from fedlpl.config.optimizers import Optimizer, parse_optimizer
 from fedlpl.config.study import Study
 from fedlpl.data.bins import binned
 from fedlpl.data.dataset import Dataset
@@ -109,8 +109,18 @@ class Scenario:
         strata = 0 if self.strata is None else self.strata
         return self.labels.codes + len(self.labels.classes) * strata
 
+    def with_optimizer_of(self, defense: Chain) -> "Scenario":
+        """Return it with the optimizer that the defense asks for, unless the user named one."""
+        if self.study.optimizer or not defense.optimizer:
+            return self
+        study = self.study.model_copy(update={"optimizer": defense.optimizer})
+        return replace(self, study=study, plan=replace(self.plan, optimizer=on_clients(study)))
+
     def under(self, defense: Chain, learning_rate: float) -> tuple["Scenario", Protocol]:
         """How clients train under a defense, and the scenario with the secrets that it needs."""
+        return self.with_optimizer_of(defense)._under(defense, learning_rate)
+
+    def _under(self, defense: Chain, learning_rate: float) -> tuple["Scenario", Protocol]:
         task = {name: encode_labels([binned(self.dataset, name)]) for name in self.study.task or ()}
         columns = partial(read_column, self.dataset)
         layout = Layout(
@@ -123,6 +133,7 @@ class Scenario:
             task=[Attribute(name, own.codes, len(own.classes)) for name, own in task.items()],
             secrets={name: columns(name, "hide") for name in defense.hidden},
             columns=columns,
+            steps=self.plan.rounds * self.plan.senders / self.plan.clients * self.plan.steps,
         )
         plan, heads_seed = self.plan, integer_seed(self.study.seed, "heads")
         protocol = Protocol(
@@ -184,6 +195,12 @@ class Scenario:
 def read_column(dataset: Dataset, name: str, asked_by: str) -> Attribute:
     secret = parse_secret(name, dataset, asked_by)
     return Attribute(secret.rule, secret.codes, secret.values)
+
+
+def on_clients(study: Study) -> Optimizer | None:
+    """Return the optimizer of the clients' local steps, unless it is plain SGD."""
+    optimizer = parse_optimizer(study.optimizer)
+    return optimizer if study.sharing.local_steps and optimizer != Optimizer() else None
 
 
 def attendance_of(study: Study) -> Attendance:

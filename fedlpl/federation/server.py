@@ -18,9 +18,8 @@ class Server:
     def __init__(self, job: Job, kept: dict[str, Tensor]) -> None:
         study, protocol = job.scenario.study, job.protocol
         self._strategy, self._step_size = parse_strategy(study.strategy), protocol.step_size
-        self._optimizer = (
-            Optimizer() if protocol.sharing.local_steps else parse_optimizer(study.optimizer)
-        )
+        self._chosen, self._rounds = parse_optimizer(study.optimizer), job.plan.rounds
+        self._optimizer = Optimizer() if protocol.sharing.local_steps else self._chosen
         self._sizes = [len(rows) for rows in job.schedule.partitions] if job.plan.by_size else None
         self._device, self._local = job.clients.device, protocol.recipe.local
         self._memory = {
@@ -32,7 +31,8 @@ class Server:
     @property
     def steps(self) -> bool:
         """Whether the new model is more than the clients' average."""
-        return (self._optimizer, self._strategy) != (Optimizer(), Strategy())
+        decays = self._chosen.decay(1.0) < 1
+        return decays or (self._optimizer, self._strategy) != (Optimizer(), Strategy())
 
     def state(self) -> dict[str, Tensor]:
         return {
@@ -55,4 +55,5 @@ class Server:
             )
             change = direction * (self._step_size / optimizer.reach)
         change = self._strategy.step(change, memory, round_number)
+        change = change * self._chosen.decay((round_number - 1) / self._rounds)
         return weights - (self._local.withheld(change) if self._local else change)

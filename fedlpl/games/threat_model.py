@@ -52,6 +52,10 @@ def _recipe(scenario: Scenario) -> Iterator[str]:
     if study.keep_local:
         yield "It never sees a client's local layers, and trains its own in their place."
     for spec, defense in scenario.defenses.items():
+        if defense.optimizer and not study.optimizer:
+            yield f"Under {spec}, the optimizer is {defense.optimizer}."
+        for words in dict.fromkeys(each for link in defense.links for each in link.in_words()):
+            yield f"Under {spec}, {words}."
         if rules := defense.calibrated(plan).at_server.turn_rules():
             yield (
                 f"Under {spec}, clients take turns, so that none has more than {rules.most:,}, and "

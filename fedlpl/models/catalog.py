@@ -1,6 +1,7 @@
 """Builds a model by name."""
 
 import copy
+import math
 from collections.abc import Sequence
 
 import torch
@@ -98,5 +99,10 @@ def cut_after(model: nn.Sequential, layer: str | None, trained_apart: bool) -> i
 
 def cut_width(model: nn.Sequential, cut: int, input_shape: Sequence[int]) -> int:
     """How many numbers one record's activation has."""
+    return math.prod(cut_shape(model, cut, input_shape))
+
+
+def cut_shape(model: nn.Sequential, cut: int, input_shape: Sequence[int]) -> tuple[int, ...]:
     with torch.no_grad():
-        return int(copy.deepcopy(model[:cut]).eval()(torch.zeros(1, *input_shape)).numel())
+        features = copy.deepcopy(model[:cut]).eval()(torch.zeros(1, *input_shape))
+    return tuple(features.shape[1:]) or (1,)

@@ -86,6 +86,12 @@ class Objective(nn.Module):
         """Return Adam's step size for one of its parameters."""
         return _PRIVATE_STEP_SIZE
 
+    def recall(self, state: dict[str, Tensor]) -> None:
+        """Take up whatever depends on a client's state, before that client's turn."""
+
+    def replay(self, features: Tensor, batch: Records, state: dict[str, Tensor], name: str) -> None:
+        """Train its own parameters further after a step. Its keys in `state` start with `name`."""
+
     def forward(self, below: Tensor, features: Tensor, batch: Records) -> Tensor:
         """The sum over the batch. `features` left the cut layer, and `below` went into it."""
         raise NotImplementedError
@@ -115,6 +121,8 @@ class Network:
     `weights` are shared with the server, as are BatchNorm's `statistics`; `private` are the
     objective's own. A gradient covers the weights and then the private ones.
     """
+
+    latest_features: Tensor  # that the objective was given
 
     def __init__(
         self,
@@ -180,6 +188,7 @@ class Network:
         features = self._cut_layer(below)
         if self.objective is None or not self.module.training:
             return features, 0.0
+        self.latest_features = features.detach()
         return features, self.objective(below, features, batch)
 
     def task_loss(self, features: Tensor, batch: Records) -> Tensor:

@@ -89,9 +89,14 @@ def for_few_rows(study: Study, rows: int, units: int) -> dict[str, int]:
 
 
 def learning_rate(scenario: Scenario, defense: Chain) -> float:
-    """Return the model's default rate, suited to the optimizer and to a defense's noise."""
-    if scenario.study.learning_rate is not None:
-        return scenario.study.learning_rate
+    """Return the model's default rate, suited to the optimizer and to a defense's noise.
+
+    The user's rate is for the study's optimizer, and is converted where a defense has its own.
+    """
+    given, scenario = scenario.study, scenario.with_optimizer_of(defense)
+    reach = parse_optimizer(scenario.study.optimizer).reach
+    if given.learning_rate is not None:
+        return given.learning_rate if given.optimizer else given.learning_rate / reach
     plan, usual = scenario.plan, learning_rate_of(str(scenario.study.model))
     if not plan.sharing.activations:
         # Noise that grows with the gradient feeds on itself, and ends in divergence.
@@ -104,6 +109,5 @@ def learning_rate(scenario: Scenario, defense: Chain) -> float:
     drift = defense.gradient_noise(plan) * math.sqrt(plan.rounds / plan.senders)
     if noise := defense.at_server.server_noise(plan):
         drift += noise.multiplier * noise.clip / plan.senders * math.sqrt(plan.rounds)
-    reach = parse_optimizer(scenario.study.optimizer).reach
     rate = min(usual, _TOLERATED_DRIFT / drift) if drift else usual
     return rate if reach == 1 else float(f"{rate / reach:.3g}")

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fedlpl.common.arrays import Ints
-from fedlpl.config.optimizers import Optimizer, parse_optimizer, parse_strategy
+from fedlpl.config.optimizers import parse_optimizer, parse_strategy
 from fedlpl.config.study import Study
 from fedlpl.data import catalog
 from fedlpl.data.bins import parse_bins
@@ -22,7 +22,7 @@ from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.plan import Plan, steps_an_epoch
 from fedlpl.defenses.registry import joined, parse_defense
 from fedlpl.errors import DefenseError, InputError
-from fedlpl.federation.scenario import Scenario, attendance_of, read_column
+from fedlpl.federation.scenario import Scenario, attendance_of, on_clients, read_column
 from fedlpl.games.base import Game
 from fedlpl.games.registry import kind_of, parse_game
 from fedlpl.modalities.registry import MODALITIES
@@ -232,7 +232,6 @@ def _plan(
         raise InputError("--drop-out leaves no client in any round; lower it, or raise --rounds")
     sizes = sorted(map(len, partitions))
     typical = steps_an_epoch(sizes[len(sizes) // 2], study.batch_size)
-    optimizer = parse_optimizer(study.optimizer)
     return Plan(
         sharing=study.sharing,
         clients=study.clients,
@@ -250,7 +249,7 @@ def _plan(
         by_sender=game.per_record or game.whole_run,
         epochs=study.local_epochs,
         sizes=tuple(dict.fromkeys(sizes)),
-        optimizer=optimizer if study.sharing.local_steps and optimizer != Optimizer() else None,
+        optimizer=on_clients(study),
         by_size=study.weighting == "size",
         asked=study.sampled,
         drop_out=study.drop_out or 0.0,

@@ -202,6 +202,7 @@ class Run(Part):
     client_metrics: list[dict[str, float]] = []
     membership_bound: float | None = None
     abandoned_rounds: int = 0
+    optimizer: str = "sgd"
 
     def merit(self) -> float:
         """Return its score by its metric."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.common.arrays import Ints
+from fedlpl.defenses import adam
 from fedlpl.defenses.eraser import erase, moments
 from fedlpl.defenses.layout import Hidden
 from fedlpl.defenses.turn import GradientFunction, State, Step
@@ -26,9 +27,6 @@ if TYPE_CHECKING:
     from fedlpl.defenses.chain import Chain
 
 _PRIVATE = "private"
-_ADAM = "adam"
-_ADAM_STEPS = "adam-steps"
-_ADAM_DECAYS = (0.9, 0.999)
 
 
 @dataclass(frozen=True)
@@ -112,8 +110,13 @@ class Trainer:
         rows = self._stacked(stack, weights, local, steps, together)
         return rows if order == sorted(order) else rows[np.argsort(order).tolist()]
 
-    def message(self, weights: Tensor, batches: Sequence[Records], step: Step) -> Tensor:
-        """Return the defended sum of the local steps. With one batch, that is its gradient."""
+    def message(
+        self, weights: Tensor, batches: Sequence[Records], step: Step, replay: bool = True
+    ) -> Tensor:
+        """Return the defended sum of the local steps. With one batch, that is its gradient.
+
+        A lone step whose state is thrown away needs no `replay`, which only later ones would show.
+        """
         if surrogate := self.protocol.surrogate:
             seed = int(torch.randint(2**31, (), generator=step.generator))
             return surrogate.update(weights, batches[0], seed) / self.protocol.scale
@@ -126,7 +129,8 @@ class Trainer:
             local = LocalSteps(self.protocol.recipe, start, self.protocol.step_size)
             for batch in batches:
                 self.network.load(local.weights())
-                local.take(self._shared(self._gradient(batch, step), step.state))
+                gradient = self._gradient(batch, step)
+                local.take(self._shared(gradient, step.state, batch if replay else None))
         return self._sent(start, local.total[None], [step])[0]
 
     def release(
@@ -143,7 +147,9 @@ class Trainer:
         singles = (batch.take(np.array([row]), weights.device) for row in range(len(batch)))
         return torch.stack(
             [
-                self.message(weights, [single], Step(1, 1.0, step.generator, dict(step.state)))
+                self.message(
+                    weights, [single], Step(1, 1.0, step.generator, dict(step.state)), False
+                )
                 for single in singles
             ]
         )
@@ -174,7 +180,9 @@ class Trainer:
         own = [*network.bottom_parameters, *network.all_parameters[len(network.parameters) :]]
         loss = weight * task + extra / step.expected_size
         gradients = torch.autograd.grad(loss, own, materialize_grads=True)
-        return self._sent(start, self._shared(flatten(gradients), step.state)[None], [step])[0]
+        return self._sent(start, self._shared(flatten(gradients), step.state, batch)[None], [step])[
+            0
+        ]
 
     def split_message(self, weights: Tensor, batch: Records, step: Step) -> Tensor:
         """Return the whole model's gradient, as the server has it after a split step."""
@@ -188,6 +196,8 @@ class Trainer:
         network.load(weights)
         if len(self._first_private):
             network.private.copy_(state.get(_PRIVATE, self._first_private))
+        if network.objective is not None:
+            network.objective.recall(state)
         return weights
 
     @cached_property
@@ -275,12 +285,15 @@ class Trainer:
         with self.network.predicting():
             return self.network.encode(batch)[0].flatten(1)
 
-    def _shared(self, gradient: Tensor, state: State) -> Tensor:
+    def _shared(self, gradient: Tensor, state: State, replayed: Records | None) -> Tensor:
         """Spend the private part of a gradient on the private weights, and return the rest."""
-        private = self.network.private
+        network, private = self.network, self.network.private
         if not len(private):
             return _finite(gradient)
-        private -= self._step_sizes * _adam(_finite(gradient)[-len(private) :], state)
+        private -= self._step_sizes * adam.direction(_finite(gradient)[-len(private) :], state)
+        # These steps are not clipped, so they would void a proof that rests on clipping.
+        if replayed is not None and network.objective is not None and not self._clipping:
+            network.objective.replay(network.latest_features, replayed, state, "replay")
         state[_PRIVATE] = private.clone()
         return gradient[: -len(private)]
 
@@ -306,16 +319,6 @@ def _step_sizes(network: Network) -> Tensor:
     if (objective := network.objective) is None or not len(network.private):
         return network.private
     return flatten(torch.full_like(p, objective.step_size(p)) for p in objective.parameters())
-
-
-def _adam(gradient: Tensor, state: State) -> Tensor:
-    """Adam's direction, with its memory in the client's state, where torch's would not be."""
-    decays = gradient.new_tensor(_ADAM_DECAYS)[:, None]
-    fresh = torch.stack([gradient, gradient.square()])
-    state[_ADAM] = decays * state.get(_ADAM, 0.0) + (1 - decays) * fresh
-    state[_ADAM_STEPS] = state.get(_ADAM_STEPS, gradient.new_zeros(1)) + 1
-    mean, square = state[_ADAM] / (1 - decays ** state[_ADAM_STEPS])
-    return torch.div(mean, square.sqrt() + 1e-8)
 
 
 def _finite(values: Tensor) -> Tensor:

@@ -53,6 +53,7 @@ class Played:
             defense=self.job.spec,
             settings=protocol.defense.settings,
             learning_rate=protocol.learning_rate,
+            optimizer=scenario.study.optimizer or "sgd",
             accuracy=accuracy,
             majority_accuracy=majority,
             utility_bits=utility,

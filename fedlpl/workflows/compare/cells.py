@@ -63,6 +63,7 @@ def compute(dataset: Dataset, cell: Cell) -> Run:
     if code != cell.plug_ins and not plugins.were_brought():
         raise RunError("its source changed after it was loaded; start the comparison afresh")
     rate = cell.factor * learning_rate(scenario, defense.calibrated(scenario.plan))
+    scenario = scenario.with_optimizer_of(defense)  # which that rate is for
     scenario = replace(scenario, study=scenario.study.model_copy(update={"learning_rate": rate}))
     if cell.purpose in ("tuning", "accuracy"):
         scenario = scenario.unstaged()

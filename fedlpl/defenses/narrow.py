@@ -1,0 +1,59 @@
+"""A narrow code: the cut layer gives only a few bounded numbers. Nothing is proved."""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from fedlpl.defenses.base import LossDefense
+from fedlpl.defenses.layout import Layout
+from fedlpl.models.random_layers import followed_by
+from fedlpl.runtime.randomness import torch_rng
+
+RADIUS = 3.0  # of a code's numbers, so that small output weights can give confident logits
+
+
+class Narrow(LossDefense):
+    """Release `width` numbers: by default one for each class, and with 0 the whole layer.
+
+    By itself it is the control for censoring, which trains in the same way and adds an adversary.
+    """
+
+    usual_strengths = "width=16/4/2/1"
+    optimizer = "adam:beta1=0.5,weight_decay=0.0001,schedule=cosine"
+
+    width: Annotated[int, Field(ge=0, le=65_536)] | None = None
+
+    def code_width(self, layout: Layout) -> int:
+        """Return how many of the layer's units or channels are kept, or 0 if it is left alone."""
+        units, *extent = layout.shape(layout.cut)
+        usual = 0 if extent else max(2, layout.label.values)
+        width = usual if self.width is None else self.width
+        return width if width < units else 0
+
+    def adapted(self, model: nn.Sequential, layout: Layout) -> nn.Sequential:
+        if not (width := self.code_width(layout)):
+            return model
+        units = layout.shape(layout.cut)[0]
+        if any(isinstance(layer, Code) for layer in model.modules()):  # by an earlier link
+            return followed_by(model, layout.cut - 1, Code(torch.eye(units, width) / RADIUS))
+        signs = 2 * torch.randint(2, (units, width), generator=torch_rng(0, "code")) - 1
+        return followed_by(model, layout.cut - 1, Code(signs / units**0.5))
+
+
+class Code(nn.Module):
+    """A fixed projection and a tanh, padded with zeros so that the model keeps its weights' shapes.
+
+    Unbounded, the encoder could outrun an adversary by growing.
+    """
+
+    def __init__(self, projection: Tensor) -> None:
+        super().__init__()
+        # Not a buffer, which would be shared as one of BatchNorm's statistics.
+        self.projection = projection
+
+    def forward(self, features: Tensor) -> Tensor:
+        units, width = self.projection.shape
+        code = RADIUS * torch.tanh(features.movedim(1, -1) @ self.projection.to(features))
+        return nn.functional.pad(code, (0, units - width)).movedim(-1, 1)
