@@ -19,6 +19,7 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 Rate = Annotated[float, Field(gt=0, le=1e3)]
 
 _ADAM_REACH = 100.0  # about one over a gradient's typical coordinate
+_RISING_ROUNDS = 20  # Adam's first steps move all weights at once, which can saturate a layer
 
 
 class _Spec(BaseModel):
@@ -33,9 +34,16 @@ class Optimizer(_Spec):
     weight_decay: Annotated[float, Field(ge=0, le=1e3)] = 0.0
     schedule: Literal["constant", "cosine"] = "constant"
 
-    def decay(self, done: float) -> float:
-        """Return the share of a round's step that is taken when this much of the run is over."""
-        return (1 + math.cos(math.pi * done)) / 2 if self.schedule == "cosine" else 1.0
+    def pace(self, number: int, rounds: int) -> float:
+        """Return the share of its step that a round takes. `cosine` rises to 1, then falls to 0.
+
+        >>> [round(Optimizer(schedule="cosine").pace(n, 300), 2) for n in (1, 20, 151, 300)]
+        [0.05, 0.99, 0.5, 0.0]
+        """
+        if self.schedule == "constant":
+            return 1.0
+        rise = min(1.0, number / min(_RISING_ROUNDS, rounds / 5))
+        return rise * (1 + math.cos(math.pi * (number - 1) / rounds)) / 2
 
     @property
     def reach(self) -> float:

@@ -12,6 +12,7 @@ from fedlpl.models.random_layers import followed_by
 from fedlpl.runtime.randomness import torch_rng
 
 RADIUS = 3.0  # of a code's numbers, so that small output weights can give confident logits
+_REACH = 4.0
 
 
 class Narrow(LossDefense):
@@ -39,7 +40,9 @@ class Narrow(LossDefense):
         if any(isinstance(layer, Code) for layer in model.modules()):  # by an earlier link
             return followed_by(model, layout.cut - 1, Code(torch.eye(units, width) / RADIUS))
         signs = 2 * torch.randint(2, (units, width), generator=torch_rng(0, "code")) - 1
-        return followed_by(model, layout.cut - 1, Code(signs / units**0.5))
+        # Adam moves all the units at once. Any larger, and their sum saturates the tanh for good.
+        scale = min(_REACH / units, units**-0.5)
+        return followed_by(model, layout.cut - 1, Code(scale * signs))
 
 
 class Code(nn.Module):

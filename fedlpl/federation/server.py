@@ -31,8 +31,8 @@ class Server:
     @property
     def steps(self) -> bool:
         """Whether the new model is more than the clients' average."""
-        decays = self._chosen.decay(1.0) < 1
-        return decays or (self._optimizer, self._strategy) != (Optimizer(), Strategy())
+        paced = self._chosen.schedule != "constant"
+        return paced or (self._optimizer, self._strategy) != (Optimizer(), Strategy())
 
     def state(self) -> dict[str, Tensor]:
         return {
@@ -55,5 +55,5 @@ class Server:
             )
             change = direction * (self._step_size / optimizer.reach)
         change = self._strategy.step(change, memory, round_number)
-        change = change * self._chosen.decay((round_number - 1) / self._rounds)
+        change = change * self._chosen.pace(round_number, self._rounds)
         return weights - (self._local.withheld(change) if self._local else change)

@@ -1,5 +1,6 @@
 """Studies that an earlier release stored, in a trace or a checkpoint, go on as they began."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,10 +11,25 @@ OLD_READING = (
     "this run began under an earlier fedlpl, so its data is read as it was then: "
     f"--read {','.join(FORMAT_1_READING)}"
 )
+# Censoring then had a small adversary that stepped with the encoder, and trained by plain SGD.
+_OLD_CENSORING = {
+    "width": 0,
+    "label": False,
+    "depth": 1,
+    "units": 64,
+    "rate": 0.01,
+    "steps": 1,
+    "memory": 0,
+    "warmup": 0,
+}
+# A link ends at a plus that is not in a number.
+_CENSORING_LINK = re.compile(
+    r"(?:^|(?<=\+))\s*(?:grad|ml-arl|maxent|focal)\s*:(?:[^+]|(?:(?<=[\d.][eE])|(?<==))\+(?=[\d.]))*"
+)
 
 
 def is_early(stored: Mapping[str, Any]) -> bool:
-    """Say whether it is from before the whole-run game and the corrections to reading files."""
+    """Say whether it is from before the whole-run game, and so from the first release."""
     return "probes" not in stored
 
 
@@ -22,6 +38,9 @@ def as_it_began(stored: Mapping[str, Any]) -> dict[str, Any]:
     if not is_early(stored):
         return dict(stored)
     began = {**stored, "probes": 0, "read": with_old_reading(stored.get("read", ()))}
+    defenses = stored.get("defense")
+    if isinstance(defenses, list) and any(_CENSORING_LINK.search(str(x)) for x in defenses):
+        began |= {"defense": with_old_censoring(map(str, defenses)), "optimizer": "sgd"}
     if _kept_the_models_rate(stored):
         began["learning_rate"] = learning_rate_of(str(stored["model"]))
     return began
@@ -29,6 +48,28 @@ def as_it_began(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_old_reading(read: Iterable[str]) -> list[str]:
     return [*FORMAT_1_READING, *read]
+
+
+def with_old_censoring(specs: Iterable[str]) -> list[str]:
+    """Write the old recipe's settings out in each censoring link that lacks them.
+
+    >>> with_old_censoring(["none", "grad:hide=sex+topk"])[1]
+    'grad:hide=sex,width=0,label=false,depth=1,units=64,rate=0.01,steps=1,memory=0,warmup=0+topk'
+    """
+    recipe = ",".join(f"{key}={value}".lower() for key, value in _OLD_CENSORING.items())
+
+    def written_out(link: re.Match[str]) -> str:
+        return link[0] if recipe in link[0] else f"{link[0].rstrip(' ,')},{recipe}"
+
+    return [_CENSORING_LINK.sub(written_out, spec) for spec in specs]
+
+
+def with_old_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Do the same to the settings that a trace stores of a defense."""
+    if "links" in settings:
+        return {"links": [with_old_settings(link) for link in settings["links"]]}
+    censors = settings.keys() - {"similar", "group"} == {"hide", "weight"}
+    return {**settings, **(_OLD_CENSORING if censors else {})}
 
 
 def _kept_the_models_rate(stored: Mapping[str, Any]) -> bool:

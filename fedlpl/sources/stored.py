@@ -23,7 +23,7 @@ from fedlpl.federation.schedule import Draw, Recorded, Releases
 from fedlpl.games.base import Findings, Game
 from fedlpl.models.network import Network
 from fedlpl.preparation import fingerprints
-from fedlpl.preparation.migration import OLD_READING, is_early
+from fedlpl.preparation.migration import OLD_READING, is_early, with_old_settings
 from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.summary import description
 from fedlpl.results.simulation import CurvePoint, Result, Run
@@ -193,7 +193,7 @@ def _check_given_again(
             f"are {list(settings.parameters.values())}; give the model that was trained"
         )
     now = scenario.defenses[spec].calibrated(scenario.plan).settings
-    if now == settings.settings:
+    if now in (settings.settings, with_old_settings(settings.settings)):
         return
     if spec != settings.defense:
         raise InputError(

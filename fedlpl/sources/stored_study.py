@@ -10,7 +10,7 @@ from fedlpl.config.study import Study
 from fedlpl.defenses.registry import DEFENSES, joined
 from fedlpl.errors import InputError
 from fedlpl.models.catalog import MODELS
-from fedlpl.preparation.migration import as_it_began
+from fedlpl.preparation.migration import as_it_began, is_early, with_old_censoring
 from fedlpl.storage.traces import Setup
 
 _PLUS_OUTSIDE_A_NUMBER = re.compile(r"(?<![\d.][eE])\+|\+(?!\d)")
@@ -24,6 +24,9 @@ def study_of(file: Path, setup: Setup, given: AttackSettings) -> Study:
         for name, value in setup.study.items()
         if name not in Study.having(Trait.UNSTORED)
     }
+    if is_early(settings):
+        named = with_old_censoring(joined(given.defense))
+        given = given.model_copy(update={"defense": tuple(named)})
     stored = _study(file, settings := as_it_began(settings))
     if stored.data.startswith("<") and not (given.data or setup.data_path):
         raise InputError("the study was given a DataFrame; save it as Parquet, and add --data FILE")

@@ -12,13 +12,20 @@ from fedlpl.common.state import Arrays, load_state_dict, state_dict
 from fedlpl.config.fields import Trait, flag
 from fedlpl.config.study import S, Study
 from fedlpl.data.catalog import DATASETS
+from fedlpl.defenses.registry import joined
 from fedlpl.errors import InputError
 from fedlpl.federation.job import Checkpointing, TrainingState
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Challenger
 from fedlpl.models.catalog import MODELS
 from fedlpl.preparation import fingerprints
-from fedlpl.preparation.migration import OLD_READING, as_it_began, is_early, with_old_reading
+from fedlpl.preparation.migration import (
+    OLD_READING,
+    as_it_began,
+    is_early,
+    with_old_censoring,
+    with_old_reading,
+)
 from fedlpl.results.simulation import Run
 from fedlpl.sources.stored_study import is_built_in
 from fedlpl.storage import container, output
@@ -35,7 +42,7 @@ from fedlpl.storage.checkpoints import (
 
 _MIN_SECONDS_APART = 3.0
 _MAX_SHARE_OF_TIME = 0.03  # spent on writing
-_NEW_DEFAULTS = {"game", "learning_rate", "probes", "read"}
+_NEW_DEFAULTS = {"game", "learning_rate", "optimizer", "probes", "read"}
 _SOURCES = "sources"
 
 _notices = logging.getLogger("fedlpl")
@@ -158,9 +165,11 @@ def resumed(study: S) -> S:
         for _, kept in checkpoints_in(out, strict=False):
             stored = as_it_began(kept.study)
             old = {"read": with_old_reading(given.get("read", ()))}
-            migrated = old if stored["read"] == old["read"] else {}
+            if given.get("defense"):
+                old["defense"] = with_old_censoring(joined(given["defense"]))
+            migrated = {name: value for name, value in old.items() if stored[name] == value}
             if study.out or all(_alike(stored.get(n, x), x) for n, x in (given | migrated).items()):
-                names = stored.keys() & Study.model_fields if study.out else _NEW_DEFAULTS
+                names = stored.keys() & (Study.model_fields if study.out else _NEW_DEFAULTS)
                 taken = {x: stored[x] for x in names - given.keys() if _is_plain(x, stored[x])}
                 if is_early(kept.study) and stored["data"] not in DATASETS:
                     _notices.warning("note: %s", OLD_READING)

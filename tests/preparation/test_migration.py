@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 from fedlpl import Study
-from fedlpl.preparation.migration import OLD_READING, as_it_began
+from fedlpl.preparation.migration import OLD_READING, as_it_began, with_old_censoring
 from fedlpl.storage import container
 from fedlpl.storage.checkpoints import StoredCheckpoint
 from fedlpl.workflows.checkpoints import resumed
@@ -49,6 +49,47 @@ def test_a_run_that_stops_a_second_time_still_goes_on(tmp_path):
     again = as_it_began(kept.study | {"read": ["missing=zz"]})
     container.write_arrays(path, kept.model_copy(update={"study": again}), arrays)
     assert list(resumed(Study(out="stopped", resume=True, read="missing=zz")).read) == again["read"]
+
+
+@pytest.fixture
+def censored(root, tmp_path):
+    shutil.rmtree("stopped")
+    shutil.copytree(root / "tests/fixtures/censoring-format-1", tmp_path, dirs_exist_ok=True)
+
+
+def test_a_censored_trace_keeps_its_wide_layer_and_says_its_recipe(fedlpl_command, censored):
+    words = "attack traced --model model.py:net --data rows.csv --json"
+    done = fedlpl_command(*words.split())
+    (run,) = json.loads(done.stdout)["runs"]
+    assert "recorded with the settings" not in done.stderr
+    assert run["defense"].startswith("grad:hide=sex,weight=2,width=0,label=false,depth=1,")
+    assert (run["optimizer"], run["model_sha256"][:12]) == ("sgd", "43d06a1efba7")
+    assert run["accuracy"] == pytest.approx(0.57895, abs=1e-5)  # as it was scored then
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--out runs/stopped",
+        "--data rows.csv --task y --sensitive none --rounds 8 --clients 2 --batch-size 8 "
+        "--device cpu --defense maxent:hide=sex --defense +focal:hide=town",
+    ],
+)
+def test_a_censored_checkpoint_goes_on_by_its_recipe(fedlpl_command, censored, caplog, words):
+    shutil.copytree("stopped", "runs/stopped")
+    more = "--model model.py:net --resume --engine local --json"
+    (run,) = json.loads(fedlpl_command("simulate", *words.split(), *more.split()).stdout)["runs"]
+    assert "going on from the checkpoint" in caplog.text
+    assert run["learning_curve"][-1]["loss"] == pytest.approx(0.6800045, abs=1e-6)  # as then
+
+
+def test_only_censoring_links_get_the_old_recipe_and_only_once():
+    specs = ["ldp:clip=1e+2+my/grad:x.py", "dropout+grad:hide=a,weight=1e+2+ml-arl:hide=b+topk"]
+    plain, chain = once = with_old_censoring(specs)
+    assert plain == specs[0]
+    assert [link.count("width=0") for link in chain.split("+")] == [0, 0, 1, 1, 0]
+    assert with_old_censoring(once) == once
+    assert "optimizer" not in as_it_began({"defense": specs[:1]})
 
 
 def test_split_learning_keeps_the_rate_that_it_began_with():

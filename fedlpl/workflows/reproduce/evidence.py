@@ -26,6 +26,10 @@ class Estimate:
     def around(value: float, margin: float) -> "Estimate":
         return Estimate(value, value - margin, value + margin)
 
+    def __add__(self, other: "Estimate") -> "Estimate":
+        """Add as if independent."""
+        return self - Estimate(-other.value, -other.high, -other.low)
+
     def __sub__(self, other: "Estimate") -> "Estimate":
         """Subtract as if independent. Scores on the same rows move together, so this is wide."""
         value = self.value - other.value
@@ -58,7 +62,7 @@ def proportion(share: float, trials: int) -> Estimate:
 
 
 def auc(area: float, trials: int) -> Estimate:
-    """Add Hanley and McNeil's interval, for a fair coin's outcomes. A perfect score has one."""
+    """Add Hanley and McNeil's interval, for independent trials with a fair coin's outcomes."""
     each = trials / 2
     middle = (area * each + 1) / (each + 2)
     pairs = middle / (2 - middle) + 2 * middle**2 / (1 + middle) - 2 * middle**2

@@ -59,7 +59,7 @@ def full_size(study: Study, tasks: Sequence[str] = ()) -> Size:
     assert study.rounds
     return Size(
         data=study.data,
-        tasks=tuple(tasks or study.task),
+        tasks=tuple(tasks or [",".join(study.task)]),
         sensitive=tuple(sorted({*study.sensitive, *tasks})) if tasks else study.sensitive,
         repeats=5,
         rounds=study.rounds,

@@ -1,7 +1,6 @@
-"""Klein and Nabi: target accuracy against an attacker's accuracy on identity."""
+"""Klein and Nabi: target accuracy against the gain on identity, where the task is the group."""
 
 from collections import Counter
-from statistics import fmean
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -9,7 +8,7 @@ from matplotlib.figure import Figure
 from fedlpl.report.figure import COLORS, color
 from fedlpl.results.reproduction import Finding, Reproduction, Size
 from fedlpl.workflows.reproduce.drawing import spreads
-from fedlpl.workflows.reproduce.evidence import Estimate, Pooled, by_arm, mean, number, proportion
+from fedlpl.workflows.reproduce.evidence import Estimate, Pooled, by_arm
 from fedlpl.workflows.reproduce.experiment import (
     Experiment,
     PlannedRun,
@@ -20,60 +19,55 @@ from fedlpl.workflows.reproduce.experiment import (
 )
 
 _STUDY = read_study("focal_entropy.toml")
-_SPECS = _STUDY.defense or ()
+_PLAIN, _MAXENT, _FOCAL, _GRAD = _MAIN = ("no defense", "MaxEnt", "focal entropy", "GRAD")
+_NARROW, _INFORMED = "narrow code alone", "focal entropy, given the label"
+_SPECS = dict(zip((*_MAIN, _NARROW, _INFORMED), _STUDY.defense or (), strict=True))
 _TOLERATED_LOSS = 0.05  # of accuracy
-
-
-def _name(spec: str) -> str:
-    return spec.replace(":hide=identity,weight=", " ")
-
-
-_MAIN = tuple(map(_name, _SPECS[:3]))  # no defense, maximum entropy and focal entropy
 
 
 def _trials(size: Size) -> list[PlannedRun]:
     """Plan each defense as a comparison of one seed, since that comes with the embedding."""
-    specs = _SPECS[: len(_MAIN)] if size.quick else _SPECS
-    return [x for s in specs for x in repeated(_STUDY, size, _name(s), defense=s, seeds=1)]
+    arms = _MAIN if size.quick else _SPECS
+    return [x for arm in arms for x in repeated(_STUDY, size, arm, defense=_SPECS[arm], seeds=1)]
 
 
-def _attack(found: Pooled) -> Estimate:
-    return mean(proportion(x.attack_accuracy, x.trials) for x in found.scores["identity"])
+def _gain(found: Pooled) -> Estimate:
+    return found.gains["identity"]
 
 
-def _labels_alone(found: Pooled) -> float:
-    return fmean(score.label_only_accuracy for score in found.scores["identity"])
+def _keeps_accuracy(found: dict[str, Pooled]) -> Finding:
+    claim = f"Focal entropy keeps the target's accuracy (we ask for within {_TOLERATED_LOSS})."
+    if not found.keys() >= {_FOCAL, _PLAIN}:
+        return Finding(claim=claim, measured="A run is missing.", agrees=None)
+    focal, plain = found[_FOCAL].accuracy, found[_PLAIN].accuracy
+    return Finding(
+        claim=claim,
+        measured=f"{focal}, against {plain} with no defense.",
+        agrees=(focal - plain).above(-_TOLERATED_LOSS),
+    )
+
+
+def _leaks_less(found: dict[str, Pooled], arm: str, than: str, ours: bool = False) -> Finding:
+    claim = f"The gain on identity is lower under {arm} than under {than}."
+    if not found.keys() >= {arm, than}:
+        return Finding(claim=claim, measured="A run is missing.", agrees=None, ours=ours)
+    one, other = found[arm], found[than]
+    return Finding(
+        claim=claim,
+        measured=f"{_gain(one)} bits against {_gain(other)}, at target accuracies of "
+        f"{one.accuracy.value:.2f} and {other.accuracy.value:.2f}.",
+        agrees=(_gain(other) - _gain(one)).above(),
+        ours=ours,
+    )
 
 
 def _findings(record: Reproduction) -> list[Finding]:
     found = by_arm(record.measurements)
-    claims = (
-        f"Focal entropy keeps the target's accuracy (we ask for within {_TOLERATED_LOSS}).",
-        "It lowers the attacker's accuracy on identity.",
-        "It leaves the attacker less than maximum entropy does.",
-    )
-    if failed := [arm for arm in _MAIN if arm not in found]:
-        return [Finding(claim=x, measured=f"{failed[0]} failed.", agrees=None) for x in claims]
-    plain, maxent, focal = (found[arm] for arm in _MAIN)
-    answers = (
-        (
-            f"{focal.accuracy}, against {plain.accuracy} with no defense.",
-            (focal.accuracy - plain.accuracy).above(-_TOLERATED_LOSS),
-        ),
-        (
-            f"{_attack(focal)}, against {_attack(plain)} with no defense and "
-            f"{number(_labels_alone(plain))} from the label alone.",
-            (_attack(plain) - _attack(focal)).above(),
-        ),
-        (
-            f"{_attack(focal)}, against {_attack(maxent)} under {_MAIN[1]}, whose target accuracy "
-            f"is {maxent.accuracy}.",
-            (_attack(maxent) - _attack(focal)).above(),
-        ),
-    )
     return [
-        Finding(claim=claim, measured=measured, agrees=agrees)
-        for claim, (measured, agrees) in zip(claims, answers, strict=True)
+        _keeps_accuracy(found),
+        *(_leaks_less(found, _FOCAL, rival) for rival in (_PLAIN, _MAXENT, _GRAD)),
+        _leaks_less(found, _FOCAL, _NARROW, ours=True),
+        _leaks_less(found, _INFORMED, _PLAIN, ours=True),
     ]
 
 
@@ -81,12 +75,11 @@ def _trade_off(found: dict[str, Pooled]) -> Figure:
     figure = Figure(figsize=(8, 4.6))
     axes = figure.subplots()
     for index, (arm, each) in enumerate(found.items()):
-        x, y = _attack(each), each.accuracy
+        x, y = _gain(each), each.accuracy
         axes.errorbar(x.value, y.value, spreads([y]), spreads([x]), "o", c=color(index), label=arm)
-    first = next(iter(found.values()))
-    axes.axvline(_labels_alone(first), color="0.4", linestyle=":", label="the label alone")
-    axes.set(xlabel="attacker's accuracy on identity", ylabel="target accuracy")
-    figure.legend(loc="outside right center", title="defense and weight")
+    axes.axvline(0, color="0.4", linestyle=":", label="the label alone")
+    axes.set(xlabel="gain on identity, in bits", ylabel="target accuracy")
+    figure.legend(loc="outside right center")
     return figure
 
 
@@ -124,5 +117,6 @@ FOCAL_ENTROPY = Experiment(
     notes=(
         "The focal term is our reconstruction, and the data, network and weights are ours. So a "
         "disagreement is with that reconstruction, not with the paper's own results.",
+        "The task's label is that of each photo, so it is not always the group of the person.",
     ),
 )

@@ -58,7 +58,12 @@ def _scores(found: Pooled) -> list[SecretScore]:
 
 
 def _attack(found: Pooled) -> Estimate:
-    return mean(auc(score.auc, score.trials) for score in _scores(found))
+    """Return the labels' AUC plus the excess, whose interval allows for batches that share records.
+
+    Only the labels' part varies as in independent trials: that attacker knows the pools' labels.
+    """
+    total = _labels(found) + _excess(found)
+    return Estimate(total.value, max(total.low, 0.0), min(total.high, 1.0))
 
 
 def _labels(found: Pooled) -> Estimate:

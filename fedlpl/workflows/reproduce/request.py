@@ -59,7 +59,9 @@ class ReproduceSettings(Settings):
     lengths: Annotated[tuple[Rounds, ...], BeforeValidator(_commas)] | None = option(
         None, "whack-a-mole: other rounds to try, or none."
     )
-    censored: SomeNames | None = option(None, "whack-a-mole: GRAD on only these tasks.")
+    censored: Annotated[Names, BeforeValidator(_commas)] | None = option(
+        None, "whack-a-mole: GRAD on only these tasks, or none."
+    )
     min_records: Whole | None = option(None, "Keep only people with this many records.", ge=1)
     redraw: Path | None = option(
         None, "Judge and draw this earlier result.json, and train nothing.", _WHERE

@@ -24,6 +24,7 @@ Changes = Mapping[str, Mapping[str, Any]]  # to the study, for each arm
 
 _LAST, _FIRST, _SECOND = "last hidden layer", "first convolution", "second convolution"
 _GRADIENT, _ACTIVATION = "gradient", "activation"
+_ARMS = "plain", "MaxEnt", "narrow code alone", "MaxEnt, narrow code"
 _ADULT_ONE_PASS = 122
 _ADULT_NOTE = "Age is split at its median; the other secrets keep all their values."
 
@@ -110,14 +111,9 @@ def _two_of_four(found: Pooled) -> bool | None:
 
 
 def _maxent_findings(record: Reproduction) -> list[Finding]:
-    found = by_task(record.measurements, "MaxEnt").get("income")
-    deltas = "; ".join(f"{name} {x}" for name, x in found.deltas.items()) if found else ""
+    plain, found, narrow, best = (by_task(record.measurements, x).get("income") for x in _ARMS)
     return [
-        Finding(
-            claim="Under MaxEnt, some attribute still has Δ_Adv > 0.",
-            measured=f"Δ_Adv is: {deltas}." if found else "The run failed.",
-            agrees=found.exceeded if found else None,
-        ),
+        _still_exceeded(found, "MaxEnt"),
         Finding(
             claim="Exactly two of the four attributes have.",
             measured=f"It is above 0 for {sum(x.value > 0 for x in found.deltas.values())} of "
@@ -127,7 +123,32 @@ def _maxent_findings(record: Reproduction) -> list[Finding]:
             else "The run failed.",
             agrees=_two_of_four(found) if found else None,
         ),
+        _raises_another(plain, found, "On the whole layer"),
+        _still_exceeded(best, "MaxEnt with a narrow code").model_copy(update={"ours": True}),
+        _raises_another(narrow, best, "On a narrow code"),
     ]
+
+
+def _still_exceeded(found: Pooled | None, defense: str) -> Finding:
+    deltas = "; ".join(f"{name} {x}" for name, x in found.deltas.items()) if found else ""
+    return Finding(
+        claim=f"Under {defense}, some attribute still has Δ_Adv > 0.",
+        measured=f"Δ_Adv is: {deltas}." if found else "The run is missing.",
+        agrees=found.exceeded if found else None,
+    )
+
+
+def _raises_another(before: Pooled | None, after: Pooled | None, where: str) -> Finding:
+    claim = f"{where}, hiding sex raises the gain on another attribute."
+    if not (before and after):
+        return Finding(claim=claim, measured="A run is missing.", agrees=None, ours=True)
+    changes = {name: gain - before.gains[name] for name, gain in after.gains.items()}
+    return Finding(
+        claim=claim,
+        measured=f"The gains change by: {'; '.join(f'{n} {x}' for n, x in changes.items())}.",
+        agrees=some(change.above() for name, change in changes.items() if name != "sex"),
+        ours=True,
+    )
 
 
 GRADIENTS_VS_ACTIVATIONS = _on_faces(
@@ -171,10 +192,7 @@ RESNET = _on_faces(
 _MAXENT = read_study("maxent_adult.toml")
 MAXENT_ADULT = _compared(
     _MAXENT,
-    {
-        arm: {"defense": x}
-        for arm, x in zip(("plain", "MaxEnt"), _MAXENT.defense or (), strict=True)
-    },
+    {arm: {"defense": x} for arm, x in zip(_ARMS, _MAXENT.defense or (), strict=True)},
     _maxent_findings,
     source="Stadler et al., Figure 6",
     full=full_size(_MAXENT),

@@ -21,9 +21,13 @@ from fedlpl.workflows.reproduce.evidence import (
 )
 from fedlpl.workflows.reproduce.experiment import Experiment, PlannedRun, repeated
 
-_WEIGHT, _PUBLISHED_WEIGHT = 0.5, 100
-_PLAIN = "plain"
-_CENSORED, _AS_PUBLISHED = (f"GRAD, λ = {weight}" for weight in (_WEIGHT, _PUBLISHED_WEIGHT))
+_PLAIN, _NARROW = "plain", "narrow code alone"
+_CENSORED, _AS_PUBLISHED = "GRAD on a narrow code", "GRAD on the whole layer at λ = 100"
+_SPECS = {
+    _NARROW: "narrow",
+    _CENSORED: "grad:hide={}",
+    _AS_PUBLISHED: "grad:hide={},weight=100,width=0",
+}
 _DOUBTED = ("Oval_Face", "Smiling")  # the tasks whose utility is hardest to exceed
 
 
@@ -44,20 +48,27 @@ def _censored(size: Size, measured: Sequence[Measurement]) -> list[PlannedRun]:
     trials: list[PlannedRun] = []
     for task in _only(size, *size.censored).tasks:
         worst = plain[task].worst if task in plain else min(set(size.sensitive) - {task})
-        for arm, weight in ((_CENSORED, _WEIGHT), (_AS_PUBLISHED, _PUBLISHED_WEIGHT)):
-            spec = f"grad:hide={worst},weight={weight}"
-            trials += repeated(faces.STUDY, _only(size, task), arm, defense=spec, witness="skip")
+        for arm, spec in _SPECS.items():
+            # The study's rate is for plain SGD; these take their optimizer's own.
+            changes = {"defense": spec.format(worst), "witness": "skip", "learning_rate": None}
+            trials += repeated(faces.STUDY, _only(size, task), arm, None, **changes)
     return trials
 
 
 def _findings(record: Reproduction) -> list[Finding]:
-    plain, censored = (by_task(record.measurements, arm) for arm in (_PLAIN, _CENSORED))
-    fewer = _only(record.size, *record.size.censored)
+    found = {arm: by_task(record.measurements, arm) for arm in (_PLAIN, *_SPECS)}
+    plain, fewer = found[_PLAIN], _only(record.size, *record.size.censored)
+
+    def exceeded(arm: str) -> Finding:
+        return faces.every_task_exceeded(found[arm], fewer, faces.FULL, f"After {arm}")
+
+    best = [exceeded(_CENSORED), *_moles(found, _CENSORED, _NARROW)]
     return [
         faces.every_task_exceeded(plain, record.size, faces.FULL, "After plain training"),
-        faces.every_task_exceeded(censored, fewer, faces.FULL, f"After {_CENSORED}"),
+        exceeded(_AS_PUBLISHED),
         _trains(record),
-        *_moles(plain, censored),
+        *_moles(found, _AS_PUBLISHED, _PLAIN),
+        *(finding.model_copy(update={"ours": True}) for finding in best),
         *_by_length(record),
         _witnesses(plain),
     ]
@@ -68,7 +79,7 @@ def _trains(record: Reproduction) -> Finding:
     diverged = sum(each.diverged for each in tried)
     useful = [utility_of(each.run).above() for each in tried if each.run]
     return Finding(
-        claim=f"At the paper's weight ({_AS_PUBLISHED}) the model learns its task.",
+        claim=f"Under {_AS_PUBLISHED}, as in the paper, the model learns its task.",
         measured=f"Of {len(tried)} runs, {diverged} diverged and {useful.count(True)} beat "
         "guessing. The weight may act otherwise in the paper's code.",
         agrees=False
@@ -77,28 +88,33 @@ def _trains(record: Reproduction) -> Finding:
     )
 
 
-def _moles(plain: dict[str, Pooled], censored: dict[str, Pooled]) -> Iterator[Finding]:
+def _moles(found: dict[str, dict[str, Pooled]], arm: str, control: str) -> Iterator[Finding]:
+    """Set an arm against the same training without an adversary."""
+    plain, censored = found[control], found[arm]
+    lowers = f"{arm} lowers the gain on the attribute that it censors."
+    raises = f"{arm} raises the gain on another."
     lowered, raised = {}, {}
-    for task in (task for task in plain if task in censored):
-        before, hidden = plain[task].gains, plain[task].worst
+    for task in (task for task in found[_PLAIN] if task in plain and task in censored):
+        before, hidden = plain[task].gains, found[_PLAIN][task].worst
         changes = {s: x - before[s] for s, x in censored[task].gains.items() if s in before}
         lowered[task] = before[hidden] - censored[task].gains[hidden]
         del changes[hidden]
         raised[task] = some(change.above() for change in changes.values())
     if not lowered:
-        claim = "Censoring one attribute raises the gain on another."
-        yield Finding(claim=claim, measured="No run under GRAD finished.", agrees=None)
+        for claim in (lowers, raises):
+            yield Finding(claim=claim, measured="No such run finished.", agrees=None)
         return
     fall = mean(lowered.values())
     cost = mean(plain[task].utility - censored[task].utility for task in lowered)
     yield Finding(
-        claim="GRAD lowers the gain on the attribute that it censors.",
-        measured=f"The gain falls by {fall} bits on average, and the utility by {cost}.",
+        claim=lowers,
+        measured=f"Against {control}, the gain falls by {fall} bits on average, and the utility "
+        f"by {cost}.",
         agrees=fall.above(),
     )
     shown = [task for task, answer in raised.items() if answer]
     yield Finding(
-        claim="Censoring one attribute raises the gain on another.",
+        claim=raises,
         measured=f"A rise is shown for {len(shown)} of {len(raised)} tasks"
         + f": {', '.join(shown)}" * bool(shown)
         + ".",
@@ -152,10 +168,10 @@ def _witnesses(plain: dict[str, Pooled]) -> Finding:
 
 
 def _figures(record: Reproduction) -> dict[str, Figure]:
-    plain, censored = (by_task(record.measurements, arm) for arm in (_PLAIN, _CENSORED))
-    arms = {_PLAIN: plain, _CENSORED: censored}
-    if published := by_task(record.measurements, _AS_PUBLISHED):
-        arms[_AS_PUBLISHED] = published
+    plain = by_task(record.measurements, _PLAIN)
+    arms = {_PLAIN: plain} | {
+        x: found for x in _SPECS if (found := by_task(record.measurements, x))
+    }
     boxed = {
         (arm, task): found.worst
         for task, found in plain.items()
@@ -199,7 +215,7 @@ WHACK_A_MOLE = Experiment(
     min_rounds=faces.ONE_PASS,
     notes=(
         *faces.NOTES,
-        "GRAD censors the attribute with the largest gain, which the grid boxes. The paper's "
-        f"weight can make our training diverge, so it is also run at {_WEIGHT}.",
+        "GRAD censors the attribute with the largest gain, which the grid boxes. It is run as in "
+        "the paper, and at our defaults, whose narrow code is also run alone as a control.",
     ),
 )
