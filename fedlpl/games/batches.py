@@ -238,7 +238,8 @@ class Matched(Planted):
         known = super().knowledge(job)
         joint = known.population.frequencies
         alike = joint.sum(axis=3, keepdims=True) * joint.sum(axis=2, keepdims=True)
-        return replace(known, population=replace(known.population, frequencies=alike))
+        population = replace(known.population, frequencies=alike)
+        return replace(known, population=population, labels_matched=True)
 
     def _secret(self, scenario: Scenario) -> Iterator[str]:
         yield from super()._secret(scenario)

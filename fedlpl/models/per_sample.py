@@ -22,6 +22,7 @@ class Block(Protocol):
     @property
     def width(self) -> int: ...
     def squared_norms(self) -> Tensor: ...
+    def gram(self) -> Tensor: ...
     def dot(self, vectors: Tensor) -> Tensor: ...
     def mix(self, shares: Tensor, out: Tensor) -> None: ...
 
@@ -36,6 +37,9 @@ class Dense:
 
     def squared_norms(self) -> Tensor:
         return torch.square(torch.linalg.vector_norm(self.rows, dim=1))
+
+    def gram(self) -> Tensor:
+        return self.rows @ self.rows.T
 
     def dot(self, vectors: Tensor) -> Tensor:
         return self.rows @ vectors.T
@@ -57,6 +61,9 @@ class Outer:
 
     def squared_norms(self) -> Tensor:
         return self.errors.square().sum(dim=1) * self.inputs.square().sum(dim=1)
+
+    def gram(self) -> Tensor:
+        return (self.errors @ self.errors.T).mul_(self.inputs @ self.inputs.T)
 
     def dot(self, vectors: Tensor) -> Tensor:
         outputs = self.inputs @ vectors.reshape(-1, self.inputs.shape[1]).T
@@ -88,6 +95,9 @@ class Omitted:
 
     def squared_norms(self) -> Tensor:
         return self.zeros
+
+    def gram(self) -> Tensor:
+        return self.zeros.outer(self.zeros)
 
     def dot(self, vectors: Tensor) -> Tensor:
         return self.zeros[:, None].expand(-1, len(vectors))
@@ -125,6 +135,11 @@ class PerSampleGradients:
     def clipped(self, norm: float) -> "PerSampleGradients":
         factor = (norm / (self.norms() + 1e-6)).clamp(max=1.0)  # the same guard as Opacus's
         return replace(self, scale=self.scale * factor)
+
+    def gram(self) -> Tensor:
+        """[record, record]: the inner products of the shared parts."""
+        first, *others = (block.gram() for block in self.blocks)
+        return sum(others, first) * self.scale.outer(self.scale)
 
     def without(self, places: Tensor) -> "PerSampleGradients":
         """Leave out the parameters that begin at any of these places."""

@@ -15,9 +15,9 @@ UPDATES = {"share": "updates", "local_steps": 25, "rounds": 4, "sensitive": "sex
 def women_column(scenario, views):
     """[message, (women, men)]: the lengths of the first layer's two columns for sex."""
     (column,) = (x for x in scenario.encoding.columns if x.name == "sex")
-    width = scenario.records.inputs.shape[1]
-    first = np.vstack([view.messages[:, : 128 * width].numpy() for view in views])
-    return np.linalg.norm(first.reshape(-1, 128, width), axis=1)[:, column.features]
+    weight = next(scenario.model.parameters())
+    first = np.vstack([view.messages[:, : weight.numel()].numpy() for view in views])
+    return np.linalg.norm(first.reshape(-1, *weight.shape), axis=1)[:, column.features]
 
 
 def test_updates_are_matched_by_default_and_the_zero_column_is_not_missed(
@@ -33,12 +33,17 @@ def test_updates_are_matched_by_default_and_the_zero_column_is_not_missed(
 
 
 def test_holders_is_no_worse_than_one_column_over_its_sibling(scenario_of, federate, simulate):
-    settings = UPDATES | {"game": "holders", "partition": "by:occupation", "clients": 20}
-    _, _, views = federate(scenario := scenario_of(**settings))
-    women, men = women_column(scenario, views).reshape(len(views), 20, 2).mean(axis=0).T
-    holds = scenario.holds[0]
-    truth = [holds[x].mean() > holds[scenario.split.training].mean() for x in scenario.partitions]
-    assert simulate(**settings).runs[0].leakage[0].auc >= roc_auc_score(truth, women / men) > 0.85
+    ours, plain = [], []
+    for seed in range(4):  # with 20 clients, one seed's AUC is good to about 0.05
+        settings = {"game": "holders", "partition": "by:occupation", "clients": 20, "seed": seed}
+        _, _, views = federate(scenario := scenario_of(**UPDATES | settings))
+        women, men = women_column(scenario, views).reshape(len(views), 20, 2).mean(axis=0).T
+        holds, usual = scenario.holds[0], scenario.holds[0, scenario.split.training].mean()
+        plain.append(
+            roc_auc_score([holds[x].mean() > usual for x in scenario.partitions], women / men)
+        )
+        ours.append(simulate(**UPDATES | settings).runs[0].leakage[0].auc)
+    assert np.mean(ours) + 0.01 >= np.mean(plain) > 0.85
 
 
 def test_batch_norms_statistics_are_read(simulate):

@@ -19,7 +19,7 @@ WAYS = {
     "sampled": {"clients": 200, "clients_per_round": 50, "batch_size": 16, "rounds": 16},
     "split": {"share": "activations", "setting": "split", "defense": "ldp", "rounds": 4},
     "local head": {"keep_local": "output"},
-    "regression": {"task": "hours-per-week", "objective": "regression"},
+    "regression": {"task": "hours-per-week", "objective": "regression", "sensitive": "sex,noise"},
 }
 
 
@@ -91,9 +91,11 @@ def test_clients_too_small_to_stage_still_get_a_verdict(simulate):
 
 
 def test_a_regression_on_who_took_part_undoes_secure_aggregation(simulate):
-    settings = {"game": "holders", "partition": "by:occupation", "clients": 24, "rounds": 80}
-    (run,) = simulate(sensitive="sex,noise", defense="secagg", clients_per_round=6, **settings).runs
-    sex, noise = run.leakage
-    assert (sex.observer, sex.learners) == ("aggregate", ["regression on who took part"])
-    assert sex.auc > 0.9 > sex.label_only_auc
+    settings = {"game": "holders", "partition": "by:fnlwgt", "clients": 24, "rounds": 100}
+    (run,) = simulate(
+        sensitive="fnlwgt,noise", defense="secagg", clients_per_round=6, **settings
+    ).runs
+    held, noise = run.leakage
+    assert (held.observer, held.learners) == ("aggregate", ["regression on who took part"])
+    assert held.auc > 0.9 > held.label_only_auc
     assert noise.verdict == "not shown"

@@ -23,6 +23,7 @@ _MEMORY = 0.8
 _MAX_LABELS_APART = 4  # with more labels, one direction serves them all
 _LABELS_FOR_LENGTH = 16
 SHARE_VARIANCE = 0.06  # expected among clients
+_RIDGE = 5e-4  # of a gradient's mean squared length, for each record in a sum
 _TINY = 1e-30
 
 
@@ -32,7 +33,7 @@ class AccumulatingFilter(Stateful):
     A direction is that of one property within one group of labels.
     """
 
-    STATE = ("_shifts", "_overlaps")
+    STATE = ("_shifts", "_directions", "_overlaps")
 
     def __init__(self, knowledge: PropertyKnowledge) -> None:
         self._knowledge, self._defense = knowledge, knowledge.protocol.defense
@@ -40,21 +41,30 @@ class AccumulatingFilter(Stateful):
         groups = torch.eye(classes) if classes <= _MAX_LABELS_APART else torch.ones(classes, 1)
         self._groups = groups.to(knowledge.device)  # [label, group]
         self._shifts: Tensor | float = 0.0
+        self._directions: Tensor | float = 0.0
         self._overlaps: Tensor | float = 0.0
+        # Under no noise but the other clients' records, which lie in a few directions.
+        self._whitens = knowledge.other_clients > 0 and not self._defense.on_message
 
-    def learn(self, samples: Sequence[Sample]) -> None:
-        shifts, overlaps = [], []
+    def learn(self, samples: Sequence[Sample], crowds: Sequence[Sample] = ()) -> None:
+        """`crowds` are larger samples, the same in every round, that say what is usual in a sum."""
+        shifts, whitened, overlaps = [], [], []
         for each in samples:
             # [group, property, record]
             contrasts = self._groups[each.pool.records.labels].T[:, None] * each.contrasts
             shifts.append(each.gradients.mix(contrasts.flatten(0, 1)))
             overlaps.append(contrasts @ contrasts.mT)
-        self._shifts = every = _MEMORY * self._shifts + torch.stack(shifts)
+            if self._whitens:
+                whitened.append(self._whitened(each, contrasts.flatten(0, 1), shifts[-1]))
+        self._shifts = plain = _MEMORY * self._shifts + torch.stack(shifts)
+        self._directions = every = (
+            _MEMORY * self._directions + torch.stack(whitened) if whitened else plain
+        )
         self._overlaps = _MEMORY * self._overlaps + torch.stack(overlaps)
         # Against the other fold's, so that a direction's own error does not pass for signal.
-        self._grams = every @ every.mT, every @ every.flip(0).mT
+        self._grams = every @ every.mT, every @ plain.flip(0).mT
         means, covariances = [], []
-        for directions, other in zip(every, reversed(samples), strict=True):
+        for directions, other in zip(every, reversed(crowds or samples), strict=True):
             averaging = other.labels.averaging.sign() * torch.from_numpy(other.pool.random).to(
                 every
             )
@@ -78,7 +88,7 @@ class AccumulatingFilter(Stateful):
 
         `tilt` is [property, label]. `others` is [message, label]: the records of the rest of a sum.
         """
-        assert isinstance(self._shifts, Tensor)
+        assert isinstance(self._directions, Tensor)
         assert isinstance(self._overlaps, Tensor)
         batching, (folds, groups, count, _) = self._knowledge.batching, self._overlaps.shape
         used = [group * count + index for group in range(groups) for index in properties]
@@ -87,7 +97,7 @@ class AccumulatingFilter(Stateful):
         if (records := others.sum(dim=1)).any():
             usual = others * (batching.size * batching.steps / records.clamp(min=1)[:, None])
             expected += self._scale(usual)[:, None] / batching.size * others
-        along = (messages @ self._shifts[:, used].flatten(0, 1).T).unflatten(1, (folds, -1))
+        along = (messages @ self._directions[:, used].flatten(0, 1).T).unflatten(1, (folds, -1))
         surprise = along.transpose(0, 1) - expected @ self._means[:, :, used]
 
         overlaps = self._overlaps[:, :, properties][:, :, :, properties]
@@ -108,6 +118,17 @@ class AccumulatingFilter(Stateful):
             [shift @ surprise[..., None], between(self._grams[1], shift.flip(0))], dim=3
         )
         return (sides / (variance[..., None, None] + _TINY)).nan_to_num(0, 0, 0)
+
+    def _whitened(self, sample: Sample, contrasts: Tensor, shifts: Tensor) -> Tensor:
+        """Return directions along which a record's gradient best tells its property, by ridge."""
+        knowledge, batching = self._knowledge, self._knowledge.batching
+        gram = sample.labels.centered(sample.labels.centered(sample.gradients.gram()).T)
+        records = batching.size * batching.steps * (1 + knowledge.other_clients)
+        noise = len(gram) * (knowledge.seen_noise * batching.size) ** 2 / records
+        gram.diagonal().add_(_RIDGE * records * gram.diagonal().mean() + noise + _TINY)
+        found = sample.gradients.mix(torch.linalg.solve(gram, contrasts.T).T)
+        # As long as the part of the shift along it, which a matched filter's direction is too.
+        return found * ((found * shifts).sum() / (found.square().sum() + _TINY))
 
     def _learn_scale(
         self, gradients: PerSampleGradients, averaging: Tensor, counts: Tensor

@@ -12,6 +12,7 @@ from scipy.optimize import nnls
 from fedlpl.common.arrays import Floats, Ints
 
 _WORTH_ADDING = 9.0  # the square of a t statistic
+_PEER, _GOOD = 0.85, 0.7  # of the best correlation with the shares, and the least that counts
 _FARTHEST = 5.0  # standard deviations of the shadows'; a real client may be unlike any of them
 _RIDGES = (0.03, 0.3, 3.0)  # of a kernel's mean diagonal
 
@@ -47,6 +48,23 @@ def fit_clients(shadows: Floats, shares: Floats, victims: Floats) -> Fitted:
         ] + 1e-9:
             break
         chosen, (error, weights) = [*chosen, new], fits[new]
+    # Real clients differ from shadows in ways that trip one learner and not another. So those that
+    # do nearly as well as the best get half of the say, in equal parts.
+    alone = (target @ known).clip(min=0)
+    if (
+        len(
+            peers := np.flatnonzero(
+                alone[1:] > max(_PEER * alone[1:].max(), _GOOD * len(target) * shares.std())
+            )
+            + 1
+        )
+        > 1
+    ):
+        vote, full = known[:, peers].sum(axis=1), np.zeros(known.shape[1])
+        full[chosen] = weights / 2
+        full[peers] += vote @ target / (vote @ vote) / 2
+        chosen = [*chosen, *(int(x) for x in peers if x not in chosen)]
+        weights = full[chosen]
     if not weights[1:].any():  # few shadows can miss what many victims would show
         weights[1] = 0.1 * shares.std() + 1e-6
     used = [learner for learner, weight in zip(chosen[1:], weights[1:], strict=True) if weight > 0]

@@ -14,6 +14,7 @@ from fedlpl.attacks.property.client_ensemble import fit_clients, ridge
 from fedlpl.attacks.property.features import FOLDS, MOSTLY_NOISE, dense_extractors
 from fedlpl.attacks.property.knowledge import PropertyKnowledge
 from fedlpl.attacks.property.label_only import CERTAIN
+from fedlpl.attacks.property.levels import Level
 from fedlpl.attacks.property.makeup import ClientPrior, Stock
 from fedlpl.attacks.property.pool import Pool
 from fedlpl.attacks.property.shadows import ShadowClient
@@ -27,6 +28,8 @@ from fedlpl.training.step import Trainer
 from fedlpl.training.virtual import Answers, VirtualClients
 
 _POOL = 3  # times the one-message attacker's, since the filter has no learner to correct it
+_CROWD = 20
+_FEW_OTHERS = 10  # in a larger sum, only the filter has anything to read
 _EARLY = 20  # rounds; gradients say less as the model converges
 _UNMIXING = "regression on who took part"
 
@@ -69,10 +72,10 @@ class Estimates:
 class _Ledger(Stateful):
     """`linear` has every round's features, and `detail` those that cost more or need less noise."""
 
-    STATE = ("linear", "detail")
+    STATE = ("linear", "detail", "level")
 
     def __init__(self) -> None:
-        self.linear, self.detail = Sums(), Sums()
+        self.linear, self.detail, self.level = Sums(), Sums(), Level()
 
 
 class _Shadows(Stateful):
@@ -117,6 +120,13 @@ class ClientInference(Stateful):
         self._tilts = [self._tensor(family.prior.tilt(self._rates)) for family in families]
         self._properties = [list(x.prior.properties or range(len(joint))) for x in families]
         self._rounds = 0
+        # An error in a record's usual gradient counts as many times as a sum has records.
+        summed = knowledge.other_clients * knowledge.batching.size * knowledge.batching.steps
+        size = min(
+            max(summed, _POOL * knowledge.effort.pool_size), _CROWD * knowledge.effort.pool_size
+        )
+        rng, folds = numpy_rng(knowledge.seed, "crowds"), knowledge.auxiliary.folds
+        self._crowds = [Pool(knowledge, rows, size, rng) for rows in folds] if summed else []
 
     def begin(
         self, view: RoundView, period: int, detailed: bool, attend: Callable[[int], Bools]
@@ -129,21 +139,25 @@ class ClientInference(Stateful):
         size, heads = _POOL * knowledge.effort.pool_size, self._shadows[0].clients.states[0]
         pools = (Pool(knowledge, rows, size, rng) for rows in knowledge.auxiliary.folds)
         samples = [self._client.sample(view.weights, pool, heads) for pool in pools]
-        self._filter.learn(samples)
+        self._filter.learn(
+            samples, [self._client.sample(view.weights, x, heads) for x in self._crowds]
+        )
         self._period, self._rounds = period, self._rounds + 1
         self._others = max(len(view.clients) - 1, 0) if knowledge.observer.sees_sums else 0
         typical = float(view.messages.square().mean().sqrt()) if len(view.messages) else math.inf
         self._legible = knowledge.seen_noise < MOSTLY_NOISE * typical
-        self._detailed = detailed and not self._others
+        self._detailed = detailed and self._others <= _FEW_OTHERS
         for extractor in self._extractors if self._detailed and self._legible else ():
             extractor.learn(samples)
+        for ledger in (*self._victims, *(shadows.ledger for shadows in self._shadows)):
+            ledger.level.next_round()
         self._centers: list[Floats | None] = [None] * len(self._shadows)
         for family, shadows in enumerate(self._shadows):
             self._shadow_round(view, family, attend(len(shadows.folds)), rng)
 
     def observe(self, family: int, answers: Answers, together: bool = False) -> None:
         """Take messages of the round that was begun, `together` if all are in one real sum."""
-        ledger, linear = self._victims[family], self._linear(family, answers, None)
+        ledger, linear = self._victims[family], self._linear(family, answers, None, together)
         ledger.linear.add(answers.who, self._period, linear)
         if together and self._others:
             count = len(self._properties[family])
@@ -209,7 +223,9 @@ class ClientInference(Stateful):
             messages=self._knowledge.observer.as_summed(answers.messages) + others
         )
 
-    def _linear(self, family: int, answers: Answers, teacher: Ints | None) -> Floats:
+    def _linear(
+        self, family: int, answers: Answers, teacher: Ints | None, together: bool = False
+    ) -> Floats:
         """[message, feature]: the label counts, and the filter's two sums, plain and early."""
         batching, counts = self._knowledge.batching, answers.label_counts
         if not self._knowledge.told_labels:
@@ -225,6 +241,10 @@ class ClientInference(Stateful):
             self._tensor(others),
         )
         read = _taught(self._filter.read(*given), teacher)
+        if self._others and not together:
+            ledger = self._victims[family] if teacher is None else self._shadows[family].ledger
+            sides = read.reshape(len(read), len(self._properties[family]), -1)
+            read = ledger.level.removed(sides).reshape(read.shape)
         return np.hstack([counts, read, read * _EARLY / (_EARLY + self._rounds)])
 
     def _detail(self, answers: Answers, teacher: Ints | None) -> Floats:

@@ -233,7 +233,7 @@ class PropertyInference(Stateful):
         return np.outer(counts.sum(axis=1), usual)
 
     def _label_odds(self, stratum: int, index: int, label_counts: Ints) -> float:
-        told = self._knowledge.told_labels
+        told = self._knowledge.told_labels and not self._knowledge.labels_matched
         return self._label_only.log_odds(stratum, index, label_counts) if told else 0.0
 
     def _worth(self, index: int) -> float:

@@ -66,6 +66,7 @@ class PropertyKnowledge:
     seed: int
     device: torch.device
     told_labels: bool = True  # otherwise it knows only how many records a message is about
+    labels_matched: bool = False  # to be alike on both sides of the secret
     sizes: tuple[int, ...] = ()  # of the real clients, where those decide their steps
     rebuilding: MessageKnowledge | None = None  # given, it may rebuild the records of a sample
 

@@ -4,15 +4,16 @@ A linear score of a sum is the sum of its clients' scores. So where the clients 
 round, each round is one equation in their shares.
 """
 
+import math
+
 import numpy as np
-from scipy.sparse import csr_array
-from scipy.sparse.linalg import lsqr
 
 from fedlpl.attacks.property.accumulating import SHARE_VARIANCE
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.common.state import Stateful
 
 _ROUNDS_A_LEVEL = 12
+_MAX_ENTRIES = 2 * 10**7  # rounds times clients
 
 
 class Unmixing(Stateful):
@@ -29,7 +30,8 @@ class Unmixing(Stateful):
 
     def deviations(self, index: int, clients: int) -> Floats | None:
         """Return each client's share less what its labels suggest, if who took part varied."""
-        if len({tuple(each) for each in self._clients}) < 2:
+        varied = len({tuple(each) for each in self._clients}) > 1
+        if not varied or len(self._clients) * clients > _MAX_ENTRIES:
             return None
         sides = np.stack(self._sides).astype(float)
         values, vectors = np.linalg.eigh((sides[..., 1:] + sides[..., 1:].mT) / 2)
@@ -39,11 +41,29 @@ class Unmixing(Stateful):
         # What the round says of this property's sum, with the other properties solved for.
         weights = (1 / inverse[:, index, index] - prior[:, 0]).clip(min=1e-12)
         sums = (inverse @ sides[..., :1])[:, index, 0] / (inverse[:, index, index] * weights)
+        taking_part = np.zeros((len(sums), clients))
+        taking_part[np.repeat(np.arange(len(sums)), sizes), np.concatenate(self._clients)] = 1
+        both = np.column_stack([taking_part, sums])
         # The filter's own error drifts slowly, so each stretch of rounds has a level of its own.
-        rounds = np.arange(len(sums))
-        levels = clients + rounds // _ROUNDS_A_LEVEL
-        rows = np.concatenate([np.repeat(rounds, sizes), rounds])
-        entries = np.concatenate([np.ones(sizes.sum()), sizes]) * np.sqrt(weights)[rows]
-        design = csr_array((entries, (rows, np.concatenate([*self._clients, levels]))))
-        solution: Floats = lsqr(design, sums * np.sqrt(weights), damp=SHARE_VARIANCE**-0.5)[0]
-        return solution[:clients]
+        for at in np.array_split(np.arange(len(sums)), math.ceil(len(sums) / _ROUNDS_A_LEVEL)):
+            both[at] -= (
+                np.outer(sizes[at], (weights * sizes)[at] @ both[at])
+                / (weights * sizes**2)[at].sum()
+            )
+        both *= np.sqrt(weights)[:, None]
+        return _ridge(both[:, :-1], both[:, -1])
+
+
+def _ridge(design: Floats, target: Floats) -> Floats:
+    """Regress with the ridge that makes the target likeliest, so that noise gives next to zero."""
+    left, values, right = np.linalg.svd(design, full_matrices=False)
+    along, squares = left.T @ target, values**2
+    rank = len(target) - math.ceil(len(target) / _ROUNDS_A_LEVEL)
+
+    def surprise(ridge: float) -> float:
+        left_over = target @ target - along**2 @ (squares / (squares + ridge))
+        return float(rank * np.log(left_over + 1e-30) + np.log1p(squares / ridge).sum())
+
+    ridge = min((squares.mean() + 1e-30) * np.logspace(-3, 3, 25), key=surprise)
+    solution: Floats = (along * values / (squares + ridge)) @ right
+    return solution

@@ -1,53 +1,79 @@
 """Records from many local steps, after the surrogate model extension (Zhu et al., 2023).
 
 Nothing is unrolled, so the cost does not grow with the steps. The update is taken for one gradient
-of all the records, at a point between the first weights and the last.
+of all the records, at a point between the first weights and the last. On a table we match the first
+layer alone, whitened, and give each record a free size: its error depends on when it was drawn.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import normalize, one_hot, pad
 
 from fedlpl.attacks.base import Guess, Intercept
-from fedlpl.attacks.inversion.descent import signed_adam, stepped
+from fedlpl.attacks.inversion.descent import annealed, signed_adam, stepped
 from fedlpl.attacks.inversion.matching import Matcher
+from fedlpl.attacks.inversion.pooling import aligned
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import recovered_labels
 from fedlpl.attacks.reconstruction.searches import Restarts, Search, Steps
-from fedlpl.attacks.reconstruction.tableak_plus import TabLeakPlus, Target, absent, whitening
-from fedlpl.modalities.spaces import Table
+from fedlpl.attacks.reconstruction.tableak_plus import TablePrior, whitening
+from fedlpl.modalities.spaces import MAX_LOGIT, Table
 from fedlpl.models.network import Records, with_weights
 from fedlpl.training.recipe import Recipe
 
-_SHADOWS = 4
-_POSITIONS = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
-_DAMPINGS = (0.1, 1.0, 30.0)
+_SHADOWS = 3
+_POSITIONS = (0.1, 0.3, 0.5, 0.7, 0.9)
+_DAMPING = 0.1
+_PRIOR = 0.03  # for each record, where the true ones would explain nothing of the update
+_RATE = 0.2
+_POOLING_PASSES = 3
 _BATCHES_FOR_ADAM = 32
 _ROUGHNESS = 0.05
 
 
 class Sme(Search):
-    """The point's position is learned on the attacker's own updates, as is how much to whiten."""
+    """The point's position is learned on the attacker's own updates."""
 
-    steps: Steps = 300
-    restarts: Restarts | None = None  # type: ignore[assignment]  # 6 for a table, and else 1
+    steps: Steps = 200
+    restarts: Restarts = 16  # on a table; other records get one
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         fit, labels = known.once(_fit), recovered_labels(seen.message, known)
-        one = _one_step(known, seen.message, fit.position)
-        matcher = _matcher(one, seen.message * known.once(_adams_divisors), fit.damping)
-        if isinstance(known.space, Table):
-            target = Target(matcher, fit.misfit, True, absent(seen.message, known))
-            search = TabLeakPlus(steps=self.steps, restarts=self.restarts or 6)
-            return Guess(*search.search(seen, known, labels, target))
-        space, restarts = known.space, self.restarts or 1
-        targets = one_hot(labels, known.classes).to(seen.message).expand(restarts, -1, -1)
-        shape = restarts, known.records, *space.shape
+        surrogate = _Surrogate(known, seen.message, fit.position)
+        if not (isinstance(table := known.space, Table) and surrogate.by_first_layer):
+            return self._plainly(seen, known, surrogate, labels)
+        prior = TablePrior(seen, known, labels, self.restarts)
+
+        def loss(free: Tensor) -> Tensor:
+            records, sizes = table.relaxed(free[..., :-1].contiguous()), 1 + free[..., -1:] / 2
+            surprise = _PRIOR * len(labels) * fit.misfit * prior.surprise(records)
+            return surrogate.misfit(records, labels, sizes) + surprise
+
+        bounds = (
+            pad(prior.bounds[0], (0, 1), value=-2),
+            pad(prior.bounds[1], (0, 1), value=MAX_LOGIT),
+        )
+        found = signed_adam(loss, pad(prior.start, (0, 1)), self.steps, _RATE, bounds, annealed)
+        restarts = table.nearest(table.relaxed(found.sound().points[..., :-1].contiguous()))
+        guess = restarts[0]
+        for _ in range(_POOLING_PASSES):
+            guess = table.centers(
+                aligned(table, torch.cat([guess[None], restarts]), 0)[1:].transpose(0, 1)
+            )
+        return Guess(guess)
+
+    def _plainly(
+        self, seen: Intercept, known: MessageKnowledge, surrogate: "_Surrogate", labels: Tensor
+    ) -> Guess:
+        space = known.space
         found = signed_adam(
-            lambda x: matcher.cosine(x, targets) + _ROUGHNESS * space.roughness(x),
-            torch.randn(shape, generator=seen.generator, device=known.device),
+            lambda x: surrogate.misfit(x, labels) + _ROUGHNESS * space.roughness(x),
+            torch.randn(
+                1, len(labels), *space.shape, generator=seen.generator, device=known.device
+            ),
             self.steps,
             space.search_rate,
             (space.low, space.high),
@@ -57,47 +83,61 @@ class Sme(Search):
         return Guess(space.nearest(found.best()))
 
 
-@dataclass(frozen=True)
-class _Fit:
-    position: float
-    damping: float | None
+class _Surrogate:
+    """A client that takes one step, from that far along the update."""
+
+    def __init__(self, known: MessageKnowledge, message: Tensor, position: float) -> None:
+        protocol, self._classes = known.protocol, known.classes
+        moved = known.steps * protocol.step_size * message * (known.steps > 1)
+        model = with_weights(protocol.model, known.network.weights - position * moved, None)
+        plain = replace(protocol, model=model, recipe=Recipe(local=protocol.recipe.local))
+        one = replace(known, protocol=plain, batch_size=known.records, steps=1, senders=1)
+        client, message = one.client, message * known.once(_adams_divisors)
+        self._client, self._matcher = client, Matcher(client, message, one.recipe)
+        self.by_first_layer = (
+            isinstance(known.space, Table)
+            and client.starts_dense
+            and not (client.ties_records or known.recipe.kept)
+        )
+        if self.by_first_layer:
+            self._left, self._right = whitening(one, _DAMPING)[client.dense[0]]
+            white = self._left.T @ client.matrix(message, client.dense[0]) @ self._right
+            self._target = normalize(white.flatten(), dim=0).view_as(white)
+
+    def misfit(self, records: Tensor, labels: Tensor, sizes: Tensor | float = 1.0) -> Tensor:
+        """Return one minus the cosine, for each of [restart, record, ...]."""
+        targets = one_hot(labels, self._classes).to(records).expand(len(records), -1, -1)
+        if not self.by_first_layer:
+            return self._matcher.cosine(records, targets)
+        errors, inputs = self._client.factored(records, targets)[0][0]
+        ours = self._left.T @ ((errors * sizes).mT @ inputs) @ self._right
+        return 1 - normalize(ours.flatten(1)) @ self._target.flatten()
+
+    def least_misfit(self, records: Records) -> float:
+        """Return that of these records, at their best sizes."""
+        sizes: Tensor | float = 1.0
+        if self.by_first_layer:
+            targets = one_hot(records.labels, self._classes).to(records.inputs)
+            errors, inputs = self._client.factored(records.inputs[None], targets[None])[0][0]
+            errors, inputs = errors[0].detach() @ self._left, inputs[0].detach() @ self._right
+            gram = ((errors @ errors.T) * (inputs @ inputs.T)).double()
+            gram.diagonal().add_(1e-6 * gram.diagonal().mean() + 1e-30)
+            along = ((errors @ self._target) * inputs).sum(dim=1, keepdim=True)
+            sizes = torch.linalg.solve(gram, along.double()).to(errors)
+        return float(self.misfit(records.inputs[None], records.labels, sizes).detach())
+
+
+class _Fit(NamedTuple):
     misfit: float
+    position: float
 
 
 def _fit(known: MessageKnowledge) -> _Fit:
-    """Choose so that an update fits its own records, and not another's, as well as can be."""
-    shadows = [known.shadow(number) for number in range(_SHADOWS)]
-    dampings = _DAMPINGS if known.client.dense and not known.recipe.kept else (None,)
-    tried = []
-    for position in _POSITIONS if known.steps > 1 else (0.0,):
-        points = [_one_step(known, message, position) for message, _ in shadows]
-        for damping in dampings:
-            misfits = torch.zeros(2)
-            for at, ((message, records), one) in enumerate(zip(shadows, points, strict=True)):
-                matcher = _matcher(one, message * known.once(_adams_divisors), damping)
-                both = records, shadows[at - 1][1]
-                misfits += torch.tensor([_misfit(matcher, each, known) for each in both])
-            own, others = (misfits / _SHADOWS).tolist()
-            tried.append(((own + 1e-4) / (others + 1e-4), _Fit(position, damping, max(own, 0.0))))
-    return min(tried, key=lambda each: each[0])[1]
-
-
-def _misfit(matcher: Matcher, records: Records, known: MessageKnowledge) -> float:
-    targets = one_hot(records.labels, known.classes).to(records.inputs)
-    return float(matcher.cosine(records.inputs[None], targets[None]).detach())
-
-
-def _one_step(known: MessageKnowledge, message: Tensor, position: float) -> MessageKnowledge:
-    """Return the knowledge of a client that took one step, from that far along the update."""
-    protocol = known.protocol
-    weights = known.network.weights - position * known.steps * protocol.step_size * message
-    model = with_weights(protocol.model, weights, None)
-    plain = replace(protocol, model=model, recipe=Recipe(local=protocol.recipe.local))
-    return replace(known, protocol=plain, batch_size=known.records, steps=1, senders=1)
-
-
-def _matcher(one: MessageKnowledge, message: Tensor, damping: float | None) -> Matcher:
-    return Matcher(one.client, message, one.recipe, whitening(one, damping) if damping else None)
+    shadows, tried = [known.shadow(number) for number in range(_SHADOWS)], []
+    for position in _POSITIONS:
+        each = [_Surrogate(known, sent, position).least_misfit(own) for sent, own in shadows]
+        tried.append(_Fit(1 - (1 - sum(each) / _SHADOWS) ** 2, position))
+    return min(tried)
 
 
 def _adams_divisors(known: MessageKnowledge) -> Tensor | float:

@@ -1,7 +1,6 @@
 """Our attack on tables: records that can be found exactly, and a sharper TabLeak for the rest."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,15 +31,6 @@ _PRIOR_FLOOR = 0.01  # added to the variance along every direction
 _DOUBT = 0.1  # left to the other categories at the start
 
 
-class Target(NamedTuple):
-    """What a search matches. The true records would miss by `misfit`, and lack what is `absent`."""
-
-    matcher: Matcher
-    misfit: float
-    whitened: bool
-    absent: Tensor
-
-
 class TabLeakPlus(TableSearch):
     """A subspace test finds records exactly where it can. The search for the others starts from the
     attacker's own records, rules out absent categories, whitens the gradient and has a prior."""
@@ -68,49 +58,57 @@ class TabLeakPlus(TableSearch):
             counts[label] -= 1
         left = known.records - len(explained)
         labels = torch.repeat_interleave(rounded(counts / left, left))
-        lenses = known.once(_suited_whitening) if known.precise else None
-        matcher = Matcher(known.client, subspace.remainder, known.recipe, lenses)
-        target = Target(matcher, known.misfit, bool(lenses), absent(subspace.remainder, known))
-        records, confidence = self.search(
-            replace(seen, message=subspace.remainder), known, labels, target
-        )
+        records, confidence = self._search(replace(seen, message=subspace.remainder), known, labels)
         nearest = assignment(table.costs(unexplained, records))[1]
         records[nearest], confidence[nearest] = unexplained, 1.0
         return Guess(
             torch.cat([explained, records]), torch.cat([sure[subspace.explained], confidence])
         )
 
-    def search(
-        self, seen: Intercept, known: MessageKnowledge, labels: Tensor, target: Target
+    def _search(
+        self, seen: Intercept, known: MessageKnowledge, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return records with these labels, and the confidence in each cell."""
-        table, own, matcher = table_of(known), known.sample(OWN_RECORDS), target.matcher
+        table = table_of(known)
+        lenses = known.once(_suited_whitening) if known.precise else None
+        matcher = Matcher(known.client, seen.message, known.recipe, lenses)
         targets = one_hot(labels, known.classes).to(seen.message).expand(self.restarts, -1, -1)
-        alike = (labels[:, None] == own.labels) + 1e-6
-        drawn = torch.multinomial(alike, self.restarts, replacement=True, generator=seen.generator)
-        # A Gaussian prior around a draw from it, so that the restarts spread as a posterior would.
-        starts, unmixing = own.inputs[drawn.T], known.once(_unmixing)
+        prior = TablePrior(seen, known, labels, self.restarts)
         # The weight that makes the loss a log posterior, if the misfit is Gaussian noise.
-        cosine = max(1 - target.misfit, 1e-3)
+        cosine = max(1 - known.misfit, 1e-3)
         heard = max(int(seen.message.count_nonzero()), 1)
         weight = len(labels) * table.shape[0] * (1 - cosine**2) / (2 * cosine * heard)
-        weight += _LEAST_PRIOR * target.whitened
+        weight += _LEAST_PRIOR * bool(lenses)
 
         def loss(free: Tensor) -> Tensor:
             records = table.relaxed(free)
-            surprise = ((records - starts) @ unmixing).square().mean(dim=(1, 2))
-            return matcher.cosine(records, targets) + weight * surprise
+            return matcher.cosine(records, targets) + weight * prior.surprise(records)
 
-        lowest = torch.full_like(table.low, -MAX_LOGIT)
-        highest = lowest.where(target.absent, MAX_LOGIT)
-        start = table.unrelaxed(starts, _DOUBT).clamp(lowest, highest)
-        found = signed_adam(loss, start, self.steps, self.rate, (lowest, highest), annealed)
+        found = signed_adam(loss, prior.start, self.steps, self.rate, prior.bounds, annealed)
         restarts = table.relaxed(found.sound().points)
         reference = best_when_rounded(table, matcher, restarts, targets)
         return pooled(table, aligned(table, restarts, reference))
 
 
-def absent(message: Tensor, known: MessageKnowledge) -> Tensor:
+class TablePrior:
+    """Where restarts begin and may go: at the attacker's own records, less absent categories."""
+
+    def __init__(
+        self, seen: Intercept, known: MessageKnowledge, labels: Tensor, restarts: int
+    ) -> None:
+        table, own = table_of(known), known.sample(OWN_RECORDS)
+        alike = (labels[:, None] == own.labels) + 1e-6
+        drawn = torch.multinomial(alike, restarts, replacement=True, generator=seen.generator)
+        self._centers, self._unmixing = own.inputs[drawn.T], known.once(_unmixing)
+        lowest = torch.full_like(table.low, -MAX_LOGIT)
+        self.bounds = lowest, lowest.where(_absent(seen.message, known), MAX_LOGIT)
+        self.start = table.unrelaxed(self._centers, _DOUBT).clamp(*self.bounds)
+
+    def surprise(self, records: Tensor) -> Tensor:
+        """A Gaussian around each start, so that the restarts spread as a posterior would."""
+        return ((records - self._centers) @ self._unmixing).square().mean(dim=(1, 2))
+
+
+def _absent(message: Tensor, known: MessageKnowledge) -> Tensor:
     """The categories that no record has: the first layer's gradient is exactly 0 for them."""
     numeric = table_of(known).numeric
     if not (known.client.starts_dense and known.once(_zeros_mean_absence)):
@@ -153,5 +151,5 @@ def whitening(known: MessageKnowledge, damping: float) -> dict[str, Factors]:
 def _unmixing(known: MessageKnowledge) -> Tensor:
     own = known.sample(OWN_RECORDS).inputs
     variances, directions = torch.linalg.eigh(torch.atleast_2d(torch.cov(own.T)))
-    unmixing: Tensor = directions * (variances.clamp(min=0) + _PRIOR_FLOOR).rsqrt()
-    return unmixing
+    scaled: Tensor = directions * (variances.clamp(min=0) + _PRIOR_FLOOR).rsqrt()
+    return scaled
