@@ -14,7 +14,8 @@ from fedlpl.defenses.censoring import Bottleneck
 from fedlpl.defenses.eraser import erase, fit_eraser, moments
 from fedlpl.defenses.focal import SoftmaxForEach, focal_target, similar
 from fedlpl.defenses.heads import divergence
-from fedlpl.defenses.layout import Grouping, Hidden
+from fedlpl.defenses.layout import Attribute, Grouping, Hidden, Layout
+from fedlpl.defenses.narrow import RADIUS, Narrow
 from fedlpl.defenses.turn import Step
 from fedlpl.metrics.leakage import Trials, group_score
 from fedlpl.models.layer_gradients import per_sample_gradients
@@ -24,7 +25,7 @@ from fedlpl.training.step import Trainer
 from fedlpl.workflows.pipeline import _changes_shadows
 
 CPU = torch.device("cpu")
-TWO_VALUES = [Hidden(0, torch.tensor([0.5, 0.5]))]
+TWO_VALUES = [Hidden(0, torch.tensor([0.5, 0.5]), torch.tensor([[0.5, 0.5]]))]
 ACTIVATIONS = {"share": "activations", "witness": "skip"}
 
 
@@ -51,17 +52,116 @@ def gradient(trainer, weights, batch, state=None):
 
 
 def test_reversal_adds_minus_the_adversarys_gradient_and_ml_arl_rescales_it(client):
-    plain = gradient(*client("none"))
-    assert torch.equal(gradient(*client("grad:hide=sex,weight=0")), plain)
-    trainer, weights, batch = client("grad:hide=sex,weight=3")
+    plain = gradient(*client("narrow"))
+    assert torch.equal(gradient(*client("grad:hide=sex,weight=0,warmup=0")), plain)
+    trainer, weights, batch = client("grad:hide=sex,weight=3,warmup=0")
     reversed_, network = gradient(trainer, weights, batch), trainer.protocol.network(CPU)
-    (logits,) = network.objective.adversary.frozen_logits(network.encode(batch)[0])
+    (logits,) = network.objective.adversary.frozen_logits(network.encode(batch)[0], batch.labels)
     loss = torch.nn.functional.cross_entropy(logits, batch.secrets[:, 0])
     first_layer = torch.autograd.grad(loss, network.parameters[0])[0].flatten()
-    assert torch.allclose((reversed_ - plain)[: len(first_layer)], -3 * first_layer, atol=1e-6)
-    assert torch.allclose(
-        gradient(*client("ml-arl:hide=sex,weight=0.75")), reversed_ / 4, atol=1e-6
+    assert first_layer.abs().max() > 1e-6
+    assert torch.allclose((reversed_ - plain)[: len(first_layer)], -3 * first_layer, atol=1e-8)
+    rescaled = gradient(*client("ml-arl:hide=sex,weight=0.75,warmup=0"))
+    assert torch.allclose(rescaled, reversed_ / 4, atol=1e-8)
+
+
+def test_the_weight_rises_over_the_first_share_of_a_clients_steps(client):
+    plain = gradient(*client("narrow", rounds=100))
+    trainer, weights, batch = client("grad:hide=sex,weight=100,warmup=0.2", rounds=100)
+    first, half, full, later = (
+        gradient(trainer, weights, batch, {"adam-steps": torch.tensor([taken])}) - plain
+        for taken in (0.0, 10.0, 20.0, 90.0)
     )
+    assert not first.any()
+    assert full.abs().max() > 1e-4
+    assert torch.allclose(2 * half, full, atol=1e-6)
+    assert torch.equal(later, full)
+
+
+@pytest.mark.parametrize(
+    ("spec", "task", "numbers"),
+    [
+        ("narrow", "income", 2),
+        ("narrow", "race", 5),
+        ("maxent:hide=sex,width=7", "income", 7),
+        ("grad:hide=sex,width=8+maxent:hide=race,width=3", "income", 3),
+    ],
+)
+def test_a_narrow_code_is_all_that_is_released(client, spec, task, numbers):
+    trainer, weights, batch = client(spec, task=task, **ACTIVATIONS)
+    rows = trainer.release(100 * weights, batch, Step(32, 0.1, generator(), {}))
+    assert rows.any(dim=0).tolist() == [True] * numbers + [False] * (100 - numbers)
+    assert rows.abs().max() <= RADIUS
+
+
+def test_a_convolution_is_narrowed_only_on_request_and_by_channels():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Flatten())
+    label = Attribute("y", np.arange(2), 2)
+    layout = Layout(model, 1, (3, 6, 6), True, np.arange(2), label, [label], {}, None, 1)
+    assert Narrow().adapted(model, layout) is model
+    features = Narrow(width=3).adapted(model, layout)[0](torch.ones(1, 3, 6, 6))
+    assert features[0].flatten(1).any(dim=1).tolist() == [True] * 3 + [False] * 5
+
+
+def test_an_adversary_that_sees_the_label_starts_from_what_the_label_says(client):
+    trainer, _, batch = client("maxent:hide=sex", records=3000)
+    (blind,) = trainer.network.objective.adversary.blind_logits(torch.tensor([0, 1]))
+    shares = [float(batch.secrets[batch.labels == label].float().mean()) for label in (0, 1)]
+    assert abs(shares[0] - shares[1]) > 0.15
+    assert blind.softmax(dim=1)[:, 1].tolist() == pytest.approx(shares, abs=0.03)
+
+
+def test_further_steps_teach_the_adversary_and_leave_the_message_alone(client):
+    losses, first = {}, {}
+    for steps in (1, 6):
+        trainer, weights, batch = client(f"grad:hide=sex,steps={steps},memory=40,width=0,warmup=0")
+        step = Step(32, 0.1, generator(), {})
+        first[steps], *_ = (trainer.message(weights, [batch], step) for _ in range(4))
+        network = trainer.network
+        features = network.encode(batch)[0]
+        losses[steps] = network.objective.adversary.own_loss(features, batch.labels, batch.secrets)
+    assert torch.equal(first[1], first[6])
+    assert losses[6] < losses[1] / 2
+    assert len(step.state["replay rows 0"]) == 40
+
+
+def test_under_dp_sgd_the_adversary_takes_no_step_that_is_not_clipped(client):
+    trainer, weights, batch = client("grad:hide=sex+dp-sgd")
+    assert trainer.protocol.defense.settings["links"][0]["steps"] == 1
+    step = Step(32, 0.1, generator(), {})
+    trainer.message(weights, [batch], step)
+    assert not [key for key in step.state if key.startswith("replay")]
+    with pytest.raises(InputError, match="void the guarantee of DP-SGD; leave out steps"):
+        client("grad:hide=sex,steps=3+dp-sgd")
+
+
+@pytest.mark.parametrize(
+    ("given", "optimizers", "rates"),
+    [
+        ({}, ["sgd", Narrow.optimizer], [0.4, 0.004]),
+        ({"learning_rate": 0.2}, ["sgd", Narrow.optimizer], [0.2, 0.002]),
+        ({"optimizer": "sgd"}, ["sgd", "sgd"], [0.4, 0.4]),
+        ({"optimizer": "adam", "learning_rate": 0.02}, ["adam", "adam"], [0.02, 0.02]),
+    ],
+)
+def test_censoring_brings_adam_unless_the_user_chose(simulate, given, optimizers, rates):
+    specs = ["none", "grad:hide=sex"]
+    result = simulate(rows=1500, rounds=1, clients=2, defense=specs, sensitive="none", **given)
+    assert [run.optimizer for run in result.runs] == optimizers
+    assert [run.learning_rate for run in result.runs] == pytest.approx(rates)
+    words = " ".join(result.threat_model)
+    assert (Narrow.optimizer in words) == ("optimizer" not in given)
+    assert "each client keeps an adversary of its own" in words
+
+
+@pytest.mark.parametrize("share", ["gradients", "updates"])
+def test_the_cosine_schedule_scales_each_rounds_step(small, federate, share):
+    moves = {}
+    for spec in ("sgd", "sgd:schedule=cosine"):
+        first = federate(small(optimizer=spec, share=share, rounds=10, defense="none"))[2][0]
+        moves[spec] = first.next_weights - first.weights
+    assert moves["sgd"].abs().max() > 1e-3
+    assert torch.allclose(moves["sgd:schedule=cosine"], moves["sgd"] / 2, atol=1e-6)
 
 
 def test_divergence_from_uniform_is_the_entropy_that_is_missing():
@@ -100,7 +200,7 @@ def test_several_targets_get_one_softmax_each(client):
 def test_focal_sends_the_target_part_and_keeps_a_residual_of_equal_size(client):
     trainer, weights, batch = client("focal:hide=race", **ACTIVATIONS)
     step = Step(32, 0.1, generator(), {})
-    plain = client("none", **ACTIVATIONS)[0].release(weights, batch, step)
+    plain = client("narrow", **ACTIVATIONS)[0].release(weights, batch, step)
     assert torch.equal(trainer.release(weights, batch, step), plain)
     assert trainer.network.objective.residual(torch.ones(32, 100)).shape == plain.shape
 
@@ -138,8 +238,8 @@ def test_leace_stops_only_a_linear_attacker():
     ("spec", "low", "high"),
     [
         ("none", 0.45, 0.55),
-        ("maxent:hide=noise", 0.45, 0.55),
-        ("grad:hide=noise,weight=1", 0.99, 1),
+        ("maxent:hide=noise,warmup=0,width=0", 0.45, 0.55),
+        ("grad:hide=noise,warmup=0,width=0", 0.99, 1),
     ],
 )
 def test_reversal_writes_a_coin_into_the_gradient_and_entropy_does_not(
@@ -153,7 +253,7 @@ def test_reversal_writes_a_coin_into_the_gradient_and_entropy_does_not(
 
 
 def test_heads_and_their_optimizer_last_across_rounds(client):
-    trainer, weights, batch = client("maxent:hide=sex")
+    trainer, weights, batch = client("maxent:hide=sex,warmup=0,width=0")
     step = Step(32, 0.1, generator(), {})
     first, *_, last = (trainer.message(weights, [batch], step) for _ in range(20))
     assert step.state["adam-steps"] == 20
@@ -248,6 +348,14 @@ def test_a_group_is_guessed_by_its_total_chance():
     assert group_score("", trials, 2, None).attack_accuracy == 1
 
 
+def test_a_group_may_join_several_columns(scenario_of):
+    def groups(by):
+        scenario = scenario_of(rows=3000, defense=f"focal:hide=occupation,group={by}")
+        return len(set(scenario.groupings[0].groups))
+
+    assert groups("sex") == 2 < groups("sex/education")
+
+
 def test_every_run_is_scored_on_focals_groups(simulate):
     specs = ["none", "focal:hide=relationship,group=sex"]
     result = simulate(rows=2000, rounds=3, defense=specs, sensitive="relationship", **ACTIVATIONS)
@@ -265,6 +373,23 @@ def test_censoring_halves_the_gain_on_withheld_sex_for_two_points(simulate):
     assert plain.leakage[0].gain_bits > 0.2
     assert censored.leakage[0].gain_bits < plain.leakage[0].gain_bits / 2
     assert censored.accuracy > plain.accuracy - 0.02
+
+
+@pytest.mark.slow
+def test_the_adversary_hides_what_a_narrow_code_alone_does_not(simulate):
+    settings = {"drop": ("sex",), "sensitive": "sex", "clients": 2, "batch_size": 128}
+    specs = ["narrow:width=8", "grad:hide=sex,width=8,weight=3"]
+    control, censored = simulate(defense=specs, **settings, **ACTIVATIONS).runs
+    assert censored.leakage[0].auc < control.leakage[0].auc - 0.04
+    assert censored.leakage[0].gain_bits < 0.05
+    assert censored.accuracy > 0.83
+
+
+@pytest.mark.slow
+def test_reversal_at_the_published_weight_stays_finite(simulate):
+    settings = {"rows": 4000, "rounds": 100, "clients": 2, "sensitive": "none"}
+    (run,) = simulate(defense="grad:hide=sex,weight=100", **settings, **ACTIVATIONS).runs
+    assert max(point.loss for point in run.learning_curve) < 1
 
 
 @pytest.mark.slow

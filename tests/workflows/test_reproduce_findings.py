@@ -49,7 +49,7 @@ def made_up(name, outcome, **sizes):
             Measurement(
                 arm=trial.arm,
                 level=trial.level,
-                task=trial.study.task[0],
+                task=",".join(trial.study.task),
                 defense=trial.study.defense[0],
                 command="",
                 run=(run := outcome(trial)),
@@ -76,21 +76,27 @@ def flat(gain, **rest):
 def moles(trial):
     """The last secret leaks most. Censoring it, and nothing else, moves its gain to the first."""
     first, *_, last = secrets = trial.study.sensitive
-    if trial.study.defense[0].endswith("=100"):
-        return None
-    leaking = first if f"hide={last}," in trial.study.defense[0] else last
+    leaking = first if f"hide={last}," in f"{trial.study.defense[0]}," else last
     return scored(dict.fromkeys(secrets, 0.1) | {leaking: 0.6})
 
 
 def test_whack_a_mole_censors_each_tasks_worst_attribute():
-    plain, censored, trains, lowers, raises, *_ = verdicts("whack-a-mole", moles)
-    assert (plain, censored, trains, lowers, raises) == (True, True, False, True, True)
+    assert verdicts("whack-a-mole", moles)[:8] == [True] * 8
     assert verdicts("whack-a-mole", moles, censored=("Male",))[:2] == [True, None]
+
+
+def test_grad_gets_no_credit_for_what_its_narrow_code_hides():
+    def outcome(trial):
+        return flat(0.6 if trial.study.defense[0] == "none" else 0.1)(trial)
+
+    found = verdicts("whack-a-mole", outcome)
+    assert (found[3], found[6]) == (True, None)
 
 
 def test_one_survivor_does_not_save_a_weight_that_diverges():
     def outcome(trial):
-        return flat(0.6)(trial) if trial.study.task == ("Male",) else moles(trial)
+        diverges = "weight=100" in trial.study.defense[0] and trial.study.task != ("Male",)
+        return None if diverges else moles(trial)
 
     assert verdicts("whack-a-mole", outcome)[2] is False
 
@@ -158,7 +164,24 @@ def test_two_of_four(gains, expected):
     def outcome(trial):
         return scored(dict(zip(trial.study.sensitive, gains, strict=True)))
 
-    assert verdicts("maxent-adult", outcome) == expected
+    assert verdicts("maxent-adult", outcome)[:2] == expected
+
+
+def test_a_rise_on_adult_is_measured_from_the_same_code_without_an_adversary():
+    def outcome(trial):
+        race = {"plain": 0.3, "MaxEnt": 0.3, "narrow code alone": 0.0}.get(trial.arm, 0.2)
+        return scored({"race": race, "sex": 0.6 * ("MaxEnt" in trial.arm)})
+
+    assert verdicts("maxent-adult", outcome)[2::2] == [None, True]
+
+
+def test_melis_is_no_surer_of_an_auc_than_the_game_is():
+    def outcome(trial):
+        run = flat(0.1, auc=0.95)(trial)
+        wide = run.scores[0].model_copy(update={"excess_auc_interval": (0.2, 0.4)})
+        return run.model_copy(update={"scores": [wide]})
+
+    assert verdicts("melis", outcome)[0] is None
 
 
 def test_melis_tells_a_rise_from_a_fall():
@@ -170,10 +193,10 @@ def test_melis_tells_a_rise_from_a_fall():
     assert verdicts("melis", outcome) == [True, True, True, True, False]
 
 
-def test_focal_entropy_is_set_against_no_defense_and_against_maxent():
-    guessed = {"none": 0.6, "focal": 0.4, "maxent": 0.25, "ml-arl": 0.5}
-    found = verdicts("focal-entropy", lambda x: flat(0.1, guessed=guessed[x.arm.split()[0]])(x))
-    assert found == [True, True, False]
+def test_focal_entropy_is_set_against_no_defense_and_against_its_rivals():
+    gains = {"none": 0.6, "focal": 0.4, "maxent": 0.2, "grad": 0.6, "narrow": 0.42}
+    found = verdicts("focal-entropy", lambda x: flat(gains[x.study.defense[0].split(":")[0]])(x))
+    assert found == [True, True, False, True, None, True]
 
 
 @pytest.mark.parametrize(
