@@ -108,7 +108,7 @@ class Opposed(Contest):
 class GradientReversal(Adversarial):
     """GRAD of Raff and Sylvester: the task's loss, less `weight` times the adversary's."""
 
-    usual_strengths = "weight=0/1/3/10/100"
+    usual_strengths = "weight=0/1/10/100"
 
     weight: Weight = 1.0
 
@@ -119,7 +119,7 @@ class GradientReversal(Adversarial):
 class MlArl(Adversarial):
     """Xie et al.: `weight` is the share of the loss that goes to making the adversary wrong."""
 
-    usual_strengths = "weight=0/0.5/0.75/0.9/0.99"
+    usual_strengths = "weight=0/0.5/0.9/0.99"
 
     weight: Share = 0.5
 
@@ -130,7 +130,7 @@ class MlArl(Adversarial):
 class MaxEnt(Adversarial):
     """Roy and Boddeti: `weight` is the share that goes to raising the adversary's entropy."""
 
-    usual_strengths = "weight=0/0.4/0.7/0.9/0.99"
+    usual_strengths = "weight=0/0.7/0.9/0.99"
 
     weight: Share = 0.7
 

@@ -27,7 +27,7 @@ _RESIDUAL_STEP_SIZE = 3e-4  # a wide layer's units die at the heads' step size
 class Focal(Adversarial):
     """Similar values agree in the columns of `group`, or are the `similar` likeliest."""
 
-    usual_strengths = "weight=0/1/3/10/100"
+    usual_strengths = "weight=0/1/10/100"
 
     weight: Weight = 1.0
     similar: Annotated[int, Field(ge=2)] | None = None

@@ -17,7 +17,7 @@ def default_specs(records: bool, activations: bool, hide: str | None) -> list[st
         censoring = [f"maxent:hide={hide},weight=0.7"] if hide else []
         return ["none", *per_record, *local, "topk:keep=0.1/0.001", *censoring]
     censoring = [f"{name}:hide={hide}" for name in ("grad", "maxent", "leace") if hide]
-    return ["none", *local, *censoring, "ceb"]
+    return ["none", *local, "narrow+privunit:epsilon=8/4", *censoring, "ceb"]
 
 
 def expanded(specs: Sequence[str]) -> list[str]:

@@ -27,7 +27,7 @@ _TOLERATED_LOSS = 0.05  # of accuracy
 
 def _trials(size: Size) -> list[PlannedRun]:
     """Plan each defense as a comparison of one seed, since that comes with the embedding."""
-    arms = _MAIN if size.quick else _SPECS
+    arms = (*_MAIN, _NARROW) if size.quick else _SPECS
     return [x for arm in arms for x in repeated(_STUDY, size, arm, defense=_SPECS[arm], seeds=1)]
 
 
