@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedlpl.attacks.property.client_inference import Family
+from fedlpl.attacks.property.client_inference import Estimates, Family
 from fedlpl.attacks.property.inference import PropertyAttack
 from fedlpl.attacks.property.makeup import StagedClients
 from fedlpl.attacks.property.priors import Prior
@@ -35,6 +35,7 @@ from fedlpl.training.step import Trainer
 from fedlpl.training.virtual import Answers, VirtualClients
 
 _STAGED_SHADOWS, _GRADED_SHADOWS = 32, 32
+_ENOUGH_TO_SETTLE = 40  # probes, which no luck sorts without fault
 _POINTS = 8  # on the curve of the leak against the rounds
 
 
@@ -71,7 +72,7 @@ class WholeRunGame(Game):
 
 
 class _WholeRunChallenger(Challenger):
-    STATE = ("_attacker", "_probes", "_twins")
+    STATE = ("_attacker", "_probes", "_twins", "_answered", "_settled")
 
     def __init__(self, job: Job, game: WholeRunGame, attack: PropertyAttack) -> None:
         super().__init__()
@@ -97,6 +98,8 @@ class _WholeRunChallenger(Challenger):
         knowledge = property_knowledge(job, Prior(), pooled_population(scenario))
         self._attacker = attack.prepare_for_clients(knowledge, families)
         self._seed = seed
+        # A set of probes whose secrets are all told apart without fault has no more to show.
+        self._answered, self._settled = [0] * len(self._sets), [False] * len(self._sets)
 
     def wants(self, view: View) -> bool:
         return isinstance(view, RoundView) and view.number in self._following.rounds
@@ -112,11 +115,17 @@ class _WholeRunChallenger(Challenger):
         if not (honest := [client for client in view.clients if client != job.schedule.attacker]):
             return
         period = int(np.searchsorted(self._ends, view.number))
-        attacker.begin(seen, period, view.number in self._following.detailed, attend)
+        resting = np.flatnonzero(self._settled).tolist()
+        attacker.begin(seen, period, view.number in self._following.detailed, attend, resting)
         places = self._following.clients(job.scenario.study.probes)
         for family, probes in enumerate(self._probes):
+            if family in resting:
+                continue
+            self._answered[family] += 1
             for answers in probes.answers(view, np.flatnonzero(attend(len(places))), rng):
                 attacker.observe(family, self._in_place_of(places[answers.who], answers, view, rng))
+            if view.number in self._ends:
+                self._settled[family] = self._is_flawless(family, period)
         for twins in self._twins:
             for answers in twins.answers(view, np.array(honest), rng):
                 attacker.observe(
@@ -158,6 +167,19 @@ class _WholeRunChallenger(Challenger):
             other_counts=other_counts(self._job, view, clients),
         )
 
+    def _estimates(self, family: int, index: int, period: int) -> Estimates:
+        periods = range(period + 1)
+        episodes = [(probe, periods) for probe in range(len(self._sets[family].rows))]
+        return self._attacker.estimate(family, index, episodes, [periods])
+
+    def _is_flawless(self, family: int, period: int) -> bool:
+        probes = self._sets[family]
+        guesses = (self._estimates(family, index, period).shares for index in probes.properties)
+        return len(probes.rows) >= _ENOUGH_TO_SETTLE and all(
+            each[truth].min() > each[~truth].max()
+            for each, truth in zip(guesses, probes.secrets.T, strict=True)
+        )
+
     def _score(self, family: int, place: int, against: References) -> WholeRun:
         job, scenario, probes = self._job, self._job.scenario, self._sets[family]
         index, truth = probes.properties[place], probes.secrets[:, place].astype(np.int64)
@@ -168,9 +190,7 @@ class _WholeRunChallenger(Challenger):
         remedy = "raise --probes" if drawn.effective > len(truth) / 2 else "use more data"
 
         def after(period: int) -> Leakage:
-            periods = range(period + 1)
-            episodes = [(probe, periods) for probe in range(len(truth))]
-            found = self._attacker.estimate(family, index, episodes, [periods])
+            found = self._estimates(family, index, period)
             # The attacker knows that half of the probes have the property.
             ours, blind = (
                 yes_or_no(found.shares - np.median(found.shares)),
@@ -184,7 +204,7 @@ class _WholeRunChallenger(Challenger):
         leak = with_rounds_read(curve[-1], len(self._following.rounds), job.plan.rounds)
         return WholeRun(
             **dict(leak),
-            rounds_answered=len(self._following.rounds),
+            rounds_answered=self._answered[family],
             probe_records=len(probes.rows[0]),
             by_round=[
                 RoundScore(round=number, auc=each.auc, gain_bits=each.gain_bits)

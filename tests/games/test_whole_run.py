@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from fedlpl import Study
 from fedlpl.games.probes import probe_sets
+from fedlpl.preparation.prepare import prepare
 from fedlpl.workflows.simulate import simulate as run_scenario
 
 SUMS = {"defense": "secagg", "clients": 4}
@@ -90,12 +92,19 @@ def test_clients_too_small_to_stage_still_get_a_verdict(simulate):
     assert any("will not be scored" in notice for notice in result.data.notices)
 
 
-def test_a_regression_on_who_took_part_undoes_secure_aggregation(simulate):
-    settings = {"game": "holders", "partition": "by:fnlwgt", "clients": 24, "rounds": 100}
-    (run,) = simulate(
-        sensitive="fnlwgt,noise", defense="secagg", clients_per_round=6, **settings
-    ).runs
-    held, noise = run.leakage
-    assert (held.observer, held.learners) == ("aggregate", ["regression on who took part"])
-    assert held.auc > 0.9 > held.label_only_auc
-    assert noise.verdict == "not shown"
+def test_a_regression_on_who_took_part_undoes_secure_aggregation(adult):
+    """A coin is planted in the inputs, and each client has only heads or only tails."""
+    settings = {"game": "holders", "partition": "by:noise", "clients": 24, "clients_per_round": 6}
+    study = Study(
+        **settings,
+        sensitive="noise,echo",
+        drop="echo",
+        defense="secagg",
+        rounds=60,
+        probes=0,
+        engine="local",
+    )
+    planted, echo = run_scenario(prepare(study, dataset=adult)).runs[0].leakage
+    assert (planted.observer, planted.learners) == ("aggregate", ["regression on who took part"])
+    assert (planted.verdict, echo.verdict) == ("leaks", "not shown")
+    assert planted.auc > 0.95

@@ -1,7 +1,7 @@
 """Client-level property inference: a client's share of a property, from all of its messages."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -129,9 +129,17 @@ class ClientInference(Stateful):
         self._crowds = [Pool(knowledge, rows, size, rng) for rows in folds] if summed else []
 
     def begin(
-        self, view: RoundView, period: int, detailed: bool, attend: Callable[[int], Bools]
+        self,
+        view: RoundView,
+        period: int,
+        detailed: bool,
+        attend: Callable[[int], Bools],
+        resting: Container[int] = (),
     ) -> None:
-        """Learn at this round's weights. `attend` says which of so many clients have their turn."""
+        """Learn at this round's weights. `attend` says which of so many clients have their turn.
+
+        It will be asked nothing of the `resting` families.
+        """
         knowledge, rng = (
             self._knowledge,
             numpy_rng(self._knowledge.seed, "shadow turns", view.number),
@@ -153,7 +161,8 @@ class ClientInference(Stateful):
             ledger.level.next_round()
         self._centers: list[Floats | None] = [None] * len(self._shadows)
         for family, shadows in enumerate(self._shadows):
-            self._shadow_round(view, family, attend(len(shadows.folds)), rng)
+            if family not in resting:
+                self._shadow_round(view, family, attend(len(shadows.folds)), rng)
 
     def observe(self, family: int, answers: Answers, together: bool = False) -> None:
         """Take messages of the round that was begun, `together` if all are in one real sum."""
