@@ -56,21 +56,31 @@ def _censored(size: Size, measured: Sequence[Measurement]) -> list[PlannedRun]:
 
 
 def _findings(record: Reproduction) -> list[Finding]:
+    plain = by_task(record.measurements, _PLAIN)
+    return [
+        faces.every_task_exceeded(plain, record.size, faces.FULL, "After plain training"),
+        *_under_grad(record),
+        *_by_length(record),
+        _witnesses(plain),
+    ]
+
+
+def _under_grad(record: Reproduction) -> list[Finding]:
+    if not any(each.arm in _SPECS for each in record.measurements):
+        claim = "GRAD lowers the gain on one attribute, and raises that on another."
+        return [Finding(claim=claim, measured="This was not run.", agrees=None)]
     found = {arm: by_task(record.measurements, arm) for arm in (_PLAIN, *_SPECS)}
-    plain, fewer = found[_PLAIN], _only(record.size, *record.size.censored)
+    fewer = _only(record.size, *record.size.censored)
 
     def exceeded(arm: str) -> Finding:
         return faces.every_task_exceeded(found[arm], fewer, faces.FULL, f"After {arm}")
 
     best = [exceeded(_CENSORED), *_moles(found, _CENSORED, _NARROW)]
     return [
-        faces.every_task_exceeded(plain, record.size, faces.FULL, "After plain training"),
         exceeded(_AS_PUBLISHED),
         _trains(record),
         *_moles(found, _AS_PUBLISHED, _PLAIN),
         *(finding.model_copy(update={"ours": True}) for finding in best),
-        *_by_length(record),
-        _witnesses(plain),
     ]
 
 
