@@ -12,7 +12,7 @@ from fedlpl.models.random_layers import followed_by
 from fedlpl.runtime.randomness import torch_rng
 
 RADIUS = 3.0  # of a code's numbers, so that small output weights can give confident logits
-_REACH = 4.0
+_REACH, _USUAL_INPUTS = 4.0, 128
 
 
 class Narrow(LossDefense):
@@ -40,8 +40,10 @@ class Narrow(LossDefense):
         if any(isinstance(layer, Code) for layer in model.modules()):  # by an earlier link
             return followed_by(model, layout.cut - 1, Code(torch.eye(units, width) / RADIUS))
         signs = 2 * torch.randint(2, (units, width), generator=torch_rng(0, "code")) - 1
-        # Adam moves all the units at once. Any larger, and their sum saturates the tanh for good.
-        scale = min(_REACH / units, units**-0.5)
+        # Adam moves all the units at once, and the further the more inputs each has. Any larger,
+        # and their sum saturates the tanh for good.
+        damping = min(1.0, _USUAL_INPUTS / layout.width(layout.cut - 1)) ** 0.5
+        scale = damping * min(_REACH / units, units**-0.5)
         return followed_by(model, layout.cut - 1, Code(scale * signs))
 
 
