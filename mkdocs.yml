@@ -14,11 +14,13 @@ nav:
   - Start:
       - index.md
       - reading.md
+      - whole-run.md
       - games.md
       - limits.md
   - Guides:
       - own-data.md
       - own-model.md
+      - training.md
       - own-flower-app.md
       - choosing.md
       - bench.md

@@ -49,6 +49,7 @@ def measure(dataset, seed, rows, **settings):
         drop=COLUMNS,
         defense="none",
         engine="local",
+        probes=0,
         seed=seed,
         **settings,
     )

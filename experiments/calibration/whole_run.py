@@ -34,7 +34,7 @@ CPU = torch.device("cpu")
 
 
 def with_columns(table, **columns):
-    added = {name: pd.Categorical(values) for name, values in columns.items()}
+    added = {name: pd.Categorical(values.astype(str)) for name, values in columns.items()}
     return replace(adult.load(None), table=table.assign(**added))
 
 
@@ -104,9 +104,8 @@ def holders(given):
         truth = [
             holds[x].mean() > holds[scenario.split.training].mean() for x in scenario.partitions
         ]
-        print(
-            f"{spec}: ours {ours.auc:.3f}, filter {roc_auc_score(truth, plain_filter(job, views)):.3f}"
-        )
+        plain = roc_auc_score(truth, plain_filter(job, views))
+        print(f"{spec}: ours {ours.auc:.3f}, filter {plain:.3f}")
 
 
 def members(given):

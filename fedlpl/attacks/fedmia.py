@@ -21,6 +21,7 @@ _SHADOW_MEMBERS = 256
 _MAX_SHADOWS = 8
 _REFIT = 1.25  # times as many rounds as at the last fit
 _MIN_OTHERS = 2
+_PASSES_TO_FIT = 25
 _LEAST_SHIFT = 0.05
 
 
@@ -40,6 +41,7 @@ class _Follower(Follower):
         self._size = min(_REFERENCE_RECORDS, len(known.own) // 3)
         self._reference = known.own.take(np.arange(self._size, 2 * self._size), known.device)
         self._evidence = torch.zeros(len(suspects.clients), device=known.device)
+        self._turns = torch.zeros_like(self._evidence)
 
     def observe(self, view: RoundView) -> None:
         known, clients = self._known, self._suspects.clients
@@ -56,9 +58,13 @@ class _Follower(Follower):
         scores = self._scores(self._similarity.gradients(records), records.labels, view.messages)
         own = _beyond_the_others(scores[self._variant], torch.from_numpy(rows).to(known.device))
         # A member is in this round's batches with that chance, and then scores `shift` higher.
-        chance, shift = min(known.records / known.senders / known.client_records, 1.0), self._shift
+        passes = known.records / known.senders / known.client_records
+        chance, shift = min(passes, 1.0), self._shift
         odds = shift * own - shift**2 / 2 + math.log(chance)
-        self._evidence[asked] += odds.logaddexp(odds.new_tensor(1 - chance).log())
+        # The more often a record has been trained on, the better it fits and the less it adds.
+        news = 1 / (1 + passes * self._turns[asked] / _PASSES_TO_FIT)
+        self._evidence[asked] += news * odds.logaddexp(odds.new_tensor(1 - chance).log())
+        self._turns[asked] += 1
 
     def guess(self) -> Guess:
         return Guess(self._evidence)

@@ -32,6 +32,8 @@ def state_dict(value: Any, arrays: Arrays) -> Any:
             return {"generator": kept(value.get_state().numpy())}
         case Tensor():  # its layout decides the order of sums, and so their last bits
             return {"tensor": kept(value.cpu().numpy()), "strides": value.stride()}
+        case np.ndarray():
+            return {"array": kept(value)}
         case [np.ndarray() as first, *_] if all(row.dtype == first.dtype for row in value):
             joined = np.concatenate([row.reshape(-1) for row in value])
             return {"arrays": kept(joined), "shapes": [row.shape for row in value]}
@@ -47,7 +49,7 @@ def state_dict(value: Any, arrays: Arrays) -> Any:
 
 
 def load_state_dict(tree: Any, fresh: Any, arrays: Arrays, device: torch.device) -> Any:
-    """The value that `memorized` was given. Objects and generators in `fresh` are filled in."""
+    """The value that `state_dict` was given. Objects and generators in `fresh` are filled in."""
     match tree:
         case {"object": known}:
             for name in known.keys() & set(fresh.STATE):
@@ -61,6 +63,8 @@ def load_state_dict(tree: Any, fresh: Any, arrays: Arrays, device: torch.device)
             values = torch.from_numpy(arrays[name])
             laid_out = torch.empty_strided(values.shape, strides, dtype=values.dtype, device=device)
             return laid_out.copy_(values)
+        case {"array": name}:
+            return arrays[name]
         case {"arrays": name, "shapes": shapes}:
             pieces = np.split(arrays[name], np.cumsum([math.prod(shape) for shape in shapes])[:-1])
             return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]

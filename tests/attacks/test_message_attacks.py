@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 import runpy
 
 import numpy as np
@@ -30,7 +31,13 @@ SETTINGS = {
     "cosine": "steps=80",
     "tableak": "steps=80,restarts=3,rate=0.2",
     "tableak-plus": "steps=20,restarts=2",
+    "sme": "steps=80,restarts=4",
     "decoder": "steps=80",
+}
+# These follow a training. Few records at a time switch a unit on alone, and many passes overfit.
+OF_THE_RUN = {
+    "sratta": {"rounds": 40, "batch_size": 1, "clients": 20},
+    "fedmia": {"rounds": 2, "clients": 60, "share": "updates", "local_epochs": 1},
 }
 DROWNED = "noise:scale=1000"
 IN_BENCH = [name for name, attack in ATTACKS.items() if attack.in_bench]
@@ -76,6 +83,7 @@ def test_every_attack_finds_a_real_leak_and_none_in_noise(name, rows, scored, ro
     settings = {"batch_size": 1 if attack.finds == "records" else 16}
     settings |= {"share": "activations"} if "activations" in attack.needs else {}
     settings |= {"game": "planted", "sensitive": "sex"} if attack.finds == "property" else {}
+    settings |= OF_THE_RUN.get(name, {})
     trials = 8 if attack.finds == "labels" else 3
 
     def headline(defense):
@@ -88,9 +96,10 @@ def test_every_attack_finds_a_real_leak_and_none_in_noise(name, rows, scored, ro
         return scored(source, source.game, attack)["auc"]
 
     # Relative noise shows a row's length, and one record's length tells of its attributes.
-    plain, drowned = headline("none"), headline(DROWNED if attack.in_bench else "ldp:epsilon=0.01")
+    held_still = attack.in_bench and name not in OF_THE_RUN
+    plain, drowned = headline("none"), headline(DROWNED if held_still else "ldp:epsilon=0.01")
     assert plain.score > plain.baseline + 0.04
-    assert plain.score > (0.85 if name in ATTACKS else 0.6)
+    assert plain.score > (0.3 if name in OF_THE_RUN else 0.85 if name in ATTACKS else 0.6)
     assert drowned.verdict == "not shown"
     assert drowned.score < plain.score - 0.05
 
@@ -133,7 +142,7 @@ def test_every_attack_keeps_to_its_device(name, pictures, root, monkeypatch):
     defenses = {"labels": ["noise"], "tableak-plus": ["none", "sign"]}.get(name, ["none"])
     for defense in defenses:
         with gpu["PretendGpu"]():
-            assert scores(dataset, spec, 1, batch_size=2, share=share, defense=defense)
+            assert scores(dataset, spec, 1, batch_size=2, share=share, defense=defense, rounds=2)
 
 
 def test_a_trial_is_the_same_whichever_job_it_falls_in(rows):
@@ -254,3 +263,30 @@ def test_a_rare_secret_has_its_column_scored_too(rows):
     assert prepare(study(**settings), dataset=rows).unscored
     (trial,) = findings(rows, "analytic", range(1), **settings).trials
     assert trial.scores["column_accuracy:age"] == 1
+
+
+@pytest.mark.slow
+def test_sme_rebuilds_records_from_many_small_steps(rows, monkeypatch):
+    monkeypatch.setattr("fedlpl.attacks.labels._SHADOWS", 48)
+    settings = {"share": "updates", "local_steps": 10, "batch_size": 1, "learning_rate": 0.01}
+    found = scores(rows, "sme:steps=120,restarts=6", **settings)["cell_accuracy"]
+    assert found.score > found.baseline + 0.1
+
+
+def test_sratta_reads_records_from_sums_and_names_no_false_ones(rows):
+    settings = {"share": "updates", "local_steps": 2, "batch_size": 1, "clients": 3, "rounds": 10}
+    (notice,) = findings(rows, "sratta", range(1), defense="secagg", **settings).notices
+    named, true = map(int, re.findall(r"(\d+) (?:records|of them)", notice))
+    assert true >= 0.95 * named > 30
+
+
+def test_membership_under_dp_stays_within_its_bound(rows):
+    settings = OF_THE_RUN["fedmia"] | {"defense": "dp-sgd:epsilon=1"}
+    found = findings(rows, "fedmia", range(1), **settings)
+    (caught, *_) = means(found.trials, found.bounds)
+    assert caught.interval[0] <= caught.bound < 0.03
+
+
+def test_a_split_clients_gradients_give_away_what_its_activations_hide(rows):
+    settings = {"share": "activations", "setting": "split", "defense": "ldp", "batch_size": 1}
+    assert scores(rows, "analytic", **settings)["exact_rows"].score == 1

@@ -117,3 +117,8 @@ def test_the_limit_on_the_run_is_held_to_the_probes_alone(run):
 def test_a_pass_says_when_the_model_only_guesses(run):
     useless = changed(run, gain_bound_bits=0.0).model_copy(update={"metrics": {"accuracy": 0.5}})
     assert "no better than guessing" in gate([useless], 0.1).reasons[-1]
+
+
+def test_a_small_table_does_not_talk_the_attacker_out_of_a_flawless_rule(simulate):
+    settings = {"rows": 1000, "clients": 5, "local_steps": 12, "rounds": 12}
+    assert simulate(**UPDATES | settings).runs[0].leakage[0].auc == 1

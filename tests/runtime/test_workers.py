@@ -50,10 +50,14 @@ def survivors(processes):
 
 
 @pytest.mark.slow
-def test_the_same_bits_on_any_engine(simulate):
+def test_the_same_bits_on_any_engine(simulate, root):
     study = partial(simulate, defense=None, sensitive="sex", clients=30, rounds=3)  # two cohorts
     local = comparable(study())
     assert comparable(study(engine="ray", workers=2)) == local
+    feedback = f"{root}/strategies/error_feedback.py:ErrorFeedback"
+    recipe = {"share": "updates", "local_epochs": 1, "optimizer": "adam", "keep_local": "output"}
+    own = partial(study, defense=feedback, sensitive="none", rows=3000, **recipe)
+    assert comparable(own(engine="ray", workers=2)) == comparable(own())
     assert study(seed=1, defense="none").runs[0].model_sha256 != local[0]["model_sha256"]
 
 

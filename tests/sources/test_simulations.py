@@ -68,8 +68,21 @@ def fill_disk_at(monkeypatch, name):
         {"share": "activations", "defense": "leace:hide=sex", "witness": "skip"},
         {"share": "activations", "setting": "split", "witness": "skip"},
         {"clients": 4, "clients_per_round": 3, "drop_out": 0.6, "rounds": 20},
+        {
+            "share": "updates",
+            "local_epochs": 1,
+            "partition": "dirichlet:5",
+            "rounds": 12,
+            "probes": 10,
+        }
+        | {
+            "weighting": "size",
+            "strategy": "fedyogi",
+            "observer": "participant",
+            "keep_local": "fc2",
+        },
     ],
-    ids=["gradients", "updates", "inference", "split", "drop-outs"],
+    ids=["gradients", "updates", "inference", "split", "drop-outs", "recipe"],
 )
 def test_a_replay_scores_as_the_live_run_did(record, replay, tmp_path, settings):
     live = record(**settings)

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file
@@ -13,6 +14,8 @@ from fedlpl import InputError, Result
 from fedlpl.games import knowledge
 from fedlpl.storage import container
 from fedlpl.workflows import checkpoints, simulate
+
+FEEDBACK = f"{Path(__file__).parents[2]}/strategies/error_feedback.py:ErrorFeedback"
 
 
 class Killed(BaseException):
@@ -63,6 +66,29 @@ def continued(scenario):
         {"defense": "central-dp", "observer": "participant"},
         {"share": "activations", "setting": "split", "witness": "skip", "rounds": 30},
         {"model": "tabnet", "sensitive": "none", "share": "updates", "rounds": 5},
+        {"defense": f"{FEEDBACK}+secagg", "probes": 10, "clients_per_round": 2, "rounds": 6},
+        {
+            "defense": "secagg",
+            "game": "holders",
+            "clients": 12,
+            "clients_per_round": 4,
+            "rounds": 6,
+        },
+        {"span": 4, "probes": 40, "rounds": 8, "optimizer": "adam", "strategy": "fedavgm"},
+        {
+            "share": "updates",
+            "local_epochs": 1,
+            "keep_local": "fc2",
+            "strategy": "fedadam",
+            "rounds": 4,
+        },
+        {
+            "defense": "distributed-dp",
+            "clients": 9,
+            "clients_per_round": 4,
+            "drop_out": 0.1,
+            "rounds": 6,
+        },
     ],
     ids=str,
 )

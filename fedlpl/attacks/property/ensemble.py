@@ -14,6 +14,7 @@ from fedlpl.common.arrays import Bools, Floats
 
 _PRIOR_DEVIATION = 5.0  # of a coefficient, in log odds for each deviation of a learner's score
 _PRICE_OF_A_LEARNER = 1.0  # nats of likelihood, as in Akaike's criterion
+_LEAST_WORTH = 10.0  # trials; or on a small table even a flawless learner could not pay it
 _LABEL_RANGE = 8.0
 
 
@@ -36,7 +37,7 @@ def fit_ensemble(label_odds: Floats, scores: Floats, secrets: Bools, worth: floa
     """`scores` is [trial, learner], higher for yes; the trials are `worth` independent ones."""
     center, spread = scores.mean(axis=0), scores.std(axis=0) + 1e-12
     standard = (scores - center) / spread
-    weight = worth / len(secrets)
+    weight = max(worth, _LEAST_WORTH) / len(secrets)
 
     def fit(chosen: list[int]) -> tuple[float, Floats]:
         return _penalized_fit(label_odds, _design(label_odds, standard, chosen), secrets, weight)
