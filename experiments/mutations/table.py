@@ -6,6 +6,7 @@ CHOICE, SCORING = "workflows/test_compare_choice.py", "workflows/test_scoring.py
 OPACUS, CENTRAL = "defenses/test_opacus.py", "defenses/test_central_dp.py"
 PURE, STACK = "defenses/test_pure_ldp.py", "models/test_stack.py"
 ACCOUNTS, ATTENDANCE = "defenses/test_accounting.py", "federation/test_attendance.py"
+DISTRIBUTED = "defenses/test_distributed_dp.py"
 
 MUTATIONS = {
     "scoring": [
@@ -21,15 +22,15 @@ MUTATIONS = {
         ("metrics/dependence.py", "** 2 * repeated", "** 2 * 0", GAIN),
         ("metrics/dependence.py", "total + one_trial**2", "total + 0 * one_trial", GAIN),
         ("metrics/dependence.py", "spread + one_trial**2", "spread + 0 * one_trial", GAIN),
-        ("metrics/leakage.py", "bits - against.utility_bits", "bits + against.utility_bits", LEAKAGE),
+        ("metrics/gain.py", "gain_bits - max(", "gain_bits + max(", LEAKAGE),
         ("metrics/leakage.py", "(found.interval, excess.interval)", "(found.interval)", LEAKAGE),
         ("metrics/leakage.py", "(found.interval, excess.interval)", "(excess.interval)", LEAKAGE),
-        ("metrics/leakage.py", "(contests, trials.dependence, against.family)", "(contests, trials.dependence, 1)", LEAKAGE),
+        ("metrics/leakage.py", "(contests, trials.dependence, family)", "(contests, trials.dependence, 1)", LEAKAGE),
         ("metrics/verdict.py", "each[0] > rounding", "each[1] > rounding", SCORES),
         ("metrics/means.py", "best = max(blind", "best = min(blind", SCORES),
         ("metrics/membership.py", "each[inside] > limit", "each[inside] >= limit", SCORES),
         ("metrics/gate.py", "leak.gain_interval[1]", "leak.gain_bits", CHOICE),
-        ("metrics/gate.py", "passed=all(", "passed=any(", CHOICE),
+        ("metrics/gate.py", "passed := all(", "passed := any(", CHOICE),
         ("metrics/gate.py", "leak.gain_ceiling_bits <= limit", "False", CHOICE),
         ("workflows/scoring.py", " * len(scenario.defenses)", "", SCORING),
         ("workflows/scoring.py", "References(self.family, ", "References(1, ", SCORING),
@@ -39,7 +40,7 @@ MUTATIONS = {
         ("defenses/opacus_tools.py", "noise_multiplier=noise,", "noise_multiplier=noise / 2,", OPACUS),
         ("defenses/dp_sgd.py", "math.sqrt(plan.steps) * self.noise", "self.noise", ACCOUNTS),
         ("defenses/ldp.py", "return 2 / self.separation", "return 1 / self.separation", OPACUS),
-        ("training/step.py", "row.copy_(defense.protect(row, step.generator))", "pass", STACK),
+        ("training/step.py", "row.copy_(defense.protect(row, step.generator, step.state))", "pass", STACK),
         ("defenses/central_dp.py", "multiplier=2 / each_round", "multiplier=1 / each_round", CENTRAL),
         ("federation/flower_dp.py", "clients = len(replies)", "clients = 10", ATTENDANCE),
         ("defenses/pure_ldp.py", "noise * (2 / self.epsilon)", "noise * (1 / self.epsilon)", PURE),
@@ -56,9 +57,13 @@ MUTATIONS = {
     "accounting": [
         ("defenses/opacus_tools.py", "history[-1][2] + 1", "history[-1][2]", OPACUS),
         ("defenses/opacus_tools.py", "steps / noise**2", "steps / noise", ACCOUNTS),
-        ("defenses/dp_sgd.py", "steps = plan.turns * plan.steps", "steps = plan.turns", OPACUS),
-        ("defenses/dp_sgd.py", "rate = max([", "rate = min([", OPACUS),
-        ("defenses/dp_sgd.py", "max((n for", "min((n for", ACCOUNTS),
+        ("defenses/plan.py", "self.turns * self.steps", "self.turns", OPACUS),
+        ("defenses/dp_sgd.py", "if as_run != planned:", "if False:", OPACUS),
+        ("defenses/opacus_tools.py", "for x in exposures), reverse=True", "for x in exposures[:1]), reverse=True", ACCOUNTS),
+        ("defenses/plan.py", "self.turns * self.epochs * steps", "self.turns * self.epochs", DISTRIBUTED),
+        ("defenses/distributed_dp.py", "2 * self.clip / (", "self.clip / (", DISTRIBUTED),
+        ("defenses/distributed_dp.py", " / math.sqrt(self.turn_rules().most)", "", DISTRIBUTED),
+        ("federation/attendance.py", "len(stayed) >= self.fewest", "True", DISTRIBUTED),
         ("defenses/ldp.py", " * math.sqrt(plan.releases)", "", ACCOUNTS),
         ("defenses/pure_ldp.py", "self.epsilon * plan.releases", "self.epsilon", PURE),
         ("defenses/central_dp.py", " / math.sqrt(plan.turns)", "", CENTRAL),

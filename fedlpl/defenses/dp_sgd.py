@@ -108,11 +108,8 @@ class DpSgd(GradientDefense):
         step.state[_ACCOUNTANT] = torch.tensor(history, dtype=torch.float64)
 
     def message_noise(self, plan: Plan) -> float:
-        if plan.optimizer:
-            return math.sqrt(plan.steps) * plan.optimizer.noise(
-                self.noise * self.clip / plan.batch_size
-            )
-        return math.sqrt(plan.steps) * self.noise * self.clip / plan.batch_size
+        each = self.noise * self.clip / plan.batch_size
+        return math.sqrt(plan.steps) * (plan.optimizer.noise(each) if plan.optimizer else each)
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
         planned = opacus_tools.worst_off(self.noise, self.delta, plan.exposures)

@@ -62,7 +62,7 @@ def train_on(
     for name, tensor in model.items():  # no round may be left to do it
         tensor.copy_(start.model[name])
     curve, server = list(start.curve), Server(job, start.model)
-    every = max(math.ceil(rounds / _CURVE_POINTS), _MIN_ROUNDS_APART)
+    every = max(math.ceil(rounds / _CURVE_POINTS), 1 if plan.epochs else _MIN_ROUNDS_APART)
     if job.scenario.modality.heavy:  # scoring must not take longer than training
         every = max(every, math.ceil(2 * len(job.held_out) / (plan.clients * plan.batch_size)))
 

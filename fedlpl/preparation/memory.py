@@ -93,6 +93,10 @@ def _need(scenario: Scenario) -> _Need:
         fixed += _SCRATCH + _FOR_A_SECRET * len(scenario.properties) * model
     if scenario.probed:
         fixed += _PROBES_SCRATCH + _FOR_A_PROBED_SECRET * len(scenario.probed) * model
+    # What clients keep lasts, so all of them hold it, and so do the probes and the shadows.
+    kept = model * any(each.is_stateful for each in scenario.defenses.values())
+    kept += _BYTES_A_WEIGHT * len(scenario.local.weights) if scenario.local else 0
+    fixed += kept * (2 * plan.clients + 2 * scenario.study.probes * bool(scenario.probed))
     noised = any(x.at_server.server_noise(plan) for x in scenario.defenses.values())
     uses = sum(map(bool, (plan.sharing.local_steps, noised, scenario.probed)))
     return _Need(fixed, (_FOR_A_REPLY + _FOR_ANOTHER_USE * uses) * model, scenario.study.sampled)

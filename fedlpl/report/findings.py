@@ -98,7 +98,7 @@ def _whole_run(run: Run) -> Iterator[str]:
         worst, names = max(leaks, key=lambda leak: leak.auc), _listed([x.property for x in leaks])
         yield (
             f"{under} {observer} can tell which clients hold {names}. On {worst.property} it is "
-            f"right about {worst.attack_accuracy:.0%} of clients with the same labels, where "
+            f"right for {worst.attack_accuracy:.0%} of clients with the same labels, where "
             "guessing gives half."
         )
     elif all(leak.conclusive for leak in run.whole_run):

@@ -41,11 +41,16 @@ def estimated_bytes(scenario: Scenario) -> int:
     weights = 4 * sum(parameter.numel() for parameter in scenario.model.parameters())
     senders = plan.senders
     rows, record = senders * plan.batch_size * plan.steps, 4 * plan.message_size + 8
-    each_round = (senders + 2) * weights + 8 * rows + _BLOCK
+    if plan.epochs:
+        rows = plan.epochs * len(scenario.split.training) * senders / plan.clients
+    study = scenario.study
+    steps_on = study.strategy != "fedavg" or (study.optimizer != "sgd" and not plan.optimizer)
+    each_round = (senders + 2 + steps_on) * weights + 8 * rows + _BLOCK
     if plan.sharing.split:
         each_round += weights + rows * record
     released = sum(map(len, releases.rows)) * record + releases.parts * weights if releases else 0
-    each_run = plan.rounds * each_round + released + weights
+    local = 4 * plan.clients * len(scenario.local.weights) if scenario.local else 0
+    each_run = plan.rounds * each_round + released + weights + local
     return round(len(scenario.defenses) * each_run) + 16 * len(scenario.dataset)
 
 

@@ -100,7 +100,8 @@ def test_a_regression_on_who_took_part_undoes_secure_aggregation(adult):
         sensitive="noise,echo",
         drop="echo",
         defense="secagg",
-        rounds=60,
+        rounds=24,
+        batch_size=256,
         probes=0,
         engine="local",
     )

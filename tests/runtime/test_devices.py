@@ -48,6 +48,10 @@ RECORDS = {"share": "activations", "witness": "skip", "attacker": "forest"}
         {"defense": ["leace:hide=sex", "ceb", "focal:hide=race"], **RECORDS},
         {"defense": "ldp", "setting": "split", **RECORDS},
         {"defense": "none", "game": "record", "witness": "skip", "attacker": "forest"},
+        {"defense": ["secagg", "none"], "probes": 10, "weighting": "size", "strategy": "fedadam"}
+        | {"optimizer": "adam", "task": "age", "objective": "regression"},
+        {"defense": "distributed-dp", "share": "updates", "local_epochs": 1, "optimizer": "adamw"}
+        | {"keep_local": "output", "task": "income,noise", "objective": "multilabel"},
     ],
     ids=str,
 )

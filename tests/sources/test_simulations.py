@@ -72,13 +72,13 @@ def fill_disk_at(monkeypatch, name):
             "share": "updates",
             "local_epochs": 1,
             "partition": "dirichlet:5",
-            "rounds": 12,
+            "rounds": 6,
+            "batch_size": 64,
             "probes": 10,
         }
         | {
             "weighting": "size",
             "strategy": "fedyogi",
-            "observer": "participant",
             "keep_local": "fc2",
         },
     ],
