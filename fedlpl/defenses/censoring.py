@@ -13,7 +13,7 @@ from fedlpl.defenses import adam
 from fedlpl.defenses.base import Hiding, LossDefense
 from fedlpl.defenses.heads import Adversary, Design, divergence, mean
 from fedlpl.defenses.layout import Layout
-from fedlpl.defenses.narrow import Narrow
+from fedlpl.defenses.narrow import Narrow, radius
 from fedlpl.defenses.turn import State
 from fedlpl.errors import InputError
 from fedlpl.models.network import Objective, Records
@@ -58,7 +58,8 @@ class Adversarial(Hiding, Narrow):
     def design(self, layout: Layout) -> Design:
         code, (units, *extent) = self.code_width(layout), layout.shape(layout.cut)
         training = self.model_dump(include={"depth", "units", "rate", "steps", "memory"})
-        return Design((code or units) * math.prod(extent), code, sees_label=self.label, **training)
+        inputs = (code or units) * math.prod(extent)
+        return Design(inputs, code, radius(layout), sees_label=self.label, **training)
 
 
 class Contest(Objective):

@@ -10,7 +10,6 @@ from torch.nn.functional import cross_entropy, layer_norm, linear
 
 from fedlpl.defenses import adam
 from fedlpl.defenses.layout import Hidden
-from fedlpl.defenses.narrow import RADIUS
 from fedlpl.defenses.turn import State
 from fedlpl.models.network import flatten
 
@@ -23,6 +22,7 @@ class Design:
 
     inputs: int
     code: int = 0
+    radius: float = 1.0  # of the code
     depth: int = 1
     units: int = 64
     sees_label: bool = False
@@ -102,7 +102,9 @@ class Adversary(nn.Module):
 
     def _read(self, features: Tensor) -> Tensor:
         code = self.design.code
-        return features[:, :code].flatten(1) / RADIUS if code else standardized(features)
+        return (
+            features[:, :code].flatten(1) / self.design.radius if code else standardized(features)
+        )
 
     def _logits(self, rows: Tensor, labels: Tensor, frozen: bool = False) -> Sequence[Tensor]:
         if self.design.sees_label:

@@ -11,7 +11,7 @@ from fedlpl.defenses.layout import Layout
 from fedlpl.models.random_layers import followed_by
 from fedlpl.runtime.randomness import torch_rng
 
-RADIUS = 3.0  # of a code's numbers, so that small output weights can give confident logits
+_RADIUS, _MAX_RADIUS = 3.0, 24.0
 _REACH, _USUAL_INPUTS = 4.0, 128
 
 
@@ -36,15 +36,23 @@ class Narrow(LossDefense):
     def adapted(self, model: nn.Sequential, layout: Layout) -> nn.Sequential:
         if not (width := self.code_width(layout)):
             return model
-        units = layout.shape(layout.cut)[0]
+        units, size = layout.shape(layout.cut)[0], radius(layout)
         if any(isinstance(layer, Code) for layer in model.modules()):  # by an earlier link
-            return followed_by(model, layout.cut - 1, Code(torch.eye(units, width) / RADIUS))
+            return followed_by(model, layout.cut - 1, Code(torch.eye(units, width) / size, size))
         signs = 2 * torch.randint(2, (units, width), generator=torch_rng(0, "code")) - 1
         # Adam moves all the units at once, and the further the more inputs each has. Any larger,
         # and their sum saturates the tanh for good.
         damping = min(1.0, _USUAL_INPUTS / layout.width(layout.cut - 1)) ** 0.5
         scale = damping * min(_REACH / units, units**-0.5)
-        return followed_by(model, layout.cut - 1, Code(scale * signs))
+        return followed_by(model, layout.cut - 1, Code(scale * signs, size))
+
+
+def radius(layout: Layout) -> float:
+    """Return the bound of a code's numbers, at which small output weights give large enough logits.
+
+    Any less, and the code saturates just to say how common each of many classes is.
+    """
+    return min(_RADIUS * max(layout.label.values - 1, 1), _MAX_RADIUS)
 
 
 class Code(nn.Module):
@@ -53,12 +61,13 @@ class Code(nn.Module):
     Unbounded, the encoder could outrun an adversary by growing.
     """
 
-    def __init__(self, projection: Tensor) -> None:
+    def __init__(self, projection: Tensor, bound: float) -> None:
         super().__init__()
+        self.bound = bound
         # Not a buffer, which would be shared as one of BatchNorm's statistics.
         self.projection = projection
 
     def forward(self, features: Tensor) -> Tensor:
         units, width = self.projection.shape
-        code = RADIUS * torch.tanh(features.movedim(1, -1) @ self.projection.to(features))
+        code = self.bound * torch.tanh(features.movedim(1, -1) @ self.projection.to(features))
         return nn.functional.pad(code, (0, units - width)).movedim(-1, 1)

@@ -197,6 +197,8 @@ def test_focal_entropy_is_set_against_no_defense_and_against_its_rivals():
     gains = {"none": 0.6, "focal": 0.4, "maxent": 0.2, "grad": 0.6, "narrow": 0.42}
     found = verdicts("focal-entropy", lambda x: flat(gains[x.study.defense[0].split(":")[0]])(x))
     assert found == [True, True, False, True, None, True]
+    idle = verdicts("focal-entropy", lambda x: flat(0.6 * (x.arm == "no defense"), utility=0)(x))
+    assert idle == [None] * 6
 
 
 @pytest.mark.parametrize(

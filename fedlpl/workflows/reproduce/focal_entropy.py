@@ -20,14 +20,14 @@ from fedlpl.workflows.reproduce.experiment import (
 
 _STUDY = read_study("focal_entropy.toml")
 _PLAIN, _MAXENT, _FOCAL, _GRAD = _MAIN = ("no defense", "MaxEnt", "focal entropy", "GRAD")
-_NARROW, _INFORMED = "narrow code alone", "focal entropy, given the label"
-_SPECS = dict(zip((*_MAIN, _NARROW, _INFORMED), _STUDY.defense or (), strict=True))
+_CONTROL, _INFORMED = "Adam alone", "focal entropy, given the label"
+_SPECS = dict(zip((*_MAIN, _CONTROL, _INFORMED), _STUDY.defense or (), strict=True))
 _TOLERATED_LOSS = 0.05  # of accuracy
 
 
 def _trials(size: Size) -> list[PlannedRun]:
     """Plan each defense as a comparison of one seed, since that comes with the embedding."""
-    arms = (*_MAIN, _NARROW) if size.quick else _SPECS
+    arms = (*_MAIN, _CONTROL) if size.quick else _SPECS
     return [x for arm in arms for x in repeated(_STUDY, size, arm, defense=_SPECS[arm], seeds=1)]
 
 
@@ -43,7 +43,7 @@ def _keeps_accuracy(found: dict[str, Pooled]) -> Finding:
     return Finding(
         claim=claim,
         measured=f"{focal}, against {plain} with no defense.",
-        agrees=(focal - plain).above(-_TOLERATED_LOSS),
+        agrees=(focal - plain).above(-_TOLERATED_LOSS) if found[_PLAIN].utility.above() else None,
     )
 
 
@@ -52,11 +52,13 @@ def _leaks_less(found: dict[str, Pooled], arm: str, than: str, ours: bool = Fals
     if not found.keys() >= {arm, than}:
         return Finding(claim=claim, measured="A run is missing.", agrees=None, ours=ours)
     one, other = found[arm], found[than]
+    learned = one.utility.above() and other.utility.above()
     return Finding(
         claim=claim,
         measured=f"{_gain(one)} bits against {_gain(other)}, at target accuracies of "
         f"{one.accuracy.value:.2f} and {other.accuracy.value:.2f}.",
-        agrees=(_gain(other) - _gain(one)).above(),
+        # A model that learned nothing hides everything, which is no news.
+        agrees=(_gain(other) - _gain(one)).above() if learned else None,
         ours=ours,
     )
 
@@ -66,7 +68,7 @@ def _findings(record: Reproduction) -> list[Finding]:
     return [
         _keeps_accuracy(found),
         *(_leaks_less(found, _FOCAL, rival) for rival in (_PLAIN, _MAXENT, _GRAD)),
-        _leaks_less(found, _FOCAL, _NARROW, ours=True),
+        _leaks_less(found, _FOCAL, _CONTROL, ours=True),
         _leaks_less(found, _INFORMED, _PLAIN, ours=True),
     ]
 
