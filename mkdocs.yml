@@ -18,6 +18,7 @@ nav:
       - games.md
       - limits.md
   - Guides:
+      - assess.md
       - own-data.md
       - own-model.md
       - training.md

@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Any
 from fedlpl.errors import InputError, RunError, SaveError
 
 if TYPE_CHECKING:
-    from fedlpl.api import compare, run, run_bench
+    from fedlpl.api import assess, compare, run, run_bench
     from fedlpl.attacks.custom import CustomAttack
     from fedlpl.config.bench import Bench
-    from fedlpl.config.study import Study, Sweep
+    from fedlpl.config.study import Assess, Study, Sweep
     from fedlpl.defenses.custom import CustomAggregation, CustomDefense, CustomLoss
     from fedlpl.results.benchmark import Benchmark
     from fedlpl.results.simulation import Result
     from fedlpl.workflows.check_defense import check_defense
 
 __all__ = [
+    "Assess",
     "Bench",
     "Benchmark",
     "CustomAggregation",
@@ -28,6 +29,7 @@ __all__ = [
     "SaveError",
     "Study",
     "Sweep",
+    "assess",
     "check_defense",
     "compare",
     "run",
@@ -36,13 +38,15 @@ __all__ = [
 
 # Imported on first use, so that `import fedlpl.theory` or `--help` does not wait for torch.
 _HOMES = {
+    "Assess": "fedlpl.config.study",
+    "assess": "fedlpl.api",
     "Bench": "fedlpl.config.bench",
     "Benchmark": "fedlpl.results.benchmark",
     "CustomAggregation": "fedlpl.defenses.custom",
     "CustomLoss": "fedlpl.defenses.custom",
     "CustomAttack": "fedlpl.attacks.custom",
     "CustomDefense": "fedlpl.defenses.custom",
-    "Result": "fedlpl.results.simulation",
+    "Result": "fedlpl.results.assessment",  # so that it can load every kind
     "Study": "fedlpl.config.study",
     "Sweep": "fedlpl.config.study",
     "compare": "fedlpl.api",
@@ -56,3 +60,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'fedlpl' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -4,9 +4,10 @@ from typing import TypeVar
 
 from fedlpl.config.bench import Bench
 from fedlpl.config.parts import OutputSettings
-from fedlpl.config.study import Study, Sweep
+from fedlpl.config.study import Assess, Study, Sweep
 from fedlpl.errors import RunError, SaveError
 from fedlpl.preparation.prepare import prepare
+from fedlpl.results.assessment import Assessment
 from fedlpl.results.benchmark import Benchmark
 from fedlpl.results.simulation import Comparison, Result
 from fedlpl.runtime.memory import exhaustion_named
@@ -31,6 +32,15 @@ def run(study: Study) -> Result:
 def compare(sweep: Sweep) -> Comparison:
     """As `run`, for `fedlpl compare`. A configuration that fails is listed in `failures`."""
     return _saved(stages.compare(stages.plan(sweep)), sweep)
+
+
+@exhaustion_named()
+def assess(study: Study) -> Assessment:
+    """As `compare`, for `fedlpl assess`. An `Assess` is a study that also has its limits."""
+    from fedlpl.workflows import assess as workflow
+
+    settings = study if isinstance(study, Assess) else Assess(**study.given())
+    return _saved(workflow.assess(workflow.plan(settings)), settings)
 
 
 @exhaustion_named()

@@ -38,7 +38,7 @@ MUTATIONS = {
     "noise": [
         ("defenses/dp_sgd.py", "deviation = self.noise * self.clip", "deviation = self.noise", STACK),
         ("defenses/opacus_tools.py", "noise_multiplier=noise,", "noise_multiplier=noise / 2,", OPACUS),
-        ("defenses/dp_sgd.py", "math.sqrt(plan.steps) * self.noise", "self.noise", ACCOUNTS),
+        ("defenses/dp_sgd.py", "math.sqrt(plan.steps) * (", "(", ACCOUNTS),
         ("defenses/ldp.py", "return 2 / self.separation", "return 1 / self.separation", OPACUS),
         ("training/step.py", "row.copy_(defense.protect(row, step.generator, step.state))", "pass", STACK),
         ("defenses/central_dp.py", "multiplier=2 / each_round", "multiplier=1 / each_round", CENTRAL),

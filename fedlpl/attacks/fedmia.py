@@ -55,8 +55,10 @@ class _Follower(Follower):
             np.zeros(len(asked), int) if summed else np.searchsorted(view.clients, clients[asked])
         )
         records = self._suspects.records.take(asked, known.device)
-        scores = self._scores(self._similarity.gradients(records), records.labels, view.messages)
-        own = _beyond_the_others(scores[self._variant], torch.from_numpy(rows).to(known.device))
+        scores = self._scores(
+            self._similarity.gradients(records), records.labels, view.messages, self._variant
+        )
+        own = _beyond_the_others(scores[0], torch.from_numpy(rows).to(known.device))
         # A member is in this round's batches with that chance, and then scores `shift` higher.
         passes = known.records / known.senders / known.client_records
         chance, shift = min(passes, 1.0), self._shift
@@ -91,11 +93,15 @@ class _Follower(Follower):
         self._variant, self._shift = int(best.indices), max(float(best.values), _LEAST_SHIFT)
 
     def _scores(
-        self, gradients: list[PerSampleGradients], labels: Tensor, messages: Tensor
+        self,
+        gradients: list[PerSampleGradients],
+        labels: Tensor,
+        messages: Tensor,
+        only: int | None = None,
     ) -> Tensor:
         """Return [variant, record, message], in standard deviations of the attacker's records'."""
         both = gradients, self._similarity.gradients(self._reference)
-        ours, usual = (self._similarity.cosines(each, messages) for each in both)
+        ours, usual = (self._similarity.cosines(each, messages, only) for each in both)
         return standardized(ours, labels, usual, self._reference.labels)
 
 

@@ -58,12 +58,18 @@ class Similarity:
         taken = (records.take(rows, self._network.device) for rows in parts)
         return [per_sample_gradients(self._network, each) for each in taken]
 
-    def cosines(self, parts: Sequence[PerSampleGradients], messages: Tensor) -> Tensor:
-        """Return [variant, record, message], each times its message's length."""
-        variants = [torch.cat([x.dot(messages) / (x.norms()[:, None] + 1e-20) for x in parts])]
-        matrices = self._network.unflatten(messages)
-        for damping in _DAMPINGS if self._spreads else ():
-            dots, squares = torch.zeros_like(variants[0]), messages.new_zeros(len(variants[0]))
+    def cosines(
+        self, parts: Sequence[PerSampleGradients], messages: Tensor, only: int | None = None
+    ) -> Tensor:
+        """Return [variant, record, message], each times its message's length; or `only` one."""
+        variants, count = [], sum(map(len, parts))
+        if not only:
+            variants.append(
+                torch.cat([x.dot(messages) / (x.norms()[:, None] + 1e-20) for x in parts])
+            )
+        matrices, dampings = self._network.unflatten(messages), _DAMPINGS if self._spreads else ()
+        for damping in dampings if only is None else dampings[:only][-1:]:
+            dots, squares = messages.new_zeros(count, len(messages)), messages.new_zeros(count)
             for place, spreads in self._spreads.items():
                 left, right = (spread.whitening(damping) for spread in spreads)
                 blocks = [block for x in parts if isinstance(block := x.blocks[place], Outer)]

@@ -2,6 +2,7 @@
 
 import typer
 
+from fedlpl.cli.assess import assess
 from fedlpl.cli.attack import attack
 from fedlpl.cli.audit import audit
 from fedlpl.cli.bench import bench
@@ -13,6 +14,7 @@ from fedlpl.cli.simulate import simulate
 from fedlpl.runtime.process import tune_process
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(assess)
 app.command()(simulate)
 app.command()(compare)
 app.command()(bench)

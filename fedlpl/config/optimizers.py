@@ -3,6 +3,7 @@
 Each works on a vector of weights, or on a row for each client, and keeps what it must in `memory`.
 """
 
+import re
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -150,6 +151,8 @@ def parse_optimizer(spec: str) -> Optimizer:
     0.1
     """
     try:
+        if re.search(r"[:,]\s*(lr|rate|learning.rate)\s*=", spec):
+            raise InputError("its rate is not among its settings; pass --learning-rate")
         return configured(_spelled(spec), "optimizer", OPTIMIZERS)
     except InputError as error:
         raise InputError(f"--optimizer {spec}: {fault}" for fault in error.problems) from None

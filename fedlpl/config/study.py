@@ -5,11 +5,13 @@ import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import Field
 
 from fedlpl.common.files import read_text
 from fedlpl.config import parts
-from fedlpl.config.fields import SettingsError, Specs, Trait, Whole, flag, option
+from fedlpl.config.fields import Real, SettingsError, Specs, Trait, Whole, flag, option
 from fedlpl.errors import InputError
 
 _FENCED = re.compile(r"\A(\s*?)^ *(```|~~~).*((?s:.*))^ *\2[`~]*\s*\Z", re.MULTILINE)
@@ -55,6 +57,33 @@ class Sweep(Study):
         Trait.SEVERAL,
     )
     seeds: Whole = option(3, "How many seeds, from --seed on.", ge=1, le=100)
+
+
+class Assess(Study):
+    """A study for `assess`, which answers four questions about the whole run for each defense."""
+
+    COMMAND: ClassVar[str] = "assess"
+
+    REFUSED: ClassVar[tuple[str, ...]] = (
+        *("game", "attacker", "witness", "active", "span", "window", "max_gain"),
+        *("keep_trace", "reuse_model"),
+    )
+
+    defense: Specs | None = option(
+        None,
+        "NAME or NAME:key=value; repeat it, with the system as it is first. "
+        "Default: none, dp-sgd:epsilon=1 and distributed-dp at the limit, as far as they apply.",
+        Trait.SEVERAL,
+    )
+    max_run_gain: Annotated[Real, Field(gt=0, lt=1)] | None = option(
+        0.2, "The limit in bits on what the whole run may tell of a site's make-up.", Trait.UNKEYED
+    )
+    max_membership: Annotated[Real, Field(gt=0.01, lt=1)] = option(
+        0.05,
+        "The limit on the share of participants that a test finds, at 1% false positives.",
+        Trait.UNKEYED,
+    )
+    examples: bool = option(False, "Show real records beside the rebuilt ones.", Trait.UNKEYED)
 
 
 S = TypeVar("S", bound=Study)

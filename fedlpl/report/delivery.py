@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fedlpl.report import app, bench_views, comparison_views, html, terminal
+from fedlpl.report import app, assessment_views, bench_views, comparison_views, html, terminal
+from fedlpl.results.assessment import Assessment
 from fedlpl.results.base import RESULT
 from fedlpl.results.benchmark import Benchmark
 from fedlpl.results.simulation import Comparison, Result
@@ -25,6 +26,8 @@ def show(result: Result | Benchmark) -> None:
 def _views(result: Result | Benchmark) -> tuple[Callable[[Any], str], Callable[[Any], None]]:
     if isinstance(result, Benchmark):
         return bench_views.render, bench_views.show
+    if isinstance(result, Assessment):
+        return assessment_views.render, assessment_views.show
     if isinstance(result, Comparison):
         return comparison_views.render, comparison_views.show
     return (app.render, app.show) if result.attack else (html.render, terminal.show)

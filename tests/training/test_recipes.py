@@ -195,6 +195,7 @@ def test_recipes_go_with_the_other_games_and_defenses(simulate, settings):
         ({"share": "updates", "local_epochs": 1, "local_steps": 2}, "needs no --local-steps"),
         ({"prox": 0.1}, "needs --share updates"),
         ({"optimizer": "adam:beta=1"}, "did you mean"),
+        ({"optimizer": "adam:lr=0.1"}, "pass --learning-rate"),
         ({"optimizer": "rmsprop"}, "adamw"),
         ({"strategy": "fedadam:rate=0"}, "rate"),
         ({"metric": "r2"}, "needs --objective regression"),

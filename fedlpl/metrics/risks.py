@@ -1,0 +1,82 @@
+"""Says of each risk whether it leaks, is bounded, or neither; and what follows from that."""
+
+import math
+from collections.abc import Sequence
+
+from fedlpl.metrics.gate import gate
+from fedlpl.results.assessment import Risk, Status
+from fedlpl.results.simulation import Leakage, Run, Unscored
+
+_MIN_TRIALS = 3
+_STANDARD_ERRORS = 2
+
+
+def make_up(run: Run, limit: float) -> Risk:
+    """A site's make-up is as exposed as its worst secret."""
+    secrets: list[Leakage | Unscored] = [*run.whole_run, *run.whole_run_unscored]
+    bounds = [each.gain_bound_bits for each in secrets]
+    bound = max(filter(None, bounds)) if bounds and all(bounds) else None
+    doubts = [x.inconclusive_reason for x in run.whole_run] + [
+        x.reason for x in run.whole_run_unscored
+    ]
+    reason = next(filter(None, doubts), None if secrets else "no secret was named in --sensitive")
+    leaks = any(each.verdict == "leaks" for each in run.whole_run)
+    status = _status(bound, limit, leaks, reason)
+    reason = reason if status == "inconclusive" else None
+    return Risk(
+        defense=run.defense,
+        risk="make-up",
+        status=status,
+        bound=bound,
+        attack="property",
+        reason=reason,
+    )
+
+
+def judged(risk: Risk, bound: float | None, limit: float) -> Risk:
+    """Return the risk with its status. Any of its scores can show a leak."""
+    leaks = risk.status == "leaks" or any(x.verdict == "leaks" for x in risk.scores)
+    reason = risk.reason
+    if not reason and min((x.trials for x in risk.scores), default=0) < _MIN_TRIALS:
+        reason = "too few trials finished to tell; use more data or more rounds"
+    status = _status(bound, limit, leaks, reason)
+    reason = reason if status == "inconclusive" or not risk.scores else None
+    return risk.model_copy(update={"status": status, "bound": bound, "reason": reason})
+
+
+def beats_guessing(run: Run, held_out_rows: int) -> bool:
+    """Say whether it does by more than the held-out rows' chance would."""
+    guessing = run.merit_of_guessing()
+    spread = math.sqrt(guessing * (1 - guessing)) if 0 < guessing < 1 else 0.5
+    return run.merit() > guessing + _STANDARD_ERRORS * spread / math.sqrt(held_out_rows)
+
+
+def recommendation(
+    useful: Sequence[Run], risks: Sequence[Risk], limit: float
+) -> tuple[str | None, bool]:
+    """Return the best defense that is proved, or else one that measured well, and which it is.
+
+    The labels do not count against one: leaks are measured beyond them.
+    """
+
+    def passes(run: Run, allowed: set[Status]) -> bool:
+        asked = {
+            "membership",
+            "reconstruction",
+            *["make-up"] * bool(run.whole_run or run.whole_run_unscored),
+        }
+        own = (x.status for x in risks if x.defense == run.defense and x.risk in asked)
+        return set(own) <= allowed and gate([run], None, limit).passed
+
+    ranked = sorted(useful, key=lambda run: -run.merit())
+    if proved := next((run for run in ranked if passes(run, {"bounded"})), None):
+        return proved.defense, True
+    return next(
+        (run.defense for run in ranked if passes(run, {"bounded", "not shown"})), None
+    ), False
+
+
+def _status(bound: float | None, limit: float, leaks: bool, doubt: str | None) -> Status:
+    if bound is not None and bound <= limit:
+        return "bounded"
+    return "leaks" if leaks else "inconclusive" if doubt else "not shown"

@@ -1,0 +1,45 @@
+"""What `fedlpl assess` found. `result.json` is this, and every later release must still open it."""
+
+from typing import ClassVar, Literal
+
+from fedlpl.results.base import Part
+from fedlpl.results.benchmark import Pairs, Score
+from fedlpl.results.simulation import Failure, Result
+
+__all__ = ["RISKS", "Assessment", "Result", "Risk", "RiskName", "Status"]
+
+RiskName = Literal["make-up", "membership", "reconstruction", "labels"]
+Status = Literal["leaks", "bounded", "not shown", "inconclusive"]
+
+RISKS: tuple[RiskName, ...] = ("make-up", "membership", "reconstruction", "labels")
+
+
+class Risk(Part):
+    """One question under one defense. The make-up's evidence is in the run's `whole_run`.
+
+    `bound` is in bits for the make-up and the labels, and else a rate at 1% false positives.
+    `reason` says why a test was inconclusive, or why none was needed.
+    """
+
+    defense: str
+    risk: RiskName
+    status: Status
+    bound: float | None = None
+    attack: str | None = None
+    scores: list[Score] = []
+    reason: str | None = None
+    example: Pairs | None = None
+
+
+class Assessment(Result):
+    """`recommended` is `proved` within the limits, or else only measured well."""
+
+    MARK: ClassVar[str] = "risks"
+
+    risks: list[Risk]
+    recommended: str | None
+    proved: bool
+    useful: list[str]  # the defenses whose model clearly beats guessing
+    sites: list[str]
+    digests: dict[str, str]
+    failures: list[Failure]

@@ -1,0 +1,202 @@
+"""`fedlpl assess`: one cached task for each defense, which asks all four questions of one run."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import pandas as pd
+
+from fedlpl.config.fields import flag
+from fedlpl.config.study import Assess, Study
+from fedlpl.data.dataset import Dataset, is_numeric
+from fedlpl.errors import RunError
+from fedlpl.federation.scenario import Scenario
+from fedlpl.games.assessing import Assessing
+from fedlpl.games.base import Game
+from fedlpl.games.registry import parse_game
+from fedlpl.metrics import risks as judge
+from fedlpl.metrics.leakage import References
+from fedlpl.metrics.means import means
+from fedlpl.preparation import fingerprints
+from fedlpl.preparation.memory import run_workers
+from fedlpl.preparation.own_model import version_of
+from fedlpl.preparation.prepare import prepare
+from fedlpl.preparation.problems import Problems
+from fedlpl.preparation.secrets import secret_notices
+from fedlpl.preparation.summary import description
+from fedlpl.results.assessment import Assessment, Risk
+from fedlpl.results.base import Part
+from fedlpl.results.simulation import Failure, Run
+from fedlpl.runtime.tasks import start_tasks
+from fedlpl.sources.live import Live
+from fedlpl.workflows.pipeline import Pipeline, Progress
+from fedlpl.workflows.scoring import Played
+from fedlpl.workflows.tasks import CachedTasks, Outcome
+
+_NAMED_VALUES = 3
+
+
+@dataclass(frozen=True)
+class AssessPlan:
+    assess: Assess
+    study: Study
+    scenario: Scenario
+
+
+class Assessed(Part):
+    """One defense's run and its evidence, before any limit is applied. `bound` is in bits."""
+
+    run: Run
+    risks: list[Risk]
+    bound: float | None
+
+
+def plan(assess: Assess, known_problems: Sequence[str] = ()) -> AssessPlan:
+    """Raises one InputError with every fault."""
+    given = assess.given()
+    refused = [
+        f"{flag(name)} cannot be used here: assess chooses its own games; use fedlpl simulate"
+        for name in Assess.REFUSED
+        if given.get(name, default := Study.model_fields[name].default) != default
+    ]
+    refused += ["--probes 0 leaves the make-up unasked; raise it"] * (not assess.probes)
+    kept = Study.model_fields.keys() - {*Assess.REFUSED, "max_run_gain"}
+    settings = {name: value for name, value in given.items() if name in kept}
+    settings |= {} if assess.sharing.activations else {"game": "natural"}
+    study = Study(**{"defense": "none"} | settings)
+    scenario = prepare(study, [*known_problems, *refused])
+    if assess.defense is None:
+        offered = ("dp-sgd:epsilon=1", f"distributed-dp:gain={_limit(assess):g}")
+        tries = (study.model_copy(update={"defense": (spec,)}) for spec in offered)
+        suited = [Problems().attempt(prepare, each, (), scenario.dataset) for each in tries]
+        specs = ["none", *(spec for spec, fits in zip(offered, suited, strict=True) if fits)]
+        study = study.model_copy(update={"defense": tuple(specs)})
+        scenario = prepare(study, dataset=scenario.dataset)
+    unplayed = {*secret_notices(replace(scenario, unprobed=()), parse_game(scenario.study))}
+    notices = [notice for notice in scenario.dataset.notices if notice not in unplayed]
+    scenario = replace(scenario, dataset=replace(scenario.dataset, notices=tuple(notices)))
+    return AssessPlan(assess, study, replace(scenario, properties=[], unscored=[]))
+
+
+def assess(planned: AssessPlan, progress: Progress = lambda doing, done: None) -> Assessment:
+    settings, scenario, specs = planned.assess, planned.scenario, list(planned.scenario.defenses)
+    shared = fingerprints.of_scenario(scenario), version_of(planned.study.model)
+    studies = [planned.study.model_copy(update={"defense": (spec,)}) for spec in specs]
+    keys = (
+        fingerprints.digest(
+            ["assess", *shared, fingerprints.of_plug_ins(defense), fingerprints.of_study(study)]
+        )
+        for defense, study in zip(scenario.defenses.values(), studies, strict=True)
+    )
+    done = iter(range(1, len(specs) + 1))
+    progress(doing := f"training and attacking under {len(specs)} configurations", 0)
+    with start_tasks(
+        settings.engine,
+        run_workers(scenario),
+        scenario.gpus,
+        scenario.dataset,
+        settings.ray_address,
+    ) as tasks:
+        store, jobs = CachedTasks(tasks), list(zip(keys, studies, strict=True))
+        # The defended ones take longest, so they start first.
+        outcomes = store.answers(
+            assessed,
+            Outcome[Assessed],
+            jobs[::-1],
+            lambda: progress(doing, next(done) / len(specs)),
+        )[::-1]
+    if settings.resume:
+        store.note_resumed()
+    failures = [
+        Failure(defense=spec, seed=settings.seed, cause=each.failure)
+        for spec, each in zip(specs, outcomes, strict=True)
+        if each.failure
+    ]
+    if not (found := [each.run for each in outcomes if each.run]):
+        raise RunError(f"no configuration finished; under {specs[0]}, {failures[0].cause}")
+    runs, risks = (
+        [each.run for each in found],
+        [x for each in found for x in _risks(each, settings)],
+    )
+    useful = [run for run in runs if judge.beats_guessing(run, len(scenario.split.held_out))]
+    recommended, proved = judge.recommendation(useful, risks, _limit(settings))
+    said = description(scenario, Game())
+    limits = settings.model_dump(include={"max_run_gain", "max_membership", "examples"})
+    return Assessment(
+        **said | {"command": settings.command(), "study": said["study"] | limits},
+        runs=runs,
+        risks=risks,
+        recommended=recommended,
+        proved=proved,
+        useful=[run.defense for run in useful],
+        sites=list(_sites(scenario)),
+        digests={
+            "data": fingerprints.table_sha256(scenario),
+            "software": fingerprints.of_software(),
+        },
+        failures=failures,
+    )
+
+
+def assessed(dataset: Dataset, study: Study) -> Assessed:
+    source = Live(replace(prepare(study, dataset=dataset), properties=[], unscored=[]))
+    plain = Pipeline.of(source)
+    game = Assessing(plain.game)
+
+    def finish(played: Played) -> Assessed:
+        job, risks = played.job, []
+        for name, asked in game.asked.items():
+            risk = Risk(defense=job.spec, risk=name, status="inconclusive")
+            if name in job.plan.sharing.unprotected:
+                own = {"status": "leaks", "reason": f"the {name} are sent as they are"}
+                risks.append(risk.model_copy(update=own))
+            elif isinstance(asked, str):
+                risks.append(risk.model_copy(update={"reason": asked}))
+            else:
+                found = asked[1].score(References())
+                scores = {"attack": asked[0], "scores": means(found.trials), "example": found.pairs}
+                risks.append(risk.model_copy(update=scores))
+        bound = job.protocol.defense.privacy(job.plan, []).gain_bound
+        covers = bound and not job.plan.sharing.activations
+        classes = len(job.scenario.labels.classes)
+        bits = bound(classes, job.plan.turns) if bound and covers else None
+        return Assessed(run=played.score()[0], risks=risks, bound=bits)
+
+    result = replace(plain, game=game).play(finish)
+    return result.model_copy(update={"run": plain.controlled(result.run)})
+
+
+def _risks(found: Assessed, settings: Assess) -> Iterator[Risk]:
+    """A proof about a whole record covers its value as well as its presence."""
+    yield judge.make_up(found.run, _limit(settings))
+    for risk in found.risks:
+        if risk.risk == "labels":
+            risk = judge.judged(risk, found.bound, _limit(settings))
+        else:
+            risk = judge.judged(risk, found.run.membership_bound, settings.max_membership)
+        shown = settings.examples and risk.status == "leaks"
+        yield risk if shown else risk.model_copy(update={"example": None})
+
+
+def _limit(settings: Assess) -> float:
+    return settings.max_run_gain or float(Assess.model_fields["max_run_gain"].default)
+
+
+def _sites(scenario: Scenario) -> Iterator[str]:
+    """Name each client by what it holds of the column that the rows were shared by."""
+    kind, _, name = scenario.study.partition.partition(":")
+    if kind != "by":
+        yield from (f"client {client}" for client in range(len(scenario.partitions)))
+        return
+    column = scenario.dataset.column(name, "--partition")
+    names = pd.Series([_values(column.iloc[rows]) for rows in scenario.partitions])
+    parts, repeated = names.groupby(names).cumcount() + 1, names.duplicated(keep=False)
+    for each, part, repeats in zip(names, parts, repeated, strict=True):
+        yield f"{each} (part {part})" if repeats else each
+
+
+def _values(column: pd.Series) -> str:
+    if is_numeric(column):
+        low, high = column.min(), column.max()
+        return f"{column.name} {low:g}" + f" to {high:g}" * bool(high > low)
+    held = [str(value) for value, count in column.value_counts().items() if count] or ["(missing)"]
+    return ", ".join(held[:_NAMED_VALUES]) + ", …" * (len(held) > _NAMED_VALUES)

@@ -1,0 +1,118 @@
+"""`fedlpl assess`: its four answers, its advice and its page."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedlpl
+from fedlpl.metrics.risks import judged, recommendation
+from fedlpl.report import assessment as text
+from fedlpl.report.assessment_views import render
+from fedlpl.results.assessment import RISKS, Risk
+from fedlpl.results.benchmark import Score
+
+SITES = ["<script>alert(1)</script>", "=1+1", r"\input{x}"]
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    rng, rows = np.random.default_rng(0), 4000
+    site = rng.integers(3, size=rows)
+    columns = {name: rng.normal(size=rows).round(2) for name in "abc"}
+    columns |= {"sex": np.where(rng.random(rows) < 0.15 + 0.2 * site, "F", "M")}
+    columns |= {"site": np.array(SITES)[site], "y": np.where(columns["a"] > 0, "yes", "no")}
+    pd.DataFrame(columns).to_csv(file := tmp_path_factory.mktemp("assess") / "t.csv", index=False)
+    return file
+
+
+@pytest.fixture(scope="module")
+def settings(table):
+    data = {"data": table, "task": "y", "sensitive": "sex", "drop": "site", "partition": "by:site"}
+    return data | {"clients": 3, "rounds": 12, "batch_size": 8, "probes": 40, "engine": "local"}
+
+
+@pytest.fixture(scope="module")
+def found(settings):
+    return fedlpl.assess(fedlpl.Study(**settings))
+
+
+def statuses(result, spec):
+    return [x.status for x in result.risks if x.defense == spec]
+
+
+@pytest.mark.slow
+def test_each_defense_bounds_what_it_proves_and_no_more(found):
+    assert [x.risk for x in found.risks[:4]] == list(RISKS)
+    assert statuses(found, "none") == ["leaks"] * 4
+    assert statuses(found, "dp-sgd:epsilon=1")[:3] == ["leaks", "bounded", "bounded"]
+    assert statuses(found, "distributed-dp:gain=0.2") == ["bounded"] * 4
+    assert found.recommended not in ("none", "dp-sgd:epsilon=1")
+    assert sorted(found.sites) == sorted(SITES)
+
+
+@pytest.mark.slow
+def test_the_page_keeps_names_as_text_and_shows_records_only_on_request(found, settings, tmp_path):
+    page = render(found)
+    assert "<script" not in page
+    assert "&lt;script&gt;" in page
+    assert "rebuilt</th>" not in page
+    assert not any(x.example for x in found.risks)
+    shown = fedlpl.assess(fedlpl.Assess(**settings, examples=True, out=tmp_path))
+    assert "rebuilt</th>" in (tmp_path / "report.html").read_text()
+    assert fedlpl.Result.load(tmp_path) == shown
+
+
+@pytest.mark.slow
+def test_a_tighter_limit_is_answered_from_the_cache(found, settings, fedlpl_command, monkeypatch):
+    monkeypatch.setattr("fedlpl.workflows.assess.assessed", None)
+    command = fedlpl.Assess(**settings, max_membership=0.011).command().split()[1:]
+    done = fedlpl_command(*command, "--json")
+    assert done.exit_code == 0
+    assert "bounded" not in [
+        x["status"] for x in json.loads(done.stdout)["risks"] if x["risk"] == "membership"
+    ]
+
+
+@pytest.mark.slow
+def test_the_advice_tells_no_defense_from_no_recommendation(found):
+    def advice(**fields):
+        return " ".join(text.advice(found.model_copy(update=fields)))
+
+    assert "cannot recommend" in advice(recommended=None)
+    assert "more sites" in advice(recommended=None)
+    assert "with no defense added" in (words := advice(recommended="none", proved=False))
+    assert "only measured well" in words
+
+
+@pytest.mark.slow
+def test_a_proof_is_recommended_before_a_better_model_that_only_measured_well(found):
+    plain, _, proved = (run.model_copy(update={"whole_run": []}) for run in found.runs)
+    quiet = [Risk(defense="none", risk=name, status="not shown") for name in RISKS]
+    risks = [*quiet, *found.risks[8:]]
+    assert recommendation([plain, proved], risks, 0.2) == (proved.defense, True)
+    assert recommendation([plain], risks, 0.2) == ("none", False)
+    assert recommendation([plain], found.risks, 0.2) == (None, False)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "trials", "bound", "status"),
+    [
+        ("leaks", 8, 0.05, "bounded"),
+        ("leaks", 8, 0.051, "leaks"),
+        ("not shown", 8, None, "not shown"),
+        ("not shown", 2, None, "inconclusive"),
+    ],
+)
+def test_a_bound_within_the_limit_wins(verdict, trials, bound, status):
+    score = Score(metric="auc", score=1, baseline=0, verdict=verdict, trials=trials)
+    risk = Risk(defense="d", risk="membership", status="inconclusive", scores=[score])
+    assert judged(risk, bound, 0.05).status == status
+
+
+def test_flags_of_other_games_are_refused(fedlpl_command):
+    done = fedlpl_command("assess", "--span", 5, "--probes", 0, "--engine", "local")
+    assert done.exit_code == 2
+    assert "--span cannot be used here" in done.stderr
+    assert "--probes 0" in done.stderr
