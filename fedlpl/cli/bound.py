@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from fedlpl.cli.common import JsonFlag, exit_statuses
-from fedlpl.common.files import read_text, write_whole
+from fedlpl.common.files import read_text
+from fedlpl_record.files import write_whole
 from fedlpl.errors import InputError, RunError
 from fedlpl.report.text import printable
 

@@ -1,4 +1,4 @@
-"""Turns bytes into text, reads small text files, and writes files whole or not at all."""
+"""Turns bytes into text, and reads small text files."""
 
 import codecs
 import logging
@@ -42,13 +42,3 @@ def read_text(path: Path) -> str:
     if len(raw) > _MAX_BYTES:
         raise InputError(f"{path} is over {_MAX_BYTES >> 20} MiB; check that it is the right file")
     return decode(raw)[0].replace("\r\n", "\n").replace("\r", "\n")
-
-
-def write_whole(path: Path, content: str | bytes) -> None:
-    """An interruption or a full disk leaves the earlier file, never half of the new one."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
-    try:
-        draft.write_bytes(content.encode() if isinstance(content, str) else content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -17,6 +17,8 @@ from fedlpl.config import plugins
 # By a module's name: its file, and its source.
 Modules = dict[str, tuple[str, bytes]]
 
+_OURS = ("fedlpl", "fedlpl_record")
+
 
 @dataclass(frozen=True)
 class Shipped:
@@ -38,7 +40,7 @@ def _last(*values: Any) -> Any:
 
 
 def _own_modules() -> Modules:
-    roots = sysconfig.get_path("stdlib"), Path(__file__).parents[1]
+    roots = sysconfig.get_path("stdlib"), *(Path(__file__).parents[2] / name for name in _OURS)
     installed = tuple(f"{root}{os.sep}" for root in roots)
     found = {
         plugins.module_name(file, source): (file, source.encode())

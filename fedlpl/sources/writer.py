@@ -22,7 +22,8 @@ from fedlpl.preparation.migration import as_it_began
 from fedlpl.sharing.view import RoundView, View
 from fedlpl.sources.base import Observe, Source
 from fedlpl.storage import container
-from fedlpl.storage.container import HEADER, SERVER, TRACE, TRUTH, Header, in_units
+from fedlpl.storage.container import HEADER, SERVER, TRACE, TRUTH, Header
+from fedlpl_record.files import free_bytes, in_units
 from fedlpl.storage.traces import (
     STUDY,
     End,
@@ -64,7 +65,7 @@ def start_trace(scenario: Scenario, out: Path | None, going_on: bool = False) ->
     earlier = _earlier(folder, setup, scenario.study.force)
     parts = [folder / SERVER, folder / TRUTH]
     reusable = sum(path.stat().st_size for part in parts for path in part.glob("*/*"))
-    if size > (free := container.free_bytes(folder)) + reusable:
+    if size > (free := free_bytes(folder)) + reusable:
         raise InputError(
             f"--keep-trace would store about {in_units(size)}, and {folder} has room for "
             f"{in_units(free + reusable)}; choose another --out, or fewer --rounds, --clients or "

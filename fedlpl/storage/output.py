@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from fedlpl.common.files import write_whole
+from fedlpl_record.files import write_whole
 from fedlpl.errors import RunError
 from fedlpl.results.base import RESULT
 

@@ -50,14 +50,14 @@ def replay(opened):
 
 
 def fill_disk_at(monkeypatch, name):
-    write = container.write_whole
+    write = container.files.write_whole
 
     def failing(path, content):
         if path.as_posix().endswith(name):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         write(path, content)
 
-    monkeypatch.setattr(container, "write_whole", failing)
+    monkeypatch.setattr(container.files, "write_whole", failing)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_records_that_were_never_sent_are_not_attacked(record, opened, monkeypat
 
 
 def test_too_large_a_trace_is_refused_before_anything_is_written(record, tmp_path, monkeypatch):
-    monkeypatch.setattr(container, "free_bytes", lambda folder: 2_000_000)
+    monkeypatch.setattr("fedlpl.sources.writer.free_bytes", lambda folder: 2_000_000)
     with pytest.raises(InputError, match=r"would store about 3\.\d MB, .* has room for 2\.0 MB"):
         record()
     assert not (tmp_path / "run").exists()

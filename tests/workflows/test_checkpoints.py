@@ -129,7 +129,7 @@ def test_a_full_disk_costs_only_the_checkpoint(scenario_of, tmp_path, monkeypatc
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(container, "write_whole", full)
+    monkeypatch.setattr("fedlpl_record.files.write_whole", full)
     assert continued(scenario_of(out=tmp_path, **SMALL))[0].runs[0].accuracy > 0.7
     assert "no checkpoint can be kept" in caplog.text
 

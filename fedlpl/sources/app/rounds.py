@@ -1,10 +1,9 @@
-"""The rounds of a user's Flower app, read as the updates of their model."""
+"""The rounds of a user's app, read as updates of their model, in whatever form they were sent."""
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,146 +12,224 @@ from torch import Tensor, nn
 from fedlpl.common.words import listed
 from fedlpl.errors import InputError
 from fedlpl.models.network import flatten
-from fedlpl.storage import exchanges
-from fedlpl.storage.container import Arrays
-from fedlpl.storage.exchanges import Content, Listed, Reply
+from fedlpl.sources.app.matching import Arrays, Matched, Matcher
+from fedlpl.sources.app.run import AppRun
 
 _MAX_NAMED = 3
+_RELATED = 0.1  # the cosine with a gradient, from which a record is taken to be made of gradients
 
 
 @dataclass(frozen=True)
 class Round:
-    """Row i of `updates` is the weights that were sent, minus those that `nodes[i]` returned."""
+    """Row i of `updates` is the weights that were sent, minus those that `clients[i]` reached.
+
+    Row i of `beside` is how it moved the `statistics`, and then any other arrays that are read.
+    """
 
     number: int
-    state: dict[str, Tensor]
     weights: Tensor
-    nodes: tuple[int, ...]
+    statistics: Tensor
+    clients: tuple[int, ...]
     updates: Tensor
+    beside: Tensor
 
 
 @dataclass(frozen=True)
-class AppRun:
-    """The files of one `flwr run` that hold a reply. Wrapper and mod may both have stored one."""
+class Channel:
+    """One record of a reply that has the model's shape. `factor` makes an update of it."""
 
-    id: int
-    files: list[Listed]
-    notices: list[str]
+    name: str
+    holds_weights: bool
+    factor: float = 1.0
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    number: int
+    sent: Arrays
+    replies: dict[int, Matched]
+
+
+class Rounds:
+    """Works out from the first and last rounds what the clients send, and then reads them all.
+
+    `shared` and `statistics` name the parameters and buffers that the clients change and return.
+    """
+
+    def __init__(
+        self, run: AppRun, model: nn.Module, local: Sequence[str] = (), sends: str | None = None
+    ) -> None:
+        self._run, self._matcher = run, Matcher(model, local)
+        ends = [next(self._exchanges(x)) for x in dict.fromkeys([run.numbers[0], run.numbers[-1]])]
+        self.first_sent, self._first = ends[0].sent, ends[0]
+        example = next(iter(ends[0].replies.values()))
+        self.guessed, self.reads_others = example.guessed, False
+        channels = [Channel(name, _holds_weights(name, ends)) for name in example.copies]
+        if sends:
+            channels[0] = Channel(channels[0].name, sends == "weights")
+        moving = {channel: _moving(channel, ends) for channel in channels}
+        parameters = [name for name, _ in model.named_parameters()]
+        self.channels = [x for x in channels if not moving[x].isdisjoint(parameters)]
+        if not self.channels:
+            raise InputError(
+                "the clients return the model's parameters just as they got them, so nothing was "
+                "trained; check the app's training, and that --model is its model"
+            )
+        self.channels.sort(key=lambda channel: not channel.holds_weights)
+        main = moving[self.channels[0]]
+        self.shared = [name for name in parameters if name in main]
+        buffers = model.named_buffers()
+        self.statistics = [name for name, x in buffers if name in main and x.is_floating_point()]
+        self.returned = set(example.copies[self.channels[0].name]) & set(self.first_sent)
+        self.channels = [x for x in self.channels if example.copies[x.name].keys() >= {*self.shared}]
+        self._idle = {channel.name for channel in channels if not moving[channel]}
 
     @cached_property
-    def replies(self) -> dict[tuple[int, int], Reply]:
-        """By round and node."""
-        return {(f.about.round, r.node): r for f in self.files for r in f.about.replies}
-
-    @cached_property
-    def names(self) -> dict[int, int]:
-        """What the user calls each node: its partition-id if all have their own, else its id."""
-        every = [reply for file in self.files for reply in file.about.replies]
-        nodes = {reply.node: reply.node for reply in every}
-        partitions = {reply.node: reply.partition for reply in every if reply.partition is not None}
-        return partitions if len(set(partitions.values())) == len(nodes) else nodes
-
-    @cached_property
-    def numbers(self) -> list[int]:
-        return sorted({number for number, _ in self.replies})
+    def first(self) -> Round:
+        if (found := next(iter(self), None)) is None:
+            raise InputError("no update in the trace is finite; lower the app's learning rate")
+        return found
 
     @property
-    def updates_per_second(self) -> float:
-        """From the end of the first round, since nothing says when it began."""
-        first = self.numbers[0]
-        start = max(file.about.time for file in self.files if file.about.round == first)
-        seconds = max(file.about.time for file in self.files) - start
-        return sum(number > first for number, _ in self.replies) / seconds if seconds else 0.0
+    def others(self) -> Arrays:
+        """What the first reply holds besides the updates and statistics."""
+        return self._others(next(iter(self._first.replies.values())))
 
-    def rounds(self, model: nn.Module) -> Iterator[Round]:
-        """Nodes that were sent other weights than the rest make a `Round` of their own."""
-        for number, files in itertools.groupby(self.files, lambda file: file.about.round):
-            yield from self._read(number, list(files), model)
+    def __iter__(self) -> Iterator[Round]:
+        """Clients that were sent other weights than the rest make a `Round` of their own."""
+        for number in self._run.numbers:
+            yield from filter(None, map(self._round, self._exchanges(number)))
 
-    def _read(self, number: int, files: list[Listed], model: nn.Module) -> Iterator[Round]:
-        groups: dict[bytes, tuple[dict[str, Tensor], dict[int, Tensor]]] = {}
-        for file in files:
-            sent, replies = file.read()
-            state = _state(sent, model, f"what was sent in {file.path}")
-            weights = _flat(state, model)
-            updates = groups.setdefault(weights.numpy().tobytes(), (state, {}))[1]
+    def weigh(self, gradient: Tensor) -> None:
+        """Give each record its sign, and more weight the more it is like this `gradient`.
+
+        A control variate is a second reading of the same gradients, which a defense may have missed.
+        """
+        rows = [self._rows(self._first, channel).nan_to_num(0, 0, 0) for channel in self.channels]
+        alike = [float(torch.cosine_similarity(x, gradient[None]).mean()) for x in rows]
+        signs = [
+            1.0 if channel.holds_weights or cosine + self._as_stepped(own) >= 0 else -1.0
+            for channel, own, cosine in zip(self.channels, rows, alike, strict=True)
+        ]
+        kept = [at for at, cosine in enumerate(alike) if not at or abs(cosine) >= _RELATED]
+        weights = np.array([alike[at] ** 4 + 1e-12 for at in kept])
+        lengths = np.array([float(rows[at].norm()) + 1e-30 for at in kept])
+        factors = weights / weights.sum() * lengths[weights.argmax()] / lengths
+        self.channels = [
+            replace(self.channels[at], factor=signs[at] * factor)
+            for at, factor in zip(kept, factors.tolist(), strict=True)
+        ]
+        self._forget()
+
+    def read_others(self) -> None:
+        self.reads_others = True
+        self._forget()
+
+    def _forget(self) -> None:
+        vars(self).pop("first", None)
+
+    def _as_stepped(self, rows: Tensor) -> float:
+        """Return the cosine with the server's first step, which says which way they point."""
+        if len(self._run.numbers) < 2:
+            return 0.0
+        after = next(self._exchanges(self._run.numbers[1])).sent
+        step = _flat(self.first_sent, self.shared) - _flat(after, self.shared)
+        return float(torch.cosine_similarity(rows.mean(dim=0), step.nan_to_num(0, 0, 0), dim=0))
+
+    def _exchanges(self, number: int) -> Iterator[_Exchange]:
+        groups: dict[bytes, _Exchange] = {}
+        for file in (file for file in self._run.files if file.about.round == number):
+            content, replies = file.read()
+            copies = _fitting(self._matcher.match(content), f"what was sent in {file.path}").copies
+            # A control variate that goes out with the model starts at zero, and stays shorter.
+            sent = max(copies.values(), key=lambda x: (len(x), _flat(x, list(x)).norm()))
+            group = groups.setdefault(
+                b"".join(x.tobytes() for x in sent.values()), _Exchange(number, sent, {})
+            )
             for node, reply in replies.items():
-                returned = _flat(_state(reply, model, f"a reply in {file.path}"), model)
-                if returned.norm() < (weights - returned).norm() / 2:
-                    raise InputError(
-                        f"the replies in {file.path} look like gradients or differences; fedlpl "
-                        "attacks apps whose clients return their weights"
-                    )
-                if (update := (weights - returned).float()).norm().isfinite():
-                    updates[node] = update
-                else:
-                    self._note("updates that are not finite are left out")
-        for state, updates in groups.values():
-            if nodes := tuple(sorted(updates, key=self.names.__getitem__)):
-                stacked = torch.stack([updates[node] for node in nodes])
-                yield Round(number, state, _flat(state, model).float(), nodes, stacked)
+                if any(reply.values()):
+                    matched = _fitting(self._matcher.match(reply), f"a reply in {file.path}")
+                    group.replies[self._run.clients[node]] = matched
+        for group in groups.values():
+            yield replace(group, replies=dict(sorted(group.replies.items())))
 
-    def _note(self, notice: str) -> None:
-        if notice not in self.notices:
-            self.notices.append(notice)
+    def _round(self, exchange: _Exchange) -> Round | None:
+        main = self.channels[0]
+        try:
+            updates = sum(x.factor * self._rows(exchange, x) for x in self.channels)
+            moved = -np.sign(main.factor) * self._rows(exchange, main, self.statistics)
+            weights, statistics = (_flat(exchange.sent, x) for x in (self.shared, self.statistics))
+            if self.reads_others:
+                each = map(self._others, exchange.replies.values())
+                moved = torch.cat([moved, torch.stack([_flat(x, [*self.others]) for x in each])], 1)
+        except KeyError as error:
+            raise InputError(
+                f"a message of round {exchange.number} lacks {error}, which the first one has; "
+                "fedlpl attacks apps whose clients all send the same layers in every round"
+            ) from None
+        assert isinstance(updates, Tensor)
+        finite = updates.float().norm(dim=1).isfinite()
+        if not finite.all():
+            self._run.note("updates that are not finite are left out")
+        if not (clients := tuple(itertools.compress(exchange.replies, finite))):
+            return None
+        sent, beside = updates[finite].float(), moved[finite].float().nan_to_num(0, 0, 0)
+        return Round(exchange.number, weights.float(), statistics.float(), clients, sent, beside)
+
+    def _rows(
+        self, exchange: _Exchange, channel: Channel, names: Sequence[str] | None = None
+    ) -> Tensor:
+        names = self.shared if names is None else names
+        rows = torch.stack([_flat(x.copies[channel.name], names) for x in exchange.replies.values()])
+        return _flat(exchange.sent, names) - rows if channel.holds_weights else rows
+
+    def _others(self, reply: Matched) -> Arrays:
+        used = {channel.name for channel in self.channels} | self._idle
+        return reply.others | {
+            f"{record}/{name}": array
+            for record, copy in reply.copies.items()
+            for name, array in copy.items()
+            if (record not in used or name not in self.first_sent) and array.dtype.kind == "f"
+        }
 
 
-def choose_run(trace: Path, wanted: int | None) -> AppRun:
-    runs = {
-        run: files
-        for run, files in exchanges.runs_in(trace).items()
-        if any(file.about.replies for file in files)
-    }
-    if not runs:
-        raise InputError(
-            f"{trace} holds no client's reply; see the app's log for why, and rerun it"
-        )
-    listed = ", ".join(map(str, runs))
-    if wanted is not None and wanted not in runs:
-        raise InputError(f"--run: {trace} holds no run {wanted}; choose from {listed}")
-    chosen, notices = list(runs)[-1] if wanted is None else wanted, []
-    if wanted is None and len(runs) > 1:
-        notices.append(f"this is the latest of the runs {listed}; --run picks another")
-    if failed := sum(len(file.about.failed) for file in runs[chosen]):
-        notices.append(f"{failed:,} of the messages got an error or no reply")
-    return AppRun(chosen, [file for file in runs[chosen] if file.about.replies], notices)
-
-
-def _flat(state: dict[str, Tensor], model: nn.Module) -> Tensor:
-    """In double precision, since an update is a small difference of large numbers."""
-    return flatten(state[name].double() for name, _ in model.named_parameters())
-
-
-def _state(content: Content, model: nn.Module, what: str) -> dict[str, Tensor]:
-    """The first ArrayRecord that fits the model, by the model's own names."""
-    faults = []
-    for arrays in content.values():
-        state = _renamed(arrays, model)
-        if not (misfits := list(_misfits(state, model))):
-            return {name: torch.from_numpy(np.array(array)) for name, array in state.items()}
-        faults.append(misfits)
-    worst = min(faults, key=len, default=["it holds no arrays"])
+def _fitting(matched: Matched, what: str) -> Matched:
+    if matched.copies:
+        return matched
     raise InputError(
-        f"--model does not match {what}: {listed(worst, _MAX_NAMED, '; ')}. Give the model "
-        "that the app trains; its clients must get and return all of its parameters"
+        f"--model does not match {what}: {listed(matched.faults, _MAX_NAMED, '; ')}. Give the "
+        "PyTorch model that the app trains, at the same size for every client"
     )
 
 
-def _renamed(arrays: Arrays, model: nn.Module) -> Arrays:
-    """Keys that are not the model's, such as 0, 1, 2 or prefixed ones, are matched in order."""
-    whole = list(model.state_dict())
-    if set(arrays) & set(whole):
-        return arrays
-    orders: Sequence[list[str]] = whole, [name for name, _ in model.named_parameters()]
-    names = next((names for names in orders if len(names) == len(arrays)), list(arrays))
-    return dict(zip(names, arrays.values(), strict=True))
+def _flat(arrays: Arrays, names: Sequence[str]) -> Tensor:
+    """In double precision, since an update is a small difference of large numbers."""
+    parts = (torch.from_numpy(arrays[name].astype(np.float64)) for name in names)
+    return flatten([torch.zeros(0, dtype=torch.float64), *parts])
 
 
-def _misfits(arrays: Arrays, model: nn.Module) -> Iterator[str]:
-    own = model.state_dict()
-    for name, array in arrays.items():
-        if name not in own:
-            yield f"the model has no {name}"
-        elif array.shape != own[name].shape and not array.size == own[name].numel() == 1:
-            yield f"{name} is {list(array.shape)} there and {list(own[name].shape)} in the model"
-    yield from (f"it lacks {name}" for name, _ in model.named_parameters() if name not in arrays)
+def _pairs(record: str, ends: Sequence[_Exchange]) -> Iterator[tuple[str, Arrays, Arrays]]:
+    for exchange in ends:
+        for reply in exchange.replies.values():
+            copy = reply.copies.get(record, {})
+            yield from ((name, exchange.sent, copy) for name in copy if name in exchange.sent)
+
+
+def _holds_weights(record: str, ends: Sequence[_Exchange]) -> bool:
+    """Weights are those sent plus a change, whatever noise is on it; a difference lacks them."""
+    shares = [
+        float(own @ base / (base @ base))
+        for name, sent, reply in _pairs(record, ends)
+        for base, own in [(_flat(sent, [name]), _flat(reply, [name]))]
+        if sent[name].dtype.kind == "f" and base.any() and own.isfinite().all()
+        for _ in range(1 + 9 * (sent[name].ndim > 1))  # a bias may move further than it is long
+    ]
+    return not shares or float(np.median(shares)) > 0.5
+
+
+def _moving(channel: Channel, ends: Sequence[_Exchange]) -> set[str]:
+    return {
+        name
+        for name, sent, reply in _pairs(channel.name, ends)
+        if (reply[name] != (sent[name].astype(reply[name].dtype) * channel.holds_weights)).any()
+    }

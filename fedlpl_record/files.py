@@ -1,0 +1,73 @@
+"""Writes a trace's files: JSON and safetensors, with checksums, each whole or absent."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import threading
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import save
+
+HEADER = "trace.json"
+SERVER = "server"
+SUFFIX = ".safetensors"
+SPARE_BYTES = 2**26  # left free, so that a trace does not cost a run its result
+
+Arrays = Mapping[str, NDArray[Any]]
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    """An interruption or a full disk leaves the earlier file, never half of the new one."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}.draft")
+    try:
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, fields: Mapping[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, json.dumps({**fields, "crc32": json_checksum(fields)}, indent=1))
+
+
+def write_arrays(path: Path, about: str, arrays: Arrays) -> None:
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, save(arrays, {"about": about, "crc32": checksum(about, arrays)}))
+
+
+def json_checksum(fields: Mapping[str, Any]) -> str:
+    """Return that of the values, so that other line ends or indents do no harm."""
+    return checksum(json.dumps(fields, sort_keys=True), {})
+
+
+def checksum(text: str, arrays: Arrays) -> str:
+    total = zlib.crc32(text.encode())
+    for name, array in sorted(arrays.items()):
+        total = zlib.crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), total)
+        total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
+    return f"{total:08x}"
+
+
+def free_bytes(folder: Path) -> int:
+    """Return what a trace may take, in a folder that need not exist yet."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    return max(shutil.disk_usage(existing).free - SPARE_BYTES, 0)
+
+
+def in_units(size: float) -> str:
+    """
+    >>> in_units(900), in_units(3.5e6), in_units(105e9), in_units(2e15)
+    ('0.9 kB', '3.5 MB', '105 GB', '2,000 TB')
+    """
+    power = min(max((len(str(int(size))) - 1) // 3, 1), 4)
+    amount = size / 1000**power
+    return f"{amount:,.{int(amount < 10)}f} {'kMGT'[power - 1]}B"

@@ -1,0 +1,124 @@
+"""Reads Flower's messages, of either API and any release, by what they hold and not by class."""
+
+from __future__ import annotations
+
+import io
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedlpl_record.exchanges import Content, Sender
+
+# Only these numbers of a config are stored, since the rest may be nobody's business.
+_RECIPE = re.compile(r"(^|[-_. ])(lr|rate|epochs?|steps|batch|batchsize|momentum|mu)($|[-_. ])")
+_SECURE_CONFIG = "secaggplus_configs"
+_LIST = "parameters"  # the record's name, where the older API has only a list
+
+
+@dataclass(frozen=True)
+class Payload:
+    """A message's arrays, still as bytes, which the app cannot change; and its other values."""
+
+    tensors: tuple[tuple[str, str, bytes], ...]
+    values: Mapping[str, Any]
+    secure: bool = False  # it is a step of SecAgg or SecAgg+
+
+    @classmethod
+    def of_message(cls, message: Any) -> Payload:
+        content = message.content
+        arrays = _records(content, "array_records", "parameters_records")
+        metrics = _records(content, "metric_records", "metrics_records")
+        configs = _records(content, "config_records", "configs_records")
+        tensors = tuple(
+            (_LIST if name.endswith(f".{_LIST}") else name, key, array.data)
+            for name, record in arrays.items()
+            for key, array in record.items()
+            if array.data
+        )
+        every = (*configs.values(), *metrics.values())
+        values = {key: value for record in every for key, value in record.items()}
+        return cls(tensors, values, _SECURE_CONFIG in configs)
+
+    @classmethod
+    def of_list(cls, parameters: Any, values: Mapping[str, Any]) -> Payload:
+        tensors = tuple((_LIST, str(at), data) for at, data in enumerate(parameters.tensors))
+        return cls(tensors, dict(values))
+
+    def arrays(self) -> tuple[Content, int]:
+        """Return the arrays of numbers, and how many bytes are something else."""
+        content: dict[str, dict[str, NDArray[Any]]] = {}
+        opaque = sum(map(len, _bytes_in(list(self.values.values()))))
+        for name, key, data in self.tensors:
+            if (array := _decoded(data)) is None:
+                opaque += len(data)
+            else:
+                content.setdefault(name, {})[key] = array
+        return content, opaque
+
+    def reply_of(self, sender: Sender) -> tuple[Sender, Content]:
+        content, sender.opaque = self.arrays()
+        sender.examples = whole_number(self.values, "num-examples")
+        return identified(sender, self.values), content
+
+
+def identified(sender: Sender, values: Mapping[str, Any]) -> Sender:
+    """Return the sender, with the partition and the name that these values give it."""
+    if (partition := whole_number(values, "partition-id")) is not None:
+        sender.partition = partition
+    if isinstance(name := _spelled(values, "site-name"), str) and name:
+        sender.name = name
+    return sender
+
+
+def whole_number(values: Mapping[str, Any], key: str) -> int | None:
+    """
+    >>> [whole_number({"num_examples": n}, "num-examples") for n in (3.0, "4", 0.5, "x")]
+    [3, 4, None, None]
+    """
+    value = _spelled(values, key)
+    if isinstance(value, str):
+        return int(value) if value.isdecimal() else None
+    return int(value) if _is_number(value) and float(value).is_integer() else None
+
+
+def recipe_in(values: Mapping[str, Any]) -> dict[str, float]:
+    """
+    >>> recipe_in({"local-epochs": 2, "lr": 0.1, "token": 1234, "batch-norm": True})
+    {'local-epochs': 2.0, 'lr': 0.1}
+    """
+    return {k: float(v) for k, v in values.items() if _is_number(v) and _RECIPE.search(k.lower())}
+
+
+def _spelled(values: Mapping[str, Any], key: str) -> Any:
+    return values.get(key, values.get(key.replace("-", "_")))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float, np.integer, np.floating)) and (
+        not isinstance(value, bool) and math.isfinite(value)
+    )
+
+
+def _records(content: Any, name: str, older: str) -> Mapping[str, Any]:
+    return dict(getattr(content, name if hasattr(content, name) else older).items())
+
+
+def _bytes_in(value: object) -> Iterator[bytes]:
+    if isinstance(value, bytes):
+        yield value
+    elif isinstance(value, list):
+        for each in value:
+            yield from _bytes_in(each)
+
+
+def _decoded(data: bytes) -> NDArray[Any] | None:
+    try:
+        array: NDArray[Any] = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    except (ValueError, EOFError):
+        return None
+    return array if array.dtype.kind in "biuf" else None

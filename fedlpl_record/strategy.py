@@ -1,0 +1,178 @@
+"""Records a Flower app from its server, on either API, and changes nothing in it.
+
+Messages are read before the app's own code gets them, since DP wrappers clip them in place.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+from fedlpl_record import files
+from fedlpl_record.exchanges import (
+    Exchange,
+    Sender,
+    harmless,
+    log,
+    new_run,
+    sender_called,
+    whole_path,
+)
+from fedlpl_record.payloads import Payload, recipe_in
+
+if TYPE_CHECKING:
+    _Strategy = Any  # of either API
+else:
+    _Strategy = object
+
+Method = Callable[..., Any]
+
+_HOOKED = ("configure_train", "aggregate_train", "configure_fit", "aggregate_fit")
+
+
+class Recording(_Strategy):  # type: ignore[misc]
+    """`strategy`, with each round of training stored in `folder` for `fedlpl attack`.
+
+    It stands for the strategy in all else: attributes are read from it and set on it.
+    """
+
+    def __init__(self, strategy: Any, folder: str | os.PathLike[str]) -> None:
+        if isinstance(strategy, type) or not any(hasattr(strategy, name) for name in _HOOKED):
+            raise TypeError(
+                f"Recording takes a Flower strategy, such as FedAvg(), and got {strategy!r}; "
+                "for another framework, use TraceWriter"
+            )
+        vars(self).update(_inner=strategy, _hooks=_Hooks(whole_path(folder)))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._inner.__class__  # for the app's own isinstance
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._inner, name)
+        if name == "start":
+            return partial(self._hooks.start, self._inner)
+        return partial(getattr(self._hooks, name), found) if name in _HOOKED else found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._inner, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._inner, name)
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recording, (self._inner, self._hooks.folder)
+
+
+class _Hooks:
+    """Each takes the strategy's own method, and then that method's arguments."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._sent: dict[int, Payload] = {}  # by node
+        self._run, self._number = new_run(), 0
+        self._planned: int | None = None
+
+    def start(self, strategy: Any, *arguments: Any, **named: Any) -> Any:
+        """Run the strategy's own loop, which it may have overridden, with two hooks in it."""
+        self._planned = named.get("num_rounds", arguments[2] if len(arguments) > 2 else None)
+        hooked = {x: partial(getattr(self, x), getattr(strategy, x)) for x in _HOOKED[:2]}
+        with mock.patch.multiple(strategy, **hooked):  # type: ignore[call-overload]
+            return strategy.start(*arguments, **named)
+
+    def configure_train(self, own: Method, *arguments: Any, **named: Any) -> list[Any]:
+        messages, given = list(own(*arguments, **named)), [*arguments, *named.values()]
+        self._sent = {}
+        with harmless(f"round {self._number + 1}", self.folder):
+            self._run = next((x.run.run_id for x in given if hasattr(x, "run")), self._run)
+            self._begin(given, {x.metadata.dst_node_id: Payload.of_message(x) for x in messages})
+        return messages
+
+    def aggregate_train(
+        self, own: Method, server_round: int, replies: Iterable[Any], *more: Any, **named: Any
+    ) -> Any:
+        replies = list(replies)
+        with harmless(f"round {server_round}", self.folder):
+            good = [reply for reply in replies if not reply.has_error()]
+            self._end([(Sender(x.metadata.src_node_id), Payload.of_message(x)) for x in good])
+        return own(server_round, replies, *more, **named)
+
+    def configure_fit(self, own: Method, *arguments: Any, **named: Any) -> Any:
+        asked = own(*arguments, **named)
+        self._sent = {}
+        with harmless(f"round {self._number + 1}", self.folder):
+            self._run = next((getattr(x, "run_id", None) for x, _ in asked), None) or self._run
+            sent = {_sender(x).node: Payload.of_list(i.parameters, i.config) for x, i in asked}
+            self._begin([*arguments, *named.values()], sent)
+        return asked
+
+    def aggregate_fit(self, own: Method, *arguments: Any, **named: Any) -> Any:
+        with harmless(f"round {self._number}", self.folder):
+            results = named["results"] if "results" in named else arguments[1]
+            replies = [
+                (_sender(proxy), Payload.of_list(x.parameters, _counted(x))) for proxy, x in results
+            ]
+            # SecAgg+'s workflow puts one object, the unmasked mean, in every client's result.
+            summed = len(results) > 1 and len({id(x.parameters) for _, x in results}) == 1
+            self._end(replies, summed)
+        return own(*arguments, **named)
+
+    def _begin(self, given: list[Any], sent: dict[int, Payload]) -> None:
+        first, server_round = not self._number, next(x for x in given if isinstance(x, int))
+        # A second run of the strategy counts from 1 again, and must not overwrite the first.
+        self._number, self._sent = max(server_round, self._number + 1), sent
+        if first:
+            self._announce()
+
+    def _end(self, replies: list[tuple[Sender, Payload]], summed: bool = False) -> None:
+        groups, self._sent = self._groups(), {}
+        for part, (sent, nodes) in enumerate(groups):
+            own = [(sender, reply) for sender, reply in replies if sender.node in nodes]
+            exchange = Exchange(self._run, self._number, f"server{part}", sent.arrays()[0])
+            if summed and own:
+                exchange.secure, exchange.mean = "mean", own[0][1].arrays()[0]
+                own = [(sender, Payload((), reply.values)) for sender, reply in own]
+            exchange.replies = [reply.reply_of(sender) for sender, reply in own]
+            exchange.failed = sorted(nodes - {sender.node for sender, _ in own})
+            exchange.settings = recipe_in(sent.values)
+            exchange.write(self.folder)
+
+    def _groups(self) -> list[tuple[Payload, set[int]]]:
+        """Nodes that were sent the same arrays share a file."""
+        groups: dict[object, tuple[Payload, set[int]]] = {}
+        for node, sent in self._sent.items():
+            groups.setdefault(sent.tensors, (sent, set()))[1].add(node)
+        return list(groups.values())
+
+    def _announce(self) -> None:
+        each = sum(
+            len(data) * (1 + len(nodes)) for x, nodes in self._groups() for *_, data in x.tensors
+        )
+        size, free = each * (self._planned or 1), files.free_bytes(self.folder)
+        log.log(
+            logging.INFO if size <= free else logging.WARNING,
+            "fedlpl: recording to %s, about %s %s; %s is free%s",
+            self.folder,
+            files.in_units(size),
+            "in all" if self._planned else "a round",
+            files.in_units(free),
+            "" if size <= free else ", so the rounds that do not fit will be left out",
+        )
+
+
+def _sender(proxy: Any) -> Sender:
+    sender = sender_called(proxy.cid)
+    sender.partition = getattr(proxy, "partition_id", None)  # start_simulation's proxies have one
+    return sender
+
+
+def _counted(result: Any) -> dict[str, Any]:
+    return {**(result.metrics or {}), "num-examples": result.num_examples}
