@@ -9,9 +9,9 @@ import typer
 
 from fedlpl.cli.common import JsonFlag, exit_statuses
 from fedlpl.common.files import read_text
-from fedlpl_record.files import write_whole
 from fedlpl.errors import InputError, RunError
 from fedlpl.report.text import printable
+from fedlpl_record.files import write_whole
 
 _FIGURE_FORMATS = ("svg", "png", "pdf")
 

@@ -2,7 +2,6 @@
 
 import codecs
 import logging
-import os
 from pathlib import Path
 
 from fedlpl.errors import InputError

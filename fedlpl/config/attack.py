@@ -2,10 +2,16 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal
 
-from fedlpl.config.fields import Settings, Trait, flag, option
+from fedlpl.config.fields import Names, Positive, Settings, Trait, Whole, flag, option
+from fedlpl.config.optimizers import parse_optimizer
+from fedlpl.config.specs import IN_A_FILE
+from fedlpl.errors import InputError
 
 _APP, _SIMULATION = Trait.APP, Trait.SIMULATION
+_RECIPE = ("optimizer", "learning_rate", "local_epochs", "local_steps", "batch_size", "prox")
+_MIN_PROBES = 10
 _NEEDED_FOR_APPS = {
     "model": "name the app's model, as in --model task.py:Net",
     "data": "name a function that returns records like the clients', as in task.py:auxiliary",
@@ -38,10 +44,34 @@ class AttackSettings(Settings):
     drop: str | None = option(None, "Columns of --data that are no inputs.", _APP, "LIST")
     read: str | None = option(None, "How to read the tables, as for simulate.", _APP, "LIST")
     truth: Path | None = option(
-        None, "The clients' records, to score the attack on.", _APP, "TABLE"
+        None, "The clients' records, to score the attack on: a table, or FILE.py:function.", _APP
+    )
+    objective: Literal["classification", "regression", "multilabel"] | None = option(
+        None, "The app's loss. Default: what its labels suggest.", _APP
+    )
+    sends: Literal["weights", "differences"] | None = option(
+        None, "What replies hold; gradients count as differences. Default: inferred.", _APP
+    )
+    keep_local: Names = option(
+        (), "Layers that are not sent, where the arrays have no names to show it.", _APP, "LIST"
+    )
+    optimizer: str | None = option(None, "The clients', as for simulate. Default: inferred.", _APP)
+    learning_rate: Positive | None = option(None, "The clients'. Default: inferred.", _APP)
+    local_epochs: Whole | None = option(None, "Default: inferred.", _APP, "N", ge=1, le=1000)
+    local_steps: Whole | None = option(None, "In place of epochs.", _APP, "N", ge=1, le=100_000)
+    batch_size: Whole | None = option(None, "Default: inferred.", _APP, "N", ge=1)
+    prox: Positive | None = option(None, "FedProx's weight.", _APP)
+    class_weights: Literal["none", "balanced"] | None = option(None, "In the loss.", _APP)
+    probes: Whole | None = option(
+        None,
+        "Probe clients. Default: 100, unless enough real ones are scored.",
+        _APP,
+        "N",
+        ge=0,
+        le=1000,
     )
     train: str | None = option(
-        None, "The clients' training. Default: fitted to the trace.", _APP, "FILE.py:NAME"
+        None, "The clients' training, in place of a recipe.", _APP, "FILE.py:NAME"
     )
     run: int | None = option(None, "Which Flower run. Default: the latest.", _APP, "ID")
     seed: int = option(0, "The attacker's seed.", _APP, "N", ge=0, le=2**32)
@@ -51,16 +81,30 @@ class AttackSettings(Settings):
     def refused(self, names: Iterable[str], why: str) -> list[str]:
         return [f"{flag(name)} {why}; leave it out" for name in names if name in self._repeated()]
 
+    def recipe(self) -> list[str]:
+        """Return the flags of the clients' recipe that were given."""
+        return [flag(name) for name in _RECIPE if name in self.given()]
+
     def simulation_problems(self) -> list[str]:
-        return self.refused(self.having(_APP), "is for a Flower app's trace, not a simulation's")
+        return self.refused(self.having(_APP), "is for an app's trace, not a simulation's")
 
     def app_problems(self) -> list[str]:
-        why = "is for a simulation's trace, not a Flower app's"
+        why = "is for a simulation's trace, not an app's"
         problems = self.refused(self.having(_SIMULATION), why)
         missing = (name for name in _NEEDED_FOR_APPS if not getattr(self, name))
         problems += [f"{flag(name)} is missing; {_NEEDED_FOR_APPS[name]}" for name in missing]
-        if self.truth and not self.task:
+        if self.truth and not self.task and not IN_A_FILE.fullmatch(str(self.truth)):
             problems.append("--truth needs --task, to say which of its columns is the label")
+        if self.train:
+            problems += self.refused(_RECIPE, "is part of the recipe, which --train replaces")
+        elif self.local_epochs:
+            problems += self.refused(["local_steps"], "cannot go with --local-epochs")
+        if 0 < (self.probes or 0) < _MIN_PROBES:
+            problems.append(f"--probes is too few to score; give {_MIN_PROBES} or more, or 0")
+        try:
+            parse_optimizer(self.optimizer or "sgd")
+        except InputError as error:
+            problems += error.problems
         return problems
 
     def _arguments(self) -> list[str]:

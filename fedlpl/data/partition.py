@@ -110,7 +110,8 @@ def _by_value(column: pd.Series, clients: int, rng: np.random.Generator) -> list
 
 def owners_like(rows: Ints, partitions: list[Ints], kinds: Ints, rng: np.random.Generator) -> Ints:
     """Give each row to the client of a random training row of its kind, or of the nearest kind."""
-    held = np.concatenate(partitions)
+    if not len(held := np.concatenate(partitions)):  # as in an app whose records are unknown
+        return np.zeros(len(rows), dtype=np.int64)
     order = np.argsort(kinds[held], kind="stable")
     first, last = (np.searchsorted(kinds[held][order], kinds[rows], x) for x in ("left", "right"))
     picks = (first + rng.random(len(rows)) * (last - first)).astype(np.int64)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
 from fedlpl.metrics.verdict import L, inconclusive
+from fedlpl.modalities.base import Modality
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.sharing.view import RoundView
 from fedlpl.training.step import Trainer
@@ -48,16 +50,18 @@ class Following:
         return np.isin(self.clients(count), view.clients) & (view.number in self.rounds)
 
 
+def step_work(weights: int, batch_size: int, modality: Modality[Any], stacked: bool = False) -> int:
+    """Return what one step of one client costs."""
+    work = weights * max(batch_size, 32) * (_HEAVY if modality.heavy else 1)
+    return work if stacked else work + _UNSTACKED
+
+
 def following(job: Job, victims: int, span: int | None = None) -> Following:
     """Spread the affordable rounds evenly. Each `span` of them, or the run, needs detail."""
     plan, scenario = job.plan, job.scenario
     weights = sum(parameter.numel() for parameter in job.protocol.model.parameters())
-    step = (
-        weights * max(job.schedule.batching.size, 32) * (_HEAVY if scenario.modality.heavy else 1)
-    )
-    if not is_stacked(Trainer(job.protocol, torch.device("cpu")), scenario.records):
-        step += _UNSTACKED
-        step *= math.ceil(plan.batch_size / job.schedule.batching.size)  # a surrogate's epoch
+    stacked = is_stacked(Trainer(job.protocol, torch.device("cpu")), scenario.records)
+    step = step_work(weights, job.schedule.batching.size, scenario.modality, stacked)
     a_round = step * plan.steps * max(victims * plan.senders / plan.clients, 25)
     count = min(plan.rounds, max(_MIN_ROUNDS, int(_WORK / a_round)))
     rounds = np.unique(np.linspace(1, plan.rounds, count).round().astype(int)).tolist()

@@ -1,6 +1,10 @@
-"""How much of a recorded app's clients an attacker can afford to imitate."""
+"""How much of a recorded app's clients an attacker can afford to imitate.
+
+Work is counted in weights times records, so that it is the same on every machine.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,36 +12,84 @@ import numpy as np
 
 from fedlpl.attacks.property.knowledge import Effort
 from fedlpl.common.arrays import Floats, Ints
+from fedlpl.games.following import step_work
 from fedlpl.modalities.base import Modality
+from fedlpl.training.surrogate import BATCH_SIZE
 
-_MIN_SHADOWS, _MAX_SHADOWS = 60, 400
-_MAX_SHADOW_ROUNDS = 30
+_WORK, _SEARCH_WORK = 1e11, 6e10
+_MIN_SHADOWS, _MAX_SHADOWS = 64, 600
+_MIN_SEARCH = 100  # passes, which try the optimizers
+_MIN_TURNS, _USUAL_TURNS, _MAX_TURNS = 2, 4, 12
+_MAX_EPISODES = 1200
+_MAX_ROUNDS, _MAX_HEAVY_ROUNDS = 300, 30
+
+
+@dataclass(frozen=True)
+class Following:
+    """So many `shadows` answer the `rounds`. Real messages are read in all the `real_rounds`."""
+
+    shadows: int
+    rounds: Sequence[int]
+    real_rounds: Sequence[int]
 
 
 @dataclass(frozen=True)
 class Budget:
-    """A client of more records than `most` is imitated by fewer, each used `stretch` times."""
+    """A client of very many records is imitated by fewer, each used `stretch` times."""
 
     sizes: tuple[int, ...]
     stretch: float
     effort: Effort
+    step_work: float
+    heavy: bool
 
     @property
     def typical(self) -> int:
         return int(np.median(self.sizes))
+
+    @property
+    def records(self) -> int:
+        """How many a typical client really has."""
+        return round(self.typical * self.stretch)
+
+    @property
+    def updates_to_search(self) -> float:
+        """How many passes over a client's records the search for its recipe may take."""
+        return max(
+            _SEARCH_WORK / self.step_work / math.ceil(self.records / BATCH_SIZE), _MIN_SEARCH
+        )
 
     def shrunk(self, label_counts: Floats | Ints) -> Ints:
         """Whole counts with the right sum. Rounded one by one, those of many labels all vanish."""
         running = np.round(np.cumsum(label_counts) / self.stretch).astype(np.int64)
         return np.diff(running, prepend=0)
 
+    def following(
+        self, numbers: Sequence[int], steps: int, attendance: float, by_round: bool
+    ) -> Following:
+        """`attendance` is the share of clients in a round. With `by_round`, a trial is one turn."""
+        updates = _WORK / self.step_work / steps
+        most = _MAX_HEAVY_ROUNDS if self.heavy or by_round else _MAX_ROUNDS
+        if by_round:
+            updates = min(updates, _MAX_EPISODES)
+            rounds = _spread(numbers, min(max(updates / _MIN_SHADOWS * 2, _MIN_TURNS), most))
+            shadows = np.clip(updates / len(rounds), _MIN_SHADOWS / 2, _MAX_SHADOWS)
+            return Following(int(shadows), rounds, rounds)
+        turns = min(len(numbers) * attendance, _USUAL_TURNS)
+        shadows = np.clip(updates / turns, _MIN_SHADOWS, _MAX_SHADOWS)
+        turns = np.clip(updates / shadows, _MIN_TURNS, _MAX_TURNS)
+        rounds = _spread(numbers, min(turns / attendance, most))
+        return Following(int(shadows), rounds, sorted({*rounds, *_spread(numbers, most)}))
 
-def budget(sizes: list[int], modality: Modality[Any], rounds: int) -> Budget:
-    most, in_all = modality.surrogate_budget
-    typical = float(np.median(sizes))
-    stretch = max(1.0, typical / most)
+
+def budget(sizes: list[int], modality: Modality[Any], weights: int) -> Budget:
+    most = modality.surrogate_records
+    stretch = max(1.0, float(np.median(sizes)) / most)
     shrunk = tuple(min(math.ceil(size / stretch), 2 * most) for size in sizes)
-    stride = math.ceil(rounds / _MAX_SHADOW_ROUNDS)
-    shadows = min(max(in_all / typical, _MIN_SHADOWS), _MAX_SHADOWS)
-    pool = min(max(5 * max(shrunk), 160), 3 * most)
-    return Budget(shrunk, stretch, Effort(pool, stride, math.ceil(shadows * stride / rounds)))
+    effort = Effort(modality.shadow_budget[0], 1, 0)
+    return Budget(shrunk, stretch, effort, step_work(weights, BATCH_SIZE, modality), modality.heavy)
+
+
+def _spread(numbers: Sequence[int], count: float) -> list[int]:
+    places = np.linspace(0, len(numbers) - 1, round(count)).round().astype(int)
+    return [numbers[place] for place in np.unique(places)]

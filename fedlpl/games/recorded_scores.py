@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import log_ndtr
 
+from fedlpl.attacks.property.client_inference import Estimates
 from fedlpl.attacks.property.knowledge import Population
 from fedlpl.attacks.property.label_only import LabelOnly
 from fedlpl.attacks.property.priors import Prior
 from fedlpl.common.arrays import Bools, Floats, Ints
-from fedlpl.metrics.dependence import RecordTrials
+from fedlpl.games.recorded_probes import Staged
+from fedlpl.metrics.dependence import BatchTrials, Drawn, RecordTrials
 from fedlpl.metrics.gain import the_better_way_round
 from fedlpl.metrics.leakage import References, Secret, Trials, leakage, too_few, yes_or_no
 from fedlpl.results.simulation import ClientGuess, Leakage, Unscored
@@ -22,25 +24,27 @@ _MAX_EXACT = 500  # records; the exact rule costs their square, and the normal l
 
 @dataclass(frozen=True)
 class ClientTrial:
-    """A client's updates that were trained on the same `rows`, and their score."""
+    """A client's updates that were trained on the same `rows`, and the guesses about them."""
 
     client: int
     rows: Ints
     updates: int
     score: float
+    share: float
 
 
-def guesses(trials: Sequence[ClientTrial], holds: Bools) -> list[ClientGuess]:
+def guesses(trials: Sequence[ClientTrial], holds: Bools, names: Sequence[str]) -> list[ClientGuess]:
     """Return one for each client, the likeliest holder first."""
     by_client: dict[int, list[ClientTrial]] = {}
     for trial in trials:
         by_client.setdefault(trial.client, []).append(trial)
     found = [
         ClientGuess(
-            client=str(client),
+            client=names[client],
             updates=sum(trial.updates for trial in own),
             score=float(np.mean([trial.score for trial in own])),
             share=float(holds[rows].mean()) if len(rows) else None,
+            estimated_share=round(float(np.mean([trial.share for trial in own])), 4),
         )
         for client, own in by_client.items()
         for rows in [np.concatenate([trial.rows for trial in own])]
@@ -66,6 +70,17 @@ def scored(
     return leakage(
         secret, Trials(secrets, yes_or_no(ours), yes_or_no(theirs), learners, units, _MORE), against
     )
+
+
+def on_probes(
+    secret: Secret, probes: Staged, holds: Bools, found: Estimates, against: References
+) -> Leakage:
+    """All have the same labels, and the attacker knows that half of them have the property."""
+    truth = probes.secrets.astype(np.int64)
+    drawn = BatchTrials(truth, [Drawn(rows, holds[rows]) for rows in probes.rows])
+    ours, blind = yes_or_no(found.shares - np.median(found.shares)), np.zeros((len(truth), 2))
+    remedy = "raise --probes" if drawn.effective > len(truth) / 2 else "bring more --data"
+    return leakage(secret, Trials(truth, ours, blind, found.learners, drawn, remedy), against)
 
 
 def label_only_odds(population: Population, index: int, labels: Ints) -> float:

@@ -43,8 +43,7 @@ class Modality(ABC, Generic[SpaceT]):
     rounds = 300  # by default, in a game whose attacker follows them all
     # For property inference: the records in a pool, the most shadow rounds, and all their shadows.
     shadow_budget = 160, 300, 600
-    # On an app: the most records in a shadow client, and in all of one property and fold.
-    surrogate_budget = 1000, 120_000
+    surrogate_records = 1000  # the most in a shadow client of an app
     bench_batch_size: int | None = None
     bench_trials = 20
     headline: str  # the first of `recovery`

@@ -27,7 +27,7 @@ class ImageModality(Modality[Images]):
     heavy = True
     rounds = 200
     shadow_budget = 112, 60, 300
-    surrogate_budget = 100, 12_000
+    surrogate_records = 100
     bench_batch_size, bench_trials = 1, 5
     headline = "psnr"
 

@@ -83,8 +83,8 @@ class WholeRun(Leakage):
     probe_records: int
     by_round: list[RoundScore]
     shares: list[float]
-    share_error: float
-    label_only_share_error: float
+    share_error: float | None
+    label_only_share_error: float | None
 
 
 class Unscored(Part):
@@ -253,6 +253,7 @@ class ClientGuess(Part):
     updates: int
     score: float
     share: float | None
+    estimated_share: float | None = None
 
 
 class Sought(Part):
@@ -276,6 +277,10 @@ class AppAttack(Part):
     imitation: str
     agreement: float
     properties: list[Sought]
+    view: str = "server"
+    whole_model: bool = True
+    assumptions: list[str] = []
+    doubts: list[str] = []
 
 
 class Result(StoredResult):

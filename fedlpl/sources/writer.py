@@ -23,7 +23,6 @@ from fedlpl.sharing.view import RoundView, View
 from fedlpl.sources.base import Observe, Source
 from fedlpl.storage import container
 from fedlpl.storage.container import HEADER, SERVER, TRACE, TRUTH, Header
-from fedlpl_record.files import free_bytes, in_units
 from fedlpl.storage.traces import (
     STUDY,
     End,
@@ -33,6 +32,7 @@ from fedlpl.storage.traces import (
     StoredRun,
     TraceFiles,
 )
+from fedlpl_record.files import free_bytes, in_units
 
 _BLOCK = 4096  # a disk spends at least this on a file
 

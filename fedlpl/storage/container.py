@@ -2,18 +2,14 @@
 
 import json
 import os
-import shutil
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from fedlpl.common.files import read_text
 from fedlpl.errors import InputError

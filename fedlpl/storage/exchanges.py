@@ -55,7 +55,9 @@ class Listed:
 
         try:
             sent, mean = content(SENT, about.sent), content(MEAN, about.mean)
-            replies = {reply.node: mean or content(reply.node, reply.keys) for reply in about.replies}
+            replies = {
+                reply.node: mean or content(reply.node, reply.keys) for reply in about.replies
+            }
         except KeyError as error:
             raise container.damaged(self.path, f"it lacks the array {error}") from None
         if about.sent_in and replies:

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from fedlpl_record.files import write_whole
 from fedlpl.errors import RunError
 from fedlpl.results.base import RESULT
+from fedlpl_record.files import write_whole
 
 REPORT = "report.html"
 RUNS = Path("runs")

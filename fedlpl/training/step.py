@@ -116,7 +116,7 @@ class Trainer:
         """Return the defended sum of the local steps. With one batch, that is its gradient."""
         if surrogate := self.protocol.surrogate:
             seed = int(torch.randint(2**31, (), generator=step.generator))
-            return surrogate.update(weights, batches[0], seed) / self.protocol.scale
+            return surrogate.reply(weights, None, batches[0], seed).update / self.protocol.scale
         # Clipping records is far quicker in a stack, even of one.
         clips = self._clipping and all(map(len, batches))
         if clips and (stack := self.stack(batches[0])):

@@ -1,110 +1,148 @@
 """A surrogate for the clients of a federation that is not ours, which train in their own way."""
 
 import copy
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fedlpl.defenses.turn import State
+from fedlpl.models.losses import SquaredLoss
 from fedlpl.models.network import Records, flatten, seeded
-from fedlpl.models.stages import Ending
+from fedlpl.training.recipe import LocalSteps, Recipe
+
+if TYPE_CHECKING:
+    from fedlpl.config.optimizers import Optimizer
 
 BATCH_SIZE = 32
 
-# Trains the model in place on one client's inputs and labels.
-Training = Callable[[nn.Module, Tensor, Tensor], object]
-
-_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "SGD": torch.optim.SGD,
-    "SGD with momentum 0.9": partial(torch.optim.SGD, momentum=0.9),
-    "Adam": torch.optim.Adam,
-}
-_FIRST_RATE = 1e-3
-_REFINEMENTS = 6
-_QUIET_SHARE = 0.1
-_DEVIATION_OVER_MEDIAN = 1.4826  # of a Gaussian's magnitude
-_NOTICEABLE_NOISE = 0.3  # of an update's energy
+# Trains the model in place on one client's records, and returns whatever else the client sends.
+Training = Callable[[nn.Module, Records], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
-class Epoch:
-    """What most clients do: one pass over their records in shuffled batches."""
+class LocalTraining:
+    """What most clients do: passes over their records, or so many `steps`, in random batches.
 
-    ending: Ending
-    optimizer: str = "SGD"
-    rate: float = _FIRST_RATE
+    `sampler` weighs each label's chance to be drawn; without one, a pass takes each record once.
+    Without a `batch_size`, a batch is all of the records.
+    """
 
-    def __call__(self, model: nn.Module, inputs: Tensor, labels: Tensor) -> None:
-        optimizer = _OPTIMIZERS[self.optimizer](model.parameters(), lr=self.rate)
-        # Even batches, since BatchNorm cannot take a last one of a single record.
-        for batch in torch.randperm(len(labels)).tensor_split(math.ceil(len(labels) / BATCH_SIZE)):
-            optimizer.zero_grad()
-            logits = self.ending(model(inputs[batch]), len(batch))
-            nn.functional.cross_entropy(logits, labels[batch]).backward()
-            optimizer.step()
+    outputs: Callable[[nn.Module, Tensor], Tensor]
+    optimizer: "Optimizer"
+    rate: float
+    epochs: int = 1
+    steps: int | None = None
+    batch_size: int | None = BATCH_SIZE
+    sampler: tuple[float, ...] | None = None
+    prox: float = 0.0
 
-    def __str__(self) -> str:
-        return f"one epoch of {self.optimizer} at a rate of {self.rate:.2g}"
+    def steps_for(self, records: int) -> int:
+        return self.steps or self.epochs * math.ceil(records / (self.batch_size or records))
+
+    def __call__(self, model: nn.Module, records: Records) -> Sequence[Tensor]:
+        trained = [x for x in model.parameters() if x.requires_grad]
+        weights = flatten(x.detach() for x in trained)
+        nn.utils.vector_to_parameters(weights, trained)
+        step_size = self.rate * self.optimizer.reach
+        local = LocalSteps(Recipe(self.optimizer, self.prox), weights.clone(), step_size)
+        # Apps take the mean squared error, and ours is half of its sum.
+        squared = isinstance(records.loss, SquaredLoss) and records.targets is not None
+        for rows in itertools.islice(self._batches(records.labels), self.steps_for(len(records))):
+            weights.copy_(local.weights())
+            batch = records.subset(rows.numpy())
+            outputs = self.outputs(model, batch.inputs)
+            loss = batch.losses(outputs).mean() * (2 / outputs.shape[1] if squared else 1)
+            local.take(flatten(torch.autograd.grad(loss, trained, materialize_grads=True)))
+        weights.copy_(local.weights())
+        return ()
+
+    def _batches(self, labels: Tensor) -> Iterator[Tensor]:
+        count = len(labels)
+        chances = None if self.sampler is None else torch.tensor(self.sampler)[labels]
+        while True:
+            order = torch.randperm(count) if chances is None else chances.multinomial(count, True)
+            # BatchNorm cannot take a last batch of a single record.
+            cuts = range(self.batch_size or count, count - 1, self.batch_size or count)
+            yield from order.tensor_split(list(cuts))
+
+
+class Reply(NamedTuple):
+    """Old weights minus new; and how the statistics moved, followed by whatever else is sent."""
+
+    update: Tensor
+    beside: Tensor
 
 
 @dataclass(frozen=True)
 class SurrogateClient:
-    """A client's update, old weights minus new. Each record stands for `stretch` of a client's."""
+    """It sends the `shared` parameters and the `statistics`. A record stands for `stretch` of them.
+
+    The rest of what training changes stays in its state, and starts as one of `local`. `gain` is
+    how many times its update it sends, and `noise` the deviation of what it adds.
+    """
 
     model: nn.Module
     training: Training
+    shared: Sequence[str]
+    statistics: Sequence[str] = ()
+    local: Sequence[Mapping[str, Tensor]] = ({},)
     stretch: float = 1.0
+    gain: float = 1.0
     noise: float = 0.0
 
-    def update(self, weights: Tensor, records: Records, seed: int) -> Tensor:
-        def work() -> Tensor:
-            model = copy.deepcopy(self.model).train()
-            nn.utils.vector_to_parameters(weights.clone(), model.parameters())
-            rows = torch.arange(round(len(records) * self.stretch)) % len(records)
-            self.training(model, records.inputs[rows], records.labels[rows])
-            moved = weights - flatten(p.detach().to(weights) for p in model.parameters())
-            noise = self.noise * torch.randn_like(moved) if self.noise else 0.0
-            return torch.nan_to_num(moved + noise, 0, 0, 0)
-
-        return seeded(work, seed)
+    def reply(
+        self,
+        weights: Tensor,
+        statistics: Tensor | None,
+        records: Records,
+        seed: int,
+        state: State | None = None,
+    ) -> Reply:
+        own = {} if state is None else state
+        return seeded(lambda: self._reply(weights, statistics, records, own), seed)
 
     def updates(self, weights: Tensor, clients: Sequence[Records]) -> Tensor:
-        return torch.stack([self.update(weights, each, n) for n, each in enumerate(clients)])
+        """Return a row for each of these new clients, from the same draws whatever the training."""
+        return torch.stack([self.reply(weights, None, x, n).update for n, x in enumerate(clients)])
+
+    def trained_by(self, **changes: object) -> "SurrogateClient":
+        assert isinstance(self.training, LocalTraining)
+        return replace(self, training=replace(self.training, **changes))  # type: ignore[arg-type]
+
+    def _reply(
+        self, weights: Tensor, statistics: Tensor | None, records: Records, state: State
+    ) -> Reply:
+        model, first = copy.deepcopy(self.model).train(), self.local[0]
+        if first and not state:
+            state.update(self.local[int(torch.randint(len(self.local), ()))])
+        tensors = _tensors(model)
+        if statistics is None:
+            statistics = _joined(tensors, self.statistics)
+        for names, vector in ((self.shared, weights), (self.statistics, statistics)):
+            for name, piece in zip(
+                names, vector.split([tensors[x].numel() for x in names]), strict=False
+            ):
+                tensors[name].view(-1).copy_(piece)
+        for name in first:
+            tensors[name].copy_(state[name])
+        rows = torch.arange(round(len(records) * self.stretch)) % len(records)
+        others = self.training(model, records.subset(rows.numpy()))
+        tensors = _tensors(model)  # the training may have replaced some
+        state.update({name: tensors[name].clone() for name in first})
+        update = self.gain * (weights - _joined(tensors, self.shared))
+        noise = self.noise * torch.randn_like(update) if self.noise else 0.0
+        beside = flatten([_joined(tensors, self.statistics) - statistics, *others])
+        return Reply((update + noise).nan_to_num(0, 0, 0), beside.float().nan_to_num(0, 0, 0))
 
 
-def best_epoch(
-    surrogate: SurrogateClient,
-    ending: Ending,
-    weights: Tensor,
-    updates: Tensor,
-    clients: Sequence[Records],
-) -> SurrogateClient:
-    """With the optimizer and rate that take `clients` nearest to where the real ones went."""
-    target, tried = updates.mean(dim=0), []
-    for optimizer in _OPTIMIZERS:
-        rate = _FIRST_RATE
-        for _ in range(_REFINEMENTS):
-            candidate = replace(surrogate, training=Epoch(ending, optimizer, rate))
-            ours = candidate.updates(weights, clients).mean(dim=0)
-            tried.append((float((ours - target).norm()), candidate))
-            factor = float(ours @ target / (ours @ ours + 1e-30))
-            rate = float(f"{rate * min(max(factor, 0.1), 10):.2g}")
-    return min(tried, key=lambda attempt: attempt[0])[1]
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {name: x.data for name, x in (*model.named_parameters(), *model.named_buffers())}
 
 
-def added_noise(updates: Tensor, ours: Tensor) -> float:
-    """The deviation of what the real updates have beyond ours, where training moves least.
-
-    It is 0 if too small to matter. Half of ours find those weights, and the rest are compared.
-    """
-    finders, others = ours.tensor_split(2)
-    quiet = finders.norm(dim=0).argsort(stable=True)[: math.ceil(_QUIET_SHARE * ours.shape[1])]
-    real, own = (
-        (_DEVIATION_OVER_MEDIAN * float(each[:, quiet].abs().median())) ** 2
-        for each in (updates, others)
-    )
-    matters = real - own > max(own, _NOTICEABLE_NOISE * float(updates.square().mean()))
-    return math.sqrt(real - own) if matters else 0.0
+def _joined(tensors: Mapping[str, Tensor], names: Sequence[str]) -> Tensor:
+    return flatten([torch.zeros(0), *(tensors[name].cpu().float() for name in names)])

@@ -78,6 +78,16 @@ class VirtualClients(Stateful):
         trainer, weights = self._trainer, view.weights
         if is_stacked(trainer, self._records):
             return trainer.messages(weights, self._records, batches, steps, together=True), None
+        if surrogate := trainer.protocol.surrogate:
+            seeds = torch.randint(2**31, (len(steps),), generator=steps[0].generator).tolist()
+            replies = [
+                surrogate.reply(
+                    weights, view.statistics, self._records.subset(own[0]), seed, x.state
+                )
+                for own, seed, x in zip(batches, seeds, steps, strict=True)
+            ]
+            updates, beside = (torch.stack(each) for each in zip(*replies, strict=True))
+            return updates / trainer.protocol.scale, beside if beside.shape[1] else None
         sent, moved = [], []
         for own, step in zip(batches, steps, strict=True):
             trainer.network.load(weights, view.statistics)

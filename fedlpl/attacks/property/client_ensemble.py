@@ -14,6 +14,7 @@ from fedlpl.common.arrays import Floats, Ints
 _WORTH_ADDING = 9.0  # the square of a t statistic
 _FARTHEST = 5.0  # standard deviations of the shadows'; a real client may be unlike any of them
 _RIDGES = (0.03, 0.3, 3.0)  # of a kernel's mean diagonal
+_SMALL_RIDGES = (3e-4, 3e-3)
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,13 @@ def fit_clients(shadows: Floats, shares: Floats, victims: Floats) -> Fitted:
     return Fitted(ours, own, used)
 
 
-def ridge(shadows: Floats, shares: Floats, owners: Ints, victims: Floats) -> tuple[Floats, Floats]:
-    """Predict the shadows' shares, each without its owner's rows, and then the victims'."""
+def ridge(
+    shadows: Floats, shares: Floats, owners: Ints, victims: Floats, many: bool = False
+) -> tuple[Floats, Floats]:
+    """Predict the shadows' shares, each without its owner's rows, and then the victims'.
+
+    With `many` shadows, even the directions in which they hardly differ can be trusted.
+    """
     center, spread = shadows.mean(axis=0), shadows.std(axis=0)
     scale = spread + np.median(spread) + 1e-12
     known, asked = ((each - center) / scale for each in (shadows, victims))
@@ -63,7 +69,7 @@ def ridge(shadows: Floats, shares: Floats, owners: Ints, victims: Floats) -> tup
     size = kernel.diagonal().mean() + 1e-12
     kernel += size  # an intercept, refitted as each owner is left out
     tries = []
-    for share in _RIDGES:
+    for share in _SMALL_RIDGES * many + _RIDGES:
         inverse = np.linalg.inv(kernel + share * size * np.eye(len(kernel)))
         weights, left_out = inverse @ (shares - shares.mean()), shares.copy()
         for own in (np.flatnonzero(owners == owner) for owner in np.unique(owners)):

@@ -19,6 +19,7 @@ from fedlpl.attacks.property.pool import Pool
 from fedlpl.attacks.property.shadows import ShadowClient
 from fedlpl.attacks.property.sums import Sums
 from fedlpl.attacks.property.unmixing import Unmixing
+from fedlpl.attacks.property.whole_messages import kept_coordinates, mean_and_drift
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.common.state import Stateful
 from fedlpl.runtime.randomness import numpy_rng
@@ -27,6 +28,7 @@ from fedlpl.training.step import Trainer
 from fedlpl.training.virtual import Answers, VirtualClients
 
 _POOL = 3  # times the one-message attacker's, since the filter has no learner to correct it
+_FOR_A_MEAN = 32  # shadows
 _EARLY = 20  # rounds; gradients say less as the model converges
 _UNMIXING = "regression on who took part"
 
@@ -36,10 +38,14 @@ Stretch = tuple[int, Sequence[int]]
 
 @dataclass(frozen=True)
 class Family:
-    """Clients of one kind. The attacker makes `shadows` of them, and is asked about others."""
+    """Clients of one kind. The attacker makes `shadows` of them, and is asked about others.
+
+    If `thorough` there are hundreds, which share records, and can teach a learner on every weight.
+    """
 
     prior: ClientPrior
     shadows: int
+    thorough: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,10 +75,10 @@ class Estimates:
 class _Ledger(Stateful):
     """`linear` has every round's features, and `detail` those that cost more or need less noise."""
 
-    STATE = ("linear", "detail")
+    STATE = ("linear", "detail", "whole")
 
     def __init__(self) -> None:
-        self.linear, self.detail = Sums(), Sums()
+        self.linear, self.detail, self.whole = Sums(), Sums(), Sums()
 
 
 class _Shadows(Stateful):
@@ -96,6 +102,7 @@ class _Shadows(Stateful):
         like = np.resize(rng.permutation(knowledge.sizes), len(rows)) if knowledge.sizes else None
         self.clients = VirtualClients(trainer, own.records, classes, knowledge.batching, rows, like)
         self.ledger, self.labels_differ = _Ledger(), family.prior.labels_differ
+        self.thorough = family.thorough
 
 
 class ClientInference(Stateful):
@@ -116,6 +123,7 @@ class ClientInference(Stateful):
         self._rates: Floats = joint[:, 1] / joint.sum(axis=1).clip(min=1e-12)  # [property, label]
         self._tilts = [self._tensor(family.prior.tilt(self._rates)) for family in families]
         self._properties = [list(x.prior.properties or range(len(joint))) for x in families]
+        self._kept = kept_coordinates(self._client.network, numpy_rng(knowledge.seed, "kept"))
         self._rounds = 0
 
     def begin(
@@ -150,7 +158,8 @@ class ClientInference(Stateful):
             sides = linear[:, len(self._usual) :].mean(axis=0).reshape(2, count, 1 + count)
             self._unmixing[family].add(answers.who, sides[0])
         if (center := self._centers[family]) is not None:
-            ledger.detail.add(answers.who, self._period, self._detail(answers, None) - center)
+            detail = self._detail(family, answers, None) - center
+            self._keep(ledger, family, answers.who, detail)
 
     def estimate(
         self, family: int, index: int, episodes: Sequence[Stretch], lasting: Sequence[Sequence[int]]
@@ -164,8 +173,14 @@ class ClientInference(Stateful):
         asked, asked_blocks = self._learners(
             self._victims[family], family, episodes, index, shadows.ledger.detail.width
         )
+        if shadows.thorough and (width := shadows.ledger.whole.width):
+            known_blocks |= self._whole(shadows.ledger, made, width)
+            asked_blocks |= self._whole(self._victims[family], episodes, width)
+        apart = shadows.folds[owners] if shadows.thorough else owners
         for name, block in known_blocks.items():
-            known[name], asked[name] = ridge(block, shares, owners, asked_blocks[name])
+            known[name], asked[name] = ridge(
+                block, shares, apart, asked_blocks[name], shadows.thorough
+            )
         if not shadows.labels_differ:  # only by chance, which would teach nothing true
             known["labels"] = np.zeros(len(made))
         names = list(known)
@@ -183,22 +198,36 @@ class ClientInference(Stateful):
     def _shadow_round(
         self, view: RoundView, family: int, present: Bools, rng: np.random.Generator
     ) -> None:
-        """In a detailed round all answer, so that their mean can take the weights' drift out."""
+        """In a detailed round many answer, so that their mean can take the weights' drift out."""
         shadows, details = self._shadows[family], []
-        who = np.flatnonzero(present | self._detailed)
+        some = np.arange(len(present)) % math.ceil(len(present) / _FOR_A_MEAN) == 0
+        who = np.flatnonzero(present | (self._detailed & (some | (not shadows.thorough))))
         for answers in shadows.clients.answers(view, who, rng):
             answers, turn = self._as_seen(view, answers, rng), present[answers.who]
             teacher = FOLDS - 1 - shadows.folds[answers.who]
             linear = self._linear(family, answers, teacher)
             shadows.ledger.linear.add(answers.who[turn], self._period, linear[turn])
             if self._detailed:
-                details.append(self._detail(answers, teacher))
+                details.append(self._detail(family, answers, teacher))
         if details:
             detail = np.vstack(details)
             self._centers[family] = center = np.append(0, detail[:, 1:].mean(axis=0)).astype(
                 np.float32
             )
-            shadows.ledger.detail.add(who[present], self._period, (detail - center)[present])
+            self._keep(shadows.ledger, family, who[present[who]], (detail - center)[present[who]])
+
+    def _keep(self, ledger: _Ledger, family: int, who: Ints, detail: Floats) -> None:
+        end = detail.shape[1] - len(self._kept) * self._shadows[family].thorough
+        ledger.detail.add(who, self._period, detail[:, :end])
+        if self._shadows[family].thorough:
+            ledger.whole.add(who, self._period, np.hstack([detail[:, :1], detail[:, end:]]))
+
+    def _whole(self, ledger: _Ledger, episodes: Sequence[Stretch], width: int) -> dict[str, Floats]:
+        """The labels go with them, since most of a message is theirs."""
+        mean, drift = mean_and_drift(ledger.whole, episodes, width)
+        counts = _widened(ledger.linear.totals(episodes), len(self._usual))[:, : len(self._usual)]
+        mixes = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+        return {"ridge on whole messages": np.hstack([mean, drift, mixes])}
 
     def _as_seen(self, view: RoundView, answers: Answers, rng: np.random.Generator) -> Answers:
         """In a sum, the real one stands in for the other clients' part."""
@@ -227,7 +256,7 @@ class ClientInference(Stateful):
         read = _taught(self._filter.read(*given), teacher)
         return np.hstack([counts, read, read * _EARLY / (_EARLY + self._rounds)])
 
-    def _detail(self, answers: Answers, teacher: Ints | None) -> Floats:
+    def _detail(self, family: int, answers: Answers, teacher: Ints | None) -> Floats:
         """[message, feature]: one, the dense extractors' scores, magnitudes and statistics."""
         parameters, count = self._client.network.unflatten(answers.messages), len(answers.who)
         scores = answers.messages.new_zeros(FOLDS, count, len(self._rates), len(self._extractors))
@@ -236,6 +265,7 @@ class ClientInference(Stateful):
         magnitudes = pooled_magnitudes(parameters)
         blocks = [(magnitudes + 0.02 / magnitudes.shape[1] ** 0.5).log()]
         blocks += [] if answers.moved_statistics is None else [answers.moved_statistics]
+        blocks += [answers.messages[:, self._kept]] * self._shadows[family].thorough
         rest = torch.cat(blocks, dim=1).nan_to_num(0, 0, 0).cpu().numpy()
         return np.hstack([np.ones((count, 1), np.float32), _taught(scores, teacher), rest])
 

@@ -31,6 +31,9 @@ class Sums(Stateful):
                 self._periods.append(period)
                 self._rows.append(row.copy())
 
+    def has(self, owner: int, period: int) -> bool:
+        return (owner, period) in self._index()
+
     def totals(self, episodes: Sequence[tuple[int, Sequence[int]]]) -> Floats:
         """Return a row for each owner and its periods. With nothing added, it has no columns."""
         places = self._index()

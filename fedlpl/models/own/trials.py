@@ -1,7 +1,7 @@
 """Checks a user's module by running it, and makes a chain of stages of it."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -74,12 +74,15 @@ def adopt(given: nn.Module, sample: Records, needs: Needs) -> tuple[nn.Sequentia
     return model, notices
 
 
-def in_one_piece(given: nn.Module, sample: Records, classes: int) -> tuple[nn.Sequential, Ending]:
-    """A copy for reading another system's updates: it has all the parameters, in their order."""
+def in_one_piece(
+    given: nn.Module, sample: Records, classes: int, statistics: Sequence[str]
+) -> tuple[nn.Sequential, Ending]:
+    """A copy for reading another system's updates, with its tensors in their order."""
     inputs = sample.inputs.contiguous()
     module, ending = _started(given, inputs, classes, sample.loss.of_classes)
-    probe = perturbed(module.requires_grad_())
+    probe = perturbed(module)
     model = chain({"model": Stage(module)}, ending, one_pass(probe, inputs).draws).train()
+    freeze_constants(model, [module.get_buffer(name) for name in statistics])
     mark(model, sample, mixes_records(probe, inputs, training=True))
     return model, ending
 

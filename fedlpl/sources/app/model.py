@@ -1,128 +1,190 @@
-"""The model of a user's app, and a stand-in for the way that its clients train it."""
+"""The model of a user's app, checked against its trace, and the part of it that is never sent."""
 
 import copy
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedlpl.common.words import listed
+from fedlpl.config.attack import AttackSettings
 from fedlpl.errors import InputError
-from fedlpl.models.network import Network, Records
+from fedlpl.models.network import Network, Records, seeded
 from fedlpl.models.own.trials import RECORDS, in_one_piece
-from fedlpl.models.stages import Ending, stages_of
+from fedlpl.models.stages import Ending
 from fedlpl.preparation.own_model import raw_module
 from fedlpl.results.simulation import CurvePoint
-from fedlpl.sources.app.data import function_in, users_code
-from fedlpl.sources.app.rounds import AppRun, Round
-from fedlpl.training.surrogate import BATCH_SIZE, Epoch, SurrogateClient, added_noise, best_epoch
+from fedlpl.sources.app.calling import Called, Calling
+from fedlpl.sources.app.data import OwnRows, blaming, users_code
+from fedlpl.sources.app.rounds import Round, Rounds
+from fedlpl.sources.app.run import AppRun
 
 CPU = torch.device("cpu")
-_STAND_INS = 10
-_STAND_INS_FOR_TRIES = 3
 _LARGEST_LOSS = 1e30  # also stands for one that is not a number
+_MAX_DRAWS, _MAX_DRAWN_VALUES = 200, 2**26  # of models built, for their local layers
+_RECORDS_FOR_A_GRADIENT = 256
+_MAX_NAMED = 4
+
+Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class AppModel:
-    """`raw` is as the app has it, and `readable` as the attacker's extractors take it."""
+    """`raw` is as the app has it. In `readable`, only what the clients send is a parameter.
+
+    `local` are some starts for what the clients train and keep. `unseen` is never trained or sent.
+    """
 
     raw: nn.Module
     readable: nn.Sequential
+    calling: Calling
     ending: Ending
-    classes: int
+    labels: int
+    local: Sequence[Tensors]
+    unseen: Sequence[str]
+
+    def outputs(self, model: nn.Module, inputs: Tensor) -> Tensor:
+        """Return what the loss is taken on, from a copy of `raw`."""
+        return self.ending(self.calling(model, inputs), len(inputs))
 
     def network(self, sent: Round) -> Network:
         network = Network(self.readable, CPU)
-        stages_of(network.module)[0].body.load_state_dict(sent.state, strict=False)
+        network.load(sent.weights, sent.statistics)
         network.draw_from(torch.Generator().manual_seed(0))
         return network
+
+    def gradient(self, sent: Round, records: Records) -> Tensor:
+        """Return the mean over some of these records."""
+        network, step = self.network(sent), max(1, len(records) // _RECORDS_FOR_A_GRADIENT)
+        some = records.subset(np.arange(0, len(records), step))
+        return network.gradient(network.loss(some)) / len(some)
 
     def curve_point(self, sent: Round, records: Records) -> CurvePoint:
         """Score the model as it was sent out, which is as the round before left it."""
         accuracy, loss = self.network(sent).evaluate(records)
-        return CurvePoint(round=sent.number - 1, accuracy=accuracy, loss=min(_LARGEST_LOSS, loss))
+        number = max(sent.number - 1, 0)
+        return CurvePoint(round=number, accuracy=accuracy, loss=min(_LARGEST_LOSS, loss))
 
-
-@dataclass(frozen=True)
-class Fit:
-    """`agreement` is the cosine between the clients' first mean update and the stand-ins'."""
-
-    surrogate: SurrogateClient
-    scale: float
-    agreement: float
-    description: str
-
-
-def open_model(spec: str, records: Records, run: AppRun) -> tuple[AppModel, Round]:
-    """The model, checked against the trace and the attacker's records; and the first round."""
-    sample, highest = records.subset(np.arange(RECORDS)), int(records.labels.max())
-    doing = f"running it on inputs of shape {list(sample.inputs.shape)}"
-    try:
-        raw = copy.deepcopy(raw_module(spec, tuple(sample.inputs.shape[1:]), highest + 1))
-        with users_code(doing, "give the app's model, and encode --data as the app does"):
-            outputs = raw.float().cpu().eval()(sample.inputs.clone())  # which builds lazy layers
-            classes = max(outputs[0].numel(), 2) if torch.is_tensor(outputs) else highest + 1
-            readable, ending = in_one_piece(raw, sample, classes)
-    except InputError as error:
-        raise InputError(f"--model {spec}: {fault}" for fault in error.problems) from error
-    if (first := next(run.rounds(raw), None)) is None:
-        raise InputError("no update in the trace is finite; lower the app's learning rate")
-    if highest >= classes:
-        raise InputError(
-            f"--data has the label {highest}, but the model tells {classes} classes; number them "
-            "from 0, as the app does"
-        )
-    # Shadows are given only the weights, and a buffer may be a constant that the app drew or set.
-    for module in (raw, stages_of(readable)[0].body):
-        module.load_state_dict(first.state, strict=False)
-    return AppModel(raw, readable, ending, classes), first
-
-
-def fit(
-    model: AppModel,
-    train: str | None,
-    first: Round,
-    records: Records,
-    size: int,
-    stretch: float,
-    rng: np.random.Generator,
-) -> Fit:
-    """On the first round, where all clients still pull one way, and with no use of the truth."""
-    clients = [
-        records.subset(rng.choice(len(records), size, replace=size > len(records)))
-        for _ in range(_STAND_INS)
-    ]
-    if train is None:
-        with users_code("training --model", "pass the app's own training with --train"):
-            surrogate = SurrogateClient(model.raw, Epoch(model.ending), stretch)
-            surrogate = best_epoch(
-                surrogate,
-                model.ending,
-                first.weights,
-                first.updates,
-                clients[:_STAND_INS_FOR_TRIES],
+    def assumptions(self) -> Iterator[str]:
+        """Say what the attacker takes for the tensors that the server does not get."""
+        if names := _layers(self.local[0]):
+            start = "a fresh draw of --model" if len(self.local) > 1 else "where --model has them"
+            yield (
+                f"The clients keep {names} to themselves. The attacker assumes that each one "
+                f"starts them from {start}, and goes on training its own."
             )
-        description = f"{surrogate.training}, the best match of those tried"
-    else:
-        guarded = users_code(f"--train {train}", "it must take a model, inputs and labels")
-        surrogate = SurrogateClient(model.raw, guarded(function_in(train, "--train")), stretch)
-        description = train
-    each = surrogate.updates(first.weights, clients)
-    if not (ours := each.mean(dim=0)).any():
-        raise InputError(f"--train {train} left the model as it was; train it in place")
-    if noise := added_noise(first.updates, each):
-        description += f", with noise of deviation {noise:.2g} as in the updates"
-    network = model.network(first)
-    gradient = sum(network.gradient(network.loss(c)) for c in clients) / (_STAND_INS * BATCH_SIZE)
-    assert isinstance(gradient, Tensor)
-    scale = float(ours.norm() / (gradient.norm() + 1e-30))
-    agreement = _agreement(network.unflatten(ours), network.unflatten(first.updates.mean(dim=0)))
-    return Fit(replace(surrogate, noise=noise), scale, agreement, description)
+        if names := _layers(self.unseen):
+            yield (
+                f"The trace does not hold {names}. The attacker assumes that they are frozen, "
+                "with the values that --model gives them."
+            )
 
 
-def _agreement(ours: list[Tensor], theirs: list[Tensor]) -> float:
-    """In the first layer that moves, which is where another encoding of the inputs shows."""
-    pairs = [(a.flatten(), b.flatten()) for a, b in zip(ours, theirs, strict=True) if a.dim() > 1]
-    first = next((pair for pair in pairs if pair[1].any()), None)
-    return float(torch.cosine_similarity(*first, dim=0, eps=1e-30)) if first else 0.0
+def open_model(given: AttackSettings, own: OwnRows, run: AppRun) -> tuple[AppModel, Rounds]:
+    records, spec = own.records, str(given.model)
+    sample, highest = records.subset(np.arange(RECORDS) % len(records)), int(records.labels.max())
+    wanted = highest + 1 if records.targets is None else records.targets.shape[1]
+    build = partial(_built, spec, own.rows.calling, sample, wanted)
+    raw, calling, width = build()
+    kept = _kept(raw, given.keep_local)
+    rounds = Rounds(run, raw, kept, given.sends)
+    outputs = max(width, 2) if records.targets is None else wanted
+    if highest >= outputs and records.targets is None:
+        raise InputError(
+            f"--data has the label {highest}, but the model tells {outputs} classes; number them "
+            "from 0, as the app does, or for amounts add --objective regression"
+        )
+    # A buffer may be a constant that the app drew or set.
+    sent = {name: torch.from_numpy(np.array(x)) for name, x in rounds.first_sent.items()}
+    raw.load_state_dict(sent, strict=False)
+    local = _prepare(raw, rounds)
+    with blaming(f"--model {spec}"):
+        readable, ending = _readable(raw, calling, rounds, sample, outputs)
+    unseen = [name for name, _ in raw.named_parameters() if name not in (*sent, *local)]
+    labels = outputs if records.targets is None else highest + 1
+    draws = _draws(raw, [name for name in local if name not in sent], local, lambda: build()[0])
+    model = AppModel(raw, readable, calling, ending, labels, draws, unseen)
+    rounds.weigh(model.gradient(rounds.first, records).double())
+    if rounds.guessed:
+        run.note(
+            f"the arrays have no names, and were taken for {_layers(rounds.shared)} by their "
+            "shapes; if they are other layers, name those that are not sent in --keep-local"
+        )
+    return model, rounds
+
+
+def _built(
+    spec: str, calling: Calling, sample: Records, wanted: int
+) -> tuple[nn.Module, Calling, int]:
+    """Return a new model, how to call it, and how many outputs it has."""
+    doing = f"running it on inputs of shape {list(sample.inputs.shape)}"
+    with blaming(f"--model {spec}"):
+        raw = raw_module(spec, tuple(sample.inputs.shape[1:]), wanted)
+        with users_code(doing, "give the app's model, and encode --data as the app does"):
+            raw = copy.deepcopy(raw).float().cpu().eval()
+            calling = calling.fitted(raw, sample.inputs, wanted)  # which builds lazy layers
+            return raw, calling, calling(raw, sample.inputs.clone())[0].numel()
+
+
+def _kept(model: nn.Module, layers: Sequence[str]) -> list[str]:
+    norms = [n for n, x in model.named_modules() if isinstance(x, nn.modules.batchnorm._BatchNorm)]
+    kept = []
+    for layer in layers:
+        starts = tuple(f"{x}." for x in (norms if layer.lower() == "batchnorm" else [layer]))
+        if not (found := [name for name in model.state_dict() if f"{name}.".startswith(starts)]):
+            raise InputError(
+                f"--keep-local: the model has no layer {layer!r} with weights; choose from "
+                f"{_layers(list(model.state_dict()), None)}"
+            )
+        kept += found
+    return kept
+
+
+def _prepare(model: nn.Module, rounds: Rounds) -> list[str]:
+    """Freeze what comes back unchanged, and return the names of what clients train and keep."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            layer.sparse = False
+    for name, weight in model.named_parameters():
+        if name in rounds.returned:
+            weight.requires_grad_(name in rounds.shared)
+    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    norms = (name for name, _ in model.named_buffers() if name.endswith(("_mean", "_var")))
+    return [name for name in (*trained, *norms) if name not in rounds.returned]
+
+
+def _readable(
+    raw: nn.Module, calling: Calling, rounds: Rounds, sample: Records, outputs: int
+) -> tuple[nn.Sequential, Ending]:
+    twin = copy.deepcopy(raw)
+    for name, weight in twin.named_parameters():
+        weight.requires_grad_(name in rounds.shared)
+    statistics = [f"model.{name}" for name in rounds.statistics]
+    return in_one_piece(Called(twin, calling), sample, outputs, statistics)
+
+
+def _draws(
+    raw: nn.Module, drawn: list[str], local: list[str], build: Callable[[], nn.Module]
+) -> list[Tensors]:
+    """Return starts for the `local` tensors. Those that were never sent may be `drawn` at random."""
+
+    def of(model: nn.Module, names: list[str]) -> Tensors:
+        state = model.state_dict()
+        return {name: state[name].clone() for name in names if name in state}
+
+    first, size = of(raw, local), sum(x.numel() for x in raw.parameters())
+    found = [first]
+    for seed in range(max(2, min(_MAX_DRAWS, _MAX_DRAWN_VALUES // size)) if drawn else 0):
+        fresh = of(seeded(build, seed), drawn)
+        if all(torch.equal(fresh[name], first[name]) for name in fresh) and seed:
+            break
+        found.append(first | fresh)
+    return found if len(found) > 2 else [first]
+
+
+def _layers(names: Sequence[str] | Tensors, most: int | None = _MAX_NAMED) -> str:
+    layers = dict.fromkeys(name.rpartition(".")[0] or name for name in names)
+    return listed([f"layer {x}" if x.isdecimal() else x for x in layers], most)

@@ -81,7 +81,9 @@ class Rounds:
         buffers = model.named_buffers()
         self.statistics = [name for name, x in buffers if name in main and x.is_floating_point()]
         self.returned = set(example.copies[self.channels[0].name]) & set(self.first_sent)
-        self.channels = [x for x in self.channels if example.copies[x.name].keys() >= {*self.shared}]
+        self.channels = [
+            x for x in self.channels if example.copies[x.name].keys() >= {*self.shared}
+        ]
         self._idle = {channel.name for channel in channels if not moving[channel]}
 
     @cached_property
@@ -180,7 +182,9 @@ class Rounds:
         self, exchange: _Exchange, channel: Channel, names: Sequence[str] | None = None
     ) -> Tensor:
         names = self.shared if names is None else names
-        rows = torch.stack([_flat(x.copies[channel.name], names) for x in exchange.replies.values()])
+        rows = torch.stack(
+            [_flat(x.copies[channel.name], names) for x in exchange.replies.values()]
+        )
         return _flat(exchange.sent, names) - rows if channel.holds_weights else rows
 
     def _others(self, reply: Matched) -> Arrays:

@@ -1,4 +1,4 @@
-"""The trace of a user's own Flower app, as a source of rounds."""
+"""The trace of a user's own app, as a source of rounds."""
 
 import math
 from collections.abc import Iterator
@@ -7,74 +7,74 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import nn
 
 from fedlpl.attacks.property.features import FOLDS
 from fedlpl.common.arrays import Ints
 from fedlpl.config.attack import AttackSettings
-from fedlpl.config.study import Study
-from fedlpl.data.encoding import Labels
-from fedlpl.data.split import Split
-from fedlpl.defenses.chain import Chain
-from fedlpl.defenses.plan import Plan
 from fedlpl.errors import InputError
 from fedlpl.federation.job import Job, Trained
-from fedlpl.federation.scenario import Scenario
 from fedlpl.federation.schedule import Draw, Recorded
 from fedlpl.games.base import Findings, Game
 from fedlpl.games.recorded import RecordedHolders
-from fedlpl.games.recorded_budget import budget
+from fedlpl.games.recorded_budget import Budget, budget
 from fedlpl.modalities.registry import MODALITIES
+from fedlpl.models.network import Records
 from fedlpl.results.simulation import AppAttack, CurvePoint, Data, Result, Run
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.sharing.view import RoundView
-from fedlpl.sharing.ways import Updates
-from fedlpl.sources.app.data import OwnRows, Truth, own_rows, read_truth
-from fedlpl.sources.app.model import CPU, fit, open_model
-from fedlpl.sources.app.rounds import AppRun, Round, choose_run
+from fedlpl.sources.app import caveats
+from fedlpl.sources.app.data import OwnRows, own_rows
+from fedlpl.sources.app.imitation import imitate
+from fedlpl.sources.app.model import open_model
+from fedlpl.sources.app.run import AppRun, choose_run
+from fedlpl.sources.app.scenario import app_scenario
+from fedlpl.sources.app.truth import Truth, read_truth
 from fedlpl.sources.base import Observe, Source, job_for
 from fedlpl.storage.container import Header
 from fedlpl.training.batching import Batching
+from fedlpl.training.observers import Observer
 from fedlpl.training.surrogate import BATCH_SIZE
 
-_SPEC = "as recorded"
 _MIN_OF_A_KIND = 5  # auxiliary records with a property, and without, in each part
 _SIZE_IF_UNKNOWN = 100
 _CURVE_POINTS = 15
-_MAX_EVALUATED = 10_000
+_STAND_INS, _HEAVY_STAND_INS = 12, 6
+_PROBES = 100
+_ENOUGH_TRIALS = 20  # of real clients, for a verdict without probes
 
 
 class RecordedApp(Source):
-    """Clients go by the user's names for them. The truth's rows follow the attacker's own."""
+    """Clients are numbered in the order of their names. The truth's rows follow the attacker's."""
 
     simulates = False
 
     def __init__(self, run: AppRun, settings: AttackSettings) -> None:
         own, rng = own_rows(settings), numpy_rng(settings.seed, "parts")
         parts = _parts(own, rng)
-        model, first = open_model(str(settings.model), own.records, run)
+        model, rounds = open_model(settings, own, run)
         truth = read_truth(settings, own, run) if settings.truth else None
-        if truth and truth.labels.max() >= model.classes:
+        if truth and truth.labels.max() >= model.labels:
             raise InputError(
-                f"--truth has labels past the model's {model.classes} classes; check --task"
+                f"--truth has labels past the model's {model.labels} classes; check --task"
             )
-        self._run, self._model, self._settings = run, model, settings
+        self._run, self._model, self._rounds, self._settings = run, model, rounds, settings
         self._draws: dict[int, dict[int, Draw]] = {}
         sizes = {}
-        for (number, node), reply in run.replies.items():
-            rows = truth.rows.get(truth.key(node, number)) if truth else np.zeros(0, dtype=np.int64)
+        for (number, client), reply in run.replies.items():
+            rows = truth.rows_of(client, number) if truth else np.zeros(0, dtype=np.int64)
             if rows is not None:
-                client = run.names[node]
                 self._draws.setdefault(number, {})[client] = Draw([rows + len(own.records)], {})
                 sizes[number, client] = len(rows) or max(reply.examples or _SIZE_IF_UNKNOWN, 1)
-        spend = budget([*sizes.values()], MODALITIES[own.dataset.modality], len(run.numbers))
+        if truth is None and not all(reply.examples for reply in run.replies.values()):
+            run.note(f"replies without num-examples are taken to be of {_SIZE_IF_UNKNOWN} records")
+        weights = sum(parameter.numel() for parameter in model.raw.parameters())
+        spend = budget([*sizes.values()], MODALITIES[own.rows.dataset.modality], weights)
         known = own.records.subset(np.concatenate(parts[:FOLDS]))
-        self._fit = fit(model, settings.train, first, known, spend.typical, spend.stretch, rng)
-        run.notices.extend(_notices(run, truth, model.raw, first))
-        self._game = RecordedHolders(sizes, spend, bool(truth), bool(truth and truth.by_round))
+        stand_ins = _stand_ins(known, truth, sizes, spend, rng)
+        self.imitation = imitate(settings, model, rounds, own, stand_ins, spend, run)
+        super().__init__(app_scenario(settings, run, model, own, truth, parts, spend.typical))
+        self._game = self._holders(truth, sizes, spend)
         self._sizes: dict[int, int] = {}  # of each client's last update that was finite
-        super().__init__(self._scenario(own, truth, parts, len(first.weights)))
 
     @classmethod
     def open(cls, folder: Path, header: Header, settings: AttackSettings) -> Source:
@@ -90,99 +90,110 @@ class RecordedApp(Source):
         return "attacking the rounds"
 
     def job(self, spec: str, game: Game) -> Job:
-        job = job_for(self.scenario, spec, self._fit.scale)
+        job = job_for(self.scenario, spec, self.imitation.scale)
         senders = {number: list(draws) for number, draws in self._draws.items()}
         recorded = Recorded(senders, self._draws.__getitem__)
-        return job.with_clients(
-            protocol=replace(job.protocol, surrogate=self._fit.surrogate),
+        job = job.with_clients(
+            protocol=replace(job.protocol, surrogate=self.imitation.surrogate),
             schedule=replace(job.schedule, batching=Batching(BATCH_SIZE), recorded=recorded),
+        )
+        return replace(
+            job, observer=Observer("aggregate" if self._run.secure == "mean" else "server")
         )
 
     def rounds(self, job: Job, observe: Observe) -> Trained:
         run, curve = self._run, dict[int, CurvePoint]()
         on_the_curve = set(run.numbers[:: math.ceil(len(run.numbers) / _CURVE_POINTS)])
-        for sent in run.rounds(self._model.raw):
+        for sent in self._rounds:
             known = self._draws.get(sent.number, {})
-            rows = {run.names[n]: row for row, n in enumerate(sent.nodes) if run.names[n] in known}
-            self._sizes |= {client: self._game.sizes[sent.number, client] for client in rows}
-            updates = sent.updates[list(rows.values())]
-            observe(RoundView(sent.number, sent.weights, tuple(rows), updates, sent.weights))
+            rows = [row for row, client in enumerate(sent.clients) if client in known]
+            clients = tuple(sent.clients[row] for row in rows)
+            self._sizes |= {client: self._game.sizes[sent.number, client] for client in clients}
+            view = RoundView(sent.number, sent.weights, clients, sent.updates[rows], sent.weights)
+            if sent.beside.shape[1]:
+                view = replace(view, statistics=sent.statistics, moved_statistics=sent.beside[rows])
+            observe(view)
             if sent.number in on_the_curve or not curve:
                 curve[sent.number] = self._model.curve_point(sent, job.held_out)
         curve[sent.number] = self._model.curve_point(sent, job.held_out)
-        return Trained(sent.weights, torch.zeros(0), [*curve.values()], [], run.updates_per_second)
+        return Trained(sent.weights, sent.statistics, [*curve.values()], [], run.updates_per_second)
+
+    def threat_model(self, game: Game) -> Iterator[str]:
+        yield from caveats.assumptions(self._run, self._model, self._rounds)
+        yield from game.threat_model(self.scenario)
+
+    def data(self) -> Data:
+        scenario = self.scenario
+        *learned_from, spare = map(len, scenario.attacker_folds)
+        return Data(
+            name=scenario.dataset.name,
+            credit=scenario.dataset.credit,
+            rows=len(scenario.dataset),
+            attacker_rows=sum(learned_from),
+            held_out_rows=spare,
+            client_rows=[size for _, size in sorted(self._sizes.items())],
+            classes=list(scenario.labels.classes),
+            notices=self._run.notices,
+        )
 
     def result(self, game: Game, runs: list[Run], findings: list[Findings]) -> Result:
-        scenario, settings, sought = self.scenario, self._settings, findings[0].sought
-        *learned_from, spare = map(len, scenario.attacker_folds)
-        study = {"share": "updates", "clients": scenario.plan.clients, "rounds": self.steps}
+        settings, sought, model = self._settings, findings[0].sought, self._model
+        study = {"share": "updates", "clients": len(self._run.names), "rounds": self.steps}
         study |= {"task": [settings.task or "label"], "seed": settings.seed}
         # The scale is fitted on stand-ins that use each of their records `stretch` times.
-        rate = self._fit.scale / self._game.budget.stretch
+        rate = self.imitation.scale / self._game.budget.stretch
         return Result(
             version=version("fedlpl"),
             command=settings.command(),
             study=study | {"model": settings.model, "data": settings.data},
-            data=Data(
-                name=scenario.dataset.name,
-                credit=scenario.dataset.credit,
-                rows=len(scenario.records),
-                attacker_rows=sum(learned_from),
-                held_out_rows=spare,
-                client_rows=[size for _, size in sorted(self._sizes.items())],
-                classes=list(scenario.labels.classes),
-                notices=self._run.notices,
-            ),
-            threat_model=list(game.threat_model(scenario)),
-            runs=[runs[0].model_copy(update={"learning_rate": rate})],
+            data=self.data(),
+            threat_model=list(self.threat_model(game)),
+            runs=[runs[0].model_copy(update={"learning_rate": rate, "client_metrics": []})],
             attack=AppAttack(
                 run=str(self._run.id),
                 with_truth=self._game.with_truth,
                 by_round=self._game.by_round,
                 updates=sum(guess.updates for guess in sought[0].guesses),
-                imitation=self._fit.description,
-                agreement=self._fit.agreement,
+                imitation=self.imitation.description,
+                agreement=self.imitation.agreement,
                 properties=sought,
+                view={"mean": "sums", "plain": "before masking"}.get(
+                    self._run.secure or "", "server"
+                ),
+                whole_model=not model.local[0],
+                assumptions=list(caveats.assumptions(self._run, model, self._rounds)),
+                doubts=list(self._game.doubts),
             ),
         )
 
-    def _scenario(
-        self, own: OwnRows, truth: Truth | None, parts: list[Ints], size: int
-    ) -> Scenario:
-        count, model, seed = len(own.records), self._model, self._settings.seed
-        labels = np.concatenate([own.records.labels.numpy(), *([truth.labels] if truth else [])])
-        holds = np.hstack([own.holds, *([truth.holds] if truth else [])])
-        # Drawn at random, since the user's rows may be sorted by label.
-        evaluated = np.sort(numpy_rng(seed, "evaluated").permutation(count)[:_MAX_EVALUATED])
-        clients, rounds, typical = (
-            len(self._run.names),
-            len(self._run.numbers),
-            self._game.budget.typical,
+    def _holders(
+        self, truth: Truth | None, sizes: dict[tuple[int, int], int], spend: Budget
+    ) -> RecordedHolders:
+        run, given, by_round = self._run, self._settings, bool(truth and truth.by_round)
+        numbers, clients = sorted(self._draws), len({client for _, client in sizes})
+        attendance = len(sizes) / len(numbers) / clients
+        few = not truth or clients < _ENOUGH_TRIALS or _one_sided(truth)
+        return RecordedHolders(
+            sizes=sizes,
+            budget=spend,
+            following=spend.following(numbers, self.imitation.steps, attendance, by_round),
+            with_truth=bool(truth),
+            by_round=by_round,
+            ids=[run.ids[node] for node in run.nodes],
+            names=run.names,
+            probes=_PROBES * few if given.probes is None else given.probes,
+            doubts=list(caveats.doubts(given, run, self._model, self._rounds, self.imitation)),
+            advice=caveats.advice(given, run, self._model, self.imitation),
         )
-        return Scenario(
-            study=Study(seed=seed, clients=clients),
-            command=self._settings.command(),
-            dataset=own.dataset,
-            records=own.records,
-            labels=Labels(labels, tuple(map(str, range(model.classes)))),
-            inputs=own.inputs or tuple(own.dataset.table.columns),
-            encoding=None,
-            units=np.arange(len(labels)),
-            split=Split(np.arange(count), evaluated, np.arange(count, len(labels))),
-            partitions=[rows + count for rows in truth.rows.values()] if truth else [],
-            iid=False,
-            attacker_folds=parts,
-            properties=[
-                replace(p, codes=1 * x) for p, x in zip(own.properties, holds, strict=True)
-            ],
-            unscored=[],
-            window=None,
-            model=model.readable,
-            cut=len(model.readable) - 1,
-            defenses={_SPEC: Chain()},
-            plan=Plan(Updates(), clients, rounds, 1, typical, typical, size),
-            device=CPU,
-        )
+
+
+def _one_sided(truth: Truth) -> bool:
+    """Say whether, for some property, too few clients are on one side of the average."""
+    shares = np.stack(
+        [truth.holds[:, x].mean(axis=1) for (c, _), x in truth.rows.items() if c >= 0]
+    )
+    above = (shares > truth.holds.mean(axis=1)).sum(axis=0)
+    return bool((np.minimum(above, len(shares) - above) < _MIN_OF_A_KIND).any())
 
 
 def _parts(own: OwnRows, rng: np.random.Generator) -> list[Ints]:
@@ -194,16 +205,31 @@ def _parts(own: OwnRows, rng: np.random.Generator) -> list[Ints]:
         for about in own.properties
         if any(np.bincount(about.holds[p], minlength=2).min() < _MIN_OF_A_KIND for p in parts)
     ]
+    if rows < 8 * _MIN_OF_A_KIND:
+        scarce = [f"--data has only {rows} records, too few to learn from; bring a few thousand"]
     if scarce:
         raise InputError(scarce)
     return parts
 
 
-def _notices(run: AppRun, truth: Truth | None, model: nn.Module, first: Round) -> Iterator[str]:
-    if truth is None and not all(reply.examples for reply in run.replies.values()):
-        yield f"replies without num-examples are taken to be of {_SIZE_IF_UNKNOWN} records"
-    if any(b.is_floating_point() and name in first.state for name, b in model.named_buffers()):
-        yield (
-            "the clients also send buffers, such as BatchNorm's running means. This attacker does "
-            "not read them, and a better one could learn more from them"
-        )
+def _stand_ins(
+    known: Records,
+    truth: Truth | None,
+    sizes: dict[tuple[int, int], int],
+    spend: Budget,
+    rng: np.random.Generator,
+) -> list[Records]:
+    """Return clients of the attacker's records, like the first real ones in size and labels."""
+    labels, updates, found = known.labels.numpy(), sorted(sizes), []
+    first = [key for key in updates if key[0] == updates[0][0]]
+    shrunk = dict(zip(sizes, spend.sizes, strict=True))
+    for at in np.resize(
+        rng.permutation(len(first)), _HEAVY_STAND_INS if spend.heavy else _STAND_INS
+    ):
+        (number, client), chances = first[at], np.ones(len(labels))
+        if truth and (rows := truth.rows_of(client, number)) is not None:
+            theirs = np.bincount(truth.labels[rows], minlength=labels.max() + 1)
+            chances = (theirs[labels] + 1e-9) / np.bincount(labels)[labels]
+        drawn = rng.choice(len(labels), shrunk[number, client], p=chances / chances.sum())
+        found.append(known.subset(drawn))
+    return found

@@ -1,0 +1,96 @@
+"""What an attack on an app rests on: whose view it is, and why finding nothing may mean nothing."""
+
+from collections.abc import Iterator
+
+from fedlpl.common.words import listed
+from fedlpl.config.attack import AttackSettings
+from fedlpl.metrics.verdict import GOOD_AGREEMENT
+from fedlpl.sources.app.imitation import Imitation
+from fedlpl.sources.app.model import AppModel
+from fedlpl.sources.app.rounds import Rounds
+from fedlpl.sources.app.run import AppRun
+from fedlpl_record.files import in_units
+
+_MAX_LENGTH = 2.0  # of the real updates over the imitation's, or the other way round
+_MAX_NAMED = 3
+_VIEWS = {
+    None: "The attacker is the server, which follows the protocol but studies what each client sends.",
+    "mean": (
+        "The attacker is the server, under secure aggregation. It sees each round's mean update and "
+        "who took part, and no single client's update."
+    ),
+    "plain": (
+        "This is NOT the server's view. The updates were recorded on the clients before secure "
+        "aggregation masked them, so the result is what someone who gets past the masks would "
+        "learn. For the server's view, wrap its strategy in Recording."
+    ),
+}
+
+
+def assumptions(run: AppRun, model: AppModel, rounds: Rounds) -> Iterator[str]:
+    """Say whose view it is, and what the attacker takes the replies and the rest of a model for."""
+    yield _VIEWS[run.secure]
+    yield from model.assumptions()
+    main, *more = rounds.channels
+    if not main.holds_weights:
+        form = "old weights minus new, or gradients" if main.factor > 0 else "new weights minus old"
+        yield f"The replies are taken for {form}."
+    if more:
+        names = ", ".join(channel.name for channel in rounds.channels)
+        yield (
+            f"Each reply has several records of the model's shape ({names}). The attacker merges "
+            "them, and trusts most the one that is most like a gradient."
+        )
+
+
+def doubts(
+    given: AttackSettings, run: AppRun, model: AppModel, rounds: Rounds, imitation: Imitation
+) -> Iterator[str]:
+    """Give each reason, with its remedy, why a real server might find what this attacker misses."""
+    remedy = advice(given, run, model, imitation)
+    if imitation.agreement < GOOD_AGREEMENT:
+        yield f"the imitation is poor, with an agreement of {imitation.agreement:.2f}; {remedy}"
+    elif not 1 / _MAX_LENGTH < imitation.length < _MAX_LENGTH:
+        yield f"the imitation is poor: real updates are {imitation.length:.2g} times as long; {remedy}"
+    if rounds.others and not rounds.reads_others:
+        how = "have --train return them" if given.train else "pass a --train that returns them"
+        yield (
+            f"the replies also hold {listed(list(rounds.others), _MAX_NAMED)}, which the attacker "
+            f"cannot imitate and does not read; {how}, in that order"
+        )
+    if opaque := max(reply.opaque for reply in run.replies.values()) * (run.secure is None):
+        yield (
+            f"a reply also holds up to {in_units(opaque)} of bytes that are no arrays, which the "
+            "attacker does not read; send them as arrays"
+        )
+    if run.secure == "mean" and (rounds.statistics or rounds.reads_others):
+        yield (
+            "in a sum the attacker reads the weights alone, and not BatchNorm's statistics or other "
+            "arrays; keep those on the clients"
+        )
+
+
+def advice(given: AttackSettings, run: AppRun, model: AppModel, imitation: Imitation) -> str:
+    """Say what might make the attack stronger, of what the user has not already done."""
+    if run.secure == "mean":
+        return (
+            "the sums may hide single clients, most of all where the same ones always take part. "
+            "To test the attacker itself, record with RecordingMod after secaggplus_mod"
+        )
+    if imitation.surrogate.noise or imitation.noisy:
+        return (
+            "the clients' noise may hide the property, or just blind this attacker. To tell which, "
+            "record a run without it; more rounds would also give the attacker more to add up"
+        )
+    checks = ["check that --data is encoded as in the app, and that its inputs show the property"]
+    if len(model.local) > 1 or model.unseen:
+        checks.append("have --model build the layers that are never sent as the clients do")
+    if given.train:
+        checks.append("check that --train does all that a client does, its defense included")
+    elif given.recipe():
+        checks.append(f"check {', '.join(given.recipe())}, or pass the app's training with --train")
+    else:
+        checks.append(
+            "give the recipe with --optimizer and --local-epochs, or all of it with --train"
+        )
+    return "; ".join(checks)

@@ -1,0 +1,292 @@
+"""Infers how an app's clients train, from its first round, and says how well that imitates them."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedlpl.config.attack import AttackSettings
+from fedlpl.config.optimizers import Adam, AdamW, Momentum, Optimizer, parse_optimizer
+from fedlpl.errors import InputError
+from fedlpl.games.recorded_budget import Budget
+from fedlpl.models.network import Records
+from fedlpl.sources.app.data import OwnRows, function_in, users_code
+from fedlpl.sources.app.likeness import Likeness, is_noise
+from fedlpl.sources.app.model import AppModel
+from fedlpl.sources.app.rounds import Rounds
+from fedlpl.sources.app.run import AppRun
+from fedlpl.training.surrogate import BATCH_SIZE, LocalTraining, SurrogateClient, Training
+
+_FIRST_RATE = 0.03  # for SGD
+_REFINEMENTS = 5
+_EPOCHS = (2, 3, 5, 10, 20)
+_BATCH_SIZES = (16, 64, 8, 128, None)
+_MAX_LABELS_TO_WEIGH = 4
+# A plainer recipe stands, unless another lowers its misfit by this share and by this much.
+_BETTER, _NOTICEABLY = 0.8, 0.02
+_FITS = 0.5  # a misfit that bears the app's config out
+_IN_A_CONFIG = {
+    "rate": r"(client|local)?(lr|learningrate)",
+    "epochs": r"(num|n)?(local|client)?epochs?",
+    "batch_size": r"(train|local|client)?batch(size)?",
+    "steps": r"(num|max)?localsteps",
+    "prox": r"(proximal)?mu",
+    "momentum": r"momentum",
+}
+
+
+@dataclass(frozen=True)
+class Imitation:
+    """`agreement` is the cosine between the clients' first mean update and the stand-ins'.
+
+    `length` is how many times as long the real updates are, and `scale` an update over a gradient.
+    If `noisy`, updates are mostly noise.
+    """
+
+    surrogate: SurrogateClient
+    scale: float
+    agreement: float
+    length: float
+    steps: int
+    noisy: bool
+    description: str
+
+
+def imitate(
+    given: AttackSettings,
+    model: AppModel,
+    rounds: Rounds,
+    own: OwnRows,
+    stand_ins: Sequence[Records],
+    budget: Budget,
+    run: AppRun,
+) -> Imitation:
+    """`stand_ins` are like some real clients in size and labels. No secret is used."""
+    plain = LocalTraining(model.outputs, Optimizer(), _FIRST_RATE)
+    surrogate = SurrogateClient(
+        model.raw, plain, rounds.shared, rounds.statistics, model.local, budget.stretch
+    )
+    parameters = [model.raw.get_parameter(name) for name in rounds.shared]
+    likeness = Likeness(rounds.first, parameters, summed=run.secure == "mean")
+    if given.train:
+        surrogate = replace(surrogate, training=_own_training(given.train, model, own, rounds))
+        description, steps = given.train, plain.steps_for(budget.records)
+    else:
+        with users_code("training --model", "pass the app's own training with --train"):
+            search = _Search(surrogate, likeness, stand_ins, budget, model.labels)
+            surrogate, source = search.best(_flagged(given), _hinted(run.settings))
+        assert isinstance(found := surrogate.training, LocalTraining)
+        description, steps = f"{_described(found)}, {source}", found.steps_for(budget.records)
+    first = rounds.first
+    if not (ours := surrogate.updates(first.weights, stand_ins)).any():
+        raise InputError(f"--train {given.train} left the model as it was; train it in place")
+    if given.train and not any(channel.holds_weights for channel in rounds.channels):
+        gain = likeness.factor(ours)  # a gradient is an update over the learning rate
+        surrogate, ours = replace(surrogate, gain=gain), gain * ours
+    if noise := likeness.added_noise(ours):
+        description += f", with noise of deviation {noise:.2g} as in the updates"
+    gradient = model.gradient(first, own.records) * budget.typical / BATCH_SIZE
+    scale = max(likeness.along(ours, gradient), 1e-12)
+    length = likeness.length(ours, noise)
+    noisy = bool(noise) or is_noise(ours, surrogate.updates(first.weights, stand_ins[:1] * 2))
+    surrogate = replace(surrogate, noise=noise)
+    return Imitation(surrogate, scale, likeness.agreement(ours), length, steps, noisy, description)
+
+
+@dataclass(frozen=True)
+class _Tried:
+    surrogate: SurrogateClient
+    misfit: float
+
+    @property
+    def training(self) -> LocalTraining:
+        assert isinstance(self.surrogate.training, LocalTraining)
+        return self.surrogate.training
+
+
+class _Search:
+    """Changes one part of the recipe at a time, and fits the rate to each try."""
+
+    def __init__(
+        self,
+        start: SurrogateClient,
+        likeness: Likeness,
+        stand_ins: Sequence[Records],
+        budget: Budget,
+        labels: int,
+    ) -> None:
+        self._start, self._likeness, self._stand_ins = start, likeness, stand_ins
+        self._budget, self._labels = budget, labels
+        self._left = budget.updates_to_search  # of one pass in usual batches
+
+    def best(self, flagged: dict[str, Any], hinted: dict[str, Any]) -> tuple[SurrogateClient, str]:
+        if "epochs" in flagged or "steps" in flagged:
+            hinted = {name: x for name, x in hinted.items() if name not in ("epochs", "steps")}
+        found, source = self._search(hinted | flagged), "from the app's config"
+        if hinted.keys() <= flagged.keys():
+            source = ""
+        elif found.misfit > _FITS and _beats(free := self._search(flagged), found):
+            found, source, hinted = free, "", {}
+        told = [*(["as given"] * bool(flagged)), *([source] * bool(source))]
+        rest = "and otherwise " * bool(told) + "the best match of those tried"
+        return found.surrogate, ", ".join([*told, rest])
+
+    def _search(self, fixed: dict[str, Any]) -> _Tried:
+        self._fixed = fixed
+        best = self._try(self._start.trained_by(**fixed), first=True)
+        # Which way the labels pull shows first, then the kind of step, and their number least.
+        for part in (self._optimizers, self._samplers, self._epochs, self._batch_sizes):
+            best = part(best)
+        return self._optimizers(best) if best.training.epochs > 1 else best
+
+    def _optimizers(self, best: _Tried) -> _Tried:
+        kinds = () if "optimizer" in self._fixed else (Optimizer(), Adam(), Momentum())
+        for kind in (x for x in kinds if x != best.training.optimizer):
+            best = self._better(best, best, optimizer=kind)
+        return best
+
+    def _samplers(self, best: _Tried) -> _Tried:
+        if not self._stand_ins[0].loss.of_classes:
+            return best
+        counts = torch.cat([x.labels for x in self._stand_ins]).bincount(minlength=self._labels)
+        if counts.max() > 2 * counts[counts > 0].min():
+            best = self._better(best, best, sampler=tuple((1 / counts.clamp(min=1)).tolist()))
+        for label in range(1, self._labels if self._labels <= _MAX_LABELS_TO_WEIGH else 0):
+            for factor in (3, 1 / 3, 3, 1 / 3, 1.5, 1 / 1.5):
+                weights = list(best.training.sampler or [1.0] * self._labels)
+                weights[label] *= factor
+                if factor in (3, 1 / 3) or best.training.sampler:
+                    best = self._better(best, best, sampler=tuple(weights))
+        return best
+
+    def _epochs(self, best: _Tried) -> _Tried:
+        if self._fixed.keys() & {"epochs", "steps"}:
+            return best
+        last = best
+        for epochs in _EPOCHS:
+            before, last = last, self._changed(last, epochs=epochs)
+            best = last if _beats(last, best) else best
+            if last.misfit > before.misfit and before is not best:
+                break
+        return self._better(best, best, steps=1) if best.training.epochs == 1 else best
+
+    def _batch_sizes(self, best: _Tried) -> _Tried:
+        start = best
+        for size in () if "batch_size" in self._fixed else _BATCH_SIZES:
+            if (size or 0) < self._budget.records:
+                best = self._better(best, start, batch_size=size)
+        return best
+
+    def _better(self, best: _Tried, start: _Tried, **changes: Any) -> _Tried:
+        return tried if _beats(tried := self._changed(start, **changes), best) else best
+
+    def _changed(self, start: _Tried, **changes: Any) -> _Tried:
+        """Start from the rate that would go as far."""
+        old, new = start.training, replace(start.training, **changes)
+        if self._cost(new) > self._left:
+            return _Tried(start.surrogate, math.inf)
+        if "rate" not in self._fixed:
+            far = [x.optimizer.reach * x.steps_for(self._budget.records) for x in (old, new)]
+            changes["rate"] = old.rate * far[0] / far[1]
+        return self._try(start.surrogate.trained_by(**changes))
+
+    def _try(self, surrogate: SurrogateClient, first: bool = False) -> _Tried:
+        tries = []
+        for _ in range(1 if "rate" in self._fixed else _REFINEMENTS + 2 * first):
+            assert isinstance(training := surrogate.training, LocalTraining)
+            ours = surrogate.updates(self._likeness.weights, self._stand_ins)
+            self._left -= self._cost(training)
+            tries.append(_Tried(surrogate, self._likeness.misfit(ours)))
+            if abs(math.log(factor := self._likeness.factor(ours))) < 0.04:
+                break
+            rate = training.rate * min(max(factor, 0.1), 10)
+            surrogate = surrogate.trained_by(rate=float(f"{rate:.2g}"))
+        return min(tries, key=lambda tried: tried.misfit)
+
+    def _cost(self, training: LocalTraining) -> float:
+        passes = training.steps_for(self._budget.records) / math.ceil(
+            self._budget.records / BATCH_SIZE
+        )
+        return len(self._stand_ins) * max(passes, training.epochs)
+
+
+def _beats(new: _Tried, old: _Tried) -> bool:
+    return new.misfit < min(_BETTER * old.misfit, old.misfit - _NOTICEABLY)
+
+
+def _flagged(given: AttackSettings) -> dict[str, Any]:
+    told = {
+        "optimizer": given.optimizer and parse_optimizer(given.optimizer),
+        "rate": given.learning_rate,
+        "epochs": given.local_epochs,
+        "steps": given.local_steps,
+        "batch_size": given.batch_size,
+        "prox": given.prox,
+    }
+    return {name: value for name, value in told.items() if value is not None}
+
+
+def _hinted(config: Mapping[str, float]) -> dict[str, Any]:
+    """
+    >>> _hinted({"lr": 0.1, "local-epochs": 2.0, "server-lr": 1.0, "batch_size": -1.0})
+    {'rate': 0.1, 'epochs': 2}
+    """
+    found: dict[str, Any] = {
+        name: value if name in ("rate", "prox", "momentum") else math.ceil(value)
+        for key, value in config.items()
+        for name, pattern in _IN_A_CONFIG.items()
+        if 0 < value <= 1e4 and re.fullmatch(pattern, re.sub(r"[-_ ]|.*\.", "", key.lower()))
+    }
+    if (momentum := found.pop("momentum", 1)) < 1:
+        found["optimizer"] = Momentum(momentum=momentum)
+    return found
+
+
+def _described(training: LocalTraining) -> str:
+    optimizer, count = training.optimizer, training.steps or training.epochs
+    kinds = {Optimizer: "SGD", Adam: "Adam", AdamW: "AdamW"}
+    name = kinds.get(type(optimizer)) or f"SGD with momentum {getattr(optimizer, 'momentum', 0):g}"
+    unit = "step" if training.steps else "epoch"
+    words = f"{count} {unit}s" if count > 1 else f"one {unit}"
+    words += f" of {name} at a rate of {training.rate:.2g}"
+    words += f" in batches of {training.batch_size}" if training.batch_size else " in one batch"
+    if sampler := training.sampler:
+        odds = ":".join(f"{x / min(sampler):.2g}" for x in sampler)
+        few = len(sampler) <= _MAX_LABELS_TO_WEIGH
+        words += f", drawn with the labels weighted {odds if few else 'to balance them'}"
+    return words + f", with a proximal weight of {training.prox:g}" * bool(training.prox)
+
+
+def _own_training(spec: str, model: AppModel, own: OwnRows, rounds: Rounds) -> Training:
+    """If the function returns the other arrays that a reply holds, the attacker reads them too."""
+    function = function_in(spec, "--train")
+    guard = users_code(f"--train {spec}", "it must take a model, inputs and labels")
+
+    @guard
+    def train(module: nn.Module, records: Records) -> list[Tensor]:
+        targets = records.labels if records.targets is None else records.targets
+        if own.rows.targets.shape[1] > 1 and records.targets is None:
+            targets = nn.functional.one_hot(targets, own.rows.targets.shape[1]).float()
+        shaped = targets.reshape(len(records), *own.rows.target_shape)
+        return list(_arrays_in(function(module, model.calling.unpacked(records.inputs), shaped)))
+
+    sample = own.records.subset(np.arange(min(BATCH_SIZE, len(own.records))))
+    trial = SurrogateClient(model.raw, train, rounds.shared)
+    returned = len(trial.reply(rounds.first.weights, None, sample, 0).beside)
+    if not returned or returned != sum(array.size for array in rounds.others.values()):
+        return lambda module, records: train(module, records)[:0]
+    rounds.read_others()
+    return train
+
+
+def _arrays_in(returned: object) -> Iterator[Tensor]:
+    if isinstance(returned, Tensor | np.ndarray):
+        yield torch.as_tensor(returned).detach().float()
+    elif isinstance(returned, Mapping | list | tuple):
+        for each in returned.values() if isinstance(returned, Mapping) else returned:
+            yield from _arrays_in(each)

@@ -1,0 +1,173 @@
+"""Reads `--truth`: the records that an app's clients trained on, which only the scorer sees."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+import torch
+
+from fedlpl.common.arrays import Bools, Ints
+from fedlpl.config.attack import AttackSettings
+from fedlpl.config.specs import IN_A_FILE
+from fedlpl.data.dataset import Dataset, folded, is_numeric
+from fedlpl.data.properties import parse_property
+from fedlpl.errors import InputError
+from fedlpl.models.network import Records
+from fedlpl.sources.app import data
+from fedlpl.sources.app.data import OwnRows, Rows
+from fedlpl.sources.app.run import AppRun
+from fedlpl.sources.app.task import class_numbers, spellings
+
+_STRANGER = -1
+_NAME_PARTITIONS = (
+    "those are node ids. To go by partition-id, record with RecordingMod, or put a partition-id "
+    "in each reply's metrics"
+)
+
+
+@dataclass(frozen=True)
+class Truth:
+    """`holds` is [property, record]. `records` are there if the inputs were given too.
+
+    `rows` are by client and round; the round is 0 if a client trains on the same ones in all.
+    """
+
+    labels: Ints
+    holds: Bools
+    rows: dict[tuple[int, int], Ints]
+    by_round: bool
+    records: Records | None
+
+    def rows_of(self, client: int, number: int) -> Ints | None:
+        return self.rows.get((client, number * self.by_round))
+
+
+def read_truth(given: AttackSettings, own: OwnRows, run: AppRun) -> Truth:
+    assert given.truth is not None
+    if IN_A_FILE.fullmatch(spec := str(given.truth)):
+        dataset = (theirs := data.from_function(spec, "--truth")).dataset
+        labels = _labels(dataset, own, theirs)
+        records = _records(theirs, labels, own)
+    else:
+        dataset = data.read_table(given.truth, given, ["client"])
+        labels = _labels(dataset, own, None)
+        records = _in_the_table(dataset, labels, own)
+    clients = _clients(dataset.column("client", "--truth"), run, dataset.name)
+    by_round = dataset.spelled("round") in dataset.table.columns
+    numbers = _whole(dataset.column("round", "--truth")) if by_round else 0 * labels
+    if numbers is None:
+        raise InputError(f"--truth: the column round of {dataset.name} must hold whole numbers")
+    groups = pd.DataFrame({"client": clients, "round": numbers}).groupby(["client", "round"])
+    holds = [parse_property(about.rule, dataset, "--truth").holds for about in own.properties]
+    rows = {(int(c), int(n)): rows for (c, n), rows in groups.indices.items()}  # type: ignore
+    truth = Truth(labels, np.array(holds, bool).reshape(-1, len(labels)), rows, by_round, records)
+    _check_cover(truth, run, dataset.name)
+    return truth
+
+
+def _labels(dataset: Dataset, own: OwnRows, theirs: Rows | None) -> Ints:
+    if not own.grouping:
+        if theirs:
+            return class_numbers(theirs.targets)
+        if len(own.task) != 1:
+            raise InputError("--task names several columns; name the one that holds the class")
+        return _class_numbers(dataset.column(own.task[0], "--task"), own, dataset.name)
+    ours = own.rows.dataset
+    by_column = own.task and all(ours.spelled(name) in ours.table.columns for name in own.task)
+    if theirs and not by_column:
+        return own.grouping.codes(data.columns_of(theirs.targets))
+    if len(own.task) != len(own.grouping.cuts):
+        raise InputError(
+            f"--task must name the {len(own.grouping.cuts)} columns of {dataset.name} that hold "
+            "the model's targets, in their order, or columns that the table of --data has too"
+        )
+    with data.blaming("--truth"):
+        return own.grouping.codes([dataset.column(name, "--task") for name in own.task])
+
+
+def _records(theirs: Rows, labels: Ints, own: OwnRows) -> Records:
+    shapes = [(x.inputs.shape[1:], x.inputs.dtype, x.targets.shape[1]) for x in (theirs, own.rows)]
+    if shapes[0] != shapes[1] or theirs.calling != own.rows.calling:
+        raise InputError("--truth and --data have other inputs or targets; encode both alike")
+    targets = torch.tensor(theirs.targets, dtype=torch.float32) if own.grouping else None
+    return replace(
+        own.records, inputs=theirs.inputs, labels=torch.from_numpy(labels), targets=targets
+    )
+
+
+def _in_the_table(dataset: Dataset, labels: Ints, own: OwnRows) -> Records | None:
+    """Return the records, if the table has the same inputs as that of --data."""
+    columns = own.rows.columns
+    if not columns or any(dataset.spelled(name) not in dataset.table.columns for name in columns):
+        return None
+    try:
+        inputs, targets = (data.numbers_in(dataset, x, "", "") for x in (columns, own.task))
+    except InputError:  # it was not encoded, and serves for the labels and the secrets alone
+        return None
+    return _records(Rows(dataset, torch.tensor(inputs).float(), targets), labels, own)
+
+
+def _whole(column: pd.Series) -> Ints | None:
+    if not is_numeric(column) or not ((column >= 0) & (column % 1 == 0)).all():
+        return None
+    return column.to_numpy(np.int64, copy=True)
+
+
+def _class_numbers(column: pd.Series, own: OwnRows, file: str) -> Ints:
+    """A label is numbered as in the auxiliary rows, or else is its class number already."""
+    name, known = own.rows.dataset.spelled(str(column.name)), own.rows.dataset.table
+    if name in known.columns:
+        pairs = pd.Series(own.records.labels.numpy(), spellings(known[name])).groupby(level=0)
+        mapped = spellings(column).map(pairs.first()[pairs.nunique() == 1]).astype(float)
+        if not mapped.hasnans:
+            return np.array(mapped, dtype=np.int64)
+        odd = f"{column[mapped.isna()].iloc[0]!r} has no one class in the rows of --data"
+    elif (numbers := _whole(column)) is not None:
+        return numbers
+    else:
+        odd = f"the table of --data has no column {name} to number its values by"
+    raise InputError(f"--truth: in the column {column.name} of {file}, {odd}; check --task")
+
+
+def _clients(column: pd.Series, run: AppRun, file: str) -> Sequence[int]:
+    """Return each record's client, which is -1 for one that the trace never met."""
+    if column.hasnans:
+        raise InputError(f"--truth: some rows of {file} name no client; fill them in")
+    known = {str(node): client for node, client in run.clients.items()}
+    known |= {str(run.ids[node]): client for node, client in run.clients.items()}
+    known |= {folded(name): client for client, name in enumerate(run.names)}
+    clients = [known.get(name, _STRANGER) for name in spellings(column)]
+    strangers = column[np.array(clients) == _STRANGER]
+    if len(strangers) == len(clients):
+        by_node = run.names == list(map(str, run.nodes)) and max(run.nodes) > 2**31
+        raise InputError(
+            f"--truth: no client of {file} is in the trace. It has {str(strangers.iloc[0])!r}, and "
+            f"the trace {', '.join(run.names[:3])} and so on; "
+            + (_NAME_PARTITIONS if by_node else "write them as the trace does")
+        )
+    if len(strangers):
+        run.note(
+            f"{len(strangers):,} rows of {file} are of clients that the trace never met, such "
+            f"as {str(strangers.iloc[0])!r}; they count only towards the share at all clients"
+        )
+    return clients
+
+
+def _check_cover(truth: Truth, run: AppRun, file: str) -> None:
+    known = {
+        (number, client): len(rows)
+        for number, client in run.replies
+        if (rows := truth.rows_of(client, number)) is not None
+    }
+    if not known:
+        raise InputError(
+            f"--truth: no round of {file} is in the trace; count rounds from {run.numbers[0]}"
+        )
+    if lacking := len(run.replies) - len(known):
+        run.note(f"{lacking:,} updates have no rows in {file}, and are left out")
+    if odd := sum(run.replies[key].examples not in (None, size) for key, size in known.items()):
+        run.note(
+            f"for {odd:,} of {len(known):,} updates, num-examples is not the number of rows in "
+            f"{file}; check that it lists just the records that each client trained on"
+        )
