@@ -16,7 +16,7 @@ from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Challenger, Findings, Game, secret_of
-from fedlpl.games.following import above_average, settled_shares
+from fedlpl.games.following import above_average
 from fedlpl.games.knowledge import pooled_population, property_knowledge
 from fedlpl.games.recorded_budget import Budget, Following
 from fedlpl.games.recorded_probes import MadeUpClients, Staged
@@ -186,7 +186,7 @@ class _RecordedChallenger(Challenger):
     ) -> Estimates:
         periods = self._periods[: None if last is None else last + 1]
         lasting = [[x] for x in periods] if self._game.by_round else [periods]
-        return self._attacker.estimate(0, index, episodes, lasting)
+        return self._attacker.estimate(0, index, episodes, lasting, relative=True)
 
     def _on(self, staged: Staged, index: int, last: int | None = None) -> Estimates:
         """With `by_round` each is judged on one update, and both sides of a pair on the same."""
@@ -202,15 +202,19 @@ class _RecordedChallenger(Challenger):
         for (number, client), period in self._read.items():
             by_trial.setdefault((client, number * game.by_round), []).append((number, period))
         turns = [(client, by_trial[client, key]) for client, key in sorted(by_trial)]
-        estimates = self._estimate(index, [(c, sorted({x for _, x in own})) for c, own in turns])
+        episodes = [(client, sorted({period for _, period in own})) for client, own in turns]
+        estimates = self._estimate(index, episodes)
         sizes = [game.sizes[own[-1][0], client] for client, own in turns]
         rows = [self._job.schedule.draw(client, own[0][0]).rows for client, own in turns]
-        shares = estimates.shares.clip(0, 1)
-        if game.with_truth and len(turns) > 1:
-            together = float(self._scenario.holds[index, np.concatenate(rows)].mean())
-            shares = settled_shares(estimates, sizes, together)
-        each = zip(turns, rows, above_average(estimates, sizes)[0], shares, strict=True)
-        trials = [ClientTrial(c, own, len(x), score, share) for (c, x), own, score, share in each]
+        # The imitation's faults shift all estimates alike, so their level comes from elsewhere.
+        known = np.concatenate(rows) if game.with_truth else self._scenario.split.attacker
+        together = float(self._scenario.holds[index, known].mean())
+        trials = [
+            ClientTrial(client, own, len(updates), score, np.clip(together + score, 0, 1))
+            for (client, updates), own, score in zip(
+                turns, rows, above_average(estimates, sizes)[0], strict=True
+            )
+        ]
         return trials, estimates
 
     def _probed(

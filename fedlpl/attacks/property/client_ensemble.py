@@ -26,11 +26,15 @@ class Fitted:
     chosen: list[int]
 
 
-def fit_clients(shadows: Floats, shares: Floats, victims: Floats) -> Fitted:
-    """Regress shares on the columns: the label-only share, the filter, and the other learners."""
+def fit_clients(shadows: Floats, shares: Floats, victims: Floats, relative: bool = False) -> Fitted:
+    """Regress shares on the columns: the label-only share, the filter, and the other learners.
+
+    If `relative`, only the victims' differences count, so an error common to them all is harmless.
+    """
     center, spread = shadows.mean(axis=0), shadows.std(axis=0)
     spread = np.where(spread > 1e-9 * (abs(center) + 1e-9), spread, np.inf)
     known, asked = ((each - center) / spread for each in (shadows, victims))
+    asked[:, 2:] -= relative * asked[:, 2:].mean(axis=0)
     asked[:, 2:] = _FARTHEST * np.tanh(asked[:, 2:] / _FARTHEST)
     target = shares - shares.mean()
 

@@ -162,7 +162,12 @@ class ClientInference(Stateful):
             self._keep(ledger, family, answers.who, detail)
 
     def estimate(
-        self, family: int, index: int, episodes: Sequence[Stretch], lasting: Sequence[Sequence[int]]
+        self,
+        family: int,
+        index: int,
+        episodes: Sequence[Stretch],
+        lasting: Sequence[Sequence[int]],
+        relative: bool = False,
     ) -> Estimates:
         """Estimate each episode's share. A shadow makes one episode of each list in `lasting`."""
         shadows = self._shadows[family]
@@ -185,7 +190,10 @@ class ClientInference(Stateful):
             known["labels"] = np.zeros(len(made))
         names = list(known)
         fitted = fit_clients(
-            np.column_stack([*known.values()]), shares, np.column_stack([asked[x] for x in names])
+            np.column_stack([*known.values()]),
+            shares,
+            np.column_stack([asked[x] for x in names]),
+            relative,
         )
         learners = [names[place] for place in fitted.chosen]
         found = Estimates(fitted.victims, asked["labels"], fitted.shadows, shares, learners)

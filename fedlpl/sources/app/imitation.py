@@ -28,8 +28,8 @@ _EPOCHS = (2, 3, 5, 10, 20)
 _BATCH_SIZES = (16, 64, 8, 128, None)
 _MAX_LABELS_TO_WEIGH = 4
 # A plainer recipe stands, unless another lowers its misfit by this share and by this much.
-_BETTER, _NOTICEABLY = 0.8, 0.02
-_FITS = 0.5  # a misfit that bears the app's config out
+_BETTER, _NOTICEABLY = 0.8, 0.15
+_FITS = 0.75  # a misfit that bears the app's config out
 _IN_A_CONFIG = {
     "rate": r"(client|local)?(lr|learningrate)",
     "epochs": r"(num|n)?(local|client)?epochs?",
@@ -80,7 +80,7 @@ def imitate(
         with users_code("training --model", "pass the app's own training with --train"):
             search = _Search(surrogate, likeness, stand_ins, budget, model.labels)
             surrogate, source = search.best(_flagged(given), _hinted(run.settings))
-        assert isinstance(found := surrogate.training, LocalTraining)
+        found = _local(surrogate)
         description, steps = f"{_described(found)}, {source}", found.steps_for(budget.records)
     first = rounds.first
     if not (ours := surrogate.updates(first.weights, stand_ins)).any():
@@ -105,8 +105,7 @@ class _Tried:
 
     @property
     def training(self) -> LocalTraining:
-        assert isinstance(self.surrogate.training, LocalTraining)
-        return self.surrogate.training
+        return _local(self.surrogate)
 
 
 class _Search:
@@ -130,7 +129,7 @@ class _Search:
         found, source = self._search(hinted | flagged), "from the app's config"
         if hinted.keys() <= flagged.keys():
             source = ""
-        elif found.misfit > _FITS and _beats(free := self._search(flagged), found):
+        elif found.misfit > _FITS and self._beats(free := self._search(flagged), found):
             found, source, hinted = free, "", {}
         told = [*(["as given"] * bool(flagged)), *([source] * bool(source))]
         rest = "and otherwise " * bool(told) + "the best match of those tried"
@@ -157,11 +156,12 @@ class _Search:
         if counts.max() > 2 * counts[counts > 0].min():
             best = self._better(best, best, sampler=tuple((1 / counts.clamp(min=1)).tolist()))
         for label in range(1, self._labels if self._labels <= _MAX_LABELS_TO_WEIGH else 0):
-            for factor in (3, 1 / 3, 3, 1 / 3, 1.5, 1 / 1.5):
-                weights = list(best.training.sampler or [1.0] * self._labels)
-                weights[label] *= factor
-                if factor in (3, 1 / 3) or best.training.sampler:
-                    best = self._better(best, best, sampler=tuple(weights))
+            for factor in (3, 1 / 3, 1.5, 1 / 1.5):
+                before = None
+                while best is not before and (best.training.sampler or factor in (3, 1 / 3)):
+                    weights = list(best.training.sampler or [1.0] * self._labels)
+                    weights[label] *= factor
+                    before, best = best, self._better(best, best, sampler=tuple(weights))
         return best
 
     def _epochs(self, best: _Tried) -> _Tried:
@@ -170,7 +170,7 @@ class _Search:
         last = best
         for epochs in _EPOCHS:
             before, last = last, self._changed(last, epochs=epochs)
-            best = last if _beats(last, best) else best
+            best = last if self._beats(last, best) else best
             if last.misfit > before.misfit and before is not best:
                 break
         return self._better(best, best, steps=1) if best.training.epochs == 1 else best
@@ -183,7 +183,12 @@ class _Search:
         return best
 
     def _better(self, best: _Tried, start: _Tried, **changes: Any) -> _Tried:
-        return tried if _beats(tried := self._changed(start, **changes), best) else best
+        return tried if self._beats(tried := self._changed(start, **changes), best) else best
+
+    def _beats(self, new: _Tried, old: _Tried) -> bool:
+        """Layers that each client draws for itself make every comparison much rougher."""
+        margin = _NOTICEABLY * (3 if len(self._start.local) > 1 else 1)
+        return new.misfit < min(_BETTER * old.misfit, old.misfit - margin)
 
     def _changed(self, start: _Tried, **changes: Any) -> _Tried:
         """Start from the rate that would go as far."""
@@ -198,7 +203,7 @@ class _Search:
     def _try(self, surrogate: SurrogateClient, first: bool = False) -> _Tried:
         tries = []
         for _ in range(1 if "rate" in self._fixed else _REFINEMENTS + 2 * first):
-            assert isinstance(training := surrogate.training, LocalTraining)
+            training = _local(surrogate)
             ours = surrogate.updates(self._likeness.weights, self._stand_ins)
             self._left -= self._cost(training)
             tries.append(_Tried(surrogate, self._likeness.misfit(ours)))
@@ -215,8 +220,9 @@ class _Search:
         return len(self._stand_ins) * max(passes, training.epochs)
 
 
-def _beats(new: _Tried, old: _Tried) -> bool:
-    return new.misfit < min(_BETTER * old.misfit, old.misfit - _NOTICEABLY)
+def _local(surrogate: SurrogateClient) -> LocalTraining:
+    assert isinstance(surrogate.training, LocalTraining)
+    return surrogate.training
 
 
 def _flagged(given: AttackSettings) -> dict[str, Any]:

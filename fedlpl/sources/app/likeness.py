@@ -78,7 +78,7 @@ class Likeness:
         """
         if self._summed:
             apart = (self._real[0] - ours.mean(dim=0)).square().sum()
-            return float(apart / (_energy(self._real) + _TINY))
+            return float(apart / (ours.var(dim=0).sum() + _TINY))
         if noise := self.added_noise(ours):
             draws = torch.randn(ours.shape, generator=torch.Generator().manual_seed(0))
             ours = ours + noise * draws
@@ -88,8 +88,9 @@ class Likeness:
         return whole + float((apart / (spread + _TINY)).log1p().mean())
 
     def _summaries(self, updates: Tensor) -> Tensor:
-        """Return [client, number]: each tensor's log length, and how unevenly the layers grow.
+        """Return [client, number]: each tensor's length and flatness, and how unevenly layers grow.
 
+        Adam moves all weights about as far, so its updates are flat.
         Under infinitely small steps, two layers with a ReLU between them gain the same squared
         length. What one gains beyond the other grows with the step's size.
         """
@@ -97,8 +98,10 @@ class Likeness:
         starts = self.weights.double().split(self._sizes)
         gains = torch.stack([(x * (x - 2 * w)).sum(1) for x, w in zip(parts, starts, strict=True)])
         uneven = [gains[a:b].sum(dim=0) - gains[b] for a, b in itertools.pairwise(self._matrices)]
-        lengths = [(parts[at].norm(dim=1) + _TINY).log() for at in self._matrices or [0]]
-        return torch.stack([*lengths, *uneven], dim=1)
+        chosen = [parts[at] for at in self._matrices or [0]]
+        lengths, sums = ([(x.norm(p, dim=1) + _TINY).log() for x in chosen] for p in (2, 1))
+        flatness = [one - two for one, two in zip(sums, lengths, strict=True)]
+        return torch.stack([*lengths, *flatness, *uneven], dim=1)
 
 
 def is_noise(ours: Tensor, twins: Tensor) -> bool:

@@ -38,7 +38,7 @@ from fedlpl.training.surrogate import BATCH_SIZE
 _MIN_OF_A_KIND = 5  # auxiliary records with a property, and without, in each part
 _SIZE_IF_UNKNOWN = 100
 _CURVE_POINTS = 15
-_STAND_INS, _HEAVY_STAND_INS = 12, 6
+_STAND_INS, _HEAVY_STAND_INS = 16, 6
 _PROBES = 100
 _ENOUGH_TRIALS = 20  # of real clients, for a verdict without probes
 
