@@ -5,20 +5,20 @@ from typing import Annotated, Any
 
 import typer
 
-from fedlpl.cli.common import LIMIT_EXCEEDED, JsonFlag, quiet_stdout
+from fedlpl.cli.common import LIMIT_EXCEEDED, RUN_FAILED, JsonFlag, quiet_stdout
 from fedlpl.cli.flags import deliver, with_flags
 from fedlpl.config.attack import AttackSettings
 from fedlpl.errors import InputError
 from fedlpl.storage import output
 
-_FOLDER = typer.Argument(help="A run made with --keep-trace, or the trace of a Flower app.")
+_FOLDER = typer.Argument(help="A run made with --keep-trace, or the trace of an app.")
 
 
 @with_flags(AttackSettings, own=["folder"])
 def attack(
     flags: dict[str, Any], folder: Annotated[Path, _FOLDER], as_json: JsonFlag = False
 ) -> None:
-    """Attack stored rounds: a simulation's, or those of your own Flower app."""
+    """Attack stored rounds: a simulation's, or those of your own app."""
     from fedlpl.storage import container
 
     settings = AttackSettings(folder=folder, **flags)
@@ -29,12 +29,20 @@ def attack(
         raise InputError(problems)
 
     from fedlpl.cli.progress import progress_bar
+    from fedlpl.results.benchmark import Benchmark
     from fedlpl.workflows import attack as workflow
 
     with quiet_stdout():
         source = workflow.open_trace(settings)
         with progress_bar(source.steps) as progress:
-            result = workflow.attack(source, progress)
+            result = (
+                workflow.bench(source, settings, progress)
+                if settings.attack
+                else workflow.attack(source, progress)
+            )
     deliver(result, settings, as_json)
-    if result.gate and not result.gate.passed:
+    if isinstance(result, Benchmark):
+        if any(entry.failed_trials for entry in result.results):
+            raise typer.Exit(RUN_FAILED)
+    elif result.gate and not result.gate.passed:
         raise typer.Exit(LIMIT_EXCEEDED)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 Command = Callable[..., None]
 
 
-_PANELS = {Trait.APP: "For a Flower app's trace", Trait.SIMULATION: "For a simulation's trace"}
+_PANELS = {Trait.APP: "For an app's trace", Trait.SIMULATION: "For a simulation's trace"}
 _STUDY_FILE = Annotated[
     Path | None,
     typer.Option("--study", metavar="FILE", help="A TOML file of these settings; flags win."),

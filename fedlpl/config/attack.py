@@ -26,6 +26,17 @@ class AttackSettings(Settings):
     """
 
     folder: Path = option(..., "The trace, or the run that holds it.", Trait.UNREPEATED)
+    attack: tuple[str, ...] = option(
+        (),
+        "One of bench's attacks, such as labels, membership, fedmia or sme; repeat it. Default: "
+        "property inference.",
+        Trait.SEVERAL,
+        "NAME",
+    )
+    trials: Whole | None = option(
+        None, "Messages for --attack. Default: 20, or 5 for images.", metavar="N", ge=1, le=10_000
+    )
+    no_examples: bool = option(False, "Leave true and recovered records out.")
     model: str | None = option(None, "Your own model.", metavar="FILE.py:NAME")
     data: str | None = option(
         None,
@@ -86,12 +97,15 @@ class AttackSettings(Settings):
         return [flag(name) for name in _RECIPE if name in self.given()]
 
     def simulation_problems(self) -> list[str]:
-        return self.refused(self.having(_APP), "is for an app's trace, not a simulation's")
+        why = "is for an app's trace, not a simulation's"
+        return [*self.refused(self.having(_APP), why), *self._bench_problems()]
 
     def app_problems(self) -> list[str]:
         why = "is for a simulation's trace, not an app's"
         problems = self.refused(self.having(_SIMULATION), why)
-        missing = (name for name in _NEEDED_FOR_APPS if not getattr(self, name))
+        problems += self._bench_problems()
+        needed = [x for x in _NEEDED_FOR_APPS if x != "sensitive" or self._seeks_properties()]
+        missing = (name for name in needed if not getattr(self, name))
         problems += [f"{flag(name)} is missing; {_NEEDED_FOR_APPS[name]}" for name in missing]
         if self.truth and not self.task and not IN_A_FILE.fullmatch(str(self.truth)):
             problems.append("--truth needs --task, to say which of its columns is the label")
@@ -106,6 +120,12 @@ class AttackSettings(Settings):
         except InputError as error:
             problems += error.problems
         return problems
+
+    def _seeks_properties(self) -> bool:
+        return not self.attack or "property" in self.attack
+
+    def _bench_problems(self) -> list[str]:
+        return [] if self.attack else self.refused(["trials", "no_examples"], "is for --attack")
 
     def _arguments(self) -> list[str]:
         return ["attack", str(self.folder)]

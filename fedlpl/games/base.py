@@ -43,6 +43,7 @@ class Findings(Part):
     trials: list[Trial] = []
     bounds: dict[str, float] = {}  # that are proved, by the trials' metrics
     pairs: Pairs | None = None
+    rounds: list[int] = []  # that the trials were taken from
     notices: list[str] = []
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from fedlpl.attacks.base import Guess, MessageAttack
 from fedlpl.attacks.membership import by_loss
 from fedlpl.common.arrays import Bools, Floats
-from fedlpl.errors import RunError
 from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Challenger, Findings
@@ -52,7 +51,7 @@ class _MembershipChallenger(MessageChallenger):
             for metric in CHANCE
             if metric not in ours[0]
         ]
-        return Findings(trials=self._scored + trials, notices=notices)
+        return Findings(trials=self._scored + trials, rounds=self._rounds, notices=notices)
 
     def _suspects(self, sent: Sent) -> Records:
         scenario, rng = self._scenario, numpy_rng(self._known.seed, "suspects", sent.trial)
@@ -60,7 +59,7 @@ class _MembershipChallenger(MessageChallenger):
         alike = scenario.iid and scenario.dataset.person is None
         held = np.concatenate([scenario.partitions[client] for client in sent.senders])
         if not len(others := np.setdiff1d(scenario.split.training if alike else held, sent.rows)):
-            raise RunError("every record lies behind the message; lower --batch-size")
+            others = scenario.split.held_out  # a pass over a client's records leaves it no others
         wanted = max(_MIN_OUTSIDERS, math.ceil(ENOUGH_OUTSIDERS / len(self._trials)))
         rows = rng.permutation(np.union1d(sent.rows, rng.permutation(others)[:wanted]))
         self._asked = np.isin(rows, sent.rows), scenario.records.take(rows, self._known.device)

@@ -56,13 +56,14 @@ class MessageGame(Game):
 
 
 class MessageChallenger(Challenger, ABC):
-    """Takes one trial from each view, and scores it at once."""
+    """Takes a trial from each message of a view, and scores it at once."""
 
     def __init__(self, job: Job, attack: MessageAttack, trials: range) -> None:
         self._job, self._attack, self._left = job, attack, list(trials)
         self._scenario, self._trials = job.scenario, trials
         self._weights: Tensor | None = None
         self._scored: list[Trial] = []
+        self._rounds: list[int] = []
 
     def wants(self, view: View) -> bool:
         sharing = self._job.plan.sharing  # split learning sends both kinds
@@ -70,11 +71,21 @@ class MessageChallenger(Challenger, ABC):
         return bool(view.clients) and isinstance(view, RecordView) == rows
 
     def observe(self, view: View) -> None:
-        if not self._left:
-            return
+        messages = 1 if self._job.observer.sees_sums else len(view.clients)
+        for _ in range(min(messages, len(self._left))):
+            self._rounds.append(view.number)
+            self._play(view, self._sent(view, self._left.pop(0)))
+
+    def _play(self, view: View, sent: Sent) -> None:
         if self._weights is None or not torch.equal(view.weights, self._weights):
             self._weights, self._known = view.weights, self._knowledge(view)
-        sent = self._sent(view, self._left.pop(0))
+            self._by_size: dict[tuple[int, int], MessageKnowledge] = {}
+        if self._job.protocol.surrogate:
+            if (size := (len(sent.rows), len(sent.senders))) not in self._by_size:
+                self._by_size[size] = sized(self._known, *size)
+            self._known = self._by_size[size]
+            scale = self._job.protocol.scale / self._known.protocol.scale
+            sent = replace(sent, message=sent.message * scale)
         generator = torch_rng(self._known.seed, "attack", sent.trial, device=self._known.device)
         seen = Intercept(sent.message, generator, self._suspects(sent))
         try:
@@ -87,7 +98,7 @@ class MessageChallenger(Challenger, ABC):
             self._judge(sent, guess)
 
     def score(self, against: References) -> Findings:
-        return Findings(trials=self._scored)
+        return Findings(trials=self._scored, rounds=self._rounds)
 
     @abstractmethod
     def _judge(self, sent: Sent, guess: Guess) -> None: ...
@@ -145,6 +156,25 @@ def knowledge_at(job: Job, weights: Tensor, statistics: Tensor | None = None) ->
             known.shadow(turn, weights=weights, state=state)
         weights = local.own(weights, state)
     return message_knowledge(job.with_model(with_weights(model, weights, statistics)))
+
+
+def sized(known: MessageKnowledge, records: int, senders: int) -> MessageKnowledge:
+    """Return it for an app's message, which is about all of its senders' records.
+
+    A shadow of that size says how many times their mean gradient an update is.
+    """
+    size, surrogate = max(round(records / senders), 1), known.protocol.surrogate
+    assert surrogate is not None
+    protocol = replace(known.protocol, surrogate=replace(surrogate, stretch=1.0, noise=0.0))
+    known = replace(known, protocol=protocol, batch_size=size, senders=senders, client_records=size)
+    (message, own), network = known.shadow(0), known.network
+    gradient = sum(network.gradient(network.loss(x)) for x in own.batches(known.device)) / size
+    assert isinstance(gradient, Tensor)
+    rate = protocol.learning_rate * float(message.norm() / (gradient.norm() + 1e-30)) or 1.0
+    return replace(
+        known,
+        protocol=replace(protocol, learning_rate=rate, surrogate=replace(surrogate, stretch=1.0)),
+    )
 
 
 def granted(scenario: Scenario) -> frozenset[str]:

@@ -94,7 +94,7 @@ class _ReconstructionChallenger(_Following):
         scenario, named = self._job.scenario, self._follower.guess().values.cpu()
         blind = scenario.records.inputs[scenario.split.attacker[: len(named)]]
         trials, real = [], torch.zeros(len(named), dtype=torch.bool)
-        for rows in scenario.partitions:
+        for rows in filter(len, scenario.partitions):
             ours, theirs = (_same(scenario.records.inputs[rows], x) for x in (named, blind))
             real |= ours.any(dim=0)
             found = [{"rebuilt_rows": float(x.any(dim=1).double().mean())} for x in (ours, theirs)]

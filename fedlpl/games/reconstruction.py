@@ -46,7 +46,9 @@ class _RecoveryChallenger(MessageChallenger):
             for name in self._secrets
             if name not in self._scenario.inputs
         ]
-        return Findings(trials=self._scored, pairs=self._example, notices=notices)
+        return Findings(
+            trials=self._scored, rounds=self._rounds, pairs=self._example, notices=notices
+        )
 
     @cached_property
     def _secrets(self) -> list[str]:

@@ -19,7 +19,7 @@ from fedlpl.games.base import Challenger, Findings, Game, secret_of
 from fedlpl.games.following import above_average
 from fedlpl.games.knowledge import pooled_population, property_knowledge
 from fedlpl.games.recorded_budget import Budget, Following
-from fedlpl.games.recorded_probes import MadeUpClients, Staged
+from fedlpl.games.recorded_probes import MadeUpClients, Staged, in_a_sum
 from fedlpl.games.recorded_scores import ClientTrial, guesses, label_only_odds, on_probes, scored
 from fedlpl.games.whole_run import WholeRunGame
 from fedlpl.metrics.leakage import References
@@ -95,9 +95,13 @@ class _RecordedChallenger(Challenger):
         self._population = pooled_population(scenario)
         self._usual: Floats = self._population.frequencies[0, 0].sum(axis=0)
         known = property_knowledge(job, Prior(), self._population, game.budget.effort)
-        family = Family(self._prior(), game.following.shadows, thorough=True)
+        # Sums are undone for a whole family at once, so made-up ones need their own.
+        self._sums = job.observer.sees_sums
+        families = [Family(self._prior(), game.following.shadows, not self._sums)] * (
+            1 + self._sums
+        )
         self._attacker = attack.prepare_for_clients(
-            replace(known, told_labels=game.with_truth), [family]
+            replace(known, told_labels=game.with_truth), families
         )
         self._made_up = MadeUpClients(job, game.budget.typical, game.probes, job.plan.clients)
         self._periods = range(len(game.following.rounds))
@@ -115,16 +119,20 @@ class _RecordedChallenger(Challenger):
         if view.number == self._number:
             self._doubts.append(_OWN_WEIGHTS)
         else:
-            self._number, answered = view.number, view.number in rounds
-            attacker.begin(seen, period, answered, partial(self._attend, view))
-            for answers in self._made_up.answers(view, self._game.by_round) if answered else ():
-                attacker.observe(0, answers)
-        rows = [0] * len(view.clients) if job.observer.sees_sums else slice(None)
-        counts = [self._label_counts(view.number, client) for client in view.clients]
+            self._number = view.number
+            attacker.begin(seen, period, view.number in rounds, partial(self._attend, view))
+            if view.number in rounds:
+                made_up, by_round = self._made_up, self._game.by_round
+                for answers in (
+                    made_up.sums(view) if self._sums else made_up.answers(view, by_round)
+                ):
+                    attacker.observe(int(self._sums), answers, together=True)
         who = np.array(view.clients)
-        attacker.observe(
-            0, Answers(who, seen.messages[rows], np.stack(counts), seen.moved_statistics)
-        )
+        counts = np.stack([self._label_counts(view.number, client) for client in view.clients])
+        if self._sums:
+            attacker.observe(0, in_a_sum(who, seen.messages.expand(len(who), -1), counts), True)
+        else:
+            attacker.observe(0, Answers(who, seen.messages, counts, seen.moved_statistics))
         self._read |= {(view.number, client): period for client in view.clients}
 
     def score(self, against: References) -> Findings:
@@ -182,11 +190,11 @@ class _RecordedChallenger(Challenger):
             )
 
     def _estimate(
-        self, index: int, episodes: Sequence[Stretch], last: int | None = None
+        self, family: int, index: int, episodes: Sequence[Stretch], last: int | None = None
     ) -> Estimates:
         periods = self._periods[: None if last is None else last + 1]
         lasting = [[x] for x in periods] if self._game.by_round else [periods]
-        return self._attacker.estimate(0, index, episodes, lasting, relative=True)
+        return self._attacker.estimate(family, index, episodes, lasting, relative=True)
 
     def _on(self, staged: Staged, index: int, last: int | None = None) -> Estimates:
         """With `by_round` each is judged on one update, and both sides of a pair on the same."""
@@ -195,7 +203,7 @@ class _RecordedChallenger(Challenger):
             (owner, [periods[at // 2 % len(periods)]] if self._game.by_round else periods)
             for at, owner in enumerate(staged.owners)
         ]
-        return self._estimate(index, episodes, last)
+        return self._estimate(int(self._sums), index, episodes, last)
 
     def _trials(self, index: int) -> tuple[list[ClientTrial], Estimates]:
         game, by_trial = self._game, dict[tuple[int, int], list[tuple[int, int]]]()
@@ -203,7 +211,7 @@ class _RecordedChallenger(Challenger):
             by_trial.setdefault((client, number * game.by_round), []).append((number, period))
         turns = [(client, by_trial[client, key]) for client, key in sorted(by_trial)]
         episodes = [(client, sorted({period for _, period in own})) for client, own in turns]
-        estimates = self._estimate(index, episodes)
+        estimates = self._estimate(0, index, episodes)
         sizes = [game.sizes[own[-1][0], client] for client, own in turns]
         rows = [self._job.schedule.draw(client, own[0][0]).rows for client, own in turns]
         # The imitation's faults shift all estimates alike, so their level comes from elsewhere.

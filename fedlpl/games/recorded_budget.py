@@ -20,6 +20,7 @@ _WORK, _SEARCH_WORK = 1e11, 6e10
 _MIN_SHADOWS, _MAX_SHADOWS = 64, 600
 _MIN_SEARCH = 100  # passes, which try the optimizers
 _MIN_TURNS, _USUAL_TURNS, _MAX_TURNS = 2, 4, 12
+_IN_SUMS = 100  # shadows and controls
 _MAX_EPISODES = 1200
 _MAX_ROUNDS, _MAX_HEAVY_ROUNDS = 300, 30
 
@@ -65,11 +66,14 @@ class Budget:
         return np.diff(running, prepend=0)
 
     def following(
-        self, numbers: Sequence[int], steps: int, attendance: float, by_round: bool
+        self, numbers: Sequence[int], steps: int, attendance: float, by_round: bool, sums: bool
     ) -> Following:
         """`attendance` is the share of clients in a round. With `by_round`, a trial is one turn."""
         updates = _WORK / self.step_work / steps
         most = _MAX_HEAVY_ROUNDS if self.heavy or by_round else _MAX_ROUNDS
+        if sums and not by_round:  # only many rounds can undo them, and shadows teach little
+            rounds = _spread(numbers, min(max(updates / _IN_SUMS / attendance, _MIN_TURNS), most))
+            return Following(_MIN_SHADOWS // 2, rounds, sorted({*rounds, *_spread(numbers, most)}))
         if by_round:
             updates = min(updates, _MAX_EPISODES)
             rounds = _spread(numbers, min(max(updates / _MIN_SHADOWS * 2, _MIN_TURNS), most))
@@ -91,5 +95,5 @@ def budget(sizes: list[int], modality: Modality[Any], weights: int) -> Budget:
 
 
 def _spread(numbers: Sequence[int], count: float) -> list[int]:
-    places = np.linspace(0, len(numbers) - 1, round(count)).round().astype(int)
+    places = np.linspace(0, len(numbers) - 1, round(min(count, len(numbers)))).round().astype(int)
     return [numbers[place] for place in np.unique(places)]

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedlpl.attacks.property.control import planted_pair
 from fedlpl.attacks.property.features import FOLDS
 from fedlpl.attacks.property.makeup import Design, Stock
-from fedlpl.common.arrays import Bools, Ints
+from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.federation.job import Job
 from fedlpl.games.probes import SHARE
 from fedlpl.runtime.randomness import numpy_rng
@@ -29,6 +30,11 @@ class Staged:
     owners: range
     rows: list[Ints]
     secrets: Bools
+
+
+def in_a_sum(who: Ints, total: Tensor, counts: Floats | Ints) -> Answers:
+    """Return the answers of clients who are all in one sum, of which `total` has a copy for each."""
+    return Answers(who, total, counts, None, (counts.sum(axis=0) - counts).astype(float))
 
 
 class MadeUpClients:
@@ -57,23 +63,26 @@ class MadeUpClients:
             trainer, scenario.records, classes, job.schedule.batching, full
         )
         self._places = np.resize(rng.permutation(job.plan.clients), len(full))
-        self._partners = rng.integers(max(len(full), 1), size=(len(full), job.plan.clients))
 
     def answers(self, view: RoundView, everyone: bool) -> Iterator[Answers]:
         """Yield the answers of those whose real client has its turn, or of `everyone`."""
         present = np.flatnonzero(np.isin(self._places, view.clients) | everyone)
-        if not self._job.observer.sees_sums:
-            each = self._clients.answers(view, present, self._rng)
-            yield from (x._replace(who=x.who + self._first) for x in each)
-            return
-        # The real clients' parts of the sum are unknown, so other made-up ones take their places.
-        every = list(self._clients.answers(view, np.arange(len(self._places)), self._rng))
-        messages = torch.cat([x.messages for x in every])
-        counts = np.concatenate([x.label_counts for x in every])
-        for own in present:
-            others = [c for c in view.clients if c != self._places[own]][: len(view.clients) - 1]
-            total = messages[own] + messages[self._partners[own, others]].sum(dim=0)
-            yield Answers(np.array([own + self._first]), total[None], counts[[own]], None)
+        for each in self._clients.answers(view, present, self._rng):
+            yield each._replace(who=each.who + self._first)
+
+    def sums(self, view: RoundView) -> Iterator[Answers]:
+        """Yield the sums of made-up federations, in which the same places take part as in the real.
+
+        No real client's part of a sum is known, so none can be replaced by a made-up one.
+        """
+        clients = self._job.plan.clients
+        for staged in filter(None, (*self.controls, *self.probes)):
+            order = numpy_rng(0, "federations").permutation(staged.owners) - self._first
+            for start in range(0, len(order), clients):
+                who = np.resize(np.roll(order, -start), clients)[list(view.clients)]
+                each = list(self._clients.answers(view, who, self._rng))
+                total = torch.cat([x.messages for x in each]).sum(dim=0).expand(len(who), -1)
+                yield in_a_sum(who + self._first, total, np.vstack([x.label_counts for x in each]))
 
     def _probes(self, stock: Stock, count: int, size: int) -> Staged | None:
         design = Design(stock, count, SHARE, self._rng)

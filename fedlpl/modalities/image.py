@@ -43,6 +43,8 @@ class ImageModality(Modality[Images]):
         return marked
 
     def space(self, encoding: Encoding | None, own: Records, device: torch.device) -> Images:
+        if own.inputs.is_floating_point():  # an app has scaled them in its own way
+            return Images(tuple(own.inputs.shape[1:]), own.inputs.min(), own.inputs.max())
         shades = torch.tensor([0, 255], dtype=torch.uint8).view(2, 1, 1, 1)
         black, white = Records(shades, torch.zeros(2)).take(np.arange(2), device).inputs.flatten()
         return Images(tuple(own.inputs.shape[1:]), black, white)

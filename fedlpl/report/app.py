@@ -1,4 +1,4 @@
-"""The result of attacking a user's Flower app: in words, in the terminal and as a page."""
+"""The result of attacking a user's app: in words, in the terminal and as a page."""
 
 from collections.abc import Iterator
 
@@ -9,9 +9,8 @@ from fedlpl.report.figure import data_uri, styled
 from fedlpl.report.html import page
 from fedlpl.report.tables import Column
 from fedlpl.report.text import printable
-from fedlpl.results.simulation import AppAttack, Leakage, Result, Sought
+from fedlpl.results.simulation import AppAttack, Leakage, Result, Sought, WholeRun
 
-GOOD_AGREEMENT = 0.8
 _SHOWN_AT_EACH_END = 3
 
 # An app's inputs are its own affair, and nothing is proved of it.
@@ -23,6 +22,7 @@ GUESS_COLUMNS = (
     Column("client", numeric=False),
     Column("updates"),
     Column("score"),
+    Column("estimated share"),
     Column("true share"),
 )
 
@@ -30,13 +30,18 @@ GUESS_COLUMNS = (
 def heading(result: Result) -> str:
     study, attack = result.study, _attack(result)
     return (
-        f"Flower run {attack.run}: {attack.updates:,} updates from {study['clients']:,} clients "
+        f"Run {attack.run}: {attack.updates:,} updates from {study['clients']:,} clients "
         f"in {study['rounds']:,} rounds"
     )
 
 
 def leakage_rows(result: Result) -> list[list[str]]:
-    return [[tables.leakage_row(leak)[n] for n in _KEPT] for leak in result.runs[0].leakage]
+    """Return a row for the real clients, and one for the probes."""
+    run = result.runs[0]
+    rows = [[tables.leakage_row(leak)[n] for n in _KEPT] for leak in (*run.leakage, *run.whole_run)]
+    for row in rows[len(run.leakage) :]:
+        row[0] += "\n(probes)"
+    return rows
 
 
 def guess_rows(sought: Sought) -> list[list[str]]:
@@ -45,6 +50,7 @@ def guess_rows(sought: Sought) -> list[list[str]]:
             guess.client,
             f"{guess.updates:,}",
             tables.signed(guess.score),
+            "" if guess.estimated_share is None else f"{guess.estimated_share:.0%}",
             "unknown" if guess.share is None else f"{guess.share:.0%}",
         ]
         for guess in sought.guesses
@@ -54,20 +60,26 @@ def guess_rows(sought: Sought) -> list[list[str]]:
 def findings(result: Result) -> list[str]:
     attack, run = _attack(result), result.runs[0]
     leaks = {leak.property: leak for leak in run.leakage}
+    probed = {leak.property: leak for leak in run.whole_run}
     reasons = {entry.property: entry.reason for entry in run.unscored}
-    paragraphs = []
+    paragraphs = attack.assumptions[:1] if attack.view != "server" else []
     for sought in attack.properties:
         if leak := leaks.get(sought.property):
-            said = _verdict(leak, attack)
+            said = [_verdict(leak, attack)]
         else:
-            said = f"{sought.property} was not scored: {reasons[sought.property]}."
-        paragraphs.append(f"{said} {_control(sought, leak)}")
+            said = [
+                f"On the real clients {sought.property} was not scored: {reasons[sought.property]}."
+            ]
+        if probes := probed.get(sought.property):
+            said.append(_on_probes(probes, attack, leak))
+        paragraphs.append(" ".join([*said, _control(sought, leak or probes)]))
     if not attack.with_truth:
         paragraphs.append(
             "Without the truth, this shows what the server would guess, and by the control "
             "whether clients that train like these can give a property away. It cannot show that "
             "a guess is right, that it rests on more than the clients' labels, or that nothing "
-            "leaks. Some client comes first even if all are alike."
+            "leaks. Some client comes first even if all are alike, and the estimates assume "
+            "that the clients together have the same share as --data."
         )
     return [*paragraphs, " ".join(_fit(result))]
 
@@ -117,7 +129,7 @@ def _verdict(leak: Leakage, attack: AppAttack) -> str:
         f"{leak.auc:.2f}, against {leak.label_only_auc:.2f} from the labels alone"
     )
     if leak.verdict == "leaks":
-        return f"The server learns more than the labels tell about {leak.property}: {figures}."
+        return f"{_who(attack)} learns more than the labels tell about {leak.property}: {figures}."
     if not leak.conclusive:
         return (
             f"The test of {leak.property} is INCONCLUSIVE ({figures}): {leak.inconclusive_reason}."
@@ -128,9 +140,25 @@ def _verdict(leak: Leakage, attack: AppAttack) -> str:
     )
 
 
+def _who(attack: AppAttack) -> str:
+    return "Whoever sees the unmasked updates" if attack.view == "before masking" else "The server"
+
+
+def _on_probes(leak: WholeRun, attack: AppAttack, real: Leakage | None) -> str:
+    figures = f"AUC {leak.auc:.2f} on {leak.trials:,} probes of {leak.probe_records:,} records"
+    rests = "That rests on the imitation: probes train as the shadow clients do."
+    if leak.verdict == "leaks":
+        return f"{_who(attack)} learns more than the labels tell about probe clients ({figures}). {rests}"
+    if leak.conclusive:
+        return f'No leak was shown on probe clients ({figures}), which is not "safe". {rests}'
+    said = real and real.inconclusive_reason == leak.inconclusive_reason
+    why = " too" if said else f": {leak.inconclusive_reason}"
+    return f"The test on probe clients ({figures}) is INCONCLUSIVE{why}. {rests}"
+
+
 def _control(sought: Sought, leak: Leakage | None) -> str:
     figures = (
-        f"AUC {sought.control_auc:.2f} on {sought.control_updates} made-up updates with "
+        f"AUC {sought.control_auc:.2f} on {sought.control_updates} made-up clients with "
         "matched labels, half of them with the property planted"
     )
     if sought.control_passed:
@@ -147,13 +175,13 @@ def _fit(result: Result) -> Iterator[str]:
     attack, run = _attack(result), result.runs[0]
     yield f"Shadow clients train by {attack.imitation}."
     yield f"Their first update agrees with the real ones to a cosine of {attack.agreement:.2f}."
-    yield (
-        f"On the rows of --data the last model that was sent out is right in {run.accuracy:.1%}; "
-        f"guessing gives {run.majority_accuracy:.1%}."
-    )
-    if attack.agreement < GOOD_AGREEMENT:
+    if attack.whole_model:
         yield (
-            "That agreement is POOR, so the attack may be much weaker than a real server's, "
-            "whatever the control says. Unless the clients add noise, check that --data is "
-            "encoded as in the app, and pass the app's training with --train."
+            f"On the rows of --data the last model that was sent out has {run.metric} "
+            f"{run.merit():.3f}; guessing gives {run.merit_of_guessing():.3f}."
         )
+    yield from attack.assumptions[1:]
+    said = {leak.inconclusive_reason for leak in (*run.leakage, *run.whole_run)}
+    for doubt in attack.doubts:
+        if doubt not in said:
+            yield f"A real server may learn more, since {doubt}."

@@ -97,7 +97,7 @@ def row(entry: Entry, with_interval: bool = False) -> list[str]:
         number(entry.baseline),
         span(entry.excess_interval, "+"),
         f"{entry.trials}" + f"\n({entry.failed_trials} failed)" * bool(entry.failed_trials),
-        entry.verdict,
+        entry.verdict if entry.conclusive else "inconclusive",
     ]
 
 
@@ -130,6 +130,7 @@ def remarks(result: Benchmark) -> list[str]:
         and _condition(x) in unshown
         and (x.verdict == "leaks" or (x.score and not x.baseline))
     ]
+    doubts = [f"Inconclusive: {x.inconclusive_reason}." for x in result.results if not x.conclusive]
     lone = [_TOO_FEW_TRIALS] * any(x.trials and not x.excess_interval for x in result.results)
     skipped = [
         f"Not run: {x.attack} on {x.data}{f' under {x.defense}' * bool(x.defense)}: {x.reason}."
@@ -137,7 +138,7 @@ def remarks(result: Benchmark) -> list[str]:
     ]
     return list(
         dict.fromkeys(
-            [*failures, *exact, *lone, *skipped, *(f"Note: {x}." for x in result.notices)]
+            [*failures, *exact, *doubts, *lone, *skipped, *(f"Note: {x}." for x in result.notices)]
         )
     )
 

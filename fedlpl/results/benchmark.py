@@ -48,6 +48,8 @@ class Entry(Score, Condition):
     headline: bool
     failed_trials: int = 0
     cause: str | None = None
+    conclusive: bool = True
+    inconclusive_reason: str | None = None
     model_accuracy: float | None = None
     seconds: float | None = None  # of CPU time for each trial, with setting up
 

@@ -1,21 +1,23 @@
 """The Source contract: where a run's rounds come from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
+from fedlpl.attacks.base import Attack
 from fedlpl.config.attack import AttackSettings
 from fedlpl.defenses.plan import Plan
 from fedlpl.federation.job import Clients, Job, Trained
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Findings, Game
+from fedlpl.games.messages import granted
 from fedlpl.games.registry import parse_game
 from fedlpl.metrics.gate import gate
 from fedlpl.preparation.defaults import learning_rate
-from fedlpl.preparation.summary import description
-from fedlpl.results.simulation import Result, Run
+from fedlpl.preparation.summary import data_summary, description
+from fedlpl.results.simulation import Data, Result, Run
 from fedlpl.sharing.view import View
 from fedlpl.storage.container import HEADER, Header, damaged
 from fedlpl.training.observers import Observer
@@ -47,6 +49,31 @@ class Source(ABC):
         """All its rounds."""
         return self.scenario.plan.rounds * len(self.scenario.defenses)
 
+    @property
+    def trials(self) -> int:
+        """How many of its messages a benchmark takes, unless it is told."""
+        return self.scenario.modality.bench_trials
+
+    @property
+    def doubts(self) -> Sequence[str]:
+        """Reasons why an attack that finds nothing in it would settle nothing."""
+        return ()
+
+    def obstacles(self, game: Game, attack: Attack) -> Iterator[str]:
+        """Say why this attack cannot play on rounds that are already over."""
+        if attack.malicious:
+            yield "it changes the model that is sent, which is too late for a trace; use fedlpl bench"
+        if game.usage and not (game == self.game and self.scenario.properties):
+            yield "the run staged no secret for it; simulate again with --sensitive"
+        yield from self._unmet(game, attack)
+
+    def threat_model(self, game: Game) -> Iterator[str]:
+        """Say what an attacker has, where that is not what it has in a simulation."""
+        yield from ()
+
+    def data(self) -> Data:
+        return data_summary(self.scenario)
+
     def doing(self, spec: str) -> str:
         return f"training under {spec}"
 
@@ -61,6 +88,10 @@ class Source(ABC):
         study = self.scenario.study
         passed = gate(runs, study.max_gain, study.max_run_gain) if study.has_limit else None
         return Result(**description(self.scenario, game), runs=runs, gate=passed)
+
+    def _unmet(self, game: Game, attack: Attack) -> Iterator[str]:
+        yield from game.problems(self.scenario)
+        yield from attack.unmet(granted(self.scenario))
 
 
 def job_for(

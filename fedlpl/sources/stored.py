@@ -26,7 +26,7 @@ from fedlpl.preparation import fingerprints
 from fedlpl.preparation.migration import OLD_READING, is_early
 from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.summary import description
-from fedlpl.results.simulation import CurvePoint, Result, Run
+from fedlpl.results.simulation import CurvePoint, Data, Result, Run
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
 from fedlpl.sources.base import Observe, Source, job_for
 from fedlpl.sources.stored_study import study_of
@@ -122,6 +122,10 @@ class StoredSimulation(Source):
         end, arrays = run.stored.files.read(run.stored.end, End)
         return Trained.of(arrays, job.plan.clients, end.curve, end.updates_per_second)
 
+    def data(self) -> Data:
+        data = super().data()
+        return data.model_copy(update={"notices": [*data.notices, *self._notices]})
+
     def result(self, game: Game, runs: list[Run], findings: list[Findings]) -> Result:
         result, longest = (
             super().result(game, runs, findings),
@@ -130,9 +134,8 @@ class StoredSimulation(Source):
         said = description(
             replace(self.scenario, plan=longest.cut(self.scenario) or self.scenario.plan), game
         )
-        data = result.data.model_copy(update={"notices": [*result.data.notices, *self._notices]})
         study = self._study | {"rounds": longest.rounds}
-        return result.model_copy(update=said | {"data": data, "study": study})
+        return result.model_copy(update=said | {"data": self.data(), "study": study})
 
     def _run(self, stored: StoredRun, spec: str) -> _Run | None:
         planned, finished = self.scenario.plan.rounds, stored.has(stored.end)

@@ -3,11 +3,13 @@
 from fedlpl.config.attack import AttackSettings
 from fedlpl.errors import InputError
 from fedlpl.models.random_layers import global_seed
+from fedlpl.results.benchmark import Benchmark
 from fedlpl.results.simulation import Result
 from fedlpl.runtime.threads import single_threaded
 from fedlpl.sources.base import Source
 from fedlpl.sources.registry import SOURCES
 from fedlpl.storage import container
+from fedlpl.workflows import trace_bench
 from fedlpl.workflows.pipeline import Pipeline, Progress
 
 
@@ -16,6 +18,7 @@ def open_trace(settings: AttackSettings) -> Source:
     folder, header = container.find(settings.folder)
     if header.origin not in SOURCES:
         raise InputError(f"{folder} is of a kind that this fedlpl does not know; upgrade fedlpl")
+    trace_bench.attacks_of(settings)
     with single_threaded(), global_seed(settings.seed):  # a user's own code may draw on it
         return SOURCES[header.origin].open(folder, header, settings)
 
@@ -23,3 +26,10 @@ def open_trace(settings: AttackSettings) -> Source:
 def attack(source: Source, progress: Progress = lambda doing, done: None) -> Result:
     with global_seed(source.scenario.study.seed):
         return Pipeline.of(source).measure(progress)
+
+
+def bench(
+    source: Source, settings: AttackSettings, progress: Progress = lambda doing, done: None
+) -> Benchmark:
+    with global_seed(source.scenario.study.seed):
+        return trace_bench.benchmark(source, settings, progress)

@@ -84,9 +84,9 @@ class Pipeline:
         runs, findings = zip(*(each.result() for each in scored), strict=True)
         return source.result(self.game, [self.controlled(run) for run in runs], list(findings))
 
-    def play(self, finish: Callable[[Played], T]) -> T:
-        """Attack the run under the source's only defense, and return what `finish` makes of it."""
-        (spec,) = self.source.scenario.defenses
+    def play(self, finish: Callable[[Played], T], spec: str | None = None) -> T:
+        """Attack the run under this or the only defense, and return what `finish` makes of it."""
+        (spec,) = [spec] if spec else self.source.scenario.defenses
         with single_threaded(), background() as attacker:
             return self._start(spec, finish, attacker, lambda number: None).result()
 

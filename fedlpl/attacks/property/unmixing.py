@@ -31,6 +31,7 @@ class Unmixing(Stateful):
         """Return each client's share less what its labels suggest, if who took part varied."""
         if len({tuple(each) for each in self._clients}) < 2:
             return None
+        clients = max(clients, *(int(each.max()) + 1 for each in self._clients))
         sides = np.stack(self._sides).astype(float)
         values, vectors = np.linalg.eigh((sides[..., 1:] + sides[..., 1:].mT) / 2)
         sizes = np.array([len(each) for each in self._clients])

@@ -69,7 +69,7 @@ def _fit(known: MessageKnowledge) -> _Fit:
     shadows = [known.shadow(number) for number in range(_SHADOWS)]
     dampings = _DAMPINGS if known.client.dense and not known.recipe.kept else (None,)
     tried = []
-    for position in _POSITIONS if known.steps > 1 else (0.0,):
+    for position in _POSITIONS if known.steps > 1 or known.protocol.surrogate else (0.0,):
         points = [_one_step(known, message, position) for message, _ in shadows]
         for damping in dampings:
             misfits = torch.zeros(2)

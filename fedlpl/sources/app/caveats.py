@@ -4,7 +4,11 @@ from collections.abc import Iterator
 
 from fedlpl.common.words import listed
 from fedlpl.config.attack import AttackSettings
+from fedlpl.federation.scenario import Scenario
+from fedlpl.games.base import Game
+from fedlpl.games.reconstruction import MAX_RECORDS
 from fedlpl.metrics.verdict import GOOD_AGREEMENT
+from fedlpl.sources.app.data import Rows
 from fedlpl.sources.app.imitation import Imitation
 from fedlpl.sources.app.model import AppModel
 from fedlpl.sources.app.rounds import Rounds
@@ -40,6 +44,43 @@ def assumptions(run: AppRun, model: AppModel, rounds: Rounds) -> Iterator[str]:
         yield (
             f"Each reply has several records of the model's shape ({names}). The attacker merges "
             "them, and trusts most the one that is most like a gradient."
+        )
+
+
+def on_records(game: Game, scenario: Scenario, imitation: Imitation) -> Iterator[str]:
+    """Say what an attacker on labels, members or records has."""
+    yield (
+        "It knows the model, the encoding of its inputs, and how many records are behind a "
+        f"message. It has {len(scenario.split.attacker):,} records of its own, as the blind guesses "
+        f"do, and its shadows train by {imitation.description}."
+    )
+    if game.asks.startswith("members"):
+        yield (
+            "Non-members are records of --data that the attacker does not have. Where a client's "
+            "records are unlike those, the score also counts telling the two kinds apart."
+        )
+
+
+def obstacles(game: Game, scenario: Scenario, rows: Rows, records: int) -> Iterator[str]:
+    """Say why this game cannot be played on an app's messages of so many `records`."""
+    if not len(scenario.split.training):
+        yield "it is scored on the clients' records; add --truth"
+    if game.asks != "labels" and len(scenario.records) < len(scenario.units):
+        yield (
+            "it is scored on the clients' inputs, and --truth has none; pass --truth "
+            "FILE.py:function, which returns them as --data does, with a column client"
+        )
+    if not game.asks.startswith("records"):
+        return
+    shape = rows.inputs.shape[1:]
+    if rows.calling.fields or not rows.inputs.is_floating_point():
+        yield "it rebuilds rows of numbers and images, and the inputs are ids or a dict"
+    if len(shape) > 1 and (len(shape) != 3 or shape[0] not in (1, 3)):
+        yield f"it rebuilds rows and images of 1 or 3 colors, and a record's shape is {list(shape)}"
+    if records > MAX_RECORDS and not game.follows_training:
+        yield (
+            f"a message is about {records:,} records, over the limit of {MAX_RECORDS:,} to rebuild; "
+            "try membership or sratta"
         )
 
 

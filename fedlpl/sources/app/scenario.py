@@ -15,6 +15,7 @@ from fedlpl.defenses.plan import Plan
 from fedlpl.federation.scenario import Scenario
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.sharing.ways import Updates
+from fedlpl.sources.app.columns import encoding_of, is_standardized
 from fedlpl.sources.app.data import OwnRows
 from fedlpl.sources.app.model import CPU, AppModel
 from fedlpl.sources.app.run import AppRun
@@ -47,7 +48,9 @@ def app_scenario(
     evaluated = np.sort(numpy_rng(given.seed, "evaluated").permutation(count)[:_MAX_EVALUATED])
     size = sum(parameter.numel() for parameter in model.readable.parameters())
     return Scenario(
-        study=Study(seed=given.seed, clients=clients),
+        study=Study(seed=given.seed, clients=clients, share="updates").model_copy(
+            update={"model": given.model}
+        ),
         command=given.command(),
         dataset=own.rows.dataset,
         records=records,
@@ -68,3 +71,19 @@ def app_scenario(
         plan=Plan(Updates(), clients, len(run.numbers), 1, typical, typical, size),
         device=CPU,
     )
+
+
+def for_records(scenario: Scenario, columns: tuple[str, ...] | None, run: AppRun) -> Scenario:
+    """Return it for games about single records, whose non-members the attacker must not know."""
+    *folds, spare = scenario.attacker_folds
+    split = replace(scenario.split, attacker=np.concatenate(folds), held_out=spare)
+    scenario, inputs = replace(scenario, split=split), scenario.records.inputs[split.attacker]
+    if inputs.dim() > 2 or not inputs.is_floating_point():
+        return replace(scenario, inputs=())
+    encoding = encoding_of(inputs, columns)
+    if not is_standardized(inputs, encoding):
+        run.note(
+            "the inputs are not standardized, so a rebuilt number counts as right within so many "
+            "of its own units, and not standard deviations"
+        )
+    return replace(scenario, encoding=encoding, inputs=tuple(x.name for x in encoding.columns))

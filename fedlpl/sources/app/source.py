@@ -1,20 +1,24 @@
 """The trace of a user's own app, as a source of rounds."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 
+from fedlpl.attacks.base import Attack
 from fedlpl.attacks.property.features import FOLDS
 from fedlpl.common.arrays import Ints
 from fedlpl.config.attack import AttackSettings
 from fedlpl.errors import InputError
 from fedlpl.federation.job import Job, Trained
+from fedlpl.federation.scenario import Scenario
 from fedlpl.federation.schedule import Draw, Recorded
 from fedlpl.games.base import Findings, Game
+from fedlpl.games.messages import granted
 from fedlpl.games.recorded import RecordedHolders
 from fedlpl.games.recorded_budget import Budget, budget
 from fedlpl.modalities.registry import MODALITIES
@@ -27,13 +31,14 @@ from fedlpl.sources.app.data import OwnRows, own_rows
 from fedlpl.sources.app.imitation import imitate
 from fedlpl.sources.app.model import open_model
 from fedlpl.sources.app.run import AppRun, choose_run
-from fedlpl.sources.app.scenario import app_scenario
+from fedlpl.sources.app.scenario import app_scenario, for_records
 from fedlpl.sources.app.truth import Truth, read_truth
 from fedlpl.sources.base import Observe, Source, job_for
 from fedlpl.storage.container import Header
 from fedlpl.training.batching import Batching
 from fedlpl.training.observers import Observer
-from fedlpl.training.surrogate import BATCH_SIZE
+from fedlpl.training.recipe import Recipe
+from fedlpl.training.surrogate import BATCH_SIZE, LocalTraining
 
 _MIN_OF_A_KIND = 5  # auxiliary records with a property, and without, in each part
 _SIZE_IF_UNKNOWN = 100
@@ -58,6 +63,7 @@ class RecordedApp(Source):
                 f"--truth has labels past the model's {model.labels} classes; check --task"
             )
         self._run, self._model, self._rounds, self._settings = run, model, rounds, settings
+        self._own = own
         self._draws: dict[int, dict[int, Draw]] = {}
         sizes = {}
         for (number, client), reply in run.replies.items():
@@ -86,15 +92,31 @@ class RecordedApp(Source):
     def game(self) -> Game:
         return self._game
 
+    @property
+    def trials(self) -> int:
+        """A client that trains on the same records again is no new trial."""
+        game = self._game
+        if self._run.secure == "mean":
+            return min(super().trials, len(self._draws))
+        return min(super().trials, len({(n * game.by_round, c) for n, c in game.sizes}))
+
+    @property
+    def doubts(self) -> Sequence[str]:
+        return self._game.doubts
+
     def doing(self, spec: str) -> str:
         return "attacking the rounds"
 
     def job(self, spec: str, game: Game) -> Job:
-        job = job_for(self.scenario, spec, self.imitation.scale)
+        own = self.scenario if game is self._game else self._for_records
+        job = job_for(own, spec, self.imitation.scale)
+        surrogate = self.imitation.surrogate
+        training = surrogate.training
+        recipe = Recipe(training.optimizer if isinstance(training, LocalTraining) else None)
         senders = {number: list(draws) for number, draws in self._draws.items()}
         recorded = Recorded(senders, self._draws.__getitem__)
         job = job.with_clients(
-            protocol=replace(job.protocol, surrogate=self.imitation.surrogate),
+            protocol=replace(job.protocol, surrogate=surrogate, recipe=recipe),
             schedule=replace(job.schedule, batching=Batching(BATCH_SIZE), recorded=recorded),
         )
         return replace(
@@ -120,7 +142,10 @@ class RecordedApp(Source):
 
     def threat_model(self, game: Game) -> Iterator[str]:
         yield from caveats.assumptions(self._run, self._model, self._rounds)
-        yield from game.threat_model(self.scenario)
+        if game is self._game:
+            yield from game.threat_model(self.scenario)
+        else:
+            yield from caveats.on_records(game, self._for_records, self.imitation)
 
     def data(self) -> Data:
         scenario = self.scenario
@@ -166,6 +191,21 @@ class RecordedApp(Source):
             ),
         )
 
+    @cached_property
+    def _for_records(self) -> Scenario:
+        return for_records(self.scenario, self._own.rows.columns, self._run)
+
+    def _unmet(self, game: Game, attack: Attack) -> Iterator[str]:
+        if game is self._game:
+            return
+        sums, sizes = self._run.secure == "mean", self._game.sizes
+        first = [size for (number, _), size in sizes.items() if number == min(self._draws)]
+        records = sum(first) if sums else max(first)
+        yield from caveats.obstacles(game, self.scenario, self._own.rows, records)
+        facts = granted(self._for_records) - ({"single messages"} if sums else set())
+        # Their remedies are for a simulation.
+        yield from (reason.partition(";")[0] for reason in attack.unmet(facts))
+
     def _holders(
         self, truth: Truth | None, sizes: dict[tuple[int, int], int], spend: Budget
     ) -> RecordedHolders:
@@ -176,7 +216,9 @@ class RecordedApp(Source):
         return RecordedHolders(
             sizes=sizes,
             budget=spend,
-            following=spend.following(numbers, self.imitation.steps, attendance, by_round),
+            following=spend.following(
+                numbers, self.imitation.steps, attendance, by_round, run.secure == "mean"
+            ),
             with_truth=bool(truth),
             by_round=by_round,
             ids=[run.ids[node] for node in run.nodes],

@@ -64,7 +64,7 @@ def run(planned: BenchPlan, progress: Progress = lambda doing, done: None) -> Be
                 spans[place]
             )
         parts = _findings(own, spans[place])
-        results += _entries(case, parts, stage.run if stage else None, planned.scenarios[case.data])
+        results += entries(case, parts, stage.run if stage else None, planned.scenarios[case.data])
         notices += [notice for part in parts for notice in part.notices]
         if parts[0].pairs and not bench.no_examples:
             examples.append(Example(condition=case.condition, **dict(parts[0].pairs)))
@@ -116,7 +116,7 @@ def _findings(
     ]
 
 
-def _entries(
+def entries(
     case: Case, parts: Sequence[TimedFindings], model: Snapshot | None, scenario: Scenario
 ) -> list[Entry]:
     every = [trial for part in parts for trial in part.trials]

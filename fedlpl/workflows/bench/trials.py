@@ -41,8 +41,12 @@ def attacked(datasets: Sequence[Dataset], task: AttackTask) -> TimedFindings:
     started, scenario = time.process_time(), prepare(task.study, dataset=datasets[task.data])
     live = task.game.follows_training
     source = Live(scenario) if live else Frozen(scenario, task.snapshot, task.attack)
-    pipeline = Pipeline(source, task.game, task.attack)
-    found = pipeline.play(lambda played: played.challenger.score(References(played.family)))
+    return timed(Pipeline(source, task.game, task.attack), started)
+
+
+def timed(pipeline: Pipeline, started: float, spec: str | None = None) -> TimedFindings:
+    found = pipeline.play(lambda played: played.challenger.score(References(played.family)), spec)
+    found = found.model_copy(update={"leakage": found.leakage or found.whole_run})
     unscored = [f"{each.property} is not scored: {each.reason}" for each in found.unscored]
     if not (found.trials or found.leakage):
         raise RunError("; ".join(unscored))
