@@ -2,13 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Recording is also tested alone, beside an old release of Flower and a middle one.
+FLOWERS := $(foreach version,1.0.0 1.13.1,build/flower-$(version)/installed)
 
 .PHONY: run test test-all test-quick lint
 
 run: .venv/installed
 	$(BIN)/python -m fedlpl.simulate --clients 10
 
-test: lint
+test: lint $(FLOWERS)
 	$(PYTEST)
 
 test-all: test
@@ -32,4 +34,9 @@ lint: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+build/flower-%/installed: $(wildcard fedlpl_record/*.py) fedlpl_record/pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet ./fedlpl_record flwr==$*
 	touch $@

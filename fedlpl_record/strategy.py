@@ -47,7 +47,8 @@ class Recording(_Strategy):  # type: ignore[misc]
                 f"Recording takes a Flower strategy, such as FedAvg(), and got {strategy!r}; "
                 "for another framework, use TraceWriter"
             )
-        vars(self).update(_inner=strategy, _hooks=_Hooks(whole_path(folder)))
+        object.__setattr__(self, "_inner", strategy)
+        object.__setattr__(self, "_hooks", _Hooks(whole_path(folder)))
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:

@@ -28,10 +28,10 @@ from fedlpl.models.network import seeded
 from fedlpl.preparation.prepare import prepare
 from fedlpl.sources.frozen import Frozen
 from fedlpl.sources.live import Live
-from fedlpl.storage import exchanges
 from fedlpl.workflows.attack import open_trace
 from fedlpl.workflows.pipeline import Pipeline
 from fedlpl.workflows.simulate import simulate as run_scenario
+from fedlpl_record import TraceWriter
 
 ROOT = Path(__file__).parent.parent
 TASK = ROOT / "tests/sources/their_task.py"
@@ -124,14 +124,14 @@ def recorded_app(task, tmp_path, monkeypatch):
     monkeypatch.setattr(recorded_budget, "_MAX_SHADOWS", 90)
 
     def record(clients=30, rounds=6):
-        model, senders = seeded(task.Net, 0), [exchanges.Sender(node=n) for n in range(clients)]
+        model, trace = seeded(task.Net, 0), TraceWriter(tmp_path)
         for number in range(1, rounds + 1):
-            models = [copy.deepcopy(model) for _ in senders]
+            models = [copy.deepcopy(model) for _ in range(clients)]
+            trace.sent(number, model)
             for client, own in enumerate(models):
                 seeded(partial(task.train, own, *task.records_of(client)[:2]), number)
+                trace.received(client, own)
             states = [each.state_dict() for each in (model, *models)]
-            sent, *replies = ({"arrays": {k: v.numpy() for k, v in x.items()}} for x in states)
-            exchanges.write(tmp_path, 1, number, "all", sent, [*zip(senders, replies, strict=True)])
             model.load_state_dict({k: sum(x[k] for x in states[1:]) / clients for k in states[0]})
         task.truth(clients).to_csv(truth := tmp_path / "truth.csv", index=False)
         code = {"model": f"{TASK}:Net", "data": f"{TASK}:auxiliary", "train": f"{TASK}:train"}

@@ -17,8 +17,8 @@ import pandas as pd
 import torch
 
 from fedlpl.config.attack import AttackSettings
-from fedlpl.storage import exchanges
 from fedlpl.workflows.attack import attack, open_trace
+from fedlpl_record import TraceWriter
 
 sys.path.append(str(Path(__file__).parents[2] / "strategies/flower_app"))
 from income import task
@@ -39,18 +39,15 @@ def auxiliary():
 
 def record(folder, seed):
     torch.manual_seed(seed)
-    state = task.Net().state_dict()
+    state, trace = task.Net().state_dict(), TraceWriter(folder)
     for number in range(1, ROUNDS + 1):
         returned = []
+        trace.sent(number, state)
         for client in range(CLIENTS):
             (model := task.Net()).load_state_dict(state)
             task.train(model, *task.encode(task.rows_of(client)))
+            trace.received(client, model)
             returned.append(model.state_dict())
-        sent, *replies = (
-            {"arrays": {k: v.numpy() for k, v in s.items()}} for s in [state, *returned]
-        )
-        senders = [exchanges.Sender(node=client) for client in range(CLIENTS)]
-        exchanges.write(folder, 1, number, "all", sent, list(zip(senders, replies, strict=True)))
         state = {key: torch.stack([own[key] for own in returned]).mean(dim=0) for key in state}
 
 

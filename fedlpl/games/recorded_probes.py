@@ -1,4 +1,4 @@
-"""Made-up clients that answer an app's recorded weights, from records that no attacker learns on."""
+"""Made-up clients that answer an app's recorded weights, from records kept from the attacker."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 from fedlpl.attacks.property.control import planted_pair
 from fedlpl.attacks.property.features import FOLDS
 from fedlpl.attacks.property.makeup import Design, Stock
-from fedlpl.common.arrays import Bools, Floats, Ints
+from fedlpl.common.arrays import Bools, Ints
 from fedlpl.federation.job import Job
 from fedlpl.games.probes import SHARE
 from fedlpl.runtime.randomness import numpy_rng
@@ -32,8 +32,8 @@ class Staged:
     secrets: Bools
 
 
-def in_a_sum(who: Ints, total: Tensor, counts: Floats | Ints) -> Answers:
-    """Return the answers of clients who are all in one sum, of which `total` has a copy for each."""
+def in_a_sum(who: Ints, total: Tensor, counts: Ints) -> Answers:
+    """Return the answers of clients in one sum, of which `total` has a copy for each."""
     return Answers(who, total, counts, None, (counts.sum(axis=0) - counts).astype(float))
 
 
@@ -82,7 +82,9 @@ class MadeUpClients:
                 who = np.resize(np.roll(order, -start), clients)[list(view.clients)]
                 each = list(self._clients.answers(view, who, self._rng))
                 total = torch.cat([x.messages for x in each]).sum(dim=0).expand(len(who), -1)
-                yield in_a_sum(who + self._first, total, np.vstack([x.label_counts for x in each]))
+                yield in_a_sum(
+                    who + self._first, total, np.vstack([x.label_counts for x in each]).astype(int)
+                )
 
     def _probes(self, stock: Stock, count: int, size: int) -> Staged | None:
         design = Design(stock, count, SHARE, self._rng)

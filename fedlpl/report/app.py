@@ -148,7 +148,8 @@ def _on_probes(leak: WholeRun, attack: AppAttack, real: Leakage | None) -> str:
     figures = f"AUC {leak.auc:.2f} on {leak.trials:,} probes of {leak.probe_records:,} records"
     rests = "That rests on the imitation: probes train as the shadow clients do."
     if leak.verdict == "leaks":
-        return f"{_who(attack)} learns more than the labels tell about probe clients ({figures}). {rests}"
+        learns = f"{_who(attack)} learns more than the labels tell about probe clients"
+        return f"{learns} ({figures}). {rests}"
     if leak.conclusive:
         return f'No leak was shown on probe clients ({figures}), which is not "safe". {rests}'
     said = real and real.inconclusive_reason == leak.inconclusive_reason

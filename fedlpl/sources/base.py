@@ -62,7 +62,7 @@ class Source(ABC):
     def obstacles(self, game: Game, attack: Attack) -> Iterator[str]:
         """Say why this attack cannot play on rounds that are already over."""
         if attack.malicious:
-            yield "it changes the model that is sent, which is too late for a trace; use fedlpl bench"
+            yield "it changes the model that is sent, and a trace is past; use fedlpl bench"
         if game.usage and not (game == self.game and self.scenario.properties):
             yield "the run staged no secret for it; simulate again with --sensitive"
         yield from self._unmet(game, attack)

@@ -17,7 +17,7 @@ _MAX_KEPT = 4096
 
 
 def kept_coordinates(network: Network, rng: np.random.Generator) -> torch.Tensor:
-    """Return all of the small tensors' places, and an equal number at random from each large one."""
+    """Return all of the small tensors' places, and equally many at random from each large one."""
     sizes = np.array([parameter.numel() for parameter in network.parameters])
     most = next(n for n in range(_MAX_KEPT, -1, -1) if np.minimum(sizes, n).sum() <= _MAX_KEPT)
     places = [
@@ -30,7 +30,7 @@ def kept_coordinates(network: Network, rng: np.random.Generator) -> torch.Tensor
 def mean_and_drift(
     kept: Sums, episodes: Sequence[tuple[int, Sequence[int]]], width: int
 ) -> tuple[Floats, Floats]:
-    """Return each episode's mean message, and that less its first. A row of `kept` starts with 1."""
+    """Return each episode's mean message, and that less its first. `kept` rows start with 1."""
     if not kept.width:
         return np.zeros((len(episodes), width - 1)), np.zeros((len(episodes), width - 1))
     firsts = [(owner, [x for x in own if kept.has(owner, x)][:1]) for owner, own in episodes]

@@ -18,10 +18,10 @@ from fedlpl_record.files import in_units
 _MAX_LENGTH = 2.0  # of the real updates over the imitation's, or the other way round
 _MAX_NAMED = 3
 _VIEWS = {
-    None: "The attacker is the server, which follows the protocol but studies what each client sends.",
+    None: "The attacker is the server, which follows the protocol but studies each reply.",
     "mean": (
-        "The attacker is the server, under secure aggregation. It sees each round's mean update and "
-        "who took part, and no single client's update."
+        "The attacker is the server, under secure aggregation. It sees each round's mean update "
+        "and who took part, and no single client's update."
     ),
     "plain": (
         "This is NOT the server's view. The updates were recorded on the clients before secure "
@@ -51,8 +51,8 @@ def on_records(game: Game, scenario: Scenario, imitation: Imitation) -> Iterator
     """Say what an attacker on labels, members or records has."""
     yield (
         "It knows the model, the encoding of its inputs, and how many records are behind a "
-        f"message. It has {len(scenario.split.attacker):,} records of its own, as the blind guesses "
-        f"do, and its shadows train by {imitation.description}."
+        f"message. It has {len(scenario.split.attacker):,} records of its own, as the blind "
+        f"guesses do, and its shadows train by {imitation.description}."
     )
     if game.asks.startswith("members"):
         yield (
@@ -79,8 +79,8 @@ def obstacles(game: Game, scenario: Scenario, rows: Rows, records: int) -> Itera
         yield f"it rebuilds rows and images of 1 or 3 colors, and a record's shape is {list(shape)}"
     if records > MAX_RECORDS and not game.follows_training:
         yield (
-            f"a message is about {records:,} records, over the limit of {MAX_RECORDS:,} to rebuild; "
-            "try membership or sratta"
+            f"a message is about {records:,} records, over the limit of {MAX_RECORDS:,} to "
+            "rebuild; try membership or sratta"
         )
 
 
@@ -91,8 +91,8 @@ def doubts(
     remedy = advice(given, run, model, imitation)
     if imitation.agreement < GOOD_AGREEMENT:
         yield f"the imitation is poor, with an agreement of {imitation.agreement:.2f}; {remedy}"
-    elif not 1 / _MAX_LENGTH < imitation.length < _MAX_LENGTH:
-        yield f"the imitation is poor: real updates are {imitation.length:.2g} times as long; {remedy}"
+    elif not 1 / _MAX_LENGTH < (length := imitation.length) < _MAX_LENGTH:
+        yield f"the imitation is poor: real updates are {length:.2g} times as long; {remedy}"
     if rounds.others and not rounds.reads_others:
         how = "have --train return them" if given.train else "pass a --train that returns them"
         yield (
@@ -106,8 +106,8 @@ def doubts(
         )
     if run.secure == "mean" and (rounds.statistics or rounds.reads_others):
         yield (
-            "in a sum the attacker reads the weights alone, and not BatchNorm's statistics or other "
-            "arrays; keep those on the clients"
+            "in a sum the attacker reads the weights alone, and not BatchNorm's statistics or "
+            "other arrays; keep those on the clients"
         )
 
 

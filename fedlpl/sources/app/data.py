@@ -48,8 +48,8 @@ class Rows:
     dataset: Dataset
     inputs: Tensor
     targets: Floats
-    calling: Calling = Calling()
-    target_shape: tuple[int, ...] = ()
+    calling: Calling
+    target_shape: tuple[int, ...]
     columns: tuple[str, ...] | None = None
 
 
@@ -63,7 +63,7 @@ class OwnRows:
     rows: Rows
     records: Records
     properties: list[Property]
-    task: list[str]
+    task: Sequence[str]
     grouping: Grouping | None
 
     @property
@@ -163,7 +163,7 @@ def numbers_in(dataset: Dataset, names: Sequence[str], asked_by: str, remedy: st
     return np.ascontiguousarray(table.to_numpy(np.float64))
 
 
-def _properties(given: AttackSettings, dataset: Dataset, task: list[str]) -> list[Property]:
+def _properties(given: AttackSettings, dataset: Dataset, task: Sequence[str]) -> list[Property]:
     specs = rejoined(names_in(given.sensitive), dataset.table.columns)
     properties = {p.rule: p for p in (parse_property(spec, dataset) for spec in specs)}
     if given.sensitive and not properties:

@@ -93,7 +93,7 @@ def imitate(
     gradient = model.gradient(first, own.records) * budget.typical / BATCH_SIZE
     scale = max(likeness.along(ours, gradient), 1e-12)
     length = likeness.length(ours, noise)
-    noisy = bool(noise) or is_noise(ours, surrogate.updates(first.weights, stand_ins[:1] * 2))
+    noisy = bool(noise) or is_noise(ours, surrogate.updates(first.weights, [stand_ins[0]] * 2))
     surrogate = replace(surrogate, noise=noise)
     return Imitation(surrogate, scale, likeness.agreement(ours), length, steps, noisy, description)
 

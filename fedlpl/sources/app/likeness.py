@@ -32,8 +32,8 @@ class Likeness:
     def agreement(self, ours: Tensor) -> float:
         """Return the cosine of the means in the first layer, where another encoding shows."""
         at = self._matrices[0] if self._matrices else 0
-        first = (x.mean(dim=0).split(self._sizes)[at] for x in (ours, self._real))
-        return float(torch.cosine_similarity(*first, dim=0, eps=_TINY))
+        one, other = (x.mean(dim=0).split(self._sizes)[at] for x in (ours, self._real))
+        return float(torch.cosine_similarity(one, other, dim=0, eps=_TINY))
 
     def length(self, ours: Tensor, noise: float) -> float:
         """Return how many times as long as ours, with this noise, the real ones are."""

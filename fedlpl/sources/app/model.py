@@ -169,7 +169,7 @@ def _readable(
 def _draws(
     raw: nn.Module, drawn: list[str], local: list[str], build: Callable[[], nn.Module]
 ) -> list[Tensors]:
-    """Return starts for the `local` tensors. Those that were never sent may be `drawn` at random."""
+    """Return starts for the `local` tensors. Those never sent may be `drawn` at random."""
 
     def of(model: nn.Module, names: list[str]) -> Tensors:
         state = model.state_dict()

@@ -105,7 +105,7 @@ class Rounds:
     def weigh(self, gradient: Tensor) -> None:
         """Give each record its sign, and more weight the more it is like this `gradient`.
 
-        A control variate is a second reading of the same gradients, which a defense may have missed.
+        A control variate is a second reading of the same gradients, which a defense may miss.
         """
         rows = [self._rows(self._first, channel).nan_to_num(0, 0, 0) for channel in self.channels]
         alike = [float(torch.cosine_similarity(x, gradient[None]).mean()) for x in rows]

@@ -48,7 +48,7 @@ def read_truth(given: AttackSettings, own: OwnRows, run: AppRun) -> Truth:
     if IN_A_FILE.fullmatch(spec := str(given.truth)):
         dataset = (theirs := data.from_function(spec, "--truth")).dataset
         labels = _labels(dataset, own, theirs)
-        records = _records(theirs, labels, own)
+        records: Records | None = _records(theirs, labels, own)
     else:
         dataset = data.read_table(given.truth, given, ["client"])
         labels = _labels(dataset, own, None)
@@ -60,7 +60,7 @@ def read_truth(given: AttackSettings, own: OwnRows, run: AppRun) -> Truth:
         raise InputError(f"--truth: the column round of {dataset.name} must hold whole numbers")
     groups = pd.DataFrame({"client": clients, "round": numbers}).groupby(["client", "round"])
     holds = [parse_property(about.rule, dataset, "--truth").holds for about in own.properties]
-    rows = {(int(c), int(n)): rows for (c, n), rows in groups.indices.items()}  # type: ignore
+    rows = {(int(c), int(n)): np.asarray(rows) for (c, n), rows in groups.indices.items()}  # type: ignore
     truth = Truth(labels, np.array(holds, bool).reshape(-1, len(labels)), rows, by_round, records)
     _check_cover(truth, run, dataset.name)
     return truth
@@ -105,7 +105,9 @@ def _in_the_table(dataset: Dataset, labels: Ints, own: OwnRows) -> Records | Non
         inputs, targets = (data.numbers_in(dataset, x, "", "") for x in (columns, own.task))
     except InputError:  # it was not encoded, and serves for the labels and the secrets alone
         return None
-    return _records(Rows(dataset, torch.tensor(inputs).float(), targets), labels, own)
+    return _records(
+        replace(own.rows, inputs=torch.tensor(inputs).float(), targets=targets), labels, own
+    )
 
 
 def _whole(column: pd.Series) -> Ints | None:
