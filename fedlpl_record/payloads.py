@@ -46,7 +46,11 @@ class Payload:
 
     @classmethod
     def of_list(cls, parameters: Any, values: Mapping[str, Any]) -> Payload:
-        tensors = tuple((_LIST, str(at), data) for at, data in enumerate(parameters.tensors))
+        # A simulation lets further lists travel among the metrics.
+        lists = {_LIST: parameters, **{k: x for k, x in values.items() if hasattr(x, "tensors")}}
+        tensors = tuple(
+            (name, str(at), data) for name, x in lists.items() for at, data in enumerate(x.tensors)
+        )
         return cls(tensors, dict(values))
 
     def arrays(self) -> tuple[Content, int]:
@@ -111,6 +115,8 @@ def _records(content: Any, name: str, older: str) -> Mapping[str, Any]:
 def _bytes_in(value: object) -> Iterator[bytes]:
     if isinstance(value, bytes):
         yield value
+    elif isinstance(value, np.ndarray):
+        yield value.tobytes()
     elif isinstance(value, list):
         for each in value:
             yield from _bytes_in(each)

@@ -22,7 +22,7 @@ from fedlpl.games.recorded_budget import Budget, Following
 from fedlpl.games.recorded_probes import MadeUpClients, Staged, in_a_sum
 from fedlpl.games.recorded_scores import ClientTrial, guesses, label_only_odds, on_probes, scored
 from fedlpl.games.whole_run import WholeRunGame
-from fedlpl.metrics.leakage import References
+from fedlpl.metrics.leakage import MIN_TRIALS, References
 from fedlpl.metrics.ranking import ranking
 from fedlpl.metrics.verdict import CONTROL_AUC, L, inconclusive
 from fedlpl.results.simulation import Leakage, RoundScore, Sought, Unscored, WholeRun
@@ -141,6 +141,10 @@ class _RecordedChallenger(Challenger):
             self._doubts.append(
                 f"the attacker could afford only {read:,} of the {rounds:,} rounds; record fewer"
             )
+        game = self._game
+        trials = len(self._read if game.by_round else {client for _, client in self._read})
+        if game.probes and game.with_truth and trials >= 2 * MIN_TRIALS:  # two chances of an alarm
+            against = replace(against, family=2 * against.family)
         for index in range(len(self._scenario.properties)):
             self._score(index, against, found)
         return found

@@ -15,10 +15,12 @@ from fedlpl.games.recorded_probes import Staged
 from fedlpl.metrics.dependence import BatchTrials, Drawn, RecordTrials
 from fedlpl.metrics.gain import the_better_way_round
 from fedlpl.metrics.leakage import References, Secret, Trials, leakage, too_few, yes_or_no
+from fedlpl.metrics.verdict import CONTROL_AUC, inconclusive
 from fedlpl.results.simulation import ClientGuess, Leakage, Unscored
 from fedlpl.training.batching import Batching
 
 _MORE = "that takes a run with more clients"
+_AHEAD = 0.1  # in AUC
 _MAX_EXACT = 500  # records; the exact rule costs their square, and the normal law is close by then
 
 
@@ -67,9 +69,13 @@ def scored(
     ours, theirs = np.array([x.score for x in trials]), the_better_way_round(above, label_odds)
     places = {trial.client: place for place, trial in enumerate(trials)}
     units = RecordTrials(np.array([places[trial.client] for trial in trials]))
-    return leakage(
+    leak = leakage(
         secret, Trials(secrets, yes_or_no(ours), yes_or_no(theirs), learners, units, _MORE), against
     )
+    if leak.auc < max(CONTROL_AUC, leak.label_only_auc + _AHEAD):
+        return leak
+    why = f"the attacker is well ahead, but {len(places):,} clients are too few to rule out luck"
+    return inconclusive(leak, f"{why}; {_MORE}, or see the verdict of --probes")
 
 
 def on_probes(

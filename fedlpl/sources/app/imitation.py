@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedlpl.common.words import listed
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.optimizers import Adam, AdamW, Momentum, Optimizer, parse_optimizer
 from fedlpl.errors import InputError
@@ -29,6 +30,7 @@ _BATCH_SIZES = (16, 64, 8, 128, None)
 _MAX_LABELS_TO_WEIGH = 4
 # A plainer recipe stands, unless another lowers its misfit by this share and by this much.
 _BETTER, _NOTICEABLY = 0.8, 0.15
+_ENOUGH_CLIENTS = 8
 _FITS = 0.75  # a misfit that bears the app's config out
 _IN_A_CONFIG = {
     "rate": r"(client|local)?(lr|learningrate)",
@@ -73,23 +75,26 @@ def imitate(
     )
     parameters = [model.raw.get_parameter(name) for name in rounds.shared]
     likeness = Likeness(rounds.first, parameters, summed=run.secure == "mean")
+    differences = not rounds.channels[0].holds_weights
     if given.train:
         surrogate = replace(surrogate, training=_own_training(given.train, model, own, rounds))
         description, steps = given.train, plain.steps_for(budget.records)
     else:
         with users_code("training --model", "pass the app's own training with --train"):
-            search = _Search(surrogate, likeness, stand_ins, budget, model.labels)
+            search = _Search(surrogate, likeness, stand_ins, budget, model.labels, differences)
             surrogate, source = search.best(_flagged(given), _hinted(run.settings))
         found = _local(surrogate)
         description, steps = f"{_described(found)}, {source}", found.steps_for(budget.records)
     first = rounds.first
     if not (ours := surrogate.updates(first.weights, stand_ins)).any():
         raise InputError(f"--train {given.train} left the model as it was; train it in place")
-    if given.train and not any(channel.holds_weights for channel in rounds.channels):
+    if given.train and differences:
         gain = likeness.factor(ours)  # a gradient is an update over the learning rate
         surrogate, ours = replace(surrogate, gain=gain), gain * ours
     if noise := likeness.added_noise(ours):
         description += f", with noise of deviation {noise:.2g} as in the updates"
+    elif not given.train and run.secure != "mean":
+        _check_reach(ours, rounds, parameters)
     gradient = model.gradient(first, own.records) * budget.typical / BATCH_SIZE
     scale = max(likeness.along(ours, gradient), 1e-12)
     length = likeness.length(ours, noise)
@@ -118,9 +123,11 @@ class _Search:
         stand_ins: Sequence[Records],
         budget: Budget,
         labels: int,
+        differences: bool,
     ) -> None:
         self._start, self._likeness, self._stand_ins = start, likeness, stand_ins
         self._budget, self._labels = budget, labels
+        self._differences = differences
         self._left = budget.updates_to_search  # of one pass in usual batches
 
     def best(self, flagged: dict[str, Any], hinted: dict[str, Any]) -> tuple[SurrogateClient, str]:
@@ -138,6 +145,14 @@ class _Search:
     def _search(self, fixed: dict[str, Any]) -> _Tried:
         self._fixed = fixed
         best = self._try(self._start.trained_by(**fixed), first=True)
+        if self._differences and not fixed.keys() & {"optimizer", "epochs", "steps", "batch_size"}:
+            # One step on all the records, at a rate of about 1, is a gradient.
+            gradient = self._try(self._start.trained_by(**{"rate": 1.0, **fixed}, batch_size=None))
+            best = (
+                best
+                if self._beats(best, gradient) or abs(gradient.training.rate - 1) > 0.3
+                else gradient
+            )
         # Which way the labels pull shows first, then the kind of step, and their number least.
         for part in (self._optimizers, self._samplers, self._epochs, self._batch_sizes):
             best = part(best)
@@ -186,8 +201,9 @@ class _Search:
         return tried if self._beats(tried := self._changed(start, **changes), best) else best
 
     def _beats(self, new: _Tried, old: _Tried) -> bool:
-        """Layers that each client draws for itself make every comparison much rougher."""
-        margin = _NOTICEABLY * (3 if len(self._start.local) > 1 else 1)
+        """Few clients, or layers that each draws for itself, make every comparison much rougher."""
+        rough = len(self._start.local) > 1 or self._likeness.clients < _ENOUGH_CLIENTS
+        margin = _NOTICEABLY * (3 if rough else 1)
         return new.misfit < min(_BETTER * old.misfit, old.misfit - margin)
 
     def _changed(self, start: _Tried, **changes: Any) -> _Tried:
@@ -218,6 +234,18 @@ class _Search:
             self._budget.records / BATCH_SIZE
         )
         return len(self._stand_ins) * max(passes, training.epochs)
+
+
+def _check_reach(ours: Tensor, rounds: Rounds, parameters: Sequence[Tensor]) -> None:
+    """Refuse an app that trains layers which no loss on the model's predictions would."""
+    real, own = (x.split([p.numel() for p in parameters], 1) for x in (rounds.first.updates, ours))
+    each = zip(rounds.shared, real, own, strict=True)
+    if beyond := [name for name, x, y in each if x.any() and not y.any()]:
+        raise InputError(
+            f"the clients train {listed(beyond, 3)}, on which the model's predictions do not "
+            "depend, so their loss is of another kind, as an autoencoder's is; pass the app's "
+            "training with --train"
+        )
 
 
 def _local(surrogate: SurrogateClient) -> LocalTraining:

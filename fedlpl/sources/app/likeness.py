@@ -26,6 +26,7 @@ class Likeness:
     def __init__(self, real: Round, parameters: Sequence[Tensor], summed: bool) -> None:
         self._summed = len(real.updates) * summed
         self.weights, self._real = real.weights, real.updates[:_MAX_COMPARED]
+        self.clients = len(self._real)
         self._sizes = [x.numel() for x in parameters]
         self._matrices = [at for at, x in enumerate(parameters) if x.dim() > 1]
 

@@ -116,7 +116,10 @@ class Rounds:
         kept = [at for at, cosine in enumerate(alike) if not at or abs(cosine) >= _RELATED]
         weights = np.array([alike[at] ** 4 + 1e-12 for at in kept])
         lengths = np.array([float(rows[at].norm()) + 1e-30 for at in kept])
-        factors = weights / weights.sum() * lengths[weights.argmax()] / lengths
+        # In the units of the first record, whose noise does not bias this projection.
+        best = rows[kept[weights.argmax()]]
+        length = abs(float((rows[0] * best).sum() / (best.norm() + 1e-30))) or lengths[0]
+        factors = weights / weights.sum() * length / lengths
         self.channels = [
             replace(self.channels[at], factor=signs[at] * factor)
             for at, factor in zip(kept, factors.tolist(), strict=True)
