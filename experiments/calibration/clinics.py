@@ -97,6 +97,11 @@ class Mixed(nn.Module):
         return {"features": features, "logits": self.net(features)}
 
 
+def Decoding():
+    (model := Net()).decoder = nn.Parameter(torch.zeros(3))
+    return model
+
+
 def scores(model, inputs):
     return model(**inputs)["logits"] if isinstance(inputs, dict) else model(inputs)
 
@@ -176,6 +181,16 @@ KINDS = {
     "three": Kind(clinics=3),
     "noisy": Kind(reply=noised),
 }
+
+
+def plain_training(model, inputs, labels):
+    KINDS["plain"].train(model, inputs, labels)
+
+
+def training_with_means(model, inputs, labels):
+    """For --train, where a client also sends its mean input."""
+    plain_training(model, inputs, labels)
+    return inputs.mean(dim=0)
 
 
 def record(kind, folder, seed=0, rounds=2):

@@ -1,23 +1,29 @@
 """A small app of the kind that users write, and a Grid that runs it in this process."""
 
+import importlib.util
 import random
+import sys
 
 import pytest
 import torch
 from flwr.app import ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.supercore.run import Run
 
 from fedlpl.federation.grid import server_identity
 
+CLINICS = "experiments/calibration/clinics.py"
+
 
 class PlainGrid:
     """As Flower's: node ids are 64 random bits, replies are out of order,
-    and a client that raises sends an error."""
+    and a client that raises sends an error. With `copies`, no two messages share a record."""
 
     run = Run.create_empty(2**63 + 7)
 
-    def __init__(self, app, clients, config=None):
+    def __init__(self, app, clients, config=None, copies=False):
+        self._copy = (lambda x: message_from_proto(message_to_proto(x))) if copies else lambda x: x
         self._app, ids, self._contexts = app, random.Random(0), {}
         for client in range(clients):
             node, own = ids.getrandbits(64), {"partition-id": client}
@@ -27,7 +33,7 @@ class PlainGrid:
         return list(self._contexts)
 
     def send_and_receive(self, messages, *, timeout=None):
-        return [self._reply(message) for message in messages][::-1]
+        return [self._reply(self._copy(message)) for message in messages][::-1]
 
     def _reply(self, message):
         try:
@@ -73,3 +79,12 @@ def run_app(task):
         return result.arrays.to_torch_state_dict()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def clinics(root):
+    """Made-up apps of every kind."""
+    spec = importlib.util.spec_from_file_location("clinics", root / CLINICS)
+    sys.modules["clinics"] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -12,15 +12,18 @@ from flwr.serverapp.strategy import FedAvg
 from fedlpl import InputError, Result
 from fedlpl.attacks.property.knowledge import Population
 from fedlpl.config.attack import AttackSettings
+from fedlpl.config.optimizers import Adam
 from fedlpl.flower import Recording, RecordingMod
 from fedlpl.games import recorded_budget, recorded_scores
 from fedlpl.metrics.leakage import References, Secret
+from fedlpl.metrics.verdict import GOOD_AGREEMENT
 from fedlpl.modalities.registry import MODALITIES
 from fedlpl.report import app as report
-from fedlpl.sources.app import source
-from fedlpl.sources.app.rounds import choose_run
-from fedlpl.storage import exchanges
+from fedlpl.sources.app import scenario as app_scenario
+from fedlpl.sources.app.rounds import Rounds
+from fedlpl.sources.app.run import choose_run
 from fedlpl.workflows.attack import attack, open_trace
+from fedlpl_record import TraceWriter, exchanges
 
 TASK = Path(__file__).with_name("their_task.py")
 CLIENTS = 40
@@ -106,7 +109,7 @@ def test_the_truth_may_change_by_round_and_text_stays_text(opened, task, tmp_pat
 
 def test_another_encoding_shows_as_poor_agreement(opened):
     flags = {"data": f"{TASK}:otherwise_encoded", "train": f"{TASK}:train"}
-    assert opened(**flags)._fit.agreement < report.GOOD_AGREEMENT
+    assert opened(**flags).imitation.agreement < GOOD_AGREEMENT
 
 
 def test_the_fit_finds_the_optimizer_and_added_noise(run_app, task, opened, tmp_path):
@@ -121,8 +124,8 @@ def test_the_fit_finds_the_optimizer_and_added_noise(run_app, task, opened, tmp_
 
     strategy = Recording(FedAvg(fraction_evaluate=0.0), tmp_path)
     run_app(strategy, 30, rounds=1, train=noisy_adam)
-    imitation = opened(tmp_path)._fit.surrogate
-    assert imitation.training.optimizer == "Adam"
+    imitation = opened(tmp_path).imitation.surrogate
+    assert imitation.training.optimizer == Adam()
     assert imitation.training.rate == pytest.approx(0.01, rel=0.5)
     assert imitation.noise == pytest.approx(0.03, rel=0.3)
 
@@ -130,11 +133,11 @@ def test_the_fit_finds_the_optimizer_and_added_noise(run_app, task, opened, tmp_
 def test_shadows_take_the_buffers_that_were_sent(run_app, task, opened, tmp_path):
     run_app(Recording(FedAvg(fraction_evaluate=0.0), tmp_path), 10, rounds=1, model=task.Projected)
     flags = {"model": f"{TASK}:Projected", "train": f"{TASK}:train", "seed": 1}
-    assert opened(tmp_path, **flags)._fit.agreement > report.GOOD_AGREEMENT
+    assert opened(tmp_path, **flags).imitation.agreement > GOOD_AGREEMENT
 
 
 def test_accuracy_does_not_depend_on_the_order_of_the_rows(opened, monkeypatch):
-    monkeypatch.setattr(source, "_MAX_EVALUATED", 500)
+    monkeypatch.setattr(app_scenario, "_MAX_EVALUATED", 500)
     scenario = opened(data=f"{TASK}:sorted_by_label", train=f"{TASK}:train").scenario
     labels = scenario.records.labels[scenario.split.held_out]
     assert len(labels) == 500
@@ -142,13 +145,13 @@ def test_accuracy_does_not_depend_on_the_order_of_the_rows(opened, monkeypatch):
 
 
 def test_label_counts_keep_their_sum_when_they_shrink():
-    spend = recorded_budget.budget([3000], MODALITIES["table"], rounds=1)
+    spend = recorded_budget.budget([3000], MODALITIES["table"], weights=1)
     assert spend.shrunk(np.array([2400, 0, 600])).tolist() == [800, 0, 200]
     assert spend.shrunk(np.ones(900)).sum() == 300
 
 
 def test_the_rate_is_the_apps_though_shadows_are_smaller(opened, monkeypatch):
-    monkeypatch.setattr(type(MODALITIES["table"]), "surrogate_budget", (20, 1000))
+    monkeypatch.setattr(type(MODALITIES["table"]), "surrogate_records", 20)
     found = opened(train=f"{TASK}:train")
     assert found.game.budget.stretch > 2.5
     assert attack(found).runs[0].learning_rate == pytest.approx(0.05, rel=0.3)
@@ -158,7 +161,9 @@ def test_the_speed_counts_from_the_end_of_the_first_round(tmp_path, monkeypatch)
     for second, (number, node) in enumerate((n, node) for n in (1, 2) for node in range(4)):
         with monkeypatch.context() as patch:
             patch.setattr(exchanges.time, "time", lambda now=second: now)
-            exchanges.write(tmp_path, 1, number, str(node), {}, [(exchanges.Sender(node=node), {})])
+            arrays = {"a": {"0": np.ones(1)}}
+            replies = [(exchanges.Sender(node), arrays)]
+            exchanges.Exchange(1, number, str(node), arrays, replies).write(tmp_path)
     assert choose_run(tmp_path, None).updates_per_second == 1
 
 
@@ -171,19 +176,58 @@ def test_a_stray_cell_gets_a_remedy_that_this_command_has(opened, task, tmp_path
     assert len(opened(**flags, read="missing=old").scenario.split.training) == len(truth)
 
 
-def test_keys_that_are_not_the_models_are_matched_in_order(task, tmp_path):
-    model = task.with_batch_norm()
-    sent = {str(n): tensor.numpy() for n, tensor in enumerate(model.state_dict().values())}
-    reply = {key: array - 0.01 * (array.dtype.kind == "f") for key, array in sent.items()}
-    sender = exchanges.Sender(node=5)
-    exchanges.write(tmp_path, 1, 1, "5", {"a": sent}, [(sender, {"extra": {}, "b": reply})])
-    (only,) = choose_run(tmp_path, None).rounds(model)
-    torch.testing.assert_close(only.updates, torch.full_like(only.updates, 0.01))
-    gradients = {key: 0.01 * array for key, array in sent.items()}
-    exchanges.write(tmp_path, 2, 1, "5", {"a": sent}, [(sender, {"a": gradients})])
-    assert "latest of the runs 1, 2" in choose_run(tmp_path, None).notices[0]
-    with pytest.raises(InputError, match="look like gradients"):
-        list(choose_run(tmp_path, 2).rounds(model))
+@pytest.mark.parametrize(
+    ("chosen", "shared"),
+    [
+        (lambda names: names, "0 1 3"),
+        (lambda names: [x for x in names if x.endswith(("weight", "bias"))], "0 1 3"),
+        (lambda names: [x for x in names if not x.startswith("1.")], "0 3"),
+        (lambda names: names[-2:], "3"),
+    ],
+)
+def test_arrays_without_names_are_matched_by_shape(task, tmp_path, chosen, shared):
+    model, trace = task.with_batch_norm(), TraceWriter(tmp_path)
+    sent = [model.state_dict()[name] for name in chosen(list(model.state_dict()))]
+    trace.sent(1, sent)
+    trace.received(5, [x - 0.01 * x.is_floating_point() for x in sent])
+    rounds = Rounds(choose_run(tmp_path, None), model)
+    assert rounds.shared == [f"{layer}.{x}" for layer in shared.split() for x in ("weight", "bias")]
+    torch.testing.assert_close(rounds.first.updates, torch.full_like(rounds.first.updates, 0.01))
+
+
+def test_one_flat_vector_is_split_and_the_latest_run_is_taken(task, tmp_path):
+    flat = torch.nn.utils.parameters_to_vector((model := task.Net()).parameters())
+    for step in (0.01, 0.02):
+        (trace := TraceWriter(tmp_path)).sent(1, flat)
+        trace.received(5, flat - step)
+    run = choose_run(tmp_path, None)
+    assert "latest of the runs" in run.notices[0]
+    assert float(Rounds(run, model).first.updates.mean()) == pytest.approx(0.02)
+
+
+def test_layers_of_the_same_shape_are_told_apart_by_keep_local(tmp_path):
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(2)))
+    (trace := TraceWriter(tmp_path)).sent(1, sent := list(model[1].parameters()))
+    trace.received(5, [x + 0.01 for x in sent])
+    run = choose_run(tmp_path, None)
+    assert Rounds(run, model).guessed
+    told = Rounds(run, model, local=["0.weight", "0.bias"])
+    assert (told.shared, told.guessed) == (["1.weight", "1.bias"], False)
+
+
+def test_an_attacker_that_is_well_ahead_on_too_few_clients_is_inconclusive():
+    above = np.arange(20) % 2 == 1
+    scores = above + np.linspace(-0.8, 0.8, 20)
+    leak = recorded_scores.scored(
+        Secret("a", "a=1", True, "holders", "server"),
+        [recorded_scores.ClientTrial(n, np.array([n]), 1, x, 0.5) for n, x in enumerate(scores)],
+        above,
+        np.random.default_rng(0).normal(size=20),
+        [],
+        References(2),
+    )
+    assert leak.auc > 0.9
+    assert "too few to rule out luck" in leak.inconclusive_reason
 
 
 def test_the_normal_law_carries_on_from_the_exact_baseline(monkeypatch):
@@ -205,7 +249,7 @@ def test_labels_that_mislead_do_not_make_a_blind_attacker_a_leak():
     rows, population = np.arange(6000).reshape(60, -1), population_of(labels, holds, 2)
     leak = recorded_scores.scored(
         Secret("a", "a=1", True, "holders", "server"),
-        [recorded_scores.ClientTrial(n, own, 1, rng.normal()) for n, own in enumerate(rows)],
+        [recorded_scores.ClientTrial(n, own, 1, rng.normal(), 0.5) for n, own in enumerate(rows)],
         holds[rows].mean(axis=1) > holds.mean(),
         np.array([recorded_scores.label_only_odds(population, 0, labels[own]) for own in rows]),
         [],
@@ -224,6 +268,12 @@ def test_labels_that_mislead_do_not_make_a_blind_attacker_a_leak():
         ({"data": f"{TASK}:Net"}, "must return inputs, labels, table"),
         ({"train": f"{TASK}:auxiliary"}, "must take a model, inputs and labels"),
         ({"sensitive": "shwon"}, "did you mean 'shown'"),
+        ({"train": f"{TASK}:train", "local_epochs": 2}, "--local-epochs is part of the recipe"),
+        ({"optimizer": "adm"}, "did you mean 'adam'"),
+        ({"keep_local": "tail"}, "no layer 'tail'.*body.0, head"),
+        ({"objective": "multilabel", "data": f"{TASK}:per_token"}, "needs targets of 0 and 1"),
+        ({"data": f"{TASK}:per_token"}, "as in a language model"),
+        ({"trials": 3}, "--trials is for --attack"),
         ({"run": 3}, "holds no run 3"),
     ],
 )

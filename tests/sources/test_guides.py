@@ -17,7 +17,7 @@ from fedlpl import Result, Study
 from fedlpl.games import knowledge, recorded_budget
 from fedlpl.preparation.prepare import prepare
 from fedlpl.report import delivery
-from fedlpl.sources.app.rounds import choose_run
+from fedlpl.sources.app.run import choose_run
 from fedlpl.workflows import hosted, simulate
 
 

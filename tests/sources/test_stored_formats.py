@@ -24,6 +24,16 @@ def test_a_simulation_of_format_1():
     assert run.leakage[0].auc > 0.95
 
 
+def test_an_app_of_format_2():
+    (run,) = exchanges.runs_in(FORMAT_1.with_name("trace-format-2")).values()
+    summed, plain = (file for file in run if file.about.replies)
+    assert (summed.about.secure, summed.about.settings) == ("mean", {"lr": 0.5})
+    assert [x["arrays"]["w"].tolist() for x in summed.read()[1].values()] == [[0.5, 2.5]] * 2
+    (reply,), (sent, replies) = plain.about.replies, plain.read()
+    assert (reply.name, reply.examples, reply.opaque) == ("Leeds", 20, 8)
+    assert (sent["arrays"]["w"].tolist(), replies[3]["arrays"]["w"].tolist()) == ([1, 2], [0, 2])
+
+
 def test_a_flower_app_of_format_1():
     folder, header = container.find(FORMAT_1 / "flower")
     (file,) = exchanges.runs_in(folder)[2**63 + 1]

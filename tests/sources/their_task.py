@@ -73,6 +73,18 @@ def otherwise_encoded():
     return inputs.flip(1), labels, table
 
 
+def per_token():
+    inputs, labels, table = auxiliary()
+    return inputs, torch.stack([labels, labels + 1], dim=1), table
+
+
+def clients(count=12, each=4):
+    """The first few records of some clients, with their inputs."""
+    inputs, labels, tables = zip(*map(records_of, range(count)), strict=True)
+    table = pd.concat(own[:each].assign(client=client) for client, own in enumerate(tables))
+    return *(torch.cat([own[:each] for own in x]) for x in (inputs, labels)), table
+
+
 def train(model, inputs, labels):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     for batch in torch.randperm(len(labels)).tensor_split(2):
