@@ -55,8 +55,13 @@ def is_own(spec: str) -> bool:
     return isinstance(spec, Given) or bool(_SPEC.fullmatch(spec))
 
 
-def raw_module(spec: str, input_shape: tuple[int, ...], classes: int) -> nn.Module:
-    """As the user's code makes it, from FILE.py:NAME or from an object passed in Python."""
+def raw_module(
+    spec: str, input_shape: tuple[int, ...], classes: int, as_it_is: bool = False
+) -> nn.Module:
+    """As the user's code makes it, from FILE.py:NAME or from an object passed in Python.
+
+    With `as_it_is`, a parameter that has a default keeps it.
+    """
     if isinstance(spec, Given):
         found = spec.value
     elif match := _SPEC.fullmatch(spec):
@@ -64,7 +69,7 @@ def raw_module(spec: str, input_shape: tuple[int, ...], classes: int) -> nn.Modu
     else:
         raise InputError("it names no model of your own; write FILE.py:function")
     if not isinstance(found, nn.Module):
-        build = _with_arguments(found, input_shape, classes)
+        build = _with_arguments(found, input_shape, classes, as_it_is)
         try:
             found = build()
         except (Exception, SystemExit) as error:
@@ -133,7 +138,7 @@ def weak_attack_notices(scenario: Scenario) -> Iterator[str]:
 
 
 def _with_arguments(
-    build: Callable[..., object], input_shape: tuple[int, ...], classes: int
+    build: Callable[..., object], input_shape: tuple[int, ...], classes: int, as_it_is: bool
 ) -> Callable[[], object]:
     """By their names; or else two unknown ones are the number of features and of classes."""
     values = {"input_shape": input_shape, "features": math.prod(input_shape), "classes": classes}
@@ -150,6 +155,8 @@ def _with_arguments(
     given = {}
     for place, each in enumerate(parameters):
         role, required = roles[each.name], each.default is each.empty
+        if as_it_is and not required:
+            continue
         if role == "channels" and not (required or each.name.startswith("in")):
             continue  # probably the width of its convolutions
         if not role and required and place < 2 and not _OF_THE_INSIDE.search(each.name):

@@ -195,6 +195,12 @@ def test_arrays_without_names_are_matched_by_shape(task, tmp_path, chosen, share
     torch.testing.assert_close(rounds.first.updates, torch.full_like(rounds.first.updates, 0.01))
 
 
+def test_a_model_keeps_its_own_number_of_classes(run_app, task, opened, tmp_path):
+    run_app(Recording(FedAvg(fraction_evaluate=0.0), tmp_path), rounds=1, model=task.of_ten)
+    found = opened(tmp_path, model=f"{TASK}:of_ten", train=f"{TASK}:train")
+    assert len(found.scenario.labels.classes) == 10
+
+
 def test_one_flat_vector_is_split_and_the_latest_run_is_taken(task, tmp_path):
     flat = torch.nn.utils.parameters_to_vector((model := task.Net()).parameters())
     for step in (0.01, 0.02):

@@ -18,6 +18,14 @@ class Net(nn.Module):
         return self.head(self.body(inputs))
 
 
+def wide(classes=2):
+    return nn.Sequential(nn.Linear(FEATURES, 64), nn.ReLU(), nn.Linear(64, classes))
+
+
+def of_ten(num_classes=10):
+    return wide(num_classes)
+
+
 def with_batch_norm():
     return nn.Sequential(nn.Linear(FEATURES, 12), nn.BatchNorm1d(12), nn.ReLU(), nn.Linear(12, 2))
 
@@ -78,7 +86,7 @@ def per_token():
     return inputs, torch.stack([labels, labels + 1], dim=1), table
 
 
-def clients(count=12, each=4):
+def clients(count=24, each=4):
     """The first few records of some clients, with their inputs."""
     inputs, labels, tables = zip(*map(records_of, range(count)), strict=True)
     table = pd.concat(own[:each].assign(client=client) for client, own in enumerate(tables))

@@ -12,7 +12,7 @@ from fedlpl.models.network import seeded
 from fedlpl_record import TraceWriter
 
 TASK = Path(__file__).parents[1] / "sources/their_task.py"
-CODE = "--model", f"{TASK}:Net", "--data", f"{TASK}:auxiliary"
+CODE = "--model", f"{TASK}:wide", "--data", f"{TASK}:auxiliary"
 TRUTH = "--truth", f"{TASK}:clients"
 
 
@@ -30,23 +30,23 @@ def headlines(outcome):
 
 @pytest.fixture
 def app(task, tmp_path):
-    """Twelve clients take one step on four records each. With `shift`, on another's."""
+    """Clients take one step on four records each. With `shift`, on another's."""
 
     def record(shift=0, noise=0.0):
         inputs, labels, _ = task.clients()
-        model, trace = task.Net(), TraceWriter(tmp_path / "app")
+        model, trace = task.wide(), TraceWriter(tmp_path / "app")
         trace.sent(1, model)
-        for client in range(12):
-            rows, own = slice(4 * client, 4 * client + 4), copy.deepcopy(model).eval()
+        for client in range(24):
+            rows, own = slice(4 * client, 4 * client + 4), copy.deepcopy(model)
             torch.nn.functional.cross_entropy(own(inputs[rows]), labels[rows]).backward()
             reply = [x - 0.1 * x.grad + noise * torch.randn_like(x) for x in own.parameters()]
-            trace.received((client + shift) % 12, reply)
+            trace.received((client + shift) % 24, reply)
 
     return lambda **how: seeded(lambda: record(**how), 0) or tmp_path / "app"
 
 
 def test_on_an_app_it_finds_labels_members_and_records(app, fedlpl_command):
-    names = "labels", "membership", "fedmia", "sme:steps=100,restarts=2"
+    names = "labels", "membership", "fedmia", "sme:steps=60,restarts=2"
     flags = *CODE, *TRUTH, "--local-epochs", 1, "--optimizer", "sgd", *attacks(*names, "imprint")
     found = headlines(fedlpl_command("attack", app(), *flags, "--out", "own", "--json"))
     assert {name: x["verdict"] for (name, _), x in found.items()} == dict.fromkeys(names, "leaks")

@@ -32,7 +32,7 @@ class Calling:
             return inputs
         parts = inputs.split([math.prod(shape) for _, shape, _ in self.fields], dim=1)
         return {
-            key: part.reshape(-1, *shape).to(kind)
+            key: part.reshape(-1, *shape).to(kind).contiguous()
             for (key, shape, kind), part in zip(self.fields, parts, strict=True)
         }
 
@@ -93,7 +93,8 @@ def packed(inputs: Any) -> tuple[Tensor, Calling]:
 
 
 def _tensor(values: Any) -> Tensor:
-    return torch.as_tensor(values if torch.is_tensor(values) else np.array(values)).detach().cpu()
+    tensor = torch.as_tensor(values if torch.is_tensor(values) else np.array(values))
+    return tensor.detach().cpu().contiguous()  # as a DataLoader leaves it, which `view` needs
 
 
 def _tensors_in(returned: object) -> Iterator[tuple[Any, Tensor]]:

@@ -98,7 +98,8 @@ def imitate(
     gradient = model.gradient(first, own.records) * budget.typical / BATCH_SIZE
     scale = max(likeness.along(ours, gradient), 1e-12)
     length = likeness.length(ours, noise)
-    noisy = bool(noise) or is_noise(ours, surrogate.updates(first.weights, [stand_ins[0]] * 2))
+    twins = [stand_ins[0]] * 2  # the user's own training may add its noise itself
+    noisy = bool(noise or (given.train and is_noise(ours, surrogate.updates(first.weights, twins))))
     surrogate = replace(surrogate, noise=noise)
     return Imitation(surrogate, scale, likeness.agreement(ours), length, steps, noisy, description)
 
@@ -222,12 +223,13 @@ class _Search:
             training = _local(surrogate)
             ours = surrogate.updates(self._likeness.weights, self._stand_ins)
             self._left -= self._cost(training)
-            tries.append(_Tried(surrogate, self._likeness.misfit(ours)))
-            if abs(math.log(factor := self._likeness.factor(ours))) < 0.04:
+            off = abs(math.log(factor := self._likeness.factor(ours)))
+            tries.append((off, _Tried(surrogate, self._likeness.misfit(ours))))
+            if off < 0.04:
                 break
             rate = training.rate * min(max(factor, 0.1), 10)
             surrogate = surrogate.trained_by(rate=float(f"{rate:.2g}"))
-        return min(tries, key=lambda tried: tried.misfit)
+        return min(tries, key=lambda tried: tried[0])[1]
 
     def _cost(self, training: LocalTraining) -> float:
         passes = training.steps_for(self._budget.records) / math.ceil(

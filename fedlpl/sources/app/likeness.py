@@ -13,6 +13,7 @@ _QUIET_SHARE = 0.1
 _DEVIATION_OVER_MEDIAN = 1.4826  # of a Gaussian's magnitude
 _NOTICEABLE_NOISE = 0.3  # of an update's energy
 _COHERENT = 0.25  # the share of their energy that updates have in common, if they pull one way
+_BY_CHANCE = 60  # so that a gain in fit which counts is one of three standard errors
 _MAX_COMPARED = 64
 _TINY = 1e-30
 
@@ -80,9 +81,11 @@ class Likeness:
         if self._summed:
             apart = (self._real[0] - ours.mean(dim=0)).square().sum()
             return float(apart / (ours.var(dim=0).sum() + _TINY))
-        if noise := self.added_noise(ours):
-            draws = torch.randn(ours.shape, generator=torch.Generator().manual_seed(0))
-            ours = ours + noise * draws
+        if noise := self.added_noise(ours):  # which leaves only the mean to go by
+            chance = noise**2 / self.clients
+            apart = (self._real.mean(dim=0) - ours.mean(dim=0)).square().sum()
+            spread = ours.var(dim=0).sum() + _BY_CHANCE * chance
+            return max(float((apart - chance * ours.shape[1]) / spread), 0.0)
         apart, spread = _apart(self._real, ours)
         whole = float(apart.sum() / (spread.sum() + _TINY))
         apart, spread = _apart(self._summaries(self._real), self._summaries(ours))

@@ -53,9 +53,17 @@ class Matcher:
 
     def match(self, content: Content) -> Matched:
         found = Matched()
+        parts = {}
         for name, record in content.items():
-            by_name = not self._shapes.keys().isdisjoint(record)
-            (self._by_name if by_name else self._in_order)(name, dict(record), found)
+            if not self._shapes.keys().isdisjoint(record):
+                self._by_name(name, dict(record), found)
+            elif not self._in_order(name, dict(record), found):
+                parts[name] = dict(record)
+        # Beside a record that plainly fits, a shape in common with some layer is just chance.
+        by_chance = bool(found.copies)
+        for name, record in parts.items():
+            if by_chance or not self._as_a_part(name, list(record.values()), found):
+                found.others |= {f"{name}/{key}": array for key, array in record.items()}
         return found
 
     def _by_name(self, name: str, record: Arrays, found: Matched) -> None:
@@ -72,24 +80,27 @@ class Matcher:
             found.add(name, self._shaped(list(own), list(own.values())))
         found.others |= {f"{name}/{k}": x for k, x in record.items() if faults or k not in own}
 
-    def _in_order(self, name: str, record: Arrays, found: Matched) -> None:
+    def _in_order(self, name: str, record: Arrays, found: Matched) -> bool:
         """A list may hold the model several times over, as SCAFFOLD's does on the older API."""
         keys, arrays, at = list(record), list(record.values()), 0
         while at < len(arrays) and (start := next(self._starts(arrays[at:]), None)):
             found.add(f"{name} from {keys[at]}" if at else name, start[0])
             at += start[1]
-        if arrays and not at:
-            if names := self._among(self._usual[0], arrays):
-                backwards = self._among(self._usual[0][::-1], arrays[::-1])
-                found.guessed |= names != backwards[::-1]
-                return found.add(name, self._shaped(names, arrays))
-            ours = [list(self._shapes[key]) for key in self._usual[0]]
+        if at:
+            found.others |= {f"{name}/{key}": record[key] for key in keys[at:]}
+        return bool(at or not arrays)
+
+    def _as_a_part(self, name: str, arrays: list[NDArray[Any]], found: Matched) -> bool:
+        whole = self._usual[0]
+        if names := self._among(whole, arrays):
+            found.guessed |= names != self._among(whole[::-1], arrays[::-1])[::-1]
+            found.add(name, self._shaped(names, arrays))
+        else:
             found.faults.append(
                 f"its {len(arrays)} arrays have the shapes {_shapes([x.shape for x in arrays])}, "
-                f"and the model's {len(ours)} have {_shapes(ours)}"
+                f"and the model's {len(whole)} have {_shapes([self._shapes[x] for x in whole])}"
             )
-        found.others |= {f"{name}/{key}": record[key] for key in keys[at:]}
-        return None
+        return bool(names)
 
     def _starts(self, arrays: list[NDArray[Any]]) -> Iterator[tuple[Arrays, int]]:
         """Yield each usual list of tensors that the arrays begin with, and how many that takes."""

@@ -87,10 +87,18 @@ def open_model(given: AttackSettings, own: OwnRows, run: AppRun) -> tuple[AppMod
     records, spec = own.records, str(given.model)
     sample, highest = records.subset(np.arange(RECORDS) % len(records)), int(records.labels.max())
     wanted = highest + 1 if records.targets is None else records.targets.shape[1]
-    build = partial(_built, spec, own.rows.calling, sample, wanted)
-    raw, calling, width = build()
-    kept = _kept(raw, given.keep_local)
-    rounds = Rounds(run, raw, kept, given.sends)
+    faults = []
+    # Its own defaults are tried first, since --data may lack some of the app's classes.
+    for as_it_is in (True, False):
+        build = partial(_built, spec, own.rows.calling, sample, wanted, as_it_is)
+        try:
+            raw, calling, width = build()
+            rounds = Rounds(run, raw, _kept(raw, given.keep_local), given.sends)
+            break
+        except InputError as error:
+            faults.append(error)
+    else:
+        raise faults[0]
     outputs = max(width, 2) if records.targets is None else wanted
     if highest >= outputs and records.targets is None:
         raise InputError(
@@ -117,12 +125,12 @@ def open_model(given: AttackSettings, own: OwnRows, run: AppRun) -> tuple[AppMod
 
 
 def _built(
-    spec: str, calling: Calling, sample: Records, wanted: int
+    spec: str, calling: Calling, sample: Records, wanted: int, as_it_is: bool
 ) -> tuple[nn.Module, Calling, int]:
     """Return a new model, how to call it, and how many outputs it has."""
     doing = f"running it on inputs of shape {list(sample.inputs.shape)}"
     with blaming(f"--model {spec}"):
-        raw = raw_module(spec, tuple(sample.inputs.shape[1:]), wanted)
+        raw = raw_module(spec, tuple(sample.inputs.shape[1:]), wanted, as_it_is)
         with users_code(doing, "give the app's model, and encode --data as the app does"):
             raw = copy.deepcopy(raw).float().cpu().eval()
             calling = calling.fitted(raw, sample.inputs, wanted)  # which builds lazy layers

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+from sklearn.metrics import roc_auc_score
 
 from fedlpl.attacks.base import Attack
 from fedlpl.attacks.property.features import FOLDS
@@ -21,6 +22,7 @@ from fedlpl.games.base import Findings, Game
 from fedlpl.games.messages import granted
 from fedlpl.games.recorded import RecordedHolders
 from fedlpl.games.recorded_budget import Budget, budget
+from fedlpl.metrics.leakage import MIN_TRIALS
 from fedlpl.modalities.registry import MODALITIES
 from fedlpl.models.network import Records
 from fedlpl.results.simulation import AppAttack, CurvePoint, Data, Result, Run
@@ -44,6 +46,7 @@ _MIN_OF_A_KIND = 5  # auxiliary records with a property, and without, in each pa
 _SIZE_IF_UNKNOWN = 100
 _CURVE_POINTS = 15
 _STAND_INS, _HEAVY_STAND_INS = 16, 6
+_LABELS_TELL = 0.85  # an AUC
 _PROBES = 100
 _ENOUGH_TRIALS = 20  # of real clients, for a verdict without probes
 
@@ -212,7 +215,7 @@ class RecordedApp(Source):
         run, given, by_round = self._run, self._settings, bool(truth and truth.by_round)
         numbers, clients = sorted(self._draws), len({client for _, client in sizes})
         attendance = len(sizes) / len(numbers) / clients
-        few = not truth or clients < _ENOUGH_TRIALS or _one_sided(truth)
+        few = not truth or clients < _ENOUGH_TRIALS or _powerless(truth)
         return RecordedHolders(
             sizes=sizes,
             budget=spend,
@@ -229,13 +232,18 @@ class RecordedApp(Source):
         )
 
 
-def _one_sided(truth: Truth) -> bool:
-    """Say whether, for some property, too few clients are on one side of the average."""
-    shares = np.stack(
-        [truth.holds[:, x].mean(axis=1) for (c, _), x in truth.rows.items() if c >= 0]
-    )
-    above = (shares > truth.holds.mean(axis=1)).sum(axis=0)
-    return bool((np.minimum(above, len(shares) - above) < _MIN_OF_A_KIND).any())
+def _powerless(truth: Truth) -> bool:
+    """Say whether, for some property, few clients are on one side, or their labels show which."""
+    held = [rows for (client, _), rows in truth.rows.items() if client >= 0]
+    for holds in truth.holds:
+        above = np.array([holds[rows].mean() for rows in held]) > holds.mean()
+        if min(above.sum(), (~above).sum()) < MIN_TRIALS:
+            return True
+        rates = np.bincount(truth.labels, holds) / np.bincount(truth.labels).clip(min=1)
+        by_labels = roc_auc_score(above, [rates[truth.labels[rows]].mean() for rows in held])
+        if by_labels > _LABELS_TELL:
+            return True
+    return False
 
 
 def _parts(own: OwnRows, rng: np.random.Generator) -> list[Ints]:
