@@ -43,6 +43,7 @@ class Budget:
     effort: Effort
     step_work: float
     heavy: bool
+    most_shadows: int
 
     @property
     def typical(self) -> int:
@@ -80,18 +81,26 @@ class Budget:
             shadows = np.clip(updates / len(rounds), _MIN_SHADOWS / 2, _MAX_SHADOWS)
             return Following(int(shadows), rounds, rounds)
         turns = min(len(numbers) * attendance, _USUAL_TURNS)
-        shadows = np.clip(updates / turns, _MIN_SHADOWS, _MAX_SHADOWS)
+        shadows = np.clip(updates / turns, _MIN_SHADOWS, self.most_shadows)
         turns = np.clip(updates / shadows, _MIN_TURNS, _MAX_TURNS)
         rounds = _spread(numbers, min(turns / attendance, most))
         return Following(int(shadows), rounds, sorted({*rounds, *_spread(numbers, most)}))
 
 
-def budget(sizes: list[int], modality: Modality[Any], weights: int) -> Budget:
+def budget(sizes: list[int], modality: Modality[Any], weights: int, faint: bool = False) -> Budget:
+    """Where a property is known to leave only a `faint` mark, there may be more shadows."""
     most = modality.surrogate_records
     stretch = max(1.0, float(np.median(sizes)) / most)
     shrunk = tuple(min(math.ceil(size / stretch), 2 * most) for size in sizes)
     effort = Effort(modality.shadow_budget[0], 1, 0)
-    return Budget(shrunk, stretch, effort, step_work(weights, BATCH_SIZE, modality), modality.heavy)
+    return Budget(
+        shrunk,
+        stretch,
+        effort,
+        step_work(weights, BATCH_SIZE, modality),
+        modality.heavy,
+        _MAX_SHADOWS * (3 if faint else 1),
+    )
 
 
 def _spread(numbers: Sequence[int], count: float) -> list[int]:

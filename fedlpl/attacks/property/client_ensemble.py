@@ -59,24 +59,44 @@ def fit_clients(shadows: Floats, shares: Floats, victims: Floats, relative: bool
     return Fitted(ours, own, used)
 
 
-def ridge(
-    shadows: Floats, shares: Floats, owners: Ints, victims: Floats, many: bool = False
-) -> tuple[Floats, Floats]:
-    """Predict the shadows' shares, each without its owner's rows, and then the victims'.
-
-    With `many` shadows, even the directions in which they hardly differ can be trusted.
-    """
-    center, spread = shadows.mean(axis=0), shadows.std(axis=0)
-    scale = spread + np.median(spread) + 1e-12
-    known, asked = ((each - center) / scale for each in (shadows, victims))
+def ridge(shadows: Floats, shares: Floats, owners: Ints, victims: Floats) -> tuple[Floats, Floats]:
+    """Predict the shadows' shares, each without its owner's rows, and then the victims'."""
+    known, asked = _scaled(shadows, victims)
     kernel = known @ known.T
     size = kernel.diagonal().mean() + 1e-12
     kernel += size  # an intercept, refitted as each owner is left out
     tries = []
-    for share in _SMALL_RIDGES * many + _RIDGES:
+    for share in _RIDGES:
         inverse = np.linalg.inv(kernel + share * size * np.eye(len(kernel)))
         weights, left_out = inverse @ (shares - shares.mean()), shares.copy()
         for own in (np.flatnonzero(owners == owner) for owner in np.unique(owners)):
             left_out[own] -= np.linalg.solve(inverse[np.ix_(own, own)], weights[own])
         tries.append((left_out, shares.mean() + (asked @ known.T + size) @ weights))
     return min(tries, key=lambda each: float(np.square(each[0] - shares).sum()))
+
+
+def ridge_by_folds(
+    shadows: Floats, targets: Floats, folds: Ints, victims: Floats
+) -> tuple[Floats, Floats]:
+    """Do as `ridge` for hundreds of shadows, which share records with all the others of their fold.
+
+    So many can teach even the directions in which they hardly differ.
+    """
+    known, asked = _scaled(shadows, victims)
+    kernel, wanted = known @ known.T, targets - targets.mean()
+    ridges = np.array(_SMALL_RIDGES + _RIDGES) * (kernel.diagonal().mean() + 1e-12)
+    left_out = np.zeros((len(targets), len(ridges)))
+    for own in (folds == fold for fold in np.unique(folds)):
+        values, vectors = np.linalg.eigh(kernel[np.ix_(~own, ~own)])
+        weights = vectors @ ((wanted[~own] @ vectors)[:, None] / (values[:, None] + ridges))
+        left_out[own] = kernel[np.ix_(own, ~own)] @ weights
+        left_out[own] += wanted[own].mean() - left_out[own].mean(axis=0)
+    best = int((wanted @ left_out / (np.linalg.norm(left_out, axis=0) + 1e-30)).argmax())
+    weights = np.linalg.solve(kernel + ridges[best] * np.eye(len(kernel)), wanted)
+    return targets.mean() + left_out[:, best], targets.mean() + asked @ (known.T @ weights)
+
+
+def _scaled(shadows: Floats, victims: Floats) -> tuple[Floats, Floats]:
+    center, spread = shadows.mean(axis=0), shadows.std(axis=0)
+    scale = spread + np.median(spread) + 1e-12
+    return (shadows - center) / scale, (victims - center) / scale

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedlpl.attacks.magnitudes import pooled_magnitudes
 from fedlpl.attacks.property.accumulating import AccumulatingFilter, solved
-from fedlpl.attacks.property.client_ensemble import fit_clients, ridge
+from fedlpl.attacks.property.client_ensemble import fit_clients, ridge, ridge_by_folds
 from fedlpl.attacks.property.features import FOLDS, MOSTLY_NOISE, dense_extractors
 from fedlpl.attacks.property.knowledge import PropertyKnowledge
 from fedlpl.attacks.property.label_only import CERTAIN
@@ -30,6 +30,7 @@ from fedlpl.training.virtual import Answers, VirtualClients
 _POOL = 3  # times the one-message attacker's, since the filter has no learner to correct it
 _FOR_A_MEAN = 32  # shadows
 _EARLY = 20  # rounds; gradients say less as the model converges
+_WHOLE, _MIXTURE = "ridge on whole messages", "ridge for how mixed the records are"
 _UNMIXING = "regression on who took part"
 
 # An owner of messages, and the periods whose messages count.
@@ -178,14 +179,17 @@ class ClientInference(Stateful):
         asked, asked_blocks = self._learners(
             self._victims[family], family, episodes, index, shadows.ledger.detail.width
         )
-        if shadows.thorough and (width := shadows.ledger.whole.width):
-            known_blocks |= self._whole(shadows.ledger, made, width)
-            asked_blocks |= self._whole(self._victims[family], episodes, width)
-        apart = shadows.folds[owners] if shadows.thorough else owners
+        fit, apart = (
+            (ridge_by_folds, shadows.folds[owners]) if shadows.thorough else (ridge, owners)
+        )
         for name, block in known_blocks.items():
-            known[name], asked[name] = ridge(
-                block, shares, apart, asked_blocks[name], shadows.thorough
-            )
+            known[name], asked[name] = fit(block, shares, apart, asked_blocks[name])
+        if shadows.thorough and (width := shadows.ledger.whole.width):
+            ours = self._whole(shadows.ledger, made, width)
+            theirs = self._whole(self._victims[family], episodes, width)
+            # BatchNorm takes out a batch's mean, and leaves only how far its records differ.
+            for name, target in ((_WHOLE, shares), (_MIXTURE, shares * (1 - shares))):
+                known[name], asked[name] = fit(ours, target, apart, theirs)
         if not shadows.labels_differ:  # only by chance, which would teach nothing true
             known["labels"] = np.zeros(len(made))
         names = list(known)
@@ -230,12 +234,12 @@ class ClientInference(Stateful):
         if self._shadows[family].thorough:
             ledger.whole.add(who, self._period, np.hstack([detail[:, :1], detail[:, end:]]))
 
-    def _whole(self, ledger: _Ledger, episodes: Sequence[Stretch], width: int) -> dict[str, Floats]:
+    def _whole(self, ledger: _Ledger, episodes: Sequence[Stretch], width: int) -> Floats:
         """The labels go with them, since most of a message is theirs."""
         mean, drift = mean_and_drift(ledger.whole, episodes, width)
         counts = _widened(ledger.linear.totals(episodes), len(self._usual))[:, : len(self._usual)]
         mixes = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
-        return {"ridge on whole messages": np.hstack([mean, drift, mixes])}
+        return np.hstack([mean, drift, mixes])
 
     def _as_seen(self, view: RoundView, answers: Answers, rng: np.random.Generator) -> Answers:
         """In a sum, the real one stands in for the other clients' part."""

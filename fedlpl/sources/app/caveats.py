@@ -104,6 +104,12 @@ def doubts(
             f"a reply also holds up to {in_units(opaque)} of bytes that are no arrays, which the "
             "attacker does not read; send them as arrays"
         )
+    if model.centers_unseen:
+        yield (
+            "the clients' own BatchNorm takes out each batch's mean, so that an update shows how "
+            "mixed a client is, and hardly which kind is the commoner; more --data and more "
+            "clients would help"
+        )
     if run.secure == "mean" and (rounds.statistics or rounds.reads_others):
         yield (
             "in a sum the attacker reads the weights alone, and not BatchNorm's statistics or "

@@ -12,6 +12,7 @@ from fedlpl.sources.app.rounds import Round
 _QUIET_SHARE = 0.1
 _DEVIATION_OVER_MEDIAN = 1.4826  # of a Gaussian's magnitude
 _NOTICEABLE_NOISE = 0.3  # of an update's energy
+_UNTOUCHED = 1e-3  # of the weights; noise would move them all
 _COHERENT = 0.25  # the share of their energy that updates have in common, if they pull one way
 _BY_CHANCE = 60  # so that a gain in fit which counts is one of three standard errors
 _MAX_COMPARED = 64
@@ -64,6 +65,8 @@ class Likeness:
 
         It is 0 if too small to matter. Half of ours find those weights, and the rest are compared.
         """
+        if (self._real == 0).float().mean() > _UNTOUCHED:
+            return 0.0
         finders, others = ours.tensor_split(2)
         quiet = finders.norm(dim=0).argsort(stable=True)[: math.ceil(_QUIET_SHARE * ours.shape[1])]
         real, own = (

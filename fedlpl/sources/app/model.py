@@ -46,6 +46,11 @@ class AppModel:
     local: Sequence[Tensors]
     unseen: Sequence[str]
 
+    @property
+    def centers_unseen(self) -> bool:
+        """Whether clients keep BatchNorm's statistics, and so hide each batch's mean."""
+        return any(name.endswith("running_mean") for name in self.local[0])
+
     def outputs(self, model: nn.Module, inputs: Tensor) -> Tensor:
         """Return what the loss is taken on, from a copy of `raw`."""
         return self.ending(self.calling(model, inputs), len(inputs))

@@ -77,7 +77,9 @@ class RecordedApp(Source):
         if truth is None and not all(reply.examples for reply in run.replies.values()):
             run.note(f"replies without num-examples are taken to be of {_SIZE_IF_UNKNOWN} records")
         weights = sum(parameter.numel() for parameter in model.raw.parameters())
-        spend = budget([*sizes.values()], MODALITIES[own.rows.dataset.modality], weights)
+        spend = budget(
+            [*sizes.values()], MODALITIES[own.rows.dataset.modality], weights, model.centers_unseen
+        )
         known = own.records.subset(np.concatenate(parts[:FOLDS]))
         stand_ins = _stand_ins(known, truth, sizes, spend, rng)
         self.imitation = imitate(settings, model, rounds, own, stand_ins, spend, run)
