@@ -86,6 +86,9 @@ class AttackSettings(Settings):
     )
     run: int | None = option(None, "Which Flower run. Default: the latest.", _APP, "ID")
     seed: int = option(0, "The attacker's seed.", _APP, "N", ge=0, le=2**32)
+    timeout: Positive | None = option(
+        None, "Seconds for one call of your code. Default: 600.", Trait.UNREPEATED
+    )
     out: Path | None = option(None, "For result.json and report.html.", Trait.UNREPEATED, "FOLDER")
     force: bool = option(False, "Overwrite a result in --out.", Trait.UNREPEATED)
 

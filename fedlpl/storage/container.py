@@ -19,6 +19,7 @@ FORMAT = 1
 TRACE = "trace"  # the folder's name under --out
 TRUTH = "truth"
 HEADER, SERVER, SUFFIX = files.HEADER, files.SERVER, files.SUFFIX
+RESTORE = "restore it, or record the run again"
 
 Arrays = files.Arrays
 
@@ -88,7 +89,7 @@ def read_arrays(path: Path, kind: type[S]) -> tuple[S, dict[str, NDArray[Any]]]:
 
 
 def damaged(path: Path, how: str) -> InputError:
-    return InputError(f"{path} is damaged ({how}); restore it, or record the run again")
+    return InputError(f"{path} is damaged ({how}); {RESTORE}")
 
 
 def _parsed(path: Path, text: str, kind: type[S]) -> S:
@@ -108,7 +109,7 @@ def _refusing(path: Path) -> Iterator[None]:
     except InputError:
         raise
     except FileNotFoundError:
-        raise InputError(f"{path} is missing; restore it, or record the run again") from None
+        raise InputError(f"{path} is missing; {RESTORE}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
     except (SafetensorError, ValueError, KeyError, TypeError, RecursionError):

@@ -19,6 +19,7 @@ from fedlpl.games import recorded_budget
 from fedlpl.models.network import seeded
 from fedlpl.report import app as report
 from fedlpl.workflows.attack import attack, open_trace
+from fedlpl_record.exchanges import Exchange, Sender
 
 TASK = Path(__file__).with_name("their_task.py")
 CLIENTS = 24
@@ -92,3 +93,15 @@ def test_the_result_says_whose_view_it_is(attacked):
 def test_sums_give_clients_away_where_who_takes_part_varies(attacked):
     (leak,) = attacked(3, rounds=80)("server").runs[0].leakage
     assert (leak.learners, leak.auc > 0.85) == (["regression on who took part"], True)
+
+
+def test_statistics_in_a_sum_are_not_read_and_the_result_says_so(task, tmp_path):
+    model = seeded(task.with_batch_norm, 0)
+    sent = {k: x.numpy().copy() for k, x in model.state_dict().items()}
+    seeded(lambda: task.train(model, *task.auxiliary()[:2]), 0)
+    replies = [(Sender(node, examples=60), {}) for node in range(4)]
+    mean = {"arrays": {k: x.numpy() for k, x in model.state_dict().items()}}
+    Exchange(1, 1, "server0", {"arrays": sent}, replies, secure="mean", mean=mean).write(tmp_path)
+    flags = {"model": f"{TASK}:with_batch_norm", "data": f"{TASK}:auxiliary", "sensitive": "shown"}
+    result = attack(open_trace(AttackSettings(folder=tmp_path, train=f"{TASK}:train", **flags)))
+    assert "not BatchNorm's statistics" in result.attack.doubts[-1]

@@ -2,7 +2,7 @@ import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedlpl.flower import RecordingMod
+from fedlpl_record import RecordingMod
 from income import task
 
 app = ClientApp(mods=[RecordingMod()])  # records if the run config sets fedlpl-trace
