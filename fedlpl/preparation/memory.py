@@ -9,7 +9,7 @@ from fedlpl.errors import InputError
 from fedlpl.federation.scenario import Scenario
 from fedlpl.runtime import memory
 from fedlpl.runtime.session import default_workers
-from fedlpl.storage.container import in_units
+from fedlpl_record.files import in_units
 
 _CRAWLING_WEIGHTS = 10_000_000
 _BYTES_A_WEIGHT = 4

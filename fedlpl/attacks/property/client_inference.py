@@ -262,7 +262,8 @@ class ClientInference(Stateful):
             return answers
         others = view.messages[0] * (self._others / (self._others + 1))
         return answers._replace(
-            messages=self._knowledge.observer.as_summed(answers.messages) + others
+            messages=self._knowledge.observer.as_summed(answers.messages) + others,
+            moved_statistics=None,
         )
 
     def _linear(
