@@ -16,7 +16,7 @@ RECIPE = {"optimizer": "sgd", "local_epochs": 1, "batch_size": 32}  # which spar
 
 @pytest.fixture(autouse=True)
 def _fewer_shadows(monkeypatch):
-    monkeypatch.setattr(recorded_budget, "_MAX_SHADOWS", 240)
+    monkeypatch.setattr(recorded_budget, "_MAX_SHADOWS", 160)
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_fedbn_hides_the_statistics_and_gives_no_comfort(opened):
 def test_the_recipe_is_inferred(opened, name, expected):
     imitation = opened(name).imitation
     found = {key: getattr(imitation.surrogate.training, key) for key in expected}
-    assert all(found[key] == pytest.approx(value, rel=0.2) for key, value in expected.items())
+    assert found == {key: x and pytest.approx(x, rel=0.2) for key, x in expected.items()}
     assert ("Adam" in imitation.description) == (name == "adam")
     assert imitation.agreement > 0.9
 

@@ -29,6 +29,7 @@ CLIENTS = 24
 def attacked(task, plain_grid, tmp_path, monkeypatch):
     """Trains, and returns a function that attacks the server's trace or the clients'."""
     monkeypatch.setattr(recorded_budget, "_MAX_SHADOWS", 90)
+    monkeypatch.setattr(recorded_budget, "_WORK", 1e10)
 
     def arrays(model):
         return [x.detach().numpy() for x in model.parameters()]

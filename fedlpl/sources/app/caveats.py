@@ -124,7 +124,12 @@ def advice(given: AttackSettings, run: AppRun, model: AppModel, imitation: Imita
             "the sums may hide single clients, most of all where the same ones always take part. "
             "To test the attacker itself, record with RecordingMod after secaggplus_mod"
         )
-    if imitation.surrogate.noise or imitation.noisy:
+    if imitation.surrogate.noise and given.train:
+        return (
+            "the updates carry more than --train gives them, as added noise or another optimizer "
+            "would; check that --train does all that a client does, its defense included"
+        )
+    if imitation.noisy:
         return (
             "the clients' noise may hide the property, or just blind this attacker. To tell which, "
             "record a run without it; more rounds would also give the attacker more to add up"

@@ -108,6 +108,7 @@ def imitate(
 class _Tried:
     surrogate: SurrogateClient
     misfit: float
+    needs_noise: bool = False
 
     @property
     def training(self) -> LocalTraining:
@@ -203,6 +204,8 @@ class _Search:
 
     def _beats(self, new: _Tried, old: _Tried) -> bool:
         """Few clients, or layers that each draws for itself, make every comparison much rougher."""
+        if new.needs_noise != old.needs_noise:  # noise explains anything, Adam's steps too
+            return old.misfit > _FITS if new.needs_noise else new.misfit < _FITS
         rough = len(self._start.local) > 1 or self._likeness.clients < _ENOUGH_CLIENTS
         margin = _NOTICEABLY * (3 if rough else 1)
         return new.misfit < min(_BETTER * old.misfit, old.misfit - margin)
@@ -224,7 +227,8 @@ class _Search:
             ours = surrogate.updates(self._likeness.weights, self._stand_ins)
             self._left -= self._cost(training)
             off = abs(math.log(factor := self._likeness.factor(ours)))
-            tries.append((off, _Tried(surrogate, self._likeness.misfit(ours))))
+            noisy = bool(self._likeness.added_noise(ours))
+            tries.append((off, _Tried(surrogate, self._likeness.misfit(ours), noisy)))
             if off < 0.04:
                 break
             rate = training.rate * min(max(factor, 0.1), 10)
