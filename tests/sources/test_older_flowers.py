@@ -41,10 +41,13 @@ def trained(root, isolated, tmp_path_factory):
             (home / "ray_bootstrap_config.yaml").write_text("{}")
             quiet = {"FLWR_TELEMETRY_ENABLED": "0", "RAY_USAGE_STATS_ENABLED": "0"}
             quiet |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "HOME": str(home)}
+            quiet["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # or it may kill a client as that starts
             # The older ones must get the package from its own distribution.
             path = {"PYTHONPATH": str(root) if release == "current" else ""}
             command = [*isolated, python_of(root, release), APP, home, *WAYS[release]]
-            subprocess.run(command, env=os.environ | quiet | path, cwd=home, check=True)
+            subprocess.run(
+                command, env=os.environ | quiet | path, cwd=home, check=True, timeout=600
+            )
             done[release] = home, json.loads((home / "ends.json").read_text())
         return done[release]
 
