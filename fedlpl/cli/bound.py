@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 from fedlpl.cli.common import JsonFlag, exit_statuses
-from fedlpl.common.files import read_text, write_whole
+from fedlpl.common.files import read_text
 from fedlpl.errors import InputError, RunError
 from fedlpl.report.text import printable
+from fedlpl_record.files import write_whole
 
 _FIGURE_FORMATS = ("svg", "png", "pdf")
 

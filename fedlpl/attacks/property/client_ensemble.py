@@ -15,6 +15,7 @@ _WORTH_ADDING = 9.0  # the square of a t statistic
 _PEER, _GOOD = 0.85, 0.7  # of the best correlation with the shares, and the least that counts
 _FARTHEST = 5.0  # standard deviations of the shadows'; a real client may be unlike any of them
 _RIDGES = (0.03, 0.3, 3.0)  # of a kernel's mean diagonal
+_SMALL_RIDGES = (3e-4, 3e-3)
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,15 @@ class Fitted:
     chosen: list[int]
 
 
-def fit_clients(shadows: Floats, shares: Floats, victims: Floats) -> Fitted:
-    """Regress shares on the columns: the label-only share, the filter, and the other learners."""
+def fit_clients(shadows: Floats, shares: Floats, victims: Floats, relative: bool = False) -> Fitted:
+    """Regress shares on the columns: the label-only share, the filter, and the other learners.
+
+    If `relative`, only the victims' differences count, so an error common to them all is harmless.
+    """
     center, spread = shadows.mean(axis=0), shadows.std(axis=0)
     spread = np.where(spread > 1e-9 * (abs(center) + 1e-9), spread, np.inf)
     known, asked = ((each - center) / spread for each in (shadows, victims))
+    asked[:, 2:] -= relative * asked[:, 2:].mean(axis=0)
     asked[:, 2:] = _FARTHEST * np.tanh(asked[:, 2:] / _FARTHEST)
     target = shares - shares.mean()
 
@@ -74,9 +79,7 @@ def fit_clients(shadows: Floats, shares: Floats, victims: Floats) -> Fitted:
 
 def ridge(shadows: Floats, shares: Floats, owners: Ints, victims: Floats) -> tuple[Floats, Floats]:
     """Predict the shadows' shares, each without its owner's rows, and then the victims'."""
-    center, spread = shadows.mean(axis=0), shadows.std(axis=0)
-    scale = spread + np.median(spread) + 1e-12
-    known, asked = ((each - center) / scale for each in (shadows, victims))
+    known, asked = _scaled(shadows, victims)
     kernel = known @ known.T
     size = kernel.diagonal().mean() + 1e-12
     kernel += size  # an intercept, refitted as each owner is left out
@@ -88,3 +91,30 @@ def ridge(shadows: Floats, shares: Floats, owners: Ints, victims: Floats) -> tup
             left_out[own] -= np.linalg.solve(inverse[np.ix_(own, own)], weights[own])
         tries.append((left_out, shares.mean() + (asked @ known.T + size) @ weights))
     return min(tries, key=lambda each: float(np.square(each[0] - shares).sum()))
+
+
+def ridge_by_folds(
+    shadows: Floats, targets: Floats, folds: Ints, victims: Floats
+) -> tuple[Floats, Floats]:
+    """Do as `ridge` for hundreds of shadows, which share records with all the others of their fold.
+
+    So many can teach even the directions in which they hardly differ.
+    """
+    known, asked = _scaled(shadows, victims)
+    kernel, wanted = known @ known.T, targets - targets.mean()
+    ridges = np.array(_SMALL_RIDGES + _RIDGES) * (kernel.diagonal().mean() + 1e-12)
+    left_out = np.zeros((len(targets), len(ridges)))
+    for own in (folds == fold for fold in np.unique(folds)):
+        values, vectors = np.linalg.eigh(kernel[np.ix_(~own, ~own)])
+        weights = vectors @ ((wanted[~own] @ vectors)[:, None] / (values[:, None] + ridges))
+        left_out[own] = kernel[np.ix_(own, ~own)] @ weights
+        left_out[own] += wanted[own].mean() - left_out[own].mean(axis=0)
+    best = int((wanted @ left_out / (np.linalg.norm(left_out, axis=0) + 1e-30)).argmax())
+    weights = np.linalg.solve(kernel + ridges[best] * np.eye(len(kernel)), wanted)
+    return targets.mean() + left_out[:, best], targets.mean() + asked @ (known.T @ weights)
+
+
+def _scaled(shadows: Floats, victims: Floats) -> tuple[Floats, Floats]:
+    center, spread = shadows.mean(axis=0), shadows.std(axis=0)
+    scale = spread + np.median(spread) + 1e-12
+    return (shadows - center) / scale, (victims - center) / scale

@@ -88,7 +88,8 @@ class _Surrogate:
 
     def __init__(self, known: MessageKnowledge, message: Tensor, position: float) -> None:
         protocol, self._classes = known.protocol, known.classes
-        moved = known.steps * protocol.step_size * message * (known.steps > 1)
+        several = known.steps > 1 or bool(protocol.surrogate)
+        moved = known.steps * protocol.step_size * message * several
         model = with_weights(protocol.model, known.network.weights - position * moved, None)
         plain = replace(protocol, model=model, recipe=Recipe(local=protocol.recipe.local))
         one = replace(known, protocol=plain, batch_size=known.records, steps=1, senders=1)

@@ -5,7 +5,7 @@ from flwr.app import ArrayRecord, Context, MetricRecord
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAdam, FedAvg, FedProx
 
-from fedlpl.flower import Recording
+from fedlpl_record import Recording
 from income import task
 
 STRATEGIES = {
