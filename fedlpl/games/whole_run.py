@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from fedlpl.attacks.property.client_inference import Estimates, Family
 from fedlpl.attacks.property.inference import PropertyAttack
@@ -156,13 +155,8 @@ class _WholeRunChallenger(Challenger):
         places = [view.clients.index(client) for client in clients]
         changes = observer.as_summed(answers.messages) - real[places]
         sums = view.weighted(real[rows], rows).sum(dim=0) + view.weighted(changes, places)
-        if noise := observer.server_noise:
-            generator = torch.Generator(sums.device).manual_seed(int(rng.integers(2**62)))
-            sums += torch.empty_like(sums).normal_(
-                0, noise.multiplier * noise.clip, generator=generator
-            )
         return answers._replace(
-            messages=sums,
+            messages=observer.renoised(sums, rng),
             moved_statistics=None,
             other_counts=other_counts(self._job, view, clients),
         )

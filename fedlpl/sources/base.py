@@ -104,6 +104,11 @@ def job_for(
     observer = Observer("aggregate" if server.hides_single_messages else "server", study.own_client)
     if study.observer == "participant":
         observer = Observer("participant", study.own_client, server.server_noise(scenario.plan))
+    if observer.sees_sums and not observer.server_noise:
+        # Two probes are in the same real sum as often as a client takes part.
+        own = scenario.plan
+        others = max(observer.other_clients(round(own.senders)) - 1, 0) * own.senders / own.clients
+        observer = replace(observer, shared_noise=defense.message_noise(own) * others**0.5)
     schedule = scenario.schedule(poisson=bool(defense.on_gradient))
     clients = Clients(protocol, scenario.records, schedule, scenario.device, scenario.releases)
     return Job(spec, replace(scenario, plan=plan or scenario.plan), clients, observer)

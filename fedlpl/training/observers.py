@@ -1,8 +1,11 @@
 """Who is looking: each observer cuts the server's view down to what it could see."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from fedlpl.defenses.base import ServerNoise, clipped
@@ -19,6 +22,7 @@ class Observer:
     name: ObserverName = "server"
     own_client: int | None = None
     server_noise: ServerNoise | None = None  # only a participant looks after it is added
+    shared_noise: float = 0.0  # of the other clients, as far as all made-up sums have the same
 
     @property
     def sees_sums(self) -> bool:
@@ -46,6 +50,14 @@ class Observer:
         return replace(
             view, clients=others, messages=total[None], moved_statistics=None, shares=None
         )
+
+    def renoised(self, sums: Tensor, rng: np.random.Generator) -> Tensor:
+        """Give each made-up sum noise of its own. What they all share would hide nothing."""
+        server = self.server_noise.multiplier * self.server_noise.clip if self.server_noise else 0
+        if not (deviation := math.hypot(server, self.shared_noise)):
+            return sums
+        generator = torch.Generator(sums.device).manual_seed(int(rng.integers(2**62)))
+        return torch.empty_like(sums).normal_(0, deviation, generator=generator).add_(sums)
 
     def as_summed(self, messages: Tensor) -> Tensor:
         """What the server makes of messages before it adds them up."""

@@ -140,7 +140,7 @@ class Played:
         local = self.job.protocol.recipe.local
         if len(self.trained.statistics) > (len(local.statistics) if local else 0):
             unprotected.append("BatchNorm statistics")
-        if plan.by_size or plan.epochs:
+        if plan.by_size:
             unprotected.append("each client's number of records")
         # An activation is made from the input alone, so what bounds any secret bounds the label.
         bound = privacy.gain_bound if sharing.activations else None

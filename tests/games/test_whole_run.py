@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from fedlpl import Study
+from fedlpl.attacks.property.client_inference import ClientInference
 from fedlpl.games.probes import probe_sets
 from fedlpl.preparation.prepare import prepare
 from fedlpl.workflows.simulate import simulate as run_scenario
@@ -75,6 +77,21 @@ def test_it_estimates_real_clients_shares_better_than_their_labels_do(whole_run)
 def test_the_bound_adds_up_over_the_rounds(whole_run, rounds, bits):
     (sex,) = whole_run(sensitive="sex", defense="ldp:epsilon=2", rounds=rounds, probes=10).whole_run
     assert sex.gain_bound_bits == pytest.approx(bits, abs=1e-4)
+
+
+def test_probes_in_one_real_sum_differ_by_all_of_its_noise(whole_run, monkeypatch):
+    """They meet the same noise of the other clients, which would cancel and beat the proof."""
+    sums, observe = [], ClientInference.observe
+
+    def listening(self, family, answers, **others):
+        sums.extend(answers.messages if family == 0 else ())
+        observe(self, family, answers, **others)
+
+    monkeypatch.setattr(ClientInference, "observe", listening)
+    run = whole_run(sensitive="sex", clients=30, defense="distributed-dp:epsilon=2", rounds=1)
+    spread = torch.stack(sums).var(dim=0).mean().sqrt()
+    assert spread == pytest.approx(2 * 0.1 / 0.5016, rel=0.02)
+    assert run.whole_run[0].gain_interval[0] <= run.whole_run[0].gain_bound_bits
 
 
 def test_dp_sgd_bounds_no_property_of_a_client(whole_run):

@@ -270,8 +270,9 @@ class ClientInference(Stateful):
         if not self._knowledge.observer.sees_sums:
             return answers
         others = view.messages[0] * (self._others / (self._others + 1))
+        observer = self._knowledge.observer
         return answers._replace(
-            messages=self._knowledge.observer.as_summed(answers.messages) + others,
+            messages=observer.renoised(observer.as_summed(answers.messages) + others, rng),
             moved_statistics=None,
         )
 
