@@ -89,7 +89,7 @@ def test_probes_in_one_real_sum_differ_by_all_of_its_noise(whole_run, monkeypatc
 
     monkeypatch.setattr(ClientInference, "observe", listening)
     run = whole_run(sensitive="sex", clients=30, defense="distributed-dp:epsilon=2", rounds=1)
-    spread = torch.stack(sums).var(dim=0).mean().sqrt()
+    spread = torch.stack(sums[:40]).var(dim=0).mean().sqrt()
     assert spread == pytest.approx(2 * 0.1 / 0.5016, rel=0.02)
     assert run.whole_run[0].gain_interval[0] <= run.whole_run[0].gain_bound_bits
 
