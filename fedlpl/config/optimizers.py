@@ -4,6 +4,7 @@ Each works on a vector of weights, or on a row for each client, and keeps what i
 """
 
 import math
+import re
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -163,8 +164,11 @@ def parse_optimizer(spec: str | None) -> Optimizer:
     >>> parse_optimizer("adamw:weight-decay=0.1").weight_decay
     0.1
     """
+    spec = "sgd" if spec is None else spec
     try:
-        return configured(_spelled("sgd" if spec is None else spec), "optimizer", OPTIMIZERS)
+        if re.search(r"[:,]\s*(lr|rate|learning.rate)\s*=", spec):
+            raise InputError("its rate is not among its settings; pass --learning-rate")
+        return configured(_spelled(spec), "optimizer", OPTIMIZERS)
     except InputError as error:
         raise InputError(f"--optimizer {spec}: {fault}" for fault in error.problems) from None
 

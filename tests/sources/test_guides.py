@@ -17,7 +17,7 @@ from fedlpl import Result, Study
 from fedlpl.games import knowledge, recorded_budget
 from fedlpl.preparation.prepare import prepare
 from fedlpl.report import delivery
-from fedlpl.sources.app.rounds import choose_run
+from fedlpl.sources.app.run import choose_run
 from fedlpl.workflows import hosted, simulate
 
 
@@ -35,6 +35,8 @@ def test_the_guide_to_traces(root, fedlpl_command, capsys, monkeypatch):
     assert again == live | {"command": "fedlpl attack runs/kept"}
     assert again["runs"][0]["leakage"][0]["trials"] == 40
     assert Path("runs/replayed/report.html").exists()
+    benchmark = json.loads(fedlpl_command(*shlex.split(blocks(page, "sh")[1])[1:], "--json").stdout)
+    assert [x["verdict"] for x in benchmark["results"] if x["headline"]] == ["leaks"] * 2
     exec(blocks(page, "python")[0])
     assert re.fullmatch(r"\(4, 2\d{4}\)\n", capsys.readouterr().out)
 

@@ -33,6 +33,7 @@ class Unmixing(Stateful):
         varied = len({tuple(each) for each in self._clients}) > 1
         if not varied or len(self._clients) * clients > _MAX_ENTRIES:
             return None
+        clients = max(clients, *(int(each.max()) + 1 for each in self._clients))
         sides = np.stack(self._sides).astype(float)
         values, vectors = np.linalg.eigh((sides[..., 1:] + sides[..., 1:].mT) / 2)
         sizes = np.array([len(each) for each in self._clients])
