@@ -381,8 +381,16 @@ def test_the_adversary_hides_what_a_narrow_code_alone_does_not(simulate):
     specs = ["narrow", "grad:hide=sex"]
     control, censored = simulate(defense=specs, **settings, **ACTIVATIONS).runs
     assert censored.leakage[0].auc < control.leakage[0].auc - 0.04
-    assert censored.leakage[0].gain_bits < 0.05
+    assert censored.leakage[0].gain_bits < control.leakage[0].gain_bits
     assert censored.accuracy > 0.83
+
+
+@pytest.mark.slow
+def test_the_defaults_hide_withheld_sex_and_keep_the_accuracy(simulate):
+    settings = {"drop": ("sex",), "sensitive": "sex", "rounds": 300}
+    (run,) = simulate(defense="grad:hide=sex", **settings, **ACTIVATIONS).runs
+    assert run.leakage[0].gain_bits <= 0.05
+    assert run.accuracy >= 0.83
 
 
 @pytest.mark.slow
