@@ -382,7 +382,7 @@ def test_the_adversary_hides_what_a_narrow_code_alone_does_not(simulate):
     control, censored = simulate(defense=specs, **settings, **ACTIVATIONS).runs
     assert censored.leakage[0].auc < control.leakage[0].auc - 0.04
     assert censored.leakage[0].gain_bits < control.leakage[0].gain_bits
-    assert censored.accuracy > censored.majority_accuracy + 0.05  # it did not hide by collapsing
+    assert censored.accuracy > control.accuracy - 0.02
 
 
 @pytest.mark.slow
