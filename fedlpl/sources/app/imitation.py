@@ -190,11 +190,14 @@ class _Search:
             best = last if self._beats(last, best) else best
             if last.misfit > before.misfit and before is not best:
                 break
-        return self._better(best, best, steps=1) if best.training.epochs == 1 else best
+        one_step = best.training.epochs == 1 and self._likeness.knows_spread
+        return self._better(best, best, steps=1) if one_step else best
 
     def _batch_sizes(self, best: _Tried) -> _Tried:
         start = best
-        for size in () if "batch_size" in self._fixed else _BATCH_SIZES:
+        for size in (
+            _BATCH_SIZES if self._likeness.knows_spread and "batch_size" not in self._fixed else ()
+        ):
             if (size or 0) < self._budget.records:
                 best = self._better(best, start, batch_size=size)
         return best

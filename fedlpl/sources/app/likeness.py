@@ -15,6 +15,7 @@ _NOTICEABLE_NOISE = 0.3  # of an update's energy
 _UNTOUCHED = 1e-3  # of the weights; noise would move them all
 _COHERENT = 0.25  # the share of their energy that updates have in common, if they pull one way
 _BY_CHANCE = 60  # so that a gain in fit which counts is one of three standard errors
+_TOO_FEW = 4  # clients, to show their spread
 _MAX_COMPARED = 64
 _TINY = 1e-30
 
@@ -29,6 +30,8 @@ class Likeness:
         self._summed = len(real.updates) * summed
         self.weights, self._real = real.weights, real.updates[:_MAX_COMPARED]
         self.clients = len(self._real)
+        # Without it, a recipe that only adds randomness would seem to fit better.
+        self.knows_spread = self.clients > _TOO_FEW and not summed
         self._sizes = [x.numel() for x in parameters]
         self._matrices = [at for at, x in enumerate(parameters) if x.dim() > 1]
 
@@ -131,5 +134,7 @@ def _apart(real: Tensor, ours: Tensor) -> tuple[Tensor, Tensor]:
 
     Only the real ones' spread counts where it is known, or a wild recipe would fit anything.
     """
-    spread = real.var(dim=0) if len(real) > 4 else (real.var(0, correction=0) + ours.var(0)) / 2
+    spread = (
+        real.var(dim=0) if len(real) > _TOO_FEW else (real.var(0, correction=0) + ours.var(0)) / 2
+    )
     return (real.mean(dim=0) - ours.mean(dim=0)).square(), spread
