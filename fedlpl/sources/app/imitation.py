@@ -30,6 +30,7 @@ _BATCH_SIZES = (16, 64, 8, 128, None)
 _MAX_LABELS_TO_WEIGH = 4
 # A plainer recipe stands, unless another lowers its misfit by this share and by this much.
 _BETTER, _NOTICEABLY = 0.8, 0.15
+_GROSSLY = 1.5
 _ENOUGH_CLIENTS = 8
 _FITS = 0.75  # a misfit that bears the app's config out
 _IN_A_CONFIG = {
@@ -210,7 +211,7 @@ class _Search:
         if new.needs_noise != old.needs_noise:  # noise explains anything, Adam's steps too
             return old.misfit > _FITS if new.needs_noise else new.misfit < _FITS
         rough = len(self._start.local) > 1 or self._likeness.clients < _ENOUGH_CLIENTS
-        margin = _NOTICEABLY * (3 if rough else 1)
+        margin = _NOTICEABLY * (3 if rough else 1) if self._likeness.knows_spread else _GROSSLY
         return new.misfit < min(_BETTER * old.misfit, old.misfit - margin)
 
     def _changed(self, start: _Tried, **changes: Any) -> _Tried:
