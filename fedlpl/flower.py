@@ -6,7 +6,7 @@ Recording needs neither torch nor a study, so those are imported only when our o
 from importlib import import_module
 
 from fedlpl.federation.apps import StudyClient, study_server
-from fedlpl_record import Recording, RecordingMod
+from fedlpl.federation.recording import Recording, RecordingMod
 
 __all__ = ["Recording", "RecordingMod", "client_app", "server_app"]
 

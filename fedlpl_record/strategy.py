@@ -70,7 +70,7 @@ class Recording(_Strategy):  # type: ignore[misc]
         return repr(self._inner)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recording, (self._inner, self._hooks.folder)
+        return type(self), (self._inner, self._hooks.folder)
 
 
 class _Hooks:

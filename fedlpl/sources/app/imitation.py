@@ -211,7 +211,9 @@ class _Search:
         if new.needs_noise != old.needs_noise:  # noise explains anything, Adam's steps too
             return old.misfit > _FITS if new.needs_noise else new.misfit < _FITS
         rough = len(self._start.local) > 1 or self._likeness.clients < _ENOUGH_CLIENTS
-        margin = _NOTICEABLY * (3 if rough else 1) if self._likeness.knows_spread else _GROSSLY
+        margin = _NOTICEABLY * (3 if rough else 1)
+        if new.training.epochs != old.training.epochs and not self._likeness.knows_spread:
+            margin = _GROSSLY
         return new.misfit < min(_BETTER * old.misfit, old.misfit - margin)
 
     def _changed(self, start: _Tried, **changes: Any) -> _Tried:
