@@ -3,8 +3,9 @@
 Each works on a vector of weights, or on a row for each client, and keeps what it must in `memory`.
 """
 
+import math
 import re
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -19,6 +20,7 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 Rate = Annotated[float, Field(gt=0, le=1e3)]
 
 _ADAM_REACH = 100.0  # about one over a gradient's typical coordinate
+_RISING_ROUNDS = 20  # Adam's first steps move all weights at once, which can saturate a layer
 
 
 class _Spec(BaseModel):
@@ -31,6 +33,18 @@ class Optimizer(_Spec):
     adapts: ClassVar[bool] = False  # it scales each coordinate by its own size
 
     weight_decay: Annotated[float, Field(ge=0, le=1e3)] = 0.0
+    schedule: Literal["constant", "cosine"] = "constant"
+
+    def pace(self, number: int, rounds: int) -> float:
+        """Return the share of its step that a round takes. `cosine` rises to 1, then falls to 0.
+
+        >>> [round(Optimizer(schedule="cosine").pace(n, 300), 2) for n in (1, 20, 151, 300)]
+        [0.05, 0.99, 0.5, 0.0]
+        """
+        if self.schedule == "constant":
+            return 1.0
+        rise = min(1.0, number / min(_RISING_ROUNDS, rounds / 5))
+        return rise * (1 + math.cos(math.pi * (number - 1) / rounds)) / 2
 
     @property
     def reach(self) -> float:
@@ -145,11 +159,12 @@ OPTIMIZERS = {"sgd": Optimizer, "momentum": Momentum, "adam": Adam, "adamw": Ada
 STRATEGIES = {"fedavg": Strategy, "fedavgm": FedAvgM, "fedadam": FedAdam, "fedyogi": FedYogi}
 
 
-def parse_optimizer(spec: str) -> Optimizer:
+def parse_optimizer(spec: str | None) -> Optimizer:
     """
     >>> parse_optimizer("adamw:weight-decay=0.1").weight_decay
     0.1
     """
+    spec = "sgd" if spec is None else spec
     try:
         if re.search(r"[:,]\s*(lr|rate|learning.rate)\s*=", spec):
             raise InputError("its rate is not among its settings; pass --learning-rate")

@@ -45,7 +45,8 @@ def estimated_bytes(scenario: Scenario) -> int:
     if plan.epochs:
         rows = plan.epochs * len(scenario.split.training) * senders / plan.clients
     study = scenario.study
-    steps_on = study.strategy != "fedavg" or (study.optimizer != "sgd" and not plan.optimizer)
+    optimizers = {study.optimizer or x.optimizer or "sgd" for x in scenario.defenses.values()}
+    steps_on = study.strategy != "fedavg" or (optimizers != {"sgd"} and not plan.optimizer)
     each_round = (senders + 2 + steps_on) * weights + 8 * rows + _BLOCK
     if plan.sharing.split:
         each_round += weights + rows * record
