@@ -1,6 +1,6 @@
 """The recorder, which imports no Flower, as a subclass of Flower's `Strategy`."""
 
-from functools import partial
+from operator import methodcaller
 
 from flwr.serverapp.strategy import Strategy
 
@@ -14,7 +14,7 @@ _Delegating = type(
     "_Delegating",
     (fedlpl_record.Recording, Strategy),
     {
-        name: property(partial(fedlpl_record.Recording.__getattr__, name=name))
+        name: property(methodcaller("__getattr__", name))
         for name in vars(Strategy)
         if not name.startswith("_")
     },

@@ -118,12 +118,12 @@ def _at_most(share: float) -> str:
 
 def _make_up(run: Run) -> str:
     leaks = [leak for leak in run.whole_run if leak.verdict == "leaks"]
-    best = min(leaks, key=lambda leak: leak.share_error / (leak.label_only_share_error + 1e-9))
-    if best.share_error < _CLEARLY_LESS * best.label_only_share_error:
+    best = min(leaks, key=lambda leak: leak.errors()[0] / (leak.errors()[1] + 1e-9))
+    if best.errors()[0] < _CLEARLY_LESS * best.errors()[1]:
         return (
             f"The server can estimate each site's share of {best.property} to within "
-            f"{100 * best.share_error:.0f} points; from the labels alone, "
-            f"{100 * best.label_only_share_error:.0f}."
+            f"{100 * best.errors()[0]:.0f} points; from the labels alone, "
+            f"{100 * best.errors()[1]:.0f}."
         )
     best = max(leaks, key=lambda leak: leak.attack_accuracy)
     return (
@@ -229,7 +229,7 @@ def site_table(result: Assessment) -> tuple[list[Column], list[list[str]]] | Non
         [site, f"{size:,}", *(f"{leak.shares[at]:.0%}" for leak in leaks)]
         for at, (site, size) in enumerate(zip(result.sites, result.data.client_rows, strict=True))
     ]
-    errors = [f"{100 * leak.share_error:.1f} points" for leak in leaks]
+    errors = [f"{100 * leak.errors()[0]:.1f} points" for leak in leaks]
     return columns, [*rows, ["off on average by", "", *errors]]
 
 

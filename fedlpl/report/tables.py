@@ -181,8 +181,8 @@ def leakage_row(leak: Leakage) -> list[str]:
 
 def whole_run_row(leak: WholeRun) -> list[str]:
     row = dict(zip((column.title for column in LEAKAGE_COLUMNS), leakage_row(leak), strict=True))
-    row["share\nerror"] = f"{100 * (leak.share_error or 0):.1f}"
-    row["by labels\nalone"] = f"{100 * (leak.label_only_share_error or 0):.1f}"
+    row["share\nerror"] = f"{100 * leak.errors()[0]:.1f}"
+    row["by labels\nalone"] = f"{100 * leak.errors()[1]:.1f}"
     return [row[column.title] for column in WHOLE_RUN_COLUMNS]
 
 

@@ -86,6 +86,12 @@ class WholeRun(Leakage):
     share_error: float | None
     label_only_share_error: float | None
 
+    def errors(self) -> tuple[float, float]:
+        """Return the attacker's and the labels'. Only an app without its truth has none."""
+        assert self.share_error is not None
+        assert self.label_only_share_error is not None
+        return self.share_error, self.label_only_share_error
+
 
 class Unscored(Part):
     attribute: str
