@@ -30,6 +30,7 @@ _BATCH_SIZES = (16, 64, 8, 128, None)
 _MAX_LABELS_TO_WEIGH = 4
 # A plainer recipe stands, unless another lowers its misfit by this share and by this much.
 _BETTER, _NOTICEABLY = 0.8, 0.15
+_GROSSLY = 1.5
 _ENOUGH_CLIENTS = 8
 _FITS = 0.75  # a misfit that bears the app's config out
 _IN_A_CONFIG = {
@@ -190,11 +191,14 @@ class _Search:
             best = last if self._beats(last, best) else best
             if last.misfit > before.misfit and before is not best:
                 break
-        return self._better(best, best, steps=1) if best.training.epochs == 1 else best
+        one_step = best.training.epochs == 1 and self._likeness.knows_spread
+        return self._better(best, best, steps=1) if one_step else best
 
     def _batch_sizes(self, best: _Tried) -> _Tried:
         start = best
-        for size in () if "batch_size" in self._fixed else _BATCH_SIZES:
+        for size in (
+            _BATCH_SIZES if self._likeness.knows_spread and "batch_size" not in self._fixed else ()
+        ):
             if (size or 0) < self._budget.records:
                 best = self._better(best, start, batch_size=size)
         return best
@@ -208,6 +212,8 @@ class _Search:
             return old.misfit > _FITS if new.needs_noise else new.misfit < _FITS
         rough = len(self._start.local) > 1 or self._likeness.clients < _ENOUGH_CLIENTS
         margin = _NOTICEABLY * (3 if rough else 1)
+        if new.training.epochs != old.training.epochs and not self._likeness.knows_spread:
+            margin = _GROSSLY
         return new.misfit < min(_BETTER * old.misfit, old.misfit - margin)
 
     def _changed(self, start: _Tried, **changes: Any) -> _Tried:
