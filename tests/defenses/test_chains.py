@@ -41,7 +41,7 @@ def test_a_leading_plus_continues_the_defense_before(scenario_of):
         ("ldp+maxent:hide=sex", "put maxent:hide=sex first"),
         ("topk+dp-sgd", "put dp-sgd first"),
         ("secagg+ldp", "put ldp first"),
-        ("central-dp+secagg", "clips single messages"),
+        ("central-dp+secagg", "each decide what the server does"),
         ("ldp+rr", "keep one"),
         ("dp-sgd+dp-sgd", "the same defense"),
         ("grad:hide=sex+grad:hide=race", "hide=sex/race"),

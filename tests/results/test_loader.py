@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fedlpl import InputError, Result
-from fedlpl.report import comparison_views
+from fedlpl.report import assessment_views, comparison_views
 from fedlpl.report.html import render
 
 
@@ -37,3 +37,10 @@ def test_a_comparison_of_format_1_opens_whole(root):
     result = Result.load(file)
     assert holds_all_of(json.loads(result.to_json()), json.loads(file.read_text()))
     assert "Whack-a-mole" in comparison_views.render(result)
+
+
+def test_an_assessment_of_format_1_opens_whole(root):
+    file = root / "tests/fixtures/assessment-format-1.json"
+    result = Result.load(file)
+    assert holds_all_of(json.loads(result.to_json()), json.loads(file.read_text()))
+    assert "bounded by proof" in assessment_views.render(result)
