@@ -302,7 +302,7 @@ def _swept_proofs(swept: Sequence[EpsilonSweep]) -> Iterator[str]:
 def _caveats(quiet: Sequence[Leakage]) -> Iterator[str]:
     yield '"Not shown" is not "safe": only a proved bound rules out a better attack.'
     if any(leak.gain_interval[1] - leak.gain_interval[0] > _TOO_WIDE_BITS for leak in quiet):
-        yield "Some intervals are too wide to say much; more rounds or more data narrow them."
+        yield "Some intervals are too wide to say much; more probes, rounds or data narrow them."
 
 
 def _listed(names: Sequence[str]) -> str:
