@@ -128,6 +128,7 @@ class LossDefense(Defense):
     """Changes the model that clients train, or their loss."""
 
     role = Role.TRAINING
+    may_tie_records: ClassVar[bool] = False
 
     @property
     def hidden(self) -> tuple[str, ...]:

@@ -180,6 +180,7 @@ class _Sum(Objective):
         super().__init__()
         self.terms = nn.ModuleList(terms)
         self.task_weight = math.prod(term.task_weight for term in terms)
+        self.by_record = all(term.by_record for term in terms)
 
     def step_size(self, parameter: nn.Parameter) -> float:
         (owner,) = (t for t in self.terms if any(parameter is own for own in t.parameters()))
@@ -223,6 +224,13 @@ def chain_problems(named: Sequence[tuple[str, Defense]]) -> Iterator[str]:
             yield (
                 f"{second} would only add noise to what {first} has made private, and no tighter "
                 "bound is proved for the two; keep one, and lower its epsilon"
+            )
+        elif any(isinstance(x, GradientDefense) for x in (one, other)) and any(
+            isinstance(x, LossDefense) and x.may_tie_records for x in (one, other)
+        ):
+            yield (
+                f"a penalty may tie a batch's records together, which voids the clipping of single "
+                f"records; use {first} or {second}, and not both"
             )
         elif isinstance(one, GradientDefense) and other.role == Role.ERASING:
             yield (

@@ -51,6 +51,8 @@ class CustomDefense(MessageDefense):
 class CustomLoss(LossDefense):
     """Subclass this and override `penalty`. A setting `hide` names the attributes that it gets."""
 
+    may_tie_records = True
+
     @property
     def hidden(self) -> tuple[str, ...]:
         names = getattr(self, "hide", "")
@@ -77,6 +79,8 @@ class CustomLoss(LossDefense):
 
 
 class _Penalty(Objective):
+    by_record = False
+
     def __init__(self, defense: CustomLoss, columns: list[int]) -> None:
         super().__init__()
         self._defense, self._columns = defense, columns

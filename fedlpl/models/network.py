@@ -81,6 +81,7 @@ class Objective(nn.Module):
     """A term that a client adds to the task's loss. Its parameters never leave the client."""
 
     task_weight = 1.0
+    by_record = True  # it is a sum over the records, so each has a gradient of its own
 
     def step_size(self, parameter: nn.Parameter) -> float:
         """Return Adam's step size for one of its parameters."""

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from fedlpl.errors import RunError
 from fedlpl.results.base import RESULT
-from fedlpl_record.files import write_whole
 
 REPORT = "report.html"
 RUNS = Path("runs")
@@ -38,6 +37,8 @@ def new_folder_name() -> Path:
 
 def save(folder: Path, force: bool, files: Mapping[str, str | bytes]) -> Path:
     """Returns the folder used: one beside it, if another run took it while this one worked."""
+    from fedlpl_record.files import write_whole  # with NumPy, which --help need not wait for
+
     try:
         if _taken(folder) and not force:
             folder = _free(folder.resolve())

@@ -91,7 +91,7 @@ def test_every_attack_finds_a_real_leak_and_none_in_noise(name, rows, scored, ro
             return next(iter(scores(rows, spec, trials, defense=defense, **settings).values()))
         game = next(game for game in GAMES.values() if game.asks == attack.finds)
         live = {"share": "activations" if game.per_record else "gradients", "rounds": 20}
-        own = study(game=game.name, sensitive="sex", defense=defense, **live)
+        own = study(game=game.name, sensitive="sex", defense=defense, probes=0, **live)
         source = Live(prepare(own, dataset=rows))
         return scored(source, source.game, attack)["auc"]
 

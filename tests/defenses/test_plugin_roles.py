@@ -119,6 +119,8 @@ def test_a_penalty_changes_what_is_learned(scenario_of, federate, own):
 
     assert gap(f"{own}:Decorrelates") < gap("none") / 3
     assert "gradients" in check_defense(f"{own}:Decorrelates")
+    with pytest.raises(InputError, match="voids the clipping"):
+        scenario_of(**SMALL, defense=f"{own}:Decorrelates+dp-sgd")
 
 
 @pytest.mark.parametrize("share", ["gradients", "updates"])

@@ -56,7 +56,7 @@ def test_guarantees_count_the_busiest_clients_rounds_and_a_leak_is_still_found(s
 
 @pytest.mark.parametrize(
     "settings",
-    [{"clients_per_round": 11}, {"drop_out": 0.1, "span": 2}, {"drop_out": 0.1, "game": "holders"}],
+    [{"clients_per_round": 11}, {"drop_out": 0.1, "span": 2}, {"drop_out": 0.1, "window": "2-9"}],
 )
 def test_what_cannot_be_sampled_is_refused(scenario_of, settings):
     with pytest.raises(InputError, match="--clients-per-round"):

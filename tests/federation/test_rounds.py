@@ -93,7 +93,7 @@ def test_batchnorm_statistics_are_averaged_like_weights(train):
 
 @pytest.mark.parametrize("share", ["gradients", "updates"])
 def test_the_quick_average_is_flowers(train, monkeypatch, share):
-    def stock(step, present):
+    def stock(step, present, shares):
         average = FedAvg(fraction_evaluate=0.0)
         return GradientSteps(average, step) if step else average
 

@@ -9,7 +9,7 @@ import pytest
 
 from fedlpl import RunError
 from fedlpl.runtime.hangs import watched
-from fedlpl.storage import exchanges
+from fedlpl_record import TraceWriter
 
 CODE = """
 import time
@@ -69,8 +69,9 @@ def test_a_hang_is_named(fedlpl_command, command, status, where):
     Path("own.py").write_text(CODE)
     Path("top.py").write_text("import time\ntime.sleep(1e6)\n")
     Path("t.csv").write_text("x,y\n" + "".join(f"{n % 7},{'ab'[n % 2]}\n" for n in range(400)))
-    arrays = {"arrays": {"w": np.ones(2, "f")}}
-    exchanges.write(Path("app"), 1, 1, "all", arrays, [(exchanges.Sender(node=1), arrays)])
+    trace, arrays = TraceWriter("app"), {"w": np.ones(2, "f")}
+    trace.sent(1, arrays)
+    trace.received("site", arrays)
     done = fedlpl_command(*command.split(), "--timeout", "0.5", "--json")
     assert done.exit_code == status
     assert f"{where} gave no answer in 0.5 s" in done.stderr + done.stdout

@@ -92,6 +92,7 @@ class ShadowClient(Stateful):
         """At most `at_once` of them, which the next call may overwrite."""
         protocol, batching = self._knowledge.protocol, self._knowledge.batching
         plain = not (protocol.surrogate or protocol.recipe.optimizer or self._defense.is_stateful)
+        plain &= protocol.objective is None or protocol.objective.by_record
         if batching.steps == 1 and plain and sample.gradients.complete:
             return self._mixed(sample.gradients, batches, generator)
         steps = [Step(batching.size, 1.0, generator, dict(self._state)) for _ in batches]
