@@ -11,7 +11,6 @@ from fedlpl.cli.common import JsonFlag, exit_statuses
 from fedlpl.common.files import read_text
 from fedlpl.errors import InputError, RunError
 from fedlpl.report.text import printable
-from fedlpl_record.files import write_whole
 
 _FIGURE_FORMATS = ("svg", "png", "pdf")
 
@@ -123,6 +122,8 @@ def _format(figure: Path) -> str:
 
 
 def _save(image: bytes, figure: Path) -> None:
+    from fedlpl_record.files import write_whole
+
     try:
         write_whole(figure, image)
     except OSError as error:

@@ -46,7 +46,8 @@ def test_the_secret_is_found_and_a_coin_is_not(opened, name, assumed):
     secret, coin = result.runs[0].leakage
     assert secret.auc >= 0.95
     assert secret.shown() != "not shown"
-    assert (coin.shown(), coin.auc < 0.8) == ("inconclusive", True)
+    assert coin.shown() == "inconclusive"
+    assert abs(coin.auc - 0.5) < 3 * (1 / (3 * coin.trials)) ** 0.5  # chance's standard deviation
     assert assumed in " ".join(report.findings(result))
     if name == "batchnorm":
         assert "ridge on BatchNorm's statistics" in secret.learners
