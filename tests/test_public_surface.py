@@ -36,7 +36,8 @@ PROBLEM = {
 }
 # The classes inherit more than this, which is not public.
 CALLABLES = """run compare run_bench check_defense InputError Result.load Result.to_json
-    Benchmark.load Benchmark.to_json CustomDefense.protect CustomAttack.recover"""
+    Benchmark.load Benchmark.to_json CustomDefense.protect CustomAttack.recover
+    assess CustomDefense.protect_with_state CustomLoss.penalty CustomAggregation.aggregate"""
 
 PLUG_INS = """
 import inspect, json, pathlib
