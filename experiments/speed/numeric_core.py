@@ -17,6 +17,7 @@ from fedlpl.models.catalog import build_model
 from fedlpl.models.layer_gradients import per_sample_gradients
 from fedlpl.models.network import Network, Records, seeded
 from fedlpl.models.stack import Stack
+from fedlpl.runtime.precision import full_precision
 
 TOLERANCE = 1e-3
 TABLE, FACE = (107,), (3, 62, 47)
@@ -59,9 +60,9 @@ def inversion_step(device):
     return lambda: torch.autograd.grad(matcher.cosine(guesses, targets).sum(), guesses)[0]
 
 
+@full_precision()
 def main():
     device, agreed = torch.device(sys.argv[1]), True
-    torch.backends.cudnn.allow_tf32 = False  # its rounding would hide a real difference
     for case in (stacked_clients, ghost_clipping, cnn256_client, cnn256_shadows, inversion_step):
         expected, work = case(torch.device("cpu"))(), case(device)
         error = float((work().cpu() - expected).norm() / expected.norm())

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fedlpl.models.network import Network, Records
 from fedlpl.models.per_sample import Contributions, Dense, PerSampleGradients
+from fedlpl.models.recurrence import WrittenOut
 from fedlpl.models.stages import stages_of
 
 MAX_VALUES = 2**26  # of gradients at once: 256 MB
@@ -74,6 +75,6 @@ def vectorized(network: Network, records: Records, wanted: Sequence[Tensor]) -> 
         randomness="different",
         chunk_size=_AT_ONCE,
     )
-    with torch.no_grad():
+    with torch.no_grad(), WrittenOut():
         found = each([weight.detach() for weight in wanted], records.tensors())
     return [rows.reshape(len(records), -1) for rows in found]

@@ -23,6 +23,7 @@ from fedlpl.models.per_sample import (
     PerSampleGradients,
 )
 from fedlpl.models.random_layers import RandomLayer
+from fedlpl.runtime.precision import full_precision
 
 
 class _StackedLinear(nn.Module):
@@ -142,6 +143,7 @@ def stack_of(network: Network, example: Records) -> Stack | None:
     return stack if _agrees(stack, network, example) else None
 
 
+@full_precision()
 def _agrees(stack: Stack, network: Network, example: Records) -> bool:
     """Test the stack's gradients against the network's.
 

@@ -9,16 +9,18 @@ from typing import Any, TypeVar
 import torch
 from threadpoolctl import threadpool_limits
 
+from fedlpl.runtime.precision import full_precision
+
 T = TypeVar("T")
 
 
 @contextmanager
 def single_threaded() -> Iterator[None]:
-    """Threads change the order of a sum, and so its last bits. Parallelism is the workers' job."""
+    """Compute on one thread, at full precision. Threads change a sum's order, and so its bits."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with threadpool_limits(1):
+        with threadpool_limits(1), full_precision():
             yield
     finally:
         torch.set_num_threads(before)

@@ -12,6 +12,7 @@ import torch
 from fedlpl.errors import RunError
 from fedlpl.runtime.devices import release_device_memory
 from fedlpl.runtime.hangs import PATIENCE, TimeIsUp, can_interrupt
+from fedlpl.runtime.precision import full_precision
 from fedlpl.runtime.process import tune_process
 from fedlpl.runtime.session import Resources, WorkerLostError, answer_to, ray_session, runs_here
 from fedlpl.runtime.shipping import Shipped
@@ -119,7 +120,8 @@ class _Actor:
 
     def serve(self, request: Any) -> Any:
         assert self._service is not None
-        return self._service(request)
+        with full_precision():
+            return self._service(request)
 
 
 class RayWorkers:

@@ -1,7 +1,8 @@
 """A device that computes on the CPU, but refuses what a GPU would: a tensor left on the host.
 
 Meta and fake tensors hold no values, so no whole run gets through on them. Here a tensor is on the
-host if it was made without a device, came from NumPy, or was fetched with `.cpu()`.
+host if it was made without a device, came from NumPy, or was fetched with `.cpu()`. It also
+refuses a matrix product that torch's settings would let a GPU round to TF32.
 """
 
 import torch
@@ -12,6 +13,7 @@ DEVICE = torch.device("cpu", 1)
 _FACTORIES = {"arange", "empty", "eye", "full", "linspace", "ones", "rand", "randint", "randn"}
 _FACTORIES |= {"randperm", "tensor", "zeros"}
 _MAY_MIX = {"copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_type", "__set__"}
+_PRODUCTS = {"linear", "matmul", "__matmul__", "bmm", "mm"}
 
 
 class StrayTensorError(AssertionError):
@@ -42,6 +44,13 @@ def _where(tensor):
     return False if known is None and from_numpy else known
 
 
+def flatten_as_cudnn_does(layer):
+    """What `RNNBase.flatten_parameters` does on a GPU: it reads addresses and moves weights."""
+    for weight in layer._flat_weights:
+        weight.data_ptr()
+        weight.data = weight.data.clone()
+
+
 class PretendGpu(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, function.__name__
@@ -70,4 +79,6 @@ class PretendGpu(TorchFunctionMode):
         generators = [leaf for leaf in leaves if isinstance(leaf, Generator)]
         if there is not None and any(each.on_device != there for each in generators):
             raise StrayTensorError(f"{name} got a generator of another device")
+        if there and name in _PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            raise AssertionError(f"{name} would be rounded to TF32")
         return _placed(function(*args, **kwargs), there)

@@ -1,18 +1,29 @@
-"""Whole runs on a device other than the host's, with no GPU at hand."""
+"""Whole runs on a device other than the host's: a pretend one, and a GPU if there is one."""
 
 import dataclasses
 import importlib.util
+import pickle
 import subprocess
 import sys
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+import cloudpickle
+import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from fedlpl import RunError
 from fedlpl.attacks.property.pool import Pool
 from fedlpl.defenses.heuristics import Sign
 from fedlpl.games import knowledge
+from fedlpl.models import stack
+from fedlpl.models.catalog import build_model, layer_names
+from fedlpl.models.layer_gradients import per_sample_gradients
+from fedlpl.models.network import Network, Records, seeded
+from fedlpl.models.own.trials import Needs, adopt
+from fedlpl.runtime.precision import full_precision
 from fedlpl.workflows import simulate as pipeline
 
 _spec = importlib.util.spec_from_file_location("gpu", Path(__file__).with_name("pretend_gpu.py"))
@@ -20,16 +31,38 @@ gpu = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(gpu)
 
 
+EITHER = pytest.mark.parametrize(
+    "device", ["pretend", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+CPU = torch.device("cpu")
+TABLE = Records(
+    torch.randn(12, 12, generator=torch.Generator().manual_seed(0)), torch.arange(12) % 2
+)
+
+
 @pytest.fixture
-def on_device(scenario_of, monkeypatch):
+def device(request, monkeypatch):
+    """A context that yields the device."""
+
+    @contextmanager
+    def pretend():
+        with monkeypatch.context() as patch, gpu.PretendGpu():
+            patch.setattr(torch, "Generator", gpu.Generator)
+            yield gpu.DEVICE
+
+    real = getattr(request, "param", None) == "cuda"
+    return (lambda: nullcontext(torch.device("cuda"))) if real else pretend
+
+
+@pytest.fixture
+def on_device(scenario_of, monkeypatch, device):
     monkeypatch.setattr(knowledge, "_MAX_SHADOWS_A_ROUND", 2)
 
     def run(**settings):
         small = {"rows": 600, "clients": 2, "rounds": 2, "sensitive": "sex", "batch_size": 8}
-        scenario = dataclasses.replace(scenario_of(**small | settings), device=gpu.DEVICE)
-        monkeypatch.setattr(torch, "Generator", gpu.Generator)
-        with gpu.PretendGpu():
-            return pipeline.simulate(scenario)
+        scenario = scenario_of(**small | settings)
+        with device() as there:
+            return pipeline.simulate(dataclasses.replace(scenario, device=there))
 
     return run
 
@@ -37,6 +70,7 @@ def on_device(scenario_of, monkeypatch):
 RECORDS = {"share": "activations", "witness": "skip", "attacker": "forest"}
 
 
+@EITHER
 @pytest.mark.parametrize(
     "settings",
     [
@@ -86,6 +120,109 @@ def test_running_out_of_memory_names_what_to_change(simulate, monkeypatch, where
     with pytest.raises(RunError, match="GPU ran out of memory; lower --workers or --batch-size"):
         simulate(rows=1000, clients=2, rounds=2, sensitive="sex", defense="sign")
     assert emptied
+
+
+class Asking(nn.Module):
+    """Asks where its weights are, which a trace would answer once and for all."""
+
+    def __init__(self, extra):
+        super().__init__()
+        self.first, self.head, self.extra = nn.Linear(12, 8), nn.Linear(8, 2), extra
+        self.register_buffer("scale", torch.full((8,), 2.0))
+
+    def forward(self, x):
+        hidden = self.first(x).relu()
+        return self.head(hidden + self.extra(self, hidden, next(self.parameters()).device))
+
+
+def both_gradients(model, device):
+    """Return the gradient on the CPU and that on the device, after a journey as to a worker."""
+    here, model = Network(model, CPU), pickle.loads(cloudpickle.dumps(model))
+    with device() as there, full_precision():
+        network = Network(model, there)
+        found = network.gradient(network.loss(TABLE.take(np.arange(12), there))).cpu()
+    return found, here.gradient(here.loss(TABLE))
+
+
+@EITHER
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda net, x, device: x.to(device),
+        lambda net, x, device: x.to(device=net.scale.device) * net.scale.sqrt(),
+        lambda net, x, device: torch.ones((x.size(0), 8), device=device),
+        lambda net, x, device: torch.ones((x.size(0), 8)).to(device),
+        lambda net, x, device: torch.arange(x.size(1)) * torch.arange(8, device=device),
+    ],
+)
+def test_a_traced_model_follows_its_inputs_to_the_device(device, extra):
+    model, _ = adopt(seeded(lambda: Asking(extra), 0), TABLE, Needs(2))
+    assert layer_names(model)[:2] == ("first", "relu")
+    torch.testing.assert_close(*both_gradients(model, device))
+
+
+class Flattening(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(4, 8, batch_first=True), nn.Linear(8, 2)
+
+    def forward(self, x):
+        self.lstm.flatten_parameters()
+        return self.head(self.lstm(x.view(-1, 3, 4))[0][:, -1])
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_recurrent_layers_weights_stay_in_the_networks_vector(monkeypatch, where):
+    model, _ = adopt(seeded(Flattening, 0), TABLE, Needs(2))
+    if where == "cpu":
+        monkeypatch.setattr(nn.RNNBase, "flatten_parameters", gpu.flatten_as_cudnn_does)
+    network = Network(pickle.loads(cloudpickle.dumps(model)), torch.device(where))
+    assert per_sample_gradients(network, TABLE.take(np.arange(12), network.device)).complete
+    network.outputs(TABLE)
+    network.load(torch.zeros_like(network.weights))
+    assert not any(weight.any() for weight in network.parameters)
+
+
+@pytest.fixture(params=["the older switch", "the newer one"])
+def tf32(request):
+    """As a user's file may ask for it."""
+    with full_precision():  # which puts all back afterwards
+        if request.param == "the older switch":
+            torch.set_float32_matmul_precision("high")
+        else:
+            torch.backends.cuda.matmul.fp32_precision = "tf32"
+        yield
+
+
+@EITHER
+def test_clients_are_stacked_though_tf32_is_on(device, tf32):
+    model = seeded(lambda: build_model("mlp", (12,), 2, per_record=True), 0)
+    with device() as there:
+        network = Network(model, there)
+        assert stack.stack_of(network, TABLE)
+        if there == gpu.DEVICE:
+            assert not stack._agrees.__wrapped__(stack.Stack(network), network, TABLE)
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def test_a_run_is_at_full_precision_whatever_was_asked_for(on_device, tf32):
+    assert on_device().runs[0].accuracy > 0
+    with full_precision():
+        assert not torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["local", "ray"])
+def test_a_gpu_trains_and_attacks_as_the_cpu_does(simulate, engine):
+    if engine == "ray":
+        pytest.importorskip("ray")
+    study = {"rows": 8000, "sensitive": "sex", "probes": 40, "clients": 4}
+    (ours,), (theirs,) = (
+        simulate(**study, **where).runs for where in ({"device": "cuda", "engine": engine}, {})
+    )
+    assert ours.accuracy == pytest.approx(theirs.accuracy, abs=0.005)
+    for found, expected in ((ours.leakage, theirs.leakage), (ours.whole_run, theirs.whole_run)):
+        assert found[0].auc == pytest.approx(expected[0].auc, abs=0.05)
 
 
 WITH_TORCH_ALONE = """

@@ -1,7 +1,8 @@
 """Stand-ins for some of torch's functions, however a model calls them.
 
-Normalization is written out, since under `vmap` torch's own has wrong second derivatives. Dropout
-passes its input on: the client's draws are unknown, and that is their mean.
+Normalization is written out, since under `vmap` torch's own has wrong second derivatives, and so
+are recurrent layers. Dropout passes its input on: the client's draws are unknown, and that is their
+mean.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from fedlpl.models.recurrence import RECURRENT
 
 
 class PlainLayers(TorchFunctionMode):
@@ -70,6 +73,7 @@ _DROPOUTS = (
     functional.alpha_dropout,
 )
 _PLAIN: dict[Callable[..., Any], Callable[..., Tensor]] = {
+    **RECURRENT,
     **dict.fromkeys(_DROPOUTS, _passed_on),
     functional.layer_norm: _layer,
     functional.batch_norm: _by_channel(True, "training"),

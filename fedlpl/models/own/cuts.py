@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from fedlpl.models.stages import Stage
@@ -16,6 +17,10 @@ _DROPOUTS: dict[Any, Callable[[float], nn.Module]] = {
     nn.functional.dropout2d: nn.Dropout2d,
     nn.functional.dropout3d: nn.Dropout3d,
     nn.functional.alpha_dropout: nn.AlphaDropout,
+}
+_FACTORIES = {
+    *(torch.arange, torch.empty, torch.eye, torch.full, torch.linspace, torch.ones, torch.zeros),
+    *(torch.rand, torch.randint, torch.randn, torch.randperm, torch.tensor),
 }
 
 
@@ -103,7 +108,28 @@ def _part(root: nn.Module, start: fx.Node, nodes: Sequence[fx.Node], end: Any) -
     for node in nodes:
         copied(node)
     graph.output(copied(end))
+    _follow_the_inputs(graph, copies[start])
     return fx.GraphModule(root, graph)
+
+
+def _follow_the_inputs(graph: fx.Graph, inputs: fx.Node) -> None:
+    """Have the graph make its tensors on its inputs' device.
+
+    The trace ran on the CPU, and wrote that wherever the model asked where its weights are.
+    """
+    with graph.inserting_after(inputs):
+        device = graph.call_function(getattr, (inputs, "device"))
+
+    def moved(argument: Any) -> Any:
+        return device if isinstance(argument, torch.device) else argument
+
+    for node in graph.nodes:
+        node.args = tuple(map(moved, node.args))
+        node.kwargs = {name: moved(value) for name, value in node.kwargs.items()}
+        if node.target in _FACTORIES and node.kwargs.get("device") is None:
+            node.update_kwarg("device", device)
+    if not device.users:
+        graph.erase_node(device)
 
 
 def _free(name: str, taken: dict[str, Stage]) -> str:

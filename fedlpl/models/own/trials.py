@@ -15,7 +15,9 @@ from fedlpl.models.own import cuts
 from fedlpl.models.own.marks import mark
 from fedlpl.models.own.passes import SIZES, Pass, mixes_records, one_pass, perturbed, same
 from fedlpl.models.random_layers import global_seed
+from fedlpl.models.recurrence import keep_weights_in_place
 from fedlpl.models.stages import Ending, Stage, chain, freeze_constants
+from fedlpl.runtime.precision import full_precision
 
 RECORDS = 12  # that the trials need
 _listed = partial(listed, most=4)
@@ -36,6 +38,7 @@ class Needs:
     apart_in_prediction: str | None = None
 
 
+@full_precision()
 def adopt(given: nn.Module, sample: Records, needs: Needs) -> tuple[nn.Sequential, list[str]]:
     """A checked copy, and what the user should hear of. Raises one InputError with every fault."""
     inputs = sample.inputs.contiguous()
@@ -74,6 +77,7 @@ def adopt(given: nn.Module, sample: Records, needs: Needs) -> tuple[nn.Sequentia
     return model, notices
 
 
+@full_precision()
 def in_one_piece(
     given: nn.Module, sample: Records, classes: int, statistics: Sequence[str]
 ) -> tuple[nn.Sequential, Ending]:
@@ -100,6 +104,7 @@ def _started(
         module = copy.deepcopy(given).cpu().float().train()
     except Exception as error:
         raise InputError(failure("copying it, as each client must,", error)) from error
+    keep_weights_in_place(module)
     for layer in module.modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             layer.sparse = False
