@@ -1,11 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/pip install --quiet
+TESTED := $(INSTALL) --constraint constraints.txt
+# The interpreter for `make gpu`. Name another that has a CUDA build of torch, fedlpl's needs and pytest.
+GPU_PYTHON ?= $(BIN)/python
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 # Recording is also tested alone, beside an old release of Flower and a middle one.
 FLOWERS := $(foreach version,1.0.0 1.13.1,build/flower-$(version)/installed)
 
-.PHONY: run test test-all test-quick lint
+.PHONY: run test test-all test-quick gpu lint
 
 run: .venv/installed
 	$(BIN)/python -m fedlpl.simulate --clients 10
@@ -18,6 +21,12 @@ test-all: test
 test-quick: .venv/installed-dev
 	$(PYTEST) -m "not slow"
 
+gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/installed-dev)
+	$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU")'
+	PYTHONPATH=$(CURDIR) $(GPU_PYTHON) -m pytest -m gpu tests/runtime tests/models
+	PYTHONPATH=$(CURDIR) $(GPU_PYTHON) experiments/speed/numeric_core.py cuda
+	PYTHONPATH=$(CURDIR) $(GPU_PYTHON) experiments/speed/gpu.py
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -28,12 +37,13 @@ lint: .venv/installed-dev
 # torch goes first and alone, so that nothing else chooses its build.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(INSTALL) $$(grep '^torch==' constraints.txt)
-	$(INSTALL) --editable .
+	$(TESTED) $$(grep '^torch==' constraints.txt) && $(TESTED) --editable . || { \
+	  echo "note: the tested releases cannot all be installed here, so pip chooses others"; \
+	  $(INSTALL) --editable .; }
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(INSTALL) --editable '.[dev]'
+	$(TESTED) --editable '.[dev]' || $(INSTALL) --editable '.[dev]'
 	touch $@
 
 build/flower-%/installed: $(wildcard fedlpl_record/*.py) fedlpl_record/pyproject.toml

@@ -37,8 +37,9 @@ def measured(words, output=subprocess.DEVNULL):
             peak = max(peak, resident_bytes(process))
         figures = {"seconds": time.perf_counter() - started, "status": process.returncode}
         if (result := Path(folder, "result.json")).exists():
-            speed = json.loads(result.read_text())["runs"][0]["updates_per_second"]
-            figures |= {"peak_gb": peak / 1e9, "updates_per_second": speed}
+            run = json.loads(result.read_text())["runs"][0]
+            figures |= {name: run[name] for name in ("updates_per_second", "accuracy")}
+            figures |= {"peak_gb": peak / 1e9}
         return figures
 
 

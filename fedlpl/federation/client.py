@@ -55,11 +55,12 @@ class _Turn:
     step: Step
 
 
-def client_app(clients: Clients) -> CohortApp:
+def client_app(clients: Clients, own_device: torch.device | None = None) -> CohortApp:
+    """A worker's `own_device` need not be the server's."""
     app = CohortApp()
     if clients.protocol.defense.on_message or clients.cohort_size == 1:
         load(clients.protocol.defense.slow_imports)  # now, and not against a round's timeout
-    schedule, device = clients.schedule, clients.device
+    schedule, device = clients.schedule, own_device or clients.device
     honest = attacker = Trainer(clients.protocol, device), clients.records
     if malicious := clients.malicious:
         attacker = (

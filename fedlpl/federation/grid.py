@@ -30,6 +30,7 @@ _SERVER_NODE = 1
 _FIRST_CLIENT_NODE = 2
 
 T = TypeVar("T")
+_BuildApp = Callable[[torch.device | None], CohortApp]
 
 
 def client_of(node_id: int) -> int:
@@ -62,8 +63,8 @@ class _Answer(NamedTuple):
 class _Host:
     """Runs the ClientApp on a worker. A node's state comes and goes with its message."""
 
-    def __init__(self, build_app: Callable[[], CohortApp]) -> None:
-        self._app = build_app()
+    def __init__(self, build_app: _BuildApp, device: torch.device | None) -> None:
+        self._app = build_app(device)
 
     def __call__(self, orders: list[_Order]) -> list[_Answer]:
         return [answer for order in orders for answer in self._answer(order)]
@@ -96,7 +97,7 @@ class WorkerGrid(Grid):
         self,
         workers: Workers,
         clients: int,
-        build_app: Callable[[], CohortApp],
+        build_app: _BuildApp,
         cohort_size: int = 1,
         alone: int | None = None,
     ) -> None:

@@ -78,10 +78,6 @@ class Scenario:
     def modality(self) -> Modality[Any]:
         return MODALITIES[self.dataset.modality]
 
-    @property
-    def gpus(self) -> int:
-        return torch.cuda.device_count() if self.device.type == "cuda" else 0
-
     @cached_property
     def holds(self) -> Bools:
         """[property, row]"""

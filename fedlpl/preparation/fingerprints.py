@@ -43,9 +43,8 @@ def of_study(study: Study, but: Iterable[str] = ()) -> str:
 
 def of_scenario(scenario: Scenario) -> str:
     """What the study's settings only name."""
-    return digest(
-        [table_sha256(scenario), scenario.dataset.payload, scenario.device.type, of_model(scenario)]
-    )
+    device = "cuda" if scenario.study.device == "cuda" else scenario.device.type  # the workers'
+    return digest([table_sha256(scenario), scenario.dataset.payload, device, of_model(scenario)])
 
 
 def table_sha256(scenario: Scenario) -> str:

@@ -67,6 +67,12 @@ def run_workers(*scenarios: Scenario) -> int | None:
     return _fitted(largest, memory.room().together / (_IDLE_WORKER + _need(largest).total))
 
 
+def in_transit(scenario: Scenario) -> int:
+    """Return the bytes on their way at once: the records, and a round's messages and states."""
+    records = sum(each.nbytes for each in scenario.records.tensors().values())
+    return records + _BYTES_A_WEIGHT * _weights(scenario) * (2 + 3 * scenario.study.sampled)
+
+
 def crawl_notices(scenario: Scenario) -> Iterator[str]:
     if _secrets(scenario) and (weights := _weights(scenario)) >= _CRAWLING_WEIGHTS:
         yield (

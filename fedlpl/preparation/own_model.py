@@ -24,6 +24,7 @@ from fedlpl.models.network import Network, Records
 from fedlpl.models.own.trials import RECORDS, Needs, adopt, failure
 from fedlpl.models.stages import has_hidden_layers, stages_of
 from fedlpl.runtime.memory import is_exhaustion
+from fedlpl.runtime.session import has_ray
 from fedlpl.training.step import Trainer
 
 _SPEC = re.compile(r"(.+\.py)\s*(?::\s*(\w*))?", re.DOTALL)
@@ -175,7 +176,7 @@ def _with_arguments(
 
 
 def _travel_faults(scenario: Scenario) -> Iterator[str]:
-    if scenario.study.engine == "ray":
+    if scenario.study.engine == "ray" and has_ray():
         import cloudpickle
 
         try:

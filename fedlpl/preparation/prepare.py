@@ -37,6 +37,7 @@ from fedlpl.preparation.notices import data_notices
 from fedlpl.preparation.problems import Problems
 from fedlpl.preparation.secrets import playable, read_secrets, secret_notices
 from fedlpl.preparation.task import labels_of, records_of, with_target_bins
+from fedlpl.runtime.devices import device_here
 from fedlpl.runtime.hangs import watched
 from fedlpl.runtime.randomness import integer_seed, numpy_rng
 from fedlpl.storage.output import folder_problems
@@ -52,7 +53,7 @@ def prepare(
 
 def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Scenario:
     problems.add([*folder_problems(study.out, study.force), *conflicts(study)])
-    device = problems.attempt(_device, study.device)
+    device = problems.attempt(device_here, study.device, not study.ray_address)
     game = problems.attempt(parse_game, study)
     problems.attempt(parse_optimizer, study.optimizer)
     problems.attempt(parse_strategy, study.strategy)
@@ -266,10 +267,3 @@ def _with_message_norm(scenario: Scenario) -> Scenario:
     batch = scenario.records.take(scenario.split.attacker[: plan.batch_size], cpu)
     norm = float(network.gradient(network.loss(batch) / len(batch)).norm()) * plan.steps**0.5
     return replace(scenario, plan=replace(plan, message_norm=float(f"{norm:.2g}")))
-
-
-def _device(choice: str) -> torch.device:
-    available = choice != "cpu" and torch.cuda.is_available()
-    if choice == "cuda" and not available:
-        raise InputError("--device cuda: PyTorch finds no GPU here; use --device cpu")
-    return torch.device("cuda" if available else "cpu")

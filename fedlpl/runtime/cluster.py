@@ -1,15 +1,19 @@
-"""Checks on a user's Ray cluster, made before any work is sent to it."""
+"""A Ray cluster's nodes, and the checks made before any work is sent to a user's."""
 
 import ipaddress
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from fedlpl.errors import InputError, RunError
+from fedlpl.runtime.placement import Node
 
 _OWN_NODE = "auto"  # Ray's word for the cluster that this machine is part of
 _SECONDS_TO_CONNECT = 5
 _SECONDS_TO_ANSWER = 120
+# Ray speaks gRPC. Its server answers HTTP/2's greeting with a frame of settings (RFC 9113, 3.4).
+_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 
 
 def is_loopback(address: str) -> bool:
@@ -23,16 +27,34 @@ def is_loopback(address: str) -> bool:
 
 
 def check_reachable(address: str) -> None:
-    """Fail at once if nothing listens at the address, where Ray would try for many minutes."""
+    """Fail at once if nothing like Ray listens at the address, where Ray would try for minutes."""
     if address == _OWN_NODE:
         return
     try:
-        socket.create_connection(_host_and_port(address), _SECONDS_TO_CONNECT).close()
+        connection = socket.create_connection(_host_and_port(address), _SECONDS_TO_CONNECT)
     except (OSError, UnicodeError) as error:
         raise InputError(
             f"--ray-address {address}: nothing answers there ({error}); start the cluster with "
             "`ray start --head`, or leave the flag out"
         ) from None
+    with connection, suppress(OSError):
+        connection.sendall(_GREETING)
+        if connection.recv(9)[3:9] == _GREETING[-6:]:
+            return
+    raise InputError(
+        f"--ray-address {address}: what answers there is not Ray's head; give the port that "
+        "`ray start --head` printed, usually 6379, and not the dashboard's"
+    )
+
+
+def nodes(with_gpus: bool) -> list[Node]:
+    import ray
+
+    living = ((node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"])
+    return [
+        Node(name, int(has.get("CPU", 0)), int(has.get("GPU", 0)) if with_gpus else 0)
+        for name, has in living
+    ]
 
 
 def check_software() -> None:
@@ -74,7 +96,6 @@ def _software_probe() -> Callable[[], dict[str, str | None]]:
     """
 
     def software() -> dict[str, str | None]:
-        from contextlib import suppress
         from importlib import metadata
 
         found: dict[str, str | None] = dict.fromkeys(["fedlpl", "flwr", "opacus", "torch"])

@@ -1,6 +1,7 @@
-"""A GPU's memory: given back after each piece of work, and named when it runs out."""
+"""Which device a process uses; and a GPU's memory, given back and named when it runs out."""
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,6 +11,30 @@ from fedlpl.errors import InputError, RunError
 from fedlpl.runtime.memory import EXHAUSTED, is_exhaustion
 
 _OUT_OF_MEMORY = "the GPU ran out of memory; lower --workers or --batch-size, or use --device cpu"
+
+
+def gpus_here(choice: str) -> int:
+    """Count the GPUs that this value of --device leaves this process."""
+    return torch.cuda.device_count() if choice != "cpu" and torch.cuda.is_available() else 0
+
+
+def device_here(choice: str, required: bool = True) -> torch.device:
+    """Return this process's device. The head of a cluster is not `required` to have the GPU."""
+    if not (found := gpus_here(choice)) and choice == "cuda" and required:
+        raise InputError("--device cuda: PyTorch finds no GPU here; use --device cpu")
+    return torch.device("cuda" if found else "cpu")
+
+
+def workers_device(choice: str, gpus: float) -> torch.device:
+    """Return a Ray worker's device. One that was given no GPU must not find its node's."""
+    if not gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif choice == "cuda" and not gpus_here(choice):
+        raise RunError(
+            "--device cuda: Ray gave a worker a GPU that its PyTorch cannot use; install a CUDA "
+            "build on that node, or use --device cpu"
+        )
+    return device_here(choice)
 
 
 def cause_of(error: Exception) -> str:

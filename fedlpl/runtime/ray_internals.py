@@ -5,6 +5,7 @@ tests/runtime/test_ray_internals.py fails when a release of Ray changes one of t
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from unittest import mock
 
 
@@ -22,6 +23,13 @@ def bare_node(folder: str) -> Iterator[dict[str, str]]:
     skipped = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), mock.Mock())
     with mock.patch.multiple(Node, **skipped):
         yield {"_temp_dir": folder}
+
+
+def preferring(node: str) -> Any:
+    """Return the strategy that places work on this node, or elsewhere if it is busy or gone."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
 
 
 @contextmanager

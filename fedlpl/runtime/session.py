@@ -1,7 +1,6 @@
-"""Starts a private Ray, or joins the user's cluster, and says what room it has."""
+"""Starts a private Ray, or joins the user's cluster, and seats the workers on it."""
 
 import logging
-import math
 import os
 import shutil
 import signal
@@ -11,17 +10,19 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from fedlpl.errors import InputError, RunError
 from fedlpl.runtime import cluster, memory, ray_internals
+from fedlpl.runtime.devices import gpus_here
+from fedlpl.runtime.placement import Seat, seats
 
 _MAX_DEFAULT_WORKERS = 8  # on one machine; each takes half a gigabyte
-_OBJECT_STORE_BYTES = 2**31  # address space only: a page counts once it is used
-_RAYS_ADDRESS_SPACE = 2 * _OBJECT_STORE_BYTES  # with its libraries and threads
+_MIN_OBJECT_STORE = 80 * 2**20  # Ray refuses under 75 MiB
+_RAYS_ADDRESS_SPACE = 2**32  # with its libraries, threads and object store
 _MAX_TEMP_DIR = 20  # Ray's sockets lie below it, and a socket's path is capped near 104 bytes
 
 _RAY_ENVIRONMENT = {
@@ -39,30 +40,10 @@ class WorkerLostError(RunError):
     """A worker's process died under a request."""
 
 
-@dataclass(frozen=True)
-class Resources:
-    """How many workers to use, and the cores and GPUs that Ray has for them."""
-
-    workers: int
-    cpus: float
-    gpus: int
-
-    def options(self) -> dict[str, Any]:
-        """What each worker asks Ray for. More workers than cores share the cores."""
-        return {
-            "num_cpus": min(_share(self.workers, int(self.cpus)), 1.0),
-            "num_gpus": _share(self.workers, self.gpus),
-            "scheduling_strategy": "SPREAD",
-        }
-
-
-def _share(workers: int, units: int) -> float:
-    """The fraction of a core or a GPU for each worker. Ray never splits a fraction across two.
-
-    >>> _share(3, 2), _share(3, 1), _share(1, 4), _share(2, 0)
-    (0.5, 0.3333, 1.0, 0.0)
-    """
-    return 10_000 // math.ceil(workers / units) / 10_000 if units else 0.0
+def options(seat: Seat) -> dict[str, Any]:
+    """Return what a worker in this seat asks Ray for."""
+    strategy = ray_internals.preferring(seat.node)
+    return {"num_cpus": seat.cores, "num_gpus": seat.gpus, "scheduling_strategy": strategy}
 
 
 def usable_cores() -> int:
@@ -73,15 +54,33 @@ def default_workers(spare: int = 0) -> int:
     return max(1, min(usable_cores() - spare, _MAX_DEFAULT_WORKERS))
 
 
+def has_ray() -> bool:
+    return find_spec("ray") is not None
+
+
 def runs_here(engine: str, address: str | None) -> bool:
-    """Say whether all is done in this process. Under a low `ulimit -v`, starting Ray aborts it."""
-    joined = address or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
-    if engine == "ray" and not joined and memory.room().each < _RAYS_ADDRESS_SPACE:
-        logging.getLogger("fedlpl").warning(
-            "note: ulimit -v leaves Ray no room, so this runs with --engine local"
-        )
+    """Say whether all is done in this process, with a note if Ray was meant to do it."""
+    if engine == "local":
         return True
-    return engine == "local"
+    if not has_ray():
+        if address:
+            raise InputError(
+                "--ray-address: Ray is not installed here; run fedlpl on one of the cluster's nodes"
+            )
+        why = "Ray is not installed (it has no build for some systems)"
+    elif address or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+        return False
+    elif memory.room().each < _RAYS_ADDRESS_SPACE:  # starting it would abort this process
+        why = "ulimit -v leaves Ray no room"
+    else:
+        return False
+    logging.getLogger("fedlpl").warning("note: %s, so this runs with --engine local", why)
+    return True
+
+
+def object_store_bytes(held: float) -> int:
+    """Size a private Ray's object store for so many bytes at once. Past it, Ray uses the disk."""
+    return int(max(min(2 * held, *(left / 3 for left in memory.room())), _MIN_OBJECT_STORE))
 
 
 def answer_to(request: Any, seconds: float | None = None) -> Any:
@@ -104,16 +103,18 @@ def answer_to(request: Any, seconds: float | None = None) -> Any:
 @contextmanager
 def ray_session(
     workers: int | None,
-    gpus: int,
+    device: str,
     address: str | None = None,
     most: int = sys.maxsize,
     spare: int = 0,
-) -> Iterator[Resources]:
-    """The cluster at `address`, or a private Ray on loopback that is gone afterwards.
+    held: float = 0,
+) -> Iterator[list[Seat]]:
+    """Yield seats on the cluster at `address`, or on a private Ray that is gone afterwards.
 
-    A Ray that the caller has joined already is used and left.
+    `device` is the value of --device, and `held` the bytes that travel at once. A Ray that the
+    caller has joined already is used and left.
     """
-    here = min(most, workers or default_workers(spare))
+    most = min(most, workers or (most if address else default_workers(spare)))
     local = address is None or cluster.is_loopback(address)
     settings = _RAY_ENVIRONMENT | (_LOOPBACK_ONLY if local else {})
     with ExitStack() as stack:
@@ -122,25 +123,21 @@ def ray_session(
         )
         import ray
 
-        private = address is None and not ray.is_initialized()
         if not ray.is_initialized():
             # Something that is not Ray may answer at an address, so it gets one try.
             stack.enter_context(ray_internals.connection_settings(local, retry=not address))
-            _init(stack, {"address": address} if address else _private(stack, here, gpus))
-        if private:
-            yield Resources(here, here, gpus)
-            return
-        room = ray.cluster_resources()
-        if gpus and not room.get("GPU"):
-            raise RunError("the running Ray has no GPU; use --device cpu")
+            _init(stack, {"address": address} if address else _private(stack, most, device, held))
+        nodes = cluster.nodes(with_gpus=device != "cpu")
+        if not (found := seats(nodes, workers, most)):
+            raise InputError("the running Ray has no node with a core; add one with `ray start`")
+        if device == "cuda" and not found[0].gpus:
+            raise InputError("--device cuda: the running Ray has no GPU; use --device cpu")
         if address:
             cluster.check_software()
-        cpus = room.get("CPU", 0)
-        count = min(most, workers or max(1, int(cpus))) if address else here
-        yield Resources(count, cpus, int(room["GPU"]) if gpus else 0)
+        yield found
 
 
-def _private(stack: ExitStack, cpus: int, gpus: int) -> dict[str, Any]:
+def _private(stack: ExitStack, cpus: int, device: str, held: float) -> dict[str, Any]:
     """Return the arguments of `ray.init` for a private Ray, whose files go with `stack`."""
     short = len(tempfile.gettempdir()) <= _MAX_TEMP_DIR or not Path("/tmp").is_dir()
     folder = tempfile.mkdtemp(prefix="lpl", dir=None if short else "/tmp")
@@ -148,8 +145,8 @@ def _private(stack: ExitStack, cpus: int, gpus: int) -> dict[str, Any]:
     return {
         "address": "local",  # never the cluster that $RAY_ADDRESS may name
         "num_cpus": cpus,
-        "num_gpus": gpus,
-        "object_store_memory": _OBJECT_STORE_BYTES,
+        "num_gpus": gpus_here(device),
+        "object_store_memory": object_store_bytes(held),
         "include_dashboard": False,
         **stack.enter_context(ray_internals.bare_node(folder)),
     }

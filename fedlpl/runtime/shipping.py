@@ -9,6 +9,7 @@ from importlib.abc import MetaPathFinder, SourceLoader
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import spec_from_loader
 from pathlib import Path
+from pickle import PickleBuffer
 from types import ModuleType
 from typing import Any
 
@@ -28,6 +29,15 @@ class Shipped:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _last, (_Code(), self.value)
+
+
+def size_of(value: Any) -> int:
+    """Return the bytes that it takes in Ray's object store, without copying its arrays."""
+    import cloudpickle
+
+    buffers: list[PickleBuffer] = []
+    rest = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    return len(rest) + sum(memoryview(buffer).nbytes for buffer in buffers)
 
 
 class _Code:

@@ -6,9 +6,11 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
 
-from fedlpl.runtime.devices import device_memory
-from fedlpl.runtime.session import Resources, answer_to, ray_session, runs_here
-from fedlpl.runtime.shipping import Shipped
+from fedlpl.runtime.devices import device_memory, workers_device
+from fedlpl.runtime.placement import Seat
+from fedlpl.runtime.process import tune_process
+from fedlpl.runtime.session import answer_to, options, ray_session, runs_here
+from fedlpl.runtime.shipping import Shipped, size_of
 
 T = TypeVar("T")
 
@@ -30,35 +32,44 @@ class Tasks:
 class RayTasks(Tasks):
     """Runs jobs on Ray. It starts with the first job, so cached work never waits for it."""
 
-    def __init__(self, shared: Any, start: Callable[[], Resources]) -> None:
+    def __init__(self, shared: Any, device: str, start: Callable[[], list[Seat]]) -> None:
         super().__init__(shared)
-        self._start = start
+        self._device, self._start = device, start
 
     @cached_property
-    def _started(self) -> tuple[Resources, Any]:
-        resources = self._start()
+    def _started(self) -> tuple[list[Seat], Any]:
+        seats = self._start()
         import ray
 
-        return resources, ray.put(Shipped(self._shared))
+        return seats, ray.put(Shipped(self._shared))
 
     def map(
         self, work: Callable[[Any, Any], T], jobs: Mapping[int, Any]
     ) -> Iterator[tuple[int, T | Exception]]:
         if not jobs:
             return
-        resources, stored = self._started
+        seats, stored = self._started
         import ray
 
         # max_calls=0 keeps a worker for the next job, which Ray otherwise never does on a GPU.
-        task: Any = ray.remote(max_calls=0, max_retries=1, **resources.options())(_caught)
-        waiting = deque(jobs.items())
-        running: dict[Any, int] = {}
+        task: Any = ray.remote(max_calls=0, max_retries=1)(_on_a_worker)
+        waiting, free = deque(jobs.items()), deque(seats)
+        running: dict[Any, tuple[int, Seat]] = {}
         while waiting or running:
-            while waiting and len(running) < resources.workers:
-                key, job = waiting.popleft()
-                running[task.remote(work, stored, Shipped(job))] = key
+            while waiting and free:
+                (key, job), seat = waiting.popleft(), free.popleft()
+                asked = self._device, seat.gpus, work, stored, Shipped(job)
+                running[task.options(**options(seat)).remote(*asked)] = key, seat
             (answer,), _ = ray.wait(list(running))
-            yield running.pop(answer), _caught(lambda ended, _: answer_to(ended), answer, None)
+            key, seat = running.pop(answer)
+            free.append(seat)
+            yield key, _caught(lambda ended, _: answer_to(ended), answer, None)
+
+
+def _on_a_worker(device: str, gpus: float, *asked: Any) -> Any:
+    tune_process()
+    workers_device(device, gpus)
+    return _caught(*asked)
 
 
 def _caught(work: Callable[[Any, Any], T], shared: Any, job: Any) -> T | Exception:
@@ -71,11 +82,11 @@ def _caught(work: Callable[[Any, Any], T], shared: Any, job: Any) -> T | Excepti
 
 @contextmanager
 def start_tasks(
-    engine: str, count: int | None, gpus: int, shared: Any, address: str | None = None
+    engine: str, count: int | None, device: str, shared: Any, address: str | None = None
 ) -> Iterator[Tasks]:
     with ExitStack() as stack:
 
-        def start() -> Resources:
-            return stack.enter_context(ray_session(count, gpus, address))
+        def start() -> list[Seat]:
+            return stack.enter_context(ray_session(count, device, address, held=size_of(shared)))
 
-        yield Tasks(shared) if runs_here(engine, address) else RayTasks(shared, start)
+        yield Tasks(shared) if runs_here(engine, address) else RayTasks(shared, device, start)

@@ -5,21 +5,25 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 
 from fedlpl.errors import RunError
-from fedlpl.runtime.devices import release_device_memory
+from fedlpl.runtime.devices import release_device_memory, workers_device
 from fedlpl.runtime.hangs import PATIENCE, TimeIsUp, can_interrupt
+from fedlpl.runtime.placement import Seat
 from fedlpl.runtime.precision import full_precision
 from fedlpl.runtime.process import tune_process
-from fedlpl.runtime.session import Resources, WorkerLostError, answer_to, ray_session, runs_here
+from fedlpl.runtime.session import WorkerLostError, answer_to, options, ray_session, runs_here
 from fedlpl.runtime.shipping import Shipped
 
 _MAX_REPLACEMENTS = 2  # for one request; a third death is the request's own doing
 
 Service = Callable[[Any], Any]
+# Makes the service on a worker, given that worker's device if it is another process.
+Build = Callable[[torch.device | None], Service]
 
 
 class StuckError(RunError):
@@ -32,7 +36,7 @@ class Workers(Protocol):
 
     def __len__(self) -> int: ...
 
-    def install(self, build: Callable[[], Service]) -> None:
+    def install(self, build: Build) -> None:
         """Replace each worker's service with the one that `build` makes there."""
 
     def submit(self, worker: int, request: Any) -> Callable[[], Any]:
@@ -53,7 +57,7 @@ class Overlapped:
     def __len__(self) -> int:
         return len(self._workers)
 
-    def install(self, build: Callable[[], Service]) -> None:
+    def install(self, build: Build) -> None:
         self._workers.install(build)
 
     def submit(self, worker: int, request: Any) -> Callable[[], Any]:
@@ -74,8 +78,8 @@ class LocalWorkers:
     def __len__(self) -> int:
         return 1
 
-    def install(self, build: Callable[[], Service]) -> None:
-        self._service = build()
+    def install(self, build: Build) -> None:
+        self._service = build(None)
 
     def submit(self, worker: int, request: Any) -> Callable[[], Any]:
         def answer() -> Any:
@@ -107,16 +111,17 @@ def _interrupted_after(seconds: float) -> Iterator[None]:
 
 
 class _Actor:
-    def __init__(self, preload: Sequence[str]) -> None:
+    def __init__(self, preload: Sequence[str], device: str, gpus: float) -> None:
+        self._device = partial(workers_device, device, gpus)
         torch.set_num_threads(1)
         tune_process()
         load(preload)
         self._service: Service | None = None
 
-    def install(self, build: Callable[[], Service]) -> None:
+    def install(self, build: Build) -> None:
         self._service = None
         release_device_memory()
-        self._service = build()
+        self._service = build(self._device())
 
     def serve(self, request: Any) -> Any:
         assert self._service is not None
@@ -125,19 +130,24 @@ class _Actor:
 
 
 class RayWorkers:
-    def __init__(self, resources: Resources, preload: Sequence[str], timeout: float | None) -> None:
+    def __init__(
+        self, seats: Sequence[Seat], device: str, preload: Sequence[str], timeout: float | None
+    ) -> None:
         import ray
 
-        actor = ray.remote(_Actor).options(**resources.options())
-        self._new_actor: Callable[[], Any] = lambda: actor.remote(preload)
-        self._actors: list[Any] = [self._new_actor() for _ in range(resources.workers)]
+        actor: Any = ray.remote(_Actor)
+        self._new_actors = [
+            partial(actor.options(**options(seat)).remote, preload, device, seat.gpus)
+            for seat in seats
+        ]
+        self._actors: list[Any] = [new() for new in self._new_actors]
         self._timeout = timeout or PATIENCE
         self._build: Any = None
 
     def __len__(self) -> int:
         return len(self._actors)
 
-    def install(self, build: Callable[[], Service]) -> None:
+    def install(self, build: Build) -> None:
         import ray
 
         self._build = ray.put(Shipped(build))  # once, however many workers read it
@@ -178,7 +188,7 @@ class RayWorkers:
         import ray
 
         ray.kill(self._actors[worker])
-        self._actors[worker] = self._new_actor()
+        self._actors[worker] = self._new_actors[worker]()
         self._await_start(self._actors[worker].install.remote(self._build))
 
     def _await_start(self, answer: Any) -> None:
@@ -195,22 +205,24 @@ def start_workers(
     engine: str,
     count: int | None,
     most: int,
-    gpus: int,
+    device: str,
     preload: Sequence[str] = (),
     *,
     spare: int = 0,
     address: str | None = None,
     timeout: float | None = None,
+    held: float = 0,
 ) -> Iterator[Workers]:
     """`count` workers, but never more than `most`. They import `preload` while the caller works.
 
-    By default there is one for each core, less the `spare` cores that this process needs.
+    By default there is one for each core, less the `spare` cores that this process needs. `held`
+    is the bytes that travel at once.
     """
     if runs_here(engine, address):
         yield LocalWorkers(timeout)
         return
-    with ray_session(count, gpus, address, most, spare) as resources:
-        workers = RayWorkers(resources, preload, timeout)
+    with ray_session(count, device, address, most, spare, held) as seats:
+        workers = RayWorkers(seats, device, preload, timeout)
         try:
             yield workers
         finally:

@@ -92,7 +92,7 @@ def assess(planned: AssessPlan, progress: Progress = lambda doing, done: None) -
     with start_tasks(
         settings.engine,
         run_workers(scenario),
-        scenario.gpus,
+        settings.device,
         scenario.dataset,
         settings.ray_address,
     ) as tasks:

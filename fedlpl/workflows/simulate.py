@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fedlpl.federation.scenario import Scenario
-from fedlpl.preparation.memory import client_workers
+from fedlpl.preparation.memory import client_workers, in_transit
 from fedlpl.results.simulation import Result
 from fedlpl.runtime.workers import load, start_workers
 from fedlpl.sources.live import Live
@@ -26,11 +26,12 @@ def simulate(
         study.engine,
         count,
         study.sampled,
-        scenario.gpus,
+        study.device,
         ["fedlpl.federation.grid"],
         spare=int(follows),
         address=study.ray_address,
         timeout=study.timeout,
+        held=in_transit(scenario),
     ) as workers:
         for defense in scenario.defenses.values():
             load(defense.slow_imports)  # the workers are still starting

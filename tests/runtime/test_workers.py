@@ -2,18 +2,25 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
 import time
+import tomllib
 from functools import partial
 
+import numpy as np
 import psutil
 import pytest
+from packaging.requirements import Requirement
 
-from fedlpl import RunError
-from fedlpl.runtime import threads
+from fedlpl import InputError, RunError
+from fedlpl.preparation.memory import in_transit
+from fedlpl.runtime import memory, session, threads
+from fedlpl.runtime.shipping import size_of
+from fedlpl.runtime.tasks import start_tasks
 from fedlpl.runtime.workers import start_workers
 
 # The kernel counts every packet that it finds no route for. Loopback is down at first, which shows
@@ -171,11 +178,76 @@ def test_a_stuck_client_times_out(simulate, faulty, engine):
 
 
 @pytest.mark.slow
-def test_workers_are_packed_onto_rays_gpus():
-    with start_workers("ray", 4, most=4, gpus=2) as workers:
-        workers.install(lambda: os.environ.get)
+def test_workers_are_packed_onto_rays_gpus(monkeypatch):
+    monkeypatch.setattr(session, "gpus_here", lambda device: 2)
+    with start_workers("ray", 4, most=4, device="auto") as workers:
+        workers.install(lambda device: os.environ.get)
         seen = [workers.submit(worker, "CUDA_VISIBLE_DEVICES")() for worker in range(4)]
     assert sorted(seen) == ["0", "0", "1", "1"]
+
+
+def test_the_object_store_follows_the_study_and_what_is_free(scenario_of, monkeypatch):
+    small, large = (in_transit(scenario_of(clients=n, sensitive="none")) for n in (10, 2000))
+    monkeypatch.setattr(memory, "room", lambda: memory.Room(1e11, math.inf))
+    assert 75 * 2**20 <= session.object_store_bytes(small) < 1e8
+    assert 2000 * 84_000 < session.object_store_bytes(large) < 2e9
+    monkeypatch.setattr(memory, "room", lambda: memory.Room(6e8, math.inf))
+    assert session.object_store_bytes(large) == 2e8
+    assert 1e6 < size_of({"rows": np.zeros(10**6, dtype=np.uint8)}) < 1.001e6
+
+
+@pytest.mark.slow
+def test_ray_starts_with_little_memory_and_outgrows_its_store(monkeypatch):
+    monkeypatch.setattr("ray._private.utils.estimate_available_memory", lambda: 1e9)
+    with start_workers("ray", 1, most=1, device="cpu") as workers:
+        workers.install(lambda device: np.ones)
+        assert workers.submit(0, 12_000_000)().nbytes > session.object_store_bytes(0)
+
+
+WITHOUT_RAY = """
+import sys
+sys.modules["ray"] = None
+from fedlpl.cli import main
+main()
+"""
+
+
+@pytest.mark.slow
+def test_without_ray_the_command_runs_here_and_says_so(tmp_path):
+    words = ["simulate", "--rounds", "2", "--defense", "none", "--sensitive", "none"]
+    ended = subprocess.run(
+        [sys.executable, "-c", WITHOUT_RAY, *words], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert ended.returncode == 0, ended.stderr
+    assert "Ray is not installed" in ended.stderr
+
+
+def test_without_ray_tasks_run_here_and_a_cluster_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with start_tasks("ray", None, "auto", 3) as tasks:
+        assert list(tasks.map(pow, {0: 2})) == [(0, 9)]
+    with pytest.raises(InputError, match="--ray-address: Ray is not installed"):
+        session.runs_here("ray", "127.0.0.1:1")
+
+
+@pytest.mark.parametrize(
+    ("machine", "expected"),
+    [
+        ({"sys_platform": "linux", "platform_machine": "x86_64"}, True),
+        ({"sys_platform": "linux", "platform_machine": "aarch64"}, True),
+        ({"sys_platform": "linux", "platform_machine": "ppc64le"}, False),
+        ({"sys_platform": "linux", "platform_machine": "x86_64", "python_version": "3.15"}, False),
+        ({"sys_platform": "darwin", "platform_machine": "arm64"}, True),
+        ({"sys_platform": "darwin", "platform_machine": "x86_64"}, False),
+        ({"sys_platform": "win32", "platform_machine": "AMD64"}, True),
+        ({"sys_platform": "win32", "platform_machine": "AMD64", "python_version": "3.13"}, False),
+        ({"sys_platform": "win32", "platform_machine": "ARM64"}, False),
+    ],
+)
+def test_ray_is_required_only_where_it_has_a_wheel(root, machine, expected):
+    listed = tomllib.loads((root / "pyproject.toml").read_text())["project"]["dependencies"]
+    markers = [each.marker for each in map(Requirement, listed) if each.name == "ray"]
+    assert any(x.evaluate({"python_version": "3.12"} | machine) for x in markers) == expected
 
 
 @pytest.mark.parametrize("threaded", [False, True])

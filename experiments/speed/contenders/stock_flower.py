@@ -29,7 +29,7 @@ def main():
         )
         model.load_state_dict(result.arrays.to_torch_state_dict())
 
-    with ray_session(usable_cores(), gpus=0):
+    with ray_session(usable_cores(), "cpu"):
         resources = {"client_resources": {"num_cpus": 1, "num_gpus": 0}}
         run_simulation(server, stock_client.app, work.clients, backend_config=resources)
     clock.report(work.clients, work.accuracy(model))

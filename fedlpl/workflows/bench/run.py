@@ -37,11 +37,10 @@ def run(planned: BenchPlan, progress: Progress = lambda doing, done: None) -> Be
         progress(doing, 0.0 if doing == "training" else len(training) / total)
         return lambda: progress(doing, next(ticks) / total)
 
-    gpus = max(scenario.gpus for scenario in planned.scenarios)
     # At fixed weights only a few clients answer at a time.
     trains = [planned.scenarios[data] for _, data in training.values()]
     workers = run_workers(*trains) if trains else bench.workers
-    with start_tasks(bench.engine, workers, gpus, datasets, bench.ray_address) as tasks:
+    with start_tasks(bench.engine, workers, bench.device, datasets, bench.ray_address) as tasks:
         store, models = CachedTasks(tasks), {}
         if training:
             asked = [(f"training {key}", job) for key, job in training.items()]

@@ -61,7 +61,7 @@ def plan(sweep: Sweep, known_problems: Sequence[str] = ()) -> SweepPlan:
 def compare(planned: SweepPlan, progress: Progress = lambda doing, done: None) -> Comparison:
     sweep, scenario = planned.sweep, planned.scenario
     with start_tasks(
-        sweep.engine, run_workers(scenario), scenario.gpus, scenario.dataset, sweep.ray_address
+        sweep.engine, run_workers(scenario), sweep.device, scenario.dataset, sweep.ray_address
     ) as tasks:
         stages = _Stages(planned, CellStore(scenario, tasks), progress)
         runs = stages.measure(stages.tune())

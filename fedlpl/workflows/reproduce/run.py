@@ -27,7 +27,6 @@ class ReproductionPlan:
     experiment: Experiment
     size: Size
     data: str = ""
-    gpus: int = 0
 
     @cached_property
     def runs(self) -> tuple[int, int]:
@@ -65,10 +64,10 @@ def plan(request: ReproduceSettings) -> ReproductionPlan:
     if not (trials := experiment.trials(size)):
         return ReproductionPlan(request, experiment, size)
     others = tuple(name for name in (*size.sensitive, *size.tasks) if name != size.tasks[0])
-    scenario = prepare(trials[0].study.model_copy(update=_where(request) | {"sensitive": others}))
-    return ReproductionPlan(
-        request, experiment, size, fingerprints.of_scenario(scenario), scenario.gpus
-    )
+    # This machine needs no GPU of its own to check a study that a cluster will run.
+    here = {"sensitive": others} | ({"device": "auto"} if request.ray_address else {})
+    scenario = prepare(trials[0].study.model_copy(update=_where(request) | here))
+    return ReproductionPlan(request, experiment, size, fingerprints.of_scenario(scenario))
 
 
 def _where(request: ReproduceSettings) -> dict[str, Any]:
@@ -118,7 +117,7 @@ def _measure(planned: ReproductionPlan, progress: Progress) -> list[Measurement]
         done = min(done + 1, total)
         progress(f"{done} of {total} runs", done / total)
 
-    workers = request.engine, request.workers, planned.gpus
+    workers = request.engine, request.workers, request.device
     with start_tasks(*workers, None, request.ray_address) as tasks:
         runner = ExperimentRunner(tasks, planned.data, _where(request))
         measured = runner.measure(experiment.trials(size), finished)
