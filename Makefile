@@ -23,7 +23,7 @@ test-quick: .venv/installed-dev
 
 gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/installed-dev)
 	$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU")'
-	PYTHONPATH=$(CURDIR) $(GPU_PYTHON) -m pytest -m gpu tests/runtime tests/models
+	PYTHONPATH=$(CURDIR) $(GPU_PYTHON) -m pytest -m gpu
 	PYTHONPATH=$(CURDIR) $(GPU_PYTHON) experiments/speed/numeric_core.py cuda
 	PYTHONPATH=$(CURDIR) $(GPU_PYTHON) experiments/speed/gpu.py
 

@@ -194,7 +194,7 @@ def test_nor_does_another_grpc_server_pass_for_ray(simulate):
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     server.start()
     try:
-        with pytest.raises(InputError, match="Ray could not join it .* give the head's port"):
+        with pytest.raises(InputError, match=r"Ray could not join it .* give the head's port"):
             simulate(rows=1000, engine="ray", sensitive="none", ray_address=address)
     finally:
         server.stop(None)
