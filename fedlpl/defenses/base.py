@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from fedlpl.defenses.layout import Columns, Grouping, Layout
+from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import GradientFunction, State, Step
 from fedlpl.models.network import Network, Objective
@@ -176,6 +177,12 @@ class GradientDefense(Defense):
     @abstractmethod
     def noised(self, means: Tensor, batch_size: int, generator: torch.Generator) -> Tensor: ...
 
+    def noised_through(
+        self, lens: Lens, means: Tensor, batch_size: int, generator: torch.Generator
+    ) -> Tensor:
+        """Return what the lens shows of `noised`, by any way that gives the same distribution."""
+        return lens(self.noised(means, batch_size, generator))
+
     @abstractmethod
     def count(self, step: Step) -> None:
         """Note one more step in the client's state."""
@@ -191,6 +198,10 @@ class MessageDefense(Defense):
     def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
         """Return what is sent. Each row is a message of its own, with its own randomness."""
         return messages
+
+    def protect_through(self, lens: Lens, messages: Tensor, generator: torch.Generator) -> Tensor:
+        """Return what the lens shows of `protect`, by any way that gives the same distribution."""
+        return lens(self.protect(messages, generator))
 
     def protect_with_state(
         self, messages: Tensor, generator: torch.Generator, state: State
@@ -254,6 +265,11 @@ def unequal_weights(plan: Plan) -> Iterator[str]:
 def clipped(rows: Tensor, norm: float, order: int = 2) -> Tensor:
     lengths: Tensor = rows.norm(order, dim=1, keepdim=True)
     return rows * norm / lengths.clamp(min=norm)
+
+
+def clipped_through(lens: Lens, rows: Tensor, norm: float) -> Tensor:
+    lengths: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+    return lens(rows) * (norm / lengths.clamp(min=norm))
 
 
 def probed_noise(

@@ -24,6 +24,7 @@ from fedlpl.defenses.base import (
     probed_noise,
 )
 from fedlpl.defenses.layout import Columns, Grouping, Layout
+from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
 from fedlpl.models.network import Objective, Records
@@ -123,6 +124,14 @@ class Chain:
                 raise TypeError(f"state[{odd[0]!r}] is no tensor, and a state holds only tensors")
             state |= {prefix + name: tensor.detach().clone() for name, tensor in own.items()}
         return messages
+
+    def protect_through(self, lens: Lens, messages: Tensor, generator: torch.Generator) -> Tensor:
+        """Return what the lens shows of `protect`. A plug-in's own `protect` is always run."""
+        if self.is_stateful or not self.on_message or not self.on_message[-1].is_built_in:
+            return lens(self.protect(messages, generator))
+        for link in self.on_message[:-1]:
+            messages = link.protect(messages, generator)
+        return self.on_message[-1].protect_through(lens, messages, generator)
 
     def expected(self, messages: Tensor) -> Tensor:
         return reduce(lambda rows, link: link.expected(rows), self.on_message, messages)

@@ -21,9 +21,11 @@ from fedlpl.defenses.base import (
     Privacy,
     TurnRules,
     clipped,
+    clipped_through,
     gaussian_bound,
     unequal_weights,
 )
+from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.secagg import SecureAggregation
 from fedlpl.defenses.turn import State
@@ -106,6 +108,10 @@ class DistributedDp(SecureAggregation, MessageDefense):
     def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
         noise = messages.new_empty(messages.shape).normal_(0, self._deviation, generator=generator)
         return noise.add_(self.expected(messages))
+
+    def protect_through(self, lens: Lens, messages: Tensor, generator: torch.Generator) -> Tensor:
+        noise = lens.noise(len(messages), self._deviation, generator)
+        return noise + clipped_through(lens, messages, self.clip)
 
     def expected(self, messages: Tensor) -> Tensor:
         return clipped(messages, self.clip)

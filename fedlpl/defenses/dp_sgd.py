@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fedlpl.defenses import opacus_tools
 from fedlpl.defenses.base import FALSE_POSITIVES, Delta, Epsilon, GradientDefense, Norm, Privacy
+from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import GradientFunction, State, Step
 from fedlpl.models.network import Network, Records, flatten
@@ -102,6 +103,11 @@ class DpSgd(GradientDefense):
     def noised(self, means: Tensor, batch_size: int, generator: torch.Generator) -> Tensor:
         deviation = self.noise * self.clip / batch_size
         return torch.empty_like(means).normal_(0, deviation, generator=generator).add_(means)
+
+    def noised_through(
+        self, lens: Lens, means: Tensor, batch_size: int, generator: torch.Generator
+    ) -> Tensor:
+        return lens(means) + lens.noise(len(means), self.noise * self.clip / batch_size, generator)
 
     def count(self, step: Step) -> None:
         history = opacus_tools.counted(_history(step.state), self.noise, step.sampling_rate)

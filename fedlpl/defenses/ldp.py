@@ -15,8 +15,10 @@ from fedlpl.defenses.base import (
     Norm,
     Privacy,
     clipped,
+    clipped_through,
     gaussian_bound,
 )
+from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.opacus_tools import SLOW_IMPORTS, private_optimizer
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
@@ -58,6 +60,10 @@ class GaussianLdp(MessageDefense):
         optimizer.pre_step()
         assert holder.grad is not None
         return holder.grad[None]
+
+    def protect_through(self, lens: Lens, messages: Tensor, generator: torch.Generator) -> Tensor:
+        noise = lens.noise(len(messages), self.noise_multiplier * self.clip, generator)
+        return noise + clipped_through(lens, messages, self.clip)
 
     def expected(self, messages: Tensor) -> Tensor:
         return clipped(messages, self.clip)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedlpl.defenses.base import Epsilon, MessageDefense, Norm, Privacy, clipped
+from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
 from fedlpl.results.simulation import Guarantee
@@ -169,19 +170,34 @@ class PrivUnit(PureLdp):
     def _estimates(self, directions: Tensor, lengths: Tensor, generator: torch.Generator) -> Tensor:
         poles = _on_the_sphere(directions, lengths, generator)
         tilt = _privunit_parameters(self.epsilon, poles.shape[1])
-        above = _uniform(lengths, generator) < tilt.probability
-        quantiles = 1 - _uniform(lengths, generator)
-        along = torch.where(
-            above,
-            -_normal_below(-tilt.threshold, quantiles),
-            _normal_below(tilt.threshold, quantiles),
-        )
+        along = _tilted(tilt, lengths, generator)
         noise = _gaussian(poles, generator)
         shift = along.to(poles) - (noise * poles).sum(dim=1, keepdim=True)
         return (noise + shift * poles) / tilt.mean
 
+    def protect_through(self, lens: Lens, messages: Tensor, generator: torch.Generator) -> Tensor:
+        norms = torch.linalg.vector_norm(messages, dim=1, keepdim=True)
+        lengths = (norms.double() / self.clip).clamp(max=1)
+        # An empty message has no pole; either way it gives noise alone.
+        poles = _on_the_sphere(lens(messages) / norms.where(norms > 0, 1), lengths, generator)
+        tilt = _privunit_parameters(self.epsilon, messages.shape[1])
+        noise, its_own = lens.noise_beside(poles, generator)
+        shift = _tilted(tilt, lengths, generator).to(poles) - its_own
+        return (noise + shift * poles) * (self.clip / tilt.mean)
+
     def _deviation(self, size: int) -> float:
         return math.sqrt((_privunit_parameters(self.epsilon, size).mse + 1) / size)
+
+
+def _tilted(
+    tilt: mechanisms.PrivUnitParameters, like: Tensor, generator: torch.Generator
+) -> Tensor:
+    """Draw PrivUnit's coordinate along each pole."""
+    above = _uniform(like, generator) < tilt.probability
+    quantiles = 1 - _uniform(like, generator)
+    return torch.where(
+        above, -_normal_below(-tilt.threshold, quantiles), _normal_below(tilt.threshold, quantiles)
+    )
 
 
 def _polar(rows: Tensor, order: int) -> tuple[Tensor, Tensor]:

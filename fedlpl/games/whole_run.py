@@ -121,12 +121,15 @@ class _WholeRunChallenger(Challenger):
             if family in resting:
                 continue
             self._answered[family] += 1
-            for answers in probes.answers(view, np.flatnonzero(attend(len(places))), rng):
+            present = np.flatnonzero(attend(len(places)))
+            for answers in probes.answers(view, present, rng, attacker.lens(family)):
                 attacker.observe(family, self._in_place_of(places[answers.who], answers, view, rng))
             if view.number in self._ends:
                 self._settled[family] = self._is_flawless(family, period)
         for twins in self._twins:
-            for answers in twins.answers(view, np.array(honest), rng):
+            for answers in twins.answers(
+                view, np.array(honest), rng, attacker.lens(len(self._sets))
+            ):
                 attacker.observe(
                     len(self._sets), self._in_place_of(answers.who, answers, view, rng)
                 )
@@ -151,12 +154,12 @@ class _WholeRunChallenger(Challenger):
         if not observer.sees_sums:
             return answers
         rows = [row for row, client in enumerate(view.clients) if client != observer.own_client]
-        real = observer.as_summed(view.messages / self._job.protocol.scale)
+        real = answers.alike(observer.as_summed(view.messages / self._job.protocol.scale))
         places = [view.clients.index(client) for client in clients]
         changes = observer.as_summed(answers.messages) - real[places]
         sums = view.weighted(real[rows], rows).sum(dim=0) + view.weighted(changes, places)
         return answers._replace(
-            messages=observer.renoised(sums, rng),
+            messages=observer.renoised(sums, rng, answers.lens),
             moved_statistics=None,
             other_counts=other_counts(self._job, view, clients),
         )

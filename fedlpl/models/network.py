@@ -56,7 +56,7 @@ class Records:
     def take(self, rows: Ints, device: torch.device) -> "Records":
         """Return these rows on the device, as the model takes them."""
         index = torch.from_numpy(rows)
-        taken = {name: tensor[index].to(device) for name, tensor in self.tensors().items()}
+        taken = {name: _rows(tensor, index).to(device) for name, tensor in self.tensors().items()}
         if (inputs := taken["inputs"]).dtype == torch.uint8:
             # Centered pixels let plain SGD learn; this layout makes convolutions much faster.
             taken["inputs"] = inputs.to(torch.float32, memory_format=torch.channels_last) / 64 - 2
@@ -69,6 +69,11 @@ class Records:
 
     def losses(self, outputs: Tensor) -> Tensor:
         return self.loss.each(outputs, self.labels, self.targets)
+
+
+def _rows(tensor: Tensor, index: Tensor) -> Tensor:
+    """`index_select` is three times as quick on a table, and would lose an image's layout."""
+    return tensor.index_select(0, index) if tensor.dim() < 3 else tensor[index]
 
 
 def _shared_records(inputs: NDArray[Any], *rest: Any) -> Records:

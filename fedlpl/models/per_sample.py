@@ -71,10 +71,13 @@ class Outer:
 
     def mix(self, shares: Tensor, out: Tensor) -> None:
         # A batch uses few of the records, so gather those instead of multiplying by zeros.
-        most_used = int((shares != 0).sum(dim=1).max())
+        counted = shares != 0
+        most_used, places = int(counted.sum(dim=1).max()), counted.any(dim=0).nonzero()
+        span = slice(int(places[0]), int(places[-1]) + 1) if most_used else slice(0, 0)
         matrices = out.view(len(shares), self.errors.shape[1], -1)
-        if 2 * most_used > shares.shape[1]:
-            errors, inputs = shares[:, None] * self.errors.T.contiguous(), self.inputs
+        if 2 * most_used > span.stop - span.start:
+            errors = (shares[:, span].T[..., None] * self.errors[span, None]).permute(1, 2, 0)
+            inputs = self.inputs[span]
         else:
             used = shares.abs().topk(most_used, dim=1).indices
             errors = (shares.gather(1, used)[..., None] * self.errors[used]).mT

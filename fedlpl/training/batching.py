@@ -1,12 +1,15 @@
 """How a client draws the records for one message."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from fedlpl.common.arrays import Ints
 from fedlpl.defenses.plan import steps_an_epoch
+
+_MAX_SHUFFLED = 512  # rows; from more, choosing a few is quicker than ordering them all
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,29 @@ class Batching:
         cuts = size * np.arange(1, steps_an_epoch(len(rows), size))
         passes = range(math.ceil(steps / (len(cuts) + 1)))
         return [batch for _ in passes for batch in np.split(rng.permutation(rows), cuts)][:steps]
+
+    def for_each(
+        self,
+        rows: Sequence[Ints],
+        sizes: Sequence[int],
+        steps: Sequence[int],
+        rng: np.random.Generator,
+    ) -> list[list[Ints]]:
+        """Return `batches` for each of many clients. Small ones draw all at once."""
+        lengths = np.array([*map(len, rows)])
+        if (self.epochs and not self.poisson) or lengths.max() > _MAX_SHUFFLED:
+            return [self.batches(*each, rng) for each in zip(rows, sizes, steps, strict=True)]
+        held = np.arange(lengths.max()) < lengths[:, None]
+        table, found = np.zeros(held.shape, dtype=np.int64), [list[Ints]() for _ in rows]
+        table[held] = np.concatenate(rows)
+        for step in range(max(steps)):
+            order = np.where(held, rng.random(held.shape), 2).argsort(axis=1)
+            counts = rng.binomial(lengths, sizes / lengths).tolist() if self.poisson else sizes
+            shuffled = np.take_along_axis(table, order, axis=1)
+            for own, row, count, many in zip(found, shuffled, counts, steps, strict=True):
+                if step < many:
+                    own.append(row[:count])
+        return found
 
     def drawn(self, pool: Ints, count: int, rng: np.random.Generator) -> Ints:
         """Return `count` of these rows, or so many on average."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedlpl.defenses.base import ServerNoise, clipped
+from fedlpl.defenses.lens import Lens
 from fedlpl.sharing.view import RoundView
 from fedlpl.training.step import Protocol
 
@@ -51,12 +52,14 @@ class Observer:
             view, clients=others, messages=total[None], moved_statistics=None, shares=None
         )
 
-    def renoised(self, sums: Tensor, rng: np.random.Generator) -> Tensor:
+    def renoised(self, sums: Tensor, rng: np.random.Generator, lens: Lens | None = None) -> Tensor:
         """Give each made-up sum noise of its own. What they all share would hide nothing."""
         server = self.server_noise.multiplier * self.server_noise.clip if self.server_noise else 0
         if not (deviation := math.hypot(server, self.shared_noise)):
             return sums
         generator = torch.Generator(sums.device).manual_seed(int(rng.integers(2**62)))
+        if lens:
+            return sums + lens.noise(len(sums), deviation, generator)
         return torch.empty_like(sums).normal_(0, deviation, generator=generator).add_(sums)
 
     def as_summed(self, messages: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from fedlpl.common.arrays import Ints
 from fedlpl.defenses import adam
 from fedlpl.defenses.eraser import erase, moments
 from fedlpl.defenses.layout import Hidden
+from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.turn import GradientFunction, State, Step
 from fedlpl.errors import DivergenceError
 from fedlpl.models.network import Network, Objective, Records, flatten
@@ -109,6 +110,32 @@ class Trainer:
         )
         rows = self._stacked(stack, weights, local, steps, together)
         return rows if order == sorted(order) else rows[np.argsort(order).tolist()]
+
+    def readings(
+        self,
+        lens: Lens,
+        weights: Tensor,
+        records: Records,
+        batches: Sequence[Sequence[Ints]],
+        steps: Sequence[Step],
+    ) -> Tensor:
+        """Return what the lens shows of `messages` of clients that are together.
+
+        Noise that nothing follows is drawn only along the lens, which is far quicker.
+        """
+        defense, recipe, clipping = self.protocol.defense, self.protocol.recipe, self._clipping
+        stack, generator = self.stack(records), steps[0].generator
+        plain = not (recipe.local or recipe.optimizer or defense.is_stateful)
+        plain &= not (self.protocol.surrogate or self.protocol.sharing.activations)
+        alike = {(len(own), x.expected_size) for own, x in zip(batches, steps, strict=True)}
+        if not (stack and plain and alike == {(1, size := steps[0].expected_size)}):
+            return lens(self.messages(weights, records, batches, steps, together=True))
+        batch, shares = self._side_by_side(records, [own[0] for own in batches], steps)
+        means = stack.gradients(weights, batch, shares, clipping and clipping.contributions)
+        if clipping and clipping.is_built_in and not defense.on_message:
+            return _finite(clipping.noised_through(lens, means, size, generator))
+        means = clipping.noised(means, size, generator) if clipping else means
+        return defense.protect_through(lens, _finite(means), generator)
 
     def message(
         self, weights: Tensor, batches: Sequence[Records], step: Step, replay: bool = True
@@ -257,11 +284,12 @@ class Trainer:
         self, records: Records, batches: Sequence[Ints], steps: Sequence[Step]
     ) -> tuple[Records, Tensor]:
         """One batch for each client, padded to one size with records that have no share."""
-        shape, device = (len(batches), max(1, *map(len, batches))), self.network.device
-        rows, shares = np.zeros(shape, dtype=np.int64), np.zeros(shape, dtype=np.float32)
-        for client, (own, step) in enumerate(zip(batches, steps, strict=False)):
-            rows[client, : len(own)] = own
-            shares[client, : len(own)] = 1 / self._size(own, step)
+        lengths, device = np.array([*map(len, batches)]), self.network.device
+        held = np.arange(max(1, lengths.max())) < lengths[:, None]
+        rows = np.zeros(held.shape, dtype=np.int64)
+        rows[held] = np.concatenate(batches)
+        sizes = np.array([*map(self._size, batches, steps)])
+        shares = (held / sizes[:, None]).astype(np.float32)
         return records.take(rows.reshape(-1), device), torch.from_numpy(shares).to(device)
 
     def _size(self, batch: Sized, step: Step) -> int:

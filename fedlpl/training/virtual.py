@@ -1,5 +1,6 @@
 """Clients that answer the real weights through the real client's code, and are never aggregated."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.common.state import Stateful
+from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.turn import State, Step
 from fedlpl.models.network import Records
 from fedlpl.sharing.view import RoundView
@@ -27,6 +29,11 @@ class Answers(NamedTuple):
     label_counts: Floats | Ints
     moved_statistics: Tensor | None
     other_counts: Floats | None = None  # of the labels in the rest of a sum
+    lens: Lens | None = None  # given one, the `messages` are only what it shows of them
+
+    def alike(self, messages: Tensor) -> Tensor:
+        """Return other messages in the form that its own have."""
+        return self.lens(messages) if self.lens else messages
 
 
 class VirtualClients(Stateful):
@@ -53,24 +60,47 @@ class VirtualClients(Stateful):
         self._steps = [batching.steps_for(records) for records in held]
         self.states: list[State] = [{} for _ in rows]
 
-    def answers(self, view: RoundView, who: Ints, rng: np.random.Generator) -> Iterator[Answers]:
-        """Yield their answers to the weights that this round sent out, a few at a time."""
-        generator = torch.Generator(view.weights.device).manual_seed(int(rng.integers(2**62)))
-        at_once = min(_MAX_CHUNK, max(1, _MAX_VALUES_AT_ONCE // len(view.weights)))
-        for start in range(0, len(who), at_once):
-            chunk = who[start : start + at_once]
-            batches = [self._batches(client, rng) for client in chunk]
-            steps = [Step(self._sizes[c], 1.0, generator, self.states[c]) for c in chunk]
-            labels = (self._labels[np.concatenate(own)] for own in batches)
-            counts = np.stack([np.bincount(own, minlength=self._classes) for own in labels])
-            messages, moved = self._messages(view, batches, steps)
-            yield Answers(chunk, messages, counts, moved)
+    def answers(
+        self, view: RoundView, who: Ints, rng: np.random.Generator, lens: Lens | None = None
+    ) -> Iterator[Answers]:
+        """Yield their answers to the weights that this round sent out, a few at a time.
 
-    def _batches(self, client: int, rng: np.random.Generator) -> list[Ints]:
-        rows, batching = self._rows[client], self._batching
+        Given a lens, it yields at once all that the lens shows of them.
+        """
+        if not len(who):
+            return
+        generator = torch.Generator(view.weights.device).manual_seed(int(rng.integers(2**62)))
+        batches = self._batches(who.tolist(), rng)
+        counts = self._label_counts(batches)
+        steps = [Step(self._sizes[c], 1.0, generator, self.states[c]) for c in who.tolist()]
+        at_once = min(_MAX_CHUNK, max(1, _MAX_VALUES_AT_ONCE // len(view.weights)))
+        # A stack is padded to its largest batch, so those of like size go together.
+        order = counts.sum(axis=1).argsort(kind="stable") if lens else np.arange(len(who))
+        shown = []
+        for chunk in np.array_split(order, math.ceil(len(who) / at_once)):
+            own = [batches[at] for at in chunk], [steps[at] for at in chunk]
+            if lens is None:
+                messages, moved = self._messages(view, *own)
+                yield Answers(who[chunk], messages, counts[chunk], moved)
+            elif is_stacked(self._trainer, self._records):
+                shown.append(self._trainer.readings(lens, view.weights, self._records, *own))
+            else:
+                shown.append(lens(self._messages(view, *own)[0]))
+        if lens:
+            yield Answers(who[order], torch.cat(shown), counts[order], None, lens=lens)
+
+    def _batches(self, who: list[int], rng: np.random.Generator) -> list[list[Ints]]:
+        rows = [self._rows[client] for client in who]
         if self._trainer.protocol.surrogate:  # it cuts its own batches
-            return [rows]
-        return batching.batches(rows, self._sizes[client], self._steps[client], rng)
+            return [[own] for own in rows]
+        sizes, steps = [self._sizes[x] for x in who], [self._steps[x] for x in who]
+        return self._batching.for_each(rows, sizes, steps, rng)
+
+    def _label_counts(self, batches: list[list[Ints]]) -> Ints:
+        owners = np.arange(len(batches)).repeat([sum(map(len, own)) for own in batches])
+        labels = self._labels[np.concatenate([rows for own in batches for rows in own])]
+        cells = len(batches) * self._classes
+        return np.bincount(owners * self._classes + labels, None, cells).reshape(-1, self._classes)
 
     def _messages(
         self, view: RoundView, batches: list[list[Ints]], steps: list[Step]

@@ -17,11 +17,13 @@ from fedlpl.attacks.property.knowledge import PropertyKnowledge
 from fedlpl.attacks.property.shadows import Sample
 from fedlpl.common.arrays import Floats
 from fedlpl.common.state import Stateful
-from fedlpl.models.per_sample import PerSampleGradients
+from fedlpl.defenses.lens import Lens
 
 _MEMORY = 0.8
 _MAX_LABELS_APART = 4  # with more labels, one direction serves them all
 _LABELS_FOR_LENGTH = 16
+# The records' scatter only weighs the rounds. After the first few, it drifts slowly.
+_SETTLING, _RESCATTER = 12, 6
 SHARE_VARIANCE = 0.06  # expected among clients
 _RIDGE = 5e-4  # of a gradient's mean squared length, for each record in a sum
 _TINY = 1e-30
@@ -33,12 +35,13 @@ class AccumulatingFilter(Stateful):
     A direction is that of one property within one group of labels.
     """
 
-    STATE = ("_shifts", "_directions", "_overlaps")
+    STATE = ("_shifts", "_directions", "_overlaps", "_covariances", "_energies", "_rounds")
 
     def __init__(self, knowledge: PropertyKnowledge) -> None:
         self._knowledge, self._defense = knowledge, knowledge.protocol.defense
         classes = knowledge.population.frequencies.shape[-1]
-        groups = torch.eye(classes) if classes <= _MAX_LABELS_APART else torch.ones(classes, 1)
+        self._apart, self._rounds = classes <= _MAX_LABELS_APART, 0
+        groups = torch.eye(classes) if self._apart else torch.ones(classes, 1)
         self._groups = groups.to(knowledge.device)  # [label, group]
         self._shifts: Tensor | float = 0.0
         self._directions: Tensor | float = 0.0
@@ -48,37 +51,53 @@ class AccumulatingFilter(Stateful):
 
     def learn(self, samples: Sequence[Sample], crowds: Sequence[Sample] = ()) -> None:
         """`crowds` are larger samples, the same in every round, that say what is usual in a sum."""
-        shifts, whitened, overlaps = [], [], []
+        shifts, whitened, overlaps, usual = [], [], [], []
         for each in samples:
             # [group, property, record]
             contrasts = self._groups[each.pool.records.labels].T[:, None] * each.contrasts
-            shifts.append(each.gradients.mix(contrasts.flatten(0, 1)))
+            if self._apart:  # each label's mean gradient comes with its shifts, for one more row
+                rows = torch.cat([contrasts, _averaging(each)[:, None]], dim=1)
+                mixed = torch.stack([each.gradients.mix(own) for own in rows])
+                shifts.append(mixed[:, :-1].flatten(0, 1))
+                usual.append(mixed[:, -1])
+            else:
+                shifts.append(each.gradients.mix(contrasts[0]))
             overlaps.append(contrasts @ contrasts.mT)
             if self._whitens:
                 whitened.append(self._whitened(each, contrasts.flatten(0, 1), shifts[-1]))
-        self._shifts = plain = _MEMORY * self._shifts + torch.stack(shifts)
+        self._shifts = plain = torch.stack(shifts).add_(self._shifts, alpha=_MEMORY)
         self._directions = every = (
-            _MEMORY * self._directions + torch.stack(whitened) if whitened else plain
+            torch.stack(whitened).add_(self._directions, alpha=_MEMORY) if whitened else plain
         )
         self._overlaps = _MEMORY * self._overlaps + torch.stack(overlaps)
+        self._lenses: dict[tuple[int, ...], Lens] = {}
         # Against the other fold's, so that a direction's own error does not pass for signal.
-        self._grams = every @ every.mT, every @ plain.flip(0).mT
-        means, covariances = [], []
-        for directions, other in zip(every, reversed(crowds or samples), strict=True):
-            averaging = other.labels.averaging.sign() * torch.from_numpy(other.pool.random).to(
-                every
-            )
-            averaging /= averaging.sum(dim=1, keepdim=True).clamp(min=1)
-            along = other.gradients.dot(directions)
-            apart = other.labels.centered(along)
-            means.append(averaging @ along)
-            covariances.append(apart.T @ apart / len(apart))
-        self._means, self._covariances = torch.stack(means), torch.stack(covariances)
-        self._learn_scale(other.gradients, averaging, other.labels.counts)
+        self._signal = torch.stack([x @ y.T for x, y in zip(every, reversed(plain), strict=True)])
+        if crowds and self._apart:
+            usual = [torch.cat([*map(x.gradients.mix, _averaging(x).split(1))]) for x in crowds]
+        others, self._rounds = (crowds or samples)[::-1], self._rounds + 1
+        if not self._apart or self._rounds <= _SETTLING or self._rounds % _RESCATTER == 0:
+            along = [x.gradients.dot(own) for own, x in zip(every, others, strict=True)]
+            apart = [x.labels.centered(own) for own, x in zip(along, others, strict=True)]
+            self._covariances = torch.stack([own.T @ own / len(own) for own in apart])
+            self._energies = every @ every.mT
+        if self._apart:
+            means = [x @ own.T for own, x in zip(every, reversed(usual), strict=True)]
+        else:
+            means = [_averaging(x) @ own for own, x in zip(along, others, strict=True)]
+        self._means = torch.stack(means)
+        self._learn_scale(others[-1], usual[0] if usual else None)
+
+    def lens(self, properties: list[int]) -> Lens:
+        """Return both folds' directions for these properties, which are all that it reads."""
+        assert isinstance(self._directions, Tensor)
+        if (key := tuple(properties)) not in self._lenses:
+            self._lenses[key] = Lens(self._directions[:, self._used(properties)].flatten(0, 1))
+        return self._lenses[key]
 
     def read(
         self,
-        messages: Tensor,
+        along: Tensor,
         label_counts: Tensor,
         properties: list[int],
         tilt: Tensor,
@@ -86,19 +105,18 @@ class AccumulatingFilter(Stateful):
     ) -> Tensor:
         """Return [fold, message, property, 1 + property]: the normal equations' two sides.
 
-        `tilt` is [property, label]. `others` is [message, label]: the records of the rest of a sum.
+        `along` is what the properties' lens shows of the messages. `tilt` is [property, label].
+        `others` is [message, label]: the records of the rest of a sum.
         """
-        assert isinstance(self._directions, Tensor)
         assert isinstance(self._overlaps, Tensor)
-        batching, (folds, groups, count, _) = self._knowledge.batching, self._overlaps.shape
-        used = [group * count + index for group in range(groups) for index in properties]
+        batching, used = self._knowledge.batching, self._used(properties)
         unit = self._scale(label_counts)[:, None] / batching.size
         expected = unit * label_counts
         if (records := others.sum(dim=1)).any():
             usual = others * (batching.size * batching.steps / records.clamp(min=1)[:, None])
             expected += self._scale(usual)[:, None] / batching.size * others
-        along = (messages @ self._directions[:, used].flatten(0, 1).T).unflatten(1, (folds, -1))
-        surprise = along.transpose(0, 1) - expected @ self._means[:, :, used]
+        by_fold = along.unflatten(1, (-1, len(used))).transpose(0, 1)
+        surprise = by_fold - expected @ self._means[:, :, used]
 
         overlaps = self._overlaps[:, :, properties][:, :, :, properties]
         partial = torch.linalg.inv(overlaps + torch.eye(len(properties)).to(overlaps))
@@ -106,18 +124,22 @@ class AccumulatingFilter(Stateful):
         # [fold, message, property, direction]: what one unit of each share adds to this message.
         shift = (amounts[..., None] * partial.transpose(1, 2)[:, None]).flatten(3)
 
-        def between(matrices: Tensor, right: Tensor = shift) -> Tensor:
-            return torch.matmul(shift @ matrices[:, None, used][..., used], right.mT)
+        def through(matrices: Tensor) -> Tensor:
+            return (shift.flatten(1, 2) @ matrices[:, used][..., used]).view_as(shift)
 
         energy, scatter = (
-            between(x).diagonal(dim1=2, dim2=3).sum(2) for x in (self._grams[0], self._covariances)
+            (through(x) * shift).sum(dim=(2, 3)) for x in (self._energies, self._covariances)
         )
         spread = unit[:, 0] ** 2 * (label_counts.sum(dim=1) + records)
         variance = self._knowledge.seen_noise**2 + spread * scatter / (energy + _TINY)
         sides = torch.cat(
-            [shift @ surprise[..., None], between(self._grams[1], shift.flip(0))], dim=3
+            [shift @ surprise[..., None], through(self._signal) @ shift.flip(0).mT], dim=3
         )
         return (sides / (variance[..., None, None] + _TINY)).nan_to_num(0, 0, 0)
+
+    def _used(self, properties: list[int]) -> list[int]:
+        count, groups = len(self._knowledge.auxiliary.holds), self._groups.shape[1]
+        return [group * count + index for group in range(groups) for index in properties]
 
     def _whitened(self, sample: Sample, contrasts: Tensor, shifts: Tensor) -> Tensor:
         """Return directions along which a record's gradient best tells its property, by ridge."""
@@ -130,15 +152,17 @@ class AccumulatingFilter(Stateful):
         # As long as the part of the shift along it, which a matched filter's direction is too.
         return found * ((found * shifts).sum() / (found.square().sum() + _TINY))
 
-    def _learn_scale(
-        self, gradients: PerSampleGradients, averaging: Tensor, counts: Tensor
-    ) -> None:
-        """Find how the defense scales a message, by its length. Clipping divides by it."""
+    def _learn_scale(self, sample: Sample, usual: Tensor | None) -> None:
+        """Find how the defense scales a message, by its length. Clipping divides by it.
+
+        `usual` is each label's mean gradient, if that is at hand.
+        """
+        gradients, counts = sample.gradients, sample.labels.counts
         self._transfer, batching = (1.0, 1.0, 0.0), self._knowledge.batching
         self._label_gram, self._scatter = None, 0.0
         if not self._defense.on_message or self._knowledge.protocol.sharing.activations:
             return
-        shares = torch.zeros(1, len(gradients)).to(averaging)
+        shares = torch.zeros(1, len(gradients)).to(sample.weights)
         shares[0, :: max(1, len(gradients) // batching.size)] = batching.steps / batching.size
         typical = gradients.mix(shares)
         first, second = (
@@ -148,7 +172,10 @@ class AccumulatingFilter(Stateful):
         power = math.log2(first / second) if min(first, second) > 0 else 0.0
         self._transfer = first, float(typical.norm()), power
         self._commonest = counts.argsort(descending=True, stable=True)[:_LABELS_FOR_LENGTH]
-        means = gradients.mix(averaging[self._commonest])
+        if usual is None:
+            means = gradients.mix(_averaging(sample)[self._commonest])
+        else:
+            means = usual[self._commonest]
         self._label_gram, self._scatter = means @ means.T, float(gradients.norms().square().mean())
 
     def _scale(self, label_counts: Tensor) -> Tensor:
@@ -162,6 +189,13 @@ class AccumulatingFilter(Stateful):
         own = energy.sqrt() / self._knowledge.batching.size
         scale: Tensor = (factor * (length / (own + _TINY)) ** power).clamp(max=max(factor, 1.0))
         return scale
+
+
+def _averaging(sample: Sample) -> Tensor:
+    """[label, record]: the weights of a mean over the records that were drawn at random."""
+    members = sample.labels.averaging.sign()
+    members *= torch.from_numpy(sample.pool.random).to(members)
+    return members / members.sum(dim=1, keepdim=True).clamp(min=1)
 
 
 def solved(sides: Floats) -> Floats:

@@ -23,6 +23,7 @@ from fedlpl.attacks.property.unmixing import Unmixing
 from fedlpl.attacks.property.whole_messages import kept_coordinates, mean_and_drift
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.common.state import Stateful
+from fedlpl.defenses.lens import Lens
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.sharing.view import RoundView
 from fedlpl.training.step import Trainer
@@ -174,6 +175,11 @@ class ClientInference(Stateful):
             if family not in resting:
                 self._shadow_round(view, family, attend(len(shadows.folds)), rng)
 
+    def lens(self, family: int) -> Lens | None:
+        """Return the lens that shows all it reads of this round's messages, if there is one."""
+        whole = self._detailed or self._knowledge.observer.server_noise  # which clips them first
+        return None if whole else self._filter.lens(self._properties[family])
+
     def observe(self, family: int, answers: Answers, together: bool = False) -> None:
         """Take messages of the round that was begun, `together` if all are in one real sum."""
         ledger, linear = self._victims[family], self._linear(family, answers, None, together)
@@ -238,7 +244,7 @@ class ClientInference(Stateful):
         shadows, details = self._shadows[family], []
         some = np.arange(len(present)) % math.ceil(len(present) / _FOR_A_MEAN) == 0
         who = np.flatnonzero(present | (self._detailed & (some | (not shadows.thorough))))
-        for answers in shadows.clients.answers(view, who, rng):
+        for answers in shadows.clients.answers(view, who, rng, self.lens(family)):
             answers, turn = self._as_seen(view, answers, rng), present[answers.who]
             teacher = FOLDS - 1 - shadows.folds[answers.who]
             linear = self._linear(family, answers, teacher)
@@ -269,10 +275,12 @@ class ClientInference(Stateful):
         """In a sum, the real one stands in for the other clients' part."""
         if not self._knowledge.observer.sees_sums:
             return answers
-        others = view.messages[0] * (self._others / (self._others + 1))
+        others = answers.alike(view.messages[:1]) * (self._others / (self._others + 1))
         observer = self._knowledge.observer
         return answers._replace(
-            messages=observer.renoised(observer.as_summed(answers.messages) + others, rng),
+            messages=observer.renoised(
+                observer.as_summed(answers.messages) + others, rng, answers.lens
+            ),
             moved_statistics=None,
         )
 
@@ -286,8 +294,9 @@ class ClientInference(Stateful):
         others = answers.other_counts
         if others is None:
             others = np.outer([self._others * batching.size * batching.steps], self._usual)
+        lens = self._filter.lens(self._properties[family])
         given = (
-            answers.messages,
+            answers.messages if answers.lens else lens(answers.messages),
             self._tensor(counts),
             self._properties[family],
             self._tilts[family],

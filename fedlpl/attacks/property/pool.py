@@ -36,6 +36,8 @@ class Pool:
         for holds in auxiliary.holds[:, shuffled]:  # top up the rare sides
             chosen += [shuffled[holds][:holders], shuffled[~holds][:batch]]
         rows = np.unique(np.concatenate(chosen))
+        # In the labels' order, so that a sum over one label's records is over a slice.
+        rows = rows[auxiliary.records.labels.numpy()[rows].argsort(kind="stable")]
         self.random = np.isin(rows, chosen[0])  # and not among the top-ups
         self.records = auxiliary.records.take(rows, knowledge.device)
         self.holds = auxiliary.holds[:, rows]
