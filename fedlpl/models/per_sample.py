@@ -27,6 +27,11 @@ class Block(Protocol):
     def mix(self, shares: Tensor, out: Tensor) -> None: ...
 
 
+def _lengths(rows: Tensor) -> Tensor:
+    lengths: Tensor = torch.linalg.vector_norm(rows, dim=1)
+    return lengths
+
+
 @dataclass(frozen=True)
 class Dense:
     rows: Tensor
@@ -36,7 +41,7 @@ class Dense:
         return self.rows.shape[1]
 
     def squared_norms(self) -> Tensor:
-        return torch.square(torch.linalg.vector_norm(self.rows, dim=1))
+        return torch.square(_lengths(self.rows))
 
     def gram(self) -> Tensor:
         return self.rows @ self.rows.T
@@ -60,7 +65,7 @@ class Outer:
         return self.errors.shape[1] * self.inputs.shape[1]
 
     def squared_norms(self) -> Tensor:
-        return self.errors.square().sum(dim=1) * self.inputs.square().sum(dim=1)
+        return torch.square(_lengths(self.errors) * _lengths(self.inputs))
 
     def gram(self) -> Tensor:
         return (self.errors @ self.errors.T).mul_(self.inputs @ self.inputs.T)

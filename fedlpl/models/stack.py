@@ -44,7 +44,7 @@ class _StackedLinear(nn.Module):
         self.anchor = layer.weight.new_zeros(()).requires_grad_()
 
     def views(self, vectors: Tensor) -> tuple[Tensor, Tensor | None]:
-        weight = vectors[..., self.start : self.middle].unflatten(-1, self.shape)
+        weight = vectors[..., self.start : self.middle].view(*vectors.shape[:-1], *self.shape)
         return weight, vectors[..., self.middle : self.end] if self.has_bias else None
 
     def forward(self, inputs: Tensor) -> Any:
@@ -113,7 +113,7 @@ class Stack:
         for layer in self._layers:
             errors = layer.errors if factors is None else layer.errors * factors[:, None]
             errors, (weight, bias) = _by_client(errors, shares), layer.views(sums)
-            weight.copy_(errors.mT @ _by_client(layer.inputs, shares))
+            torch.bmm(errors.mT, _by_client(layer.inputs, shares), out=weight)
             if bias is not None:
                 torch.sum(errors, dim=1, out=bias)
         return sums

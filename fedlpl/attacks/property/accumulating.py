@@ -8,6 +8,7 @@ together, since one property's shift can look much like another's.
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +28,15 @@ _SETTLING, _RESCATTER = 12, 6
 SHARE_VARIANCE = 0.06  # expected among clients
 _RIDGE = 5e-4  # of a gradient's mean squared length, for each record in a sum
 _TINY = 1e-30
+
+
+class _Part(NamedTuple):
+    """What a round taught of some properties, for each fold."""
+
+    lens: Lens
+    means: Tensor  # [fold, label, direction]
+    partial: Tensor  # [fold, property, group, property]: undoes the properties' overlaps
+    matrices: Tensor  # the directions' energies, covariances and signal
 
 
 class AccumulatingFilter(Stateful):
@@ -70,7 +80,7 @@ class AccumulatingFilter(Stateful):
             torch.stack(whitened).add_(self._directions, alpha=_MEMORY) if whitened else plain
         )
         self._overlaps = _MEMORY * self._overlaps + torch.stack(overlaps)
-        self._lenses: dict[tuple[int, ...], Lens] = {}
+        self._parts: dict[tuple[int, ...], _Part] = {}
         # Against the other fold's, so that a direction's own error does not pass for signal.
         self._signal = torch.stack([x @ y.T for x, y in zip(every, reversed(plain), strict=True)])
         if crowds and self._apart:
@@ -90,10 +100,7 @@ class AccumulatingFilter(Stateful):
 
     def lens(self, properties: list[int]) -> Lens:
         """Return both folds' directions for these properties, which are all that it reads."""
-        assert isinstance(self._directions, Tensor)
-        if (key := tuple(properties)) not in self._lenses:
-            self._lenses[key] = Lens(self._directions[:, self._used(properties)].flatten(0, 1))
-        return self._lenses[key]
+        return self._about(properties).lens
 
     def read(
         self,
@@ -108,38 +115,40 @@ class AccumulatingFilter(Stateful):
         `along` is what the properties' lens shows of the messages. `tilt` is [property, label].
         `others` is [message, label]: the records of the rest of a sum.
         """
-        assert isinstance(self._overlaps, Tensor)
-        batching, used = self._knowledge.batching, self._used(properties)
+        batching, part = self._knowledge.batching, self._about(properties)
         unit = self._scale(label_counts)[:, None] / batching.size
         expected = unit * label_counts
         if (records := others.sum(dim=1)).any():
             usual = others * (batching.size * batching.steps / records.clamp(min=1)[:, None])
             expected += self._scale(usual)[:, None] / batching.size * others
-        by_fold = along.unflatten(1, (-1, len(used))).transpose(0, 1)
-        surprise = by_fold - expected @ self._means[:, :, used]
+        surprise = along.unflatten(1, (len(part.means), -1)).transpose(0, 1) - expected @ part.means
 
-        overlaps = self._overlaps[:, :, properties][:, :, :, properties]
-        partial = torch.linalg.inv(overlaps + torch.eye(len(properties)).to(overlaps))
         amounts = (unit * label_counts)[:, None] * tilt[properties] @ self._groups
         # [fold, message, property, direction]: what one unit of each share adds to this message.
-        shift = (amounts[..., None] * partial.transpose(1, 2)[:, None]).flatten(3)
-
-        def through(matrices: Tensor) -> Tensor:
-            return (shift.flatten(1, 2) @ matrices[:, used][..., used]).view_as(shift)
-
-        energy, scatter = (
-            (through(x) * shift).sum(dim=(2, 3)) for x in (self._energies, self._covariances)
-        )
+        shift = (amounts[..., None] * part.partial[:, None]).flatten(3)
+        through = (shift.flatten(1, 2) @ part.matrices).view(-1, *shift.shape)
+        energy, scatter = (through[:2] * shift).flatten(3).sum(dim=3)
         spread = unit[:, 0] ** 2 * (label_counts.sum(dim=1) + records)
         variance = self._knowledge.seen_noise**2 + spread * scatter / (energy + _TINY)
-        sides = torch.cat(
-            [shift @ surprise[..., None], through(self._signal) @ shift.flip(0).mT], dim=3
-        )
+        sides = torch.cat([shift @ surprise[..., None], through[2] @ shift.flip(0).mT], dim=3)
         return (sides / (variance[..., None, None] + _TINY)).nan_to_num(0, 0, 0)
 
-    def _used(self, properties: list[int]) -> list[int]:
-        count, groups = len(self._knowledge.auxiliary.holds), self._groups.shape[1]
-        return [group * count + index for group in range(groups) for index in properties]
+    def _about(self, properties: list[int]) -> _Part:
+        assert isinstance(self._directions, Tensor)
+        assert isinstance(self._overlaps, Tensor)
+        if (key := tuple(properties)) not in self._parts:
+            _, groups, count, _ = self._overlaps.shape
+            own = torch.tensor(properties, device=self._groups.device)
+            used = (count * torch.arange(groups, device=own.device)[:, None] + own).flatten()
+            overlaps = self._overlaps.index_select(2, own).index_select(3, own)
+            matrices = torch.stack([self._energies, self._covariances, self._signal])
+            self._parts[key] = _Part(
+                Lens(self._directions.index_select(1, used).flatten(0, 1)),
+                self._means.index_select(2, used),
+                torch.linalg.inv(overlaps + torch.eye(len(own)).to(overlaps)).transpose(1, 2),
+                matrices.index_select(2, used).index_select(3, used),
+            )
+        return self._parts[key]
 
     def _whitened(self, sample: Sample, contrasts: Tensor, shifts: Tensor) -> Tensor:
         """Return directions along which a record's gradient best tells its property, by ridge."""

@@ -6,6 +6,7 @@ from torch.nn.functional import normalize
 
 from fedlpl.attacks.property.shadows import Sample
 from fedlpl.common.state import Stateful
+from fedlpl.defenses.lens import Lens
 
 _MEMORY = 0.9  # a round's sample is small, and the gradients drift slowly
 _MAX_LABEL_AXES = 16
@@ -42,7 +43,7 @@ class MatchedFilter(Stateful):
 
     def read(self, messages: Tensor, lengths: Tensor, label_counts: Tensor) -> Tensor:
         """[message, property, reading]"""
-        along, across = (messages @ self._directions.T).chunk(2, dim=1)
+        along, across = Lens(self._directions)(messages).chunk(2, dim=1)
         spread = (label_counts.sum(dim=1, keepdim=True) * self._variance + self._noise**2).sqrt()
         surprise = (along - label_counts @ self._mean_by_label) / (spread + _TINY)
         cosine = across / (lengths[:, None] + _TINY)

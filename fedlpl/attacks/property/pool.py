@@ -29,16 +29,14 @@ class Pool:
         self._rng = rng
         auxiliary = knowledge.auxiliary
         shuffled = rng.permutation(rows)
-        chosen = [shuffled[:size]]
-        batch = knowledge.batching.size
-        planted = knowledge.prior.planted(batch)
-        holders = max(planted, size // 5)
-        for holds in auxiliary.holds[:, shuffled]:  # top up the rare sides
-            chosen += [shuffled[holds][:holders], shuffled[~holds][:batch]]
-        rows = np.unique(np.concatenate(chosen))
+        chosen, batch = np.arange(len(rows)) < size, knowledge.batching.size
+        holders = max(knowledge.prior.planted(batch), size // 5)
+        for holds in auxiliary.holds.take(shuffled, axis=1):  # top up the rare sides
+            chosen[holds.nonzero()[0][:holders]] = chosen[(~holds).nonzero()[0][:batch]] = True
         # In the labels' order, so that a sum over one label's records is over a slice.
-        rows = rows[auxiliary.records.labels.numpy()[rows].argsort(kind="stable")]
-        self.random = np.isin(rows, chosen[0])  # and not among the top-ups
+        places = chosen.nonzero()[0]
+        places = places[auxiliary.records.labels.numpy()[shuffled[places]].argsort(kind="stable")]
+        rows, self.random = shuffled[places], places < size  # and not among the top-ups
         self.records = auxiliary.records.take(rows, knowledge.device)
         self.holds = auxiliary.holds[:, rows]
         self._labels = self.records.labels.cpu().numpy()
@@ -70,7 +68,7 @@ class Pool:
         if (index, has) not in self._by_label:
             eligible = np.flatnonzero(self.holds[index] == has)
             labels = self._labels[eligible]
-            there = np.unique(labels)
+            there = np.bincount(labels).nonzero()[0]
             self._by_label[index, has] = there, [eligible[labels == label] for label in there]
         there, groups = self._by_label[index, has]
         chances = frequencies[there] + 1e-12
