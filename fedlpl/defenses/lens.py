@@ -40,7 +40,7 @@ class Lens:
     @cached_property
     def _roots(self) -> tuple[Tensor, Tensor]:
         """The maps from an orthonormal basis of the directions to what it shows, and back."""
-        gram = self(self.directions).double()
+        gram = self(self.directions).double().nan_to_num(0, 0, 0)
         lengths = gram.diagonal().sqrt().clamp(min=1e-30)  # so that a short one is not negligible
         values, vectors = torch.linalg.eigh(gram / lengths.outer(lengths))
         kept = values > _NEGLIGIBLE * values[-1]

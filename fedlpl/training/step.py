@@ -131,7 +131,8 @@ class Trainer:
         if not (stack and plain and alike == {(1, size := steps[0].expected_size)}):
             return lens(self.messages(weights, records, batches, steps, together=True))
         batch, shares = self._side_by_side(records, [own[0] for own in batches], steps)
-        means = stack.gradients(weights, batch, shares, clipping and clipping.contributions)
+        contributions = clipping.contributions if clipping else None
+        means = stack.gradients(weights, batch, shares, contributions)
         if clipping and clipping.is_built_in and not defense.on_message:
             return _finite(clipping.noised_through(lens, means, size, generator))
         means = clipping.noised(means, size, generator) if clipping else means

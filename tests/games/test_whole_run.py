@@ -85,7 +85,7 @@ def test_probes_in_one_real_sum_differ_by_all_of_its_noise(whole_run, monkeypatc
     sums, observe = [], ClientInference.observe
 
     def listening(self, family, answers, **others):
-        lengths = answers.lens.directions.norm(dim=1) if through_a_lens and family == 0 else 1
+        lengths = answers.lens.directions.norm(dim=1) if answers.lens else 1
         sums.extend(answers.messages / lengths if family == 0 else ())
         observe(self, family, answers, **others)
 

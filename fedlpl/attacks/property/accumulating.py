@@ -131,7 +131,7 @@ class AccumulatingFilter(Stateful):
         spread = unit[:, 0] ** 2 * (label_counts.sum(dim=1) + records)
         variance = self._knowledge.seen_noise**2 + spread * scatter / (energy + _TINY)
         sides = torch.cat([shift @ surprise[..., None], through[2] @ shift.flip(0).mT], dim=3)
-        return (sides / (variance[..., None, None] + _TINY)).nan_to_num(0, 0, 0)
+        return torch.nan_to_num(sides / (variance[..., None, None] + _TINY), 0, 0, 0)
 
     def _about(self, properties: list[int]) -> _Part:
         assert isinstance(self._directions, Tensor)

@@ -68,7 +68,7 @@ class Pool:
         if (index, has) not in self._by_label:
             eligible = np.flatnonzero(self.holds[index] == has)
             labels = self._labels[eligible]
-            there = np.bincount(labels).nonzero()[0]
+            there: Ints = np.bincount(labels).nonzero()[0]
             self._by_label[index, has] = there, [eligible[labels == label] for label in there]
         there, groups = self._by_label[index, has]
         chances = frequencies[there] + 1e-12
