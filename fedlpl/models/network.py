@@ -73,7 +73,7 @@ class Records:
 
 def _rows(tensor: Tensor, index: Tensor) -> Tensor:
     """`index_select` is three times as quick on a table, and would lose an image's layout."""
-    return tensor.index_select(0, index) if tensor.dim() < 3 else tensor[index]
+    return tensor.index_select(0, index.to(tensor.device)) if tensor.dim() < 3 else tensor[index]
 
 
 def _shared_records(inputs: NDArray[Any], *rest: Any) -> Records:
