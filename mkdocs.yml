@@ -19,6 +19,8 @@ nav:
       - limits.md
   - Guides:
       - assess.md
+      - cross-silo.md
+      - paper.md
       - own-data.md
       - own-model.md
       - training.md
@@ -29,6 +31,7 @@ nav:
       - running.md
   - Reference:
       - reference.md
+      - python.md
       - glossary.md
       - defenses.md
       - local-dp.md

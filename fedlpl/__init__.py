@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 from fedlpl.errors import InputError, RunError, SaveError
 
 if TYPE_CHECKING:
-    from fedlpl.api import assess, compare, run, run_bench
+    from fedlpl.api import assess, attack, compare, run, run_bench
     from fedlpl.attacks.custom import CustomAttack
+    from fedlpl.attacks.property.custom import CustomPropertyAttack
     from fedlpl.config.bench import Bench
     from fedlpl.config.study import Assess, Study, Sweep
     from fedlpl.defenses.custom import CustomAggregation, CustomDefense, CustomLoss
@@ -23,6 +24,7 @@ __all__ = [
     "CustomAttack",
     "CustomDefense",
     "CustomLoss",
+    "CustomPropertyAttack",
     "InputError",
     "Result",
     "RunError",
@@ -30,6 +32,7 @@ __all__ = [
     "Study",
     "Sweep",
     "assess",
+    "attack",
     "check_defense",
     "compare",
     "run",
@@ -46,6 +49,8 @@ _HOMES = {
     "CustomLoss": "fedlpl.defenses.custom",
     "CustomAttack": "fedlpl.attacks.custom",
     "CustomDefense": "fedlpl.defenses.custom",
+    "CustomPropertyAttack": "fedlpl.attacks.property.custom",
+    "attack": "fedlpl.api",
     "Result": "fedlpl.results.assessment",  # so that it can load every kind
     "Study": "fedlpl.config.study",
     "Sweep": "fedlpl.config.study",

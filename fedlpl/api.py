@@ -1,10 +1,12 @@
 """The front door for Python programs."""
 
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
+from fedlpl.config.attack import AttackSettings
 from fedlpl.config.bench import Bench
 from fedlpl.config.parts import OutputSettings
-from fedlpl.config.study import Assess, Study, Sweep
+from fedlpl.config.study import Assess, AssessApp, Study, Sweep
 from fedlpl.errors import RunError, SaveError
 from fedlpl.preparation.prepare import prepare
 from fedlpl.results.assessment import Assessment
@@ -35,12 +37,18 @@ def compare(sweep: Sweep) -> Comparison:
 
 
 @exhaustion_named()
-def assess(study: Study) -> Assessment:
-    """As `compare`, for `fedlpl assess`. An `Assess` is a study that also has its limits."""
-    from fedlpl.workflows import assess as workflow
+def assess(study: Study | str | Path, **settings: Any) -> Assessment:
+    """As `compare`, for `fedlpl assess`: of a study, or of the folder of a recorded app.
 
-    settings = study if isinstance(study, Assess) else Assess(**study.given())
-    return _saved(workflow.assess(workflow.plan(settings)), settings)
+    The `settings` are further flags, such as the limits.
+    """
+    from fedlpl.workflows import assess as workflow
+    from fedlpl.workflows.assess_app import assess_app
+
+    if not isinstance(study, Study):
+        return _saved(assess_app(app := AssessApp(folder=study, **settings)), app)
+    own = Assess(**study.given() | settings)
+    return _saved(workflow.assess(workflow.plan(own)), own)
 
 
 @exhaustion_named()
@@ -51,7 +59,19 @@ def run_bench(bench: Bench) -> Benchmark:
     return _saved(run.run(plan.plan(bench)), bench)
 
 
-def _saved(result: R, settings: OutputSettings) -> R:
+@exhaustion_named()
+def attack(folder: str | Path, **settings: Any) -> Any:
+    """As `run`, for `fedlpl attack`, whose flags are the settings.
+
+    Returns a `Result`, or a `Benchmark` if `attack` is set.
+    """
+    from fedlpl.workflows import attack as workflow
+
+    given = AttackSettings(folder=folder, **settings)
+    return _saved(workflow.attack_trace(given), given)
+
+
+def _saved(result: R, settings: OutputSettings | AttackSettings) -> R:
     if settings.out is not None:
         from fedlpl.report.delivery import save
 

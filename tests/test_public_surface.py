@@ -244,7 +244,8 @@ def defenses(folder):
     names = names_of("defense", fedlpl.run, fedlpl.Study)
     keys = dict(keys_of("defense", fedlpl.run, fedlpl.Study, names))
     yield from keys.items()
-    for share, refused in ("gradients", {"leace"}), ("activations", {"secagg", "central-dp"}):
+    of_sums = {"secagg", "central-dp", "distributed-dp"}
+    for share, refused in ("gradients", {"leace"}), ("activations", of_sums):
         used = [name for name in names if name not in refused]
         if PINNED:  # a newer defense may need settings that are not known here
             used = [name for name in used if any(name in each["defenses"] for each in PINNED)]

@@ -8,6 +8,7 @@ from fedlpl.attacks.custom import CustomAttack
 from fedlpl.attacks.fedmia import FedMia
 from fedlpl.attacks.labels import LabelInference
 from fedlpl.attacks.membership import Membership
+from fedlpl.attacks.property.custom import CustomPropertyAttack
 from fedlpl.attacks.property.inference import PropertyAttack
 from fedlpl.attacks.reconstruction.analytic import Analytic, Imprint, TrapWeights
 from fedlpl.attacks.reconstruction.decoder import Decoder
@@ -18,6 +19,7 @@ from fedlpl.attacks.reconstruction.tableak import Cosine, TabLeak
 from fedlpl.attacks.reconstruction.tableak_plus import TabLeakPlus
 from fedlpl.common.validation import choices
 from fedlpl.config import plugins
+from fedlpl.config.fields import Given
 from fedlpl.config.specs import configured
 from fedlpl.errors import InputError
 
@@ -44,21 +46,43 @@ ATTACKS: dict[str, type[Attack]] = {
 
 
 def _is_attack(value: object) -> TypeGuard[type[Attack]]:
-    return isinstance(value, type) and issubclass(value, Attack) and value is not CustomAttack
+    bases = CustomAttack, CustomPropertyAttack
+    return isinstance(value, type) and issubclass(value, Attack) and value not in bases
+
+
+def _is_attacker(value: object) -> TypeGuard[type[Attack]]:
+    return _is_attack(value) and value.beside_ours
 
 
 _OWN = plugins.Kind("an attack", "a subclass of fedlpl.CustomAttack", _is_attack, "fedlpl.attacks")
+_OWN_ATTACKER = plugins.Kind(
+    "a property attacker",
+    "a subclass of fedlpl.CustomPropertyAttack",
+    _is_attacker,
+    "fedlpl.attackers",
+)
 
 
 def attack_for(goal: str, attacker: str) -> Attack:
-    """Return what `--attacker` names. Our own for each goal goes by the goal's name."""
-    return ATTACKS[goal if attacker == "stack" else attacker]()
+    """Return ours that `--attacker` names. The default for each goal goes by the goal's name."""
+    return ATTACKS[attacker if attacker in ATTACKS else goal]()
+
+
+def own_attacker(spec: str) -> Attack | None:
+    """Return the user's own attacker, if `--attacker` names one."""
+    if not isinstance(spec, Given) and spec in ("stack", *ATTACKS):
+        return None
+    try:
+        offered = {"stack": PropertyAttack, "forest": ForestAttack}
+        return _complete(configured(_given(spec), "attacker", offered, _OWN_ATTACKER))
+    except InputError as error:
+        raise InputError(f"--attacker {spec}: {fault}" for fault in error.problems) from None
 
 
 def parse_attack(spec: str) -> Attack:
     try:
         offered = {name: kind for name, kind in ATTACKS.items() if kind.in_bench}
-        attack = configured(spec.strip(), "attack", offered, _OWN)
+        attack = _complete(configured(_given(spec), "attack", offered, _OWN))
         needs = attack.needs
         if isinstance(needs, str) or len({"gradients", "activations"} & {*needs}) != 1:
             raise InputError('`needs` should be a tuple with one of "gradients" and "activations"')
@@ -66,8 +90,20 @@ def parse_attack(spec: str) -> Attack:
             raise InputError(
                 f"it needs {unknown[0]!r}, which is unknown; {choices(unknown[0], NEEDS)}"
             )
-        if isinstance(attack, CustomAttack) and type(attack).recover is CustomAttack.recover:
-            raise InputError("it has no `recover` method; define one")
     except InputError as error:
         raise InputError(f"--attack {spec}: {fault}" for fault in error.problems) from None
+    return attack
+
+
+def _given(spec: str) -> str | Attack:
+    if isinstance(spec, Given) and len(spec.value) > 1:
+        raise InputError("attacks cannot be chained; give one")
+    given: str | Attack = spec.value[0] if isinstance(spec, Given) else spec.strip()
+    return given
+
+
+def _complete(attack: Attack) -> Attack:
+    for base, method in ((CustomAttack, "recover"), (CustomPropertyAttack, "read")):
+        if isinstance(attack, base) and getattr(type(attack), method) is getattr(base, method):
+            raise InputError(f"it has no `{method}` method; define one")
     return attack

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
@@ -35,16 +35,28 @@ _STUDY_FILE = Annotated[
 
 
 def with_flags(
-    kind: type[Settings], hidden: Container[str] = (), own: Container[str] = ()
+    kind: type[Settings],
+    hidden: Container[str] = (),
+    own: Container[str] = (),
+    also: Mapping[str, type[Settings]] | None = None,
 ) -> Callable[[Command], Command]:
     """Give a command a flag for each setting. It gets them, unchecked, as its first argument.
 
     `hidden` flags stay out of its help: it takes them only to say why they cannot be used. It
-    declares the `own` ones itself.
+    declares the `own` ones itself, and `also` takes some of other settings' flags.
     """
-    return functools.partial(
-        _with_flags, kind, [x for x in kind.model_fields if x not in own], hidden
-    )
+    names = {name: kind for name in kind.model_fields if name not in own} | dict(also or {})
+    return functools.partial(_with_flags, kind, names, hidden)
+
+
+def check_trace(settings: AttackSettings) -> None:
+    """Answer a wrong path before PyTorch loads."""
+    from fedlpl.storage import container
+
+    container.find(settings.folder)
+    out = settings.out or output.new_folder_name()
+    if problems := list(output.folder_problems(out, settings.force)):
+        raise InputError(problems)
 
 
 def salvaged(settings: dict[str, Any], kind: type[S]) -> tuple[S, list[str]]:
@@ -88,7 +100,10 @@ def deliver(
 
 
 def _with_flags(
-    kind: type[Settings], names: list[str], hidden: Container[str], command: Command
+    kind: type[Settings],
+    names: Mapping[str, type[Settings]],
+    hidden: Container[str],
+    command: Command,
 ) -> Command:
     @functools.wraps(command)
     def wrapper(study_file: Path | None = None, **values: Any) -> None:
@@ -97,7 +112,7 @@ def _with_flags(
         with exit_statuses():
             command({**(read_settings(study_file) if study_file else {}), **given}, **values)
 
-    annotations = {name: _option(kind, name, name in hidden) for name in names}
+    annotations = {name: _option(home, name, name in hidden) for name, home in names.items()}
     if issubclass(kind, Study):
         annotations["study_file"] = _STUDY_FILE
     parameters = [

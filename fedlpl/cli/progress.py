@@ -1,5 +1,6 @@
-"""A progress bar on standard error, or a line for each stage where that is no terminal."""
+"""A progress bar on standard error, or a line now and then where that is no terminal."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -7,6 +8,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from fedlpl.report.text import printable
+
+_SECONDS_APART = 30
 
 
 @contextmanager
@@ -22,11 +25,14 @@ def progress_bar(total: int) -> Iterator[Callable[[str, float], None]]:
         refresh_per_second=4,
         disable=not console.is_terminal,
     ) as bar:
-        task = bar.add_task("", total=total)
+        task, printed = bar.add_task("", total=total), time.monotonic()
 
         def show(doing: str, done: float) -> None:
             doing = printable(doing)
-            if not console.is_terminal and doing != bar.tasks[0].description:
+            nonlocal printed
+            news = doing != bar.tasks[0].description or time.monotonic() > printed + _SECONDS_APART
+            if news and not console.is_terminal:
+                printed = time.monotonic()
                 console.print(f"{done / total:4.0%} {doing}", markup=False, highlight=False)
             bar.update(task, description=doing, completed=done)
 

@@ -2,21 +2,48 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from fedlpl.config.fields import Names, Positive, Settings, Trait, Whole, flag, option
+from pydantic import BeforeValidator
+
+from fedlpl.config.fields import (
+    OR_DATA,
+    AnySpecs,
+    Given,
+    Names,
+    Positive,
+    Settings,
+    Spec,
+    Trait,
+    Whole,
+    flag,
+    option,
+    or_object,
+)
 from fedlpl.config.optimizers import parse_optimizer
 from fedlpl.config.specs import IN_A_FILE
 from fedlpl.errors import InputError
 
 _APP, _SIMULATION = Trait.APP, Trait.SIMULATION
 _RECIPE = ("optimizer", "learning_rate", "local_epochs", "local_steps", "batch_size", "prox")
+_List = Annotated[
+    str | None, BeforeValidator(lambda own: ",".join(own) if isinstance(own, list | tuple) else own)
+]
 _MIN_PROBES = 10
 _NEEDED_FOR_APPS = {
     "model": "name the app's model, as in --model task.py:Net",
     "data": "name a function that returns records like the clients', as in task.py:auxiliary",
     "sensitive": "name the attributes to look for, as in --sensitive sex,age>=45",
 }
+
+
+def holds_inputs(spec: str) -> bool:
+    """Say whether it is a function's inputs, labels and table, or the like passed in Python."""
+    return (
+        isinstance(spec.value, tuple)
+        if isinstance(spec, Given)
+        else bool(IN_A_FILE.fullmatch(spec))
+    )
 
 
 class AttackSettings(Settings):
@@ -26,35 +53,38 @@ class AttackSettings(Settings):
     """
 
     folder: Path = option(..., "The trace, or the run that holds it.", Trait.UNREPEATED)
-    attack: tuple[str, ...] = option(
+    attack: AnySpecs = option(
         (),
         "One of bench's attacks, such as labels, membership, fedmia or sme; repeat it. Default: "
         "property inference.",
         Trait.SEVERAL,
         "NAME",
     )
+    attacker: Spec | None = option(
+        None, "Your own property attacker, to be played beside ours.", metavar="FILE.py:Class"
+    )
     trials: Whole | None = option(
         None, "Messages for --attack. Default: 20, or 5 for images.", metavar="N", ge=1, le=10_000
     )
     no_examples: bool = option(False, "Leave true and recovered records out.")
-    model: str | None = option(None, "Your own model.", metavar="FILE.py:NAME")
-    data: str | None = option(
+    model: Annotated[str | None, or_object("Module")] = option(
+        None, "Your own model.", metavar="FILE.py:NAME"
+    )
+    data: Annotated[str | None, OR_DATA] = option(
         None,
         "For an app, the attacker's records: FILE.py:function, or a table of encoded inputs. "
         "For a simulation, where its data is now.",
     )
     data_dir: Path | None = option(None, "Where the data sets are now.", _SIMULATION, "FOLDER")
     images: Path | None = option(None, "Where its images are now.", _SIMULATION, "FOLDER")
-    defense: tuple[str, ...] = option(
+    defense: AnySpecs = option(
         (), "Each plug-in defense that it used.", _SIMULATION | Trait.SEVERAL, "SPEC"
     )
-    task: str | None = option(None, "The label's column.", _APP, "COLUMN")
-    sensitive: str | None = option(
-        None, "Attributes to look for, such as sex,age>=45.", _APP, "LIST"
-    )
-    drop: str | None = option(None, "Columns of --data that are no inputs.", _APP, "LIST")
-    read: str | None = option(None, "How to read the tables, as for simulate.", _APP, "LIST")
-    truth: Path | None = option(
+    task: _List = option(None, "The label's column.", _APP, "COLUMN")
+    sensitive: _List = option(None, "Attributes to look for, such as sex,age>=45.", _APP, "LIST")
+    drop: _List = option(None, "Columns of --data that are no inputs.", _APP, "LIST")
+    read: _List = option(None, "How to read the tables, as for simulate.", _APP, "LIST")
+    truth: Annotated[str | None, OR_DATA] = option(
         None, "The clients' records, to score the attack on: a table, or FILE.py:function.", _APP
     )
     objective: Literal["classification", "regression", "multilabel"] | None = option(
@@ -81,7 +111,7 @@ class AttackSettings(Settings):
         ge=0,
         le=1000,
     )
-    train: str | None = option(
+    train: Annotated[str | None, or_object("function", "partial", "method")] = option(
         None, "The clients' training, in place of a recipe.", _APP, "FILE.py:NAME"
     )
     run: int | None = option(None, "Which Flower run. Default: the latest.", _APP, "ID")
@@ -110,7 +140,7 @@ class AttackSettings(Settings):
         needed = [x for x in _NEEDED_FOR_APPS if x != "sensitive" or self._seeks_properties()]
         missing = (name for name in needed if not getattr(self, name))
         problems += [f"{flag(name)} is missing; {_NEEDED_FOR_APPS[name]}" for name in missing]
-        if self.truth and not self.task and not IN_A_FILE.fullmatch(str(self.truth)):
+        if self.truth and not self.task and not holds_inputs(self.truth):
             problems.append("--truth needs --task, to say which of its columns is the label")
         if self.train:
             problems += self.refused(_RECIPE, "is part of the recipe, which --train replaces")
@@ -128,7 +158,9 @@ class AttackSettings(Settings):
         return not self.attack or "property" in self.attack
 
     def _bench_problems(self) -> list[str]:
-        return [] if self.attack else self.refused(["trials", "no_examples"], "is for --attack")
+        if self.attack:
+            return self.refused(["attacker"], "cannot go with --attack, which takes a class too")
+        return self.refused(["trials", "no_examples"], "is for --attack")
 
     def _arguments(self) -> list[str]:
         return ["attack", str(self.folder)]

@@ -130,11 +130,16 @@ class Given(str):
     value: Any
 
 
-def or_object(base: str) -> WrapValidator:
-    """Also takes a path, or an instance of the class of this name, which need not be imported."""
+def is_a(value: object, *bases: str) -> bool:
+    """Go by the names of its classes, which then need not be imported."""
+    return any(kind.__name__ in bases for kind in type(value).__mro__)
+
+
+def or_object(*bases: str) -> WrapValidator:
+    """Also take a path, or an instance of a class with one of these names."""
 
     def validate(value: object, as_text: ValidatorFunctionWrapHandler) -> object:
-        if any(kind.__name__ == base for kind in type(value).__mro__):
+        if is_a(value, *bases):
             given = Given(f"<{type(value).__name__}>")
             given.value = value
             return given
@@ -143,6 +148,30 @@ def or_object(base: str) -> WrapValidator:
         return as_text(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
     return WrapValidator(validate)
+
+
+def _configured(value: object, as_text: ValidatorFunctionWrapHandler) -> object:
+    """Also take a defense or an attack, or its class; or a tuple of some, which are chained."""
+    if isinstance(value, type) and issubclass(value, BaseModel):
+        value = _with_defaults(value)
+    if isinstance(value, BaseModel):
+        settings = ",".join(f"{key}={own}" for key, own in value if key in value.model_fields_set)
+        given = Given(type(value).__name__ + f":{settings}" * bool(settings))
+        given.value = (value,)
+        return given
+    if isinstance(value, tuple) and value:
+        links = [_configured(each, as_text) for each in value]
+        given = Given("+".join(map(str, links)))
+        given.value = tuple(x for each in links for x in getattr(each, "value", [each]))
+        return given
+    return value if isinstance(value, Given) else as_text(value)
+
+
+def _with_defaults(kind: type[BaseModel]) -> BaseModel:
+    try:
+        return kind()
+    except ValidationError:
+        raise ValueError(f"has the class {kind.__name__}, which needs its settings") from None
 
 
 def digits_as_text(value: object) -> object:
@@ -156,7 +185,7 @@ def _comma_list(value: object) -> object:
 
 
 def _one_or_more(value: object) -> object:
-    return (value,) if isinstance(value, str) else value
+    return (value,) if isinstance(value, str | BaseModel | type) else value
 
 
 def _no_bool(value: object) -> object:
@@ -178,8 +207,22 @@ def one_of(known: Callable[[], list[str]]) -> Any:
     return BeforeValidator(validate), schema
 
 
+OR_DATA = or_object(
+    "DataFrame",
+    "tuple",
+    "list",
+    "dict",
+    "NpzFile",
+    "ndarray",
+    "Tensor",
+    "Dataset",
+    "DataLoader",
+    "Partitioner",
+)
 Names = Annotated[tuple[str, ...], BeforeValidator(_comma_list)]
-Specs = Annotated[tuple[str, ...], BeforeValidator(_one_or_more), Field(min_length=1)]
+Spec = Annotated[str, WrapValidator(_configured)]
+AnySpecs = Annotated[tuple[Spec, ...], BeforeValidator(_one_or_more)]
+Specs = Annotated[AnySpecs, Field(min_length=1)]
 Whole = Annotated[int, BeforeValidator(_no_bool)]
 Real = Annotated[float, BeforeValidator(_no_bool)]
 Positive = Annotated[Real, Field(gt=0, allow_inf_nan=False)]

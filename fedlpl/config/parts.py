@@ -7,10 +7,12 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from fedlpl.config.fields import (
+    OR_DATA,
     Names,
     Positive,
     Real,
     Settings,
+    Spec,
     Specs,
     Trait,
     Whole,
@@ -32,7 +34,7 @@ Bits = Annotated[Real, Field(ge=0, allow_inf_nan=False)]
 
 
 class DataSettings(Settings):
-    data: Annotated[str, or_object("DataFrame")] = option(
+    data: Annotated[str, OR_DATA] = option(
         "adult",
         "adult, lfwa or texas; or your own: CSV, TSV, Parquet, xlsx, ARFF, npz, IDX or a folder.",
         _SLOW,
@@ -166,9 +168,10 @@ class GameSettings(Settings):
     observer: Literal["server", "participant"] = option(
         "server", "Who attacks.", not_in_bench=_ONE_MESSAGE
     )
-    attacker: str = option(
+    attacker: Spec = option(
         "stack",
-        "stack (ours), or in the record game the published forest.",
+        "stack (ours); in the record game, the published forest; or FILE.py:Class, your own "
+        "property attacker, which is played beside ours.",
         _LATER | _SLOW,
         not_in_bench=_ONE_MESSAGE,
         json_schema_extra={"enum": ["stack", "forest"]},  # a registered attack may add to them
@@ -214,7 +217,9 @@ class PartitionSettings(Settings):
         None, "person (default, where the data names people) or row."
     )
     min_records: Whole = option(1, "Keep only people with this many records.", ge=1)
-    partition: str = option("iid", "Who holds what: iid, dirichlet:ALPHA or by:COLUMN.", _SLOW)
+    partition: Annotated[str, or_object("Partitioner")] = option(
+        "iid", "Who holds what: iid, dirichlet:ALPHA or by:COLUMN.", _SLOW
+    )
 
 
 class DefenseSettings(Settings):

@@ -47,7 +47,7 @@ class Kind(Generic[T]):
             raise InputError(
                 f"loading {entry.value} raised {type(error).__name__} ({error}); repair its package"
             ) from error
-        return self._checked(found, entry.value)
+        return self.checked(found, entry.value)
 
     def in_file(self, path: Path, name: str) -> T:
         module = module_in(path)
@@ -63,9 +63,9 @@ class Kind(Generic[T]):
                 part = "class" if self.placeholder == "ClassName" else self.placeholder
                 cause = f"name a {part}, as in {path}:{self.placeholder}"
             raise InputError(f"{cause}; {remedy}")
-        return self._checked(vars(module)[name], name)
+        return self.checked(vars(module)[name], name)
 
-    def _checked(self, found: object, name: str) -> T:
+    def checked(self, found: object, name: str) -> T:
         if not self.accepts(found):
             raise InputError(f"{name} is not {self.noun}; make it {self.shape}")
         return found

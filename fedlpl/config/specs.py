@@ -17,8 +17,12 @@ IN_A_FILE = re.compile(r"(?P<file>.*?\.py)(:(?P<name>[^:]*)(:(?P<arguments>.*))?
 
 
 def configured(
-    spec: str, noun: str, built_in: Mapping[str, type[M]], own: Kind[type[M]] | None = None
+    spec: str | M, noun: str, built_in: Mapping[str, type[M]], own: Kind[type[M]] | None = None
 ) -> M:
+    if not isinstance(spec, str):  # made in Python
+        if own:
+            own.checked(type(spec), type(spec).__name__)
+        return spec
     name, _, arguments = (part.strip() for part in spec.partition(":"))
     if name in built_in:
         kind = built_in[name]

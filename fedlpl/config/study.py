@@ -11,8 +11,11 @@ from pydantic import Field
 
 from fedlpl.common.files import read_text
 from fedlpl.config import parts
-from fedlpl.config.fields import Real, SettingsError, Specs, Trait, Whole, flag, option
+from fedlpl.config.attack import AttackSettings
+from fedlpl.config.fields import Real, Settings, SettingsError, Specs, Trait, Whole, flag, option
 from fedlpl.errors import InputError
+
+MAX_RUN_GAIN, MAX_MEMBERSHIP = 0.2, 0.05
 
 _FENCED = re.compile(r"\A(\s*?)^ *(```|~~~).*((?s:.*))^ *\2[`~]*\s*\Z", re.MULTILINE)
 _CURLY_QUOTE = re.compile(r"[=\[,]\s*[\u2018\u2019\u201c-\u201e]")
@@ -59,7 +62,27 @@ class Sweep(Study):
     seeds: Whole = option(3, "How many seeds, from --seed on.", ge=1, le=100)
 
 
-class Assess(Study):
+class Limits(Settings):
+    """What an assessment holds the system to, and what its page may show."""
+
+    max_run_gain: Annotated[Real, Field(gt=0, lt=1)] | None = option(
+        MAX_RUN_GAIN,
+        "The limit in bits on what the whole run may tell of a site's make-up.",
+        Trait.UNKEYED,
+    )
+    max_membership: Annotated[Real, Field(gt=0.01, lt=1)] = option(
+        MAX_MEMBERSHIP,
+        "The limit on the share of participants that a test finds, at 1% false positives.",
+        Trait.UNKEYED,
+    )
+    examples: bool = option(False, "Show real records beside the rebuilt ones.", Trait.UNKEYED)
+
+    @property
+    def bits(self) -> float:
+        return self.max_run_gain or MAX_RUN_GAIN
+
+
+class Assess(Limits, Study):
     """A study for `assess`, which answers four questions about the whole run for each defense."""
 
     COMMAND: ClassVar[str] = "assess"
@@ -75,15 +98,15 @@ class Assess(Study):
         "Default: none, dp-sgd:epsilon=1 and distributed-dp at the limit, as far as they apply.",
         Trait.SEVERAL,
     )
-    max_run_gain: Annotated[Real, Field(gt=0, lt=1)] | None = option(
-        0.2, "The limit in bits on what the whole run may tell of a site's make-up.", Trait.UNKEYED
-    )
-    max_membership: Annotated[Real, Field(gt=0.01, lt=1)] = option(
-        0.05,
-        "The limit on the share of participants that a test finds, at 1% false positives.",
-        Trait.UNKEYED,
-    )
-    examples: bool = option(False, "Show real records beside the rebuilt ones.", Trait.UNKEYED)
+
+
+class AssessApp(Limits, AttackSettings):
+    """The settings of `assess` for a recorded app: those of `attack`, and the limits."""
+
+    REFUSED: ClassVar[tuple[str, ...]] = ("attack", "attacker", "trials", "no_examples")
+
+    def _arguments(self) -> list[str]:
+        return ["assess", str(self.folder)]
 
 
 S = TypeVar("S", bound=Study)

@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -33,6 +34,7 @@ class Dataset:
     `person` names the categorical column that says whose record a row is.
     `notices` are what the user should hear of, though the run can go on.
     Only the user's own data has `readings`. `bins` are the cuts that the user asked for.
+    Data passed in Python may have `implied` settings, and `owners`: each row's client, by name.
     """
 
     name: str
@@ -47,6 +49,8 @@ class Dataset:
     notices: tuple[str, ...] = ()
     readings: tuple[Reading, ...] = ()
     bins: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    implied: Mapping[str, Any] = field(default_factory=dict)
+    owners: pd.Series | None = None
 
     def __len__(self) -> int:
         return len(self.table)

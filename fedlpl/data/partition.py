@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedlpl.common.arrays import Ints
+from fedlpl.common.words import listed
 from fedlpl.data.dataset import Dataset, is_numeric
 from fedlpl.data.split import deal, equal_sizes, positions_by_part
 from fedlpl.errors import InputError
@@ -15,10 +16,14 @@ from fedlpl.errors import InputError
 
 @dataclass(frozen=True)
 class Partition:
-    """Identically distributed, unless `alpha` skews the labels or `column` sorts the rows."""
+    """Identically distributed, unless `alpha` skews the labels or `column` sorts the rows.
+
+    With `as_given`, each of the column's categories is a client.
+    """
 
     alpha: float | None = None
     column: pd.Series | None = None
+    as_given: bool = False
 
     @property
     def is_iid(self) -> bool:
@@ -39,6 +44,8 @@ class Partition:
         if self.is_iid:
             parts = deal(units[rows], equal_sizes(len(rows), clients), rng)
             return [np.sort(rows[part]) for part in parts]
+        if self.as_given and self.column is not None:
+            return _as_given(self.column, rows)
         _, firsts, unit = np.unique(units[rows], return_index=True, return_inverse=True)
         if self.column is None:
             assert self.alpha is not None
@@ -59,6 +66,8 @@ def parse_partition(spec: str, dataset: Dataset) -> Partition:
     kind, _, argument = spec.partition(":")
     if spec == "iid":
         return Partition()
+    if spec.startswith("<") and dataset.owners is not None:
+        return Partition(column=dataset.owners, as_given=True)
     if kind == "by" and argument:
         return Partition(column=dataset.column(argument, "--partition"))
     if kind == "dirichlet":
@@ -70,6 +79,17 @@ def parse_partition(spec: str, dataset: Dataset) -> Partition:
             return Partition(alpha=alpha)
         raise InputError(f"--partition {spec}: ALPHA must be a number above 0, as in dirichlet:0.5")
     raise InputError(f"--partition is {spec!r}; choose iid, dirichlet:ALPHA or by:COLUMN")
+
+
+def _as_given(owners: pd.Series, rows: Ints) -> list[Ints]:
+    names = owners.cat.categories
+    _, *parts = positions_by_part(owners.cat.codes.to_numpy(np.int64)[rows] + 1, len(names) + 1)
+    if empty := [name for name, part in zip(names, parts, strict=True) if not len(part)]:
+        raise InputError(
+            f"{listed(empty, 3)} would have no row to train on, once a third of all rows is set "
+            "aside for the attacker and the test; give each client more rows"
+        )
+    return [np.sort(rows[part]) for part in parts]
 
 
 def _dirichlet(labels: Ints, alpha: float, clients: int, rng: np.random.Generator) -> list[Ints]:

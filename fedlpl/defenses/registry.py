@@ -12,6 +12,7 @@ from typing import TypeGuard
 
 from fedlpl.config import plugins
 from fedlpl.config.defense_names import ENTRY_POINT_GROUP, HOMES
+from fedlpl.config.fields import Given
 from fedlpl.config.specs import IN_A_FILE, configured
 from fedlpl.defenses.base import Defense, GradientDefense
 from fedlpl.defenses.chain import Chain, chain_problems
@@ -35,12 +36,14 @@ _JOINING_PLUS = re.compile(r"(?<![\d.][eE])(?<!=)\+|\+(?![\d.])")
 def parse_defense(spec: str, built_in: Mapping[str, type[Defense]] = DEFENSES) -> Chain:
     links: list[tuple[str, Defense]] = []
     faults: list[str] = []
-    parts = list(_links(spec))
-    for part in parts:
+    given = spec.value if isinstance(spec, Given) else [spec]
+    parts = [x for each in given for x in (_links(each) if isinstance(each, str) else [each])]
+    for link in parts:
+        part = link if isinstance(link, str) else type(link).__name__
         try:
             if not part and len(parts) > 1:
                 raise InputError("a + needs a defense on each side, as in topk+ldp")
-            links.append((part, configured(part, "defense", built_in, _OWN)))
+            links.append((part, configured(link, "defense", built_in, _OWN)))
         except InputError as error:
             where = f"in {part}, " if part and len(parts) > 1 else ""
             faults += [where + fault for fault in error.problems]

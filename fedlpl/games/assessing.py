@@ -17,7 +17,7 @@ from fedlpl.metrics.leakage import References
 from fedlpl.results.assessment import RiskName
 from fedlpl.sharing.view import RecordView, RoundView, View
 
-_MESSAGES = {"records": 8, "labels": 30}  # that are attacked one by one
+MESSAGES = {"records": 8, "labels": 30}  # that are attacked one by one
 _QUICK_STEPS = 25
 _MAX_ROUNDS = 10
 _FEW = 8
@@ -36,8 +36,8 @@ class Assessing(Game):
     asked: dict[RiskName, tuple[str, Challenger] | str] = field(default_factory=dict)
 
     def challenger(self, job: Job, attack: Any) -> Challenger:
-        others = []
-        for risk, specs in _strongest(job).items():
+        others, large = [], records_in_a_message(job.scenario) > MAX_RECORDS
+        for risk, specs in strongest(job.plan.steps, job.observer.sees_sums, large).items():
             attacks = {spec: parse_attack(spec) for spec in specs}
             fitting = (
                 spec for spec, each in attacks.items() if not any(each.unmet(granted(job.scenario)))
@@ -52,14 +52,13 @@ class Assessing(Game):
         return Together(self.ordinary.challenger(job, attack), *others)
 
 
-def _strongest(job: Job) -> dict[RiskName, list[str]]:
-    """Return, for each risk, the attacks that may fit, the strongest first."""
-    plan, sums = job.plan, job.observer.sees_sums
+def strongest(steps: int, sums: bool, large: bool) -> dict[RiskName, list[str]]:
+    """Return, for each risk, the attacks that may fit messages like these, the strongest first."""
     rebuilding = ["tableak-plus:steps=200,restarts=6", "inverting-gradients", "decoder"]
-    if sums or records_in_a_message(job.scenario) > MAX_RECORDS:
+    if sums or large:
         rebuilding = ["sratta"]
-    elif plan.steps > 1:
-        rebuilding = ["sme"]
+    elif steps > 1:
+        rebuilding = ["sme", "sratta"]
     return {
         "membership": ["fedmia"],
         "reconstruction": rebuilding,
@@ -71,7 +70,7 @@ def _challenger(job: Job, attack: Attack) -> Challenger:
     kind = next(game for game in GAMES.values() if game.asks == attack.finds)
     if kind.follows_training:
         return kind().challenger(job, attack)
-    messages = _MESSAGES[attack.finds]
+    messages = MESSAGES[attack.finds]
     return _Sample(job, kind(trials=range(messages)).challenger(job, attack), messages)
 
 

@@ -17,6 +17,7 @@ from fedlpl.results.base import Part
 from fedlpl.results.benchmark import Pairs
 from fedlpl.results.simulation import (
     Leakage,
+    OwnAttack,
     Ranking,
     Sought,
     Timeline,
@@ -39,6 +40,7 @@ class Findings(Part):
     timelines: list[Timeline] = []
     rankings: list[Ranking] = []
     witness: Witness | None = None
+    own_attack: OwnAttack | None = None
     sought: list[Sought] = []
     trials: list[Trial] = []
     bounds: dict[str, float] = {}  # that are proved, by the trials' metrics
@@ -103,6 +105,19 @@ class Together(Challenger):
     def score(self, against: References) -> Findings:
         parts = (each.score(against) for each in self._each)
         return Findings(**{name: value for part in parts for name, value in part if value})
+
+
+class Beside(Together):
+    """Plays the same games again for the user's own attacker, and keeps its findings apart."""
+
+    def __init__(self, attacker: str, challenger: Challenger) -> None:
+        super().__init__(challenger)
+        self._attacker = attacker
+
+    def score(self, against: References) -> Findings:
+        found = super().score(against)
+        own = OwnAttack(attacker=self._attacker, leakage=found.leakage, whole_run=found.whole_run)
+        return Findings(own_attack=own)
 
 
 @dataclass(frozen=True)

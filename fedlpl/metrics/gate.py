@@ -15,6 +15,14 @@ def gate(runs: Sequence[Run], limit: float | None, run_limit: float | None = Non
         if run_limit is not None:
             under = f"over the whole run under {run.defense},"
             checks += _checks(under, run.whole_run, run.whole_run_unscored, run_limit)
+        if own := run.own_attack:  # what it fails to find takes nothing from what ours did
+            under = f"to {own.attacker}, under {run.defense},"
+            for leaks, most, scope in (
+                (own.leakage, limit, ""),
+                (own.whole_run, run_limit, "over the whole run "),
+            ):
+                found = [leak for leak in leaks if leak.verdict == "leaks"]
+                checks += [] if most is None else _checks(scope + under, found, [], most)
     reasons = [reason for _, reason in checks]
     if passed := all(passed for passed, _ in checks):
         reasons += [note for run in runs for note in _left_open(run, run_limit is None)]

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_curve
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.metrics.gain import Contest, Dependence, Excess, Gain, delta_adv, excess_auc, gain
 from fedlpl.metrics.verdict import LABELS_DECIDE, inconclusive, verdict
-from fedlpl.results.simulation import GroupScore, Leakage, Roc, Unscored
+from fedlpl.results.simulation import GroupScore, Leakage, Roc, TrialScores, Unscored
 
 MIN_TRIALS = 5  # for a value of the secret to be scored
 _ROC_POINTS = 41
@@ -86,6 +86,7 @@ def leakage(secret: Secret, trials: Trials, against: References) -> Leakage:
         learners=trials.learners,
         roc=_roc([(contest.truth, contest.scores) for contest in contests]),
         label_only_roc=_roc([(contest.truth, contest.label_scores) for contest in contests]),
+        by_trial=_by_trial(trials),
     )
     if leak.verdict == "leaks":
         return leak
@@ -128,6 +129,23 @@ def group_score(name: str, trials: Trials, size: int, groups: Ints | None) -> Gr
         group=name,
         attack_accuracy=accuracy(trials.scores),
         label_only_accuracy=accuracy(trials.label_scores),
+    )
+
+
+def _by_trial(trials: Trials) -> TrialScores:
+    def rounded(scores: Floats) -> list[float]:
+        odds = _log_odds(scores, 1)
+        if scores.shape[1] > 2:
+            true = np.arange(scores.shape[1]) == trials.truth[:, None]
+            odds = scores[true] - logsumexp(np.where(true, -np.inf, scores), axis=1)
+        return [float(f"{each:.6g}") for each in np.nan_to_num(odds).clip(-1e30, 1e30)]
+
+    return TrialScores(
+        truth=trials.truth.tolist(),
+        guess=trials.scores.argmax(axis=1).tolist(),
+        label_only_guess=trials.label_scores.argmax(axis=1).tolist(),
+        score=rounded(trials.scores),
+        label_only_score=rounded(trials.label_scores),
     )
 
 

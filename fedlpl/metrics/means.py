@@ -75,6 +75,7 @@ def _score(key: str, trials: Sequence[Trial]) -> Score:
         excess_interval=excess,
         verdict=verdict(excess, rounding=1e-9),
         trials=len(trials),
+        by_trial=ours.round(6).tolist(),
     )
 
 

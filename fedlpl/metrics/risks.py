@@ -4,32 +4,57 @@ import math
 from collections.abc import Sequence
 
 from fedlpl.metrics.gate import gate
-from fedlpl.results.assessment import Risk, Status
+from fedlpl.results.assessment import Risk, RiskName, Status
+from fedlpl.results.benchmark import Entry, Score
 from fedlpl.results.simulation import Leakage, Run, Unscored
 
 _MIN_TRIALS = 3
 _STANDARD_ERRORS = 2
 
 
+def lasting(run: Run) -> list[Leakage]:
+    """Return its scores about all that a client sends: of probes, and of real clients."""
+    return [*run.whole_run, *(leak for leak in run.leakage if leak.game == "holders")]
+
+
 def make_up(run: Run, limit: float) -> Risk:
-    """A site's make-up is as exposed as its worst secret."""
-    secrets: list[Leakage | Unscored] = [*run.whole_run, *run.whole_run_unscored]
+    """A site's make-up is as exposed as its worst secret. Real sites add only their leaks."""
+    real = [x for x in lasting(run)[len(run.whole_run) :] if x.verdict == "leaks"]
+    probed: list[Leakage | Unscored] = [*run.whole_run, *run.whole_run_unscored]
+    return of_secrets(
+        run.defense, [*probed, *real] if probed else [*run.leakage, *run.unscored], limit
+    )
+
+
+def of_secrets(defense: str, secrets: Sequence[Leakage | Unscored], limit: float) -> Risk:
     bounds = [each.gain_bound_bits for each in secrets]
     bound = max(filter(None, bounds)) if bounds and all(bounds) else None
-    doubts = [x.inconclusive_reason for x in run.whole_run] + [
-        x.reason for x in run.whole_run_unscored
-    ]
+    doubts = (x.reason if isinstance(x, Unscored) else x.inconclusive_reason for x in secrets)
     reason = next(filter(None, doubts), None if secrets else "no secret was named in --sensitive")
-    leaks = any(each.verdict == "leaks" for each in run.whole_run)
+    leaks = any(isinstance(each, Leakage) and each.verdict == "leaks" for each in secrets)
     status = _status(bound, limit, leaks, reason)
-    reason = reason if status == "inconclusive" else None
     return Risk(
-        defense=run.defense,
+        defense=defense,
         risk="make-up",
         status=status,
         bound=bound,
         attack="property",
-        reason=reason,
+        reason=reason if status == "inconclusive" else None,
+    )
+
+
+def of_entries(name: RiskName, entries: Sequence[Entry]) -> Risk:
+    """Return a benchmark's rows as the evidence on one risk, still to be judged."""
+    doubts = (x.inconclusive_reason or (x.score is None and x.cause) for x in entries)
+    return Risk(
+        defense=entries[0].defense,
+        risk=name,
+        status="inconclusive",
+        attack=entries[0].attack.partition(":")[0],
+        scores=[
+            Score(**{field: getattr(x, field) for field in Score.model_fields}) for x in entries
+        ],
+        reason=next(filter(None, doubts), None),
     )
 
 
@@ -63,10 +88,10 @@ def recommendation(
         asked = {
             "membership",
             "reconstruction",
-            *["make-up"] * bool(run.whole_run or run.whole_run_unscored),
+            *["make-up"] * any([run.whole_run, run.whole_run_unscored, run.leakage, run.unscored]),
         }
         own = (x.status for x in risks if x.defense == run.defense and x.risk in asked)
-        return set(own) <= allowed and gate([run], None, limit).passed
+        return set(own) <= allowed and gate([run], None if run.whole_run else limit, limit).passed
 
     ranked = sorted(useful, key=lambda run: -run.merit())
     if proved := next((run for run in ranked if passes(run, {"bounded"})), None):

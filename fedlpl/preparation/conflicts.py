@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from fedlpl.attacks.registry import ATTACKS
+from fedlpl.attacks.registry import ATTACKS, own_attacker
 from fedlpl.common.validation import not_found
 from fedlpl.config.study import Study
 from fedlpl.errors import InputError
@@ -37,6 +37,10 @@ def conflicts(study: Study) -> Iterator[str]:
 
     split = any(each.split for each in SHARINGS.values() if each.setting == study.setting)
     finds = ATTACKS[study.attacker].finds if study.attacker in ATTACKS else None
+    try:
+        finds = own.finds if (own := own_attacker(study.attacker)) else finds
+    except InputError as error:
+        yield from error.problems
     # What is asked, whether it is, what it needs, and whether that is so.
     needs: list[tuple[str, object, str, bool]] = [
         ("--span", study.span > 1, _EVERY_ROUND, full),
@@ -86,7 +90,7 @@ def conflicts(study: Study) -> Iterator[str]:
     ]
     asked_for = {each.asks for each in GAMES.values() if each.usage}
     attackers = ["stack", *(n for n, each in ATTACKS.items() if each.finds in asked_for - {n})]
-    if study.attacker not in attackers:
+    if study.attacker in ATTACKS and study.attacker not in attackers:
         yield f"--attacker: {not_found('attacker', study.attacker, attackers)}"
     if 0 < study.probes < MIN_PROBES:
         yield f"--probes is {study.probes}; a score needs {MIN_PROBES} or more, and 0 skips it"

@@ -3,17 +3,20 @@
 import ast
 import hashlib
 import importlib.util
+import pickle
 import sys
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
 
+import cloudpickle
 import numpy as np
 from pydantic import BaseModel
 
-from fedlpl.config.fields import Trait
+from fedlpl.config.fields import Given, Trait
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import is_numeric
 from fedlpl.defenses.chain import Chain
@@ -38,13 +41,46 @@ def of_software() -> str:
 
 
 def of_study(study: Study, but: Iterable[str] = ()) -> str:
-    return study.model_dump_json(exclude={*study.having(Trait.UNKEYED), *but})
+    settings = study.model_dump_json(exclude={*study.having(Trait.UNKEYED), *but})
+    return settings + of_objects(study)
+
+
+def of_objects(study: Study) -> str:
+    """Of defenses and attacks that were made in Python, whose classes may be in no file."""
+    specs = (*(study.defense or ()), study.attacker, *(getattr(study, "attack", None) or ()))
+    given = [*_parts([spec.value for spec in specs if isinstance(spec, Given)])]
+    return digest([of_plug_ins(*given), *map(_pickled, given)]) if given else ""
+
+
+def _pickled(part: BaseModel) -> bytes:
+    """Return its settings and its methods, with the variables that those use. Never unpickled."""
+    members = [
+        (name, value)
+        for kind in _users_classes(part)
+        for name, value in vars(kind).items()
+        if not name.startswith(("__", "_abc", "model_"))
+    ]
+    try:
+        return bytes(cloudpickle.dumps((members, vars(part), part.__pydantic_private__)))
+    except (TypeError, pickle.PicklingError):  # it cannot be recognized again
+        return uuid.uuid4().bytes
+
+
+def _users_classes(part: BaseModel) -> list[type]:
+    kinds = (kind for kind in type(part).__mro__ if issubclass(kind, BaseModel))
+    return [kind for kind in kinds if _package(kind.__module__) not in _NOT_USERS]
 
 
 def of_scenario(scenario: Scenario) -> str:
     """What the study's settings only name."""
     device = "cuda" if scenario.study.device == "cuda" else scenario.device.type  # the workers'
-    return digest([table_sha256(scenario), scenario.dataset.payload, device, of_model(scenario)])
+    data = table_sha256(scenario), scenario.dataset.payload, of_owners(scenario)
+    return digest([*data, device, of_model(scenario)])
+
+
+def of_owners(scenario: Scenario) -> str:
+    owners = scenario.dataset.owners
+    return "" if owners is None else digest([owners.cat.codes.to_numpy().tobytes()])
 
 
 def table_sha256(scenario: Scenario) -> str:
@@ -81,8 +117,8 @@ def of_plug_ins(*chosen: BaseModel | Chain) -> str:
     """The source of users' defenses and attacks, and of their own modules that those import."""
     found: dict[str, bytes] = {}
     for part in _parts(chosen):
-        for kind in type(part).__mro__:
-            if issubclass(kind, BaseModel) and _package(kind.__module__) not in _NOT_USERS:
+        for kind in _users_classes(part):
+            if kind.__module__ in sys.modules:
                 _gather(sys.modules[kind.__module__], found)
     return digest(part for entry in sorted(found.items()) for part in entry)
 

@@ -14,6 +14,7 @@ from fedlpl.config.study import Study
 from fedlpl.data import catalog
 from fedlpl.data.bins import parse_bins
 from fedlpl.data.dataset import Dataset
+from fedlpl.data.own_clients import partitioned, with_implied
 from fedlpl.data.partition import parse_partition
 from fedlpl.data.people import units_of, with_enough_records
 from fedlpl.data.properties import parse_secret
@@ -52,15 +53,18 @@ def prepare(
 
 
 def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Scenario:
+    command = study.command()
+    if dataset is None:
+        dataset = problems.attempt(catalog.for_study, study)
+    if dataset is not None:
+        dataset = problems.attempt(with_enough_records, dataset, study.min_records)
+    if dataset is not None and (dataset := problems.attempt(partitioned, dataset, study)):
+        study = problems.attempt(with_implied, study, dataset) or study
     problems.add([*folder_problems(study.out, study.force), *conflicts(study)])
     device = problems.attempt(device_here, study.device, not study.ray_address)
     game = problems.attempt(parse_game, study)
     problems.attempt(parse_optimizer, study.optimizer)
     problems.attempt(parse_strategy, study.strategy)
-    if dataset is None:
-        dataset = problems.attempt(catalog.for_study, study)
-    if dataset is not None:
-        dataset = problems.attempt(with_enough_records, dataset, study.min_records)
     rounds = defaults.rounds_of(study, dataset)
     window = problems.attempt(parse_window, study.window, rounds) if study.window else None
     if study.span > rounds:
@@ -70,7 +74,7 @@ def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Scena
         problems.each(parse_defense, joined(study.defense or ()))
         raise problems.error()
 
-    command, study = study.command(), filled
+    study = filled
     in_play = (*(study.task or ()), *(study.sensitive or ()))
     dataset = replace(
         dataset, bins=problems.attempt(parse_bins, study.bins, dataset, in_play) or {}

@@ -10,6 +10,7 @@ from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Game
 from fedlpl.games.threat_model import threat_model
 from fedlpl.games.whole_run import WholeRunGame
+from fedlpl.preparation.sites import site_names
 from fedlpl.results.simulation import ColumnReading, Data, Participation
 
 
@@ -39,6 +40,7 @@ def data_summary(scenario: Scenario) -> Data:
         attacker_rows=len(scenario.split.attacker),
         held_out_rows=len(scenario.split.held_out),
         client_rows=[len(rows) for rows in scenario.partitions],
+        sites=list(site_names(scenario)),
         classes=list(scenario.labels.classes),
         notices=list(dataset.notices),
         columns=[

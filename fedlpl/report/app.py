@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from matplotlib.figure import Figure
 from rich.text import Text
 
-from fedlpl.report import charts, tables, terminal
-from fedlpl.report.figure import data_uri, styled
+from fedlpl.report import charts, screens, tables, terminal
+from fedlpl.report.figure import data_uris
+from fedlpl.report.findings import own_attack_in_words
 from fedlpl.report.html import page
 from fedlpl.report.tables import Column
 from fedlpl.report.text import printable
@@ -37,10 +39,11 @@ def heading(result: Result) -> str:
 
 def leakage_rows(result: Result) -> list[list[str]]:
     """Return a row for the real clients, and one for the probes."""
-    run = result.runs[0]
-    rows = [[tables.leakage_row(leak)[n] for n in _KEPT] for leak in (*run.leakage, *run.whole_run)]
-    for row in rows[len(run.leakage) :]:
-        row[0] += "\n(probes)"
+    rows = []
+    for own, run in enumerate(tables.by_attacker(result).runs):
+        for leak in (*run.leakage, *run.whole_run):
+            rows.append([tables.leakage_row(leak)[n] for n in _KEPT])
+            rows[-1][0] += "\n(probes)" * isinstance(leak, WholeRun) + "\n(your attacker)" * own
     return rows
 
 
@@ -81,6 +84,7 @@ def findings(result: Result) -> list[str]:
             "leaks. Some client comes first even if all are alike, and the estimates assume "
             "that the clients together have the same share as --data."
         )
+    paragraphs += filter(None, [" ".join(own_attack_in_words(run))])
     return [*paragraphs, " ".join(_fit(result))]
 
 
@@ -99,19 +103,21 @@ def show(result: Result) -> None:
     terminal.show_paragraphs(out, findings(result))
 
 
+def figures(result: Result) -> dict[str, Figure]:
+    drawn = {"shares": charts.rankings(result)} if result.runs[0].rankings else {}
+    if result.runs[0].leakage:
+        drawn["roc"] = charts.roc_curves(tables.by_attacker(result))
+    return drawn
+
+
 def render(result: Result) -> str:
-    figures = {}
-    with styled():
-        if result.runs[0].rankings:
-            figures["shares"] = data_uri(charts.rankings(result))
-        if result.runs[0].leakage:
-            figures["roc"] = data_uri(charts.roc_curves(result))
     return page(
         "app.html",
         result=result,
+        screen=screens.of_simulation(result),
         heading=heading(result),
         findings=findings(result),
-        figures=figures,
+        figures=data_uris(figures, result),
         leakage=(LEAKAGE_COLUMNS, leakage_rows(result)),
         guess_columns=GUESS_COLUMNS,
         guess_rows=guess_rows,

@@ -1,55 +1,34 @@
 """An assessment in plain words, for the terminal and the page alike."""
 
-import math
 from collections.abc import Iterator
 
+from fedlpl.metrics.risks import lasting
+from fedlpl.report.answers import QUESTIONS, answer, name_of
 from fedlpl.report.findings import few_clients
+from fedlpl.report.screen import Screen, cost, lead, limits_in_words
 from fedlpl.report.tables import METRIC_NAMES, Column, in_metric
 from fedlpl.results.assessment import RISKS, Assessment, Risk, RiskName
-from fedlpl.results.benchmark import Score
 from fedlpl.results.simulation import Run
 
-QUESTIONS: dict[RiskName, str] = {
-    "make-up": "A site's make-up",
-    "membership": "Whether one person took part",
-    "reconstruction": "Their record",
-    "labels": "Their labels",
-}
-MARKS = {"leaks": "✗", "bounded": "✓", "not shown": "○", "inconclusive": "?"}
-WORDS = {"bounded": "bounded by proof"}
-LEGEND = (
-    ("✗ leaks", "our attack learned it"),
-    ("✓ bounded by proof", "no attack can go past your limit"),
-    ("○ not shown", "our attack failed; a better one may not, so this is not safety"),
-    ("? inconclusive", "we could not test it well enough to say"),
-)
 _MAX_SITES = 30
-_CLEARLY_LESS = 0.8
 
 
-def name_of(spec: str) -> str:
-    return "no defense" if spec == "none" else spec
-
-
-def grid(result: Assessment) -> tuple[list[Column], list[list[str]]]:
-    """Tabulate the risks against the defenses, with the cost in the last row."""
-    columns = [Column("Can the server learn…", numeric=False, wraps=True)]
-    columns += [Column(name_of(run.defense), numeric=False, wraps=True) for run in result.runs]
-    statuses = [[risk_of(result, run, risk).status for run in result.runs] for risk in RISKS]
-    rows = [
-        [QUESTIONS[risk], *(f"{MARKS[x]} {WORDS.get(x, x)}" for x in own)]
-        for risk, own in zip(RISKS, statuses, strict=True)
-    ]
-    first = result.runs[0]
-    cost = (
-        f"The model's {METRIC_NAMES[first.metric]} (guessing: "
-        f"{in_metric(first, first.merit_of_guessing())})"
+def screen(result: Assessment) -> Screen:
+    first, study = result.runs[0], result.study
+    statuses = {
+        QUESTIONS[name]: [risk_of(result, run, name).status for run in result.runs]
+        for name in RISKS
+    }
+    return Screen(
+        lead=lead(result),
+        defenses=[run.defense for run in result.runs],
+        statuses=statuses,
+        cost=cost(result, result.useful),
+        answers=answers(result, first),
+        advice=" ".join(advice(result)),
+        limits=limits_in_words(study["max_run_gain"], study["max_membership"], "Your limits"),
+        chosen=result.recommended,
     )
-    scores = (
-        in_metric(x, x.merit()) + " (not clearly above guessing)" * (x.defense not in result.useful)
-        for x in result.runs
-    )
-    return columns, [*rows, [cost, *scores]]
 
 
 def kind_of(run: Run) -> str | None:
@@ -68,105 +47,15 @@ def risk_of(result: Assessment, run: Run, name: RiskName) -> Risk:
 
 def answers(result: Assessment, run: Run) -> list[str]:
     """Return a sentence for each question."""
-    return [_answer(run, risk_of(result, run, name)) for name in RISKS]
-
-
-def _answer(run: Run, risk: Risk) -> str:
-    about = QUESTIONS[risk.risk]
-    if risk.status == "bounded":
-        assert risk.bound is not None
-        return _proved(risk.risk, risk.bound)
-    if risk.status == "inconclusive":
-        return f"{about} could not be judged: {risk.reason}."
-    if risk.status == "not shown":
-        return (
-            f"Our attack did not learn {about.lower()}, and no proof within your limit rules "
-            "that out."
-        )
-    if risk.risk == "make-up":
-        return _make_up(run)
-    if not risk.scores:
-        return f"The server knows {about.lower()}: {risk.reason}."
-    return _found(next(x for x in _by_plainness(risk.scores) if x.verdict == "leaks"))
-
-
-def _proved(risk: RiskName, bound: float) -> str:
-    if risk == "make-up":
-        return (
-            "It is proved that a yes-or-no guess about a site, which would be right half the time, "
-            f"is right at most {_at_most(2**bound / 2)} of the time."
-        )
-    if risk == "labels":
-        return (
-            "It is proved that the chance of guessing a label grows by a factor of at most "
-            f"{math.ceil(100 * 2**bound) / 100:.2f}."
-        )
-    if risk == "membership":
-        return (
-            f"It is proved that a test finds at most {_at_most(bound)} of those who took part, if "
-            "it wrongly accuses 1% of the others."
-        )
-    return (
-        "It is proved that a guess at a person's record, which would succeed 1% of the time, "
-        f"succeeds at most {_at_most(bound)} of the time."
-    )
-
-
-def _at_most(share: float) -> str:
-    return f"{math.ceil(1000 * share) / 1000:.1%}"
-
-
-def _make_up(run: Run) -> str:
-    leaks = [leak for leak in run.whole_run if leak.verdict == "leaks"]
-    best = min(leaks, key=lambda leak: leak.errors()[0] / (leak.errors()[1] + 1e-9))
-    if best.errors()[0] < _CLEARLY_LESS * best.errors()[1]:
-        return (
-            f"The server can estimate each site's share of {best.property} to within "
-            f"{100 * best.errors()[0]:.0f} points; from the labels alone, "
-            f"{100 * best.errors()[1]:.0f}."
-        )
-    best = max(leaks, key=lambda leak: leak.attack_accuracy)
-    return (
-        f"The server can tell a site where half the people have {best.property} from one where "
-        f"none do, {best.attack_accuracy:.0%} of the time; guessing is right 50% of the time."
-    )
-
-
-_FOUND = {
-    "tpr_at_1%_fpr": (
-        "The server finds {:.0%} of those who took part, while wrongly accusing 1% of the others."
-    ),
-    "exact_rows": "The server rebuilds {:.0%} of the records behind a message exactly.",
-    "exact_images": "The server rebuilds {:.0%} of the images behind a message exactly.",
-    "rebuilt_rows": "Over the run, the server rebuilds {:.1%} of a site's records.",
-    "cell_accuracy": (
-        "The server gets {:.0%} of a record's values right; a blind guess gets {:.0%}."
-    ),
-    "label_accuracy": (
-        "The server gets {:.0%} of the labels behind a message right; a blind guess gets {:.0%}."
-    ),
-    "auc": (
-        "Shown one who took part and one who did not, the server picks rightly {:.0%} of the "
-        "time; without the messages, {:.0%}."
-    ),
-}
-
-
-def _by_plainness(scores: list[Score]) -> list[Score]:
-    order = list(_FOUND)
-    return sorted(scores, key=lambda x: order.index(x.metric) if x.metric in order else len(order))
-
-
-def _found(score: Score) -> str:
-    sentence = _FOUND.get(
-        score.metric, "The server's guess at a record is clearly closer to it than a blind guess."
-    )
-    return sentence.format(score.score, score.baseline)
+    return [answer(run, risk_of(result, run, name)) for name in RISKS]
 
 
 def advice(result: Assessment) -> Iterator[str]:
     """Say what to do, and what it costs."""
     first = result.runs[0]
+    if result.attack:
+        yield from _app_advice(result)
+        return
     if (chosen := next((x for x in result.runs if x.defense == result.recommended), None)) is None:
         yield "We cannot recommend any of these configurations."
         yield from _obstacles(result)
@@ -191,6 +80,17 @@ def advice(result: Assessment) -> Iterator[str]:
         )
     if risk_of(result, chosen, "labels").status != "bounded":
         yield "It is not proved to hide the labels."
+
+
+def _app_advice(result: Assessment) -> Iterator[str]:
+    if result.recommended:
+        yield "The app only measured well: nothing is proved, and a better attack may break it."
+    else:
+        yield "We cannot recommend the app as it was recorded."
+    yield (
+        "A recording cannot show what a defense would change. To compare some, describe the "
+        "system to fedlpl assess by its flags, or record the app again with one."
+    )
 
 
 def _obstacles(result: Assessment) -> Iterator[str]:
@@ -229,12 +129,14 @@ def site_table(result: Assessment) -> tuple[list[Column], list[list[str]]] | Non
         [site, f"{size:,}", *(f"{leak.shares[at]:.0%}" for leak in leaks)]
         for at, (site, size) in enumerate(zip(result.sites, result.data.client_rows, strict=True))
     ]
-    errors = [f"{100 * leak.errors()[0]:.1f} points" for leak in leaks]
+    errors = [
+        "unknown" if x.share_error is None else f"{100 * x.share_error:.1f} points" for x in leaks
+    ]
     return columns, [*rows, ["off on average by", "", *errors]]
 
 
 def untested(result: Assessment) -> Iterator[str]:
-    asked = list(dict.fromkeys(leak.property for run in result.runs for leak in run.whole_run))
+    asked = list(dict.fromkeys(leak.property for run in result.runs for leak in lasting(run)))
     yield f"Any part of a site's make-up but {', '.join(asked)}." if asked else "A site's make-up."
     yield (
         "A server that breaks the protocol, sites that collude, and anything outside the messages."
@@ -247,5 +149,9 @@ def untested(result: Assessment) -> Iterator[str]:
         "People with several records. A proof about one person covers one record of theirs, "
         "unless it covers a whole site."
     )
-    yield "Your own code. This is a simulation, whose noise and secure sums are ideal."
+    yield (
+        "Any guarantee of the app's own. If it adds noise, its proof is not checked here."
+        if result.attack
+        else "Your own code. This is a simulation, whose noise and secure sums are ideal."
+    )
     yield from (f"{x.defense}, which failed: {x.cause}." for x in result.failures)

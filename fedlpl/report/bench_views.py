@@ -1,8 +1,9 @@
 """A benchmark in the terminal, and as a page."""
 
+from matplotlib.figure import Figure
 from rich.text import Text
 
-from fedlpl.report import bench_text, html, terminal
+from fedlpl.report import bench_text, charts, html, screens, terminal
 from fedlpl.report.text import printable
 from fedlpl.results.benchmark import Benchmark
 
@@ -19,5 +20,15 @@ def show(result: Benchmark) -> None:
     terminal.show_paragraphs(out, [*bench_text.remarks(result), *warning])
 
 
+def figures(result: Benchmark) -> dict[str, Figure]:
+    """Return one for each headline metric."""
+    scored = [entry for entry in result.results if entry.headline and entry.score is not None]
+    metrics = dict.fromkeys(entry.metric for entry in scored)
+    return {name: charts.scores([x for x in scored if x.metric == name]) for name in metrics}
+
+
 def render(result: Benchmark) -> str:
-    return html.page("bench.html", result=result, text=bench_text, datasets=result.data)
+    screen = screens.of_benchmark(result)
+    return html.page(
+        "bench.html", result=result, screen=screen, text=bench_text, datasets=result.data
+    )

@@ -2,14 +2,17 @@
 
 import math
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
+from fedlpl.report.bench_text import setting
 from fedlpl.report.figure import color
-from fedlpl.report.text import printable
+from fedlpl.report.text import printable, printable_lines
+from fedlpl.results.benchmark import Entry
 from fedlpl.results.simulation import Result
 
 _WIDTH = 9.0
@@ -159,4 +162,20 @@ def rankings(result: Result) -> Figure:
         axes.set_xlabel("client's true share")
     figure.axes[0].set_ylabel("score")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    return figure
+
+
+def scores(entries: Sequence[Entry]) -> Figure:
+    """A benchmark's scores in one metric, each with its interval and its blind guess."""
+    figure = Figure(figsize=(_WIDTH, 1.0 + 0.4 * len(entries)))
+    axes, rows = figure.subplots(), range(len(entries))
+    ours, blind = np.array([(x.score, x.baseline) for x in entries], dtype=float).T
+    axes.plot(ours, rows, "o", color=color(0), label="attack")
+    axes.plot(blind, rows, "x", color=color(1), label="blind guess")
+    for row, entry in enumerate(entries):
+        axes.plot(entry.interval or (), [row, row] * bool(entry.interval), color=color(0))
+    names = (f"{x.attack}, {x.defense} {x.about or ''}\n{setting(x)}" for x in entries)
+    axes.set_yticks(rows, list(map(printable_lines, names)), fontsize=8)
+    axes.set(xlabel=entries[0].metric, ylim=(len(entries) - 0.5, -0.5))
+    figure.legend(loc="outside lower center", ncols=2)
     return figure

@@ -1,10 +1,24 @@
-"""Any result, in the terminal or in its folder."""
+"""Any result: in the terminal, in its folder, in a notebook, or as figures."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from fedlpl.report import app, assessment_views, bench_views, comparison_views, html, terminal
+from matplotlib.figure import Figure
+
+from fedlpl.report import (
+    app,
+    assessment,
+    assessment_views,
+    bench_views,
+    comparison_views,
+    html,
+    screens,
+    terminal,
+)
+from fedlpl.report.figure import image, styled
+from fedlpl.report.screen import Screen
 from fedlpl.results.assessment import Assessment
 from fedlpl.results.base import RESULT
 from fedlpl.results.benchmark import Benchmark
@@ -12,22 +26,46 @@ from fedlpl.results.simulation import Comparison, Result
 from fedlpl.storage import output
 
 
+class _Views(NamedTuple):
+    render: Callable[[Any], str]
+    show: Callable[[Any], None]
+    figures: Callable[[Any], dict[str, Figure]]
+    screen: Callable[[Any], Screen] = screens.of_simulation
+
+
 def save(result: Result | Benchmark, folder: Path, force: bool) -> Path:
     """Write the result and its page, and return the folder that was used."""
     return output.save(
-        folder, force, {RESULT: result.to_json(), output.REPORT: _views(result)[0](result)}
+        folder, force, {RESULT: result.to_json(), output.REPORT: _views(result).render(result)}
     )
 
 
 def show(result: Result | Benchmark) -> None:
-    _views(result)[1](result)
+    _views(result).show(result)
 
 
-def _views(result: Result | Benchmark) -> tuple[Callable[[Any], str], Callable[[Any], None]]:
+def figures(result: Result | Benchmark) -> dict[str, Figure]:
+    with styled():
+        drawn = _views(result).figures(result)
+    for figure in drawn.values():  # without pyplot, a notebook does not know how to show one
+        vars(figure)["_repr_png_"] = partial(image, figure, "png")
+    return drawn
+
+
+def in_a_notebook(result: Result | Benchmark) -> str:
+    return html.page("notebook.html", screen=_views(result).screen(result))
+
+
+def _views(result: Result | Benchmark) -> _Views:
     if isinstance(result, Benchmark):
-        return bench_views.render, bench_views.show
+        return _Views(
+            bench_views.render, bench_views.show, bench_views.figures, screens.of_benchmark
+        )
     if isinstance(result, Assessment):
-        return assessment_views.render, assessment_views.show
+        views = assessment_views
+        return _Views(views.render, views.show, views.figures, assessment.screen)
     if isinstance(result, Comparison):
-        return comparison_views.render, comparison_views.show
-    return (app.render, app.show) if result.attack else (html.render, terminal.show)
+        return _Views(comparison_views.render, comparison_views.show, comparison_views.figures)
+    if result.attack:
+        return _Views(app.render, app.show, app.figures)
+    return _Views(html.render, terminal.show, html.figures)

@@ -3,8 +3,9 @@
 import base64
 import io
 import warnings
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -23,6 +24,8 @@ _STYLE = {
 }
 # Without a date, the same figure gives the same bytes.
 _UNDATED = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
+
+T = TypeVar("T")
 
 
 def color(index: int) -> str:
@@ -44,6 +47,11 @@ def data_uri(figure: Figure) -> str:
             with matplotlib.rc_context({"svg.fonttype": "none"}):
                 drawing = image(figure, "svg")
     return "data:image/svg+xml;base64," + base64.b64encode(drawing).decode()
+
+
+def data_uris(draw: Callable[[T], Mapping[str, Figure]], result: T) -> dict[str, str]:
+    with styled():
+        return {name: data_uri(figure) for name, figure in draw(result).items()}
 
 
 def image(figure: Figure, image_format: str, **options: Any) -> bytes:

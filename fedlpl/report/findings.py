@@ -7,6 +7,7 @@ from fedlpl.common.words import counted
 from fedlpl.report.sweep import EpsilonSweep, outside, sweeps
 from fedlpl.report.tables import METRIC_NAMES, amount, in_metric, undefended
 from fedlpl.results.simulation import (
+    Data,
     Detection,
     Leakage,
     RankedClient,
@@ -38,6 +39,7 @@ def findings(result: Result) -> list[str]:
                 *_proofs(run),
                 *membership_in_words(run),
                 *_witness(run),
+                *own_attack_in_words(run),
             ]
         )
         for run in outside(result, swept)
@@ -46,7 +48,7 @@ def findings(result: Result) -> list[str]:
     if swept:
         paragraphs.append(" ".join(_swept_proofs(swept)))
     paragraphs += [_timeline(run, each) for run in result.runs for each in run.timelines]
-    paragraphs += [_ranking(run, each) for run in result.runs for each in run.rankings]
+    paragraphs += [_ranking(run, each, result.data) for run in result.runs for each in run.rankings]
     paragraphs += [*few_clients(result), *doubts(result)]
     every = (leak for run in result.runs for leak in (*run.whole_run, *run.leakage))
     quiet = [leak for leak in every if leak.shown() == "not shown"]
@@ -108,6 +110,18 @@ def _whole_run(run: Run) -> Iterator[str]:
     if (bound := run.whole_run[0].gain_bound_bits) is not None:
         empty = ", which is a right guess every time and so says nothing" * (bound > _FULL_BIT)
         yield f"The proved bound for the whole run is {bound:.2f} bits{empty}."
+
+
+def own_attack_in_words(run: Run) -> Iterator[str]:
+    if not (own := run.own_attack):
+        return
+    for scope, leaks in (("over the whole run", own.whole_run), ("from messages", own.leakage)):
+        if found := [leak.property for leak in leaks if leak.verdict == "leaks"]:
+            yield f"Your attacker learns {_listed(found)} {scope}."
+        elif reason := next((x.inconclusive_reason for x in leaks if not x.conclusive), None):
+            yield f"Your attacker's test {scope} is inconclusive: {reason}."
+        elif leaks:
+            yield f"Your attacker shows no leak {scope}."
 
 
 def _under(run: Run) -> str:
@@ -245,14 +259,15 @@ def _noticed(found: Detection) -> str:
     return f"noticed after {found.delay} rounds, with true alarms in {alarmed} and {false}"
 
 
-def _ranking(run: Run, ranking: Ranking) -> str:
+def _ranking(run: Run, ranking: Ranking, data: Data) -> str:
     def right(score: Callable[[RankedClient], float]) -> int:
         return sum((score(c) > 0) == (c.share > ranking.population_share) for c in ranking.clients)
 
     top = ranking.clients[0]
     return (
-        f"{_under(run)}, the server picks client {top.client} as richest in {ranking.property}: it "
-        f"holds {top.share:.0%}, against {ranking.population_share:.0%} overall. It puts "
+        f"{_under(run)}, the server picks {data.site(top.client)} as richest in "
+        f"{ranking.property}: it holds {top.share:.0%}, against "
+        f"{ranking.population_share:.0%} overall. It puts "
         f"{right(lambda c: c.score)} of {len(ranking.clients)} clients on the right side of that "
         f"share, and {right(lambda c: c.label_only_score)} from the labels alone."
     )

@@ -3,9 +3,10 @@
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
 
-from fedlpl.report import charts, tables
-from fedlpl.report.figure import data_uri, styled
+from fedlpl.report import charts, screens, tables
+from fedlpl.report.figure import data_uris
 from fedlpl.report.findings import findings
 from fedlpl.report.sweep import outside, sweeps
 from fedlpl.report.sweep_figure import sweep_figure
@@ -30,22 +31,28 @@ def _spelled_out(value: object) -> object:
     return printable_lines(value) if type(value) is str else value
 
 
-def render(result: Result) -> str:
+def figures(result: Result) -> dict[str, Figure]:
     swept = sweeps(result)
     # A line for every run of a sweep could not be told from the rest, so its last stands for it.
     runs = [*outside(result, swept), *(sweep.points[-1].run for sweep in swept)]
-    drawn = result.model_copy(update={"runs": runs})
-    with styled():
-        figures = {"learning": data_uri(charts.learning_curves(drawn))}
-        if any(run.whole_run for run in runs):
-            figures["growth"] = data_uri(charts.growth(drawn))
-        if any(run.leakage for run in runs):
-            figures["gains"] = data_uri(charts.gains(drawn))
-            figures["roc"] = data_uri(charts.roc_curves(drawn))
-        if any(run.timelines for run in runs):
-            figures["timelines"] = data_uri(charts.timelines(drawn))
-        if any(run.rankings for run in runs):
-            figures["rankings"] = data_uri(charts.rankings(drawn))
-        if swept:
-            figures["sweep"] = data_uri(sweep_figure(result))
-    return page("simulate.html", result=result, findings=findings(result), figures=figures)
+    trained = result.model_copy(update={"runs": runs})
+    attacked, drawn = tables.by_attacker(trained), {"learning": charts.learning_curves(trained)}
+    if any(run.whole_run for run in runs):
+        drawn["growth"] = charts.growth(attacked)
+    if any(run.leakage for run in runs):
+        drawn |= {"gains": charts.gains(attacked), "roc": charts.roc_curves(attacked)}
+    if any(run.timelines for run in runs):
+        drawn["timelines"] = charts.timelines(trained)
+    if any(run.rankings for run in runs):
+        drawn["rankings"] = charts.rankings(trained)
+    return drawn | ({"sweep": sweep_figure(result)} if swept else {})
+
+
+def render(result: Result) -> str:
+    return page(
+        "simulate.html",
+        result=result,
+        screen=screens.of_simulation(result),
+        findings=findings(result),
+        figures=data_uris(figures, result),
+    )

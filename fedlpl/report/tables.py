@@ -105,9 +105,17 @@ def client_table(result: Result) -> tuple[list[Column], list[list[str]]] | None:
     runs, sizes = [run for run in result.runs if run.client_metrics], result.data.client_rows
     if not runs or len(sizes) > _MAX_CLIENTS_LISTED:
         return None
-    columns = [Column("client"), Column("records"), *(Column(x.defense, wraps=True) for x in runs)]
+    columns = [
+        Column("site", numeric=False, wraps=True),
+        Column("records"),
+        *(Column(x.defense, wraps=True) for x in runs),
+    ]
     return columns, [
-        [str(client), f"{size:,}", *(_cell(x.client_metrics[client], x.metric) for x in runs)]
+        [
+            result.data.site(client),
+            f"{size:,}",
+            *(_cell(x.client_metrics[client], x.metric) for x in runs),
+        ]
         for client, size in enumerate(sizes)
     ]
 
@@ -118,6 +126,18 @@ def _cell(metrics: Mapping[str, float], name: str) -> str:
 
 def undefended(result: Result) -> Run | None:
     return next((run for run in result.runs if run.defense == "none"), None)
+
+
+def by_attacker(result: Result) -> Result:
+    """Return it with what the user's own attacker found as a further run after each."""
+    runs = []
+    for run in result.runs:
+        runs.append(run)
+        if own := run.own_attack:
+            name = f"{run.defense}, by {own.attacker.rpartition('.py:')[2]}"
+            found = {"defense": name, "leakage": own.leakage, "whole_run": own.whole_run}
+            runs.append(run.model_copy(update=found | {"naive": [], "own_attack": None}))
+    return result.model_copy(update={"runs": runs})
 
 
 def heading(result: Result) -> str:

@@ -69,11 +69,19 @@ def show_heading(out: Console, result: Result) -> None:
 
 
 def show_whole_run(out: Console, result: Result) -> None:
+    result = tables.by_attacker(result)
     if any(run.whole_run for run in result.runs):
         rows = [(run.defense, map(tables.whole_run_row, run.whole_run)) for run in result.runs]
         out.print("What the whole run leaks", style="bold underline")
         out.print(_by_defense(tables.WHOLE_RUN_COLUMNS, rows), "")
         out.print("AUC as the rounds go by", _growth(result), "")
+
+
+def show_leakage(out: Console, result: Result) -> None:
+    runs = tables.by_attacker(result).runs
+    out.print(tables.leakage_title(result), style="bold underline")
+    rows = [(run.defense, map(tables.leakage_row, run.leakage)) for run in runs]
+    out.print(_by_defense(tables.LEAKAGE_COLUMNS, rows), "")
 
 
 def show(result: Result) -> None:
@@ -82,9 +90,7 @@ def show(result: Result) -> None:
     show_whole_run(out, result)
     legend = [*tables.WHOLE_RUN_LEGEND] * any(run.whole_run for run in result.runs)
     if any(run.leakage for run in result.runs):
-        rows = [(run.defense, map(tables.leakage_row, run.leakage)) for run in result.runs]
-        out.print(tables.leakage_title(result), style="bold underline")
-        out.print(_by_defense(tables.LEAKAGE_COLUMNS, rows), "")
+        show_leakage(out, result)
     out.print(table(tables.TRAINING_COLUMNS, tables.training_rows(result)), "")
     if result.runs[0].metrics and (
         result.study.get("metric") or result.runs[0].metric != "accuracy"

@@ -1,6 +1,7 @@
 """What every command's `result.json` shares, and the one loader of them all."""
 
 import json
+import re
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -29,7 +30,8 @@ class StoredResult(Part):
     version: str
 
     def to_json(self) -> str:
-        return self.model_dump_json(indent=1)
+        # A list of numbers goes on one line, or the trials would make it long.
+        return re.sub(r"\n +(?=-?\d)", "", self.model_dump_json(indent=1))
 
     @classmethod
     def load(cls, path: str | Path) -> Self:

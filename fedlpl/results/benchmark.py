@@ -4,7 +4,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from fedlpl.results.base import Interval, Part, StoredResult
+from fedlpl.results.base import Interval, Part
+from fedlpl.results.exported import Exported
 from fedlpl.results.simulation import Data
 
 
@@ -40,6 +41,7 @@ class Score(Part):
     verdict: Literal["leaks", "not shown", "failed"]
     trials: int
     bound: float | None = None  # that is proved of any attack
+    by_trial: list[float] = []
 
 
 class Entry(Score, Condition):
@@ -88,7 +90,7 @@ class Example(Pairs):
     condition: Condition
 
 
-class Benchmark(StoredResult):
+class Benchmark(Exported):
     MARK: ClassVar[str] = "results"
     OTHERS = {"runs": "is not a benchmark; open it with fedlpl.Result.load"}
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
-from fedlpl.results.base import Interval, Part, StoredResult
+from fedlpl.results.base import Interval, Part
+from fedlpl.results.exported import Exported
 
 
 class Guarantee(Part):
@@ -29,6 +30,16 @@ class GroupScore(Part):
     group: str
     attack_accuracy: float
     label_only_accuracy: float
+
+
+class TrialScores(Part):
+    """A value for each trial. Scores are log odds of yes or, among many values, of the true one."""
+
+    truth: list[int]
+    guess: list[int]
+    label_only_guess: list[int]
+    score: list[float]
+    label_only_score: list[float]
 
 
 class Leakage(Part):
@@ -59,6 +70,7 @@ class Leakage(Part):
     groups: list[GroupScore] = []
     conclusive: bool = True
     inconclusive_reason: str | None = None
+    by_trial: TrialScores | None = None
 
     def shown(self) -> str:
         """Return the verdict as people are shown it."""
@@ -98,6 +110,14 @@ class Unscored(Part):
     property: str
     reason: str
     gain_bound_bits: float | None = None
+
+
+class OwnAttack(Part):
+    """What the user's own attacker found, on the same trials as ours."""
+
+    attacker: str
+    leakage: list[Leakage]
+    whole_run: list[WholeRun]
 
 
 class Witness(Part):
@@ -209,6 +229,7 @@ class Run(Part):
     membership_bound: float | None = None
     abandoned_rounds: int = 0
     optimizer: str = "sgd"
+    own_attack: OwnAttack | None = None
 
     def merit(self) -> float:
         """Return its score by its metric."""
@@ -243,6 +264,10 @@ class Data(Part):
     notices: list[str] = []
     columns: list[ColumnReading] = []
     bins: dict[str, list[str]] = {}
+    sites: list[str] = []
+
+    def site(self, client: int) -> str:
+        return self.sites[client] if self.sites else f"client {client}"
 
 
 class Participation(Part):
@@ -290,7 +315,7 @@ class AppAttack(Part):
     doubts: list[str] = []
 
 
-class Result(StoredResult):
+class Result(Exported):
     MARK: ClassVar[str] = "runs"
     OTHERS = {
         "results": "is from fedlpl bench; open it with fedlpl.Benchmark.load",
@@ -315,6 +340,16 @@ class Tuning(Part):
     validation_metric: float | None = None
 
 
+class Seeded(Part):
+    """One seed of a configuration."""
+
+    seed: int
+    metrics: dict[str, float]
+    leakage: list[Leakage]
+    whole_run: list[WholeRun]
+    own_attack: OwnAttack | None
+
+
 class Compared(Run):
     """One configuration, pooled over seeds. `proved` says that every gain has a bound."""
 
@@ -324,6 +359,7 @@ class Compared(Run):
     worst_gain_interval: Interval | None
     proved: bool
     tuning: list[Tuning]
+    seeds: list[Seeded] = []
 
 
 class Confirmation(Part):

@@ -55,6 +55,11 @@ class Source(ABC):
         return self.scenario.modality.bench_trials
 
     @property
+    def local_steps(self) -> int:
+        """How many lie behind a typical message."""
+        return self.scenario.plan.steps
+
+    @property
     def doubts(self) -> Sequence[str]:
         """Reasons why an attack that finds nothing in it would settle nothing."""
         return ()

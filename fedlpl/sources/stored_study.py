@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from fedlpl.attacks.registry import ATTACKS
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.fields import SettingsError, Trait, flag
 from fedlpl.config.study import Study
@@ -29,7 +30,11 @@ def study_of(file: Path, setup: Setup, given: AttackSettings) -> Study:
         given = given.model_copy(update={"defense": tuple(named)})
     stored = _study(file, settings := as_it_began(settings))
     if stored.data.startswith("<") and not (given.data or setup.data_path):
-        raise InputError("the study was given a DataFrame; save it as Parquet, and add --data FILE")
+        remedy = "; or save it as Parquet, and add --data FILE" * (stored.data == "<DataFrame>")
+        raise InputError(
+            f"the study was given a {stored.data.strip('<>')}; pass it again as `data` to "
+            f"fedlpl.attack{remedy}"
+        )
     kept_dir = stored.data_dir if stored.data_dir and stored.data_dir.is_dir() else None
     anew = {
         "data": given.data or setup.data_path or stored.data,
@@ -37,6 +42,9 @@ def study_of(file: Path, setup: Setup, given: AttackSettings) -> Study:
         "data_dir": given.data_dir or kept_dir,
         "model": _model(stored, given),
         "defense": _defenses(stored, given),
+        "attacker": given.attacker or (stored.attacker if stored.attacker in ATTACKS else "stack"),
+        # The trace has each client's rows, so this says only that they differ.
+        "partition": "dirichlet:1" if stored.partition.startswith("<") else stored.partition,
         "device": "cpu" if stored.device == "cpu" else "auto",
         "engine": "local",  # nothing is trained, so the model need not suit Ray
     }

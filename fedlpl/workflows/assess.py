@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-import pandas as pd
-
+from fedlpl.common.words import counted
 from fedlpl.config.fields import flag
-from fedlpl.config.study import Assess, Study
-from fedlpl.data.dataset import Dataset, is_numeric
+from fedlpl.config.study import Assess, Limits, Study
+from fedlpl.data.dataset import Dataset
 from fedlpl.errors import RunError
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.assessing import Assessing
@@ -26,13 +27,12 @@ from fedlpl.preparation.summary import description
 from fedlpl.results.assessment import Assessment, Risk
 from fedlpl.results.base import Part
 from fedlpl.results.simulation import Failure, Run
+from fedlpl.runtime.gauges import Gauge, gauges
 from fedlpl.runtime.tasks import start_tasks
 from fedlpl.sources.live import Live
 from fedlpl.workflows.pipeline import Pipeline, Progress
 from fedlpl.workflows.scoring import Played
 from fedlpl.workflows.tasks import CachedTasks, Outcome
-
-_NAMED_VALUES = 3
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def plan(assess: Assess, known_problems: Sequence[str] = ()) -> AssessPlan:
     study = Study(**{"defense": "none"} | settings)
     scenario = prepare(study, [*known_problems, *refused])
     if assess.defense is None:
-        offered = ("dp-sgd:epsilon=1", f"distributed-dp:gain={_limit(assess):g}")
+        offered = ("dp-sgd:epsilon=1", f"distributed-dp:gain={assess.bits:g}")
         tries = (study.model_copy(update={"defense": (spec,)}) for spec in offered)
         suited = [Problems().attempt(prepare, each, (), scenario.dataset) for each in tries]
         specs = ["none", *(spec for spec, fits in zip(offered, suited, strict=True) if fits)]
@@ -87,23 +87,21 @@ def assess(planned: AssessPlan, progress: Progress = lambda doing, done: None) -
         )
         for defense, study in zip(scenario.defenses.values(), studies, strict=True)
     )
-    done = iter(range(1, len(specs) + 1))
-    progress(doing := f"training and attacking under {len(specs)} configurations", 0)
-    with start_tasks(
+    doing = f"training and attacking under {counted(len(specs), 'configuration')}"
+    start = start_tasks(
         settings.engine,
         run_workers(scenario),
         settings.device,
         scenario.dataset,
         settings.ray_address,
-    ) as tasks:
-        store, jobs = CachedTasks(tasks), list(zip(keys, studies, strict=True))
+    )
+    with start as tasks, gauges(len(specs), partial(progress, doing)) as (shares, finished):
+        store, jobs = (
+            CachedTasks(tasks),
+            list(zip(keys, zip(studies, shares, strict=True), strict=True)),
+        )
         # The defended ones take longest, so they start first.
-        outcomes = store.answers(
-            assessed,
-            Outcome[Assessed],
-            jobs[::-1],
-            lambda: progress(doing, next(done) / len(specs)),
-        )[::-1]
+        outcomes = store.answers(assessed, Outcome[Assessed], jobs[::-1], finished)[::-1]
     if settings.resume:
         store.note_resumed()
     failures = [
@@ -113,31 +111,34 @@ def assess(planned: AssessPlan, progress: Progress = lambda doing, done: None) -
     ]
     if not (found := [each.run for each in outcomes if each.run]):
         raise RunError(f"no configuration finished; under {specs[0]}, {failures[0].cause}")
-    runs, risks = (
-        [each.run for each in found],
-        [x for each in found for x in _risks(each, settings)],
-    )
+    said = description(scenario, Game()) | {"command": settings.command(), "failures": failures}
+    return concluded(said, found, settings, scenario)
+
+
+def concluded(
+    said: dict[str, Any], found: Sequence[Assessed], limits: Limits, scenario: Scenario
+) -> Assessment:
+    """Judge the evidence by the limits. `said` has the fields that describe the system."""
+    runs, risks = [each.run for each in found], [x for each in found for x in _risks(each, limits)]
     useful = [run for run in runs if judge.beats_guessing(run, len(scenario.split.held_out))]
-    recommended, proved = judge.recommendation(useful, risks, _limit(settings))
-    said = description(scenario, Game())
-    limits = settings.model_dump(include={"max_run_gain", "max_membership", "examples"})
+    recommended, proved = judge.recommendation(useful, risks, limits.bits)
+    study = said["study"] | limits.model_dump(include=set(Limits.model_fields))
     return Assessment(
-        **said | {"command": settings.command(), "study": said["study"] | limits},
-        runs=runs,
+        **said | {"study": study | {"max_run_gain": limits.bits}, "runs": runs},
         risks=risks,
         recommended=recommended,
         proved=proved,
         useful=[run.defense for run in useful],
-        sites=list(_sites(scenario)),
+        sites=said["data"].sites,
         digests={
             "data": fingerprints.table_sha256(scenario),
             "software": fingerprints.of_software(),
         },
-        failures=failures,
     )
 
 
-def assessed(dataset: Dataset, study: Study) -> Assessed:
+def assessed(dataset: Dataset, task: tuple[Study, Gauge]) -> Assessed:
+    study, gauge = task
     source = Live(replace(prepare(study, dataset=dataset), properties=[], unscored=[]))
     plain = Pipeline.of(source)
     game = Assessing(plain.game)
@@ -161,42 +162,20 @@ def assessed(dataset: Dataset, study: Study) -> Assessed:
         bits = bound(classes, job.plan.turns) if bound and covers else None
         return Assessed(run=played.score()[0], risks=risks, bound=bits)
 
-    result = replace(plain, game=game).play(finish)
-    return result.model_copy(update={"run": plain.controlled(result.run)})
+    rounds = source.scenario.plan.rounds
+    result = replace(plain, game=game).play(finish, None, lambda number: gauge.set(number / rounds))
+    result = result.model_copy(update={"run": plain.controlled(result.run)})
+    gauge.clear()
+    return result
 
 
-def _risks(found: Assessed, settings: Assess) -> Iterator[Risk]:
+def _risks(found: Assessed, settings: Limits) -> Iterator[Risk]:
     """A proof about a whole record covers its value as well as its presence."""
-    yield judge.make_up(found.run, _limit(settings))
+    yield judge.make_up(found.run, settings.bits)
     for risk in found.risks:
         if risk.risk == "labels":
-            risk = judge.judged(risk, found.bound, _limit(settings))
+            risk = judge.judged(risk, found.bound, settings.bits)
         else:
             risk = judge.judged(risk, found.run.membership_bound, settings.max_membership)
         shown = settings.examples and risk.status == "leaks"
         yield risk if shown else risk.model_copy(update={"example": None})
-
-
-def _limit(settings: Assess) -> float:
-    return settings.max_run_gain or float(Assess.model_fields["max_run_gain"].default)
-
-
-def _sites(scenario: Scenario) -> Iterator[str]:
-    """Name each client by what it holds of the column that the rows were shared by."""
-    kind, _, name = scenario.study.partition.partition(":")
-    if kind != "by":
-        yield from (f"client {client}" for client in range(len(scenario.partitions)))
-        return
-    column = scenario.dataset.column(name, "--partition")
-    names = pd.Series([_values(column.iloc[rows]) for rows in scenario.partitions])
-    parts, repeated = names.groupby(names).cumcount() + 1, names.duplicated(keep=False)
-    for each, part, repeats in zip(names, parts, repeated, strict=True):
-        yield f"{each} (part {part})" if repeats else each
-
-
-def _values(column: pd.Series) -> str:
-    if is_numeric(column):
-        low, high = column.min(), column.max()
-        return f"{column.name} {low:g}" + f" to {high:g}" * bool(high > low)
-    held = [str(value) for value, count in column.value_counts().items() if count] or ["(missing)"]
-    return ", ".join(held[:_NAMED_VALUES]) + ", …" * (len(held) > _NAMED_VALUES)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fedlpl.attacks.registry import ATTACKS, own_attacker
 from fedlpl.common.state import Arrays, load_state_dict, state_dict
 from fedlpl.config.fields import Trait, flag
 from fedlpl.config.study import S, Study
@@ -190,6 +191,8 @@ def _alike(stored: object, typed: object) -> bool:
 def _is_plain(name: str, value: Any) -> bool:
     if name == "defense":
         return all(map(is_built_in, value))
+    if name == "attacker":
+        return value in ("stack", *ATTACKS)
     return value in MODELS if name == "model" else not str(value).startswith("<")
 
 
@@ -208,7 +211,10 @@ def stopped_run(scenario: Scenario) -> Path | None:
 
 def _identity(scenario: Scenario) -> dict[str, Any]:
     data = fingerprints.table_sha256(scenario), fingerprints.inputs_sha256(scenario)
-    code = fingerprints.of_plug_ins(*scenario.defenses.values()) + fingerprints.of_model(scenario)
+    own = filter(None, [own_attacker(scenario.study.attacker)])
+    code = fingerprints.of_plug_ins(*scenario.defenses.values(), *own)
+    code += fingerprints.of_model(scenario) + fingerprints.of_objects(scenario.study)
+    code += fingerprints.of_owners(scenario)
     sources = fingerprints.digest([*data, code])
     free = set(Study.having(Trait.SAME_ROUNDS)) - {"keep_trace", "probes"}  # these see every round
     return scenario.study.model_dump(mode="json", exclude=free) | {_SOURCES: sources}

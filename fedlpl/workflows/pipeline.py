@@ -8,16 +8,17 @@ from functools import partial
 from typing import Self, TypeVar
 
 from fedlpl.attacks.base import Attack
-from fedlpl.attacks.registry import attack_for
+from fedlpl.attacks.registry import attack_for, own_attacker
 from fedlpl.defenses.chain import Chain
 from fedlpl.errors import DivergenceError, RunError
-from fedlpl.games.base import Challenger, Findings, Game, Together
+from fedlpl.federation.job import Job
+from fedlpl.games.base import Beside, Challenger, Findings, Game, Together
 from fedlpl.games.control import control_of
 from fedlpl.games.whole_run import WholeRunGame
 from fedlpl.metrics.leakage import References
 from fedlpl.metrics.verdict import CONTROL_AUC, L, inconclusive
 from fedlpl.models.random_layers import RandomLayer
-from fedlpl.results.simulation import Result, Run
+from fedlpl.results.simulation import OwnAttack, Result, Run
 from fedlpl.runtime.devices import device_memory
 from fedlpl.runtime.hangs import watched
 from fedlpl.runtime.threads import Background, background, single_threaded
@@ -33,6 +34,7 @@ from fedlpl.workflows.scoring import Played
 _BACKLOG_VALUES = 2**24  # of messages waiting for the attacker: 64 MB
 
 T = TypeVar("T")
+A = TypeVar("A", Run, OwnAttack)
 
 # Called with what is being done, and how much of the work is over.
 Progress = Callable[[str, float], None]
@@ -40,20 +42,25 @@ Progress = Callable[[str, float], None]
 
 @dataclass(frozen=True)
 class Pipeline:
-    """`with_naive` also plays an attacker that does not know the defense."""
+    """`with_naive` also plays an attacker that does not know the defense.
+
+    `beside` is the same pipeline with the user's own attacker, who is shown the same rounds.
+    """
 
     source: Source
     game: Game
     attack: Attack
     trace: TraceFiles | None = None
     with_naive: bool = False
+    beside: "Pipeline | None" = None
     _controls: dict[bool, float] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, source: Source, trace: TraceFiles | None = None) -> Self:
         """Return it with the game and the attack that the source's study names."""
-        game = source.game
-        return cls(source, game, attack_for(game.asks, source.scenario.study.attacker), trace)
+        game, named = source.game, source.scenario.study.attacker
+        beside = cls(source, game, own) if (own := own_attacker(named)) else None
+        return cls(source, game, attack_for(game.asks, named), trace, beside=beside)
 
     def measure(
         self,
@@ -86,14 +93,19 @@ class Pipeline:
         runs, findings = zip(*(each.result() for each in scored), strict=True)
         return source.result(self.game, [self.controlled(run) for run in runs], list(findings))
 
-    def play(self, finish: Callable[[Played], T], spec: str | None = None) -> T:
+    def play(
+        self,
+        finish: Callable[[Played], T],
+        spec: str | None = None,
+        round_done: Callable[[int], None] = lambda number: None,
+    ) -> T:
         """Attack the run under this or the only defense, and return what `finish` makes of it."""
         (spec,) = [spec] if spec else self.source.scenario.defenses
         watch = watched(self.source.scenario.study.timeout)
         with watch, single_threaded(), background() as attacker:
-            return self._start(spec, finish, attacker, lambda number: None).result()
+            return self._start(spec, finish, attacker, round_done).result()
 
-    def controlled(self, run: Run) -> Run:
+    def controlled(self, run: A) -> A:
         """Mark as inconclusive whatever was not shown by an attacker that fails its control."""
 
         def checked(leak: L) -> L:
@@ -109,10 +121,12 @@ class Pipeline:
             )
             return leak if auc >= CONTROL_AUC else inconclusive(leak, why)
 
-        lists = {
+        lists: dict[str, object] = {
             "leakage": [*map(checked, run.leakage)],
             "whole_run": [*map(checked, run.whole_run)],
         }
+        if self.beside and isinstance(run, Run) and run.own_attack:
+            lists["own_attack"] = self.beside.controlled(run.own_attack)
         return run.model_copy(update=lists)
 
     def _control(self, lasting: bool) -> float:
@@ -131,6 +145,14 @@ class Pipeline:
     def _attack_for(self, game: Game) -> Attack:
         return self.attack if self.attack.finds == game.asks else attack_for(game.asks, "stack")
 
+    def _challenger(self, job: Job) -> Challenger:
+        """Return the game's, with that of the whole run if there are secrets for it."""
+        challenger, scenario = self.game.challenger(job, self.attack), job.scenario
+        if not (scenario.probed or scenario.unprobed):
+            return challenger
+        whole: Game = WholeRunGame(staged_beside=self.game.stages and bool(scenario.properties))
+        return Together(challenger, whole.challenger(job, self._attack_for(whole)))
+
     def _start(
         self,
         spec: str,
@@ -141,15 +163,13 @@ class Pipeline:
     ) -> Future[T]:
         """Return when the rounds are over; the attacker may still be at work."""
         job = self.source.job(spec, self.game)
-        challenger, naive = self.game.challenger(job, self.attack), Challenger()
+        challenger, naive = self._challenger(job), Challenger()
+        if self.beside:
+            named = job.scenario.study.attacker
+            challenger = Together(challenger, Beside(named, self.beside._challenger(job)))
         if self.with_naive and _changes_shadows(job.protocol):
             _, plain = job.scenario.under(Chain(), job.protocol.learning_rate)
             naive = self.game.challenger(job.with_clients(protocol=plain), self.attack)
-        if job.scenario.probed or job.scenario.unprobed:
-            whole: Game = WholeRunGame(
-                staged_beside=self.game.stages and bool(job.scenario.properties)
-            )
-            challenger = Together(challenger, whole.challenger(job, self._attack_for(whole)))
         backlog = max(1, _BACKLOG_VALUES // (int(job.plan.senders) * job.plan.message_size))
         later = partial(attacker.submit, backlog=backlog)
 

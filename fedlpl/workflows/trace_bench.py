@@ -35,7 +35,7 @@ def benchmark(source: Source, settings: AttackSettings, progress: Progress) -> B
     source.scenario = replace(source.scenario, probed=(), unprobed=())
     cases, skipped = list[Case](), list[Skipped]()
     for spec, attack in attacks_of(settings).items():
-        game = _game(source, attack, settings.trials)
+        game = game_for(source, attack, settings.trials)
         if reason := next(source.obstacles(game, attack), None):
             skipped.append(Skipped(attack=spec, data=source.scenario.dataset.name, reason=reason))
         else:
@@ -80,7 +80,7 @@ def benchmark(source: Source, settings: AttackSettings, progress: Progress) -> B
     )
 
 
-def _game(source: Source, attack: Attack, trials: int | None) -> Game:
+def game_for(source: Source, attack: Attack, trials: int | None) -> Game:
     if source.game.asks == attack.finds:
         return source.game
     kind = next(game for game in GAMES.values() if game.asks == attack.finds)

@@ -29,7 +29,8 @@ def test_the_page_needs_no_other_file(result):
     page = render(result)
     assert [source[:5] for source in re.findall(r'(?:src|href)="([^"]*)"', page)] == ["data:"] * 3
     assert result.threat_model
-    assert list(map(unescape, re.findall("<li>(.*)</li>", page))) == result.threat_model
+    items = re.findall("<li>(.*)</li>", page.partition("Threat model")[2])
+    assert list(map(unescape, items)) == result.threat_model
     assert f"<pre>{result.command}</pre>" in unescape(page)
 
 

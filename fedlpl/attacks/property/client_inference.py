@@ -87,7 +87,7 @@ class _Ledger(Stateful):
         self.level = Level()
 
 
-class _Shadows(Stateful):
+class Shadows(Stateful):
     STATE = ("clients", "ledger")
 
     def __init__(
@@ -119,7 +119,7 @@ class ClientInference(Stateful):
     def __init__(self, knowledge: PropertyKnowledge, families: Sequence[Family]) -> None:
         self._knowledge, self._client = knowledge, ShadowClient(knowledge)
         trainer = Trainer(knowledge.protocol, knowledge.device)
-        self._shadows = [_Shadows(knowledge, trainer, x, at) for at, x in enumerate(families)]
+        self._shadows = [Shadows(knowledge, trainer, x, at) for at, x in enumerate(families)]
         self._victims = [_Ledger() for _ in families]
         self._unmixing = [Unmixing() for _ in families]
         self._filter = AccumulatingFilter(knowledge)
@@ -244,8 +244,8 @@ class ClientInference(Stateful):
         shadows, details = self._shadows[family], []
         some = np.arange(len(present)) % math.ceil(len(present) / _FOR_A_MEAN) == 0
         who = np.flatnonzero(present | (self._detailed & (some | (not shadows.thorough))))
-        for answers in shadows.clients.answers(view, who, rng, self.lens(family)):
-            answers, turn = self._as_seen(view, answers, rng), present[answers.who]
+        for made in shadows.clients.answers(view, who, rng, self.lens(family)):
+            answers, turn = in_the_real_sum(self._knowledge, view, made, rng), present[made.who]
             teacher = FOLDS - 1 - shadows.folds[answers.who]
             linear = self._linear(family, answers, teacher)
             shadows.ledger.linear.add(answers.who[turn], self._period, linear[turn])
@@ -270,19 +270,6 @@ class ClientInference(Stateful):
         counts = _widened(ledger.linear.totals(episodes), len(self._usual))[:, : len(self._usual)]
         mixes = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
         return np.hstack([mean, drift, mixes])
-
-    def _as_seen(self, view: RoundView, answers: Answers, rng: np.random.Generator) -> Answers:
-        """In a sum, the real one stands in for the other clients' part."""
-        if not self._knowledge.observer.sees_sums:
-            return answers
-        others = answers.alike(view.messages[:1]) * (self._others / (self._others + 1))
-        observer = self._knowledge.observer
-        return answers._replace(
-            messages=observer.renoised(
-                observer.as_summed(answers.messages) + others, rng, answers.lens
-            ),
-            moved_statistics=None,
-        )
 
     def _linear(
         self, family: int, answers: Answers, teacher: Ints | None, together: bool = False
@@ -357,6 +344,18 @@ class ClientInference(Stateful):
 
     def _tensor(self, values: Floats | Ints) -> Tensor:
         return torch.from_numpy(values).to(self._client.network.weights)
+
+
+def in_the_real_sum(
+    knowledge: PropertyKnowledge, view: RoundView, answers: Answers, rng: np.random.Generator
+) -> Answers:
+    """Return shadows' answers as they are seen. In a sum, the real one stands in for the rest."""
+    if not (observer := knowledge.observer).sees_sums:
+        return answers
+    count = max(len(view.clients) - 1, 0)
+    others = answers.alike(view.messages[:1]) * (count / (count + 1))
+    sums = observer.renoised(observer.as_summed(answers.messages) + others, rng, answers.lens)
+    return answers._replace(messages=sums, moved_statistics=None)
 
 
 def _taught(by_fold: Tensor, teacher: Ints | None) -> Floats:

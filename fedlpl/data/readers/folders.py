@@ -65,21 +65,12 @@ def read_sites(paths: Sequence[Path], options: Options, wanted: Collection[str])
     if twice := [site for site, count in Counter(sites).items() if count > 1]:
         raise InputError(f"--data: {folder} holds {twice[0]} in two formats; keep one, or name it")
     check_bytes(folder, sum(path.stat().st_size for path in paths))
-    parts, lines = [], array("q")
+    parts: list[Grid] = []
     for path in paths:
         parts.append(part := open_grid(path, options, wanted))
-        lines.extend(part.lines)
-        check_size(folder, len(lines), len(part.columns))
-    grid = Grid(str(folder), {}, lines, has_header=any(part.has_header for part in parts))
+        check_size(folder, sum(len(each.lines) for each in parts), len(part.columns))
+    grid = joined_rows(parts, str(folder), [path.name for path in paths])
     counts = [len(part.lines) for part in parts]
-    starts = np.cumsum([0, *counts]).tolist()
-    grid.parts = [(at, part.source, part.unit) for at, part in zip(starts, parts, strict=False)]
-    grid.hints_at_commas = any(part.hints_at_commas for part in parts)
-    grid.pixels = _joined_pixels(parts)
-    for path, part in zip(paths, parts, strict=True):
-        grid.notices += [f"{path.name}: {notice}" for notice in part.notices]
-        grid.notices += [f"{path.name} has no rows"] * (not part.lines)
-    _join_columns(grid, parts)
     taken = {folded(name) for name in grid.columns}
     if (name := next((each for each in _SITE_COLUMNS if each not in taken), None)) is None:
         raise InputError(f"the files in {folder} use all of {', '.join(_SITE_COLUMNS)}; rename one")
@@ -89,6 +80,21 @@ def read_sites(paths: Sequence[Path], options: Options, wanted: Collection[str])
         f"{len(paths):,} files are joined, and the column {name} names each row's; to make them "
         f"the clients, pass --partition by:{name}"
     )
+    return grid
+
+
+def joined_rows(parts: Sequence[Grid], source: str, names: Sequence[str] = ()) -> Grid:
+    """Join the parts' rows, matching columns by name. Notices call them by their `names`."""
+    lines = array("q", (line for part in parts for line in part.lines))
+    grid = Grid(source, {}, lines, has_header=any(part.has_header for part in parts))
+    starts = np.cumsum([0, *(len(part.lines) for part in parts)]).tolist()
+    grid.parts = [(at, part.source, part.unit) for at, part in zip(starts, parts, strict=False)]
+    grid.hints_at_commas = any(part.hints_at_commas for part in parts)
+    grid.pixels = _joined_pixels(parts)
+    for name, part in zip(names or [x.source for x in parts], parts, strict=True):
+        grid.notices += [f"{name}: {notice}" for notice in part.notices]
+        grid.notices += [f"{name} has no rows"] * (not part.lines)
+    _join_columns(grid, parts)
     return grid
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -11,7 +12,7 @@ from fedlpl.config.fields import Given
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset, Reading, folded, rejoined
 from fedlpl.data.faults import readable
-from fedlpl.data.readers import folders, images
+from fedlpl.data.readers import folders, images, objects
 from fedlpl.data.readers.columns import ReadColumn, Request, dropped, read_column
 from fedlpl.data.readers.formats import open_grid
 from fedlpl.data.readers.grid import Grid
@@ -27,10 +28,16 @@ _MAX_FAULTS = 10
 
 def load(study: Study) -> Dataset:
     options = parse_options(study.read)
-    grid, name, folder, files = _open(study, options)
+    if isinstance(study.data, Given):
+        passed = objects.read(study.data.value, options, study.objective == "classification")
+        grid, name, folder, files = passed.grid, study.data.strip("<>"), study.images, None
+    else:
+        grid, name, folder, files = _open(study, options)
+        passed = objects.Passed(grid)
     _check_rows(grid)
     kinds = {_named(grid, n, "--kinds"): kind for n, kind in parse_kinds(study.kinds).items()}
-    task = {folded(name) for name in rejoined(study.task or (), grid.columns)}
+    task = {folded(name) for name in rejoined(study.task or passed.task, grid.columns)}
+    kept = task | {folded(name) for name in passed.inputs}  # a user's model counts on every one
     if not grid.has_header and not task <= set(grid.columns):
         raise InputError(
             f"--task: {grid.source} seems to have no header, so its columns are called column1 to "
@@ -47,7 +54,7 @@ def load(study: Study) -> Dataset:
         raise InputError("--image-size and the kind `image` need --images FOLDER; add it")
     unused = {folded(name) for name in rejoined(study.drop, grid.columns)}
     requests = {
-        name: Request(kinds.get(name), keep=folded(name) in task, is_person=name == person)
+        name: Request(kinds.get(name), keep=folded(name) in kept, is_person=name == person)
         for name in grid.columns
     }
     columns, pixels = _columns(grid, options, requests, unused), None
@@ -78,16 +85,31 @@ def load(study: Study) -> Dataset:
             *_drop_notices(column.reading for column in columns.values()),
         ),
         readings=tuple(column.reading for column in columns.values()),
+        implied=_implied(passed, study),
+        owners=passed.clients,
     )
 
 
+def _implied(passed: objects.Passed, study: Study) -> dict[str, Any]:
+    """Attributes that come beside the inputs are the secrets, and are no inputs."""
+    if not passed.task:
+        return {}
+    secrets = [name for name in passed.attributes if name not in (*(study.task or ()), study.group)]
+    unused = [name for name in passed.task if study.task and name not in study.task]
+    implied = {"task": tuple(passed.task), "drop": (*secrets, *unused)}
+    return implied | ({"sensitive": tuple(secrets)} if secrets else {})
+
+
 def read_plain(
-    path: Path, categories: Collection[str] = (), read: Iterable[str] = ()
+    path: Path | pd.DataFrame, categories: Collection[str] = (), read: Iterable[str] = ()
 ) -> pd.DataFrame:
     """Every column that holds anything. Those in `categories` stay text, even if digits."""
     options = parse_options(read)
-    with readable(path):
-        grid = open_grid(path, options, categories)
+    if isinstance(path, pd.DataFrame):
+        grid = read_frame(path, "the DataFrame", options)
+    else:
+        with readable(path):
+            grid = open_grid(path, options, categories)
     _check_rows(grid)
     as_text = {folded(name) for name in categories}
     requests = {
@@ -101,13 +123,6 @@ def _open(
     study: Study, options: Options
 ) -> tuple[Grid, str, Path | None, images.ImageFiles | None]:
     """Return the cells, their name, and any folder of images that they name, or the images."""
-    if isinstance(study.data, Given):
-        return (
-            read_frame(study.data.value, "the DataFrame", options),
-            "DataFrame",
-            study.images,
-            None,
-        )
     path = Path(study.data).expanduser()
     wanted = (*(study.task or ()), *(study.sensitive or ()), *filter(None, [study.group]))
     tables = folders.tables_in(path) if path.is_dir() else [path]

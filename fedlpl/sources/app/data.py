@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,8 @@ from torch import Tensor
 
 from fedlpl.common.arrays import Bools, Floats
 from fedlpl.config import plugins
-from fedlpl.config.attack import AttackSettings
+from fedlpl.config.attack import AttackSettings, holds_inputs
+from fedlpl.config.fields import Given
 from fedlpl.config.specs import IN_A_FILE
 from fedlpl.data.dataset import Dataset, Reading, folded, is_numeric, rejoined
 from fedlpl.data.properties import Property, parse_property
@@ -73,6 +74,8 @@ class OwnRows:
 
 
 def function_in(spec: str, asked_by: str) -> Callable[..., Any]:
+    if isinstance(spec, Given):
+        return cast(Callable[..., Any], spec.value)
     if not (parts := IN_A_FILE.fullmatch(spec)) or parts["arguments"]:
         raise InputError(f"{asked_by} is {spec!r}; write FILE.py:function")
     with blaming(asked_by):
@@ -98,7 +101,7 @@ def users_code(what: str, remedy: str) -> Iterator[None]:
 
 
 def own_rows(given: AttackSettings) -> OwnRows:
-    if IN_A_FILE.fullmatch(spec := str(given.data)):
+    if holds_inputs(spec := given.data or ""):
         if faults := given.refused(["drop"], "is for a table; your function chooses the inputs"):
             raise InputError(faults)
         rows = from_function(spec, "--data")
@@ -127,14 +130,19 @@ def names_in(text: str | None) -> list[str]:
     return [name.strip() for name in (text or "").split(",") if name.strip()]
 
 
-def read_table(path: Path, given: AttackSettings, as_text: Sequence[str] = ()) -> Dataset:
-    return _dataset(path.name, read_plain(path, as_text, names_in(given.read)))
+def read_table(spec: str, given: AttackSettings, as_text: Sequence[str] = ()) -> Dataset:
+    if isinstance(spec, Given) and not isinstance(spec.value, pd.DataFrame):
+        raise InputError(
+            f"an app's records cannot be a {spec}; pass a DataFrame, or (inputs, labels, table)"
+        )
+    table = spec.value if isinstance(spec, Given) else Path(spec)
+    return _dataset(Path(spec).name, read_plain(table, as_text, names_in(given.read)))
 
 
 def from_function(spec: str, flag: str) -> Rows:
     function = function_in(spec, flag)
     with users_code(f"{flag} {spec}", "it must run with no argument"):
-        returned = function()
+        returned = spec.value if isinstance(spec, Given) else function()
     with users_code(f"reading what {flag} {spec} returned", f"it must {_RETURNS}"):
         features, labels, attributes = returned
         (inputs, calling), targets = packed(features), np.asarray(labels, dtype=float)
@@ -188,8 +196,8 @@ def _typed(column: pd.Series) -> pd.Series:
 
 
 def _from_table(given: AttackSettings) -> Rows:
-    path = Path(str(given.data))
-    if not path.suffix:
+    path = given.data or ""
+    if not (Path(path).suffix or isinstance(path, Given)):
         raise InputError(
             f"--data {path}: fedlpl cannot know how your app encodes it; {_BY_FUNCTION}"
         )

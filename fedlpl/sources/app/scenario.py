@@ -49,7 +49,7 @@ def app_scenario(
     size = sum(parameter.numel() for parameter in model.readable.parameters())
     return Scenario(
         study=Study(seed=given.seed, clients=clients, share="updates").model_copy(
-            update={"model": given.model}
+            update={"model": given.model, "attacker": given.attacker or "stack"}
         ),
         command=given.command(),
         dataset=own.rows.dataset,

@@ -106,6 +106,10 @@ class RecordedApp(Source):
         return min(super().trials, len({(n * game.by_round, c) for n, c in game.sizes}))
 
     @property
+    def local_steps(self) -> int:
+        return self.imitation.steps
+
+    @property
     def doubts(self) -> Sequence[str]:
         return self._game.doubts
 
@@ -162,6 +166,7 @@ class RecordedApp(Source):
             attacker_rows=sum(learned_from),
             held_out_rows=spare,
             client_rows=[size for _, size in sorted(self._sizes.items())],
+            sites=[self._run.names[client] for client in sorted(self._sizes)],
             classes=list(scenario.labels.classes),
             notices=self._run.notices,
         )

@@ -8,8 +8,7 @@ import pandas as pd
 import torch
 
 from fedlpl.common.arrays import Bools, Ints
-from fedlpl.config.attack import AttackSettings
-from fedlpl.config.specs import IN_A_FILE
+from fedlpl.config.attack import AttackSettings, holds_inputs
 from fedlpl.data.dataset import Dataset, folded, is_numeric
 from fedlpl.data.properties import parse_property
 from fedlpl.errors import InputError
@@ -45,7 +44,7 @@ class Truth:
 
 def read_truth(given: AttackSettings, own: OwnRows, run: AppRun) -> Truth:
     assert given.truth is not None
-    if IN_A_FILE.fullmatch(spec := str(given.truth)):
+    if holds_inputs(spec := given.truth):
         dataset = (theirs := data.from_function(spec, "--truth")).dataset
         labels = _labels(dataset, own, theirs)
         records: Records | None = _records(theirs, labels, own)

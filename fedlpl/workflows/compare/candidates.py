@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
+from fedlpl.config.fields import Given
 from fedlpl.defenses.registry import DEFENSES, joined
 
 _NUMBER = r"[0-9.]+(?:[eE][-+]?[0-9]+)?"
@@ -29,9 +30,11 @@ def expanded(specs: Sequence[str]) -> list[str]:
      'maxent:hide=sex/race,weight=0.1+dp-sgd:noise=1',
      'maxent:hide=sex/race,weight=0.5+dp-sgd:noise=1']
     """
-    return list(
-        dict.fromkeys(one for spec in joined(specs) for one in _each(_with_strengths(spec.strip())))
+    each = (
+        [spec] if isinstance(spec, Given) else _each(_with_strengths(spec.strip()))
+        for spec in joined(specs)
     )
+    return list(dict.fromkeys(itertools.chain.from_iterable(each)))
 
 
 def _with_strengths(spec: str) -> str:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from fedlpl.attacks.registry import own_attacker
 from fedlpl.config import plugins
+from fedlpl.config.fields import Given
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset
 from fedlpl.errors import RunError
@@ -55,12 +57,19 @@ class CellStore(CachedTasks):
         return fingerprints.digest([self._scenario, *own])
 
 
+def code_of(scenario: Scenario, spec: str) -> str:
+    """Return the digest of the user's files behind a configuration. Objects are in its study's."""
+    study = scenario.study
+    named = {spec: scenario.defenses[spec], study.attacker: own_attacker(study.attacker)}
+    in_files = (own for name, own in named.items() if own and not isinstance(name, Given))
+    return fingerprints.of_plug_ins(*in_files) + version_of(study.model)
+
+
 def compute(dataset: Dataset, cell: Cell) -> Run:
     scenario = prepare(cell.study, dataset=dataset)
     defense = scenario.defenses[cell.spec]
-    code = fingerprints.of_plug_ins(defense) + version_of(cell.study.model)
     # A worker was sent the very source that the key was made from, and may lack the file.
-    if code != cell.plug_ins and not plugins.were_brought():
+    if code_of(scenario, cell.spec) != cell.plug_ins and not plugins.were_brought():
         raise RunError("its source changed after it was loaded; start the comparison afresh")
     rate = cell.factor * learning_rate(scenario, defense.calibrated(scenario.plan))
     scenario = scenario.with_optimizer_of(defense)  # which that rate is for

@@ -9,17 +9,22 @@ from scipy.stats import t as student
 from fedlpl.metrics.gain import CONFIDENCE, delta_adv
 from fedlpl.metrics.verdict import L, inconclusive, verdict
 from fedlpl.results.base import Interval
-from fedlpl.results.simulation import Compared, Guarantee, Run, Tuning, Unscored
+from fedlpl.results.simulation import Compared, Guarantee, OwnAttack, Run, Seeded, Tuning, Unscored
 
 _AVERAGED = (
     *("auc", "label_only_auc", "attack_accuracy", "label_only_accuracy", "effective_trials"),
     *("fundamental_bits", "gain_bits", "gain_ceiling_bits"),
     *("share_error", "label_only_share_error"),
 )
+_BY_SEED = ("leakage", "whole_run", "own_attack")
 
 
 def pooled(
-    attacked: Sequence[Run], unstaged: Sequence[Run], tuning: list[Tuning], held_out_rows: int
+    attacked: Sequence[Run],
+    unstaged: Sequence[Run],
+    tuning: list[Tuning],
+    held_out_rows: int,
+    first_seed: int = 0,
 ) -> Compared:
     """Leakage comes from the `attacked` runs, and all else from those that a user would deploy."""
     first, accuracies = attacked[0], [run.accuracy for run in unstaged]
@@ -47,6 +52,7 @@ def pooled(
         "unscored": unscored,
         "whole_run": whole,
         "whole_run_unscored": unprobed,
+        "own_attack": _pooled_own([x.own_attack for x in attacked if x.own_attack], utility),
         "guarantees": _worst([guarantee for run in attacked for guarantee in run.guarantees]),
     }
     merits = [run.merit() for run in unstaged]
@@ -61,6 +67,10 @@ def pooled(
         worst_gain_interval=tuple(map(max, limits)) or None,
         proved=bool(leakage) and all(leak.gain_bound_bits is not None for leak in leakage),
         tuning=tuning,
+        seeds=[
+            Seeded(seed=seed, **{x: getattr(run, x) for x in _BY_SEED}, metrics=plain.metrics)
+            for seed, (run, plain) in enumerate(zip(attacked, unstaged, strict=True), first_seed)
+        ],
     )
 
 
@@ -91,13 +101,23 @@ def _worst(guarantees: Sequence[Guarantee]) -> list[Guarantee]:
     return [max(alike, key=lambda each: each.epsilon) for alike in kinds.values()]
 
 
+def _pooled_own(seeds: Sequence[OwnAttack], utility_bits: float) -> OwnAttack | None:
+    if not seeds:
+        return None
+    return OwnAttack(
+        attacker=seeds[0].attacker,
+        leakage=_pooled_scores([(x.leakage, []) for x in seeds], utility_bits)[0],
+        whole_run=_pooled_scores([(x.whole_run, []) for x in seeds], utility_bits)[0],
+    )
+
+
 def _pooled_scores(
     seeds: Sequence[tuple[list[L], list[Unscored]]], utility_bits: float
 ) -> tuple[list[L], list[Unscored]]:
     """A secret that any seed could not score has no score."""
     unscored = {entry.property: entry for _, entries in seeds for entry in entries}
     by_seed = [{leak.property: leak for leak in leaks} for leaks, _ in seeds]
-    rules = [rule for rule in by_seed[0] if rule not in unscored]
+    rules = [rule for rule in by_seed[0] if all(rule in each for each in by_seed)]
     return [_pooled_leakage([x[rule] for x in by_seed], utility_bits) for rule in rules], [
         *unscored.values()
     ]
@@ -121,6 +141,7 @@ def _pooled_leakage(leaks: Sequence[L], utility_bits: float) -> L:
         "delta_adv_bits": delta_adv(means["gain_bits"], utility_bits),
         "verdict": verdict(gain, excess),
         "conclusive": True,
+        "by_trial": None,  # each seed keeps its own
         "inconclusive_reason": None,
         "learners": list(dict.fromkeys(name for leak in leaks for name in leak.learners)),
     }

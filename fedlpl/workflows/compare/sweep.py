@@ -6,20 +6,20 @@ from dataclasses import dataclass
 
 from fedlpl.config.study import Study, Sweep
 from fedlpl.data import catalog
+from fedlpl.data.own_clients import with_implied
 from fedlpl.errors import InputError, RunError
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.registry import kind_of, parse_game
 from fedlpl.metrics.gate import gate
-from fedlpl.preparation import defaults, fingerprints
+from fedlpl.preparation import defaults
 from fedlpl.preparation.memory import run_workers
-from fedlpl.preparation.own_model import version_of
 from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.problems import Problems
 from fedlpl.preparation.summary import description
 from fedlpl.results.simulation import Compared, Comparison, Confirmation, Failure, Gate, Run, Tuning
 from fedlpl.runtime.tasks import start_tasks
 from fedlpl.workflows.compare import candidates, pooling
-from fedlpl.workflows.compare.cells import Cell, CellStore, Purpose
+from fedlpl.workflows.compare.cells import Cell, CellStore, Purpose, code_of
 from fedlpl.workflows.pipeline import Progress
 from fedlpl.workflows.tasks import Outcome
 
@@ -44,7 +44,8 @@ def plan(sweep: Sweep, known_problems: Sequence[str] = ()) -> SweepPlan:
         problems.add(["--sensitive none leaves nothing to compare on; name an attribute"])
     specs, dataset = sweep.defense, None
     if specs is None and (dataset := Problems().attempt(catalog.for_study, sweep)):
-        filled = Problems().attempt(defaults.with_defaults, sweep, dataset)
+        own = Problems().attempt(with_implied, sweep, dataset) or sweep
+        filled = Problems().attempt(defaults.with_defaults, own, dataset)
         secrets = (filled and filled.sensitive) or ()
         hide = next((name for name in secrets if name in dataset.table.columns), None)
         records = kind_of(sweep).per_record
@@ -90,10 +91,7 @@ class _Stages:
         self.store, self._progress = store, progress
         self.failures: list[Failure] = []
         defenses = self._scenario.defenses
-        model = version_of(self._sweep.model)
-        self._plug_ins = {
-            spec: fingerprints.of_plug_ins(each) + model for spec, each in defenses.items()
-        }
+        self._plug_ins = {spec: code_of(self._scenario, spec) for spec in defenses}
         self._factors = dict.fromkeys(defenses, 1.0)
         self._seeds = range(self._sweep.seed, self._sweep.seed + self._sweep.seeds)
         self._staged = kind_of(self._scenario.study).stages or self._sweep.active is not None
@@ -133,7 +131,7 @@ class _Stages:
         finished = self._runs("measuring", cells)
         count, rows = len(self._seeds), len(self._scenario.split.held_out)
         return [
-            pooling.pooled(runs[:count], runs[-count:], tunings[spec], rows)
+            pooling.pooled(runs[:count], runs[-count:], tunings[spec], rows, first)
             for spec, runs in finished.items()
         ]
 
@@ -169,9 +167,9 @@ class _Stages:
         return confirmations
 
     def _cell(self, purpose: Purpose, spec: str, seed: int, factor: float | None = None) -> Cell:
-        settings = self._sweep.model_dump(
-            exclude={"seeds", "max_gain", "max_run_gain", "out", "force"}
-        )
+        left_out = {"seeds", "max_gain", "max_run_gain", "out", "force"}
+        settings = {name: value for name, value in self._sweep if name not in left_out}
+        settings["partition"] = self._scenario.study.partition
         witness = settings["witness"] if purpose == "first attack" else None
         study = Study(**settings | {"defense": spec, "seed": seed, "witness": witness or "skip"})
         return Cell(purpose, study, self._plug_ins[spec], factor or self._factors[spec])

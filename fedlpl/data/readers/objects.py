@@ -1,0 +1,162 @@
+"""Reads what is passed in Python: a DataFrame, arrays or a data set, whole or for each client."""
+
+from collections.abc import Mapping, Sized
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from fedlpl.common.words import listed
+from fedlpl.config.fields import is_a
+from fedlpl.data.readers.folders import joined_rows
+from fedlpl.data.readers.grid import Grid, check_size
+from fedlpl.data.readers.options import Options
+from fedlpl.data.readers.typed import read_frame
+from fedlpl.errors import InputError
+
+_SHAPES = "(inputs, labels), or (inputs, labels, attributes)"
+
+
+@dataclass(frozen=True)
+class Passed:
+    """Where the parts have roles, `inputs`, `task` and `attributes` name their columns.
+
+    `clients` has each row's, if there was a data set for each.
+    """
+
+    grid: Grid
+    inputs: list[str] = field(default_factory=list)
+    task: list[str] = field(default_factory=list)
+    attributes: list[str] = field(default_factory=list)
+    clients: pd.Series | None = None
+
+
+def read(value: Any, options: Options, classes: bool) -> Passed:
+    """With `classes`, labels that are whole numbers name them."""
+    if (parts := _by_client(value)) is None:
+        return _one(value, f"the {type(value).__name__}", options, classes)
+    if not parts:
+        raise InputError("--data holds no client's data set; give one for each")
+    each = [_one(own, f"the data of {name}", options, classes) for name, own in parts.items()]
+    codes = np.repeat(range(len(each)), [len(part.grid.lines) for part in each])
+    clients = pd.Series(pd.Categorical.from_codes(codes, pd.Index(list(parts))))
+    for part in each:
+        if (part.inputs, part.task) != (each[0].inputs, each[0].task):
+            raise InputError(
+                f"{part.grid.source} has other inputs or labels than {each[0].grid.source}; give "
+                "every client the same"
+            )
+    grid = joined_rows([part.grid for part in each], "the clients' data")
+    attributes = dict.fromkeys(name for part in each for name in part.attributes)
+    return Passed(grid, each[0].inputs, each[0].task, list(attributes), clients)
+
+
+def _by_client(value: Any) -> dict[str, Any] | None:
+    if is_a(value, "Partitioner"):
+        if not value.is_dataset_assigned():
+            raise InputError("--data: the partitioner has no data set; pass it as `partition`")
+        value = [value.load_partition(client) for client in range(value.num_partitions)]
+    if isinstance(value, Mapping):
+        whole = value and all(map(_is_a_data_set, value.values()))
+        return {str(name): own for name, own in value.items()} if whole else None
+    if isinstance(value, list | tuple) and all(map(_is_a_data_set, value)):
+        if isinstance(value, tuple) and isinstance(value and value[0], pd.DataFrame):
+            return None  # inputs and labels
+        return {f"client {client}": own for client, own in enumerate(value)}
+    return None
+
+
+def _is_a_data_set(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return len(value) in (2, 3) and np.ndim(value[0]) > 1
+    return isinstance(value, Mapping) or is_a(value, "DataFrame", "Dataset", "DataLoader")
+
+
+def _one(value: Any, source: str, options: Options, classes: bool) -> Passed:
+    if is_a(value, "DataLoader"):
+        raise InputError(f"{source} is a DataLoader; pass its `dataset`")
+    if isinstance(value, pd.DataFrame):
+        return Passed(read_frame(value, source, options))
+    if is_a(value, "Dataset"):
+        value = _collated(value, source)
+    if isinstance(value, Mapping):
+        return Passed(_grid([value], source, options)[0])
+    if not isinstance(value, tuple | list) or len(value) not in (2, 3):
+        raise InputError(f"{source} has no labels beside its inputs; pass {_SHAPES}")
+    roles = [
+        own
+        if isinstance(own, Mapping | pd.DataFrame)
+        else {getattr(own, "name", None) or name: own}
+        for name, own in zip(("x", "label", "attribute"), value, strict=False)
+    ]
+    grid, (inputs, task, *attributes) = _grid(roles, source, options)
+    for name in (*inputs, *task):
+        if (kind := np.dtype(_type(grid, name)).kind) in "iuf":
+            whole = kind != "f" or not (grid.columns[name].to_numpy() % 1).any()
+            grid.declared.setdefault(name, "number")
+            grid.declared |= {name: "category"} if classes and whole and name in task else {}
+    return Passed(grid, inputs, task, attributes[0] if attributes else [])
+
+
+def _type(grid: Grid, name: str) -> Any:
+    return grid.columns[name].slice(0, 1).to_numpy().dtype
+
+
+def _collated(records: Any, source: str) -> Any:
+    """Return a data set's items as one: a tuple or a dict of arrays."""
+    try:
+        indexed = isinstance(records, Sized) and not is_a(records, "IterableDataset")
+        items = [records[row] for row in range(len(records))] if indexed else list(records)
+        return _stacked(items) if items else {}
+    except Exception as error:
+        raise InputError(
+            f"reading {source} raised {type(error).__name__} ({error}); each item should be "
+            f"{_SHAPES}, or a dict, and all of one shape"
+        ) from error
+
+
+def _stacked(items: list[Any], inside: bool = False) -> Any:
+    if isinstance(items[0], Mapping):
+        return {name: _stacked([item[name] for item in items], True) for name in items[0]}
+    if isinstance(items[0], tuple | list) and not inside:
+        return tuple(_stacked(list(own), True) for own in zip(*items, strict=True))
+    return np.array(
+        [_array(item) for item in items]
+        if np.ndim(_array(items[0]))
+        else [each.item() if hasattr(each, "item") else each for each in items]
+    )
+
+
+def _array(value: Any) -> Any:
+    if hasattr(value, "detach"):
+        return value.detach().cpu().numpy()
+    return value.toarray() if sparse.issparse(value) else np.asarray(value)
+
+
+def _grid(roles: list[Any], source: str, options: Options) -> tuple[Grid, list[list[str]]]:
+    """Return one grid of these named arrays, and the names of each role's columns."""
+    columns, pictures, counts, ends = list[pd.Series](), [], {}, []
+    for role in roles:
+        for name, values in role.items():
+            own = values.reset_index(drop=True) if isinstance(values, pd.Series) else _array(values)
+            counts[str(name)] = len(own) if own.ndim else 1
+            if own.ndim > 2:
+                pictures.append(np.asarray(own))
+                continue
+            check_size(source, counts[str(name)], own.shape[1] if own.ndim == 2 else 1)
+            parts = own.T if own.ndim == 2 else [own]
+            columns += [
+                pd.Series(part, name=f"{name}_{place}" if len(parts) > 1 else name).infer_objects()
+                for place, part in enumerate(parts, start=1)
+            ]
+        ends.append(len(columns))
+    if len(set(counts.values())) > 1:
+        sizes = listed([f"{count:,} in {name}" for name, count in counts.items()], 6)
+        raise InputError(f"{source} has {sizes}; each array needs one entry for each record")
+    if len(pictures) > 1 or not columns or not len(columns[0]):
+        raise InputError(f"{source} needs records with labels, and at most one array of images")
+    grid = read_frame(pd.concat(columns, axis=1), source, options)
+    grid.pixels, names = pictures[0] if pictures else None, list(grid.columns)
+    return grid, [names[start:end] for start, end in zip([0, *ends], ends, strict=False)]

@@ -1,0 +1,128 @@
+"""What was found of each risk, in one plain sentence."""
+
+import math
+
+from fedlpl.metrics.risks import lasting
+from fedlpl.results.assessment import Risk, RiskName
+from fedlpl.results.benchmark import Score
+from fedlpl.results.simulation import Leakage, Run, WholeRun
+
+QUESTIONS: dict[RiskName, str] = {
+    "make-up": "A site's make-up",
+    "membership": "Whether one person took part",
+    "reconstruction": "Their record",
+    "labels": "Their labels",
+}
+_CLEARLY_LESS = 0.8
+
+
+def name_of(spec: str) -> str:
+    return {"none": "no defense", "as recorded": "the app as recorded"}.get(spec, spec)
+
+
+def answer(run: Run, risk: Risk) -> str:
+    about = QUESTIONS[risk.risk]
+    if risk.status == "bounded":
+        assert risk.bound is not None
+        return _proved(risk.risk, risk.bound)
+    if risk.status == "inconclusive":
+        return f"{about} could not be judged: {risk.reason}."
+    if risk.status == "not shown":
+        return (
+            f"Our attack did not learn {about.lower()}, and no proof within your limit rules "
+            "that out."
+        )
+    if risk.risk == "make-up":
+        return _make_up(run)
+    if not risk.scores:
+        return f"The server knows {about.lower()}: {risk.reason}."
+    return found(risk.scores)
+
+
+def _proved(risk: RiskName, bound: float) -> str:
+    if risk == "make-up":
+        return (
+            "It is proved that a yes-or-no guess about a site, which would be right half the time, "
+            f"is right at most {_at_most(2**bound / 2)} of the time."
+        )
+    if risk == "labels":
+        return (
+            "It is proved that the chance of guessing a label grows by a factor of at most "
+            f"{math.ceil(100 * 2**bound) / 100:.2f}."
+        )
+    if risk == "membership":
+        return (
+            f"It is proved that a test finds at most {_at_most(bound)} of those who took part, if "
+            "it wrongly accuses 1% of the others."
+        )
+    return (
+        "It is proved that a guess at a person's record, which would succeed 1% of the time, "
+        f"succeeds at most {_at_most(bound)} of the time."
+    )
+
+
+def _at_most(share: float) -> str:
+    return f"{math.ceil(1000 * share) / 1000:.1%}"
+
+
+def _make_up(run: Run) -> str:
+    leaks = [leak for leak in lasting(run) or run.leakage if leak.verdict == "leaks"]
+    probed = [leak for leak in leaks if isinstance(leak, WholeRun)]
+    checked = [leak for leak in probed if leak.share_error is not None]
+    best = min(checked, key=lambda x: x.errors()[0] / (x.errors()[1] + 1e-9), default=None)
+    if best and best.errors()[0] < _CLEARLY_LESS * best.errors()[1]:
+        return (
+            f"The server can estimate each site's share of {best.property} to within "
+            f"{100 * best.errors()[0]:.0f} points; from the labels alone, "
+            f"{100 * best.errors()[1]:.0f}."
+        )
+    if not probed:
+        return told_apart(leaks, "site that holds more than others of {}", "that holds less")
+    worst = max(probed, key=lambda leak: leak.attack_accuracy)
+    return (
+        f"The server can tell a site where half the people have {worst.property} from one where "
+        f"none do, {worst.attack_accuracy:.0%} of the time; guessing is right 50% of the time."
+    )
+
+
+def told_apart(leaks: list[Leakage], one: str, other: str) -> str:
+    """Read the AUC of the worst of these leaks."""
+    worst = max(leaks, key=lambda leak: leak.auc - leak.label_only_auc)
+    return (
+        f"Shown one {one.format(worst.property)} and one {other}, the server picks rightly "
+        f"{worst.auc:.0%} of the time; from the labels alone, {worst.label_only_auc:.0%}."
+    )
+
+
+_FOUND = {
+    "tpr_at_1%_fpr": (
+        "The server finds {:.0%} of those who took part, while wrongly accusing 1% of the others."
+    ),
+    "exact_rows": "The server rebuilds {:.0%} of the records behind a message exactly.",
+    "exact_images": "The server rebuilds {:.0%} of the images behind a message exactly.",
+    "rebuilt_rows": "Over the run, the server rebuilds {:.1%} of a site's records.",
+    "cell_accuracy": (
+        "The server gets {:.0%} of a record's values right; a blind guess gets {:.0%}."
+    ),
+    "label_accuracy": (
+        "The server gets {:.0%} of the labels behind a message right; a blind guess gets {:.0%}."
+    ),
+    "auc": (
+        "Shown one who took part and one who did not, the server picks rightly {:.0%} of the "
+        "time; without the messages, {:.0%}."
+    ),
+}
+
+
+def _by_plainness(scores: list[Score]) -> list[Score]:
+    order = list(_FOUND)
+    return sorted(scores, key=lambda x: order.index(x.metric) if x.metric in order else len(order))
+
+
+def found(scores: list[Score]) -> str:
+    """Put the plainest of the scores that leak in words."""
+    score = next(x for x in _by_plainness(scores) if x.verdict == "leaks")
+    sentence = _FOUND.get(
+        score.metric, "The server's guess at a record is clearly closer to it than a blind guess."
+    )
+    return sentence.format(score.score, score.baseline)

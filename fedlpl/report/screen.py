@@ -1,0 +1,83 @@
+"""The first screen of every report: risks against defenses, their cost, and plain sentences."""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+
+from fedlpl.report.answers import name_of
+from fedlpl.report.tables import METRIC_NAMES, Column, in_metric
+from fedlpl.results.simulation import Result
+
+NOT_ASKED = "not asked"
+_MARKED = {
+    "leaks": ("✗ leaks", "our attack learned it"),
+    "bounded": ("✓ bounded by proof", "no attack can go past the limit"),
+    "not shown": ("○ not shown", "our attack failed; a better one may not, so this is not safety"),
+    "inconclusive": ("? inconclusive", "we could not test it well enough to say"),
+    NOT_ASKED: ("– not asked", "it was not tested here; fedlpl assess asks it"),
+}
+_MAX_ACROSS = 4
+_TITLE = "Can the server learn…"
+
+
+@dataclass(frozen=True)
+class Screen:
+    """`statuses` has one for each defense, by question. The `answers` are about the first."""
+
+    lead: str
+    defenses: Sequence[str]
+    statuses: Mapping[str, Sequence[str]]
+    cost: tuple[str, Sequence[str]] | None
+    answers: Sequence[str]
+    advice: str
+    limits: str
+    chosen: str | None = None
+
+    def grid(self) -> tuple[list[Column], list[list[str]]]:
+        """Tabulate it, with the defenses across the top unless they are many."""
+        names = (name_of(x) + " (recommended)" * (x == self.chosen) for x in self.defenses)
+        lines = [[_TITLE, *names]]
+        lines += [[asked, *(_MARKED[x][0] for x in own)] for asked, own in self.statuses.items()]
+        lines += [[self.cost[0], *self.cost[1]]] if self.cost else []
+        if len(self.defenses) > _MAX_ACROSS:
+            lines = [list(line) for line in zip(*lines, strict=True)]
+        return [Column(title, numeric=False, wraps=True) for title in lines[0]], lines[1:]
+
+    def about(self) -> str:
+        return f"With {name_of(self.defenses[0])}:"
+
+    def legend(self) -> list[tuple[str, str]]:
+        shown = {status for own in self.statuses.values() for status in own}
+        return [words for status, words in _MARKED.items() if status in shown]
+
+
+def lead(result: Result) -> str:
+    study, seen = result.study, "The server sees every round."
+    if study.get("observer") == "participant":
+        seen = "Here one of the sites attacks in the server's place, from the shared models alone."
+    if result.attack and result.attack.view != "server":
+        seen = result.attack.assumptions[0]
+    return (
+        f"{'Your app' if result.attack else result.data.name}: {study['clients']:,} sites train a "
+        f"model of {', '.join(study['task'])} for {study['rounds']:,} rounds. {seen} A site's "
+        f"make-up is what kinds of people it holds, and a label is a person's "
+        f"{', '.join(study['task'])}."
+    )
+
+
+def cost(result: Result, useful: Container[str]) -> tuple[str, list[str]] | None:
+    if result.attack and not result.attack.whole_model:
+        return None
+    first = result.runs[0]
+    guessing = in_metric(first, first.merit_of_guessing())
+    return f"The model's {METRIC_NAMES[first.metric]} (guessing: {guessing})", [
+        in_metric(x, x.merit()) + " (not clearly above guessing)" * (x.defense not in useful)
+        for x in result.runs
+    ]
+
+
+def limits_in_words(bits: float, membership: float, whose: str = "The limits") -> str:
+    return (
+        f"{whose}: a yes-or-no guess about a site may rise from 50% to {min(2**bits / 2, 1):.0%} "
+        f"right ({bits:g} bits), and a test may find {100 * membership:g}% of those who took part "
+        "while wrongly accusing 1% of the others."
+    )
