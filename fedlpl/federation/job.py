@@ -23,7 +23,7 @@ from fedlpl.storage.tensors import as_arrays, as_tensors, states_among
 from fedlpl.training.observers import Observer
 from fedlpl.training.step import Protocol, Trainer
 
-_LARGEST_COHORT = 25
+LARGEST_COHORT = 25
 _MAX_COHORT_WORK = 2**27  # weights times records; past it, more workers gain more than stacking
 
 
@@ -57,7 +57,7 @@ class Clients:
             * batching.size
             * (1 if batching.epochs else batching.steps)
         )
-        return min(math.ceil(_MAX_COHORT_WORK / work), _LARGEST_COHORT)
+        return min(math.ceil(_MAX_COHORT_WORK / work), LARGEST_COHORT)
 
     def rows(self, view: View, client: int) -> Ints:
         """Return the records behind this client's part of a view. They are the truth."""

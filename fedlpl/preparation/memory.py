@@ -67,6 +67,12 @@ def run_workers(*scenarios: Scenario) -> int | None:
     return _fitted(largest, memory.room().together / (_IDLE_WORKER + _need(largest).total))
 
 
+def runs_beside(scenario: Scenario) -> int:
+    """Return how many whole runs fit on workers while this process does one."""
+    need = _need(scenario).total
+    return math.floor((memory.room().together - need) / (_IDLE_WORKER + need))
+
+
 def in_transit(scenario: Scenario) -> int:
     """Return the bytes on their way at once: the records, and a round's messages and states."""
     records = sum(each.nbytes for each in scenario.records.tensors().values())

@@ -58,6 +58,11 @@ def has_ray() -> bool:
     return find_spec("ray") is not None
 
 
+def has_joined() -> bool:
+    """Say whether the calling program is already part of a Ray."""
+    return bool((ray := sys.modules.get("ray")) and ray.is_initialized())
+
+
 def runs_here(engine: str, address: str | None) -> bool:
     """Say whether all is done in this process, with a note if Ray was meant to do it."""
     if engine == "local":
@@ -68,7 +73,7 @@ def runs_here(engine: str, address: str | None) -> bool:
                 "--ray-address: Ray is not installed here; run fedlpl on one of the cluster's nodes"
             )
         why = "Ray is not installed (it has no build for some systems)"
-    elif address or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+    elif address or has_joined():
         return False
     elif memory.room().each < _RAYS_ADDRESS_SPACE:  # starting it would abort this process
         why = "ulimit -v leaves Ray no room"

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from fedlpl.runtime.devices import device_memory, workers_device
 from fedlpl.runtime.placement import Seat
@@ -12,6 +12,7 @@ from fedlpl.runtime.process import tune_process
 from fedlpl.runtime.session import answer_to, options, ray_session, runs_here
 from fedlpl.runtime.shipping import Shipped, size_of
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -46,24 +47,52 @@ class RayTasks(Tasks):
     def map(
         self, work: Callable[[Any, Any], T], jobs: Mapping[int, Any]
     ) -> Iterator[tuple[int, T | Exception]]:
-        if not jobs:
-            return
+        if jobs:
+            queue = self.queue(work, jobs)
+            while queue.running:
+                yield from queue.ended()
+
+    def queue(self, work: Callable[[Any, Any], T], jobs: Mapping[K, Any]) -> "Queue[K, T]":
+        """Start the first jobs, and return at once."""
         seats, stored = self._started
         import ray
 
         # max_calls=0 keeps a worker for the next job, which Ray otherwise never does on a GPU.
         task: Any = ray.remote(max_calls=0, max_retries=1)(_on_a_worker)
-        waiting, free = deque(jobs.items()), deque(seats)
-        running: dict[Any, tuple[int, Seat]] = {}
-        while waiting or running:
-            while waiting and free:
-                (key, job), seat = waiting.popleft(), free.popleft()
-                asked = self._device, seat.gpus, work, stored, Shipped(job)
-                running[task.options(**options(seat)).remote(*asked)] = key, seat
-            (answer,), _ = ray.wait(list(running))
-            key, seat = running.pop(answer)
-            free.append(seat)
-            yield key, _caught(lambda ended, _: answer_to(ended), answer, None)
+
+        def send(job: Any, seat: Seat) -> Any:
+            asked = self._device, seat.gpus, work, stored, Shipped(job)
+            return task.options(**options(seat)).remote(*asked)
+
+        return Queue(send, seats, jobs)
+
+
+class Queue(Generic[K, T]):
+    """Jobs that go, in order, to whichever seat is free. The caller may take back those waiting."""
+
+    def __init__(
+        self, send: Callable[[Any, Seat], Any], seats: list[Seat], jobs: Mapping[K, Any]
+    ) -> None:
+        self._send, self._free, self.waiting = send, deque(seats), dict(jobs)
+        self.running: dict[Any, tuple[K, Seat]] = {}
+        self._fill()
+
+    def ended(self, wait: bool = True) -> list[tuple[K, T | Exception]]:
+        """Return a job that has ended, with its answer or what it raised, and start the next."""
+        import ray
+
+        found = []
+        for answer in ray.wait(list(self.running), timeout=None if wait else 0)[0]:
+            key, seat = self.running.pop(answer)
+            self._free.append(seat)
+            found.append((key, _caught(lambda ended, _: answer_to(ended), answer, None)))
+        self._fill()
+        return found
+
+    def _fill(self) -> None:
+        while self.waiting and self._free:
+            key, seat = next(iter(self.waiting)), self._free.popleft()
+            self.running[self._send(self.waiting.pop(key), seat)] = key, seat
 
 
 def _on_a_worker(device: str, gpus: float, *asked: Any) -> Any:

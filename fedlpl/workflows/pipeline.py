@@ -38,6 +38,18 @@ A = TypeVar("A", Run, OwnAttack)
 
 # Called with what is being done, and how much of the work is over.
 Progress = Callable[[str, float], None]
+Scored = tuple[Run, Findings]
+
+
+class Elsewhere:
+    """Other processes, which may take some of the defenses. This one has none."""
+
+    def tend(self) -> None:
+        """Keep them busy. It is called after every round."""
+
+    def scored(self, spec: str) -> Scored | None:
+        """Wait for this defense's run if one of them has begun it. If not, none of them will."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -66,13 +78,15 @@ class Pipeline:
         self,
         progress: Progress = lambda doing, done: None,
         checkpoints: Mapping[str, CheckpointManager] | None = None,
+        elsewhere: Elsewhere | None = None,
     ) -> Result:
         """Attack and score the run under each defense."""
         source, rounds = self.source, self.source.scenario.plan.rounds
-        scored: list[Future[tuple[Run, Findings]]] = []
+        scored, elsewhere = list[Future[Scored]](), elsewhere or Elsewhere()
 
         def round_done(spec: str, number: int) -> None:
             progress(source.doing(spec), len(scored) * rounds + min(number, rounds))
+            elsewhere.tend()
 
         threaded = source.waits and source.scenario.modality.heavy
         watch = watched(source.scenario.study.timeout)
@@ -80,13 +94,15 @@ class Pipeline:
             for spec in source.scenario.defenses:
                 manager = (checkpoints or {}).get(spec)
                 if manager and manager.finished:
-                    scored.append(Future())
-                    scored[-1].set_result((manager.finished, Findings()))
+                    scored.append(_done((manager.finished, Findings())))
                     continue
                 round_done(spec, 0)
                 finish, report = partial(_kept_score, manager), partial(round_done, spec)
                 try:
-                    scored.append(self._start(spec, finish, attacker, report, manager))
+                    if theirs := elsewhere.scored(spec):
+                        scored.append(_done(theirs))
+                    else:
+                        scored.append(self._start(spec, finish, attacker, report, manager))
                 except RunError as error:
                     raise type(error)(f"under --defense {spec}, {error}") from error
             progress("scoring", len(scored) * rounds)
@@ -104,6 +120,12 @@ class Pipeline:
         watch = watched(self.source.scenario.study.timeout)
         with watch, single_threaded(), background() as attacker:
             return self._start(spec, finish, attacker, round_done).result()
+
+    def score(self, spec: str, manager: CheckpointManager | None) -> Scored:
+        """Do one defense's part of `measure`, for another process."""
+        finish, watch = partial(_kept_score, manager), watched(self.source.scenario.study.timeout)
+        with watch, single_threaded(), background() as attacker:
+            return self._start(spec, finish, attacker, lambda number: None, manager).result()
 
     def controlled(self, run: A) -> A:
         """Mark as inconclusive whatever was not shown by an attacker that fails its control."""
@@ -195,7 +217,12 @@ class Pipeline:
         return finished
 
 
-def _kept_score(manager: CheckpointManager | None, played: Played) -> tuple[Run, Findings]:
+def _done(scored: Scored) -> Future[Scored]:
+    (future := Future[Scored]()).set_result(scored)
+    return future
+
+
+def _kept_score(manager: CheckpointManager | None, played: Played) -> Scored:
     run, findings = played.score()
     if manager:
         manager.finish(run)

@@ -49,7 +49,9 @@ def test_fewer_workers_are_started_where_that_is_enough(scenario_of, free, caplo
 def test_ray_is_not_started_where_it_would_abort(scenario_of, monkeypatch, caplog):
     monkeypatch.setattr(memory, "room", lambda: memory.Room(100 * GB, GB))
     monkeypatch.setattr("fedlpl.runtime.workers.ray_session", None)
-    assert simulate(scenario_of(rows=2000, rounds=1, sensitive="none", engine="ray")).runs
+    assert simulate(
+        scenario_of(rows=2000, rounds=1, sensitive="none", engine="ray", workers=1)
+    ).runs
     assert "runs with --engine local" in caplog.text
 
 

@@ -217,6 +217,7 @@ def test_a_gpu_trains_and_attacks_as_the_cpu_does(simulate, engine):
     if engine == "ray":
         pytest.importorskip("ray")
     study = {"rows": 8000, "sensitive": "sex", "probes": 40, "clients": 4}
+    study |= {"workers": 2} if engine == "ray" else {}
     (ours,), (theirs,) = (
         simulate(**study, **where).runs for where in ({"device": "cuda", "engine": engine}, {})
     )

@@ -1,6 +1,5 @@
 """Ray, as the product starts and stops it."""
 
-import contextlib
 import json
 import math
 import os
@@ -9,12 +8,14 @@ import subprocess
 import sys
 import time
 import tomllib
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import numpy as np
 import psutil
 import pytest
 from packaging.requirements import Requirement
+from torch import nn
 
 from fedlpl import InputError, RunError
 from fedlpl.preparation.memory import in_transit
@@ -22,6 +23,8 @@ from fedlpl.runtime import memory, session, threads
 from fedlpl.runtime.shipping import size_of
 from fedlpl.runtime.tasks import start_tasks
 from fedlpl.runtime.workers import start_workers
+from fedlpl.storage.checkpoints import checkpoints_in
+from fedlpl.workflows import simulate as workflow
 
 # The kernel counts every packet that it finds no route for. Loopback is down at first, which shows
 # that the count works without aiming at any other address.
@@ -41,7 +44,7 @@ seen = {"listening": set(), "commands": set()}
 def look(doing, done):
     seen["listening"] |= {c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"}
     seen["commands"] |= {" ".join(p.cmdline()) for p in psutil.Process().children(recursive=True)}
-simulate(prepare(Study(rounds=3, defense="none", sensitive="none")), look)
+simulate(prepare(Study(rounds=3, defense="none", sensitive="none", workers=1)), look)
 print(json.dumps({"control": control, "sent": unroutable() - control}
                  | {name: sorted(values) for name, values in seen.items()}))
 """
@@ -58,14 +61,65 @@ def survivors(processes):
 
 @pytest.mark.slow
 def test_the_same_bits_on_any_engine(simulate, root):
-    study = partial(simulate, defense=None, sensitive="sex", clients=30, rounds=3)  # two cohorts
+    study = partial(simulate, sensitive="sex", clients=30, rounds=3)  # two cohorts
+    study = partial(study, defense=["dp-sgd", "ldp"], probes=10)
     local = comparable(study())
-    assert comparable(study(engine="ray", workers=2)) == local
+    assert comparable(study(engine="ray", workers=1)) == local  # whole runs, side by side
+    assert comparable(study(engine="ray", workers=2)) == local  # each round's clients
     feedback = f"{root}/strategies/error_feedback.py:ErrorFeedback"
     recipe = {"share": "updates", "local_epochs": 1, "optimizer": "adam", "keep_local": "output"}
-    own = partial(study, defense=feedback, sensitive="none", rows=3000, **recipe)
+    own = partial(study, probes=0, defense=feedback, sensitive="none", rows=3000, **recipe)
     assert comparable(own(engine="ray", workers=2)) == comparable(own())
     assert study(seed=1, defense="none").runs[0].model_sha256 != local[0]["model_sha256"]
+
+
+@pytest.mark.parametrize(
+    ("cores", "settings", "expected"),
+    [
+        (2, {}, ("runs", 2)),
+        (2, {"workers": 1}, ("runs", 1)),
+        (16, {}, ("runs", 2)),
+        (16, {"clients": 100}, ("clients", None)),
+        (2, {"clients": 100}, ("runs", 2)),
+        (1, {}, None),
+        (2, {"keep_trace": True, "workers": 1}, ("clients", 1)),
+        (2, {"defense": "none"}, None),
+        (2, {"sensitive": "none"}, None),
+        (2, {"defense": "none", "workers": 1}, ("clients", 1)),
+        (2, {"defense": "none", "share": "updates", "local_steps": 10}, ("clients", None)),
+        (2, {"defense": "none", "model": nn.Sequential(nn.LazyLinear(2))}, ("clients", None)),
+        (2, {"ray_address": "127.0.0.1:1"}, ("clients", None)),
+    ],
+    ids=str,
+)
+def test_ray_gets_the_work_that_is_worth_sending(
+    scenario_of, monkeypatch, cores, settings, expected
+):
+    asked = [None]
+
+    def noting(kind):
+        return lambda engine, count, *_, **__: nullcontext(asked.append((kind, count)))
+
+    monkeypatch.setattr(workflow, "usable_cores", lambda: cores)
+    monkeypatch.setattr(workflow, "start_tasks", noting("runs"))
+    monkeypatch.setattr(workflow, "start_workers", noting("clients"))
+    monkeypatch.setattr(memory, "room", lambda: memory.Room(1e11, math.inf))
+    usual = {"rows": 2000, "engine": "ray", "sensitive": "sex", "batch_size": 2}
+    usual |= {"defense": ["none", "sign", "topk"]}
+    scenario = scenario_of(**usual | settings)
+    with workflow._processes(scenario, {}, traced=scenario.study.keep_trace):
+        assert asked[-1] == expected
+
+
+@pytest.mark.slow
+def test_a_run_on_a_worker_keeps_its_checkpoint_and_names_its_failure(simulate, faulty, tmp_path):
+    specs = ["none", "sign", f"{faulty}raise"]
+    study = partial(simulate, defense=specs, sensitive="sex", rows=2000, clients=2, rounds=4)
+    with pytest.raises(
+        RunError, match=r"under --defense .*fault=raise, client 0 failed in round 1"
+    ):
+        study(engine="ray", workers=2, out=tmp_path / "out")
+    assert {x.position for _, x in checkpoints_in(tmp_path / "out", True) if x.run} == {1, 2}
 
 
 @pytest.mark.slow
@@ -85,9 +139,10 @@ def test_ray_stays_on_loopback_and_calls_nobody(isolated, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("moment", ["gcs_server", "ray::_Actor.serve"])
+@pytest.mark.parametrize("moment", ["gcs_server", "ray::_Actor.serve", "ray::_on_a_worker"])
 def test_ctrl_c_leaves_no_process_and_no_result(tmp_path, moment):
-    command = [sys.executable, "-m", "fedlpl.simulate", "--rounds", "5000", "--defense", "none"]
+    command = [sys.executable, "-m", "fedlpl.simulate", "--rounds", "5000", "--workers", "1"]
+    command += [] if "_on_a_worker" in moment else ["--defense", "none"]
     job = psutil.Popen(
         command,
         cwd=tmp_path,
@@ -103,7 +158,7 @@ def test_ctrl_c_leaves_no_process_and_no_result(tmp_path, moment):
             time.sleep(0.01)
         os.killpg(job.pid, signal.SIGINT)  # as a terminal does
         while job.poll() is None:
-            with contextlib.suppress(psutil.NoSuchProcess):
+            with suppress(psutil.NoSuchProcess):
                 started |= set(job.children(recursive=True))
             time.sleep(0.05)
     finally:
@@ -112,7 +167,9 @@ def test_ctrl_c_leaves_no_process_and_no_result(tmp_path, moment):
     assert job.returncode == 130
     assert survivors(started) == []
     assert b"Traceback" not in job.stderr.read()
-    assert list(tmp_path.iterdir()) == []
+    # By the time that a worker has begun a run, this process may have kept a checkpoint of its own.
+    left = tmp_path.rglob("result.json") if "_on_a_worker" in moment else tmp_path.iterdir()
+    assert list(left) == []
 
 
 def title(process):
@@ -137,6 +194,8 @@ class Faulty(fedlpl.CustomDefense):
             in_client |= frame.f_code.co_name == "train_together"
         if in_client and self.fault == "hang":
             time.sleep(1000)
+        if in_client and self.fault == "raise":
+            raise ValueError
         if in_client and self.fault == "crash":
             os.kill(os.getpid(), signal.SIGKILL)
         if in_client and self.fault == "crash-once":
@@ -214,7 +273,7 @@ main()
 
 @pytest.mark.slow
 def test_without_ray_the_command_runs_here_and_says_so(tmp_path):
-    words = ["simulate", "--rounds", "2", "--defense", "none", "--sensitive", "none"]
+    words = ["simulate", "--rounds", "2", "--sensitive", "sex", "--probes", "0", "--workers", "1"]
     ended = subprocess.run(
         [sys.executable, "-c", WITHOUT_RAY, *words], cwd=tmp_path, capture_output=True, text=True
     )
