@@ -22,6 +22,7 @@ nav:
       - cross-silo.md
       - paper.md
       - own-data.md
+      - text.md
       - own-model.md
       - training.md
       - own-flower-app.md

@@ -4,7 +4,7 @@ import importlib.util
 import os
 import subprocess
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from fedlpl.attacks.base import Guess, MessageAttack
 from fedlpl.cli import app
 from fedlpl.config.attack import AttackSettings
 from fedlpl.data import adult as adult_data
+from fedlpl.data.catalog import for_study
 from fedlpl.data.people import grouped
 from fedlpl.games import knowledge, recorded_budget
 from fedlpl.games.messages import MessageChallenger, MessageGame
@@ -35,6 +36,7 @@ from fedlpl_record import TraceWriter
 
 ROOT = Path(__file__).parent.parent
 TASK = ROOT / "tests/sources/their_task.py"
+WORDS = 300
 
 
 def pytest_collection_modifyitems(items):
@@ -72,14 +74,62 @@ def adult():
 
 
 @pytest.fixture(scope="session")
-def samples(adult):
+def notes():
+    """Made-up texts. Each `tone` and each `side` has words of its own, and `coin` has none."""
+    rng, letters = np.random.default_rng(0), list("abcdefghijklmnopqrstuvwxyz")
+    words = np.array(["".join(rng.choice(letters, 5)) for _ in range(WORDS)])
+    tone, side, coin = rng.integers(2, size=(3, 1000))
+    texts = [
+        " ".join(words[rng.permutation([*rng.integers(40, WORDS, rng.integers(3, 10)), *marks])])
+        for marks in np.column_stack([10 * tone, 20 + 10 * side]) + rng.integers(10, size=(1000, 2))
+    ]
+    columns = {"tone": 3 + 5 * tone + rng.integers(2, size=1000), "side": np.where(side, "l", "r")}
+    return pd.DataFrame({"note": texts, **columns, "coin": np.where(coin, "heads", "tails")})
+
+
+@pytest.fixture(scope="session")
+def tiny(notes, tmp_path_factory):
+    """Saves a small untrained transformer of some kind, and returns its value of --model."""
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+    from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
+
+    words = ["[UNK]", "[CLS]", *sorted({*" ".join(notes["note"]).split()}), "[END]"]
+
+    @cache
+    def saved(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        splitter = Tokenizer(models.WordLevel({x: at for at, x in enumerate(words)}, "[UNK]"))
+        splitter.pre_tokenizer = pre_tokenizers.Whitespace()
+        if kind.endswith("bert"):
+            splitter.post_processor = processors.TemplateProcessing(
+                "[CLS] $A", special_tokens=[("[CLS]", 1)]
+            )
+        marks = {"unk_token": "[UNK]", "cls_token": "[CLS]", "eos_token": "[END]"}
+        PreTrainedTokenizerFast(tokenizer_object=splitter, **marks).save_pretrained(folder)
+        sizes = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
+        sizes |= {"vocab_size": len(words), "max_position_embeddings": 16, "intermediate_size": 64}
+        ids = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), len(words) - 1)
+        config = AutoConfig.for_model(kind, **sizes, **ids, initializer_range=0.1)
+        seeded(partial(AutoModel.from_config, config), 0).save_pretrained(folder)
+        return f"hf:{folder}"
+
+    return saved
+
+
+@pytest.fixture(scope="session")
+def samples(adult, notes):
     """A small data set of each modality. A new one needs its own here."""
     rows = dataclasses.replace(adult, table=adult.table.drop(columns=["noise", "echo"]).head(3000))
     # Smooth, and each unlike the others.
     coarse = torch.rand(300, 3, 3, 3, generator=torch.Generator().manual_seed(0))
     images = (255 * torch.nn.functional.interpolate(coarse, (22, 22), mode="bilinear")).byte()
     pictures = {"table": rows.table.head(300), "images": images.numpy()}
-    return {"table": rows, "image": dataclasses.replace(rows, **pictures, modality="image")}
+    written = dataclasses.replace(for_study(Study(data=notes, text="note")), readings=())
+    return {
+        "table": rows,
+        "image": dataclasses.replace(rows, **pictures, modality="image"),
+        "text": dataclasses.replace(written, task="tone>=7", sensitive=("side",)),
+    }
 
 
 @pytest.fixture(scope="session")

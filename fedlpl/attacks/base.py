@@ -18,7 +18,13 @@ from fedlpl.sharing.view import RoundView
 NEEDS = {
     "gradients": "it reads gradients or updates; use --share gradients",
     "activations": "it reads activations; use --share activations",
+    "numbers": "it searches for numbers, and the data is texts; use tokens, dager or hidden-states",
     "table": "it recovers rows of a table, and the data is images; use inverting-gradients",
+    "text": "it recovers texts; name their column with --text",
+    "trained embedding": "the embedding is not trained or not sent, so it has no gradient",
+    "causal model": "it needs a causal transformer that trains and sends two blocks; use --model "
+    "hf:distilbert/distilgpt2 or the like",
+    "token states": "it needs a state for each token; use --model hf:NAME with --layer block1",
     "dense input": "it needs a model that starts with a dense layer and its bias; use --model mlp",
     "single messages": "it needs one client's own message, and secagg shows only the sum",
 }
@@ -40,11 +46,14 @@ class Intercept:
 class Guess:
     """Records in the model's features, counts of labels, or a score for each suspect.
 
-    `confidence` is [record, column], from 0 to 1.
+    `confidence` is [record, column], from 0 to 1. A `pooled` guess names the parts of a batch, and
+    not whose they are. `doubt` says why it would prove nothing if this guess were wrong.
     """
 
     values: Tensor
     confidence: Tensor | None = None
+    pooled: bool = False
+    doubt: str | None = None
 
 
 class Attack(BaseModel):
@@ -66,7 +75,9 @@ class Attack(BaseModel):
         return type(self).tampered is not Attack.tampered
 
     def unmet(self, granted: frozenset[str]) -> Iterator[str]:
-        return (NEEDS[need] for need in self.needs if need not in granted)
+        # What takes a table or a dense input takes numbers, which is the likelier thing to lack.
+        implied = ["numbers"] * bool({"table", "dense input"} & {*self.needs})
+        return (NEEDS[need] for need in (*implied, *self.needs) if need not in granted)
 
     def tampered(self, model: nn.Sequential, known: MessageKnowledge) -> nn.Sequential:
         """What a malicious server sends in the model's place. `model` is its own to change."""

@@ -40,8 +40,8 @@ class ServerView:
 class CustomAttack(MessageAttack):
     """Subclass this and override `recover`. Annotated attributes are the settings.
 
-    Set `needs` to some of "gradients" (the default), "activations", "table", "dense input" and
-    "single messages". Raise `fedlpl.RunError` if the attack diverges.
+    Set `needs` to some of "gradients" (the default), "activations", "table", "text", "numbers",
+    "dense input" and "single messages". Raise `fedlpl.RunError` if the attack diverges.
     """
 
     searches = True

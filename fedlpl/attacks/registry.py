@@ -17,6 +17,9 @@ from fedlpl.attacks.reconstruction.sme import Sme
 from fedlpl.attacks.reconstruction.sratta import Sratta
 from fedlpl.attacks.reconstruction.tableak import Cosine, TabLeak
 from fedlpl.attacks.reconstruction.tableak_plus import TabLeakPlus
+from fedlpl.attacks.text.dager import Dager
+from fedlpl.attacks.text.hidden_states import HiddenStates
+from fedlpl.attacks.text.tokens import TokenRecovery
 from fedlpl.common.validation import choices
 from fedlpl.config import plugins
 from fedlpl.config.fields import Given
@@ -42,6 +45,9 @@ ATTACKS: dict[str, type[Attack]] = {
     "fedmia": FedMia,
     "imprint": Imprint,
     "trap-weights": TrapWeights,
+    "tokens": TokenRecovery,
+    "dager": Dager,
+    "hidden-states": HiddenStates,
 }
 
 

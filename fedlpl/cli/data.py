@@ -38,6 +38,7 @@ def data(
     read: _AsInSimulate = None,
     kinds: _AsInSimulate = None,
     images: _AsInSimulate = None,
+    text: _AsInSimulate = None,
     as_json: JsonFlag = False,
 ) -> None:
     """List, verify or fetch data sets, or show how your file is read. Only fetch downloads."""
@@ -45,7 +46,7 @@ def data(
         if action is Action.LIST:
             _list(name, data_dir, as_json)
         elif action is Action.SHOW:
-            _read(name, {"read": read, "kinds": kinds, "images": images}, as_json)
+            _read(name, {"read": read, "kinds": kinds, "images": images, "text": text}, as_json)
         elif name is None:
             raise InputError(f"{action} needs a data set's name, as in `fedlpl data {action} lfwa`")
         elif action is Action.VERIFY:
@@ -77,7 +78,7 @@ def _read(name: str | None, settings: dict[str, str | None], as_json: bool) -> N
     dataset = catalog.for_study(Study(data=name, **given))
     if not as_json:
         rows = [
-            [r.name, r.kind, "dropped" if r.dropped and r.kind != "image" else "kept", r.detail]
+            [r.name, r.kind, "dropped" if r.dropped and not r.is_the_input else "kept", r.detail]
             for r in dataset.readings
         ]
         terminal.show_rows(tables.READING_COLUMNS, rows)

@@ -47,14 +47,15 @@ class Bench(Study):
         None,
         "NAME, NAME:key=value or FILE.py:Class; repeat it. labels, analytic, dlg, "
         "idlg, inverting-gradients, cosine, tableak, tableak-plus, sme, sratta, decoder, "
-        "membership, fedmia, property, imprint, trap-weights. Default: the quick suite.",
+        "membership, fedmia, property, imprint, trap-weights, tokens, dager, hidden-states. "
+        "Default: the quick suite.",
         Trait.SEVERAL,
     )
     suite: Annotated[str | None, BeforeValidator(_text)] = option(
         None, "quick, or a TOML file of what to cross.", Trait.WHOLE_SUITE
     )
     trials: Whole | None = option(
-        None, "Messages to attack. Default: 20, or 5 for images.", ge=1, le=10_000
+        None, "Messages to attack. Default: 20, or 5 for images and texts.", ge=1, le=10_000
     )
     no_examples: bool = option(False, "Leave true and recovered records out.", Trait.WHOLE_SUITE)
     batch_size: _Sizes | None = option(  # type: ignore[assignment]

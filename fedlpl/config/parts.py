@@ -42,7 +42,9 @@ class DataSettings(Settings):
     data_dir: Path | None = option(
         None, "Folder of data sets. Default: $FEDLPL_DATA_DIR.", Trait.UNKEYED | Trait.SAME_ROUNDS
     )
-    task: Names | None = option(None, "The label; several make one joint label.", _SLOW)
+    task: Names | None = option(
+        None, "The label: a column, or a rule such as age>=45. Several make one joint label.", _SLOW
+    )
     sensitive: Names | None = option(
         None, "Attributes to scan, such as sex,age>=45. 'none' only trains.", _SLOW | _LATER
     )
@@ -71,6 +73,10 @@ class FileSettings(Settings):
     image_size: Annotated[str | None, BeforeValidator(digits_as_text)] = option(
         None, "SIDE or HEIGHTxWIDTH. Default: their own, shrunk to at most 64."
     )
+    text: str | None = option(None, "The column of texts that the model takes as input.", _SLOW)
+    max_tokens: Whole | None = option(
+        None, "Longer texts are cut to so many tokens. Default: 256.", ge=4, le=8192
+    )
 
 
 class FederationSettings(Settings):
@@ -87,7 +93,10 @@ class FederationSettings(Settings):
         not_in_bench=_EVERY_CLIENT,
     )
     rounds: Whole | None = option(
-        None, "Rounds of training. Default: 300, or 200 for batches of images.", ge=1, le=1_000_000
+        None,
+        "Rounds of training. Default: 300, or for batches 200 of images and 50 of texts.",
+        ge=1,
+        le=1_000_000,
     )
     batch_size: Whole = option(32, "Records in a batch.", ge=1, le=4096)
     seed: Whole = option(0, "Seed of every random draw.", ge=0)
@@ -104,8 +113,12 @@ class TrainingSettings(Settings):
     )
     model: Annotated[str | None, or_object("Module")] = option(
         None,
-        "mlp, cnn256, resnet18, tabnet, or your FILE.py:function. Default: the data set's own.",
+        "mlp, cnn256, resnet18, tabnet, dan, a pretrained hf:NAME or hf:FOLDER, or your "
+        "FILE.py:function. Default: the data set's own.",
         _SLOW,
+    )
+    lora: Whole | None = option(
+        None, "With hf:NAME, train only adapters of this rank and the output layer.", ge=1, le=8192
     )
     layer: str | None = option(
         None, "Whose activations are sent. Default: the last hidden layer.", _SLOW | _LATER
@@ -226,7 +239,7 @@ class DefenseSettings(Settings):
     defense: Specs | None = option(
         None,
         "NAME or NAME:key=value,key=value; repeat it to compare. "
-        "Default: none and ldp:epsilon=2, with dp-sgd for batches of a table.",
+        "Default: none and ldp:epsilon=2, with dp-sgd for batches of a table or texts.",
         Trait.SEVERAL,
     )
     max_gain: Bits | None = option(

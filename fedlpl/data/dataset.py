@@ -1,5 +1,6 @@
 """What every data set looks like once loaded."""
 
+import json
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,12 +26,18 @@ class Reading:
     detail: str
     dropped: bool = False
 
+    @property
+    def is_the_input(self) -> bool:
+        """Images and texts leave the table, and the model takes them alone."""
+        return self.kind in ("image", "text")
+
 
 @dataclass(frozen=True)
 class Dataset:
     """One row a record. Columns are numeric or categorical, and NaN means missing.
 
     `modality` names the kind of record, and `images` are [row, color, height, width].
+    `texts` has a string for each row. `rules` are the columns made of others, with their sources.
     `person` names the categorical column that says whose record a row is.
     `notices` are what the user should hear of, though the run can go on.
     Only the user's own data has `readings`. `bins` are the cuts that the user asked for.
@@ -51,6 +58,8 @@ class Dataset:
     bins: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
     implied: Mapping[str, Any] = field(default_factory=dict)
     owners: pd.Series | None = None
+    texts: NDArray[np.object_] | None = None
+    rules: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -58,6 +67,8 @@ class Dataset:
     @property
     def payload(self) -> bytes | memoryview:
         """The records' bytes that are not in the table."""
+        if self.texts is not None:
+            return json.dumps(self.texts.tolist()).encode()
         return b"" if self.images is None else self.images.reshape(-1).data
 
     def spelled(self, typed: str, names: Iterable[str] | None = None) -> str:
@@ -66,6 +77,10 @@ class Dataset:
         if typed in names or not self.readings:
             return typed
         return next((name for name in names if folded(name) == folded(typed)), typed)
+
+    def sources(self, names: Iterable[str]) -> list[str]:
+        """Return these columns, and those that any of them is made of."""
+        return [each for name in names for each in (name, *self.rules.get(name, ()))]
 
     def was_dropped(self, name: str) -> Reading | None:
         return next(
@@ -77,6 +92,8 @@ class Dataset:
             return self.table[name]
         if gone := self.was_dropped(name):
             remedy = "choose another column"
+            if gone.kind == "text":
+                raise InputError(f"{asked_by}: {name} is the model's input, in --text; {remedy}")
             if gone.kind not in ("empty", "not cells", "image"):
                 remedy = f"to keep it, pass --kinds {name}=category or --kinds {name}=number"
             raise InputError(

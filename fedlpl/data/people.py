@@ -58,4 +58,5 @@ def with_enough_records(dataset: Dataset, fewest: int) -> Dataset:
     table[dataset.person] = table[dataset.person].cat.remove_unused_categories()
     images = None if dataset.images is None else dataset.images[kept]
     owners = None if dataset.owners is None else dataset.owners[kept].reset_index(drop=True)
-    return replace(dataset, table=table, images=images, owners=owners)
+    texts = None if dataset.texts is None else dataset.texts[kept]
+    return replace(dataset, table=table, images=images, owners=owners, texts=texts)

@@ -1,12 +1,13 @@
 """Record-level DP-SGD, on each client, accounted by Opacus.
 
 A model that can be stacked gets its clipped gradients from `contributions`, without forming them.
-Opacus takes the steps of our other models, and a user's other models pass each record alone.
+So do our models for text. Opacus takes the steps of our other models, and a user's other models
+pass each record alone.
 """
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Annotated, Self
 
@@ -19,9 +20,11 @@ from fedlpl.defenses.base import FALSE_POSITIVES, Delta, Epsilon, GradientDefens
 from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import GradientFunction, State, Step
+from fedlpl.models.layer_gradients import contributed_by_rules
 from fedlpl.models.network import Network, Records, flatten
 from fedlpl.models.own_gradients import contributed
-from fedlpl.models.per_sample import PerSampleGradients
+from fedlpl.models.per_sample import Contributions, PerSampleGradients
+from fedlpl.models.stages import takes_tokens
 from fedlpl.results.simulation import Guarantee
 from fedlpl.theory import gaussian
 
@@ -73,7 +76,9 @@ class DpSgd(GradientDefense):
 
     def gradient_function(self, network: Network) -> GradientFunction:
         if network.is_own:  # Opacus's hooks miss what a user's `forward` may do with a layer
-            return partial(self._record_by_record, network)
+            return partial(self._summed, partial(contributed, network))
+        if takes_tokens(network.module):  # Opacus would spell out an embedding for each record
+            return partial(self._summed, partial(contributed_by_rules, network))
         from opacus import GradSampleModule
 
         # Torch remarks on Opacus's hook on the first layer, whose input needs no gradient.
@@ -92,9 +97,11 @@ class DpSgd(GradientDefense):
 
         return gradient
 
-    def _record_by_record(self, network: Network, batch: Records, step: Step) -> Tensor:
+    def _summed(
+        self, total: Callable[[Records, Contributions], Tensor], batch: Records, step: Step
+    ) -> Tensor:
         self.count(step)
-        mean = contributed(network, batch, self.contributions) / step.expected_size
+        mean = total(batch, self.contributions) / step.expected_size
         return self.noised(mean, step.expected_size, step.generator)
 
     def contributions(self, gradients: PerSampleGradients) -> PerSampleGradients:

@@ -65,14 +65,19 @@ class Layout:
     secrets: dict[str, Attribute]
     columns: Columns
     steps: float
+    input_type: torch.dtype = torch.float32
 
     def shape(self, layers: int) -> tuple[int, ...]:
         """Return the shape of what leaves the first layers for one record."""
-        return cut_shape(self.model, layers, self.input_shape)
+        return cut_shape(self.model, layers, self._blank)
 
     def width(self, layers: int) -> int:
         """How many numbers leave the first layers for one record."""
-        return cut_width(self.model, layers, self.input_shape)
+        return cut_width(self.model, layers, self._blank)
+
+    @property
+    def _blank(self) -> Tensor:
+        return torch.zeros(1, *self.input_shape, dtype=self.input_type)
 
     def secret_codes(self) -> Tensor | None:
         """[record, secret]"""

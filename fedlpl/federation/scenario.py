@@ -14,7 +14,7 @@ from fedlpl.config.optimizers import Optimizer, parse_optimizer
 from fedlpl.config.study import Study
 from fedlpl.data.bins import binned
 from fedlpl.data.dataset import Dataset
-from fedlpl.data.encoding import Encoding, Labels, encode_labels
+from fedlpl.data.encoding import Labels, encode_labels
 from fedlpl.data.partition import owners_like
 from fedlpl.data.properties import Property, parse_secret
 from fedlpl.data.split import Split
@@ -23,7 +23,7 @@ from fedlpl.defenses.layout import Attribute, Grouping, Layout
 from fedlpl.defenses.plan import Plan
 from fedlpl.federation.attendance import Attendance
 from fedlpl.federation.schedule import Releases, Schedule
-from fedlpl.modalities.base import Modality
+from fedlpl.modalities.base import AnyEncoding, Modality
 from fedlpl.modalities.registry import MODALITIES
 from fedlpl.models.network import Records, seeded
 from fedlpl.results.simulation import Unscored
@@ -49,7 +49,7 @@ class Scenario:
     records: Records
     labels: Labels
     inputs: tuple[str, ...]
-    encoding: Encoding | None
+    encoding: AnyEncoding
     units: Ints
     split: Split
     partitions: list[Ints]
@@ -123,6 +123,7 @@ class Scenario:
             model=self.model,
             cut=self.cut,
             input_shape=tuple(self.records.inputs.shape[1:]),
+            input_type=self.records.blank.dtype,
             sends_activations=self.plan.sharing.activations,
             training=self.split.training,
             label=Attribute(",".join(task), self.labels.codes, len(self.labels.classes)),

@@ -59,6 +59,7 @@ def strongest(steps: int, sums: bool, large: bool) -> dict[RiskName, list[str]]:
         rebuilding = ["sratta"]
     elif steps > 1:
         rebuilding = ["sme", "sratta"]
+    rebuilding += ["hidden-states", "tokens", "dager"] * (not (sums or large))
     return {
         "membership": ["fedmia"],
         "reconstruction": rebuilding,

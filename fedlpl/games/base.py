@@ -47,6 +47,7 @@ class Findings(Part):
     pairs: Pairs | None = None
     rounds: list[int] = []  # that the trials were taken from
     notices: list[str] = []
+    doubt: str | None = None  # why it proves nothing if the trials show no leak
 
 
 class Challenger(Stateful):

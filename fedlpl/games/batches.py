@@ -250,7 +250,7 @@ def _malicious(job: Job) -> MaliciousClient | None:
     scenario = job.scenario
     if (weight := scenario.study.active) is None:
         return None
-    width = cut_width(scenario.model, scenario.cut, scenario.records.inputs.shape[1:])
+    width = cut_width(scenario.model, scenario.cut, scenario.records.blank)
     build = partial(PropertyHead, width, len(scenario.holds), weight)
     head = seeded(build, integer_seed(scenario.study.seed, "property head"))
     protocol = replace(job.protocol, defense=Chain(), objective=head)

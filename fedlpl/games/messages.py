@@ -1,5 +1,6 @@
 """What the games share in which a trial is one message: reconstruction, labels and membership."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,9 @@ from fedlpl.games.base import Challenger, Findings, Game
 from fedlpl.games.threat_model import any_hides_messages
 from fedlpl.metrics.leakage import References
 from fedlpl.metrics.means import Trial
-from fedlpl.models.network import Records, with_weights
+from fedlpl.models.catalog import cut_shape
+from fedlpl.models.network import Records, token_table, with_weights
+from fedlpl.models.pretrained.layers import parts_of
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
 from fedlpl.sharing.view import RecordView, View
 
@@ -184,10 +187,28 @@ def granted(scenario: Scenario) -> frozenset[str]:
         "activations": scenario.plan.sharing.activations,
         "gradients": scenario.plan.sharing.split or not scenario.plan.sharing.activations,
         scenario.dataset.modality: True,
-        "dense input": ClientModel(scenario.model, example).starts_dense,
+        "numbers": (numbers := example.is_floating_point()),
+        "dense input": numbers and ClientModel(scenario.model, example).starts_dense,
         "single messages": _senders(scenario) == 1,
-    }
+    } | ({} if numbers else _of_a_text_model(scenario))
     return frozenset(need for need, holds in facts.items() if holds)
+
+
+def _of_a_text_model(scenario: Scenario) -> dict[str, bool]:
+    model, blank = scenario.model, scenario.records.blank
+    kept = scenario.local.weights if scenario.local else ()
+    starts = itertools.accumulate((x.numel() for x in model.parameters()), initial=0)
+    sent = {
+        id(x) for x, start in zip(model.parameters(), starts, strict=False) if start not in kept
+    }
+    (frame, blocks), table = parts_of(model), token_table(model)
+    two_sent = len(blocks) > 1 and all(id(x) in sent for b in blocks[:2] for x in b.parameters())
+    shape = cut_shape(model, scenario.cut, blank) if scenario.plan.sharing.activations else ()
+    return {
+        "trained embedding": id(table) in sent,
+        "causal model": bool(frame and frame.causal and two_sent),
+        "token states": table is not None and shape[:-1] == blank.shape[1:],
+    }
 
 
 def records_in_a_message(scenario: Scenario) -> int:

@@ -39,6 +39,7 @@ class Reconstruction(MessageGame):
 
 class _RecoveryChallenger(MessageChallenger):
     _example: Pairs | None = None
+    _doubt: str | None = None
 
     def score(self, against: References) -> Findings:
         notices = [
@@ -47,7 +48,11 @@ class _RecoveryChallenger(MessageChallenger):
             if name not in self._scenario.inputs
         ]
         return Findings(
-            trials=self._scored, rounds=self._rounds, pairs=self._example, notices=notices
+            trials=self._scored,
+            rounds=self._rounds,
+            pairs=self._example,
+            notices=notices,
+            doubt=self._doubt,
         )
 
     @cached_property
@@ -70,6 +75,8 @@ class _RecoveryChallenger(MessageChallenger):
             return {metric: float(values.double().mean()) for metric, values in found.items()}
 
         def partners(each: Guess) -> Paired:
+            if guess.pooled:
+                return Paired(true, known.space.nearest(each.values), None, pooled=True)
             return paired(known.space, true, each.values, each.confidence)
 
         blind = blind_guesses(
@@ -77,5 +84,6 @@ class _RecoveryChallenger(MessageChallenger):
         )
         theirs = {name: scores(partners(each)) for name, each in blind.items()}
         self._scored.append(Trial(scores=scores(ours := partners(guess)), blind=theirs))
+        self._doubt = self._doubt or guess.doubt
         if self._example is None and self._trials.start == 0:
             self._example = modality.example(known.space, scenario.encoding, ours)

@@ -1,16 +1,18 @@
 """The Modality contract: all that depends on the kind of record."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from fedlpl.common.arrays import Ints
+from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.encoding import Encoding
+from fedlpl.data.split import Split
+from fedlpl.data.vocabulary import TextEncoding
 from fedlpl.modalities.spaces import Space, assignment
 from fedlpl.models.network import Records
 from fedlpl.results.benchmark import Pairs
@@ -18,15 +20,20 @@ from fedlpl.results.benchmark import Pairs
 EXAMPLE_RECORDS = 4
 
 SpaceT = TypeVar("SpaceT", bound=Space)
+AnyEncoding = Encoding | TextEncoding | None
 
 
 @dataclass(frozen=True)
 class Paired:
-    """Row i of `guessed` goes with row i of `true`. Records that have no partner are left out."""
+    """Row i of `guessed` goes with row i of `true`. Records that have no partner are left out.
+
+    If `pooled`, the guess is of what the batch holds, and no row goes with any other.
+    """
 
     true: Tensor
     guessed: Tensor
     confidence: Tensor | None
+    pooled: bool = False
 
 
 def paired(space: Space, true: Tensor, values: Tensor, confidence: Tensor | None = None) -> Paired:
@@ -54,16 +61,24 @@ class Modality(ABC, Generic[SpaceT]):
 
     @abstractmethod
     def encoded(
-        self, dataset: Dataset, inputs: Sequence[str], training: Ints
-    ) -> tuple[Tensor, Encoding | None]:
-        """Return every record as `Records` holds it. Only the `training` rows are fitted to."""
+        self, dataset: Dataset, inputs: Sequence[str], split: Split, study: Study
+    ) -> tuple[Tensor, AnyEncoding]:
+        """Return every record as `Records` holds it. The held-out rows are never fitted to."""
+
+    def vocabulary_size(self, encoding: AnyEncoding) -> int | None:
+        """Return how many ids there are, if the model takes tokens."""
+        return None
+
+    def notices(self, dataset: Dataset, encoding: AnyEncoding) -> Iterator[str]:
+        """Say what the encoding lost."""
+        yield from ()
 
     @abstractmethod
     def planted(self, inputs: Tensor, holds: Tensor) -> Tensor:
         """Return a copy of the encoded records, in which some input plainly says `holds`."""
 
     @abstractmethod
-    def space(self, encoding: Encoding | None, own: Records, device: torch.device) -> SpaceT:
+    def space(self, encoding: AnyEncoding, own: Records, device: torch.device) -> SpaceT:
         """Return the valid records, as far as the attacker's `own` show them."""
 
     @abstractmethod
@@ -73,5 +88,5 @@ class Modality(ABC, Generic[SpaceT]):
         """Return, by metric, the values whose mean it is. `columns` are also scored alone."""
 
     @abstractmethod
-    def example(self, space: SpaceT, encoding: Encoding | None, pairs: Paired) -> Pairs:
+    def example(self, space: SpaceT, encoding: AnyEncoding, pairs: Paired) -> Pairs:
         """Return the first true and recovered records, as text or pictures."""

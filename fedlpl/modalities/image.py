@@ -10,10 +10,10 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import conv2d
 
-from fedlpl.common.arrays import Ints
+from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset
-from fedlpl.data.encoding import Encoding
-from fedlpl.modalities.base import EXAMPLE_RECORDS, Modality, Paired
+from fedlpl.data.split import Split
+from fedlpl.modalities.base import EXAMPLE_RECORDS, AnyEncoding, Modality, Paired
 from fedlpl.modalities.spaces import Images
 from fedlpl.models.network import Records
 from fedlpl.results.benchmark import ImagePair, Pairs
@@ -32,7 +32,7 @@ class ImageModality(Modality[Images]):
     headline = "psnr"
 
     def encoded(
-        self, dataset: Dataset, inputs: Sequence[str], training: Ints
+        self, dataset: Dataset, inputs: Sequence[str], split: Split, study: Study
     ) -> tuple[Tensor, None]:
         return torch.from_numpy(np.require(dataset.images, requirements="W")), None
 
@@ -42,7 +42,7 @@ class ImageModality(Modality[Images]):
         marked[:, :, : inputs.shape[2] // 2 + 1] = 255 * holds.to(inputs).view(-1, 1, 1, 1)
         return marked
 
-    def space(self, encoding: Encoding | None, own: Records, device: torch.device) -> Images:
+    def space(self, encoding: AnyEncoding, own: Records, device: torch.device) -> Images:
         if own.inputs.is_floating_point():  # an app has scaled them in its own way
             return Images(tuple(own.inputs.shape[1:]), own.inputs.min(), own.inputs.max())
         shades = torch.tensor([0, 255], dtype=torch.uint8).view(2, 1, 1, 1)
@@ -56,7 +56,7 @@ class ImageModality(Modality[Images]):
         exact = (255 * (true - guessed)).abs().flatten(1).amax(dim=1) < 0.5
         return {"psnr": psnr(true, guessed), "ssim": ssim(true, guessed), "exact_images": exact}
 
-    def example(self, space: Images, encoding: Encoding | None, pairs: Paired) -> Pairs:
+    def example(self, space: Images, encoding: AnyEncoding, pairs: Paired) -> Pairs:
         true, guessed = (space.pixels(x[:EXAMPLE_RECORDS]) for x in (pairs.true, pairs.guessed))
         each = zip(true, guessed, psnr(true, guessed).tolist(), strict=True)
         return Pairs(

@@ -5,5 +5,10 @@ from typing import Any
 from fedlpl.modalities.base import Modality
 from fedlpl.modalities.image import ImageModality
 from fedlpl.modalities.table import TableModality
+from fedlpl.modalities.text import TextModality
 
-MODALITIES: dict[str, Modality[Any]] = {"table": TableModality(), "image": ImageModality()}
+MODALITIES: dict[str, Modality[Any]] = {
+    "table": TableModality(),
+    "image": ImageModality(),
+    "text": TextModality(),
+}

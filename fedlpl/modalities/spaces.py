@@ -39,9 +39,9 @@ class Space(ABC):
     def centers(self, groups: Tensor) -> Tensor:
         """Return, for each of [group, record, ...], the record that is right about most of it."""
 
-    @abstractmethod
     def loss(self, outputs: Tensor, records: Tensor) -> Tensor:
         """Return what a decoder of these records is trained on."""
+        return (outputs - records).square().mean()
 
     def rounded(self, records: Tensor) -> Tensor:
         """Return the nearest records that the data could hold exactly."""
@@ -201,9 +201,6 @@ class Images(Space):
 
     def centers(self, groups: Tensor) -> Tensor:
         return groups.mean(dim=1)
-
-    def loss(self, outputs: Tensor, records: Tensor) -> Tensor:
-        return (outputs - records).square().mean()
 
     def roughness(self, records: Tensor) -> Tensor:
         """The total variation."""

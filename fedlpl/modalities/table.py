@@ -6,10 +6,11 @@ from collections.abc import Container, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fedlpl.common.arrays import Ints
+from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.encoding import Category, Encoding, Number
-from fedlpl.modalities.base import EXAMPLE_RECORDS, Modality, Paired
+from fedlpl.data.split import Split
+from fedlpl.modalities.base import EXAMPLE_RECORDS, AnyEncoding, Modality, Paired
 from fedlpl.modalities.spaces import TOLERANCE, Table
 from fedlpl.models.network import Records
 from fedlpl.results.benchmark import Pairs, RowPair
@@ -26,17 +27,19 @@ class TableModality(Modality[Table]):
         return tuple(name for name in dataset.table.columns if name not in left_out)
 
     def encoded(
-        self, dataset: Dataset, inputs: Sequence[str], training: Ints
+        self, dataset: Dataset, inputs: Sequence[str], split: Split, study: Study
     ) -> tuple[Tensor, Encoding]:
-        encoding = Encoding.fit(dataset.table[list(inputs)], training)
+        encoding = Encoding.fit(dataset.table[list(inputs)], split.training)
         return torch.from_numpy(encoding.encode(dataset.table)), encoding
 
     def planted(self, inputs: Tensor, holds: Tensor) -> Tensor:
         return torch.cat([holds[:, None].to(inputs), inputs[:, 1:]], dim=1)
 
-    def space(self, encoding: Encoding | None, own: Records, device: torch.device) -> Table:
+    def space(self, encoding: AnyEncoding, own: Records, device: torch.device) -> Table:
         """With no encoding of ours, every feature is a number."""
-        columns = encoding.columns if encoding else [None] * own.inputs.shape[1]
+        columns = (
+            encoding.columns if isinstance(encoding, Encoding) else [None] * own.inputs.shape[1]
+        )
         widths = [len(x.categories) if isinstance(x, Category) else None for x in columns]
         return Table(widths, own.inputs.amin(dim=0).to(device), own.inputs.amax(dim=0).to(device))
 
@@ -53,8 +56,8 @@ class TableModality(Modality[Table]):
             found["confident_cell_accuracy"] = _surest(space, right, pairs.confidence)
         return found | {f"column_accuracy:{name}": right[:, at] for name, at in columns.items()}
 
-    def example(self, space: Table, encoding: Encoding | None, pairs: Paired) -> Pairs:
-        assert encoding is not None
+    def example(self, space: Table, encoding: AnyEncoding, pairs: Paired) -> Pairs:
+        assert isinstance(encoding, Encoding)
         columns, right = (
             encoding.columns[:_MAX_COLUMNS],
             right_cells(space, pairs)[:, :_MAX_COLUMNS],

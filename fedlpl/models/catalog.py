@@ -2,17 +2,18 @@
 
 import copy
 import math
-from collections.abc import Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedlpl.errors import InputError
-from fedlpl.models import cnn256, mlp, resnet, tabnet
+from fedlpl.models import cnn256, dan, mlp, resnet, tabnet
+from fedlpl.models.pretrained.files import is_pretrained
 from fedlpl.models.stages import Stage, has_hidden_layers
 
 # Each model, with a step size at which plain SGD trains it.
-MODELS = {"mlp": 0.4, "cnn256": 0.05, "resnet18": 0.01, "tabnet": 0.1}
+MODELS = {"mlp": 0.4, "cnn256": 0.05, "resnet18": 0.01, "tabnet": 0.1, "dan": 0.05}
+_PRETRAINED_RATE, _ADAPTER_RATE = 0.002, 0.02
 _OWN_RATE = 0.05  # low enough for a convolutional network, and enough to train an MLP
 _MIN_IMAGE_SIDE = {"cnn256": cnn256.MIN_SIDE, "resnet18": resnet.MIN_SIDE}
 
@@ -24,17 +25,23 @@ NO_CUT = (
 
 
 def build_model(
-    name: str, input_shape: tuple[int, ...], classes: int, per_record: bool
+    name: str,
+    input_shape: tuple[int, ...],
+    classes: int,
+    per_record: bool,
+    tokens: int | None = None,
 ) -> nn.Sequential:
     """Build one of our models for records of `input_shape`.
 
-    With `per_record`, no record's output depends on another.
+    With `per_record`, no record's output depends on another. Texts have so many `tokens`.
 
     >>> layer_names(build_model("cnn256", (3, 62, 47), classes=2, per_record=False))
     ('conv1', 'conv2', 'conv3', 'fc1', 'output')
     """
-    if misfit := _misfit(name, input_shape):
+    if misfit := _misfit(name, input_shape, tokens):
         raise InputError(misfit)
+    if tokens:
+        return dan.dan(tokens, classes)
     if name == "cnn256":
         return cnn256.cnn256(input_shape, classes)
     if name == "resnet18":
@@ -44,7 +51,9 @@ def build_model(
     return mlp.mlp(input_shape, classes)
 
 
-def learning_rate_of(name: str) -> float:
+def learning_rate_of(name: str, lora: int | None = None) -> float:
+    if is_pretrained(name):
+        return _ADAPTER_RATE if lora else _PRETRAINED_RATE
     return MODELS.get(name, _OWN_RATE)
 
 
@@ -53,12 +62,16 @@ def layer_names(model: nn.Sequential) -> tuple[str, ...]:
     return tuple(name for name, _ in model.named_children())
 
 
-def _misfit(name: str, input_shape: tuple[int, ...]) -> str | None:
+def _misfit(name: str, input_shape: tuple[int, ...], tokens: int | None) -> str | None:
     if name not in MODELS:
         return (
             f"--model: no model is called {name!r}; choose from {', '.join(MODELS)}, or write "
-            "FILE.py:function"
+            "FILE.py:function or hf:NAME"
         )
+    if tokens and name != "dan":
+        return f"--model {name} takes numbers, but the data is texts; use dan or hf:NAME"
+    if name == "dan" and not tokens:
+        return "--model dan takes texts; name their column with --text"
     if name == "tabnet" and len(input_shape) != 1:
         return "--model tabnet takes a table, but the data is images; use cnn256, resnet18 or mlp"
     if side := _MIN_IMAGE_SIDE.get(name):
@@ -97,12 +110,12 @@ def cut_after(model: nn.Sequential, layer: str | None, trained_apart: bool) -> i
     return cut
 
 
-def cut_width(model: nn.Sequential, cut: int, input_shape: Sequence[int]) -> int:
+def cut_width(model: nn.Sequential, cut: int, blank: Tensor) -> int:
     """How many numbers one record's activation has."""
-    return math.prod(cut_shape(model, cut, input_shape))
+    return math.prod(cut_shape(model, cut, blank))
 
 
-def cut_shape(model: nn.Sequential, cut: int, input_shape: Sequence[int]) -> tuple[int, ...]:
+def cut_shape(model: nn.Sequential, cut: int, blank: Tensor) -> tuple[int, ...]:
     with torch.no_grad():
-        features = copy.deepcopy(model[:cut]).eval()(torch.zeros(1, *input_shape))
+        features = copy.deepcopy(model[:cut]).eval()(blank)
     return tuple(features.shape[1:]) or (1,)

@@ -5,20 +5,97 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedlpl.models.network import Network, Records
-from fedlpl.models.own_gradients import MAX_VALUES, gradient_rows
-from fedlpl.models.per_sample import Block, Dense, Omitted, Outer, PerSampleGradients
-from fedlpl.models.stages import irregular_parameters, stages_of
+from fedlpl.common.arrays import Ints
+from fedlpl.models.network import Network, Records, token_table
+from fedlpl.models.own_gradients import MAX_VALUES, contributed, gradient_rows
+from fedlpl.models.per_sample import Block, Contributions, Dense, Omitted, Outer, PerSampleGradients
+from fedlpl.models.stages import irregular_parameters, sequence_parameters, stages_of
+from fedlpl.models.token_gradients import Bag, Lookup, joined, summed
 
 _MAX_DENSE_WEIGHTS = 100_000  # of one layer, for every record
 _IN_CACHE = 4  # records whose patches are copied at a time
+_TOKENS_AT_ONCE = 4096
+_MAX_SEQUENCE_VALUES = 2**28  # of all the records' gradients: 1 GB
 
 
 def per_sample_gradients(network: Network, records: Records) -> PerSampleGradients:
-    """Compute them in one pass forwards and backwards; in two if some layer has no rule."""
+    """Compute them in one pass forwards and backwards; in two if some layer has no rule.
+
+    Long sequences go a few at a time, and only as many tensors are kept as fit in memory.
+    """
+    if len(parts := _parts(network, records)) == 1:
+        return _at_once(network, records)
+    kept, found = _fitting(network, records, len(records)), []
+    for part in parts:
+        some = _at_once(network, records.subset(part))
+        pairs = zip((*some.blocks, *some.private), kept, strict=True)
+        found.append([x if fits else Omitted(x.width, 0 * some.scale) for x, fits in pairs])
+    blocks, shared = [joined(each) for each in zip(*found, strict=True)], len(network.parameters)
+    ones = network.weights.new_ones(len(records))
+    return PerSampleGradients(blocks[:shared], blocks[shared:], ones, some.exact)
+
+
+def contributed_by_rules(network: Network, batch: Records, contributions: Contributions) -> Tensor:
+    """Return what `contributed` does, without spelling out any record's gradient if it can."""
+    total = network.weights.new_zeros(len(network.weights) + len(network.private))
+    for part in _parts(network, batch) if len(batch) else ():
+        if not (some := _at_once(network, batch.subset(part))).complete:
+            return contributed(network, batch, contributions)
+        every = PerSampleGradients([*some.blocks, *some.private], [], some.scale)
+        total += contributions(every).mix(some.scale[None])[0]
+    return total
+
+
+def skipped_parameters(network: Network, sample: Records, records: int) -> list[str]:
+    """Name the parameters that read as zero among the gradients of so many records."""
+    uses, zeros = by_rules(network, sample), network.weights.new_zeros(len(sample))
+    mixes = any(stage.mixes for stage in stages_of(network.module))
+    alone = {id(x) for x in ([] if mixes else _affordable(network, records))}
+    each = zip(network.module.named_parameters(), _fitting(network, sample, records), strict=False)
+    return [
+        name.partition(".body.")[2] or name
+        for (name, x), fits in each
+        if not fits
+        or (id(x) not in alone and isinstance(_merged(uses[id(x)], x.numel(), zeros), Omitted))
+    ]
+
+
+def _parts(network: Network, records: Records) -> list[Ints]:
+    """Return the rows to pass together. A pooled embedding keeps nothing for a position."""
+    positions, rows = records.inputs[:1].numel(), np.arange(len(records))
+    if records.inputs.is_floating_point() or not _has_positions(network):
+        return [rows]
+    return np.array_split(rows, min(len(rows), math.ceil(len(rows) * positions / _TOKENS_AT_ONCE)))
+
+
+def _has_positions(network: Network) -> bool:
+    tied = any(stage.mixes for stage in stages_of(network.module))
+    return not tied and any(isinstance(x, nn.Embedding) for x in network.module.modules())
+
+
+def _fitting(network: Network, sample: Records, records: int) -> list[bool]:
+    """Say of each parameter whether there is room for it, after those before it."""
+    if sample.inputs.is_floating_point() or not _has_positions(network):
+        return [True] * len(network.all_parameters)
+    positions, on_sequences = sample.inputs[0].numel(), sequence_parameters(network.module)
+    room, fits = _MAX_SEQUENCE_VALUES // records, []
+    for weight in network.all_parameters:
+        size = min(weight.numel(), positions * sum(weight.shape)) * (id(weight) in on_sequences)
+        size = (
+            min(size, positions * weight.shape[1])
+            if weight is token_table(network.module)
+            else size
+        )
+        fits.append(size <= room)
+        room -= size * fits[-1]
+    return fits
+
+
+def _at_once(network: Network, records: Records) -> PerSampleGradients:
     uses, zeros = by_rules(network, records), network.weights.new_zeros(len(records))
     stages = stages_of(network.module)
     alone = [] if any(stage.mixes for stage in stages) else _affordable(network, len(records))
@@ -46,7 +123,11 @@ def by_rules(network: Network, records: Records) -> dict[int, list[Block]]:
 
     def remember(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if inputs and output.requires_grad:
-            calls.append((layer, inputs[0].detach(), output))
+            given = inputs[0].detach()
+            if isinstance(layer, nn.Embedding) and given.dim() == 2 and len(given) == 1:
+                # Positions are looked up once for the batch, which would add up its errors.
+                given, output = given.expand(len(records), -1), output.expand(len(records), -1, -1)
+            calls.append((layer, given, output))
         # A user's next step may work in place, and the error would then be of what it made.
         return output.clone() if network.is_own else output
 
@@ -64,7 +145,9 @@ def by_rules(network: Network, records: Records) -> dict[int, list[Block]]:
     for (layer, inputs, _), error in zip(calls, errors, strict=True):
         by_record = inputs.dim() > 1 and len(inputs) == len(records)
         blocks = _RULES[type(layer)](layer, inputs, error) if by_record else (None, None)
-        for parameter, block in zip((layer.weight, layer.bias), blocks, strict=True):
+        for parameter, block in zip(
+            (layer.weight, getattr(layer, "bias", None)), blocks, strict=True
+        ):
             if id(parameter) in ruled and isinstance(parameter, Tensor):
                 found[id(parameter)].append(block or Omitted(parameter.numel(), zeros))
     return found
@@ -95,7 +178,25 @@ Blocks = tuple[Block | None, ...]  # for the weight and the bias; None where it 
 
 
 def _linear(layer: nn.Linear, inputs: Tensor, error: Tensor) -> Blocks:
-    return (Outer(error, inputs), Dense(error)) if inputs.dim() == 2 else (None, None)
+    if inputs.dim() == 2:
+        return Outer(error, inputs), Dense(error)
+    errors = error.flatten(1, -2)
+    return summed(errors, inputs.flatten(1, -2)), Dense(errors.sum(dim=1))
+
+
+def _embedding(layer: nn.Embedding, tokens: Tensor, error: Tensor) -> Blocks:
+    by_position = tokens.flatten(1), error.flatten(1, -2)
+    return Lookup.of(*by_position, layer.num_embeddings, layer.padding_idx), None
+
+
+def _embedding_bag(layer: nn.EmbeddingBag, tokens: Tensor, error: Tensor) -> Blocks:
+    if layer.mode == "max":
+        return None, None
+    weights = (tokens != (-1 if layer.padding_idx is None else layer.padding_idx)).to(error)
+    if layer.mode == "mean":
+        weights /= weights.sum(dim=1, keepdim=True).clamp(min=1)
+    counts = error.new_zeros(len(tokens), layer.num_embeddings)
+    return Bag(counts.scatter_add_(1, tokens.long(), weights), error), None
 
 
 def _convolution(layer: nn.Conv2d, inputs: Tensor, error: Tensor) -> Blocks:
@@ -136,10 +237,19 @@ def _layer_norm(layer: nn.LayerNorm, inputs: Tensor, error: Tensor) -> Blocks:
     return tuple(Dense(term.reshape(shape).sum(dim=1)) for term in (normalized * error, error))
 
 
+def _rms_norm(layer: nn.RMSNorm, inputs: Tensor, error: Tensor) -> Blocks:
+    normalized = nn.functional.rms_norm(inputs, [*layer.normalized_shape], eps=layer.eps)
+    shape = len(error), -1, math.prod(layer.normalized_shape)
+    return Dense((normalized * error).reshape(shape).sum(dim=1)), None
+
+
 # BatchNorm has no rule: it ties a batch's records together, so they have no gradients of their own.
 _RULES: dict[type, Callable[[Any, Tensor, Tensor], Blocks]] = {
     nn.Linear: _linear,
     nn.Conv2d: _convolution,
     nn.GroupNorm: _group_norm,
     nn.LayerNorm: _layer_norm,
+    nn.RMSNorm: _rms_norm,
+    nn.Embedding: _embedding,
+    nn.EmbeddingBag: _embedding_bag,
 }

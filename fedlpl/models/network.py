@@ -15,7 +15,12 @@ from torch import Tensor, nn
 from fedlpl.common.arrays import Ints
 from fedlpl.models.losses import Loss
 from fedlpl.models.random_layers import RandomLayer, global_seed
-from fedlpl.models.stages import constant_buffers, irregular_parameters, stages_of
+from fedlpl.models.stages import (
+    constant_buffers,
+    irregular_parameters,
+    sequence_parameters,
+    stages_of,
+)
 
 _PRIVATE_STEP_SIZE = 0.01
 _VALUES_IN_A_BATCH = 2**18  # for evaluation; larger batches of images fall out of the cache
@@ -48,6 +53,12 @@ class Records:
     def tensors(self) -> dict[str, Tensor]:
         """Return those fields that have a row for each record."""
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    @property
+    def blank(self) -> Tensor:
+        """A batch of one record of zeros, of the type that the model takes."""
+        kind = torch.float32 if self.inputs.dtype == torch.uint8 else self.inputs.dtype
+        return torch.zeros(1, *self.inputs.shape[1:], dtype=kind)
 
     def subset(self, rows: Ints) -> "Records":
         index = torch.from_numpy(rows)
@@ -179,7 +190,7 @@ class Network:
     def dense_layers(self) -> list["DenseLayer"]:
         """Return the linear layers that have a bias and are applied once to each record."""
         position = {id(parameter): index for index, parameter in enumerate(self.parameters)}
-        irregular = irregular_parameters(self.module)
+        irregular = irregular_parameters(self.module) | sequence_parameters(self.module)
         return [
             DenseLayer(name.split(".")[0], position[id(layer.weight)], layer.out_features)
             for name, layer in self.module.named_modules()
@@ -187,6 +198,11 @@ class Network:
             and position.get(id(layer.bias)) == position.get(id(layer.weight), -2) + 1
             and irregular.isdisjoint((id(layer.weight), id(layer.bias)))
         ]
+
+    def embedding(self) -> int | None:
+        """Return the position of the tokens' embedding among the parameters, if it is one."""
+        table = token_table(self.module)
+        return next((at for at, x in enumerate(self.parameters) if x is table), None)
 
     def encode(self, batch: Records) -> tuple[Tensor, Tensor | float]:
         """The cut layer's output, and the objective's term."""
@@ -232,6 +248,12 @@ class DenseLayer(NamedTuple):
     name: str
     position: int  # of its weight among the parameters; the bias is next
     outputs: int
+
+
+def token_table(model: nn.Module) -> Tensor | None:
+    """Return the embedding with the most rows, trained or frozen. The others are for positions."""
+    layers = (x for x in model.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag))
+    return max((layer.weight for layer in layers), key=len, default=None)
 
 
 def with_weights(model: nn.Sequential, weights: Tensor, statistics: Tensor | None) -> nn.Sequential:

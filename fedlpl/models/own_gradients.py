@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fedlpl.models.network import Network, Records
 from fedlpl.models.per_sample import Contributions, Dense, PerSampleGradients
 from fedlpl.models.recurrence import WrittenOut
-from fedlpl.models.stages import stages_of
+from fedlpl.models.stages import stages_of, takes_tokens
 
 MAX_VALUES = 2**26  # of gradients at once: 256 MB
 _AT_ONCE = 64  # records, whose activations vmap holds together
@@ -21,6 +21,7 @@ warnings.filterwarnings("ignore", "There is a performance drop because we have n
 def gradient_rows(network: Network, records: Records, wanted: Sequence[Tensor]) -> list[Tensor]:
     """Return a [record, weight] matrix of gradients for each of the wanted parameters."""
     quick = all(stage.vectorizes for stage in stages_of(network.module))
+    quick &= not takes_tokens(network.module)
     return (vectorized if quick else looped)(network, records, wanted)
 
 

@@ -1,10 +1,12 @@
 """A user's module as a chain of named stages, which is what the rest of the package takes."""
 
+import copy
 import random
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -57,12 +59,27 @@ class Ending:
         return rows.clamp(min=_MIN_PROBABILITY).log() if probabilities else rows
 
 
+class TokenStage(nn.Module):
+    """One of our own layers on a text's tokens. It draws nothing, and its buffers are constants."""
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Copies share the constants, which may be most of a language model."""
+        memo.update({id(buffer): buffer for buffer in self.buffers()})
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+
 class Stage(nn.Module):
     """Some of the user's layers, with what trials showed of them.
 
     `statistics` are the buffers that training changes; the others are constants, and are not sent.
     `irregular` are the parameters that the rules for per-sample gradients get wrong or do not
-    cover. `mixes` if a record's output depends on its batch. `vectorizes` if vmap can run it.
+    cover, and those `on_sequences` are applied at each position of a record.
+    `mixes` if a record's output depends on its batch. `vectorizes` if vmap can run it.
     """
 
     def __init__(self, body: nn.Module, aliases: Sequence[str] = ()) -> None:
@@ -73,6 +90,7 @@ class Stage(nn.Module):
         self.ending: Ending | None = None
         self.statistics: frozenset[str] = frozenset()
         self.irregular: frozenset[str] = frozenset()
+        self.on_sequences: frozenset[str] = frozenset()
         self.mixes = self.vectorizes = False
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -108,10 +126,23 @@ def irregular_parameters(model: nn.Module) -> set[int]:
     return {id(s.get_parameter(name)) for s in stages_of(model) for name in s.irregular}
 
 
+def takes_tokens(model: nn.Module) -> bool:
+    """Say whether it is one of our models for text."""
+    return any(isinstance(layer, TokenStage) for layer in model.modules())
+
+
+def sequence_parameters(model: nn.Module) -> set[int]:
+    """Return the ids of the parameters that are applied at each position of a record."""
+    ours = (layer for layer in model.modules() if isinstance(layer, TokenStage))
+    users = {id(s.get_parameter(name)) for s in stages_of(model) for name in s.on_sequences}
+    return users | {id(x) for layer in ours for x in layer.parameters()}
+
+
 def constant_buffers(model: nn.Module) -> set[int]:
     """Return the ids of the buffers that training does not change."""
-    stages = stages_of(model)
-    return {id(x) for s in stages for name, x in s.named_buffers() if name not in s.statistics}
+    stages, ours = stages_of(model), (x for x in model.modules() if isinstance(x, TokenStage))
+    users = {id(x) for s in stages for name, x in s.named_buffers() if name not in s.statistics}
+    return users | {id(x) for layer in ours for x in layer.buffers()}
 
 
 def freeze_constants(model: nn.Module, changing: Sequence[Tensor]) -> None:

@@ -11,6 +11,7 @@ from fedlpl.games.base import Game
 from fedlpl.games.probes import MIN_PROBES
 from fedlpl.games.registry import GAMES, game_spec, kind_of
 from fedlpl.models.losses import LOSSES
+from fedlpl.models.pretrained.files import is_pretrained
 from fedlpl.sharing.ways import SHARINGS, Sharing
 
 _EVERY_ROUND = "no --clients-per-round and no --drop-out"
@@ -57,6 +58,8 @@ def conflicts(study: Study) -> Iterator[str]:
             "--clients-per-round 2 or more",
             study.clients_per_round != 1 or study.clients == 1,
         ),
+        ("--lora", study.lora, "--model hf:NAME", is_pretrained(study.model)),
+        ("--max-tokens", study.max_tokens, "--text COLUMN", study.text is not None),
         ("--ray-address", study.ray_address, "--engine ray", study.engine == "ray"),
         ("--local-steps", study.local_steps, *in_sharings(lambda each: each.local_steps)),
         ("--local-epochs", study.local_epochs, *in_sharings(lambda each: each.local_steps)),

@@ -97,7 +97,7 @@ def learning_rate(scenario: Scenario, defense: Chain) -> float:
     reach = parse_optimizer(scenario.study.optimizer).reach
     if given.learning_rate is not None:
         return given.learning_rate if given.optimizer else given.learning_rate / reach
-    plan, usual = scenario.plan, learning_rate_of(str(scenario.study.model))
+    plan, usual = scenario.plan, learning_rate_of(str(given.model), given.lora)
     if not plan.sharing.activations:
         # Noise that grows with the gradient feeds on itself, and ends in divergence.
         relative = math.sqrt(defense.relative_variance(plan) / plan.senders)

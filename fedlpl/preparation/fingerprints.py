@@ -21,6 +21,7 @@ from fedlpl.config.study import Study
 from fedlpl.data.dataset import is_numeric
 from fedlpl.defenses.chain import Chain
 from fedlpl.federation.scenario import Scenario
+from fedlpl.models.pretrained.files import is_pretrained
 from fedlpl.preparation import own_model
 from fedlpl.runtime.source import of_source
 
@@ -105,7 +106,10 @@ def inputs_sha256(scenario: Scenario) -> str:
 
 def of_model(scenario: Scenario) -> str:
     """A user's: its source and weights, and what it computes, since a notebook leaves no source."""
-    if not own_model.is_own(spec := scenario.study.model or ""):
+    if is_pretrained(spec := scenario.study.model or ""):  # its folder's files may change
+        tensors = (*scenario.model.state_dict().values(), scenario.records.inputs)
+        return digest(x.contiguous().numpy().data for x in tensors)
+    if not own_model.is_own(spec):
         return ""
     found: dict[str, bytes] = {}
     for module in own_model.modules_of(spec):

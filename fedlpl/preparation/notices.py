@@ -2,24 +2,35 @@
 
 from collections.abc import Iterator
 
+import torch
+
+from fedlpl.common.words import listed
 from fedlpl.config.fields import flag
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.encoding import Category, Encoding, Labels
 from fedlpl.data.restatement import restating
+from fedlpl.federation.scenario import Scenario
+from fedlpl.modalities.base import AnyEncoding
+from fedlpl.models.layer_gradients import skipped_parameters
+from fedlpl.models.network import Network
+from fedlpl.models.stages import stages_of, takes_tokens
+
+_MAX_POOL = 512  # of the attacker's records, whose gradients it holds at once
+_MAX_NAMED = 12
 
 
 def data_notices(
     study: Study,
     dataset: Dataset,
     labels: Labels,
-    encoding: Encoding | None,
+    encoding: AnyEncoding,
     fitted: dict[str, int],
 ) -> Iterator[str]:
     for name in study.task or ():
         if blank := int(dataset.table[name].isna().sum()):
             yield f"{name} is missing in {blank:,} rows, which are kept as a class of their own"
-    columns = encoding.columns if encoding else ()
+    columns = encoding.columns if isinstance(encoding, Encoding) else ()
     for name in restating(dataset.table[[column.name for column in columns]], labels.codes):
         yield (
             f"{name} restates the task's label, so the model needs nothing else and the result "
@@ -36,4 +47,20 @@ def data_notices(
         yield (
             f"{len(dataset):,} rows are few, so this runs with {flags}; the attacker has few rows "
             'too, so "not shown" says little'
+        )
+
+
+def skipped_notices(scenario: Scenario) -> Iterator[str]:
+    """Name the tensors that the attacker has no per-sample gradients for."""
+    model, own, cpu = scenario.model, scenario.split.attacker, torch.device("cpu")
+    reads = scenario.probed or (scenario.properties and not scenario.plan.per_record)
+    if not (reads and (stages_of(model) or takes_tokens(model))):
+        return
+    network = Network(model, cpu)
+    network.draw_from(torch.Generator().manual_seed(0))
+    pool = min(max(map(len, scenario.attacker_folds)), _MAX_POOL)
+    if names := skipped_parameters(network, scenario.records.take(own[:2], cpu), pool):
+        yield (
+            f"the attacker's filter skips {listed(names, _MAX_NAMED)}, whose gradients it cannot "
+            "work out record by record; leaks through them may be understated"
         )

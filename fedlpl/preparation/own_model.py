@@ -30,6 +30,7 @@ from fedlpl.training.step import Trainer
 _SPEC = re.compile(r"(.+\.py)\s*(?::\s*(\w*))?", re.DOTALL)
 # What a builder's parameter is given, by its name.
 _ROLES = {
+    "tokens": re.compile(r"vocab(ulary)?(_?size)?|(n(um)?_?)?tokens|ntoken|num_embeddings"),
     "input_shape": re.compile(r"(in(put)?_)?shape"),
     "channels": re.compile(r"(in(put)?_|n(um)?_?)?(channels|chans)"),
     "features": re.compile(
@@ -58,11 +59,15 @@ def is_own(spec: str) -> bool:
 
 
 def raw_module(
-    spec: str, input_shape: tuple[int, ...], classes: int, as_it_is: bool = False
+    spec: str,
+    input_shape: tuple[int, ...],
+    classes: int,
+    as_it_is: bool = False,
+    tokens: int | None = None,
 ) -> nn.Module:
     """As the user's code makes it, from FILE.py:NAME or from an object passed in Python.
 
-    With `as_it_is`, a parameter that has a default keeps it.
+    With `as_it_is`, a parameter that has a default keeps it. `tokens` is a vocabulary's size.
     """
     if isinstance(spec, Given):
         found = spec.value
@@ -71,7 +76,7 @@ def raw_module(
     else:
         raise InputError("it names no model of your own; write FILE.py:function")
     if not isinstance(found, nn.Module):
-        build = _with_arguments(found, input_shape, classes, as_it_is)
+        build = _with_arguments(found, input_shape, classes, as_it_is, tokens)
         try:
             found = build()
         except (Exception, SystemExit) as error:
@@ -83,9 +88,12 @@ def raw_module(
     return found
 
 
-def own_model(spec: str, sample: Records, needs: Needs) -> tuple[nn.Sequential, list[str]]:
+def own_model(
+    spec: str, sample: Records, needs: Needs, tokens: int | None = None
+) -> tuple[nn.Sequential, list[str]]:
     try:
-        return adopt(raw_module(spec, tuple(sample.inputs.shape[1:]), needs.classes), sample, needs)
+        raw = raw_module(spec, tuple(sample.inputs.shape[1:]), needs.classes, tokens=tokens)
+        return adopt(raw, sample, needs)
     except InputError as error:
         raise InputError(f"--model {spec}: {fault}" for fault in error.problems) from error
 
@@ -132,6 +140,8 @@ def weak_attack_notices(scenario: Scenario) -> Iterator[str]:
     )
     if reads_gradients and stages_of(scenario.model):
         network = Network(scenario.model, torch.device("cpu"))
+        if not scenario.records.inputs.is_floating_point() and network.embedding() is not None:
+            return
         matrices = [at for at, weight in enumerate(network.parameters) if weight.dim() > 1]
         readable = [layer.position for layer in network.dense_layers()]
         if not readable or (scenario.encoding and readable[0] != matrices[0]):
@@ -142,18 +152,24 @@ def weak_attack_notices(scenario: Scenario) -> Iterator[str]:
 
 
 def _with_arguments(
-    build: Callable[..., object], input_shape: tuple[int, ...], classes: int, as_it_is: bool
+    build: Callable[..., object],
+    input_shape: tuple[int, ...],
+    classes: int,
+    as_it_is: bool,
+    tokens: int | None,
 ) -> Callable[[], object]:
     """By their names; or else two unknown ones are the number of features and of classes."""
     values = {"input_shape": input_shape, "features": math.prod(input_shape), "classes": classes}
+    values["tokens"] = tokens
     values["channels"] = input_shape[0] if len(input_shape) > 1 else None
     parameters = [
         each
         for each in inspect.signature(build).parameters.values()
         if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
     ]
+    known = {role: name for role, name in _ROLES.items() if tokens or role != "tokens"}
     roles = {
-        each.name: next((r for r, name in _ROLES.items() if name.fullmatch(each.name.lower())), "")
+        each.name: next((r for r, name in known.items() if name.fullmatch(each.name.lower())), "")
         for each in parameters
     }
     given = {}
@@ -164,13 +180,14 @@ def _with_arguments(
         if role == "channels" and not (required or each.name.startswith("in")):
             continue  # probably the width of its convolutions
         if not role and required and place < 2 and not _OF_THE_INSIDE.search(each.name):
-            role = "" if (role := ("features", "classes")[place]) in roles.values() else role
+            role = ("tokens" if tokens else "features", "classes")[place]
+            role = "" if role in roles.values() else role
         if values.get(role) is not None:
             given[each.name] = values[role]
         elif required:
             raise InputError(
                 f"we have no value for its parameter {each.name!r}; give it a default, and take "
-                "only input_shape or features, and classes"
+                f"only {'vocab_size' if tokens else 'input_shape or features'}, and classes"
             )
     return partial(build, **given)
 

@@ -30,14 +30,16 @@ from fedlpl.modalities.registry import MODALITIES
 from fedlpl.models.catalog import build_model, cut_after, cut_width, layer_names
 from fedlpl.models.network import Network, Records, seeded
 from fedlpl.models.own.trials import RECORDS, Needs
+from fedlpl.models.pretrained.build import pretrained
+from fedlpl.models.pretrained.files import is_pretrained
 from fedlpl.preparation import defaults, own_model
 from fedlpl.preparation.conflicts import conflicts, parse_window
 from fedlpl.preparation.local_layers import local_layers
 from fedlpl.preparation.memory import crawl_notices
-from fedlpl.preparation.notices import data_notices
+from fedlpl.preparation.notices import data_notices, skipped_notices
 from fedlpl.preparation.problems import Problems
 from fedlpl.preparation.secrets import playable, read_secrets, secret_notices
-from fedlpl.preparation.task import labels_of, records_of, with_target_bins
+from fedlpl.preparation.task import labels_of, records_of, with_rules, with_target_bins
 from fedlpl.runtime.devices import device_here
 from fedlpl.runtime.hangs import watched
 from fedlpl.runtime.randomness import integer_seed, numpy_rng
@@ -75,6 +77,8 @@ def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Scena
         raise problems.error()
 
     study = filled
+    if (dataset := problems.attempt(with_rules, dataset, study.task or ())) is None:
+        raise problems.error()
     in_play = (*(study.task or ()), *(study.sensitive or ()))
     dataset = replace(
         dataset, bins=problems.attempt(parse_bins, study.bins, dataset, in_play) or {}
@@ -107,13 +111,17 @@ def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Scena
                 "share; lower it"
             ]
         )
-    features, encoding = MODALITIES[dataset.modality].encoded(dataset, inputs, split.training)
+    modality = MODALITIES[dataset.modality]
+    if (encoded := problems.attempt(modality.encoded, dataset, inputs, split, study)) is None:
+        raise problems.error()
+    features, encoding = encoded
     records, classes = Records(features, torch.from_numpy(units * 0)), 2
     if labels and len(task) == len(study.task or ()):
         records = records_of(features, labels, dataset, study, split.attacker)
         classes = len(labels.classes) if records.targets is None else records.targets.shape[1]
     sample = records.take(np.resize(split.attacker, RECORDS), torch.device("cpu"))
-    built = problems.attempt(_model, study, sample, classes, defenses)
+    tokens = modality.vocabulary_size(encoding)
+    built = problems.attempt(_model, study, sample, classes, defenses, tokens)
     model, of_the_model = built or (None, [])
     cut = problems.attempt(cut_after, model, study.layer, study.sharing.split) if model else 0
     local = problems.attempt(local_layers, model, cut, study) if model and cut else None
@@ -145,7 +153,7 @@ def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Scena
         model=model,
         cut=cut,
         defenses=defenses,
-        plan=_plan(study, game, model, cut_width(model, cut, features.shape[1:]), partitions),
+        plan=_plan(study, game, model, cut_width(model, cut, records.blank), partitions),
         device=device,
         local=local,
         strata=partition.strata,
@@ -159,10 +167,12 @@ def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Scena
         raise problems.error()
     notices = (
         *dataset.notices,
+        *modality.notices(dataset, encoding),
         *data_notices(study, dataset, labels, encoding, fitted),
         *secret_notices(scenario, game),
         *of_the_model,
         *own_model.weak_attack_notices(scenario),
+        *skipped_notices(scenario),
         *crawl_notices(scenario),
     )
     return replace(scenario, dataset=replace(dataset, notices=tuple(dict.fromkeys(notices))))
@@ -189,13 +199,14 @@ def _inputs(study: Study, dataset: Dataset, problems: Problems) -> tuple[str, ..
     """Return the columns that the model is fed."""
     kept = [name for name in study.drop if not dataset.was_dropped(name)]
     problems.each(partial(dataset.column, asked_by="--drop"), kept)
-    left_out = (*(study.task or ()), *study.drop, dataset.person)
+    left_out = (*dataset.sources(study.task or ()), *dataset.rules, *study.drop, dataset.person)
     if (inputs := MODALITIES[dataset.modality].inputs(dataset, left_out)) == ():
         cause = "--drop leaves the model no input; keep at least one column"
         if not study.drop:
             cause = (
                 f"{dataset.name} has no column that the model can take as input; see how it is "
-                "read with `fedlpl data show`, and pass --images FOLDER if it labels images"
+                "read with `fedlpl data show`, and pass --images FOLDER if it labels images, or "
+                "--text COLUMN if it holds texts"
             )
         problems.add([cause])
         raise problems.error()
@@ -203,7 +214,7 @@ def _inputs(study: Study, dataset: Dataset, problems: Problems) -> tuple[str, ..
 
 
 def _model(
-    study: Study, sample: Records, classes: int, defenses: dict[str, Chain]
+    study: Study, sample: Records, classes: int, defenses: dict[str, Chain], tokens: int | None
 ) -> tuple[nn.Sequential, list[str]]:
     """All defenses get the same model, so one that cannot have BatchNorm decides for all."""
     sharing = study.sharing
@@ -219,12 +230,16 @@ def _model(
         apart.append(f"--game {study.game}")
     assert study.model is not None
     seed = integer_seed(study.seed, "model")
+    if is_pretrained(study.model):
+        if tokens is None:
+            raise InputError(f"--model {study.model} takes texts; name their column with --text")
+        return seeded(partial(pretrained, study.model, classes, study.lora), seed)
     if own_model.is_own(study.model):
         released = f"--share {study.share}" if sharing.activations else None
         needs = Needs(classes, ", and ".join(apart) or None, released)
-        return seeded(partial(own_model.own_model, study.model, sample, needs), seed)
+        return seeded(partial(own_model.own_model, study.model, sample, needs, tokens), seed)
     shape = tuple(sample.inputs.shape[1:])
-    return seeded(partial(build_model, study.model, shape, classes, bool(apart)), seed), []
+    return seeded(partial(build_model, study.model, shape, classes, bool(apart), tokens), seed), []
 
 
 def _plan(

@@ -54,9 +54,9 @@ def data_summary(scenario: Scenario) -> Data:
 def _role(reading: Reading, scenario: Scenario) -> str:
     name = reading.name
     if reading.dropped:
-        return "input" if reading.kind == "image" else "dropped"
+        return "input" if reading.is_the_input else "dropped"
     roles = {
-        "task": name in (scenario.study.task or ()),
+        "task": name in scenario.dataset.sources(scenario.study.task or ()),
         "group": name == scenario.dataset.person,
         "input": name in scenario.inputs,
         "secret": any(name in about.columns for about in (*scenario.properties, *scenario.probed)),

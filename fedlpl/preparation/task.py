@@ -1,5 +1,6 @@
 """What the model is trained to give: each record's label and targets, and the loss on them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,12 +14,29 @@ from fedlpl.config.study import Study
 from fedlpl.data.bins import binned, quantiles
 from fedlpl.data.dataset import Dataset, is_numeric
 from fedlpl.data.encoding import Labels, encode_labels
+from fedlpl.data.properties import parse_property
 from fedlpl.data.split import MIN_UNITS
 from fedlpl.errors import InputError
 from fedlpl.models.losses import Loss, SquaredLoss, TagLoss
 from fedlpl.models.network import Records
 
 _BINS = 4  # of a regression's target, unless --bins says otherwise
+_SIGN = re.compile(r"[<>=]| [&|] ")
+
+
+def with_rules(dataset: Dataset, task: Sequence[str]) -> Dataset:
+    """Give each rule in the task, such as age>=45, a column of its own under that name."""
+    for rule in task:
+        if rule in dataset.table.columns or dataset.was_dropped(rule) or not _SIGN.search(rule):
+            continue
+        about = parse_property(rule, dataset, "--task")
+        unknown = dataset.table[list(about.columns)].isna().any(axis=1).to_numpy() & ~about.holds
+        column = pd.Categorical.from_codes(
+            np.where(unknown, -1, about.codes), pd.Index(["no", "yes"])
+        )
+        rules = {**dataset.rules, rule: about.columns}
+        dataset = replace(dataset, table=dataset.table.assign(**{rule: column}), rules=rules)
+    return dataset
 
 
 def with_target_bins(dataset: Dataset, study: Study, task: Sequence[str]) -> Dataset:

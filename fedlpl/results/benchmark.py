@@ -78,10 +78,19 @@ class ImagePair(Part):
     psnr: float
 
 
+class TextPair(Part):
+    """Unless `ordered`, each is the rarest tokens of a whole batch."""
+
+    true: str
+    recovered: str
+    ordered: bool = True
+
+
 class Pairs(Part):
     columns: list[str] = Field(default_factory=list)
     rows: list[RowPair] = Field(default_factory=list)
     images: list[ImagePair] = Field(default_factory=list)
+    texts: list[TextPair] = Field(default_factory=list)
 
 
 class Example(Pairs):

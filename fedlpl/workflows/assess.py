@@ -155,7 +155,7 @@ def assessed(dataset: Dataset, task: tuple[Study, Gauge]) -> Assessed:
             else:
                 found = asked[1].score(References())
                 scores = {"attack": asked[0], "scores": means(found.trials), "example": found.pairs}
-                risks.append(risk.model_copy(update=scores))
+                risks.append(risk.model_copy(update=scores | {"reason": found.doubt}))
         bound = job.protocol.defense.privacy(job.plan, []).gain_bound
         covers = bound and not job.plan.sharing.activations
         classes = len(job.scenario.labels.classes)

@@ -73,7 +73,9 @@ def scores(dataset, spec, trials=3, **settings):
 
 
 @pytest.mark.parametrize("name", [*ATTACKS, "attacks/plugin.py:Lookalikes"])
-def test_every_attack_finds_a_real_leak_and_none_in_noise(name, rows, scored, root, monkeypatch):
+def test_every_attack_finds_a_real_leak_and_none_in_noise(
+    name, rows, scored, root, monkeypatch, request
+):
     monkeypatch.chdir(root)
     monkeypatch.setattr(batches, "_MIN_ROUNDS_HELD_STILL", 10)
     monkeypatch.setattr("fedlpl.attacks.labels._SHADOWS", 48)
@@ -85,6 +87,11 @@ def test_every_attack_finds_a_real_leak_and_none_in_noise(name, rows, scored, ro
     settings |= {"game": "planted", "sensitive": "sex"} if attack.finds == "property" else {}
     settings |= OF_THE_RUN.get(name, {})
     trials = 8 if attack.finds == "labels" else 3
+    if "text" in attack.needs:
+        rows = request.getfixturevalue("samples")["text"]
+        model = "dan" if name == "tokens" else request.getfixturevalue("tiny")("gpt2")
+        settings |= {"model": model, "layer": "block2" if "share" in settings else None}
+        settings |= {"text": "note", "max_tokens": 12}
 
     def headline(defense):
         if attack.in_bench:
@@ -123,7 +130,7 @@ def test_an_attack_from_outside_runs(fedlpl_command, monkeypatch):
 
 
 @pytest.mark.parametrize("name", [name for name in IN_BENCH if name != "property"])
-def test_every_attack_keeps_to_its_device(name, pictures, root, monkeypatch):
+def test_every_attack_keeps_to_its_device(name, pictures, root, monkeypatch, request):
     def there(*args, **kwargs):
         return dataclasses.replace(prepare(*args, **kwargs), device=gpu["DEVICE"])
 
@@ -138,11 +145,16 @@ def test_every_attack_keeps_to_its_device(name, pictures, root, monkeypatch):
     spec = f"{name}:steps=2" if name in SETTINGS else name
     images = name in ("inverting-gradients", "imprint")
     dataset = pictures if images else dataclasses.replace(pictures, images=None, modality="table")
-    share = "activations" if name == "decoder" else "gradients"
-    defenses = {"labels": ["noise"], "tableak-plus": ["none", "sign"]}.get(name, ["none"])
+    needs, settings = ATTACKS[name]().needs, {"batch_size": 2, "rounds": 2}
+    settings |= {"share": "activations" if "activations" in needs else "gradients"}
+    if "text" in needs:
+        dataset, model = request.getfixturevalue("samples")["text"], request.getfixturevalue("tiny")
+        settings |= {"model": model("gpt2"), "layer": "block1", "text": "note", "max_tokens": 8}
+    defenses = {"labels": ["noise"], "tokens": ["noise"], "tableak-plus": ["none", "sign"]}
+    defenses = defenses.get(name, ["none"])
     for defense in defenses:
         with gpu["PretendGpu"]():
-            assert scores(dataset, spec, 1, batch_size=2, share=share, defense=defense, rounds=2)
+            assert scores(dataset, spec, 1, defense=defense, **settings)
 
 
 def test_a_trial_is_the_same_whichever_job_it_falls_in(rows):
@@ -231,9 +243,9 @@ def test_the_attacker_holds_no_record_of_a_client_and_knows_its_needs(rows, pict
     own = known.own.inputs
     assert len(sent.rows) == 4 * 32
     assert torch.cdist(own.double(), scenario.records.inputs[sent.rows].double()).min() > 1e-3
-    assert granted(scenario) == {"gradients", "table", "dense input"}
+    assert granted(scenario) == {"gradients", "table", "numbers", "dense input"}
     faces = prepare(study(model="cnn256", batch_size=2), dataset=pictures)
-    assert granted(faces) == {"gradients", "image", "single messages"}
+    assert granted(faces) == {"gradients", "image", "numbers", "single messages"}
 
 
 def test_a_trained_client_keeps_its_private_head(rows, intercepted):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fedlpl
+from fedlpl.data.split import Split
 from fedlpl.games.messages import message_knowledge
 from fedlpl.modalities.base import Modality, paired
 from fedlpl.modalities.registry import MODALITIES
@@ -28,9 +29,11 @@ def test_every_modality_keeps_it(name, samples, federate):
 
     # Rows that nobody trains on leave no mark on the encoding.
     half = np.arange(len(dataset) // 2)
+    split = Split(attacker=half[::2], held_out=half[:0], training=half[1::2])
+    texts = None if dataset.texts is None else dataset.texts[half]
     whole, alone = (
-        modality.encoded(replace(dataset, table=table), scenario.inputs, half)[0][half]
-        for table in (dataset.table, dataset.table.iloc[half])
+        modality.encoded(each, scenario.inputs, split, scenario.study)[0][half]
+        for each in (dataset, replace(dataset, table=dataset.table.iloc[half], texts=texts))
     )
     assert torch.equal(whole, alone)
 
@@ -55,7 +58,7 @@ class Ages(Modality):
     rounds, bench_batch_size, bench_trials = 3, 1, 2
     headline = "right_decade"
 
-    def encoded(self, dataset, inputs, training):
+    def encoded(self, dataset, inputs, split, study):
         age = torch.tensor(dataset.table["age"].to_numpy() / 100 + 0.005, dtype=torch.float32)
         return torch.stack([age, 1 - age], dim=1), None
 

@@ -27,7 +27,7 @@ LAYERS = {
     "tabnet": {"stem": (88,), "step1": (88,), "step2": (88,), "step3": (88,), "encoder": (32,)},
 }
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm)
-every_model = pytest.mark.parametrize("name", MODELS)
+every_model = pytest.mark.parametrize("name", [name for name in MODELS if name != "dan"])
 both_norms = pytest.mark.parametrize("per_record", [False, True])
 
 

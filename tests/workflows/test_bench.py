@@ -193,7 +193,9 @@ def test_the_quick_suite_has_every_attack_and_says_that_faces_are_missing(adult,
     few = adult.__class__(**vars(adult) | {"table": adult.table.head(2000)})
     monkeypatch.setattr("fedlpl.data.catalog.load", lambda name, folder: few)
     planned = plan(Bench(device="cpu"))
-    assert {case.condition.attack.partition(":")[0] for case in planned.cases} == IN_BENCH
+    of_texts = {name for name in IN_BENCH if "text" in ATTACKS[name]().needs}
+    assert {x.condition.attack.partition(":")[0] for x in planned.cases} == IN_BENCH - of_texts
+    assert of_texts < {name for part in suites.parts_of(Bench(text="note")) for name in part.attack}
     assert {(x.data, "not here" in x.reason) for x in planned.skipped} == {("lfwa", True)}
 
 

@@ -67,7 +67,8 @@ class ClientModel:
             alone = [uses[each] for each in own] == [1, 1] and irregular.isdisjoint(own)
             if type(layer) is nn.Linear and alone:
                 layer.register_forward_hook(partial(self._remember, name))
-        self._run(self.model, pair := torch.stack([example, -example]))
+        other = -example if example.is_floating_point() else example
+        self._run(self.model, pair := torch.stack([example, other]))
         calls = Counter(name for name, _, _ in self._calls)
         self.dense = [
             name for name, x, _ in self._calls if calls[name] == 1 and x.shape[:-1] == (2,)

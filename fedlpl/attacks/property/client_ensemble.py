@@ -4,6 +4,7 @@ A learner that is worth little in one round is worth √T times as much over T, 
 which is any good. The first is the filter, which needs no shadows to be trusted.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,10 +28,17 @@ class Fitted:
     chosen: list[int]
 
 
-def fit_clients(shadows: Floats, shares: Floats, victims: Floats, relative: bool = False) -> Fitted:
+def fit_clients(
+    shadows: Floats,
+    shares: Floats,
+    victims: Floats,
+    relative: bool = False,
+    trusted: Sequence[int] = (),
+) -> Fitted:
     """Regress shares on the columns: the label-only share, the filter, and the other learners.
 
     If `relative`, only the victims' differences count, so an error common to them all is harmless.
+    The `trusted` columns need no shadows to be believed either.
     """
     center, spread = shadows.mean(axis=0), shadows.std(axis=0)
     spread = np.where(spread > 1e-9 * (abs(center) + 1e-9), spread, np.inf)
@@ -44,13 +52,15 @@ def fit_clients(shadows: Floats, shares: Floats, victims: Floats, relative: bool
         weights, miss = nnls(np.column_stack([-known[:, 0], known[:, chosen]]), target)
         return miss**2, np.append(weights[1] - weights[0], weights[2:])
 
-    chosen = [0, 1]
+    # Few shadows that share their records make a weak learner look good by luck. So a trusted one
+    # that does better stands in for the filter, and then the others must show more.
+    first = max([1, *trusted], key=lambda column: target @ known[:, column])
+    chosen = list(dict.fromkeys([0, first, *trusted]))
+    price = _WORTH_ADDING * (1 + bool(trusted))
     error, weights = fit(chosen)
     while fits := {x: fit([*chosen, x]) for x in range(known.shape[1]) if x not in chosen}:
         new = min(fits, key=lambda learner: fits[learner][0])
-        if (error - fits[new][0]) * (len(target) - len(chosen) - 2) <= _WORTH_ADDING * fits[new][
-            0
-        ] + 1e-9:
+        if (error - fits[new][0]) * (len(target) - len(chosen) - 2) <= price * fits[new][0] + 1e-9:
             break
         chosen, (error, weights) = [*chosen, new], fits[new]
     # Real clients differ from shadows in ways that trip one learner and not another. So those that

@@ -19,6 +19,7 @@ from fedlpl.attacks.property.makeup import ClientPrior, Stock
 from fedlpl.attacks.property.pool import Pool
 from fedlpl.attacks.property.shadows import ShadowClient
 from fedlpl.attacks.property.sums import Sums
+from fedlpl.attacks.property.token_counts import TokenCounts
 from fedlpl.attacks.property.unmixing import Unmixing
 from fedlpl.attacks.property.whole_messages import kept_coordinates, mean_and_drift
 from fedlpl.common.arrays import Bools, Floats, Ints
@@ -123,7 +124,7 @@ class ClientInference(Stateful):
         self._victims = [_Ledger() for _ in families]
         self._unmixing = [Unmixing() for _ in families]
         self._filter = AccumulatingFilter(knowledge)
-        self._extractors = dense_extractors(self._client.network, knowledge.batching.size)
+        self._extractors = dense_extractors(self._client.network, knowledge)
         joint = knowledge.population.frequencies.mean(axis=0)
         self._usual: Floats = joint[0].sum(axis=0)
         self._rates: Floats = joint[:, 1] / joint.sum(axis=1).clip(min=1e-12)  # [property, label]
@@ -212,6 +213,9 @@ class ClientInference(Stateful):
         fit, apart = (
             (ridge_by_folds, shadows.folds[owners]) if shadows.thorough else (ridge, owners)
         )
+        # Shadows share texts, whose tokens this ridge would recognize in place of the property.
+        if counted := TokenCounts.name in known and bool(known[TokenCounts.name].any()):
+            fit, apart = ridge_by_folds, shadows.folds[owners]
         for name, block in known_blocks.items():
             known[name], asked[name] = fit(block, shares, apart, asked_blocks[name])
         if shadows.thorough and (width := shadows.ledger.whole.width):
@@ -228,6 +232,7 @@ class ClientInference(Stateful):
             shares,
             np.column_stack([asked[x] for x in names]),
             relative,
+            [names.index(TokenCounts.name)] if counted else [],
         )
         learners = [names[place] for place in fitted.chosen]
         found = Estimates(fitted.victims, asked["labels"], fitted.shadows, shares, learners)

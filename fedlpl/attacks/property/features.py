@@ -13,6 +13,7 @@ from fedlpl.attacks.property.filters import MatchedFilter
 from fedlpl.attacks.property.knowledge import PropertyKnowledge
 from fedlpl.attacks.property.shadows import Sample
 from fedlpl.attacks.property.spans import InputSpan
+from fedlpl.attacks.property.token_counts import TokenCounts
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.common.state import Stateful
 from fedlpl.models.network import Network
@@ -31,12 +32,17 @@ class Features:
     scores: Floats
 
 
-def dense_extractors(network: Network, batch_size: int) -> list[InputSpan | ColumnRule]:
-    """Return those that read a dense layer's gradient exactly, which much noise defeats."""
-    layers = network.dense_layers()
+def dense_extractors(
+    network: Network, knowledge: PropertyKnowledge
+) -> list[InputSpan | ColumnRule | TokenCounts]:
+    """Return those that read one layer's gradient exactly, which much noise defeats."""
+    layers, batch_size = network.dense_layers(), knowledge.batching.size
     wide = [layer for layer in layers if layer.outputs > batch_size // 4]
     spans = [InputSpan(layer.name, layer.position) for layer in wide[:_MAX_SPANS]]
-    return [*spans, *(rule(x.position) for x in layers[:1] for rule in (ZeroColumn, ColumnRatio))]
+    rules = [rule(x.position) for x in layers[:1] for rule in (ZeroColumn, ColumnRatio)]
+    if (at := network.embedding()) is None or knowledge.auxiliary.records.blank.is_floating_point():
+        return [*spans, *rules]
+    return [*spans, *rules, TokenCounts(at, len(network.parameters[at]))]
 
 
 class FeatureExtractors(Stateful):
@@ -50,7 +56,7 @@ class FeatureExtractors(Stateful):
         self._noise = knowledge.seen_noise
         unit = 1 / knowledge.batching.size
         self._filters = [MatchedFilter(unit, self._noise) for _ in range(FOLDS)]
-        self._spans = dense_extractors(network, knowledge.batching.size)
+        self._spans = dense_extractors(network, knowledge)
         frequencies = knowledge.population.frequencies[:, 0].sum(axis=1).mean(axis=0)
         self._usual_labels = knowledge.batching.size * knowledge.batching.steps * frequencies
         self.names = [*MatchedFilter.names, *(span.name for span in self._spans)]

@@ -58,7 +58,7 @@ class TrapWeights(Analytic):
 class Imprint(Analytic):
     """Fowl et al. (2022): a layer put before the model, which sorts the records into `bins`."""
 
-    needs = ("gradients",)
+    needs = ("gradients", "numbers")
 
     bins: Annotated[int, Field(ge=2, le=4096)] = 256
 

@@ -26,7 +26,7 @@ _CHECKS = 20
 class Decoder(MessageAttack):
     """Its own activations go through the defense too, so it learns whatever that lets through."""
 
-    needs = ("activations",)
+    needs = ("activations", "numbers")
 
     steps: Steps = 1500
 

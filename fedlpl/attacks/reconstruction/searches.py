@@ -1,7 +1,7 @@
 """Gradient matching for any kind of record: DLG, iDLG and Inverting Gradients."""
 
 import math
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
@@ -24,6 +24,7 @@ Rate = Annotated[float, Field(gt=0)]
 class Search(MessageAttack):
     """`restarts` are chosen among by their loss, never by the truth."""
 
+    needs: ClassVar[tuple[str, ...]] = ("gradients", "numbers")
     searches = True
 
     steps: Steps = 1500

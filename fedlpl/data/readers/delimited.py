@@ -14,7 +14,10 @@ Record = tuple[int, list[str]]  # the line's number, and its cells
 
 _DELIMITERS = "\t;|,"  # the comma last, since cells hold it most often
 _LINES_TO_SNIFF = 60
+_LONG_CELL = 10_000  # characters
 _LINE = re.compile(r"[^\r\n]++(?:\r\n?|\n)?|\r\n?|\n")
+
+csv.field_size_limit(2**31 - 1)  # a cell may hold a whole document
 
 
 @dataclass(frozen=True)
@@ -79,9 +82,15 @@ def records(text: str, source: object, delimiter: str | None = None) -> Iterator
     delimiter = delimiter or delimiter_of(text)
     reader = csv.reader(lines_of(text), delimiter=delimiter, skipinitialspace=True)
     line = width = 0
+    # In prose a space follows a comma, so such a one parts no cells, unless the header's do.
+    first = next((each for each in lines_of(text) if delimiter in each), "")
+    spaced = first.count(f"{delimiter} ") == first.count(delimiter)
+    parting = re.compile(re.escape(delimiter) + "(?! )" * (not spaced))
     try:
         for cells in reader:
-            if reader.line_num > line + 1 and _swallows_a_record(cells, delimiter, width):
+            if reader.line_num > line + 1 and (
+                _swallows_a_record(cells, parting, width) or _is_never_closed(cells[-1], text)
+            ):
                 raise InputError(
                     f"{source}, line {line + 1}: a quote opens a cell, and the cell runs on into "
                     "the rows below; close the quote, or remove it"
@@ -97,12 +106,16 @@ def records(text: str, source: object, delimiter: str | None = None) -> Iterator
         ) from None
 
 
-def _swallows_a_record(cells: list[str], delimiter: str, width: int) -> bool:
+def _is_never_closed(cell: str, text: str) -> bool:
+    return len(cell) > _LONG_CELL and text.endswith(cell[-_LONG_CELL:])
+
+
+def _swallows_a_record(cells: list[str], parting: re.Pattern[str], width: int) -> bool:
     """Whether a cell of several lines holds what look like whole records of `width` cells."""
     for place, cell in enumerate(cells):
         opening, *others = cell.splitlines() or [""]
-        cut = [line.count(delimiter) + 1 for line in others if line.strip()]
-        ends_its_own = place + opening.count(delimiter) + 1 == width
+        cut = [len(parting.split(line)) for line in others if line.strip()]
+        ends_its_own = place + len(parting.split(opening)) == width
         if width > 1 and cut and ends_its_own and (len(cells) != width or cut[0] == width > 2):
             return True
     return False

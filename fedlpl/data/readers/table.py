@@ -1,6 +1,8 @@
 """Makes a data set of the user's table, and of the images that it labels."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from fedlpl.config.fields import Given
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset, Reading, folded, rejoined
 from fedlpl.data.faults import readable
-from fedlpl.data.readers import folders, images, objects
+from fedlpl.data.readers import folders, images, objects, texts
 from fedlpl.data.readers.columns import ReadColumn, Request, dropped, read_column
 from fedlpl.data.readers.formats import open_grid
 from fedlpl.data.readers.grid import Grid
@@ -24,6 +26,7 @@ from fedlpl.errors import InputError
 
 _CONVENTIONS = {"number": {"point", "comma"}, "date": {"day-first", "month-first"}}
 _MAX_FAULTS = 10
+_COMPARED = re.compile(r"\s*(!=|[<>=]).*")  # what follows the first column of a rule
 
 
 def load(study: Study) -> Dataset:
@@ -37,6 +40,7 @@ def load(study: Study) -> Dataset:
     _check_rows(grid)
     kinds = {_named(grid, n, "--kinds"): kind for n, kind in parse_kinds(study.kinds).items()}
     task = {folded(name) for name in rejoined(study.task or passed.task, grid.columns)}
+    task = {x if x in map(folded, grid.columns) else _COMPARED.sub("", x) for x in task}
     kept = task | {folded(name) for name in passed.inputs}  # a user's model counts on every one
     if not grid.has_header and not task <= set(grid.columns):
         raise InputError(
@@ -52,6 +56,12 @@ def load(study: Study) -> Dataset:
         kinds[files.column] = "image"
     elif "image" in kinds.values() or (study.image_size and grid.pixels is None):
         raise InputError("--image-size and the kind `image` need --images FOLDER; add it")
+    text = _named(grid, study.text, "--text") if study.text is not None else None
+    if text is not None:
+        if files is not None or grid.pixels is not None or text == person:
+            raise InputError("--text cannot go with images, or name --group's column; omit one")
+        written, about = texts.read(grid, text)
+        kinds[text] = "skip"
     unused = {folded(name) for name in rejoined(study.drop, grid.columns)}
     requests = {
         name: Request(kinds.get(name), keep=folded(name) in kept, is_person=name == person)
@@ -69,7 +79,9 @@ def load(study: Study) -> Dataset:
         pixels, detail = images.from_array(grid, study.image_size)
         columns = {"(images)": dropped("(images)", "image", detail), **columns}
     notices = [notice for column in columns.values() for notice in column.notices]
-    return Dataset(
+    if text is not None:
+        columns[text] = dropped(text, "text", about)
+    dataset = Dataset(
         name=name,
         table=_frame(columns, len(grid.lines)),
         credit=f"your own, from {name}",
@@ -87,6 +99,9 @@ def load(study: Study) -> Dataset:
         readings=tuple(column.reading for column in columns.values()),
         implied=_implied(passed, study),
         owners=passed.clients,
+    )
+    return (
+        dataset if text is None else replace(dataset, texts=written, modality="text", model="dan")
     )
 
 
@@ -124,7 +139,11 @@ def _open(
 ) -> tuple[Grid, str, Path | None, images.ImageFiles | None]:
     """Return the cells, their name, and any folder of images that they name, or the images."""
     path = Path(study.data).expanduser()
-    wanted = (*(study.task or ()), *(study.sensitive or ()), *filter(None, [study.group]))
+    wanted = (
+        *(study.task or ()),
+        *(study.sensitive or ()),
+        *filter(None, [study.group, study.text]),
+    )
     tables = folders.tables_in(path) if path.is_dir() else [path]
     if not tables:
         grid, files = folders.read_classes(path)
@@ -207,8 +226,12 @@ def _frame(columns: Mapping[str, ReadColumn], rows: int) -> pd.DataFrame:
 
 
 def _drop_notices(readings: Iterable[Reading]) -> list[str]:
-    found = [each for each in readings if each.dropped and each.kind not in ("skipped", "image")]
-    if not found:
+    found = [each for each in readings if each.dropped and each.kind != "skipped"]
+    has_input = any(each.is_the_input for each in found)
+    if not (found := [each for each in found if not each.is_the_input]):
         return []
     listed = ", ".join(f"{each.name} ({each.kind})" for each in found)
-    return [f"dropped {listed}; to keep a column, pass --kinds COLUMN=category or COLUMN=number"]
+    remedy = "to keep a column, pass --kinds COLUMN=category or COLUMN=number"
+    if not has_input and any(each.kind == "free text" for each in found):
+        remedy += ", and to train on a text, --text COLUMN"
+    return [f"dropped {listed}; {remedy}"]

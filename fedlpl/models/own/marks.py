@@ -10,7 +10,7 @@ from fedlpl.models.layer_gradients import by_rules
 from fedlpl.models.network import Network, Records
 from fedlpl.models.own.passes import SIZES, all_alike, perturbed
 from fedlpl.models.own_gradients import looped, vectorized
-from fedlpl.models.per_sample import Omitted, PerSampleGradients
+from fedlpl.models.per_sample import Omitted, Outer, PerSampleGradients
 from fedlpl.models.stages import stages_of
 
 
@@ -24,9 +24,18 @@ def mark(model: nn.Sequential, sample: Records, mixes: bool) -> None:
         place for size in SIZES for place in _misruled(network, sample.subset(np.arange(size)))
     }
     irregular = {id(weight) for place, weight in enumerate(model.parameters()) if place in wrong}
+    uses = by_rules(network, sample.subset(np.arange(SIZES[0])))
+    on_sequences = {
+        id(weight)
+        for weight, own in zip(model.parameters(), network.parameters, strict=True)
+        if weight.dim() == 2 and not any(isinstance(use, Outer) for use in uses[id(own)])
+    }
     vectorizes = not mixes and _vectorizes(network, sample.subset(np.arange(3)))
     for stage in stages_of(model):
         stage.irregular = frozenset(n for n, x in stage.named_parameters() if id(x) in irregular)
+        stage.on_sequences = frozenset(
+            name for name, weight in stage.named_parameters() if id(weight) in on_sequences
+        )
         stage.mixes, stage.vectorizes = mixes, vectorizes
 
 

@@ -31,7 +31,7 @@ from fedlpl.workflows.bench import suites
 _MAX_CONDITIONS = 2000
 _NO_SECRET = "it needs a secret; name one in --sensitive"
 _NOT_COMMON = {*OutputSettings.model_fields, *Bench.having(Trait.CROSSED), *Bench.REFUSED}
-_NOT_ABOUT_THE_DATA = {*TrainingSettings.model_fields, "prox", "keep_local"} - {"model"}
+_NOT_ABOUT_THE_DATA = {*TrainingSettings.model_fields, "prox", "keep_local"} - {"model", "lora"}
 
 
 @dataclass(frozen=True)
@@ -112,6 +112,7 @@ class _Planner:
         if (
             chose_data
             and suites.is_quick(bench)
+            and not bench.text
             and dataset.modality != suites.QUICK_DATA[part.data]
         ):
             return

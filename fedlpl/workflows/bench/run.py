@@ -129,6 +129,7 @@ def entries(
     metric = case.game.headline(scenario)
     failed = Score(metric=metric, score=None, baseline=None, verdict="failed", trials=0)
     scores = leakage_scores(parts[0].leakage) or means(every, parts[0].bounds) or [failed]
+    doubt = next((part.doubt for part in parts if part.doubt), None)
     return [
         Entry(
             **dict(case.condition),
@@ -136,6 +137,8 @@ def entries(
             headline=score.metric == scores[0].metric,
             failed_trials=len(causes),
             cause=causes[0] if causes else None,
+            conclusive=not (unsure := doubt if score.verdict == "not shown" else None),
+            inconclusive_reason=unsure,
             model_accuracy=model.accuracy if model else None,
             seconds=sum(part.seconds for part in parts) / (len(every) or score.trials),
         )

@@ -9,6 +9,7 @@ from fedlpl.config.study import read_settings
 from fedlpl.errors import InputError
 
 QUICK = Path(__file__).with_name("quick.toml")
+QUICK_FOR_TEXTS = QUICK.with_name("quick_text.toml")
 QUICK_DATA = {"adult": "table", "lfwa": "image"}  # on other data, a part keeps to this modality
 
 _MAX_PARTS = 100
@@ -22,7 +23,7 @@ def parts_of(bench: Bench) -> list[Bench]:
     """Flags win over a part's settings, and those over the settings at the top of the file."""
     if not (bench.suite or is_quick(bench)):
         return [bench]
-    path = QUICK if is_quick(bench) else Path(str(bench.suite))
+    path = (QUICK_FOR_TEXTS if bench.text else QUICK) if is_quick(bench) else Path(str(bench.suite))
     common = read_settings(path)
     parts = common.pop("part", [{}])
     if not (isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts)):

@@ -1,0 +1,1 @@
+"""Pretrained language models, which need the extra `text`."""
