@@ -173,7 +173,7 @@ def recorded_app(task, tmp_path, monkeypatch):
     """Opens, with its truth, the trace of FedAvg on a user's task."""
     monkeypatch.setattr(recorded_budget, "_MAX_SHADOWS", 90)
 
-    def record(clients=30, rounds=6, **settings):
+    def record(clients=30, rounds=6, opened=True, **settings):
         model, trace = seeded(task.Net, 0), TraceWriter(tmp_path)
         for number in range(1, rounds + 1):
             models = [copy.deepcopy(model) for _ in range(clients)]
@@ -186,9 +186,8 @@ def recorded_app(task, tmp_path, monkeypatch):
         task.truth(clients).to_csv(truth := tmp_path / "truth.csv", index=False)
         code = {"model": f"{TASK}:Net", "data": f"{TASK}:auxiliary", "train": f"{TASK}:train"}
         columns = {"sensitive": "shown", "task": "outcome"}
-        return open_trace(
-            AttackSettings(folder=tmp_path, truth=truth, **code, **columns, **settings)
-        )
+        settings = {"folder": tmp_path, "truth": truth} | code | columns | settings
+        return open_trace(AttackSettings(**settings)) if opened else settings
 
     return record
 

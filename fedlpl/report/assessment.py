@@ -5,12 +5,17 @@ from collections.abc import Iterator
 from fedlpl.metrics.risks import lasting
 from fedlpl.report.answers import QUESTIONS, answer, name_of
 from fedlpl.report.findings import few_clients
-from fedlpl.report.screen import Screen, cost, lead, limits_in_words
+from fedlpl.report.screen import Screen, cost, lead, limits_in_words, terms
 from fedlpl.report.tables import METRIC_NAMES, Column, in_metric
 from fedlpl.results.assessment import RISKS, Assessment, Risk, RiskName
 from fedlpl.results.simulation import Run
 
 _MAX_SITES = 30
+_LITTLE = 0.5
+_CHEAPER = (
+    "Noise that hides a whole site costs less with more sites in a round (a hundred or more), "
+    "fewer rounds, or a looser limit."
+)
 
 
 def screen(result: Assessment) -> Screen:
@@ -28,17 +33,8 @@ def screen(result: Assessment) -> Screen:
         advice=" ".join(advice(result)),
         limits=limits_in_words(study["max_run_gain"], study["max_membership"], "Your limits"),
         chosen=result.recommended,
+        terms=terms(result.runs),
     )
-
-
-def kind_of(run: Run) -> str | None:
-    """Say what a defense with a proof against the server does, for one who has not met it."""
-    units = {each.unit for each in run.guarantees if each.against == "server"}
-    if "client" in units:
-        return "Each site adds noise, and the server sees only their sum. That hides a whole site."
-    if "message" in units:
-        return "Each site adds noise to its whole message."
-    return "Each site adds noise that is sized to hide any one record." if units else None
 
 
 def risk_of(result: Assessment, run: Run, name: RiskName) -> Risk:
@@ -78,6 +74,14 @@ def advice(result: Assessment) -> Iterator[str]:
             f"{in_metric(chosen, chosen.merit())}, "
             f"against {in_metric(first, first.merit())} with {name_of(first.defense)}."
         )
+        blind = first.merit_of_guessing()
+        if 0 < (kept := chosen.merit() - blind) < _LITTLE * (first.merit() - blind):
+            yield (
+                f"That keeps only {kept / (first.merit() - blind):.0%} of its lead over guessing, "
+                "so check that it is still of use."
+            )
+            yield from _for_people_only(result)
+            yield from [_CHEAPER] * any(few_clients(result))
     if risk_of(result, chosen, "labels").status != "bounded":
         yield "It is not proved to hide the labels."
 
@@ -104,16 +108,19 @@ def _obstacles(result: Assessment) -> Iterator[str]:
             f"Only {' and '.join(proved)} is proved to be within your limits, and its model is "
             "of no use."
         )
-    for run in result.runs:
-        statuses = [risk_of(result, run, name).status for name in RISKS[:3]]
-        if statuses[0] != "bounded" == statuses[1] and run.defense in result.useful:
-            yield f"{run.defense} protects single people, but not a site's make-up."
+    yield from _for_people_only(result)
     yield (
-        "Noise that hides a whole site costs less with more sites in a round (a hundred or more), "
-        "fewer rounds, or a looser limit."
+        _CHEAPER
         if proved or any(few_clients(result))
         else "Try --defense distributed-dp, with gradients or updates of equal weight."
     )
+
+
+def _for_people_only(result: Assessment) -> Iterator[str]:
+    for run in result.runs:
+        statuses = [risk_of(result, run, name).status for name in RISKS[:2]]
+        if statuses[0] != "bounded" == statuses[1] and run.defense in result.useful:
+            yield f"{run.defense} protects single people, but not a site's make-up."
 
 
 def site_table(result: Assessment) -> tuple[list[Column], list[list[str]]] | None:

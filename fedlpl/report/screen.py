@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fedlpl.report.answers import name_of
 from fedlpl.report.tables import METRIC_NAMES, Column, in_metric
-from fedlpl.results.simulation import Result
+from fedlpl.results.simulation import Result, Run
 
 NOT_ASKED = "not asked"
 _MARKED = {
@@ -14,6 +14,13 @@ _MARKED = {
     "not shown": ("○ not shown", "our attack failed; a better one may not, so this is not safety"),
     "inconclusive": ("? inconclusive", "we could not test it well enough to say"),
     NOT_ASKED: ("– not asked", "it was not tested here; fedlpl assess asks it"),
+}
+EPSILON = "epsilon", "how weak a defense's noise is: smaller is safer, and costs more"
+_METRICS = {
+    "balanced-accuracy": "the share of right answers, with each class counted alike",
+    "auroc": "how often the model ranks a true case above a false one; 1 is always",
+    "f1": "how well the model finds each class without false alarms; 1 is best",
+    "r2": "the share of the target's spread that the model explains; 1 is all",
 }
 _MAX_ACROSS = 4
 _TITLE = "Can the server learn…"
@@ -31,6 +38,7 @@ class Screen:
     advice: str
     limits: str
     chosen: str | None = None
+    terms: Sequence[tuple[str, str]] = ()
 
     def grid(self) -> tuple[list[Column], list[list[str]]]:
         """Tabulate it, with the defenses across the top unless they are many."""
@@ -47,7 +55,7 @@ class Screen:
 
     def legend(self) -> list[tuple[str, str]]:
         shown = {status for own in self.statuses.values() for status in own}
-        return [words for status, words in _MARKED.items() if status in shown]
+        return [*(words for status, words in _MARKED.items() if status in shown), *self.terms]
 
 
 def lead(result: Result) -> str:
@@ -56,11 +64,11 @@ def lead(result: Result) -> str:
         seen = "Here one of the sites attacks in the server's place, from the shared models alone."
     if result.attack and result.attack.view != "server":
         seen = result.attack.assumptions[0]
+    where = "your app" if result.attack else f"a simulation on the data “{result.data.name}”"
     return (
-        f"{'Your app' if result.attack else result.data.name}: {study['clients']:,} sites train a "
-        f"model of {', '.join(study['task'])} for {study['rounds']:,} rounds. {seen} A site's "
-        f"make-up is what kinds of people it holds, and a label is a person's "
-        f"{', '.join(study['task'])}."
+        f"In {where}, {study['clients']:,} sites train a model together for {study['rounds']:,} "
+        f"rounds. It predicts “{', '.join(study['task'])}”, which is a record's label. {seen} A "
+        "site's make-up is what kinds of people it holds."
     )
 
 
@@ -73,6 +81,26 @@ def cost(result: Result, useful: Container[str]) -> tuple[str, list[str]] | None
         in_metric(x, x.merit()) + " (not clearly above guessing)" * (x.defense not in useful)
         for x in result.runs
     ]
+
+
+def terms(runs: Sequence[Run]) -> list[tuple[str, str]]:
+    """Give a plain reading of the defenses with a proof, and of the metric."""
+    found = {x.defense.partition(":")[0]: words for x in runs if (words := _kind_of(x))}
+    found |= [EPSILON] * any("epsilon" in run.defense for run in runs)
+    metric = runs[0].metric
+    return [
+        *found.items(),
+        *([(METRIC_NAMES[metric], _METRICS[metric])] if metric in _METRICS else []),
+    ]
+
+
+def _kind_of(run: Run) -> str | None:
+    units = {each.unit for each in run.guarantees if each.against == "server"}
+    if "client" in units:
+        return "each site adds noise, and the server sees only their sum, which hides a whole site"
+    if "message" in units:
+        return "each site adds noise to its whole message"
+    return "each site adds noise that is sized to hide any one record" if units else None
 
 
 def limits_in_words(bits: float, membership: float, whose: str = "The limits") -> str:

@@ -6,7 +6,7 @@ from fedlpl.common.words import listed
 from fedlpl.config.study import MAX_MEMBERSHIP, MAX_RUN_GAIN
 from fedlpl.metrics import risks
 from fedlpl.report.answers import QUESTIONS, answer, found, name_of, told_apart
-from fedlpl.report.screen import NOT_ASKED, Screen, cost, lead, limits_in_words
+from fedlpl.report.screen import EPSILON, NOT_ASKED, Screen, cost, lead, limits_in_words, terms
 from fedlpl.report.tables import METRIC_NAMES, in_metric
 from fedlpl.results.assessment import RISKS, Risk, RiskName
 from fedlpl.results.benchmark import Benchmark, Entry
@@ -46,6 +46,7 @@ def of_simulation(result: Result) -> Screen:
         advice=" ".join(advice),
         limits=limits_in_words(limit, MAX_MEMBERSHIP),
         chosen=chosen,
+        terms=terms(runs),
     )
 
 
@@ -73,6 +74,7 @@ def of_benchmark(result: Benchmark) -> Screen:
         statuses=statuses,
         cost=None,
         answers=said,
+        terms=[EPSILON] * any("epsilon" in spec for spec in defenses),
         advice=" ".join([*_others(defenses, statuses), "To choose a defense, run fedlpl assess."]),
         limits=limits_in_words(MAX_RUN_GAIN, MAX_MEMBERSHIP),
     )

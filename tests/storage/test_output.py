@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 import fedlpl
-from fedlpl.storage import container, output
+from fedlpl.storage import container
 
 SMALL = {"engine": "local", "defense": "none", "clients": 2, "task": "y", "sensitive": "s"}
 
@@ -45,7 +45,7 @@ def test_a_full_disk_does_not_cost_the_result(table, tmp_path, monkeypatch, work
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(output, "write_whole", full)
+    monkeypatch.setattr("fedlpl_record.files.write_whole", full)
     settings = getattr(fedlpl, kind)(data=table, out=tmp_path / "out", **SMALL | own)
     with pytest.raises(fedlpl.SaveError, match="No space left") as caught:
         getattr(fedlpl, work)(settings)

@@ -116,3 +116,33 @@ def test_flags_of_other_games_are_refused(fedlpl_command):
     assert done.exit_code == 2
     assert "--span cannot be used here" in done.stderr
     assert "--probes 0" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_recorded_app_is_asked_all_that_its_truth_allows(recorded_app, task, fedlpl_command):
+    given = recorded_app(rounds=2, opened=False)
+    flags = [f"--{name}={value}" for name, value in given.items() if name != "folder"]
+    done = fedlpl_command("assess", given["folder"], *flags, "--json")
+    assert done.exit_code == 0, done.output
+    risks = {x["risk"]: x for x in json.loads(done.stdout)["risks"]}
+    assert risks["make-up"]["status"] == "leaks"
+    assert risks["labels"]["scores"]
+    for name in ("membership", "reconstruction"):
+        assert risks[name]["status"] == "inconclusive"
+        assert "--truth has none" in risks[name]["reason"]
+
+    objects = {"data": task.auxiliary(), "truth": task.clients(30, 100), "train": task.train}
+    folder = given.pop("folder")
+    found = fedlpl.assess(folder, **given | objects | {"model": task.Net(), "probes": 0})
+    assert all(x.scores for x in found.risks[1:])
+    assert found.recommended is None
+    assert "the app as recorded" in render(found)
+
+
+@pytest.mark.parametrize(
+    ("words", "fault"),
+    [(["--truth=t.csv"], "is for a recorded app"), ([".", "--clients=3"], "is for a simulation")],
+)
+def test_the_flags_of_apps_and_simulations_do_not_mix(fedlpl_command, words, fault):
+    done = fedlpl_command("assess", *words)
+    assert (done.exit_code, fault in done.stderr) == (2, True)

@@ -59,7 +59,9 @@ def read_classes(folder: Path) -> tuple[Grid, images.ImageFiles]:
     return grid, files
 
 
-def read_sites(paths: Sequence[Path], options: Options, wanted: Collection[str]) -> Grid:
+def read_sites(
+    paths: Sequence[Path], options: Options, wanted: Collection[str], partition: str = "iid"
+) -> Grid:
     """Join the files' rows, matching columns by name, and add a column with each file's name."""
     folder, sites = paths[0].parent, [stem(path.name) for path in paths]
     if twice := [site for site, count in Counter(sites).items() if count > 1]:
@@ -77,8 +79,8 @@ def read_sites(paths: Sequence[Path], options: Options, wanted: Collection[str])
     grid.columns[name] = pa.chunked_array(map(pa.repeat, sites, counts), pa.string())
     grid.declared[name] = "name"
     grid.notices.append(
-        f"{len(paths):,} files are joined, and the column {name} names each row's; to make them "
-        f"the clients, pass --partition by:{name}"
+        f"{len(paths):,} files are joined, and the column {name} names each row's"
+        + f"; to make them the clients, pass --partition by:{name}" * (partition != f"by:{name}")
     )
     return grid
 

@@ -150,7 +150,7 @@ def _open(
         return grid, path.name or str(path), study.images, files
     if len(tables) > 1:
         return (
-            folders.read_sites(tables, options, wanted),
+            folders.read_sites(tables, options, wanted, study.partition),
             path.name or str(path),
             study.images,
             None,

@@ -1,0 +1,54 @@
+"""The commands and the program of the two worked guides, with fewer rounds."""
+
+import json
+import re
+import runpy
+import shlex
+
+import pandas as pd
+import pytest
+
+import fedlpl
+
+pytestmark = pytest.mark.slow
+
+
+def blocks(root, guide, language):
+    page = (root / f"docs/{guide}.md").read_text()
+    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+
+
+def test_from_a_file_for_each_site_to_a_page(root, tmp_path, fedlpl_command, monkeypatch):
+    monkeypatch.setattr("fedlpl.games.assessing.MESSAGES", {"records": 1, "labels": 3})
+    (tmp_path / "strategies").symlink_to(root / "strategies")
+    assert blocks(root, "cross-silo", "toml") == [(root / "strategies/hospitals.toml").read_text()]
+    short = ["--rounds=3", "--local-steps=2", "--probes=40", "--engine=local"]
+    for name, *words in map(shlex.split, "".join(blocks(root, "cross-silo", "sh")).splitlines()):
+        if name == "python":
+            runpy.run_path(*words, run_name="__main__")
+        else:
+            done = fedlpl_command(*words, *short * (words[0] == "assess"))
+            assert done.exit_code == 0, done.output
+    first, second = (
+        json.loads((tmp_path / x / "result.json").read_text()) for x in ("first", "second")
+    )
+    make_up = [x["status"] for x in first["risks"] if x["risk"] == "make-up"]
+    assert make_up == ["leaks", "leaks", "bounded"]
+    assert "Lakeview" in (tmp_path / "first/report.html").read_text()
+    assert second["recommended"] == "dp-sgd:epsilon=1"
+
+
+def test_from_a_defense_and_an_attack_to_a_table(root, tmp_path, monkeypatch):
+    def short(sweep, compare=fedlpl.compare):
+        assert sweep.seeds == 5
+        less = {"seeds": 2, "rounds": 10, "probes": 0, "learning_rate": 0.1}
+        return compare(sweep.model_copy(update=less | {"defense": sweep.defense[:2]}))
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(fedlpl, "compare", short)
+    exec(*blocks(root, "paper", "python"), {"__name__": "__main__"})  # on Ray, as from a notebook
+    seeds = pd.read_csv("seeds.csv")
+    assert len(seeds.groupby(["defense", "attacker", "seed"])) == len(seeds) == 2 * 2 * 2
+    assert seeds.query("defense == 'none' and attacker == 'Contrast'")["auc"].min() > 0.85
+    assert "Prune:keep=0.1 & Contrast" in (tmp_path / "table.tex").read_text()
+    assert (tmp_path / "gains.pdf").read_bytes().startswith(b"%PDF")
