@@ -43,25 +43,25 @@ def _proved(risk: RiskName, bound: float) -> str:
     if risk == "make-up":
         return (
             "It is proved that a yes-or-no guess about a site, which would be right half the time, "
-            f"is right at most {_at_most(2**bound / 2)} of the time."
+            f"is right at most {at_most(2**bound / 2)} of the time."
         )
     if risk == "labels":
         return (
-            "It is proved that the chance of guessing a label grows by a factor of at most "
-            f"{math.ceil(100 * 2**bound) / 100:.2f}."
+            "It is proved that a guess at a label, which would be right half the time, is right at "
+            f"most {at_most(min(2**bound / 2, 1))} of the time."
         )
     if risk == "membership":
         return (
-            f"It is proved that a test finds at most {_at_most(bound)} of those who took part, if "
+            f"It is proved that a test finds at most {at_most(bound)} of those who took part, if "
             "it wrongly accuses 1% of the others."
         )
     return (
         "It is proved that a guess at a person's record, which would succeed 1% of the time, "
-        f"succeeds at most {_at_most(bound)} of the time."
+        f"succeeds at most {at_most(bound)} of the time."
     )
 
 
-def _at_most(share: float) -> str:
+def at_most(share: float) -> str:
     return f"{math.ceil(1000 * share) / 1000:.1%}"
 
 
@@ -96,7 +96,7 @@ def told_apart(leaks: list[Leakage], one: str, other: str) -> str:
 
 _FOUND = {
     "tpr_at_1%_fpr": (
-        "The server finds {:.0%} of those who took part, while wrongly accusing 1% of the others."
+        "Our test finds {:.0%} of those who took part, while wrongly accusing 1% of the others."
     ),
     "exact_rows": "The server rebuilds {:.0%} of the records behind a message exactly.",
     "exact_images": "The server rebuilds {:.0%} of the images behind a message exactly.",
@@ -105,7 +105,8 @@ _FOUND = {
         "The server gets {:.0%} of a record's values right; a blind guess gets {:.0%}."
     ),
     "label_accuracy": (
-        "The server gets {:.0%} of the labels behind a message right; a blind guess gets {:.0%}."
+        "The server counts how many records behind a message have each label, and gets {:.0%} "
+        "right; without the message, {:.0%}."
     ),
     "auc": (
         "Shown one who took part and one who did not, the server picks rightly {:.0%} of the "

@@ -14,7 +14,7 @@ _MAX_SITES = 30
 _LITTLE = 0.5
 _CHEAPER = (
     "Noise that hides a whole site costs less with more sites in a round (a hundred or more), "
-    "fewer rounds, or a looser limit."
+    "fewer rounds, or a looser limit, which lets more leak."
 )
 
 
@@ -31,7 +31,7 @@ def screen(result: Assessment) -> Screen:
         cost=cost(result, result.useful),
         answers=answers(result, first),
         advice=" ".join(advice(result)),
-        limits=limits_in_words(study["max_run_gain"], study["max_membership"], "Your limits"),
+        limits=limits_in_words(study["max_run_gain"], study["max_membership"]),
         chosen=result.recommended,
         terms=terms(result.runs),
     )
@@ -43,7 +43,10 @@ def risk_of(result: Assessment, run: Run, name: RiskName) -> Risk:
 
 def answers(result: Assessment, run: Run) -> list[str]:
     """Return a sentence for each question."""
-    return [answer(run, risk_of(result, run, name)) for name in RISKS]
+    said = {name: answer(run, risk_of(result, run, name)) for name in RISKS}
+    if risk_of(result, run, "reconstruction").status == "leaks":
+        said["reconstruction"] += " A rebuilt record also shows that its person took part."
+    return list(said.values())
 
 
 def advice(result: Assessment) -> Iterator[str]:
@@ -120,7 +123,13 @@ def _for_people_only(result: Assessment) -> Iterator[str]:
     for run in result.runs:
         statuses = [risk_of(result, run, name).status for name in RISKS[:2]]
         if statuses[0] != "bounded" == statuses[1] and run.defense in result.useful:
-            yield f"{run.defense} protects single people, but not a site's make-up."
+            labels = ", nor how many have each label" * (
+                risk_of(result, run, "labels").status == "leaks"
+            )
+            yield (
+                f"{run.defense} protects single records (a person with several, less well), but "
+                f"not a site's make-up{labels}."
+            )
 
 
 def site_table(result: Assessment) -> tuple[list[Column], list[list[str]]] | None:
@@ -136,10 +145,12 @@ def site_table(result: Assessment) -> tuple[list[Column], list[list[str]]] | Non
         [site, f"{size:,}", *(f"{leak.shares[at]:.0%}" for leak in leaks)]
         for at, (site, size) in enumerate(zip(result.sites, result.data.client_rows, strict=True))
     ]
+    blind = [f"{100 * x.errors()[1]:.1f} points" for x in leaks if x.share_error is not None]
+    last = [["without the messages, off by", "", *blind]] * bool(blind)
     errors = [
         "unknown" if x.share_error is None else f"{100 * x.share_error:.1f} points" for x in leaks
     ]
-    return columns, [*rows, ["off on average by", "", *errors]]
+    return columns, [*rows, ["off on average by", "", *errors], *last]
 
 
 def untested(result: Assessment) -> Iterator[str]:
@@ -149,8 +160,8 @@ def untested(result: Assessment) -> Iterator[str]:
         "A server that breaks the protocol, sites that collude, and anything outside the messages."
     )
     yield (
-        "Most single messages. Unless an attack follows the whole run, records and labels are "
-        "attacked in a sample of 8 and 30."
+        "Most single messages. Unless an attack follows the whole run, it rebuilds records from "
+        "about 8 of them, and counts the labels in about 30."
     )
     yield (
         "People with several records. A proof about one person covers one record of theirs, "

@@ -3,19 +3,23 @@
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
-from fedlpl.report.answers import name_of
+from fedlpl.report.answers import at_most, name_of
 from fedlpl.report.tables import METRIC_NAMES, Column, in_metric
 from fedlpl.results.simulation import Result, Run
 
 NOT_ASKED = "not asked"
 _MARKED = {
     "leaks": ("✗ leaks", "our attack learned it"),
-    "bounded": ("✓ bounded by proof", "no attack can go past the limit"),
+    "bounded": (
+        "✓ bounded by proof",
+        "no attack on the messages can go past the limit, as long as the server and the sites "
+        "follow the rules and the noise is as simulated",
+    ),
     "not shown": ("○ not shown", "our attack failed; a better one may not, so this is not safety"),
     "inconclusive": ("? inconclusive", "we could not test it well enough to say"),
     NOT_ASKED: ("– not asked", "it was not tested here; fedlpl assess asks it"),
 }
-EPSILON = "epsilon", "how weak a defense's noise is: smaller is safer, and costs more"
+EPSILON = "epsilon", "how much one defense lets through: smaller is safer, and costs more"
 _METRICS = {
     "balanced-accuracy": "the share of right answers, with each class counted alike",
     "auroc": "how often the model ranks a true case above a false one; 1 is always",
@@ -59,7 +63,7 @@ class Screen:
 
 
 def lead(result: Result) -> str:
-    study, seen = result.study, "The server sees every round."
+    study, seen = result.study, "The server keeps them all."
     if study.get("observer") == "participant":
         seen = "Here one of the sites attacks in the server's place, from the shared models alone."
     if result.attack and result.attack.view != "server":
@@ -67,8 +71,9 @@ def lead(result: Result) -> str:
     where = "your app" if result.attack else f"a simulation on the data “{result.data.name}”"
     return (
         f"In {where}, {study['clients']:,} sites train a model together for {study['rounds']:,} "
-        f"rounds. It predicts “{', '.join(study['task'])}”, which is a record's label. {seen} A "
-        "site's make-up is what kinds of people it holds."
+        f"rounds. It predicts “{', '.join(study['task'])}”, which is a record's label. In each "
+        f"round, sites send the server messages about how to improve it. {seen} A site's make-up "
+        "is what kinds of people it holds."
     )
 
 
@@ -78,9 +83,14 @@ def cost(result: Result, useful: Container[str]) -> tuple[str, list[str]] | None
     first = result.runs[0]
     guessing = in_metric(first, first.merit_of_guessing())
     return f"The model's {METRIC_NAMES[first.metric]} (guessing: {guessing})", [
-        in_metric(x, x.merit()) + " (not clearly above guessing)" * (x.defense not in useful)
+        in_metric(x, x.merit()) + _against_guessing(x) * (x.defense not in useful)
         for x in result.runs
     ]
+
+
+def _against_guessing(run: Run) -> str:
+    worse = run.merit() < run.merit_of_guessing()
+    return " (worse than guessing)" if worse else " (not clearly above guessing)"
 
 
 def terms(runs: Sequence[Run]) -> list[tuple[str, str]]:
@@ -103,9 +113,9 @@ def _kind_of(run: Run) -> str | None:
     return "each site adds noise that is sized to hide any one record" if units else None
 
 
-def limits_in_words(bits: float, membership: float, whose: str = "The limits") -> str:
+def limits_in_words(bits: float, membership: float) -> str:
     return (
-        f"{whose}: a yes-or-no guess about a site may rise from 50% to {min(2**bits / 2, 1):.0%} "
-        f"right ({bits:g} bits), and a test may find {100 * membership:g}% of those who took part "
-        "while wrongly accusing 1% of the others."
+        f"The limits: a yes-or-no guess about a site or a label may rise from 50% to "
+        f"{at_most(min(2**bits / 2, 1))} right (--max-run-gain {bits:g}). A test for who took "
+        f"part, or a guess at their record, may rise from 1% to {100 * membership:g}%."
     )

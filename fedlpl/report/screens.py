@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from fedlpl.common.words import listed
 from fedlpl.config.study import MAX_MEMBERSHIP, MAX_RUN_GAIN
 from fedlpl.metrics import risks
-from fedlpl.report.answers import QUESTIONS, answer, found, name_of, told_apart
+from fedlpl.report.answers import QUESTIONS, answer, at_most, found, name_of, told_apart
 from fedlpl.report.screen import EPSILON, NOT_ASKED, Screen, cost, lead, limits_in_words, terms
 from fedlpl.report.tables import METRIC_NAMES, in_metric
 from fedlpl.results.assessment import RISKS, Risk, RiskName
@@ -44,7 +44,8 @@ def of_simulation(result: Result) -> Screen:
         cost=cost(result, useful),
         answers=said,
         advice=" ".join(advice),
-        limits=limits_in_words(limit, MAX_MEMBERSHIP),
+        limits=limits_in_words(limit, MAX_MEMBERSHIP)
+        + f" From one message, a guess may rise to {at_most(min(2**one / 2, 1))}." * (one != limit),
         chosen=chosen,
         terms=terms(runs),
     )

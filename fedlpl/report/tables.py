@@ -1,5 +1,6 @@
 """A result's tables as plain text, for the terminal and the page alike."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -175,7 +176,8 @@ def training_rows(result: Result) -> list[list[str]]:
 def _training_row(run: Run) -> list[str]:
     spent = [describe(guarantee) for guarantee in run.guarantees] or ["no guarantee"]
     if run.membership_bound is not None:
-        spent.append(f"membership: at most {run.membership_bound:.1%} found at 1% false alarms")
+        found = math.ceil(1000 * run.membership_bound) / 1000
+        spent.append(f"membership: at most {found:.1%} found at 1% false alarms")
     if run.utility_bound_bits is not None:
         spent.append(f"utility proved at most {run.utility_bound_bits:.2f} bits")
     if run.unprotected:
