@@ -47,7 +47,8 @@ class Following:
         return np.resize(self.stand_ins, count)
 
     def attend(self, view: RoundView, count: int) -> Bools:
-        return np.isin(self.clients(count), view.clients) & (view.number in self.rounds)
+        present = set(view.clients) if view.number in self.rounds else ()
+        return np.array([client in present for client in self.clients(count).tolist()])
 
 
 def step_work(weights: int, batch_size: int, modality: Modality[Any], stacked: bool = False) -> int:

@@ -32,13 +32,13 @@ class ColumnRule(Stateful):
         fresh = []
         for sample in samples:
             inputs = sample.labels.centered(sample.dense_inputs[self._position])
-            fresh.append(sample.contrasts @ inputs / (inputs.norm(dim=0) + 1e-9))
+            fresh.append(sample.contrasts @ inputs / (inputs.square().sum(dim=0).sqrt() + 1e-9))
         self._correlations = _MEMORY * self._correlations + torch.stack(fresh)
 
     def read(self, parameters: Sequence[Tensor]) -> Tensor:
         """Return [fold, message, property], from messages shaped like the parameters."""
         assert isinstance(self._correlations, Tensor)
-        lengths = torch.linalg.vector_norm(parameters[self._position], dim=1)
+        lengths = parameters[self._position].square().sum(dim=1).sqrt()  # quicker than a norm
         lengths = lengths / (lengths.amax(dim=1, keepdim=True) + 1e-30)
         own, sibling = self._correlations.argmax(dim=2), self._correlations.argmin(dim=2)
         return self._score(lengths[:, own], lengths[:, sibling]).transpose(0, 1)
