@@ -89,6 +89,23 @@ class LocalWorkers:
         return answer
 
 
+class Joined:
+    """This process as the first worker, and others after it. It works while they do."""
+
+    def __init__(self, here: LocalWorkers, others: Workers) -> None:
+        self._here, self._others = here, others
+
+    def __len__(self) -> int:
+        return 1 + len(self._others)
+
+    def install(self, build: Build) -> None:
+        self._here.install(build)
+        self._others.install(build)
+
+    def submit(self, worker: int, request: Any) -> Callable[[], Any]:
+        return self._others.submit(worker - 1, request) if worker else self._here.submit(0, request)
+
+
 @contextmanager
 def _interrupted_after(seconds: float) -> Iterator[None]:
     """Raise StuckError in the block after that long, where it can be interrupted."""

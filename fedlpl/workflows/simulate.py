@@ -7,12 +7,13 @@ from pathlib import Path
 from fedlpl.attacks.registry import own_attacker
 from fedlpl.federation.job import LARGEST_COHORT
 from fedlpl.federation.scenario import Scenario
+from fedlpl.games.following import step_work
 from fedlpl.models.stages import stages_of
 from fedlpl.preparation.memory import check_memory, client_workers, in_transit, runs_beside
 from fedlpl.results.simulation import Result
 from fedlpl.runtime.session import has_joined, usable_cores
 from fedlpl.runtime.tasks import Queue, RayTasks, start_tasks
-from fedlpl.runtime.workers import LocalWorkers, Workers, load, start_workers
+from fedlpl.runtime.workers import Joined, LocalWorkers, RayWorkers, Workers, load, start_workers
 from fedlpl.sources.live import Live
 from fedlpl.sources.writer import start_trace
 from fedlpl.workflows import checkpoints
@@ -61,29 +62,36 @@ def _processes(
             jobs = {spec: (spec, managers.get(spec)) for spec in left[:0:-1]}
             on_ray = isinstance(tasks, RayTasks) and _OnWorkers(tasks.queue(_whole_run, jobs))
             yield here, on_ray or Elsewhere()
-    elif private and not study.workers and _is_quick(scenario):
+        return
+    # A user's code gets a worker whatever it costs, since a worker can be replaced if it dies.
+    helps = private and not study.workers and _is_all_ours(scenario)
+    if helps and (_round_work(scenario) <= _QUICK_ROUND or not spare):
         yield here, Elsewhere()
-    else:
-        with start_workers(
-            study.engine,
-            client_workers(scenario),
-            study.sampled,
-            study.device,
-            ["fedlpl.federation.grid"],
-            spare=int(follows),
-            address=study.ray_address,
-            timeout=study.timeout,
-            held=in_transit(scenario),
-        ) as workers:
-            yield workers, Elsewhere()
+        return
+    with start_workers(
+        study.engine,
+        client_workers(scenario),
+        study.sampled,
+        study.device,
+        ["fedlpl.federation.grid"],
+        spare=int(follows or helps),
+        address=study.ray_address,
+        timeout=study.timeout,
+        held=in_transit(scenario),
+    ) as workers:
+        joins = helps and not follows and isinstance(workers, RayWorkers)
+        yield Joined(here, workers) if joins else workers, Elsewhere()
 
 
-def _is_quick(scenario: Scenario) -> bool:
-    """Whether a round is over before a worker could be asked. Users' code still gets a worker."""
-    plan, links = scenario.plan, (x for each in scenario.defenses.values() for x in each.links)
-    work = plan.weights * max(plan.batch_size, 32) * plan.steps * scenario.study.sampled
-    ours = all(link.is_built_in for link in links) and not stages_of(scenario.model)
-    return ours and work <= _QUICK_ROUND and not scenario.modality.heavy
+def _is_all_ours(scenario: Scenario) -> bool:
+    links = (link for defense in scenario.defenses.values() for link in defense.links)
+    return all(link.is_built_in for link in links) and not stages_of(scenario.model)
+
+
+def _round_work(scenario: Scenario) -> int:
+    plan = scenario.plan
+    step = step_work(plan.weights, plan.batch_size, scenario.modality, stacked=True)
+    return step * plan.steps * scenario.study.sampled
 
 
 class _OnWorkers(Elsewhere):

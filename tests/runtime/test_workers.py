@@ -70,6 +70,8 @@ def test_the_same_bits_on_any_engine(simulate, root):
     recipe = {"share": "updates", "local_epochs": 1, "optimizer": "adam", "keep_local": "output"}
     own = partial(study, probes=0, defense=feedback, sensitive="none", rows=3000, **recipe)
     assert comparable(own(engine="ray", workers=2)) == comparable(own())
+    plain = partial(study, defense="dp-sgd", sensitive="none", probes=0)
+    assert comparable(plain(engine="ray")) == comparable(plain())  # this process takes a cohort
     assert study(seed=1, defense="none").runs[0].model_sha256 != local[0]["model_sha256"]
 
 

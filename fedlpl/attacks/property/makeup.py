@@ -31,6 +31,14 @@ class Stock:
         )
 
 
+def _distinct(holds: Bools) -> tuple[Bools, Ints]:
+    """Return the records' distinct patterns, and each one's. Sorting whole rows is far slower."""
+    codes = first = np.zeros(holds.shape[1], dtype=np.int64)
+    for row in holds:
+        _, first, codes = np.unique(2 * codes + row, return_index=True, return_inverse=True)
+    return holds.T[first], codes
+
+
 class Design:
     """Clients with one mix of labels, and an independent coin for each property.
 
@@ -42,7 +50,7 @@ class Design:
         self._table, self._rng = table, rng
         coins = np.arange(clients) < clients // 2
         self.secrets: Bools = np.stack([rng.permutation(coins) for _ in table.holds], axis=1)
-        self._patterns, self._pattern_of = np.unique(table.holds.T, axis=0, return_inverse=True)
+        self._patterns, self._pattern_of = _distinct(table.holds)
         self._supply = np.zeros((len(self._patterns), table.classes))
         np.add.at(self._supply, (self._pattern_of, table.labels), 1)
         # A label can be matched only if some record of it has none of the properties.
