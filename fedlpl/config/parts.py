@@ -230,6 +230,9 @@ class PartitionSettings(Settings):
         None, "person (default, where the data names people) or row."
     )
     min_records: Whole = option(1, "Keep only people with this many records.", ge=1)
+    label_by: Literal["person", "row"] = option(
+        "row", "person gives each record the commonest label among that person's records."
+    )
     partition: Annotated[str, or_object("Partitioner")] = option(
         "iid", "Who holds what: iid, dirichlet:ALPHA or by:COLUMN.", _SLOW
     )

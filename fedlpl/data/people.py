@@ -60,3 +60,22 @@ def with_enough_records(dataset: Dataset, fewest: int) -> Dataset:
     owners = None if dataset.owners is None else dataset.owners[kept].reset_index(drop=True)
     texts = None if dataset.texts is None else dataset.texts[kept]
     return replace(dataset, table=table, images=images, owners=owners, texts=texts)
+
+
+def labeled_by_person(dataset: Dataset, task: Sequence[str]) -> Dataset:
+    """Give each record its person's commonest values of the task's columns, taken together.
+
+    A tie goes to the earliest record's values, and a record that names nobody keeps its own.
+    """
+    if dataset.person is None:
+        raise InputError(
+            f"--label-by person: {dataset.name} names no people; name their column with --group"
+        )
+    table = dataset.table.reset_index(drop=True)
+    people, names = table[dataset.person], list(task)
+    cells = [people, *(table[name] for name in names)]
+    alike = people.index.to_series().groupby(cells, observed=True, dropna=False).transform("size")
+    usual = alike.groupby(people, observed=True, dropna=False).transform("idxmax")
+    rows = np.where(people.isna(), table.index, usual)
+    shared = {name: table[name].array.take(rows) for name in names}
+    return replace(dataset, table=dataset.table.assign(**shared))

@@ -16,7 +16,7 @@ from fedlpl.data.bins import parse_bins
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.own_clients import partitioned, with_implied
 from fedlpl.data.partition import parse_partition
-from fedlpl.data.people import units_of, with_enough_records
+from fedlpl.data.people import labeled_by_person, units_of, with_enough_records
 from fedlpl.data.properties import parse_secret
 from fedlpl.data.split import deal, equal_sizes, split_rows
 from fedlpl.defenses.chain import Chain
@@ -86,6 +86,8 @@ def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Scena
     study = study.model_copy(update={"defense": joined(study.defense or ())})
     defenses = problems.each(partial(_defense, study=study, dataset=dataset), study.defense)
     task = problems.each(partial(dataset.column, asked_by="--task"), study.task)
+    if study.label_by == "person" and task:
+        dataset = problems.attempt(labeled_by_person, dataset, list(task)) or dataset
     dataset = (checked := problems.attempt(with_target_bins, dataset, study, list(task))) or dataset
     labels = problems.attempt(labels_of, dataset, list(task)) if task and checked else None
     properties = read_secrets(study, dataset, game or Game(), problems)

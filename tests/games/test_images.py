@@ -10,6 +10,7 @@ import pytest
 
 from fedlpl import InputError, Study
 from fedlpl.data.dataset import Dataset
+from fedlpl.data.people import labeled_by_person
 from fedlpl.preparation.prepare import prepare
 from fedlpl.workflows import simulate
 
@@ -78,6 +79,31 @@ def test_few_people_can_be_the_secrets_values(pictures):
     counts = pictures.table["identity"].value_counts()
     assert kept.properties[0].values == (counts >= 7).sum()
     assert len(kept.records) == counts[counts >= 7].sum()
+
+
+def test_the_task_can_be_a_group_of_people(pictures):
+    made = scenario(pictures, task="lit,red", label_by="person", sensitive="noise")
+    labels = pd.Series(made.labels.codes).groupby(pictures.table["identity"], observed=True)
+    assert (labels.nunique() == 1).all()
+    assert len(made.labels.classes) == 4
+
+
+def test_a_person_gets_their_commonest_labels_together():
+    # Column by column, ann would get "x" and 1, which none of her records has.
+    rows = [
+        *(("ann", *cells) for cells in [("x", 2), ("x", 3), ("x", 4), ("y", 1), ("y", 1)]),
+        *(("bob", *cells) for cells in [("y", 5), ("x", 6)]),
+        *(("cy", *cells) for cells in [("x", 7), (None, 8), (None, 8)]),
+        *((None, *cells) for cells in [("x", 9), ("y", 0), ("y", 0)]),
+    ]
+    table = pd.DataFrame(rows, columns=["who", "a", "b"])
+    table = table.astype({"who": "category", "a": "category"})
+    data = Dataset("made-up", table, "", "a", (), person="who")
+    found = labeled_by_person(data, ["a", "b"]).table
+    assert found["b"].tolist() == [1] * 5 + [5] * 2 + [8] * 3 + [9, 0, 0]
+    assert found["a"].cat.codes.tolist() == [1] * 7 + [-1] * 3 + [0, 1, 1]
+    with pytest.raises(InputError, match="--label-by person: made-up names no people"):
+        labeled_by_person(replace(data, person=None), ["a"])
 
 
 @pytest.mark.parametrize(("defense", "shared"), [("none", True), ("ldp", False)])
