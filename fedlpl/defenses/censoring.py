@@ -158,7 +158,7 @@ class Bottleneck(Objective):
 class Ceb(LossDefense):
     """Fischer's conditional entropy bottleneck: squeeze out all that the label does not need."""
 
-    usual_strengths = "weight=0.0005/0.005/0.02"
+    usual_strengths = "weight=0/0.02/0.1/0.5"
 
     weight: Weight = 0.0005
 

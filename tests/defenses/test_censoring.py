@@ -7,6 +7,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
+import fedlpl
 from fedlpl import InputError
 from fedlpl.attacks.attribute.inference import AttributeInference
 from fedlpl.attacks.property.shadows import ShadowClient
@@ -22,6 +23,7 @@ from fedlpl.models.layer_gradients import per_sample_gradients
 from fedlpl.models.network import Records
 from fedlpl.report import tables
 from fedlpl.training.step import Trainer
+from fedlpl.workflows.compare.candidates import expanded
 from fedlpl.workflows.pipeline import _changes_shadows
 
 CPU = torch.device("cpu")
@@ -425,3 +427,13 @@ def test_no_default_diverges_on_activations(simulate):
         # Single rounds spike, when the encoder lurches away from its adversary.
         late = sorted(point.loss for point in run.learning_curve[-5:])
         assert late[2] < 0.5, run.defense  # the prior alone costs 0.55
+
+
+def test_the_usual_strengths_of_ceb_run_from_a_useful_model_to_guessing():
+    weakest, *_, strongest = expanded(["ceb"])
+    small = {"clients": 1, "rounds": 150, "batch_size": 128, "sensitive": "none", "probes": 0}
+    study = fedlpl.Study(defense=[weakest, strongest], engine="local", **small, **ACTIVATIONS)
+    runs = fedlpl.run(study).runs
+    useful, useless = (run.accuracy - run.majority_accuracy for run in runs)
+    assert useful > 0.05
+    assert useless < 0.03
