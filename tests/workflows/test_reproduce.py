@@ -109,9 +109,9 @@ def test_a_wheel_carries_every_study_file(root):
 
 
 def test_committed_findings_follow_from_their_measurements(root):
-    folders = list((root / "experiments/papers/results").iterdir())
-    assert len(folders) == len(HOMES)
-    for record in map(Reproduction.load, folders):
+    records = list(map(Reproduction.load, (root / "experiments/papers/results").iterdir()))
+    assert {record.experiment for record in records} == set(HOMES)
+    for record in records:
         assert judged(record).to_json() == record.to_json()
 
 
@@ -121,4 +121,4 @@ def test_the_manual_gives_the_flags_of_each_committed_result(root):
     documented = {f"fedlpl reproduce {name} {flags}".strip() for name, flags in rows}
     folders = (root / "experiments/papers/results").iterdir()
     assert documented == {Reproduction.load(folder).command for folder in folders}
-    assert len(documented) == len(HOMES)
+    assert {name for name, _ in rows} == set(HOMES)

@@ -42,7 +42,7 @@ def scored(gains, utility=0.3, margin=0.05, auc=0.8, guessed=0.5, bound=None):
 def made_up(name, outcome, **sizes):
     """`outcome` gives a trial's run, or None for one that diverged."""
     experiment = experiment_called(name)
-    size = experiment.full.model_copy(update={"repeats": 1} | sizes)
+    size = experiment.full.model_copy(update={"repeats": 3} | sizes)
 
     def measured(trials):
         return [
@@ -217,6 +217,18 @@ def test_failed_runs_bear_nothing_out(name):
     found = verdicts(name, lambda trial: None)
     assert found
     assert True not in found
+
+
+@pytest.mark.parametrize(
+    ("name", "repeats", "agrees"), [("resnet", 2, None), ("resnet", 3, True), ("tabnet", 1, True)]
+)
+def test_a_claim_on_faces_needs_three_seeds(name, repeats, agrees):
+    assert verdicts(name, flat(0.6), repeats=repeats) == [agrees] * 2
+
+
+@pytest.mark.parametrize(("gains", "agrees"), [((0.6, 0.6, 0.6), True), ((0.2, 0.6, 1.0), None)])
+def test_seeds_that_disagree_settle_nothing(gains, agrees):
+    assert verdicts("resnet", lambda x: flat(gains[x.study.seed])(x)) == [agrees] * 2
 
 
 def test_figures_4_and_7_to_9_share_their_plain_runs():

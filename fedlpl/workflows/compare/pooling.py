@@ -35,7 +35,7 @@ def pooled(
     )
     accuracy = fmean(accuracies)
     sampling = _quantile(math.inf) * math.sqrt(accuracy * (1 - accuracy) / held_out_rows)
-    low, high = _hull(accuracies, [(accuracy - sampling, accuracy + sampling)])
+    low, high = hull(accuracies, [(accuracy - sampling, accuracy + sampling)])
     changed = {
         "accuracy": accuracy,
         "majority_accuracy": fmean(run.majority_accuracy for run in unstaged),
@@ -62,7 +62,7 @@ def pooled(
         accuracy_interval=(max(low, 0.0), min(high, 1.0)),
         metric_interval=None
         if first.metric == "accuracy"
-        else _hull(merits, [(x, x) for x in merits]),
+        else hull(merits, [(x, x) for x in merits]),
         worst_gain_bits=max((leak.gain_bits for leak in leakage), default=None),
         worst_gain_interval=tuple(map(max, limits)) or None,
         proved=bool(leakage) and all(leak.gain_bound_bits is not None for leak in leakage),
@@ -127,10 +127,10 @@ def _pooled_leakage(leaks: Sequence[L], utility_bits: float) -> L:
     """Curves and shares are the first seed's. It is inconclusive if any seed is."""
     names = [name for name in _AVERAGED if name in type(leaks[0]).model_fields]
     means = {name: fmean(getattr(leak, name) for leak in leaks) for name in names}
-    low, high = _hull([leak.gain_bits for leak in leaks], [leak.gain_interval for leak in leaks])
+    low, high = hull([leak.gain_bits for leak in leaks], [leak.gain_interval for leak in leaks])
     gain = low, min(high, means["gain_ceiling_bits"])
     excesses = [leak.auc - leak.label_only_auc for leak in leaks]
-    low, high = _hull(excesses, [leak.excess_auc_interval for leak in leaks])
+    low, high = hull(excesses, [leak.excess_auc_interval for leak in leaks])
     excess = low, min(high, 1 - means["label_only_auc"])
     bounds = [leak.gain_bound_bits for leak in leaks]
     changed = {
@@ -152,7 +152,7 @@ def _pooled_leakage(leaks: Sequence[L], utility_bits: float) -> L:
     return inconclusive(found, reason) if reason else found
 
 
-def _hull(values: Sequence[float], intervals: Sequence[Interval]) -> Interval:
+def hull(values: Sequence[float], intervals: Sequence[Interval]) -> Interval:
     """Seeds reshuffle the same records, so more of them cannot narrow a run's own interval.
 
     They do show how much training varies, and the interval is widened to cover that too.

@@ -63,7 +63,7 @@ def gains_by_arm(
         bars.set(title="utility", xlabel="bits", ylabel="task")
         bars.sharex(grid[0, 0])
         # Any gain exceeds a utility of nothing, so such a row would be red for no reason.
-        learned = {task: each for task, each in found.items() if each.utility.above()}
+        learned = {task: each for task, each in found.items() if each.learned}
         for axes, title, cells in (
             (gains, "gain", {task: each.gains for task, each in found.items()}),
             (deltas, "Δ_Adv", {task: each.deltas for task, each in learned.items()}),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from fedlpl.results.reproduction import Measurement, Scored, SecretScore
+from fedlpl.workflows.compare.pooling import hull
 
 _Z_95 = 1.96  # standard deviations on each side of a 95% interval
 
@@ -52,6 +53,17 @@ def mean(estimates: Iterable[Estimate]) -> Estimate:
     """Average values and intervals. They share their rows, so the mean's is no narrower."""
     each = [(estimate.value, estimate.low, estimate.high) for estimate in estimates]
     return Estimate(*map(fmean, zip(*each, strict=True)))
+
+
+def over_seeds(estimates: Iterable[Estimate]) -> Estimate:
+    """Average the repeats of one setting, and widen the interval to cover how training varies.
+
+    >>> print(over_seeds(Estimate.around(x, 0.05) for x in (0.6, 0.7, 0.8)))
+    0.70 (0.45 to 0.95)
+    """
+    seeds = list(estimates)
+    values = [each.value for each in seeds]
+    return Estimate(fmean(values), *hull(values, [(each.low, each.high) for each in seeds]))
 
 
 def proportion(share: float, trials: int) -> Estimate:
@@ -108,11 +120,16 @@ class Pooled:
 
     @property
     def utility(self) -> Estimate:
-        return mean(map(utility_of, self.runs))
+        return over_seeds(map(utility_of, self.runs))
+
+    @property
+    def learned(self) -> bool:
+        """Whether these very models beat guessing on average, whatever other seeds might do."""
+        return bool(mean(map(utility_of, self.runs)).above())
 
     @property
     def accuracy(self) -> Estimate:
-        return mean(proportion(run.accuracy, run.held_out_rows) for run in self.runs)
+        return over_seeds(proportion(run.accuracy, run.held_out_rows) for run in self.runs)
 
     @property
     def scores(self) -> dict[str, list[SecretScore]]:
@@ -123,11 +140,15 @@ class Pooled:
 
     @property
     def gains(self) -> dict[str, Estimate]:
-        return {name: mean(map(gain_of, scores)) for name, scores in self.scores.items()}
+        return {name: over_seeds(map(gain_of, scores)) for name, scores in self.scores.items()}
 
     @property
     def deltas(self) -> dict[str, Estimate]:
-        return {name: gain - self.utility for name, gain in self.gains.items()}
+        found: dict[str, list[Estimate]] = {}
+        for run in self.runs:
+            for score in run.scores:
+                found.setdefault(score.attribute, []).append(gain_of(score) - utility_of(run))
+        return {name: over_seeds(deltas) for name, deltas in found.items()}
 
     @property
     def worst(self) -> str:
@@ -137,7 +158,7 @@ class Pooled:
     @property
     def exceeded(self) -> bool | None:
         """Whether an attribute has Δ_Adv > 0. Of a model that learned nothing, that is no news."""
-        return some(x.above() for x in self.deltas.values()) if self.utility.above() else None
+        return some(x.above() for x in self.deltas.values()) if self.learned else None
 
 
 def pooled(measurements: Iterable[Measurement]) -> Pooled | None:

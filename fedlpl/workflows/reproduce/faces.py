@@ -37,14 +37,14 @@ def every_task_exceeded(found: Mapping[str, Pooled], size: Size, full: Size, how
         if task not in found:
             return f"{task}: the run failed"
         each = found[task]
-        idle = "" if each.utility.above() else ", but the model is no better than guessing"
+        idle = "" if each.learned else ", but the model is no better than guessing"
         return f"{task}: {each.worst} {each.deltas[each.worst]}{idle}"
 
     if len(answers) <= _MAX_SPELLED_OUT:
         measured = f"Largest Δ_Adv for {'; '.join(map(described, answers))}."
     else:
         measured = f"Shown for {list(answers.values()).count(True)} of {len(answers)} tasks."
-        idle = [task for task in found if not found[task].utility.above()]
+        idle = [task for task in found if not found[task].learned]
         for words, tasks in (
             ("None has for", [described(task) for task in answers if answers[task] is False]),
             ("Undecided for", [t for t in found if answers[t] is None and t not in idle]),

@@ -20,15 +20,20 @@ from fedlpl.workflows.reproduce.experiment import (
 
 _STUDY = read_study("focal_entropy.toml")
 _PLAIN, _MAXENT, _FOCAL, _GRAD = _MAIN = ("no defense", "MaxEnt", "focal entropy", "GRAD")
-_CONTROL, _INFORMED = "Adam alone", "focal entropy, given the label"
+_CONTROL, _INFORMED = "narrow code alone", "focal entropy, given the label"
 _SPECS = dict(zip((*_MAIN, _CONTROL, _INFORMED), _STUDY.defense or (), strict=True))
 _TOLERATED_LOSS = 0.05  # of accuracy
 
 
 def _trials(size: Size) -> list[PlannedRun]:
-    """Plan each defense as a comparison of one seed, since that comes with the embedding."""
-    arms = (*_MAIN, _CONTROL) if size.quick else _SPECS
-    return [x for arm in arms for x in repeated(_STUDY, size, arm, defense=_SPECS[arm], seeds=1)]
+    """Plan the runs that are pictured as comparisons of one seed, which come with an embedding."""
+    trials = []
+    for arm in (*_MAIN, _CONTROL) if size.quick else _SPECS:
+        first, *rest = repeated(_STUDY, size, arm, defense=_SPECS[arm])
+        if arm in _MAIN:
+            first = next(repeated(_STUDY, size, arm, defense=_SPECS[arm], seeds=1))
+        trials += [first, *rest]
+    return trials
 
 
 def _gain(found: Pooled) -> Estimate:
@@ -43,7 +48,7 @@ def _keeps_accuracy(found: dict[str, Pooled]) -> Finding:
     return Finding(
         claim=claim,
         measured=f"{focal}, against {plain} with no defense.",
-        agrees=(focal - plain).above(-_TOLERATED_LOSS) if found[_PLAIN].utility.above() else None,
+        agrees=(focal - plain).above(-_TOLERATED_LOSS) if found[_PLAIN].learned else None,
     )
 
 
@@ -52,7 +57,7 @@ def _leaks_less(found: dict[str, Pooled], arm: str, than: str, ours: bool = Fals
     if not found.keys() >= {arm, than}:
         return Finding(claim=claim, measured="A run is missing.", agrees=None, ours=ours)
     one, other = found[arm], found[than]
-    learned = one.utility.above() and other.utility.above()
+    learned = one.learned and other.learned
     return Finding(
         claim=claim,
         measured=f"{_gain(one)} bits against {_gain(other)}, at target accuracies of "
@@ -119,6 +124,7 @@ FOCAL_ENTROPY = Experiment(
     notes=(
         "The focal term is our reconstruction, and the data, network and weights are ours. So a "
         "disagreement is with that reconstruction, not with the paper's own results.",
-        "The task's label is that of each photo, so it is not always the group of the person.",
+        "Every defended arm releases a code of five numbers, where the paper releases a whole "
+        "layer. The code alone is the control.",
     ),
 )

@@ -17,8 +17,8 @@ from fedlpl.workflows.reproduce.evidence import (
     by_arm,
     by_level,
     every,
-    mean,
     number,
+    over_seeds,
 )
 from fedlpl.workflows.reproduce.experiment import (
     Experiment,
@@ -67,11 +67,13 @@ def _attack(found: Pooled) -> Estimate:
 
 
 def _labels(found: Pooled) -> Estimate:
-    return mean(auc(score.label_only_auc, score.trials) for score in _scores(found))
+    return over_seeds(auc(score.label_only_auc, score.trials) for score in _scores(found))
 
 
 def _excess(found: Pooled) -> Estimate:
-    return mean(Estimate(x.auc - x.label_only_auc, *x.excess_auc_interval) for x in _scores(found))
+    return over_seeds(
+        Estimate(x.auc - x.label_only_auc, *x.excess_auc_interval) for x in _scores(found)
+    )
 
 
 def _properties(record: Reproduction) -> dict[str, Pooled]:

@@ -18,6 +18,9 @@ from fedlpl.workflows.reproduce.experiment import Experiment
 from fedlpl.workflows.reproduce.request import ReproduceSettings, experiment_called
 from fedlpl.workflows.reproduce.runner import ExperimentRunner
 
+# On faces the training varies much with the seed, and only repeats can show by how much.
+_MIN_REPEATS_ON_FACES = 3
+
 
 @dataclass(frozen=True)
 class ReproductionPlan:
@@ -129,12 +132,15 @@ def judged(record: Reproduction) -> Reproduction:
     experiment, size = experiment_called(record.experiment), record.size
     findings, notes = experiment.findings(record), list(experiment.notes)
     fewer_photos = size.min_records > experiment.full.min_records
-    if fewer_photos or size.rounds < experiment.min_rounds:
+    on_faces = size.data == "lfwa" and bool(size.rounds)
+    fewer_seeds = on_faces and size.repeats < _MIN_REPEATS_ON_FACES
+    if fewer_photos or fewer_seeds or size.rounds < experiment.min_rounds:
         findings = [finding.model_copy(update={"agrees": None}) for finding in findings]
         photos = f" and --min-records {experiment.full.min_records}" * fewer_photos
+        seeds = f" and --repeats {_MIN_REPEATS_ON_FACES}" * on_faces
         notes.insert(
             0,
             "This run is too small to judge any claim; that takes at least "
-            f"--rounds {experiment.min_rounds}{photos}.",
+            f"--rounds {experiment.min_rounds}{seeds}{photos}.",
         )
     return record.model_copy(update={"findings": findings, "notes": notes})

@@ -105,7 +105,7 @@ def _pattern(model: str, full: Size, record: Reproduction) -> list[Finding]:
 
 def _two_of_four(found: Pooled) -> bool | None:
     answers = [delta.above() for delta in found.deltas.values()]
-    if not found.utility.above() or len(answers) < 4:
+    if not found.learned or len(answers) < 4:
         return None
     return every([answers.count(True) <= 2, answers.count(False) <= 2, None not in answers or None])
 

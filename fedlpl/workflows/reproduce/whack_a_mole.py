@@ -16,6 +16,7 @@ from fedlpl.workflows.reproduce.evidence import (
     every,
     gain_of,
     mean,
+    over_seeds,
     some,
     utility_of,
 )
@@ -152,7 +153,7 @@ def _by_length(record: Reproduction) -> Iterator[Finding]:
 def _witness(found: Pooled) -> Estimate | None:
     """The Δ_Adv of each repeat's best rule."""
     deltas = [gain_of(run.witness) - utility_of(run) for run in found.runs if run.witness]
-    return mean(deltas) if deltas else None
+    return over_seeds(deltas) if deltas else None
 
 
 def _rule(found: Pooled) -> str:
@@ -165,7 +166,7 @@ def _witnesses(plain: dict[str, Pooled]) -> Finding:
 
     The search tries few of all attributes, so it can bear the theorem out but not refute it.
     """
-    useful = {task: found for task, found in plain.items() if found.utility.above()}
+    useful = {task: found for task, found in plain.items() if found.learned}
     shown = [task for task, x in useful.items() if (delta := _witness(x)) and delta.above()]
     rest = [f"{task}: {_rule(found)}" for task, found in useful.items() if task not in shown]
     return Finding(
@@ -201,7 +202,7 @@ def _length_figure(lengths: dict[str, dict[float, Pooled]]) -> Figure:
         listed = {rounds: x.gains[x.worst] for rounds, x in found.items()}
         curve(axes, listed, color(0), "largest gain on a listed attribute")
         rules = {r: [gain_of(y.witness) for y in x.runs if y.witness] for r, x in found.items()}
-        witness = {rounds * 1.08: mean(gains) for rounds, gains in rules.items() if gains}
+        witness = {rounds * 1.08: over_seeds(gains) for rounds, gains in rules.items() if gains}
         curve(axes, witness, color(2), "gain on the witness search's rule")
         curve(axes, {rounds / 1.08: x.utility for rounds, x in found.items()}, color(1), "utility")
         axes.set(title=f"Task {task}", xlabel="rounds of plain training", xscale="log")
