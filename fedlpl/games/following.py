@@ -15,6 +15,7 @@ from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
 from fedlpl.metrics.verdict import L, inconclusive
 from fedlpl.modalities.base import Modality
+from fedlpl.models.catalog import weights_used
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.sharing.view import RoundView
 from fedlpl.training.step import Trainer
@@ -60,7 +61,7 @@ def step_work(weights: int, batch_size: int, modality: Modality[Any], stacked: b
 def following(job: Job, victims: int, span: int | None = None) -> Following:
     """Spread the affordable rounds evenly. Each `span` of them, or the run, needs detail."""
     plan, scenario = job.plan, job.scenario
-    weights = sum(parameter.numel() for parameter in job.protocol.model.parameters())
+    weights = weights_used(job.protocol.model, scenario.records)
     stacked = is_stacked(Trainer(job.protocol, torch.device("cpu")), scenario.records)
     step = step_work(weights, job.schedule.batching.size, scenario.modality, stacked)
     a_round = step * plan.steps * max(victims * plan.senders / plan.clients, 25)

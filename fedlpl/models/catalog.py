@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from fedlpl.errors import InputError
 from fedlpl.models import cnn256, dan, mlp, resnet, tabnet
+from fedlpl.models.network import Records
 from fedlpl.models.pretrained.files import is_pretrained
+from fedlpl.models.pretrained.layers import parts_of
 from fedlpl.models.stages import Stage, has_hidden_layers
 
 # Each model, with a step size at which plain SGD trains it.
@@ -55,6 +57,15 @@ def learning_rate_of(name: str, lora: int | None = None) -> float:
     if is_pretrained(name):
         return _ADAPTER_RATE if lora else _PRETRAINED_RATE
     return MODELS.get(name, _OWN_RATE)
+
+
+def weights_used(model: nn.Module, records: Records) -> int:
+    """Count the weights that a record meets. A transformer's, frozen or not, meet every token."""
+    frame, blocks = parts_of(model)
+    if frame is None:
+        return sum(parameter.numel() for parameter in model.parameters())
+    tokens = float((records.inputs != frame.padding).sum(dim=1).float().mean())
+    return round(tokens * sum(x.numel() for block in blocks for x in block.state_dict().values()))
 
 
 def layer_names(model: nn.Sequential) -> tuple[str, ...]:

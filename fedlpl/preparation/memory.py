@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 from fedlpl.errors import InputError
 from fedlpl.federation.scenario import Scenario
+from fedlpl.models.catalog import weights_used
 from fedlpl.runtime import memory
 from fedlpl.runtime.session import default_workers
 from fedlpl_record.files import in_units
 
 _CRAWLING_WEIGHTS = 10_000_000
+_CRAWLING_USES = 100_000_000  # of weights, by one record
 _BYTES_A_WEIGHT = 4
 # In copies of the model, from measured peaks. A reply is held as it was made, as it travelled and
 # in the round's table. Updates, noise at the server and the whole-run game each copy it again.
@@ -84,6 +86,11 @@ def crawl_notices(scenario: Scenario) -> Iterator[str]:
         yield (
             f"the model has {weights:,} weights, and the attacker's work grows with them, so this "
             "will be slow; lower --rounds, name fewer secrets, or try a smaller --model first"
+        )
+    elif _secrets(scenario) and weights_used(scenario.model, scenario.records) >= _CRAWLING_USES:
+        yield (
+            "every token of every probe passes through the whole model, so this will be slow on a "
+            "CPU; lower --rounds, --probes or --max-tokens first"
         )
 
 

@@ -38,7 +38,7 @@ def fit_clients(
     """Regress shares on the columns: the label-only share, the filter, and the other learners.
 
     If `relative`, only the victims' differences count, so an error common to them all is harmless.
-    The `trusted` columns need no shadows to be believed either.
+    Any `trusted` columns are believed in the filter's place, without shadows.
     """
     center, spread = shadows.mean(axis=0), shadows.std(axis=0)
     spread = np.where(spread > 1e-9 * (abs(center) + 1e-9), spread, np.inf)
@@ -52,14 +52,12 @@ def fit_clients(
         weights, miss = nnls(np.column_stack([-known[:, 0], known[:, chosen]]), target)
         return miss**2, np.append(weights[1] - weights[0], weights[2:])
 
-    # Few shadows that share their records make a weak learner look good by luck. So a trusted one
-    # that does better stands in for the filter, and then the others must show more.
-    first = max([1, *trusted], key=lambda column: target @ known[:, column])
-    chosen = list(dict.fromkeys([0, first, *trusted]))
-    price = _WORTH_ADDING * (1 + bool(trusted))
+    chosen = [0, *(trusted or [1])]
     error, weights = fit(chosen)
     while fits := {x: fit([*chosen, x]) for x in range(known.shape[1]) if x not in chosen}:
         new = min(fits, key=lambda learner: fits[learner][0])
+        # Shadows of texts share many records, which makes a weak learner look good by luck.
+        price = _WORTH_ADDING * (2 if trusted and new > 1 else 1)
         if (error - fits[new][0]) * (len(target) - len(chosen) - 2) <= price * fits[new][0] + 1e-9:
             break
         chosen, (error, weights) = [*chosen, new], fits[new]

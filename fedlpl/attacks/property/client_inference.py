@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedlpl.attacks.magnitudes import pooled_magnitudes
 from fedlpl.attacks.property.accumulating import AccumulatingFilter, solved
+from fedlpl.attacks.property.adapter_spans import AdapterSpans
 from fedlpl.attacks.property.client_ensemble import fit_clients, ridge, ridge_by_folds
 from fedlpl.attacks.property.features import FOLDS, MOSTLY_NOISE, dense_extractors
 from fedlpl.attacks.property.knowledge import PropertyKnowledge
@@ -36,6 +37,7 @@ _CROWD = 20
 _FEW_OTHERS = 10  # in a larger sum, only the filter has anything to read
 _EARLY = 20  # rounds; gradients say less as the model converges
 _WHOLE, _MIXTURE = "ridge on whole messages", "ridge for how mixed the records are"
+_TRUSTED = TokenCounts.name, AdapterSpans.name  # on texts, where the filter is weak
 _UNMIXING = "regression on who took part"
 
 # An owner of messages, and the periods whose messages count.
@@ -214,7 +216,7 @@ class ClientInference(Stateful):
             (ridge_by_folds, shadows.folds[owners]) if shadows.thorough else (ridge, owners)
         )
         # Shadows share texts, whose tokens this ridge would recognize in place of the property.
-        if counted := TokenCounts.name in known and bool(known[TokenCounts.name].any()):
+        if trusted := [name for name in _TRUSTED if name in known and known[name].any()]:
             fit, apart = ridge_by_folds, shadows.folds[owners]
         for name, block in known_blocks.items():
             known[name], asked[name] = fit(block, shares, apart, asked_blocks[name])
@@ -232,7 +234,7 @@ class ClientInference(Stateful):
             shares,
             np.column_stack([asked[x] for x in names]),
             relative,
-            [names.index(TokenCounts.name)] if counted else [],
+            [names.index(name) for name in trusted],
         )
         learners = [names[place] for place in fitted.chosen]
         found = Estimates(fitted.victims, asked["labels"], fitted.shadows, shares, learners)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fedlpl.attacks.magnitudes import pooled_magnitudes
+from fedlpl.attacks.property.adapter_spans import AdapterSpans, adapters_of
 from fedlpl.attacks.property.columns import ColumnRatio, ColumnRule, ZeroColumn
 from fedlpl.attacks.property.filters import MatchedFilter
 from fedlpl.attacks.property.knowledge import PropertyKnowledge
@@ -34,15 +35,20 @@ class Features:
 
 def dense_extractors(
     network: Network, knowledge: PropertyKnowledge
-) -> list[InputSpan | ColumnRule | TokenCounts]:
+) -> list[InputSpan | ColumnRule | TokenCounts | AdapterSpans]:
     """Return those that read one layer's gradient exactly, which much noise defeats."""
     layers, batch_size = network.dense_layers(), knowledge.batching.size
     wide = [layer for layer in layers if layer.outputs > batch_size // 4]
     spans = [InputSpan(layer.name, layer.position) for layer in wide[:_MAX_SPANS]]
     rules = [rule(x.position) for x in layers[:1] for rule in (ZeroColumn, ColumnRatio)]
-    if (at := network.embedding()) is None or knowledge.auxiliary.records.blank.is_floating_point():
-        return [*spans, *rules]
-    return [*spans, *rules, TokenCounts(at, len(network.parameters[at]))]
+    of_texts: list[TokenCounts | AdapterSpans] = []
+    takes_ids = not knowledge.auxiliary.records.blank.is_floating_point()
+    if takes_ids and (at := network.embedding()) is not None:
+        of_texts.append(TokenCounts(at, len(network.parameters[at])))
+    if adapters := adapters_of(network):
+        optimizer = knowledge.protocol.recipe.optimizer
+        of_texts.append(AdapterSpans(network, adapters, bool(optimizer and optimizer.adapts)))
+    return [*spans, *rules, *of_texts]
 
 
 class FeatureExtractors(Stateful):
