@@ -83,6 +83,10 @@ class AttackSettings(Settings):
     task: _List = option(None, "The label's column.", _APP, "COLUMN")
     sensitive: _List = option(None, "Attributes to look for, such as sex,age>=45.", _APP, "LIST")
     drop: _List = option(None, "Columns of --data that are no inputs.", _APP, "LIST")
+    text: str | None = option(None, "The table's column of texts, for --tokenizer.", _APP, "COLUMN")
+    tokenizer: str | None = option(
+        None, "The app's function from a list of texts to its inputs.", _APP, "FILE.py:NAME"
+    )
     read: _List = option(None, "How to read the tables, as for simulate.", _APP, "LIST")
     truth: Annotated[str | None, OR_DATA] = option(
         None, "The clients' records, to score the attack on: a table, or FILE.py:function.", _APP
@@ -142,6 +146,11 @@ class AttackSettings(Settings):
         problems += [f"{flag(name)} is missing; {_NEEDED_FOR_APPS[name]}" for name in missing]
         if self.truth and not self.task and not holds_inputs(self.truth):
             problems.append("--truth needs --task, to say which of its columns is the label")
+        if (self.text is None) != (self.tokenizer is None):
+            problems.append(
+                "--text and --tokenizer go together, since only the app's own code encodes texts "
+                "as its clients do; give both, or neither if --data returns token ids"
+            )
         if self.train:
             problems += self.refused(_RECIPE, "is part of the recipe, which --train replaces")
         elif self.local_epochs:

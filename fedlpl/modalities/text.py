@@ -58,14 +58,14 @@ class TextModality(Modality[Tokens]):
             yield f"{encoding.empty:,} {of_all} are empty, and are trained on as they are"
 
     def planted(self, inputs: Tensor, holds: Tensor) -> Tensor:
-        """A text's first quarter is one rare token or another."""
+        """A text's first third is one run of rare tokens, or another."""
         # Padding is never followed by another token.
         followed = inputs[:, :-1] != inputs[:, 1:]
         tokens, uses = inputs[:, :-1][followed].unique(return_counts=True)
-        marks = tokens[uses.argsort(stable=True)[:2]] if len(tokens) > 1 else torch.tensor([1, 2])
-        marked = inputs.clone()
-        marked[:, : int(followed.sum(dim=1).median()) // 4 + 1] = marks[holds.long(), None]
-        return marked
+        rarest = tokens[uses.argsort(stable=True)] if len(tokens) > 1 else torch.tensor([1, 2])
+        length = int(followed.sum(dim=1).median()) // 3 + 1
+        places = 2 * (torch.arange(length) % (len(rarest) // 2)) + holds.long()[:, None]
+        return torch.cat([rarest[places], inputs[:, length:]], dim=1)
 
     def space(self, encoding: AnyEncoding, own: Records, device: torch.device) -> Tokens:
         """With no vocabulary of ours, padding is what most texts end in."""

@@ -11,6 +11,7 @@ from fedlpl.config.study import Study
 from fedlpl.defenses.registry import DEFENSES, joined
 from fedlpl.errors import InputError
 from fedlpl.models.catalog import MODELS
+from fedlpl.models.pretrained.files import is_pretrained
 from fedlpl.preparation.migration import as_it_began, is_early, with_old_censoring
 from fedlpl.storage.traces import Setup
 
@@ -69,6 +70,10 @@ def _model(stored: Study, given: AttackSettings) -> str | None:
         if given.model not in (None, stored.model):
             raise InputError(f"--model: the trace is of {stored.model}; leave the flag out")
         return stored.model
+    if given.model is None and is_pretrained(stored.model):
+        raise InputError(
+            f"a trace never opens or downloads the model that it names; add --model {stored.model}"
+        )
     if given.model is None:
         named = "FILE.py:function" if str(stored.model).startswith("<") else stored.model
         raise InputError(f"the trace is of a model of your own. {_NEVER_RUN} --model {named}")

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
-from fedlpl import InputError, Result
+from fedlpl import InputError, Result, Study
 from fedlpl.games import knowledge
+from fedlpl.preparation.prepare import prepare
 from fedlpl.storage import container
 from fedlpl.workflows import checkpoints, simulate
 
@@ -204,3 +205,18 @@ def test_checkpoints_of_format_1_still_go_on(root, tmp_path, fedlpl_command):
     assert second.round == 3
     assert private["learning_curve"][0] == second.curve[0].model_dump()
     assert len(private["guarantees"]) == 1  # the clients' accountants saw all six steps
+
+
+@pytest.mark.parametrize("rank", [None, 4])
+def test_a_run_on_texts_goes_on_with_the_same_bits(rank, notes, tiny, tmp_path):
+    def scenario(out):
+        usual = {"text": "note", "task": "tone>=7", "sensitive": "side", "max_tokens": 8}
+        usual |= {"model": tiny("gpt2"), "lora": rank} if rank else {}
+        sizes = {"clients": 4, "batch_size": 8, "rounds": 3, "probes": 20}
+        where = {"engine": "local", "device": "cpu", "out": tmp_path / out}
+        return prepare(Study(data=notes[:400], defense="none", **usual, **sizes, **where))
+
+    stopped(scenario("stopped"), 2)
+    result, rounds = continued(scenario("stopped"))
+    assert 1 not in rounds
+    assert comparable(result) == comparable(simulate.simulate(scenario("whole")))

@@ -89,7 +89,8 @@ def packed(inputs: Any) -> tuple[Tensor, Calling]:
         (key, tuple(x.shape[1:]), torch.float32 if x.is_floating_point() else x.dtype)
         for key, x in parts.items()
     )
-    return torch.cat([x.reshape(len(x), -1).float() for x in parts.values()], 1), Calling(fields)
+    kind = torch.float32 if any(x.is_floating_point() for x in parts.values()) else torch.int64
+    return torch.cat([x.reshape(len(x), -1).to(kind) for x in parts.values()], 1), Calling(fields)
 
 
 def _tensor(values: Any) -> Tensor:

@@ -73,8 +73,8 @@ def obstacles(game: Game, scenario: Scenario, rows: Rows, records: int) -> Itera
     if not game.asks.startswith("records"):
         return
     shape = rows.inputs.shape[1:]
-    if rows.calling.fields or not rows.inputs.is_floating_point():
-        yield "it rebuilds rows of numbers and images, and the inputs are ids or a dict"
+    if rows.calling.fields:
+        yield "it rebuilds one tensor, and the inputs are a dict"
     if len(shape) > 1 and (len(shape) != 3 or shape[0] not in (1, 3)):
         yield f"it rebuilds rows and images of 1 or 3 colors, and a record's shape is {list(shape)}"
     if records > MAX_RECORDS and not game.follows_training:

@@ -20,6 +20,8 @@ from fedlpl.config import plugins
 from fedlpl.config.attack import AttackSettings, holds_inputs
 from fedlpl.config.fields import Given
 from fedlpl.config.specs import IN_A_FILE
+from fedlpl.config.study import Study
+from fedlpl.data.catalog import for_study
 from fedlpl.data.dataset import Dataset, Reading, folded, is_numeric, rejoined
 from fedlpl.data.properties import Property, parse_property
 from fedlpl.data.readers.table import read_plain
@@ -102,7 +104,9 @@ def users_code(what: str, remedy: str) -> Iterator[None]:
 
 def own_rows(given: AttackSettings) -> OwnRows:
     if holds_inputs(spec := given.data or ""):
-        if faults := given.refused(["drop"], "is for a table; your function chooses the inputs"):
+        if faults := given.refused(
+            ["drop", "text", "tokenizer"], "is for a table; your function chooses the inputs"
+        ):
             raise InputError(faults)
         rows = from_function(spec, "--data")
     else:
@@ -157,7 +161,8 @@ def from_function(spec: str, flag: str) -> Rows:
     if not (inputs.isfinite().all() and np.isfinite(targets).all()):
         raise InputError(f"{flag} {spec}: some values are not finite; fill them as the app does")
     # Whatever is not a row of features costs as much as an image does.
-    dataset = replace(_dataset(spec, table), modality="table" if inputs.dim() == 2 else "image")
+    rows = "table" if inputs.is_floating_point() else "text"
+    dataset = replace(_dataset(spec, table), modality=rows if inputs.dim() == 2 else "image")
     return Rows(dataset, inputs, targets, calling, shape)
 
 
@@ -203,11 +208,36 @@ def _from_table(given: AttackSettings) -> Rows:
         )
     if given.task is None:
         raise InputError("--task is missing; name the column of --data that the model predicts")
-    dataset = read_table(path, given)
+    if given.text is None:
+        dataset = read_table(path, given)
+    else:
+        dataset = for_study(
+            Study(data=path, text=given.text, task=given.task, read=given.read or ())
+        )
     task, dropped = (rejoined(names_in(x), dataset.table.columns) for x in (given.task, given.drop))
     targets = numbers_in(dataset, task, "--task", f"Number them as the app does, or {_BY_FUNCTION}")
+    if dataset.texts is not None:
+        inputs, calling = _tokenized(dataset.texts.tolist(), str(given.tokenizer))
+        return Rows(
+            replace(dataset, texts=None),
+            inputs,
+            targets,
+            calling,
+            (len(task),) * (len(task) > 1),
+            (),
+        )
     left_out = {dataset.column(name, "--drop").name for name in (*task, *dropped)}
     columns = tuple(name for name in dataset.table.columns if name not in left_out)
     remedy = f"List those that are no inputs in --drop, or {_BY_FUNCTION}"
     inputs = torch.tensor(numbers_in(dataset, columns, "--data", remedy), dtype=torch.float32)
     return Rows(dataset, inputs, targets, Calling(), (len(task),) * (len(task) > 1), columns)
+
+
+def _tokenized(texts: list[str], spec: str) -> tuple[Tensor, Calling]:
+    function = function_in(spec, "--tokenizer")
+    wanted = "it must take a list of texts, and return their padded ids, as a tensor or a dict"
+    with users_code(f"--tokenizer {spec}", wanted):
+        inputs, calling = packed(function(texts))
+    if inputs.dim() != 2 or len(inputs) != len(texts) or inputs.is_floating_point():
+        raise InputError(f"--tokenizer {spec} returned {inputs.dtype} {[*inputs.shape]}; {wanted}")
+    return inputs, calling
