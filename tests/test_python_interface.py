@@ -56,8 +56,18 @@ def test_every_public_name_is_listed_and_found():
         (X, Y.astype(float)[:, None], {"sex": SEX}),
         TensorDataset(*map(torch.tensor, (X, Y, SEX))),
         Items(),
+        [Items()[row] for row in range(ROWS)],
     ],
-    ids=["arrays", "a list", "tensors", "pandas", "a column of floats", "TensorDataset", "Dataset"],
+    ids=[
+        "arrays",
+        "a list",
+        "tensors",
+        "pandas",
+        "a column of floats",
+        "TensorDataset",
+        "Dataset",
+        "items",
+    ],
 )
 def test_every_form_of_the_same_records_gives_the_same_study(data):
     scenario = prepared(data)
@@ -71,6 +81,16 @@ def test_every_form_of_the_same_records_gives_the_same_study(data):
 def test_named_arrays_are_columns_like_any_other():
     scenario = prepared({"x": X, "y": Y, "sex": SEX}, task="y", sensitive="sex")
     assert scenario.inputs == ("x_1", "x_2", "x_3", "x_4", "sex")
+
+
+def test_a_secret_may_be_one_of_the_inputs():
+    scenario = prepared((pd.DataFrame({"a": X[:, 1], "sex": SEX}), Y, {"sex": SEX}))
+    assert (scenario.inputs, scenario.study.sensitive) == (("a", "sex"), ("sex",))
+
+
+@pytest.mark.parametrize("inputs", [X > 0, torch.tensor(X).bfloat16()], ids=["bool", "bfloat16"])
+def test_an_array_keeps_its_width(inputs):
+    assert prepared((inputs, Y, SEX)).records.inputs.shape == X.shape
 
 
 def test_images_keep_their_pixels_and_many_classes_stay_classes():
@@ -120,9 +140,10 @@ def test_a_flower_partitioner_lays_out_the_clients(tmp_path):
 @pytest.mark.parametrize(
     ("data", "settings", "words"),
     [
-        (X, {}, "no labels beside its inputs"),
+        (X, {}, "^the ndarray has no labels"),
         ((X, Y[:-1]), {}, "3,000 in x, 2,999 in label"),
         (DataLoader(Items()), {}, "pass its `dataset`"),
+        (([[1, 2], [1]] * 50, [0, 1] * 50), {}, "no regular array"),
         ([], {}, "no client's data set"),
         ([(X, Y), (X[:, :2], Y)], {}, "other inputs or labels"),
         ([(X, Y, SEX), (X, Y, SEX)], {"clients": 5}, "but 2 were given"),

@@ -24,6 +24,12 @@ def _short(text: str) -> str:
     return textwrap.fill(printable(text), 28, max_lines=2, placeholder="…", break_on_hyphens=False)
 
 
+def _across(result: Result) -> int:
+    """Return how many of the runs' names a legend has room for, side by side."""
+    longest = max(min(len(run.defense), 28) for run in result.runs)
+    return min(len(result.runs) + 1, 4 if longest < 20 else 3)
+
+
 def _rules(result: Result) -> list[str]:
     return list(dict.fromkeys(leak.property for run in result.runs for leak in run.leakage))
 
@@ -62,7 +68,10 @@ def growth(result: Result) -> Figure:
     """Each secret's whole-run AUC against the rounds that the attacker has seen."""
     rules = list(dict.fromkeys(leak.property for run in result.runs for leak in run.whole_run))
     columns = min(len(rules), _ROC_COLUMNS)
-    rows, legend_rows = math.ceil(len(rules) / columns), math.ceil((len(result.runs) + 1) / 4)
+    rows, legend_rows = (
+        math.ceil(len(rules) / columns),
+        math.ceil((len(result.runs) + 1) / _across(result)),
+    )
     figure = Figure(figsize=(_WIDTH, 0.5 + 0.35 * legend_rows + 2.3 * rows))
     panels = {rule: figure.add_subplot(rows, columns, i + 1) for i, rule in enumerate(rules)}
     for rule, axes in panels.items():
@@ -85,7 +94,7 @@ def growth(result: Result) -> Figure:
                 *zip(*((x.round, x.auc) for x in leak.by_round), strict=True), **style
             )
     first.plot([], [], color="0.4", linestyle=":", label="labels only")
-    figure.legend(loc="outside lower center", ncols=min(len(result.runs) + 1, 4))
+    figure.legend(loc="outside lower center", ncols=_across(result))
     return figure
 
 
@@ -108,7 +117,7 @@ def roc_curves(result: Result) -> Figure:
             axes.plot(ours.false_positive_rate, ours.true_positive_rate, color=color(index), lw=2)
             axes.plot(theirs.false_positive_rate, theirs.true_positive_rate, "k:", lw=1, zorder=3)
     first.plot([], [], "k:", lw=1, label="labels only")
-    figure.legend(loc="outside lower center", ncols=min(len(result.runs) + 1, 4))
+    figure.legend(loc="outside lower center", ncols=_across(result))
     return figure
 
 

@@ -35,6 +35,17 @@ class Passed:
 
 def read(value: Any, options: Options, classes: bool) -> Passed:
     """With `classes`, labels that are whole numbers name them."""
+    try:
+        return _read(value, options, classes)
+    except InputError:
+        raise
+    except (ValueError, TypeError) as error:  # from NumPy, for rows of several lengths or the like
+        raise InputError(
+            f"--data is no regular array ({error}); pass {_SHAPES}, with records of one shape"
+        ) from error
+
+
+def _read(value: Any, options: Options, classes: bool) -> Passed:
     if (parts := _by_client(value)) is None:
         return _one(value, f"the {type(value).__name__}", options, classes)
     if not parts:
@@ -58,11 +69,18 @@ def _by_client(value: Any) -> dict[str, Any] | None:
         if not value.is_dataset_assigned():
             raise InputError("--data: the partitioner has no data set; pass it as `partition`")
         value = [value.load_partition(client) for client in range(value.num_partitions)]
+    if is_a(value, "DatasetDict"):
+        raise InputError("--data holds splits, and a study makes its own; pass one of them")
     if isinstance(value, Mapping):
         whole = value and all(map(_is_a_data_set, value.values()))
         return {str(name): own for name, own in value.items()} if whole else None
     if isinstance(value, list | tuple) and all(map(_is_a_data_set, value)):
-        if isinstance(value, tuple) and isinstance(value and value[0], pd.DataFrame):
+        first, second = [*value, None, None][:2]
+        if (
+            isinstance(first, pd.DataFrame)
+            and isinstance(second, pd.DataFrame | Mapping)
+            and not set(first) & set(second)
+        ):
             return None  # inputs and labels
         return {f"client {client}": own for client, own in enumerate(value)}
     return None
@@ -70,8 +88,10 @@ def _by_client(value: Any) -> dict[str, Any] | None:
 
 def _is_a_data_set(value: object) -> bool:
     if isinstance(value, tuple | list):
-        return len(value) in (2, 3) and np.ndim(value[0]) > 1
-    return isinstance(value, Mapping) or is_a(value, "DataFrame", "Dataset", "DataLoader")
+        return len(value) in (2, 3) and len(np.shape(value[0])) > 1 and bool(np.shape(value[1]))
+    if isinstance(value, Mapping):  # of columns, and not one record
+        return all(np.shape(own) for own in value.values())
+    return is_a(value, "DataFrame", "Dataset", "DataLoader")
 
 
 def _one(value: Any, source: str, options: Options, classes: bool) -> Passed:
@@ -79,7 +99,7 @@ def _one(value: Any, source: str, options: Options, classes: bool) -> Passed:
         raise InputError(f"{source} is a DataLoader; pass its `dataset`")
     if isinstance(value, pd.DataFrame):
         return Passed(read_frame(value, source, options))
-    if is_a(value, "Dataset"):
+    if is_a(value, "Dataset") or (isinstance(value, list) and len(value) > 3):
         value = _collated(value, source)
     if isinstance(value, Mapping):
         return Passed(_grid([value], source, options)[0])
@@ -91,13 +111,23 @@ def _one(value: Any, source: str, options: Options, classes: bool) -> Passed:
         else {getattr(own, "name", None) or name: own}
         for name, own in zip(("x", "label", "attribute"), value, strict=False)
     ]
+    fed = {name: own for name, own in roles[0].items() if name in roles[-1] and len(roles) == 3}
+    roles[-1] = {name: own for name, own in roles[-1].items() if name not in fed}
+    roles[0] = {name: _as_numbers(own) for name, own in roles[0].items()}
     grid, (inputs, task, *attributes) = _grid(roles, source, options)
     for name in (*inputs, *task):
         if (kind := np.dtype(_type(grid, name)).kind) in "iuf":
             whole = kind != "f" or not (grid.columns[name].to_numpy() % 1).any()
             grid.declared.setdefault(name, "number")
             grid.declared |= {name: "category"} if classes and whole and name in task else {}
-    return Passed(grid, inputs, task, attributes[0] if attributes else [])
+    return Passed(grid, inputs, task, [*map(str, fed), *attributes[0]] if attributes else [])
+
+
+def _as_numbers(inputs: Any) -> Any:
+    """An array of yes and no goes to the model as ones and zeros, and not as two columns each."""
+    if isinstance(inputs, pd.Series):
+        return inputs
+    return array.astype(np.int8) if (array := _array(inputs)).dtype == bool else array
 
 
 def _type(grid: Grid, name: str) -> Any:
@@ -131,7 +161,9 @@ def _stacked(items: list[Any], inside: bool = False) -> Any:
 
 def _array(value: Any) -> Any:
     if hasattr(value, "detach"):
-        return value.detach().cpu().numpy()
+        tensor = value.detach().cpu()
+        is_short = tensor.is_floating_point() and tensor.element_size() < 4
+        return (tensor.float() if is_short else tensor).numpy()
     return value.toarray() if sparse.issparse(value) else np.asarray(value)
 
 

@@ -33,7 +33,7 @@ def load(study: Study) -> Dataset:
     options = parse_options(study.read)
     if isinstance(study.data, Given):
         passed = objects.read(study.data.value, options, study.objective == "classification")
-        grid, name, folder, files = passed.grid, study.data.strip("<>"), study.images, None
+        grid, name, folder, files = passed.grid, _name_of(study.data), study.images, None
     else:
         grid, name, folder, files = _open(study, options)
         passed = objects.Passed(grid)
@@ -105,13 +105,18 @@ def load(study: Study) -> Dataset:
     )
 
 
+def _name_of(data: Given) -> str:
+    return "DataFrame" if isinstance(data.value, pd.DataFrame) else "your data"
+
+
 def _implied(passed: objects.Passed, study: Study) -> dict[str, Any]:
-    """Attributes that come beside the inputs are the secrets, and are no inputs."""
+    """Attributes that come beside the inputs are the secrets, and withheld unless among them."""
     if not passed.task:
         return {}
     secrets = [name for name in passed.attributes if name not in (*(study.task or ()), study.group)]
     unused = [name for name in passed.task if study.task and name not in study.task]
-    implied = {"task": tuple(passed.task), "drop": (*secrets, *unused)}
+    withheld = [name for name in secrets if name not in passed.inputs]
+    implied = {"task": tuple(passed.task), "drop": (*withheld, *unused)}
     return implied | ({"sensitive": tuple(secrets)} if secrets else {})
 
 
