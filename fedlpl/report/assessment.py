@@ -8,7 +8,7 @@ from fedlpl.report.findings import few_clients
 from fedlpl.report.screen import Screen, cost, lead, limits_in_words, terms
 from fedlpl.report.tables import METRIC_NAMES, Column, in_metric
 from fedlpl.results.assessment import RISKS, Assessment, Risk, RiskName
-from fedlpl.results.simulation import Run
+from fedlpl.results.simulation import AppAttack, Run
 
 _MAX_SITES = 30
 _LITTLE = 0.5
@@ -134,7 +134,11 @@ def _for_people_only(result: Assessment) -> Iterator[str]:
 
 def site_table(result: Assessment) -> tuple[list[Column], list[list[str]]] | None:
     """Tabulate what the server takes each site's make-up to be, in the system as it is."""
-    if not (leaks := result.runs[0].whole_run) or len(result.sites) > _MAX_SITES:
+    if len(result.sites) > _MAX_SITES:
+        return None
+    if result.attack:
+        return _app_sites(result.attack)
+    if not (leaks := result.runs[0].whole_run):
         return None
     columns = [
         Column("site", numeric=False),
@@ -145,12 +149,23 @@ def site_table(result: Assessment) -> tuple[list[Column], list[list[str]]] | Non
         [site, f"{size:,}", *(f"{leak.shares[at]:.0%}" for leak in leaks)]
         for at, (site, size) in enumerate(zip(result.sites, result.data.client_rows, strict=True))
     ]
-    blind = [f"{100 * x.errors()[1]:.1f} points" for x in leaks if x.share_error is not None]
-    last = [["without the messages, off by", "", *blind]] * bool(blind)
-    errors = [
-        "unknown" if x.share_error is None else f"{100 * x.share_error:.1f} points" for x in leaks
+    blind = [f"{100 * leak.errors()[1]:.1f} points" for leak in leaks]
+    errors = [f"{100 * leak.errors()[0]:.1f} points" for leak in leaks]
+    return columns, [
+        *rows,
+        ["off on average by", "", *errors],
+        ["without the messages, off by", "", *blind],
     ]
-    return columns, [*rows, ["off on average by", "", *errors], *last]
+
+
+def _app_sites(attack: AppAttack) -> tuple[list[Column], list[list[str]]]:
+    cells: dict[str, list[str]] = {}
+    for sought in attack.properties:
+        for guess in sought.guesses:
+            true = "" if guess.share is None else f" (truly {guess.share:.0%})"
+            cells.setdefault(guess.client, []).append(f"{guess.estimated_share or 0:.0%}{true}")
+    columns = [Column("site", numeric=False), *(Column(x.property) for x in attack.properties)]
+    return columns, [[site, *own] for site, own in cells.items()]
 
 
 def untested(result: Assessment) -> Iterator[str]:
@@ -172,4 +187,6 @@ def untested(result: Assessment) -> Iterator[str]:
         if result.attack
         else "Your own code. This is a simulation, whose noise and secure sums are ideal."
     )
+    doubts = result.attack.doubts if result.attack else ()
+    yield from (f"What a real server may learn beyond this, since {doubt}." for doubt in doubts)
     yield from (f"{x.defense}, which failed: {x.cause}." for x in result.failures)

@@ -136,7 +136,8 @@ def test_a_recorded_app_is_asked_all_that_its_truth_allows(recorded_app, task, f
     found = fedlpl.assess(folder, **given | objects | {"model": task.Net(), "probes": 0})
     assert all(x.scores for x in found.risks[1:])
     assert found.recommended is None
-    assert "the app as recorded" in render(found)
+    assert "the app as recorded" in (page := render(found))
+    assert page.count("(truly ") == 30
 
 
 @pytest.mark.parametrize(
