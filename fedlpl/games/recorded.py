@@ -285,8 +285,8 @@ class _RecordedChallenger(Challenger):
         game, rng = self._game, numpy_rng(self._scenario.study.seed, "mixes")
         if not game.with_truth:
             mixes = rng.dirichlet(_LABEL_CONCENTRATION * self._usual + 1e-3, _MIXES)
-            return GradedClients(rng.choice(game.budget.sizes, _MIXES).tolist(), mixes)
+            return GradedClients(rng.choice(game.budget.sizes, _MIXES).tolist(), mixes, True)
         updates, some = list(game.sizes), rng.permutation(len(game.sizes))[:_MIXES]
         counts = [self._counted(self._job.schedule.draw(*updates[at][::-1]).rows) for at in some]
         mixes = np.array([(own + self._usual) / (own.sum() + 1) for own in counts])
-        return GradedClients([game.budget.sizes[at] for at in some], mixes)
+        return GradedClients([game.budget.sizes[at] for at in some], mixes, True)

@@ -19,6 +19,7 @@ from fedlpl.attacks.property.levels import Level
 from fedlpl.attacks.property.makeup import ClientPrior, Stock
 from fedlpl.attacks.property.pool import Pool
 from fedlpl.attacks.property.shadows import ShadowClient
+from fedlpl.attacks.property.spread import Spread
 from fedlpl.attacks.property.sums import Sums
 from fedlpl.attacks.property.token_counts import TokenCounts
 from fedlpl.attacks.property.unmixing import Unmixing
@@ -226,6 +227,8 @@ class ClientInference(Stateful):
             # BatchNorm takes out a batch's mean, and leaves only how far its records differ.
             for name, target in ((_WHOLE, shares), (_MIXTURE, shares * (1 - shares))):
                 known[name], asked[name] = fit(ours, target, apart, theirs)
+            if (spread := Spread(self._knowledge, self._client.network, self._kept)).applies:
+                known[spread.name], asked[spread.name] = spread.read(index, ours, apart, theirs)
         if not shadows.labels_differ:  # only by chance, which would teach nothing true
             known["labels"] = np.zeros(len(made))
         names = list(known)

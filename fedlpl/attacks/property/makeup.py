@@ -162,12 +162,16 @@ class StagedClients(ClientPrior):
 
 @dataclass(frozen=True)
 class GradedClients(ClientPrior):
-    """Real ones, of these `sizes` and `mixes` of labels, whose shares may be anything."""
+    """Real ones, of these `sizes` and `mixes` of labels, whose shares may be anything.
+
+    With `by_label`, a client may be rich in a property under one label and poor under another.
+    """
 
     labels_differ = True
 
     sizes: Sequence[int]
     mixes: Floats
+    by_label: bool = False
 
     def shadows(
         self, table: Stock, inputs: Tensor, count: int, rng: np.random.Generator
@@ -175,6 +179,9 @@ class GradedClients(ClientPrior):
         found = []
         for like in rng.integers(len(self.sizes), size=count):
             odds = rng.normal(0, _TILT, len(table.holds)) @ table.holds
+            if self.by_label:  # half of the variance
+                own = rng.normal(0, _TILT, (len(table.holds), table.classes))[:, table.labels]
+                odds = (odds + (own * table.holds).sum(axis=0)) / np.sqrt(2)
             values = inputs.flatten(1)[:, rng.integers(inputs[0].numel())].float()
             quirk = ((values - values.mean()) / (values.std() + 1e-9)).clamp(-4, 4).numpy()
             chances = np.exp(odds + rng.normal(0, _QUIRK) * quirk)
