@@ -130,6 +130,7 @@ class Kind:
     batch: int = 32
     clinics: int = CLINICS
     patients: int = PATIENTS
+    examples: Callable = len  # what a client reports, from its targets
 
     def records(self, readings, table):
         targets = torch.tensor(table[self.task.split(",")].to_numpy(copy=True))
@@ -208,7 +209,8 @@ def record(kind, folder, seed=0, rounds=2):
                 inputs, targets, _ = kind.records(*own)
                 kind.train(model, inputs, targets)
                 new = {name: model.state_dict()[name] for name in shared}
-                trace.received(f"clinic {at:02}", kind.reply(new, shared, inputs), len(targets))
+                reply = kind.reply(new, shared, inputs)
+                trace.received(f"clinic {at:02}", reply, kind.examples(targets))
             states = [copy.deepcopy(model.state_dict()) for model in models]
             shared = {k: (sum(x[k] for x in states) / len(held)).to(v) for k, v in shared.items()}
     tables = (table.assign(client=f"clinic {at:02}") for at, (_, table) in enumerate(held))

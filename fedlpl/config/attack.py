@@ -105,6 +105,9 @@ class AttackSettings(Settings):
     local_epochs: Whole | None = option(None, "Default: inferred.", _APP, "N", ge=1, le=1000)
     local_steps: Whole | None = option(None, "In place of epochs.", _APP, "N", ge=1, le=100_000)
     batch_size: Whole | None = option(None, "Default: inferred.", _APP, "N", ge=1)
+    client_records: Whole | None = option(
+        None, "Records at each client, without --truth. Default: num-examples.", _APP, "N", ge=1
+    )
     prox: Positive | None = option(None, "FedProx's weight.", _APP)
     class_weights: Literal["none", "balanced"] | None = option(None, "In the loss.", _APP)
     probes: Whole | None = option(
@@ -151,6 +154,8 @@ class AttackSettings(Settings):
                 "--text and --tokenizer go together, since only the app's own code encodes texts "
                 "as its clients do; give both, or neither if --data returns token ids"
             )
+        if self.truth:
+            problems += self.refused(["client_records"], "is known from --truth")
         if self.train:
             problems += self.refused(_RECIPE, "is part of the recipe, which --train replaces")
         elif self.local_epochs:

@@ -107,10 +107,11 @@ def _cases(source: Source, spec: str, attack: Attack, game: Game) -> Iterator[Ca
 
 
 def _checked(found: list[Entry], findings: TimedFindings, source: Source) -> Iterator[Entry]:
-    """Mark as inconclusive what was not shown by an attacker that may have been blind."""
+    """Mark as inconclusive what was not shown by a blind attacker, or by a test with no power."""
     for entry in found:
         own = (x.inconclusive_reason for x in findings.leakage if x.property == entry.about)
-        reason = next(filter(None, (*own, *source.doubts)), None)
+        lone = None if entry.excess_interval else "too few messages were attacked for an interval"
+        reason = next(filter(None, (*own, *source.doubts, lone)), None)
         if entry.verdict == "not shown" and reason:
             entry = entry.model_copy(update={"conclusive": False, "inconclusive_reason": reason})
         yield entry

@@ -19,12 +19,14 @@ _USUAL_OUTPUTS = ("logits", "logit", "output", "out", "prediction", "pred")
 class Calling:
     """`fields` are a dict's entries, which lie side by side in a row: key, shape and type.
 
-    `output` is the key or the place of the predictions among what the model returns.
+    `output` is the key or the place of the predictions among what the model returns. So many
+    zeros are `padding` after them, where they are a code that is narrower than the labels.
     """
 
     fields: tuple[tuple[str, tuple[int, ...], torch.dtype], ...] = ()
     as_keywords: bool = False
     output: str | int | None = None
+    padding: int = 0
 
     def unpacked(self, inputs: Tensor) -> Tensor | dict[str, Tensor]:
         """Return the inputs as the app has them."""
@@ -39,7 +41,10 @@ class Calling:
     def __call__(self, model: nn.Module, inputs: Tensor) -> Any:
         given = self.unpacked(inputs)
         returned = model(**given) if isinstance(given, dict) and self.as_keywords else model(given)
-        return returned if self.output is None else returned[self.output]
+        chosen = returned if self.output is None else returned[self.output]
+        if not self.padding:
+            return chosen
+        return nn.functional.pad(chosen.reshape(len(inputs), -1), (0, self.padding))
 
     def fitted(self, model: nn.Module, inputs: Tensor, fewest: int) -> "Calling":
         """Find out by a trial how the model is called, and which output has `fewest` or more."""

@@ -16,8 +16,9 @@ from fedlpl.sources.app.run import AppRun
 from fedlpl_record.files import in_units
 
 _MAX_LENGTH = 2.0  # of the real updates over the imitation's, or the other way round
+_BY_CHANCE = 0.25  # how far an agreement may fall short of what is attainable
 _MAX_NAMED = 3
-_VIEWS = {
+VIEWS = {
     None: "The attacker is the server, which follows the protocol but studies each reply.",
     "mean": (
         "The attacker is the server, under secure aggregation. It sees each round's mean update "
@@ -33,7 +34,7 @@ _VIEWS = {
 
 def assumptions(run: AppRun, model: AppModel, rounds: Rounds) -> Iterator[str]:
     """Say whose view it is, and what the attacker takes the replies and the rest of a model for."""
-    yield _VIEWS[run.secure]
+    yield VIEWS[run.secure]
     yield from model.assumptions()
     main, *more = rounds.channels
     if not main.holds_weights:
@@ -89,10 +90,24 @@ def doubts(
 ) -> Iterator[str]:
     """Give each reason, with its remedy, why a real server might find what this attacker misses."""
     remedy = advice(given, run, model, imitation)
-    if imitation.agreement < GOOD_AGREEMENT:
+    if not imitation.noisy and (
+        imitation.attainable - _BY_CHANCE < imitation.agreement < GOOD_AGREEMENT
+        and imitation.attainable < GOOD_AGREEMENT
+    ):
+        yield (
+            f"the imitation cannot be checked: its agreement is {imitation.agreement:.2f}, but "
+            f"the first updates have so little in common that a perfect one would reach only about "
+            f"{imitation.attainable:.2f}; record more clients in the first round"
+        )
+    elif imitation.agreement < GOOD_AGREEMENT:
         yield f"the imitation is poor, with an agreement of {imitation.agreement:.2f}; {remedy}"
     elif not 1 / _MAX_LENGTH < (length := imitation.length) < _MAX_LENGTH:
         yield f"the imitation is poor: real updates are {length:.2g} times as long; {remedy}"
+    if not imitation.of_predictions:
+        yield (
+            "the clients' loss is not one on the model's predictions, whose gradients the attacker "
+            "looks for; only what it learns from the shadows of --train applies"
+        )
     if rounds.others and not rounds.reads_others:
         how = "have --train return them" if given.train else "pass a --train that returns them"
         yield (
@@ -137,6 +152,8 @@ def advice(given: AttackSettings, run: AppRun, model: AppModel, imitation: Imita
     checks = ["check that --data is encoded as in the app, and that its inputs show the property"]
     if len(model.local) > 1 or model.unseen:
         checks.append("have --model build the layers that are never sent as the clients do")
+    if not given.truth and not given.client_records:
+        checks.append("if num-examples is not a client's records, give --client-records")
     if given.train:
         checks.append("check that --train does all that a client does, its defense included")
     elif given.recipe():

@@ -152,7 +152,7 @@ def from_function(spec: str, flag: str) -> Rows:
         (inputs, calling), targets = packed(features), np.asarray(labels, dtype=float)
         shape, targets = targets.shape[1:], targets.reshape(len(targets), -1)
         table = pd.DataFrame(attributes).reset_index(drop=True).rename(columns=str)
-        table = pd.DataFrame({name: _typed(column) for name, column in table.items()})
+        table = pd.DataFrame({name: _typed(column) for name, column in table.items()}, table.index)
     if inputs.dim() < 2 or not len(inputs) == len(targets) == len(table):
         raise InputError(
             f"{flag} {spec} returned inputs of shape {list(inputs.shape)}, {len(targets):,} labels "

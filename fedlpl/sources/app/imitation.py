@@ -25,6 +25,7 @@ from fedlpl.training.surrogate import BATCH_SIZE, LocalTraining, SurrogateClient
 
 _FIRST_RATE = 0.03  # for SGD
 _REFINEMENTS = 5
+_HEAVY_STAND_INS = 6  # that a search can afford
 _EPOCHS = (2, 3, 5, 10, 20)
 _BATCH_SIZES = (16, 64, 8, 128, None)
 _MAX_LABELS_TO_WEIGH = 4
@@ -48,7 +49,9 @@ class Imitation:
     """`agreement` is the cosine between the clients' first mean update and the stand-ins'.
 
     `length` is how many times as long the real updates are, and `scale` an update over a gradient.
-    If `noisy`, updates are mostly noise.
+    If `noisy`, updates are mostly noise. `scatter` is the stand-ins' variance over the real one.
+    A perfect imitation's agreement would be about `attainable`. The clients' loss is one
+    `of_predictions`, unless they train layers that those do not depend on.
     """
 
     surrogate: SurrogateClient
@@ -58,6 +61,9 @@ class Imitation:
     steps: int
     noisy: bool
     description: str
+    scatter: float
+    attainable: float
+    of_predictions: bool
 
 
 def imitate(
@@ -82,7 +88,8 @@ def imitate(
         description, steps = given.train, plain.steps_for(budget.records)
     else:
         with users_code("training --model", "pass the app's own training with --train"):
-            search = _Search(surrogate, likeness, stand_ins, budget, model.labels, differences)
+            some = stand_ins[: _HEAVY_STAND_INS if budget.heavy else None]
+            search = _Search(surrogate, likeness, some, budget, model.labels, differences)
             surrogate, source = search.best(_flagged(given), _hinted(run.settings))
         found = _local(surrogate)
         description, steps = f"{_described(found)}, {source}", found.steps_for(budget.records)
@@ -102,7 +109,23 @@ def imitate(
     twins = [stand_ins[0]] * 2  # the user's own training may add its noise itself
     noisy = bool(noise or (given.train and is_noise(ours, surrogate.updates(first.weights, twins))))
     surrogate = replace(surrogate, noise=noise)
-    return Imitation(surrogate, scale, likeness.agreement(ours), length, steps, noisy, description)
+    return Imitation(
+        surrogate=surrogate,
+        scale=scale,
+        agreement=likeness.agreement(ours),
+        length=length,
+        steps=steps,
+        noisy=noisy,
+        description=description,
+        scatter=likeness.scatter(ours),
+        attainable=likeness.attainable(ours),
+        of_predictions=noisy or not (given.train and _beyond(gradient[None], rounds, parameters)),
+    )
+
+
+def usual_batch(given: AttackSettings, run: AppRun) -> int:
+    """Return the batch size that the flags or the app's config name, or else the commonest."""
+    return int(given.batch_size or _hinted(run.settings).get("batch_size", BATCH_SIZE))
 
 
 @dataclass(frozen=True)
@@ -248,11 +271,16 @@ class _Search:
         return len(self._stand_ins) * max(passes, training.epochs)
 
 
-def _check_reach(ours: Tensor, rounds: Rounds, parameters: Sequence[Tensor]) -> None:
-    """Refuse an app that trains layers which no loss on the model's predictions would."""
+def _beyond(ours: Tensor, rounds: Rounds, parameters: Sequence[Tensor]) -> list[str]:
+    """Return the tensors that real updates move, and none of ours does."""
     real, own = (x.split([p.numel() for p in parameters], 1) for x in (rounds.first.updates, ours))
     each = zip(rounds.shared, real, own, strict=True)
-    if beyond := [name for name, x, y in each if x.any() and not y.any()]:
+    return [name for name, x, y in each if x.any() and not y.any()]
+
+
+def _check_reach(ours: Tensor, rounds: Rounds, parameters: Sequence[Tensor]) -> None:
+    """Refuse an app that trains layers which no loss on the model's predictions would."""
+    if beyond := _beyond(ours, rounds, parameters):
         raise InputError(
             f"the clients train {listed(beyond, 3)}, on which the model's predictions do not "
             "depend, so their loss is of another kind, as an autoencoder's is; pass the app's "

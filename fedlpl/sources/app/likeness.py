@@ -37,9 +37,15 @@ class Likeness:
 
     def agreement(self, ours: Tensor) -> float:
         """Return the cosine of the means in the first layer, where another encoding shows."""
-        at = self._matrices[0] if self._matrices else 0
-        one, other = (x.mean(dim=0).split(self._sizes)[at] for x in (ours, self._real))
+        one, other = (self._first_layer(x).mean(dim=0) for x in (ours, self._real))
         return float(torch.cosine_similarity(one, other, dim=0, eps=_TINY))
+
+    def attainable(self, ours: Tensor) -> float:
+        """Return about what the agreement would be if the real clients were like ours."""
+        rows = self._first_layer(ours)
+        common, spread = max(_common(rows), 0.0), float(rows.var(dim=0).sum())
+        real, own = (common + spread / n for n in (self._summed or self.clients, len(rows)))
+        return common / math.sqrt(real * own + _TINY)
 
     def length(self, ours: Tensor, noise: float) -> float:
         """Return how many times as long as ours, with this noise, the real ones are."""
@@ -47,6 +53,12 @@ class Likeness:
         if self._summed:
             own = (common := max(_common(ours), 0)) + (own - common) / self._summed
         return math.sqrt(_energy(self._real) / (own + _TINY))
+
+    def scatter(self, ours: Tensor) -> float:
+        """Return how many times as far apart as the real ones ours are, squared; 1 if unknown."""
+        if self._summed or self.clients < 2:
+            return 1.0
+        return float(ours.var(dim=0).sum() / (self._real.var(dim=0).sum() + _TINY))
 
     def factor(self, ours: Tensor) -> float:
         """Return what ours must be multiplied by. Their common part is untouched by noise."""
@@ -96,6 +108,10 @@ class Likeness:
         whole = float(apart.sum() / (spread.sum() + _TINY))
         apart, spread = _apart(self._summaries(self._real), self._summaries(ours))
         return whole + float((apart / (spread + _TINY)).log1p().mean())
+
+    def _first_layer(self, updates: Tensor) -> Tensor:
+        parts: Sequence[Tensor] = updates.split(self._sizes, dim=1)
+        return parts[self._matrices[0] if self._matrices else 0]
 
     def _summaries(self, updates: Tensor) -> Tensor:
         """Return [client, number]: each tensor's length and flatness, and how unevenly layers grow.

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -94,8 +94,10 @@ def open_model(given: AttackSettings, own: OwnRows, run: AppRun) -> tuple[AppMod
     wanted = highest + 1 if records.targets is None else records.targets.shape[1]
     faults = []
     # Its own defaults are tried first, since --data may lack some of the app's classes.
-    for as_it_is in (True, False):
-        build = partial(_built, spec, own.rows.calling, sample, wanted, as_it_is)
+    tries = [(wanted, True), (wanted, False)]
+    tries += [(x, False) for x in _last_widths(run) if x > wanted and records.targets is None]
+    for classes, as_it_is in tries:
+        build = partial(_built, spec, own.rows.calling, sample, classes, as_it_is)
         try:
             raw, calling, width = build()
             rounds = Rounds(run, raw, _kept(raw, given.keep_local), given.sends)
@@ -105,10 +107,13 @@ def open_model(given: AttackSettings, own: OwnRows, run: AppRun) -> tuple[AppMod
     else:
         raise faults[0]
     outputs = max(width, 2) if records.targets is None else wanted
+    if given.train and highest >= outputs and records.targets is None:  # its loss needs no labels
+        calling, outputs = replace(calling, padding=wanted - width), wanted
     if highest >= outputs and records.targets is None:
         raise InputError(
             f"--data has the label {highest}, but the model tells {outputs} classes; number them "
-            "from 0, as the app does, or for amounts add --objective regression"
+            "from 0, as the app does, or for amounts add --objective regression. If the "
+            "app's loss takes no labels, pass its training with --train"
         )
     # A buffer may be a constant that the app drew or set.
     sent = {name: torch.from_numpy(np.array(x)) for name, x in rounds.first_sent.items()}
@@ -127,6 +132,12 @@ def open_model(given: AttackSettings, own: OwnRows, run: AppRun) -> tuple[AppMod
             "shapes; if they are other layers, name those that are not sent in --keep-local"
         )
     return model, rounds
+
+
+def _last_widths(run: AppRun) -> set[int]:
+    """Return the length of each record's last array, which is mostly the number of classes."""
+    records = (list(record.values()) for record in run.files[0].read()[0].values())
+    return {len(arrays[-1]) for arrays in records if arrays and arrays[-1].ndim}
 
 
 def _built(

@@ -60,6 +60,7 @@ class Rounds:
         self, run: AppRun, model: nn.Module, local: Sequence[str] = (), sends: str | None = None
     ) -> None:
         self._run, self._matcher = run, Matcher(model, local)
+        self._model_record: str | None = None
         ends = [next(self._exchanges(x)) for x in dict.fromkeys([run.numbers[0], run.numbers[-1]])]
         self.first_sent, self._first = ends[0].sent, ends[0]
         example = next(iter(ends[0].replies.values()))
@@ -146,8 +147,9 @@ class Rounds:
         for file in (file for file in self._run.files if file.about.round == number):
             content, replies = file.read()
             copies = _fitting(self._matcher.match(content), f"what was sent in {file.path}").copies
-            # A control variate that goes out with the model starts at zero, and stays shorter.
-            sent = max(copies.values(), key=lambda x: (len(x), _flat(x, list(x)).norm()))
+            if self._model_record not in copies:
+                self._model_record = _the_model_among(copies)
+            sent = copies[str(self._model_record)]
             group = groups.setdefault(
                 b"".join(x.tobytes() for x in sent.values()), _Exchange(number, sent, {})
             )
@@ -176,9 +178,12 @@ class Rounds:
         finite = updates.float().norm(dim=1).isfinite()
         if not finite.all():
             self._run.note("updates that are not finite are left out")
-        if not (clients := tuple(itertools.compress(exchange.replies, finite))):
+        if not (trained := updates.any(dim=1) | moved.any(dim=1)).all():
+            self._run.note("replies that return the model untrained are left out")
+        kept = finite & trained
+        if not (clients := tuple(itertools.compress(exchange.replies, kept))):
             return None
-        sent, beside = updates[finite].float(), moved[finite].float().nan_to_num(0, 0, 0)
+        sent, beside = updates[kept].float(), moved[kept].float().nan_to_num(0, 0, 0)
         return Round(exchange.number, weights.float(), statistics.float(), clients, sent, beside)
 
     def _rows(
@@ -198,6 +203,15 @@ class Rounds:
             for name, array in copy.items()
             if (record not in used or name not in self.first_sent) and array.dtype.kind == "f"
         }
+
+
+def _the_model_among(copies: dict[str, Arrays]) -> str:
+    """A control variate that goes out with it starts at zero or comes second, and may grow."""
+    most = max(map(len, copies.values()))
+    lengths = {
+        name: float(_flat(x, list(x)).norm()) for name, x in copies.items() if len(x) == most
+    }
+    return next(name for name, own in lengths.items() if not own < max(lengths.values()) / 2)
 
 
 def _fitting(matched: Matched, what: str) -> Matched:

@@ -15,6 +15,7 @@ from fedlpl.defenses.plan import Plan
 from fedlpl.federation.scenario import Scenario
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.sharing.ways import Updates
+from fedlpl.sources.app.caveats import VIEWS
 from fedlpl.sources.app.columns import encoding_of, is_standardized
 from fedlpl.sources.app.data import OwnRows
 from fedlpl.sources.app.model import CPU, AppModel
@@ -75,6 +76,8 @@ def app_scenario(
 
 def for_records(scenario: Scenario, columns: tuple[str, ...] | None, run: AppRun) -> Scenario:
     """Return it for games about single records, whose non-members the attacker must not know."""
+    if run.secure:
+        run.note(VIEWS[run.secure])
     *folds, spare = scenario.attacker_folds
     split = replace(scenario.split, attacker=np.concatenate(folds), held_out=spare)
     scenario, inputs = replace(scenario, split=split), scenario.records.inputs[split.attacker]

@@ -1,9 +1,9 @@
 """The trace of a user's own app, as a source of rounds."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -30,7 +30,7 @@ from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.sharing.view import RoundView
 from fedlpl.sources.app import caveats
 from fedlpl.sources.app.data import OwnRows, own_rows
-from fedlpl.sources.app.imitation import imitate
+from fedlpl.sources.app.imitation import Imitation, imitate, usual_batch
 from fedlpl.sources.app.model import open_model
 from fedlpl.sources.app.run import AppRun, choose_run
 from fedlpl.sources.app.scenario import app_scenario, for_records
@@ -45,10 +45,15 @@ from fedlpl.training.surrogate import BATCH_SIZE, LocalTraining
 _MIN_OF_A_KIND = 5  # auxiliary records with a property, and without, in each part
 _SIZE_IF_UNKNOWN = 100
 _CURVE_POINTS = 15
-_STAND_INS, _HEAVY_STAND_INS = 16, 6
+_STAND_INS = 16
 _LABELS_TELL = 0.85  # an AUC
 _PROBES = 100
+_MOST_BATCHES = 500  # that a count of examples is suspected to be
+_TOO_SCATTERED = 2.0  # times the real clients' variance
 _ENOUGH_TRIALS = 20  # of real clients, for a verdict without probes
+
+Sizes = dict[tuple[int, int], int]  # the records behind each update, by round and client
+Imitated = tuple[Sizes, Budget, Imitation]
 
 
 class RecordedApp(Source):
@@ -73,16 +78,13 @@ class RecordedApp(Source):
             rows = truth.rows_of(client, number) if truth else np.zeros(0, dtype=np.int64)
             if rows is not None:
                 self._draws.setdefault(number, {})[client] = Draw([rows + len(own.records)], {})
-                sizes[number, client] = len(rows) or max(reply.examples or _SIZE_IF_UNKNOWN, 1)
-        if truth is None and not all(reply.examples for reply in run.replies.values()):
-            run.note(f"replies without num-examples are taken to be of {_SIZE_IF_UNKNOWN} records")
-        weights = sum(parameter.numel() for parameter in model.raw.parameters())
-        spend = budget(
-            [*sizes.values()], MODALITIES[own.rows.dataset.modality], weights, model.centers_unseen
-        )
+                told = len(rows) or settings.client_records or reply.examples
+                sizes[number, client] = max(told or _SIZE_IF_UNKNOWN, 1)
         known = own.records.subset(np.concatenate(parts[:FOLDS]))
-        stand_ins = _stand_ins(known, truth, sizes, spend, rng)
-        self.imitation = imitate(settings, model, rounds, own, stand_ins, spend, run)
+        imitated = partial(self._imitated, known, truth, rng)
+        sizes, spend, self.imitation = (
+            imitated(sizes) if truth or settings.client_records else self._counted(imitated, sizes)
+        )
         super().__init__(app_scenario(settings, run, model, own, truth, parts, spend.typical))
         self._game = self._holders(truth, sizes, spend)
         self._sizes: dict[int, int] = {}  # of each client's last update that was finite
@@ -195,7 +197,7 @@ class RecordedApp(Source):
                 view={"mean": "sums", "plain": "before masking"}.get(
                     self._run.secure or "", "server"
                 ),
-                whole_model=not model.local[0],
+                whole_model=not model.local[0] and self.imitation.of_predictions,
                 assumptions=list(caveats.assumptions(self._run, model, self._rounds)),
                 doubts=list(self._game.doubts),
             ),
@@ -216,9 +218,37 @@ class RecordedApp(Source):
         # Their remedies are for a simulation.
         yield from (reason.partition(";")[0] for reason in attack.unmet(facts))
 
-    def _holders(
-        self, truth: Truth | None, sizes: dict[tuple[int, int], int], spend: Budget
-    ) -> RecordedHolders:
+    def _imitated(
+        self, known: Records, truth: Truth | None, rng: np.random.Generator, sizes: Sizes
+    ) -> Imitated:
+        model, own, modality = self._model, self._own, MODALITIES[self._own.rows.dataset.modality]
+        weights = sum(parameter.numel() for parameter in model.raw.parameters())
+        spend = budget([*sizes.values()], modality, weights, model.centers_unseen)
+        stand_ins = _stand_ins(known, truth, sizes, spend, rng)
+        found = imitate(self._settings, model, self._rounds, own, stand_ins, spend, self._run)
+        return sizes, spend, found
+
+    def _counted(self, imitated: Callable[[Sizes], Imitated], sizes: Sizes) -> Imitated:
+        """Many apps count batches in num-examples, and so few records could not agree so well."""
+        run, (_, spend, first) = self._run, (as_told := imitated(sizes))
+        if not all(reply.examples for reply in run.replies.values()):
+            run.note(
+                f"replies without num-examples are taken to be of {_SIZE_IF_UNKNOWN} records; "
+                "--client-records gives their number"
+            )
+        elif first.scatter > _TOO_SCATTERED and spend.records <= _MOST_BATCHES:
+            batch = usual_batch(self._settings, run)
+            other = imitated({key: size * batch for key, size in sizes.items()})
+            if other[2].agreement > first.agreement:
+                run.note(
+                    f"the updates are too alike for clients of {spend.records:,} records, so "
+                    f"num-examples is taken to count batches of {batch}; --client-records gives "
+                    "the true number"
+                )
+                return other
+        return as_told
+
+    def _holders(self, truth: Truth | None, sizes: Sizes, spend: Budget) -> RecordedHolders:
         run, given, by_round = self._run, self._settings, bool(truth and truth.by_round)
         numbers, clients = sorted(self._draws), len({client for _, client in sizes})
         attendance = len(sizes) / len(numbers) / clients
@@ -272,7 +302,7 @@ def _parts(own: OwnRows, rng: np.random.Generator) -> list[Ints]:
 def _stand_ins(
     known: Records,
     truth: Truth | None,
-    sizes: dict[tuple[int, int], int],
+    sizes: Sizes,
     spend: Budget,
     rng: np.random.Generator,
 ) -> list[Records]:
@@ -280,9 +310,7 @@ def _stand_ins(
     labels, updates, found = known.labels.numpy(), sorted(sizes), []
     first = [key for key in updates if key[0] == updates[0][0]]
     shrunk = dict(zip(sizes, spend.sizes, strict=True))
-    for at in np.resize(
-        rng.permutation(len(first)), _HEAVY_STAND_INS if spend.heavy else _STAND_INS
-    ):
+    for at in np.resize(rng.permutation(len(first)), _STAND_INS):
         (number, client), chances = first[at], np.ones(len(labels))
         if truth and (rows := truth.rows_of(client, number)) is not None:
             theirs = np.bincount(truth.labels[rows], minlength=labels.max() + 1)

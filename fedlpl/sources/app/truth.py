@@ -1,5 +1,6 @@
 """Reads `--truth`: the records that an app's clients trained on, which only the scorer sees."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -140,19 +141,30 @@ def _clients(column: pd.Series, run: AppRun, file: str) -> Sequence[int]:
     known |= {folded(name): client for client, name in enumerate(run.names)}
     clients = [known.get(name, _STRANGER) for name in spellings(column)]
     strangers = column[np.array(clients) == _STRANGER]
+    stranger = next((str(name).removesuffix(".0") for name in strangers), "")
     if len(strangers) == len(clients):
         by_node = run.names == list(map(str, run.nodes)) and max(run.nodes) > 2**31
         raise InputError(
-            f"--truth: no client of {file} is in the trace. It has {str(strangers.iloc[0])!r}, and "
+            f"--truth: no client of {file} is in the trace. It has {stranger!r}, and "
             f"the trace {', '.join(run.names[:3])} and so on; "
             + (_NAME_PARTITIONS if by_node else "write them as the trace does")
         )
     if len(strangers):
         run.note(
             f"{len(strangers):,} rows of {file} are of clients that the trace never met, such "
-            f"as {str(strangers.iloc[0])!r}; they count only towards the share at all clients"
+            f"as {stranger!r}; they count only towards the share at all clients"
         )
     return clients
+
+
+def _are_batches(counts: list[tuple[int, int]]) -> bool:
+    """Say whether one batch size makes each number of records the count that was reported.
+
+    >>> _are_batches([(100, 4), (64, 2)]), _are_batches([(100, 80)])
+    (True, False)
+    """
+    size = max(math.ceil(records / told) for records, told in counts)
+    return size > 1 and all(math.ceil(records / size) == told for records, told in counts)
 
 
 def _check_cover(truth: Truth, run: AppRun, file: str) -> None:
@@ -167,7 +179,8 @@ def _check_cover(truth: Truth, run: AppRun, file: str) -> None:
         )
     if lacking := len(run.replies) - len(known):
         run.note(f"{lacking:,} updates have no rows in {file}, and are left out")
-    if odd := sum(run.replies[key].examples not in (None, size) for key, size in known.items()):
+    counts = [(size, told) for key, size in known.items() if (told := run.replies[key].examples)]
+    if (odd := sum(size != told for size, told in counts)) and not _are_batches(counts):
         run.note(
             f"for {odd:,} of {len(known):,} updates, num-examples is not the number of rows in "
             f"{file}; check that it lists just the records that each client trained on"
