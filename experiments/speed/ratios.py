@@ -69,7 +69,7 @@ def rate(command, base, cpu, earlier=False):
 
 
 def plain_rate(base, cpu):
-    """The loop gets one thread or all of them, whichever suits it."""
+    """Return the plain loop's rate, on one thread or all of them, whichever suits it."""
     script = Path(__file__).parent / "contenders/epoch_loop.py"
     with tempfile.TemporaryDirectory() as folder:
         words = [str(script), json.dumps(EPOCH), "process_time" if cpu else "perf_counter"]

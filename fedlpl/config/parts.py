@@ -266,7 +266,7 @@ class RuntimeSettings(Settings):
     )
     workers: Whole | None = option(
         None,
-        "Ray workers. Default: one a free core, at most 8.",
+        "Ray workers. Default: about one a core, at most 8.",
         _PRIVATE | Trait.OUR_ENGINES | Trait.WHOLE_SUITE,
         ge=1,
         le=256,
