@@ -4,7 +4,6 @@ import heapq
 import itertools
 import re
 import string
-import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -131,7 +130,7 @@ class BytePairs(Vocabulary):
 
 
 def _words(text: str) -> list[str]:
-    plain = " ".join(unicodedata.normalize("NFC", text).lower().split())
+    plain = " ".join(text.lower().split())
     return _WORD.findall(f" {plain}")
 
 

@@ -45,12 +45,12 @@ def test_any_script_and_length_is_read_and_what_is_cut_gets_a_notice(notes, tmp_
 
 
 def test_paragraphs_with_commas_are_no_rows(tmp_path):
-    texts = ["Plain.", "One, two, three.\nFour, five, six.", "So, so.\r\n\r\nNo, no, no."]
+    texts = ["Cafe\u0301.", "One, two, three.\nFour, five, six.", "So, so.\r\n\r\nNo, no, no."]
     pd.DataFrame({"note": texts, "a": [1, 2, 3], "b": list("xyz")}).to_csv(
         tmp_path / "t.csv", index=False
     )
     read = for_study(Study(data=tmp_path / "t.csv", text="NOTE")).texts
-    assert read.tolist() == [text.replace("\r", "") for text in texts]
+    assert read.tolist() == ["Caf\xe9.", texts[1], texts[2].replace("\r", "")]
 
 
 def test_the_vocabulary_owes_nothing_to_the_clients_rows(notes):

@@ -1,5 +1,7 @@
 """Reads the column that `--text` names."""
 
+import unicodedata
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,10 +19,11 @@ def read(grid: Grid, name: str) -> tuple[NDArray[np.object_], str]:
         raise InputError(
             f"--text: {name} holds {grid.columns[name].type}; name a column of texts"
         ) from None
-    # How a file ends its lines and pads its cells is no part of a text.
+    # How a file ends its lines, pads its cells and stores its accents is no part of a text.
     cells = pc.utf8_trim_whitespace(pc.replace_substring_regex(cells, r"\r\n?", "\n"))
     if len(pc.unique(cells)) < 2:
         raise InputError(f"--text: {name} is the same in every row; name a column of texts")
     lengths = pc.utf8_length(cells).to_numpy()
     detail = f"{lengths.min():,} to {lengths.max():,} characters, not shown"
-    return np.array(cells.to_pylist(), dtype=object), detail
+    texts = [unicodedata.normalize("NFC", text or "") for text in cells.to_pylist()]
+    return np.array(texts, dtype=object), detail
