@@ -93,6 +93,14 @@ def test_grad_gets_no_credit_for_what_its_narrow_code_hides():
     assert (found[3], found[6]) == (True, None)
 
 
+def test_a_censored_model_that_learned_nothing_shows_no_trade():
+    def outcome(trial):
+        return flat(0.0, utility=0)(trial) if "grad" in trial.study.defense[0] else moles(trial)
+
+    found = verdicts("whack-a-mole", outcome, tasks=("Male",), lengths=())
+    assert [found[at] for at in (3, 4, 6, 7)] == [None] * 4
+
+
 def test_one_survivor_does_not_save_a_weight_that_diverges():
     def outcome(trial):
         diverges = "weight=100" in trial.study.defense[0] and trial.study.task != ("Male",)

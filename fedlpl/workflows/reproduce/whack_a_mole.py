@@ -26,7 +26,8 @@ _PLAIN, _NARROW = "plain", "narrow code alone"
 _CENSORED, _AS_PUBLISHED = "GRAD on a narrow code", "GRAD on the whole layer at λ = 100"
 _SPECS = {
     _NARROW: "narrow",
-    _CENSORED: "grad:hide={}",
+    # At the default weight and warm-up, hiding Pale_Skin leaves a model no better than guessing.
+    _CENSORED: "grad:hide={},weight=0.3,warmup=1",
     _AS_PUBLISHED: "grad:hide={},weight=100,width=0",
 }
 _DOUBTED = ("Oval_Face", "Smiling")  # the tasks whose utility is hardest to exceed
@@ -101,7 +102,8 @@ def _trains(record: Reproduction) -> Finding:
 
 def _moles(found: dict[str, dict[str, Pooled]], arm: str, control: str) -> Iterator[Finding]:
     """Set an arm against the same training without an adversary."""
-    plain, censored = found[control], found[arm]
+    # A model that learned nothing says nothing of what censoring trades.
+    plain, censored = ({t: x for t, x in found[a].items() if x.learned} for a in (control, arm))
     lowers = f"{arm} lowers the gain on the attribute that it censors."
     raises = f"{arm} raises the gain on another."
     lowered, raised = {}, {}
@@ -113,14 +115,14 @@ def _moles(found: dict[str, dict[str, Pooled]], arm: str, control: str) -> Itera
         raised[task] = some(change.above() for change in changes.values())
     if not lowered:
         for claim in (lowers, raises):
-            yield Finding(claim=claim, measured="No such run finished.", agrees=None)
+            yield Finding(claim=claim, measured="No such model beats guessing.", agrees=None)
         return
     fall = mean(lowered.values())
     cost = mean(plain[task].utility - censored[task].utility for task in lowered)
     yield Finding(
         claim=lowers,
         measured=f"Against {control}, the gain falls by {fall} bits on average, and the utility "
-        f"by {cost}.",
+        f"by {cost}. That is over the tasks that were learned: {', '.join(lowered)}.",
         agrees=fall.above(),
     )
     shown = [task for task, answer in raised.items() if answer]
@@ -227,6 +229,6 @@ WHACK_A_MOLE = Experiment(
     notes=(
         *faces.NOTES,
         "GRAD censors the attribute with the largest gain, which the grid boxes. It is run as in "
-        "the paper, and at our defaults, whose narrow code is also run alone as a control.",
+        "the paper, and on a narrow code, which is also run alone as a control.",
     ),
 )
