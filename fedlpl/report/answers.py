@@ -100,9 +100,13 @@ _FOUND = {
     ),
     "exact_rows": "The server rebuilds {:.0%} of the records behind a message exactly.",
     "exact_images": "The server rebuilds {:.0%} of the images behind a message exactly.",
+    "exact_texts": "The server rebuilds {:.0%} of the texts behind a message exactly.",
     "rebuilt_rows": "Over the run, the server rebuilds {:.1%} of a site's records.",
     "cell_accuracy": (
         "The server gets {:.0%} of a record's values right; a blind guess gets {:.0%}."
+    ),
+    "token_f1": (
+        "The server's list of the words behind a message is {:.0%} right; a blind guess is {:.0%}."
     ),
     "label_accuracy": (
         "The server counts how many records behind a message have each label, and gets {:.0%} "
