@@ -161,7 +161,8 @@ def _shadow_faults(scenario: Scenario, protocol: Protocol) -> Iterator[str]:
     game = Planted()
     job = job_for(scenario, next(iter(scenario.defenses)), _LEARNING_RATE)
     knowledge = game.knowledge(game.staged(job))
-    pool = Pool(knowledge, knowledge.auxiliary.folds[0], _BATCH, numpy_rng(0, "contract"))
+    # Large enough that no record repeats in a batch: its copies would share one random draw.
+    pool = Pool(knowledge, knowledge.auxiliary.folds[0], 8 * _BATCH, numpy_rng(0, "contract"))
     batch = pool.ordinary()
     records = [pool.records.take(rows, scenario.device) for rows in batch.steps]
     client, shadow = Trainer(protocol, scenario.device, stacking=False), ShadowClient(knowledge)

@@ -45,6 +45,9 @@ class Failing:
 
     errors = {node_of(0): RunError("diverged, in words only"), node_of(1): DivergenceError("NaN")}
 
+    def __init__(self, device):
+        pass
+
     def train_together(self, message, contexts):
         raise self.errors[contexts[0].node_id]
 

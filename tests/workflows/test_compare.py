@@ -70,7 +70,7 @@ def test_it_recommends_the_most_accurate_within_the_limit(settings, fedlpl_comma
     assert weak["leakage"][0]["verdict"] == "leaks"
     assert all(len(run["tuning"]) == 3 and run["naive"] for run in result["runs"])
     assert fedlpl.Result.load(tmp_path / "first").frontier == result["frontier"]
-    assert (tmp_path / "first/report.html").read_text().count("<img") == 2
+    assert (tmp_path / "first/report.html").read_text().count("<img") == 3
 
     again = fedlpl_command(*words[:-1], "0")
     assert "No configuration is shown" in again.stdout
