@@ -12,7 +12,7 @@ from fedlpl.federation.job import Job
 from fedlpl.games.base import Challenger, Findings, Game, Together
 from fedlpl.games.messages import granted, records_in_a_message
 from fedlpl.games.reconstruction import MAX_RECORDS
-from fedlpl.games.registry import GAMES
+from fedlpl.games.registry import game_played_by
 from fedlpl.metrics.leakage import References
 from fedlpl.results.assessment import RiskName
 from fedlpl.sharing.view import RecordView, RoundView, View
@@ -68,7 +68,7 @@ def strongest(steps: int, sums: bool, large: bool) -> dict[RiskName, list[str]]:
 
 
 def _challenger(job: Job, attack: Attack) -> Challenger:
-    kind = next(game for game in GAMES.values() if game.asks == attack.finds)
+    kind = game_played_by(attack.finds)
     if kind.follows_training:
         return kind().challenger(job, attack)
     messages = MESSAGES[attack.finds]

@@ -52,3 +52,8 @@ def usages(games: Iterable[type[Game]]) -> str:
     """
     *others, last = (usage for game in games for usage in game.usage)
     return f"{', '.join(others)} or {last}"
+
+
+def game_played_by(goal: str) -> type[Game]:
+    """Return the first of the games that ask what an attack finds."""
+    return next(game for game in GAMES.values() if game.asks == goal)

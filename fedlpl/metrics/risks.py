@@ -26,9 +26,13 @@ def make_up(run: Run, limit: float) -> Risk:
     )
 
 
+def weakest(bounds: Sequence[float | None]) -> float | None:
+    """Return the bound that holds for them all, if each has one."""
+    return max(filter(None, bounds)) if bounds and all(bounds) else None
+
+
 def of_secrets(defense: str, secrets: Sequence[Leakage | Unscored], limit: float) -> Risk:
-    bounds = [each.gain_bound_bits for each in secrets]
-    bound = max(filter(None, bounds)) if bounds and all(bounds) else None
+    bound = weakest([each.gain_bound_bits for each in secrets])
     doubts = (x.reason if isinstance(x, Unscored) else x.inconclusive_reason for x in secrets)
     reason = next(filter(None, doubts), None if secrets else "no secret was named in --sensitive")
     leaks = any(isinstance(each, Leakage) and each.verdict == "leaks" for each in secrets)

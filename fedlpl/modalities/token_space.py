@@ -90,10 +90,15 @@ class Tokens(Space):
     def recombined(self, own: Tensor, draw: Callable[[], Tensor]) -> dict[str, Tensor]:
         """The set of tokens with the best expected F1."""
         records = len(draw())
-        chances, order = self.chances(own, records).sort(descending=True, stable=True)
-        sizes = torch.arange(1, len(order) + 1, device=own.device)
-        best = int((chances.cumsum(dim=0) / (sizes + chances.sum())).argmax())
-        return {"commonest tokens": self.packed(order[: best + 1], records)}
+        return {"commonest tokens": self.packed(best_for_f1(self.chances(own, records)), records)}
+
+
+def best_for_f1(chances: Tensor) -> Tensor:
+    """Return the likeliest tokens, as many as have the best expected F1."""
+    ordered, order = chances.sort(descending=True, stable=True)
+    sizes = torch.arange(1, len(order) + 1, device=order.device)
+    best = int((ordered.cumsum(dim=0) / (sizes + ordered.sum())).argmax())
+    return order[: best + 1]
 
 
 def _commonest(texts: Sequence[Sequence[int]]) -> list[int]:

@@ -1,8 +1,7 @@
 """What was found of each risk, in one plain sentence."""
 
-import math
-
 from fedlpl.metrics.risks import lasting
+from fedlpl.report.tables import at_most
 from fedlpl.results.assessment import Risk, RiskName
 from fedlpl.results.benchmark import Score
 from fedlpl.results.simulation import Leakage, Run, WholeRun
@@ -43,12 +42,12 @@ def _proved(risk: RiskName, bound: float) -> str:
     if risk == "make-up":
         return (
             "It is proved that a yes-or-no guess about a site, which would be right half the time, "
-            f"is right at most {at_most(2**bound / 2)} of the time."
+            f"is right at most {coin_at_most(bound)} of the time."
         )
     if risk == "labels":
         return (
             "It is proved that a guess at a label, which would be right half the time, is right at "
-            f"most {at_most(min(2**bound / 2, 1))} of the time."
+            f"most {coin_at_most(bound)} of the time."
         )
     if risk == "membership":
         return (
@@ -61,8 +60,9 @@ def _proved(risk: RiskName, bound: float) -> str:
     )
 
 
-def at_most(share: float) -> str:
-    return f"{math.ceil(1000 * share) / 1000:.1%}"
+def coin_at_most(bits: float) -> str:
+    """Return how often a yes-or-no guess can be right after a gain of so many bits."""
+    return at_most(min(2**bits / 2, 1))
 
 
 def _make_up(run: Run) -> str:

@@ -1,11 +1,10 @@
 """A few plain sentences: what leaked, and what stopping it cost."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 
 from fedlpl.common.words import counted
 from fedlpl.report.sweep import EpsilonSweep, outside, sweeps
-from fedlpl.report.tables import METRIC_NAMES, amount, in_metric, undefended
+from fedlpl.report.tables import METRIC_NAMES, amount, at_most, in_metric, undefended
 from fedlpl.results.simulation import (
     Data,
     Detection,
@@ -199,7 +198,7 @@ def membership_in_words(run: Run) -> Iterator[str]:
     else:
         yield (
             "Over the whole run, a test for whether one record took part that wrongly accuses 1% "
-            f"of others is proved to find at most {math.ceil(1000 * bound) / 1000:.1%} of "
+            f"of others is proved to find at most {at_most(bound)} of "
             "those that did."
         )
 

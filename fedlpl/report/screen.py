@@ -3,7 +3,7 @@
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
-from fedlpl.report.answers import at_most, name_of
+from fedlpl.report.answers import coin_at_most, name_of
 from fedlpl.report.tables import METRIC_NAMES, Column, in_metric
 from fedlpl.results.simulation import Result, Run
 
@@ -116,6 +116,6 @@ def _kind_of(run: Run) -> str | None:
 def limits_in_words(bits: float, membership: float) -> str:
     return (
         f"The limits: a yes-or-no guess about a site or a label may rise from 50% to "
-        f"{at_most(min(2**bits / 2, 1))} right (--max-run-gain {bits:g}). A test for who took "
+        f"{coin_at_most(bits)} right (--max-run-gain {bits:g}). A test for who took "
         f"part, or a guess at their record, may rise from 1% to {100 * membership:g}%."
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from fedlpl.common.words import listed
 from fedlpl.config.study import MAX_MEMBERSHIP, MAX_RUN_GAIN
 from fedlpl.metrics import risks
-from fedlpl.report.answers import QUESTIONS, answer, at_most, found, name_of, told_apart
+from fedlpl.report.answers import QUESTIONS, answer, coin_at_most, found, name_of, told_apart
 from fedlpl.report.screen import EPSILON, NOT_ASKED, Screen, cost, lead, limits_in_words, terms
 from fedlpl.report.tables import METRIC_NAMES, in_metric
 from fedlpl.results.assessment import RISKS, Risk, RiskName
@@ -45,7 +45,7 @@ def of_simulation(result: Result) -> Screen:
         answers=said,
         advice=" ".join(advice),
         limits=limits_in_words(limit, MAX_MEMBERSHIP)
-        + f" From one message, a guess may rise to {at_most(min(2**one / 2, 1))}." * (one != limit),
+        + f" From one message, a guess may rise to {coin_at_most(one)}." * (one != limit),
         chosen=chosen,
         terms=terms(runs),
     )
@@ -110,7 +110,8 @@ def _risks(run: Run, limit: float) -> dict[RiskName, Risk]:
 
 
 def _single(run: Run) -> list[Leakage]:
-    return [leak for leak in run.leakage if leak not in risks.lasting(run)]
+    lasting = risks.lasting(run)
+    return [leak for leak in run.leakage if leak not in lasting]
 
 
 def _one_message(run: Run, risk: Risk) -> str:
@@ -164,8 +165,7 @@ def _question(entry: Entry) -> str:
 def _status(entries: Sequence[Entry]) -> str:
     if not entries:
         return NOT_ASKED
-    bounds = [x.bound for x in entries if x.headline]
-    bound = max(filter(None, bounds)) if bounds and all(bounds) else None
+    bound = risks.weakest([x.bound for x in entries if x.headline])
     return risks.judged(risks.of_entries("membership", entries), bound, MAX_MEMBERSHIP).status
 
 

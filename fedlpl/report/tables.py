@@ -176,8 +176,8 @@ def training_rows(result: Result) -> list[list[str]]:
 def _training_row(run: Run) -> list[str]:
     spent = [describe(guarantee) for guarantee in run.guarantees] or ["no guarantee"]
     if run.membership_bound is not None:
-        found = math.ceil(1000 * run.membership_bound) / 1000
-        spent.append(f"membership: at most {found:.1%} found at 1% false alarms")
+        found = at_most(run.membership_bound)
+        spent.append(f"membership: at most {found} found at 1% false alarms")
     if run.utility_bound_bits is not None:
         spent.append(f"utility proved at most {run.utility_bound_bits:.2f} bits")
     if run.unprotected:
@@ -220,6 +220,11 @@ def group_rows(result: Result) -> list[list[str]]:
             *((x.group, x.attack_accuracy, x.label_only_accuracy) for x in leak.groups),
         )
     ]
+
+
+def at_most(share: float) -> str:
+    """Round a bound up, so that it still holds."""
+    return f"{math.ceil(1000 * share) / 1000:.1%}"
 
 
 def signed(bits: float) -> str:

@@ -11,7 +11,7 @@ from fedlpl.config.attack import AttackSettings
 from fedlpl.errors import InputError
 from fedlpl.games.base import Game
 from fedlpl.games.messages import records_in_a_message
-from fedlpl.games.registry import GAMES
+from fedlpl.games.registry import game_played_by
 from fedlpl.preparation.problems import Problems
 from fedlpl.report.bench_text import threat_model
 from fedlpl.results.benchmark import Benchmark, Condition, Entry, Example, Skipped
@@ -83,7 +83,7 @@ def benchmark(source: Source, settings: AttackSettings, progress: Progress) -> B
 def game_for(source: Source, attack: Attack, trials: int | None) -> Game:
     if source.game.asks == attack.finds:
         return source.game
-    kind = next(game for game in GAMES.values() if game.asks == attack.finds)
+    kind = game_played_by(attack.finds)
     return kind(trials=range(trials or source.trials))
 
 

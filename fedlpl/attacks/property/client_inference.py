@@ -114,6 +114,17 @@ class Shadows(Stateful):
         self.ledger, self.labels_differ = _Ledger(), family.prior.labels_differ
         self.thorough = family.thorough
 
+    def for_a_mean(self) -> Bools:
+        """Pick the same few in every round, so that their mean takes out the weights' drift."""
+        some: Bools = np.arange(len(self.folds)) % math.ceil(len(self.folds) / _FOR_A_MEAN) == 0
+        return some
+
+    def episodes(self, lasting: Sequence[Sequence[int]]) -> tuple[list[Stretch], Ints]:
+        """Return one for each shadow and each list of periods, and their owners."""
+        owners = range(len(self.folds))
+        made: list[Stretch] = [(owner, periods) for periods in lasting for owner in owners]
+        return made, np.array([owner for owner, _ in made])
+
 
 class ClientInference(Stateful):
     """In each round call `begin`, and then `observe` for the messages. At the end, `estimate`."""
@@ -128,11 +139,9 @@ class ClientInference(Stateful):
         self._unmixing = [Unmixing() for _ in families]
         self._filter = AccumulatingFilter(knowledge)
         self._extractors = dense_extractors(self._client.network, knowledge)
-        joint = knowledge.population.frequencies.mean(axis=0)
-        self._usual: Floats = joint[0].sum(axis=0)
-        self._rates: Floats = joint[:, 1] / joint.sum(axis=1).clip(min=1e-12)  # [property, label]
+        self._usual, self._rates = knowledge.population.pooled()
         self._tilts = [self._tensor(family.prior.tilt(self._rates)) for family in families]
-        self._properties = [list(x.prior.properties or range(len(joint))) for x in families]
+        self._properties = [list(x.prior.properties or range(len(self._rates))) for x in families]
         self._kept = kept_coordinates(self._client.network, numpy_rng(knowledge.seed, "kept"))
         self._rounds = 0
         # An error in a record's usual gradient counts as many times as a sum has records.
@@ -206,8 +215,7 @@ class ClientInference(Stateful):
     ) -> Estimates:
         """Estimate each episode's share. A shadow makes one episode of each list in `lasting`."""
         shadows = self._shadows[family]
-        made = [(owner, periods) for periods in lasting for owner in range(len(shadows.folds))]
-        owners = np.array([owner for owner, _ in made])
+        made, owners = shadows.episodes(lasting)
         shares = shadows.shares[owners, index]
         known, known_blocks = self._learners(shadows.ledger, family, made, index)
         asked, asked_blocks = self._learners(
@@ -243,16 +251,16 @@ class ClientInference(Stateful):
         found = Estimates(fitted.victims, asked["labels"], fitted.shadows, shares, learners)
         owners = np.array([owner for owner, _ in episodes])
         place = self._properties[family].index(index)
-        if (apart := self._unmixing[family].deviations(place, owners.max() + 1)) is None:
+        if (own := self._unmixing[family].deviations(place, owners.max() + 1)) is None:
             return found
-        return replace(found, shares=asked["labels"] + apart[owners], learners=[_UNMIXING])
+        return replace(found, shares=asked["labels"] + own[owners], learners=[_UNMIXING])
 
     def _shadow_round(
         self, view: RoundView, family: int, present: Bools, rng: np.random.Generator
     ) -> None:
         """In a detailed round many answer, so that their mean can take the weights' drift out."""
         shadows, details = self._shadows[family], []
-        some = np.arange(len(present)) % math.ceil(len(present) / _FOR_A_MEAN) == 0
+        some = shadows.for_a_mean()
         who = np.flatnonzero(present | (self._detailed & (some | (not shadows.thorough))))
         for made in shadows.clients.answers(view, who, rng, self.lens(family)):
             answers, turn = in_the_real_sum(self._knowledge, view, made, rng), present[made.who]

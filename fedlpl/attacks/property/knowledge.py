@@ -42,6 +42,11 @@ class Population:
     prevalence: Floats
     players: list[Ints]
 
+    def pooled(self) -> tuple[Floats, Floats]:
+        """Return, over all strata, each label's share and P(property | label) by property."""
+        joint = self.frequencies.mean(axis=0)
+        return joint[0].sum(axis=0), joint[:, 1] / joint.sum(axis=1).clip(min=1e-12)
+
 
 class Effort(NamedTuple):
     """A shadow round comes every `stride` rounds, with a pool from each fold of the records."""

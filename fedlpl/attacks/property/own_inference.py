@@ -1,6 +1,5 @@
 """Plays a user's own attacker on our shadows, so that it has our baseline and calibration."""
 
-import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 
@@ -30,7 +29,6 @@ from fedlpl.training.step import Trainer
 from fedlpl.training.virtual import Answers
 
 _SHADOWS = 64  # at least; a learner has nothing else to go on
-_FOR_A_MEAN = 32
 
 
 class _Extractors(FeatureExtractors):
@@ -98,9 +96,8 @@ class OwnClientInference(Stateful):
         ]
         self._known, self._asked = [Sums() for _ in families], [Sums() for _ in families]
         self._centers = [np.zeros(0, np.float32) for _ in families]
-        joint = knowledge.population.frequencies.mean(axis=0)
-        self._usual, self._rates = joint[0].sum(axis=0), joint[:, 1] / joint.sum(axis=1).clip(1e-12)
-        self._properties = [list(x.prior.properties or range(len(joint))) for x in families]
+        self._usual, self._rates = knowledge.population.pooled()
+        self._properties = [list(x.prior.properties or range(len(self._rates))) for x in families]
 
     def begin(
         self,
@@ -116,8 +113,7 @@ class OwnClientInference(Stateful):
             present = attend(len(shadows.folds))
             if family in resting or (len(self._centers[family]) and not present.any()):
                 continue
-            # The same ones in every round, so that their mean takes out the weights' drift.
-            some = np.arange(len(present)) % math.ceil(len(present) / _FOR_A_MEAN) == 0
+            some = shadows.for_a_mean()
             who = np.flatnonzero(present | some)
             seen = (
                 in_the_real_sum(self._knowledge, view, answers, rng)
@@ -144,8 +140,7 @@ class OwnClientInference(Stateful):
         relative: bool = False,
     ) -> Estimates:
         shadows = self._shadows[family]
-        made = [(owner, periods) for periods in lasting for owner in range(len(shadows.folds))]
-        owners = [owner for owner, _ in made]
+        made, owners = shadows.episodes(lasting)
         shares = shadows.shares[owners, index]
         labels, known = self._means(self._known[family], family, made, index)
         label_only, asked = self._means(self._asked[family], family, episodes, index)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.knowledge import MessageKnowledge
-from fedlpl.modalities.token_space import Tokens
+from fedlpl.modalities.token_space import Tokens, best_for_f1
 
 _SHADOW_ROWS = 50_000  # of the embedding, over all the shadows
 _MIN_SHADOWS = 2
@@ -29,11 +29,8 @@ class TokenRecovery(MessageAttack):
         assert isinstance(space, Tokens)
         chances = known.once(_reader)(_lengths(seen.message, known))
         chances[space.special[space.special >= 0]] = 0
-        chances, order = chances.sort(descending=True, stable=True)
-        # So many of the likeliest have the best expected F1.
-        sizes = torch.arange(1, len(order) + 1, device=order.device)
-        best = int((chances.cumsum(dim=0) / (sizes + chances.sum())).argmax())
-        found = order[: best + 1][chances[: best + 1] > 0]
+        best = best_for_f1(chances)
+        found = best[chances[best] > 0]
         return Guess(space.packed(found, known.records), pooled=True)
 
 
