@@ -123,6 +123,9 @@ class TrainingSettings(Settings):
     layer: str | None = option(
         None, "Whose activations are sent. Default: the last hidden layer.", _SLOW | _LATER
     )
+    code_stretch: Annotated[Real, Field(ge=0.01, le=100)] | None = option(
+        None, "Multiplies the bound of censoring's narrow code. Default: by the model, 1 to 8."
+    )
     setting: Annotated[str | None, *one_of(partial(values_of, "setting"))] = option(
         None, "When activations are sent: inference (default, after training) or split.", _LATER
     )

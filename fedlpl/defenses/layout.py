@@ -52,7 +52,7 @@ class Grouping:
 class Layout:
     """`label` is the `task`'s attributes joined. `secrets` go by the defense's names for them.
 
-    `steps` are those of an average client over the whole run.
+    `steps` are those of an average client over the whole run. `stretch` widens a narrow code.
     """
 
     model: nn.Sequential
@@ -66,6 +66,7 @@ class Layout:
     columns: Columns
     steps: float
     input_type: torch.dtype = torch.float32
+    stretch: float = 1.0
 
     def shape(self, layers: int) -> tuple[int, ...]:
         """Return the shape of what leaves the first layers for one record."""

@@ -52,7 +52,7 @@ def radius(layout: Layout) -> float:
 
     Any less, and the code saturates just to say how common each of many classes is.
     """
-    return min(_RADIUS * max(layout.label.values - 1, 1), _MAX_RADIUS)
+    return layout.stretch * min(_RADIUS * max(layout.label.values - 1, 1), _MAX_RADIUS)
 
 
 class Code(nn.Module):

@@ -25,6 +25,7 @@ from fedlpl.federation.attendance import Attendance
 from fedlpl.federation.schedule import Releases, Schedule
 from fedlpl.modalities.base import AnyEncoding, Modality
 from fedlpl.modalities.registry import MODALITIES
+from fedlpl.models.catalog import stretch_of
 from fedlpl.models.network import Records, seeded
 from fedlpl.results.simulation import Unscored
 from fedlpl.runtime.randomness import integer_seed, numpy_rng
@@ -130,6 +131,7 @@ class Scenario:
             task=[Attribute(name, own.codes, len(own.classes)) for name, own in task.items()],
             secrets={name: columns(name, "hide") for name in defense.hidden},
             columns=columns,
+            stretch=self.study.code_stretch or stretch_of(str(self.study.model), self.study.lora),
             steps=self.plan.rounds * self.plan.senders / self.plan.clients * self.plan.steps,
         )
         plan, heads_seed = self.plan, integer_seed(self.study.seed, "heads")

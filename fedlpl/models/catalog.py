@@ -17,6 +17,7 @@ from fedlpl.models.stages import Stage, has_hidden_layers
 MODELS = {"mlp": 0.4, "cnn256": 0.05, "resnet18": 0.01, "tabnet": 0.1, "dan": 0.05}
 _PRETRAINED_RATE, _ADAPTER_RATE = 0.002, 0.02
 _OWN_RATE = 0.05  # low enough for a convolutional network, and enough to train an MLP
+_MAX_STRETCH = 8.0  # the most that was tried
 _MIN_IMAGE_SIDE = {"cnn256": cnn256.MIN_SIDE, "resnet18": resnet.MIN_SIDE}
 
 
@@ -57,6 +58,17 @@ def learning_rate_of(name: str, lora: int | None = None) -> float:
     if is_pretrained(name):
         return _ADAPTER_RATE if lora else _PRETRAINED_RATE
     return MODELS.get(name, _OWN_RATE)
+
+
+def stretch_of(name: str, lora: int | None = None) -> float:
+    """Return how much larger than the MLP's a narrow code's numbers must be for this model.
+
+    At a lower rate the output layer's weights stay smaller, and the code must make up for them.
+
+    >>> [stretch_of(name) for name in ("mlp", "tabnet", "cnn256", "resnet18")]
+    [1.0, 4.0, 8.0, 8.0]
+    """
+    return min(MODELS["mlp"] / learning_rate_of(name, lora), _MAX_STRETCH)
 
 
 def weights_used(model: nn.Module, records: Records) -> int:

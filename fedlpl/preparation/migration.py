@@ -36,7 +36,7 @@ def is_early(stored: Mapping[str, Any]) -> bool:
 def as_it_began(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return its settings, with those that it predates as they then were in effect."""
     if not is_early(stored):
-        return dict(stored)
+        return dict(stored) | ({"code_stretch": 1.0} if _has_unstretched_code(stored) else {})
     began = {**stored, "probes": 0, "read": with_old_reading(stored.get("read", ()))}
     defenses = stored.get("defense")
     if isinstance(defenses, list) and any(_CENSORING_LINK.search(str(x)) for x in defenses):
@@ -70,6 +70,12 @@ def with_old_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         return {"links": [with_old_settings(link) for link in settings["links"]]}
     censors = settings.keys() - {"similar", "group"} == {"hide", "weight"}
     return {**settings, **(_OLD_CENSORING if censors else {})}
+
+
+def _has_unstretched_code(stored: Mapping[str, Any]) -> bool:
+    specs = map(str, stored.get("defense") or ())
+    coded = any("narrow" in spec or _CENSORING_LINK.search(spec) for spec in specs)
+    return coded and "code_stretch" not in stored and stored.get("model") != "mlp"
 
 
 def _kept_the_models_rate(stored: Mapping[str, Any]) -> bool:

@@ -43,7 +43,7 @@ from fedlpl.storage.checkpoints import (
 
 _MIN_SECONDS_APART = 3.0
 _MAX_SHARE_OF_TIME = 0.01  # spent on writing
-_NEW_DEFAULTS = {"game", "learning_rate", "optimizer", "probes", "read"}
+_NEW_DEFAULTS = {"code_stretch", "game", "learning_rate", "optimizer", "probes", "read"}
 _SOURCES = "sources"
 
 _notices = logging.getLogger("fedlpl")

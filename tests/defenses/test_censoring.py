@@ -1,11 +1,13 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
+from torch import nn
 
 import fedlpl
 from fedlpl import InputError
@@ -20,7 +22,7 @@ from fedlpl.defenses.narrow import Narrow
 from fedlpl.defenses.turn import Step
 from fedlpl.metrics.leakage import Trials, group_score
 from fedlpl.models.layer_gradients import per_sample_gradients
-from fedlpl.models.network import Records
+from fedlpl.models.network import Records, seeded
 from fedlpl.report import tables
 from fedlpl.training.step import Trainer
 from fedlpl.workflows.compare.candidates import expanded
@@ -94,6 +96,19 @@ def test_a_narrow_code_is_all_that_is_released(client, spec, task, numbers):
     rows = trainer.release(100 * weights, batch, Step(32, 0.1, generator(), {}))
     assert rows.any(dim=0).tolist() == [True] * numbers + [False] * (100 - numbers)
     assert rows.abs().max() == {"income": 3, "race": 12}[task] or "+" in spec
+
+
+def test_a_narrow_code_learns_a_rare_label_at_a_low_rate():
+    """Unstretched, all of the code goes to saying that the label is rare."""
+    inputs = np.random.default_rng(0).normal(size=(2000, 8))
+    table = pd.DataFrame(inputs).add_prefix("x").assign(y=inputs[:, 0] > 0.8)
+    model = seeded(lambda: nn.Sequential(nn.Linear(8, 256), nn.ReLU(), nn.Linear(256, 2)), 0)
+    study = {"data": table, "task": "y", "sensitive": "none", "defense": "narrow"}
+    study |= {"clients": 1, "rounds": 150, "engine": "local"}
+    (usual,), (unstretched,) = (
+        fedlpl.run(fedlpl.Study(**study, model=model, code_stretch=x)).runs for x in (None, 1)
+    )
+    assert unstretched.accuracy < 0.82 < 0.9 < usual.accuracy
 
 
 def test_a_convolution_is_narrowed_only_on_request_and_by_channels():

@@ -83,6 +83,23 @@ def test_a_censored_checkpoint_goes_on_by_its_recipe(fedlpl_command, censored, c
     assert run["learning_curve"][-1]["loss"] == pytest.approx(0.6800045, abs=1e-6)  # as then
 
 
+@pytest.mark.parametrize("words", ["--out runs/stopped", "--defense narrow --rounds 8"])
+def test_a_code_from_before_its_stretch_keeps_its_bound(fedlpl_command, censored, caplog, words):
+    shutil.copytree("unstretched", "runs/stopped")
+    more = "--data rows.csv --task y --sensitive none --clients 2 --batch-size 8 --device cpu "
+    more += "--model model.py:net --resume --engine local --json"
+    (run,) = json.loads(fedlpl_command("simulate", *words.split(), *more.split()).stdout)["runs"]
+    assert "going on from the checkpoint" in caplog.text
+    assert run["learning_curve"][-1]["loss"] == pytest.approx(0.7417086, abs=1e-6)  # as then
+
+
+def test_only_a_code_that_would_now_differ_is_given_its_old_bound():
+    stored = {"probes": 0, "model": "cnn256", "defense": ["none", "maxent:hide=a+ldp"]}
+    assert as_it_began(stored)["code_stretch"] == 1
+    for change in ({"model": "mlp"}, {"defense": ["ldp"]}, {"code_stretch": None}):
+        assert as_it_began(stored | change) == stored | change
+
+
 def test_only_censoring_links_get_the_old_recipe_and_only_once():
     specs = ["ldp:clip=1e+2+my/grad:x.py", "dropout+grad:hide=a,weight=1e+2+ml-arl:hide=b+topk"]
     plain, chain = once = with_old_censoring(specs)

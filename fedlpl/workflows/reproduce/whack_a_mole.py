@@ -26,8 +26,7 @@ _PLAIN, _NARROW = "plain", "narrow code alone"
 _CENSORED, _AS_PUBLISHED = "GRAD on a narrow code", "GRAD on the whole layer at λ = 100"
 _SPECS = {
     _NARROW: "narrow",
-    # At the default weight and warm-up, hiding Pale_Skin leaves a model no better than guessing.
-    _CENSORED: "grad:hide={},weight=0.3,warmup=1",
+    _CENSORED: "grad:hide={}",
     _AS_PUBLISHED: "grad:hide={},weight=100,width=0",
 }
 _DOUBTED = ("Oval_Face", "Smiling")  # the tasks whose utility is hardest to exceed
