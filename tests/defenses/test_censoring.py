@@ -108,7 +108,7 @@ def test_a_narrow_code_learns_a_rare_label_at_a_low_rate():
     (usual,), (unstretched,) = (
         fedlpl.run(fedlpl.Study(**study, model=model, code_stretch=x)).runs for x in (None, 1)
     )
-    assert unstretched.accuracy < 0.82 < 0.9 < usual.accuracy
+    assert unstretched.accuracy < usual.majority_accuracy + 0.01 < usual.accuracy - 0.04
 
 
 def test_a_convolution_is_narrowed_only_on_request_and_by_channels():
