@@ -3,7 +3,7 @@
     python experiments/speed/run.py [CASE ...]
 
 Contenders take turns, each in a fresh process, and a ratio is the median over those turns. Leave
-the machine otherwise idle. The first run installs pfl, in an environment of its own.
+the machine otherwise idle. The first run installs pfl, in build/pfl.
 """
 
 import argparse
@@ -25,7 +25,6 @@ from fedlpl.models.network import flatten
 from fedlpl.preparation.prepare import prepare
 from fedlpl.runtime.session import usable_cores
 from fedlpl.sources.base import job_for
-from fedlpl.storage import cache
 
 CONTENDERS = Path(__file__).parent / "contenders"
 OURS = "fedlpl"
@@ -77,7 +76,7 @@ def write_workload(settings, path):
 
 
 def pfl_python():
-    folder = cache.folder("pfl-environment")
+    folder = Path(__file__).parents[2] / "build/pfl"
     python = folder / "bin" / "python"
     if not (done := folder / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)

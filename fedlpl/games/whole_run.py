@@ -26,8 +26,8 @@ from fedlpl.games.following import (
 from fedlpl.games.knowledge import pooled_population, property_knowledge
 from fedlpl.games.probes import probe_sets, unstageable
 from fedlpl.metrics.dependence import BatchTrials, Drawn
-from fedlpl.metrics.leakage import References, Trials, leakage, yes_or_no
-from fedlpl.results.simulation import Leakage, RoundScore, WholeRun
+from fedlpl.metrics.leakage import References, Trials, leakage, round_score, yes_or_no
+from fedlpl.results.simulation import WholeRun
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.sharing.view import RoundView, View
 from fedlpl.training.step import Trainer
@@ -186,26 +186,21 @@ class _WholeRunChallenger(Challenger):
         secret = secret_of(job, about, WholeRunGame.name, job.plan.turns)
         remedy = "raise --probes" if drawn.effective > len(truth) / 2 else "use more data"
 
-        def after(period: int) -> Leakage:
-            found = self._estimates(family, index, period)
+        def after(period: int) -> Trials:
+            found, blind = self._estimates(family, index, period), np.zeros((len(truth), 2))
             # The attacker knows that half of the probes have the property.
-            ours, blind = (
-                yes_or_no(found.shares - np.median(found.shares)),
-                np.zeros((len(truth), 2)),
-            )
-            return leakage(
-                secret, Trials(truth, ours, blind, found.learners, drawn, remedy), against
-            )
+            ours = yes_or_no(found.shares - np.median(found.shares))
+            return Trials(truth, ours, blind, found.learners, drawn, remedy)
 
-        curve = [after(period) for period in range(len(self._ends))]
-        leak = with_rounds_read(curve[-1], len(self._following.rounds), job.plan.rounds)
+        trials = [after(period) for period in range(len(self._ends))]
+        leak = leakage(secret, trials[-1], against)
+        leak = with_rounds_read(leak, len(self._following.rounds), job.plan.rounds)
         return WholeRun(
             **dict(leak),
             rounds_answered=self._answered[family],
             probe_records=len(probes.rows[0]),
             by_round=[
-                RoundScore(round=number, auc=each.auc, gain_bits=each.gain_bits)
-                for number, each in zip(self._ends, curve, strict=True)
+                round_score(number, each) for number, each in zip(self._ends, trials, strict=True)
             ],
             **self._shares(index),
         )

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_curve
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.metrics.gain import Contest, Dependence, Excess, Gain, delta_adv, excess_auc, gain
 from fedlpl.metrics.verdict import LABELS_DECIDE, inconclusive, verdict
-from fedlpl.results.simulation import GroupScore, Leakage, Roc, TrialScores, Unscored
+from fedlpl.results.simulation import GroupScore, Leakage, Roc, RoundScore, TrialScores, Unscored
 
 MIN_TRIALS = 5  # for a value of the secret to be scored
 _ROC_POINTS = 41
@@ -104,6 +104,11 @@ def leakage(secret: Secret, trials: Trials, against: References) -> Leakage:
             f"{trials.more_trials}",
         )
     return leak
+
+
+def round_score(number: int, trials: Trials) -> RoundScore:
+    found, excess, _ = _scored(trials, trials.scores, 1)
+    return RoundScore(round=number, auc=excess.auc, gain_bits=found.bits)
 
 
 def _scored(trials: Trials, ours: Floats, family: int) -> tuple[Gain, Excess, list[Contest]]:

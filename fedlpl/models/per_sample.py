@@ -7,13 +7,36 @@ instead of the product saves a factor of the layer's width in memory and time.
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 TOLERANCE = 1e-3  # of a gradient's length; rounding is far below, and a wrong rule far above
 _MIN_WEIGHTS_TO_LOOP = 100_000  # weights in a layer
+
+
+@dataclass(frozen=True)
+class Shares:
+    """[mixture, record]: how much of each record's gradient goes into each sum."""
+
+    values: Tensor
+
+    @cached_property
+    def used(self) -> tuple[slice | Tensor, Tensor]:
+        """The records that count, as one range or else as a row for each mixture; and their shares.
+
+        A batch uses few of the records, so those are gathered and not multiplied by zeros.
+        """
+        counted = (self.values != 0).cpu().numpy()
+        most, places = int(counted.sum(axis=1).max()), np.flatnonzero(counted.any(axis=0))
+        span = slice(places[0], places[-1] + 1) if most else slice(0, 0)
+        if 2 * most > span.stop - span.start:
+            return span, self.values[:, span]
+        rows = self.values.abs().topk(most, dim=1).indices
+        return rows, self.values.gather(1, rows)
 
 
 class Block(Protocol):
@@ -24,7 +47,7 @@ class Block(Protocol):
     def squared_norms(self) -> Tensor: ...
     def gram(self) -> Tensor: ...
     def dot(self, vectors: Tensor) -> Tensor: ...
-    def mix(self, shares: Tensor, out: Tensor) -> None: ...
+    def mix(self, shares: Shares, out: Tensor) -> None: ...
 
 
 def _lengths(rows: Tensor) -> Tensor:
@@ -49,8 +72,8 @@ class Dense:
     def dot(self, vectors: Tensor) -> Tensor:
         return self.rows @ vectors.T
 
-    def mix(self, shares: Tensor, out: Tensor) -> None:
-        out.addmm_(shares, self.rows, beta=0)
+    def mix(self, shares: Shares, out: Tensor) -> None:
+        out.addmm_(shares.values, self.rows, beta=0)
 
 
 @dataclass(frozen=True)
@@ -74,18 +97,14 @@ class Outer:
         outputs = self.inputs @ vectors.reshape(-1, self.inputs.shape[1]).T
         return outputs.view(len(outputs), len(vectors), -1).mul_(self.errors[:, None]).sum(dim=2)
 
-    def mix(self, shares: Tensor, out: Tensor) -> None:
-        # A batch uses few of the records, so gather those instead of multiplying by zeros.
-        counted = shares != 0
-        most_used, places = int(counted.sum(dim=1).max()), counted.any(dim=0).nonzero()
-        span = slice(int(places[0]), int(places[-1]) + 1) if most_used else slice(0, 0)
-        matrices = out.view(len(shares), self.errors.shape[1], -1)
-        if 2 * most_used > span.stop - span.start:
-            errors = (shares[:, span].T[..., None] * self.errors[span, None]).permute(1, 2, 0)
-            inputs = self.inputs[span]
+    def mix(self, shares: Shares, out: Tensor) -> None:
+        used, own = shares.used
+        matrices = out.view(len(own), self.errors.shape[1], -1)
+        if isinstance(used, slice):
+            errors = (own.T[..., None] * self.errors[used, None]).permute(1, 2, 0)
+            inputs = self.inputs[used]
         else:
-            used = shares.abs().topk(most_used, dim=1).indices
-            errors = (shares.gather(1, used)[..., None] * self.errors[used]).mT
+            errors = nn.functional.embedding(used, self.errors).mul_(own[..., None]).mT
             inputs = nn.functional.embedding(used, self.inputs)
         if self.width < _MIN_WEIGHTS_TO_LOOP:
             matrices.copy_(errors @ inputs)
@@ -110,7 +129,7 @@ class Omitted:
     def dot(self, vectors: Tensor) -> Tensor:
         return self.zeros[:, None].expand(-1, len(vectors))
 
-    def mix(self, shares: Tensor, out: Tensor) -> None:
+    def mix(self, shares: Shares, out: Tensor) -> None:
         out.zero_()
 
 
@@ -166,7 +185,7 @@ class PerSampleGradients:
 
     def mix(self, shares: Tensor, out: Tensor | None = None) -> Tensor:
         """[mixture, weight]: the sums of the gradients, weighted by each row of `shares`."""
-        widths, scaled = [block.width for block in self.blocks], shares * self.scale
+        widths, scaled = [block.width for block in self.blocks], Shares(shares * self.scale)
         out = shares.new_empty(len(shares), sum(widths)) if out is None else out
         for block, columns in zip(self.blocks, out.split(widths, dim=1), strict=True):
             block.mix(scaled, columns)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fedlpl.models.per_sample import Block, Dense, Omitted, Outer
+from fedlpl.models.per_sample import Block, Dense, Omitted, Outer, Shares
 
 
 class Bag(Outer):
@@ -65,8 +65,10 @@ class Lookup:
         each = [self._by_record(torch.linalg.vecdot(x[self.rows], self.values)) for x in tables]
         return torch.stack(each, dim=1)
 
-    def mix(self, shares: Tensor, out: Tensor) -> None:
-        for own, table in zip(shares, out.zero_().unflatten(1, (self.height, -1)), strict=True):
+    def mix(self, shares: Shares, out: Tensor) -> None:
+        for own, table in zip(
+            shares.values, out.zero_().unflatten(1, (self.height, -1)), strict=True
+        ):
             used = (weights := own[self.owners]) != 0
             table.index_add_(0, self.rows[used], self.values[used] * weights[used, None])
 
@@ -98,8 +100,10 @@ class Summed:
         each = [(self.inputs @ x.T).mul_(self.errors).sum(dim=(1, 2)) for x in matrices]
         return torch.stack(each, dim=1)
 
-    def mix(self, shares: Tensor, out: Tensor) -> None:
-        for own, matrix in zip(shares, out.unflatten(1, (self.errors.shape[2], -1)), strict=True):
+    def mix(self, shares: Shares, out: Tensor) -> None:
+        for own, matrix in zip(
+            shares.values, out.unflatten(1, (self.errors.shape[2], -1)), strict=True
+        ):
             used = own != 0
             errors = (self.errors[used] * own[used, None, None]).flatten(0, 1)
             matrix.copy_(errors.T @ self.inputs[used].flatten(0, 1))

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedlpl.attacks.registry import own_attacker
+from fedlpl.config.study import Study
 from fedlpl.federation.job import LARGEST_COHORT
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.following import step_work
@@ -32,8 +33,6 @@ def simulate(
     trace = start_trace(scenario, folder, going_on=any(each.found for each in managers.values()))
     progress("starting", 0)
     with _processes(scenario, managers, traced=trace is not None) as (workers, elsewhere):
-        for defense in scenario.defenses.values():
-            load(defense.slow_imports)  # the workers are still starting
         result = Pipeline.of(Live(scenario, workers), trace).measure(progress, managers, elsewhere)
     checkpoints.discard(managers)
     return result
@@ -44,29 +43,42 @@ def _processes(
     scenario: Scenario, managers: Mapping[str, CheckpointManager], traced: bool
 ) -> Iterator[tuple[Workers, Elsewhere]]:
     """Give Ray's workers whole runs, or the clients of each round, or nothing: whatever is best."""
-    study, here = scenario.study, LocalWorkers(scenario.study.timeout)
+    study = scenario.study
     left = [x for x in scenario.defenses if not (x in managers and managers[x].finished)]
-    # An attacker that follows every round needs a core, and is slowed if workers fight it for one.
-    follows = bool(scenario.probed or (scenario.properties and not scenario.plan.per_record))
-    private = study.engine == "ray" and not (study.ray_address or has_joined())
-    spare = study.workers or usable_cores() - 1
-    # Spreading a round's clients is better where they are many or slow, and cores are plenty.
-    few = spare < len(left) or (study.sampled <= LARGEST_COHORT and not scenario.modality.heavy)
-    if not study.workers and spare and len(left) == spare + 2:
-        spare += 1  # or the last run would have the machine to itself
-    count = min(spare, len(left) - 1, runs_beside(scenario))
     stays = traced or own_attacker(study.attacker)  # a user's attacker may keep notes of its own
-    if private and follows and few and count > 0 and not stays:
+    if not stays and (count := _runs_elsewhere(scenario, len(left))) > 0:
         with start_tasks(study.engine, count, study.device, scenario) as tasks:
             # This process starts on the first, so the workers start on the last.
             jobs = {spec: (spec, managers.get(spec)) for spec in left[:0:-1]}
             on_ray = isinstance(tasks, RayTasks) and _OnWorkers(tasks.queue(_whole_run, jobs))
-            yield here, on_ray or Elsewhere()
+            yield LocalWorkers(study.timeout), on_ray or Elsewhere()
         return
+    with _for_clients(scenario) as workers:
+        for defense in scenario.defenses.values():
+            load(defense.slow_imports)  # the workers are still starting
+        yield workers, Elsewhere()
+
+
+def _runs_elsewhere(scenario: Scenario, runs: int) -> int:
+    """Return how many workers should take whole runs, beside this process."""
+    study = scenario.study
+    spare = study.workers or usable_cores() - 1
+    # Spreading a round's clients is better where they are many or slow, and cores are plenty.
+    few = spare < runs or (study.sampled <= LARGEST_COHORT and not scenario.modality.heavy)
+    if not (_is_private(study) and _follows(scenario) and few):
+        return 0
+    if not study.workers and spare and runs == spare + 2:
+        spare += 1  # or the last run would have the machine to itself
+    return min(spare, runs - 1, runs_beside(scenario))
+
+
+@contextmanager
+def _for_clients(scenario: Scenario) -> Iterator[Workers]:
+    study, here, follows = scenario.study, LocalWorkers(scenario.study.timeout), _follows(scenario)
     # A user's code gets a worker whatever it costs, since a worker can be replaced if it dies.
-    helps = private and not study.workers and _is_all_ours(scenario)
-    if helps and (_round_work(scenario) <= _QUICK_ROUND or not spare):
-        yield here, Elsewhere()
+    helps = _is_private(study) and not study.workers and _is_all_ours(scenario)
+    if helps and (_round_work(scenario) <= _QUICK_ROUND or usable_cores() == 1):
+        yield here
         return
     with start_workers(
         study.engine,
@@ -80,7 +92,16 @@ def _processes(
         held=in_transit(scenario),
     ) as workers:
         joins = helps and not follows and isinstance(workers, RayWorkers)
-        yield Joined(here, workers) if joins else workers, Elsewhere()
+        yield Joined(here, workers) if joins else workers
+
+
+def _is_private(study: Study) -> bool:
+    return study.engine == "ray" and not (study.ray_address or has_joined())
+
+
+def _follows(scenario: Scenario) -> bool:
+    """An attacker that follows every round needs a core, and is slowed if workers fight for it."""
+    return bool(scenario.probed or (scenario.properties and not scenario.plan.per_record))
 
 
 def _is_all_ours(scenario: Scenario) -> bool:

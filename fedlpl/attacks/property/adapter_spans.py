@@ -15,6 +15,7 @@ from torch.nn.functional import normalize
 from fedlpl.attacks.property.shadows import Sample
 from fedlpl.common.state import Stateful
 from fedlpl.models.network import Network
+from fedlpl.models.per_sample import Shares
 from fedlpl.models.stages import sequence_parameters
 
 _THIN = 3  # an adapter's long side is at least so many times its rank
@@ -92,7 +93,7 @@ class AdapterSpans(Stateful):
 def _spelled_out(sample: Sample, position: int) -> Tensor:
     block, scale = sample.gradients.blocks[position], sample.gradients.scale
     rows = scale.new_empty(len(scale), block.width)
-    block.mix(scale.diag(), rows)
+    block.mix(Shares(scale.diag()), rows)
     return rows
 
 
