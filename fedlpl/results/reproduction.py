@@ -21,6 +21,7 @@ class Size(Part):
     rounds: int = 0
     lengths: tuple[int, ...] = ()
     censored: tuple[str, ...] = ()
+    points: int = 0  # of a sweep, at most
     min_records: int = 0
     quick: bool = False  # also shortens its sweeps
 

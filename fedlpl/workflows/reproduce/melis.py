@@ -1,6 +1,6 @@
 """Melis et al.: property inference on batches, beside the attacker that has only the labels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -32,8 +32,19 @@ from fedlpl.workflows.reproduce.experiment import (
 _FULL, _QUICK = read_study("melis.toml"), read_study("melis_quick.toml")
 _SHARE, _PARTIES, _ACTIVE = "share", "participants", "active"
 _HARD_SHARE = 0.1  # with whole batches the passive attacker leaves no room to do better
+_SHARES = (_HARD_SHARE, 0.3, 0.5, 0.7, 0.9, 1.0)
 _ACTIVE_WEIGHT = 0.7
 _PUBLISHED_AUC = 0.9
+
+
+def _some_of(levels: Sequence[float], points: int) -> list[float]:
+    """Spread the points over a sweep, and keep its ends, by which its claim is judged.
+
+    >>> _some_of(_SHARES, 2), _some_of(_SHARES, 3), _some_of((2, 12), 6)
+    ([0.1, 1.0], [0.1, 0.5, 1.0], [2, 12])
+    """
+    count = min(points, len(levels))
+    return [levels[at * (len(levels) - 1) // (count - 1)] for at in range(count)]
 
 
 def _trials(size: Size) -> list[PlannedRun]:
@@ -44,9 +55,9 @@ def _trials(size: Size) -> list[PlannedRun]:
 
     first = size.sensitive[0]
     trials = [trial for secret in size.sensitive for trial in runs(secret, None, secret)]
-    for share in (_HARD_SHARE, 0.5, 1.0) if size.quick else (_HARD_SHARE, 0.3, 0.5, 0.7, 0.9, 1.0):
+    for share in _some_of((_HARD_SHARE, 0.5, 1.0) if size.quick else _SHARES, size.points):
         trials += runs(_SHARE, share, first, game=f"planted:{share}")
-    for clients in (2, 12) if size.quick else (2, 4, 8, 12):
+    for clients in _some_of((2, 12) if size.quick else (2, 4, 8, 12), size.points):
         trials += runs(_PARTIES, clients, first, clients=clients)
     for weight in (0, _ACTIVE_WEIGHT):
         trials += runs(_ACTIVE, weight, first, game=f"planted:{_HARD_SHARE}", active=weight or None)
@@ -155,8 +166,8 @@ def _figures(record: Reproduction) -> dict[str, Figure]:
 
 MELIS = Experiment(
     source="Melis et al., property inference",
-    full=full_size(_FULL),
-    quick=smaller(full_size(_QUICK)),
+    full=full_size(_FULL).model_copy(update={"points": len(_SHARES)}),
+    quick=smaller(full_size(_QUICK), points=len(_SHARES)),
     trials=_trials,
     findings=_findings,
     figures=_figures,

@@ -62,6 +62,7 @@ class ReproduceSettings(Settings):
     censored: Annotated[Names, BeforeValidator(_commas)] | None = option(
         None, "whack-a-mole: GRAD on only these tasks, or none."
     )
+    points: Whole | None = option(None, "melis: at most so many points of each sweep.", ge=2)
     min_records: Whole | None = option(None, "Keep only people with this many records.", ge=1)
     redraw: Path | None = option(
         None, "Judge and draw this earlier result.json, and train nothing.", _WHERE
