@@ -20,7 +20,8 @@ FEATURES = 50
 MODEL = """from torch import nn
 
 def net(features, classes):
-    return nn.Sequential(nn.Linear(features, {0}), nn.ReLU(), nn.Linear({0}, classes))
+    hidden = nn.Linear(features, {0}), nn.ReLU(), nn.Linear({0}, {0}), nn.ReLU()
+    return nn.Sequential(*hidden, nn.Linear({0}, classes))
 """
 
 
@@ -31,7 +32,8 @@ def cost(clients, rounds, rows, weights):
     words += f"--defense dp-sgd --engine local --device cpu --clients {clients} --rounds {rounds}"
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
         table.to_parquet(Path(folder, "rows.parquet"))
-        Path(folder, "model.py").write_text(MODEL.format(weights // (FEATURES + 3)))
+        width = round(max(np.roots([1, FEATURES + 4, -weights])))
+        Path(folder, "model.py").write_text(MODEL.format(width))
         command = [sys.executable, *words.split()]
         process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
         _, status, used = os.wait4(process.pid, 0)

@@ -39,7 +39,8 @@ def dense_extractors(
     """Return those that read one layer's gradient exactly, which much noise defeats."""
     layers, batch_size = network.dense_layers(), knowledge.batching.size
     wide = [layer for layer in layers if layer.outputs > batch_size // 4]
-    spans = [InputSpan(layer.name, layer.position) for layer in wide[:_MAX_SPANS]]
+    records = batch_size * knowledge.batching.steps
+    spans = [InputSpan(layer.name, layer.position, records) for layer in wide[:_MAX_SPANS]]
     rules = [rule(x.position) for x in layers[:1] for rule in (ZeroColumn, ColumnRatio)]
     of_texts: list[TokenCounts | AdapterSpans] = []
     takes_ids = not knowledge.auxiliary.records.blank.is_floating_point()

@@ -20,6 +20,7 @@ _MEMORY = 0.8
 _SHRINKAGE = 0.1  # of the mean variance, so that rare inputs are not blown up
 _RIDGE = 1e-3
 _MAX_WHITENED = 512  # wider inputs are only rescaled
+_ENOUGH_UNITS = 256  # any that outnumber the records span the same inputs
 _TINY = 1e-30
 
 
@@ -28,8 +29,12 @@ class InputSpan(Stateful):
 
     STATE = ("_covariance", "_shifts", "_mean", "_whitening", "_probes")
 
-    def __init__(self, name: str, position: int) -> None:
-        """The layer's weight is parameter number `position`, and its bias the next."""
+    def __init__(self, name: str, position: int, records: int) -> None:
+        """The layer's weight is parameter number `position`, and its bias the next.
+
+        A message is about so many `records`.
+        """
+        self._units = max(_ENOUGH_UNITS, 2 * records)
         self.name = f"input span of {name}"
         self._position = position
         self._covariance: Tensor | float = 0.0
@@ -57,17 +62,29 @@ class InputSpan(Stateful):
     def read(self, parameters: Sequence[Tensor]) -> Tensor:
         """[fold, message, property], from messages shaped like the parameters."""
         weight, bias = parameters[self._position], parameters[self._position + 1][:, :, None]
+        if weight.shape[2] > self._units:  # the cost is the cube of the shorter side
+            weight, bias = weight[:, : self._units], bias[:, : self._units]
         scale = bias.norm(dim=1, keepdim=True) + _TINY
         system = self._whitened(torch.addcmul(weight, bias, self._mean, value=-1).div_(scale))
-        mixture = torch.linalg.solve_ex(
-            _plus_ridge(system @ system.mT, _RIDGE), bias / scale
-        ).result
-        shortest = (mixture.mT @ system)[:, 0]
+        shortest = _shortest(system, bias / scale)
         return torch.nan_to_num(normalize(shortest, dim=1, eps=_TINY) @ self._probes.mT, 0, 0, 0)
 
     def _whitened(self, rows: Tensor) -> Tensor:
         whiten = torch.matmul if self._whitening.dim() == 2 else torch.mul
         return whiten(rows, self._whitening)
+
+
+def _shortest(system: Tensor, wanted: Tensor) -> Tensor:
+    """Solve each system by ridge, on whichever of its two sides is shorter."""
+    _, rows, columns = system.shape
+    if rows <= columns:
+        mixture = torch.linalg.solve_ex(_plus_ridge(system @ system.mT, _RIDGE), wanted).result
+        found: Tensor = (mixture.mT @ system)[:, 0]
+    else:
+        # The same ridge as above, until it would be lost in rounding.
+        gram = _plus_ridge(system.mT @ system, _RIDGE * columns / min(rows, _ENOUGH_UNITS))
+        found = torch.linalg.solve_ex(gram, system.mT @ wanted).result[..., 0]
+    return found
 
 
 def _plus_ridge(matrices: Tensor, share: float) -> Tensor:
