@@ -21,7 +21,9 @@ from fedlpl.workflows import checkpoints
 from fedlpl.workflows.checkpoints import CheckpointManager
 from fedlpl.workflows.pipeline import Elsewhere, Pipeline, Progress, Scored
 
-_QUICK_ROUND = 2**24  # weights times records: about what a round trip to a worker costs
+# Costs are in weights times records.
+_ROUND_TRIP = 2**24
+_A_WEIGHT = 64  # sending one back from a worker, or drawing its noise
 
 
 def simulate(
@@ -77,7 +79,7 @@ def _for_clients(scenario: Scenario) -> Iterator[Workers]:
     study, here, follows = scenario.study, LocalWorkers(scenario.study.timeout), _follows(scenario)
     # A user's code gets a worker whatever it costs, since a worker can be replaced if it dies.
     helps = _is_private(study) and not study.workers and _is_all_ours(scenario)
-    if helps and (_round_work(scenario) <= _QUICK_ROUND or usable_cores() == 1):
+    if helps and _saved_by_workers(scenario) <= _ROUND_TRIP:
         yield here
         return
     with start_workers(
@@ -109,10 +111,15 @@ def _is_all_ours(scenario: Scenario) -> bool:
     return all(link.is_built_in for link in links) and not stages_of(scenario.model)
 
 
-def _round_work(scenario: Scenario) -> int:
-    plan = scenario.plan
-    step = step_work(plan.weights, plan.batch_size, scenario.modality, stacked=True)
-    return step * plan.steps * scenario.study.sampled
+def _saved_by_workers(scenario: Scenario) -> float:
+    """Return how much of a round's work this process is spared. An attacker's is spared all."""
+    plan, clients, cores = scenario.plan, scenario.study.sampled, usable_cores()
+    work = plan.steps * step_work(plan.weights, plan.batch_size, scenario.modality, stacked=True)
+    if _follows(scenario) and cores > 1:
+        return clients * work
+    sending = _A_WEIGHT * plan.weights
+    work += sending * any(x.on_message or x.on_gradient for x in scenario.defenses.values())
+    return clients * (work - (work + sending) / cores)
 
 
 class _OnWorkers(Elsewhere):
