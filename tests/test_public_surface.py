@@ -1,9 +1,9 @@
 """Checks that the public surface still contains the one that was released.
 
 A surface is a flat map from a path to a JSON value, so anything may be added to it. Everything is
-reached as a user reaches it, so that the inside can move. To pin a later release beside this one:
+reached as a user reaches it, so that the inside can move. To pin what a later release adds:
 
-    python tests/test_public_surface.py tests/fixtures/surface-2.json
+    python tests/test_public_surface.py tests/fixtures/surface-4.json
 """
 
 import inspect
@@ -339,4 +339,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FEDLPL_CACHE_DIR"] = scratch
         surface = {part.__name__: dict(part(Path(scratch))) for part in PARTS}
+    for name, found in surface.items():
+        known = {path for each in PINNED for path in each[name]}
+        surface[name] = {path: value for path, value in found.items() if path not in known}
     Path(sys.argv[1]).write_text(json.dumps(surface, indent=1, sort_keys=True) + "\n")
