@@ -73,18 +73,25 @@ def _attack(found: Pooled) -> Estimate:
 
     Only the labels' part varies as in independent trials: that attacker knows the pools' labels.
     """
-    total = _labels(found) + _excess(found)
+    # Added within a seed: one that flatters the labels leaves that much less excess.
+    total = over_seeds(_labels_of(score) + _excess_of(score) for score in _scores(found))
     return Estimate(total.value, max(total.low, 0.0), min(total.high, 1.0))
 
 
 def _labels(found: Pooled) -> Estimate:
-    return over_seeds(auc(score.label_only_auc, score.trials) for score in _scores(found))
+    return over_seeds(map(_labels_of, _scores(found)))
 
 
 def _excess(found: Pooled) -> Estimate:
-    return over_seeds(
-        Estimate(x.auc - x.label_only_auc, *x.excess_auc_interval) for x in _scores(found)
-    )
+    return over_seeds(map(_excess_of, _scores(found)))
+
+
+def _labels_of(score: SecretScore) -> Estimate:
+    return auc(score.label_only_auc, score.trials)
+
+
+def _excess_of(score: SecretScore) -> Estimate:
+    return Estimate(score.auc - score.label_only_auc, *score.excess_auc_interval)
 
 
 def _properties(record: Reproduction) -> dict[str, Pooled]:
