@@ -118,6 +118,12 @@ def test_the_grid_gives_a_useless_model_no_delta():
     assert (gains, deltas) == ([0.6, 0.6], [None, pytest.approx(0.3)])
 
 
+def test_the_grid_has_no_row_for_a_task_that_was_not_censored():
+    record = made_up("whack-a-mole", moles, censored=("Male", "Smiling"))
+    figure = experiment_called("whack-a-mole").figures(record)["figure"]
+    assert [len(axes.images[0].get_array()) for axes in figure.axes[1::3]] == [12, 2, 2, 2]
+
+
 def test_each_length_of_training_is_drawn():
     record = made_up("whack-a-mole", moles, tasks=("Smiling",))
     (axes,) = experiment_called("whack-a-mole").figures(record)["length"].axes
@@ -190,6 +196,15 @@ def test_melis_is_no_surer_of_an_auc_than_the_game_is():
         return run.model_copy(update={"scores": [wide]})
 
     assert verdicts("melis", outcome)[0] is None
+
+
+def test_melis_is_sure_of_an_auc_that_holds_while_the_labels_vary():
+    def outcome(trial):
+        run, labels = flat(0.1, auc=0.99)(trial), (0.5, 0.7, 0.9)[trial.study.seed]
+        known = {"label_only_auc": labels, "excess_auc_interval": (0.98 - labels, 1 - labels)}
+        return run.model_copy(update={"scores": [run.scores[0].model_copy(update=known)]})
+
+    assert verdicts("melis", outcome)[0] is True
 
 
 def test_melis_tells_a_rise_from_a_fall():

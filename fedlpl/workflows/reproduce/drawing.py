@@ -52,12 +52,18 @@ def gains_by_arm(
     """Each arm's utility, gains and Δ_Adv. `boxed` marks one secret of an arm and a task."""
     if len(size.tasks) <= _MAX_TASKS_AS_BARS:
         return _bars(arms, size)
-    height = 1.6 + 0.27 * len(size.tasks)
-    figure = Figure(figsize=(13, 0.4 + height * len(arms)))
-    grid = figure.subplots(len(arms), 3, sharey=True, squeeze=False, width_ratios=(1, 4, 4))
+    tried = {
+        arm: [task for task in size.tasks if task in found] or [*size.tasks]
+        for arm, found in arms.items()
+    }
+    rows = [len(tasks) for tasks in tried.values()]
+    figure = Figure(figsize=(13, 0.4 + 1.6 * len(arms) + 0.27 * sum(rows)))
+    grid = figure.subplots(
+        len(arms), 3, sharey="row", squeeze=False, width_ratios=(1, 4, 4), height_ratios=rows
+    )
     for (arm, found), (bars, gains, deltas) in zip(arms.items(), grid, strict=True):
-        nothing = Estimate(np.nan, np.nan, np.nan)
-        useful = [found[task].utility if task in found else nothing for task in size.tasks]
+        nothing, tasks = Estimate(np.nan, np.nan, np.nan), tried[arm]
+        useful = [found[task].utility if task in found else nothing for task in tasks]
         widths = [each.value for each in useful]
         bars.barh(range(len(useful)), widths, xerr=spreads(useful), color=color(1))
         bars.set(title="utility", xlabel="bits", ylabel="task")
@@ -70,11 +76,11 @@ def gains_by_arm(
         ):
             table = [
                 [cells.get(task, {}).get(name, nothing).value for name in size.sensitive]
-                for task in size.tasks
+                for task in tasks
             ]
-            heat(axes, table, size.tasks, size.sensitive, limit=0.8)
-            axes.set_title(f"{arm}: {title} on each secret, in bits")
-            for row, task in enumerate(size.tasks):
+            heat(axes, table, tasks, size.sensitive, limit=0.8)
+            axes.set_title(f"{arm}: {title}, in bits")
+            for row, task in enumerate(tasks):
                 if task not in cells:
                     why = "no better than guessing" if task in found else "no result"
                     axes.text(-0.3, row, why, va="center", size=8, color="0.3")

@@ -52,6 +52,8 @@ def _censored(size: Size, measured: Sequence[Measurement]) -> list[PlannedRun]:
         for arm, spec in _SPECS.items():
             # The study's rate is for plain SGD; these take their optimizer's own.
             changes = {"defense": spec.format(worst), "witness": "skip", "learning_rate": None}
+            if arm != _AS_PUBLISHED:  # the paper's forest overfits a code, and finds too little
+                changes["attacker"] = "stack"
             trials += repeated(faces.STUDY, _only(size, task), arm, None, **changes)
     return trials
 
@@ -228,6 +230,7 @@ WHACK_A_MOLE = Experiment(
     notes=(
         *faces.NOTES,
         "GRAD censors the attribute with the largest gain, which the grid boxes. It is run as in "
-        "the paper, and on a narrow code, which is also run alone as a control.",
+        "the paper, and on a narrow code, which is also run alone as a control. The code faces our "
+        "attacker, since the paper's forest overfits so few numbers.",
     ),
 )
