@@ -107,6 +107,9 @@ class Stack:
         with torch.enable_grad():
             losses = batch.losses(self._module(batch.inputs))
             total = losses.sum() if contributions else losses @ shares.flatten()
+        # The products below, and each record's norm, rest on this.
+        if any(layer.inputs.shape[:-1] != losses.shape for layer in self._layers):
+            raise ValueError("a dense layer did not take one row for each record")
         total.backward()
         factors = shares.flatten() * contributions(self._records()).scale if contributions else None
         sums = shares.new_empty(len(shares), self._size)
@@ -117,10 +120,6 @@ class Stack:
             if bias is not None:
                 torch.sum(errors, dim=1, out=bias)
         return sums
-
-    def saw_each_once(self, records: int) -> bool:
-        """Whether each layer last took one row a record, which their norms rest on."""
-        return all(layer.inputs.shape[:-1] == (records,) for layer in self._layers)
 
     def _records(self) -> PerSampleGradients:
         blocks: list[Block] = []
@@ -161,8 +160,7 @@ def _agrees(stack: Stack, network: Network, example: Records) -> bool:
         plain = torch.stack([network.gradient(network.loss(half)) for half in halves])
         stacked = stack.gradients(weights, batch, first.new_ones(2, 2), None)
         pieces = zip(network.unflatten(stacked), network.unflatten(plain), strict=True)
-        alike = all((ours - its).norm() <= TOLERANCE * its.norm() for ours, its in pieces)
-        return alike and stack.saw_each_once(len(batch))
+        return all((ours - its).norm() <= TOLERANCE * its.norm() for ours, its in pieces)
     except Exception:  # the plain path will say what is wrong, if anything is
         return False
     finally:

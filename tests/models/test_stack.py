@@ -78,8 +78,9 @@ class Own(nn.Module):
     ],
     ids=["residual", "used twice", "mixes records", "bare weight", "sequences"],
 )
-def test_a_model_is_stacked_only_if_that_gives_its_own_gradients(forward, stacks):
+def test_a_model_is_stacked_only_if_that_gives_its_own_gradients(forward, stacks, recwarn):
     network = Network(seeded(lambda: nn.Sequential(Own(forward), nn.Linear(7, 3)), 0), CPU)
     before = network.weights.clone()
     assert (stack_of(network, RECORDS) is not None) == stacks
     assert torch.equal(network.weights, before)
+    assert [str(each.message) for each in recwarn] == []
