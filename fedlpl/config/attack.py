@@ -66,6 +66,7 @@ class AttackSettings(Settings):
     trials: Whole | None = option(
         None, "Messages for --attack. Default: 20, or 5 for images.", metavar="N", ge=1, le=10_000
     )
+    examples: bool = option(False, "Show and store records and values of your own data.")
     no_examples: bool = option(False, "Leave true and recovered records out.")
     model: Annotated[str | None, or_object("Module")] = option(
         None, "Your own model.", metavar="FILE.py:NAME"

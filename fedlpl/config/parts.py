@@ -292,6 +292,11 @@ class OutputSettings(Settings):
     force: bool = option(
         False, "Overwrite an earlier result in --out.", _PRIVATE | Trait.WHOLE_SUITE
     )
+    examples: bool = option(
+        False,
+        "Show and store records and values of your own data.",
+        Trait.MACHINE | Trait.WHOLE_SUITE,
+    )
     resume: bool = option(
         False, "Continue this study from its checkpoint in --out.", _PRIVATE | Trait.OUR_ENGINES
     )

@@ -63,7 +63,7 @@ class Sweep(Study):
 
 
 class Limits(Settings):
-    """What an assessment holds the system to, and what its page may show."""
+    """What an assessment holds the system to."""
 
     max_run_gain: Annotated[Real, Field(gt=0, lt=1)] | None = option(
         MAX_RUN_GAIN,
@@ -75,7 +75,6 @@ class Limits(Settings):
         "The limit on the share of participants that a test finds, at 1% false positives.",
         Trait.UNKEYED,
     )
-    examples: bool = option(False, "Show real records beside the rebuilt ones.", Trait.UNKEYED)
 
     @property
     def bits(self) -> float:

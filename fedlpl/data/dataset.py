@@ -37,8 +37,10 @@ class Dataset:
     """One row a record. Columns are numeric or categorical, and NaN means missing.
 
     `modality` names the kind of record, and `images` are [row, color, height, width].
+    `signals` are [row, ...], in the shape that the user gave.
     `texts` has a string for each row. `rules` are the columns made of others, with their sources.
-    `person` names the categorical column that says whose record a row is.
+    `person` names the categorical column that says whose record a row is, and `site` the one
+    that says at which site it is kept.
     `notices` are what the user should hear of, though the run can go on.
     Only the user's own data has `readings`. `bins` are the cuts that the user asked for.
     Data passed in Python may have `implied` settings, and `owners`: each row's client, by name.
@@ -60,6 +62,10 @@ class Dataset:
     owners: pd.Series | None = None
     texts: NDArray[np.object_] | None = None
     rules: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    signals: NDArray[np.float32] | None = None
+    site: str | None = None
+    # Columns that might name people, where the user has not said.
+    possible_people: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.table)

@@ -33,7 +33,8 @@ class Grid:
     `hints_at_commas` if its format is that of a country that writes decimal commas.
     `declared` has the kinds that the file itself gives to columns: number, category, date,
     duration, identifier, or name for the names of files and folders.
-    `pixels` are the images that the file holds, one a row.
+    `pixels` are the images, signals or volumes that the file holds, one a row.
+    `clients` names the column that gives each row's client, if the format has one.
     `parts` has the first row, source and unit of each file, if several were joined.
     """
 
@@ -46,6 +47,7 @@ class Grid:
     has_header: bool = True
     declared: dict[str, str] = field(default_factory=dict)
     pixels: NDArray[Any] | None = None
+    clients: str | None = None
     parts: list[tuple[int, str, str]] = field(default_factory=list)
 
     def place(self, row: int) -> str:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, field_validator
 
 from fedlpl.common.validation import complaints, not_found
 from fedlpl.errors import InputError
@@ -15,6 +15,8 @@ KINDS = ("number", "category", "date", "image", "skip")
 FORMAT_1_READING: tuple[str, ...] = (
     *("row-names=no", "types=guessed", "case=merge", "personal=keep", "outliers=keep"),
 )
+# With this, a table means what it meant to the release that stored a trace of format 1.
+EARLIER_RULES = "rules=earlier"
 _SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|", "space": " "}
 # Cut at its slash, n/a would make every N and every A missing.
 _WORD = re.compile(r"\s*#?n/a\s*(?=/|$)|[^/]+")
@@ -24,6 +26,7 @@ class Options(BaseModel):
     """The settings of `--read`. `header` is the number of its line, or 0 if there is none.
 
     Without `case`, values that differ only in case are merged with a notice, except people's ids.
+    `examples` is no key of `--read`. It says whether a message may quote a cell.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -42,6 +45,12 @@ class Options(BaseModel):
     case: Literal["merge", "keep"] | None = None
     personal: Literal["drop", "keep"] = "drop"
     outliers: Literal["clip", "keep"] = "clip"
+    rules: Literal["current", "earlier"] = "current"
+    _examples: bool = PrivateAttr(False)
+
+    @property
+    def examples(self) -> bool:
+        return self._examples
 
     @field_validator("header", mode="before")
     @classmethod
@@ -73,7 +82,7 @@ class Options(BaseModel):
         return list(filter(None, words))
 
 
-def parse_options(items: Iterable[str]) -> Options:
+def parse_options(items: Iterable[str], examples: bool = False) -> Options:
     """Return the settings. Of two items with one key the later wins, but `missing` adds up.
 
     >>> parse_options(["header=none", "separator=tab"]).model_dump(exclude_defaults=True)
@@ -85,10 +94,12 @@ def parse_options(items: Iterable[str]) -> Options:
         adds = "missing" in key and key in settings
         settings[key] = f"{settings[key]}/{value}" if adds else value
     try:
-        return Options.model_validate(settings)
+        options = Options.model_validate(settings)
     except ValidationError as error:
         keys = [field.alias or name for name, field in Options.model_fields.items()]
         raise InputError(f"--read: {key} {what}" for key, what in complaints(error, keys)) from None
+    options._examples = examples
+    return options
 
 
 def parse_kinds(items: Iterable[str]) -> Mapping[str, str]:

@@ -30,7 +30,7 @@ _COMPARED = re.compile(r"\s*(!=|[<>=]).*")  # what follows the first column of a
 
 
 def load(study: Study) -> Dataset:
-    options = parse_options(study.read)
+    options = parse_options(study.read, study.examples)
     if isinstance(study.data, Given):
         passed = objects.read(study.data.value, options, study.objective == "classification")
         grid, name, folder, files = passed.grid, _name_of(study.data), study.images, None
