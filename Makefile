@@ -8,15 +8,13 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 # Recording is also tested alone, beside an old release of Flower and a middle one.
 FLOWERS := $(foreach version,1.0.0 1.13.1,build/flower-$(version)/installed)
 
-.PHONY: run test test-all test-quick gpu lint
+.PHONY: run test test-quick gpu lint
 
 run: .venv/installed
 	$(BIN)/python -m fedlpl.simulate --clients 10
 
 test: lint $(FLOWERS)
 	$(PYTEST)
-
-test-all: test
 
 test-quick: .venv/installed-dev
 	$(PYTEST) -m "not slow"
