@@ -49,7 +49,12 @@ class DataSettings(Settings):
         None, "Attributes to scan, such as sex,age>=45. 'none' only trains.", _SLOW | _LATER
     )
     drop: Names = option((), "Columns withheld from the model.", _SLOW)
-    group: str | None = option(None, "The column that says whose record a row is.", _SLOW)
+    group: str | None = option(
+        None,
+        "The column that says whose record a row is, or none. Default: one that plainly names "
+        "people.",
+        _SLOW,
+    )
     bins: Annotated[Names, BeforeValidator(digits_as_text)] = option(
         (), "For a numeric task or secret: a count, or cuts such as age=30/45/60.", _SLOW
     )
@@ -63,7 +68,8 @@ class FileSettings(Settings):
         "Settles what your file leaves open: header=LINE or none, sheet=, encoding=, "
         "separator=, decimal=point or comma, dates=day-first or month-first, "
         "missing=, not-missing=, labels=, row-names=yes or no, types=guessed, "
-        "case=keep or merge, personal=keep, outliers=keep.",
+        "ragged=skip, input=, arrays=images or signals, case=keep or merge, personal=keep, "
+        "outliers=keep.",
         _SLOW,
     )
     kinds: Names = option(
@@ -71,7 +77,7 @@ class FileSettings(Settings):
     )
     images: Path | None = option(None, "The folder of images that your table labels.", _SLOW)
     image_size: Annotated[str | None, BeforeValidator(digits_as_text)] = option(
-        None, "SIDE or HEIGHTxWIDTH. Default: their own, shrunk to at most 64."
+        None, "SIDE or HEIGHTxWIDTH. Default: images are shrunk to at most 64, and signals never."
     )
     text: str | None = option(None, "The column of texts that the model takes as input.", _SLOW)
     max_tokens: Whole | None = option(

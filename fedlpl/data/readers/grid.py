@@ -33,8 +33,10 @@ class Grid:
     `hints_at_commas` if its format is that of a country that writes decimal commas.
     `declared` has the kinds that the file itself gives to columns: number, category, date,
     duration, identifier, or name for the names of files and folders.
-    `pixels` are the images, signals or volumes that the file holds, one a row.
+    `pixels` are the images, signals or volumes that the file holds, one a row. Where it holds
+    image files, such as PNGs, they are an array of one axis with each file's bytes.
     `clients` names the column that gives each row's client, if the format has one.
+    `sparse` if a column that it lacks holds zeros, and not missing cells.
     `parts` has the first row, source and unit of each file, if several were joined.
     """
 
@@ -48,6 +50,7 @@ class Grid:
     declared: dict[str, str] = field(default_factory=dict)
     pixels: NDArray[Any] | None = None
     clients: str | None = None
+    sparse: bool = False
     parts: list[tuple[int, str, str]] = field(default_factory=list)
 
     def place(self, row: int) -> str:

@@ -26,6 +26,7 @@ class Options(BaseModel):
     """The settings of `--read`. `header` is the number of its line, or 0 if there is none.
 
     Without `case`, values that differ only in case are merged with a notice, except people's ids.
+    `input` names the array or column of images or signals that the model takes, or is "none".
     `examples` is no key of `--read`. It says whether a message may quote a cell.
     """
 
@@ -41,6 +42,9 @@ class Options(BaseModel):
     not_missing: tuple[str, ...] = Field((), alias="not-missing")
     labels: str | None = None
     row_names: Literal["yes", "no"] | None = Field(None, alias="row-names")
+    ragged: Literal["skip"] | None = None
+    input: str | None = None
+    arrays: Literal["images", "signals"] | None = None
     types: Literal["declared", "guessed"] = "declared"
     case: Literal["merge", "keep"] | None = None
     personal: Literal["drop", "keep"] = "drop"
