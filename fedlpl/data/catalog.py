@@ -15,7 +15,7 @@ from fedlpl.data.dataset import Dataset
 from fedlpl.data.faults import readable
 from fedlpl.data.fetch import fetch as fetch_archive
 from fedlpl.data.people import grouped
-from fedlpl.data.readers.options import FORMAT_1_READING
+from fedlpl.data.readers.options import EARLIER_RULES, FORMAT_1_READING
 from fedlpl.data.source import KnownDataset, Verification
 from fedlpl.errors import InputError
 
@@ -41,7 +41,9 @@ def for_study(study: Study) -> Dataset:
     """A known name wins over a file or folder that is called the same; `./adult` names that."""
     if study.data in DATASETS:
         # An old trace is opened with its format's reading, whatever its data.
-        own = study.model_copy(update={"read": set(study.read) - set(FORMAT_1_READING)})
+        own = study.model_copy(
+            update={"read": set(study.read) - {*FORMAT_1_READING, EARLIER_RULES}}
+        )
         if given := [flag(name) for name in FileSettings.model_fields if getattr(own, name)]:
             raise InputError(f"{given[0]} is for a file of your own, not {study.data}; omit it")
         return grouped(load(study.data, study.data_dir), study.group)

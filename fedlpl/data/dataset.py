@@ -3,7 +3,7 @@
 import json
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -28,8 +28,8 @@ class Reading:
 
     @property
     def is_the_input(self) -> bool:
-        """Images and texts leave the table, and the model takes them alone."""
-        return self.kind in ("image", "text")
+        """Images, signals and texts leave the table, and the model takes them alone."""
+        return self.kind in ("image", "signal", "text")
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,22 @@ class Dataset:
         """The records' bytes that are not in the table."""
         if self.texts is not None:
             return json.dumps(self.texts.tolist()).encode()
-        return b"" if self.images is None else self.images.reshape(-1).data
+        array = self.images if self.signals is None else self.signals
+        return b"" if array is None else array.reshape(-1).data
+
+    def only(self, kept: NDArray[np.bool_]) -> "Dataset":
+        """Return just these rows. The people and the sites that have none are forgotten."""
+        table = self.table[kept].reset_index(drop=True)
+        for name in filter(None, (self.person, self.site)):
+            table[name] = table[name].cat.remove_unused_categories()
+        return replace(
+            self,
+            table=table,
+            images=None if self.images is None else self.images[kept],
+            signals=None if self.signals is None else self.signals[kept],
+            texts=None if self.texts is None else self.texts[kept],
+            owners=None if self.owners is None else self.owners[kept].reset_index(drop=True),
+        )
 
     def spelled(self, typed: str, names: Iterable[str] | None = None) -> str:
         """As the data spells a column, or one of `names`. Users' files may be in any case."""
@@ -100,7 +115,7 @@ class Dataset:
             remedy = "choose another column"
             if gone.kind == "text":
                 raise InputError(f"{asked_by}: {name} is the model's input, in --text; {remedy}")
-            if gone.kind not in ("empty", "not cells", "image"):
+            if gone.kind not in ("empty", "not cells", "image", "signal"):
                 remedy = f"to keep it, pass --kinds {name}=category or --kinds {name}=number"
             raise InputError(
                 f"{asked_by}: {name} was dropped ({gone.kind}: {gone.detail}); {remedy}"

@@ -54,12 +54,7 @@ def with_enough_records(dataset: Dataset, fewest: int) -> Dataset:
     kept = people.isin(counts.index[counts >= fewest]).to_numpy()
     if not kept.any():
         raise InputError(f"--min-records: nobody has more than {counts.max()} records; lower it")
-    table = dataset.table[kept].reset_index(drop=True)
-    table[dataset.person] = table[dataset.person].cat.remove_unused_categories()
-    images = None if dataset.images is None else dataset.images[kept]
-    owners = None if dataset.owners is None else dataset.owners[kept].reset_index(drop=True)
-    texts = None if dataset.texts is None else dataset.texts[kept]
-    return replace(dataset, table=table, images=images, owners=owners, texts=texts)
+    return dataset.only(kept)
 
 
 def labeled_by_person(dataset: Dataset, task: Sequence[str]) -> Dataset:

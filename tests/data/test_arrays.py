@@ -100,7 +100,6 @@ def test_nothing_is_unpickled(npz, tmp_path):
         ({"x": GRAY}, "holds no labels"),
         ({"x": GRAY, "y": LABELS[1:]}, "holds no labels.*left out: y"),
         ({"x": GRAY, "masks": GRAY, "y": LABELS}, "x, masks could each be"),
-        ({"x": np.ones((30, 5, 5, 5)), "y": LABELS}, "not flat images"),
         ({"x": GRAY * np.nan, "y": LABELS}, "NaN"),
         (
             {"x_train": GRAY, "x_test": COLOR, "y_train": LABELS, "y_test": LABELS},

@@ -115,18 +115,10 @@ def read(files: ImageFiles, size: str | None) -> tuple[NDArray[np.uint8], str]:
 def from_array(grid: Grid, size: str | None) -> tuple[NDArray[np.uint8], str]:
     """As `read`, for the images that the grid's own file holds, with colors first or last."""
     assert grid.pixels is not None
-    array = grid.pixels[..., None] if grid.pixels.ndim == 3 else grid.pixels
-    if array.ndim == 4 and array.shape[3] not in (1, 3) and array.shape[1] in (1, 3):
-        array = array.transpose(0, 2, 3, 1)
-    if (
-        array.ndim > 4
-        or array.shape[3] not in (1, 3, 4)
-        or not array.size
-        or array.dtype.kind not in "biuf"
-    ):
+    if (array := colors_last(grid.pixels)) is None:
         raise InputError(
-            f"{grid.source} holds {array.dtype} of shape {grid.pixels.shape}, not flat images; "
-            "save numbers as [image, height, width], with an axis of 3 colors or none"
+            f"{grid.source} holds {grid.pixels.dtype} of shape {grid.pixels.shape}, not flat "
+            "images; omit --read arrays=images"
         )
     colors, shape = _parse_size(size) if size else (None, None)
     _, height, width, channels = array.shape
@@ -141,6 +133,16 @@ def from_array(grid: Grid, size: str | None) -> tuple[NDArray[np.uint8], str]:
     if colors is None and all((one == one[0]).all() for one in pixels):
         pixels = pixels[:, :1]
     return np.ascontiguousarray(pixels), _described(pixels, f"{height} × {width}")
+
+
+def colors_last(array: NDArray[Any]) -> NDArray[Any] | None:
+    """Return the array as [image, height, width, color], or None if it cannot be images."""
+    array = array[..., None] if array.ndim == 3 else array
+    if array.ndim != 4 or not array.size or array.dtype.kind not in "biuf":
+        return None
+    if array.shape[3] not in (1, 3) and array.shape[1] in (1, 3):
+        array = array.transpose(0, 2, 3, 1)
+    return array if array.shape[3] in (1, 3, 4) else None
 
 
 def _as_bytes(array: NDArray[Any], grid: Grid) -> NDArray[np.uint8]:

@@ -14,7 +14,7 @@ from fedlpl.config.fields import Given
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset, Reading, folded, rejoined
 from fedlpl.data.faults import readable
-from fedlpl.data.readers import folders, images, objects, texts
+from fedlpl.data.readers import folders, images, objects, signals, texts
 from fedlpl.data.readers.columns import ReadColumn, Request, dropped, read_column
 from fedlpl.data.readers.formats import open_grid
 from fedlpl.data.readers.grid import Grid
@@ -67,7 +67,7 @@ def load(study: Study) -> Dataset:
         name: Request(kinds.get(name), keep=folded(name) in kept, is_person=name == person)
         for name in grid.columns
     }
-    columns, pixels = _columns(grid, options, requests, unused), None
+    columns, pixels, waves = _columns(grid, options, requests, unused), None, None
     if files is not None:
         pixels, detail = images.read(files, study.image_size)
         # By the file, since rows may spell its name in several ways.
@@ -75,6 +75,9 @@ def load(study: Study) -> Dataset:
         columns[files.column] = ReadColumn(
             people, Reading(files.column, "image", detail, dropped=True)
         )
+    elif grid.pixels is not None and not _are_images(grid, options):
+        waves, detail = signals.read(grid, study.image_size)
+        columns = {"(signals)": dropped("(signals)", "signal", detail), **columns}
     elif grid.pixels is not None:
         pixels, detail = images.from_array(grid, study.image_size)
         columns = {"(images)": dropped("(images)", "image", detail), **columns}
@@ -100,9 +103,16 @@ def load(study: Study) -> Dataset:
         implied=_implied(passed, study),
         owners=passed.clients,
     )
+    if waves is not None:
+        return replace(dataset, signals=waves, modality="signal", model="signalnet")
     return (
         dataset if text is None else replace(dataset, texts=written, modality="text", model="dan")
     )
+
+
+def _are_images(grid: Grid, options: Options) -> bool:
+    assert grid.pixels is not None
+    return options.rules == "earlier" or signals.are_images(grid.pixels)
 
 
 def _name_of(data: Given) -> str:

@@ -1,0 +1,102 @@
+"""Tells signals and volumes from images, and hands them on in their own shape."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedlpl.data.readers import images
+from fedlpl.data.readers.grid import Grid
+from fedlpl.errors import InputError
+
+_SAMPLE_VALUES = 200_000
+_SQUARISH = 1.5  # the longer side over the shorter
+_OBLONG = 4
+_SMALLEST_SIDE = 8  # of an oblong image; a sensor has fewer channels than this
+_SMALLEST_SIDE_OF_A_STRIP = 16  # such as a line of handwriting
+
+
+def are_images(array: NDArray[Any]) -> bool:
+    """Whether an array of records is a set of 2-D images, by its shape and its values.
+
+    >>> noise = np.random.default_rng(0).normal(size=(9, 28, 28))
+    >>> are_images(noise), are_images((abs(noise) * 50).astype(np.uint8))
+    (False, True)
+    """
+    if (pixels := images.colors_last(array)) is None:
+        return False
+    _, height, width, colors = pixels.shape
+    short, long = sorted((height, width))
+    if array.dtype == np.uint8 and short >= _SMALLEST_SIDE_OF_A_STRIP:
+        return True
+    squarish = long <= _SQUARISH * short
+    if not (squarish or (long <= _OBLONG * short and short >= _SMALLEST_SIDE)):
+        return False
+    sample = pixels[: max(1, _SAMPLE_VALUES // pixels[0].size)]
+    # Bytes that were scaled or standardized, color by color, still have at most 256 levels.
+    if len(np.unique(sample[..., 0])) <= 256 and (array.dtype == np.uint8 or sample.size > 256):
+        return True
+    has_a_color_axis = array.ndim == 4 and (colors > 1 or height == width)
+    return squarish and (has_a_color_axis or array.dtype.kind != "f" or not (sample < 0).any())
+
+
+def read(grid: Grid, size: str | None) -> tuple[NDArray[np.float32], str]:
+    """Return the grid's array as floats, resized only if `size` asks, and its shape in words."""
+    array = grid.pixels
+    assert array is not None
+    if array.dtype.kind not in "biuf" or not array.size:
+        raise InputError(
+            f"{grid.source} holds {array.dtype} of shape {array.shape}; save each record as numbers"
+        )
+    own = array.shape[1:]
+    shape = _target(own, size) if size else own
+    if 4 * len(array) * math.prod(shape) > images.MAX_BYTES:
+        raise InputError(
+            f"{len(array):,} records of {_in_words(shape)} numbers are over the limit of "
+            f"{images.MAX_BYTES >> 30} GiB; shrink them with --image-size, or use a sample"
+        )
+    signals = np.empty((len(array), *shape), np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for row, record in enumerate(array):
+            signals[row] = _resized(record, shape)
+    finite = np.isfinite(signals).reshape(len(signals), -1).all(axis=1)
+    if not finite.all():
+        raise InputError(
+            f"{grid.place(int(finite.argmin()))}: the signal has values that are NaN or infinite "
+            f"({(~finite).sum():,} in all have); fill them as your own training does"
+        )
+    if shape == own:
+        return signals, _in_words(shape)
+    return signals, f"{_in_words(shape)}, from {_in_words(own)}"
+
+
+def _target(own: tuple[int, ...], size: str) -> tuple[int, ...]:
+    """One length is the most that any axis keeps. Several are the whole shape.
+
+    >>> _target((4, 256), "64"), _target((4, 256), "2x300")
+    ((4, 64), (2, 300))
+    """
+    lengths = size.lower().replace("×", "x").replace(" ", "").split("x")
+    if len(lengths) in (1, len(own)) and all(re.fullmatch(r"[1-9]\d{0,6}", x) for x in lengths):
+        asked = tuple(map(int, lengths))
+        return asked if len(asked) > 1 else tuple(min(length, asked[0]) for length in own)
+    raise InputError(
+        f"--image-size is {size!r}, and the signals are {_in_words(own)}; write the most that any "
+        f"axis keeps, or a length for each, as in {'x'.join(map(str, own))}"
+    )
+
+
+def _resized(record: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    """Each new value is the mean of those that it covers."""
+    for axis, (old, new) in enumerate(zip(record.shape, shape, strict=True)):
+        if old != new:
+            starts = np.arange(new) * old // new
+            sums = np.add.reduceat(record.swapaxes(axis, -1), starts, axis=-1, dtype=np.float64)
+            record = (sums / np.diff(starts, append=old).clip(min=1)).swapaxes(axis, -1)
+    return record
+
+
+def _in_words(shape: tuple[int, ...]) -> str:
+    return " × ".join(map(str, shape))
