@@ -116,6 +116,16 @@ def tiny(notes, tmp_path_factory):
     return saved
 
 
+def _leads(table):
+    """Three smooth leads, each on a scale of its own. They show income and sex, and not race."""
+    coarse = torch.randn(len(table), 3, 8, generator=torch.Generator().manual_seed(0))
+    leads = torch.nn.functional.interpolate(coarse, 32, mode="linear").numpy()
+    wave = np.sin(np.arange(32) / 2)
+    leads[(table["income"] == ">50K").to_numpy(), 0] += wave
+    leads[(table["sex"] == "Female").to_numpy(), 1] += 3 * wave
+    return (leads * [[1e-3], [1], [500]] + [[0], [-4], [2000]]).astype(np.float32)
+
+
 @pytest.fixture(scope="session")
 def samples(adult, notes):
     """A small data set of each modality. A new one needs its own here."""
@@ -124,10 +134,12 @@ def samples(adult, notes):
     coarse = torch.rand(300, 3, 3, 3, generator=torch.Generator().manual_seed(0))
     images = (255 * torch.nn.functional.interpolate(coarse, (22, 22), mode="bilinear")).byte()
     pictures = {"table": rows.table.head(300), "images": images.numpy()}
+    leads = {"table": rows.table.head(1200), "signals": _leads(rows.table.head(1200))}
     written = dataclasses.replace(for_study(Study(data=notes, text="note")), readings=())
     return {
         "table": rows,
         "image": dataclasses.replace(rows, **pictures, modality="image"),
+        "signal": dataclasses.replace(rows, **leads, modality="signal", model="signalnet"),
         "text": dataclasses.replace(written, task="tone>=7", sensitive=("side",)),
     }
 

@@ -19,7 +19,7 @@ NEEDS = {
     "gradients": "it reads gradients or updates; use --share gradients",
     "activations": "it reads activations; use --share activations",
     "numbers": "it searches for numbers, and the data is texts; use tokens, dager or hidden-states",
-    "table": "it recovers rows of a table, and the data is images; use inverting-gradients",
+    "table": "it recovers rows of a table, and the data is no table; use inverting-gradients",
     "text": "it recovers texts; name their column with --text",
     "trained embedding": "the embedding is not trained or not sent, so it has no gradient",
     "causal model": "it needs a causal transformer that trains and sends two blocks; use --model "

@@ -1,12 +1,9 @@
 """Images, which stay as bytes until a batch is taken."""
 
-import base64
-import io
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn.functional import conv2d
 
@@ -14,6 +11,7 @@ from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.split import Split
 from fedlpl.modalities.base import EXAMPLE_RECORDS, AnyEncoding, Modality, Paired
+from fedlpl.modalities.pictures import picture_of, png
 from fedlpl.modalities.spaces import Images
 from fedlpl.models.network import Records
 from fedlpl.results.benchmark import ImagePair, Pairs
@@ -60,12 +58,15 @@ class ImageModality(Modality[Images]):
         true, guessed = (space.pixels(x[:EXAMPLE_RECORDS]) for x in (pairs.true, pairs.guessed))
         each = zip(true, guessed, psnr(true, guessed).tolist(), strict=True)
         return Pairs(
-            images=[ImagePair(true=_png(a), recovered=_png(b), psnr=c) for a, b, c in each]
+            images=[
+                ImagePair(true=png(picture_of(a)), recovered=png(picture_of(b)), psnr=c)
+                for a, b, c in each
+            ]
         )
 
 
 def psnr(true: Tensor, guessed: Tensor) -> Tensor:
-    """In dB for each of [image, color, height, width], with pixels from 0 to 1."""
+    """In dB for each of [record, ...], whose values span a range of 1."""
     return (-10 * (true - guessed).square().flatten(1).mean(dim=1).log10()).clamp(max=_MAX_PSNR)
 
 
@@ -84,10 +85,3 @@ def ssim(true: Tensor, guessed: Tensor) -> Tensor:
     covariance, variances = mean(x * y) - product, mean(x * x + y * y) - squares
     alike = (2 * product + c1) * (2 * covariance + c2) / ((squares + c1) * (variances + c2))
     return alike.mean(dim=1)
-
-
-def _png(pixels: Tensor) -> str:
-    values = (255 * pixels).round().permute(1, 2, 0).squeeze(2).cpu().numpy().astype(np.uint8)
-    file = io.BytesIO()
-    Image.fromarray(values).save(file, "PNG")
-    return base64.b64encode(file.getvalue()).decode()

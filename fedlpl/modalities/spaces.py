@@ -1,4 +1,4 @@
-"""What a valid record is, in the model's own features: a row of a table, or an image."""
+"""What a valid record is, in the model's own features: a table's row, an image or a signal."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
+
+from fedlpl.models.signalnet import channel_axis, channels_first
 
 TOLERANCE = 0.319  # standard deviations within which a number is right (Vero et al., 2023)
 MAX_LOGIT = 14.0  # beyond it, rounding would leave a saturated sigmoid no gradient to come back by
@@ -38,6 +40,13 @@ class Space(ABC):
     @abstractmethod
     def centers(self, groups: Tensor) -> Tensor:
         """Return, for each of [group, record, ...], the record that is right about most of it."""
+
+    def standardized(self, records: Tensor) -> Tensor:
+        """Return them in units in which values are about 1, which searches and decoders need."""
+        return records
+
+    def unstandardized(self, points: Tensor) -> Tensor:
+        return points
 
     def loss(self, outputs: Tensor, records: Tensor) -> Tensor:
         """Return what a decoder of these records is trained on."""
@@ -206,3 +215,53 @@ class Images(Space):
         """The total variation."""
         across, down = (records.diff(dim=axis).abs().flatten(1).mean(dim=1) for axis in (-1, -2))
         return across + down
+
+
+@dataclass(frozen=True)
+class Signals(Space):
+    """Arrays of any floats. The tensors hold a value for each channel, and broadcast to `shape`."""
+
+    shape: tuple[int, ...]
+    low: Tensor
+    high: Tensor
+    mean: Tensor
+    spread: Tensor
+
+    center_name, smooth, search_rate = "mean signal", True, 0.3
+    blind_records, reference_records, decoder_batch = 3000, 384, 32
+
+    @classmethod
+    def of(cls, records: Tensor, device: torch.device | None = None) -> "Signals":
+        """Return the space that these records show."""
+        shape = tuple(records.shape[1:])
+        axes = [0, *(axis + 1 for axis in range(len(shape)) if axis != channel_axis(shape))]
+        low, high = records.amin(axes, keepdim=True), records.amax(axes, keepdim=True)
+        spread, mean = torch.std_mean(records, axes, correction=0, keepdim=True)
+        spread = spread.where(high > low, 1.0)
+        return cls(shape, *(values[0].to(device) for values in (low, high, mean, spread)))
+
+    def nearest(self, records: Tensor) -> Tensor:
+        return records
+
+    def standardized(self, records: Tensor) -> Tensor:
+        return (records - self.mean).div_(self.spread)
+
+    def unstandardized(self, points: Tensor) -> Tensor:
+        return self.mean + points * self.spread
+
+    def rounded(self, records: Tensor) -> Tensor:
+        """A record may pass the range of the attacker's, but not by as much again."""
+        span = self.high - self.low
+        return records.clamp(self.low - span, self.high + span)
+
+    def costs(self, some: Tensor, others: Tensor) -> Tensor:
+        return torch.cdist(*(self.standardized(x).flatten(1) for x in (some, others))).square()
+
+    def centers(self, groups: Tensor) -> Tensor:
+        return groups.mean(dim=1)
+
+    def roughness(self, records: Tensor) -> Tensor | float:
+        """The total variation along every axis but the channels'."""
+        points = channels_first(self.standardized(records).flatten(0, 1))
+        steps = (points.diff(dim=axis) for axis in range(2, points.dim()) if points.shape[axis] > 1)
+        return sum(step.abs().reshape(len(records), -1).mean(dim=1) for step in steps)

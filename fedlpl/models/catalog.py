@@ -7,14 +7,21 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.errors import InputError
-from fedlpl.models import cnn256, dan, mlp, resnet, tabnet
+from fedlpl.models import cnn256, dan, mlp, resnet, signalnet, tabnet
 from fedlpl.models.network import Records
 from fedlpl.models.pretrained.files import is_pretrained
 from fedlpl.models.pretrained.layers import parts_of
 from fedlpl.models.stages import Stage, has_hidden_layers
 
 # Each model, with a step size at which plain SGD trains it.
-MODELS = {"mlp": 0.4, "cnn256": 0.05, "resnet18": 0.01, "tabnet": 0.1, "dan": 0.05}
+MODELS = {
+    "mlp": 0.4,
+    "cnn256": 0.05,
+    "resnet18": 0.01,
+    "tabnet": 0.1,
+    "dan": 0.05,
+    "signalnet": 0.05,
+}
 _PRETRAINED_RATE, _ADAPTER_RATE = 0.002, 0.02
 _OWN_RATE = 0.05  # low enough for a convolutional network, and enough to train an MLP
 _MAX_STRETCH = 8.0  # the most that was tried
@@ -49,6 +56,8 @@ def build_model(
         return cnn256.cnn256(input_shape, classes)
     if name == "resnet18":
         return resnet.resnet18(input_shape, classes, per_record)
+    if name == "signalnet":
+        return signalnet.signalnet(input_shape, classes)
     if name == "tabnet":
         return tabnet.tabnet(input_shape, classes, per_record)
     return mlp.mlp(input_shape, classes)
@@ -96,10 +105,15 @@ def _misfit(name: str, input_shape: tuple[int, ...], tokens: int | None) -> str 
     if name == "dan" and not tokens:
         return "--model dan takes texts; name their column with --text"
     if name == "tabnet" and len(input_shape) != 1:
-        return "--model tabnet takes a table, but the data is images; use cnn256, resnet18 or mlp"
+        return (
+            "--model tabnet takes a table, but the data is images or signals; use cnn256, "
+            "resnet18, signalnet or mlp"
+        )
     if side := _MIN_IMAGE_SIDE.get(name):
-        if len(input_shape) != 3:
+        if len(input_shape) == 1:
             return f"--model {name} takes images, but the data is a table; use mlp or tabnet"
+        if len(input_shape) != 3:
+            return f"--model {name} takes images, but the data is signals; use signalnet or mlp"
         if min(input_shape[1:]) < side:
             return (
                 f"--model {name} needs images of at least {side} × {side} pixels, and these are "

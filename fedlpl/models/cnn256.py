@@ -11,21 +11,23 @@ _WIDTH = 256
 
 def cnn256(input_shape: tuple[int, ...], classes: int) -> nn.Sequential:
     channels, height, width = input_shape
-    dense = _he(nn.Linear(128 * _shrunk(height) * _shrunk(width), _WIDTH), "relu")
+    dense = with_he_weights(nn.Linear(128 * _shrunk(height) * _shrunk(width), _WIDTH), "relu")
     return nn.Sequential(
         OrderedDict(
             conv1=_convolution(channels, 32),
             conv2=_convolution(32, 64),
             conv3=_convolution(64, 128),
             fc1=nn.Sequential(nn.Flatten(), dense, nn.ReLU()),
-            output=_he(nn.Linear(_WIDTH, classes), "linear"),
+            output=with_he_weights(nn.Linear(_WIDTH, classes), "linear"),
         )
     )
 
 
 def _convolution(inputs: int, outputs: int) -> nn.Sequential:
     # Pooling first gives the same values, and leaves the ReLU a quarter of the work.
-    return nn.Sequential(_he(nn.Conv2d(inputs, outputs, 3), "relu"), nn.MaxPool2d(2), nn.ReLU())
+    return nn.Sequential(
+        with_he_weights(nn.Conv2d(inputs, outputs, 3), "relu"), nn.MaxPool2d(2), nn.ReLU()
+    )
 
 
 def _shrunk(side: int) -> int:
@@ -34,7 +36,9 @@ def _shrunk(side: int) -> int:
     return side
 
 
-def _he(layer: nn.Linear | nn.Conv2d, followed_by: Literal["relu", "linear"]) -> nn.Module:
+def with_he_weights(
+    layer: nn.Linear | nn.modules.conv._ConvNd, followed_by: Literal["relu", "linear"]
+) -> nn.Module:
     """Apply He's initialization. PyTorch's shrinks the signal, and SGD then starts slowly."""
     nn.init.kaiming_normal_(layer.weight, nonlinearity=followed_by)
     if layer.bias is not None:

@@ -199,25 +199,26 @@ def _embedding_bag(layer: nn.EmbeddingBag, tokens: Tensor, error: Tensor) -> Blo
     return Bag(counts.scatter_add_(1, tokens.long(), weights), error), None
 
 
-def _convolution(layer: nn.Conv2d, inputs: Tensor, error: Tensor) -> Blocks:
-    if inputs.dim() != 4:
+def _convolution(layer: nn.Conv1d | nn.Conv2d | nn.Conv3d, inputs: Tensor, error: Tensor) -> Blocks:
+    axes = len(layer.kernel_size)
+    if inputs.dim() != axes + 2:
         return None, None
-    bias = Dense(error.sum(dim=(2, 3)))
-    plain = layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
-    if not plain or isinstance(layer.padding, str):
-        return None, bias
-    if layer.weight.numel() > _MAX_DENSE_WEIGHTS:
+    bias = Dense(error.sum(dim=tuple(range(2, error.dim()))))
+    plain = layer.groups == 1 and layer.padding_mode == "zeros"
+    if not plain or layer.weight.numel() > _MAX_DENSE_WEIGHTS:
         return None, bias
     # Copying patches is the cost, and with the channels last they are runs of adjacent values.
-    rows, columns = layer.padding
-    patches = nn.functional.pad(inputs.permute(0, 2, 3, 1), (0, 0, columns, columns, rows, rows))
-    for axis, (size, stride) in enumerate(zip(layer.kernel_size, layer.stride, strict=True)):
-        patches = patches.unfold(axis + 1, size, stride)
-    errors = error.permute(0, 2, 3, 1).flatten(1, 2).mT
+    padding = layer._reversed_padding_repeated_twice  # which spells out "same" too
+    patches = nn.functional.pad(inputs.movedim(1, -1), (0, 0, *padding))
+    windows = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
+    for axis, (size, stride, dilation) in enumerate(windows):
+        patches = patches.unfold(axis + 1, dilation * (size - 1) + 1, stride)[..., ::dilation]
+    patches = patches.movedim(axes + 1, -1)
+    errors = error.movedim(1, -1).flatten(1, axes).mT
     weight = error.new_empty(len(error), *layer.weight.flatten(2).shape)
     for start in range(0, len(error), _IN_CACHE):
         some = slice(start, start + _IN_CACHE)
-        product = errors[some] @ patches[some].permute(0, 1, 2, 4, 5, 3).flatten(3).flatten(1, 2)
+        product = errors[some] @ patches[some].flatten(axes + 1).flatten(1, axes)
         weight[some] = product.unflatten(2, (-1, layer.in_channels)).mT
     return Dense(weight.flatten(1)), bias
 
@@ -246,7 +247,9 @@ def _rms_norm(layer: nn.RMSNorm, inputs: Tensor, error: Tensor) -> Blocks:
 # BatchNorm has no rule: it ties a batch's records together, so they have no gradients of their own.
 _RULES: dict[type, Callable[[Any, Tensor, Tensor], Blocks]] = {
     nn.Linear: _linear,
+    nn.Conv1d: _convolution,
     nn.Conv2d: _convolution,
+    nn.Conv3d: _convolution,
     nn.GroupNorm: _group_norm,
     nn.LayerNorm: _layer_norm,
     nn.RMSNorm: _rms_norm,

@@ -12,7 +12,7 @@ from fedlpl.models import tabnet
 from fedlpl.models.catalog import MODELS, build_model, layer_names
 
 FACE = (3, 62, 47)
-SHAPES = {"mlp": (12,), "cnn256": FACE, "resnet18": FACE, "tabnet": (12,)}
+SHAPES = {"mlp": (12,), "cnn256": FACE, "resnet18": FACE, "tabnet": (12,), "signalnet": (256, 4)}
 LAYERS = {
     "mlp": {"fc1": (100,), "fc2": (100,)},
     "cnn256": {"conv1": (32, 30, 22), "conv2": (64, 14, 10), "conv3": (128, 6, 4), "fc1": (256,)},
@@ -25,6 +25,7 @@ LAYERS = {
         "pool": (512,),
     },
     "tabnet": {"stem": (88,), "step1": (88,), "step2": (88,), "step3": (88,), "encoder": (32,)},
+    "signalnet": {"conv1": (16, 128), "conv2": (32, 32), "fc1": (100,)},
 }
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm)
 every_model = pytest.mark.parametrize("name", [name for name in MODELS if name != "dan"])
@@ -57,7 +58,7 @@ def test_model_keeps_the_contract(name, per_record):
     expected = {**LAYERS[name], "output": (3,)}
     assert layer_names(model) == tuple(expected)
     owners = [module for module in model.modules() if list(module.parameters(recurse=False))]
-    assert all(isinstance(module, (nn.Linear, nn.Conv2d, *NORMS)) for module in owners)
+    assert all(isinstance(module, (nn.Linear, nn.Conv1d, nn.Conv2d, *NORMS)) for module in owners)
     assert bool(list(model.buffers())) == (not per_record and name in ("resnet18", "tabnet"))
     calls = []
     for module in owners:

@@ -46,7 +46,7 @@ class TrapWeights(Analytic):
         order = torch.rand(units, width, generator=generator, device=known.device).argsort(dim=1)
         signed = (_TRAP_DEVIATION * torch.cat([-halves.abs(), halves.abs()], 1)).gather(1, order)
         up, down = signed.clamp(min=0), -signed.clamp(max=0)
-        lowest = known.space.low.expand(width)
+        lowest = known.space.low.expand(known.space.shape).flatten()
         inputs = known.sample(_OWN_RECORDS).inputs.flatten(1) - lowest
         # A unit fires where its factor exceeds this ratio, so a quantile sets how often it does.
         ratios = (inputs @ down.T) / (inputs @ up.T).clamp(min=1e-3)
@@ -99,11 +99,12 @@ def _purest(mixtures: Tensor, known: MessageKnowledge) -> Tensor:
     heard = weights > _SILENT * weights.max()
     readings = (mixtures[heard, :-1] / mixtures[heard, -1:]).float().unflatten(1, space.shape)
     valid = space.rounded(readings)  # a true record has whole values, which a mixture lacks
-    faults = (readings - valid).flatten(1).square().mean(dim=1).sqrt()
+    apart = space.standardized(readings) - space.standardized(valid)
+    faults = apart.flatten(1).square().mean(dim=1).sqrt()
     # Among readings that are valid but for rounding, a loud unit's is the most precise.
     order = weights[heard].argsort(descending=True)
     valid = valid[order[faults[order].clamp(min=_SAME / 100).argsort(stable=True)]]
-    flat = valid.flatten(1).double()
+    flat = space.standardized(valid).flatten(1).double()
     repeats = (torch.cdist(flat, flat) < _SAME * math.sqrt(flat.shape[1])).tril(-1).any(dim=1)
     spare = known.sample(known.records).inputs
     spare = spare[torch.arange(known.records, device=known.device) % len(spare)]

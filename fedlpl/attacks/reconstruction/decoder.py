@@ -13,6 +13,7 @@ from fedlpl.attacks.reconstruction.searches import Steps
 from fedlpl.defenses.turn import Step
 from fedlpl.errors import RunError
 from fedlpl.models.network import Records, seeded
+from fedlpl.models.signalnet import channel_axis, channels_first
 from fedlpl.runtime.randomness import integer_seed
 
 _MAX_RECORDS = 10_000
@@ -21,6 +22,11 @@ _WIDTH = 256
 _CHANNELS = 32
 _RATE = 3e-3
 _CHECKS = 20
+_LAYERS = {  # by the number of axes beside the channels
+    1: (nn.Conv1d, nn.ConvTranspose1d, nn.AdaptiveAvgPool1d),
+    2: (nn.Conv2d, nn.ConvTranspose2d, nn.AdaptiveAvgPool2d),
+    3: (nn.Conv3d, nn.ConvTranspose3d, nn.AdaptiveAvgPool3d),
+}
 
 
 class Decoder(MessageAttack):
@@ -31,14 +37,16 @@ class Decoder(MessageAttack):
     steps: Steps = 1500
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
-        return Guess(known.space.nearest(known.once(self._trained)(seen.message).detach()))
+        decoded = known.once(self._trained)(seen.message).detach()
+        return Guess(known.space.nearest(known.space.unstandardized(decoded)))
 
     def _trained(self, known: MessageKnowledge) -> nn.Module:
         """Kept as it was when it did best on a tenth of the records, which it never trains on."""
         with known.network.predicting():
             shape = known.network.encode(known.sample(2))[0].shape[1:]
         own = known.sample(min(_MAX_RECORDS, _MAX_VALUES // math.prod(shape)))
-        rows, records, generator = _released(own, known), own.inputs, known.generator("decoder")
+        rows, records = _released(own, known), known.space.standardized(own.inputs)
+        generator = known.generator("decoder")
         build = partial(_Inverse, rows.cpu(), shape, records.cpu())
         network = seeded(build, integer_seed(known.seed, "decoder")).to(known.device)
         optimizer = torch.optim.Adam(network.parameters(), _RATE, fused=True)
@@ -74,8 +82,9 @@ class _Inverse(nn.Module):
         self.register_buffer("center", rows.mean(dim=0))
         self.register_buffer("scale", spread + 0.1 * spread.mean() + 1e-12)
         self.register_buffer("usual", records.mean(dim=0))
-        maps = len(shape) == 3 and records.dim() == 4
-        self.layers = _upsampling(shape, self.usual.shape) if maps else _dense(shape, self.usual)
+        record = channels_first(records).shape[1:]
+        maps = len(shape) == len(record) and len(record) - 1 in _LAYERS
+        self.layers = _Upsampling(shape, records) if maps else _dense(shape, self.usual)
 
     def forward(self, rows: Tensor) -> Tensor:
         change: Tensor = self.layers((rows - self.center) / self.scale)
@@ -89,19 +98,35 @@ def _dense(shape: torch.Size, record: Tensor) -> nn.Module:
     )
 
 
-def _upsampling(maps: torch.Size, image: torch.Size) -> nn.Module:
+class _Upsampling(nn.Module):
     """Each place of the maps paints the patch that it came from."""
-    sides = list(zip(maps[1:], image[1:], strict=True))
-    stride = 2 ** int(math.log2(max(1, min((big - 1) / max(small - 1, 1) for small, big in sides))))
-    height, width = (max(1, big - stride * (small - 1)) for small, big in sides)
-    channels = max(_CHANNELS, min(maps[0], _WIDTH))
-    return nn.Sequential(
-        nn.Unflatten(1, maps),
-        nn.Conv2d(maps[0], channels, 3, padding=1),
-        nn.GELU(),
-        nn.ConvTranspose2d(channels, image[0], (height, width), stride),
-        nn.AdaptiveAvgPool2d((image[1], image[2])) if maps[1] > image[1] else nn.Identity(),
-    )
+
+    def __init__(self, shape: torch.Size, records: Tensor) -> None:
+        super().__init__()
+        self._shape, self._axis = shape, 1 + (channel_axis(tuple(records.shape[1:])) or 0)
+        # Recurrent layers and attention leave a series' steps first, as they came.
+        self._maps_last = self._axis > 1 and shape[:-1] == records.shape[1:-1]
+        inputs, *small = (shape[-1], *shape[:-1]) if self._maps_last else shape
+        outputs, *large = channels_first(records).shape[1:]
+        sides = list(zip(small, large, strict=True))
+        ratio = min((big - 1) / max(little - 1, 1) for little, big in sides)
+        stride = 2 ** int(math.log2(max(1, ratio)))
+        # A kernel below the stride would leave places unpainted. What runs over is cut off.
+        self._kept = tuple(map(slice, large))
+        kernel = tuple(max(stride, big - stride * (little - 1)) for little, big in sides)
+        channels = max(_CHANNELS, min(inputs, _WIDTH))
+        convolution, transposed, pooling = _LAYERS[len(sides)]
+        self.layers = nn.Sequential(
+            convolution(inputs, channels, 3, padding=1),
+            nn.GELU(),
+            transposed(channels, outputs, kernel, stride),
+            pooling(tuple(large)) if any(little > big for little, big in sides) else nn.Identity(),
+        )
+
+    def forward(self, rows: Tensor) -> Tensor:
+        maps = rows.unflatten(1, self._shape)
+        painted: Tensor = self.layers(maps.movedim(-1, 1) if self._maps_last else maps)
+        return painted[..., *self._kept].movedim(1, self._axis)
 
 
 def _released(own: Records, known: MessageKnowledge) -> Tensor:

@@ -1,6 +1,7 @@
 """Gradient matching for any kind of record: DLG, iDLG and Inverting Gradients."""
 
 import math
+from collections.abc import Callable
 from typing import Annotated, ClassVar
 
 import torch
@@ -13,6 +14,7 @@ from fedlpl.attacks.inversion.descent import lbfgs, signed_adam, stepped
 from fedlpl.attacks.inversion.matching import Matcher
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import recovered_targets
+from fedlpl.modalities.spaces import Space
 
 _BIAS_LOUDNESS = 0.5  # of the length of a dense layer's input
 
@@ -49,7 +51,7 @@ class Dlg(Search):
 
         def records(points: Tensor) -> Tensor:
             rows = points.view(*points.shape[:-1], -1, width)
-            return rows[..., :features].reshape(*rows.shape[:-1], *shape)
+            return known.space.unstandardized(rows[..., :features].unflatten(-1, shape))
 
         def loss(points: Tensor) -> Tensor:
             soft = points.unflatten(-1, (-1, width))[..., features:].softmax(dim=-1)
@@ -70,7 +72,7 @@ class Idlg(Dlg):
 
 
 class InvertingGradients(Search):
-    """Geiping et al. (2020): signed Adam on the cosine, plus `tv` times an image's variation."""
+    """Geiping et al. (2020): signed Adam on the cosine, plus `tv` times the total variation."""
 
     steps: Steps = 1000
     rate: Rate | None = None  # theirs, but higher for images: they take 24,000 steps
@@ -85,10 +87,19 @@ class InvertingGradients(Search):
         def loss(records: Tensor) -> Tensor:
             return matcher.cosine(records, targets) + self.tv * space.roughness(records)
 
-        start, bounds = self._normal(seen, known.records, *space.shape), (space.low, space.high)
-        rate = self.rate or space.search_rate
-        found = signed_adam(loss, start, self.steps, rate, bounds, stepped, keep_best=True)
-        return Guess(space.nearest(found.best()))
+        start = self._normal(seen, known.records, *space.shape)
+        return Guess(best_records(loss, space, start, self.steps, self.rate or space.search_rate))
+
+
+def best_records(
+    loss: Callable[[Tensor], Tensor], space: Space, start: Tensor, steps: int, rate: float
+) -> Tensor:
+    """Return the records of least loss that signed Adam finds. It steps in standard units."""
+    bounds = space.standardized(space.low), space.standardized(space.high)
+    found = signed_adam(
+        lambda x: loss(space.unstandardized(x)), start, steps, rate, bounds, stepped, keep_best=True
+    )
+    return space.nearest(space.unstandardized(found.best()))
 
 
 def _louder_biases(known: MessageKnowledge) -> dict[str, Factors]:

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot, pad
 
 from fedlpl.attacks.base import Guess, Intercept
-from fedlpl.attacks.inversion.descent import annealed, signed_adam, stepped
+from fedlpl.attacks.inversion.descent import annealed, signed_adam
 from fedlpl.attacks.inversion.matching import Matcher
 from fedlpl.attacks.inversion.pooling import aligned
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import recovered_labels
-from fedlpl.attacks.reconstruction.searches import Restarts, Search, Steps
+from fedlpl.attacks.reconstruction.searches import Restarts, Search, Steps, best_records
 from fedlpl.attacks.reconstruction.tableak_plus import TablePrior, whitening
 from fedlpl.modalities.spaces import MAX_LOGIT, Table
 from fedlpl.models.network import Records, with_weights
@@ -69,18 +69,14 @@ class Sme(Search):
         self, seen: Intercept, known: MessageKnowledge, surrogate: "_Surrogate", labels: Tensor
     ) -> Guess:
         space = known.space
-        found = signed_adam(
-            lambda x: surrogate.misfit(x, labels) + _ROUGHNESS * space.roughness(x),
-            torch.randn(
-                1, len(labels), *space.shape, generator=seen.generator, device=known.device
-            ),
-            self.steps,
-            space.search_rate,
-            (space.low, space.high),
-            stepped,
-            keep_best=True,
+        start = torch.randn(
+            1, len(labels), *space.shape, generator=seen.generator, device=known.device
         )
-        return Guess(space.nearest(found.best()))
+
+        def loss(records: Tensor) -> Tensor:
+            return surrogate.misfit(records, labels) + _ROUGHNESS * space.roughness(records)
+
+        return Guess(best_records(loss, space, start, self.steps, space.search_rate))
 
 
 class _Surrogate:
