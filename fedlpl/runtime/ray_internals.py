@@ -3,6 +3,7 @@
 tests/runtime/test_ray_internals.py fails when a release of Ray changes one of them.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +24,26 @@ def bare_node(folder: str) -> Iterator[dict[str, str]]:
     skipped = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), mock.Mock())
     with mock.patch.multiple(Node, **skipped):
         yield {"_temp_dir": folder}
+
+
+@contextmanager
+def with_token(token: str) -> Iterator[None]:
+    """Have a Ray that is started inside answer only to this token, which it inherits.
+
+    Ray reads both variables once and remembers them, so it is made to read them again at each end.
+    """
+    from ray._raylet import AuthenticationTokenLoader, Config
+
+    def read_again() -> None:
+        Config.initialize("")
+        AuthenticationTokenLoader.instance().reset_cache()
+
+    try:
+        with mock.patch.dict(os.environ, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token):
+            read_again()
+            yield
+    finally:
+        read_again()
 
 
 def preferring(node: str) -> Any:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import shutil
 import signal
 import sys
@@ -147,13 +148,16 @@ def _private(stack: ExitStack, cpus: int, device: str, held: float) -> dict[str,
     short = len(tempfile.gettempdir()) <= _MAX_TEMP_DIR or not Path("/tmp").is_dir()
     folder = tempfile.mkdtemp(prefix="lpl", dir=None if short else "/tmp")
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    # Every user of the machine can reach its ports, and whoever Ray answers can run code in it.
+    stack.enter_context(ray_internals.with_token(secrets.token_hex(32)))
     return {
         "address": "local",  # never the cluster that $RAY_ADDRESS may name
         "num_cpus": cpus,
         "num_gpus": gpus_here(device),
         "object_store_memory": object_store_bytes(held),
         "include_dashboard": False,
-        **stack.enter_context(ray_internals.bare_node(folder)),
+        # Ray opens the folder that it is given to everyone, so it gets one inside ours.
+        **stack.enter_context(ray_internals.bare_node(str(Path(folder, "r")))),
     }
 
 
