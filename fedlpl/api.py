@@ -1,13 +1,15 @@
 """The front door for Python programs."""
 
+from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fedlpl.common.types import check_type
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.bench import Bench
 from fedlpl.config.parts import OutputSettings
 from fedlpl.config.study import Assess, AssessApp, Study, Sweep
-from fedlpl.errors import RunError, SaveError
+from fedlpl.errors import InputError, RunError, SaveError
 from fedlpl.preparation.prepare import prepare
 from fedlpl.results.assessment import Assessment
 from fedlpl.results.benchmark import Benchmark
@@ -27,12 +29,15 @@ def run(study: Study) -> Result:
     Raises InputError before any long work if the study is unsound, and RunError if a run fails.
     If only the saving fails, the error is a SaveError, which carries the result.
     """
+    check_type(study, Study, "run takes a Study, as in run(Study(data=...))")
+    _check_command(study, "run", Study)
     return _saved(simulate(prepare(resumed(study))), study)
 
 
 @exhaustion_named()
 def compare(sweep: Sweep) -> Comparison:
     """As `run`, for `fedlpl compare`. A configuration that fails is listed in `failures`."""
+    check_type(sweep, Sweep, "compare takes a Sweep, as in compare(Sweep(data=...))")
     return _saved(stages.compare(stages.plan(sweep)), sweep)
 
 
@@ -45,8 +50,10 @@ def assess(study: Study | str | Path, **settings: Any) -> Assessment:
     from fedlpl.workflows import assess as workflow
     from fedlpl.workflows.assess_app import assess_app
 
+    check_type(study, Study | str | PathLike, "assess takes a Study, or a recorded app's folder")
     if not isinstance(study, Study):
         return _saved(assess_app(app := AssessApp(folder=study, **settings)), app)
+    _check_command(study, "assess", Study, Assess)
     own = Assess(**study.given() | settings)
     return _saved(workflow.assess(workflow.plan(own)), own)
 
@@ -56,6 +63,7 @@ def run_bench(bench: Bench) -> Benchmark:
     """As `run`, for `fedlpl bench`. An attack that fails is listed as failed, with no score."""
     from fedlpl.workflows.bench import plan, run
 
+    check_type(bench, Bench, "run_bench takes a Bench, as in run_bench(Bench(data=...))")
     return _saved(run.run(plan.plan(bench)), bench)
 
 
@@ -67,16 +75,26 @@ def attack(folder: str | Path, **settings: Any) -> Any:
     """
     from fedlpl.workflows import attack as workflow
 
+    check_type(folder, str | PathLike, "attack takes the folder of a trace")
     given = AttackSettings(folder=folder, **settings)
     return _saved(workflow.attack_trace(given), given)
 
 
+def _check_command(study: Study, function: str, *kinds: type[Study]) -> None:
+    """Every command's settings are a `Study`, but another's would be misread."""
+    if study.COMMAND not in [kind.COMMAND for kind in kinds]:
+        raise InputError(
+            f"{function} takes a Study, and got the settings of fedlpl {study.COMMAND}; "
+            "pass them to that command's function"
+        )
+
+
 def _saved(result: R, settings: OutputSettings | AttackSettings) -> R:
     if settings.out is not None:
-        from fedlpl.report.delivery import save
+        from fedlpl.report.delivery import save_as_asked
 
         try:
-            save(result, settings.out, settings.force)
+            save_as_asked(result, settings)
         except RunError as error:
             raise SaveError(f"{error}, or take this error's `result`", result) from None
     return result

@@ -131,6 +131,7 @@ def _claim(trace: Path) -> None:
         files.write_json(header, {"format": 1, "origin": ORIGIN, "id": ""})
     elif json.loads(header.read_bytes()).get("origin") != ORIGIN:
         raise ValueError(f"{trace} holds the trace of a simulation; choose another folder")
+    (trace / files.SERVER).mkdir(mode=0o700, exist_ok=True)
 
 
 def _keys(content: Content) -> dict[str, list[str]]:

@@ -1,4 +1,7 @@
-"""Writes a trace's files: JSON and safetensors, with checksums, each whole or absent."""
+"""Writes a trace's files: JSON and safetensors, with checksums, each whole or absent.
+
+Only their owner can read them, since the records behind an update can be rebuilt from it.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,8 @@ import shutil
 import threading
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,25 +28,40 @@ SPARE_BYTES = 2**26  # left free, so that a trace does not cost a run its result
 Arrays = Mapping[str, NDArray[Any]]
 
 
-def write_whole(path: Path, content: str | bytes) -> None:
-    """An interruption or a full disk leaves the earlier file, never half of the new one."""
+def write_whole(path: Path, content: str | bytes, private: bool = False) -> None:
+    """Write a file whole: an interruption or a full disk leaves the earlier one.
+
+    A `private` file is its owner's alone from the moment that it is created.
+    """
     draft = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}.draft")
     try:
-        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        draft.unlink(missing_ok=True)  # one that a kill left would keep its mode
+        with open(draft, "xb", opener=partial(os.open, mode=0o600 if private else 0o666)) as file:
+            file.write(content.encode() if isinstance(content, str) else content)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
+def private_folder(folder: Path) -> None:
+    """Make a folder for its owner alone, or close one that exists. Never pass a user's own."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with suppress(OSError):  # some file systems have no modes
+        folder.chmod(0o700)
+
+
 def write_json(path: Path, fields: Mapping[str, Any]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, json.dumps({**fields, "crc32": json_checksum(fields)}, indent=1))
+    _write_private(path, json.dumps({**fields, "crc32": json_checksum(fields)}, indent=1))
 
 
 def write_arrays(path: Path, about: str, arrays: Arrays) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, save(arrays, {"about": about, "crc32": checksum(about, arrays)}))
+    _write_private(path, save(arrays, {"about": about, "crc32": checksum(about, arrays)}))
+
+
+def _write_private(path: Path, content: str | bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_whole(path, content, private=True)
 
 
 def json_checksum(fields: Mapping[str, Any]) -> str:

@@ -85,7 +85,7 @@ def deliver(
     from fedlpl.results.benchmark import Benchmark
 
     try:
-        folder = delivery.save(result, study.out or output.new_folder_name(), study.force)
+        folder = delivery.save_as_asked(result, study)
     finally:  # a full disk must not cost the user the answer
         if as_json:
             print(result.to_json())

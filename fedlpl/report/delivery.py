@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
+from fedlpl.config.attack import AttackSettings
+from fedlpl.config.parts import OutputSettings
 from fedlpl.report import (
     app,
     assessment,
     assessment_views,
     bench_views,
     comparison_views,
+    export,
     html,
     screens,
     terminal,
@@ -35,9 +38,17 @@ class _Views(NamedTuple):
 
 def save(result: Result | Benchmark, folder: Path, force: bool) -> Path:
     """Write the result and its page, and return the folder that was used."""
-    return output.save(
-        folder, force, {RESULT: result.to_json(), output.REPORT: _views(result).render(result)}
-    )
+    traced = bool(result.study.get("keep_trace"))
+    return output.save(folder, force, _files(result), export.has_examples(result), traced)
+
+
+def save_as_asked(result: Result | Benchmark, settings: OutputSettings | AttackSettings) -> Path:
+    """Save it where the settings say, or in a new folder. A trace that was attacked stays."""
+    folder = settings.out or output.new_folder_name()
+    if isinstance(settings, OutputSettings):
+        return save(result, folder, settings.force)
+    private, reading = settings.examples or export.has_examples(result), settings.folder
+    return output.save(folder, settings.force, _files(result), private, reading=reading)
 
 
 def show(result: Result | Benchmark) -> None:
@@ -54,6 +65,10 @@ def figures(result: Result | Benchmark) -> dict[str, Figure]:
 
 def in_a_notebook(result: Result | Benchmark) -> str:
     return html.page("notebook.html", screen=_views(result).screen(result))
+
+
+def _files(result: Result | Benchmark) -> dict[str, str]:
+    return {RESULT: result.to_json(), output.REPORT: _views(result).render(result)}
 
 
 def _views(result: Result | Benchmark) -> _Views:

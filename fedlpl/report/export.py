@@ -1,10 +1,16 @@
 """Tables as CSV and LaTeX, in which users' text stays text."""
 
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from fedlpl.errors import InputError
 from fedlpl.report.text import printable
+from fedlpl.results.assessment import Assessment
+from fedlpl.results.benchmark import Benchmark
+from fedlpl.results.simulation import Result
+from fedlpl_record.files import write_whole
 
 _STARTS_A_FORMULA = ("=", "+", "-", "@")
 _LATEX = str.maketrans(
@@ -13,6 +19,26 @@ _LATEX = str.maketrans(
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
     | {char: f"{{{char}}}" for char in "[]*"}  # a row's end would take them for its options
 )
+
+
+def has_examples(result: Result | Benchmark) -> bool:
+    """Say whether it holds records, or was allowed to. Only its owner may then read its files."""
+    if result.study.get("examples"):
+        return True
+    if isinstance(result, Assessment):
+        return any(risk.example for risk in result.risks)
+    return isinstance(result, Benchmark) and bool(result.examples)
+
+
+def write(result: Result | Benchmark, text: str, path: Path) -> None:
+    """Write one of the result's tables."""
+    try:
+        if has_examples(result) and (path.is_file() or not path.exists()):  # not /dev/stdout
+            write_whole(path.resolve(), text, private=True)
+        else:
+            path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}; choose another place") from None
 
 
 def csv(table: pd.DataFrame) -> str:

@@ -21,8 +21,8 @@ from fedlpl.preparation.fingerprints import inputs_sha256, table_sha256
 from fedlpl.preparation.migration import as_it_began
 from fedlpl.sharing.view import RoundView, View
 from fedlpl.sources.base import Observe, Source
-from fedlpl.storage import container
-from fedlpl.storage.container import HEADER, SERVER, TRACE, TRUTH, Header
+from fedlpl.storage import container, earlier, output
+from fedlpl.storage.container import HEADER, NEW_TRACE, SERVER, TRACE, TRUTH, Header
 from fedlpl.storage.traces import (
     STUDY,
     End,
@@ -32,7 +32,7 @@ from fedlpl.storage.traces import (
     StoredRun,
     TraceFiles,
 )
-from fedlpl_record.files import free_bytes, in_units
+from fedlpl_record.files import free_bytes, in_units, private_folder
 
 _BLOCK = 4096  # a disk spends at least this on a file
 
@@ -61,14 +61,28 @@ def announcement(scenario: Scenario, out: Path) -> str:
 
 
 def start_trace(scenario: Scenario, out: Path | None, going_on: bool = False) -> TraceFiles | None:
-    """Check the disk and begin the trace, if the study keeps one."""
+    """Check the disk and begin the trace, if the study keeps one.
+
+    Where `out` holds an earlier result or trace, it waits beside them until its result is saved.
+    """
+    force = scenario.study.force
     if not scenario.study.keep_trace:
+        if out and not force and earlier.is_simulated(out / TRACE):
+            raise InputError(
+                f"{out / TRACE} holds an earlier run's trace; choose another --out, or add --force"
+            )
         return None
     if out is None:
         raise InputError("--keep-trace needs a folder for the trace; set --out")
-    folder, size = out / TRACE, estimated_bytes(scenario)
-    setup = _setup(scenario)
-    earlier = _earlier(folder, setup, scenario.study.force)
+    setup, size = _setup(scenario), estimated_bytes(scenario)
+    usual, waiting = out / TRACE, out / NEW_TRACE
+    begun = {folder: _begun(folder, setup, force) for folder in (usual, waiting)}
+    if going_on and begun[usual] and not begun[waiting]:
+        folder = usual
+    elif output.holds_result(out) or any(map(earlier.is_simulated, begun)):
+        folder = waiting
+    else:
+        folder = usual
     parts = [folder / SERVER, folder / TRUTH]
     reusable = sum(path.stat().st_size for part in parts for path in part.glob("*/*"))
     if size > (free := free_bytes(folder)) + reusable:
@@ -77,17 +91,21 @@ def start_trace(scenario: Scenario, out: Path | None, going_on: bool = False) ->
             f"{in_units(free + reusable)}; choose another --out, or fewer --rounds, --clients or "
             "defenses"
         )
-    if going_on and not earlier:
+    if going_on and not begun[folder]:
         logging.getLogger("fedlpl").warning(
             "note: the trace of the rounds before the checkpoint is gone, so `fedlpl attack` "
             "will lack them; for a whole trace, start afresh with --force and without --resume"
         )
-    files = TraceFiles(folder, earlier or setup.id)
+    files = TraceFiles(folder, begun[folder] or setup.id)
     with _writing(folder):
-        if not (earlier and going_on):
+        if folder == usual:
+            earlier.remove_trace(waiting)  # or it would be taken for this run's
+        if not (begun[folder] and going_on):
             for part in filter(Path.exists, parts):
                 shutil.rmtree(part)
         container.write_json(folder / HEADER, Header(origin="simulation", id=files.id))
+        for own in (folder, *parts):
+            private_folder(own)
         container.write_json(folder / STUDY, setup.model_copy(update={"id": files.id}))
         files.write_rows(_rows(scenario))
     return files
@@ -141,7 +159,7 @@ def _setup(scenario: Scenario) -> Setup:
     )
 
 
-def _earlier(folder: Path, setup: Setup, force: bool) -> str | None:
+def _begun(folder: Path, setup: Setup, force: bool) -> str | None:
     """The id of the trace that this very study began here. Any other is in the way."""
 
     def essence(each: Setup) -> tuple[object, ...]:
@@ -153,10 +171,10 @@ def _earlier(folder: Path, setup: Setup, force: bool) -> str | None:
     if not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir())):
         return None
     with suppress(InputError):
-        if essence(earlier := container.read_json(folder / STUDY, Setup)) == essence(setup):
-            return earlier.id
+        if essence(stored := container.read_json(folder / STUDY, Setup)) == essence(setup):
+            return stored.id
     # The trace of a user's own app cannot be made again, so not even --force removes it.
-    if not (folder / HEADER).exists() or container.find(folder)[1].origin != "simulation":
+    if not earlier.is_simulated(folder):
         raise InputError(f"{folder} is in the way of the trace; move it, or choose another --out")
     if not force:
         raise InputError(f"{folder} holds another trace; choose another --out, or add --force")
@@ -182,5 +200,5 @@ def _writing(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise RunError(
             f"cannot write to {folder}: {error.strerror}. The rounds so far are whole, and "
-            f"`fedlpl attack {folder.parent}` reads them; for the rest, free some space"
+            f"`fedlpl attack {folder}` reads them; for the rest, free some space"
         ) from None

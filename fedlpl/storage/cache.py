@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from fedlpl.errors import InputError
 from fedlpl.storage.container import SUFFIX, Arrays, Stored, read_arrays, write_arrays
+from fedlpl_record.files import private_folder
 
 T = TypeVar("T")
 
@@ -31,8 +32,10 @@ def keep(shelf: str, key: str, value: object, arrays: Arrays, slot: str = "") ->
 
 
 def _path(shelf: str, name: str) -> Path:
-    """The folder is made for this user's eyes only, since it may hold faces."""
+    """Return an entry's place. The folder may be the user's own, but the shelves are ours."""
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     folder = Path(os.environ.get("FEDLPL_CACHE_DIR") or Path(home).expanduser() / "fedlpl")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if shelf:
+        private_folder(folder / shelf)
     return folder / shelf / f"{name}{SUFFIX}"

@@ -14,7 +14,7 @@ from fedlpl.results.simulation import CurvePoint, Run
 from fedlpl.storage import container
 from fedlpl.storage.tensors import States, as_arrays, as_tensors, states_among
 
-FOLDER = "checkpoints"
+FOLDER = container.CHECKPOINTS
 _MODEL = "model/"
 
 

@@ -17,6 +17,8 @@ from fedlpl_record import files
 
 FORMAT = 1
 TRACE = "trace"  # the folder's name under --out
+NEW_TRACE = "trace.new"  # where it waits while an earlier run's files are there
+CHECKPOINTS = "checkpoints"
 TRUTH = "truth"
 HEADER, SERVER, SUFFIX = files.HEADER, files.SERVER, files.SUFFIX
 RESTORE = "restore it, or record the run again"

@@ -2,8 +2,10 @@
 
 import itertools
 import os
+import secrets
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from fedlpl.errors import RunError
@@ -26,25 +28,58 @@ def folder_problems(folder: Path | None, force: bool) -> Iterator[str]:
         yield f"--out {folder}: {existing} is not writable; choose another place"
     elif not _fits(folder, existing):
         yield f"--out {str(folder)[:_SHOWN]}… is too long for this file system; shorten it"
-    elif _taken(folder) and not force:
+    elif holds_result(folder) and not force:
         yield f"--out {folder} already holds a result; choose another folder, or add --force"
 
 
 def new_folder_name() -> Path:
-    """Under `runs/`, named by the time."""
-    return _free(RUNS / time.strftime("%Y%m%d-%H%M%S"))
+    """Return a name under `runs/`: the time, and a random end for runs that begin together."""
+    return RUNS / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
 
 
-def save(folder: Path, force: bool, files: Mapping[str, str | bytes]) -> Path:
-    """Returns the folder used: one beside it, if another run took it while this one worked."""
-    from fedlpl_record.files import write_whole  # with NumPy, which --help need not wait for
+def holds_result(folder: Path) -> bool:
+    return (folder / RESULT).exists() or (folder / REPORT).exists()
+
+
+def save(
+    folder: Path,
+    force: bool,
+    files: Mapping[str, str | bytes],
+    private: bool = False,
+    traced: bool = False,
+    reading: Path | None = None,
+) -> Path:
+    """Write a result's files, and with `force` remove what earlier runs left beside them.
+
+    Returns the folder used: one beside it, if another run took it while this one worked.
+
+    Args:
+        private: Only the owner may read the files.
+        traced: The run kept a trace in the folder.
+        reading: The trace that was attacked, or the run that holds it. That trace stays.
+    """
+    from fedlpl.storage import earlier  # with NumPy, which --help need not wait for
+    from fedlpl_record.files import write_whole
 
     try:
-        if _taken(folder) and not force:
-            folder = _free(folder.resolve())
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, text in files.items():
-            write_whole(folder / name, text)
+        folder.mkdir(mode=0o700 if private else 0o777, parents=True, exist_ok=True)
+        old = [folder / REPORT, *earlier.figures_in(folder)] if force else []
+        if not force:
+            folder = _claimed(folder, private)
+        try:
+            write_whole(folder / RESULT, files[RESULT], private)
+        except BaseException:
+            if not force:
+                (folder / RESULT).unlink()  # the claim
+            raise
+        for path in old:
+            path.unlink(missing_ok=True)
+        if traced:
+            earlier.adopt_new_trace(folder)
+        if force:
+            earlier.remove_runs(folder, traced, reading)
+        for name in files.keys() - {RESULT}:
+            write_whole(folder / name, files[name], private)
     except OSError as error:
         raise RunError(
             f"cannot write to {folder}: {error.strerror}; choose another --out"
@@ -61,10 +96,13 @@ def _fits(folder: Path, existing: Path) -> bool:
     return max(map(len, whole.split(os.sep.encode()))) <= name and len(whole) + _DEEPEST < path
 
 
-def _taken(folder: Path) -> bool:
-    return (folder / RESULT).exists() or (folder / REPORT).exists()
-
-
-def _free(folder: Path) -> Path:
-    numbered = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(2))
-    return next(path for path in itertools.chain([folder], numbered) if not path.exists())
+def _claimed(folder: Path, private: bool) -> Path:
+    """Create the result's file here, or else in a new folder beside it. Only one run can."""
+    place, whole, numbers = folder, folder.resolve(), itertools.count(2)
+    while True:
+        with suppress(FileExistsError):
+            place.mkdir(mode=0o700 if private else 0o777, exist_ok=place is folder)
+            if not (place / REPORT).exists():
+                (place / RESULT).touch(mode=0o600, exist_ok=False)
+                return place
+        place = whole.with_name(f"{whole.name}-{next(numbers)}")

@@ -15,7 +15,7 @@ from fedlpl.config.attack import AttackSettings
 from fedlpl.data import catalog
 from fedlpl.federation import schedule
 from fedlpl.games import knowledge
-from fedlpl.report import html
+from fedlpl.report import delivery, html
 from fedlpl.sources import writer
 from fedlpl.storage import container
 from fedlpl.workflows import simulate
@@ -52,10 +52,10 @@ def replay(opened):
 def fill_disk_at(monkeypatch, name):
     write = container.files.write_whole
 
-    def failing(path, content):
+    def failing(path, content, private):
         if path.as_posix().endswith(name):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        write(path, content)
+        write(path, content, private)
 
     monkeypatch.setattr(container.files, "write_whole", failing)
 
@@ -150,7 +150,7 @@ def test_only_force_replaces_another_studys_trace(record, opened, tmp_path):
     record(sensitive="none", rounds=3)  # its own it may write again
     with pytest.raises(InputError, match="holds another trace"):
         record(sensitive="none", rounds=2)
-    record(sensitive="none", rounds=2, force=True)
+    delivery.save(record(sensitive="none", rounds=2, force=True), tmp_path / "run", force=True)
     assert len(list((tmp_path / "run/trace/server/1").glob("round-*"))) == 2
     container.write_json(tmp_path / "run/trace/trace.json", container.Header(origin="flower"))
     with pytest.raises(InputError, match="in the way"):

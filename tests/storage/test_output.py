@@ -42,7 +42,7 @@ def table(tmp_path):
     ],
 )
 def test_a_full_disk_does_not_cost_the_result(table, tmp_path, monkeypatch, work, kind, own):
-    def full(*_):
+    def full(*_, **__):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("fedlpl_record.files.write_whole", full)

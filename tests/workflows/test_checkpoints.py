@@ -163,7 +163,7 @@ def test_a_damaged_checkpoint_names_the_way_out(scenario_of, tmp_path, resume):
 
 
 def test_a_full_disk_costs_only_the_checkpoint(scenario_of, tmp_path, monkeypatch, caplog):
-    def full(*_):
+    def full(*_, **__):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("fedlpl_record.files.write_whole", full)
