@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import errno
 import hashlib
+import itertools
 import json
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 from fedlpl_record import files
 
-FORMAT = 2
+FORMAT = 3
 ORIGIN = "flower"
 SENT, MEAN = "sent", "mean"  # owners of arrays, beside the nodes
+SERVERS, _LOST = "server", "lost"  # parts: the server's begin so; the note of a full disk
 
 # A message's records of arrays by name, and the keys of each in their order.
 Content = Mapping[str, files.Arrays]
@@ -27,13 +30,17 @@ log = logging.getLogger("flwr")  # which `flwr run --stream` shows
 
 @dataclass
 class Sender:
-    """`opaque` counts the bytes of its reply that are no arrays of numbers, and are not stored."""
+    """A client, and what its reply holds besides arrays. That is counted, and not stored.
+
+    `opaque` counts bytes. `unread` counts the numbers under each key of its metrics and configs.
+    """
 
     node: int
     partition: int | None = None
     name: str | None = None
     examples: int | None = None
     opaque: int = 0
+    unread: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -48,21 +55,37 @@ class Exchange:
     round: int
     part: str
     sent: Content
-    replies: Sequence[tuple[Sender, Content]] = ()
-    failed: Sequence[int] = ()
+    replies: list[tuple[Sender, Content]] = field(default_factory=list)
+    failed: list[int] = field(default_factory=list)
     settings: Mapping[str, float] = field(default_factory=dict)
     secure: str | None = None
     mean: Content = field(default_factory=dict)
     sent_in: str | None = None  # the part that holds what was sent, if this one does not
+    planned: int | None = None  # the run's last round, if that is known
+    asked: int | None = None  # how many nodes were, in the whole round
 
     def file_in(self, trace: Path) -> Path:
         return file_of(trace, self.run, self.round, self.part)
 
     def write(self, trace: Path) -> None:
-        owners = {SENT: self.sent, MEAN: self.mean}
-        owners.update({str(sender.node): content for sender, content in self.replies})
-        if sum(map(size_of, owners.values())) > files.free_bytes(trace):
+        """Store it beside any earlier one of its round and part. If it does not fit, note that."""
+        if sum(map(size_of, self._owners().values())) > files.free_bytes(trace):
+            nodes = [*self.failed, *(sender.node for sender, _ in self.replies)]
+            Exchange(self.run, self.round, _LOST, {}, failed=nodes)._store(trace)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        exchange, turns = self, itertools.count(2)
+        while exchange.file_in(trace).exists():
+            exchange = replace(self, part=f"{self.part}-{next(turns)}")
+        exchange._store(trace)
+        for sender, _ in self.replies:
+            for name in (name for name, count in sender.unread.items() if count > 1):
+                _warn_of_list(name, trace)
+
+    def _owners(self) -> dict[str, Content]:
+        replies = {str(sender.node): content for sender, content in self.replies}
+        return {SENT: self.sent, MEAN: self.mean, **replies}
+
+    def _store(self, trace: Path) -> None:
         _claim(trace)
         about = {
             "format": FORMAT,
@@ -76,10 +99,12 @@ class Exchange:
             "settings": dict(self.settings),
             "secure": self.secure,
             "mean": _keys(self.mean),
+            "planned": self.planned,
+            "asked": self.asked,
         }
         arrays = {
             f"{owner}/{name}/{key}": array
-            for owner, content in owners.items()
+            for owner, content in self._owners().items()
             for name, record in content.items()
             for key, array in record.items()
         }
@@ -113,6 +138,8 @@ def new_run() -> int:
 
 
 def whole_path(folder: str | os.PathLike[str]) -> Path:
+    if not isinstance(folder, (str, os.PathLike)):
+        raise TypeError(f"the trace's folder must be a path, and is a {type(folder).__name__}")
     return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 (it never raises)
 
 
@@ -123,6 +150,16 @@ def harmless(what: str, folder: Path) -> Iterator[None]:
         yield
     except Exception as error:
         log.warning("fedlpl: %s was not recorded in %s (%s); training goes on", what, folder, error)
+
+
+@cache  # so that it is said once
+def _warn_of_list(name: str, trace: Path) -> None:
+    log.warning(
+        "fedlpl: the numbers in a reply's %r are not recorded in %s, so they cannot be attacked; "
+        "send them as arrays",
+        name,
+        trace,
+    )
 
 
 def _claim(trace: Path) -> None:

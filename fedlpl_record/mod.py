@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fedlpl_record.exchanges import Exchange, Sender, harmless, whole_path
+import numpy as np
+from safetensors.numpy import load_file
+
+from fedlpl_record.exchanges import SENT, Exchange, Sender, harmless, whole_path
 from fedlpl_record.payloads import Payload, identified, recipe_in, whole_number
 
 FOLDER_KEY = "fedlpl-trace"
@@ -24,6 +28,8 @@ class RecordingMod:
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        if folder is not None:
+            whole_path(folder)  # a wrong type is refused now, and not in every round
         self._folder = folder
 
     def __call__(
@@ -52,21 +58,38 @@ def _config(context: Any, name: str) -> dict[str, Any]:
 
 
 def _store(folder: Path, message: Any, context: Any, sent: Payload, reply: Any) -> None:
-    if reply.has_error():
-        return
-    metadata, answer = message.metadata, Payload.of_message(reply)
+    metadata, config = message.metadata, _config(context, "run_config")
     node = getattr(context, "node_id", metadata.dst_node_id)
-    sender, content = answer.reply_of(Sender(node, getattr(metadata, "partition_id", None)))
     number = whole_number({"server-round": metadata.group_id, **sent.values}, "server-round")
     exchange = Exchange(
         run=getattr(context, "run_id", metadata.run_id),
         round=number or 1,
         part=str(node),
         sent=sent.arrays()[0],
-        replies=[(identified(sender, _config(context, "node_config")), content)],
-        settings=recipe_in({**_config(context, "run_config"), **sent.values}),
-        secure="masked" if answer.secure else "plain" if sent.secure else None,
+        settings=recipe_in({**config, **sent.values}),
+        planned=whole_number(config, "num-server-rounds"),
     )
     while exchange.file_in(folder).exists():
         exchange.round += 1  # the server does not number its rounds, or has started again
+    if number and exchange.round > number:
+        latest = replace(exchange, round=exchange.round - 1)
+        if _was_sent_before(latest, folder):  # so this is a second reply in that round
+            exchange = latest
+    if reply.has_error():
+        exchange.failed = [node]
+    else:
+        answer = Payload.of_message(reply)
+        sender, content = answer.reply_of(Sender(node, getattr(metadata, "partition_id", None)))
+        exchange.replies = [(identified(sender, _config(context, "node_config")), content)]
+        exchange.secure = "masked" if answer.secure else "plain" if sent.secure else None
     exchange.write(folder)
+
+
+def _was_sent_before(exchange: Exchange, folder: Path) -> bool:
+    """Say whether the file in its place answers the same arrays."""
+    stored = load_file(exchange.file_in(folder))
+    return all(
+        np.array_equal(stored.get(f"{SENT}/{name}/{key}", ()), array)
+        for name, record in exchange.sent.items()
+        for key, array in record.items()
+    )

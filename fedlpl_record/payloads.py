@@ -5,8 +5,8 @@ from __future__ import annotations
 import io
 import math
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,12 @@ from fedlpl_record.exchanges import Content, Sender
 
 # Only these numbers of a config are stored, since the rest may be nobody's business.
 _RECIPE = re.compile(r"(^|[-_. ])(lr|rate|epochs?|steps|batch|batchsize|momentum|mu)($|[-_. ])")
-_SECURE_CONFIG = "secaggplus_configs"
+_SECURE_CONFIG, _STATUS = "secaggplus_configs", "fitres.status"  # Flower's own records
 _LIST = "parameters"  # the record's name, where the older API has only a list
+_READ = ("num-examples", "partition-id", "site-name")
+# One that stands alone in a text, as in JSON; not a part of a date, a time or a name.
+_NUMBER = re.compile(r"(?<![\w./-])(?<!\d:)-?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?![\w./-]|:\d)")
+_LONGEST_REMARK = 100  # a longer text may be encoded data
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Payload:
     tensors: tuple[tuple[str, str, bytes], ...]
     values: Mapping[str, Any]
     secure: bool = False  # it is a step of SecAgg or SecAgg+
+    unread: Mapping[str, int] = field(default_factory=dict)  # how many numbers each value holds
 
     @classmethod
     def of_message(cls, message: Any) -> Payload:
@@ -42,7 +47,10 @@ class Payload:
         )
         every = (*configs.values(), *metrics.values())
         values = {key: value for record in every for key, value in record.items()}
-        return cls(tensors, values, _SECURE_CONFIG in configs)
+        apps_own = [x for name, x in configs.items() if name not in (_SECURE_CONFIG, _STATUS)]
+        return cls(
+            tensors, values, _SECURE_CONFIG in configs, _unread([*apps_own, *metrics.values()])
+        )
 
     @classmethod
     def of_list(cls, parameters: Any, values: Mapping[str, Any]) -> Payload:
@@ -51,7 +59,7 @@ class Payload:
         tensors = tuple(
             (name, str(at), data) for name, x in lists.items() for at, data in enumerate(x.tensors)
         )
-        return cls(tensors, dict(values))
+        return cls(tensors, dict(values), unread=_unread([values]))
 
     def arrays(self) -> tuple[Content, int]:
         """Return the arrays of numbers, and how many bytes are something else."""
@@ -66,6 +74,7 @@ class Payload:
 
     def reply_of(self, sender: Sender) -> tuple[Sender, Content]:
         content, sender.opaque = self.arrays()
+        sender.unread = self.unread
         sender.examples = whole_number(self.values, "num-examples")
         return identified(sender, self.values), content
 
@@ -112,9 +121,39 @@ def _records(content: Any, name: str, older: str) -> Mapping[str, Any]:
     return dict(getattr(content, name if hasattr(content, name) else older).items())
 
 
+def _unread(records: Iterable[Mapping[str, Any]]) -> dict[str, int]:
+    """Return how many numbers each key holds, of those that the trace does not keep.
+
+    >>> _unread([{"num_examples": 9, "loss": 0.5, "means": [1.0, 2.0], "counts": '{"a":3,"b":4}'}])
+    {'loss': 1, 'means': 2, 'counts': 2}
+    >>> _unread([{"at": "2020-01-02 12:30:05", "device": "cuda0", "done": True}])
+    {}
+    """
+    counts: dict[str, int] = {}
+    for record in records:
+        for key, value in record.items():
+            if (count := _numbers_in(value)) and str(key).replace("_", "-") not in _READ:
+                counts[str(key)] = counts.get(str(key), 0) + count
+    return counts
+
+
+def _numbers_in(value: object) -> int:
+    if isinstance(value, str):
+        return len(_NUMBER.findall(value))
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        return sum(1 if isinstance(each, bool) else _numbers_in(each) for each in value)
+    if hasattr(value, "detach"):  # a tensor, which a simulation lets travel among the metrics
+        return int(np.prod(np.shape(value)))  # type: ignore[call-overload]
+    return int(_is_number(value))
+
+
 def _bytes_in(value: object) -> Iterator[bytes]:
     if isinstance(value, bytes):
         yield value
+    elif isinstance(value, str) and len(value) > _LONGEST_REMARK:
+        yield value.encode(errors="replace")
     elif isinstance(value, np.ndarray):
         yield value.tobytes()
     elif isinstance(value, list):

@@ -7,16 +7,20 @@ from __future__ import annotations
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest import mock
 
 from fedlpl_record import files
 from fedlpl_record.exchanges import (
+    SERVERS,
     Exchange,
     Sender,
+    file_of,
     harmless,
     log,
     new_run,
@@ -73,28 +77,41 @@ class Recording(_Strategy):  # type: ignore[misc]
         return type(self), (self._inner, self._hooks.folder)
 
 
+class _Asked(NamedTuple):
+    """A message of training. Its `metadata` gets an id only when it is sent."""
+
+    node: int
+    payload: Payload
+    metadata: Any = None
+
+
 class _Hooks:
     """Each takes the strategy's own method, and then that method's arguments."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._sent: dict[int, Payload] = {}  # by node
+        self._asked: dict[int, list[_Asked]] = {}  # in this round, by node
+        self._turns: Counter[int] = Counter()  # and how often each has replied
         self._run, self._number = new_run(), 0
-        self._planned: int | None = None
+        self._planned: int | None = None  # the last round's number
 
     def start(self, strategy: Any, *arguments: Any, **named: Any) -> Any:
         """Run the strategy's own loop, which it may have overridden, with two hooks in it."""
-        self._planned = named.get("num_rounds", arguments[2] if len(arguments) > 2 else None)
+        rounds = named.get("num_rounds", arguments[2] if len(arguments) > 2 else None)
+        self._planned = self._number + rounds if isinstance(rounds, int) else None
         hooked = {x: partial(getattr(self, x), getattr(strategy, x)) for x in _HOOKED[:2]}
         with mock.patch.multiple(strategy, **hooked):  # type: ignore[call-overload]
             return strategy.start(*arguments, **named)
 
     def configure_train(self, own: Method, *arguments: Any, **named: Any) -> list[Any]:
         messages, given = list(own(*arguments, **named)), [*arguments, *named.values()]
-        self._sent = {}
+        self._asked = {}
         with harmless(f"round {self._number + 1}", self.folder):
             self._run = next((x.run.run_id for x in given if hasattr(x, "run")), self._run)
-            self._begin(given, {x.metadata.dst_node_id: Payload.of_message(x) for x in messages})
+            sent = [
+                _Asked(x.metadata.dst_node_id, Payload.of_message(x), x.metadata) for x in messages
+            ]
+            self._begin(given, sent)
         return messages
 
     def aggregate_train(
@@ -102,16 +119,18 @@ class _Hooks:
     ) -> Any:
         replies = list(replies)
         with harmless(f"round {server_round}", self.folder):
-            good = [reply for reply in replies if not reply.has_error()]
-            self._end([(Sender(x.metadata.src_node_id), Payload.of_message(x)) for x in good])
+            good = [(x.metadata, Payload.of_message(x)) for x in replies if not x.has_error()]
+            self._end([(Sender(x.src_node_id), reply, x.reply_to_message_id) for x, reply in good])
         return own(server_round, replies, *more, **named)
 
     def configure_fit(self, own: Method, *arguments: Any, **named: Any) -> Any:
         asked = own(*arguments, **named)
-        self._sent = {}
+        self._asked = {}
         with harmless(f"round {self._number + 1}", self.folder):
             self._run = next((getattr(x, "run_id", None) for x, _ in asked), None) or self._run
-            sent = {_sender(x).node: Payload.of_list(i.parameters, i.config) for x, i in asked}
+            sent = [
+                _Asked(_sender(x).node, Payload.of_list(i.parameters, i.config)) for x, i in asked
+            ]
             self._begin([*arguments, *named.values()], sent)
         return asked
 
@@ -119,44 +138,70 @@ class _Hooks:
         with harmless(f"round {self._number}", self.folder):
             results = named["results"] if "results" in named else arguments[1]
             replies = [
-                (_sender(proxy), Payload.of_list(x.parameters, _counted(x))) for proxy, x in results
+                (_sender(proxy), Payload.of_list(x.parameters, _counted(x)), "")
+                for proxy, x in results
             ]
             # SecAgg+'s workflow puts one object, the unmasked mean, in every client's result.
             summed = len(results) > 1 and len({id(x.parameters) for _, x in results}) == 1
             self._end(replies, summed)
         return own(*arguments, **named)
 
-    def _begin(self, given: list[Any], sent: dict[int, Payload]) -> None:
+    def _begin(self, given: list[Any], asked: list[_Asked]) -> None:
         first, server_round = not self._number, next(x for x in given if isinstance(x, int))
-        # A second run of the strategy counts from 1 again, and must not overwrite the first.
-        self._number, self._sent = max(server_round, self._number + 1), sent
+        # A second run of a strategy counts from 1 again, and its rounds follow the first one's.
+        self._number = max(server_round, self._number + 1)
+        while file_of(self.folder, self._run, self._number, f"{SERVERS}0").exists():
+            self._number += 1
+        self._turns.clear()
+        for message in asked:
+            self._asked.setdefault(message.node, []).append(message)
         if first:
-            self._announce()
+            self._announce(asked)
 
-    def _end(self, replies: list[tuple[Sender, Payload]], summed: bool = False) -> None:
-        groups, self._sent = self._groups(), {}
-        for part, (sent, nodes) in enumerate(groups):
-            own = [(sender, reply) for sender, reply in replies if sender.node in nodes]
-            exchange = Exchange(self._run, self._number, f"server{part}", sent.arrays()[0])
-            if summed and own:
-                exchange.secure, exchange.mean = "mean", own[0][1].arrays()[0]
-                own = [(sender, Payload((), reply.values)) for sender, reply in own]
-            exchange.replies = [reply.reply_of(sender) for sender, reply in own]
-            exchange.failed = sorted(nodes - {sender.node for sender, _ in own})
-            exchange.settings = recipe_in(sent.values)
-            exchange.write(self.folder)
+    def _end(self, replies: list[tuple[Sender, Payload, str]], summed: bool = False) -> None:
+        """Store the replies, each with the id of the message that it answers.
 
-    def _groups(self) -> list[tuple[Payload, set[int]]]:
-        """Nodes that were sent the same arrays share a file."""
-        groups: dict[object, tuple[Payload, set[int]]] = {}
-        for node, sent in self._sent.items():
-            groups.setdefault(sent.tensors, (sent, set()))[1].add(node)
-        return list(groups.values())
+        Those to the same arrays share a file, in which no node has two.
+        """
+        exchanges: dict[object, Exchange] = {}
 
-    def _announce(self) -> None:
-        each = sum(
-            len(data) * (1 + len(nodes)) for x, nodes in self._groups() for *_, data in x.tensors
-        )
+        def exchange_of(sent: Payload, turn: int) -> Exchange:
+            if (key := (sent.tensors, turn)) not in exchanges:
+                exchanges[key] = Exchange(
+                    run=self._run,
+                    round=self._number,
+                    part=f"{SERVERS}{len(exchanges)}",
+                    sent=sent.arrays()[0],
+                    settings=recipe_in(sent.values),
+                    planned=self._planned,
+                    asked=len(self._asked),
+                )
+            return exchanges[key]
+
+        for sender, reply, answers in replies:
+            exchange = exchange_of(self._answered(sender.node, answers), self._turns[sender.node])
+            self._turns[sender.node] += 1
+            if summed and not exchange.mean:
+                exchange.secure, exchange.mean = "mean", reply.arrays()[0]
+            own = replace(reply, tensors=()) if summed else reply
+            exchange.replies.append(own.reply_of(sender))
+        for node in sorted(self._asked.keys() - self._turns.keys()):
+            exchange_of(self._asked[node][0].payload, 0).failed.append(node)
+        for exchange in exchanges.values():
+            with harmless(f"round {self._number}", self.folder):
+                exchange.write(self.folder)
+
+    def _answered(self, node: int, message_id: str) -> Payload:
+        """Return what a node's next reply answers. A late one answers nothing of this round."""
+        asked = self._asked.get(node, [])
+        for message in asked:
+            if message_id and getattr(message.metadata, "message_id", None) == message_id:
+                return message.payload
+        return asked[min(self._turns[node], len(asked) - 1)].payload if asked else Payload((), {})
+
+    def _announce(self, asked: list[_Asked]) -> None:
+        sent = [message.payload.tensors for message in asked]
+        each = sum(len(data) for tensors in (*sent, *set(sent)) for *_, data in tensors)
         size, free = each * (self._planned or 1), files.free_bytes(self.folder)
         log.log(
             logging.INFO if size <= free else logging.WARNING,

@@ -95,7 +95,8 @@ def show(result: Result) -> None:
         terminal.show_rows(LEAKAGE_COLUMNS, rows)
         terminal.show_legend(out, tables.LEGEND)
     for sought in _attack(result).properties:
-        rows = guess_rows(sought)
+        if not (rows := guess_rows(sought)):
+            continue
         if len(rows) > 2 * _SHOWN_AT_EACH_END + 1:
             rows[_SHOWN_AT_EACH_END:-_SHOWN_AT_EACH_END] = [["..."]]
         out.print(Text(printable(f"Who holds the most of {sought.property}, by the attacker")))

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from fedlpl.storage import container
 from fedlpl.storage.container import SERVER, SUFFIX, Stored
-from fedlpl_record.exchanges import FORMAT, MEAN, SENT, Content, file_of
+from fedlpl_record.exchanges import FORMAT, MEAN, SENT, SERVERS, Content, file_of
 
 Keys = dict[str, list[str]]
 
@@ -20,10 +20,11 @@ class Reply(BaseModel):
     name: str | None = None
     examples: int | None = None
     opaque: int = 0
+    unread: dict[str, int] = {}
 
 
 class Exchange(Stored):
-    """What one file says of itself. Format 1 lacks the fields that have defaults."""
+    """What one file says of itself. Earlier formats lack fields that have defaults."""
 
     format: int = FORMAT
     run: int
@@ -36,6 +37,8 @@ class Exchange(Stored):
     settings: dict[str, float] = {}
     secure: Literal["mean", "plain", "masked"] | None = None
     mean: Keys = {}
+    planned: int | None = None
+    asked: int | None = None
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,14 @@ class Listed:
     path: Path
     about: Exchange
 
+    @property
+    def is_servers(self) -> bool:
+        """Whether the strategy's wrapper wrote it, which knows every node that was asked."""
+        return self.path.name.partition("-")[2].startswith(SERVERS)
+
     def read(self) -> tuple[Content, dict[int, Content]]:
         """Return what was sent, and each node's reply. Where only a mean is known, it is that."""
-        about, arrays = container.read_arrays(self.path, Exchange)
+        about, arrays = self.about, container.read_arrays(self.path, Exchange)[1]
 
         def content(owner: object, keys: Keys) -> Content:
             return {

@@ -291,10 +291,11 @@ def test_what_does_not_fit_is_refused_first(opened, flags, complaint):
 def test_a_truth_that_does_not_fit_is_refused(opened, task, tmp_path):
     truth, file = task.truth(3), tmp_path / "truth.csv"
     truth.replace({"client": {2: "two"}}).to_csv(file, index=False)
-    assert "never met, such as 'two'" in opened(truth=file, task="outcome")._run.notices[0]
+    shown = opened(truth=file, task="outcome", examples=True)
+    assert "never met, such as 'two'" in " ".join(shown.data().notices)
     for table, complaint in (
         (truth.assign(client=truth["client"] + 100), "no client of .* is in the trace"),
-        (truth.assign(outcome="Fair"), "'Fair' has no one class"),
+        (truth.assign(outcome="Fair"), "values have no one class"),
         (truth.assign(round=0), "count rounds from 1"),
         (truth.drop(columns="client"), "no column 'client'"),
     ):

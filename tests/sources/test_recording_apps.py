@@ -89,7 +89,8 @@ def test_a_failure_to_record_does_not_stop_training(run_app, tmp_path, monkeypat
     assert "about 12 kB in all" in caplog.text
     assert "round 2 was not recorded" in caplog.text
     (stored,) = exchanges.runs_in(tmp_path / "full").values()
-    assert [file.about.round for file in stored] == [1]
+    assert [(file.about.round, len(file.about.replies)) for file in stored] == [(1, 4), (2, 0)]
+    assert choose_run(tmp_path / "full", None).gaps[0] == "the trace has no reply of round 2"
 
 
 @pytest.mark.parametrize("kind", [FedAvg, older.FedAvg])

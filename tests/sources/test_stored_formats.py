@@ -6,6 +6,7 @@ import pytest
 
 from fedlpl import InputError
 from fedlpl.config.attack import AttackSettings
+from fedlpl.sources.app.run import choose_run
 from fedlpl.storage import container, exchanges
 from fedlpl.workflows.attack import attack, open_trace
 
@@ -41,3 +42,16 @@ def test_a_flower_app_of_format_1():
     assert (header.origin, file.about.failed, file.about.replies[0].examples) == ("flower", [9], 20)
     assert {key: a.tolist() for key, a in sent["arrays"].items()} == {"w": [[1, 2]], "steps": 3}
     assert replies[2**64 - 1]["arrays"]["w"].tolist() == [[0.5, 2.25]]
+
+
+def test_an_app_of_format_3():
+    run = choose_run(FORMAT_1.with_name("trace-format-3"), None)
+    (file,) = run.files
+    assert (file.about.format, run.replies[1, 0].unread) == (3, {"means": 4})
+    assert file.read()[1][3]["arrays"]["w"].tolist() == [0, 2]
+    assert run.gaps == [
+        "the trace has no reply of rounds 2 to 3",
+        "a client replied more than once, and only its first reply is attacked: client Leeds in "
+        "round 1",
+        "more clients were asked than the trace knows of in round 1",
+    ]

@@ -9,6 +9,7 @@ from fedlpl.games.base import Game
 from fedlpl.games.reconstruction import MAX_RECORDS
 from fedlpl.metrics.verdict import GOOD_AGREEMENT
 from fedlpl.sources.app.data import Rows
+from fedlpl.sources.app.gaps import uneven_arrays, unread_numbers
 from fedlpl.sources.app.imitation import Imitation
 from fedlpl.sources.app.model import AppModel
 from fedlpl.sources.app.rounds import Rounds
@@ -89,6 +90,17 @@ def doubts(
     given: AttackSettings, run: AppRun, model: AppModel, rounds: Rounds, imitation: Imitation
 ) -> Iterator[str]:
     """Give each reason, with its remedy, why a real server might find what this attacker misses."""
+    if run.gaps:
+        yield (
+            f"{', and '.join(run.gaps)}; attack a whole trace, with one reply a round from each "
+            "client that was asked"
+        )
+    numbers, matter = unread_numbers(run.met)
+    if matter:
+        yield (
+            f"the replies' metrics and configs hold {numbers}, which the attacker does not read; "
+            "leave out what the server does not need, and send the rest as arrays"
+        )
     remedy = advice(given, run, model, imitation)
     if not imitation.noisy and (
         imitation.attainable - _BY_CHANCE < imitation.agreement < GOOD_AGREEMENT
@@ -114,6 +126,8 @@ def doubts(
             f"the replies also hold {listed(list(rounds.others), _MAX_NAMED)}, which the attacker "
             f"cannot imitate and does not read; {how}, in that order"
         )
+    if uneven := uneven_arrays(run.replies.values()):
+        yield f"only some replies hold {uneven}, which the attacker may not read; send them in all"
     if opaque := max(reply.opaque for reply in run.replies.values()) * (run.secure is None):
         yield (
             f"a reply also holds up to {in_units(opaque)} of bytes that are no arrays, which the "

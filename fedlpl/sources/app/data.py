@@ -93,13 +93,17 @@ def blaming(flag: str) -> Iterator[None]:
 
 
 @contextmanager
-def users_code(what: str, remedy: str) -> Iterator[None]:
+def users_code(what: str, remedy: str, quoted: bool = True) -> Iterator[None]:
+    """Turn its failure into an InputError. Unless `quoted`, its message may show a record."""
     try:
         yield
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        raise InputError(f"{what} raised {type(error).__name__} ({error}); {remedy}") from error
+        raised = f"{what} raised {type(error).__name__}"
+        if quoted:
+            raise InputError(f"{raised} ({error}); {remedy}") from error
+        raise InputError(f"{raised} (--examples shows its message); {remedy}") from None
 
 
 def own_rows(given: AttackSettings) -> OwnRows:
@@ -108,7 +112,7 @@ def own_rows(given: AttackSettings) -> OwnRows:
             ["drop", "text", "tokenizer"], "is for a table; your function chooses the inputs"
         ):
             raise InputError(faults)
-        rows = from_function(spec, "--data")
+        rows = from_function(spec, "--data", given.examples)
     else:
         rows = _from_table(given)
     dataset, grouping = rows.dataset, None
@@ -143,11 +147,11 @@ def read_table(spec: str, given: AttackSettings, as_text: Sequence[str] = ()) ->
     return _dataset(Path(spec).name, read_plain(table, as_text, names_in(given.read)))
 
 
-def from_function(spec: str, flag: str) -> Rows:
+def from_function(spec: str, flag: str, examples: bool) -> Rows:
     function = function_in(spec, flag)
-    with users_code(f"{flag} {spec}", "it must run with no argument"):
+    with users_code(f"{flag} {spec}", "it must run with no argument", examples):
         returned = spec.value if isinstance(spec, Given) else function()
-    with users_code(f"reading what {flag} {spec} returned", f"it must {_RETURNS}"):
+    with users_code(f"reading what {flag} {spec} returned", f"it must {_RETURNS}", examples):
         features, labels, attributes = returned
         (inputs, calling), targets = packed(features), np.asarray(labels, dtype=float)
         shape, targets = targets.shape[1:], targets.reshape(len(targets), -1)
@@ -162,7 +166,9 @@ def from_function(spec: str, flag: str) -> Rows:
         raise InputError(f"{flag} {spec}: some values are not finite; fill them as the app does")
     # Whatever is not a row of features costs as much as an image does.
     rows = "table" if inputs.is_floating_point() else "text"
-    dataset = replace(_dataset(spec, table), modality=rows if inputs.dim() == 2 else "image")
+    dataset = replace(
+        _dataset(Path(spec).name, table), modality=rows if inputs.dim() == 2 else "image"
+    )
     return Rows(dataset, inputs, targets, calling, shape)
 
 
@@ -212,12 +218,18 @@ def _from_table(given: AttackSettings) -> Rows:
         dataset = read_table(path, given)
     else:
         dataset = for_study(
-            Study(data=path, text=given.text, task=given.task, read=given.read or ())
+            Study(
+                data=path,
+                text=given.text,
+                task=given.task,
+                read=given.read or (),
+                examples=given.examples,
+            )
         )
     task, dropped = (rejoined(names_in(x), dataset.table.columns) for x in (given.task, given.drop))
     targets = numbers_in(dataset, task, "--task", f"Number them as the app does, or {_BY_FUNCTION}")
     if dataset.texts is not None:
-        inputs, calling = _tokenized(dataset.texts.tolist(), str(given.tokenizer))
+        inputs, calling = _tokenized(dataset.texts.tolist(), str(given.tokenizer), given.examples)
         return Rows(
             replace(dataset, texts=None),
             inputs,
@@ -233,10 +245,10 @@ def _from_table(given: AttackSettings) -> Rows:
     return Rows(dataset, inputs, targets, Calling(), (len(task),) * (len(task) > 1), columns)
 
 
-def _tokenized(texts: list[str], spec: str) -> tuple[Tensor, Calling]:
+def _tokenized(texts: list[str], spec: str, examples: bool) -> tuple[Tensor, Calling]:
     function = function_in(spec, "--tokenizer")
     wanted = "it must take a list of texts, and return their padded ids, as a tensor or a dict"
-    with users_code(f"--tokenizer {spec}", wanted):
+    with users_code(f"--tokenizer {spec}", wanted, examples):
         inputs, calling = packed(function(texts))
     if inputs.dim() != 2 or len(inputs) != len(texts) or inputs.is_floating_point():
         raise InputError(f"--tokenizer {spec} returned {inputs.dtype} {[*inputs.shape]}; {wanted}")

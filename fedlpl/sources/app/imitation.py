@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -84,8 +85,8 @@ def imitate(
     likeness = Likeness(rounds.first, parameters, summed=run.secure == "mean")
     differences = not rounds.channels[0].holds_weights
     if given.train:
-        surrogate = replace(surrogate, training=_own_training(given.train, model, own, rounds))
-        description, steps = given.train, plain.steps_for(budget.records)
+        surrogate = replace(surrogate, training=_own_training(given, model, own, rounds))
+        description, steps = Path(given.train).name, plain.steps_for(budget.records)
     else:
         with users_code("training --model", "pass the app's own training with --train"):
             some = stand_ins[: _HEAVY_STAND_INS if budget.heavy else None]
@@ -336,10 +337,10 @@ def _described(training: LocalTraining) -> str:
     return words + f", with a proximal weight of {training.prox:g}" * bool(training.prox)
 
 
-def _own_training(spec: str, model: AppModel, own: OwnRows, rounds: Rounds) -> Training:
+def _own_training(given: AttackSettings, model: AppModel, own: OwnRows, rounds: Rounds) -> Training:
     """If the function returns the other arrays that a reply holds, the attacker reads them too."""
-    function = function_in(spec, "--train")
-    guard = users_code(f"--train {spec}", "it must take a model, inputs and labels")
+    function = function_in(spec := given.train or "", "--train")
+    guard = users_code(f"--train {spec}", "it must take a model, inputs and labels", given.examples)
 
     @guard
     def train(module: nn.Module, records: Records) -> list[Tensor]:

@@ -1,11 +1,11 @@
 """One run in the trace of a user's app: who replied when, and whose view it is."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from fedlpl.errors import InputError
+from fedlpl.sources.app.gaps import first_replies, gaps, unread_numbers
 from fedlpl.storage import exchanges
 from fedlpl.storage.exchanges import Listed, Reply
 from fedlpl_record.files import in_units
@@ -21,12 +21,14 @@ class AppRun:
     """`files` hold replies that can be read. Wrapper and mod may both have stored one.
 
     Clients are numbered from 0 in the order of `nodes`. `met` are all replies, readable or not.
+    `gaps` say what the server had that the attacker lacks, and are among the `notices` too.
     """
 
     id: int
     files: list[Listed]
     met: list[Reply]
     notices: list[str]
+    gaps: list[str] = field(default_factory=list)
 
     @property
     def secure(self) -> str | None:
@@ -85,6 +87,10 @@ class AppRun:
         if notice not in self.notices:
             self.notices.append(notice)
 
+    def lacks(self, gap: str) -> None:
+        self.gaps.append(gap)
+        self.note(gap)
+
     @cached_property
     def _named(self) -> dict[int, str]:
         """Names that two nodes share cannot tell them apart."""
@@ -113,9 +119,19 @@ def choose_run(trace: Path, wanted: int | None) -> AppRun:
         raise InputError(_why_unreadable(trace, every))
     # The server's view is the one that is asked about, where there are two.
     sums = [file for file in files if file.about.secure == "mean"]
-    notices += _left_out(every, files, sums)
+    if sums and len(sums) < len(files):
+        notices.append(
+            "the trace also holds updates from before they were masked, which are not attacked "
+            "here; for that, give RecordingMod a folder of its own"
+        )
     met = [reply for file in every for reply in file.about.replies]
-    return AppRun(chosen, sums or files, met, notices)
+    if numbers := unread_numbers(met)[0]:
+        notices.append(f"the replies also hold numbers that are not recorded or read: {numbers}")
+    attacked, repeated = first_replies(sums or files)
+    run = AppRun(chosen, attacked, met, notices)
+    for gap in gaps(every, attacked, repeated):
+        run.lacks(gap)
+    return run
 
 
 def _is_readable(file: Listed) -> bool:
@@ -133,24 +149,15 @@ def _why_unreadable(trace: Path, files: list[Listed]) -> str:
             f"the server sent no arrays in {trace}, so its clients train no model of its own, as "
             "in vertical or split learning. fedlpl attacks apps that send a model out"
         )
+    numbers, matter = unread_numbers(replies)
+    if matter:
+        return (
+            f"the replies in {trace} hold no arrays, and their metrics and configs are not "
+            f"recorded: {numbers}. If those are the update, send it as arrays and record again"
+        )
     opaque = sum(reply.opaque for reply in replies)
     held = f"only {in_units(opaque)} of bytes that are no arrays" if opaque else "no arrays"
     return (
         f"the replies in {trace} hold {held}, as under secure aggregation or encryption, or where "
         f"the model is trees, which fedlpl cannot attack. {_RECORD_THE_SUMS}"
     )
-
-
-def _left_out(every: list[Listed], files: list[Listed], sums: list[Listed]) -> Iterator[str]:
-    def replies(some: list[Listed]) -> set[tuple[int, int]]:
-        return {(file.about.round, reply.node) for file in some for reply in file.about.replies}
-
-    if failed := sum(len(file.about.failed) for file in every):
-        yield f"{failed:,} of the messages got an error or no reply"
-    if empty := len(replies(every) - replies(files)):
-        yield f"{empty:,} replies are left out, since they or their messages hold no arrays"
-    if sums and len(sums) < len(files):
-        yield (
-            "the trace also holds updates from before they were masked, which are not attacked "
-            "here; for that, give RecordingMod a folder of its own"
-        )

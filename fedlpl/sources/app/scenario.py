@@ -49,9 +49,9 @@ def app_scenario(
     evaluated = np.sort(numpy_rng(given.seed, "evaluated").permutation(count)[:_MAX_EVALUATED])
     size = sum(parameter.numel() for parameter in model.readable.parameters())
     return Scenario(
-        study=Study(seed=given.seed, clients=clients, share="updates").model_copy(
-            update={"model": given.model, "attacker": given.attacker or "stack"}
-        ),
+        study=Study(
+            seed=given.seed, clients=clients, share="updates", examples=given.examples
+        ).model_copy(update={"model": given.model, "attacker": given.attacker or "stack"}),
         command=given.command(),
         dataset=own.rows.dataset,
         records=records,

@@ -25,7 +25,7 @@ from fedlpl.games.recorded_budget import Budget, budget
 from fedlpl.metrics.leakage import MIN_TRIALS
 from fedlpl.modalities.registry import MODALITIES
 from fedlpl.models.network import Records
-from fedlpl.results.simulation import AppAttack, CurvePoint, Data, Result, Run
+from fedlpl.results.simulation import AppAttack, CurvePoint, Data, OwnAttack, Result, Run
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.sharing.view import RoundView
 from fedlpl.sources.app import caveats
@@ -51,6 +51,7 @@ _PROBES = 100
 _MOST_BATCHES = 500  # that a count of examples is suspected to be
 _TOO_SCATTERED = 2.0  # times the real clients' variance
 _ENOUGH_TRIALS = 20  # of real clients, for a verdict without probes
+_FEWEST_SHOWN = 5  # records at a client, for its share to be no record's secret
 
 Sizes = dict[tuple[int, int], int]  # the records behind each update, by round and client
 Imitated = tuple[Sizes, Budget, Imitation]
@@ -88,6 +89,13 @@ class RecordedApp(Source):
         super().__init__(app_scenario(settings, run, model, own, truth, parts, spend.typical))
         self._game = self._holders(truth, sizes, spend)
         self._sizes: dict[int, int] = {}  # of each client's last update that was finite
+        few = bool(truth) and min(sizes.values()) < _FEWEST_SHOWN
+        self._hides_clients = few and not settings.examples
+        if self._hides_clients:
+            run.note(
+                f"a client has under {_FEWEST_SHOWN} records, so its share would tell their "
+                "secrets; the figures of single clients are left out, unless you add --examples"
+            )
 
     @classmethod
     def open(cls, folder: Path, header: Header, settings: AttackSettings) -> Source:
@@ -168,7 +176,7 @@ class RecordedApp(Source):
             attacker_rows=sum(learned_from),
             held_out_rows=spare,
             client_rows=[size for _, size in sorted(self._sizes.items())],
-            sites=[self._run.names[client] for client in sorted(self._sizes)],
+            sites=[] if self._hides_clients else [self._run.names[x] for x in sorted(self._sizes)],
             classes=list(scenario.labels.classes),
             notices=self._run.notices,
         )
@@ -177,20 +185,26 @@ class RecordedApp(Source):
         settings, sought, model = self._settings, findings[0].sought, self._model
         study = {"share": "updates", "clients": len(self._run.names), "rounds": self.steps}
         study |= {"task": [settings.task or "label"], "seed": settings.seed}
+        study |= {"examples": settings.examples}
         # The scale is fitted on stand-ins that use each of their records `stretch` times.
         rate = self.imitation.scale / self._game.budget.stretch
+        run = runs[0].model_copy(update={"learning_rate": rate, "client_metrics": []})
+        updates = sum(guess.updates for guess in sought[0].guesses)
+        if self._hides_clients:
+            run = _without_clients(run)
+            sought = [each.model_copy(update={"guesses": []}) for each in sought]
         return Result(
             version=version("fedlpl"),
             command=settings.command(),
             study=study | {"model": settings.model, "data": settings.data},
             data=self.data(),
             threat_model=list(self.threat_model(game)),
-            runs=[runs[0].model_copy(update={"learning_rate": rate, "client_metrics": []})],
+            runs=[run],
             attack=AppAttack(
                 run=str(self._run.id),
                 with_truth=self._game.with_truth,
                 by_round=self._game.by_round,
-                updates=sum(guess.updates for guess in sought[0].guesses),
+                updates=updates,
                 imitation=self.imitation.description,
                 agreement=self.imitation.agreement,
                 properties=sought,
@@ -267,6 +281,19 @@ class RecordedApp(Source):
             doubts=list(caveats.doubts(given, run, self._model, self._rounds, self.imitation)),
             advice=caveats.advice(given, run, self._model, self.imitation),
         )
+
+
+def _without_clients(run: Run) -> Run:
+    """Return it with no figure of any one real client."""
+
+    def scores(own: Run | OwnAttack) -> dict[str, object]:
+        return {
+            "leakage": [leak.model_copy(update={"by_trial": None}) for leak in own.leakage],
+            "whole_run": [leak.model_copy(update={"shares": []}) for leak in own.whole_run],
+        }
+
+    theirs = run.own_attack and run.own_attack.model_copy(update=scores(run.own_attack))
+    return run.model_copy(update=scores(run) | {"rankings": [], "own_attack": theirs})
 
 
 def _powerless(truth: Truth) -> bool:

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 
 from fedlpl.common.arrays import Bools, Ints
+from fedlpl.common.words import counted
 from fedlpl.config.attack import AttackSettings, holds_inputs
 from fedlpl.data.dataset import Dataset, folded, is_numeric
 from fedlpl.data.properties import parse_property
@@ -16,6 +17,7 @@ from fedlpl.errors import InputError
 from fedlpl.models.network import Records
 from fedlpl.sources.app import data
 from fedlpl.sources.app.data import OwnRows, Rows
+from fedlpl.sources.app.gaps import in_words
 from fedlpl.sources.app.run import AppRun
 from fedlpl.sources.app.task import class_numbers, spellings
 
@@ -46,14 +48,14 @@ class Truth:
 def read_truth(given: AttackSettings, own: OwnRows, run: AppRun) -> Truth:
     assert given.truth is not None
     if holds_inputs(spec := given.truth):
-        dataset = (theirs := data.from_function(spec, "--truth")).dataset
+        dataset = (theirs := data.from_function(spec, "--truth", given.examples)).dataset
         labels = _labels(dataset, own, theirs)
         records: Records | None = _records(theirs, labels, own)
     else:
         dataset = data.read_table(given.truth, given, ["client"])
         labels = _labels(dataset, own, None)
         records = _in_the_table(dataset, labels, own)
-    clients = _clients(dataset.column("client", "--truth"), run, dataset.name)
+    clients = _clients(dataset.column("client", "--truth"), run, dataset.name, given.examples)
     by_round = dataset.spelled("round") in dataset.table.columns
     numbers = _whole(dataset.column("round", "--truth")) if by_round else 0 * labels
     if numbers is None:
@@ -63,6 +65,7 @@ def read_truth(given: AttackSettings, own: OwnRows, run: AppRun) -> Truth:
     rows = {(int(c), int(n)): np.asarray(rows) for (c, n), rows in groups.indices.items()}  # type: ignore
     truth = Truth(labels, np.array(holds, bool).reshape(-1, len(labels)), rows, by_round, records)
     _check_cover(truth, run, dataset.name)
+    _check_replies(truth, run, dataset.name)
     return truth
 
 
@@ -124,7 +127,7 @@ def _class_numbers(column: pd.Series, own: OwnRows, file: str) -> Ints:
         mapped = spellings(column).map(pairs.first()[pairs.nunique() == 1]).astype(float)
         if not mapped.hasnans:
             return np.array(mapped, dtype=np.int64)
-        odd = f"{column[mapped.isna()].iloc[0]!r} has no one class in the rows of --data"
+        odd = f"{mapped.isna().sum():,} values have no one class in the rows of --data"
     elif (numbers := _whole(column)) is not None:
         return numbers
     else:
@@ -132,7 +135,7 @@ def _class_numbers(column: pd.Series, own: OwnRows, file: str) -> Ints:
     raise InputError(f"--truth: in the column {column.name} of {file}, {odd}; check --task")
 
 
-def _clients(column: pd.Series, run: AppRun, file: str) -> Sequence[int]:
+def _clients(column: pd.Series, run: AppRun, file: str, examples: bool) -> Sequence[int]:
     """Return each record's client, which is -1 for one that the trace never met."""
     if column.hasnans:
         raise InputError(f"--truth: some rows of {file} name no client; fill them in")
@@ -141,19 +144,25 @@ def _clients(column: pd.Series, run: AppRun, file: str) -> Sequence[int]:
     known |= {folded(name): client for client, name in enumerate(run.names)}
     clients = [known.get(name, _STRANGER) for name in spellings(column)]
     strangers = column[np.array(clients) == _STRANGER]
-    stranger = next((str(name).removesuffix(".0") for name in strangers), "")
+    such = ""
+    if examples and len(strangers):  # they may be people's ids
+        such = f", such as {str(strangers.iloc[0]).removesuffix('.0')!r}"
     if len(strangers) == len(clients):
         by_node = run.names == list(map(str, run.nodes)) and max(run.nodes) > 2**31
         raise InputError(
-            f"--truth: no client of {file} is in the trace. It has {stranger!r}, and "
-            f"the trace {', '.join(run.names[:3])} and so on; "
+            f"--truth: no client of {file}{such} is in the trace, which has "
+            f"{', '.join(run.names[:3])} and so on; "
             + (_NAME_PARTITIONS if by_node else "write them as the trace does")
         )
     if len(strangers):
         run.note(
-            f"{len(strangers):,} rows of {file} are of clients that the trace never met, such "
-            f"as {stranger!r}; they count only towards the share at all clients"
+            f"{len(strangers):,} rows of {file} are of clients that the trace never met{such}; "
+            "they count only towards the share at all clients"
         )
+        if not any(each.is_servers for each in run.files):  # which would say who was not asked
+            run.lacks(
+                f"the trace has no reply of {counted(strangers.nunique(), 'client')} of {file}"
+            )
     return clients
 
 
@@ -165,6 +174,15 @@ def _are_batches(counts: list[tuple[int, int]]) -> bool:
     """
     size = max(math.ceil(records / told) for records, told in counts)
     return size > 1 and all(math.ceil(records / size) == told for records, told in counts)
+
+
+def _check_replies(truth: Truth, run: AppRun, file: str) -> None:
+    """A truth by round says who trained when, so it shows which replies are missing."""
+    trained = (key for key in truth.rows if truth.by_round and key[0] != _STRANGER)
+    if absent := [
+        (n, run.names[client]) for client, n in trained if (n, client) not in run.replies
+    ]:
+        run.lacks(f"{file} has rows, and the trace no reply, of {in_words(absent)}")
 
 
 def _check_cover(truth: Truth, run: AppRun, file: str) -> None:
