@@ -32,7 +32,7 @@ def with_token(token: str) -> Iterator[None]:
 
     Ray reads both variables once and remembers them, so it is made to read them again at each end.
     """
-    from ray._raylet import AuthenticationTokenLoader, Config
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     def read_again() -> None:
         Config.initialize("")

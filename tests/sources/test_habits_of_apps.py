@@ -182,7 +182,7 @@ def test_a_right_imitation_of_few_small_clients_is_not_called_poor(own):
 def test_a_stranger_is_named_as_the_truth_has_it(own, tmp_path):
     settings = own("Sized", "classify", "rows", 4, sensitive="odd")
     next((tmp_path / "trace").glob("server/*/*-3.*")).unlink()
-    assert "such as '3';" in notices(open_trace(settings))
+    assert "such as '3';" in notices(open_trace(settings.model_copy(update={"examples": True})))
 
 
 def test_a_file_in_a_package_imports_its_package(tmp_path, monkeypatch):

@@ -75,7 +75,7 @@ def test_the_model_is_the_same_and_the_trace_adds_up_to_it(trained, release, way
     places = {"workflow": ["server", "first", "last"], "secagg": ["server", "last"]}.get(way, [""])
     for place in places:
         run = choose_run(folder / way / place, None)
-        assert (run.numbers, run.settings) == ([1, 2], {"lr": 0.25})
+        assert (run.numbers, run.settings, run.notices) == ([1, 2], {"lr": 0.25}, [])
         assert sorted({x.examples for x in run.replies.values()})[:2] == [100, 200]
         np.testing.assert_allclose(mean_of(run, 2), last, atol=1e-4 if way == "secagg" else 1e-12)
     if way == "simulation":
