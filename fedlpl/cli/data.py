@@ -38,7 +38,14 @@ def data(
     read: _AsInSimulate = None,
     kinds: _AsInSimulate = None,
     images: _AsInSimulate = None,
+    image_size: _AsInSimulate = None,
     text: _AsInSimulate = None,
+    group: _AsInSimulate = None,
+    task: _AsInSimulate = None,
+    objective: _AsInSimulate = None,
+    bins: _AsInSimulate = None,
+    sensitive: _AsInSimulate = None,
+    drop: _AsInSimulate = None,
     as_json: JsonFlag = False,
 ) -> None:
     """List, verify or fetch data sets, or show how your file is read. Only fetch downloads."""
@@ -46,7 +53,10 @@ def data(
         if action is Action.LIST:
             _list(name, data_dir, as_json)
         elif action is Action.SHOW:
-            _read(name, {"read": read, "kinds": kinds, "images": images, "text": text}, as_json)
+            files = {"read": read, "kinds": kinds, "images": images, "image_size": image_size}
+            columns = {"text": text, "group": group, "sensitive": sensitive, "drop": drop}
+            labels = {"task": task, "objective": objective, "bins": bins}
+            _read(name, files | columns | labels, as_json)
         elif name is None:
             raise InputError(f"{action} needs a data set's name, as in `fedlpl data {action} lfwa`")
         elif action is Action.VERIFY:
@@ -75,16 +85,35 @@ def _read(name: str | None, settings: dict[str, str | None], as_json: bool) -> N
     if name is None or name in catalog.DATASETS:
         raise InputError("show needs a file of your own, as in `fedlpl data show people.csv`")
     given = {key: value for key, value in settings.items() if value is not None}
-    dataset = catalog.for_study(Study(data=name, **given))
+    study = Study(data=name, examples=True, **given)
+    dataset = catalog.for_study(study)
+    withheld = set(map(dataset.spelled, (*study.drop, *dataset.implied.get("drop", ()))))
+    roles = dict.fromkeys(withheld, "withheld") | {dataset.site: "site", dataset.person: "group"}
+    columns = [
+        asdict(r)
+        | {"role": "dropped" if r.dropped and not r.is_the_input else roles.get(r.name, "kept")}
+        for r in dataset.readings
+    ]
     if not as_json:
-        rows = [
-            [r.name, r.kind, "dropped" if r.dropped and not r.is_the_input else "kept", r.detail]
-            for r in dataset.readings
-        ]
+        rows = [[each[key] for key in ("name", "kind", "role", "detail")] for each in columns]
         terminal.show_rows(tables.READING_COLUMNS, rows)
-    columns = [asdict(reading) for reading in dataset.readings]
-    lines = [f"{len(dataset):,} rows", *(f"note: {notice}" for notice in dataset.notices)]
-    _show({"rows": len(dataset), "columns": columns, "notices": dataset.notices}, lines, as_json)
+    people = None if dataset.person is None else dataset.table[dataset.person].nunique()
+    sites = [] if dataset.site is None else list(dataset.table[dataset.site].cat.categories)
+    size = f"{len(dataset):,} rows"
+    if people is not None:
+        size += f" of {people:,} people"
+    if sites:
+        size += f" at {len(sites):,} sites"
+    shown = {
+        "rows": len(dataset),
+        "columns": columns,
+        "group": dataset.person,
+        "people": people,
+        "possible_people": dataset.possible_people,
+        "sites": sites,
+        "notices": dataset.notices,
+    }
+    _show(shown, [size, *(f"note: {notice}" for notice in dataset.notices)], as_json)
 
 
 def _verify(name: str, data_dir: Path | None, as_json: bool) -> None:

@@ -17,6 +17,7 @@ from fedlpl.data.fetch import fetch as fetch_archive
 from fedlpl.data.people import grouped
 from fedlpl.data.readers.options import EARLIER_RULES, FORMAT_1_READING
 from fedlpl.data.source import KnownDataset, Verification
+from fedlpl.data.unlabeled import only_labeled
 from fedlpl.errors import InputError
 
 DATASETS: dict[str, KnownDataset] = {
@@ -46,7 +47,10 @@ def for_study(study: Study) -> Dataset:
         )
         if given := [flag(name) for name in FileSettings.model_fields if getattr(own, name)]:
             raise InputError(f"{given[0]} is for a file of your own, not {study.data}; omit it")
-        return grouped(load(study.data, study.data_dir), study.group)
+        dataset = grouped(load(study.data, study.data_dir), study.group)
+        if EARLIER_RULES in study.read:
+            return dataset
+        return only_labeled(dataset, study.task or (dataset.task,))
     if not isinstance(study.data, Given) and not os.path.lexists(os.path.expanduser(study.data)):  # noqa: PTH111
         if Path(study.data).suffix or os.sep in study.data:
             raise InputError(f"--data: there is no file {study.data}; check the path")

@@ -10,11 +10,15 @@ from fedlpl.data.bins import plain
 from fedlpl.data.dataset import Dataset, is_numeric
 from fedlpl.errors import InputError
 
+NOBODY = "none"  # for --group: each row is its own person
+
 
 def grouped(dataset: Dataset, name: str | None) -> Dataset:
     """With this column saying whose record a row is."""
     if name is None:
         return dataset
+    if name == NOBODY:
+        return replace(dataset, person=None)
     people = dataset.column(name, "--group")
     if is_numeric(people):
         people = people.map(plain, na_action="ignore").astype("category")

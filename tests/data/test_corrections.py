@@ -20,7 +20,7 @@ TOWNS = ["Paris", "Austin", "Oslo", "Lima", "Cairo", "Sofia", "Quito", "Delhi", 
 
 
 def load(data, **settings):
-    return catalog.for_study(Study(data=data, **settings))
+    return catalog.for_study(Study(data=data, examples=True, **settings))
 
 
 def frame(**columns):
@@ -107,7 +107,7 @@ def test_a_declared_type_wins(tmp_path, stored):
 
 
 def test_values_that_differ_in_case_are_named_or_kept_apart():
-    data = frame(unit=["MW", "mW", "mW", "kW"])
+    data = frame(unit=["MW", *["mW"] * 6, *["kW"] * 3])
     merged, kept = load(data), load(data, read="case=keep")
     assert list(merged.table["unit"].cat.categories) == ["kW", "mW"]
     assert "in unit, MW/mW differ only in case" in merged.notices[0]
@@ -191,7 +191,7 @@ def test_a_table_with_a_huge_cell_trains():
     data.loc[prepare(Study(data=data, **settings)).split.held_out[0], "z"] = 1e30
     with pytest.raises(fedlpl.RunError, match="diverged"):
         fedlpl.run(Study(data=data, read="outliers=keep", **settings))
-    assert "z is '1e+30'" in fedlpl.run(Study(data=data, **settings)).data.notices[0]
+    assert "z is so far from all" in fedlpl.run(Study(data=data, **settings)).data.notices[0]
 
 
 def write_corrected(folder):

@@ -19,7 +19,7 @@ def load(tmp_path):
                 Image.new("L", (4, 4), shade).save(tmp_path / name)
             else:
                 (tmp_path / name).write_text(text)
-        return catalog.for_study(Study(data=tmp_path, **settings))
+        return catalog.for_study(Study(data=tmp_path, examples=True, **settings))
 
     return read
 

@@ -19,7 +19,7 @@ def load(tmp_path):
     def read(*names, **settings):
         rows = "".join(f"{row + 1},{name},cat\n" for row, name in enumerate(names))
         (tmp_path / "labels.csv").write_text(f"age,file,kind\n{rows}")
-        return catalog.for_study(Study(data=tmp_path, task="kind", **settings))
+        return catalog.for_study(Study(data=tmp_path, task="kind", examples=True, **settings))
 
     return read
 
@@ -68,7 +68,31 @@ def test_gray_images_have_one_color_whatever_their_depth(load, tmp_path):
 
 def test_a_dark_image_of_sixteen_bits_stays_dark(load, tmp_path):
     (tmp_path / "a.pgm").write_bytes(b"P5 2 1 65535\n\x00\x00\x00\xff")
-    assert load("a").images.tolist() == [[[[0, 1]]]]
+    (tmp_path / "b.pgm").write_bytes(b"P5 2 1 65535\n\x00\x00\xff\xff")
+    assert load("a", "b").images.ravel().tolist() == [0, 1, 0, 255]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "kind", "black", "white"),
+    [
+        ("png", np.uint16, 0, 1023),
+        ("png", np.uint16, 0, 4095),
+        ("tif", np.int32, 0, 4095),
+        ("tif", np.float32, 0, 4095),
+        ("tif", np.int32, -1024, 3071),
+    ],
+)
+def test_scans_get_one_scale_for_the_whole_set(load, tmp_path, suffix, kind, black, white):
+    for name, share in {"dark": 0.04, "gray": 0.4, "white": 1}.items():
+        scan = np.array([[black, black + share * (white - black)]]).round().astype(kind)
+        Image.fromarray(scan).save(tmp_path / f"{name}.{suffix}")
+    assert load("dark", "gray", "white").images.ravel().tolist() == [0, 10, 0, 102, 0, 255]
+
+
+def test_a_stored_trace_keeps_each_scans_own_scale(load, tmp_path):
+    Image.fromarray(np.array([[0, 4095]], np.uint16)).save(tmp_path / "a.png")
+    Image.fromarray(np.array([[0, 200]], np.int32)).save(tmp_path / "b.tif")
+    assert load("a", "b", read="rules=earlier").images.ravel().tolist() == [0, 16, 0, 200]
 
 
 def test_rows_can_be_grouped_by_their_image(load, tmp_path):
@@ -94,7 +118,7 @@ def test_missing_and_damaged_files_are_named_together(load, tmp_path):
     (tmp_path / "cut.png").write_bytes((tmp_path / "a.png").read_bytes()[:-40])
     for name in ("empty.jpg", "text.png"):
         (tmp_path / name).write_text(name[5:])
-    with pytest.raises(InputError, match=r"(?s)line 3: .* no image 'b\.png'.*line 4: .* ''"):
+    with pytest.raises(InputError, match=r"(?s)line 3: .* no image for 'b\.png'.*line 4: .* ''"):
         load("a.png", "b.png", "")
     with pytest.raises(InputError, match=r"(?s)empty\.jpg .*damaged.*text\.png"):
         load("a.png", "empty.jpg", "text.png")

@@ -55,7 +55,7 @@ def load(tmp_path):
     def read(content, task="default", **settings):
         path = tmp_path / "people.csv"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return catalog.for_study(Study(data=path, task=task, **settings))
+        return catalog.for_study(Study(data=path, task=task, examples=True, **settings))
 
     return read
 
@@ -220,7 +220,7 @@ def test_identifiers_and_free_text_are_dropped_but_measures_are_not(load):
             "photo": [f"{i}.JPG" for i in range(200)],
             "row": range(200),
             "account": rng.integers(10**9, 10**10, 200),
-            "patientId": rng.integers(30, size=200),
+            "visitId": rng.integers(30, size=200),
             "salary": np.sort(rng.choice(90_000, 200, replace=False)),
             "paid": rng.integers(40, size=200),
             "default": np.resize(["no", "yes"], 200),
@@ -229,8 +229,8 @@ def test_identifiers_and_free_text_are_dropped_but_measures_are_not(load):
     dataset = load(csv(table))
     assert list(dataset.table) == ["salary", "paid", "default"]
     assert "email (identifier), note (free text)" in dataset.notices[0]
-    with pytest.raises(InputError, match=r"--group patientId.*--kinds patientId=category"):
-        dataset.column("patientId", "--sensitive")
+    with pytest.raises(InputError, match=r"--group visitId.*--kinds visitId=category"):
+        dataset.column("visitId", "--sensitive")
     assert "--images FOLDER" in dataset.was_dropped("photo").detail
     assert load(csv(table), kinds="row=number").table["row"].sum() == 19_900
 

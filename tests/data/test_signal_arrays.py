@@ -60,6 +60,14 @@ def test_images_stay_images(name):
     assert load(IMAGES[name]).modality == "image"
 
 
+def test_the_user_may_say_which_it_is():
+    assert "pass --read arrays=images" in load(SIGNALS["square windows"]).notices[0]
+    assert load(SIGNALS["square windows"], read="arrays=images").images.shape == (ROWS, 1, 16, 16)
+    assert (load(IMAGES["bytes"], read="arrays=signals").signals == IMAGES["bytes"]).all()
+    with pytest.raises(InputError, match="not flat images; omit --read arrays=images"):
+        load(SIGNALS["volumes"], read="arrays=images")
+
+
 def test_a_signal_is_resized_only_on_request():
     leads = SIGNALS["leads"]
     means = leads.reshape(ROWS, 4, 64, 4).mean(axis=3)

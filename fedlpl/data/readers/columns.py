@@ -1,28 +1,26 @@
 """Decides what a column holds, and reads it as that."""
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
+from fedlpl.common.arrays import Bools
 from fedlpl.common.words import listed
 from fedlpl.data.dataset import FEW, Reading
-from fedlpl.data.readers import values
+from fedlpl.data.readers import identifiers, values
+from fedlpl.data.readers.categories import read_categories, some_of
+from fedlpl.data.readers.identifiers import Sign
 from fedlpl.data.readers.outliers import outliers
 from fedlpl.data.readers.personal import personal_data
 from fedlpl.data.readers.spellings import MAX_SHOWN, Spellings
 from fedlpl.data.readers.values import Parsed, Texts
 
 _MAX_STRAY_SPELLINGS = 5
-_MIN_IDENTIFIERS = 20
-_NAMES_AN_ID = re.compile(
-    r"(^|[\W_])(?i:id|uuid|guid|identifier|ssn|mrn|e-?mail|phone)($|[\W_])|[a-z](Id|ID)$"
-)
-_NAMES_AN_IMAGE = r"\.(jpe?g|png|bmp|gif|tiff?|webp)$"
+_LETTERED_CODE = r"^[A-Z]\d{2,}(\.\d+)?$"
 _PARSERS: dict[str, Callable[[Texts, str | None], Parsed]] = {
     "number": values.numbers,
     "date": values.dates,
@@ -41,25 +39,31 @@ _DOUBTS = {
 
 @dataclass(frozen=True)
 class ReadColumn:
-    """`cells` is None if it is dropped. `evidence` is as in `Parsed`."""
+    """One column, once read. `cells` is None if it is dropped. `evidence` is as in `Parsed`.
+
+    With a `sign` that it names people, and values that repeat, `as_people` is how to read it so.
+    """
 
     cells: pd.Series | None
     reading: Reading
     evidence: set[str] = field(default_factory=set)
     notices: tuple[str, ...] = ()
+    sign: Sign | None = None
+    as_people: "ReadColumn | None" = None
 
 
 @dataclass(frozen=True)
 class Request:
     """What is asked of one column. With `keep`, it is neither dropped nor clipped.
 
-    `is_person` if it says whose record a row is.
+    `is_person` if it says whose record a row is, and `is_task` if the labels come from it.
     `has_kinds` if the command has --kinds, so that a remedy may name it.
     """
 
     kind: str | None = None
     keep: bool = False
     is_person: bool = False
+    is_task: bool = False
     has_kinds: bool = True
 
 
@@ -67,31 +71,93 @@ def read_column(
     spellings: Spellings, request: Request, conventions: Mapping[str, str | None]
 ) -> ReadColumn:
     """Read it as the kind that the user asks for, else as the file declares, else as it looks."""
-    name, rows = spellings.name, int(spellings.counts.sum())
+    name = spellings.name
     if not len(spellings.texts):
-        return _empty(name)
+        return skipped(name) if request.kind == "skip" else _empty(name)
     keep = request.keep or request.kind is not None or spellings.declared == "name"
     if spellings.declared == "identifier" and not keep:
         return dropped(name, "identifier", "the rows' names")
-    personal = personal_data(name, spellings.distinct, rows)
-    if personal and not keep and spellings.options.personal == "drop":
-        found = _text_identifier(spellings)  # its advice on --group is of use here too
-        return dropped(
-            name, "identifier", personal + (f": {found.reading.detail}" if found else "")
-        )
-    column = _as_any_numbers(spellings, request, conventions)
-    if column is None:
-        identifier = _text_identifier(spellings)
+    personal = personal_data(name, spellings.distinct, int(spellings.counts.sum()))
+    guesses = spellings.options.rules != "earlier" and request.has_kinds and not request.is_person
+    sign = identifiers.sign_of_people(spellings, personal) if guesses else None
+    if request.kind not in (None, "category", "skip"):
+        sign = None
+    if request.kind == "skip":
+        column = skipped(name)
+    elif personal and not keep and spellings.options.personal == "drop":
+        found = identifiers.text_identifier(spellings)  # its advice on --group is of use here too
+        column = dropped(name, "identifier", personal + (f": {found[1]}" if found else ""))
+    elif sign and sign.plainly and not (keep or personal):
+        kind, detail = identifiers.text_identifier(spellings) or ("identifier", None)
+        column = dropped(name, kind, detail or identifiers.about_identifier(spellings))
     else:
-        identifier = _numeric_identifier(column) if column.reading.kind == "number" else None
+        private = bool(personal or request.is_person or (sign and sign.plainly))
+        column = _by_its_cells(spellings, request, conventions, keep, private)
+    kind = column.reading.kind
+    if guesses and kind == "identifier" and not (sign or personal):
+        sign = identifiers.sign_of_any_identifier(spellings)
+    if sign is None or kind in ("free text", "date", "time", "empty"):
+        return column
+    if len(spellings.distinct) == spellings.counts.sum():
+        return replace(column, sign=sign)
+    people = _hidden(_as_categories(spellings, is_person=True, private=True), spellings)
+    return replace(column, sign=sign, as_people=people)
+
+
+def _by_its_cells(
+    spellings: Spellings,
+    request: Request,
+    conventions: Mapping[str, str | None],
+    keep: bool,
+    private: bool,
+) -> ReadColumn:
+    current = spellings.options.rules != "earlier"
+    if current and request.kind is None and not private:
+        if spellings.declared is None and _are_lettered_codes(spellings):
+            return _as_categories(spellings, are_codes=True)
+        if not keep and identifiers.numbers_categories(spellings):
+            return _as_categories(spellings)
+    column, identifier = _as_any_numbers(spellings, request, conventions), None
+    if column is None:
+        identifier = identifiers.text_identifier(spellings)
+    elif (column.cells is not None and column.reading.kind == "number") and (
+        identifiers.is_numeric_identifier(column.cells)
+        or (current and identifiers.restarts(spellings))
+    ):
+        identifier = "identifier", identifiers.about_identifier(spellings)
     if identifier and not keep:
-        return identifier
-    private = bool(personal or identifier or request.is_person)
-    column = column or _as_categories(spellings, request, private)
-    if private and column.cells is not None:
-        detail = f"{column.cells.nunique():,} different values, not shown"
-        return replace(column, reading=spellings.reading(column.cells, column.reading.kind, detail))
-    return column
+        return dropped(spellings.name, *identifier)
+    private = private or identifier is not None
+    column = column or _as_categories(spellings, request.is_person, private)
+    return _hidden(column, spellings) if private else column
+
+
+def _are_lettered_codes(spellings: Spellings) -> bool:
+    """Whether it holds codes such as ICD-9's, where V45 stands among 250.01 and 401."""
+    lettered = values.matches(spellings.texts, _LETTERED_CODE)
+    if spellings.count(lettered) < 2 or len(spellings.distinct) == spellings.counts.sum():
+        return False
+    digits = values.matches(spellings.texts, r"^\d+(\.\d+)?$")
+    dotted = values.matches(spellings.texts, r"^[A-Z]\d\d\.")  # as ICD-10's E11.9
+    return bool((lettered | digits).mean() > 0.95 and (digits.mean() > 0.5 or dotted.any()))
+
+
+def _as_categories(
+    spellings: Spellings, is_person: bool = False, private: bool = False, are_codes: bool = False
+) -> ReadColumn:
+    cells, notices = read_categories(spellings, is_person, private, are_codes)
+    return ReadColumn(cells, spellings.reading(cells, "category", some_of(cells)), notices=notices)
+
+
+def _hidden(column: ReadColumn, spellings: Spellings) -> ReadColumn:
+    """Show none of its values, even with --examples."""
+    if column.cells is None:
+        return column
+    return replace(column, reading=spellings.reading(column.cells, column.reading.kind, None))
+
+
+def skipped(name: str) -> ReadColumn:
+    return dropped(name, "skipped", "as --kinds asks")
 
 
 def dropped(name: str, kind: str, detail: str) -> ReadColumn:
@@ -154,13 +220,9 @@ def _as_numbers(
         many_numbers = spellings.count(~unread) > FEW
         if stray.any() and not (rare or (many_numbers and few_spellings)):
             return None
-        remedy = "take such cells as missing with --read missing=TEXT"
-        if request.has_kinds:
-            remedy = (
-                f"pass --kinds {spellings.name}={kind.replace('time', 'skip')} to take such cells "
-                f"as missing, or --kinds {spellings.name}=category"
-            )
-        spellings.refuse(stray, f"where most cells are {kind}s; correct it, or {remedy}")
+        if stray.any():
+            remedy = _for_strays(spellings, stray, kind, request.has_kinds)
+            raise spellings.fault(stray, f"where most cells are {kind}s; correct it, or {remedy}")
     if parsed.doubtful.any():
         raise spellings.fault(parsed.doubtful, _DOUBTS[kind])
     if kind == "number" and (unread := unread | spellings.means_missing(parsed.values)).all():
@@ -177,108 +239,37 @@ def _as_numbers(
     return ReadColumn(cells, spellings.reading(cells, kind, detail), evidence, notices)
 
 
+def _for_strays(spellings: Spellings, stray: Bools, kind: str, has_kinds: bool) -> str:
+    texts = pc.unique(spellings.texts.filter(stray)).to_pylist()
+    remedies = []
+    if len(texts) <= _MAX_STRAY_SPELLINGS and not any("," in text for text in texts):
+        words = "/".join(texts) if spellings.options.examples else "TEXT"
+        remedies.append(f"take such cells as missing with --read {shlex.quote(f'missing={words}')}")
+    if has_kinds:
+        as_kind, as_category = (shlex.quote(f"{spellings.name}={x}") for x in (kind, "category"))
+        if kind != "time":
+            remedies.append(f"blank them in this column alone with --kinds {as_kind}")
+        remedies.append(f"keep all as categories with --kinds {as_category}")
+    return ", or ".join(remedies) or "blank such cells"
+
+
 def _clipped(
     numbers: values.Doubles, spellings: Spellings
 ) -> tuple[values.Doubles, tuple[str, ...]]:
-    """Move outliers to the nearest of the other values, and name them."""
+    """Move outliers to the nearest of the other values, and say where they are."""
     if not (far := outliers(numbers)).any():
         return numbers, ()
     clipped = numbers.clip(np.nanmin(numbers[~far]), np.nanmax(numbers[~far]))
     row, *others = np.flatnonzero(far).tolist()
-    text = spellings.texts[spellings.codes[row]].as_py()
-    more = listed([spellings.grid.place(each).rpartition(", ")[2] for each in others], None)
+    was, now, text = "", "the nearest of them", "VALUE"
+    if spellings.options.examples:
+        text = spellings.texts[spellings.codes[row]].as_py()[:40]
+        was, now = f"{text!r}, ", f"{clipped[row]:.10g}"
+    if others:
+        places = [spellings.grid.place(each).rpartition(", ")[2] for each in others]
+        now += f" (likewise {listed(places, None)})"
     return clipped, (
-        f"{spellings.grid.place(row)}: {spellings.name} is {text[:40]!r}, so far from all the "
-        f"others that it would wreck training, and is clipped to {clipped[row]:.10g}"
-        + f" (likewise {more})" * bool(more)
-        + f"; correct it, or pass --read missing={text[:40]} or --read outliers=keep",
+        f"{spellings.grid.place(row)}: {spellings.name} is {was}so far from all the others that it "
+        f"would wreck training, and is clipped to {now}; correct it, or pass --read missing={text} "
+        "or --read outliers=keep",
     )
-
-
-def _as_categories(spellings: Spellings, request: Request, private: bool) -> ReadColumn:
-    """Make one value, under the commonest, of spellings that differ in case or a final period."""
-    case = spellings.options.case
-    exact = case == "keep" or spellings.declared == "name" or (case is None and request.is_person)
-    key: Callable[[str], str] = str if exact else str.casefold
-    texts = pc.replace_substring_regex(spellings.texts, r"^(-?\d+)\.0+$", r"\1").to_pylist()
-    known = set(map(key, texts))
-    texts = [text[:-1] if text[-1:] == "." and key(text[:-1]) in known else text for text in texts]
-    uses: Counter[str] = Counter()
-    for text, count in zip(texts, spellings.counts.tolist(), strict=True):
-        uses[text] += count
-    usual = {key(text): text for text, _ in reversed(uses.most_common())}
-    place = {each: index for index, each in enumerate(sorted(usual, key=_natural_order))}
-    codes = np.array([*(place[key(text)] for text in texts), -1])[spellings.codes]
-    names = [usual[each] for each in place]
-    cells = pd.Series(pd.Categorical.from_codes(codes, pd.Index(names)), name=spellings.name)
-    shown = [*map(_short, names[:MAX_SHOWN]), *names[MAX_SHOWN:]]
-    column = ReadColumn(cells, spellings.reading(cells, "category", listed(shown, MAX_SHOWN)))
-    if case is None and (notice := _case_notice(spellings.name, uses, exact, private)):
-        return replace(column, notices=(notice,))
-    return column
-
-
-def _case_notice(name: str, texts: Iterable[str], exact: bool, private: bool) -> str | None:
-    alike = defaultdict(list)
-    for text in texts:
-        alike[text.casefold()].append(_short(text))
-    if not (clashes := ["/".join(each[:MAX_SHOWN]) for each in alike.values() if len(each) > 1]):
-        return None
-    which = f"{sum(len(each) for each in alike.values() if len(each) > 1):,} values"
-    which = which if private else listed(clashes, MAX_SHOWN)
-    if exact:
-        return f"in {name}, {which} differ only in case, and are kept apart" + (
-            "; if they are the same people, pass --read case=merge" if private else ""
-        )
-    return (
-        f"in {name}, {which} differ only in case, and are merged; to keep them apart, pass "
-        "--read case=keep"
-    )
-
-
-def _short(text: str) -> str:
-    return text if len(text) < 25 else f"{text[:22]}…"
-
-
-def _natural_order(text: str) -> tuple[int, str, str]:
-    """Whole numbers go by size, before any word."""
-    return (len(text) if text.isdecimal() else 2**31), text.casefold(), text
-
-
-def _numeric_identifier(column: ReadColumn) -> ReadColumn | None:
-    if column.cells is None:
-        return None
-    name, present = column.reading.name, column.cells.dropna().to_numpy()
-    if (present != present.round()).any() or present.min() < 0:
-        return None
-    distinct = len(pd.unique(present))
-    if distinct < _MIN_IDENTIFIERS:
-        return None
-    counts_up = np.ptp(present) < (2 if (np.diff(present) > 0).all() else 1.1) * distinct
-    # A measure may well differ in every row, but then it is neither a count nor all of one length.
-    long = present.min() >= 1e8 and present.max() < 10 * present.min()
-    if _NAMES_AN_ID.search(name) or (distinct == len(present) and (counts_up or long)):
-        return _identifier(name, distinct, len(present))
-    return None
-
-
-def _text_identifier(spellings: Spellings) -> ReadColumn | None:
-    name, present = spellings.name, int(spellings.counts.sum())
-    distinct = len(pc.unique(pc.utf8_lower(spellings.texts)))
-    if distinct < _MIN_IDENTIFIERS:
-        return None
-    words = np.mean([text.count(" ") + 1 for text in spellings.sample.to_pylist()])
-    if words >= 4 and (distinct > present / 5 or words >= 8):
-        return dropped(name, "free text", f"{distinct:,} different texts")
-    if distinct > present / 2 and values.matches(spellings.sample, _NAMES_AN_IMAGE).all():
-        return dropped(name, "identifier", "names of images; to use those, pass --images FOLDER")
-    if distinct > present / 2 or _NAMES_AN_ID.search(name):
-        return _identifier(name, distinct, present)
-    return None
-
-
-def _identifier(name: str, distinct: int, present: int) -> ReadColumn:
-    detail = f"{distinct:,} different values"
-    if distinct < 0.9 * present:
-        detail += f" that repeat; if they are people, pass --group {name}"
-    return dropped(name, "identifier", detail)

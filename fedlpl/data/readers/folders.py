@@ -1,8 +1,10 @@
-"""Reads a folder as one table: a file for each site, or a folder for each class of images."""
+"""Opens a file, or a folder: of sites' files, of splits, or of a folder for each class."""
 
+import os
 from array import array
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +19,54 @@ from fedlpl.data.readers.file_names import SPLITS, stem, tables_among
 from fedlpl.data.readers.formats import open_grid
 from fedlpl.data.readers.grid import Grid, check_size
 from fedlpl.data.readers.options import Options
+from fedlpl.data.readers.sites import sites_of
 from fedlpl.errors import InputError
 
 _SITE_COLUMNS = ("site", "file", "site_file")
+_SPLIT_COLUMNS = ("split", "file", "split_file")
 
 
-def tables_in(folder: Path) -> list[Path]:
-    names = (path.name for path in folder.iterdir() if not path.is_dir())
-    return [folder / name for name in tables_among(names)]
+@dataclass(frozen=True)
+class Opened:
+    """The user's data as cells, with the image `files` that they name, or those files' `folder`.
+
+    Where files were joined, the added column is their `site`, or else their `split`.
+    """
+
+    grid: Grid
+    folder: Path | None = None
+    files: images.ImageFiles | None = None
+    site: str | None = None
+    split: str | None = None
+
+
+def open_path(path: Path, options: Options, wanted: Collection[str]) -> Opened:
+    """`wanted` are names that a header may hold."""
+    if not path.is_dir():
+        return Opened(_open_file(path, options, wanted))
+    earlier = options.rules == "earlier"
+    names = tables_among(each.name for each in path.iterdir() if not each.is_dir())
+    if not names:
+        grid, files = read_classes(path)
+        return Opened(grid, files=files)
+    if len(names) == 1:
+        opened = Opened(_open_file(path / names[0], options, wanted))
+        has_images = any(images.files_in(path))
+    else:
+        opened = _read_files([path / name for name in names], options, wanted)
+        has_images = not earlier and images.are_labeled_by(opened.grid, path)
+    return replace(opened, folder=path) if has_images and opened.grid.pixels is None else opened
+
+
+def _open_file(path: Path, options: Options, wanted: Collection[str]) -> Grid:
+    grid = open_grid(path, options, wanted)
+    # What is said of it may end up in a result, where this machine's folders do not belong.
+    grid.source = grid.source.replace(str(path), path.name)
+    return grid
+
+
+def _name_of(folder: Path) -> str:
+    return Path(os.path.normpath(folder.absolute())).name
 
 
 def read_classes(folder: Path) -> tuple[Grid, images.ImageFiles]:
@@ -52,50 +94,60 @@ def read_classes(folder: Path) -> tuple[Grid, images.ImageFiles]:
         )
     check_size(folder, len(paths), len(cells))
     columns = {name: pa.chunked_array([each], pa.string()) for name, each in cells.items()}
-    grid = Grid(str(folder), columns, range(1, len(paths) + 1), "image")
+    grid = Grid(_name_of(folder), columns, range(1, len(paths) + 1), "image")
     grid.declared = dict.fromkeys(columns, "name")
     if loose := len(every) - len(paths):
         grid.notices.append(f"{loose:,} images are in no class's folder, and are left out")
     return grid, files
 
 
-def read_sites(
-    paths: Sequence[Path], options: Options, wanted: Collection[str], partition: str = "iid"
-) -> Grid:
-    """Join the files' rows, matching columns by name, and add a column with each file's name."""
-    folder, sites = paths[0].parent, [stem(path.name) for path in paths]
-    if twice := [site for site, count in Counter(sites).items() if count > 1]:
+def _read_files(paths: Sequence[Path], options: Options, wanted: Collection[str]) -> Opened:
+    """Join the files' rows, and add a column with each row's site, or else its file's name."""
+    folder = paths[0].parent
+    titles = [path.name if path.suffix[1:] in SPLITS else stem(path.name) for path in paths]
+    if twice := [title for title, count in Counter(titles).items() if count > 1]:
         raise InputError(f"--data: {folder} holds {twice[0]} in two formats; keep one, or name it")
+    sites = titles if options.rules == "earlier" else sites_of(titles)
+    named = dict(zip(paths, sites or titles, strict=True))
     check_bytes(folder, sum(path.stat().st_size for path in paths))
-    parts: list[Grid] = []
-    for path in paths:
-        parts.append(part := open_grid(path, options, wanted))
+    used, parts = [path for path in paths if named[path]], list[Grid]()
+    for path in used:
+        parts.append(part := _open_file(path, options, wanted))
         check_size(folder, sum(len(each.lines) for each in parts), len(part.columns))
-    grid = joined_rows(parts, str(folder), [path.name for path in paths])
-    counts = [len(part.lines) for part in parts]
-    taken = {folded(name) for name in grid.columns}
-    if (name := next((each for each in _SITE_COLUMNS if each not in taken), None)) is None:
-        raise InputError(f"the files in {folder} use all of {', '.join(_SITE_COLUMNS)}; rename one")
-    grid.columns[name] = pa.chunked_array(map(pa.repeat, sites, counts), pa.string())
-    grid.declared[name] = "name"
-    grid.notices.append(
-        f"{len(paths):,} files are joined, and the column {name} names each row's"
-        + f"; to make them the clients, pass --partition by:{name}" * (partition != f"by:{name}")
-    )
-    return grid
+    grid = joined_rows(parts, _name_of(folder))
+    are_sites = bool(sites) and grid.clients is None
+    choices, taken = _SITE_COLUMNS if are_sites else _SPLIT_COLUMNS, set(map(folded, grid.columns))
+    if (name := next((each for each in choices if each not in taken), None)) is None:
+        raise InputError(f"the files in {folder} use all of {', '.join(choices)}; rename one")
+    cells = (pa.repeat(named[path], len(x.lines)) for path, x in zip(used, parts, strict=True))
+    grid.columns[name], grid.declared[name] = pa.chunked_array(cells, pa.string()), "name"
+    joined = f"{len(used):,} files are joined"
+    if not are_sites:
+        grid.notices.append(f"{joined} as parts of one data set, and the study makes its own split")
+        return Opened(grid, split=name)
+    grid.notices.append(f"{joined}, and the column {name} says which site keeps each row")
+    if unused := [path.name for path in paths if not named[path]]:
+        grid.notices.append(
+            f"{listed(unused, 3)} is no one site's, and is left out; the study holds out rows of "
+            "the sites"
+        )
+    return Opened(grid, site=name)
 
 
-def joined_rows(parts: Sequence[Grid], source: str, names: Sequence[str] = ()) -> Grid:
-    """Join the parts' rows, matching columns by name. Notices call them by their `names`."""
+def joined_rows(parts: Sequence[Grid], source: str) -> Grid:
+    """Join the parts' rows, matching columns by name."""
     lines = array("q", (line for part in parts for line in part.lines))
     grid = Grid(source, {}, lines, has_header=any(part.has_header for part in parts))
     starts = np.cumsum([0, *(len(part.lines) for part in parts)]).tolist()
     grid.parts = [(at, part.source, part.unit) for at, part in zip(starts, parts, strict=False)]
     grid.hints_at_commas = any(part.hints_at_commas for part in parts)
     grid.pixels = _joined_pixels(parts)
-    for name, part in zip(names or [x.source for x in parts], parts, strict=True):
-        grid.notices += [f"{name}: {notice}" for notice in part.notices]
-        grid.notices += [f"{name} has no rows"] * (not part.lines)
+    if len({part.clients for part in parts}) == 1:
+        grid.clients = parts[0].clients
+    for part in parts:
+        grid.notices += [f"{part.source}: {notice}" for notice in part.notices]
+        if not part.lines:
+            grid.notices.append(f"{part.source} has no rows")
     _join_columns(grid, parts)
     return grid
 
@@ -107,6 +159,11 @@ def _join_columns(grid: Grid, parts: Sequence[Grid]) -> None:
         names |= {key: name for key, name in each.items() if key not in names}
     check_size(grid.source, len(grid.lines), len(names))
     for part, each in zip(parts, own, strict=True):
+        if part.sparse:
+            for key in names.keys() - each.keys():
+                each[key] = names[key]
+                part.columns[names[key]] = pa.chunked_array([np.zeros(len(part.lines))])
+                part.declared[names[key]] = "number"
         if lacking := listed([name for key, name in names.items() if key not in each], 5):
             if 2 * len(each) <= len(names):
                 raise InputError(
@@ -152,6 +209,6 @@ def _joined_pixels(parts: Sequence[Grid]) -> Any:
     forms = {None if p.pixels is None else (p.pixels.shape[1:], p.pixels.dtype) for p in parts}
     if len(forms) > 1:
         sources = listed([part.source for part in parts], 3)
-        raise InputError(f"{sources} hold images of different shapes or types; pass one of them")
+        raise InputError(f"{sources} hold arrays of different shapes or types; save them alike")
     arrays = [part.pixels for part in parts if part.pixels is not None]
     return np.concatenate(arrays) if arrays else None

@@ -1,5 +1,7 @@
 """Finds the images that a table names, and brings them all to one size and color mode."""
 
+import io
+import math
 import os
 import re
 import warnings
@@ -17,6 +19,8 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from fedlpl.data.dataset import folded
 from fedlpl.data.faults import abridged
 from fedlpl.data.readers.grid import Grid
+from fedlpl.data.readers.options import Options
+from fedlpl.data.readers.spellings import SEE_IT
 from fedlpl.errors import InputError
 
 MAX_BYTES = 8 * 2**30  # of all the images, once resized
@@ -30,6 +34,8 @@ _SUFFIX = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|p[pgbn]m|jp2|avif|he
 _SIZE = re.compile(r"(?:([13])x(?=\d+x))?(\d{1,5})(?:x(\d{1,5}))?")
 
 T = TypeVar("T")
+# The values that become black and white, for images of floats (True) and of integers (False).
+Scales = dict[bool, tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class ImageFiles:
         return [path.relative_to(self.folder).as_posix() for path in self.paths]
 
 
-def find(grid: Grid, folder: Path, column: str | None) -> ImageFiles:
+def find(grid: Grid, folder: Path, column: str | None, examples: bool) -> ImageFiles:
     """A cell may give any end of a file's path, in any case, with or without its suffix."""
     if not folder.is_dir():
         raise InputError(f"--images: {folder} is not a folder; check the path")
@@ -76,18 +82,20 @@ def find(grid: Grid, folder: Path, column: str | None) -> ImageFiles:
     paths, faults = [], []
     for row, cell in enumerate(_texts(grid, column)):
         paths += (found := candidates(cell))[:1]
-        if len(found) > 1:
-            faults.append(
-                f"{grid.place(row)}: {cell!r} could be {found[0]} or {found[1]}; write its path"
-            )
-        elif not found:
-            faults.append(
-                f"{grid.place(row)}: {folder} holds no image {cell!r}; add it, or remove the row"
-            )
+        if len(found) == 1:
+            continue
+        name = repr(cell) if examples else f"the name in {column} ({SEE_IT})"
+        if not found:
+            fault = f"{folder} holds no image for {name}; add it, or remove the row"
+        elif examples:
+            fault = f"{name} could be {found[0]} or {found[1]}; write its path"
+        else:
+            fault = f"{name} fits {len(found):,} images; write its path"
+        faults.append(f"{grid.place(row)}: {fault}")
     if faults:
         raise abridged(faults)
     if unlabeled := len(every) - len(set(paths)):
-        grid.notices.append(f"{unlabeled:,} images in {folder} have no row, and are left out")
+        grid.notices.append(f"{unlabeled:,} images have no row, and are left out")
     if repeated := len(paths) - len(set(paths)):
         grid.notices.append(
             f"{repeated:,} rows name an image that another row names too, so the attacker may hold "
@@ -96,25 +104,41 @@ def find(grid: Grid, folder: Path, column: str | None) -> ImageFiles:
     return ImageFiles(column, folder, paths)
 
 
-def read(files: ImageFiles, size: str | None) -> tuple[NDArray[np.uint8], str]:
+def are_labeled_by(grid: Grid, folder: Path) -> bool:
+    """Whether the folder's images are the rows' own, and not a chart or two beside the tables."""
+    count = sum(1 for _ in files_in(folder))
+    cells = (cell for name in grid.columns for cell in _texts(grid, name, _SAMPLE))
+    return count > 0 and (2 * count >= len(grid.lines) or any(map(_SUFFIX.search, cells)))
+
+
+def read(
+    files: Sequence[Path | bytes], grid: Grid, size: str | None, options: Options
+) -> tuple[NDArray[np.uint8], str]:
     """[row, color, height, width], and what was done. One color if no image has more."""
     colors, shape = _parse_size(size) if size else (None, None)
-    sizes = Counter(_each(files.paths, _upright_size))
+    surveyed = list(_each(files, grid, options, lambda x: (_upright_size(x), _deep_range(x))))
+    sizes = Counter(own for own, _ in surveyed)
+    scales = None if options.rules == "earlier" else _scales([x for _, x in surveyed if x])
     (width, height), _ = sizes.most_common(1)[0]
-    shape = _target(len(files.paths), (height, width), shape, colors)
-    pixels = np.empty((len(files.paths), colors or 3, *shape), dtype=np.uint8)
+    shape = _target(len(files), (height, width), shape, colors)
+    pixels = np.empty((len(files), colors or 3, *shape), dtype=np.uint8)
     gray = True
-    for row, one in enumerate(_each(files.paths, lambda image: _pixels(image, shape, colors))):
+    each = _each(files, grid, options, lambda image: _pixels(image, shape, colors, scales))
+    for row, one in enumerate(each):
         pixels[row], gray = one, gray and bool((one == one[0]).all())
     if gray and colors is None:
         pixels = pixels[:, :1].copy()
     source = f"{len(sizes):,} sizes" if len(sizes) > 1 else f"{height} × {width}"
+    if scales:
+        source += ", with one scale of brightness for all"
     return pixels, _described(pixels, source)
 
 
-def from_array(grid: Grid, size: str | None) -> tuple[NDArray[np.uint8], str]:
+def from_array(grid: Grid, size: str | None, options: Options) -> tuple[NDArray[np.uint8], str]:
     """As `read`, for the images that the grid's own file holds, with colors first or last."""
     assert grid.pixels is not None
+    if grid.pixels.ndim == 1:
+        return read(grid.pixels.tolist(), grid, size, options)
     if (array := colors_last(grid.pixels)) is None:
         raise InputError(
             f"{grid.source} holds {grid.pixels.dtype} of shape {grid.pixels.shape}, not flat "
@@ -123,7 +147,7 @@ def from_array(grid: Grid, size: str | None) -> tuple[NDArray[np.uint8], str]:
     colors, shape = _parse_size(size) if size else (None, None)
     _, height, width, channels = array.shape
     shape = _target(len(array), (height, width), shape, colors or min(channels, 3))
-    array = _as_bytes(array, grid)
+    array = _as_bytes(array, grid, options.examples)
     if shape == (height, width) and channels == (colors or min(channels, 3)):
         pixels = array.transpose(0, 3, 1, 2)
     else:
@@ -145,7 +169,7 @@ def colors_last(array: NDArray[Any]) -> NDArray[Any] | None:
     return array if array.shape[3] in (1, 3, 4) else None
 
 
-def _as_bytes(array: NDArray[Any], grid: Grid) -> NDArray[np.uint8]:
+def _as_bytes(array: NDArray[Any], grid: Grid, examples: bool) -> NDArray[np.uint8]:
     """Scale all the images alike, so that a dark one stays dark."""
     if array.dtype == np.uint8:
         return array
@@ -155,7 +179,8 @@ def _as_bytes(array: NDArray[Any], grid: Grid) -> NDArray[np.uint8]:
     if low >= 0 and (high <= 1 or 16 < high <= 255):
         low, high = 0, 1 if high <= 1 else 255
     else:
-        grid.notices.append(f"pixels run from {low:g} to {high:g}, and are scaled to 0 to 255")
+        own = f", {low:g} to {high:g}," if examples else ""
+        grid.notices.append(f"the pixels' whole range{own} is scaled to 0 to 255")
     pixels = np.empty(array.shape, np.uint8)
     for row, one in enumerate(array):
         pixels[row] = ((one.astype(np.float64) - low) * (255 / (high - low or 1))).round()
@@ -240,21 +265,29 @@ def _parse_size(text: str) -> tuple[int | None, tuple[int, int]]:
     )
 
 
-def _each(paths: Sequence[Path], work: Callable[[Image.Image], T]) -> Iterator[T]:
+def _each(
+    files: Sequence[Path | bytes], grid: Grid, options: Options, work: Callable[[Image.Image], T]
+) -> Iterator[T]:
     """Names the damaged files together, at the end."""
     Image.init()
     formats, faults = [name for name in _FORMATS if name in Image.OPEN], []
-    for path in paths:
+    for row, file in enumerate(files):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Pillow's, about metadata and large images
-                with Image.open(path, formats=formats) as image:
+                source = file if isinstance(file, Path) else io.BytesIO(file)
+                with Image.open(source, formats=formats) as image:
                     done = work(image)
         except Exception as error:  # each decoder fails in ways of its own
-            unknown = isinstance(error, UnidentifiedImageError)
-            reason = "it is damaged, or in no format that we read" if unknown else error
+            reason = getattr(error, "strerror", None) or error
+            if isinstance(error, UnidentifiedImageError):
+                reason = "it is damaged, or in no format that we read"
+            name = "its image"
+            if isinstance(file, Path):  # whose name may well be a person's
+                name = str(file) if options.examples else "the file that `fedlpl data show` names"
             faults.append(
-                f"cannot use {path} ({reason}); save it as PNG or JPEG, or remove its row"
+                f"{grid.place(row)}: cannot use {name} ({reason}); save it as PNG or JPEG, or "
+                "remove it"
             )
         else:
             yield done
@@ -270,10 +303,18 @@ def _upright_size(image: Image.Image) -> tuple[int, int]:
     return (image.height, image.width) if turned else image.size
 
 
-def _pixels(image: Image.Image, shape: tuple[int, int], colors: int | None) -> NDArray[np.uint8]:
+def _pixels(
+    image: Image.Image, shape: tuple[int, int], colors: int | None, scales: Scales | None = None
+) -> NDArray[np.uint8]:
     # A large JPEG decodes much faster at a part of its size.
     image.draft(None, (4 * max(shape),) * 2)
-    image = _eight_bits(ImageOps.exif_transpose(image), image.format)
+    form, image = image.format, ImageOps.exif_transpose(image)
+    if (values := _deep_values(image)) is not None:
+        # Pillow's own conversion would turn everything above 255 white.
+        black, white = scales[image.mode == "F"] if scales else _own_scale(image, form)
+        image = Image.fromarray(
+            ((values - black) * (255 / (white - black))).round().astype(np.uint8)
+        )
     if image.has_transparency_data:  # what lies under transparent pixels is arbitrary
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -282,15 +323,39 @@ def _pixels(image: Image.Image, shape: tuple[int, int], colors: int | None) -> N
     return np.atleast_3d(pixels).transpose(2, 0, 1)
 
 
-def _eight_bits(image: Image.Image, form: str | None) -> Image.Image:
-    """Pillow's own conversion would turn everything above 255 white."""
+def _deep_values(image: Image.Image) -> NDArray[np.float64] | None:
+    """Return its values if they have more than eight bits."""
     if image.mode != "F" and not image.mode.startswith("I"):
-        return image
-    values = np.nan_to_num(np.asarray(image, dtype=np.float64))
-    whites = {"F": [1, 255, 65_535], "I": [255, 65_535]}.get(image.mode, [65_535])
-    if form == "PPM" and image.mode == "I":  # which is how Pillow opens one of 16 bits
-        whites = [65_535]
-    if values.min() < 0 or values.max() > whites[-1]:
-        raise ValueError(f"its values run from {values.min():g} to {values.max():g}")
-    white = next(white for white in whites if values.max() <= white)
-    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+        return None
+    return np.nan_to_num(np.asarray(image, dtype=np.float64), posinf=0, neginf=0)
+
+
+def _deep_range(image: Image.Image) -> tuple[bool, float, float] | None:
+    values = _deep_values(image)
+    return None if values is None else (image.mode == "F", values.min(), values.max())
+
+
+def _scales(ranges: Sequence[tuple[bool, float, float]]) -> Scales:
+    """White is the most that the set's bits can hold, so that a dark scan stays dark.
+
+    >>> _scales([(False, 0, 900), (False, 7, 4000), (True, 0, 0.5)])
+    {False: (0, 4095), True: (0, 1)}
+    """
+    scales: Scales = {}
+    for floats in sorted({own for own, _, _ in ranges}):
+        low = min(low for own, low, _ in ranges if own == floats)
+        high = max(high for own, _, high in ranges if own == floats)
+        if low < 0:  # as in CT scans
+            scales[floats] = low, max(high, 0)
+        elif floats and high <= 1:
+            scales[floats] = 0, 1
+        else:
+            scales[floats] = 0, 2 ** max(8, math.ceil(high).bit_length()) - 1
+    return scales
+
+
+def _own_scale(image: Image.Image, form: str | None) -> tuple[float, float]:
+    """Under the earlier rules, each image has a scale of its own."""
+    whites = {"F": [1, 255], "I": [] if form == "PPM" else [255]}.get(image.mode, [])
+    high = np.nanmax(np.asarray(image))
+    return 0, next((white for white in whites if high <= white), 65_535)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fedlpl.data.readers import images
 from fedlpl.data.readers.grid import Grid
+from fedlpl.data.readers.options import Options
 from fedlpl.errors import InputError
 
 _SAMPLE_VALUES = 200_000
@@ -18,11 +19,29 @@ _SMALLEST_SIDE = 8  # of an oblong image; a sensor has fewer channels than this
 _SMALLEST_SIDE_OF_A_STRIP = 16  # such as a line of handwriting
 
 
-def are_images(array: NDArray[Any]) -> bool:
+def held_by(grid: Grid, options: Options) -> bool:
+    """Whether the grid's array is signals. Where it could be either, a notice says so."""
+    array = grid.pixels
+    assert array is not None
+    if array.ndim == 1 or options.rules == "earlier":  # image files have one axis
+        return False
+    if options.arrays is not None:
+        return options.arrays == "signals"
+    kind, other = ("images", "signals") if _are_images(array) else ("signals", "images")
+    pixels = images.colors_last(array)
+    if pixels is not None and array.dtype != np.uint8 and min(pixels.shape[1:3]) >= _SMALLEST_SIDE:
+        grid.notices.append(
+            f"the records of {_in_words(array.shape[1:])} numbers are read as {kind}; if they are "
+            f"{other}, pass --read arrays={other}"
+        )
+    return kind == "signals"
+
+
+def _are_images(array: NDArray[Any]) -> bool:
     """Whether an array of records is a set of 2-D images, by its shape and its values.
 
     >>> noise = np.random.default_rng(0).normal(size=(9, 28, 28))
-    >>> are_images(noise), are_images((abs(noise) * 50).astype(np.uint8))
+    >>> _are_images(noise), _are_images((abs(noise) * 50).astype(np.uint8))
     (False, True)
     """
     if (pixels := images.colors_last(array)) is None:

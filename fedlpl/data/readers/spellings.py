@@ -10,15 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedlpl.common.arrays import Bools
+from fedlpl.common.words import counted
 from fedlpl.data.dataset import Reading
 from fedlpl.data.readers import values
 from fedlpl.data.readers.grid import Grid
-from fedlpl.data.readers.options import Options
+from fedlpl.data.readers.options import Options, parse_options
 from fedlpl.data.readers.values import Texts
 from fedlpl.errors import InputError
 
 MAX_SHOWN = 4
-_DEFAULTS = Options()
+SEE_IT = "`fedlpl data show` prints it"
+_BUILT_IN = parse_options((), examples=True)
 _SAMPLE = 200
 # Words for "missing" that are answers where the file declares them as categories.
 _ANSWERS = frozenset({"none", "nil", "na"})
@@ -30,7 +32,7 @@ class Spellings:
     Of joined files each has its own texts, and `files` says whose each text is.
     """
 
-    def __init__(self, grid: Grid, name: str, options: Options = _DEFAULTS) -> None:
+    def __init__(self, grid: Grid, name: str, options: Options = _BUILT_IN) -> None:
         self.grid, self.name, self.options = grid, name, options
         self.declared = grid.declared.get(name)
         cells = grid.columns[name]
@@ -84,8 +86,10 @@ class Spellings:
 
     def fault(self, which: Bools, reason: str) -> InputError:
         row = int(np.append(which, False)[self.codes].argmax())
-        text = self.texts[self.codes[row]].as_py()
-        return InputError(f"{self.grid.place(row)}: {self.name} is {text[:40]!r}, {reason}")
+        where = f"{self.grid.place(row)}: {self.name}"
+        if not self.options.examples:
+            return InputError(f"{where} has an odd cell ({SEE_IT}), {reason}")
+        return InputError(f"{where} is {self.texts[self.codes[row]].as_py()[:40]!r}, {reason}")
 
     def refuse(self, which: Bools, reason: str) -> None:
         if which.any():
@@ -108,8 +112,12 @@ class Spellings:
         """Return each row's name, given one for each of `texts`."""
         return pd.Series(pd.array(names, "str").take(self.codes, allow_fill=True), name=self.name)
 
-    def reading(self, cells: pd.Series, kind: str, detail: str) -> Reading:
+    def reading(self, cells: pd.Series, kind: str, examples: str | None) -> Reading:
+        """Describe the cells by these `examples` of them where that is allowed, else by a count."""
+        shown = examples if self.options.examples else None
+        detail = shown or f"{counted(cells.nunique(), 'different value')}, not shown"
         if missing := int(cells.isna().sum()):
-            words = ", ".join(list(dict.fromkeys(self.missing_words))[:MAX_SHOWN])
-            detail += f"; {missing:,} missing" + (f" ({words})" if words else "")
+            detail += f"; {missing:,} missing"
+            if shown and self.missing_words:
+                detail += f" ({', '.join(list(dict.fromkeys(self.missing_words))[:MAX_SHOWN])})"
         return Reading(self.name, kind, detail)

@@ -1,4 +1,4 @@
-"""Makes a data set of the user's table, and of the images that it labels."""
+"""Makes a data set of the user's table, and of the images, signals or texts that it labels."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -14,8 +14,10 @@ from fedlpl.config.fields import Given
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset, Reading, folded, rejoined
 from fedlpl.data.faults import readable
-from fedlpl.data.readers import folders, images, objects, signals, texts
-from fedlpl.data.readers.columns import ReadColumn, Request, dropped, read_column
+from fedlpl.data.people import NOBODY
+from fedlpl.data.readers import images, labels, objects, persons, roles, signals, texts
+from fedlpl.data.readers.columns import ReadColumn, Request, dropped, read_column, skipped
+from fedlpl.data.readers.folders import Opened, open_path
 from fedlpl.data.readers.formats import open_grid
 from fedlpl.data.readers.grid import Grid
 from fedlpl.data.readers.options import Options, parse_kinds, parse_options
@@ -30,14 +32,67 @@ _COMPARED = re.compile(r"\s*(!=|[<>=]).*")  # what follows the first column of a
 
 
 def load(study: Study) -> Dataset:
+    """Read the cells, then each column, then what the model takes, and last who holds each row."""
     options = parse_options(study.read, study.examples)
+    earlier = options.rules == "earlier"
     if isinstance(study.data, Given):
         passed = objects.read(study.data.value, options, study.objective == "classification")
-        grid, name, folder, files = passed.grid, _name_of(study.data), study.images, None
+        opened = Opened(passed.grid)
+        name = "DataFrame" if isinstance(study.data.value, pd.DataFrame) else "your data"
     else:
-        grid, name, folder, files = _open(study, options)
-        passed = objects.Passed(grid)
+        wanted = (*(study.task or ()), *(study.sensitive or ()), study.group, study.text)
+        opened = open_path(Path(study.data).expanduser(), options, list(filter(None, wanted)))
+        passed, name = objects.Passed(opened.grid), opened.grid.source
+    grid = opened.grid
     _check_rows(grid)
+    if study.objective == "classification" and not earlier:
+        passed = _with_one_hot_joined(passed, study.task)
+    requests, files = _requests(study, opened, passed, options)
+    fields, inputs = _inputs(study, grid, files, requests, options)
+    unused = {folded(name) for name in rejoined(study.drop, grid.columns)}
+    columns = _columns(grid, options, requests, unused)
+    columns = {x: own for x, own in inputs.items() if x not in columns} | columns | inputs
+    person = next((name for name in requests if requests[name].is_person), None)
+    if not earlier:
+        has_a_count = any(spec.isdecimal() for spec in study.bins)
+        for own in _maybe_classes(study, passed, requests):
+            columns[own] = labels.as_classes(columns[own], may_ask=not has_a_count)
+        if study.group is None:
+            person = persons.found_among(columns, grid.clients, passed.inputs)
+        if person is not None:
+            columns[person] = columns[person].as_people or columns[person]
+    dataset = Dataset(
+        name=name,
+        table=_frame(columns, len(grid.lines)),
+        credit=f"your own, from {name}",
+        task="",
+        sensitive=(),
+        person=person,
+        notices=(
+            *grid.notices,
+            *(notice for column in columns.values() for notice in column.notices),
+            *_drop_notices(column.reading for column in columns.values()),
+        ),
+        readings=tuple(column.reading for column in columns.values()),
+        implied=_implied(passed, study, person),
+        owners=passed.clients,
+        **fields,
+    )
+    return dataset if earlier else roles.settled(dataset, study, opened, passed, columns, requests)
+
+
+def _with_one_hot_joined(passed: objects.Passed, task: tuple[str, ...] | None) -> objects.Passed:
+    for name in task or [name.removesuffix("_1") for name in passed.task[:1]]:
+        if (parts := labels.join_one_hot(passed.grid, name)) and parts == passed.task:
+            passed = replace(passed, task=[parts[0].removesuffix("_1")])
+    return passed
+
+
+def _requests(
+    study: Study, opened: Opened, passed: objects.Passed, options: Options
+) -> tuple[dict[str, Request], images.ImageFiles | None]:
+    """Return what the study asks of each column, and the image files that one of them names."""
+    grid, files = opened.grid, opened.files
     kinds = {_named(grid, n, "--kinds"): kind for n, kind in parse_kinds(study.kinds).items()}
     task = {folded(name) for name in rejoined(study.task or passed.task, grid.columns)}
     task = {x if x in map(folded, grid.columns) else _COMPARED.sub("", x) for x in task}
@@ -47,83 +102,76 @@ def load(study: Study) -> Dataset:
             f"--task: {grid.source} seems to have no header, so its columns are called column1 to "
             f"column{len(grid.columns)}; use those names, or pass --read header=LINE"
         )
-    person = _named(grid, study.group, "--group") if study.group is not None else None
-    if person is not None:
+    person = None
+    if study.group is not None and (study.group != NOBODY or NOBODY in grid.columns):
+        person = _named(grid, study.group, "--group")
         kinds[person] = "category"
-    if folder is not None:
-        files = images.find(grid, folder, next((n for n in kinds if kinds[n] == "image"), None))
+    if folder := study.images or opened.folder:
+        column = next((name for name in kinds if kinds[name] == "image"), None)
+        files = images.find(grid, folder, column, options.examples)
     if files is not None:
         kinds[files.column] = "image"
     elif "image" in kinds.values() or (study.image_size and grid.pixels is None):
         raise InputError("--image-size and the kind `image` need --images FOLDER; add it")
-    text = _named(grid, study.text, "--text") if study.text is not None else None
-    if text is not None:
+    if study.text is not None:
+        text = _named(grid, study.text, "--text")
         if files is not None or grid.pixels is not None or text == person:
             raise InputError("--text cannot go with images, or name --group's column; omit one")
-        written, about = texts.read(grid, text)
-        kinds[text] = "skip"
-    unused = {folded(name) for name in rejoined(study.drop, grid.columns)}
-    requests = {
-        name: Request(kinds.get(name), keep=folded(name) in kept, is_person=name == person)
+        kinds[text] = "text"
+    return {
+        name: Request(kinds.get(name), folded(name) in kept, name == person, folded(name) in task)
         for name in grid.columns
-    }
-    columns, pixels, waves = _columns(grid, options, requests, unused), None, None
+    }, files
+
+
+def _inputs(
+    study: Study,
+    grid: Grid,
+    files: images.ImageFiles | None,
+    requests: Mapping[str, Request],
+    options: Options,
+) -> tuple[dict[str, Any], dict[str, ReadColumn]]:
+    """Return the data set's fields for a model's input that is no table, and how it was read."""
+    if study.text is not None:
+        name = _named(grid, study.text, "--text")
+        written, detail = texts.read(grid, name, options.examples)
+        fields = {"texts": written, "modality": "text", "model": "dan"}
+        return fields, {name: dropped(name, "text", detail)}
     if files is not None:
-        pixels, detail = images.read(files, study.image_size)
-        # By the file, since rows may spell its name in several ways.
-        people = pd.Series(files.names, dtype="category") if files.column == person else None
-        columns[files.column] = ReadColumn(
-            people, Reading(files.column, "image", detail, dropped=True)
-        )
-    elif grid.pixels is not None and not _are_images(grid, options):
+        pixels, detail = images.read(files.paths, grid, study.image_size, options)
+        column = dropped(name := files.column, "image", detail)
+        if requests[name].is_person:  # by the file, since rows may spell its name in several ways
+            column = replace(column, cells=pd.Series(files.names, dtype="category"))
+    elif grid.pixels is None:
+        return {}, {}
+    elif signals.held_by(grid, options):
         waves, detail = signals.read(grid, study.image_size)
-        columns = {"(signals)": dropped("(signals)", "signal", detail), **columns}
-    elif grid.pixels is not None:
-        pixels, detail = images.from_array(grid, study.image_size)
-        columns = {"(images)": dropped("(images)", "image", detail), **columns}
-    notices = [notice for column in columns.values() for notice in column.notices]
-    if text is not None:
-        columns[text] = dropped(text, "text", about)
-    dataset = Dataset(
-        name=name,
-        table=_frame(columns, len(grid.lines)),
-        credit=f"your own, from {name}",
-        task="",
-        sensitive=(),
-        images=pixels,
-        modality="table" if pixels is None else "image",
-        person=person,
-        model="mlp" if pixels is None else images.model_for(pixels),
-        notices=(
-            *grid.notices,
-            *notices,
-            *_drop_notices(column.reading for column in columns.values()),
-        ),
-        readings=tuple(column.reading for column in columns.values()),
-        implied=_implied(passed, study),
-        owners=passed.clients,
-    )
-    if waves is not None:
-        return replace(dataset, signals=waves, modality="signal", model="signalnet")
-    return (
-        dataset if text is None else replace(dataset, texts=written, modality="text", model="dan")
-    )
+        fields = {"signals": waves, "modality": "signal", "model": "signalnet"}
+        return fields, {"(signals)": dropped("(signals)", "signal", detail)}
+    else:
+        pixels, detail = images.from_array(grid, study.image_size, options)
+        column = dropped(name := "(images)", "image", detail)
+    return {"images": pixels, "modality": "image", "model": images.model_for(pixels)}, {
+        name: column
+    }
 
 
-def _are_images(grid: Grid, options: Options) -> bool:
-    assert grid.pixels is not None
-    return options.rules == "earlier" or signals.are_images(grid.pixels)
+def _maybe_classes(
+    study: Study, passed: objects.Passed, requests: Mapping[str, Request]
+) -> list[str]:
+    """Return the task's columns, but for those that the study says are amounts."""
+    if study.objective != "classification":
+        return []
+    named = {folded(name) for name in rejoined(study.task or passed.task, requests)}
+    named -= {folded(spec.rpartition("=")[0]) for spec in study.bins}
+    return [name for name in requests if folded(name) in named and requests[name].kind is None]
 
 
-def _name_of(data: Given) -> str:
-    return "DataFrame" if isinstance(data.value, pd.DataFrame) else "your data"
-
-
-def _implied(passed: objects.Passed, study: Study) -> dict[str, Any]:
+def _implied(passed: objects.Passed, study: Study, person: str | None) -> dict[str, Any]:
     """Attributes that come beside the inputs are the secrets, and withheld unless among them."""
     if not passed.task:
         return {}
-    secrets = [name for name in passed.attributes if name not in (*(study.task or ()), study.group)]
+    secrets = [name for name in passed.attributes if name not in (*(study.task or ()), person)]
     unused = [name for name in passed.task if study.task and name not in study.task]
     withheld = [name for name in secrets if name not in passed.inputs]
     implied = {"task": tuple(passed.task), "drop": (*withheld, *unused)}
@@ -131,10 +179,13 @@ def _implied(passed: objects.Passed, study: Study) -> dict[str, Any]:
 
 
 def read_plain(
-    path: Path | pd.DataFrame, categories: Collection[str] = (), read: Iterable[str] = ()
+    path: Path | pd.DataFrame,
+    categories: Collection[str] = (),
+    read: Iterable[str] = (),
+    examples: bool = False,
 ) -> pd.DataFrame:
     """Every column that holds anything. Those in `categories` stay text, even if digits."""
-    options = parse_options(read)
+    options = parse_options(read, examples)
     if isinstance(path, pd.DataFrame):
         grid = read_frame(path, "the DataFrame", options)
     else:
@@ -147,32 +198,6 @@ def read_plain(
         for name in grid.columns
     }
     return _frame(_columns(grid, options, requests, ()), len(grid.lines))
-
-
-def _open(
-    study: Study, options: Options
-) -> tuple[Grid, str, Path | None, images.ImageFiles | None]:
-    """Return the cells, their name, and any folder of images that they name, or the images."""
-    path = Path(study.data).expanduser()
-    wanted = (
-        *(study.task or ()),
-        *(study.sensitive or ()),
-        *filter(None, [study.group, study.text]),
-    )
-    tables = folders.tables_in(path) if path.is_dir() else [path]
-    if not tables:
-        grid, files = folders.read_classes(path)
-        return grid, path.name or str(path), study.images, files
-    if len(tables) > 1:
-        return (
-            folders.read_sites(tables, options, wanted, study.partition),
-            path.name or str(path),
-            study.images,
-            None,
-        )
-    grid = open_grid(tables[0], options, wanted)
-    has_images = path.is_dir() and grid.pixels is None and any(images.files_in(path))
-    return grid, tables[0].name, study.images or (path if has_images else None), None
 
 
 def _check_rows(grid: Grid) -> None:
@@ -195,13 +220,17 @@ def _columns(
     """Uses up the grid's cells. A column in doubt waits to hear what the others prove."""
 
     def read(name: str, conventions: Mapping[str, str | None]) -> ReadColumn:
-        if requests[name].kind in ("skip", "image"):
-            return dropped(name, "skipped", "as --kinds asks")
+        request = requests[name]
+        if request.kind in ("text", "image"):
+            return skipped(name)
         try:
             spellings = Spellings(grid, name, options)
         except pa.ArrowException:
-            return dropped(name, "not cells", f"it holds {grid.columns[name].type}")
-        return read_column(spellings, requests[name], conventions)
+            unread = dropped(name, "not cells", f"it holds {grid.columns[name].type}")
+            return skipped(name) if request.kind == "skip" else unread
+        if request.is_task and options.rules != "earlier":
+            spellings = labels.with_none_as_a_class(spellings)
+        return read_column(spellings, request, conventions)
 
     names, found, faults = list(grid.columns), {}, []
     conventions: dict[str, str | None] = {"number": options.decimal, "date": options.dates}

@@ -11,7 +11,7 @@ from fedlpl.data.readers.grid import Grid
 from fedlpl.errors import InputError
 
 
-def read(grid: Grid, name: str) -> tuple[NDArray[np.object_], str]:
+def read(grid: Grid, name: str, examples: bool) -> tuple[NDArray[np.object_], str]:
     """Return each row's text, and what to show of the column. "None" is a text like any other."""
     try:
         cells = pc.fill_null(grid.columns[name].cast(pa.string()), "")
@@ -23,7 +23,9 @@ def read(grid: Grid, name: str) -> tuple[NDArray[np.object_], str]:
     cells = pc.utf8_trim_whitespace(pc.replace_substring_regex(cells, r"\r\n?", "\n"))
     if len(pc.unique(cells)) < 2:
         raise InputError(f"--text: {name} is the same in every row; name a column of texts")
-    lengths = pc.utf8_length(cells).to_numpy()
-    detail = f"{lengths.min():,} to {lengths.max():,} characters, not shown"
+    detail = f"{len(pc.unique(cells)):,} different texts, not shown"
+    if examples:
+        lengths = pc.utf8_length(cells).to_numpy()
+        detail = f"{lengths.min():,} to {lengths.max():,} characters, not shown"
     texts = [unicodedata.normalize("NFC", text or "") for text in cells.to_pylist()]
     return np.array(texts, dtype=object), detail

@@ -1,0 +1,168 @@
+"""Tells by its name and its values whether a column identifies something, and whether people."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
+
+from fedlpl.data.encoding import MAX_CATEGORIES
+from fedlpl.data.readers import values
+from fedlpl.data.readers.spellings import Spellings
+
+MIN_IDENTIFIERS = 20
+_ROWS_FOR_A_CATEGORY = 5
+_NAMES_AN_ID = re.compile(
+    r"(^|[\W_])(?i:id|uuid|guid|identifier|ssn|mrn|e-?mail|phone)($|[\W_])|[a-z](Id|ID)$"
+)
+_NAMES_AN_IMAGE = r"\.(jpe?g|png|bmp|gif|tiff?|webp)$"
+
+# These match a header as `words` gives it. Of two columns, the earlier role is whose record it is.
+_SUBJECTS = (
+    *("patient", "subject", "participant", "person", "individual", "respondent", "volunteer"),
+    *("customer", "user", "student", "learner", "employee", "member", "beneficiary", "donor"),
+    *("applicant", "borrower", "cardholder", "policyholder", "subscriber", "passenger"),
+    *("speaker", "writer", "reviewer", "author", "player"),
+)
+_ID = r"(id|uid|uuid|guid|identifier|no|nr|nbr|num|number|code|key|ref|hash|index|idx)"
+_SUBJECT = "|".join(_SUBJECTS)
+_HEADS_SUBJECTS = re.compile(
+    rf"(id )?({_SUBJECT})|(.+ )?({_SUBJECT}) ?({_ID}|name|e ?mail)|usubjid|eid"
+    rf"|(.+ )?(pat|pt|subj|cust|emp|bene) ?{_ID}"
+    rf"|(mrn|ssn|nhs|medical record|social security|national|passport) ?{_ID}|(.+ )?(mrn|ssn)"
+)
+_OTHERS = (
+    "client|account|acct|household|family|device|card|case|record|recording|session|visit|stay|"
+    "encounter|admission|order|doctor|physician|provider|nurse|teacher|manager|agent|driver|owner|"
+    "buyer|seller|sender|worker|annotator|rater|child|mother|parent|guest|visitor|pid|uid|sid"
+)
+_HEADS_OTHERS = re.compile(rf"(.+ )?({_OTHERS})( ?{_ID})?")
+_HEADS_AN_ID = re.compile(r"(.+ )?(id|uuid|guid|identifier|nbr|key|hash)|.+ (no|nr|number)|id .+")
+_HEADS_THINGS = re.compile(
+    r"(.+ )?(type|status|category|class|label|kind|level|source|disposition|reason|method|code|"
+    r"diagnosis|procedure|drug|product|item|movie|book|brand|model|plan|channel|campaign|activity|"
+    r"site|center|centre|hospital|clinic|ward|department|store|shop|branch|school|course|location|"
+    rf"region|country|state|county|city|zone|race|gender|language|day|week|month)( ?{_ID})?"
+)
+_HEADS_A_PART_OF_A_NAME = re.compile(r".*(first|last|given|family|middle|sur|fore) ?(name)?")
+_A_SUBJECTS_ID = rf"^(mrn|ssn|nhs|pat|pt|sub|subj|usr|cust|{_SUBJECT})[-_ #:]?\d+$"
+_WHOLE = r"^-?\d+(\.0+)?$"
+_OPAQUE = r"^([0-9a-f]{12,}|[0-9a-f-]{36}|[1-9]\d{8,}|\d{3}-\d\d-\d{4})$"
+
+
+@dataclass(frozen=True)
+class Sign:
+    """That a column names people: `plainly`, or else only possibly. The lowest `rank` is best."""
+
+    plainly: bool = False
+    rank: tuple[int, int] = (len(_SUBJECTS), 0)
+
+
+def words(name: str) -> str:
+    """Return a header in lower case, with single spaces between its words.
+
+    >>> words("PatientID"), words("patient_nbr.")
+    ('patient id', 'patient nbr')
+    """
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+
+
+def sign_of_people(spellings: Spellings, personal: str | None) -> Sign | None:
+    """`personal` is what `personal_data` says of the column."""
+    header, sample, distinct = words(spellings.name), spellings.sample, len(spellings.distinct)
+
+    def mostly(pattern: str) -> bool:
+        return bool(values.matches(sample, pattern).mean() > 0.9)
+
+    if distinct < 3 or (not personal and values.matches(sample, r"^-?\d*[.,]\d*[1-9]").any()):
+        return None
+    by_name = _HEADS_SUBJECTS.fullmatch(header)
+    if by_name or mostly(_A_SUBJECTS_ID) or (personal == "e-mail addresses" and "mail" in header):
+        coded = bool(personal) or mostly(r"\d")
+        if distinct < MIN_IDENTIFIERS:  # too few to study apart; as words, they are kinds of people
+            return Sign() if coded else None
+        if ("subject" in header and not coded) or (not by_name and _names_others(header)):
+            return Sign()
+        role = next((at for at, role in enumerate(_SUBJECTS) if role in header), len(_SUBJECTS))
+        complete = 2 * spellings.counts.sum() > len(spellings.codes)
+        return Sign(bool(complete) and not restarts(spellings), (role, header.count(" ")))
+    if distinct < MIN_IDENTIFIERS or _HEADS_THINGS.fullmatch(header) or restarts(spellings):
+        return None
+    if personal:
+        return None if _HEADS_A_PART_OF_A_NAME.fullmatch(header) else Sign()
+    one_prefix = len(pc.unique(pc.utf8_rtrim(sample, "0123456789"))) == 1
+    numbered = one_prefix and mostly(r"^[a-z]+[-_ ]?\d+$")
+    long = mostly(_OPAQUE) and np.ptp(pc.utf8_length(sample).to_numpy()) == 0
+    named = _HEADS_AN_ID.fullmatch(header) or re.fullmatch(rf"({_OTHERS})( ?{_ID})?", header)
+    return Sign() if named or numbered or long else None
+
+
+def sign_of_any_identifier(spellings: Spellings) -> Sign | None:
+    return None if names_things(spellings.name) or restarts(spellings) else Sign()
+
+
+def _names_others(header: str) -> bool:
+    """Whether it is about someone else, as doctor_email is."""
+    return bool(re.match(rf"({_OTHERS}) (?!{_ID}$)", header))
+
+
+def names_things(name: str) -> bool:
+    return bool(_HEADS_THINGS.fullmatch(words(name)))
+
+
+def numbers_categories(spellings: Spellings) -> bool:
+    """Whether its ids stand for a few things that many rows share, as discharge_type_id's do."""
+    header, distinct = words(spellings.name), len(spellings.distinct)
+    if not header.endswith(" id") or _HEADS_SUBJECTS.fullmatch(header):
+        return False
+    most = MIN_IDENTIFIERS - 1 if _HEADS_OTHERS.fullmatch(header) else MAX_CATEGORIES
+    rows = 2 if names_things(header) else _ROWS_FOR_A_CATEGORY
+    return distinct <= min(most, spellings.counts.sum() / rows)
+
+
+def restarts(spellings: Spellings) -> bool:
+    """Whether each of several joined files numbers its own rows."""
+    distinct = len(spellings.distinct)
+    if spellings.counts.max() > 1 or not MIN_IDENTIFIERS <= distinct < len(spellings.texts):
+        return False
+    if not values.matches(spellings.distinct, _WHOLE).all():
+        return False
+    return bool(np.ptp(values.numbers(spellings.distinct).values) < 1.1 * distinct)
+
+
+def is_numeric_identifier(cells: pd.Series) -> bool:
+    present = cells.dropna().to_numpy()
+    if not len(present) or (present != present.round()).any() or present.min() < 0:
+        return False
+    if (distinct := len(pd.unique(present))) < MIN_IDENTIFIERS:
+        return False
+    counts_up = np.ptp(present) < (2 if (np.diff(present) > 0).all() else 1.1) * distinct
+    # A measure may well differ in every row, but then it is neither a count nor all of one length.
+    long = present.min() >= 1e8 and present.max() < 10 * present.min()
+    named = _NAMES_AN_ID.search(str(cells.name))
+    return bool(named or (distinct == len(present) and (counts_up or long)))
+
+
+def text_identifier(spellings: Spellings) -> tuple[str, str] | None:
+    """Return its kind and what to say of it, if its texts differ too much to be categories."""
+    present = int(spellings.counts.sum())
+    distinct = len(pc.unique(pc.utf8_lower(spellings.texts)))
+    if distinct < MIN_IDENTIFIERS:
+        return None
+    length = np.mean([text.count(" ") + 1 for text in spellings.sample.to_pylist()])
+    if length >= 4 and (distinct > present / 5 or length >= 8):
+        return "free text", f"{distinct:,} different texts"
+    if distinct > present / 2 and values.matches(spellings.sample, _NAMES_AN_IMAGE).all():
+        return "identifier", "names of images; to use those, pass --images FOLDER"
+    if distinct > present / 2 or _NAMES_AN_ID.search(spellings.name):
+        return "identifier", about_identifier(spellings)
+    return None
+
+
+def about_identifier(spellings: Spellings) -> str:
+    distinct = len(spellings.distinct)
+    detail = f"{distinct:,} different values"
+    if distinct < 0.9 * spellings.counts.sum() and not restarts(spellings):
+        detail += f" that repeat; if they are people, pass --group {spellings.name}"
+    return detail

@@ -1,0 +1,147 @@
+"""Which files of a folder are sites, and whether they write their columns alike."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from fedlpl import InputError, Study
+from fedlpl.data import catalog
+from fedlpl.data.own_clients import with_implied
+
+ROWS = 60
+
+
+def site(seed, **columns):
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame({"x": rng.normal(size=ROWS).round(3), "y": rng.integers(2, size=ROWS)})
+    return table.assign(**{name: np.resize(cells, ROWS) for name, cells in columns.items()})
+
+
+@pytest.fixture
+def load(tmp_path):
+    def read(tables, **settings):
+        if not isinstance(tables, dict):
+            tables = {name: site(seed) for seed, name in enumerate(tables)}
+        for name, table in tables.items():
+            table.to_csv(tmp_path / f"{name}.csv", index=False)
+        study = Study(data=tmp_path, **{"task": "y"} | settings)
+        dataset = catalog.for_study(study)
+        return dataset, with_implied(study, dataset)
+
+    return read
+
+
+def test_each_file_is_a_site_unless_the_user_says_otherwise(load):
+    dataset, study = load(["north", "south"])
+    assert (dataset.site, study.partition) == ("site", "by:site")
+    assert load([], partition="iid")[1].partition == "iid"
+    assert load([], task="site")[0].site is None
+    dataset, study = load([], read="rules=earlier")
+    assert (dataset.site, study.partition, list(dataset.table)) == (None, "iid", ["x", "y", "site"])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train", "test", "val"],
+        ["label_train", "label_val"],
+        ["Training set", "TestSet"],
+        ["mnist", "mnist_test"],
+        ["train-00000-of-00002", "train-00001-of-00002-0a1b2c3d4e5f6a7b", "test-00000-of-00001"],
+        ["data_batch_1", "data_batch_2", "test_batch"],
+        ["part-00000-ab12-c000", "part-00001-ab12-c000"],
+        ["train_1", "train_2"],
+    ],
+)
+def test_splits_are_no_sites_and_no_input(load, names):
+    dataset, study = load(names)
+    assert (dataset.site, study.partition, study.drop) == (None, "iid", ("split",))
+    assert len(dataset) == ROWS * len(names)
+
+
+def test_a_sites_splits_are_one_site(load):
+    dataset, _ = load(["client_1_train", "client_1_test", "client_2_train", "test"])
+    assert dataset.table["site"].value_counts().to_dict() == {"client_1": 120, "client_2": 60}
+    assert "test.csv is no one site's, and is left out" in dataset.notices[1]
+
+
+def test_a_site_without_labels_is_no_client(load):
+    dataset, _ = load({"a": site(0), "b": site(1), "c": site(2, y=np.nan)})
+    assert list(dataset.table["site"].cat.categories) == ["a", "b"]
+
+
+def test_row_numbers_that_restart_in_each_file_are_dropped_and_name_nobody(load):
+    dataset, _ = load({name: site(seed, id=range(ROWS)) for seed, name in enumerate("ab")})
+    assert (list(dataset.table), dataset.possible_people) == (["x", "y", "site"], ())
+
+
+def test_people_at_several_sites(load):
+    tables = {name: site(seed, patient=range(ROWS)) for seed, name in enumerate("ab")}
+    assert load(tables)[0].possible_people == ("patient",)
+    tables = {name: site(seed, patient=range(30)) for seed, name in enumerate("ab")}
+    assert "30 values of patient are at several sites" in load(tables)[0].notices[-1]
+
+
+def test_the_images_that_the_splits_label_are_the_input(load, tmp_path):
+    Image.new("L", (4, 4)).save(tmp_path / "chart.png")
+    assert load(["train", "val"])[0].images is None
+    for shade in range(4):
+        Image.new("L", (4, 4), shade).save(tmp_path / f"{shade}.png")
+    tables = {"train": site(0, file=["0.png", "1.png"]), "val": site(1, file=["2.png", "3.png"])}
+    assert load(tables)[0].images[[0, 1, ROWS, ROWS + 1], 0, 0, 0].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_sure"),
+    [
+        (["f", "m"], ["Female", "Male"], True),
+        (["f", "m", "unknown"], ["female", "male", "unknown"], True),
+        ([0, 1], ["no", "yes"], True),
+        (["true", "false"], ["no", "yes"], False),
+        (["F", "M"], ["W", "M"], False),
+        ([0, 1], [1, 2], False),
+        ([0, 1], [-1, 1], False),
+        ([0, 1, 2], [1, 2, 3], False),
+    ],
+)
+def test_two_codings_are_never_joined_in_silence(load, first, second, is_sure):
+    tables = {"A": site(0, s=first), "B": site(1, s=second)}
+    with pytest.raises(InputError, match=r"s has other values in A\.csv than in B\.csv") as error:
+        load(tables, sensitive="s")
+    remedy = str(error.value).partition("--kinds ")[2].split()[0]
+    assert load(tables, sensitive="s", kinds=remedy)[0].table["s"].nunique() > 2
+    assert len(load(tables, drop="s")[0].notices) == 1
+    if is_sure:
+        with pytest.raises(InputError, match="code it differently"):
+            load(tables)
+    else:
+        assert "s has other values in A.csv than in B.csv" in load(tables)[0].notices[-1]
+
+
+def test_sites_may_differ_in_what_they_hold(load):
+    tables = {
+        "A": site(0, sex=["f", "m"], grade=[1, 2, 3], answer=["yes", "no"]),
+        "B": site(1, sex=["f"], grade=[1, 2], answer=["YES", "NO"]),
+    }
+    dataset, _ = load(tables, sensitive="sex,grade,answer")
+    assert dataset.table["answer"].nunique() == 2
+    assert not any("other values" in notice for notice in dataset.notices)
+
+
+def test_clients_may_each_hold_some_of_the_classes(load):
+    skewed = {f"client{n}": site(n, y=[2 * n, 2 * n + 1]) for n in range(5)}
+    assert load(skewed)[0].table["y"].nunique() == 10
+
+
+def test_other_units_are_named(load):
+    kilos = np.random.default_rng(0).normal(75, 12, ROWS).round(1)
+    tables = {"A": site(0, weight=kilos), "B": site(1, weight=kilos * 2.2)}
+    assert "weight is far larger in B.csv than in A.csv" in load(tables)[0].notices[-1]
+    assert len(load(tables | {"B": site(1, weight=kilos + 15)})[0].notices) == 1
+
+
+def test_the_data_frames_of_clients_are_checked_too():
+    clients = {"A": site(0, sex=["f", "m"]), "B": site(1, sex=[0, 1])}
+    with pytest.raises(InputError, match="sex has other values in the data of A than"):
+        catalog.for_study(Study(data=clients, task="y"))
