@@ -76,7 +76,7 @@ def _told_apart_by_case(texts: Sequence[str], spellings: Spellings) -> set[str]:
     if len(set(folded)) == 1:
         return set(folded)
     rivals: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
-    for at in np.flatnonzero(spellings.counts >= _COMMON_ROWS):
+    for at in np.flatnonzero(spellings.counts >= _COMMON_ROWS).tolist():
         rivals[spellings.files[at], folded[at]][texts[at]] += spellings.counts[at]
     counts = ((value, sorted(uses.values())) for (_, value), uses in rivals.items())
     return {value for value, rows in counts if rows[1:] and rows[-2] >= _COMMON_SHARE * rows[-1]}

@@ -29,7 +29,8 @@ def check(table: pd.DataFrame, grid: Grid, vital: Collection[str], examples: boo
     """
     starts, sources, _ = zip(*grid.parts, strict=True)
     files = np.searchsorted(starts, np.arange(len(table)), side="right") - 1
-    faults, notices = [], []
+    faults: list[str] = []
+    notices: list[str] = []
     for name, cells in table.items():
         if is_numeric(cells) and cells.nunique() > FEW:
             notices += _units(cells, files, sources)
@@ -105,7 +106,7 @@ def _units(cells: pd.Series, files: Ints, sources: Sequence[str]) -> Iterator[st
     if enough.sum() < 2:
         return
     low, middle, high = (by_file.quantile(share)[enough] for share in (0.1, 0.5, 0.9))
-    small, large = int(middle.idxmin()), int(middle.idxmax())
+    small, large = middle.sort_values().index[[0, -1]].tolist()
     if high[small] < low[large] and middle[large] >= _MIN_RATIO_OF_UNITS * middle[small] > 0:
         yield (
             f"{cells.name} is far larger in {sources[large]} than in {sources[small]}; if their "

@@ -316,8 +316,8 @@ def _pixels(
             ((values - black) * (255 / (white - black))).round().astype(np.uint8)
         )
     if image.has_transparency_data:  # what lies under transparent pixels is arbitrary
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        paper = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(paper, image.convert("RGBA"))
     image = image.convert("RGB").resize(shape[::-1], Image.Resampling.BICUBIC)
     pixels = np.asarray(image.convert("L") if colors == 1 else image, dtype=np.uint8)
     return np.atleast_3d(pixels).transpose(2, 0, 1)

@@ -53,7 +53,7 @@ def as_classes(column: ReadColumn, may_ask: bool) -> ReadColumn:
         or (_HEADS_LABELS.search(header) and from_the_start)
         or (_HEADS_EITHER.fullmatch(header) and from_the_start and has_no_thin_tail)
     ):
-        classes = pd.Categorical(cells, numbers).rename_categories(list(map(plain, numbers)))
+        classes = pd.Categorical(cells, numbers).rename_categories(plain)
         reading = replace(column.reading, kind="category")
         return replace(column, cells=pd.Series(classes, name=cells.name), reading=reading)
     too_many = len(counts) > min(MAX_CLASSES, counts.sum() / _MIN_ROWS_FOR_A_CLASS)

@@ -54,13 +54,12 @@ def notices_of(dataset: Dataset, was_named: bool) -> Iterator[str]:
     """Say what follows from `dataset.person`, which the user named or else we found."""
     people = dataset.table[str(dataset.person)]
     if not was_named:
-        nameless = int(people.isna().sum())
         yield (
-            f"{people.name} names {people.nunique():,} people, so each one's rows stay together"
-            + (f", as do the {nameless:,} rows that name nobody," if nameless else "")
-            + " and the model does not get the column; if that is wrong, pass --group COLUMN or "
-            "--group none"
+            f"{people.name} names {people.nunique():,} people, so it is taken as --group, and is "
+            "no input; if that is wrong, pass --group COLUMN or --group none"
         )
+        if nameless := int(people.isna().sum()):
+            yield f"{people.name} is missing in {nameless:,} rows, which count as one person's"
     if dataset.site not in (None, dataset.person):
         sites = dataset.table[dataset.site].groupby(people, observed=True).nunique()
         if shared := int((sites > 1).sum()):
@@ -176,7 +175,7 @@ def _fixes_a_trait(table: pd.DataFrame, name: str) -> bool:
     if is_numeric(cells):
         are_numbers = not (cells % 1).any()
     else:
-        are_numbers = cells.cat.categories.str.contains(r"\d").all()
+        are_numbers = bool(cells.cat.categories.str.contains(r"\d").all())
     if not are_numbers or cells.nunique() < MIN_IDENTIFIERS:
         return False
     codes = pd.factorize(cells, sort=True)[0]

@@ -4,8 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-import pandas as pd
-
+from fedlpl.common.arrays import Bools
 from fedlpl.common.words import listed
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import FEW, Dataset, is_numeric, rejoined
@@ -37,7 +36,9 @@ def settled(
     asked_for = {name for name, request in requests.items() if request.keep or request.kind}
     if opened.site in dataset.table and not requests[str(opened.site)].is_task:
         dataset = _with_clients(replace(dataset, site=opened.site), str(opened.site))
-    splits = [name for name in dataset.table if name == opened.split or _is_a_split(dataset, name)]
+    splits = [
+        name for name in dataset.table.columns if name == opened.split or _is_a_split(dataset, name)
+    ]
     dataset = _withholding(dataset, set(splits) - asked_for, "says which split a row came from")
     if opened.grid.parts:
         unchecked = {opened.site, opened.grid.clients, *splits, *passed.inputs, *passed.task}
@@ -48,8 +49,7 @@ def settled(
     if study.group is None or dataset.person is not None:
         dataset = _with_people(dataset, study, columns, asked_for, splits)
     if study.group is None and dataset.person in (None, persons.COPIES):
-        ids = {x: own[labeled].reset_index(drop=True) for x, own in persons.signed(columns).items()}
-        dataset = _with_possible_people(dataset, study, columns, passed, ids)
+        dataset = _with_possible_people(dataset, study, columns, passed, labeled, splits)
     if opened.grid.clients in dataset.table:
         dataset = _with_users_as_clients(dataset, str(opened.grid.clients))
     return dataset
@@ -76,7 +76,7 @@ def _is_a_split(dataset: Dataset, name: str) -> bool:
 
 
 def _withholding(dataset: Dataset, names: Collection[str], reason: str) -> Dataset:
-    if not (ordered := [name for name in dataset.table if name in names]):
+    if not (ordered := [name for name in dataset.table.columns if name in names]):
         return dataset
     implied = {**dataset.implied, "drop": (*dataset.implied.get("drop", ()), *ordered)}
     if dataset.modality != "table":  # whose model gets no column anyway
@@ -94,7 +94,7 @@ def _with_codings_checked(
 ) -> Dataset:
     in_play = _columns_in(dataset, (*(study.task or ()), *(study.sensitive or ())))
     unused = _columns_in(dataset, study.drop) - in_play
-    names = [name for name in dataset.table if name not in unchecked and name not in unused]
+    names = [name for name in dataset.table.columns if name not in unchecked and name not in unused]
     # The parts of one data set share their coding, and may be sorted by their labels.
     vital = () if opened.split else in_play
     notices = codings.check(dataset.table[names], opened.grid, vital, study.examples)
@@ -139,15 +139,17 @@ def _with_possible_people(
     study: Study,
     columns: Mapping[str, ReadColumn],
     passed: Passed,
-    ids: Mapping[str, pd.Series],
+    labeled: Bools,
+    splits: Collection[str],
 ) -> Dataset:
+    ids = {x: own[labeled].reset_index(drop=True) for x, own in persons.signed(columns).items()}
     # If a plain id differs in every row, only another plain one casts doubt on it.
     is_settled = persons.plainest(columns, passed.inputs) is not None
     if is_settled:
         ids = {x: own for x, own in ids.items() if (sign := columns[x].sign) and sign.plainly}
     known = _columns_in(dataset, (*(study.task or ()), study.partition.removeprefix("by:")))
     found = persons.possible_people(dataset, ids, guess=not is_settled)
-    if not (names := [name for name in found if name not in known and name != dataset.site]):
+    if not (names := [name for name in found if name not in {*known, *splits, dataset.site}]):
         return dataset
     notices = (*dataset.notices, persons.notice_of_possible(names))
     return replace(dataset, possible_people=tuple(names), notices=notices)
