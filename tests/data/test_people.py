@@ -197,6 +197,13 @@ def test_rows_that_chance_makes_equal_are_no_copies(name, table):
     assert load(table).person is None
 
 
+def test_oversampling_stands_out_among_rows_that_chance_makes_equal():
+    adult = load("adult").table[:20_000].drop(columns="fnlwgt", errors="ignore")
+    assert adult.duplicated().mean() > 0.05
+    assert load(adult).person is None
+    assert load(pd.concat([adult, *[adult[:100]] * 10])).person == "(copies)"
+
+
 @pytest.mark.parametrize("group", [None, "patient"])
 def test_copies_under_different_ids_stay_together(group):
     table = records(patient=WHO)

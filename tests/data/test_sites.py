@@ -66,6 +66,14 @@ def test_a_sites_splits_are_one_site(load):
     assert "test.csv is no one site's, and is left out" in dataset.notices[1]
 
 
+def test_a_column_that_restates_the_site_is_no_input(load):
+    dataset, study = load(
+        {x: site(n, site=x, beds=100 * n, ward=[1, 2]) for n, x in enumerate("ab")}
+    )
+    assert (dataset.site, study.drop) == ("file", ("site", "beds"))
+    assert load([], kinds="beds=number")[1].drop == ("site",)
+
+
 def test_a_site_without_labels_is_no_client(load):
     dataset, _ = load({"a": site(0), "b": site(1), "c": site(2, y=np.nan)})
     assert list(dataset.table["site"].cat.categories) == ["a", "b"]

@@ -1,6 +1,7 @@
 """Finds rows that are copies of one another, as oversampling and careless joins leave them."""
 
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,8 +12,9 @@ from fedlpl.common.arrays import Ints
 from fedlpl.data.dataset import FEW, Dataset, is_numeric
 
 MIN_SHARE = 0.01  # of the rows, that repeat another
-_BEYOND_CHANCE = 10  # times as many equal pairs as independent columns would give
+_BEYOND_CHANCE = 10  # times as many equal rows as independent columns would give
 _LEVEL = 1e-3
+_UNSEEN = 0.1  # equal rows that chance may give a row that has no near match
 _BLOCKS = (2, 4, 16)
 _MIN_COARSE_ROWS = 50  # fewer different rows of coarse columns are kinds of people, and no people
 
@@ -44,18 +46,31 @@ def copies_in(dataset: Dataset, ignored: Collection[str], people: Ints | None) -
 
 
 def _beyond_chance(fields: Sequence[pd.Series]) -> bool:
-    """Where chance makes rows equal, it also makes many that are equal in all but some columns."""
+    """Where chance makes rows equal, it also makes many that are equal in all but some columns.
+
+    If a block of columns is independent of the rest, the rows that match only inside it and those
+    that match only outside it predict the rows that match in both. Copies far exceed that for
+    every block: either over the whole table, or for enough single rows.
+    """
     rows = len(fields[0])
     whole = _hashed(fields, rows)
-    equal, every = _pairs(whole), rows * (rows - 1) / 2
+    equal, pairs_by_chance, equal_by_chance = _others_like(whole), 0.0, np.zeros(rows)
     for block in _blocks(len(fields)):
         inside = _hashed(fields[block.start : block.stop], rows, block.start)
-        only_inside, only_outside = _pairs(inside) - equal, _pairs(whole - inside) - equal
-        neither = every - equal - only_inside - only_outside
-        by_chance = only_inside * only_outside / max(neither, 1)
-        if pdtrc(equal - 1, _BEYOND_CHANCE * by_chance) > _LEVEL:
-            return False
-    return True
+        only_inside = _others_like(inside) - equal
+        only_outside = _others_like(whole - inside) - equal
+        neither = rows - 1 - equal - only_inside - only_outside
+        pairs = only_inside.sum() * only_outside.sum() / max(neither.sum(), 1) / 2
+        pairs_by_chance = max(pairs_by_chance, pairs)
+        equal_by_chance = np.fmax(equal_by_chance, only_inside * only_outside / neither.clip(min=1))
+    if _is_unlikely(equal.sum() / 2, pairs_by_chance):
+        return True
+    copied = _is_unlikely(equal, equal_by_chance + _UNSEEN)
+    return bool(copied.mean() > MIN_SHARE)
+
+
+def _is_unlikely(count: Any, by_chance: Any) -> Any:
+    return pdtrc(count - 1, _BEYOND_CHANCE * by_chance) < _LEVEL
 
 
 def _payload(dataset: Dataset) -> Iterator[pd.Series]:
@@ -88,6 +103,7 @@ def _blocks(fields: int) -> list[range]:
     return list(dict.fromkeys(range(run[0], run[-1] + 1) for runs in cuts for run in runs))
 
 
-def _pairs(hashes: Hashes) -> float:
-    counts = np.bincount(pd.factorize(hashes)[0])
-    return float(counts @ (counts - 1)) / 2
+def _others_like(hashes: Hashes) -> NDArray[np.float64]:
+    """Count for each row the other rows that have its hash."""
+    codes = pd.factorize(hashes)[0]
+    return np.bincount(codes)[codes] - 1.0

@@ -176,7 +176,8 @@ def _fixes_a_trait(table: pd.DataFrame, name: str) -> bool:
         are_numbers = not (cells % 1).any()
     else:
         are_numbers = bool(cells.cat.categories.str.contains(r"\d").all())
-    if not are_numbers or cells.nunique() < MIN_IDENTIFIERS:
+    counts = cells.value_counts()
+    if not are_numbers or len(counts) < MIN_IDENTIFIERS or counts.iloc[0] > len(cells) / 4:
         return False
     codes = pd.factorize(cells, sort=True)[0]
     ends = pd.Series(np.flatnonzero(codes >= 0)).groupby(codes[codes >= 0]).agg(["min", "max"])

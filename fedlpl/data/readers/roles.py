@@ -4,6 +4,9 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
+import pandas as pd
+
 from fedlpl.common.arrays import Bools
 from fedlpl.common.words import listed
 from fedlpl.config.study import Study
@@ -40,8 +43,17 @@ def settled(
         name for name in dataset.table.columns if name == opened.split or _is_a_split(dataset, name)
     ]
     dataset = _withholding(dataset, set(splits) - asked_for, "says which split a row came from")
+    of_sites = _naming_the_site(dataset)
+    dataset = _withholding(dataset, of_sites - asked_for, "only says which site it is")
     if opened.grid.parts:
-        unchecked = {opened.site, opened.grid.clients, *splits, *passed.inputs, *passed.task}
+        unchecked = {
+            opened.site,
+            opened.grid.clients,
+            *splits,
+            *of_sites,
+            *passed.inputs,
+            *passed.task,
+        }
         unchecked |= {name for name in requests if requests[name].kind or columns[name].sign}
         dataset = _with_codings_checked(dataset, study, opened, unchecked)
     labeled = labeled_rows(dataset, task)
@@ -66,6 +78,20 @@ def _with_users_as_clients(dataset: Dataset, column: str) -> Dataset:
         numbered = users.rename_categories([f"client {x}" for x in range(len(users.categories))])
         dataset = replace(dataset, table=dataset.table.assign(**{column: numbered}), site=column)
     return _with_clients(dataset, column)
+
+
+def _naming_the_site(dataset: Dataset) -> set[str]:
+    """Return the other columns that have one value at each site, and another at every other."""
+    if dataset.site is None:
+        return set()
+    table = dataset.table
+    sites = pd.factorize(table[dataset.site])[0]
+    firsts = table.iloc[np.unique(sites, return_index=True)[1]]
+    return {
+        name
+        for name in table.columns.drop(dataset.site)
+        if firsts[name].is_unique and np.array_equal(pd.factorize(table[name])[0], sites)
+    }
 
 
 def _is_a_split(dataset: Dataset, name: str) -> bool:
