@@ -34,6 +34,7 @@ class Records:
 
     Images stay as bytes, a quarter of the size, until a batch is taken. `targets` are what the
     `loss` holds the outputs to, where that is more than the label.
+    `people` is [record, 2]: whose each record is, and how many that person has at its client.
     """
 
     inputs: Tensor
@@ -41,13 +42,14 @@ class Records:
     secrets: Tensor | None = None
     targets: Tensor | None = None
     loss: Loss = field(default_factory=Loss)
+    people: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As an array, the inputs are shared between Ray's workers instead of copied to each.
-        rest = self.labels, self.secrets, self.targets, self.loss
+        rest = self.labels, self.secrets, self.targets, self.loss, self.people
         return _shared_records, (self.inputs.numpy(), *rest)
 
     def tensors(self) -> dict[str, Tensor]:
