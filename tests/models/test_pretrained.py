@@ -82,6 +82,34 @@ def test_pickled_weights_are_refused(folder, prepared):
         prepared(model=f"hf:{folder}")
 
 
+@pytest.mark.parametrize("way", ["index", "config", "config's index", "adapter", "none"])
+def test_no_file_of_the_model_can_name_pickled_weights(way, folder, prepared, monkeypatch):
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    torch.save(weights, folder / "adapter_model.bin")
+    config = json.loads((folder / "config.json").read_text())
+    shard = "model-1.safetensors" if way == "none" else "adapter_model.bin"
+    index = json.dumps({"metadata": {}, "weight_map": dict.fromkeys(weights, shard)})
+    if way in ("index", "none"):
+        (folder / "model.safetensors").rename(folder / "model-1.safetensors")
+        (folder / "model.safetensors.index.json").write_text(index)
+    elif way == "adapter":
+        adapter = {"peft_type": "LORA", "base_model_name_or_path": str(folder)}
+        (folder / "adapter_config.json").write_text(json.dumps(adapter))
+    else:
+        (folder / "other.safetensors.index.json").write_text(index)
+        named = shard if way == "config" else "other.safetensors.index.json"
+        config["transformers_weights"] = named
+    (folder / "config.json").write_text(json.dumps(config))
+    unpickled = []
+    monkeypatch.setattr(torch, "load", lambda file, **_: unpickled.append(file) or weights)
+    if way == "none":
+        assert "block1" in layer_names(prepared(model=f"hf:{folder}").model)
+    else:
+        with pytest.raises(InputError, match=r"holds an adapter|names 'adapter_model\.bin'"):
+            prepared(model=f"hf:{folder}")
+    assert not unpickled
+
+
 @pytest.mark.parametrize("known", [False, True])
 def test_a_repositorys_code_is_never_run(known, folder, prepared):
     (folder / "own.py").write_text(f"open({str(mark := folder / 'ran')!r}, 'w')")

@@ -1,6 +1,7 @@
 """Finds and opens the files that `--model hf:NAME` names. No code of theirs is ever run."""
 
 import importlib.util
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,9 +13,9 @@ import torch
 from fedlpl.errors import InputError
 
 PREFIX = "hf:"
-_WEIGHTS = "model*.safetensors"
+_WEIGHTS, _INDEX = "model*.safetensors", "model.safetensors.index.json"
 _NEEDED = [
-    *("config.json", _WEIGHTS, "model.safetensors.index.json", "tokenizer*", "vocab.*"),
+    *("config.json", _WEIGHTS, _INDEX, "tokenizer*", "vocab.*"),
     *("merges.txt", "special_tokens_map.json", "added_tokens.json", "s*piece*.model"),
 ]
 _AS_DATA: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
@@ -90,6 +91,7 @@ def backbone_in(folder: Path) -> tuple[Any, list[str]]:
     from transformers import AutoModel
 
     config = config_in(folder)
+    _refuse_other_weights(folder, config)
     with _opening(folder, "weights"):
         backbone, report = AutoModel.from_pretrained(
             folder,
@@ -102,6 +104,28 @@ def backbone_in(folder: Path) -> tuple[Any, list[str]]:
         )
     backbone.config.use_cache = False
     return backbone.eval(), sorted(report["missing_keys"])
+
+
+def _refuse_other_weights(folder: Path, config: Any) -> None:
+    """Refuse the ways in which transformers unpickles a file even when asked for safetensors."""
+    if (folder / "adapter_config.json").exists():
+        raise InputError(
+            f"--model: {folder} holds an adapter, whose files fedlpl does not load; merge it with "
+            "`merge_and_unload`, and `save_pretrained` to a new folder"
+        )
+    named = getattr(config, "transformers_weights", None) or _INDEX
+    source, names = "config.json", [str(named)]
+    if names[0].endswith(".safetensors.index.json"):
+        source, names = names[0], []
+        with _opening(folder, source):
+            if (index := folder / source).exists():
+                names = [*map(str, json.loads(index.read_bytes())["weight_map"].values())]
+    if others := [name for name in names if not name.endswith(".safetensors")]:
+        raise InputError(
+            f"--model: {source} in {folder} names {others[0]!r} for weights, and formats other "
+            "than safetensors can run code when they are loaded; save the model again with "
+            "`save_pretrained`, or choose another"
+        )
 
 
 def _fetched(name: str) -> Path:
