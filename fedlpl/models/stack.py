@@ -87,7 +87,7 @@ class Stack:
         self._layers: list[_StackedLinear] = []
         replacements: dict[int, Any] = {}
         for layer in network.module.modules():
-            if type(layer) is nn.Linear:
+            if type(layer) is nn.Linear and isinstance(layer.weight, nn.Parameter):  # not frozen
                 start = self._layers[-1].end if self._layers else 0
                 self._layers.append(_StackedLinear(start, layer))
                 replacements[id(layer)] = self._layers[-1]

@@ -3,7 +3,7 @@
 import copy
 import random
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,9 +11,28 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from fedlpl.models.autocast import WithoutAutocast
 from fedlpl.models.random_layers import RandomLayer, global_seed
 
 _MIN_PROBABILITY = 1e-12
+PREDICTION_KEYS = ("logits", "logit", "output", "out", "prediction", "pred")
+
+
+def predictions_in(returned: Any) -> Any:
+    """Return the predictions in what a model returned, or all of it if that does not name them.
+
+    >>> predictions_in({"hidden": 1, "logits": 2}), predictions_in((3,)), predictions_in((4, 5))
+    (2, 3, (4, 5))
+    """
+    if isinstance(returned, Tensor):
+        return returned
+    if isinstance(returned, Mapping):
+        named, parts = returned, list(returned.values())
+    else:
+        named = {key: getattr(returned, key) for key in PREDICTION_KEYS if hasattr(returned, key)}
+        parts = list(returned) if isinstance(returned, tuple | list) else []
+    only = parts[0] if len(parts) == 1 else returned
+    return next((named[key] for key in PREDICTION_KEYS if key in named), only)
 
 
 class Seeder(RandomLayer):
@@ -80,6 +99,7 @@ class Stage(nn.Module):
     `irregular` are the parameters that the rules for per-sample gradients get wrong or do not
     cover, and those `on_sequences` are applied at each position of a record.
     `mixes` if a record's output depends on its batch. `vectorizes` if vmap can run it.
+    `autocasts` if the model asks for half precision, which it does not get.
     """
 
     def __init__(self, body: nn.Module, aliases: Sequence[str] = ()) -> None:
@@ -91,22 +111,25 @@ class Stage(nn.Module):
         self.statistics: frozenset[str] = frozenset()
         self.irregular: frozenset[str] = frozenset()
         self.on_sequences: frozenset[str] = frozenset()
-        self.mixes = self.vectorizes = False
+        self.mixes = self.vectorizes = self.autocasts = False
 
     def forward(self, inputs: Tensor) -> Tensor:
         # An attacker's copy of the model may have its random layers taken out, this among them.
         with (
-            self.seeder.seeded(inputs.device) if isinstance(self.seeder, Seeder) else nullcontext()
+            self.seeder.seeded(inputs.device) if isinstance(self.seeder, Seeder) else nullcontext(),
+            WithoutAutocast() if self.autocasts else nullcontext(),
         ):
             # A copy, since the user's code may change it in place, or view it as laid out in rows.
-            outputs: Tensor = self.body(inputs.clone(memory_format=torch.contiguous_format))
+            returned = self.body(inputs.clone(memory_format=torch.contiguous_format))
+        outputs: Tensor = predictions_in(returned)
         return self.ending(outputs, len(inputs), self.training) if self.ending else outputs
 
 
-def chain(stages: dict[str, Stage], ending: Ending, draws: bool) -> nn.Sequential:
+def chain(stages: dict[str, Stage], ending: Ending, draws: bool, autocasts: bool) -> nn.Sequential:
     """Join the stages. A single one has no hidden layer, and gets an `output` that does nothing."""
     for stage in stages.values():
         stage.seeder = Seeder() if draws else None
+        stage.autocasts = autocasts
     [*stages.values()][-1].ending = ending
     layers: OrderedDict[str, nn.Module] = OrderedDict(stages)
     return nn.Sequential(layers if len(layers) > 1 else layers | {"output": nn.Identity()})

@@ -21,11 +21,12 @@ from fedlpl.errors import InputError
 from fedlpl.federation.scenario import Scenario
 from fedlpl.models.catalog import NO_CUT
 from fedlpl.models.network import Network, Records
-from fedlpl.models.own.trials import RECORDS, Needs, adopt, failure
+from fedlpl.models.own.failures import failure, tried
+from fedlpl.models.own.trials import RECORDS, Needs, adopt
 from fedlpl.models.stages import has_hidden_layers, stages_of
 from fedlpl.runtime.memory import is_exhaustion
 from fedlpl.runtime.session import has_ray
-from fedlpl.training.step import Trainer
+from fedlpl.training.step import Protocol, Trainer
 
 _SPEC = re.compile(r"(.+\.py)\s*(?::\s*(\w*))?", re.DOTALL)
 # What a builder's parameter is given, by its name.
@@ -215,20 +216,25 @@ def _step_faults(scenario: Scenario) -> Iterator[str]:
     kinds = {re.sub(r":[^+]*", "", spec): spec for spec in scenario.defenses}
     for spec in kinds.values():
         defense = scenario.defenses[spec].calibrated(plan)
+        doing = f"a trial step under --defense {spec}"
         try:
             under, protocol = scenario.under(defense, learning_rate=1.0)
             if uncut and (protocol.objective is not None or protocol.model is not scenario.model):
                 yield f"--defense {spec} needs a layer, but {NO_CUT}"
                 continue
-            trainer = Trainer(protocol, cpu)
             batch = under.records.take(scenario.split.attacker[: plan.batch_size], cpu)
-            step = Step(len(batch), 1.0, torch.Generator().manual_seed(0), {})
-            weights = trainer.network.weights.clone()
-            if plan.sharing.split:
-                trainer.backward(weights, batch, trainer.forward(weights, batch, step), step)
-            else:
-                trainer.message(weights, [batch], step)
+            tried(doing, partial(_one_step, protocol), batch)
         except InputError as error:
             yield from error.problems
         except Exception as error:
-            yield failure(f"a trial step under --defense {spec}", error)
+            yield failure(doing, error)
+
+
+def _one_step(protocol: Protocol, batch: Records) -> None:
+    trainer = Trainer(protocol, torch.device("cpu"))
+    step = Step(len(batch), 1.0, torch.Generator().manual_seed(0), {})
+    weights = trainer.network.weights.clone()
+    if protocol.sharing.split:
+        trainer.backward(weights, batch, trainer.forward(weights, batch, step), step)
+    else:
+        trainer.message(weights, [batch], step)

@@ -3,7 +3,10 @@
 import copy
 import pickle
 import random
+import traceback
+from collections import namedtuple
 from functools import partial
+from types import SimpleNamespace
 
 import cloudpickle
 import pytest
@@ -13,6 +16,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 
 from fedlpl import InputError
+from fedlpl.attacks.inversion.client_model import ClientModel
 from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.dp_sgd import DpSgd
 from fedlpl.defenses.turn import Step
@@ -20,6 +24,7 @@ from fedlpl.models.catalog import cut_after, layer_names
 from fedlpl.models.layer_gradients import per_sample_gradients
 from fedlpl.models.network import Network, Records, flatten, seeded
 from fedlpl.models.own.trials import Needs, adopt
+from fedlpl.models.stack import stack_of
 from fedlpl.sharing.ways import Gradients
 from fedlpl.training.step import Protocol, Trainer
 
@@ -87,7 +92,36 @@ def convolved(net, x):
     return net.a(net.d(net.norm(x).flatten(2)).view(x.size(0), -1))
 
 
-ZOO = {
+def autocast(net, x):
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        return plain(net, x.bfloat16())
+
+
+def backbone():
+    norm = nn.BatchNorm1d(8)
+    norm.running_mean.normal_()
+    return nn.Sequential(nn.Linear(12, 8), norm, nn.Dropout(), nn.ReLU())
+
+
+class Overriding(Net):
+    def train(self, mode=True):
+        super().train(mode)
+        self.a.eval()
+
+
+def resting(net, x):
+    net.a.eval()
+    return plain(net, x)
+
+
+FROZEN = {
+    "frozen in eval mode": lambda: Net(plain, a=backbone().requires_grad_(False).eval()),
+    "only its mode frozen": lambda: Net(plain, a=backbone().eval()),
+    "frozen by train()": lambda: Overriding(plain, a=backbone()),
+    "frozen by forward": lambda: Net(resting, a=backbone()),
+    "frozen, and all in eval mode": lambda: Net(plain, a=backbone().requires_grad_(False)).eval(),
+}
+ZOO = FROZEN | {
     "plain, with the head defined first": lambda: Net(plain),
     "in place": lambda: Net(lambda n, x: n.b(F.relu(n.a(x.mul_(2)), inplace=True)).relu_()),
     "residual": lambda: Net(lambda n, x: (h := n.a(x)) + n.b(h.relu())),
@@ -146,6 +180,7 @@ def test_each_records_gradient_is_that_of_the_users_module_on_it_alone(name):
     assert_close(given.state_dict(), before)
     # A stage keeps the user's names below its own.
     names = [each.partition(".body.")[2] for each, _ in model.named_parameters()]
+    given.train(name not in FROZEN)
     expected = gradients_alone(given.float(), names)
     if name != "weight norm":  # which torch refuses to pickle
         model = pickle.loads(cloudpickle.dumps(model))
@@ -268,6 +303,136 @@ def test_batch_norm_works_where_records_may_mix():
     assert [layer.name for layer in network.dense_layers()] == ["a", "b", "output"]
 
 
+@pytest.mark.parametrize("name", FROZEN)
+def test_frozen_layers_stay_in_eval_mode_and_the_rest_trains(name):
+    given = seeded(FROZEN[name], 0)
+    given.head = nn.Sequential(given.head, nn.Dropout(0.25)).train(given.training)
+    model, notices = adopt(given, RECORDS, PRIVATE)
+    network = Network(pickle.loads(cloudpickle.dumps(model)), CPU, cut_after(model, "a", False))
+    network.draw_from(torch.Generator().manual_seed(0))
+    (reference := copy.deepcopy(given)).eval()
+    expected = reference(RECORDS.inputs)
+    assert_close(network.outputs(RECORDS), expected)
+    outputs = network.module(RECORDS.inputs)
+    assert 0 < (outputs == 0).sum() < 20
+    assert_close(outputs, (expected / 0.75).where(outputs != 0, 0))
+    assert not ClientModel(model, RECORDS.inputs[0]).ties_records
+    assert any("has a.1, a.2 in eval mode" in notice for notice in notices)
+    woken = [notice for notice in notices if "with head.1 in training mode" in notice]
+    assert len(woken) == (not given.training)
+
+
+def test_a_whole_model_in_eval_mode_trains_and_says_so():
+    given = Net(plain, a=backbone()).eval()
+    model, (notice,) = adopt(given, RECORDS, Needs(3))
+    assert "with a.1, a.2 in training mode" in notice
+    assert len(Network(model, CPU).statistics) == 16
+    assert adopt(Net(plain).eval(), RECORDS, PRIVATE)[1] == []
+
+
+def test_a_run_of_an_earlier_release_keeps_the_statistics_that_it_sent():
+    model, _ = adopt(FROZEN["frozen in eval mode"](), RECORDS, Needs(3, every_layer_training=True))
+    assert len(Network(model, CPU).statistics) == 16
+
+
+def test_clients_of_a_frozen_backbone_are_stacked():
+    network = Network(adopt(FROZEN["frozen in eval mode"](), RECORDS, PRIVATE)[0], CPU)
+    stacked = stack_of(network, RECORDS).gradients(network.weights, RECORDS, torch.ones(2, 6), None)
+    halves = (RECORDS.subset(rows.numpy()) for rows in torch.arange(12).split(6))
+    assert_close(stacked, torch.stack([network.gradient(network.loss(x)) for x in halves]))
+
+
+def same_gradients(given, reference):
+    """Adopt the one, check it against the other, and return its layers and notices."""
+    model, notices = adopt(given, RECORDS, PRIVATE)
+    network = Network(pickle.loads(cloudpickle.dumps(model)), CPU)
+    found = per_sample_gradients(network, RECORDS)
+    names = [each.partition(".body.")[2].removeprefix("0.") for each, _ in model.named_parameters()]
+    assert found.complete
+    assert_close(found.mix(torch.eye(12)), gradients_alone(reference, names))
+    assert len(network.dense_layers()) == 3
+    return layer_names(model), notices
+
+
+@pytest.mark.parametrize(
+    ("run", "cuts"),
+    [
+        (autocast, True),
+        (torch.autocast("cpu", dtype=torch.float16)(plain), True),
+        (lambda n, x: autocast(n, x) if x.isfinite().all() else n.a(x), False),
+    ],
+)
+def test_autocast_is_run_in_full_precision(run, cuts):
+    layers, (notice,) = same_gradients(seeded(lambda: Net(run), 0), seeded(lambda: Net(plain), 0))
+    assert ("b" in layers) == cuts
+    assert "autocast" in notice
+
+
+Outputs = namedtuple("Outputs", "features logits")
+
+
+class Wrapping(Net):
+    def forward(self, x, labels=None):
+        assert labels is None
+        return self.run(features := plain(self, x), self.head(features))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda features, logits: {"features": features, "logits": logits},
+        lambda features, logits: {"scores": logits},
+        lambda features, logits: SimpleNamespace(loss=None, logits=logits),
+        lambda features, logits: (logits,),
+        Outputs,
+    ],
+)
+def test_logits_are_taken_from_an_object(wrap):
+    found = same_gradients(seeded(lambda: Wrapping(wrap), 0), seeded(lambda: Net(plain), 0))
+    assert found == (("a", "relu", "b", "tanh", "output"), [])
+
+
+def test_a_hugging_face_classifier_works_as_from_pretrained_leaves_it():
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    config = ResNetConfig(
+        num_channels=1, embedding_size=4, hidden_sizes=[8], depths=[1], num_labels=3
+    )
+    given = seeded(lambda: ResNetForImageClassification(config), 0).eval()
+    given.resnet.requires_grad_(False)
+    images = Records(RECORDS.inputs.view(12, 1, 3, 4), RECORDS.labels)
+    network = Network(adopt(given, images, PRIVATE)[0], CPU)
+    assert len(network.statistics) == 0
+    assert_close(network.module(images.inputs), given(images.inputs).logits)
+    assert per_sample_gradients(network, images).complete
+
+
+def complaining(net, x):
+    if (x > 1000).any():
+        raise ValueError(f"{x.max():.0f} is too large")
+    return plain(net, x)
+
+
+@pytest.mark.parametrize("row", [0, 8])
+@pytest.mark.parametrize(
+    "run",
+    [
+        complaining,
+        lambda n, x: n.b.weight[x[:, 0].abs().long()],
+        lambda n, x: plain(n, x) * dict.fromkeys(range(9), 1)[int(x.max())],
+        lambda n, x: plain(n, x) + torch.distributions.Bernoulli(x[:, :1].abs() / 9).mean,
+    ],
+)
+def test_an_error_repeats_no_value_of_the_records(run, row):
+    inputs = RECORDS.inputs.clone()
+    inputs[row, 0] = secret = 9 * 8191
+    with pytest.raises(InputError, match=r"at line \d+ of test_own_models\.py") as raised:
+        adopt(Net(run), Records(inputs, RECORDS.labels), PRIVATE)
+    told = "".join(traceback.format_exception(raised.value))
+    assert str(secret) not in told
+    assert "tensor(" not in told
+
+
 def averaging(net, x):
     net.mean.lerp_(x.mean(dim=0), 0.1)
     return plain(net, x)
@@ -285,7 +450,10 @@ def replacing(net, x):
             Net(plain, 5, norm=nn.BatchNorm1d(8)),
             [r"shape \[5, 5\].*\[batch, 3\]", r"BatchNorm \(norm"],
         ),
-        (Net(plain, a=nn.Linear(9, 8)), [r"batch of shape \[5, 12\] raised RuntimeError"]),
+        (
+            Net(plain, a=nn.Linear(9, 8)),
+            [r"batch of shape \[5, 12\] raised RuntimeError .mat1 and mat2"],
+        ),
         (Net(lambda n, x: plain(n, x - x.mean(dim=0))), ["depends on the others.*dp-sgd"]),
         (Net(lambda n, x: plain(n, x) * random.random()), ["two passes"]),
         (Net(averaging, mean=torch.zeros(12)), ["buffer mean, which is sent unprotected"]),

@@ -56,7 +56,7 @@ class ClientModel:
         for layer in self.model.modules():
             if isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
                 layer.dropout = 0.0
-            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training:
                 layer.track_running_stats, self.ties_records = False, True
         self.weights: Weights = dict(self.model.named_parameters())
         self._calls: list[tuple[str, Tensor, Tensor]] = []

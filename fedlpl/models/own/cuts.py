@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fedlpl.models.stages import Stage
+from fedlpl.models.random_layers import global_seed
+from fedlpl.models.stages import Stage, predictions_in
 
 # A trace fixes these functions' `training`, which the layers follow.
 _DROPOUTS: dict[Any, Callable[[float], nn.Module]] = {
@@ -27,10 +28,17 @@ _FACTORIES = {
 class _Tracer(fx.Tracer):
     """Notes which of the user's modules each value came out of, the outermost first."""
 
-    def __init__(self, deep: bool) -> None:
+    def __init__(self, deep: bool, unpacks: bool) -> None:
         super().__init__()
-        self._deep = deep
+        self._deep, self._unpacks = deep, unpacks
         self.names: dict[fx.Node, list[str]] = defaultdict(list)
+
+    def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
+        """A model that returns an object gets its inputs alone, and gives just its predictions."""
+        if not self._unpacks:
+            return super().create_args_for_root(root_fn, is_module, concrete_args)
+        inputs = self.create_proxy("placeholder", "inputs", (), {})
+        return lambda *given: predictions_in(root_fn(*given)), [self.root, inputs]
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         opaque = not self._deep and not isinstance(m, nn.Sequential)
@@ -45,8 +53,10 @@ class _Tracer(fx.Tracer):
 
 def tracings(module: nn.Module, inputs: Tensor) -> Iterator[tuple[nn.Module, dict[str, Stage]]]:
     """Copies of the module, each with stages made of its layers. A trace can be wrong, so check."""
+    with global_seed(0):
+        unpacks = not isinstance(copy.deepcopy(module)(inputs.clone()), Tensor)
     for deep in (True, False):
-        twin, tracer = copy.deepcopy(module), _Tracer(deep)
+        twin, tracer = copy.deepcopy(module), _Tracer(deep, unpacks)
         try:
             graph = tracer.trace(twin)
             _with_dropout_layers(twin, graph)

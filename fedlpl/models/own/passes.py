@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fedlpl.models.per_sample import TOLERANCE
 from fedlpl.models.random_layers import global_seed
+from fedlpl.models.stages import predictions_in
 
 SIZES = (5, 7)  # of batches: two, so that no other dimension is mistaken for the batch's
 
@@ -51,7 +52,7 @@ def one_pass(
     with global_seed(seed):
         state = torch.get_rng_state()
         running = (module if runs is None else runs).eval().train(training)
-        outputs = running(inputs[: SIZES[0]].clone())
+        outputs = predictions_in(running(inputs[: SIZES[0]].clone()))
         draws = not torch.get_rng_state().equal(state)
         loss = (outputs * torch.arange(outputs.numel()).view(outputs.shape).cos()).sum()
         found = (

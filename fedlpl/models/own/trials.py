@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,13 +11,16 @@ from torch import Tensor, nn
 
 from fedlpl.common.words import listed
 from fedlpl.errors import InputError
+from fedlpl.models.autocast import WithoutAutocast, uses_autocast
 from fedlpl.models.network import Records
 from fedlpl.models.own import cuts
+from fedlpl.models.own.failures import failure, tried
 from fedlpl.models.own.marks import mark
+from fedlpl.models.own.modes import keep_frozen, kept_in_eval, return_self_from_train
 from fedlpl.models.own.passes import SIZES, Pass, mixes_records, one_pass, perturbed, same
 from fedlpl.models.random_layers import global_seed
 from fedlpl.models.recurrence import keep_weights_in_place
-from fedlpl.models.stages import Ending, Stage, chain, freeze_constants
+from fedlpl.models.stages import Ending, Stage, chain, freeze_constants, predictions_in
 from fedlpl.runtime.precision import full_precision
 
 RECORDS = 12  # that the trials need
@@ -31,45 +35,61 @@ _BATCH_NORM = nn.modules.batchnorm._BatchNorm
 
 @dataclass(frozen=True)
 class Needs:
-    """How many outputs it must have, and the flags, if any, that keep records apart."""
+    """How many outputs it must have, and the flags, if any, that keep records apart.
+
+    A run that an earlier release stored had `every_layer_training`, frozen or not.
+    """
 
     classes: int
     apart_in_training: str | None = None
     apart_in_prediction: str | None = None
+    every_layer_training: bool = False
 
 
 @full_precision()
 def adopt(given: nn.Module, sample: Records, needs: Needs) -> tuple[nn.Sequential, list[str]]:
     """A checked copy, and what the user should hear of. Raises one InputError with every fault."""
-    inputs = sample.inputs.contiguous()
-    faults = list(_batch_norm_faults(given, needs))
+    module, inputs = _copy_of(given), sample.inputs[: SIZES[0]].contiguous()
     try:
-        module, ending = _started(given, inputs, needs.classes, sample.loss.of_classes)
-        probe = perturbed(module)
-        trained, predicted = one_pass(probe, inputs), one_pass(probe, inputs, training=False)
-        mixes = mixes_records(probe, inputs, training=True)
-        faults += _state_faults(probe, inputs, trained, needs, known=bool(faults))
-        faults += _mixing_faults(probe, inputs, mixes and not faults, needs)
-    except InputError as error:
-        raise InputError([*error.problems, *faults]) from None
+        if needs.every_layer_training:
+            module.train()
+        woken = [] if needs.every_layer_training else keep_frozen(module, inputs)
     except Exception as error:
-        raise InputError([failure("a trial step", error), *faults]) from error
-    if faults:
-        raise InputError(faults)
+        raise InputError(failure("its train()", error)) from error
+    autocasts = uses_autocast(module, inputs)
+    faults = list(_batch_norm_faults(module, needs))
+    with WithoutAutocast() if autocasts else nullcontext():
+        try:
+            ending = _ending_of(module, sample, needs.classes)
+            check = partial(_checked, module, needs, bool(faults))
+            trained, draws, mixes = tried("a trial step", check, sample)
+        except InputError as error:
+            raise InputError([*error.problems, *faults]) from None
+        if faults:
+            raise InputError(faults)
+        source, stages = tried("a trial step", partial(_cut, module), sample)
 
-    source, stages = _cut(module, inputs)
     named = dict(source.named_parameters())
     frozen = [name for name, weight in named.items() if not weight.requires_grad]
     unused = [name for name in named if name not in (*frozen, *trained.gradients)]
-    model = chain(stages, ending, trained.draws or predicted.draws).train()
+    model = chain(stages, ending, draws, autocasts).train()
     freeze_constants(model, [x for name, x in source.named_buffers() if name in trained.changed])
-    try:
-        mark(model, sample, mixes)
-    except Exception as error:
-        raise InputError(failure("a trial step", error)) from error
+    tried("a trial step", partial(mark, model, mixes=mixes), sample)
     notices = []
     if frozen:
         notices.append(f"the model's frozen parameters are not trained or sent: {_listed(frozen)}")
+    if resting := kept_in_eval(module):
+        notices.append(
+            f"the model has {_listed(resting)} in eval mode, and clients train it so; call "
+            "train() on any layer that should not be"
+        )
+    if woken:
+        notices.append(
+            f"the whole model came in eval mode, and clients train with {_listed(woken)} in "
+            "training mode; to freeze a layer, call train() on the model and then eval() on it"
+        )
+    if autocasts:
+        notices.append("the model asks for autocast, and is trained and attacked in 32-bit floats")
     if unused:
         notices.append(f"the model's output did not depend on {_listed(unused)} in a trial")
     if ending.in_training:
@@ -82,46 +102,73 @@ def in_one_piece(
     given: nn.Module, sample: Records, classes: int, statistics: Sequence[str]
 ) -> tuple[nn.Sequential, Ending]:
     """A copy for reading another system's updates, with its tensors in their order."""
-    inputs = sample.inputs.contiguous()
-    module, ending = _started(given, inputs, classes, sample.loss.of_classes)
-    probe = perturbed(module)
-    model = chain({"model": Stage(module)}, ending, one_pass(probe, inputs).draws).train()
+    module = _copy_of(given).train()
+    autocasts = uses_autocast(module, sample.inputs[: SIZES[0]].contiguous())
+
+    def habits(records: Records) -> tuple[bool, bool]:
+        probe, inputs = perturbed(module), records.inputs.contiguous()
+        return one_pass(probe, inputs).draws, mixes_records(probe, inputs, training=True)
+
+    with WithoutAutocast() if autocasts else nullcontext():
+        ending = _ending_of(module, sample, classes)
+        draws, mixes = tried("a trial step", habits, sample)
+    model = chain({"model": Stage(module)}, ending, draws, autocasts).train()
     freeze_constants(model, [module.get_buffer(name) for name in statistics])
-    mark(model, sample, mixes_records(probe, inputs, training=True))
+    tried("a trial step", partial(mark, model, mixes=mixes), sample)
     return model, ending
 
 
-def failure(doing: str, error: BaseException) -> str:
-    reason = " ".join(str(error).split())[:300]
-    return f"{doing} raised {type(error).__name__} ({reason}); fix the model"
-
-
-def _started(
-    given: nn.Module, inputs: Tensor, classes: int, of_classes: bool
-) -> tuple[nn.Module, Ending]:
-    """A copy in 32-bit floats, with lazy layers built, and how to read its output."""
+def _copy_of(given: nn.Module) -> nn.Module:
+    """Return a copy in 32-bit floats on the CPU."""
     try:
-        module = copy.deepcopy(given).cpu().float().train()
+        module = copy.deepcopy(given).cpu().float()
     except Exception as error:
         raise InputError(failure("copying it, as each client must,", error)) from error
     keep_weights_in_place(module)
+    return_self_from_train(module)
     for layer in module.modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             layer.sparse = False
+    return module
+
+
+def _ending_of(module: nn.Module, sample: Records, classes: int) -> Ending:
+    """Return how to read its output. This also builds its lazy layers."""
+    of_classes = sample.loss.of_classes
+
+    def outputs(size: int, training: bool, in_place: bool = False) -> object:
+        def run(records: Records) -> object:
+            running = (module if in_place else copy.deepcopy(module)).train(training)
+            with torch.set_grad_enabled(size > 1), global_seed(0) if training else nullcontext():
+                inputs = records.inputs[:size].clone(memory_format=torch.contiguous_format)
+                return predictions_in(running(inputs))
+
+        shape = [size, *sample.inputs.shape[1:]]
+        return tried(f"running it on a float32 batch of shape {shape}", run, sample)
+
     lazy = any(map(nn.parameter.is_lazy, module.state_dict(keep_vars=True).values()))
-    for batch in (inputs[: SIZES[0]], inputs[:1]):
-        try:
-            with torch.set_grad_enabled(len(batch) > 1):
-                outputs = (module if lazy else copy.deepcopy(module)).eval()(batch.clone())
-        except Exception as error:
-            doing = f"running it on a float32 batch of shape {list(batch.shape)}"
-            raise InputError(failure(doing, error)) from error
-        if len(batch) > 1:
-            predicted = _gives_probabilities(outputs, len(batch), classes, of_classes)
-    with global_seed(0):
-        outputs = copy.deepcopy(module).train()(inputs[: SIZES[0]].clone())
-    trained = _gives_probabilities(outputs, SIZES[0], classes, of_classes)
-    return module.train(), Ending(trained, predicted, of_classes)
+    predicted = _gives_probabilities(outputs(SIZES[0], False, lazy), SIZES[0], classes, of_classes)
+    outputs(1, False)
+    trained = _gives_probabilities(outputs(SIZES[0], True), SIZES[0], classes, of_classes)
+    module.train()
+    return Ending(trained, predicted, of_classes)
+
+
+def _checked(
+    module: nn.Module, needs: Needs, known: bool, sample: Records
+) -> tuple[Pass, bool, bool]:
+    """Return a pass in training, whether the module draws, and whether it mixes records.
+
+    Raises InputError with its faults, but for BatchNorm's if those are `known`.
+    """
+    probe, inputs = perturbed(module), sample.inputs.contiguous()
+    trained, predicted = one_pass(probe, inputs), one_pass(probe, inputs, training=False)
+    mixes = mixes_records(probe, inputs, training=True)
+    faults = list(_state_faults(probe, inputs, trained, needs, known))
+    faults += _mixing_faults(probe, inputs, mixes and not (known or faults), needs)
+    if faults:
+        raise InputError(faults)
+    return trained, trained.draws or predicted.draws, mixes
 
 
 def _gives_probabilities(outputs: object, records: int, classes: int, of_classes: bool) -> bool:
@@ -129,7 +176,9 @@ def _gives_probabilities(outputs: object, records: int, classes: int, of_classes
     each = "logit for each of the task's classes" if of_classes else "for each column of --task"
     wanted = f"[batch, {classes}], one {each}"
     if not isinstance(outputs, Tensor):
-        raise InputError(f"it returns a {type(outputs).__name__}; return one tensor of {wanted}")
+        raise InputError(
+            f"it returns a {type(outputs).__name__} with no `logits`; return one tensor of {wanted}"
+        )
     shape = [size for size in outputs.shape[1:] if size != 1]
     if outputs.shape[:1] != (records,) or shape not in (
         [classes],
@@ -151,15 +200,14 @@ def _gives_probabilities(outputs: object, records: int, classes: int, of_classes
 
 
 def _batch_norm_faults(module: nn.Module, needs: Needs) -> Iterator[str]:
-    try:
-        layers = list(copy.deepcopy(module).train().named_modules())
-    except Exception:  # which is reported by itself
-        layers = list(module.named_modules())
-    names = [name for name, x in layers if isinstance(x, _BATCH_NORM) and x.training]
+    names = [
+        name for name, x in module.named_modules() if isinstance(x, _BATCH_NORM) and x.training
+    ]
     if names and needs.apart_in_training:
         yield (
             f"BatchNorm ({_listed(names)}) ties each record to its batch, and its statistics are "
-            f"sent unprotected; use GroupNorm or LayerNorm, or avoid {needs.apart_in_training}"
+            f"sent unprotected; use GroupNorm or LayerNorm, freeze it with eval(), or avoid "
+            f"{needs.apart_in_training}"
         )
 
 
@@ -199,8 +247,9 @@ def _mixing_faults(probe: nn.Module, inputs: Tensor, mixes: bool, needs: Needs) 
         yield f"{fault} {needs.apart_in_prediction}"
 
 
-def _cut(module: nn.Module, inputs: Tensor) -> tuple[nn.Module, dict[str, Stage]]:
+def _cut(module: nn.Module, sample: Records) -> tuple[nn.Module, dict[str, Stage]]:
     """The finest stages that do just what the module does, and the copy whose layers they hold."""
+    inputs = sample.inputs.contiguous()
     probe, batch = perturbed(module), inputs[: SIZES[1]]
     passes = ((True, 0), (True, 1), (False, 0))
     expected = [one_pass(probe, inputs, *each) for each in passes]
