@@ -1,35 +1,33 @@
 """Turns bytes into text, and reads small text files."""
 
-import codecs
-import logging
 from pathlib import Path
 
 from fedlpl.errors import InputError
 
 _MAX_BYTES = 64 * 2**20
-# Python's Windows-1252 refuses five bytes. This one writes them as \x81, so it takes any file, and
-# the library never goes on to guess.
-_WINDOWS = codecs.CodecInfo(
-    codecs.getencoder("cp1252"),
-    lambda raw, errors="": (str(raw, "cp1252", "backslashreplace"), len(raw)),
-    name="windows1252escaped",
-)
-_ENCODINGS = ("utf-8", _WINDOWS.name)
-
-codecs.register({_WINDOWS.name: _WINDOWS}.get)
-logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # it warns of an empty file
+# Latin-1 takes any bytes, also the five that Windows-1252 leaves undefined.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 
 
-def decode(raw: bytes, preferred: str | None = None) -> tuple[str, str]:
+def decode(raw: bytes, encoding: str | None = None) -> tuple[str, str]:
     """Return the text and its encoding: the byte-order mark's, else the first that fits.
 
-    >>> decode("é".encode("utf-16")), decode("é".encode()), decode("€".encode("cp1252"))
-    (('é', 'utf-16le'), ('é', 'utf-8'), ('€', 'windows1252escaped'))
-    """
-    from bs4.dammit import UnicodeDammit
+    Both are empty if `encoding` is given and does not fit.
 
-    found = UnicodeDammit(raw, user_encodings=[*filter(None, [preferred]), *_ENCODINGS])
-    return found.unicode_markup or "", str(found.original_encoding)
+    >>> decode("é".encode("utf-16")), decode("é".encode()), decode("€".encode("cp1252"))
+    (('é', 'utf_16'), ('é', 'utf_8'), ('€', 'cp1252'))
+    """
+    from charset_normalizer import from_bytes
+
+    # With no sample to judge, it cannot prefer what looks more like a language to valid UTF-8.
+    found = from_bytes(
+        raw,
+        steps=1,
+        chunk_size=0,
+        cp_isolation=[encoding] if encoding else _ENCODINGS,
+        preemptive_behaviour=False,
+    ).best()
+    return ("", "") if found is None else (str(found), found.encoding)
 
 
 def read_text(path: Path) -> str:

@@ -36,7 +36,7 @@ Bits = Annotated[Real, Field(ge=0, allow_inf_nan=False)]
 class DataSettings(Settings):
     data: Annotated[str, OR_DATA] = option(
         "adult",
-        "adult, lfwa or texas; or your own: CSV, TSV, Parquet, xlsx, ARFF, npz, IDX or a folder.",
+        "adult, lfwa or texas; or your own file (CSV, xlsx, Parquet, JSON, npz, ...) or folder.",
         _SLOW,
     )
     data_dir: Path | None = option(
@@ -86,7 +86,9 @@ class FileSettings(Settings):
 
 
 class FederationSettings(Settings):
-    clients: Whole = option(10, "Number of clients.", ge=1)
+    clients: Whole = option(
+        10, "Number of clients. With --partition by:COLUMN or a folder of sites: one a site.", ge=1
+    )
     clients_per_round: Whole | None = option(
         None,
         "How many clients are sampled in each round. Default: all.",
@@ -119,8 +121,8 @@ class TrainingSettings(Settings):
     )
     model: Annotated[str | None, or_object("Module")] = option(
         None,
-        "mlp, cnn256, resnet18, tabnet, dan, a pretrained hf:NAME or hf:FOLDER, or your "
-        "FILE.py:function. Default: the data set's own.",
+        "mlp, cnn256, resnet18, tabnet, dan, signalnet, a pretrained hf:NAME or hf:FOLDER, or "
+        "your FILE.py:function. Default: the data set's own.",
         _SLOW,
     )
     lora: Whole | None = option(
@@ -256,7 +258,8 @@ class DefenseSettings(Settings):
     )
     max_gain: Bits | None = option(
         None,
-        "A limit in bits on the upper end of every gain's interval, for one message.",
+        "A limit in bits on the upper end of every gain's interval, for one message, also at even "
+        "odds for the secret.",
         Trait.SAME_ROUNDS | _LATER,
         not_in_bench=_NO_GAIN,
     )
@@ -301,7 +304,7 @@ class OutputSettings(Settings):
     examples: bool = option(
         False,
         "Show and store records and values of your own data.",
-        Trait.MACHINE | Trait.WHOLE_SUITE,
+        Trait.UNSTORED | Trait.WHOLE_SUITE,
     )
     resume: bool = option(
         False, "Continue this study from its checkpoint in --out.", _PRIVATE | Trait.OUR_ENGINES

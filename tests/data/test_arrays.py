@@ -1,4 +1,4 @@
-"""Images with labels in NumPy archives and IDX files."""
+"""Arrays with labels in NumPy archives, IDX files and CIFAR's batches."""
 
 import gzip
 from pathlib import Path
@@ -9,6 +9,8 @@ from PIL import Image
 
 from fedlpl import InputError, Study
 from fedlpl.data import catalog
+from fedlpl.data.readers.formats import open_grid
+from fedlpl.data.readers.options import parse_options
 
 COLOR = np.random.default_rng(0).integers(256, size=(30, 5, 6, 3), dtype=np.uint8)
 GRAY = COLOR[..., 0]
@@ -141,3 +143,52 @@ def test_unnamed_labels_and_a_row_of_them_are_classes(tmp_path):
     np.savez(tmp_path / "a.npz", images=images, labels=labels[1:])
     with pytest.raises(InputError, match=r"each of the 40 images.*labels \(39 long\)"):
         catalog.for_study(Study(data=tmp_path / "a.npz"))
+
+
+@pytest.mark.parametrize("names", [["label"], ["coarse_label", "label"]])
+def test_cifar_batches_give_their_images(tmp_path, names):
+    images = np.random.default_rng(0).integers(256, size=(30, 3, 32, 32), dtype=np.uint8)
+    labels = np.column_stack([LABELS % 10, LABELS * 7][: len(names)]).astype(np.uint8)
+    records = np.hstack([labels, images.reshape(30, -1)])
+    (tmp_path / "data_batch_1.bin").write_bytes(records[:20].tobytes())
+    (tmp_path / "test_batch.bin.gz").write_bytes(gzip.compress(records[20:].tobytes()))
+    (tmp_path / "batches.meta.txt").write_text("airplane\nautomobile\n")
+    dataset = load(tmp_path)
+    np.testing.assert_array_equal(dataset.images, images)
+    np.testing.assert_array_equal(dataset.table[names].astype(int), labels)
+    (tmp_path / "data_batch_1.bin").write_bytes(records.tobytes()[:-1])
+    with pytest.raises(InputError, match="in no format that is read"):
+        load(tmp_path)
+
+
+def grid_of(tmp_path, *read, **arrays):
+    np.savez(tmp_path / "a.npz", **arrays)
+    return open_grid(tmp_path / "a.npz", parse_options(read))
+
+
+@pytest.mark.parametrize("shape", [(4, 256), (5, 5, 5), (2, 3, 4, 5)])
+def test_an_array_of_any_rank_is_left_as_it_is(tmp_path, shape):
+    values = np.random.default_rng(0).normal(size=(30, *shape)).astype("f4")
+    np.testing.assert_array_equal(grid_of(tmp_path, x=values, y=LABELS).pixels, values, strict=True)
+
+
+def test_the_input_can_be_named(tmp_path):
+    grid = grid_of(tmp_path, "input=masks", x=COLOR, masks=GRAY, y=LABELS)
+    np.testing.assert_array_equal(grid.pixels, GRAY)
+    assert grid.notices[0].endswith("left out: x")
+    assert grid_of(tmp_path, "input=none", x=COLOR, y=LABELS).pixels is None
+    beats = np.ones((30, 5001))
+    with pytest.raises(InputError, match="--read input=x"):
+        grid_of(tmp_path, x=beats, y=LABELS)
+    assert grid_of(tmp_path, "input=x", x=beats, y=LABELS).pixels.shape == (30, 1, 5001)
+    with pytest.raises(InputError, match="no array 'y'"):
+        grid_of(tmp_path, "input=y", x=COLOR, y=LABELS)
+
+
+def test_a_tables_labels_are_classes_where_they_number_them(tmp_path):
+    def kind(labels, *read):
+        return grid_of(tmp_path, *read, x=GRAY[:, 0], labels=labels).declared["label"]
+
+    assert [kind(each) for each in (LABELS, LABELS + 1.0)] == ["category"] * 2
+    assert [kind(each) for each in (LABELS * 100, LABELS / 2)] == ["number"] * 2
+    assert kind(LABELS, "rules=earlier") == "number"

@@ -3,12 +3,19 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
+import math
+import struct
+import warnings
 import zipfile
+from functools import partial
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
+from sklearn.datasets import dump_svmlight_file
 
 from fedlpl import InputError, Study
 from fedlpl.data import catalog
@@ -82,6 +89,72 @@ def named_rows(table):
     return table.set_axis([f"r{n}.png" for n in range(len(table))])
 
 
+def as_json(table, orient="records", **options):
+    return table.to_json(orient=orient, date_format="iso", **options).encode()
+
+
+def wrapped(table):
+    return {"page": 1, "result": {"rows": json.loads(as_json(table))}}
+
+
+def without_nulls(table):
+    """As jq prints records: one after another, each on several lines."""
+    records = json.loads(as_json(table))
+    kept = [{k: v for k, v in r.items() if v is not None or n == 0} for n, r in enumerate(records)]
+    return "\n".join(json.dumps(record, indent=2) for record in kept).encode()
+
+
+def as_stream(table):
+    sink, arrow = io.BytesIO(), pa.Table.from_pandas(table)
+    with pa.ipc.new_stream(sink, arrow.schema) as writer:
+        writer.write_table(arrow, max_chunksize=7)
+    return sink.getvalue()
+
+
+def as_stata(table, **options):
+    with warnings.catch_warnings(action="ignore"):  # that "c 1" becomes c_1
+        return written(lambda to: table.to_stata(to, write_index=False, **options))
+
+
+def ibm_float(value):
+    if np.isnan(value) or value == 0:
+        return (b"." if value else b"").ljust(8, b"\0")
+    exponent = math.ceil(math.frexp(value)[1] / 4)
+    fraction = int(abs(value) * 2.0 ** (56 - 4 * exponent))
+    return bytes([128 * int(value < 0) + 64 + exponent]) + fraction.to_bytes(7)
+
+
+def as_xport(table):
+    """SAS's transport format, version 5, with dates as text."""
+
+    def card(kind, digits="0" * 30):
+        return f"HEADER RECORD*******{kind:8}HEADER RECORD!!!!!!!{digits}  ".encode()
+
+    def padded(raw):
+        return raw + b" " * (-len(raw) % 80)
+
+    def about(start):
+        day = "01JAN20:00:00:00"
+        return f"{start:64}{day}{day:80}".encode()
+
+    fields, columns = b"", []
+    for name, cells in table.items():
+        if is_number := cells.dtype.kind in "fi":
+            columns.append([ibm_float(value) for value in cells.astype(float)])
+        else:
+            columns.append([x.encode().ljust(16) for x in cells.astype("string").fillna("")])
+        field = (2 - is_number, 0, len(columns[-1][0]), len(columns), name.encode().ljust(8))
+        fields += struct.pack(">hhhh8s", *field).ljust(140, b"\0")
+    return b"".join(
+        [
+            card("LIBRARY") + about("SAS     SAS     SASLIB"),
+            card("MEMBER", "000000000000000001600000000140") + card("DSCRPTR") + about("SAS"),
+            card("NAMESTR", f"{len(columns):010}".ljust(30, "0")) + padded(fields) + card("OBS"),
+            padded(b"".join(map(b"".join, zip(*columns, strict=True)))),
+        ]
+    )
+
+
 SAVERS = {
     "csv": csv,
     "gzip": lambda t: gzip.compress(csv(t), mtime=0),
@@ -102,6 +175,30 @@ SAVERS = {
     "loud arff": lambda t: (
         as_arff(t, quote='"', keywords=str.upper, gap="\t").replace("\n", "\r\n").encode("utf-16")
     ),
+    "two colons": lambda t: t.to_csv(index=False, sep="\t").replace("\t", "::").encode(),
+    "ended lines": lambda t: t.to_csv(index=False, lineterminator=";\n").encode(),
+    "json lines": lambda t: as_json(t, lines=True),
+    "gzipped json lines": lambda t: gzip.compress(as_json(t, lines=True), mtime=0),
+    "windows json": lambda t: (
+        as_json(t, indent=2, force_ascii=False).decode().replace("\n", "\r\n").encode("utf-16")
+    ),
+    **{
+        f"json by {orient}": partial(as_json, orient=orient)
+        for orient in ("records", "columns", "index", "split", "table")
+    },
+    "json by names": lambda t: as_json(named_rows(t), "index"),
+    "json of rows": lambda t: json.dumps([list(t), *json.loads(as_json(t, "values"))]).encode(),
+    "json of lists": lambda t: json.dumps(
+        {name: json.loads(as_json(cells)) for name, cells in t.items()}
+    ).encode(),
+    "wrapped json": lambda t: json.dumps(wrapped(t)).encode(),
+    "json stream": without_nulls,
+    "feather": lambda t: written(t.to_feather),
+    "arrow stream": as_stream,
+    "stata 114": as_stata,
+    "stata 118": partial(as_stata, version=118),
+    "stata labels": lambda t: as_stata(t.astype({"y": "category"}), version=117),
+    "xport": as_xport,
     "gzipped arff": lambda t: gzip.compress(as_arff(t).encode(), mtime=0),
 }
 
@@ -122,11 +219,13 @@ def test_random_tables_come_back_as_from_their_clean_csv(load, name):
         clean = load(csv(table)).table
         assert clean.shape == table.shape
         found = load(SAVERS[name](table), task="y" if seed % 2 else None).table
+        if "stata" in name:  # whose names have no spaces
+            clean.columns = clean.columns.str.replace(" ", "_")
         pd.testing.assert_frame_equal(found, clean, check_exact=True)
 
 
 def test_the_model_gets_the_same_bits_from_every_format(tmp_path):
-    table, digests = random_table(0, rows=200), set()
+    table, digests = random_table(0, rows=200).rename(columns=lambda x: x.replace(" ", "")), set()
     for save in SAVERS.values():
         (tmp_path / "file").write_bytes(save(table))
         study = Study(data=tmp_path / "file", task="y", sensitive="none", defense="none")
@@ -138,8 +237,12 @@ def npz():
     return written(lambda to: np.savez(to, x=np.ones((3, 2, 2), np.uint8), y=[0, 1, 2]))
 
 
+LIBSVM = "# made up\n+1 qid:4 1:0.5 3:1.234 # why\n\n-1 qid:4\n-1 qid:9 2:-1e2 3:1\n"
 SEEDS = {
     **{name: SAVERS[name] for name in ("R", "gzip", "zip", "parquet", "arff", "sparse arff")},
+    **{name: SAVERS[name] for name in ("json lines", "json by split", "feather", "xport")},
+    "stata": SAVERS["stata labels"],
+    "libsvm": lambda _: LIBSVM.encode(),
     "npz": lambda _: npz(),
     "idx": lambda _: bytes([0, 0, 8, 3, *[0, 0, 0, 2] * 3, *range(8)]),
 }
@@ -160,6 +263,52 @@ def test_any_damage_gives_a_table_or_an_input_error(load, tmp_path, name):
     assert refused
 
 
+def test_libsvm_gives_dense_columns_by_the_files_own_indices(load):
+    rows = {"x_1": [0.5, 0, 0], "x_2": [0, 0, -100], "x_3": [1.234, 0, 1], "label": [1, -1, -1]}
+    for raw in (LIBSVM, LIBSVM.replace("\n", "\r").replace(" ", "\t").encode("utf-16")):
+        assert load(raw).table.to_dict("list") == rows
+    assert load(LIBSVM, kinds="qid=number").table["qid"].tolist() == [4, 4, 9]
+    assert list(load("1 0:2 2:3\n0 1:4\n").table) == ["x_0", "x_1", "x_2", "label"]
+    tags = load("0,2 1:1 2:2\n 1:3\n2 2:5\n").table[["label_0", "label_2"]]
+    assert tags.to_numpy().tolist() == [[1, 1], [0, 0], [0, 1]]
+    with pytest.raises(InputError, match="limit of 5,000 columns"):
+        load("1 1:1 2000000000:1\n")
+    assert load("7 10:30 17:00\n" * 5).table["column2"].tolist() == [10.5] * 5
+
+
+def test_libsvm_gives_the_model_the_bits_of_its_csv(tmp_path):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(200, 4)).round(5).clip(0), rng.choice([-1, 1], 200)
+    dump_svmlight_file(x, y, str(tmp_path / "sparse"), zero_based=False)
+    table = pd.DataFrame(x, columns=["x_1", "x_2", "x_3", "x_4"]).assign(label=y)
+    table.map(lambda value: f"{value:.16g}").to_csv(tmp_path / "clean", index=False)
+    settings = {"task": "label", "sensitive": "none", "defense": "none"}
+    studies = [Study(data=tmp_path / name, **settings) for name in ("sparse", "clean")]
+    assert len({inputs_sha256(prepare(study)) for study in studies}) == 1
+
+
+def test_stata_labels_make_classes_only_where_every_value_has_one(load):
+    table = pd.DataFrame({"sex": [1, 2] * 15, "age": [*range(5, 92, 3), 99]})
+    raw = as_stata(table, value_labels={"sex": {1: "m", 2: "f"}, "age": {99: "refused"}})
+    found = load(raw, read="missing=refused").table
+    assert found["sex"].tolist()[:2] == ["m", "f"]
+    np.testing.assert_array_equal(found["age"], [*range(5, 92, 3), np.nan])
+    twice = as_stata(table, value_labels={"sex": {1: "same", 2: "same"}})
+    with pytest.raises(InputError, match="--read types=guessed"):
+        load(twice)
+    assert load(twice, read="types=guessed").table["sex"].tolist()[:2] == [1, 2]
+
+
+@pytest.mark.parametrize("rows", range(2, 8))
+def test_xport_keeps_zeros_and_last_rows_with_blank_cells(load, rows):
+    table = pd.DataFrame({"n": np.arange(rows), "word": ["é", *[""] * (rows - 1)]})
+    found = load(as_xport(table)).table
+    assert found["n"].tolist() == list(range(rows))
+    assert found["word"].dropna().tolist() == ["é"]
+    with pytest.raises(InputError, match="several data sets"):
+        load(as_xport(table) * 2)
+
+
 ARFF = "@relation r\n@attribute a numeric\n@attribute b {1,0,none}\n@attribute c string\n@data\n"
 
 
@@ -174,8 +323,9 @@ def test_arff_kinds_are_as_declared(load):
 @pytest.mark.parametrize(
     ("raw", "words"),
     [
-        (ARFF + "1,0,x\n\n2,5,x\n", "line 8: a value is not among"),
-        (ARFF + "one,0,x\n", "line 6: a numeric attribute"),
+        (ARFF + "1,0,x\n\n2,5,x\n", "line 8: b is '5', which its @attribute does not list"),
+        (ARFF + "{1 7}\n", "line 6: b is '7'"),
+        (ARFF + "one,0,x\n", "line 6: a is 'one', which is no number"),
         (ARFF + "1,0\n", "line 6: it is not a row of 3"),
         (ARFF, "a header but no rows"),
         (ARFF.replace("@data", ""), "no @data"),
@@ -187,11 +337,39 @@ def test_arff_kinds_are_as_declared(load):
         (zipped({"a.csv": "a\n1", "b.csv": "a\n1"}), "archive of a.csv, b.csv.*unpack it"),
         (written(lambda to: np.save(to, np.ones(3))), "numpy.savez"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_bad_files_get_their_cause(load, raw, words):
     with pytest.raises(InputError, match=words):
-        load(raw)
+        load(raw, examples=True)
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        ARFF + "1,porphyria,x\n",
+        ARFF + "porphyria,0,x\n",
+        ARFF.replace("string", "date") + "1,0,porphyria\n",
+        ARFF.replace("@data", "") + "1,0,porphyria\n",
+        "porphyria since May\tsick\nnothing at all\twell\na cough\tsick\n",
+        "Ada,porphyria\nBo,flu\nCy,gout\n",
+        "61,porphyria,refused\n45,flu,1\n50,gout,2\n52,cold,3\n",
+        '{"a": 1}\n{"a": porphyria}\n',
+        '{"porphyria": [{"a": 1}], "flu": [{"b": 1}]}',
+        "1 1:2 2:3\n1 1:2 2:3\n0 1:porphyria\n",
+        zipped({"porphyria.png": "", "flu.png": ""}),
+        written(
+            lambda to: pd.DataFrame({"a": [1, 2]}).to_stata(
+                to, value_labels={"a": dict.fromkeys([1, 2], "porphyria")}
+            )
+        ),
+    ],
+    ids=range(12),
+)
+def test_no_error_quotes_a_cell_unasked(load, raw):
+    with pytest.raises(InputError) as error:
+        load(raw, task="y")
+    assert "porphyria" not in str(error.value).lower()
 
 
 @pytest.mark.parametrize("name", ["gzip", "bzip2", "xz", "zip"])

@@ -9,7 +9,7 @@ import pytest
 
 from fedlpl import InputError, Study
 from fedlpl.data import catalog
-from fedlpl.data.readers import grid, text
+from fedlpl.data.readers import delimited, grid
 from fedlpl.data.readers.table import read_plain
 
 ROWS = 40
@@ -273,7 +273,7 @@ def test_plain_reading_names_no_flag_that_its_command_lacks(tmp_path):
         (csv().replace("yes", '"yes', 1), {}, "line 4: a quote opens"),
         (stored("to_parquet")[:-20], {}, "damaged, or is no Parquet"),
         (stored("to_excel")[:-200], {}, "damaged, or is no xlsx"),
-        (b"\x89PNG\0\0", {}, "is not text"),
+        (b"\x89\x07\0\0", {}, "is not text"),
         (csv(), {"read": "decimals=comma"}, "did you mean 'decimal'"),
         (csv(), {"read": "encoding=ascii"}, "is not ascii text"),
         (csv(), {"kinds": "age=text"}, "no kind is called 'text'"),
@@ -297,6 +297,6 @@ def test_limits(load, monkeypatch, name, limit, most):
 
 def test_too_many_lines_are_refused_before_any_is_parsed(load, monkeypatch):
     monkeypatch.setattr(grid, "MAX_ROWS", 100)
-    monkeypatch.delattr(text, "gather")
+    monkeypatch.delattr(delimited, "gather")
     with pytest.raises(InputError, match="limit of 100 rows"):
         load(csv() * 10)

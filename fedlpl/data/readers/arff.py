@@ -4,10 +4,11 @@ liac-arff parses the rows. It knows no dates, cuts the fraction off an INTEGER, 
 forever over a malformed list of values, so it gets the header in a plainer spelling.
 """
 
+import bisect
 import itertools
 import re
 from array import array
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,17 +16,14 @@ import arff
 import pandas as pd
 import pyarrow as pa
 
-from fedlpl.common.files import decode
-from fedlpl.data.readers import text
 from fedlpl.data.readers.content import Content
 from fedlpl.data.readers.delimited import lines_of
-from fedlpl.data.readers.grid import Grid, check_size
-from fedlpl.data.readers.header import column_names
+from fedlpl.data.readers.grid import Grid, check_size, column_names
 from fedlpl.data.readers.options import Options
 from fedlpl.errors import InputError
 
 _CHUNK_CELLS = 200_000
-_START = re.compile(r"(?:\s*+%[^\r\n]*+)*+\s*+@(?:relation|attribute)\s", re.I)
+START = re.compile(r"(?:\s*+%[^\r\n]*+)*+\s*+@(?:relation|attribute)\s", re.I)
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _VALUE = rf"""{_QUOTED}|[^\s,{{}}'"]++"""
 _BEFORE_COMMENT = re.compile(rf"""((?:{_QUOTED}|[^%'"])*+)%""")
@@ -41,10 +39,6 @@ _DATE_PARTS = {
     **{"h": "%I", "mm": "%M", "ss": "%S", "SSS": "%f", "a": "%p", "Z": "%z", "XXX": "%z"},
     **{"X": "%z", "z": "%Z"},
 }
-_CAUSES = {
-    arff.BadNominalValue: "a value is not among those that its @attribute lists",
-    arff.BadNumericalValue: "a numeric attribute has a value that is no number",
-}
 
 
 @dataclass(frozen=True)
@@ -57,19 +51,14 @@ class _Attribute:
     pattern: str | None = None
 
 
-def is_arff(content: Content) -> bool:
-    return bool(_START.match(decode(content.head())[0]))
-
-
 def read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
-    whole, notices = text.decoded(content, options)
-    lines = _statements(whole)
+    lines = _statements(content.text)
     attributes = _header(lines, content)
-    check_size(content, whole.count("\n") - len(attributes) - 1000, len(attributes))
-    grid = Grid(str(content), {}, array("q"), "line", notices=notices)
+    check_size(content, content.text.count("\n") - len(attributes) - 1000, len(attributes))
+    grid = Grid(str(content), {}, array("q"), "line")
     chunks: list[list[Any]] = [[] for _ in attributes]
     types = [pa.float64() if each.kind == "number" else pa.string() for each in attributes]
-    rows = _rows(lines, attributes, grid)
+    rows = _rows(lines, attributes, grid, options)
     while some := list(itertools.islice(rows, max(_CHUNK_CELLS // len(attributes), 256))):
         check_size(content, len(grid.lines), len(attributes))
         for column, kind, cells in zip(chunks, types, zip(*some, strict=True), strict=True):
@@ -77,7 +66,9 @@ def read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
     names = column_names([each.name for each in attributes])
     for name, attribute, column, kind in zip(names, attributes, chunks, types, strict=True):
         cells = pa.chunked_array(column, kind)
-        grid.columns[name] = _dates(cells, attribute, grid) if attribute.kind == "date" else cells
+        if attribute.kind == "date":
+            cells = _dates(cells, attribute, grid, options)
+        grid.columns[name] = cells
         if attribute.kind:
             grid.declared[name] = attribute.kind
     return grid
@@ -100,7 +91,7 @@ def _header(lines: Iterator[tuple[int, str]], source: Content) -> list[_Attribut
         if not line.lower().startswith("@relation"):
             if (attribute := _attribute(line)) is None:
                 raise InputError(
-                    f"{source}, line {number}: cannot read {line[:60]!r}; write @attribute NAME "
+                    f"{source}, line {number}: cannot read the declaration; write @attribute NAME "
                     "and then numeric, string, date or {a, 'b c'}, and @data before the rows"
                 )
             attributes.append(attribute)
@@ -138,39 +129,72 @@ def _python_pattern(java: str) -> str:
 
 
 def _rows(
-    lines: Iterator[tuple[int, str]], attributes: list[_Attribute], grid: Grid
+    lines: Iterator[tuple[int, str]], attributes: list[_Attribute], grid: Grid, options: Options
 ) -> Iterator[list[Any]]:
-    numbers, weighted = array("q"), []
+    numbers, weighted, last = array("q"), [], ""
     grid.lines = numbers
 
-    def document() -> Iterator[str]:
-        yield "@relation rows"
-        yield from (f"@attribute a{place} {each.plain}" for place, each in enumerate(attributes))
-        yield "@data"
+    def body() -> Iterator[str]:
+        nonlocal last
         for number, line in lines:
             numbers.append(number)
             if line[-1] == "}" and (weight := _WEIGHT.search(line)):
                 line = line[: weight.start()]
                 weighted.append(number)
-            yield line if "," in line or line[:1] == "{" else line.replace("\t", ",")
+            last = line if "," in line or line[:1] == "{" else line.replace("\t", ",")
+            yield last
 
     try:
-        yield from arff.load(document(), return_type=arff.DENSE_GEN)["data"]
-    except (arff.ArffException, ValueError, IndexError, OverflowError) as error:
+        yield from _parsed([each.plain for each in attributes], body())
+    except (arff.BadNominalValue, arff.BadNumericalValue):
+        fault = _misfit(last, attributes, options)
+        raise InputError(f"{grid.place(len(numbers) - 1)}: {fault}") from None
+    except (arff.ArffException, ValueError, IndexError, OverflowError):
         if not numbers:
             raise InputError(
                 f"{grid.source}: an @attribute's values are misquoted; correct them"
             ) from None
-        usual = f"it is not a row of {len(attributes)} values, with quotes around any with spaces"
         raise InputError(
-            f"{grid.place(len(numbers) - 1)}: {_CAUSES.get(type(error), usual)}; correct the "
-            "line, and write ? for a missing value"
+            f"{grid.place(len(numbers) - 1)}: it is not a row of {len(attributes)} values, with "
+            "quotes around any with spaces; correct the line, and write ? for a missing value"
         ) from None
     if weighted:
         grid.notices.append(f"{len(weighted):,} rows have weights, which are ignored")
 
 
-def _dates(cells: Any, attribute: _Attribute, grid: Grid) -> Any:
+def _parsed(types: Iterable[str], rows: Iterable[str]) -> Any:
+    """Return liac-arff's generator of the rows' values."""
+    header = (f"@attribute a{place} {each}" for place, each in enumerate(types))
+    document = itertools.chain(["@relation rows"], header, ["@data"], rows)
+    return arff.load(document, return_type=arff.DENSE_GEN)["data"]
+
+
+def _misfit(row: str, attributes: list[_Attribute], options: Options) -> str:
+    """Say which of the row's values is not of its declared type. liac-arff does not."""
+    types = ["STRING"] * len(attributes)
+    values = next(_parsed(types, [row]))
+
+    def fails(count: int) -> bool:
+        try:
+            next(_parsed([each.plain for each in attributes[:count]] + types[count:], [row]))
+        except arff.ArffException:
+            return True
+        return False
+
+    place = bisect.bisect(range(1, len(types) + 1), False, key=fails)
+    found = _has_value(attributes[place], values[place], options)
+    if attributes[place].kind == "number":
+        return f"{found} is no number; correct it, or write ? for a missing value"
+    return f"{found} its @attribute does not list; add it there, or write ? for a missing value"
+
+
+def _has_value(attribute: _Attribute, value: str, options: Options) -> str:
+    if options.examples:
+        return f"{attribute.name} is {value[:40]!r}, which"
+    return f"{attribute.name} has a value (`fedlpl data show` prints it) that"
+
+
+def _dates(cells: Any, attribute: _Attribute, grid: Grid, options: Options) -> Any:
     texts = cells.to_pandas()
     try:
         moments = pd.to_datetime(
@@ -182,8 +206,9 @@ def _dates(cells: Any, attribute: _Attribute, grid: Grid) -> Any:
             "values as 2020-12-31T23:59:00, and no pattern"
         ) from None
     if (unread := (moments.isna() & texts.notna()).to_numpy()).any():
+        row = int(unread.argmax())
         raise InputError(
-            f"{grid.place(row := int(unread.argmax()))}: {attribute.name} is {texts[row][:40]!r}, "
-            "which does not fit the pattern of its @attribute; correct either"
+            f"{grid.place(row)}: {_has_value(attribute, texts[row], options)} does not fit the "
+            "pattern of its @attribute; correct either"
         )
     return pa.chunked_array([pa.array(moments.dt.tz_localize(None))])

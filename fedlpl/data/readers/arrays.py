@@ -1,4 +1,4 @@
-"""Reads arrays of images or features with their labels, from NumPy archives and IDX files."""
+"""Reads arrays of records with their labels: NumPy archives, IDX files and CIFAR's batches."""
 
 import math
 import re
@@ -16,15 +16,19 @@ from numpy.typing import NDArray
 from fedlpl.common.words import listed
 from fedlpl.data.readers.content import Content, content_of, damaged
 from fedlpl.data.readers.file_names import SPLITS
-from fedlpl.data.readers.grid import Grid, check_size
-from fedlpl.data.readers.header import column_names
+from fedlpl.data.readers.grid import Grid, check_size, column_names
+from fedlpl.data.readers.nested import chosen_input
 from fedlpl.data.readers.options import Options
 from fedlpl.errors import InputError
 
 Array = NDArray[Any]
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_NAMES_CLASSES = re.compile(r"label|class|target|^y$|^arr_\d+$", re.I)
+_NAMES_CLASSES = re.compile(r"label|class", re.I)
+_NAMES_A_TASK = re.compile(r"label|class|target|^y$|^arr_\d+$", re.I)
+_CIFAR_IMAGE = (3, 32, 32)
+# The bytes in front of each image of CIFAR-10 and of CIFAR-100, and how many classes each has.
+_CIFAR_LABELS = ({"label": 10}, {"coarse_label": 20, "label": 100})
 
 
 def is_npz(content: Content) -> bool:
@@ -64,9 +68,9 @@ def read_npz(content: Content, options: Options, wanted: Collection[str]) -> Gri
                 )
             arrays[name] = np.concatenate(parts) if len(parts) > 1 else parts[0]
     unused += [
-        f"{split}_{name}".strip("_") + f" ({len(array):,} long)"
+        f"{split}_{name}".strip("_") + f" ({len(each):,} long)"
         for split in splits
-        for name, array in splits[split].items()
+        for name, each in splits[split].items()
         if split not in order or name not in arrays
     ]
     if len(order) > 1:
@@ -77,9 +81,9 @@ def read_npz(content: Content, options: Options, wanted: Collection[str]) -> Gri
     return grid
 
 
-def _upright(array: Array, records: int) -> Array:
+def _upright(values: Array, records: int) -> Array:
     """Make a column of one row with a value for each record, as MATLAB keeps labels."""
-    return array[0] if array.shape == (1, records) else array
+    return values[0] if values.shape == (1, records) else values
 
 
 def is_idx(content: Content) -> bool:
@@ -91,7 +95,7 @@ def read_idx(content: Content, options: Options, wanted: Collection[str]) -> Gri
     images = _idx(content)
     if images.ndim < 3:
         raise InputError(f"{content} holds labels but no images; pass the images' file instead")
-    source = content_of(_labels_file(content.path, options))
+    source = content_of(_labels_file(content.path, options), options)
     if not is_idx(source) or (labels := _idx(source)).ndim > 2:
         raise InputError(f"{source} is no IDX file of labels; name one with --read labels=FILE")
     if len(labels) != len(images):
@@ -100,6 +104,26 @@ def read_idx(content: Content, options: Options, wanted: Collection[str]) -> Gri
             "name the right ones with --read labels=FILE"
         )
     return _grid(content, {"images": images, "label": labels}, [])
+
+
+def is_cifar(content: Content) -> bool:
+    return _cifar(content) is not None
+
+
+def read_cifar(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    return _grid(content, _cifar(content) or {}, [])
+
+
+def _cifar(content: Content) -> dict[str, Array] | None:
+    """Return a batch's images and labels. Only its length and its labels' range tell one."""
+    for labels in _CIFAR_LABELS:
+        length = len(labels) + math.prod(_CIFAR_IMAGE)
+        if content.size % length == 0:
+            records = np.frombuffer(content.read(), np.uint8).reshape(-1, length)
+            if (records[:, : len(labels)] < list(labels.values())).all():
+                images = records[:, len(labels) :].reshape(-1, *_CIFAR_IMAGE)
+                return {"images": images, **dict(zip(labels, records.T, strict=False))}
+    return None
 
 
 def _npy(content: Content, member: str) -> Array | None:
@@ -125,7 +149,10 @@ def _idx(content: Content) -> Array:
     with damaged(content, "IDX file"):
         shape = np.frombuffer(raw, ">u4", raw[3], offset=4).tolist()
         if len(raw) - start != (size := math.prod(shape) * kind.itemsize):
-            raise ValueError(f"its header promises {size:,} bytes, and {len(raw) - start:,} follow")
+            raise InputError(
+                f"{content} is damaged: its IDX header promises {size:,} bytes, and "
+                f"{len(raw) - start:,} follow; fetch it again"
+            )
         return np.frombuffer(raw, kind, offset=start).reshape(shape)
 
 
@@ -139,17 +166,16 @@ def _labels_file(images: Path, options: Options) -> Path:
             return path
     raise InputError(
         f"{images} holds images, and their labels' file is missing; put it beside them"
-        + f" as {name}" * ("labels" in name)
+        + (f" as {name}" if "labels" in name else "")
         + ", or pass --read labels=FILE"
     )
 
 
 def _grid(content: Content, arrays: Mapping[str, Array], unused: list[str]) -> Grid:
-    """Make the images of the one array with three axes or more, and columns of the others."""
-    pictures = [name for name, each in arrays.items() if each.ndim > 2]
-    if len(pictures) > 1:
-        raise InputError(f"{content}: {listed(pictures, 4)} could each be the images; keep one")
-    flat = {name: each for name, each in arrays.items() if each.ndim <= 2}
+    """Make the model's input of the array with three axes or more, and columns of the others."""
+    chosen = chosen_input(content, {name: each.shape[1:] for name, each in arrays.items()})
+    flat = {name: each for name, each in arrays.items() if each.ndim <= 2 and name != chosen}
+    unused = [*unused, *(name for name in arrays if name not in flat and name != chosen)]
     rows = len(next(iter(arrays.values())))
     check_size(content, rows, sum(math.prod(each.shape[1:]) for each in flat.values()))
     grid = Grid(str(content), {}, range(1, rows + 1))
@@ -161,7 +187,8 @@ def _grid(content: Content, arrays: Mapping[str, Array], unused: list[str]) -> G
             names.append(f"{name}_{place}" if len(parts) > 1 else name)
             with damaged(content, "NumPy archive"):
                 columns.append(pa.chunked_array([part.astype(part.dtype.newbyteorder("="))]))
-            kinds.append(_kind(name, part, of_images=bool(pictures)))
+            may_be_labels = len(parts) == 1 and content.options.rules == "current"
+            kinds.append(_kind(name, part, chosen is not None, may_be_labels))
     grid.columns = dict(zip(column_names(names), columns, strict=True))
     grid.declared = {name: kind for name, kind in zip(grid.columns, kinds, strict=True) if kind}
     left_out = (
@@ -170,16 +197,26 @@ def _grid(content: Content, arrays: Mapping[str, Array], unused: list[str]) -> G
     if not grid.columns:
         raise InputError(
             f"{content} holds no labels; save one, as a number or text, for each of the {rows:,} "
-            "images along the first axis" + f" ({left_out})" * bool(unused)
+            "images or signals along the first axis" + (f" ({left_out})" if unused else "")
         )
-    grid.notices += [left_out] * bool(unused)
-    grid.pixels = arrays[pictures[0]] if pictures else None
+    if unused:
+        grid.notices.append(left_out)
+    if chosen is not None:
+        grid.pixels = arrays[chosen] if arrays[chosen].ndim > 2 else arrays[chosen][:, None]
     return grid
 
 
-def _kind(name: str, cells: Array, of_images: bool) -> str | None:
-    """Images' labels are classes. As numbers, a hundred of them would be split at the median."""
+def _kind(name: str, cells: Array, has_input: bool, may_be_labels: bool) -> str | None:
+    """Whole labels are classes: beside images or signals, or else if they count from 0 or 1."""
     if cells.dtype.kind not in "iuf":
         return None
-    is_class = of_images and _NAMES_CLASSES.search(name) and (cells == cells.round()).all()
-    return "category" if is_class else "number"
+    if not (_NAMES_A_TASK.search(name) and len(cells) and (cells == cells.round()).all()):
+        return "number"
+    if has_input:
+        return "category"
+    # A table's `y` or `target` is as often an amount, so it is left to the rule for any task.
+    if may_be_labels and _NAMES_CLASSES.search(name):
+        values = np.unique(cells)
+        if values[0] in (0, 1) and values[-1] < 2 * len(values):
+            return "category"
+    return "number"

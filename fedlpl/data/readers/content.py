@@ -8,13 +8,16 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePath
 from typing import IO, Any
 
+from fedlpl.common.files import decode
+from fedlpl.data.readers.options import Options
 from fedlpl.errors import InputError
 
 MAX_BYTES = 4 * 2**30
-_HEAD_BYTES = 2**20  # ARFF files can open with pages of comments
+_HEAD_BYTES = 2**12
 # The first bytes of a compressed stream, and what opens it.
 STREAMS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -28,6 +31,7 @@ class Content:
     """What the file at `path` holds: its own bytes, or else those `unpacked` from it."""
 
     path: Path
+    options: Options
     unpacked: bytes | None = None
 
     def __str__(self) -> str:
@@ -40,8 +44,26 @@ class Content:
         with self.open() as file:
             return file.read(size)
 
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size if self.unpacked is None else len(self.unpacked)
+
     def head(self) -> bytes:
         return self.read(_HEAD_BYTES)
+
+    @cached_property
+    def decoded(self) -> tuple[str, str]:
+        """The text, and the name of its encoding."""
+        text, encoding = decode(self.read(), self.options.encoding)
+        if not encoding:
+            raise InputError(
+                f"{self} is not {self.options.encoding} text; pass --read encoding=NAME"
+            )
+        return text, encoding
+
+    @property
+    def text(self) -> str:
+        return self.decoded[0]
 
     def members(self) -> list[str]:
         """Return the files in a zip archive, less what macOS adds; none if it is no archive."""
@@ -55,25 +77,25 @@ class Content:
 
     def member(self, name: str) -> "Content":
         with damaged(self, "zip file"), self.open() as file:
-            return Content(self.path, zipfile.ZipFile(file).read(name))
+            return Content(self.path, self.options, zipfile.ZipFile(file).read(name))
 
 
-def content_of(path: Path) -> Content:
+def content_of(path: Path, options: Options) -> Content:
     """Check the file's size, and unpack it if it is one compressed stream."""
     if not path.is_file():
         raise InputError(f"{path} is not a file; check the path")
     check_bytes(path, path.stat().st_size)
-    packed = Content(path)
+    packed = Content(path, options)
     head = packed.head()
     opener = next((STREAMS[mark] for mark in STREAMS if head.startswith(mark)), None)
     if opener is None:
         return packed
-    with packed.open() as file, damaged(path, "compressed file"), opener(file) as stream:
+    with packed.open() as file, damaged(packed, "compressed file"), opener(file) as stream:
         # A stream does not state its size, so it is measured before any of it is kept.
         size = stream.seek(MAX_BYTES + 1)
         check_bytes(path, size)
         stream.seek(0)
-        return Content(path, stream.read(size))
+        return Content(path, options, stream.read(size))
 
 
 def check_bytes(source: object, size: int) -> None:
@@ -84,13 +106,13 @@ def check_bytes(source: object, size: int) -> None:
 
 
 @contextmanager
-def damaged(source: object, what: str) -> Iterator[None]:
+def damaged(content: Content, what: str, remedy: str = "export it again") -> Iterator[None]:
     """Turn a library's failure into an InputError. On damaged files they raise any type."""
     try:
         yield
     except InputError:
         raise
     except Exception as error:
-        raise InputError(
-            f"{source} is damaged, or is no {what} ({str(error)[:200]}); export it again"
-        ) from None
+        # A library's message can quote cells.
+        why = str(error)[:200] if content.options.examples else "`fedlpl data show` says more"
+        raise InputError(f"{content} is damaged, or is no {what} ({why}); {remedy}") from None

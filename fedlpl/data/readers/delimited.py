@@ -1,50 +1,63 @@
-"""Reads delimited text as spreadsheets and people really save it, one record at a time."""
+"""Reads delimited text, one record at a time, and gathers records into a grid."""
 
 import csv
-import itertools
 import re
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from array import array
+from collections.abc import Collection, Iterator
 
+from fedlpl.common.words import counted
+from fedlpl.data.dataset import folded
+from fedlpl.data.readers import layout
+from fedlpl.data.readers.content import Content
+from fedlpl.data.readers.grid import Grid, check_size, column_names, filled_width, text_columns
+from fedlpl.data.readers.grid import Record as Record
+from fedlpl.data.readers.options import Options
 from fedlpl.errors import InputError
 
-Record = tuple[int, list[str]]  # the line's number, and its cells
-
-_DELIMITERS = "\t;|,"  # the comma last, since cells hold it most often
-_LINES_TO_SNIFF = 60
 _LONG_CELL = 10_000  # characters
+_MAX_LINE = 2**22
 _LINE = re.compile(r"[^\r\n]++(?:\r\n?|\n)?|\r\n?|\n")
+_RULE = " -=_"  # what a line drawn between rows is made of
 
 csv.field_size_limit(2**31 - 1)  # a cell may hold a whole document
 
 
-@dataclass(frozen=True)
-class _Cut:
-    """A delimiter cuts so many `lines`, and `even` of them into the commonest `width`.
+def read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    text = content.text
+    rows = max(text.count("\n"), text.count("\r")) - layout.HEAD
+    check_size(content, rows, 1)
+    if any(len(line) > _MAX_LINE for line in lines_of(text)):
+        raise InputError(
+            f"{content} has a line of over {_MAX_LINE >> 20} MiB, so it is no table; save it as "
+            "CSV, with a line for each record"
+        )
+    separator = options.separator or layout.separator_of(lines_of(text))
+    found = records(text, content, separator)
+    if "\xa0" in text:
+        found = layout.cut_at_no_break_spaces(found)
+    if separator != ";" and options.rules == "current":
+        found = layout.without_terminators(found)
+    grid = gather(found, str(content), options, wanted, separator, rows)
+    grid.hints_at_commas = separator == ";"
+    return grid
 
-    `edges` are the characters that the cells start and end with.
-    """
 
-    lines: int
-    even: int
-    width: int
-    edges: set[str]
-
-    @property
-    def merit(self) -> int:
-        return self.lines + self.even
-
-    @staticmethod
-    def of(lines: list[str], delimiter: str) -> "_Cut":
-        rows: list[list[str]] = []
-        with suppress(csv.Error):
-            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-            rows.extend(cells for cells in reader if len(cells) > 1)
-        width, even = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
-        edges = {cell[end] for cells in rows for cell in cells if cell for end in (0, -1)}
-        return _Cut(len(rows), even, width, edges)
+def gather(
+    records: Iterator[Record],
+    source: str,
+    options: Options,
+    wanted: Collection[str],
+    separator: str | None = None,
+    expected_rows: int = 0,
+) -> Grid:
+    """Make a grid of the records of a text file, or of a sheet, which has no `separator`."""
+    grid = Grid(source, {}, array("q"), "line" if separator else "row")
+    titles, body = layout.find_table(records, grid, options, wanted, separator)
+    check_size(source, expected_rows, len(titles))
+    rows = _rows(_of_width(body, len(titles), grid, options), titles, grid)
+    columns = text_columns(rows, len(titles), grid)
+    grid.columns = dict(zip(column_names(titles), columns, strict=True))
+    return grid
 
 
 def lines_of(text: str) -> Iterator[str]:
@@ -52,56 +65,41 @@ def lines_of(text: str) -> Iterator[str]:
     return (line[0] for line in _LINE.finditer(text))
 
 
-def delimiter_of(text: str) -> str:
-    """Return the one that cuts the most of the first lines into equally many cells.
-
-    >>> delimiter_of("1,5;2,5\\n3,5;4,5"), delimiter_of("a,b,c\\nx;y,2,3")
-    (';', ',')
-    """
-    lines = list(itertools.islice(lines_of(text), _LINES_TO_SNIFF))
-    cuts = {delimiter: _Cut.of(lines, delimiter) for delimiter in _DELIMITERS}
-    # Every cell may have a comma, so it must cut more of them to win a tie.
-    best = max(cuts, key=lambda each: (cuts[each].merit, cuts[each].width - (each == ",")))
-    usual, spaces = cuts[best], _Cut.of(lines, " ")
-    # As in R's tables, where a comma is in some cells, or in every row but not in the header.
-    within_cells = (
-        spaces.width > usual.width
-        and spaces.even >= max(usual.even, 0.8 * len(lines))
-        and spaces.lines > usual.lines
-        and best not in spaces.edges
-    )
-    return " " if (usual.merit <= 2 or within_cells) and spaces.merit > max(len(lines), 4) else best
-
-
-def records(text: str, source: object, delimiter: str | None = None) -> Iterator[Record]:
-    """The records that hold anything, by default split at the delimiter of the first lines.
+def records(text: str, source: object, separator: str | None = None) -> Iterator[Record]:
+    """Yield the records that hold anything, by default split at the first lines' separator.
 
     >>> list(records("a;1,5;x\\n;;\\nb;2;y", "example"))
     [(1, ['a', '1,5', 'x']), (3, ['b', '2', 'y'])]
     """
-    delimiter = delimiter or delimiter_of(text)
-    reader = csv.reader(lines_of(text), delimiter=delimiter, skipinitialspace=True)
-    line = width = 0
+    separator = separator or layout.separator_of(lines_of(text))
+    start = end = width = 0
+
+    def counting() -> Iterator[str]:
+        nonlocal end
+        for line in lines_of(text):
+            end += 1
+            yield line
+
     # In prose a space follows a comma, so such a one parts no cells, unless the header's do.
-    first = next((each for each in lines_of(text) if delimiter in each), "")
-    spaced = first.count(f"{delimiter} ") == first.count(delimiter)
-    parting = re.compile(re.escape(delimiter) + "(?! )" * (not spaced))
+    first = next((each for each in lines_of(text) if separator in each), "")
+    spaced = first.count(f"{separator} ") == first.count(separator)
+    parting = re.compile(re.escape(separator) + ("" if spaced else "(?! )"))
     try:
-        for cells in reader:
-            if reader.line_num > line + 1 and (
+        for cells in layout.split(counting(), separator):
+            if end > start + 1 and (
                 _swallows_a_record(cells, parting, width) or _is_never_closed(cells[-1], text)
             ):
                 raise InputError(
-                    f"{source}, line {line + 1}: a quote opens a cell, and the cell runs on into "
+                    f"{source}, line {start + 1}: a quote opens a cell, and the cell runs on into "
                     "the rows below; close the quote, or remove it"
                 )
             if any(map(str.strip, cells)):
-                yield line + 1, cells
+                yield start + 1, cells
                 width = len(cells)
-            line = reader.line_num
+            start = end
     except csv.Error as error:
         raise InputError(
-            f"{source}, line {line + 1}: not delimited text ({error}); save it as CSV, and close "
+            f"{source}, line {start + 1}: not delimited text ({error}); save it as CSV, and close "
             "every quote"
         ) from None
 
@@ -119,3 +117,56 @@ def _swallows_a_record(cells: list[str], parting: re.Pattern[str], width: int) -
         if width > 1 and cut and ends_its_own and (len(cells) != width or cut[0] == width > 2):
             return True
     return False
+
+
+def _of_width(
+    records: Iterator[Record], width: int, grid: Grid, options: Options
+) -> Iterator[Record]:
+    """Yield the records with `width` cells each, and count those that are ragged."""
+    long: list[int] = []
+    spilled = 0  # cells in the first long one
+    short: list[int] = []
+    for line, cells in records:
+        if len(cells) == width:
+            yield line, cells
+        elif filled_width(cells) > width:
+            long.append(line)
+            spilled = spilled or filled_width(cells)
+        else:
+            if is_short := len(cells) < width and grid.unit == "line":  # a sheet omits its blanks
+                short.append(line)
+            if not (is_short and options.ragged == "skip"):
+                yield line, (cells + [""] * width)[:width]
+    if options.ragged == "skip":
+        if ragged := sorted(long + short):
+            grid.notices.append(
+                f"skipped {counted(len(ragged), 'row')} with more or fewer than {width} cells, "
+                f"first at {grid.unit} {ragged[0]}"
+            )
+    elif long:
+        raise InputError(
+            f"{grid.source}, {grid.unit} {long[0]}: {spilled} cells, but the table has {width} "
+            f"columns ({counted(len(long), 'such row')} in all); put quotes around a cell that "
+            "holds the separator, or skip such rows with --read ragged=skip. If the columns are "
+            "miscounted, pass --read header=LINE, separator=CHARACTERS or row-names=yes"
+        )
+    elif short:
+        grid.notices.append(
+            f"{len(short):,} rows end early, first at line {short[0]}; their last cells count as "
+            "missing, so check that the file is whole, or pass --read ragged=skip"
+        )
+
+
+def _rows(records: Iterator[Record], titles: list[str], grid: Grid) -> Iterator[list[str]]:
+    """Yield the cells, less repeated headers and drawn lines, and note their lines in `grid`."""
+    lines = array("q")
+    grid.lines, repeats = lines, 0
+    header = [folded(title) for title in titles]
+    for line, cells in records:
+        if cells[-1] == titles[-1] and [folded(cell) for cell in cells] == header:
+            repeats += 1
+        elif cells[-1].strip(_RULE) or "".join(cells).strip(_RULE):
+            lines.append(line)
+            yield cells
+    if repeats:
+        grid.notices.append(f"the header is repeated in {repeats:,} rows, which are skipped")

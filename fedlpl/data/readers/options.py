@@ -70,14 +70,15 @@ class Options(BaseModel):
             "a".encode(value)
         except (LookupError, ValueError):
             raise ValueError("should be an encoding, such as cp1251 or shift_jis") from None
-        return codecs.lookup(value).name
+        return codecs.lookup(value).name.removesuffix("-sig")
 
     @field_validator("separator")
     @classmethod
-    def _one_character(cls, value: str) -> str:
-        if len(character := _SEPARATORS.get(value, value)) != 1 or character in '"\r\n':
-            raise ValueError(f"should be one character, or one of {', '.join(_SEPARATORS)}")
-        return character
+    def _characters(cls, value: str) -> str:
+        characters = _SEPARATORS.get(value, value)
+        if not re.fullmatch(r'[^"\r\n]|[^"\r\n\w\\]+', characters):
+            raise ValueError(f"should be characters such as ::, or one of {', '.join(_SEPARATORS)}")
+        return characters
 
     @field_validator("missing", "not_missing", mode="before")
     @classmethod

@@ -1,5 +1,8 @@
-"""Reads Parquet files and DataFrames, whose columns declare their types."""
+"""Reads the formats whose columns declare their types: Parquet, Arrow, Stata, SAS, DataFrames."""
 
+import json
+import math
+import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -7,10 +10,15 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from fedlpl.common.files import decode
 from fedlpl.data.readers.content import Content, damaged
-from fedlpl.data.readers.grid import Grid, check_size
-from fedlpl.data.readers.header import column_names
+from fedlpl.data.readers.grid import Grid, check_size, column_names
+from fedlpl.data.readers.nested import flatten
 from fedlpl.data.readers.options import Options
+from fedlpl.errors import InputError
+
+_XPORT_MEMBER = b"HEADER RECORD*******MEMBER"
+_XPORT_ZERO = 16.0**-65  # what pandas makes of 0
 
 
 def read_parquet(content: Content, options: Options, wanted: Collection[str]) -> Grid:
@@ -19,19 +27,102 @@ def read_parquet(content: Content, options: Options, wanted: Collection[str]) ->
     with damaged(content, "Parquet file"), content.open() as stream:
         file = parquet.ParquetFile(stream)
         check_size(content, file.metadata.num_rows, len(file.schema_arrow))
-        table = file.read(use_threads=False)
-        table.validate(full=True)
-        # Parquet has no type for categories of numbers, nor for periods; pandas notes them here.
-        notes = {
-            each.get("field_name"): "category"
-            if each["pandas_type"] == "categorical"
-            else str(each["numpy_type"])
-            for each in (table.schema.pandas_metadata or {}).get("columns", ())
-        }
-        columns = dict(zip(column_names(table.column_names), table.columns, strict=True))
-        grid = Grid(str(content), columns, range(1, len(table) + 1))
-        _declare(grid, [notes.get(name, "") for name in table.column_names], options)
+        return _from_arrow(file.read(use_threads=False), content)
+
+
+def read_arrow(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    """Read a Feather file, or an Arrow stream as Hugging Face's save_to_disk writes it."""
+    from pyarrow import feather
+
+    with damaged(content, "Feather or Arrow file"), content.open() as stream:
+        if content.read(1) == b"\xff":
+            return _from_arrow(pa.ipc.open_stream(stream).read_all(), content)
+        return _from_arrow(feather.read_table(stream, use_threads=False), content)
+
+
+def _from_arrow(table: Any, content: Content) -> Grid:
+    options = content.options
+    check_size(content, *table.shape)
+    table.validate(full=True)
+    # Parquet has no type for categories of numbers, nor for periods; pandas notes them here.
+    notes = {
+        each.get("field_name"): "category"
+        if each["pandas_type"] == "categorical"
+        else str(each["numpy_type"])
+        for each in (table.schema.pandas_metadata or {}).get("columns", ())
+    }
+    columns = dict(zip(column_names(table.column_names), table.columns, strict=True))
+    grid = Grid(str(content), columns, range(1, len(table) + 1))
+    _declare(grid, [notes.get(name, "") for name in table.column_names], options)
+    if options.rules == "current" and options.types == "declared":
+        _name_classes(grid, table.schema)
     grid.columns.pop("__index_level_0__", None)  # the row numbers of pandas
+    if options.rules == "current":
+        flatten(grid, content)
+    return grid
+
+
+def _name_classes(grid: Grid, schema: Any) -> None:
+    """Put the names of Hugging Face's ClassLabel in place of its numbers. -1 means no label."""
+    about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = about.get("info", {}).get("features") or {}
+    for name, stored in zip(grid.columns, schema, strict=True):
+        feature = features.get(stored.name)
+        if not (isinstance(feature, dict) and "names" in feature):
+            continue
+        if pa.types.is_integer(stored.type):
+            names = feature["names"]
+            if len(set(names)) < len(names):  # ImageNet has two kinds of crane
+                names = [f"{each} ({number})" for number, each in enumerate(names)]
+            numbers = grid.columns[name].fill_null(-1).to_numpy()
+            named = pa.array(names, pa.string()).take(pa.array(numbers, mask=numbers < 0))
+            grid.columns[name], grid.declared[name] = pa.chunked_array([named]), "category"
+
+
+def read_stata(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    labeled = options.types == "declared"
+    remedy = "if two values share a label, pass --read types=guessed, and else export it again"
+    with damaged(content, "Stata file", remedy), content.open() as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about text that is Latin-1
+        frame = pd.read_stata(file, convert_categoricals=labeled)
+    for name, cells in frame.select_dtypes("category").items():
+        # Labels on only some values, as on 99 among ages, do not make the column a category.
+        if not all(isinstance(each, str) for each in cells.cat.categories):
+            frame[name] = cells.astype("string")
+    return _from_frame(frame, content)
+
+
+def read_sas(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    with damaged(content, "SAS data set", "export it as CSV"), content.open() as file:
+        frame = pd.read_sas(file, format="sas7bdat", encoding=None)
+    return _from_frame(frame, content)
+
+
+def read_xport(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    raw = content.read()
+    if raw.count(_XPORT_MEMBER) > 1:
+        raise InputError(f"{content} is a SAS transport file of several data sets; export one")
+    with damaged(content, "SAS transport file"), content.open() as file:
+        if len(raw) % 80:
+            raise ValueError("it ends within a card of 80 bytes")
+        reader: Any = pd.read_sas(file, format="xport", encoding=None, iterator=True)
+        # pandas takes blank cells in the last rows for padding, and would lose those rows.
+        filled = len(raw.rstrip(b" ")) - reader.record_start
+        reader.nobs = math.ceil(filled / reader.record_length)
+        frame = reader.read().replace(_XPORT_ZERO, 0.0)
+    return _from_frame(frame, content)
+
+
+def _from_frame(frame: pd.DataFrame, content: Content) -> Grid:
+    """Make a grid of a file that pandas read. Its texts may still be bytes."""
+    for name, cells in frame.items():
+        if pd.api.types.infer_dtype(cells) == "bytes":
+            texts = {
+                raw: decode(raw, content.options.encoding)[0] for raw in cells.dropna().unique()
+            }
+            frame[name] = cells.map(texts)
+    grid = read_frame(frame, str(content), content.options)
+    grid.lines = range(1, len(frame) + 1)
     return grid
 
 

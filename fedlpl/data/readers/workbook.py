@@ -9,8 +9,9 @@ from typing import Any
 from fedlpl.common.validation import choices
 from fedlpl.data.dataset import folded
 from fedlpl.data.readers.content import Content, damaged
-from fedlpl.data.readers.delimited import Record
-from fedlpl.data.readers.grid import HEAD, Grid, gather
+from fedlpl.data.readers.delimited import gather
+from fedlpl.data.readers.grid import Grid, Record
+from fedlpl.data.readers.layout import HEAD
 from fedlpl.data.readers.options import Options
 from fedlpl.errors import InputError
 
