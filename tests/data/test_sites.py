@@ -74,6 +74,12 @@ def test_a_column_that_restates_the_site_is_no_input(load):
     assert load([], kinds="beds=number")[1].drop == ("site",)
 
 
+def test_columns_match_however_their_words_are_joined(load):
+    names = {"a": "blood_type", "b": "Blood Type", "c": "bloodType", "d": "blood.type"}
+    dataset, _ = load({x: site(ord(x), **{name: ["A", "B"]}) for x, name in names.items()})
+    assert dataset.table.count().to_dict() == dict.fromkeys(["x", "y", "blood_type", "site"], 240)
+
+
 def test_a_site_without_labels_is_no_client(load):
     dataset, _ = load({"a": site(0), "b": site(1), "c": site(2, y=np.nan)})
     assert list(dataset.table["site"].cat.categories) == ["a", "b"]

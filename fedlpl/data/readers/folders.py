@@ -1,6 +1,7 @@
 """Opens a file, or a folder: of sites' files, of splits, or of a folder for each class."""
 
 import os
+import re
 from array import array
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -114,6 +115,8 @@ def _read_files(paths: Sequence[Path], options: Options, wanted: Collection[str]
     for path in used:
         parts.append(part := _open_file(path, options, wanted))
         check_size(folder, sum(len(each.lines) for each in parts), len(part.columns))
+    if options.rules != "earlier":
+        _spell_alike(parts)
     grid = joined_rows(parts, _name_of(folder))
     are_sites = bool(sites) and grid.clients is None
     choices, taken = _SITE_COLUMNS if are_sites else _SPLIT_COLUMNS, set(map(folded, grid.columns))
@@ -132,6 +135,20 @@ def _read_files(paths: Sequence[Path], options: Options, wanted: Collection[str]
             "the sites"
         )
     return Opened(grid, site=name)
+
+
+def _spell_alike(parts: Sequence[Grid]) -> None:
+    """Call a column as the first file does, where another writes Patient ID for patient_id."""
+    usual: dict[str, str] = {}
+    for part in parts:
+        keys = {
+            name: re.sub(r"[\s_]|(?<=[a-z])[.-](?=[a-z])", "", folded(name))
+            for name in part.columns
+        }
+        uses = Counter(keys.values())
+        names = {x: usual.setdefault(key, x) if uses[key] == 1 else x for x, key in keys.items()}
+        part.columns = {names[name]: cells for name, cells in part.columns.items()}
+        part.declared = {names[x]: kind for x, kind in part.declared.items() if x in names}
 
 
 def joined_rows(parts: Sequence[Grid], source: str) -> Grid:
