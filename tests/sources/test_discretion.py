@@ -11,10 +11,15 @@ from fedlpl.workflows.attack import open_trace
 
 PLANTED = "Quimby"
 FAILING = """
-import builtins
+import builtins, torch
 
 def anything(*_):
     return float(builtins.cell)
+
+def Checking():
+    model = torch.nn.Linear(8, 2)
+    model.register_forward_pre_hook(lambda _, inputs: {}[f"saw {float(inputs[0][0, 0])}"])
+    return model
 """
 
 
@@ -37,6 +42,14 @@ def test_the_message_of_the_users_code_is_not_quoted(settings, tmp_path, monkeyp
     assert "raised ValueError" in refusal(**settings)
     assert PLANTED not in refusal(**settings)
     assert PLANTED in refusal(**settings, examples=True)
+
+
+def test_nor_is_an_input_that_the_model_complains_of(settings, tmp_path):
+    (file := tmp_path / "failing.py").write_text(FAILING)
+    said = refusal(**settings | {"model": f"{file}:Checking"})
+    assert "raised KeyError at line" in said
+    assert "encode --data as the app does" in said
+    assert "saw " not in said
 
 
 @pytest.mark.parametrize("column", ["client", "outcome"])

@@ -22,7 +22,7 @@ RUN = SMALL | {"rounds": 2, "sensitive": "none"}
 @pytest.fixture(autouse=True)
 def out(tmp_path, monkeypatch):
     """A folder of the user's that is open to all, under a umask that hides nothing."""
-    rows = (f"{n % 17},{'ny'[n % 17 > 8]}\n" for n in range(400))
+    rows = (f"{n % 17 + n / 1000},{'ny'[n % 17 > 8]}\n" for n in range(400))
     (tmp_path / "t.csv").write_text("x,y\n" + "".join(rows))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(delivery.html, "render", lambda result: "")  # drawing is slow

@@ -20,7 +20,7 @@ FILES = {"result.json": "new", "report.html": "new page"}
 
 @pytest.fixture
 def study(tmp_path, monkeypatch):
-    rows = (f"{n % 17},{'ny'[n % 17 > 8]}\n" for n in range(400))
+    rows = (f"{n % 17 + n / 1000},{'ny'[n % 17 > 8]}\n" for n in range(400))
     (path := tmp_path / "t.csv").write_text("x,y\n" + "".join(rows))
     monkeypatch.setattr(delivery.html, "render", lambda result: result.command)  # drawing is slow
     usual = {"engine": "local", "defense": "none", "clients": 2, "rounds": 3, "sensitive": "none"}

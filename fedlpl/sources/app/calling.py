@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.errors import InputError
+from fedlpl.models.stages import PREDICTION_KEYS
 
 _LARGEST_EXACT = 2**24  # whole number in a float of 32 bits
-_USUAL_OUTPUTS = ("logits", "logit", "output", "out", "prediction", "pred")
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Calling:
                 f"it returns a {type(returned).__name__} with no tensor of predictions; return "
                 "a tensor, or a dict or tuple that holds one"
             )
-        key = min(widths, key=lambda x: (x not in _USUAL_OUTPUTS, widths[x] < fewest, widths[x]))
+        key = min(widths, key=lambda x: (x not in PREDICTION_KEYS, widths[x] < fewest, widths[x]))
         return replace(calling, output=key)
 
 

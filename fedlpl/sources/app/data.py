@@ -27,6 +27,7 @@ from fedlpl.data.properties import Property, parse_property
 from fedlpl.data.readers.table import read_plain
 from fedlpl.errors import InputError
 from fedlpl.models.network import Records
+from fedlpl.models.own.failures import withheld
 from fedlpl.sources.app.calling import Calling, packed
 from fedlpl.sources.app.task import Grouping, class_numbers, objective_of, records_of
 
@@ -93,17 +94,21 @@ def blaming(flag: str) -> Iterator[None]:
 
 
 @contextmanager
-def users_code(what: str, remedy: str, quoted: bool = True) -> Iterator[None]:
-    """Turn its failure into an InputError. Unless `quoted`, its message may show a record."""
+def users_code(what: str, remedy: str, examples: bool) -> Iterator[None]:
+    """Turn its failure into an InputError. Its own words may show a record, so need `examples`."""
     try:
         yield
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        raised = f"{what} raised {type(error).__name__}"
-        if quoted:
-            raise InputError(f"{raised} ({error}); {remedy}") from error
-        raise InputError(f"{raised} (--examples shows its message); {remedy}") from None
+        if examples:
+            raise InputError(f"{what} raised {type(error).__name__} ({error}); {remedy}") from error
+        raise InputError(with_remedy(withheld(what, error), remedy)) from None
+
+
+def with_remedy(fault: str, remedy: str) -> str:
+    """Return a fault of the user's code with this remedy, in place of the one for a model."""
+    return fault.replace("; fix the model", f"; {remedy}")
 
 
 def own_rows(given: AttackSettings) -> OwnRows:
@@ -144,7 +149,9 @@ def read_table(spec: str, given: AttackSettings, as_text: Sequence[str] = ()) ->
             f"an app's records cannot be a {spec}; pass a DataFrame, or (inputs, labels, table)"
         )
     table = spec.value if isinstance(spec, Given) else Path(spec)
-    return _dataset(Path(spec).name, read_plain(table, as_text, names_in(given.read)))
+    return _dataset(
+        Path(spec).name, read_plain(table, as_text, names_in(given.read), given.examples)
+    )
 
 
 def from_function(spec: str, flag: str, examples: bool) -> Rows:
@@ -164,11 +171,7 @@ def from_function(spec: str, flag: str, examples: bool) -> Rows:
         )
     if not (inputs.isfinite().all() and np.isfinite(targets).all()):
         raise InputError(f"{flag} {spec}: some values are not finite; fill them as the app does")
-    # Whatever is not a row of features costs as much as an image does.
-    rows = "table" if inputs.is_floating_point() else "text"
-    dataset = replace(
-        _dataset(Path(spec).name, table), modality=rows if inputs.dim() == 2 else "image"
-    )
+    dataset = replace(_dataset(Path(spec).name, table), modality=_modality_of(inputs))
     return Rows(dataset, inputs, targets, calling, shape)
 
 
@@ -180,6 +183,17 @@ def numbers_in(dataset: Dataset, names: Sequence[str], asked_by: str, remedy: st
             f"blanks are in {', '.join(raw[:10])}. {remedy}"
         )
     return np.ascontiguousarray(table.to_numpy(np.float64))
+
+
+def _modality_of(inputs: Tensor) -> str:
+    """
+    >>> [_modality_of(torch.zeros(2, *shape)) for shape in ([8], [3, 8, 8], [4, 256])]
+    ['table', 'image', 'signal']
+    """
+    if inputs.dim() == 2:
+        return "table" if inputs.is_floating_point() else "text"
+    is_picture = inputs.dim() == 4 and inputs.shape[1] in (1, 3)
+    return "signal" if inputs.is_floating_point() and not is_picture else "image"
 
 
 def _properties(given: AttackSettings, dataset: Dataset, task: Sequence[str]) -> list[Property]:
@@ -223,6 +237,8 @@ def _from_table(given: AttackSettings) -> Rows:
                 text=given.text,
                 task=given.task,
                 read=given.read or (),
+                kinds=[f"{name}=number" for name in names_in(given.task)],
+                group="none",
                 examples=given.examples,
             )
         )

@@ -88,7 +88,8 @@ def imitate(
         surrogate = replace(surrogate, training=_own_training(given, model, own, rounds))
         description, steps = Path(given.train).name, plain.steps_for(budget.records)
     else:
-        with users_code("training --model", "pass the app's own training with --train"):
+        remedy = "pass the app's own training with --train"
+        with users_code("training --model", remedy, given.examples):
             some = stand_ins[: _HEAVY_STAND_INS if budget.heavy else None]
             search = _Search(surrogate, likeness, some, budget, model.labels, differences)
             surrogate, source = search.best(_flagged(given), _hinted(run.settings))

@@ -13,12 +13,14 @@ from fedlpl.common.words import listed
 from fedlpl.config.attack import AttackSettings
 from fedlpl.errors import InputError
 from fedlpl.models.network import Network, Records, seeded
+from fedlpl.models.own.failures import tried
+from fedlpl.models.own.modes import return_self_from_train
 from fedlpl.models.own.trials import RECORDS, in_one_piece
 from fedlpl.models.stages import Ending
 from fedlpl.preparation.own_model import raw_module
 from fedlpl.results.simulation import CurvePoint
 from fedlpl.sources.app.calling import Called, Calling
-from fedlpl.sources.app.data import OwnRows, blaming, users_code
+from fedlpl.sources.app.data import OwnRows, blaming, with_remedy
 from fedlpl.sources.app.rounds import Round, Rounds
 from fedlpl.sources.app.run import AppRun
 
@@ -145,12 +147,19 @@ def _built(
 ) -> tuple[nn.Module, Calling, int]:
     """Return a new model, how to call it, and how many outputs it has."""
     doing = f"running it on inputs of shape {list(sample.inputs.shape)}"
+
+    def run(records: Records) -> tuple[nn.Module, Calling, int]:
+        return_self_from_train(model := copy.deepcopy(raw).float().cpu())
+        fitted = calling.fitted(model.eval(), records.inputs, wanted)  # which builds lazy layers
+        return model, fitted, fitted(model, records.inputs.clone())[0].numel()
+
     with blaming(f"--model {spec}"):
         raw = raw_module(spec, tuple(sample.inputs.shape[1:]), wanted, as_it_is)
-        with users_code(doing, "give the app's model, and encode --data as the app does"):
-            raw = copy.deepcopy(raw).float().cpu().eval()
-            calling = calling.fitted(raw, sample.inputs, wanted)  # which builds lazy layers
-            return raw, calling, calling(raw, sample.inputs.clone())[0].numel()
+        try:
+            return tried(doing, run, sample)
+        except InputError as error:
+            remedy = "give the app's model, and encode --data as the app does"
+            raise InputError(with_remedy(fault, remedy) for fault in error.problems) from None
 
 
 def _kept(model: nn.Module, layers: Sequence[str]) -> list[str]:
