@@ -1,8 +1,9 @@
 """Recognizes columns of people's names, e-mail addresses and phone numbers."""
 
-import importlib
 import re
+import unicodedata
 from functools import cache
+from importlib import resources
 
 import numpy as np
 
@@ -12,6 +13,7 @@ _SAMPLE = 200
 _MAX_LENGTH = 80  # of what is looked at in a cell
 _LETTER = r"[^\W\d_]"
 _MIN_GIVEN_NAMES = 8  # fewer could well be towns or colors
+_SHARE_OF_COMMON_NAMES = 0.25  # the list has only the common ones, and towns have fewer
 _MIN_UNLABELED = 20
 _EMAIL = rf"[^\s@]@[^\s@]+\.{_LETTER}{{2}}"
 _PHONE = (
@@ -37,18 +39,6 @@ _MAY_HEAD_NAMES = re.compile(r"names?|first|last|given|nom|nombre|nome|naam")
 _HEADS_PEOPLE = re.compile(rf"(^| )({_ROLE}|by)$")
 _HEADS_PHONES = re.compile(
     r"(^| )((tele|cell)?phone|tel|telefon[eo]?|mobile|cell|fax)( ?(number|num|no|nr|\d))?$"
-)
-_LOCALES = (
-    "en_US",
-    "en_GB",
-    "en_IN",
-    "de_DE",
-    "es_ES",
-    "fr_FR",
-    "it_IT",
-    "nl_NL",
-    "pl_PL",
-    "pt_BR",
 )
 
 
@@ -79,15 +69,21 @@ def personal_data(name: str, texts: Texts, rows: int) -> str | None:
 
 
 def _have_given_names(texts: list[str]) -> bool:
-    """Whether most start with a common given name, or have it after a comma."""
-    words = [text.casefold().rpartition(",")[2].split() for text in texts]
-    firsts = {each[0] for each in words if 0 < len(each) <= 4}
-    if len(firsts) < _MIN_GIVEN_NAMES or np.mean([len(each) > 4 for each in words]) > 0.5:
+    """Whether many start with a common given name, or have it after a comma."""
+    words = [_without_accents(text).rpartition(",")[2].replace("-", " ").split() for text in texts]
+    firsts = {each[0] for each in words if 0 < len(each) <= 5}
+    if len(firsts) < _MIN_GIVEN_NAMES or np.mean([len(each) > 5 for each in words]) > 0.5:
         return False
-    return len(firsts & _given_names()) > 0.6 * len(firsts)
+    known = len(firsts & _given_names())
+    return known > _MIN_GIVEN_NAMES / 2 and known > _SHARE_OF_COMMON_NAMES * len(firsts)
+
+
+def _without_accents(text: str) -> str:
+    letters = unicodedata.normalize("NFKD", text.casefold().replace("ł", "l"))
+    return "".join(letter for letter in letters if not unicodedata.combining(letter))
 
 
 @cache
 def _given_names() -> frozenset[str]:
-    modules = (importlib.import_module(f"faker.providers.person.{each}") for each in _LOCALES)
-    return frozenset(name.casefold() for each in modules for name in each.Provider.first_names)
+    lines = (resources.files(__package__) / "given_names.txt").read_text("ascii").splitlines()
+    return frozenset(name for line in lines if not line.startswith("#") for name in line.split())
