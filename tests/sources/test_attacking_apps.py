@@ -171,7 +171,7 @@ def test_a_stray_cell_gets_a_remedy_that_this_command_has(opened, task, tmp_path
     truth = task.truth(3)
     truth.assign(age=["old", *range(1, len(truth))]).to_csv(tmp_path / "t.csv", index=False)
     flags = {"truth": tmp_path / "t.csv", "task": "outcome", "train": f"{TASK}:train"}
-    with pytest.raises(InputError, match=r"age is 'old'.* with --read missing=TEXT$"):
+    with pytest.raises(InputError, match=r"age is 'old'.* with --read missing=old$"):
         opened(**flags, examples=True)
     with pytest.raises(InputError, match=r"with --read missing=TEXT$") as caught:
         opened(**flags)
