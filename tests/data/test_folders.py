@@ -73,11 +73,16 @@ def test_sites_that_differ_are_named(load):
 
 def test_a_folder_for_each_class(load):
     files = dict.fromkeys(["cat/1.png", "dog/1.png", "none/a/1.png", "cover.png", ".git/x.png"])
-    dataset = load({**files, "LICENSE.txt": "Free to use."})
+    dataset = load({**files, "LICENSE.txt": "Free to use.", "classes.json": '{"cat": 0}'})
     assert dataset.images[:, 0, 0, 0].tolist() == [0, 1, 2]
     assert dataset.table["label"].tolist() == ["cat", "dog", "none"]
     assert dataset.table["subfolder"].isna().tolist() == [True, True, False]
     assert "1 images are in no class's folder" in dataset.notices[0]
+
+
+def test_a_folder_of_other_files_is_refused_by_what_they_are(load):
+    with pytest.raises(InputError, match=r"holds 2 \.wav files"):
+        load(dict.fromkeys(["yes/1.wav", "no/1.wav"], "RIFF\0\0\0\0WAVEfmt "))
 
 
 def test_classes_below_splits_and_a_wrapping_folder(load):

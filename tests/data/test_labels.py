@@ -61,6 +61,13 @@ def test_plain_amounts_and_rules_are_not_asked_about():
     assert [len(labels(data, task=task).classes) for task in ("age", "y", "score>9")] == [2, 2, 2]
 
 
+def test_declared_classes_are_amounts_only_if_the_study_says_so():
+    data = table().assign(score=pd.Categorical(CLASSES))
+    assert len(labels(data, task="score").classes) == 30
+    assert labels(data, task="score", bins="score=9").classes == ("<=9", ">9")
+    assert load(data, task="score", objective="regression").table["score"].sum() == CLASSES.sum()
+
+
 def test_one_hot_labels_are_classes(tmp_path):
     one_hot = np.eye(30)[CLASSES]
     np.savez(tmp_path / "a.npz", features=X, labels=one_hot)

@@ -1,5 +1,7 @@
 """Which files of a folder are sites, and whether they write their columns alike."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +10,8 @@ from PIL import Image
 from fedlpl import InputError, Study
 from fedlpl.data import catalog
 from fedlpl.data.own_clients import with_implied
+from fedlpl.preparation.prepare import prepare
+from fedlpl.preparation.summary import data_summary
 
 ROWS = 60
 
@@ -153,6 +157,29 @@ def test_other_units_are_named(load):
     tables = {"A": site(0, weight=kilos), "B": site(1, weight=kilos * 2.2)}
     assert "weight is far larger in B.csv than in A.csv" in load(tables)[0].notices[-1]
     assert len(load(tables | {"B": site(1, weight=kilos + 15)})[0].notices) == 1
+
+
+def test_labels_that_are_passed_for_each_client():
+    x = site(0)[["x"]].to_numpy()
+    zero_or_one = np.arange(ROWS) % 2
+    skewed = catalog.for_study(Study(data=[(x, zero_or_one), (-x, zero_or_one + 1)], task="label"))
+    assert "label has other values in" in skewed.notices[0]
+    with pytest.raises(InputError, match="label has other values in"):
+        catalog.for_study(Study(data=[(x, zero_or_one), (-x, np.resize(["no", "yes"], ROWS))]))
+
+
+@pytest.mark.parametrize("group", [None, "none"])
+def test_each_of_leafs_users_is_a_client_whose_id_is_not_shown(tmp_path, group):
+    users = {
+        f"zorvan{n}": {"x": site(n)[["x"]].to_numpy().tolist(), "y": site(n)["y"].tolist()}
+        for n in range(25)
+    }
+    (tmp_path / "a.json").write_text(json.dumps({"users": list(users), "user_data": users}))
+    scenario = prepare(Study(data=tmp_path, task="y", sensitive="none", group=group))
+    assert scenario.dataset.person == (None if group else "user")
+    assert [len(set(rows // ROWS)) for rows in scenario.partitions] == [1] * (25 if group else 16)
+    assert "user" not in scenario.inputs
+    assert "zorvan" not in data_summary(scenario).model_dump_json()
 
 
 def test_the_data_frames_of_clients_are_checked_too():

@@ -17,7 +17,7 @@ from fedlpl.data.dataset import folded
 from fedlpl.data.readers import images
 from fedlpl.data.readers.content import check_bytes
 from fedlpl.data.readers.file_names import SPLITS, stem, tables_among
-from fedlpl.data.readers.formats import open_grid
+from fedlpl.data.readers.formats import open_grid, refuse_folder
 from fedlpl.data.readers.grid import Grid, check_size
 from fedlpl.data.readers.options import Options
 from fedlpl.data.readers.sites import sites_of
@@ -46,8 +46,9 @@ def open_path(path: Path, options: Options, wanted: Collection[str]) -> Opened:
     if not path.is_dir():
         return Opened(_open_file(path, options, wanted))
     earlier = options.rules == "earlier"
-    names = tables_among(each.name for each in path.iterdir() if not each.is_dir())
-    if not names:
+    names = tables_among((each.name for each in path.iterdir() if not each.is_dir()), earlier)
+    # JSON beside images mostly describes them, and is no table of their labels.
+    if not names or (all(x.endswith(".json") for x in names) and any(images.files_in(path))):
         grid, files = read_classes(path)
         return Opened(grid, files=files)
     if len(names) == 1:
@@ -89,6 +90,7 @@ def read_classes(folder: Path) -> tuple[Grid, images.ImageFiles]:
     if any(below := ["/".join(parts[len(names) - 1 :]) or None for parts in levels]):
         cells["subfolder"] = below
     if len(set(cells["label"])) < 2:
+        refuse_folder(folder)
         raise InputError(
             f"--data: the folder {folder} holds no table, and no folder of images for each class; "
             "add either, or pass --data TABLE --images FOLDER"

@@ -1,10 +1,12 @@
 """Finds out whose record each row of the user's table is."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
@@ -144,15 +146,20 @@ def possible_people(dataset: Dataset, ids: Mapping[str, pd.Series], guess: bool)
     once = ~table[COPIES].duplicated() if COPIES in table else np.ones(len(table), bool)
     found = [name for name, cells in ids.items() if _repeats(cells[once])]
     if guess and len(table.columns) <= _MAX_COLUMNS_COMPARED:
-        table = table[once].drop(columns=[COPIES, dataset.site], errors="ignore")
+        table = table[once] if COPIES in table else table
+        table = table.drop(columns=[COPIES, dataset.site], errors="ignore")
         kinds = {reading.name: reading.kind for reading in dataset.readings}
+        arrays = {
+            str(name): (cells if is_numeric(cells) else cells.cat.codes).to_numpy()
+            for name, cells in table.items()
+        }
         found += [
             name
             for name in table.columns
             if name not in ids
             and kinds[name] in ("number", "category")
             and not names_things(name)
-            and _fixes_a_trait(table, name)
+            and _fixes_a_trait(table[name], (own for x, own in arrays.items() if x != name))
         ]
     return found
 
@@ -169,9 +176,8 @@ def _repeats(cells: pd.Series) -> bool:
     return bool(cells.count() - cells.nunique() > MIN_SHARE * len(cells))
 
 
-def _fixes_a_trait(table: pd.DataFrame, name: str) -> bool:
+def _fixes_a_trait(cells: pd.Series, others: Iterable[NDArray[Any]]) -> bool:
     """Whether rows with one number in this column always share a coarser one, as a person's sex."""
-    cells = table[name]
     if is_numeric(cells):
         are_numbers = not (cells % 1).any()
     else:
@@ -185,13 +191,15 @@ def _fixes_a_trait(table: pd.DataFrame, name: str) -> bool:
     if 2 * len(pairs) < len(ends):
         return False
     pairs = pairs[:: -(-len(pairs) // _MAX_PAIRS)]
-    for _, other in table.iloc[pairs.ravel()].drop(columns=name).items():
-        first, last = pd.factorize(other)[0].reshape(-1, 2).T
+    for other in others:
+        if not np.array_equal(*other[pairs].T, equal_nan=True):
+            continue
+        first = pd.factorize(other[pairs[:, 0]])[0]
         shares = np.bincount(first + 1) / len(first)
         agree = shares @ shares
         # A trait jumps about from one person to the next, where the bins of an amount do not.
         jumps = np.mean(first[1:] != first[:-1]) > (1 - agree) / 2
         is_coarser = 2 * len(shares) < len(first)
-        if (first == last).all() and is_coarser and jumps and agree ** len(first) < _BY_CHANCE:
+        if is_coarser and jumps and agree ** len(first) < _BY_CHANCE:
             return True
     return False

@@ -35,7 +35,8 @@ def settled(
 
     The table must not depend on --sensitive or --drop, which one study changes from run to run.
     """
-    task = study.task or passed.task
+    unsaid = [name for name in ("task", "sensitive") if getattr(study, name) is None]
+    study = study.model_copy(update={name: dataset.implied.get(name, ()) for name in unsaid})
     asked_for = {name for name, request in requests.items() if request.keep or request.kind}
     if opened.site in dataset.table and not requests[str(opened.site)].is_task:
         dataset = _with_clients(replace(dataset, site=opened.site), str(opened.site))
@@ -46,18 +47,11 @@ def settled(
     of_sites = _naming_the_site(dataset)
     dataset = _withholding(dataset, of_sites - asked_for, "only says which site it is")
     if opened.grid.parts:
-        unchecked = {
-            opened.site,
-            opened.grid.clients,
-            *splits,
-            *of_sites,
-            *passed.inputs,
-            *passed.task,
-        }
+        unchecked = {opened.site, opened.grid.clients, *splits, *of_sites, *passed.inputs}
         unchecked |= {name for name in requests if requests[name].kind or columns[name].sign}
-        dataset = _with_codings_checked(dataset, study, opened, unchecked)
-    labeled = labeled_rows(dataset, task)
-    dataset = only_labeled(dataset, task)
+        dataset = _with_codings_checked(dataset, study, opened, passed, unchecked)
+    labeled = labeled_rows(dataset, study.task or ())
+    dataset = only_labeled(dataset, study.task or ())
     if study.group is None or dataset.person is not None:
         dataset = _with_people(dataset, study, columns, asked_for, splits)
     if study.group is None and dataset.person in (None, persons.COPIES):
@@ -116,13 +110,17 @@ def _withholding(dataset: Dataset, names: Collection[str], reason: str) -> Datas
 
 
 def _with_codings_checked(
-    dataset: Dataset, study: Study, opened: Opened, unchecked: Collection[str | None]
+    dataset: Dataset,
+    study: Study,
+    opened: Opened,
+    passed: Passed,
+    unchecked: Collection[str | None],
 ) -> Dataset:
     in_play = _columns_in(dataset, (*(study.task or ()), *(study.sensitive or ())))
     unused = _columns_in(dataset, study.drop) - in_play
     names = [name for name in dataset.table.columns if name not in unchecked and name not in unused]
-    # The parts of one data set share their coding, and may be sorted by their labels.
-    vital = () if opened.split else in_play
+    # One program codes all the shards of a data set, or all clients' labels, and may sort them.
+    vital = () if opened.split else in_play - {*passed.task}
     notices = codings.check(dataset.table[names], opened.grid, vital, study.examples)
     return replace(dataset, notices=(*dataset.notices, *notices))
 

@@ -47,6 +47,10 @@ def load(study: Study) -> Dataset:
     _check_rows(grid)
     if study.objective == "classification" and not earlier:
         passed = _with_one_hot_joined(passed, study.task)
+    task = _task_columns(study, passed)
+    for own, is_an_amount in task.items():
+        if is_an_amount and grid.declared.get(own) == "category":
+            del grid.declared[own]
     requests, files = _requests(study, opened, passed, options)
     fields, inputs = _inputs(study, grid, files, requests, options)
     unused = {folded(name) for name in rejoined(study.drop, grid.columns)}
@@ -55,8 +59,9 @@ def load(study: Study) -> Dataset:
     person = next((name for name in requests if requests[name].is_person), None)
     if not earlier:
         has_a_count = any(spec.isdecimal() for spec in study.bins)
-        for own in _maybe_classes(study, passed, requests):
-            columns[own] = labels.as_classes(columns[own], may_ask=not has_a_count)
+        for own, is_an_amount in task.items():
+            if not is_an_amount and requests[own].kind is None:
+                columns[own] = labels.as_classes(columns[own], may_ask=not has_a_count)
         if study.group is None:
             person = persons.found_among(columns, grid.clients, passed.inputs)
         if person is not None:
@@ -156,15 +161,16 @@ def _inputs(
     }
 
 
-def _maybe_classes(
-    study: Study, passed: objects.Passed, requests: Mapping[str, Request]
-) -> list[str]:
-    """Return the task's columns, but for those that the study says are amounts."""
-    if study.objective != "classification":
-        return []
-    named = {folded(name) for name in rejoined(study.task or passed.task, requests)}
-    named -= {folded(spec.rpartition("=")[0]) for spec in study.bins}
-    return [name for name in requests if folded(name) in named and requests[name].kind is None]
+def _task_columns(study: Study, passed: objects.Passed) -> dict[str, bool]:
+    """Return the columns that the task names, and whether the study says that each is an amount."""
+    columns = passed.grid.columns
+    named = {folded(name) for name in rejoined(study.task or passed.task, columns)}
+    with_cuts = {folded(spec.rpartition("=")[0]) for spec in study.bins}
+    return {
+        name: study.objective == "regression" or folded(name) in with_cuts
+        for name in columns
+        if folded(name) in named
+    }
 
 
 def _implied(passed: objects.Passed, study: Study, person: str | None) -> dict[str, Any]:
