@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import fedlpl
 from fedlpl import Study
 from fedlpl.data import catalog
 from fedlpl.data.own_clients import with_implied
@@ -217,6 +218,19 @@ def test_people_who_are_alike_stay_apart():
     traits = pd.DataFrame(rng.integers(3, size=(200, 4))).assign(patient=range(200))
     table = traits.loc[traits.index.repeat(20)]
     assert_units_are(load(table), table["patient"])
+
+
+def test_a_trace_finds_the_same_people_sites_and_rows_again(tmp_path):
+    table = oversampled(records(1200, sex=np.resize(["f", "m"], 1200)))
+    table["y"] = table["y"].where(table.index % 10 > 0)
+    (folder := tmp_path / "sites").mkdir()
+    for name, rows in {"north": table[:700], "south": table[700:]}.items():
+        rows.assign(hospital=name).to_csv(folder / f"{name}.csv", index=False)
+    quick = {"engine": "local", "defense": "none", "rounds": 12, "probes": 0, "clients": 2}
+    stored = {"out": tmp_path / "out", "keep_trace": True}
+    live = fedlpl.run(Study(data=folder, task="y", sensitive="sex", **quick, **stored))
+    assert sorted(live.data.sites) == ["north", "south"]
+    assert fedlpl.attack(tmp_path / "out").runs[0].leakage == live.runs[0].leakage
 
 
 def test_show_names_the_people(fedlpl_command, tmp_path):
