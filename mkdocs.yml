@@ -23,6 +23,7 @@ nav:
       - paper.md
       - own-data.md
       - text.md
+      - signals.md
       - own-model.md
       - training.md
       - own-flower-app.md

@@ -255,7 +255,8 @@ class Signals(Space):
         return records.clamp(self.low - span, self.high + span)
 
     def costs(self, some: Tensor, others: Tensor) -> Tensor:
-        return torch.cdist(*(self.standardized(x).flatten(1) for x in (some, others))).square()
+        ours, theirs = (self.standardized(x).flatten(1) for x in (some, others))
+        return torch.cdist(ours, theirs).square()
 
     def centers(self, groups: Tensor) -> Tensor:
         return groups.mean(dim=1)

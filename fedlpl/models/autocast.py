@@ -37,7 +37,8 @@ class WithoutAutocast(TorchFunctionMode):
 
 def uses_autocast(module: nn.Module, inputs: Tensor) -> bool:
     """Say whether a pass in training or in prediction turns autocast on."""
-    with WithoutAutocast() as mode, global_seed(0):
+    mode = WithoutAutocast()
+    with mode, global_seed(0):
         for training in (True, False):
             with suppress(Exception):  # which the later trials report
                 copy.deepcopy(module).train(training)(inputs.clone())

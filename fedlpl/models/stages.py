@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fedlpl.models.autocast import WithoutAutocast
 from fedlpl.models.random_layers import RandomLayer, global_seed
+from fedlpl.models.withholding import withholding
 
 _MIN_PROBABILITY = 1e-12
 PREDICTION_KEYS = ("logits", "logit", "output", "out", "prediction", "pred")
@@ -118,6 +119,7 @@ class Stage(nn.Module):
         with (
             self.seeder.seeded(inputs.device) if isinstance(self.seeder, Seeder) else nullcontext(),
             WithoutAutocast() if self.autocasts else nullcontext(),
+            withholding(),
         ):
             # A copy, since the user's code may change it in place, or view it as laid out in rows.
             returned = self.body(inputs.clone(memory_format=torch.contiguous_format))

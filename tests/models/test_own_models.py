@@ -20,6 +20,7 @@ from fedlpl.attacks.inversion.client_model import ClientModel
 from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.dp_sgd import DpSgd
 from fedlpl.defenses.turn import Step
+from fedlpl.errors import RunError
 from fedlpl.models.catalog import cut_after, layer_names
 from fedlpl.models.layer_gradients import per_sample_gradients
 from fedlpl.models.network import Network, Records, flatten, seeded
@@ -431,6 +432,14 @@ def test_an_error_repeats_no_value_of_the_records(run, row):
     told = "".join(traceback.format_exception(raised.value))
     assert str(secret) not in told
     assert "tensor(" not in told
+
+
+def test_nor_does_an_error_on_a_record_that_no_trial_met():
+    network = Network(adopt(Net(complaining), RECORDS, PRIVATE)[0], CPU)
+    secret = 9 * 8191
+    with pytest.raises(RunError, match=r"ValueError at line \d+ of test_own_models") as raised:
+        network.outputs(Records(torch.full((2, 12), float(secret)), RECORDS.labels[:2]))
+    assert str(secret) not in "".join(traceback.format_exception(raised.value))
 
 
 def averaging(net, x):

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -22,7 +23,9 @@ _WIDTH = 256
 _CHANNELS = 32
 _RATE = 3e-3
 _CHECKS = 20
-_LAYERS = {  # by the number of axes beside the channels
+_LAYERS: dict[
+    int, tuple[Callable[..., nn.Module], ...]
+] = {  # by the number of axes beside the channels
     1: (nn.Conv1d, nn.ConvTranspose1d, nn.AdaptiveAvgPool1d),
     2: (nn.Conv2d, nn.ConvTranspose2d, nn.AdaptiveAvgPool2d),
     3: (nn.Conv3d, nn.ConvTranspose3d, nn.AdaptiveAvgPool3d),
@@ -112,7 +115,7 @@ class _Upsampling(nn.Module):
         ratio = min((big - 1) / max(little - 1, 1) for little, big in sides)
         stride = 2 ** int(math.log2(max(1, ratio)))
         # A kernel below the stride would leave places unpainted. What runs over is cut off.
-        self._kept = tuple(map(slice, large))
+        self._kept = (slice(None), slice(None), *(slice(side) for side in large))
         kernel = tuple(max(stride, big - stride * (little - 1)) for little, big in sides)
         channels = max(_CHANNELS, min(inputs, _WIDTH))
         convolution, transposed, pooling = _LAYERS[len(sides)]
@@ -126,7 +129,7 @@ class _Upsampling(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         maps = rows.unflatten(1, self._shape)
         painted: Tensor = self.layers(maps.movedim(-1, 1) if self._maps_last else maps)
-        return painted[..., *self._kept].movedim(1, self._axis)
+        return painted[self._kept].movedim(1, self._axis)
 
 
 def _released(own: Records, known: MessageKnowledge) -> Tensor:

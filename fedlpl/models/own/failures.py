@@ -1,36 +1,22 @@
 """Tells of an error in a user's code, without repeating a value of their records."""
 
-import traceback
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import TypeVar
 
 import torch
 
 from fedlpl.errors import InputError
 from fedlpl.models.network import Records
+from fedlpl.models.withholding import unwrapped, withheld
 
 T = TypeVar("T")
-
-_LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[2]
 
 
 def failure(doing: str, error: BaseException) -> str:
     """Return the fault, for an error from code that was given no records."""
     reason = " ".join(str(error).split())[:300]
     return f"{doing} raised {type(error).__name__} ({reason}); fix the model"
-
-
-def withheld(doing: str, error: BaseException) -> str:
-    """Return the fault with the line that raised it, in place of the error's own words."""
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [x for x in frames if not any(map(Path(x.filename).is_relative_to, _LIBRARIES))]
-    place = f" at line {theirs[-1].lineno} of {Path(theirs[-1].filename).name}" if theirs else ""
-    return (
-        f"{doing} raised {type(error).__name__}{place} (its words are left out, since they may "
-        "hold values of the records); fix the model"
-    )
 
 
 def tried(doing: str, step: Callable[[Records], T], records: Records) -> T:
@@ -42,7 +28,8 @@ def tried(doing: str, step: Callable[[Records], T], records: Records) -> T:
         return step(records)
     except InputError:
         raise
-    except Exception as error:
+    except Exception as raised:
+        error = unwrapped(raised)
         if _complaint(step, _made_up(records)) == str(error):
             raise InputError(failure(doing, error)) from None
         raise InputError(withheld(doing, error)) from None
@@ -52,7 +39,7 @@ def _complaint(step: Callable[[Records], object], records: Records) -> str | Non
     try:
         step(records)
     except Exception as error:
-        return str(error)
+        return str(unwrapped(error))
     return None
 
 

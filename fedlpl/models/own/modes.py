@@ -35,7 +35,7 @@ def keep_frozen(module: nn.Module, inputs: Tensor) -> list[str]:
         trial(inputs.clone())
     frozen = frozen | {name for name, layer in trial.named_modules() if not layer.training}
     for name in frozen & layers.keys():
-        layers[name].train = partial(_train, layers[name], frozen=True)  # type: ignore[method-assign]
+        layers[name].train = partial(_train, layers[name], frozen=True)
     module.train()
     return [n for n, layer in layers.items() if n in resting - frozen and _follows_mode(layer)]
 
