@@ -90,3 +90,13 @@ class Modality(ABC, Generic[SpaceT]):
     @abstractmethod
     def example(self, space: SpaceT, encoding: AnyEncoding, pairs: Paired) -> Pairs:
         """Return the first true and recovered records, as text or pictures."""
+
+
+class HeavyModality(Modality[SpaceT]):
+    """Large arrays, of which an attacker can afford few."""
+
+    heavy = True
+    rounds = 200
+    shadow_budget = 112, 60, 300
+    surrogate_records = 100
+    bench_batch_size, bench_trials = 1, 5

@@ -10,7 +10,7 @@ from torch.nn.functional import conv2d
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.split import Split
-from fedlpl.modalities.base import EXAMPLE_RECORDS, AnyEncoding, Modality, Paired
+from fedlpl.modalities.base import EXAMPLE_RECORDS, AnyEncoding, HeavyModality, Paired
 from fedlpl.modalities.pictures import picture_of, png
 from fedlpl.modalities.spaces import Images
 from fedlpl.models.network import Records
@@ -21,12 +21,7 @@ _WINDOW, _SIGMA = 11, 1.5
 _STEADYING = (1e-4, 9e-4)
 
 
-class ImageModality(Modality[Images]):
-    heavy = True
-    rounds = 200
-    shadow_budget = 112, 60, 300
-    surrogate_records = 100
-    bench_batch_size, bench_trials = 1, 5
+class ImageModality(HeavyModality[Images]):
     headline = "psnr"
 
     def encoded(

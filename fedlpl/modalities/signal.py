@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.split import Split
-from fedlpl.modalities.base import EXAMPLE_RECORDS, AnyEncoding, Modality, Paired
+from fedlpl.modalities.base import EXAMPLE_RECORDS, AnyEncoding, HeavyModality, Paired
 from fedlpl.modalities.image import psnr
 from fedlpl.modalities.pictures import png, signal_pictures
 from fedlpl.modalities.spaces import Signals
@@ -23,12 +23,7 @@ _EXACT = 0.01  # standard deviations
 _PLANTED = 2.0  # standard deviations
 
 
-class SignalModality(Modality[Signals]):
-    heavy = True
-    rounds = 200
-    shadow_budget = 112, 60, 300
-    surrogate_records = 100
-    bench_batch_size, bench_trials = 1, 5
+class SignalModality(HeavyModality[Signals]):
     headline = "correlation"
 
     def encoded(
