@@ -57,10 +57,10 @@ def for_study(study: Study) -> Dataset:
         raise InputError(
             f"--data: no data set or file is called {study.data!r}; {choices(study.data, DATASETS)}"
         )
-    from fedlpl.data.readers import table
+    from fedlpl.data.own import loading
 
     with readable(study.data):
-        return table.load(study)
+        return loading.load(study)
 
 
 def load(name: str, data_dir: Path | None) -> Dataset:

@@ -188,6 +188,7 @@ def coarse_tables():
     yield "restated", levels.join((levels * 2).add_suffix("b"))
     yield "correlated", pd.DataFrame(rng.random((2000, 20)) < rng.random((30, 20))[kinds])
     yield "one fine column", pd.DataFrame({"x": rng.normal(size=2000).round(2), "y": kinds % 2})
+    yield "a label that follows", pd.DataFrame({"age": levels[0] * 30 + kinds, "y": levels[0] > 1})
     yield "zeros", records(2000).mul(kinds > 5, axis=0).assign(y=kinds % 2)
     yield "under 1%", pd.concat([records(2000), records(2000)[:15]])
 

@@ -73,6 +73,12 @@ def test_the_range_of_pixels(tmp_path):
     assert_shown_only_on_request(tmp_path / "a.npz", "7319")
 
 
+def test_what_a_data_set_raises():
+    items = [{"x": 1, "zorvan": 0}, *[{"x": 1}] * 4]
+    assert "zorvan" in said(items, examples=True)
+    assert "zorvan" not in said(items, examples=False)
+
+
 def test_plain_reading():
     table = frame(v=[*range(59), "zorvan"])
     with pytest.raises(InputError, match=r"row 59: v has an odd cell.*fedlpl data show") as error:

@@ -181,15 +181,15 @@ def test_each_of_leafs_users_is_a_client_whose_id_is_not_shown(tmp_path, group):
     )
     assert scenario.dataset.person == (None if group else "user")
     assert [len(set(rows // ROWS)) for rows in scenario.partitions] == [1] * clients
-    assert "user" not in scenario.inputs
+    assert scenario.dataset.site == ("user" if group else None)
     assert "zorvan" not in data_summary(scenario).model_dump_json()
 
 
 def test_a_feature_that_a_sparse_file_never_has_is_zero_there(tmp_path):
-    (tmp_path / "a.libsvm").write_text("1 1:0.5\n0 1:2\n")
+    (tmp_path / "a.libsvm").write_text("1 1:0.5 2:1\n0 1:2 2:1\n")
     (tmp_path / "b.libsvm").write_text("1 1:3 5:7\n0 4:1\n")
     table = catalog.for_study(Study(data=tmp_path)).table.drop(columns=["label", "site"])
-    assert table.sum(skipna=False).tolist() == [5.5, 0, 0, 1, 7]
+    assert table.sum(skipna=False).tolist() == [5.5, 2, 0, 1, 7]
 
 
 def test_the_data_frames_of_clients_are_checked_too():

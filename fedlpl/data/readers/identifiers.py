@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
-from fedlpl.data.encoding import MAX_CATEGORIES
 from fedlpl.data.readers import values
 from fedlpl.data.readers.spellings import Spellings
 
 MIN_IDENTIFIERS = 20
+_MAX_CATEGORIES = 100
 _ROWS_FOR_A_CATEGORY = 5
 _NAMES_AN_ID = re.compile(
     r"(^|[\W_])(?i:id|uuid|guid|identifier|ssn|mrn|e-?mail|phone)($|[\W_])|[a-z](Id|ID)$"
@@ -116,7 +116,7 @@ def numbers_categories(spellings: Spellings) -> bool:
     header, distinct = words(spellings.name), len(spellings.distinct)
     if not header.endswith(" id") or _HEADS_SUBJECTS.fullmatch(header):
         return False
-    most = MIN_IDENTIFIERS - 1 if _HEADS_OTHERS.fullmatch(header) else MAX_CATEGORIES
+    most = MIN_IDENTIFIERS - 1 if _HEADS_OTHERS.fullmatch(header) else _MAX_CATEGORIES
     rows = 2 if names_things(header) else _ROWS_FOR_A_CATEGORY
     return distinct <= min(most, spellings.counts.sum() / rows)
 

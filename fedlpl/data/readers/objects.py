@@ -100,7 +100,7 @@ def _one(value: Any, source: str, options: Options, classes: bool) -> Passed:
     if isinstance(value, pd.DataFrame):
         return Passed(read_frame(value, source, options))
     if is_a(value, "Dataset") or (isinstance(value, list) and len(value) > 3):
-        value = _collated(value, source)
+        value = _collated(value, source, options.examples)
     if isinstance(value, Mapping):
         return Passed(_grid([value], source, options)[0])
     if not isinstance(value, tuple | list) or len(value) not in (2, 3):
@@ -134,15 +134,16 @@ def _type(grid: Grid, name: str) -> Any:
     return grid.columns[name].slice(0, 1).to_numpy().dtype
 
 
-def _collated(records: Any, source: str) -> Any:
+def _collated(records: Any, source: str, examples: bool) -> Any:
     """Return a data set's items as one: a tuple or a dict of arrays."""
     try:
         indexed = isinstance(records, Sized) and not is_a(records, "IterableDataset")
         items = [records[row] for row in range(len(records))] if indexed else list(records)
         return _stacked(items) if items else {}
     except Exception as error:
+        said = error if examples else "--examples shows its message"  # which may quote a record
         raise InputError(
-            f"reading {source} raised {type(error).__name__} ({error}); each item should be "
+            f"reading {source} raised {type(error).__name__} ({said}); each item should be "
             f"{_SHAPES}, or a dict, and all of one shape"
         ) from error
 

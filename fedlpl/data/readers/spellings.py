@@ -24,6 +24,8 @@ _BUILT_IN = parse_options((), examples=True)
 _SAMPLE = 200
 # Words for "missing" that are answers where the file declares them as categories.
 _ANSWERS = frozenset({"none", "nil", "na"})
+_YES_OR_NO = frozenset({"yes", "no", "y", "n", "true", "false"})
+_NONE = ("none", "nil")
 
 
 class Spellings:
@@ -121,3 +123,14 @@ class Spellings:
             if shown and self.missing_words:
                 detail += f" ({', '.join(list(dict.fromkeys(self.missing_words))[:MAX_SHOWN])})"
         return Reading(self.name, kind, detail)
+
+
+def with_none_as_a_class(spellings: Spellings) -> Spellings:
+    """Beside Insomnia and Apnea, None is an answer. Beside numbers, or yes and no, it is a gap."""
+    options = spellings.options
+    if not {word.lower() for word in spellings.missing_words} & ({*_NONE} - {*options.missing}):
+        return spellings
+    if spellings.among(_YES_OR_NO).all() or not values.matches(spellings.texts, r"^\pL").all():
+        return spellings
+    options = options.model_copy(update={"not_missing": (*options.not_missing, *_NONE)})
+    return Spellings(spellings.grid, spellings.name, options)

@@ -10,13 +10,14 @@ from scipy.special import pdtrc
 
 from fedlpl.common.arrays import Ints
 from fedlpl.data.dataset import FEW, Dataset, is_numeric
+from fedlpl.data.split import MIN_UNITS
 
 MIN_SHARE = 0.01  # of the rows, that repeat another
 _BEYOND_CHANCE = 10  # times as many equal rows as independent columns would give
 _LEVEL = 1e-3
 _UNSEEN = 0.1  # equal rows that chance may give a row that has no near match
 _BLOCKS = (2, 4, 16)
-_MIN_COARSE_ROWS = 50  # fewer different rows of coarse columns are kinds of people, and no people
+_MIN_COARSE_ROWS = 50
 
 Hashes = NDArray[np.uint64]
 
@@ -39,10 +40,20 @@ def copies_in(dataset: Dataset, ignored: Collection[str], people: Ints | None) -
         return None
     # A column that restates another, as a name does its code, tells no more rows apart.
     fields = list({hash(pd.factorize(cells)[0].tobytes()): cells for cells in fields}.values())
-    is_coarse = distinct < _MIN_COARSE_ROWS and all(cells.nunique() <= FEW for cells in fields)
-    if len(fields) < 2 or is_coarse or not _beyond_chance([x.iloc[judged] for x in fields]):
+    if _are_kinds(fields, distinct) or not _beyond_chance([x.iloc[judged] for x in fields]):
         return None
     return rows
+
+
+def _are_kinds(fields: Sequence[pd.Series], distinct: int) -> bool:
+    """Whether the different rows are just the few that such columns allow, and no people."""
+    fine = [cells for cells in fields if cells.nunique() > FEW]
+    if distinct < MIN_UNITS or len(fields) < 2:
+        return True
+    if not fine:
+        return distinct < _MIN_COARSE_ROWS
+    # As where the label follows from the age, and nothing else is known.
+    return len(fine) == 1 and fine[0].name is not None and fine[0].nunique() == distinct
 
 
 def _beyond_chance(fields: Sequence[pd.Series]) -> bool:
@@ -74,7 +85,7 @@ def _is_unlikely(count: Any, by_chance: Any) -> Any:
 
 
 def _payload(dataset: Dataset) -> Iterator[pd.Series]:
-    """Each row's image, signal or text, as a hash."""
+    """Each row's image, signal or text, as a hash. Unlike a column, these have no name."""
     if dataset.texts is not None:
         yield pd.Series(pd.util.hash_array(dataset.texts))
     for array in (dataset.images, dataset.signals):
@@ -106,4 +117,4 @@ def _blocks(fields: int) -> list[range]:
 def _others_like(hashes: Hashes) -> NDArray[np.float64]:
     """Count for each row the other rows that have its hash."""
     codes = pd.factorize(hashes)[0]
-    return np.bincount(codes)[codes] - 1.0
+    return (np.bincount(codes)[codes] - 1).astype(np.float64)

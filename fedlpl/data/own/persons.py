@@ -13,8 +13,8 @@ from scipy.sparse.csgraph import connected_components
 from fedlpl.common.arrays import Ints
 from fedlpl.common.words import listed
 from fedlpl.data.dataset import Dataset, is_numeric
+from fedlpl.data.own.copies import MIN_SHARE, copies_in
 from fedlpl.data.readers.columns import ReadColumn
-from fedlpl.data.readers.copies import MIN_SHARE, copies_in
 from fedlpl.data.readers.identifiers import MIN_IDENTIFIERS, is_numeric_identifier, names_things
 
 COPIES = "(copies)"  # the column that is added where only copies say who is who
@@ -192,7 +192,7 @@ def _fixes_a_trait(cells: pd.Series, others: Iterable[NDArray[Any]]) -> bool:
         return False
     pairs = pairs[:: -(-len(pairs) // _MAX_PAIRS)]
     for other in others:
-        if not np.array_equal(*other[pairs].T, equal_nan=True):
+        if not np.array_equal(other[pairs[:, 0]], other[pairs[:, 1]], equal_nan=True):
             continue
         first = pd.factorize(other[pairs[:, 0]])[0]
         shares = np.bincount(first + 1) / len(first)

@@ -12,7 +12,6 @@ import pyarrow as pa
 from fedlpl.data.bins import plain
 from fedlpl.data.dataset import FEW, folded
 from fedlpl.data.encoding import MAX_CLASSES
-from fedlpl.data.readers import values
 from fedlpl.data.readers.columns import ReadColumn
 from fedlpl.data.readers.grid import Grid
 from fedlpl.data.readers.identifiers import words
@@ -30,8 +29,6 @@ _HEADS_AMOUNTS = re.compile(
     r"length|duration|(minute|hour|day|week|month|year)s)( |$)"
 )
 _MIN_ROWS_FOR_A_CLASS = 2
-_YES_OR_NO = frozenset({"yes", "no", "y", "n", "true", "false"})
-_NONE = ("none", "nil")
 
 
 def as_classes(column: ReadColumn, may_ask: bool) -> ReadColumn:
@@ -64,17 +61,6 @@ def as_classes(column: ReadColumn, may_ask: bool) -> ReadColumn:
         f"classes or amounts; for classes, pass --kinds {shlex.quote(f'{cells.name}=category')}; "
         "for amounts, --objective regression, or --bins 2 to split them at the median"
     )
-
-
-def with_none_as_a_class(spellings: Spellings) -> Spellings:
-    """Beside Insomnia and Apnea, None is an answer. Beside numbers, or yes and no, it is a gap."""
-    options = spellings.options
-    if not {word.lower() for word in spellings.missing_words} & ({*_NONE} - {*options.missing}):
-        return spellings
-    if spellings.among(_YES_OR_NO).all() or not values.matches(spellings.texts, r"^\pL").all():
-        return spellings
-    options = options.model_copy(update={"not_missing": (*options.not_missing, *_NONE)})
-    return Spellings(spellings.grid, spellings.name, options)
 
 
 def join_one_hot(grid: Grid, name: str) -> list[str]:

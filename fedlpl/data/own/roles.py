@@ -11,8 +11,8 @@ from fedlpl.common.arrays import Bools
 from fedlpl.common.words import listed
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import FEW, Dataset, is_numeric, rejoined
+from fedlpl.data.own import codings, persons
 from fedlpl.data.properties import parse_property
-from fedlpl.data.readers import codings, persons
 from fedlpl.data.readers.columns import ReadColumn, Request
 from fedlpl.data.readers.folders import Opened
 from fedlpl.data.readers.objects import Passed
