@@ -4,6 +4,8 @@ python experiments/speed/readers.py [FORMAT ...]
 """
 
 import gzip
+import io
+import json
 import resource
 import subprocess
 import sys
@@ -73,6 +75,42 @@ def write_classes(path, count):
         Image.fromarray(image).save(path / str(label) / f"{number}.png")
 
 
+def write_leaf(path, rows):
+    rng = np.random.default_rng(0)
+    users = {
+        f"u{user}": {"x": rng.normal(size=(50, 20)).round(4).tolist(), "y": [0, 1] * 25}
+        for user in range(rows // 50)
+    }
+    path.write_text(json.dumps({"users": list(users), "user_data": users}))
+
+
+def write_libsvm(path, rows):
+    from sklearn.datasets import dump_svmlight_file
+
+    features = np.random.default_rng(0).normal(size=(rows, 20)).round(4).clip(0)
+    dump_svmlight_file(features, np.arange(rows) % 2, str(path), query_id=np.arange(rows) // 50)
+
+
+def write_cifar(path, count):
+    records = np.random.default_rng(0).integers(256, size=(count, 3073), dtype="u1")
+    records[:, 0] %= 10
+    records.tofile(path)
+
+
+def write_parquet_images(path, count):
+    images, labels = pictures(count)
+    files = []
+    for image in images:
+        Image.fromarray(image).save(file := io.BytesIO(), "PNG")
+        files.append({"bytes": file.getvalue(), "path": None})
+    pd.DataFrame({"image": files, "label": labels}).to_parquet(path)
+
+
+def write_parquet_lists(path, rows):
+    features = np.random.default_rng(0).normal(size=(rows, 20)).round(4)
+    pd.DataFrame({"x": list(features), "y": np.arange(rows) % 2}).to_parquet(path)
+
+
 # Each format's writer, and its usual number of records.
 FORMATS = {
     "short-header": (lambda path, rows: table(rows).to_csv(path, index_label=False), 30_000),
@@ -81,6 +119,15 @@ FORMATS = {
     "sites": (write_sites, 30_000),
     "arff": (write_arff, 30_000),
     "sparse-arff": (lambda path, rows: write_arff(path, rows, sparse=True), 30_000),
+    "json": (lambda path, rows: table(rows).to_json(path, orient="records"), 30_000),
+    "jsonl": (lambda path, rows: table(rows).to_json(path, orient="records", lines=True), 30_000),
+    "leaf": (write_leaf, 30_000),
+    "libsvm": (write_libsvm, 30_000),
+    "stata": (lambda path, rows: table(rows).to_stata(path, write_index=False), 30_000),
+    "feather": (lambda path, rows: table(rows).to_feather(path), 30_000),
+    "lists": (write_parquet_lists, 30_000),
+    "hub-images": (write_parquet_images, 3_000),
+    "cifar": (write_cifar, 10_000),
     "npz": (write_npz, 60_000),
     "idx": (write_idx, 60_000),
     "classes": (write_classes, 3_000),

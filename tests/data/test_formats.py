@@ -309,6 +309,15 @@ def test_xport_keeps_zeros_and_last_rows_with_blank_cells(load, rows):
         load(as_xport(table) * 2)
 
 
+def test_a_sas_file_whose_columns_pandas_loses_is_refused(load, monkeypatch):
+    raw, frame = bytes(12) + b"\xc2\xea\x81\x60", pd.DataFrame({"a": [0.5, 2], "b": [b"x", b"y"]})
+    monkeypatch.setattr(pd, "read_sas", lambda *_, **__: frame)
+    assert load(raw).table.to_dict("list") == {"a": [0.5, 2], "b": ["x", "y"]}
+    frame[""] = 0.0
+    with pytest.raises(InputError, match="columns cannot all be found"):
+        load(raw)
+
+
 ARFF = "@relation r\n@attribute a numeric\n@attribute b {1,0,none}\n@attribute c string\n@data\n"
 
 

@@ -69,6 +69,16 @@ def test_a_header_is_not_taken_for_another_format(grid, header):
     assert list(grid(f"{header}\n1,2\n3,4\n").columns) == header.split(",")
 
 
+def test_cells_of_json_do_not_make_the_file_json(grid):
+    assert cells(grid('tags,y\n[],1\n{},2\n"{""a"": 1}",3\n'))["y"] == ["1", "2", "3"]
+
+
+def test_one_line_of_json_lines_is_a_record_unless_it_is_a_list(tmp_path):
+    for text in ('{"a": 1}', '[{"a": 1}]'):
+        (tmp_path / "a.jsonl").write_text(text)
+        assert cells(open_grid(tmp_path / "a.jsonl", parse_options([]))) == {"a": [1]}
+
+
 def test_a_header_above_words_is_found_by_a_rule_or_a_slip(grid):
     for wanted in (["colour!=red"], ["color"], []):
         assert grid("colour,size\nred,S\nblue,L\n", wanted=wanted).has_header
@@ -91,6 +101,13 @@ def test_nested_records_become_columns(grid):
         **{"who.age": [30, None], "who.home.zip": ["01234", None]},
         **{"v_1": [1, None], "v_2": [2.5, None], "tags": [["a"], ["a", "b"]]},
         "n": [str(2**70), "half ?"],
+    }
+
+
+def test_a_word_in_a_list_of_numbers_does_not_lose_the_others(grid):
+    assert cells(grid([{"v": [1, "n/a"]}, {"v": [3, 4]}])) == {
+        "v_1": ["1", "3"],
+        "v_2": ["n/a", "4"],
     }
 
 
@@ -122,10 +139,12 @@ def test_leaf_gives_each_rows_user(grid):
         ([1, 2, 3], "row 1: it is no JSON object"),
         ({"name": "settings", "size": 3}, "holds no table"),
         ([], "no records"),
+        ('// by hand\n[{"a": 1, "b": 2}]', "line 1: the JSON is broken"),
+        ('```json\n[\n{"a": 1, "b": 2}]\n```', "line 1: the JSON is broken"),
         ("[" * 100_000, "no JSON table"),
         ({"user_data": {"u": {"x": [1, 2], "y": [1]}}}, "no JSON table"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_json_that_is_no_table_gets_its_cause(grid, content, words):
     with pytest.raises(InputError, match=words):

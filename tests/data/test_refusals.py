@@ -19,7 +19,6 @@ from scipy import sparse
 
 from fedlpl import InputError, Study
 from fedlpl.data import catalog
-from fedlpl.data.readers.formats import refuse_folder
 
 TABLE = pd.DataFrame({"a": [1, 2, 3], "b": [4, 5, 6]})
 ONES = np.ones((3, 2))
@@ -117,4 +116,4 @@ def test_a_folder_is_refused_by_what_it_holds(tmp_path, name, raw, words):
         (tmp_path / label).mkdir()
         (tmp_path / label / name).write_bytes(raw)
     with pytest.raises(InputError, match=words):
-        refuse_folder(tmp_path)
+        catalog.for_study(Study(data=tmp_path))

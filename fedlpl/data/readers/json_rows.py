@@ -22,8 +22,12 @@ from fedlpl.errors import InputError
 
 _Rows = Iterable[tuple[int, Any]]  # each record, after the number of its line or row
 
-# A header such as [id],[name] does not start like JSON.
-START = re.compile(r'\s*+(\{\s*+["}]|\[\s*+[{\[\]"]|\[[-\d][^\r\n]*,[^\r\n]*\]\s*$)', re.M)
+START = re.compile(
+    r'\s*+(\{\s*+["}]|\[\s*+[{\[\]"])'  # a header such as [id],[name] does not start so
+    r"|\s*+\[[-\d].*,.*\]\s*$"  # rows of numbers
+    r'|([^\t|;\r\n]*+[\r\n]++){1,3}?[\s\[]*+\{\s*+"\w',  # remarks above it, which are an error
+    re.M,
+)
 _BLANKS = re.compile(r"[\s,]*+")  # some programs end each record with a comma
 
 
@@ -33,7 +37,8 @@ def read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
         documents = _documents(content)
         head = list(itertools.islice(documents, 2))
         rows: _Rows = itertools.chain(head, documents)
-        if len(head) == 1 and not {".jsonl", ".ndjson"} & set(content.path.suffixes):
+        is_lines = bool({".jsonl", ".ndjson"} & set(content.path.suffixes))
+        if len(head) == 1 and not (is_lines and isinstance(head[0][1], dict)):
             grid.unit = "row"
             rows = enumerate(_records_in(head.pop()[1], grid, options, wanted), start=1)
         _gather(_named(rows, grid, options, wanted), grid)
@@ -223,5 +228,10 @@ def _arrow(cells: list[Any]) -> Any:
     try:
         return pa.array(cells, from_pandas=True)
     except (pa.ArrowException, OverflowError, UnicodeError):  # several types, or half an emoji
-        texts = (None if cell is None else str(cell).encode(errors="replace") for cell in cells)
-        return pa.array(texts, pa.string())
+        if _all_are(list, (cell for cell in cells if cell is not None)):
+            return pa.array([cell and list(map(_text, cell)) for cell in cells])
+        return pa.array(map(_text, cells), pa.string())
+
+
+def _text(value: Any) -> str | None:
+    return None if value is None else str(value).encode(errors="replace").decode()

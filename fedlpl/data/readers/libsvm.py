@@ -20,6 +20,7 @@ _NUMBER = r"[-+]?\.?\d[-+.\deE]*+"
 _LABELS = rf"{_NUMBER}(,{_NUMBER})*+"  # several, or none, if they are tags
 _PAIR = rf"(qid|0|[1-9]\d*+):(?!0\d){_NUMBER}"  # and no time of day, such as 17:00
 _LINE = re.compile(rf"\s*+({_LABELS}(\s++|$))?({_PAIR}(\s++|$))*+")
+_QUERY = re.compile(r"qid:(\S+)")
 
 
 def _statements(text: str) -> Iterator[tuple[int, str]]:
@@ -40,6 +41,7 @@ def read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
     from sklearn.datasets import load_svmlight_file
 
     lines, rows, has_tags = array("q"), io.BytesIO(), False
+    queries: list[str | None] = []  # scikit-learn takes quadratic time over them
     for number, line in _statements(content.text):
         if not _LINE.fullmatch(line):
             raise InputError(
@@ -49,12 +51,11 @@ def read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
         first = line.split(maxsplit=1)[0]
         has_tags = has_tags or "," in first or ":" in first
         lines.append(number)
+        queries.append(query[1] if (query := _QUERY.search(line)) else None)
         rows.write(f"{line.strip()}\n".encode())
     rows.seek(0)
     with damaged(content, "LIBSVM file", "give each line's indices in rising order"):
-        features, labels, queries = load_svmlight_file(
-            rows, zero_based=True, multilabel=has_tags, query_id=True
-        )
+        features, labels = load_svmlight_file(rows, zero_based=True, multilabel=has_tags)
     tags = sorted({tag for own in labels for tag in own}) if has_tags else []
     start = 0 if (features.indices == 0).any() else 1
     check_size(content, len(lines), features.shape[1] - start + max(len(tags), 1))
@@ -68,7 +69,7 @@ def read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
         columns["label"] = labels
     grid = Grid(str(content), {}, lines, "line", sparse=True)
     grid.declared = dict.fromkeys(columns, "number")
-    if len(queries) == len(lines):
+    if any(queries):
         columns["qid"], grid.declared["qid"] = queries, "identifier"
     grid.columns = {name: pa.chunked_array([cells]) for name, cells in columns.items()}
     return grid

@@ -7,6 +7,7 @@ from importlib import resources
 
 import numpy as np
 
+from fedlpl.data.readers.identifiers import words
 from fedlpl.data.readers.values import Texts
 
 _SAMPLE = 200
@@ -44,9 +45,7 @@ _HEADS_PHONES = re.compile(
 
 def personal_data(name: str, texts: Texts, rows: int) -> str | None:
     """Say in words what personal data a column holds, given its distinct `texts`; else None."""
-    header = " ".join(
-        re.split(r"[\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    ).strip()
+    header = words(name)
     sample = [text[:_MAX_LENGTH] for text in texts[:_SAMPLE].to_pylist()]
 
     def mostly(pattern: str) -> bool:
@@ -70,9 +69,9 @@ def personal_data(name: str, texts: Texts, rows: int) -> str | None:
 
 def _have_given_names(texts: list[str]) -> bool:
     """Whether many start with a common given name, or have it after a comma."""
-    words = [_without_accents(text).rpartition(",")[2].replace("-", " ").split() for text in texts]
-    firsts = {each[0] for each in words if 0 < len(each) <= 5}
-    if len(firsts) < _MIN_GIVEN_NAMES or np.mean([len(each) > 5 for each in words]) > 0.5:
+    parts = [_without_accents(text).rpartition(",")[2].replace("-", " ").split() for text in texts]
+    firsts = {each[0] for each in parts if 0 < len(each) <= 5}
+    if len(firsts) < _MIN_GIVEN_NAMES or np.mean([len(each) > 5 for each in parts]) > 0.5:
         return False
     known = len(firsts & _given_names())
     return known > _MIN_GIVEN_NAMES / 2 and known > _SHARE_OF_COMMON_NAMES * len(firsts)

@@ -95,6 +95,12 @@ def read_stata(content: Content, options: Options, wanted: Collection[str]) -> G
 def read_sas(content: Content, options: Options, wanted: Collection[str]) -> Grid:
     with damaged(content, "SAS data set", "export it as CSV"), content.open() as file:
         frame = pd.read_sas(file, format="sas7bdat", encoding=None)
+    # pandas loses columns of some files that SAS itself did not write, and their names with them.
+    if not all(str(name).strip("\0 ") for name in frame):
+        raise InputError(
+            f"{content} is a SAS data set whose columns cannot all be found; export it as CSV, or "
+            "install pyreadstat and run pyreadstat.read_sas7bdat(FILE)[0].to_parquet(NEW)"
+        )
     return _from_frame(frame, content)
 
 
