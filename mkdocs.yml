@@ -22,6 +22,7 @@ nav:
       - cross-silo.md
       - paper.md
       - own-data.md
+      - files.md
       - text.md
       - signals.md
       - own-model.md

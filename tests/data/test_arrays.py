@@ -185,10 +185,7 @@ def test_the_input_can_be_named(tmp_path):
         grid_of(tmp_path, "input=y", x=COLOR, y=LABELS)
 
 
-def test_a_tables_labels_are_classes_where_they_number_them(tmp_path):
-    def kind(labels, *read):
-        return grid_of(tmp_path, *read, x=GRAY[:, 0], labels=labels).declared["label"]
-
-    assert [kind(each) for each in (LABELS, LABELS + 1.0)] == ["category"] * 2
-    assert [kind(each) for each in (LABELS * 100, LABELS / 2)] == ["number"] * 2
-    assert kind(LABELS, "rules=earlier") == "number"
+def test_a_tables_labels_keep_their_classes_as_numbers_or_one_hot(npz):
+    for labels in (LABELS, np.eye(15)[LABELS]):
+        table = npz({"x": GRAY[:, 0], "labels": labels}, task="label").table
+        assert table["label"].cat.codes.tolist() == LABELS.tolist()

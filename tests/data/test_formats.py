@@ -17,6 +17,7 @@ import pyarrow as pa
 import pytest
 from sklearn.datasets import dump_svmlight_file
 
+import fedlpl
 from fedlpl import InputError, Study
 from fedlpl.data import catalog
 from fedlpl.data.readers import content
@@ -233,6 +234,19 @@ def test_the_model_gets_the_same_bits_from_every_format(tmp_path):
     assert len(digests) == 1
 
 
+def test_other_formats_train_the_model_of_the_clean_csv(tmp_path):
+    def trained(raw):
+        (tmp_path / "file").write_bytes(raw)
+        settings = {"task": "y", "sensitive": "none", "defense": "none", "engine": "local"}
+        result = fedlpl.run(Study(data=tmp_path / "file", rounds=2, clients=2, **settings))
+        return result.runs[0].model_sha256
+
+    table = random_table(0, rows=200)
+    names = ("csv", "json lines", "feather", "stata labels", "xport")
+    assert len({trained(SAVERS[name](table)) for name in names}) == 1
+    assert trained(csv(table)) != trained(csv(random_table(1, rows=200)))
+
+
 def npz():
     return written(lambda to: np.savez(to, x=np.ones((3, 2, 2), np.uint8), y=[0, 1, 2]))
 
@@ -274,6 +288,13 @@ def test_libsvm_gives_dense_columns_by_the_files_own_indices(load):
     with pytest.raises(InputError, match="limit of 5,000 columns"):
         load("1 1:1 2000000000:1\n")
     assert load("7 10:30 17:00\n" * 5).table["column2"].tolist() == [10.5] * 5
+
+
+def test_a_feature_that_one_libsvm_file_lacks_is_zero_there(tmp_path):
+    (tmp_path / "a.libsvm").write_text("1 1:2 2:3\n")
+    (tmp_path / "b.libsvm").write_text("0 1:4 3:5\n")
+    table = catalog.for_study(Study(data=tmp_path)).table
+    assert table[["x_1", "x_2", "x_3"]].to_numpy().tolist() == [[2, 3, 0], [4, 0, 5]]
 
 
 def test_libsvm_gives_the_model_the_bits_of_its_csv(tmp_path):

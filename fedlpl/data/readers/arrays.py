@@ -24,8 +24,7 @@ from fedlpl.errors import InputError
 Array = NDArray[Any]
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_NAMES_CLASSES = re.compile(r"label|class", re.I)
-_NAMES_A_TASK = re.compile(r"label|class|target|^y$|^arr_\d+$", re.I)
+_NAMES_CLASSES = re.compile(r"label|class|target|^y$|^arr_\d+$", re.I)
 _CIFAR_IMAGE = (3, 32, 32)
 # The bytes in front of each image of CIFAR-10 and of CIFAR-100, and how many classes each has.
 _CIFAR_LABELS = ({"label": 10}, {"coarse_label": 20, "label": 100})
@@ -187,8 +186,7 @@ def _grid(content: Content, arrays: Mapping[str, Array], unused: list[str]) -> G
             names.append(f"{name}_{place}" if len(parts) > 1 else name)
             with damaged(content, "NumPy archive"):
                 columns.append(pa.chunked_array([part.astype(part.dtype.newbyteorder("="))]))
-            may_be_labels = len(parts) == 1 and content.options.rules == "current"
-            kinds.append(_kind(name, part, chosen is not None, may_be_labels))
+            kinds.append(_kind(name, part, has_input=chosen is not None))
     grid.columns = dict(zip(column_names(names), columns, strict=True))
     grid.declared = {name: kind for name, kind in zip(grid.columns, kinds, strict=True) if kind}
     left_out = (
@@ -206,17 +204,9 @@ def _grid(content: Content, arrays: Mapping[str, Array], unused: list[str]) -> G
     return grid
 
 
-def _kind(name: str, cells: Array, has_input: bool, may_be_labels: bool) -> str | None:
-    """Whole labels are classes: beside images or signals, or else if they count from 0 or 1."""
+def _kind(name: str, cells: Array, has_input: bool) -> str | None:
+    """Whole labels of images or signals are classes. A table's follow the rule for any task."""
     if cells.dtype.kind not in "iuf":
         return None
-    if not (_NAMES_A_TASK.search(name) and len(cells) and (cells == cells.round()).all()):
-        return "number"
-    if has_input:
-        return "category"
-    # A table's `y` or `target` is as often an amount, so it is left to the rule for any task.
-    if may_be_labels and _NAMES_CLASSES.search(name):
-        values = np.unique(cells)
-        if values[0] in (0, 1) and values[-1] < 2 * len(values):
-            return "category"
-    return "number"
+    is_class = has_input and _NAMES_CLASSES.search(name) and (cells == cells.round()).all()
+    return "category" if is_class else "number"
