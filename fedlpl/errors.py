@@ -21,16 +21,20 @@ class DefenseError(InputError):
 
 
 class RunError(RuntimeError):
-    """The work started and could not finish. Nothing partial is scored."""
+    """The work started and could not all be finished. `result` is what was, if anything."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class DivergenceError(RunError):
     """Training left the finite numbers. The same settings would do it again."""
 
 
-class SaveError(RunError):
-    """The work finished, but could not be written to `out`. `result` is what it found."""
+class RefutedError(RunError):
+    """An attack did clearly better than a proof allows, so the proof or the code is wrong."""
 
-    def __init__(self, message: str, result: Any = None) -> None:
-        super().__init__(message)
-        self.result = result
+
+class SaveError(RunError):
+    """The work finished, but could not be written to `out`."""

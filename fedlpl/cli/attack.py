@@ -29,5 +29,7 @@ def attack(
     if isinstance(result, Benchmark):
         if any(entry.failed_trials for entry in result.results):
             raise typer.Exit(RUN_FAILED)
+    elif result.failures:
+        raise typer.Exit(RUN_FAILED)
     elif result.gate and not result.gate.passed:
         raise typer.Exit(LIMIT_EXCEEDED)

@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from fedlpl.cli.common import LIMIT_EXCEEDED, JsonFlag, quiet_stdout, show_reading
+from fedlpl.cli.common import LIMIT_EXCEEDED, RUN_FAILED, JsonFlag, quiet_stdout, show_reading
 from fedlpl.cli.flags import deliver, salvaged, with_flags
 from fedlpl.config.study import Study
 from fedlpl.report.text import printable
@@ -45,5 +45,7 @@ def simulate(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
             print("note: to go on from here, repeat the command with --resume", file=sys.stderr)
         raise
     deliver(result, study.model_copy(update={"out": folder}), as_json, shown)
+    if result.failures:
+        raise typer.Exit(RUN_FAILED)
     if result.gate and not result.gate.passed:
         raise typer.Exit(LIMIT_EXCEEDED)

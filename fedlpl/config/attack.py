@@ -26,15 +26,21 @@ from fedlpl.errors import InputError
 
 _APP, _SIMULATION = Trait.APP, Trait.SIMULATION
 _RECIPE = ("optimizer", "learning_rate", "local_epochs", "local_steps", "batch_size", "prox")
-_List = Annotated[
-    str | None, BeforeValidator(lambda own: ",".join(own) if isinstance(own, list | tuple) else own)
-]
 _MIN_PROBES = 10
 _NEEDED_FOR_APPS = {
     "model": "name the app's model, as in --model task.py:Net",
     "data": "name a function that returns records like the clients', as in task.py:auxiliary",
     "sensitive": "name the attributes to look for, as in --sensitive sex,age>=45",
 }
+
+
+def _joined(names: object) -> object:
+    if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
+        return ",".join(names)
+    return names
+
+
+_List = Annotated[str | None, BeforeValidator(_joined)]
 
 
 def holds_inputs(spec: str) -> bool:

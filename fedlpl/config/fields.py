@@ -2,10 +2,10 @@
 
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from enum import Flag, auto
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar, cast
 
 from pydantic import (
     BaseModel,
@@ -17,8 +17,13 @@ from pydantic import (
     WrapValidator,
 )
 
+from fedlpl.common.paths import outside_folders, replaced
 from fedlpl.common.validation import complaints
 from fedlpl.errors import InputError
+
+T = TypeVar("T")
+
+_PLUG_INS = ("defense", "attack", "attacker")
 
 
 class Trait(Flag):
@@ -68,7 +73,10 @@ class Settings(BaseModel):
 
     COMMAND: ClassVar[str]
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, *unnamed: object, **settings: Any) -> None:
+        if unnamed:
+            kind = type(self).__name__
+            raise InputError(f"{kind} takes its settings by name, as in {kind}(data=...)")
         try:
             super().__init__(**settings)
         except ValidationError as error:
@@ -89,8 +97,8 @@ class Settings(BaseModel):
 
     def command(self) -> str:
         """Return the command line that repeats these settings."""
-        words = ["fedlpl", *self._arguments()]
-        for name, value in self._repeated().items():
+        words = ["fedlpl", *self._without_paths(self._arguments())]
+        for name, value in self._without_paths(self._repeated()).items():
             traits, several = self.declared(name).traits, isinstance(value, tuple)
             if Trait.UNREPEATED in traits or value is False:
                 continue
@@ -104,6 +112,24 @@ class Settings(BaseModel):
                     ",".join(map(str, value)) or "none" if several else str(value),
                 ]
         return shlex.join(words)
+
+    def shown(self, exclude: Container[str] = ()) -> dict[str, Any]:
+        """Return the settings as a result holds them."""
+        dumped = self.model_dump(mode="json")
+        return self._without_paths({n: own for n, own in dumped.items() if n not in exclude})
+
+    def _without_paths(self, value: T) -> T:
+        """A result is passed around, and a path can name a person or a project.
+
+        The names of plug-ins stay as they were typed, since programs find their runs by them.
+        """
+        if getattr(self, "examples", False):
+            return value
+        folders = outside_folders(own for name, own in self if name not in _PLUG_INS)
+        if not isinstance(value, dict):
+            return replaced(value, folders)
+        own = {n: x if n in _PLUG_INS else replaced(x, folders) for n, x in value.items()}
+        return cast(T, own)
 
     def _arguments(self) -> list[str]:
         return [self.COMMAND]

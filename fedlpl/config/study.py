@@ -42,10 +42,15 @@ class Study(
 
     COMMAND: ClassVar[str] = "simulate"
 
+    @property
+    def is_earlier(self) -> bool:
+        """Whether an earlier release began it, so that its data must mean what it meant then."""
+        return "rules=earlier" in self.read
+
     def _repeated(self) -> dict[str, Any]:
-        # Left out, these would be lowered to suit a small table.
-        sizes = self.model_dump(include={"clients", "batch_size"} & self.model_fields_set)
-        return self.model_dump(exclude_defaults=True) | sizes
+        # Left out, these would follow from the data.
+        chosen = {"clients", "batch_size", "partition"} & self.model_fields_set
+        return self.model_dump(exclude_defaults=True) | self.model_dump(include=chosen)
 
 
 class Sweep(Study):

@@ -3,14 +3,18 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
+from fedlpl.common.arrays import Ints
+from fedlpl.config.study import Study
 from fedlpl.data.dataset import FEW, Dataset, is_numeric
 from fedlpl.errors import InputError
 
 MAX_BINS = 100
+REGRESSION_BINS = 4  # of its target, unless --bins says otherwise
 
 
 def parse_bins(
@@ -39,6 +43,38 @@ def parse_bins(
             raise InputError(f"--bins {spec}: {column.name} holds categories; omit it")
         given[str(column.name)] = tuple(cuts)
     return {name: cuts for name, cuts in (counted | given).items() if cuts}
+
+
+def with_public_cuts(dataset: Dataset, names: Iterable[str], study: Study, public: Ints) -> Dataset:
+    """Cut these columns where the `public` rows say, unless the user gave the cuts.
+
+    A cut that training uses changes every client's labels. Taken from the clients' rows, it would
+    tell of them, whatever noise is added afterwards.
+    """
+    numeric = [x for x in names if x in dataset.table and is_numeric(dataset.table[x])]
+    if study.is_earlier or not numeric:
+        return dataset
+    given = parse_bins([spec for spec in study.bins if "=" in spec], dataset, ())
+    counts = [int(spec) for spec in study.bins if spec.isdecimal()]
+    bins = dict(dataset.bins)
+    for name in (name for name in numeric if name not in given):
+        column = dataset.table[name]
+        if (known := column.iloc[public].dropna()).empty:
+            raise InputError(f"{name} has too few values to cut; give cuts, as in --bins {name}=10")
+        if counts and name in bins:
+            bins[name] = quantiles(known, counts[-1]) or _middle(known)
+        elif study.objective == "regression" and name in (study.task or ()):
+            bins[name] = quantiles(known, REGRESSION_BINS) or _middle(known)
+        elif column.nunique() > FEW:
+            bins[name] = _middle(known)
+    return replace(dataset, bins=bins)
+
+
+def _middle(known: pd.Series) -> tuple[float]:
+    """Return the median as a cut, or the value below it if nothing is above."""
+    median = float(f"{known.median():.10g}")
+    below = known[known < median]
+    return (median if (known > median).any() or below.empty else float(below.max()),)
 
 
 def classes_of(column: pd.Series, cuts: Sequence[float] = ()) -> pd.Series:

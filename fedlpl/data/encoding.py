@@ -1,5 +1,6 @@
 """Turns columns into the numbers that a model takes and predicts, and back."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -46,7 +47,10 @@ def encode_labels(columns: Sequence[pd.Series], asked_by: str = "--task") -> Lab
 
 @dataclass(frozen=True)
 class Number:
-    """One standardized feature; a missing value becomes the mean. `whole` if all were integers."""
+    """One standardized feature; a missing value becomes the mean. `whole` if all were integers.
+
+    It stays within `limit` deviations, since the rows that set the scale may all be alike.
+    """
 
     kind: ClassVar[str] = "number"
 
@@ -57,9 +61,11 @@ class Number:
     low: float
     high: float
     whole: bool
+    limit: float = math.inf
 
     def write(self, cells: pd.Series, block: Floats) -> None:
-        block[:, 0] = ((cells - self.mean) / self.scale).fillna(0.0).to_numpy(np.float32)
+        standard = ((cells - self.mean) / self.scale).fillna(0.0)
+        block[:, 0] = standard.to_numpy(np.float64).clip(-self.limit, self.limit)
 
     def read(self, block: Floats) -> pd.Series:
         values = block[:, 0].astype(np.float64) * self.scale + self.mean
@@ -100,10 +106,14 @@ class Category:
 
 @dataclass(frozen=True)
 class Encoding:
-    """Standardized numbers and one-hot categories, fitted on the training rows alone.
+    """Standardized numbers and one-hot categories.
+
+    Whatever is fitted on clients' rows tells of them, so scales and frequencies come from public
+    rows. The list of categories is the schema, and comes from all rows: without its own feature, a
+    value that one patient has would seem not to leak.
 
     >>> table = pd.DataFrame({"age": [20.0, 40.0, 99.0], "sex": pd.Categorical(list("fmm"))})
-    >>> encoding = Encoding.fit(table, training_rows=np.array([0, 1]))
+    >>> encoding = Encoding.fit(table, public=np.array([0, 1]))
     >>> encoding.encode(table[:2]).tolist()
     [[-1.0, 1.0, 0.0], [1.0, 0.0, 1.0]]
     >>> encoding.decode(np.array([[0.26, 0.3, 0.6]])).to_numpy().tolist()
@@ -117,13 +127,18 @@ class Encoding:
         return int(self.columns[-1].features.stop)
 
     @staticmethod
-    def fit(table: pd.DataFrame, training_rows: Ints) -> "Encoding":
+    def fit(table: pd.DataFrame, public: Ints, with_schema: bool = True) -> "Encoding":
+        """Unless `with_schema`, it knows nothing of the other rows, as in a trace of format 1."""
         most = _most_categories(table)
+        # No row is further out in a scale that it helped to fit.
+        limit = math.sqrt(len(table)) if with_schema else math.inf
         columns: list[Number | Category] = []
         for _, cells in table.items():
-            known, start = cells.iloc[training_rows], columns[-1].features.stop if columns else 0
-            fitted = _number(known, start) if is_numeric(cells) else _category(known, start, most)
-            columns.append(fitted)
+            known, start = cells.iloc[public], columns[-1].features.stop if columns else 0
+            if is_numeric(cells):
+                columns.append(_number(known, start, limit))
+            else:
+                columns.append(_category(cells if with_schema else known, known, start, most))
         return Encoding(tuple(columns))
 
     def encode(self, table: pd.DataFrame) -> Floats:
@@ -138,7 +153,7 @@ class Encoding:
         return pd.DataFrame({c.name: c.read(features[:, c.features]) for c in self.columns})
 
 
-def _number(known: pd.Series, start: int) -> Number:
+def _number(known: pd.Series, start: int, limit: float) -> Number:
     present = known.dropna() if known.hasnans else known
     if present.empty:
         known = present = pd.Series([0.0], name=known.name)
@@ -151,14 +166,16 @@ def _number(known: pd.Series, start: int) -> Number:
         low=float(present.min()),
         high=float(present.max()),
         whole=bool((present == present.round()).all()),
+        limit=limit,
     )
 
 
-def _category(known: pd.Series, start: int, most: int) -> Category:
-    counts = np.bincount(known.cat.codes.to_numpy(np.int64) + 1)  # missing is a category too
-    seen = np.flatnonzero(counts)
+def _category(cells: pd.Series, known: pd.Series, start: int, most: int) -> Category:
+    """List the values of `cells`. If they are too many, list those commonest among the `known`."""
+    seen = np.unique(cells.cat.codes.to_numpy(np.int64) + 1)  # missing is a category too
     if pooled := len(seen) > most:
-        seen = np.sort(np.argsort(-counts, kind="stable")[: most - 1])
+        counts = np.bincount(known.cat.codes.to_numpy(np.int64) + 1, minlength=seen[-1] + 1)
+        seen = np.sort(seen[np.argsort(-counts[seen], kind="stable")[: most - 1]])
     categories = [known.cat.categories[code - 1] if code else None for code in seen.tolist()]
     categories += [OTHER] * pooled
     return Category(

@@ -9,7 +9,9 @@ import pandas as pd
 
 from fedlpl.common.arrays import Ints
 from fedlpl.common.words import listed
-from fedlpl.data.dataset import Dataset, is_numeric
+from fedlpl.config.study import Study
+from fedlpl.data.bins import plain
+from fedlpl.data.dataset import FEW, Dataset, is_numeric
 from fedlpl.data.split import deal, equal_sizes, positions_by_part
 from fedlpl.errors import InputError
 
@@ -28,6 +30,11 @@ class Partition:
     @property
     def is_iid(self) -> bool:
         return self.alpha is None and self.column is None
+
+    @property
+    def sites(self) -> pd.Series | None:
+        """The column, if each of its values is a site. Ranges of an amount are none."""
+        return None if self.column is None or is_numeric(self.column) else self.column
 
     @property
     def strata(self) -> Ints | None:
@@ -62,14 +69,19 @@ class Partition:
         return [np.sort(rows[part]) for part in parts]
 
 
-def parse_partition(spec: str, dataset: Dataset) -> Partition:
+def parse_partition(study: Study, dataset: Dataset) -> Partition:
+    spec = study.partition
     kind, _, argument = spec.partition(":")
     if spec == "iid":
         return Partition()
     if spec.startswith("<") and dataset.owners is not None:
         return Partition(column=dataset.owners, as_given=True)
     if kind == "by" and argument:
-        return Partition(column=dataset.column(argument, "--partition"))
+        column = dataset.column(argument, "--partition")
+        if is_numeric(column) and not study.is_earlier and _numbers_sites(column):
+            column = column.astype("category")
+            column = column.cat.rename_categories(lambda x: f"{column.name} {plain(x)}")
+        return Partition(column=column)
     if kind == "dirichlet":
         try:
             alpha = float(argument)
@@ -79,6 +91,23 @@ def parse_partition(spec: str, dataset: Dataset) -> Partition:
             return Partition(alpha=alpha)
         raise InputError(f"--partition {spec}: ALPHA must be a number above 0, as in dirichlet:0.5")
     raise InputError(f"--partition is {spec!r}; choose iid, dirichlet:ALPHA or by:COLUMN")
+
+
+def sites_in(dataset: Dataset, study: Study) -> list[Ints]:
+    """Return each row's site, for each column that names sites. A site may be several clients."""
+    columns = [] if dataset.site is None else [dataset.table[dataset.site]]
+    if study.partition.startswith("by:"):
+        columns += [own] if (own := parse_partition(study, dataset).sites) is not None else []
+    return [column.cat.codes.to_numpy(np.int64) + 1 for column in columns]
+
+
+def _numbers_sites(column: pd.Series) -> bool:
+    """Say whether its numbers are few, or count up from 0 or 1, and so are no amounts."""
+    values = np.sort(column.dropna().unique())
+    if len(values) <= FEW:
+        return True
+    counts_up = values[0] in (0, 1) and bool((np.diff(values) == 1).all())
+    return counts_up and len(values) <= len(column) / 2
 
 
 def _as_given(owners: pd.Series, rows: Ints) -> list[Ints]:

@@ -28,6 +28,7 @@ _COMPARISONS = {
 }
 _SIGN = re.compile(r"(?=(>=|<=|!=|==?|>|<))")
 _JOINS = {" | ": np.logical_or, " & ": np.logical_and}  # the looser first
+_COMMONEST = "(commonest)"  # in a rule, stands for an id that must not be shown
 _QUANTILES = (0.25, 0.5, 0.75)
 _MAX_VALUES_TRIED = 20
 
@@ -113,6 +114,8 @@ def _condition(spec: str, dataset: Dataset, asked_by: str) -> Property:
         if cuts := dataset.bins.get(str(column.name)):
             return _condition(rules_for(str(column.name), cuts)[-1], dataset, asked_by)
         comparison, value = _default_rule(column, column.name == dataset.person, asked_by)
+        if column.name == dataset.person and dataset.readings:
+            value = _COMMONEST
     elif comparison == "==":
         literal = not is_numeric(column) and f"={value}" in column.cat.categories
         comparison, value = "=", f"={value}" if literal else value
@@ -120,8 +123,12 @@ def _condition(spec: str, dataset: Dataset, asked_by: str) -> Property:
     if is_numeric(column):
         holds = _COMPARISONS[comparison](column, _number(value, where))
     elif comparison in ("=", "!="):
-        values = _categories(value, column, dataset, where)
-        holds, value = column.isin(values) == (comparison == "="), "/".join(values)
+        if value == _COMMONEST:
+            values = [column.value_counts().index[0]]
+        else:
+            values = _categories(value, column, dataset, asked_by, where)
+            value = "/".join(values)
+        holds = column.isin(values) == (comparison == "=")
     else:
         raise InputError(f"{where}: {column.name} holds categories, so compare with = or !=")
     rule = f"{column.name}{comparison}{value}"
@@ -167,11 +174,16 @@ def _number(text: str, where: str) -> float:
     return number
 
 
-def _categories(text: str, column: pd.Series, dataset: Dataset, where: str) -> list[str]:
+def _categories(
+    text: str, column: pd.Series, dataset: Dataset, asked_by: str, where: str
+) -> list[str]:
     known = list(column.cat.categories)
     whole = dataset.spelled(text, known)
     values = [whole] if whole in known else [dataset.spelled(v, known) for v in text.split("/")]
+    # Of the user's own data, only the values of a secret that was asked about may be listed.
+    listable = not dataset.readings or (asked_by == "--sensitive" and column.name != dataset.person)
     for value in values:
         if value not in known:
-            raise InputError(f"{where}: {column.name} is never {value!r}; {choices(value, known)}")
+            remedy = choices(value, known) if listable else "see its values with `fedlpl data show`"
+            raise InputError(f"{where}: {column.name} is never {value!r}; {remedy}")
     return values

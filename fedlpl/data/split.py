@@ -30,6 +30,7 @@ def split_rows(units: Ints, rng: np.random.Generator) -> Split:
         raise InputError(
             f"the data has {len(np.unique(units))} independent records (rows, or people); "
             f"a study needs at least {MIN_UNITS}, and some thousands to find a leak; add rows"
+            + (", or pass --split-by row" if len(units) >= MIN_UNITS else "")
         )
     attacker = round(_ATTACKER_SHARE * len(units))
     held_out = round(_HELD_OUT_SHARE * (len(units) - attacker))

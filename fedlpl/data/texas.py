@@ -45,7 +45,7 @@ _LINES_ABOVE_HEADER = 20
 _CHUNK_ROWS = 100_000
 _LARGEST = float(np.finfo(np.float32).max)
 # The state's raw files mark an invalid value with a backtick. A row of dashes is no record.
-_OPTIONS = parse_options(["missing=INVALID/`", "not-missing=-/--/---"])
+_OPTIONS = parse_options(["missing=INVALID/`", "not-missing=-/--/---"], examples=True)
 
 
 def load(folder: Path | None) -> Dataset:

@@ -14,21 +14,17 @@ from torch.nn.functional import normalize
 from fedlpl.defenses.layout import Columns, Grouping, Layout
 from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.proofs import Privacy
 from fedlpl.defenses.turn import GradientFunction, State, Step
-from fedlpl.models.network import Network, Objective
-from fedlpl.models.per_sample import PerSampleGradients
-from fedlpl.results.simulation import Guarantee
+from fedlpl.models.network import Network, Objective, Records
+from fedlpl.models.per_sample import Contributions, PerSampleGradients
 from fedlpl.runtime.randomness import torch_rng
-from fedlpl.theory import gaussian
 
 Epsilon = Annotated[float, Field(ge=1e-3, le=1e3)]
 Delta = Annotated[float, Field(ge=1e-12, le=0.1)]
 Norm = Annotated[float, Field(ge=1e-6, le=1e6)]
 
-GainBound = Callable[[int, int], float]
-
 PROBES = 16
-FALSE_POSITIVES = 0.01
 
 
 class Role(IntEnum):
@@ -38,23 +34,6 @@ class Role(IntEnum):
     ERASING = 2
     MESSAGE = 3
     SERVER = 4
-
-
-@dataclass(frozen=True)
-class Privacy:
-    """What is proved. `gain_bound` gives bits, from a secret's values and messages.
-
-    `model_gain_bound` is the same against those who see only the shared model. `membership` is the
-    most that a test for one record can catch over the whole run, at `FALSE_POSITIVES`.
-    """
-
-    guarantees: Sequence[Guarantee] = ()
-    unprotected: Sequence[str] = ()
-    gain_bound: GainBound | None = None
-    bound_covers: str | None = None
-    model_gain_bound: GainBound | None = None
-    membership: float | None = None
-    model_membership: float | None = None
 
 
 @dataclass(frozen=True)
@@ -174,6 +153,15 @@ class GradientDefense(Defense):
     def contributions(self, gradients: PerSampleGradients) -> PerSampleGradients:
         """Return what each record adds to a step's sum. Only its scale may change."""
 
+    @property
+    def by_person(self) -> bool:
+        """Whether a batch is drawn by people, each with all their records."""
+        return False
+
+    def contributions_in(self, batch: Records, shares: Tensor) -> Contributions:
+        """Return `contributions` for stacked batches, whose `shares` are [client, record]."""
+        return self.contributions
+
     @abstractmethod
     def noised(self, means: Tensor, batch_size: int, generator: torch.Generator) -> Tensor: ...
 
@@ -246,11 +234,6 @@ class ServerDefense(Defense):
     @property
     def averages(self) -> bool:
         return type(self).aggregate is ServerDefense.aggregate
-
-
-def gaussian_bound(separation: float) -> GainBound:
-    """Return the bound of a Gaussian mechanism that has this separation in each message."""
-    return lambda values, messages: gaussian.gain_bound_bits(separation * messages**0.5, values)
 
 
 def unequal_weights(plan: Plan) -> Iterator[str]:

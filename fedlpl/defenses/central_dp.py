@@ -3,23 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from fedlpl.defenses.base import (
-    FALSE_POSITIVES,
-    Delta,
-    Epsilon,
-    Norm,
-    Privacy,
-    ServerDefense,
-    ServerNoise,
-    gaussian_bound,
-    unequal_weights,
-)
+from fedlpl.defenses.base import Delta, Epsilon, Norm, ServerDefense, ServerNoise, unequal_weights
 from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.proofs import Privacy, guarantee, proof_of_sums
 from fedlpl.defenses.turn import State
-from fedlpl.results.simulation import Guarantee
 from fedlpl.theory import gaussian
-
-OBSERVER = "those who see only the model"
 
 
 class CentralDp(ServerDefense):
@@ -44,17 +32,6 @@ class CentralDp(ServerDefense):
         return ServerNoise(self.clip, multiplier=2 / each_round, clients=plan.clients)
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
-        guarantee = Guarantee(
-            unit="client",
-            scope="run",
-            neighbors="replace",
-            against=OBSERVER,
-            epsilon=self.epsilon,
-            delta=self.delta,
-        )
-        raw = [f"each client's raw {plan.sharing.share}"]
-        each_round = 2 / self.server_noise(plan).multiplier
-        caught = gaussian.power(FALSE_POSITIVES, each_round * math.sqrt(plan.turns))
-        return Privacy(
-            [guarantee], raw, model_gain_bound=gaussian_bound(each_round), model_membership=caught
-        )
+        stated = guarantee("client", self.epsilon, self.delta, binds_server=False)
+        proof = proof_of_sums(stated, each_round=2 / self.server_noise(plan).multiplier)
+        return Privacy([proof], [f"each client's raw {plan.sharing.share}"])

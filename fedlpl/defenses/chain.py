@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any
 
@@ -11,14 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.defenses.base import (
-    FALSE_POSITIVES,
     Defense,
     GradientDefense,
     Hiding,
     LossDefense,
     MessageDefense,
     NoDefense,
-    Privacy,
     Role,
     ServerDefense,
     probed_noise,
@@ -26,10 +24,9 @@ from fedlpl.defenses.base import (
 from fedlpl.defenses.layout import Columns, Grouping, Layout
 from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.proofs import Privacy
 from fedlpl.defenses.turn import State
 from fedlpl.models.network import Objective, Records
-from fedlpl.results.simulation import Guarantee
-from fedlpl.theory import gaussian
 
 _ACTS = {
     Role.TRAINING: "in training",
@@ -154,20 +151,10 @@ class Chain:
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
         """Each guarantee holds whatever went into its link, and later links only post-process."""
         accounts = [x.privacy(plan, states) if x.is_built_in else Privacy() for x in self.links]
-        guarantees = [guarantee for account in accounts for guarantee in account.guarantees]
         unprotected = [what for account in accounts for what in account.unprotected]
         if self.at_server.server_noise(plan) and any(each.guarantees for each in accounts[:-1]):
             unprotected = [what for what in unprotected if what not in accounts[-1].unprotected]
-        bounded = next((account for account in accounts if account.gain_bound), Privacy())
-        rates = (account.membership or _membership(account.guarantees) for account in accounts)
-        return replace(
-            bounded,
-            guarantees=guarantees,
-            unprotected=unprotected,
-            membership=min(filter(None, rates), default=None),
-            model_gain_bound=accounts[-1].model_gain_bound,
-            model_membership=accounts[-1].model_membership,
-        )
+        return Privacy([proof for account in accounts for proof in account.proofs], unprotected)
 
     def _step_noise(self, plan: Plan) -> float:
         return self.on_gradient.message_noise(plan) if self.on_gradient else 0.0
@@ -175,13 +162,6 @@ class Chain:
 
 def _remembers(link: MessageDefense) -> bool:
     return type(link).protect_with_state is not MessageDefense.protect_with_state
-
-
-def _membership(guarantees: Sequence[Guarantee]) -> float | None:
-    """Return what follows from one point of a privacy curve, where no more of it is known."""
-    binding = (x for x in guarantees if x.scope == "run" and x.against == "server")
-    rates = (gaussian.power_at(FALSE_POSITIVES, x.epsilon, x.delta) for x in binding)
-    return min(rates, default=None)
 
 
 class _Sum(Objective):

@@ -13,23 +13,20 @@ from scipy.special import bdtr
 from torch import Tensor
 
 from fedlpl.defenses.base import (
-    FALSE_POSITIVES,
     Delta,
     Epsilon,
     MessageDefense,
     Norm,
-    Privacy,
     TurnRules,
     clipped,
     clipped_through,
-    gaussian_bound,
     unequal_weights,
 )
 from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.proofs import Privacy, guarantee, proof_of_sums
 from fedlpl.defenses.secagg import SecureAggregation
 from fedlpl.defenses.turn import State
-from fedlpl.results.simulation import Guarantee
 from fedlpl.theory import gaussian
 
 _DEFAULT_EPSILON = 1.0
@@ -120,19 +117,8 @@ class DistributedDp(SecureAggregation, MessageDefense):
         return self._deviation
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
-        guarantee = Guarantee(
-            unit="client",
-            scope="run",
-            neighbors="replace",
-            epsilon=self.claimed_epsilon,
-            delta=self.delta,
-        )
-        return Privacy(
-            [guarantee],
-            gain_bound=gaussian_bound(self._each_turn),
-            bound_covers="a yes-or-no secret in one message",
-            membership=gaussian.power(FALSE_POSITIVES, self.separation),
-        )
+        stated = guarantee("client", self.claimed_epsilon, self.delta)
+        return Privacy([proof_of_sums(stated, self._each_turn)])
 
     @property
     def _each_turn(self) -> float:

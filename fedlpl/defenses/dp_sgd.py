@@ -1,4 +1,4 @@
-"""Record-level DP-SGD, on each client, accounted by Opacus.
+"""DP-SGD on each client, by record or by person, accounted by Opacus.
 
 A model that can be stacked gets its clipped gradients from `contributions`, without forming them.
 So do our models for text. Opacus takes the steps of our other models, and a user's other models
@@ -8,31 +8,37 @@ pass each record alone.
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from fedlpl.defenses import opacus_tools
-from fedlpl.defenses.base import FALSE_POSITIVES, Delta, Epsilon, GradientDefense, Norm, Privacy
+from fedlpl.defenses import by_person, opacus_tools
+from fedlpl.defenses.base import Delta, Epsilon, GradientDefense, Norm
 from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.proofs import Footprint, Privacy, Proof, guarantee
 from fedlpl.defenses.turn import GradientFunction, State, Step
 from fedlpl.models.layer_gradients import contributed_by_rules
 from fedlpl.models.network import Network, Records, flatten
 from fedlpl.models.own_gradients import contributed
 from fedlpl.models.per_sample import Contributions, PerSampleGradients
 from fedlpl.models.stages import takes_tokens
-from fedlpl.results.simulation import Guarantee
+from fedlpl.results.guarantees import Guarantee
 from fedlpl.theory import gaussian
+from fedlpl.theory.curves import Curve, Worst, sampled_gaussian
 
 _ACCOUNTANT = "accountant"
 
 
 class DpSgd(GradientDefense):
-    """Clip each record's gradient and noise their sum; `epsilon` is for the whole run."""
+    """Clip each `unit`'s gradient and noise their sum; `epsilon` is for the whole run.
+
+    By person, each counts as `records` records: by default, the mean that one has at a client.
+    """
 
     usual_strengths = "epsilon=8/2/0.5"
     gaussian = True
@@ -42,11 +48,15 @@ class DpSgd(GradientDefense):
     noise: Annotated[float, Field(ge=1e-2, le=1e6)] = 1.0
     delta: Delta = 1e-5
     clip: Norm = 1.0
+    unit: Literal["record", "person"] = "record"
+    records: Annotated[float, Field(ge=1, le=1e6)] | None = None
 
     @model_validator(mode="after")
     def _one_way_to_set_the_noise(self) -> Self:
         if self.epsilon is not None and "noise" in self.model_fields_set:
             raise ValueError("epsilon decides the noise, so give only one of the two")
+        if self.records is not None and not self.by_person:
+            raise ValueError("records is the weight of a person, so it needs unit=person")
         return self
 
     @property
@@ -57,7 +67,13 @@ class DpSgd(GradientDefense):
     def stacks(self) -> bool:
         return type(self).gradient_function is DpSgd.gradient_function
 
+    @property
+    def by_person(self) -> bool:
+        return self.unit == "person"
+
     def problems(self, plan: Plan) -> Iterator[str]:
+        if self.by_person and plan.records_a_person is None:
+            yield "the data names no people; pass --group COLUMN, or --group none for one a row"
         if plan.sharing.split:
             yield (
                 "in split learning the server gets every record's activation, which DP-SGD does "
@@ -65,16 +81,20 @@ class DpSgd(GradientDefense):
             )
 
     def calibrated(self, plan: Plan) -> Self:
+        found = {"records": self.records or plan.records_a_person} if self.by_person else {}
         if self.epsilon is None:
-            return self
+            return self.model_copy(update=found)
         # For the training that a user would deploy: staging must not change the defense.
-        worst, tried = plan.exposures[0], {}
+        exposures = self._exposures(plan)
+        worst, tried = exposures[0], {}
         while worst not in tried:
             tried[worst] = opacus_tools.noise_for(self.epsilon, self.delta, *worst)
-            worst = opacus_tools.worst_off(max(tried.values()), self.delta, plan.exposures)
-        return self.model_copy(update={"noise": max(tried.values())})
+            worst = opacus_tools.worst_off(max(tried.values()), self.delta, exposures)
+        return self.model_copy(update=found | {"noise": max(tried.values())})
 
     def gradient_function(self, network: Network) -> GradientFunction:
+        if self.by_person:
+            return partial(self._summed, partial(self._of_people, network))
         if network.is_own:  # Opacus's hooks miss what a user's `forward` may do with a layer
             return partial(self._summed, partial(contributed, network))
         if takes_tokens(network.module):  # Opacus would spell out an embedding for each record
@@ -107,50 +127,87 @@ class DpSgd(GradientDefense):
     def contributions(self, gradients: PerSampleGradients) -> PerSampleGradients:
         return gradients.clipped(self.clip)
 
+    def contributions_in(self, batch: Records, shares: Tensor) -> Contributions:
+        if not self.by_person:
+            return self.contributions
+        people = _people_in(batch)
+        return partial(by_person.clipped_in_stack, people, shares, self.clip, self._weight)
+
+    def _of_people(self, network: Network, batch: Records, _: Contributions) -> Tensor:
+        named = replace(batch, people=_people_in(batch))
+        return by_person.clipped_sum(network, named, self.clip, self._weight)
+
     def noised(self, means: Tensor, batch_size: int, generator: torch.Generator) -> Tensor:
-        deviation = self.noise * self.clip / batch_size
+        deviation = self._deviation / batch_size
         return torch.empty_like(means).normal_(0, deviation, generator=generator).add_(means)
 
     def noised_through(
         self, lens: Lens, means: Tensor, batch_size: int, generator: torch.Generator
     ) -> Tensor:
-        return lens(means) + lens.noise(len(means), self.noise * self.clip / batch_size, generator)
+        return lens(means) + lens.noise(len(means), self._deviation / batch_size, generator)
 
     def count(self, step: Step) -> None:
         history = opacus_tools.counted(_history(step.state), self.noise, step.sampling_rate)
         step.state[_ACCOUNTANT] = torch.tensor(history, dtype=torch.float64)
 
     def message_noise(self, plan: Plan) -> float:
-        each = self.noise * self.clip / plan.batch_size
+        each = self._deviation / plan.batch_size
         return math.sqrt(plan.steps) * (plan.optimizer.noise(each) if plan.optimizer else each)
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
-        planned = opacus_tools.worst_off(self.noise, self.delta, plan.exposures)
-        taken = [history[0][1:] for history in map(_history, states) if history]
-        as_run = planned
-        # Staging draws some records more often. No client spends more than at the highest rate.
-        if any(
-            not any(r <= rate and n <= steps for rate, steps in plan.exposures) for r, n in taken
-        ):
-            highest = {n: max(r for r, m in taken if m == n) for _, n in taken}
-            as_run = opacus_tools.worst_off(
-                self.noise, self.delta, [(r, n) for n, r in highest.items()]
+        """Epsilon is Opacus's. Sizes are public, so every bound replaces one unit by another."""
+        guarantees = [self._spent(self._exposures(plan))]
+        if staged := self._staged_exposures(plan, states):
+            guarantees.append(self._spent(staged).model_copy(update={"staged": True}))
+
+        def curve(footprint: Footprint) -> Curve:
+            return Worst(
+                [
+                    sampled_gaussian(self.noise, rate, steps, 1 if self.by_person else records)
+                    for records, clients in footprint.holdings
+                    for rate, steps in plan.exposures_at(clients)
+                ]
             )
 
-        def spent(exposure: tuple[float, int], delta: float = self.delta) -> float:
-            return opacus_tools.epsilon_spent(((self.noise, *exposure),), delta)
+        return Privacy([Proof(guarantees, curve)])
 
-        guarantee = partial(
-            Guarantee, unit="record", scope="run", neighbors="add-remove", delta=self.delta
-        )
-        guarantees = [guarantee(epsilon=spent(planned))]
-        if as_run != planned:
-            guarantees.append(guarantee(epsilon=spent(as_run), staged=True))
-        # Any point of the accountant's curve is a bound. A Gaussian one's says which is tightest.
-        alike = gaussian.separation_for(max(spent(planned), 1e-3), self.delta)
-        delta = min(max(gaussian.touching_delta(FALSE_POSITIVES, alike), self.delta), 0.3)
-        epsilon = spent(opacus_tools.worst_off(self.noise, delta, plan.exposures), delta)
-        return Privacy(guarantees, membership=gaussian.power_at(FALSE_POSITIVES, epsilon, delta))
+    @property
+    def _weight(self) -> float:
+        return self.records or 1.0
+
+    @property
+    def _deviation(self) -> float:
+        """Of the noise on a step's sum."""
+        return self.noise * self.clip * self._weight
+
+    def _exposures(self, plan: Plan) -> list[tuple[float, int]]:
+        """Return its unit's. Every client that holds some of a person's records samples them."""
+        return plan.exposures_at(max(x.clients for x in plan.holdings) if self.by_person else 1)
+
+    def _staged_exposures(self, plan: Plan, states: Sequence[State]) -> list[tuple[float, int]]:
+        """Return those of the run as it was, if staging drew some records more often."""
+        taken = [history[0][1:] for history in map(_history, states) if history]
+        if all(any(r <= rate and n <= steps for rate, steps in plan.exposures) for r, n in taken):
+            return []
+        if not self.by_person:
+            return [(max(r for r, m in taken if m == n), n) for n in {n for _, n in taken}]
+        # A staged batch is drawn by records, and any one of them brings its person in.
+        records, clients = map(max, zip(*plan.holdings, strict=True))
+        rate, steps = map(max, zip(*taken, strict=True))
+        return [(min(1.0, records * rate), clients * steps)]
+
+    def _spent(self, exposures: Sequence[tuple[float, int]]) -> Guarantee:
+        worst = opacus_tools.worst_off(self.noise, self.delta, exposures)
+        epsilon = opacus_tools.epsilon_spent(((self.noise, *worst),), self.delta)
+        return guarantee(self.unit, epsilon, self.delta, neighbors="zero-out")
+
+
+def _people_in(batch: Records) -> Tensor:
+    """Records that name nobody, such as those an attacker makes up, are each a person."""
+    if batch.people is not None:
+        return batch.people
+    each = torch.arange(len(batch), device=batch.labels.device)
+    return torch.stack([each, torch.ones_like(each)], dim=1)
 
 
 def _history(state: State) -> opacus_tools.History:

@@ -53,13 +53,14 @@ class Layout:
     """`label` is the `task`'s attributes joined. `secrets` go by the defense's names for them.
 
     `steps` are those of an average client over the whole run. `stretch` widens a narrow code.
+    Frequencies are counted on the `public` rows, so that they tell of no client.
     """
 
     model: nn.Sequential
     cut: int
     input_shape: tuple[int, ...]
     sends_activations: bool
-    training: Ints
+    public: Ints
     label: Attribute
     task: Sequence[Attribute]
     secrets: dict[str, Attribute]
@@ -97,7 +98,7 @@ class Layout:
 
     def _counted(self, place: int, column: Attribute) -> Hidden:
         counts = np.zeros((self.label.values, column.values))
-        np.add.at(counts, (self.label.codes[self.training], column.codes[self.training]), 1)
-        overall = counts.sum(axis=0) / counts.sum()
+        np.add.at(counts, (self.label.codes[self.public], column.codes[self.public]), 1)
+        overall = np.maximum(counts.sum(axis=0), _RARE) / counts.sum()
         by_label = (counts + _RARE) / (counts + _RARE).sum(axis=1, keepdims=True)
         return Hidden(place, torch.from_numpy(overall).float(), torch.from_numpy(by_label).float())

@@ -2,28 +2,26 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from fedlpl.defenses.base import (
-    FALSE_POSITIVES,
     Delta,
     Epsilon,
     MessageDefense,
     Norm,
-    Privacy,
     clipped,
     clipped_through,
-    gaussian_bound,
 )
 from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.opacus_tools import SLOW_IMPORTS, private_optimizer
 from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.proofs import Privacy, local_proof
 from fedlpl.defenses.turn import State
-from fedlpl.results.simulation import Guarantee
 from fedlpl.theory import gaussian
+from fedlpl.theory.curves import Gaussian
 
 
 class GaussianLdp(MessageDefense):
@@ -72,15 +70,9 @@ class GaussianLdp(MessageDefense):
         return self.noise_multiplier * self.clip
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
-        in_all = self.separation * math.sqrt(plan.releases)
-        guarantee = partial(Guarantee, unit=plan.unit, neighbors="replace", delta=self.delta)
+        def curve(messages: int) -> Gaussian:
+            return Gaussian(self.separation * math.sqrt(messages))
+
         secret = "secret with that many values" if plan.per_record else "yes-or-no secret"
-        return Privacy(
-            guarantees=[
-                guarantee(scope="message", epsilon=self.epsilon),
-                guarantee(scope="run", epsilon=gaussian.epsilon_at(self.delta, in_all)),
-            ],
-            gain_bound=gaussian_bound(self.separation),
-            bound_covers=f"a {secret} in one message",
-            membership=gaussian.power(FALSE_POSITIVES, in_all),
-        )
+        covered = f"a {secret} in one message"
+        return Privacy([local_proof(plan, self.epsilon, self.delta, curve, covered)])

@@ -2,13 +2,21 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fedlpl.config.optimizers import Optimizer
+from fedlpl.results.guarantees import Traffic
 from fedlpl.sharing.ways import Sharing
 
 _MAX_RECORDS = 20_000
 _MAX_VALUES_KEPT = 2**27
+
+
+class Holding(NamedTuple):
+    """How one person's records lie: at so many `clients`, with up to so many `records` at each."""
+
+    records: int = 1
+    clients: int = 1
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,10 @@ class Plan:
     sizes: tuple[int, ...] = ()
     optimizer: Optimizer | None = None  # the clients', unless it is plain SGD
     by_size: bool = False  # clients count in the average by their sizes
+    # Nobody's records lie worse than all of these do.
+    holdings: tuple[Holding, ...] = (Holding(),)
+    # The mean that a person has at one client, or None if it is not known who the people are.
+    records_a_person: float | None = None
 
     @property
     def senders(self) -> float:
@@ -55,6 +67,11 @@ class Plan:
     def unit(self) -> Literal["message", "record"]:
         """What one row that passes through `Defense.protect` is about."""
         return "record" if self.sharing.activations else "message"
+
+    @property
+    def traffic(self) -> tuple[Traffic, ...]:
+        """All that clients send."""
+        return ("training", "releases") if self.per_record else ("training",)
 
     @property
     def releases(self) -> int:
@@ -83,6 +100,13 @@ class Plan:
             (min(1.0, self.batch_size / size), self.turns * self.epochs * steps)
             for steps, size in reversed(smallest.items())
         ]
+
+    def exposures_at(self, clients: int) -> list[tuple[float, int]]:
+        """Return the same for someone who is at so many clients, whichever they are."""
+        if clients == 1:
+            return self.exposures
+        rates, steps = zip(*self.exposures, strict=True)
+        return [(max(rates), clients * max(steps))]
 
 
 def steps_an_epoch(records: int, batch_size: int) -> int:

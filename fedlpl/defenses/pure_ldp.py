@@ -11,12 +11,13 @@ from scipy import special
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedlpl.defenses.base import Epsilon, MessageDefense, Norm, Privacy, clipped
+from fedlpl.defenses.base import Epsilon, MessageDefense, Norm, clipped
 from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.proofs import Privacy, local_proof
 from fedlpl.defenses.turn import State
-from fedlpl.results.simulation import Guarantee
 from fedlpl.theory import mechanisms
+from fedlpl.theory.curves import Pure
 
 _MAX_VALUES_AT_ONCE = 2**20  # keeps the working copies small, however many rows there are
 
@@ -60,24 +61,9 @@ class PureLdp(MessageDefense):
         return self.clip * self._deviation(plan.message_size)
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
-        guarantee = partial(Guarantee, unit=plan.unit, neighbors="replace", delta=self.delta)
-        bits = self.leakage_bits(plan.message_size)
-
-        def gain_bound(values: int, messages: int) -> float:
-            """Both maximal leakage and epsilon add up, and no guess beats certainty."""
-            if messages == 1:
-                return bits
-            truthful = 1 / (1 + (values - 1) * math.exp(-self.epsilon * messages))
-            return min(messages * bits, math.log2(values * truthful))
-
-        return Privacy(
-            guarantees=[
-                guarantee(scope="message", epsilon=self.epsilon),
-                guarantee(scope="run", epsilon=self.epsilon * plan.releases),
-            ],
-            gain_bound=gain_bound,
-            bound_covers="every attribute, from one message",
-        )
+        curve = partial(Pure, self.epsilon, self.leakage_bits(plan.message_size))
+        covered = "every attribute, from one message"
+        return Privacy([local_proof(plan, self.epsilon, self.delta, curve, covered)])
 
 
 class RandomizedResponse(PureLdp):

@@ -12,12 +12,14 @@ from torch import nn
 from fedlpl.common.arrays import Bools, Ints
 from fedlpl.config.optimizers import Optimizer, parse_optimizer
 from fedlpl.config.study import Study
-from fedlpl.data.bins import binned
+from fedlpl.data.bins import binned, with_public_cuts
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.encoding import Labels, encode_labels
-from fedlpl.data.partition import owners_like
+from fedlpl.data.partition import owners_like, sites_in
+from fedlpl.data.people import units_of
 from fedlpl.data.properties import Property, parse_secret
 from fedlpl.data.split import Split
+from fedlpl.defenses.base import GradientDefense
 from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.layout import Attribute, Grouping, Layout
 from fedlpl.defenses.plan import Plan
@@ -33,6 +35,7 @@ from fedlpl.training.batching import Batching
 from fedlpl.training.recipe import LocalLayers, Recipe
 from fedlpl.training.step import Protocol
 
+_FEWEST_IN_A_CROWD = 10  # people
 _RELEASED_AT_ONCE = 2**24  # values, from all clients together
 _MAX_RELEASED_BY_ONE = 256
 
@@ -75,6 +78,32 @@ class Scenario:
     def by_person(self) -> bool:
         return len(np.unique(self.units)) < len(self.units)
 
+    @cached_property
+    def people(self) -> Ints | None:
+        """Each row's person, however the rows are split; None if the data names no people."""
+        return None if self.dataset.person is None else units_of(self.dataset, None, ())
+
+    @property
+    def site_codes(self) -> list[Ints]:
+        """Each row's site: by the file that it came from, and by the partition's column."""
+        return sites_in(self.dataset, self.study)
+
+    @property
+    def clients_are_people(self) -> bool:
+        """Whether some client holds so few people that its make-up tells of them."""
+        people = self.units if self.people is None else self.people
+        return any(0 < len(np.unique(people[x])) < _FEWEST_IN_A_CROWD for x in self.partitions)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether its data is a public set of ours, and not the user's own."""
+        return self.study.data == self.dataset.name and not self.dataset.readings
+
+    @property
+    def shows_records(self) -> bool:
+        """Whether what is stored and printed may tell of single rows."""
+        return self.study.examples or self.is_built_in
+
     @property
     def modality(self) -> Modality[Any]:
         return MODALITIES[self.dataset.modality]
@@ -85,10 +114,13 @@ class Scenario:
         holds = np.array([about.holds for about in self.properties], dtype=bool)
         return holds.reshape(len(holds), len(self.units))
 
-    def schedule(self, poisson: bool = False) -> Schedule:
-        batching = Batching(self.plan.batch_size, self.plan.steps, poisson, self.plan.epochs)
+    def schedule(self, clipping: GradientDefense | None = None) -> Schedule:
+        """Return the unstaged one. A defense that clips gets the Poisson batches of its proof."""
+        plan = self.plan
+        batching = Batching(plan.batch_size, plan.steps, clipping is not None, plan.epochs)
         attendance = replace(attendance_of(self.study), fewest=self.fewest)
-        return Schedule(self.study.seed, self.partitions, batching, attendance)
+        people = self.people if clipping and clipping.by_person else None
+        return Schedule(self.study.seed, self.partitions, batching, attendance, people=people)
 
     def empty_rounds(self) -> list[int]:
         present = self.schedule().present
@@ -119,14 +151,16 @@ class Scenario:
 
     def _under(self, defense: Chain, learning_rate: float) -> tuple["Scenario", Protocol]:
         task = {name: encode_labels([binned(self.dataset, name)]) for name in self.study.task or ()}
-        columns = partial(read_column, self.dataset)
+        # Whatever training takes from the data as a whole comes from the attacker's rows.
+        public = self.split.training if self.study.is_earlier else self.split.attacker
+        columns = partial(read_column, self._with_cuts_for(defense.hidden))
         layout = Layout(
             model=self.model,
             cut=self.cut,
             input_shape=tuple(self.records.inputs.shape[1:]),
             input_type=self.records.blank.dtype,
             sends_activations=self.plan.sharing.activations,
-            training=self.split.training,
+            public=public,
             label=Attribute(",".join(task), self.labels.codes, len(self.labels.classes)),
             task=[Attribute(name, own.codes, len(own.classes)) for name, own in task.items()],
             secrets={name: columns(name, "hide") for name in defense.hidden},
@@ -152,6 +186,8 @@ class Scenario:
             ),
         )
         own = replace(self, records=replace(self.records, secrets=layout.secret_codes()))
+        if defense.on_gradient and defense.on_gradient.by_person and self.people is not None:
+            own = replace(own, records=replace(own.records, people=self._holders(self.people)))
         if rules := defense.at_server.turn_rules():
             own = replace(own, fewest=rules.fewest)
             turns = own.schedule().attendance.turns(plan.rounds)
@@ -161,6 +197,19 @@ class Scenario:
             )
             own = replace(own, plan=replace(plan, mean_senders=senders, max_turns=most))
         return own, protocol
+
+    def _with_cuts_for(self, hidden: Sequence[str]) -> Dataset:
+        names = map(self.dataset.spelled, hidden)
+        return with_public_cuts(self.dataset, names, self.study, self.split.attacker)
+
+    def _holders(self, people: Ints) -> torch.Tensor:
+        """[row, 2]: its person, and how many rows that person has where this one is kept."""
+        kept_at = np.zeros_like(people)
+        for place, rows in enumerate([self.split.attacker, *self.partitions], start=1):
+            kept_at[rows] = place
+        pairs = people * (len(self.partitions) + 2) + kept_at
+        _, pair, sizes = np.unique(pairs, return_inverse=True, return_counts=True)
+        return torch.from_numpy(np.column_stack([people, sizes[pair]]))
 
     def unstaged(self) -> "Scenario":
         """Ordinary training, with nothing planted and nobody attacking."""

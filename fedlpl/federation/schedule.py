@@ -41,13 +41,17 @@ class Recorded:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Every client's batches, with nothing staged. A game may stage them in a subclass."""
+    """Every client's batches, with nothing staged. A game may stage them in a subclass.
+
+    Given each row's person in `people`, it draws people, and a batch has all their rows.
+    """
 
     seed: int
     partitions: Sequence[Ints]
     batching: Batching
     attendance: Attendance
     recorded: Recorded | None = None
+    people: Ints | None = None
 
     @property
     def attacker(self) -> int | None:
@@ -78,7 +82,12 @@ class Schedule:
 
     def _drawn(self, client: int, round_number: int, rng: np.random.Generator) -> Draw:
         size, steps = self.expected_size(client), self.steps(client)
-        return Draw(self.batching.batches(self.partitions[client], size, steps, rng), {})
+        rows = self.partitions[client]
+        if self.people is None:
+            return Draw(self.batching.batches(rows, size, steps, rng), {})
+        named, person = np.unique(self.people[rows], return_inverse=True)
+        coins = rng.random((steps, len(named))) < size / len(rows)
+        return Draw([rows[drawn[person]] for drawn in coins], {})
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,10 @@ from fedlpl.data.properties import Property, parse_property
 from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
 from fedlpl.metrics.leakage import References, Secret, Trials
-from fedlpl.metrics.means import Trial
+from fedlpl.metrics.means import Trial, means
+from fedlpl.metrics.verdict import inconclusive
 from fedlpl.results.base import Part
-from fedlpl.results.benchmark import Pairs
+from fedlpl.results.benchmark import Pairs, Score
 from fedlpl.results.simulation import (
     Leakage,
     OwnAttack,
@@ -48,6 +49,12 @@ class Findings(Part):
     rounds: list[int] = []  # that the trials were taken from
     notices: list[str] = []
     doubt: str | None = None  # why it proves nothing if the trials show no leak
+    noiseless: bool = False  # the trials rebuild records from messages that no noise protects
+
+    def scores(self) -> list[Score]:
+        """Return the means of its trials."""
+        found = means(self.trials, self.bounds, self.noiseless)
+        return [inconclusive(score, self.doubt) for score in found] if self.doubt else found
 
 
 class Challenger(Stateful):

@@ -51,7 +51,9 @@ class _MembershipChallenger(MessageChallenger):
             for metric in CHANCE
             if metric not in ours[0]
         ]
-        return Findings(trials=self._scored + trials, rounds=self._rounds, notices=notices)
+        return Findings(
+            trials=self._scored + trials, rounds=self._rounds, notices=notices, doubt=self._doubt
+        )
 
     def _suspects(self, sent: Sent) -> Records:
         scenario, rng = self._scenario, numpy_rng(self._known.seed, "suspects", sent.trial)

@@ -67,6 +67,9 @@ class MessageChallenger(Challenger, ABC):
         self._weights: Tensor | None = None
         self._scored: list[Trial] = []
         self._rounds: list[int] = []
+        self._doubt: str | None = None  # why it would prove nothing to find no leak
+        if job.schedule.people is not None and job.plan.records_a_person != 1:
+            self._doubt = "our attack expects batches of records, and these are of whole people"
 
     def wants(self, view: View) -> bool:
         sharing = self._job.plan.sharing  # split learning sends both kinds
@@ -76,8 +79,10 @@ class MessageChallenger(Challenger, ABC):
     def observe(self, view: View) -> None:
         messages = 1 if self._job.observer.sees_sums else len(view.clients)
         for _ in range(min(messages, len(self._left))):
-            self._rounds.append(view.number)
-            self._play(view, self._sent(view, self._left.pop(0)))
+            sent = self._sent(view, self._left.pop(0))
+            if len(sent.rows):  # a Poisson batch can be empty
+                self._rounds.append(view.number)
+                self._play(view, sent)
 
     def _play(self, view: View, sent: Sent) -> None:
         if self._weights is None or not torch.equal(view.weights, self._weights):
@@ -101,7 +106,7 @@ class MessageChallenger(Challenger, ABC):
             self._judge(sent, guess)
 
     def score(self, against: References) -> Findings:
-        return Findings(trials=self._scored, rounds=self._rounds)
+        return Findings(trials=self._scored, rounds=self._rounds, doubt=self._doubt)
 
     @abstractmethod
     def _judge(self, sent: Sent, guess: Guess) -> None: ...
@@ -131,6 +136,19 @@ class MessageChallenger(Challenger, ABC):
         sent = view.weighted(sent, list(range(len(sent)))) if job.observer.sees_sums else sent
         mean = sent.mean(dim=0) / (job.plan.steps * job.protocol.scale)
         return Sent(trial, mean, view.clients[seen], np.concatenate(rows[seen]))
+
+
+def is_noised(job: Job, activations: bool) -> bool:
+    """Say whether noise protects the activations that the attacker gets, or else the gradients."""
+    protocol, plan = job.protocol, job.plan
+    if protocol.surrogate:
+        return protocol.surrogate.noise > 0
+    if plan.sharing.activations and not activations:
+        return protocol.defense.gradient_noise(plan) > 0
+    links = protocol.defense.on_message
+    if any(link.message_noise(plan) > 0 or link.relative_variance(plan) > 0 for link in links):
+        return True
+    return not activations and bool(protocol.defense.on_gradient or job.observer.server_noise)
 
 
 def message_knowledge(job: Job) -> MessageKnowledge:

@@ -8,19 +8,22 @@ from fedlpl.attacks.base import RunAttack, Suspects
 from fedlpl.attacks.membership import by_loss
 from fedlpl.common.arrays import Bools, Ints
 from fedlpl.data.partition import owners_like
+from fedlpl.federation.bounds import Bounds
 from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Challenger, Findings, Game
-from fedlpl.games.messages import knowledge_at, message_knowledge
+from fedlpl.games.messages import is_noised, knowledge_at, message_knowledge
 from fedlpl.metrics.leakage import References
 from fedlpl.metrics.means import Trial
 from fedlpl.metrics.membership import CHANCE, membership
+from fedlpl.metrics.refutation import check_membership
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.sharing.view import RoundView, View
 
 _MEMBERS, _OUTSIDERS = 1000, 2000
 _FOLDS = 10  # of the suspects; each is a trial
 _MIN_FALSE_POSITIVES = 3
+_HEADLINE = "tpr_at_1%_fpr"
 _SAME = 0.02  # standard deviations
 
 
@@ -34,7 +37,7 @@ class RunMembership(Game):
         return _MembershipChallenger(job, attack)
 
     def headline(self, scenario: Scenario) -> str:
-        return "tpr_at_1%_fpr"
+        return _HEADLINE
 
 
 class RunReconstruction(Game):
@@ -66,8 +69,9 @@ class _Following(Challenger):
 
 class _MembershipChallenger(_Following):
     def __init__(self, job: Job, attack: RunAttack) -> None:
-        self._rows, clients, self._members = suspects_of(job.scenario)
-        super().__init__(job, attack, Suspects(job.scenario.records.subset(self._rows), clients))
+        self._rows, self._clients, self._members = suspects_of(job.scenario)
+        records = job.scenario.records.subset(self._rows)
+        super().__init__(job, attack, Suspects(records, self._clients))
 
     def score(self, against: References) -> Findings:
         job = self._job
@@ -85,8 +89,20 @@ class _MembershipChallenger(_Following):
             Trial(scores=own, blind={"chance": CHANCE, "the model's loss": blind})
             for own, blind in zip(ours, theirs, strict=True)
         ]
-        bound = job.protocol.defense.privacy(job.plan, []).membership
-        return Findings(trials=trials, bounds={} if bound is None else {"tpr_at_1%_fpr": bound})
+        bounds = Bounds(job)
+        if (bound := bounds.membership()) is None:
+            return Findings(trials=trials)
+        if trials and _HEADLINE in ours[0]:
+            units = job.scenario.units[self._rows]
+            asked = np.column_stack([units, self._clients])[~self._members]
+            check_membership(
+                np.mean([each[_HEADLINE] for each in ours]).item(),
+                len(np.unique(units[self._members])),
+                CHANCE[_HEADLINE],
+                len(np.unique(asked, axis=0)),
+                bounds.membership,
+            )
+        return Findings(trials=trials, bounds={_HEADLINE: bound})
 
 
 class _ReconstructionChallenger(_Following):
@@ -103,7 +119,7 @@ class _ReconstructionChallenger(_Following):
             f"over the run under {self._job.spec}, the attacker named {len(named):,} records, and "
             f"{int(real.sum()):,} of them are the clients'"
         )
-        return Findings(trials=trials, notices=[notice])
+        return Findings(trials=trials, notices=[notice], noiseless=not is_noised(self._job, False))
 
 
 def suspects_of(scenario: Scenario) -> tuple[Ints, Ints, Bools]:

@@ -9,7 +9,13 @@ from fedlpl.data.properties import parse_property
 from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Challenger, Findings
-from fedlpl.games.messages import MessageChallenger, MessageGame, Sent, records_in_a_message
+from fedlpl.games.messages import (
+    MessageChallenger,
+    MessageGame,
+    Sent,
+    is_noised,
+    records_in_a_message,
+)
 from fedlpl.metrics.leakage import References
 from fedlpl.metrics.means import Trial
 from fedlpl.modalities.base import Paired, paired
@@ -39,7 +45,6 @@ class Reconstruction(MessageGame):
 
 class _RecoveryChallenger(MessageChallenger):
     _example: Pairs | None = None
-    _doubt: str | None = None
 
     def score(self, against: References) -> Findings:
         notices = [
@@ -51,6 +56,7 @@ class _RecoveryChallenger(MessageChallenger):
             trials=self._scored,
             rounds=self._rounds,
             pairs=self._example,
+            noiseless=not is_noised(self._job, "activations" in self._attack.needs),
             notices=notices,
             doubt=self._doubt,
         )
@@ -85,5 +91,5 @@ class _RecoveryChallenger(MessageChallenger):
         theirs = {name: scores(partners(each)) for name, each in blind.items()}
         self._scored.append(Trial(scores=scores(ours := partners(guess)), blind=theirs))
         self._doubt = self._doubt or guess.doubt
-        if self._example is None and self._trials.start == 0:
+        if self._example is None and self._trials.start == 0 and scenario.shows_records:
             self._example = modality.example(known.space, scenario.encoding, ours)

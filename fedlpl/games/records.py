@@ -143,7 +143,7 @@ class RecordChallenger(Challenger):
     def _witness(self, against: References) -> Witness:
         """One rule is chosen on the attacker's rows, and tested once on rows that it never saw."""
         scenario, dataset = self._scenario, self._scenario.dataset
-        own = replace(dataset, table=dataset.table.iloc[self._own_rows], images=None)
+        own = replace(dataset, table=dataset.table.iloc[self._own_rows], images=None, signals=None)
         conditions = [
             Clause(name, rule, parse_property(rule, own).holds)
             for name in dataset.table.columns
@@ -180,4 +180,6 @@ def _no_surer_than(misled: Leakage, plain: Leakage) -> Leakage:
         ends = (*getattr(misled, name), *getattr(plain, name))
         return min(ends), max(ends)
 
-    return plain.model_copy(update={x: both(x) for x in ("gain_interval", "excess_auc_interval")})
+    intervals = {name: both(name) for name in ("gain_interval", "excess_auc_interval")}
+    higher = max(misled, plain, key=lambda x: x.gains()[-1][1][1])
+    return plain.model_copy(update=intervals | {"even_odds": higher.even_odds})

@@ -78,6 +78,46 @@ def gain(
     )
 
 
+def gain_at_even_odds(
+    secrets: Ints,
+    scores: Floats,
+    label_scores: Floats,
+    values: Ints,
+    dependence: Dependence,
+    family: int,
+) -> Gain:
+    """Return the gain where each of these `values` is as likely as any other.
+
+    Each value's trials weigh the same in all. Both attackers are told the new odds, and keep their
+    old guesses if those do better, since not every score is a probability.
+    """
+    shares = np.bincount(secrets) / len(secrets)
+    weights = np.isin(secrets, values) / (len(values) * shares[secrets])
+
+    def hits(own: Floats) -> Floats:
+        tries = own[:, values], own[:, values] - np.log(shares[values])
+        found: list[Floats] = [weights * (values[x.argmax(axis=1)] == secrets) for x in tries]
+        return max(found, key=np.sum)
+
+    by_message = hits(scores)
+    by_label = max(hits(label_scores), weights * (secrets == values[0]), key=np.sum)
+    accuracy, baseline = max(float(by_message.mean()), 0.5 / len(secrets)), float(by_label.mean())
+    bits, ceiling = math.log2(accuracy / baseline), math.log2(1 / baseline)
+    influence = (by_message / accuracy - by_label / baseline) / math.log(2)
+    # The weights fix each value's share, so only the spread within a value is chance.
+    influence -= np.bincount(secrets, influence)[secrets] / np.bincount(secrets)[secrets]
+    one_trial = math.sqrt(np.square(weights).sum() / len(secrets)) / (baseline * math.log(2))
+    margin = _margin(dependence.variance(influence, by_label, one_trial), dependence, family)
+    return Gain(
+        accuracy=accuracy,
+        label_only_accuracy=baseline,
+        fundamental_bits=math.log2(baseline * len(values)),
+        bits=bits,
+        interval=(bits - margin, min(bits + margin, ceiling)),
+        ceiling_bits=ceiling,
+    )
+
+
 def excess_auc(contests: Sequence[Contest], dependence: Dependence, family: int) -> Excess:
     """Paired, by the placement values of DeLong et al. (1988), and averaged over the contests."""
     trials = len(contests[0].truth)

@@ -2,13 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
-from fedlpl.results.simulation import Gate, Leakage, Run, Unscored
+from fedlpl.results.simulation import Failure, Gate, Leakage, Run, Unscored
 
 _Check = tuple[bool, str]  # something to say, and whether the run still passes
 
 
-def gate(runs: Sequence[Run], limit: float | None, run_limit: float | None = None) -> Gate:
-    checks: list[_Check] = []
+def gate(
+    runs: Sequence[Run],
+    limit: float | None,
+    run_limit: float | None = None,
+    failures: Sequence[Failure] = (),
+) -> Gate:
+    checks = [(False, f"the run under {each.defense} failed") for each in failures]
     for run in runs:
         if limit is not None:
             checks += _checks(f"under {run.defense},", run.leakage, run.unscored, limit)
@@ -40,19 +45,21 @@ def _checks(
         if not is_proved(entry, limit):
             yield False, f"{under} {entry.property} has no score to hold to the limit"
     for leak in leaks:
-        about, upper = f"{under} {leak.property}", leak.gain_interval[1]
+        about, upper = f"{under} {leak.property}", leak.highest_gain()
+        ceiling = (leak.even_odds or leak).gain_ceiling_bits
         if is_proved(leak, limit):
             continue
         if not leak.conclusive:
             yield False, f"{about} is inconclusive: {leak.inconclusive_reason}"
-        elif leak.gain_ceiling_bits <= limit:
+        elif max(ceiling, upper) <= limit:
             yield (
                 leak.verdict == "not shown",
-                f"{about} has a ceiling of {leak.gain_ceiling_bits:.2f} bits, so even a perfect "
+                f"{about} has a ceiling of {ceiling:.2f} bits, so even a perfect "
                 f"attack would pass; it needs the verdict 'not shown', and has '{leak.verdict}'",
             )
         elif upper > limit:
-            yield False, f"{about} may gain up to {upper:.3f} bits"
+            odds = " at even odds" if upper > leak.gain_interval[1] else ""
+            yield False, f"{about} may gain up to {upper:.3f} bits{odds}"
 
 
 def _left_open(run: Run, one_message: bool) -> Iterator[str]:

@@ -8,12 +8,32 @@ from scipy.special import logsumexp, softmax
 from sklearn.metrics import roc_curve
 
 from fedlpl.common.arrays import Bools, Floats, Ints
-from fedlpl.metrics.gain import Contest, Dependence, Excess, Gain, delta_adv, excess_auc, gain
+from fedlpl.metrics.gain import (
+    Contest,
+    Dependence,
+    Excess,
+    Gain,
+    delta_adv,
+    excess_auc,
+    gain,
+    gain_at_even_odds,
+)
 from fedlpl.metrics.verdict import LABELS_DECIDE, inconclusive, verdict
-from fedlpl.results.simulation import GroupScore, Leakage, Roc, RoundScore, TrialScores, Unscored
+from fedlpl.results.simulation import (
+    EvenOdds,
+    GroupScore,
+    Leakage,
+    Roc,
+    RoundScore,
+    TrialScores,
+    Unscored,
+)
 
 MIN_TRIALS = 5  # for a value of the secret to be scored
 _ROC_POINTS = 41
+
+# The bits that are proved, from a secret's values and messages; or None.
+GainBound = Callable[[int, int], float | None]
 
 
 @dataclass(frozen=True)
@@ -48,8 +68,8 @@ class References:
 
     family: int = 1
     utility_bits: float = 0.0
-    gain_bound: Callable[[int, int], float] | None = None  # by values and messages
-    run_bound: Callable[[int, int], float] | None = None  # the same for the rounds of training
+    gain_bound: GainBound | None = None
+    run_bound: GainBound | None = None  # the same for a site's secret, over the whole run
 
 
 def too_few(secret: Secret, truth: Ints, remedy: str) -> Unscored | None:
@@ -87,6 +107,7 @@ def leakage(secret: Secret, trials: Trials, against: References) -> Leakage:
         roc=_roc([(contest.truth, contest.scores) for contest in contests]),
         label_only_roc=_roc([(contest.truth, contest.label_scores) for contest in contests]),
         by_trial=_by_trial(trials),
+        even_odds=_at_even_odds(trials, against.family),
     )
     if leak.verdict == "leaks":
         return leak
@@ -118,6 +139,16 @@ def _scored(trials: Trials, ours: Floats, family: int) -> tuple[Gain, Excess, li
     scored = np.flatnonzero(np.bincount(truth) >= MIN_TRIALS).tolist() if many else [1]
     contests = [Contest(truth == v, _log_odds(ours, v), _log_odds(theirs, v)) for v in scored]
     return found, excess_auc(contests, trials.dependence, family), contests
+
+
+def _at_even_odds(trials: Trials, family: int) -> EvenOdds:
+    values = np.flatnonzero(np.bincount(trials.truth) >= MIN_TRIALS)
+    found = gain_at_even_odds(
+        trials.truth, trials.scores, trials.label_scores, values, trials.dependence, family
+    )
+    return EvenOdds(
+        gain_bits=found.bits, gain_interval=found.interval, gain_ceiling_bits=found.ceiling_bits
+    )
 
 
 def group_score(name: str, trials: Trials, size: int, groups: Ints | None) -> GroupScore:

@@ -10,12 +10,21 @@ from scipy.stats import t
 
 from fedlpl.common.arrays import Floats
 from fedlpl.metrics.gain import CONFIDENCE
-from fedlpl.metrics.verdict import verdict
+from fedlpl.metrics.verdict import LABELS_DECIDE, inconclusive, verdict
 from fedlpl.results.base import Interval, Part
 from fedlpl.results.benchmark import Score
 from fedlpl.results.simulation import Leakage
 
-_RANGES = {"psnr": (0.0, 100.0), "ssim": (-1.0, 1.0)}  # all the others are shares
+MIN_TRIALS = 3
+TOO_FEW_TRIALS = "too few trials finished to tell; use more trials, rounds or data"
+
+_NO_ROOM = "the blind guess is so good that even a perfect attack could add next to nothing"
+_FAILED = (
+    "no noise protects these messages, yet the attack did no better than a blind guess, which "
+    "shows only that it failed"
+)
+# All the others are shares.
+_RANGES = {"psnr": (0.0, 100.0), "ssim": (-1.0, 1.0), "correlation": (-1.0, 1.0)}
 
 
 class Trial(Part):
@@ -26,11 +35,17 @@ class Trial(Part):
     failure: str | None = None
 
 
-def means(trials: Sequence[Trial], bounds: Mapping[str, float] | None = None) -> list[Score]:
-    """Of the trials that finished."""
+def means(
+    trials: Sequence[Trial], bounds: Mapping[str, float] | None = None, noiseless: bool = False
+) -> list[Score]:
+    """Return the scores of the trials that finished.
+
+    A `noiseless` message holds its records, so to do no better than blind is the attack's failure.
+    """
     finished = [trial for trial in trials if trial.failure is None]
     metrics = finished[0].scores if finished else {}
-    scores = (_score(key, finished) for key in metrics if all(key in x.scores for x in finished))
+    keys = (key for key in metrics if all(key in trial.scores for trial in finished))
+    scores = (_score(key, finished, noiseless) for key in keys)
     return [x.model_copy(update={"bound": (bounds or {}).get(x.metric)}) for x in scores]
 
 
@@ -38,7 +53,7 @@ def leakage_scores(leaks: Sequence[Leakage]) -> list[Score]:
     """Return the same for secrets that were guessed: every AUC, and then every gain."""
 
     def score(leak: Leakage, excess: Interval, **values: Any) -> Score:
-        return Score(
+        found = Score(
             about=leak.property,
             baseline_name="labels only",
             excess_interval=excess,
@@ -46,6 +61,7 @@ def leakage_scores(leaks: Sequence[Leakage]) -> list[Score]:
             trials=leak.trials,
             **values,
         )
+        return inconclusive(found, leak.inconclusive_reason) if leak.inconclusive_reason else found
 
     aucs = [
         score(x, x.excess_auc_interval, metric="auc", score=x.auc, baseline=x.label_only_auc)
@@ -58,14 +74,14 @@ def leakage_scores(leaks: Sequence[Leakage]) -> list[Score]:
     ]
 
 
-def _score(key: str, trials: Sequence[Trial]) -> Score:
+def _score(key: str, trials: Sequence[Trial], noiseless: bool) -> Score:
     metric, _, about = key.partition(":")
     ours = np.array([trial.scores[key] for trial in trials])
     blind = {name: np.array([x.blind[name][key] for x in trials]) for name in trials[0].blind}
     best = max(blind, key=lambda name: blind[name].mean())
     low, high = _RANGES.get(metric, (0.0, 1.0))
     excess = _interval(ours - blind[best], low - high, high - low)
-    return Score(
+    score = Score(
         metric=metric,
         about=about or None,
         score=ours.mean(),
@@ -77,6 +93,14 @@ def _score(key: str, trials: Sequence[Trial]) -> Score:
         trials=len(trials),
         by_trial=ours.round(6).tolist(),
     )
+    if len(trials) < MIN_TRIALS:
+        return inconclusive(score, TOO_FEW_TRIALS)
+    perfect = _interval(high - blind[best], low - high, high - low)
+    if blind[best].mean() >= LABELS_DECIDE * high or verdict(perfect, rounding=1e-9) != "leaks":
+        return inconclusive(score, _NO_ROOM)
+    if noiseless and ours.mean() <= blind[best].mean():
+        return inconclusive(score, _FAILED)
+    return score
 
 
 def _interval(values: Floats, low: float, high: float) -> Interval | None:

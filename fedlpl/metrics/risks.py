@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from statistics import fmean, stdev
 
-from fedlpl.metrics.gate import gate
+from fedlpl.metrics.means import MIN_TRIALS, TOO_FEW_TRIALS
 from fedlpl.results.assessment import Risk, RiskName, Status
 from fedlpl.results.benchmark import Entry, Score
 from fedlpl.results.simulation import Leakage, Run, Unscored
 
-_MIN_TRIALS = 3
 _STANDARD_ERRORS = 2
 
 
@@ -28,7 +28,8 @@ def make_up(run: Run, limit: float) -> Risk:
 
 def weakest(bounds: Sequence[float | None]) -> float | None:
     """Return the bound that holds for them all, if each has one."""
-    return max(filter(None, bounds)) if bounds and all(bounds) else None
+    proved = [bound for bound in bounds if bound is not None]
+    return max(proved) if proved and len(proved) == len(bounds) else None
 
 
 def of_secrets(defense: str, secrets: Sequence[Leakage | Unscored], limit: float) -> Risk:
@@ -49,7 +50,7 @@ def of_secrets(defense: str, secrets: Sequence[Leakage | Unscored], limit: float
 
 def of_entries(name: RiskName, entries: Sequence[Entry]) -> Risk:
     """Return a benchmark's rows as the evidence on one risk, still to be judged."""
-    doubts = (x.inconclusive_reason or (x.score is None and x.cause) for x in entries)
+    doubts = (x.inconclusive_reason or (x.score is None and x.cause) for x in entries if x.headline)
     return Risk(
         defense=entries[0].defense,
         risk=name,
@@ -65,44 +66,40 @@ def of_entries(name: RiskName, entries: Sequence[Entry]) -> Risk:
 def judged(risk: Risk, bound: float | None, limit: float) -> Risk:
     """Return the risk with its status. Any of its scores can show a leak."""
     leaks = risk.status == "leaks" or any(x.verdict == "leaks" for x in risk.scores)
-    reason = risk.reason
-    if not reason and min((x.trials for x in risk.scores), default=0) < _MIN_TRIALS:
-        reason = "too few trials finished to tell; use more data or more rounds"
+    reason = risk.reason or next((x.inconclusive_reason for x in risk.scores), None)
+    if not reason and min((x.trials for x in risk.scores), default=0) < MIN_TRIALS:
+        reason = TOO_FEW_TRIALS
     status = _status(bound, limit, leaks, reason)
     reason = reason if status == "inconclusive" or not risk.scores else None
     return risk.model_copy(update={"status": status, "bound": bound, "reason": reason})
 
 
 def beats_guessing(run: Run, held_out_rows: int) -> bool:
-    """Say whether it does by more than the held-out rows' chance would."""
+    """Say whether it does by more than luck would: that of the held-out rows, or of its noise."""
     guessing = run.merit_of_guessing()
     spread = math.sqrt(guessing * (1 - guessing)) if 0 < guessing < 1 else 0.5
-    return run.merit() > guessing + _STANDARD_ERRORS * spread / math.sqrt(held_out_rows)
+    deviation = max(spread / math.sqrt(held_out_rows), run.chance_deviation or 0.0)
+    if run.lead() <= _STANDARD_ERRORS * deviation:
+        return False
+    leads = [run.lead(), *run.other_leads]
+    return len(leads) == 1 or fmean(leads) > _STANDARD_ERRORS * stdev(leads)
 
 
-def recommendation(
-    useful: Sequence[Run], risks: Sequence[Risk], limit: float
-) -> tuple[str | None, bool]:
-    """Return the best defense that is proved, or else one that measured well, and which it is.
+def is_proved(run: Run, risks: Sequence[Risk]) -> bool:
+    """Say whether every risk that was asked about is bounded.
 
-    The labels do not count against one: leaks are measured beyond them.
+    The labels do not count against it: leaks are measured beyond them.
     """
+    asked = {"membership", "reconstruction"}
+    if run.whole_run or run.whole_run_unscored or run.leakage or run.unscored:
+        asked.add("make-up")
+    return all(x.status == "bounded" for x in risks if x.defense == run.defense and x.risk in asked)
 
-    def passes(run: Run, allowed: set[Status]) -> bool:
-        asked = {
-            "membership",
-            "reconstruction",
-            *["make-up"] * any([run.whole_run, run.whole_run_unscored, run.leakage, run.unscored]),
-        }
-        own = (x.status for x in risks if x.defense == run.defense and x.risk in asked)
-        return set(own) <= allowed and gate([run], None if run.whole_run else limit, limit).passed
 
-    ranked = sorted(useful, key=lambda run: -run.merit())
-    if proved := next((run for run in ranked if passes(run, {"bounded"})), None):
-        return proved.defense, True
-    return next(
-        (run.defense for run in ranked if passes(run, {"bounded", "not shown"})), None
-    ), False
+def recommendation(useful: Sequence[Run], risks: Sequence[Risk]) -> str | None:
+    """Return the best defense that is proved. An attack that failed acquits none of the others."""
+    proved = [run for run in useful if is_proved(run, risks)]
+    return max(proved, key=Run.merit).defense if proved else None
 
 
 def _status(bound: float | None, limit: float, leaks: bool, doubt: str | None) -> Status:

@@ -17,7 +17,7 @@ _Score = Callable[[Tensor, Records], float | None]
 def utilities(outputs: Tensor, records: Records) -> dict[str, float]:
     """Return those of the task's metrics that these records define."""
     names = records.loss.metrics if len(records) else ()
-    return {n: value for n in names if (value := _METRICS[n](outputs, records)) is not None}
+    return {n: value for n in names if (value := METRICS[n](outputs, records)) is not None}
 
 
 def by_guessing(records: Records, classes: int) -> dict[str, float]:
@@ -76,7 +76,7 @@ def _r2(outputs: Tensor, records: Records) -> float | None:
     return 1 - float((outputs - targets).square().sum()) / spread if spread > 1e-12 else None
 
 
-_METRICS: dict[str, _Score] = {
+METRICS: dict[str, _Score] = {
     "accuracy": _accuracy,
     "balanced-accuracy": _balanced_accuracy,
     "auroc": _auroc,

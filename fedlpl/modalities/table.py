@@ -29,7 +29,11 @@ class TableModality(Modality[Table]):
     def encoded(
         self, dataset: Dataset, inputs: Sequence[str], split: Split, study: Study
     ) -> tuple[Tensor, Encoding]:
-        encoding = Encoding.fit(dataset.table[list(inputs)], split.training)
+        table = dataset.table[list(inputs)]
+        if study.is_earlier:
+            encoding = Encoding.fit(table, split.training, with_schema=False)
+        else:
+            encoding = Encoding.fit(table, split.attacker)
         return torch.from_numpy(encoding.encode(dataset.table)), encoding
 
     def planted(self, inputs: Tensor, holds: Tensor) -> Tensor:
@@ -91,7 +95,7 @@ def _surest(table: Table, right: Tensor, confidence: Tensor) -> Tensor:
 
 
 def _text(column: Number | Category, record: Tensor) -> str:
-    """Not held to the training rows' range, which neither record need keep to."""
+    """Not held to the attacker's rows' range, which neither record need keep to."""
     block = record[column.features]
     if isinstance(column, Number):
         value = float(block[0]) * column.scale + column.mean

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator
 
+from fedlpl.common.arrays import Ints
 from fedlpl.config.optimizers import parse_optimizer
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset, rejoined
+from fedlpl.data.partition import Partition
 from fedlpl.defenses.chain import Chain
 from fedlpl.errors import InputError
 from fedlpl.federation.scenario import Scenario
@@ -64,12 +66,22 @@ def with_defaults(study: Study, dataset: Dataset) -> Study:
 
 
 def _unsaid(study: Study, dataset: Dataset) -> Iterator[str]:
-    names = [name for name in dataset.table.columns if name not in (study.task or ())]
+    read = {reading.name for reading in dataset.readings} - set(study.task or ())
+    names = [name for name in dataset.table.columns if name in read]
     listed = ", ".join(names[:_MAX_LISTED]) + ", …" * (len(names) > _MAX_LISTED)
     if not study.task:
         yield f"--task is missing; name the column that the model predicts, among {listed}"
     if study.sensitive is None:
         yield f"--sensitive is missing; name the columns to keep secret, or none, among {listed}"
+
+
+def for_sites(study: Study, partition: Partition | None, rows: Ints | slice) -> dict[str, int]:
+    """One client for each site that has some of these rows, unless the user chose their number."""
+    if partition is None or partition.sites is None:
+        return {}
+    if "clients" in study.model_fields_set or study.is_earlier:
+        return {}
+    return {"clients": partition.sites.iloc[rows].nunique(dropna=False)}
 
 
 def for_few_rows(study: Study, rows: int, units: int) -> dict[str, int]:

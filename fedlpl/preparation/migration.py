@@ -1,10 +1,10 @@
 """Studies that an earlier release stored, in a trace or a checkpoint, go on as they began."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from fedlpl.data.readers.options import FORMAT_1_READING
+from fedlpl.data.readers.options import EARLIER_RULES, FORMAT_1_READING
 from fedlpl.models.catalog import learning_rate_of
 
 OLD_READING = (
@@ -35,9 +35,13 @@ def is_early(stored: Mapping[str, Any]) -> bool:
 
 def as_it_began(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return its settings, with those that it predates as they then were in effect."""
+    if "examples" in stored:  # a setting that no earlier release had
+        return dict(stored)
+    reading = old_readings(stored.get("read", ()))[is_early(stored)]
+    began = {**stored, "read": reading, "examples": False}
     if not is_early(stored):
-        return dict(stored) | ({"code_stretch": 1.0} if _has_unstretched_code(stored) else {})
-    began = {**stored, "probes": 0, "read": with_old_reading(stored.get("read", ()))}
+        return began | ({"code_stretch": 1.0} if _has_unstretched_code(stored) else {})
+    began["probes"] = 0
     defenses = stored.get("defense")
     if isinstance(defenses, list) and any(_CENSORING_LINK.search(str(x)) for x in defenses):
         began |= {"defense": with_old_censoring(map(str, defenses)), "optimizer": "sgd"}
@@ -46,8 +50,9 @@ def as_it_began(stored: Mapping[str, Any]) -> dict[str, Any]:
     return began
 
 
-def with_old_reading(read: Iterable[str]) -> list[str]:
-    return [*FORMAT_1_READING, *read]
+def old_readings(read: Sequence[str]) -> list[list[str]]:
+    """Return these settings of `--read` as the last release meant them, and as the first did."""
+    return [[EARLIER_RULES, *read], [EARLIER_RULES, *FORMAT_1_READING, *read]]
 
 
 def with_old_censoring(specs: Iterable[str]) -> list[str]:
@@ -68,6 +73,8 @@ def with_old_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Do the same to the settings that a trace stores of a defense."""
     if "links" in settings:
         return {"links": [with_old_settings(link) for link in settings["links"]]}
+    if settings.keys() == {"epsilon", "noise", "delta", "clip"}:
+        return {**settings, "unit": "record", "records": None}
     censors = settings.keys() - {"similar", "group"} == {"hide", "weight"}
     return {**settings, **(_OLD_CENSORING if censors else {})}
 

@@ -12,7 +12,7 @@ from fedlpl.common.arrays import Ints
 from fedlpl.config.optimizers import parse_optimizer, parse_strategy
 from fedlpl.config.study import Study
 from fedlpl.data import catalog
-from fedlpl.data.bins import parse_bins
+from fedlpl.data.bins import parse_bins, with_public_cuts
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.own_clients import partitioned, with_implied
 from fedlpl.data.partition import parse_partition
@@ -37,6 +37,7 @@ from fedlpl.preparation.conflicts import conflicts, parse_window
 from fedlpl.preparation.local_layers import local_layers
 from fedlpl.preparation.memory import crawl_notices
 from fedlpl.preparation.notices import data_notices, skipped_notices
+from fedlpl.preparation.people import with_people
 from fedlpl.preparation.problems import Problems
 from fedlpl.preparation.secrets import playable, read_secrets, secret_notices
 from fedlpl.preparation.task import labels_of, records_of, with_rules, with_target_bins
@@ -62,7 +63,9 @@ def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Scena
         dataset = problems.attempt(with_enough_records, dataset, study.min_records)
     if dataset is not None and (dataset := problems.attempt(partitioned, dataset, study)):
         study = problems.attempt(with_implied, study, dataset) or study
-    problems.add([*folder_problems(study.out, study.force), *conflicts(study)])
+    partition = None if dataset is None else problems.attempt(parse_partition, study, dataset)
+    of_all_sites = study.model_copy(update=defaults.for_sites(study, partition, slice(None)))
+    problems.add([*folder_problems(study.out, study.force), *conflicts(of_all_sites)])
     device = problems.attempt(device_here, study.device, not study.ray_address)
     game = problems.attempt(parse_game, study)
     problems.attempt(parse_optimizer, study.optimizer)
@@ -89,17 +92,24 @@ def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Scena
     if study.label_by == "person" and task:
         dataset = problems.attempt(labeled_by_person, dataset, list(task)) or dataset
     dataset = (checked := problems.attempt(with_target_bins, dataset, study, list(task))) or dataset
-    labels = problems.attempt(labels_of, dataset, list(task)) if task and checked else None
     properties = read_secrets(study, dataset, game or Game(), problems)
     inputs = _inputs(study, dataset, problems)
-    partition = problems.attempt(parse_partition, study.partition, dataset)
     named = [*task, *(column for about in properties for column in about.columns)]
     units = problems.attempt(units_of, dataset, study.split_by, named)
     split = None
     if units is not None:
         split = problems.attempt(split_rows, units, numpy_rng(study.seed, "split"))
+        if split is not None:
+            cut_task = problems.attempt(with_public_cuts, dataset, task, study, split.attacker)
+            dataset = cut_task or dataset
+    labels = None
+    if task and checked:
+        labels = problems.attempt(labels_of, dataset, list(task), study.examples)
     if units is None or split is None:
         raise problems.error()
+    study = study.model_copy(update=defaults.for_sites(study, partition, split.training))
+    if study.clients < of_all_sites.clients:  # some site's rows were all set aside
+        problems.add(set(conflicts(study)) - set(conflicts(of_all_sites)))
     most = len(np.unique(units[split.training]))
     fitted = defaults.for_few_rows(study, len(split.training), most) if dataset.readings else {}
     study = study.model_copy(update=fitted)
@@ -160,6 +170,9 @@ def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Scena
         local=local,
         strata=partition.strata,
     )
+    if scenario.people is not None or study.group == "none":
+        people = units if scenario.people is None else scenario.people
+        scenario = replace(scenario, plan=with_people(scenario.plan, people, partitions))
     scenario = _with_message_norm(playable(scenario, game, problems))
     for spec, defense in defenses.items():
         faults = defense.problems(scenario.plan)
@@ -201,7 +214,8 @@ def _inputs(study: Study, dataset: Dataset, problems: Problems) -> tuple[str, ..
     """Return the columns that the model is fed."""
     kept = [name for name in study.drop if not dataset.was_dropped(name)]
     problems.each(partial(dataset.column, asked_by="--drop"), kept)
-    left_out = (*dataset.sources(study.task or ()), *dataset.rules, *study.drop, dataset.person)
+    never = dataset.person, dataset.site
+    left_out = (*dataset.sources(study.task or ()), *dataset.rules, *study.drop, *never)
     if (inputs := MODALITIES[dataset.modality].inputs(dataset, left_out)) == ():
         cause = "--drop leaves the model no input; keep at least one column"
         if not study.drop:
@@ -238,7 +252,9 @@ def _model(
         return seeded(partial(pretrained, study.model, classes, study.lora), seed)
     if own_model.is_own(study.model):
         released = f"--share {study.share}" if sharing.activations else None
-        needs = Needs(classes, ", and ".join(apart) or None, released)
+        needs = Needs(
+            classes, ", and ".join(apart) or None, released, every_layer_training=study.is_earlier
+        )
         return seeded(partial(own_model.own_model, study.model, sample, needs, tokens), seed)
     shape = tuple(sample.inputs.shape[1:])
     return seeded(partial(build_model, study.model, shape, classes, bool(apart), tokens), seed), []

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from fedlpl.data.dataset import is_numeric
+from fedlpl.data.partition import parse_partition
 from fedlpl.federation.scenario import Scenario
 
 _NAMED_VALUES = 3
@@ -16,10 +17,12 @@ def site_names(scenario: Scenario) -> Iterator[str]:
     if kind.startswith("<") and (owners := scenario.dataset.owners) is not None:
         yield from owners.cat.categories
         return
-    if kind != "by" or scenario.dataset.spelled(name) == scenario.dataset.person:
+    column = parse_partition(scenario.study, scenario.dataset).column if kind == "by" else None
+    # People's ids are never shown, and the ends of a range are some people's values.
+    is_person = scenario.dataset.spelled(name) == scenario.dataset.person
+    if column is None or is_person or (is_numeric(column) and not scenario.shows_records):
         yield from (f"client {client}" for client in range(len(scenario.partitions)))
         return
-    column = scenario.dataset.column(name, "--partition")
     names = pd.Series([_values(column.iloc[rows]) for rows in scenario.partitions])
     parts, repeated = names.groupby(names).cumcount() + 1, names.duplicated(keep=False)
     for each, part, repeats in zip(names, parts, repeated, strict=True):

@@ -22,7 +22,7 @@ def description(scenario: Scenario, game: Game) -> dict[str, Any]:
     return {
         "version": version("fedlpl"),
         "command": scenario.command,
-        "study": scenario.study.model_dump(mode="json"),
+        "study": scenario.study.shown(),
         "data": data_summary(scenario),
         "threat_model": threat_model(scenario, game, WholeRunGame()),
         "participation": Participation(

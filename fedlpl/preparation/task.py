@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedlpl.common.arrays import Ints
 from fedlpl.config.study import Study
-from fedlpl.data.bins import binned, quantiles
+from fedlpl.data.bins import REGRESSION_BINS, binned, quantiles
 from fedlpl.data.dataset import Dataset, is_numeric
 from fedlpl.data.encoding import Labels, encode_labels
 from fedlpl.data.properties import parse_property
@@ -20,7 +20,6 @@ from fedlpl.errors import InputError
 from fedlpl.models.losses import Loss, SquaredLoss, TagLoss
 from fedlpl.models.network import Records
 
-_BINS = 4  # of a regression's target, unless --bins says otherwise
 _SIGN = re.compile(r"[<>=]| [&|] ")
 
 
@@ -57,16 +56,18 @@ def with_target_bins(dataset: Dataset, study: Study, task: Sequence[str]) -> Dat
         raise InputError(f"{asked} needs one column of numbers; name it in --task")
     if study.class_weights != "none":
         raise InputError(f"--class-weights needs classes, and {asked} has none; leave it out")
-    return replace(dataset, bins={task[0]: quantiles(columns[0], _BINS), **dataset.bins})
+    return replace(dataset, bins={task[0]: quantiles(columns[0], REGRESSION_BINS), **dataset.bins})
 
 
-def labels_of(dataset: Dataset, task: Sequence[str]) -> Labels:
+def labels_of(dataset: Dataset, task: Sequence[str], examples: bool) -> Labels:
     labels = encode_labels([binned(dataset, name) for name in task])
     if len(labels.classes) > max(MIN_UNITS, len(dataset) / 2) and dataset.readings:
         raise InputError(
             f"--task: {','.join(task)} has {len(labels.classes):,} values in {len(dataset):,} "
             "rows, too few of each to learn from; choose a coarser column"
         )
+    if dataset.readings and dataset.person in task and not examples:
+        return Labels(labels.codes, tuple(f"class {x}" for x in range(len(labels.classes))))
     return labels
 
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from fedlpl.metrics.risks import lasting
-from fedlpl.report.answers import QUESTIONS, answer, name_of
+from fedlpl.metrics.risks import is_proved, lasting
+from fedlpl.report.answers import ATTACKERS, QUESTIONS, answer, name_of
 from fedlpl.report.findings import few_clients
+from fedlpl.report.proofs import spares_the_server
 from fedlpl.report.screen import Screen, cost, lead, limits_in_words, terms
 from fedlpl.report.tables import METRIC_NAMES, Column, in_metric
 from fedlpl.results.assessment import RISKS, Assessment, Risk, RiskName
@@ -34,6 +35,7 @@ def screen(result: Assessment) -> Screen:
         limits=limits_in_words(study["max_run_gain"], study["max_membership"]),
         chosen=result.recommended,
         terms=terms(result.runs),
+        attacker=result.attacker(),
     )
 
 
@@ -43,7 +45,7 @@ def risk_of(result: Assessment, run: Run, name: RiskName) -> Risk:
 
 def answers(result: Assessment, run: Run) -> list[str]:
     """Return a sentence for each question."""
-    said = {name: answer(run, risk_of(result, run, name)) for name in RISKS}
+    said = {name: answer(run, risk_of(result, run, name), result.attacker()) for name in RISKS}
     if risk_of(result, run, "reconstruction").status == "leaks":
         said["reconstruction"] += " A rebuilt record also shows that its person took part."
     return list(said.values())
@@ -51,26 +53,19 @@ def answers(result: Assessment, run: Run) -> list[str]:
 
 def advice(result: Assessment) -> Iterator[str]:
     """Say what to do, and what it costs."""
-    first = result.runs[0]
+    first, who = result.runs[0], ATTACKERS[result.attacker()]
     if result.attack:
-        yield from _app_advice(result)
+        yield from _app_advice()
         return
-    if (chosen := next((x for x in result.runs if x.defense == result.recommended), None)) is None:
-        yield "We cannot recommend any of these configurations."
+    chosen = next((x for x in result.runs if x.defense == result.recommended), None)
+    if chosen is None or not result.proved:
+        yield f"Against {who}, we cannot recommend any of these configurations."
         yield from _obstacles(result)
         return
-    yield (
-        "Keep the system as it is, with no defense added."
-        if chosen.defense == "none"
-        else f"Use {chosen.defense}."
-    )
-    if result.proved:
-        yield "It is the most useful configuration that is proved to be within your limits."
-    else:
-        yield (
-            "Nothing here is both useful and proved to be within your limits. This one only "
-            "measured well, and a better attack may break it."
-        )
+    yield f"Against {who}, use {chosen.defense}."
+    yield "It is the most useful configuration that is proved to be within your limits."
+    if spares_the_server(chosen):
+        yield "Nothing binds the server, which sees every message before the noise is added."
     if chosen is not first:
         yield (
             f"The model's {METRIC_NAMES[first.metric]} is then "
@@ -89,11 +84,8 @@ def advice(result: Assessment) -> Iterator[str]:
         yield "It is not proved to hide the labels."
 
 
-def _app_advice(result: Assessment) -> Iterator[str]:
-    if result.recommended:
-        yield "The app only measured well: nothing is proved, and a better attack may break it."
-    else:
-        yield "We cannot recommend the app as it was recorded."
+def _app_advice() -> Iterator[str]:
+    yield "Nothing is proved of the app against the server, so we cannot recommend it as recorded."
     yield (
         "A recording cannot show what a defense would change. To compare some, describe the "
         "system to fedlpl assess by its flags, or record the app again with one."
@@ -101,44 +93,47 @@ def _app_advice(result: Assessment) -> Iterator[str]:
 
 
 def _obstacles(result: Assessment) -> Iterator[str]:
-    proved = [
-        run.defense
-        for run in result.runs
-        if all(risk_of(result, run, name).status == "bounded" for name in RISKS[:3])
-    ]
+    proved = [run.defense for run in result.runs if is_proved(run, result.risks)]
     if proved:
         yield (
-            f"Only {' and '.join(proved)} is proved to be within your limits, and its model is "
-            "of no use."
+            f"Only {' and '.join(proved)} can be proved to be within your limits, and there the "
+            "model is not clearly better than guessing."
         )
+    if any(risk.status == "not shown" for risk in result.risks):
+        yield "An attack that failed is no reason to recommend one."
     yield from _for_people_only(result)
-    yield (
-        _CHEAPER
-        if proved or any(few_clients(result))
-        else "Try --defense distributed-dp, with gradients or updates of equal weight."
-    )
+    units = {guarantee.unit for run in result.runs for guarantee in run.guarantees}
+    by_person = any(x.unit == "person" for run in result.runs for x in run.guarantees[:1])
+    if "person" in units and not by_person:
+        yield "People have several records here, so try --defense dp-sgd:epsilon=1,unit=person."
+    if "site" in units:
+        yield "A site is several clients here, and noise that hides one client does not hide it."
+    if any(few_clients(result)):
+        yield _CHEAPER
+    elif not proved and "client" not in units:
+        yield "Try --defense distributed-dp, with gradients or updates of equal weight."
 
 
 def _for_people_only(result: Assessment) -> Iterator[str]:
     for run in result.runs:
-        statuses = [risk_of(result, run, name).status for name in RISKS[:2]]
-        if statuses[0] != "bounded" == statuses[1] and run.defense in result.useful:
+        hides_people = risk_of(result, run, "membership").status == "bounded"
+        if hides_people and not is_proved(run, result.risks) and run.defense in result.useful:
             labels = ", nor how many have each label" * (
                 risk_of(result, run, "labels").status == "leaks"
             )
             yield (
-                f"{run.defense} protects single records (a person with several, less well), but "
-                f"not a site's make-up{labels}."
+                f"{run.defense} hides each person from {ATTACKERS[result.attacker()]}, but not a "
+                f"site's make-up{labels}."
             )
 
 
 def site_table(result: Assessment) -> tuple[list[Column], list[list[str]]] | None:
-    """Tabulate what the server takes each site's make-up to be, in the system as it is."""
+    """Tabulate what the attacker takes each site's make-up to be, in the system as it is."""
     if len(result.sites) > _MAX_SITES:
         return None
     if result.attack:
         return _app_sites(result.attack)
-    if not (leaks := result.runs[0].whole_run):
+    if not (leaks := [leak for leak in result.runs[0].whole_run if leak.shares]):
         return None
     columns = [
         Column("site", numeric=False),
@@ -178,9 +173,11 @@ def untested(result: Assessment) -> Iterator[str]:
         "Most single messages. Unless an attack follows the whole run, it rebuilds records from "
         "about 8 of them, and counts the labels in about 30."
     )
+    if result.attacker() != "server":
+        yield "What the server learns."
     yield (
-        "People with several records. A proof about one person covers one record of theirs, "
-        "unless it covers a whole site."
+        "People with several rows that no column ties together. A proof about a person covers all "
+        "their rows only if --group can tell whose they are."
     )
     yield (
         "Any guarantee of the app's own. If it adds noise, its proof is not checked here."

@@ -11,6 +11,7 @@ from fedlpl.results.audit import Audit, Evidence
 _HIDDEN = {
     "message": "one message",
     "record": "one record in one step, with no sampling",
+    "person": "one person in one step, with no sampling",
     "client": "one client in one round",
 }
 

@@ -24,13 +24,9 @@ PAGE_COLUMNS = (*COLUMNS[:4], Column("95% interval"), *COLUMNS[4:])
 SERVERS = {"honest": "A server that follows the protocol", "malicious": "A malicious server"}
 WARNING = (
     "This result holds private data: records of the clients, beside what the attacks recovered. "
-    "Add --no-examples to leave them out."
+    "Leave out --examples, or add --no-examples, before you pass it on."
 )
 
-_TOO_FEW_TRIALS = (
-    'A row with one trial, or two that tie, has no interval, so it is "not shown" whatever its '
-    "score; raise --trials."
-)
 _MEANINGS = {
     "cell_accuracy": "the share of cells right; a number, within 0.319 standard deviations",
     "exact_rows": "the share of rows all right, with numbers within 0.001 standard deviations",
@@ -38,9 +34,11 @@ _MEANINGS = {
     "confident_cell_accuracy": "cell accuracy on the quarter of cells that the guess is surest of",
     "column_accuracy": "cell accuracy in one column",
     "rebuilt_rows": "the share of a client's rows rebuilt at some time in the run",
+    "correlation": "of a signal with the true one, each channel without its mean; at most 1",
     "psnr": "peak signal-to-noise ratio in dB, at most 100",
     "ssim": "structural similarity, at most 1",
     "exact_images": "the share of images with every pixel right",
+    "exact_signals": "the share of signals with every value within 0.01 standard deviations",
     "token_f1": "the F1 of the set of tokens in a batch, whichever text they are in",
     "rouge_l": "the F1 of a text's longest run of tokens in the right order, with gaps allowed",
     "rouge_1": "the F1 of a text's tokens",
@@ -102,7 +100,7 @@ def row(entry: Entry, with_interval: bool = False) -> list[str]:
         number(entry.baseline),
         span(entry.excess_interval, "+"),
         f"{entry.trials}" + f"\n({entry.failed_trials} failed)" * bool(entry.failed_trials),
-        entry.verdict if entry.conclusive else "inconclusive",
+        entry.shown(),
     ]
 
 
@@ -135,15 +133,15 @@ def remarks(result: Benchmark) -> list[str]:
         and _condition(x) in unshown
         and (x.verdict == "leaks" or (x.score and not x.baseline))
     ]
-    doubts = [f"Inconclusive: {x.inconclusive_reason}." for x in result.results if not x.conclusive]
-    lone = [_TOO_FEW_TRIALS] * any(x.trials and not x.excess_interval for x in result.results)
+    unsure = (x for x in result.results if x.headline and not x.conclusive)
+    doubts = [f"Inconclusive: {x.inconclusive_reason}." for x in unsure]
     skipped = [
         f"Not run: {x.attack} on {x.data}{f' under {x.defense}' * bool(x.defense)}: {x.reason}."
         for x in result.skipped
     ]
     return list(
         dict.fromkeys(
-            [*failures, *exact, *doubts, *lone, *skipped, *(f"Note: {x}." for x in result.notices)]
+            [*failures, *exact, *doubts, *skipped, *(f"Note: {x}." for x in result.notices)]
         )
     )
 

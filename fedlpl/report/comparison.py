@@ -4,9 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 
 from fedlpl.metrics.gate import gate, is_proved
-from fedlpl.report.findings import doubts, few_clients, limits_in_words, membership_in_words
+from fedlpl.metrics.risks import beats_guessing
+from fedlpl.report.answers import ATTACKERS
+from fedlpl.report.findings import doubts, few_clients, limits_in_words
+from fedlpl.report.proofs import membership_in_words, spares_the_server
 from fedlpl.report.tables import METRIC_NAMES, Column, amount, in_metric, signed, undefended
-from fedlpl.results.simulation import Compared, Comparison, Leakage
+from fedlpl.results.simulation import Compared, Comparison, Leakage, Result, Run
 
 _Limits = tuple[float | None, float | None]  # on one message, and on the whole run
 
@@ -59,13 +62,13 @@ def _row(result: Comparison, number: int, run: Compared) -> list[str]:
 
 
 def _proof(run: Compared) -> str:
+    if spares_the_server(run):
+        return "none against the server"
     if run.proved:
         return f"gain ≤ {max(leak.gain_bound_bits or 0 for leak in run.leakage):.2f}"
     if not run.guarantees:
         return "none"
-    if not (binding := [each for each in run.guarantees if each.against == "server"]):
-        return "none against the server"
-    return f"{binding[0].unit} ε={amount(binding[0].epsilon)}"
+    return f"{run.guarantees[0].unit} ε={amount(run.guarantees[0].epsilon)}"
 
 
 def hidden_by(run: Compared) -> set[str]:
@@ -121,7 +124,8 @@ def _unprotected(result: Comparison) -> Iterator[str]:
 
 
 def _proofs(result: Comparison) -> Iterator[str]:
-    yield "A measured gain is what our attacker reached, and a better one may reach more."
+    who = ATTACKERS[result.attacker()]
+    yield f"A measured gain is what we reached as {who}, and a better attack may reach more."
     scopes: dict[str, list[tuple[Compared, Sequence[Leakage]]]] = {
         "one message": [(run, run.leakage) for run in result.runs],
         "the whole run": [(run, run.whole_run) for run in result.runs],
@@ -168,23 +172,32 @@ def _advice(result: Comparison) -> Iterator[str]:
         return
     name = "no defense at all (none)" if chosen is (plain := undefended(result)) else chosen.defense
     yield (
-        f"Recommended: {name}, the best configuration that keeps every gain within {within}, "
-        f"confirmed on fresh seeds. Its {METRIC_NAMES[chosen.metric]} is "
-        f"{in_metric(chosen, chosen.merit())}"
+        f"Recommended against {ATTACKERS[result.attacker()]}: {name}, the best configuration that "
+        f"keeps every gain within {within}, confirmed on fresh seeds. Its "
+        f"{METRIC_NAMES[chosen.metric]} is {in_metric(chosen, chosen.merit())}"
         + (f", against {in_metric(plain, plain.merit())} undefended." if plain else ".")
     )
     if reasons := result.confirmations[-1].gate.reasons:
         yield f"Note that {'; '.join(reasons)}."
-    if (chosen.metric_interval or chosen.accuracy_interval)[0] <= (
-        blind := chosen.merit_of_guessing()
-    ):
+    blind, lowest = (
+        chosen.merit_of_guessing(),
+        (chosen.metric_interval or chosen.accuracy_interval)[0],
+    )
+    if lowest <= blind or not beats_guessing(chosen, result.data.held_out_rows):
         yield f"That is not clearly better than guessing, at {in_metric(chosen, blind)}."
-    yield from membership_in_words(chosen)
-    if not all(is_proved(leak, limit) for leak, limit in _held(chosen, limits)):
+    yield from membership_in_words(chosen, result.attacker())
+    if not is_limit_proved(result, chosen):
         yield "That limit is measured, not proved."
+    if spares_the_server(chosen):
+        yield "It does not bind the server, which sees each message first."
 
 
-def _held(run: Compared, limits: _Limits) -> list[tuple[Leakage, float]]:
+def is_limit_proved(result: Result, run: Run) -> bool:
+    limits = result.study["max_gain"], result.study.get("max_run_gain")
+    return all(is_proved(leak, limit) for leak, limit in _held(run, limits))
+
+
+def _held(run: Run, limits: _Limits) -> list[tuple[Leakage, float]]:
     """Return each score with the limit that it is held to."""
     both: list[Sequence[Leakage]] = [run.leakage, run.whole_run]
     pairs = zip(both, limits, strict=True)
@@ -192,4 +205,4 @@ def _held(run: Compared, limits: _Limits) -> list[tuple[Leakage, float]]:
 
 
 def _excess(run: Compared, limits: _Limits) -> float:
-    return max((x.gain_interval[1] - limit for x, limit in _held(run, limits)), default=math.inf)
+    return max((x.highest_gain() - limit for x, limit in _held(run, limits)), default=math.inf)

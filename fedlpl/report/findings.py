@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from fedlpl.common.words import counted
+from fedlpl.report.proofs import membership_in_words, proofs_in_words
 from fedlpl.report.sweep import EpsilonSweep, outside, sweeps
-from fedlpl.report.tables import METRIC_NAMES, amount, at_most, in_metric, undefended
+from fedlpl.report.tables import METRIC_NAMES, amount, in_metric, undefended
 from fedlpl.results.simulation import (
     Data,
     Detection,
@@ -17,7 +18,7 @@ from fedlpl.results.simulation import (
 )
 
 _TOO_WIDE_BITS = 0.5
-_FULL_BIT = _NEARLY_ALL = 0.995
+_FULL_BIT = 0.995
 _MANY_CLIENTS = 50  # in a round
 _OBSERVERS = {
     "server": "the server",
@@ -35,8 +36,8 @@ def findings(result: Result) -> list[str]:
                 *_whole_run(run),
                 *_leaks(run),
                 *_cost(run, plain),
-                *_proofs(run),
-                *membership_in_words(run),
+                *proofs_in_words(run, result.attacker()),
+                *membership_in_words(run, result.attacker()),
                 *_witness(run),
                 *own_attack_in_words(run),
             ]
@@ -48,6 +49,7 @@ def findings(result: Result) -> list[str]:
         paragraphs.append(" ".join(_swept_proofs(swept)))
     paragraphs += [_timeline(run, each) for run in result.runs for each in run.timelines]
     paragraphs += [_ranking(run, each, result.data) for run in result.runs for each in run.rankings]
+    paragraphs += [f"The run under {x.defense} FAILED: {x.cause}." for x in result.failures]
     paragraphs += [*few_clients(result), *doubts(result)]
     every = (leak for run in result.runs for leak in (*run.whole_run, *run.leakage))
     quiet = [leak for leak in every if leak.shown() == "not shown"]
@@ -108,7 +110,10 @@ def _whole_run(run: Run) -> Iterator[str]:
         yield f"{under} the test was inconclusive."
     if (bound := run.whole_run[0].gain_bound_bits) is not None:
         empty = ", which is a right guess every time and so says nothing" * (bound > _FULL_BIT)
-        yield f"The proved bound for the whole run is {bound:.2f} bits{empty}."
+        yield (
+            f"For a whole site, beyond what the others imply, the proved bound against {observer} "
+            f"is {bound:.2f} bits{empty}."
+        )
 
 
 def own_attack_in_words(run: Run) -> Iterator[str]:
@@ -188,43 +193,6 @@ def few_clients(result: Result) -> Iterator[str]:
             f"{senders:,} a round. With so few it costs most of what the model can learn; it suits "
             "hundreds of clients or more."
         )
-
-
-def membership_in_words(run: Run) -> Iterator[str]:
-    if (bound := run.membership_bound) is None:
-        return
-    if bound > _NEARLY_ALL:
-        yield "Over the whole run, its proof does not stop a test for whether one record took part."
-    else:
-        yield (
-            "Over the whole run, a test for whether one record took part that wrongly accuses 1% "
-            f"of others is proved to find at most {at_most(bound)} of "
-            "those that did."
-        )
-
-
-def _proofs(run: Run) -> Iterator[str]:
-    bounds = [leak.gain_bound_bits for leak in run.leakage if leak.gain_bound_bits is not None]
-    whole_run = [guarantee for guarantee in run.guarantees if guarantee.scope == "run"]
-    if bounds:
-        messages = max(leak.messages_per_trial for leak in run.leakage)
-        covers = (
-            run.bound_covers if messages == 1 else f"a yes-or-no secret in {messages:,} messages"
-        )
-        yield f"No attack can gain over {max(bounds):.2f} bits; that bound covers {covers}."
-        if all(leak.gain_ceiling_bits <= min(bounds) for leak in run.leakage):
-            yield "Even a perfect attack gains less here, so it says nothing about these secrets."
-        if run.utility_bound_bits is not None:
-            yield f"The same proof caps the task's utility at {run.utility_bound_bits:.2f} bits."
-        if whole_run and any(each.epsilon < whole_run[0].epsilon for each in run.guarantees):
-            yield f"Messages add up, to ε={amount(whole_run[0].epsilon)} over the run."
-    elif any(guarantee.against != "server" for guarantee in run.guarantees):
-        yield "Its guarantee does not hold against the server, which sees each message first."
-    elif any(item in run.unprotected for item in ("activations", "single-record gradients")):
-        if run.guarantees:
-            yield "Its ε covers the training only, not the records that are sent afterwards."
-    elif any(guarantee.neighbors == "add-remove" for guarantee in run.guarantees):
-        yield "Its ε hides one record, not a property that many records of a batch share."
 
 
 def _witness(run: Run) -> Iterator[str]:

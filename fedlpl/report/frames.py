@@ -45,7 +45,8 @@ def frame(result: Result | Benchmark, by: str) -> pd.DataFrame:
                 found = list(_unscored(run)) or [{}] * (not any(_scores(own)))
                 rows += [common | row | metrics for row in found]
     if not rows:
-        raise InputError(f"this result holds no scores by {by}; run it again, with a secret")
+        remedy = "with a secret, and with --examples if its trials are rows of your own data"
+        raise InputError(f"this result holds no scores by {by}; run it again {remedy}")
     return pd.DataFrame(rows)
 
 
@@ -126,7 +127,7 @@ def _of_benchmark(result: Benchmark, by: str) -> pd.DataFrame:
         | x.model_dump(include={"score", "baseline", "bound", "trials", "failed_trials"})
         | _ends("score", x.interval)
         | _ends("excess", x.excess_interval)
-        | {"verdict": x.verdict if x.conclusive else "inconclusive"}
+        | {"verdict": x.shown()}
         for x in result.results
     )
 

@@ -5,7 +5,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
-from fedlpl.report import charts, screens, tables
+from fedlpl.report import charts, proofs, screens, tables
 from fedlpl.report.figure import data_uris
 from fedlpl.report.findings import findings
 from fedlpl.report.sweep import outside, sweeps
@@ -23,7 +23,7 @@ def page(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template(template).render(tables=tables, **values)
+    return environment.get_template(template).render(tables=tables, proofs=proofs, **values)
 
 
 def _spelled_out(value: object) -> object:

@@ -3,19 +3,24 @@
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
-from fedlpl.report.answers import coin_at_most, name_of
+from fedlpl.report.answers import ATTACKERS, coin_at_most, name_of
+from fedlpl.report.proofs import is_answered, spares_the_server
 from fedlpl.report.tables import METRIC_NAMES, Column, in_metric
+from fedlpl.results.guarantees import Attacker, PrivacyQuestion
 from fedlpl.results.simulation import Result, Run
 
 NOT_ASKED = "not asked"
 _MARKED = {
-    "leaks": ("✗ leaks", "our attack learned it"),
+    "leaks": ("✗ leaks to {}", "our attack learned it"),
     "bounded": (
-        "✓ bounded by proof",
-        "no attack on the messages can go past the limit, as long as the server and the sites "
+        "✓ bounded by proof for {}",
+        "no attack on what it sees can go past the limit, as long as the server and the sites "
         "follow the rules and the noise is as simulated",
     ),
-    "not shown": ("○ not shown", "our attack failed; a better one may not, so this is not safety"),
+    "not shown": (
+        "○ not shown to {}",
+        "our attack failed; a better one may not, so this is not safety",
+    ),
     "inconclusive": ("? inconclusive", "we could not test it well enough to say"),
     NOT_ASKED: ("– not asked", "it was not tested here; fedlpl assess asks it"),
 }
@@ -27,7 +32,6 @@ _METRICS = {
     "r2": "the share of the target's spread that the model explains; 1 is all",
 }
 _MAX_ACROSS = 4
-_TITLE = "Can the server learn…"
 
 
 @dataclass(frozen=True)
@@ -43,12 +47,13 @@ class Screen:
     limits: str
     chosen: str | None = None
     terms: Sequence[tuple[str, str]] = ()
+    attacker: Attacker = "server"
 
     def grid(self) -> tuple[list[Column], list[list[str]]]:
         """Tabulate it, with the defenses across the top unless they are many."""
         names = (name_of(x) + " (recommended)" * (x == self.chosen) for x in self.defenses)
-        lines = [[_TITLE, *names]]
-        lines += [[asked, *(_MARKED[x][0] for x in own)] for asked, own in self.statuses.items()]
+        lines = [[f"Can {ATTACKERS[self.attacker]} learn…", *names]]
+        lines += [[asked, *map(self._mark, own)] for asked, own in self.statuses.items()]
         lines += [[self.cost[0], *self.cost[1]]] if self.cost else []
         if len(self.defenses) > _MAX_ACROSS:
             lines = [list(line) for line in zip(*lines, strict=True)]
@@ -59,13 +64,19 @@ class Screen:
 
     def legend(self) -> list[tuple[str, str]]:
         shown = {status for own in self.statuses.values() for status in own}
-        return [*(words for status, words in _MARKED.items() if status in shown), *self.terms]
+        return [*((self._mark(x), _MARKED[x][1]) for x in _MARKED if x in shown), *self.terms]
+
+    def _mark(self, status: str) -> str:
+        return _MARKED[status][0].format(ATTACKERS[self.attacker])
 
 
 def lead(result: Result) -> str:
     study, seen = result.study, "The server keeps them all."
-    if study.get("observer") == "participant":
-        seen = "Here one of the sites attacks in the server's place, from the shared models alone."
+    if result.attacker() == "participant":
+        seen = (
+            "Here one curious site attacks, from the shared models alone. Nothing below says what "
+            "the server learns, and it sees more."
+        )
     if result.attack and result.attack.view != "server":
         seen = result.attack.assumptions[0]
     where = "your app" if result.attack else f"a simulation on the data “{result.data.name}”"
@@ -95,7 +106,7 @@ def _against_guessing(run: Run) -> str:
 
 def terms(runs: Sequence[Run]) -> list[tuple[str, str]]:
     """Give a plain reading of the defenses with a proof, and of the metric."""
-    found = {x.defense.partition(":")[0]: words for x in runs if (words := _kind_of(x))}
+    found = {_term_for(x): words for x in runs if (words := _kind_of(x))}
     found |= [EPSILON] * any("epsilon" in run.defense for run in runs)
     metric = runs[0].metric
     return [
@@ -104,13 +115,24 @@ def terms(runs: Sequence[Run]) -> list[tuple[str, str]]:
     ]
 
 
+def _term_for(run: Run) -> str:
+    by_person = any(x.unit == "person" for x in run.guarantees[:1])
+    return run.defense if by_person else run.defense.partition(":")[0]
+
+
 def _kind_of(run: Run) -> str | None:
-    units = {each.unit for each in run.guarantees if each.against == "server"}
-    if "client" in units:
-        return "each site adds noise, and the server sees only their sum, which hides a whole site"
-    if "message" in units:
-        return "each site adds noise to its whole message"
-    return "each site adds noise that is sized to hide any one record" if units else None
+    if spares_the_server(run):
+        return "the server adds noise after it has seen every message, so nothing binds the server"
+    binding = [
+        x for x in run.guarantees if x.answers(PrivacyQuestion("record", "server", x.covers))
+    ]
+    if not binding:
+        return None
+    if not is_answered(run, PrivacyQuestion("client")):
+        return f"each site adds noise that is sized to hide any one {binding[0].unit}"
+    if any(x.unit == "client" for x in binding):
+        return "each client adds noise, and the server sees only their sum, which hides a client"
+    return "each site adds noise to its whole message"
 
 
 def limits_in_words(bits: float, membership: float) -> str:

@@ -5,11 +5,21 @@ from collections.abc import Iterator, Sequence
 from fedlpl.common.words import listed
 from fedlpl.config.study import MAX_MEMBERSHIP, MAX_RUN_GAIN
 from fedlpl.metrics import risks
-from fedlpl.report.answers import QUESTIONS, answer, coin_at_most, found, name_of, told_apart
+from fedlpl.report.answers import (
+    ATTACKERS,
+    QUESTIONS,
+    answer,
+    coin_at_most,
+    found,
+    name_of,
+    told_apart,
+)
+from fedlpl.report.comparison import is_limit_proved
 from fedlpl.report.screen import EPSILON, NOT_ASKED, Screen, cost, lead, limits_in_words, terms
 from fedlpl.report.tables import METRIC_NAMES, in_metric
 from fedlpl.results.assessment import RISKS, Risk, RiskName
 from fedlpl.results.benchmark import Benchmark, Entry
+from fedlpl.results.guarantees import Attacker
 from fedlpl.results.simulation import Comparison, Leakage, Result, Run
 
 _ONE_MESSAGE = "A secret in single messages"
@@ -20,23 +30,25 @@ _MAX_NAMED = 4
 def of_simulation(result: Result) -> Screen:
     limit, first = result.study.get("max_run_gain") or MAX_RUN_GAIN, result.runs[0]
     one = result.study.get("max_gain") or limit
+    attacker = result.attacker()
     runs = [_with_own_leaks(run) for run in result.runs]
     each = [_risks(run, limit) for run in runs]
     statuses: dict[str, list[str]] = {
         QUESTIONS[name]: [own[name].status if name in own else NOT_ASKED for own in each]
         for name in RISKS
     }
-    said = [answer(runs[0], each[0]["make-up"])] if "make-up" in each[0] else []
+    said = [answer(runs[0], each[0]["make-up"], attacker)] if "make-up" in each[0] else []
     if any(_single(run) for run in runs):
         single = [risks.of_secrets(x.defense, [*_single(x), *x.unscored], one) for x in runs]
         statuses = {_ONE_MESSAGE: [risk.status for risk in single], **statuses}
-        said.append(_one_message(runs[0], single[0]))
-    said += [answer(first, own) for name, own in each[0].items() if name != "make-up"]
+        said.append(_one_message(runs[0], single[0], ATTACKERS[attacker]))
+    said += [answer(first, own, attacker) for name, own in each[0].items() if name != "make-up"]
     if unasked := [QUESTIONS[name].lower() for name in RISKS if name not in each[0]]:
         said.append(f"Not asked here: {'; '.join(unasked)}. fedlpl assess asks all four questions.")
     chosen = result.recommended if isinstance(result, Comparison) else None
     useful = [x.defense for x in runs if risks.beats_guessing(x, result.data.held_out_rows)]
-    advice = [*_others([x.defense for x in runs], statuses), *_choice(result, chosen)]
+    advice = [*_others([x.defense for x in runs], statuses, attacker), *_choice(result, chosen)]
+    advice += [f"The run under {each.defense} failed." for each in result.failures]
     return Screen(
         lead=lead(result),
         defenses=[run.defense for run in runs],
@@ -48,6 +60,7 @@ def of_simulation(result: Result) -> Screen:
         + f" From one message, a guess may rise to {coin_at_most(one)}." * (one != limit),
         chosen=chosen,
         terms=terms(runs),
+        attacker=attacker,
     )
 
 
@@ -114,40 +127,46 @@ def _single(run: Run) -> list[Leakage]:
     return [leak for leak in run.leakage if leak not in lasting]
 
 
-def _one_message(run: Run, risk: Risk) -> str:
+def _one_message(run: Run, risk: Risk, who: str) -> str:
     if risk.status == "leaks":
         leaks = [leak for leak in _single(run) if leak.verdict == "leaks"]
         count = leaks[0].messages_per_trial
         sent = "message" if count == 1 else f"series of {count:,} messages"
-        return told_apart(leaks, sent + " from data with {}", "from data with less or none")
+        return told_apart(leaks, sent + " from data with {}", "from data with less or none", who)
     if risk.status == "inconclusive":
         return f"Single messages could not be judged: {risk.reason}."
     if risk.status == "bounded":
-        return "It is proved that one message alone stays within the limit, but messages add up."
-    return "Our attack learned no secret from one message alone, but messages add up."
+        return f"It is proved that one message keeps {who} within the limit, but messages add up."
+    return f"Our attack as {who} learned no secret from one message alone, but messages add up."
 
 
-def _others(defenses: Sequence[str], statuses: dict[str, list[str]]) -> Iterator[str]:
+def _others(
+    defenses: Sequence[str], statuses: dict[str, list[str]], attacker: Attacker = "server"
+) -> Iterator[str]:
     leaking = [
         name_of(spec)
         for at, spec in enumerate(defenses)
         if any(own[at] == "leaks" for own in statuses.values())
     ]
     if len(leaking) == len(defenses) > 1:
-        yield "Something leaks under every configuration that was tried."
+        yield f"Something leaks to {ATTACKERS[attacker]} under every configuration that was tried."
     elif leaking and len(defenses) > 1:
-        yield f"Something leaks with {listed(leaking, _MAX_NAMED)}."
+        yield f"Something leaks to {ATTACKERS[attacker]} with {listed(leaking, _MAX_NAMED)}."
 
 
 def _choice(result: Result, chosen: str | None) -> Iterator[str]:
+    who = ATTACKERS[result.attacker()]
     if run := next((run for run in result.runs if run.defense == chosen), None):
         yield (
-            f"The best configuration within the limit that you gave is {name_of(run.defense)}, "
-            f"with {METRIC_NAMES[run.metric]} {in_metric(run, run.merit())}. That limit covers "
+            f"The best configuration that keeps {who} within the limit that you gave is "
+            f"{name_of(run.defense)}, with {METRIC_NAMES[run.metric]} "
+            f"{in_metric(run, run.merit())}. That limit covers "
             + ("the whole run." if result.study.get("max_run_gain") else "one message only.")
         )
+        if not is_limit_proved(result, run):
+            yield "It is measured, not proved, so a better attack may break it."
     elif result.gate:
-        yield f"The limit that you gave is {'met' if result.gate.passed else 'NOT met'}."
+        yield f"For {who}, the limit that you gave is {'met' if result.gate.passed else 'NOT met'}."
     else:
         yield "We recommend no configuration here; fedlpl assess looks for one."
 

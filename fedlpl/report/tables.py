@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fedlpl.results.simulation import Data, Guarantee, Leakage, Result, Run, WholeRun
+from fedlpl.results.guarantees import Attacker, Guarantee
+from fedlpl.results.simulation import Data, Leakage, Result, Run, WholeRun
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ LEGEND = (
 )  # fmt: skip
 WHOLE_RUN_LEGEND = (
     ("whole run", "by all its messages, does half of a client's data have the property, or none?"),
-    ("share error", "points by which the server misses a real client's share of the property"),
+    ("share error", "points by which the attacker misses a real client's share of the property"),
     ("inconclusive", "no leak was shown, but the test had no power to show one"),
 )  # fmt: skip
 
@@ -170,14 +171,16 @@ def bin_lines(data: Data) -> list[str]:
 
 
 def training_rows(result: Result) -> list[list[str]]:
-    return [_training_row(run) for run in result.runs]
+    return [_training_row(run, result.attacker()) for run in result.runs]
 
 
-def _training_row(run: Run) -> list[str]:
+def _training_row(run: Run, attacker: Attacker) -> list[str]:
     spent = [describe(guarantee) for guarantee in run.guarantees] or ["no guarantee"]
     if run.membership_bound is not None:
         found = at_most(run.membership_bound)
-        spent.append(f"membership: at most {found} found at 1% false alarms")
+        spent.append(
+            f"membership: the {attacker} finds at most {found} of people at 1% false alarms"
+        )
     if run.utility_bound_bits is not None:
         spent.append(f"utility proved at most {run.utility_bound_bits:.2f} bits")
     if run.unprotected:
@@ -245,10 +248,13 @@ def describe(guarantee: Guarantee) -> str:
         ("message", "run"): "all of a client's messages, whole run",
         ("record", "message"): "one record, one message",
         ("record", "run"): "one record, whole run",
+        ("person", "run"): "one person, whole run",
         ("client", "message"): "one client, one round",
         ("client", "run"): "one client, whole run",
+        ("site", "run"): "one site with all its clients, whole run",
     }[guarantee.unit, guarantee.scope]
     delta = f", δ={guarantee.delta:g}" if guarantee.delta else ""
     against = "" if guarantee.against == "server" else f", only against {guarantee.against}"
     staged = ", as staged here" if guarantee.staged else ""
-    return f"ε={amount(guarantee.epsilon)}{delta}: {hidden}{staged}{against}"
+    zeroed = " (beside a zero gradient)" if guarantee.neighbors == "zero-out" else ""
+    return f"ε={amount(guarantee.epsilon)}{delta}: {hidden}{staged}{zeroed}{against}"

@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 from fedlpl.results.base import Part
 from fedlpl.results.benchmark import Pairs, Score
-from fedlpl.results.simulation import Failure, Result
+from fedlpl.results.simulation import Result
 
 __all__ = ["RISKS", "Assessment", "Result", "Risk", "RiskName", "Status"]
 
@@ -32,7 +32,7 @@ class Risk(Part):
 
 
 class Assessment(Result):
-    """`recommended` is `proved` within the limits, or else only measured well."""
+    """`recommended` is `proved` within the limits, unless an earlier release stored it."""
 
     MARK: ClassVar[str] = "risks"
 
@@ -42,4 +42,3 @@ class Assessment(Result):
     useful: list[str]  # the defenses whose model clearly beats guessing
     sites: list[str]
     digests: dict[str, str]
-    failures: list[Failure]

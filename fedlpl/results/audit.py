@@ -26,7 +26,7 @@ class Audit(StoredResult):
     MARK: ClassVar[str] = "evidence"
 
     defense: str
-    unit: Literal["record", "message", "client"]
+    unit: Literal["record", "person", "message", "client"]
     against: str
     seed: int
     confidence: float

@@ -2,12 +2,14 @@
 
 import json
 import re
+from os import PathLike
 from pathlib import Path
 from typing import ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedlpl.common.files import read_text
+from fedlpl.common.types import check_type
 from fedlpl.errors import InputError
 
 FORMAT = 1
@@ -36,6 +38,7 @@ class StoredResult(Part):
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Open a `result.json`, or the folder that holds one."""
+        check_type(path, str | PathLike, "load takes the path of a result")
         file = Path(path) / RESULT if Path(path).is_dir() else Path(path)
         try:
             fields = json.loads(read_text(file))

@@ -42,6 +42,12 @@ class Score(Part):
     trials: int
     bound: float | None = None  # that is proved of any attack
     by_trial: list[float] = []
+    conclusive: bool = True
+    inconclusive_reason: str | None = None
+
+    def shown(self) -> str:
+        """Return the verdict as people are shown it."""
+        return self.verdict if self.conclusive else "inconclusive"
 
 
 class Entry(Score, Condition):
@@ -50,8 +56,6 @@ class Entry(Score, Condition):
     headline: bool
     failed_trials: int = 0
     cause: str | None = None
-    conclusive: bool = True
-    inconclusive_reason: str | None = None
     model_accuracy: float | None = None
     seconds: float | None = None  # of CPU time for each trial, with setting up
 

@@ -5,18 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from fedlpl.results.base import Interval, Part
 from fedlpl.results.exported import Exported
-
-
-class Guarantee(Part):
-    """`unit` is what it hides. `staged` ones count the game's planting; epsilon is in nats."""
-
-    unit: Literal["record", "message", "client"]
-    scope: Literal["message", "run"]
-    neighbors: Literal["replace", "add-remove"]
-    against: str = "server"
-    epsilon: float
-    delta: float
-    staged: bool = False
+from fedlpl.results.guarantees import Attacker, Guarantee
 
 
 class Roc(Part):
@@ -40,6 +29,14 @@ class TrialScores(Part):
     label_only_guess: list[int]
     score: list[float]
     label_only_score: list[float]
+
+
+class EvenOdds(Part):
+    """The gain where every value of the secret is as likely as any other, as a proof assumes."""
+
+    gain_bits: float
+    gain_interval: Interval
+    gain_ceiling_bits: float
 
 
 class Leakage(Part):
@@ -71,6 +68,16 @@ class Leakage(Part):
     conclusive: bool = True
     inconclusive_reason: str | None = None
     by_trial: TrialScores | None = None
+    even_odds: EvenOdds | None = None
+
+    def gains(self) -> list[tuple[float, Interval]]:
+        """Return its gain at the secret's own odds and at even ones, each with its interval."""
+        own, even = (self.gain_bits, self.gain_interval), self.even_odds
+        return [own] if even is None else [own, (even.gain_bits, even.gain_interval)]
+
+    def highest_gain(self) -> float:
+        """Return what a limit is held to. A rare secret gains little only because it is rare."""
+        return max(interval[1] for _, interval in self.gains())
 
     def shown(self) -> str:
         """Return the verdict as people are shown it."""
@@ -197,7 +204,9 @@ class CurvePoint(Part):
 class Run(Part):
     """One defense's training and attack. `metric` is the one of `metrics` that it is judged by.
 
-    `membership_bound` is the proved true-positive rate at 1% false positives, for one record.
+    `membership_bound` is the proved true-positive rate at 1% false positives, for one person.
+    `chance_deviation` is how far luck on the held-out rows moves the metric. `other_leads` are its
+    leads over guessing in further trainings, on other seeds.
     """
 
     defense: str
@@ -230,6 +239,8 @@ class Run(Part):
     abandoned_rounds: int = 0
     optimizer: str = "sgd"
     own_attack: OwnAttack | None = None
+    chance_deviation: float | None = None
+    other_leads: list[float] = []
 
     def merit(self) -> float:
         """Return its score by its metric."""
@@ -237,6 +248,9 @@ class Run(Part):
 
     def merit_of_guessing(self) -> float:
         return self.guessing_metrics.get(self.metric, self.majority_accuracy)
+
+    def lead(self) -> float:
+        return self.merit() - self.merit_of_guessing()
 
     def only_guesses(self) -> bool:
         return self.merit() <= self.merit_of_guessing()
@@ -315,6 +329,12 @@ class AppAttack(Part):
     doubts: list[str] = []
 
 
+class Failure(Part):
+    defense: str
+    seed: int
+    cause: str
+
+
 class Result(Exported):
     MARK: ClassVar[str] = "runs"
     OTHERS = {
@@ -330,6 +350,10 @@ class Result(Exported):
     participation: Participation | None = None
     gate: Gate | None = None
     attack: AppAttack | None = None
+    failures: list[Failure] = []
+
+    def attacker(self) -> Attacker:
+        return "participant" if self.study.get("observer") == "participant" else "server"
 
 
 class Tuning(Part):
@@ -369,12 +393,6 @@ class Confirmation(Part):
     gate: Gate
 
 
-class Failure(Part):
-    defense: str
-    seed: int
-    cause: str
-
-
 class Comparison(Result):
     MARK: ClassVar[str] = "frontier"
 
@@ -382,6 +400,5 @@ class Comparison(Result):
     frontier: list[str]
     recommended: str | None
     confirmations: list[Confirmation]
-    failures: list[Failure]
     cells_computed: int
     cells_reused: int

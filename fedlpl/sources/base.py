@@ -114,6 +114,6 @@ def job_for(
         own = scenario.plan
         others = max(observer.other_clients(round(own.senders)) - 1, 0) * own.senders / own.clients
         observer = replace(observer, shared_noise=defense.message_noise(own) * others**0.5)
-    schedule = scenario.schedule(poisson=bool(defense.on_gradient))
+    schedule = scenario.schedule(defense.on_gradient)
     clients = Clients(protocol, scenario.records, schedule, scenario.device, scenario.releases)
     return Job(spec, replace(scenario, plan=plan or scenario.plan), clients, observer)

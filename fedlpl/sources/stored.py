@@ -36,6 +36,8 @@ from fedlpl.storage.traces import STUDY, End, Numbered, RunSettings, Setup, Stor
 
 _BATCHES_FOR_STATISTICS = 40
 _CURVE_POINTS = 5
+# The stored ones are whole paths, and say nothing of what this result shows.
+_OF_THE_REPLAY = ("data", "data_dir", "images", "model", "out", "examples")
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,8 @@ class StoredSimulation(Source):
         said = description(
             replace(self.scenario, plan=longest.cut(self.scenario) or self.scenario.plan), game
         )
-        study = self._study | {"rounds": longest.rounds}
+        now = {name: said["study"][name] for name in _OF_THE_REPLAY}
+        study = self._study | now | {"rounds": longest.rounds}
         return result.model_copy(update=said | {"data": self.data(), "study": study})
 
     def _run(self, stored: StoredRun, spec: str) -> _Run | None:
@@ -238,4 +241,6 @@ def _curve_point(network: Network, job: Job, number: int) -> CurvePoint:
     try:
         return evaluated(job, network, number)
     except RunError as error:  # here nothing ran: the trace is at fault
+        if len(job.scenario.defenses) > 1:  # the others are still attacked
+            raise
         raise InputError(f"under {job.spec}, {error} and record it again") from None

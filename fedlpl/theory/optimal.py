@@ -6,6 +6,7 @@ number of outputs.
 
 import math
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ def best_channel(
     0.3202
     """
     joint = as_joint(joint)
-    if not gamma >= 0:
+    if not (isinstance(gamma, Real) and float(gamma) >= 0):
         raise ValueError(f"gamma is {gamma}; give a number of bits, 0 or more")
     if order not in (1, math.inf):
         raise ValueError(f"order is {order!r}; give 1 or math.inf")

@@ -1,7 +1,7 @@
 """Randomized response as a channel."""
 
 import math
-from numbers import Integral
+from numbers import Integral, Real
 
 import numpy as np
 
@@ -18,7 +18,7 @@ def randomized_response(symbols: int, epsilon: float) -> Table:
     """
     if not isinstance(symbols, Integral) or not 1 <= symbols <= MAX_SYMBOLS:
         raise ValueError(f"symbols is {symbols!r}; give a whole number from 1 to {MAX_SYMBOLS:,}")
-    if not epsilon >= 0:
+    if not (isinstance(epsilon, Real) and float(epsilon) >= 0):
         raise ValueError(f"epsilon is {epsilon}; give a number of nats, 0 or more")
     channel = np.full((symbols, symbols), math.exp(-epsilon))
     np.fill_diagonal(channel, 1)

@@ -6,6 +6,7 @@ Every input is cut into equally likely pieces, and the attribute is the piece's 
 
 import math
 from dataclasses import dataclass
+from numbers import Real
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -44,7 +45,7 @@ def worst_attribute(
     >>> round(worst.leakage_bits, 9), worst.bound_bits, worst.attribute.shape
     (1.0, 1.0, (2, 2, 5))
     """
-    if not 0 < tolerance < math.inf:
+    if not (isinstance(tolerance, Real) and 0 < float(tolerance) < math.inf):
         raise ValueError(f"tolerance is {tolerance}; give a number of bits above 0")
     joint, channel = as_problem(joint, channel)
     analysis = analyze(joint, channel)

@@ -131,7 +131,7 @@ class Trainer:
         if not (stack and plain and alike == {(1, size := steps[0].expected_size)}):
             return lens(self.messages(weights, records, batches, steps, together=True))
         batch, shares = self._side_by_side(records, [own[0] for own in batches], steps)
-        contributions = clipping.contributions if clipping else None
+        contributions = clipping.contributions_in(batch, shares) if clipping else None
         means = stack.gradients(weights, batch, shares, contributions)
         if clipping and clipping.is_built_in and not defense.on_message:
             return _finite(clipping.noised_through(lens, means, size, generator))
@@ -252,7 +252,7 @@ class Trainer:
                 local.weights(len(shares)),
                 batch,
                 shares,
-                clipping.contributions if clipping else None,
+                clipping.contributions_in(batch, shares) if clipping else None,
             )
             if clipping and together and len({step.expected_size for step in steps}) == 1:
                 means = clipping.noised(means, steps[0].expected_size, steps[0].generator)

@@ -1,22 +1,24 @@
 """`fedlpl assess`: one cached task for each defense, which asks all four questions of one run."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from fedlpl.common.words import counted
+from fedlpl.common.words import counted, listed
 from fedlpl.config.fields import flag
 from fedlpl.config.study import Assess, Limits, Study
 from fedlpl.data.dataset import Dataset
-from fedlpl.errors import RunError
+from fedlpl.errors import DivergenceError, InputError, RunError
+from fedlpl.federation.bounds import Bounds
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.assessing import Assessing
 from fedlpl.games.base import Game
 from fedlpl.games.registry import parse_game
 from fedlpl.metrics import risks as judge
 from fedlpl.metrics.leakage import References
-from fedlpl.metrics.means import means
+from fedlpl.metrics.refutation import check_rebuilt
 from fedlpl.preparation import fingerprints
 from fedlpl.preparation.memory import run_workers
 from fedlpl.preparation.own_model import version_of
@@ -33,6 +35,8 @@ from fedlpl.sources.live import Live
 from fedlpl.workflows.pipeline import Pipeline, Progress
 from fedlpl.workflows.scoring import Played
 from fedlpl.workflows.tasks import CachedTasks, Outcome
+
+_OTHER_SEEDS = 3  # that a noisy training is repeated on
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,16 @@ def plan(assess: Assess, known_problems: Sequence[str] = ()) -> AssessPlan:
     settings |= {} if assess.sharing.activations else {"game": "natural"}
     study = Study(**{"defense": "none"} | settings)
     scenario = prepare(study, [*known_problems, *refused])
+    if names := scenario.dataset.possible_people:
+        raise InputError(
+            f"{listed(names, 3)} may say whose record a row is, and every answer about a person "
+            f"depends on that; pass --group {shlex.quote(names[0])}, or --group none if each row "
+            "is a different person"
+        )
     if assess.defense is None:
-        offered = ("dp-sgd:epsilon=1", f"distributed-dp:gain={assess.bits:g}")
+        offered = ["dp-sgd:epsilon=1", f"distributed-dp:gain={assess.bits:g}"]
+        if scenario.people is not None:
+            offered.insert(1, "dp-sgd:epsilon=1,unit=person")
         tries = (study.model_copy(update={"defense": (spec,)}) for spec in offered)
         suited = [Problems().attempt(prepare, each, (), scenario.dataset) for each in tries]
         specs = ["none", *(spec for spec, fits in zip(offered, suited, strict=True) if fits)]
@@ -121,13 +133,13 @@ def concluded(
     """Judge the evidence by the limits. `said` has the fields that describe the system."""
     runs, risks = [each.run for each in found], [x for each in found for x in _risks(each, limits)]
     useful = [run for run in runs if judge.beats_guessing(run, len(scenario.split.held_out))]
-    recommended, proved = judge.recommendation(useful, risks, limits.bits)
+    recommended = judge.recommendation(useful, risks)
     study = said["study"] | limits.model_dump(include=set(Limits.model_fields))
     return Assessment(
         **said | {"study": study | {"max_run_gain": limits.bits}, "runs": runs},
         risks=risks,
         recommended=recommended,
-        proved=proved,
+        proved=recommended is not None,
         useful=[run.defense for run in useful],
         sites=said["data"].sites,
         digests={
@@ -144,7 +156,7 @@ def assessed(dataset: Dataset, task: tuple[Study, Gauge]) -> Assessed:
     game = Assessing(plain.game)
 
     def finish(played: Played) -> Assessed:
-        job, risks = played.job, []
+        job, risks, bounds = played.job, [], Bounds(played.job)
         for name, asked in game.asked.items():
             risk = Risk(defense=job.spec, risk=name, status="inconclusive")
             if name in job.plan.sharing.unprotected:
@@ -154,19 +166,31 @@ def assessed(dataset: Dataset, task: tuple[Study, Gauge]) -> Assessed:
                 risks.append(risk.model_copy(update={"reason": asked}))
             else:
                 found = asked[1].score(References())
-                scores = {"attack": asked[0], "scores": means(found.trials), "example": found.pairs}
-                risks.append(risk.model_copy(update=scores | {"reason": found.doubt}))
-        bound = job.protocol.defense.privacy(job.plan, []).gain_bound
-        covers = bound and not job.plan.sharing.activations
-        classes = len(job.scenario.labels.classes)
-        bits = bound(classes, job.plan.turns) if bound and covers else None
-        return Assessed(run=played.score()[0], risks=risks, bound=bits)
+                check_rebuilt(scores := found.scores(), bounds.membership)
+                example = found.pairs if study.examples else None
+                evidence = {"attack": asked[0], "scores": scores, "example": example}
+                risks.append(risk.model_copy(update=evidence))
+        return Assessed(run=played.score()[0], risks=risks, bound=bounds.of_labels())
 
     rounds = source.scenario.plan.rounds
     result = replace(plain, game=game).play(finish, None, lambda number: gauge.set(number / rounds))
-    result = result.model_copy(update={"run": plain.controlled(result.run)})
+    run = plain.controlled(result.run)
+    # Noise alone can point a model the right way, but not on seed after seed.
+    if run.guarantees and judge.beats_guessing(run, len(source.scenario.split.held_out)):
+        seeds = range(study.seed + 1, study.seed + 1 + _OTHER_SEEDS)
+        run = run.model_copy(update={"other_leads": [_lead(dataset, study, x) for x in seeds]})
     gauge.clear()
-    return result
+    return result.model_copy(update={"run": run})
+
+
+def _lead(dataset: Dataset, study: Study, seed: int) -> float:
+    """Return the model's lead over guessing on another seed, with nobody attacking."""
+    unasked = study.model_copy(update={"seed": seed, "sensitive": ("none",)})
+    try:
+        source = Live(prepare(unasked, dataset=dataset))
+        return Pipeline.of(source).play(lambda played: played.score()[0].lead())
+    except (InputError, DivergenceError):  # this split left a site no rows, or the like
+        return 0.0
 
 
 def _risks(found: Assessed, settings: Limits) -> Iterator[Risk]:
@@ -177,5 +201,4 @@ def _risks(found: Assessed, settings: Limits) -> Iterator[Risk]:
             risk = judge.judged(risk, found.bound, settings.bits)
         else:
             risk = judge.judged(risk, found.run.membership_bound, settings.max_membership)
-        shown = settings.examples and risk.status == "leaks"
-        yield risk if shown else risk.model_copy(update={"example": None})
+        yield risk if risk.status == "leaks" else risk.model_copy(update={"example": None})

@@ -55,7 +55,7 @@ def _risk(source: Source, settings: AttackSettings, name: RiskName, specs: list[
             Pairs(**{x: getattr(each, x) for x in Pairs.model_fields}) for each in found.examples
         )
         risk = risks.of_entries(name, found.results)
-        return risk.model_copy(update={"example": next(pairs, None)})
+        return risk.model_copy(update={"example": next(pairs, None) if settings.examples else None})
     why = next(iter(reasons), "fedlpl has no attack that asks this of sums of these messages")
     return Risk(
         defense=next(iter(source.scenario.defenses)), risk=name, status="inconclusive", reason=why

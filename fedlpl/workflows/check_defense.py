@@ -46,6 +46,8 @@ def check_defense(spec: str) -> list[str]:
 
     Returns the ways of sharing in which it applies, and so was checked.
     """
+    if spec is None:  # a study would take that for its default defenses
+        raise InputError("check_defense takes a defense, and got None")
     checked, refusals, faults = [], [], []
     for way, sharing in SHARINGS.items():
         settings = {"share": sharing.share, "setting": sharing.setting}

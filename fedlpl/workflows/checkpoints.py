@@ -24,8 +24,8 @@ from fedlpl.preparation.migration import (
     OLD_READING,
     as_it_began,
     is_early,
+    old_readings,
     with_old_censoring,
-    with_old_reading,
 )
 from fedlpl.results.simulation import Run
 from fedlpl.sources.stored_study import is_built_in
@@ -64,7 +64,9 @@ class CheckpointManager:
 
     @property
     def finished(self) -> Run | None:
-        return self._kept.run
+        """Its scores, unless an earlier release worked out their bounds, which claimed more."""
+        run = self._kept.run
+        return None if run and any(not each.public for each in run.guarantees) else run
 
     def checkpointing(
         self,
@@ -165,10 +167,10 @@ def resumed(study: S) -> S:
     for out in folders if study.resume else ():
         for _, kept in checkpoints_in(out, strict=False):
             stored = as_it_began(kept.study)
-            old = {"read": with_old_reading(given.get("read", ()))}
+            old = [("read", reading) for reading in old_readings(given.get("read", ()))]
             if given.get("defense"):
-                old["defense"] = with_old_censoring(joined(given["defense"]))
-            migrated = {name: value for name, value in old.items() if stored[name] == value}
+                old.append(("defense", with_old_censoring(joined(given["defense"]))))
+            migrated = {name: value for name, value in old if stored[name] == value}
             if study.out or all(_alike(stored.get(n, x), x) for n, x in (given | migrated).items()):
                 names = stored.keys() & (Study.model_fields if study.out else _NEW_DEFAULTS)
                 taken = {x: stored[x] for x in names - given.keys() if _is_plain(x, stored[x])}

@@ -6,7 +6,7 @@ from typing import Any
 
 from fedlpl.config.fields import Trait
 from fedlpl.config.study import Study
-from fedlpl.errors import InputError
+from fedlpl.errors import InputError, RunError
 from fedlpl.federation.apps import FlowerGrid, RunConfig
 from fedlpl.federation.client import CohortApp, client_app
 from fedlpl.games.registry import parse_game
@@ -27,6 +27,8 @@ def serve(grid: FlowerGrid, config: RunConfig) -> None:
     delivery.show(result)
     if study.out is not None:
         print(f"Saved the result in {delivery.save(result, study.out, study.force).absolute()}")
+    if result.failures:
+        raise RunError(f"the run under {result.failures[0].defense} failed")
 
 
 def client_for(config: RunConfig, defense: str) -> CohortApp:

@@ -9,16 +9,18 @@ from typing import Self, TypeVar
 
 from fedlpl.attacks.base import Attack
 from fedlpl.attacks.registry import attack_for, own_attacker
+from fedlpl.config.study import Study
 from fedlpl.defenses.chain import Chain
-from fedlpl.errors import DivergenceError, RunError
+from fedlpl.errors import DivergenceError, RefutedError, RunError
 from fedlpl.federation.job import Job
 from fedlpl.games.base import Beside, Challenger, Findings, Game, Together
 from fedlpl.games.control import control_of
 from fedlpl.games.whole_run import WholeRunGame
+from fedlpl.metrics.gate import gate
 from fedlpl.metrics.leakage import References
 from fedlpl.metrics.verdict import CONTROL_AUC, L, inconclusive
 from fedlpl.models.random_layers import RandomLayer
-from fedlpl.results.simulation import OwnAttack, Result, Run
+from fedlpl.results.simulation import Failure, OwnAttack, Result, Run
 from fedlpl.runtime.devices import device_memory
 from fedlpl.runtime.hangs import watched
 from fedlpl.runtime.threads import Background, background, single_threaded
@@ -80,34 +82,39 @@ class Pipeline:
         checkpoints: Mapping[str, CheckpointManager] | None = None,
         elsewhere: Elsewhere | None = None,
     ) -> Result:
-        """Attack and score the run under each defense."""
+        """Attack and score the run under each defense. One that diverges leaves the others."""
         source, rounds = self.source, self.source.scenario.plan.rounds
-        scored, elsewhere = list[Future[Scored]](), elsewhere or Elsewhere()
+        specs, elsewhere = list(source.scenario.defenses), elsewhere or Elsewhere()
+        scored, errors = dict[str, Scored](), dict[str, RunError]()
 
         def round_done(spec: str, number: int) -> None:
-            progress(source.doing(spec), len(scored) * rounds + min(number, rounds))
+            progress(source.doing(spec), specs.index(spec) * rounds + min(number, rounds))
             elsewhere.tend()
 
-        threaded = source.waits and source.scenario.modality.heavy
-        watch = watched(source.scenario.study.timeout)
-        with watch, device_memory(), single_threaded(), background(threaded) as attacker:
-            for spec in source.scenario.defenses:
-                manager = (checkpoints or {}).get(spec)
-                if manager and manager.finished:
-                    scored.append(_done((manager.finished, Findings())))
-                    continue
-                round_done(spec, 0)
-                finish, report = partial(_kept_score, manager), partial(round_done, spec)
+        def measured(spec: str, manager: CheckpointManager | None) -> Scored:
+            if manager and manager.finished:
+                return manager.finished, Findings()
+            round_done(spec, 0)
+            if theirs := elsewhere.scored(spec):
+                return theirs
+            finish, report = partial(_kept_score, manager), partial(round_done, spec)
+            with background(source.waits and source.scenario.modality.heavy) as attacker:
+                return self._start(spec, finish, attacker, report, manager).result()
+
+        with watched(source.scenario.study.timeout), device_memory(), single_threaded():
+            for spec in specs:
                 try:
-                    if theirs := elsewhere.scored(spec):
-                        scored.append(_done(theirs))
-                    else:
-                        scored.append(self._start(spec, finish, attacker, report, manager))
-                except RunError as error:
-                    raise type(error)(f"under --defense {spec}, {error}") from error
-            progress("scoring", len(scored) * rounds)
-        runs, findings = zip(*(each.result() for each in scored), strict=True)
-        return source.result(self.game, [self.controlled(run) for run in runs], list(findings))
+                    scored[spec] = measured(spec, (checkpoints or {}).get(spec))
+                except (DivergenceError, RefutedError) as error:
+                    errors[spec] = error
+                except RunError as error:  # it may not happen again, and --resume loses nothing
+                    raise _under(spec, error) from error
+            progress("scoring", len(specs) * rounds)
+        if not scored:
+            raise _under(specs[0], errors[specs[0]]) from errors[specs[0]]
+        runs, findings = zip(*scored.values(), strict=True)
+        result = source.result(self.game, [self.controlled(run) for run in runs], list(findings))
+        return _with_failures(result, errors, source.scenario.study) if errors else result
 
     def play(
         self,
@@ -217,9 +224,16 @@ class Pipeline:
         return finished
 
 
-def _done(scored: Scored) -> Future[Scored]:
-    (future := Future[Scored]()).set_result(scored)
-    return future
+def _under(spec: str, error: RunError) -> RunError:
+    return type(error)(f"under --defense {spec}, {error}")
+
+
+def _with_failures(result: Result, errors: Mapping[str, RunError], study: Study) -> Result:
+    failures = [
+        Failure(defense=x, seed=study.seed, cause=str(error)) for x, error in errors.items()
+    ]
+    held = result.gate and gate(result.runs, study.max_gain, study.max_run_gain, failures)
+    return result.model_copy(update={"failures": failures, "gate": held})
 
 
 def _kept_score(manager: CheckpointManager | None, played: Played) -> Scored:

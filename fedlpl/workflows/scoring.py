@@ -1,23 +1,26 @@
 """Turns a finished training and its attack into a run of the result."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from fedlpl.data.split import positions_by_part
-from fedlpl.defenses.base import GainBound, Privacy
+from fedlpl.federation.bounds import Bounds
 from fedlpl.federation.evaluation import held_out_outputs
 from fedlpl.federation.job import Job, Trained
 from fedlpl.games.base import Challenger, Findings
+from fedlpl.metrics.chance import chance_deviation
 from fedlpl.metrics.embedding import POINTS, in_two_dimensions
 from fedlpl.metrics.gain import TESTS_PER_ATTRIBUTE, majority_and_utility
-from fedlpl.metrics.leakage import References
+from fedlpl.metrics.leakage import GainBound, References
+from fedlpl.metrics.refutation import check_gains
 from fedlpl.metrics.utility import by_guessing, utilities
+from fedlpl.results.redaction import without_records
 from fedlpl.results.simulation import Embedding, Naive, Run, Unscored
-from fedlpl.runtime.randomness import integer_seed, torch_rng
+from fedlpl.runtime.randomness import integer_seed, numpy_rng, torch_rng
 
 
 @dataclass(frozen=True)
@@ -40,16 +43,16 @@ class Played:
         metrics = self._metrics()
         accuracy = metrics["metrics"]["accuracy"]
         majority, utility = majority_and_utility(accuracy, held_out)
-        privacy, caps_utility = self._privacy()
-        # With activations, the gradients of the training pass by a defense on the message.
-        run_bound = None if protocol.sharing.activations else privacy.gain_bound
-        membership = None if protocol.sharing.activations else privacy.membership
-        if self.job.observer.server_noise:
-            run_bound = run_bound or privacy.model_gain_bound
-            membership = min(filter(None, [membership, privacy.model_membership]))
-        against = References(self.family, utility, privacy.gain_bound, run_bound)
+        bounds = Bounds(self.job, trained.states)
+        against = self._references(bounds, utility)
         found = self._with_bounds(self.challenger.score(against), against)
-        return Run(
+        own = found.own_attack or Findings()
+        check_gains([*found.leakage, *found.whole_run, *own.leakage, *own.whole_run])
+        # An activation is made from the input alone, so what bounds any secret bounds the label.
+        caps_utility = None
+        if protocol.sharing.activations:
+            caps_utility = bounds.of_messages(len(scenario.labels.classes), 1)
+        run = Run(
             defense=self.job.spec,
             settings=protocol.defense.settings,
             learning_rate=protocol.learning_rate,
@@ -60,21 +63,36 @@ class Played:
             utility_bound_bits=caps_utility,
             model_sha256=hashlib.sha256(trained.weights.cpu().numpy().tobytes()).hexdigest(),
             updates_per_second=trained.updates_per_second,
-            guarantees=list(privacy.guarantees),
-            unprotected=list(privacy.unprotected),
-            bound_covers=privacy.bound_covers,
+            guarantees=bounds.guarantees(),
+            unprotected=self._unprotected(bounds),
+            bound_covers=bounds.secrets_covered,
             learning_curve=trained.curve,
-            membership_bound=membership,
+            membership_bound=bounds.membership(),
             abandoned_rounds=len(scenario.empty_rounds()) if scenario.fewest else 0,
             **metrics,
             **{name: value for name, value in found if name in Run.model_fields},
-        ), found
+        )
+        return self._redacted(run), found
 
     def with_extras(self, run: Run) -> Run:
         """Add the naive attacker's scores and a picture of the representation."""
         leakage = self.naive.score(References(1, run.utility_bits)).leakage or run.leakage
         naive = [Naive(property=x.property, auc=x.auc, gain_bits=x.gain_bits) for x in leakage]
-        return run.model_copy(update={"embedding": self._embedding(), "naive": naive})
+        embedding = self._embedding() if self.job.scenario.shows_records else None
+        return run.model_copy(update={"embedding": embedding, "naive": naive})
+
+    def _references(self, bounds: Bounds, utility: float) -> References:
+        def of_site(values: int, messages: int) -> float | None:
+            return bounds.of_site(values)
+
+        plan = self.job.plan
+        about_sites = plan.by_sender and not plan.per_record
+        of_game: GainBound = of_site if about_sites else bounds.of_messages
+        return References(self.family, utility, of_game, of_site)
+
+    def _redacted(self, run: Run) -> Run:
+        scenario = self.job.scenario
+        return run if scenario.shows_records else without_records(run, scenario.clients_are_people)
 
     def _metrics(self) -> dict[str, Any]:
         """Return the fields that say how well the server can do the task."""
@@ -90,8 +108,13 @@ class Played:
         owners = np.zeros(len(scenario.units), dtype=np.int64)
         owners[scenario.split.held_out] = scenario.held_out_owners
         parts = positions_by_part(owners[rows], len(scenario.partitions))
+        metric = scenario.study.metric or records.loss.metrics[0]
+        rng = numpy_rng(scenario.study.seed, "chance")
         return {
-            "metric": scenario.study.metric or records.loss.metrics[0],
+            "metric": metric,
+            "chance_deviation": chance_deviation(
+                metric, outputs, records, scenario.units[rows], rng
+            ),
             "metrics": utilities(outputs, records),
             "guessing_metrics": by_guessing(job.held_out, len(scenario.labels.classes)),
             "client_metrics": [utilities(outputs[x], records.subset(x)) for x in parts],
@@ -111,27 +134,17 @@ class Played:
                 for x, b in zip(entries, bits, strict=True)
             ]
 
-        messages = plan.turns if plan.by_sender and not plan.per_record else study.span
         lists = {
-            "unscored": bounded(found.unscored, against.gain_bound, messages),
+            "unscored": bounded(found.unscored, against.gain_bound, study.span),
             "whole_run_unscored": bounded(found.whole_run_unscored, against.run_bound, plan.turns),
         }
         return found.model_copy(update=lists)
 
-    def _privacy(self) -> tuple[Privacy, float | None]:
-        """Return what is proved given all that this study sends, and any cap on the utility."""
-        plan, defense, releases = (
-            self.job.plan,
-            self.job.protocol.defense,
-            self.job.clients.releases,
-        )
-        sharing = plan.sharing
-        if releases:
-            sent = 1 if sharing.activations else plan.turns + max(map(len, releases.rows))
-            plan = replace(plan, counted_releases=sent)
-        privacy = defense.privacy(plan, self.trained.states)
-        unprotected = list(privacy.unprotected)
-        if plan.per_record and privacy.gain_bound is None:
+    def _unprotected(self, bounds: Bounds) -> list[str]:
+        """Return what this study sends that no proof covers."""
+        plan, defense, sharing = self.job.plan, self.job.protocol.defense, self.job.plan.sharing
+        unprotected = list(bounds.privacy.unprotected)
+        if plan.per_record and not bounds.covers_releases:
             unprotected.append("activations" if sharing.activations else "single-record gradients")
         unprotected += sharing.unprotected
         if sharing.activations and not defense.on_gradient:
@@ -143,11 +156,7 @@ class Played:
             unprotected.append("BatchNorm statistics")
         if plan.by_size:
             unprotected.append("each client's number of records")
-        # An activation is made from the input alone, so what bounds any secret bounds the label.
-        bound = privacy.gain_bound if sharing.activations else None
-        cap = bound(len(self.job.scenario.labels.classes), 1) if bound else None
-        # In split learning, the encoder's gradients rebuild the very records whose activations go.
-        return replace(Privacy() if sharing.split else privacy, unprotected=unprotected), cap
+        return unprotected
 
     def _embedding(self) -> Embedding | None:
         """Picture what was sent; or, where that is gradients, the trained model's own features."""

@@ -12,13 +12,14 @@ from fedlpl.errors import InputError
 from fedlpl.games.base import Game
 from fedlpl.games.messages import records_in_a_message
 from fedlpl.games.registry import game_played_by
+from fedlpl.metrics.verdict import inconclusive
 from fedlpl.preparation.problems import Problems
 from fedlpl.report.bench_text import threat_model
 from fedlpl.results.benchmark import Benchmark, Condition, Entry, Example, Skipped
 from fedlpl.sources.base import Source
 from fedlpl.workflows.bench.plan import Case
 from fedlpl.workflows.bench.run import entries
-from fedlpl.workflows.bench.trials import TimedFindings, timed
+from fedlpl.workflows.bench.trials import timed
 from fedlpl.workflows.pipeline import Pipeline, Progress
 
 
@@ -55,7 +56,7 @@ def benchmark(source: Source, settings: AttackSettings, progress: Progress) -> B
             notices.append(
                 f"single messages were taken from round {first}" + f" to {last}" * (last > first)
             )
-        results += _checked(entries(case, [found], None, source.scenario), found, source)
+        results += _checked(entries(case, [found], None, source.scenario), source)
         notices += found.notices
         if found.pairs and not settings.no_examples:
             examples.append(Example(condition=case.condition, **dict(found.pairs)))
@@ -67,7 +68,7 @@ def benchmark(source: Source, settings: AttackSettings, progress: Progress) -> B
     return Benchmark(
         version=version("fedlpl"),
         command=settings.command(),
-        study=source.scenario.study.model_dump(mode="json"),
+        study=source.scenario.study.shown(),
         data=[source.data()],
         threat_model=[*dict.fromkeys(own)]
         or threat_model(conditions, [source.scenario], of_the_run),
@@ -106,12 +107,7 @@ def _cases(source: Source, spec: str, attack: Attack, game: Game) -> Iterator[Ca
         yield Case(condition, study, game, attack, 0, "")
 
 
-def _checked(found: list[Entry], findings: TimedFindings, source: Source) -> Iterator[Entry]:
-    """Mark as inconclusive what was not shown by a blind attacker, or by a test with no power."""
-    for entry in found:
-        own = (x.inconclusive_reason for x in findings.leakage if x.property == entry.about)
-        lone = None if entry.excess_interval else "too few messages were attacked for an interval"
-        reason = next(filter(None, (*own, *source.doubts, lone)), None)
-        if entry.verdict == "not shown" and reason:
-            entry = entry.model_copy(update={"conclusive": False, "inconclusive_reason": reason})
-        yield entry
+def _checked(found: list[Entry], source: Source) -> list[Entry]:
+    """Mark as inconclusive what was not shown by an attacker that may be blind here."""
+    doubt = next(iter(source.doubts), None)
+    return [inconclusive(entry, doubt) for entry in found] if doubt else found

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedlpl import InputError
+from fedlpl import InputError, Study
 from fedlpl.data.encoding import OTHER, Encoding, encode_labels
 from fedlpl.data.partition import parse_partition
 from fedlpl.data.properties import parse_property
@@ -17,7 +17,9 @@ def assign(adult, spec, clients):
     rows = np.arange(5000)
     labels = encode_labels([adult.table["income"]]).codes
     rng = np.random.default_rng(0)
-    return parse_partition(spec, adult).assign(rows, labels, rows, clients, rng), labels
+    return parse_partition(Study(partition=spec), adult).assign(
+        rows, labels, rows, clients, rng
+    ), labels
 
 
 @pytest.mark.parametrize("clients", [1, 3, 50, 5000])
@@ -47,10 +49,12 @@ def test_dealing_never_cuts_a_unit(sizes, parts):
     assert sum(len(set(units[part])) for part in dealt) == len(sizes)
 
 
-def test_encoders_see_training_rows_only():
+def test_scales_are_the_public_rows_and_categories_are_all_rows():
     table = pd.DataFrame({"n": [0.0, 2.0, 101.0, np.nan], "c": pd.Categorical(list("aabc"))})
     features = Encoding.fit(table, np.array([0, 1])).encode(table)
-    assert features.tolist() == [[-1, 1], [1, 1], [100, 0], [0, 0]]
+    assert features.tolist() == [[-1, 1, 0, 0], [1, 1, 0, 0], [2, 0, 1, 0], [0, 0, 0, 1]]
+    as_stored = Encoding.fit(table, np.array([0, 1]), with_schema=False).encode(table)
+    assert as_stored.tolist() == [[-1, 1], [1, 1], [100, 0], [0, 0]]
 
 
 def test_decoding_gives_back_adults_cells(adult):

@@ -7,7 +7,9 @@ import torch
 from fedlpl import InputError
 from fedlpl.config.audit import AuditSettings
 from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.proofs import Footprint
 from fedlpl.defenses.registry import parse_defense
+from fedlpl.results.guarantees import PrivacyQuestion
 from fedlpl.sharing.view import RoundView
 from fedlpl.sharing.ways import Gradients, Inference
 from fedlpl.training.observers import Observer
@@ -58,7 +60,8 @@ def test_a_chain_without_meaning_is_refused(spec, words):
 def test_a_local_guarantee_holds_whatever_comes_before_or_after(spec):
     chained, alone = (parse_defense(each).privacy(PLAN, []) for each in (spec, "ldp"))
     assert chained.guarantees == alone.guarantees
-    assert chained.gain_bound(2, 1) == alone.gain_bound(2, 1)
+    asked = PrivacyQuestion("message"), Footprint.of_messages(1)
+    assert chained.gain_bits(*asked) == alone.gain_bits(*asked) == pytest.approx(0.2606, abs=1e-4)
 
 
 def test_central_dp_still_lists_what_the_server_sees_unless_that_is_private():

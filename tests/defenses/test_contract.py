@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from fedlpl import InputError, check_defense
-from fedlpl.defenses.base import Hiding, MessageDefense, Privacy
+from fedlpl.defenses.base import Hiding, MessageDefense
 from fedlpl.defenses.dp_sgd import DpSgd
+from fedlpl.defenses.proofs import Privacy, local_proof
 from fedlpl.defenses.registry import DEFENSES
+from fedlpl.theory.curves import Pure
 from fedlpl.workflows.simulate import simulate
 
 EVERYWHERE = ["gradients", "updates", "inference", "split"]
@@ -42,7 +44,7 @@ class Mute(MessageDefense):
         return torch.full_like(messages, self.value)
 
     def privacy(self, plan, states):
-        return Privacy(gain_bound=lambda values, messages: 0.0, bound_covers="everything")
+        return Privacy([local_proof(plan, 0.0, 0.0, lambda n: Pure(0.0, 0.0, n), "everything")])
 
 
 def test_one_from_outside_runs(small, federate, monkeypatch):

@@ -5,13 +5,16 @@ import math
 
 import numpy as np
 import pytest
+from dp_accounting import NeighboringRelation
 from dp_accounting.pld import privacy_loss_distribution as pld
 
 from fedlpl.config.audit import AuditSettings
 from fedlpl.defenses.distributed_dp import DistributedDp
+from fedlpl.defenses.proofs import Footprint
 from fedlpl.errors import InputError
 from fedlpl.federation.attendance import Attendance
 from fedlpl.report.findings import findings
+from fedlpl.results.guarantees import PrivacyQuestion
 from fedlpl.workflows.audit.auditor import audit
 
 MANY = {"clients": 60, "clients_per_round": 20, "rounds": 6, "rows": 4000, "sensitive": "none"}
@@ -42,11 +45,12 @@ def test_the_published_check_values(scenario_of):
     assert (defense.turns, defense.honest) == (30, 100)
     assert plan.turns > 40  # which free sampling would give
     assert multiplier == pytest.approx(40.9, abs=0.05)
-    assert privacy.gain_bound(2, 30) == pytest.approx(0.1462, abs=1e-4)
+    asked = PrivacyQuestion("client"), Footprint.of_messages(30)
+    assert privacy.gain_bits(*asked) == pytest.approx(0.1462, abs=1e-4)
     theirs = pld.from_gaussian_mechanism(multiplier, sensitivity=2).self_compose(30)
-    assert privacy.membership == pytest.approx(caught(theirs), rel=0.01)
+    assert privacy.power(*asked) == pytest.approx(caught(theirs), rel=0.01)
     by_gain = DistributedDp(gain=0.15).calibrated(plan).privacy(plan, [])
-    assert 0.15 - 1e-6 < by_gain.gain_bound(2, 30) <= 0.15
+    assert 0.15 - 1e-6 < by_gain.gain_bits(*asked) <= 0.15
 
 
 @pytest.mark.parametrize(
@@ -57,18 +61,26 @@ def test_dp_sgd_accounts_for_its_worst_off_client(simulate, settings):
         rows=1500, clients=4, rounds=3, sensitive="none", defense="dp-sgd:epsilon=2", **settings
     )
     (run,) = result.runs
-    theirs = [
-        pld.from_gaussian_mechanism(
-            run.settings["noise"],
-            sampling_prob=min(32 / rows, 1),
-            value_discretization_interval=1e-3,
-        ).self_compose(3 * (math.ceil((rows - 1) / 32) if settings else 1))
-        for rows in set(result.data.client_rows)
-    ]
+
+    def theirs(neighbors):
+        return [
+            pld.from_gaussian_mechanism(
+                run.settings["noise"],
+                sampling_prob=min(32 / rows, 1),
+                value_discretization_interval=1e-3,
+                neighboring_relation=neighbors,
+            ).self_compose(3 * (math.ceil((rows - 1) / 32) if settings else 1))
+            for rows in set(result.data.client_rows)
+        ]
+
     (guarantee,) = run.guarantees
-    worst = max(each.get_epsilon_for_delta(1e-5) for each in theirs)
+    worst = max(
+        x.get_epsilon_for_delta(1e-5) for x in theirs(NeighboringRelation.ADD_OR_REMOVE_ONE)
+    )
     assert worst - 0.01 <= guarantee.epsilon <= min(worst * 1.03, 2)
-    assert 0.99 <= run.membership_bound / max(map(caught, theirs)) < 1.25
+    assert guarantee.neighbors == "zero-out"
+    replaced = max(map(caught, theirs(NeighboringRelation.REPLACE_ONE)))
+    assert run.membership_bound == pytest.approx(replaced, rel=0.01)
 
 
 @pytest.mark.parametrize(

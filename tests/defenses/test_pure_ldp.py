@@ -6,7 +6,9 @@ import torch
 from scipy import stats
 
 from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.proofs import Footprint
 from fedlpl.defenses.registry import parse_defense
+from fedlpl.results.guarantees import PrivacyQuestion
 from fedlpl.sharing.ways import Gradients
 from fedlpl.theory import mechanisms
 
@@ -136,8 +138,13 @@ def test_privunit_passes_its_threshold_as_often_as_it_should(epsilon, chance):
 )
 def test_the_bound_is_the_maximal_leakage_whatever_the_secret(spec, size, bits):
     privacy = parse_defense(spec).privacy(plan(size), [])
-    assert privacy.gain_bound(2, 1) == privacy.gain_bound(1000, 1) == pytest.approx(bits, abs=6e-4)
-    assert "every attribute" in privacy.bound_covers
+    asked = PrivacyQuestion("message"), Footprint.of_messages(1)
+    assert (
+        privacy.gain_bits(*asked)
+        == privacy.gain_bits(*asked, 1000)
+        == pytest.approx(bits, abs=6e-4)
+    )
+    assert "every attribute" in privacy.proofs[0].secrets
 
 
 @pytest.mark.parametrize("name", PURE)

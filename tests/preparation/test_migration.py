@@ -97,7 +97,7 @@ def test_only_a_code_that_would_now_differ_is_given_its_old_bound():
     stored = {"probes": 0, "model": "cnn256", "defense": ["none", "maxent:hide=a+ldp"]}
     assert as_it_began(stored)["code_stretch"] == 1
     for change in ({"model": "mlp"}, {"defense": ["ldp"]}, {"code_stretch": None}):
-        assert as_it_began(stored | change) == stored | change
+        assert as_it_began(stored | change).get("code_stretch") is None
 
 
 def test_only_censoring_links_get_the_old_recipe_and_only_once():

@@ -96,3 +96,12 @@ def test_a_result_that_holds_records_unasked(out):
     settings = {"attack": "analytic", "trials": 2, "batch_size": 1, "defense": "none"}
     assert fedlpl.run_bench(fedlpl.Bench(**settings, engine="local", out=out)).examples
     assert open_to_others(out) == set()
+
+
+def test_the_tables_of_a_result_with_examples(out):
+    (out / "private.csv").touch()
+    for name, examples in (("private", True), ("open", False)):
+        result = fedlpl.run(fedlpl.Study(**RUN, examples=examples))
+        assert result.to_csv(out / f"{name}.csv") == (out / f"{name}.csv").read_text()
+        result.to_latex(out / f"{name}.tex")
+    assert open_to_others(out) == {"open.csv", "open.tex"}

@@ -76,24 +76,25 @@ def test_a_tighter_limit_is_answered_from_the_cache(found, settings, fedlpl_comm
 
 
 @pytest.mark.slow
-def test_the_advice_tells_no_defense_from_no_recommendation(found):
+def test_the_advice_names_the_attacker_and_rests_on_a_proof(found):
     def advice(**fields):
         return " ".join(text.advice(found.model_copy(update=fields)))
 
     assert "cannot recommend" in advice(recommended=None)
     assert "more sites" in advice(recommended=None)
-    assert "with no defense added" in (words := advice(recommended="none", proved=False))
-    assert "only measured well" in words
+    assert "cannot recommend" in advice(recommended="none", proved=False)  # as was once stored
+    assert "Against the server, use distributed-dp" in advice(
+        recommended="distributed-dp:gain=0.2", proved=True
+    )
 
 
 @pytest.mark.slow
-def test_a_proof_is_recommended_before_a_better_model_that_only_measured_well(found):
+def test_only_what_is_proved_is_recommended(found):
     plain, _, proved = (run.model_copy(update={"whole_run": []}) for run in found.runs)
     quiet = [Risk(defense="none", risk=name, status="not shown") for name in RISKS]
     risks = [*quiet, *found.risks[8:]]
-    assert recommendation([plain, proved], risks, 0.2) == (proved.defense, True)
-    assert recommendation([plain], risks, 0.2) == ("none", False)
-    assert recommendation([plain], found.risks, 0.2) == (None, False)
+    assert recommendation([plain, proved], risks) == proved.defense
+    assert recommendation([plain], risks) is None
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The product's claims, end to end."""
 
+import json
 import random
 
 import numpy as np
@@ -81,3 +82,21 @@ def test_a_run_leaves_the_callers_random_state_alone():
 def test_the_main_job_on_a_gpu(simulate):
     runs = simulate(device="cuda", engine="ray", defense=None, sensitive="sex").runs
     assert runs[0].leakage[0].verdict == "leaks"
+
+
+def test_a_defense_that_diverges_leaves_the_others_saved(fedlpl_command, tmp_path):
+    (tmp_path / "loud.py").write_text(
+        "import fedlpl\n"
+        "class Loud(fedlpl.CustomDefense):\n"
+        "    def protect(self, messages, generator):\n"
+        "        return 1e9 * messages\n"
+    )
+    defenses = "--defense none --defense loud.py:Loud --defense topk"
+    words = f"simulate {defenses} --rounds 5 --probes 0 --max-gain 1 --engine local --out kept"
+    done = fedlpl_command(*words.split())
+    result = json.loads((tmp_path / "kept/result.json").read_text())
+    assert done.exit_code == 1
+    assert "loud.py:Loud FAILED" in done.stdout
+    assert [run["defense"] for run in result["runs"]] == ["none", "topk"]
+    assert [each["defense"] for each in result["failures"]] == ["loud.py:Loud"]
+    assert not result["gate"]["passed"]

@@ -10,13 +10,13 @@ import numpy as np
 
 from fedlpl.config.audit import AuditSettings
 from fedlpl.defenses.base import Defense, Role
-from fedlpl.defenses.central_dp import OBSERVER
 from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.registry import DEFENSES, parse_defense
 from fedlpl.errors import InputError
 from fedlpl.federation.flower_dp import FlowerLdp
 from fedlpl.results.audit import Audit, Evidence
+from fedlpl.results.guarantees import MODEL_ONLY
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.runtime.threads import single_threaded
 from fedlpl.sharing.ways import Gradients
@@ -76,6 +76,7 @@ def _audit(spec: str, defense: Chain, settings: AuditSettings) -> Audit:
         batch_size=1,
         min_rows=1,
         message_size=settings.size or _SHORT,
+        records_a_person=1.0,
     )
     if faults := list(_unauditable(defense)) or defense.problems(plan):
         raise InputError(faults)
@@ -101,12 +102,8 @@ def _audit(spec: str, defense: Chain, settings: AuditSettings) -> Audit:
     return Audit(
         version=version("fedlpl"),
         defense=spec,
-        unit="client"
-        if central or defense.at_server.turn_rules()
-        else "record"
-        if defense.on_gradient
-        else "message",
-        against=OBSERVER if central else "server",
+        unit=_unit(defense, central),
+        against=MODEL_ONLY if central else "server",
         seed=settings.seed,
         confidence=settings.confidence,
         epsilon_claimed=claim.epsilon,
@@ -121,6 +118,14 @@ def _audit(spec: str, defense: Chain, settings: AuditSettings) -> Audit:
         violated=lower > claim.epsilon or separation > (claim.separation or np.inf),
         evidence=evidence,
     )
+
+
+def _unit(defense: Chain, central: bool) -> Literal["message", "record", "person", "client"]:
+    if central or defense.at_server.turn_rules():
+        return "client"
+    if not defense.on_gradient:
+        return "message"
+    return "person" if defense.on_gradient.by_person else "record"
 
 
 def _unauditable(defense: Chain) -> Iterator[str]:

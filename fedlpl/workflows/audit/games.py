@@ -23,6 +23,7 @@ from fedlpl.training.step import Protocol, Trainer
 _HUGE = 1e9  # far beyond any clipping norm, and its square still fits single precision
 _SMALL = 1e-3
 _ORDINARY_RECORDS = 3
+_RECORDS_OF_A_PERSON = 5
 _RECORD_WIDTH = 4
 
 # Gives [trial, coordinate]: that many independent outputs for one fixed input.
@@ -90,7 +91,7 @@ def sum_games(defense: Chain, rules: TurnRules, size: int) -> list[CanaryGame]:
 
 
 def record_games(defense: Chain, seed: int) -> list[CanaryGame]:
-    """One step of a small network on a few records, with and without one more."""
+    """One step of a small network on a few records, with and without one more record or person."""
     cpu = torch.device("cpu")
     model = seeded(_small_network, integer_seed(seed, "audit model"))
     network = Network(model, cpu)
@@ -101,14 +102,20 @@ def record_games(defense: Chain, seed: int) -> list[CanaryGame]:
     inputs[0] = _HUGE * inputs[0].abs()
     # The label that the network gets wrong, or else the canary's gradient would vanish.
     labels = network.module(inputs).argmin(dim=1)
+    by_person = defense.on_gradient and defense.on_gradient.by_person
+    copies = _RECORDS_OF_A_PERSON if by_person else 1
+    people = torch.tensor([[0, copies], *([row, 1] for row in range(1, len(inputs)))])
+    records, others = Records(inputs, labels, people=people), np.arange(1, len(inputs))
 
     def release(batch: Records, trials: int, rng: np.random.Generator) -> Tensor:
         steps = (Step(_ORDINARY_RECORDS, 1.0, _fresh(rng), {}) for _ in range(trials))
         return torch.stack([trainer.message(network.weights, [batch], step) for step in steps])
 
-    present, absent = Records(inputs, labels), Records(inputs[1:], labels[1:])
-    direction = network.gradient(network.loss(Records(inputs[:1], labels[:1])))
+    present, absent = records.subset(np.append([0] * copies, others)), records.subset(others)
+    direction = network.gradient(network.loss(records.subset(np.array([0]))))
     canary = "a batch with a record whose gradient is huge, against the batch without it"
+    if by_person:
+        canary = f"a batch with a person who has {copies} huge gradients, against one without them"
     return [CanaryGame(canary, (partial(release, present), partial(release, absent)), direction)]
 
 

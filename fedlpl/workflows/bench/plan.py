@@ -113,7 +113,7 @@ class _Planner:
             chose_data
             and suites.is_quick(bench)
             and not bench.text
-            and dataset.modality != suites.QUICK_DATA[part.data]
+            and dataset.modality not in suites.QUICK_DATA[part.data]
         ):
             return
         sizes = part.batch_size or (modality.bench_batch_size,)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from importlib.metadata import version
 
 from fedlpl.federation.scenario import Scenario
-from fedlpl.metrics.means import Trial, leakage_scores, means
+from fedlpl.metrics.means import Trial, leakage_scores
 from fedlpl.preparation import fingerprints
 from fedlpl.preparation.memory import run_workers
 from fedlpl.preparation.summary import data_summary
@@ -76,7 +76,7 @@ def run(planned: BenchPlan, progress: Progress = lambda doing, done: None) -> Be
     return Benchmark(
         version=version("fedlpl"),
         command=bench.command(),
-        study=bench.model_dump(mode="json", exclude=set(bench.REFUSED)),
+        study=bench.shown(exclude=bench.REFUSED),
         data=[data_summary(scenario) for scenario in planned.scenarios],
         threat_model=threat_model(
             [case.condition for case in cases], planned.scenarios, len(held_still) < len(cases)
@@ -128,8 +128,10 @@ def entries(
     causes = [trial.failure for trial in every if trial.failure]
     metric = case.game.headline(scenario)
     failed = Score(metric=metric, score=None, baseline=None, verdict="failed", trials=0)
-    scores = leakage_scores(parts[0].leakage) or means(every, parts[0].bounds) or [failed]
     doubt = next((part.doubt for part in parts if part.doubt), None)
+    finished = next((part for part in parts if part.noiseless or part.bounds), parts[0])
+    joined = finished.model_copy(update={"trials": every, "doubt": doubt})
+    scores = leakage_scores(parts[0].leakage) or joined.scores() or [failed]
     return [
         Entry(
             **dict(case.condition),
@@ -137,8 +139,6 @@ def entries(
             headline=score.metric == scores[0].metric,
             failed_trials=len(causes),
             cause=causes[0] if causes else None,
-            conclusive=not (unsure := doubt if score.verdict == "not shown" else None),
-            inconclusive_reason=unsure,
             model_accuracy=model.accuracy if model else None,
             seconds=sum(part.seconds for part in parts) / (len(every) or score.trials),
         )

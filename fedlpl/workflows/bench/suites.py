@@ -10,7 +10,8 @@ from fedlpl.errors import InputError
 
 QUICK = Path(__file__).with_name("quick.toml")
 QUICK_FOR_TEXTS = QUICK.with_name("quick_text.toml")
-QUICK_DATA = {"adult": "table", "lfwa": "image"}  # on other data, a part keeps to this modality
+# On other data, a part keeps to these modalities.
+QUICK_DATA = {"adult": ("table",), "lfwa": ("image", "signal")}
 
 _MAX_PARTS = 100
 

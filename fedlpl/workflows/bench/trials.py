@@ -46,7 +46,9 @@ def attacked(datasets: Sequence[Dataset], task: AttackTask) -> TimedFindings:
 
 def timed(pipeline: Pipeline, started: float, spec: str | None = None) -> TimedFindings:
     found = pipeline.play(lambda played: played.challenger.score(References(played.family)), spec)
-    found = found.model_copy(update={"leakage": found.leakage or found.whole_run})
+    # A benchmark shows no trial of a secret, and the cache must not keep their truth.
+    leaks = [x.model_copy(update={"by_trial": None}) for x in found.leakage or found.whole_run]
+    found = found.model_copy(update={"leakage": leaks, "whole_run": []})
     unscored = [f"{each.property} is not scored: {each.reason}" for each in found.unscored]
     if not (found.trials or found.leakage):
         raise RunError("; ".join(unscored))

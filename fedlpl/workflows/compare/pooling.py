@@ -9,7 +9,8 @@ from scipy.stats import t as student
 from fedlpl.metrics.gain import CONFIDENCE, delta_adv
 from fedlpl.metrics.verdict import L, inconclusive, verdict
 from fedlpl.results.base import Interval
-from fedlpl.results.simulation import Compared, Guarantee, OwnAttack, Run, Seeded, Tuning, Unscored
+from fedlpl.results.guarantees import Guarantee
+from fedlpl.results.simulation import Compared, EvenOdds, OwnAttack, Run, Seeded, Tuning, Unscored
 
 _AVERAGED = (
     *("auc", "label_only_auc", "attack_accuracy", "label_only_accuracy", "effective_trials"),
@@ -41,7 +42,9 @@ def pooled(
         "majority_accuracy": fmean(run.majority_accuracy for run in unstaged),
         "utility_bits": utility,
         "metrics": _mean_metrics([run.metrics for run in unstaged]),
+        "chance_deviation": unstaged[0].chance_deviation,
         "guessing_metrics": _mean_metrics([run.guessing_metrics for run in unstaged]),
+        "other_leads": [run.lead() for run in unstaged[1:]],
         "client_metrics": unstaged[0].client_metrics,
         "membership_bound": first.membership_bound
         and max(x.membership_bound or 1 for x in attacked),
@@ -140,6 +143,7 @@ def _pooled_leakage(leaks: Sequence[L], utility_bits: float) -> L:
         "excess_auc_interval": excess,
         "delta_adv_bits": delta_adv(means["gain_bits"], utility_bits),
         "verdict": verdict(gain, excess),
+        "even_odds": _pooled_odds([leak.even_odds for leak in leaks if leak.even_odds]),
         "conclusive": True,
         "by_trial": None,  # each seed keeps its own
         "inconclusive_reason": None,
@@ -150,6 +154,14 @@ def _pooled_leakage(leaks: Sequence[L], utility_bits: float) -> L:
         return found.model_copy(update={"verdict": leaks[0].verdict})
     reason = next((leak.inconclusive_reason for leak in leaks if not leak.conclusive), None)
     return inconclusive(found, reason) if reason else found
+
+
+def _pooled_odds(seeds: Sequence[EvenOdds]) -> EvenOdds:
+    gains, ceiling = [x.gain_bits for x in seeds], fmean(x.gain_ceiling_bits for x in seeds)
+    low, high = hull(gains, [x.gain_interval for x in seeds])
+    return EvenOdds(
+        gain_bits=fmean(gains), gain_interval=(low, min(high, ceiling)), gain_ceiling_bits=ceiling
+    )
 
 
 def hull(values: Sequence[float], intervals: Sequence[Interval]) -> Interval:

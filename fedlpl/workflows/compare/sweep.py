@@ -55,6 +55,8 @@ def plan(sweep: Sweep, known_problems: Sequence[str] = ()) -> SweepPlan:
     study = sweep.model_copy(update={"defense": tuple(each)})
     scenario = prepare(study, problems.found, dataset)
     sizes = {"clients": scenario.plan.clients, "batch_size": scenario.plan.batch_size}
+    if scenario.study.partition.startswith("by:") and scenario.site_codes:
+        del sizes["clients"]  # each seed has one for every site that it leaves rows to train on
     lowered = {name: size for name, size in sizes.items() if size != getattr(sweep, name)}
     return SweepPlan(sweep.model_copy(update=lowered), scenario)
 
@@ -168,9 +170,11 @@ class _Stages:
 
     def _cell(self, purpose: Purpose, spec: str, seed: int, factor: float | None = None) -> Cell:
         left_out = {"seeds", "max_gain", "max_run_gain", "out", "force"}
-        settings = {name: value for name, value in self._sweep if name not in left_out}
+        settings = {
+            name: value for name, value in self._sweep.given().items() if name not in left_out
+        }
         settings["partition"] = self._scenario.study.partition
-        witness = settings["witness"] if purpose == "first attack" else None
+        witness = settings.get("witness") if purpose == "first attack" else None
         study = Study(**settings | {"defense": spec, "seed": seed, "witness": witness or "skip"})
         return Cell(purpose, study, self._plug_ins[spec], factor or self._factors[spec])
 

@@ -1,0 +1,132 @@
+"""The bounds that a run's proofs give on its people and sites, against its attacker."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from fedlpl.common.arrays import Ints
+from fedlpl.defenses.proofs import FALSE_POSITIVES, Footprint, Privacy
+from fedlpl.defenses.turn import State
+from fedlpl.federation.job import Job
+from fedlpl.results.guarantees import Guarantee, PrivacyQuestion, Unit
+
+_MAX_VALUES_AT_ONCE = 2**22
+_FITTED = "the scales, bins and frequencies of the clients' rows, which this run was begun with"
+
+
+class Bounds:
+    """Every proved figure of a result comes from here. None means that no proof answers."""
+
+    def __init__(self, job: Job, states: Sequence[State] = ()) -> None:
+        self._job, plan = job, job.plan
+        if releases := job.clients.releases:
+            sent = 1 if plan.sharing.activations else plan.turns + max(map(len, releases.rows))
+            plan = replace(plan, counted_releases=sent)
+        self._plan, self._attacker = plan, job.scenario.study.observer
+        self.privacy = job.protocol.defense.privacy(plan, states)
+        self.covers_releases = any("releases" in x.covers for x in self.privacy.guarantees)
+        # In split learning, the encoder's gradients rebuild the very records whose activations go.
+        if plan.sharing.split:
+            self.privacy = Privacy((), self.privacy.unprotected)
+
+    def of_messages(self, values: int, messages: int) -> float | None:
+        """Return the bits that so many of one client's messages can add about what they hold."""
+        return self.privacy.gain_bits(self._of_a_message, Footprint.of_messages(messages), values)
+
+    def of_site(self, values: int = 2) -> float | None:
+        """Return the bits that the whole run can add about a site, beyond what the others imply."""
+        return self._of_run("site", values)
+
+    def of_labels(self) -> float | None:
+        """Return the same about labels: those that a client holds, and a person's own."""
+        classes = len(self._job.scenario.labels.classes)
+        of_client, of_person = self._of_run("client", classes), self._of_run("person", classes)
+        return None if of_client is None or of_person is None else max(of_client, of_person)
+
+    def membership(self, false_positives: float = FALSE_POSITIVES) -> float | None:
+        """Return the most that a test for one person can find over the whole run."""
+        if not self.privacy.proofs:
+            return None
+        question, footprint = self._question("person"), self._footprints["person"]
+        return self.privacy.power(question, footprint, false_positives)
+
+    @property
+    def secrets_covered(self) -> str | None:
+        """Those that `of_messages` holds for, in words."""
+        proofs = (proof for proof in self.privacy.proofs if proof.answers(self._of_a_message))
+        return next((proof.secrets for proof in proofs), None)
+
+    def guarantees(self) -> list[Guarantee]:
+        """Return all that the result states."""
+        also = (_FITTED,) if self._job.scenario.study.is_earlier else ()
+        return [x.model_copy(update={"public": (*x.public, *also)}) for x in self._guarantees()]
+
+    def _guarantees(self) -> Iterator[Guarantee]:
+        """Yield those of the defense, each followed by what is left of it for a person or site."""
+        for proof in self.privacy.proofs:
+            yield from proof.guarantees
+            stated, plain = proof.guarantees[0], proof.curve(self._footprints["client"])
+            for unit in ("person", "site"):
+                if unit == stated.unit or not proof.answers(self._question(unit)):
+                    continue
+                epsilon = proof.curve(self._footprints[unit]).epsilon(stated.delta)
+                if epsilon > plain.epsilon(stated.delta):
+                    wider = {"unit": unit, "scope": "run", "neighbors": "replace"}
+                    yield stated.model_copy(update=wider | {"epsilon": epsilon})
+
+    @property
+    def _of_a_message(self) -> PrivacyQuestion:
+        if self._plan.per_record:
+            return PrivacyQuestion("record", self._attacker, ("releases",))
+        return PrivacyQuestion("message", self._attacker)
+
+    def _question(self, about: Unit) -> PrivacyQuestion:
+        return PrivacyQuestion(about, self._attacker, self._plan.traffic)
+
+    def _of_run(self, about: Unit, values: int) -> float | None:
+        if not self.privacy.proofs:
+            return None
+        return self.privacy.gain_bits(self._question(about), self._footprints[about], values)
+
+    @cached_property
+    def _footprints(self) -> dict[Unit, Footprint]:
+        scenario, plan = self._job.scenario, self._plan
+        people = [] if scenario.people is None else [scenario.people]
+        return {
+            "client": self._footprint([]),
+            "person": replace(self._footprint(people), holdings=plan.holdings),
+            "site": self._footprint(scenario.site_codes),
+        }
+
+    def _footprint(self, groupings: Sequence[Ints]) -> Footprint:
+        """Return the largest of any one client, and of any group of rows that lies at several."""
+        plan, schedule = self._plan, self._job.schedule
+        messages, overlap = plan.releases, plan.turns
+        released = plan.releases - plan.turns  # by each client, after the training
+        honest = [c for c in range(plan.clients) if c != schedule.attacker]
+        for codes in groupings:
+            held = [np.unique(codes[schedule.partitions[client]]) for client in honest]
+            clients = np.repeat(honest, [len(groups) for groups in held])
+            shape = int(codes.max()) + 1, plan.clients
+            lies_at = csr_array((np.ones(len(clients)), (np.concatenate(held), clients)), shape)
+            spread = lies_at[np.flatnonzero(lies_at.sum(axis=1) > 1)]
+            at_once = max(1, _MAX_VALUES_AT_ONCE // plan.rounds)
+            for start in range(0, spread.shape[0], at_once):
+                some = spread[start : start + at_once]
+                each_round = some @ self._attendance
+                sent = each_round.sum(axis=1) + released * some.sum(axis=1)
+                messages = max(messages, int(sent.max()))
+                overlap = max(overlap, int(each_round.power(2).sum(axis=1).max()))
+        return Footprint(messages, overlap)
+
+    @cached_property
+    def _attendance(self) -> csr_array:
+        """[client, round]: 1 where it sent a message."""
+        plan, schedule = self._plan, self._job.schedule
+        present = [schedule.present(number) for number in range(1, plan.rounds + 1)]
+        rounds = np.repeat(np.arange(plan.rounds), [len(clients) for clients in present])
+        clients = np.concatenate(present).astype(np.int64)
+        return csr_array((np.ones(len(rounds)), (clients, rounds)), (plan.clients, plan.rounds))
