@@ -137,14 +137,14 @@ _TEXT = (
     Refusal(
         "a web page",
         r"(?i:(<\?xml[^>]*>\s*)?<(!doctype html|html|table|head|body|meta)[\s>])",
-        "if it came in place of a download, fetch the raw file. If it shows the table, run "
-        "pandas.read_html(FILE)[0].to_csv(NEW, index=False)",
+        "if it came in place of a download, fetch the raw file. If it shows the table, install "
+        "lxml and run pandas.read_html(FILE)[0].to_csv(NEW, index=False)",
     ),
     Refusal(
         "an XML document",
         # A header may have names such as <DATE>,<OPEN>.
         r"<[?!]|<[\w:.-]+[\s>/].*</[\w:.-]+>\s*\Z",
-        "run pandas.read_xml(FILE).to_csv(NEW, index=False)",
+        "run pandas.read_xml(FILE, parser='etree').to_csv(NEW, index=False)",
     ),
     Refusal(
         "a file of time series from sktime or aeon",
