@@ -27,11 +27,12 @@ def run(study: Study) -> Result:
     """Simulate and attack. If the study names an `out` folder, also save the result there.
 
     Raises InputError before any long work if the study is unsound, and RunError if a run fails.
-    If only the saving fails, the error is a SaveError, which carries the result.
+    If a defense diverges, the others are saved, and are that error's `result`.
+    If only the saving fails, the error is a SaveError, which carries the result too.
     """
     check_type(study, Study, "run takes a Study, as in run(Study(data=...))")
     _check_command(study, "run", Study)
-    return _saved(simulate(prepare(resumed(study))), study)
+    return _whole(_saved(simulate(prepare(resumed(study))), study))
 
 
 @exhaustion_named()
@@ -77,7 +78,8 @@ def attack(folder: str | Path, **settings: Any) -> Any:
 
     check_type(folder, str | PathLike, "attack takes the folder of a trace")
     given = AttackSettings(folder=folder, **settings)
-    return _saved(workflow.attack_trace(given), given)
+    found = _saved(workflow.attack_trace(given), given)
+    return _whole(found) if isinstance(found, Result) else found
 
 
 def _check_command(study: Study, function: str, *kinds: type[Study]) -> None:
@@ -87,6 +89,16 @@ def _check_command(study: Study, function: str, *kinds: type[Study]) -> None:
             f"{function} takes a Study, and got the settings of fedlpl {study.COMMAND}; "
             "pass them to that command's function"
         )
+
+
+def _whole(result: Result) -> Result:
+    if result.failures:
+        first = result.failures[0]
+        raise RunError(
+            f"under --defense {first.defense}, {first.cause}; this error's `result` has the others",
+            result,
+        )
+    return result
 
 
 def _saved(result: R, settings: OutputSettings | AttackSettings) -> R:

@@ -78,7 +78,7 @@ def findings(result: Result) -> list[str]:
         paragraphs.append(" ".join([*said, _control(sought, leak or probes)]))
     if not attack.with_truth:
         paragraphs.append(
-            "Without the truth, this shows what the server would guess, and by the control "
+            "Without the truth, this shows what the attacker would guess, and by the control "
             "whether clients that train like these can give a property away. It cannot show that "
             "a guess is right, that it rests on more than the clients' labels, or that nothing "
             "leaks. Some client comes first even if all are alike, and the estimates assume "
@@ -117,6 +117,7 @@ def render(result: Result) -> str:
         result=result,
         screen=screens.of_simulation(result),
         heading=heading(result),
+        who=_who(_attack(result)),
         findings=findings(result),
         figures=data_uris(figures, result),
         leakage=(LEAKAGE_COLUMNS, leakage_rows(result)),
@@ -192,4 +193,4 @@ def _fit(result: Result) -> Iterator[str]:
     said = {leak.inconclusive_reason for leak in (*run.leakage, *run.whole_run)}
     for doubt in attack.doubts:
         if doubt not in said:
-            yield f"A real server may learn more, since {doubt}."
+            yield f"{_who(attack)} may learn more than our attacker, since {doubt}."

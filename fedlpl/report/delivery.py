@@ -21,6 +21,7 @@ from fedlpl.report import (
     terminal,
 )
 from fedlpl.report.figure import image, styled
+from fedlpl.report.paths import without_paths
 from fedlpl.report.screen import Screen
 from fedlpl.results.assessment import Assessment
 from fedlpl.results.base import RESULT
@@ -64,11 +65,11 @@ def figures(result: Result | Benchmark) -> dict[str, Figure]:
 
 
 def in_a_notebook(result: Result | Benchmark) -> str:
-    return html.page("notebook.html", screen=_views(result).screen(result))
+    return html.page("notebook.html", screen=_views(result).screen(without_paths(result)))
 
 
 def _files(result: Result | Benchmark) -> dict[str, str]:
-    return {RESULT: result.to_json(), output.REPORT: _views(result).render(result)}
+    return {RESULT: result.to_json(), output.REPORT: _views(result).render(without_paths(result))}
 
 
 def _views(result: Result | Benchmark) -> _Views:

@@ -1,6 +1,7 @@
 """Without --examples, an attack on an app gives away no value of the user's records."""
 
 import traceback
+from pathlib import Path
 
 import pytest
 
@@ -58,12 +59,19 @@ def test_nor_is_a_cell_of_the_truth(settings, task, column):
     assert PLANTED not in refusal(**settings)
 
 
-def test_a_result_names_no_stranger_and_none_of_the_users_folders(settings, task, root):
+def test_a_result_names_no_stranger_and_none_of_the_users_folders(
+    settings, task, root, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
     settings["truth"] = task.truth(5).replace({"client": {4: PLANTED}})
     result = fedlpl.attack(**settings)
     assert "never met" in " ".join(result.data.notices)
     assert PLANTED not in result.to_json() + report.render(result)
-    assert str(root) not in result.model_dump_json(exclude={"command", "study"})
+    assert str(root) not in result.to_json()
+    fedlpl.attack(**settings, attack="labels", trials=3, out="labels")
+    page = Path("labels/report.html").read_text()
+    assert "their_task.py" in page
+    assert str(root) not in page
 
 
 def test_the_share_at_a_client_of_one_record_is_that_records_secret(recorded_app, task):

@@ -185,7 +185,7 @@ class RecordedApp(Source):
         settings, sought, model = self._settings, findings[0].sought, self._model
         study = {"share": "updates", "clients": len(self._run.names), "rounds": self.steps}
         study |= {"task": [settings.task or "label"], "seed": settings.seed}
-        study |= {"examples": settings.examples}
+        study |= {name: settings.shown()[name] for name in ("model", "data", "examples")}
         # The scale is fitted on stand-ins that use each of their records `stretch` times.
         rate = self.imitation.scale / self._game.budget.stretch
         run = runs[0].model_copy(update={"learning_rate": rate, "client_metrics": []})
@@ -196,7 +196,7 @@ class RecordedApp(Source):
         return Result(
             version=version("fedlpl"),
             command=settings.command(),
-            study=study | {"model": settings.model, "data": settings.data},
+            study=study,
             data=self.data(),
             threat_model=list(self.threat_model(game)),
             runs=[run],
