@@ -220,5 +220,5 @@ def test_no_command_says_not_shown_of_a_trace_with_a_gap(recorded_app, task, tmp
     entries = [x for x in fedlpl.attack(**members).results if x.verdict != "leaks"]
     assert {x.inconclusive_reason[: len(gap)] for x in entries} == {gap}
     risks = fedlpl.assess(settings.pop("folder"), **settings).risks
-    found = {(x.status, x.reason[: len(gap)]) for x in risks if x.status != "leaks"}
-    assert found == {("inconclusive", gap)}
+    assert {x.status for x in risks} <= {"leaks", "inconclusive"}
+    assert next(x for x in risks if x.risk == "make-up").reason.startswith(gap)

@@ -60,3 +60,15 @@ def test_bench_says_what_it_resumed(table, caplog):
     assert "--resume found nothing" in caplog.text
     fedlpl.run_bench(bench)
     assert "--resume took 1 of 1 tasks" in caplog.text
+
+
+def test_python_saves_the_other_defenses_before_it_raises_for_one_that_diverged(table, tmp_path):
+    class Loud(fedlpl.CustomDefense):
+        def protect(self, messages, generator):
+            return 1e30 * messages
+
+    settings = SMALL | {"defense": [Loud(), "none"], "sensitive": "none", "rounds": 5}
+    with pytest.raises(fedlpl.RunError, match=r"under --defense Loud, .*diverged") as caught:
+        fedlpl.run(fedlpl.Study(data=table, out=tmp_path / "out", **settings))
+    assert [run.defense for run in caught.value.result.runs] == ["none"]
+    assert fedlpl.Result.load(tmp_path / "out").failures == caught.value.result.failures
