@@ -1,4 +1,4 @@
-"""Without --examples, nothing that is printed, saved or cached holds a value of the user's table."""
+"""Without --examples, nothing printed, saved or cached holds a value of the user's table."""
 
 import json
 import re
@@ -34,7 +34,7 @@ COMMANDS = {
 def table():
     """Every value outside the task, the secret and the site is one that PLANTED finds."""
     rng = np.random.default_rng(0)
-    sex, person = rng.integers(2, size=ROWS), np.arange(ROWS) // 2
+    sex, person = rng.integers(2, size=ROWS), np.maximum(np.arange(ROWS) // 2, 40)
     columns = {
         "patient": [f"zqp{x:04}" for x in person],
         "insured": 8675300000 + 7 * person,

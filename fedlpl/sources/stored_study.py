@@ -21,15 +21,12 @@ _NEVER_RUN = "A trace never runs the code that it names; if you trust it, add"
 
 
 def study_of(file: Path, setup: Setup, given: AttackSettings) -> Study:
-    settings = {
-        name: value
-        for name, value in setup.study.items()
-        if name not in Study.having(Trait.UNSTORED)
-    }
-    if is_early(settings):
+    if is_early(setup.study):
         named = with_old_censoring(joined(given.defense))
         given = given.model_copy(update={"defense": tuple(named)})
-    stored = _study(file, settings := as_it_began(settings))
+    unstored = Study.having(Trait.UNSTORED)
+    settings = {name: x for name, x in as_it_began(setup.study).items() if name not in unstored}
+    stored = _study(file, settings)
     if stored.data.startswith("<") and not (given.data or setup.data_path):
         remedy = "; or save it as Parquet, and add --data FILE" * (stored.data == "<DataFrame>")
         raise InputError(

@@ -68,8 +68,8 @@ def test_a_test_with_no_power_is_inconclusive(ours, blind, noiseless, shown):
 @pytest.mark.slow
 def test_a_search_that_fails_is_inconclusive_only_where_no_noise_protects():
     class Idle(fedlpl.CustomAttack):
-        def reconstruct(self, message, known):
-            return known.sample(1).inputs.expand(known.records, -1) * 0 + 9
+        def recover(self, view):
+            return view.own_inputs[:1].expand(view.records, -1)
 
     bench = fedlpl.Bench(attack=[Idle()], defense=["topk", "ldp"], trials=4, engine="local")
     rows = [x for x in fedlpl.run_bench(bench).results if x.headline]

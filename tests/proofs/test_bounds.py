@@ -131,7 +131,7 @@ def test_by_person_a_batch_holds_whole_people_at_the_accounted_rate():
 @pytest.mark.parametrize("stacking", [True, False])
 def test_by_person_each_ones_mean_gradient_is_clipped(stacking):
     table = visits().iloc[np.random.default_rng(0).permutation(300)[:220]]
-    job = job_of(table, "dp-sgd:unit=person,noise=0.01,clip=1.2", clients=2, batch_size=40)
+    job = job_of(table, "dp-sgd:unit=person,noise=0.01,clip=1.5", clients=2, batch_size=40)
     trainer, records = Trainer(job.protocol, torch.device("cpu"), stacking), job.clients.records
     network, weight = job.protocol.network(torch.device("cpu")), job.plan.records_a_person
     batches = [job.schedule.draw(client, 1).batches for client in (0, 1)]
@@ -140,9 +140,9 @@ def test_by_person_each_ones_mean_gradient_is_clipped(stacking):
     for (rows,), message in zip(batches, sent, strict=True):
         own = [rows[job.scenario.people[rows] == x] for x in set(job.scenario.people[rows])]
         means = [network.gradient(network.loss(records.subset(x))) / len(x) for x in own]
-        assert min(x.norm() for x in means) < 1.2 < max(x.norm() for x in means)
-        expected = sum(x * min(1, 1.2 / x.norm()) for x in means) * weight / 40
-        assert (message - expected).std() == pytest.approx(0.01 * 1.2 * weight / 40, rel=0.03)
+        assert min(x.norm() for x in means) < 1.5 < max(x.norm() for x in means)
+        expected = sum(x * min(1, 1.5 / x.norm()) for x in means) * weight / 40
+        assert (message - expected).std() == pytest.approx(0.01 * 1.5 * weight / 40, rel=0.03)
 
 
 def test_by_person_needs_to_know_the_people():
