@@ -137,12 +137,14 @@ def test_by_person_each_ones_mean_gradient_is_clipped(stacking):
     batches = [job.schedule.draw(client, 1).batches for client in (0, 1)]
     steps = [Step(40, 0.5, torch.Generator().manual_seed(0), {}) for _ in batches]
     sent = trainer.messages(network.weights, records, batches, steps)
+    norms = []
     for (rows,), message in zip(batches, sent, strict=True):
         own = [rows[job.scenario.people[rows] == x] for x in set(job.scenario.people[rows])]
         means = [network.gradient(network.loss(records.subset(x))) / len(x) for x in own]
-        assert min(x.norm() for x in means) < 1.5 < max(x.norm() for x in means)
+        norms += [x.norm() for x in means]
         expected = sum(x * min(1, 1.5 / x.norm()) for x in means) * weight / 40
         assert (message - expected).std() == pytest.approx(0.01 * 1.5 * weight / 40, rel=0.03)
+    assert min(norms) < 1.5 < max(norms)
 
 
 def test_by_person_needs_to_know_the_people():

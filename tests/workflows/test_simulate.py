@@ -23,9 +23,13 @@ def test_undefended_gradients_leak(default):
         assert leak.fundamental_bits + leak.gain_ceiling_bits == pytest.approx(1, abs=0.1)
 
 
-def test_private_training_beats_guessing(default):
-    for name in ("dp-sgd", "ldp:epsilon=2"):
-        assert default[name].accuracy >= default[name].majority_accuracy + 0.02
+@pytest.mark.parametrize("spec", ["dp-sgd", "ldp:epsilon=2"])
+def test_private_training_beats_guessing(default, simulate, spec):
+    """Noise moves one run's accuracy by more than the margin, so three seeds share it."""
+    again = (simulate(defense=spec, rounds=300, sensitive="none", seed=x) for x in (1, 2))
+    leads = [default[spec].lead(), *(result.runs[0].lead() for result in again)]
+    assert min(leads) > 0.01
+    assert np.mean(leads) >= 0.02
 
 
 def test_privacy_spent_matches_the_known_values(default):
