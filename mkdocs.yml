@@ -15,6 +15,7 @@ nav:
       - index.md
       - reading.md
       - whole-run.md
+      - proofs.md
       - games.md
       - limits.md
   - Guides:
