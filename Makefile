@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 # Recording is also tested alone, beside an old release of Flower and a middle one.
 FLOWERS := $(foreach version,1.0.0 1.13.1,build/flower-$(version)/installed)
 
-.PHONY: run test test-quick gpu lint
+.PHONY: run test test-quick gate gpu lint
 
 run: .venv/installed
 	$(BIN)/python -m fedlpl.simulate --clients 10
@@ -18,6 +18,10 @@ test: lint $(FLOWERS)
 
 test-quick: .venv/installed-dev
 	$(PYTEST) -m "not slow"
+
+# For example: make gate GATE="whole-run sums --processes 4"
+gate: .venv/installed
+	$(BIN)/python experiments/gate/run.py $(GATE)
 
 gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/installed-dev)
 	$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU")'
