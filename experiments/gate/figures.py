@@ -42,6 +42,9 @@ def _of_run(run):
             yield f"proved bits for {about}", Figure(leak["gain_bound_bits"])
     nulls = [x for x in run["leakage"] + run["whole_run"] if x["attribute"] in CANNOT_LEAK]
     if nulls:
-        yield "share of runs with a false alarm", Figure(any(leak["verdict"] == "leaks" for leak in nulls))
+        yield (
+            "share of runs with a false alarm",
+            Figure(any(leak["verdict"] == "leaks" for leak in nulls)),
+        )
         excess = [leak["auc"] - leak["label_only_auc"] for leak in nulls]
         yield "AUC beyond the labels, where nothing leaks", Figure(sum(excess) / len(excess))

@@ -11,24 +11,30 @@ MARK = "<!-- experiments/gate/run.py --write replaces all that follows. -->\n"
 
 def section(row, checks):
     """Return the row's heading, its command, and a table of its figures beside their limits."""
-    command = textwrap.wrap(
-        f"fedlpl {' '.join(row.command.split())}".replace("CASE", row.cases.upper()),
-        96,
-        subsequent_indent="    ",
-        break_on_hyphens=False,
-    )
     header = [row.cases, "figure", f"mean of {row.seeds} seeds (range)", "baseline", "`leaks`"]
     cells = [[*header, "limit"], ["---"] * 6, *map(_cells, checks)]
     filled = [at for at in range(6) if any(line[at] for line in cells[2:])]
     table = [f"| {' | '.join(line[at] for at in filled)} |" for line in cells]
     about = textwrap.fill(" ".join(row.about.split()), 100, break_on_hyphens=False)
-    lines = [f"## {row.title}", "", about, "", "```sh", " \\\n".join(command), "```", "", *table]
+    lines = [f"## {row.title}", "", about, "", "```sh", _command(row), "```", "", *table]
     return "\n".join(lines) + "\n"
 
 
 def rewrite(tables):
     kept = FILE.read_text()
     FILE.write_text(f"{kept[: kept.index(MARK)]}{MARK}\n{tables}")
+
+
+def _command(row):
+    """Return it in lines that a shell joins, each of which starts with a flag."""
+    first, *flags = " ".join(row.command.split()).replace("CASE", row.cases.upper()).split(" --")
+    lines = [f"fedlpl {first}"]
+    for flag in flags:
+        if len(lines[-1]) + len(flag) < 96:
+            lines[-1] += f" --{flag}"
+        else:
+            lines.append(f"    --{flag}")
+    return " \\\n".join(lines)
 
 
 def _cells(check):
