@@ -129,7 +129,8 @@ def test_defenses_have_the_defaults_shown():
     assert len(runs) > 10
     for (name, expected), run in zip(shown.items(), runs, strict=True):
         used = {key: run.settings[key] for key in expected}
-        assert used == {key: float(value) for key, value in expected.items()}, name
+        written = {key: x if x.isalpha() else float(x) for key, x in expected.items()}
+        assert used == written, name
 
 
 @pytest.mark.slow
