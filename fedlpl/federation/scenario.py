@@ -29,7 +29,8 @@ from fedlpl.modalities.base import AnyEncoding, Modality
 from fedlpl.modalities.registry import MODALITIES
 from fedlpl.models.catalog import stretch_of
 from fedlpl.models.network import Records, seeded
-from fedlpl.results.simulation import Unscored
+from fedlpl.results.redaction import without_records
+from fedlpl.results.simulation import Run, Unscored
 from fedlpl.runtime.randomness import integer_seed, numpy_rng
 from fedlpl.training.batching import Batching
 from fedlpl.training.recipe import LocalLayers, Recipe
@@ -89,12 +90,6 @@ class Scenario:
         return sites_in(self.dataset, self.study)
 
     @property
-    def clients_are_people(self) -> bool:
-        """Whether some client holds so few people that its make-up tells of them."""
-        people = self.units if self.people is None else self.people
-        return any(0 < len(np.unique(people[x])) < _FEWEST_IN_A_CROWD for x in self.partitions)
-
-    @property
     def is_built_in(self) -> bool:
         """Whether its data is a public set of ours, and not the user's own."""
         return self.study.data == self.dataset.name and not self.dataset.readings
@@ -103,6 +98,14 @@ class Scenario:
     def shows_records(self) -> bool:
         """Whether what is stored and printed may tell of single rows."""
         return self.study.examples or self.is_built_in
+
+    def redacted(self, run: Run) -> Run:
+        """Return the run as it may be passed around."""
+        if self.shows_records:
+            return run
+        people = self.units if self.people is None else self.people
+        held = (len(np.unique(people[rows])) for rows in self.partitions)
+        return without_records(run, any(0 < count < _FEWEST_IN_A_CROWD for count in held))
 
     @property
     def modality(self) -> Modality[Any]:

@@ -1,9 +1,11 @@
 """Studies that an earlier release stored, in a trace or a checkpoint, go on as they began."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from fedlpl.config.study import Study
+from fedlpl.data.dataset import Dataset
 from fedlpl.data.readers.options import EARLIER_RULES, FORMAT_1_READING
 from fedlpl.models.catalog import learning_rate_of
 
@@ -11,6 +13,7 @@ OLD_READING = (
     "this run began under an earlier fedlpl, so its data is read as it was then: "
     f"--read {','.join(FORMAT_1_READING)}"
 )
+_FEWEST_NAMES = 8  # in a column that either list can take for names
 # Censoring then had a small adversary that stepped with the encoder, and trained by plain SGD.
 _OLD_CENSORING = {
     "width": 0,
@@ -53,6 +56,21 @@ def as_it_began(stored: Mapping[str, Any]) -> dict[str, Any]:
 def old_readings(read: Sequence[str]) -> list[list[str]]:
     """Return these settings of `--read` as the last release meant them, and as the first did."""
     return [[EARLIER_RULES, *read], [EARLIER_RULES, *FORMAT_1_READING, *read]]
+
+
+def other_readings(study: Study, dataset: Dataset) -> Iterator[Study]:
+    """Yield the study with one column read the other way, for each that might hold names.
+
+    Earlier releases told people's names by another list of given names.
+    """
+    for reading in dataset.readings if study.is_earlier else ():
+        if reading.dropped and reading.detail.startswith("people's names"):
+            kind = "category"
+        elif reading.kind == "category" and dataset.table[reading.name].nunique() >= _FEWEST_NAMES:
+            kind = "skip"
+        else:
+            continue
+        yield study.model_copy(update={"kinds": (*study.kinds, f"{reading.name}={kind}")})
 
 
 def with_old_censoring(specs: Iterable[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """A simulation's trace, replayed."""
 
 import functools
+import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from fedlpl.config.attack import AttackSettings
+from fedlpl.config.study import Study
 from fedlpl.data.split import Split
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
@@ -23,8 +25,9 @@ from fedlpl.federation.schedule import Draw, Recorded, Releases
 from fedlpl.games.base import Findings, Game
 from fedlpl.models.network import Network
 from fedlpl.preparation import fingerprints
-from fedlpl.preparation.migration import OLD_READING, is_early, with_old_settings
+from fedlpl.preparation.migration import OLD_READING, is_early, other_readings, with_old_settings
 from fedlpl.preparation.prepare import prepare
+from fedlpl.preparation.problems import Problems
 from fedlpl.preparation.summary import description
 from fedlpl.results.simulation import CurvePoint, Data, Result, Run
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
@@ -94,7 +97,7 @@ class StoredSimulation(Source):
             )
         if (setup := container.read_json(folder / STUDY, Setup)).id != header.id:
             raise container.damaged(folder / STUDY, "it belongs to another trace")
-        scenario = prepare(study_of(folder / STUDY, setup, settings))
+        scenario = _as_recorded(study_of(folder / STUDY, setup, settings), setup)
         _check_data(scenario, setup, folder)
         scenario = replace(scenario, command=settings.command())
         return cls(scenario, TraceFiles(folder, header.id), setup.study)
@@ -174,6 +177,14 @@ class StoredSimulation(Source):
         for number in senders if self.scenario.plan.sharing.split else parts:
             about(stored.records(number))
         return senders
+
+
+def _as_recorded(study: Study, setup: Setup) -> Scenario:
+    """Return the scenario whose table has the stored digest, if any reading gives that."""
+    first = prepare(study)
+    others = (Problems().attempt(prepare, each) for each in other_readings(study, first.dataset))
+    tried = filter(None, itertools.chain([first], others))
+    return next((x for x in tried if fingerprints.table_sha256(x) == setup.table_sha256), first)
 
 
 def _check_data(scenario: Scenario, setup: Setup, folder: Path) -> None:

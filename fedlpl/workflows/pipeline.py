@@ -93,7 +93,7 @@ class Pipeline:
 
         def measured(spec: str, manager: CheckpointManager | None) -> Scored:
             if manager and manager.finished:
-                return manager.finished, Findings()
+                return source.scenario.redacted(manager.finished), Findings()
             round_done(spec, 0)
             if theirs := elsewhere.scored(spec):
                 return theirs

@@ -18,7 +18,6 @@ from fedlpl.metrics.gain import TESTS_PER_ATTRIBUTE, majority_and_utility
 from fedlpl.metrics.leakage import GainBound, References
 from fedlpl.metrics.refutation import check_gains
 from fedlpl.metrics.utility import by_guessing, utilities
-from fedlpl.results.redaction import without_records
 from fedlpl.results.simulation import Embedding, Naive, Run, Unscored
 from fedlpl.runtime.randomness import integer_seed, numpy_rng, torch_rng
 
@@ -72,7 +71,7 @@ class Played:
             **metrics,
             **{name: value for name, value in found if name in Run.model_fields},
         )
-        return self._redacted(run), found
+        return scenario.redacted(run), found
 
     def with_extras(self, run: Run) -> Run:
         """Add the naive attacker's scores and a picture of the representation."""
@@ -89,10 +88,6 @@ class Played:
         about_sites = plan.by_sender and not plan.per_record
         of_game: GainBound = of_site if about_sites else bounds.of_messages
         return References(self.family, utility, of_game, of_site)
-
-    def _redacted(self, run: Run) -> Run:
-        scenario = self.job.scenario
-        return run if scenario.shows_records else without_records(run, scenario.clients_are_people)
 
     def _metrics(self) -> dict[str, Any]:
         """Return the fields that say how well the server can do the task."""

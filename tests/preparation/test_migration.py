@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from fedlpl import Study
+from fedlpl import Result, Study
 from fedlpl.preparation.migration import OLD_READING, as_it_began, with_old_censoring
 from fedlpl.storage import container
 from fedlpl.storage.checkpoints import StoredCheckpoint
@@ -113,3 +113,32 @@ def test_split_learning_keeps_the_rate_that_it_began_with():
     stored = {"setting": "split", "model": "mlp", "defense": ["rr"], "learning_rate": None}
     assert as_it_began(stored)["learning_rate"] == 0.4
     assert as_it_began(stored | {"probes": 0})["learning_rate"] is None
+
+
+@pytest.fixture
+def sites(root, tmp_path):
+    """Today its files would give people, sites, classes, fewer rows and one more column."""
+    shutil.rmtree("stopped")
+    shutil.copytree(root / "tests/fixtures/sites-format-1", tmp_path, dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize(("name", "model"), [("private", "plain"), ("frozen", "net")])
+def test_a_trace_on_sites_keeps_its_rows_inputs_and_model(fedlpl_command, sites, name, model):
+    done = fedlpl_command(
+        "attack", name, "--model", f"model.py:{model}", "--data", "sites", "--json"
+    )
+    (then,), result = Result.load(name).runs, json.loads(done.stdout)
+    (run,) = result["runs"]
+    assert (run["accuracy"], run["model_sha256"]) == (then.accuracy, then.model_sha256)
+    assert result["data"]["rows"] == 120
+    assert "recorded with the settings" not in done.stderr
+    assert all("clients' rows" in each["public"][-1] for each in run["guarantees"])
+
+
+def test_a_checkpoint_on_sites_goes_on_and_its_old_bound_does_not(fedlpl_command, sites, caplog):
+    words = "simulate --out stopped --model model.py:plain --resume --engine local --json"
+    runs = json.loads(fedlpl_command(*words.split()).stdout)["runs"]
+    assert "going on from the checkpoint" in caplog.text
+    losses = [run["learning_curve"][-1]["loss"] for run in runs]
+    assert losses == pytest.approx([1.0915196, 1.0784737], abs=1e-6)  # as they ended then
+    assert runs[0]["guarantees"][0]["neighbors"] == "zero-out"

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from fedlpl import InputError, Result
-from fedlpl.report import assessment_views, comparison_views
+from fedlpl import Benchmark, InputError, Result
+from fedlpl.report import assessment_views, comparison_views, delivery
 from fedlpl.report.html import render
 
 
@@ -44,3 +44,11 @@ def test_an_assessment_of_format_1_opens_whole(root):
     result = Result.load(file)
     assert holds_all_of(json.loads(result.to_json()), json.loads(file.read_text()))
     assert "bounded by proof" in assessment_views.render(result)
+
+
+@pytest.mark.parametrize("name", ["private", "frozen", "assessed", "benched"])
+def test_results_on_a_users_sites_open_whole_and_are_drawn(root, tmp_path, name):
+    file = root / "tests/fixtures/sites-format-1" / name / "result.json"
+    result = (Benchmark if name == "benched" else Result).load(file)
+    assert holds_all_of(json.loads(result.to_json()), json.loads(file.read_text()))
+    assert "sites" in (delivery.save(result, tmp_path, False) / "report.html").read_text()

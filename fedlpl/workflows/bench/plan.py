@@ -98,7 +98,7 @@ class _Planner:
         self._problems.each(parse_defense, defenses)  # or a misspelled one could pass as not run
         kept = Study.model_fields.keys() - _NOT_COMMON
         common = {name: value for name, value in part.given().items() if name in kept}
-        common["probes"] = 0
+        common |= {"probes": 0, "examples": bench.examples}
         chose_data = "data" in bench.given()
         if chose_data:
             common["data"] = bench.data
