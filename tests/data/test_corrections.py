@@ -154,6 +154,8 @@ def test_what_only_looks_personal_is_kept():
     data = frame(
         town=TOWNS,
         product_name=TOWNS,
+        county=["Lee", "Henry", "Douglas", "Warren", "Scott", "Howard", "Wayne", "Marion", "Lake"],
+        x=[f"{name} Street" for name in GIVEN],
         name=["red", "green", "blue"],
         telephone=["yes", "no"],
         mobile=[120, 3000],
@@ -187,10 +189,11 @@ def test_a_table_with_a_huge_cell_trains():
     data = pd.DataFrame({"x": rng.normal(size=400), "z": rng.normal(size=400)})
     data = data.assign(y=data["x"] > 0, sex=rng.choice(["f", "m"], 400))
     settings = {"task": "y", "sensitive": "sex", "defense": "none", "engine": "local", "rounds": 30}
-    # Among the training rows it would only set the scale.
+    # Among the attacker's rows it would only set the scale.
     data.loc[prepare(Study(data=data, **settings)).split.held_out[0], "z"] = 1e30
-    with pytest.raises(fedlpl.RunError, match="diverged"):
-        fedlpl.run(Study(data=data, read="outliers=keep", **settings))
+    kept = prepare(Study(data=data, read="outliers=keep", **settings))
+    assert kept.dataset.table["z"].max() == 1e30
+    assert kept.records.inputs.max() == 20  # the root of the number of rows
     assert "z is so far from all" in fedlpl.run(Study(data=data, **settings)).data.notices[0]
 
 

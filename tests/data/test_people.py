@@ -48,6 +48,7 @@ def assert_units_are(dataset, truth):
         ("Customer No.", WHO.astype(float)),
         ("id_user", ids("{:x}")),
         ("userid", WHO),
+        ("Subj", WHO),
         ("USUBJID", ids("01-701-{}")),
         ("record", ids("MRN-{}")),
         ("email", ids("p{}@example.org")),
@@ -68,6 +69,7 @@ def test_a_column_that_plainly_names_people_is_the_group(name, cells, settings):
         ("id", WHO),
         ("account_no", WHO * 7),
         ("household", WHO),
+        ("HHID", WHO),
         ("client_id", WHO),
         ("doctor_email", ids("d{}@example.org")),
         ("x", ids("S{}")),
@@ -91,6 +93,7 @@ def test_a_column_that_only_might_is_asked_about(name, cells):
 def test_an_unnamed_number_that_fixes_a_trait_is_asked_about():
     sex = np.random.default_rng(0).choice(["f", "m"], PEOPLE)[WHO]
     assert load(records(x=WHO, sex=sex)).possible_people == ("x",)
+    assert load(records(zipcode=WHO, sex=sex)).possible_people == ()
     assert load(records(x=WHO, sex=np.roll(sex, 1), older=WHO > 30)).possible_people == ()
 
 
@@ -190,6 +193,9 @@ def coarse_tables():
     yield "one fine column", pd.DataFrame({"x": rng.normal(size=2000).round(2), "y": kinds % 2})
     yield "a label that follows", pd.DataFrame({"age": levels[0] * 30 + kinds, "y": levels[0] > 1})
     yield "zeros", records(2000).mul(kinds > 5, axis=0).assign(y=kinds % 2)
+    yield "wide one-hot", pd.get_dummies(pd.DataFrame(rng.integers(20, size=(2000, 3)).astype(str)))
+    answers = pd.DataFrame(rng.choice(4, (3000, 9), p=[0.5, 0.3, 0.15, 0.05]))
+    yield "a total", answers.assign(total=answers.sum(axis=1), y=answers.sum(axis=1) > 9)
     yield "under 1%", pd.concat([records(2000), records(2000)[:15]])
 
 
@@ -204,6 +210,8 @@ def test_oversampling_stands_out_among_rows_that_chance_makes_equal():
     assert adult.duplicated().mean() > 0.05
     assert load(adult).person is None
     assert load(pd.concat([adult, *[adult[:100]] * 10])).person == "(copies)"
+    assert load(pd.concat([adult, adult[:3000]])).person == "(copies)"
+    assert load(adult.sample(frac=1, replace=True, random_state=0)).person == "(copies)"
 
 
 @pytest.mark.parametrize("group", [None, "patient"])

@@ -18,6 +18,7 @@ _LEVEL = 1e-3
 _UNSEEN = 0.1  # equal rows that chance may give a row that has no near match
 _BLOCKS = (2, 4, 16)
 _MIN_COARSE_ROWS = 50
+_MIN_WITH_NEIGHBORS = 0.1
 
 Hashes = NDArray[np.uint64]
 
@@ -40,7 +41,10 @@ def copies_in(dataset: Dataset, ignored: Collection[str], people: Ints | None) -
         return None
     # A column that restates another, as a name does its code, tells no more rows apart.
     fields = list({hash(pd.factorize(cells)[0].tobytes()): cells for cells in fields}.values())
-    if _are_kinds(fields, distinct) or not _beyond_chance([x.iloc[judged] for x in fields]):
+    if _are_kinds(fields, distinct):
+        return None
+    fields = _one_hot_joined([cells.iloc[judged] for cells in fields])
+    if len(fields) < 2 or not (_beyond_chance(fields) or _rare_rows_repeat(fields)):
         return None
     return rows
 
@@ -80,6 +84,48 @@ def _beyond_chance(fields: Sequence[pd.Series]) -> bool:
     return bool(copied.mean() > MIN_SHARE)
 
 
+def _rare_rows_repeat(fields: Sequence[pd.Series]) -> bool:
+    """Whether rows that resemble no other have copies, as after resampling a fairly coarse table.
+
+    Its common rows are equal so often by chance that they hide this. Chance gives a rare row a
+    neighbor that differs in one block far more often than an equal, by odds that the block shows.
+    """
+    whole = _hashed(fields, len(fields[0]))
+    _, firsts, counts = np.unique(whole, return_index=True, return_counts=True)
+    fields, whole = [cells.iloc[firsts] for cells in fields], whole[firsts]
+    neighbors, by_chance = np.zeros(len(whole)), []
+    for block in _blocks(len(fields), _BLOCKS[-1:]):
+        inside = _hashed(fields[block.start : block.stop], len(whole), block.start)
+        near, alike = _others_like(whole - inside), _others_like(inside)
+        neighbors += near
+        by_chance.append(near * alike / (len(whole) - 1 - alike).clip(min=1) / 2)
+    # With hardly any neighbors, the columns may follow from one another, as a total does.
+    if (neighbors > 0).mean() < _MIN_WITH_NEIGHBORS:
+        return False
+    copied = counts[neighbors == 0] > 1
+    expected = max(each[neighbors == 1].sum() for each in by_chance)
+    return bool(copied.sum() > MIN_SHARE * len(copied) and _is_unlikely(copied.sum(), expected))
+
+
+def _one_hot_joined(fields: Sequence[pd.Series]) -> list[pd.Series]:
+    """Make one field of a run of flags that no row has two of, since none can differ alone."""
+    joined: list[pd.Series] = []
+    run = None  # which flag each row has, or 0
+    for place, cells in enumerate(fields, start=1):
+        codes, values = pd.factorize(cells, use_na_sentinel=False)
+        has = codes != np.bincount(codes).argmax()
+        if len(values) > 2:
+            run = None
+            joined.append(cells)
+        elif run is None or run[has].any():
+            run = np.where(has, place, 0)
+            joined.append(pd.Series(run))
+        else:
+            run = np.where(has, place, run)
+            joined[-1] = pd.Series(run)
+    return joined
+
+
 def _is_unlikely(count: Any, by_chance: Any) -> Any:
     return pdtrc(count - 1, _BEYOND_CHANCE * by_chance) < _LEVEL
 
@@ -108,9 +154,9 @@ def _hashed(fields: Sequence[pd.Series], rows: int, first: int = 0) -> Hashes:
     return total
 
 
-def _blocks(fields: int) -> list[range]:
-    """Runs of neighbors, since the one-hot columns of a category only ever differ together."""
-    cuts = (np.array_split(np.arange(fields), min(count, fields)) for count in _BLOCKS)
+def _blocks(fields: int, counts: Sequence[int] = _BLOCKS) -> list[range]:
+    """Runs of adjacent fields, since those often depend on one another."""
+    cuts = (np.array_split(np.arange(fields), min(count, fields)) for count in counts)
     return list(dict.fromkeys(range(run[0], run[-1] + 1) for runs in cuts for run in runs))
 
 

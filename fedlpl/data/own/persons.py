@@ -1,5 +1,6 @@
 """Finds out whose record each row of the user's table is."""
 
+import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -166,9 +167,9 @@ def possible_people(dataset: Dataset, ids: Mapping[str, pd.Series], guess: bool)
 
 def notice_of_possible(names: list[str]) -> str:
     return (
-        f"{listed(names, _MAX_NAMED)} might name people, and a person's rows are not kept "
-        f"together; pass --group {names[0] if len(names) == 1 else 'COLUMN'} if so, or else "
-        "--group none"
+        f"{listed(names, _MAX_NAMED)} might name people, so a person's rows are not kept together, "
+        "and nothing is proved about a person; pass --group "
+        f"{shlex.quote(names[0]) if len(names) == 1 else 'COLUMN'} if so, or else --group none"
     )
 
 

@@ -28,22 +28,27 @@ _SUBJECTS = (
 _ID = r"(id|uid|uuid|guid|identifier|no|nr|nbr|num|number|code|key|ref|hash|index|idx)"
 _SUBJECT = "|".join(_SUBJECTS)
 _HEADS_SUBJECTS = re.compile(
-    rf"(id )?({_SUBJECT})|(.+ )?({_SUBJECT}) ?({_ID}|name|e ?mail)|usubjid|eid"
-    rf"|(.+ )?(pat|pt|subj|cust|emp|bene) ?{_ID}"
+    rf"(id )?({_SUBJECT})|(.+ )?({_SUBJECT}) ?({_ID}|name|e ?mail)|usubjid|subj|eid|seqn"
+    rf"|(.+ )?(pat|pt|subj|cust|emp|bene|enrol) ?{_ID}"
     rf"|(mrn|ssn|nhs|medical record|social security|national|passport) ?{_ID}|(.+ )?(mrn|ssn)"
 )
 _OTHERS = (
     "client|account|acct|household|family|device|card|case|record|recording|session|visit|stay|"
     "encounter|admission|order|doctor|physician|provider|nurse|teacher|manager|agent|driver|owner|"
-    "buyer|seller|sender|worker|annotator|rater|child|mother|parent|guest|visitor|pid|uid|sid"
+    "buyer|seller|sender|worker|annotator|rater|child|mother|parent|guest|visitor|pid|uid|sid|"
+    "rid|hh"
 )
 _HEADS_OTHERS = re.compile(rf"(.+ )?({_OTHERS})( ?{_ID})?")
 _HEADS_AN_ID = re.compile(r"(.+ )?(id|uuid|guid|identifier|nbr|key|hash)|.+ (no|nr|number)|id .+")
+PLACES = (
+    "site|center|centre|hospital|clinic|ward|department|store|shop|branch|school|location|region|"
+    "country|state|province|county|district|city|town|village|suburb|neighbou?rhood|zone|street|"
+    "road|station|zip|post|postal"
+)
 _HEADS_THINGS = re.compile(
     r"(.+ )?(type|status|category|class|label|kind|level|source|disposition|reason|method|code|"
     r"diagnosis|procedure|drug|product|item|movie|book|brand|model|plan|channel|campaign|activity|"
-    r"site|center|centre|hospital|clinic|ward|department|store|shop|branch|school|course|location|"
-    rf"region|country|state|county|city|zone|race|gender|language|day|week|month)( ?{_ID})?"
+    rf"course|race|gender|language|day|week|month|{PLACES})( ?{_ID})?"
 )
 _HEADS_A_PART_OF_A_NAME = re.compile(r".*(first|last|given|family|middle|sur|fore) ?(name)?")
 _A_SUBJECTS_ID = rf"^(mrn|ssn|nhs|pat|pt|sub|subj|usr|cust|{_SUBJECT})[-_ #:]?\d+$"

@@ -7,7 +7,7 @@ from importlib import resources
 
 import numpy as np
 
-from fedlpl.data.readers.identifiers import words
+from fedlpl.data.readers.identifiers import PLACES, words
 from fedlpl.data.readers.values import Texts
 
 _SAMPLE = 200
@@ -25,6 +25,10 @@ _DIGITS = r"^[+(]*\d([ ()./-]{0,3}\d){6,14}(\.0)?$"
 _WORDS = rf"^{_LETTER}({_LETTER}|[ .,'\u2019-])+$"
 _TITLED = rf"(^|, )(Mr|Mrs|Ms|Miss|Dr|Prof|Herr|Frau|Mme)\.? {_LETTER}"
 _FULL_NAME = rf"^(?![a-z]){_LETTER}[^\s\d]*( [^\s\d]+){{1,3}}$"
+_STREET = (
+    r"(?i) (street|st|road|rd|avenue|ave|lane|ln|drive|dr|way|boulevard|blvd|place|pl|court|ct"
+    r"|close|terrace|square|crescent|county|hospital|school)\.?$|(stra(ss|ß)e|str\.|weg|platz)$"
+)
 
 # These match a header in lower case, with single spaces between its words.
 _ROLE = (
@@ -38,6 +42,7 @@ _HEADS_NAMES = re.compile(
 )
 _MAY_HEAD_NAMES = re.compile(r"names?|first|last|given|nom|nombre|nome|naam")
 _HEADS_PEOPLE = re.compile(rf"(^| )({_ROLE}|by)$")
+_HEADS_PLACES = re.compile(rf"(^| )({PLACES})( ?name)?$")
 _HEADS_PHONES = re.compile(
     r"(^| )((tele|cell)?phone|tel|telefon[eo]?|mobile|cell|fax)( ?(number|num|no|nr|\d))?$"
 )
@@ -56,13 +61,14 @@ def personal_data(name: str, texts: Texts, rows: int) -> str | None:
     if mostly(_PHONE) or (_HEADS_PHONES.search(header) and mostly(_DIGITS)):
         return "phone numbers"
     varied = len(texts) >= _MIN_UNLABELED or len(texts) > rows / 2
+    is_places = _HEADS_PLACES.search(header) or mostly(_STREET)  # which are named for people
     # Of two values, such a column says whether there is a name.
     is_names = len(texts) > 2 and (
         (_HEADS_NAMES.search(header) and mostly(_LETTER))
         or (_MAY_HEAD_NAMES.fullmatch(header) and varied and mostly(f"^{_LETTER}{{2}}"))
         or (_HEADS_PEOPLE.search(header) and varied and mostly(_FULL_NAME))
         or mostly(_TITLED)
-        or (mostly(_WORDS) and _have_given_names(sample))
+        or (mostly(_WORDS) and not is_places and _have_given_names(sample))
     )
     return "people's names" if is_names else None
 
