@@ -116,11 +116,14 @@ def test_the_images_that_the_splits_label_are_the_input(load, tmp_path):
         (["f", "m"], ["Female", "Male"], True),
         (["f", "m", "unknown"], ["female", "male", "unknown"], True),
         ([0, 1], ["no", "yes"], True),
-        (["true", "false"], ["no", "yes"], False),
+        (["true", "false"], ["no", "yes"], True),
+        (["01", "02"], [1, 2], True),
+        ([0, 1], [1, 2], True),
+        ([0, 1, 9], [1, 2], True),
+        ([0, 1], [-1, 1], True),
+        ([0, 1, 2], [1, 2, 3], True),
         (["F", "M"], ["W", "M"], False),
-        ([0, 1], [1, 2], False),
-        ([0, 1], [-1, 1], False),
-        ([0, 1, 2], [1, 2, 3], False),
+        ([1, 2], [3, 4], False),
     ],
 )
 def test_two_codings_are_never_joined_in_silence(load, first, second, is_sure):
@@ -145,6 +148,38 @@ def test_sites_may_differ_in_what_they_hold(load):
     dataset, _ = load(tables, sensitive="sex,grade,answer")
     assert dataset.table["answer"].nunique() == 2
     assert not any("other values" in notice for notice in dataset.notices)
+
+
+def test_some_values_under_other_names_get_a_notice(load):
+    tables = {"A": site(0, s=["White", "Black", "Asian"]), "B": site(1, s=["Caucasian", "Asian"])}
+    assert "s has other values in A.csv than in B.csv" in load(tables)[0].notices[-1]
+
+
+def test_a_site_that_has_all_the_values_shows_that_they_are_one_coding(load):
+    tables = {"A": site(0, s=[0, 1]), "B": site(1, s=[1, 2]), "C": site(2, s=[0, 1, 2])}
+    assert load(tables, sensitive="s")[0].table["s"].nunique() == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "second"),
+    [
+        ("date", pd.date_range("2020-01-01", periods=ROWS).astype(str), np.arange(ROWS) + 43831),
+        ("time", [f"{hour}:30" for hour in range(24)], np.arange(ROWS) / 24 % 1),
+        ("number", np.arange(ROWS) / 2 + 50, [f"{kilos} kg" for kilos in range(50, 110)]),
+    ],
+)
+def test_a_column_of_two_kinds_is_refused_and_not_dropped(load, kind, first, second):
+    tables = {"A": site(0, s=first), "B": site(1, s=second)}
+    with pytest.raises(InputError, match=r"s holds \w+s in [AB]\.csv, and other cells in") as error:
+        load(tables)
+    assert f"s holds {kind}s in A.csv" in str(error.value)
+    assert "s" not in load(tables, kinds="s=skip")[0].table
+    assert "s" not in load(tables, drop="s")[0].table
+
+
+def test_each_site_may_write_its_own_ids(load):
+    tables = {"A": site(0, visit=range(ROWS)), "B": site(1, visit=[f"B-{n}" for n in range(ROWS)])}
+    assert list(load(tables)[0].table) == ["x", "y", "site"]
 
 
 def test_clients_may_each_hold_some_of_the_classes(load):

@@ -1,11 +1,14 @@
 """Finds columns that the joined files write in different ways, as f/m against Female/Male."""
 
+import itertools
 import math
 import shlex
 from collections.abc import Collection, Iterator, Sequence
+from enum import IntEnum
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from fedlpl.common.arrays import Ints
 from fedlpl.common.words import listed
@@ -14,18 +17,34 @@ from fedlpl.data.dataset import FEW, is_numeric
 from fedlpl.data.encoding import MAX_CLASSES
 from fedlpl.data.faults import abridged
 from fedlpl.data.readers.grid import Grid
-from fedlpl.data.readers.spellings import MAX_SHOWN
+from fedlpl.data.readers.spellings import MAX_SHOWN, YES_OR_NO
 
 _MIN_EXPECTED = 5  # rows that a file would have of a value, if it used the value at all
 _MAX_CODINGS = 3  # more sets of values than this are sites that each hold some of the classes
+_MIN_UNSHARED = 0.5  # of each file's rows, that have a value which the other file lacks
 _MIN_ROWS_FOR_UNITS = 20
 _MIN_RATIO_OF_UNITS = 1.8
 
 
-def check(table: pd.DataFrame, grid: Grid, vital: Collection[str], examples: bool) -> list[str]:
-    """Refuse columns that are surely coded in two ways, and `vital` ones that may be.
+class _Odds(IntEnum):
+    """That two files' different values stand for the same things."""
 
-    Return notices of the other doubts: each site may well have its own wards, or older patients.
+    POSSIBLE = 1
+    FAIR = 2  # they might also be each site's own wards
+    HIGH = 3  # they might also be each client's own classes
+    SURE = 4
+
+
+def check(
+    table: pd.DataFrame,
+    grid: Grid,
+    vital: Collection[str],
+    trusted: Collection[str],
+    examples: bool,
+) -> list[str]:
+    """Refuse the columns that seem to be coded in two ways, and return notices of other doubts.
+
+    Less of a doubt refuses a `vital` column, and only a sure sign refuses a `trusted` one.
     """
     starts, sources, _ = zip(*grid.parts, strict=True)
     files = np.searchsorted(starts, np.arange(len(table)), side="right") - 1
@@ -35,13 +54,14 @@ def check(table: pd.DataFrame, grid: Grid, vital: Collection[str], examples: boo
         if is_numeric(cells) and cells.nunique() > FEW:
             notices += _units(cells, files, sources)
         elif found := _two_codings(cells, files):
-            sides, is_sure, is_likely = found
+            odds, sides = found
             first, second = (
                 sources[file] + (f" ({listed(own, MAX_SHOWN)})" if examples else "")
                 for file, own in sides
             )
             said = f"{name} has other values in {first} than in {second}"
-            if not (is_sure or (is_likely and name in vital)):
+            enough = _Odds.SURE if name in trusted else _Odds.FAIR if name in vital else _Odds.HIGH
+            if odds < enough:
                 notices.append(f"{said}; if they mean the same, write them alike in every file")
                 continue
             said += "" if examples else " (`fedlpl data show` prints them)"
@@ -55,10 +75,8 @@ def check(table: pd.DataFrame, grid: Grid, vital: Collection[str], examples: boo
     return notices
 
 
-def _two_codings(
-    cells: pd.Series, files: Ints
-) -> tuple[list[tuple[int, list[str]]], bool, bool] | None:
-    """Return two files with their values, and whether two codings are sure, and are likely."""
+def _two_codings(cells: pd.Series, files: Ints) -> tuple[_Odds, list[tuple[int, list[str]]]] | None:
+    """Return the odds of the two files that differ most suspiciously, and each with its values."""
     codes, uniques = pd.factorize(cells, sort=True)
     if not 2 <= len(uniques) <= MAX_CLASSES:
         return None
@@ -66,26 +84,55 @@ def _two_codings(
     counts = np.zeros((files[-1] + 1, len(names)), np.int64)
     np.add.at(counts, (files[codes >= 0], codes[codes >= 0]), 1)
     has, rows = counts > 0, counts.sum(axis=1)
-    largest, doubt = int(rows.argmax()), None
+    # Where one file has all the values, they are of one coding.
+    are_skewed = len(np.unique(has[rows > 0], axis=0)) > _MAX_CODINGS or has.all(axis=1).any()
+    largest, found = int(rows.argmax()), []
     for other in np.flatnonzero(rows).tolist():
-        ours, theirs = has[largest] & ~has[other], has[other] & ~has[largest]
-        if not (ours.any() and theirs.any()):
-            continue
-        expected = max(
-            counts[largest, ours].sum() / rows[largest] * rows[other],
-            counts[other, theirs].sum() / rows[other] * rows[largest],
-        )
-        if expected < _MIN_EXPECTED:
-            continue
-        sides = [(file, names[has[file]].tolist()) for file in sorted((largest, other))]
-        if _restates(names[ours], names[theirs]) or _restates(names[theirs], names[ours]):
-            return sides, True, True
-        sizes = has[[largest, other]].sum(axis=1)
-        is_disjoint = not (has[largest] & has[other]).any()
-        if sizes.max() <= FEW and (is_disjoint or sizes[0] == sizes[1]):
-            codings = len(np.unique(has[rows > 0], axis=0))
-            doubt = doubt or (sides, False, bool(sizes.min() > 1 and codings <= _MAX_CODINGS))
-    return doubt
+        pair = sorted((largest, other))
+        if odds := _odds(names, counts[pair], bool(are_skewed)):
+            found.append((odds, [(file, names[has[file]].tolist()) for file in pair]))
+    return max(found, key=lambda each: each[0], default=None)
+
+
+def _odds(names: NDArray[np.object_], counts: Ints, are_skewed: bool) -> _Odds | None:
+    """Judge two files by their `counts` of each value."""
+    has, rows = counts > 0, counts.sum(axis=1)
+    alone = has & ~has[::-1]
+    if not alone.any(axis=1).all():
+        return None
+    unshared = (counts * alone).sum(axis=1) / rows
+    lacking = unshared * rows[::-1]
+    if lacking.max() < _MIN_EXPECTED:
+        return None
+    if _restates(names[alone[0]], names[alone[1]]) or _restates(names[alone[1]], names[alone[0]]):
+        return _Odds.SURE
+    first, second = ({name.casefold() for name in names[own]} for own in has)
+    unpadded = [{name.lstrip("0") for name in own} for own in (first, second)]
+    if first != second and unpadded[0] == unpadded[1]:  # as a spreadsheet leaves 01 and 02
+        return _Odds.SURE
+    if first | second <= YES_OR_NO and len(first) == len(second) == 2:
+        return _Odds.HIGH
+    both_lack = lacking.min() >= _MIN_EXPECTED
+    are_renumbered = _is_renumbered(first, second) or _is_renumbered(second, first)
+    if are_renumbered and both_lack and not are_skewed:
+        return _Odds.HIGH
+    few, most = sorted((len(first), len(second)))
+    if most <= FEW and (few == most or first.isdisjoint(second)):
+        return _Odds.FAIR if few > 1 and not are_skewed else _Odds.POSSIBLE
+    return _Odds.POSSIBLE if (most <= FEW and both_lack) or unshared.min() > _MIN_UNSHARED else None
+
+
+def _is_renumbered(first: set[str], second: set[str]) -> bool:
+    """Whether the first count from 0 as far as the second do from 1, or -1 stands for their 0.
+
+    >>> _is_renumbered({"0", "1", "9"}, {"1", "2"}), _is_renumbered({"0", "1"}, {"1", "2", "3"})
+    (True, False)
+    """
+    from_0, from_1 = (
+        next(steps for steps in itertools.count() if str(start + steps) not in own)
+        for start, own in enumerate((first, second))
+    )
+    return "0" not in second and from_0 > 1 and (from_0 == from_1 or second == {"-1", "1"})
 
 
 def _restates(short: Collection[str], long: Collection[str]) -> bool:

@@ -120,8 +120,8 @@ def _with_codings_checked(
     unused = _columns_in(dataset, study.drop) - in_play
     names = [name for name in dataset.table.columns if name not in unchecked and name not in unused]
     # One program codes all the shards of a data set, or all clients' labels, and may sort them.
-    vital = () if opened.split else in_play - {*passed.task}
-    notices = codings.check(dataset.table[names], opened.grid, vital, study.examples)
+    trusted = names if opened.split else passed.task
+    notices = codings.check(dataset.table[names], opened.grid, in_play, trusted, study.examples)
     return replace(dataset, notices=(*dataset.notices, *notices))
 
 

@@ -18,8 +18,10 @@ from fedlpl.data.readers.outliers import outliers
 from fedlpl.data.readers.personal import personal_data
 from fedlpl.data.readers.spellings import MAX_SHOWN, Spellings
 from fedlpl.data.readers.values import Parsed, Texts
+from fedlpl.errors import InputError
 
 _MAX_STRAY_SPELLINGS = 5
+_SAMPLE_OF_A_FILE = 50
 _LETTERED_CODE = r"^[A-Z]\d{2,}(\.\d+)?$"
 _PARSERS: dict[str, Callable[[Texts, str | None], Parsed]] = {
     "number": values.numbers,
@@ -113,6 +115,7 @@ def _by_its_cells(
 ) -> ReadColumn:
     current = spellings.options.rules != "earlier"
     if current and request.kind is None and not private:
+        _check_files_agree(spellings)
         if spellings.declared is None and _are_lettered_codes(spellings):
             return _as_categories(spellings, are_codes=True)
         if not keep and identifiers.numbers_categories(spellings):
@@ -130,6 +133,33 @@ def _by_its_cells(
     private = private or identifier is not None
     column = column or _as_categories(spellings, request.is_person, private)
     return _hidden(column, spellings) if private else column
+
+
+def _check_files_agree(spellings: Spellings) -> None:
+    """Refuse a column that one of the joined files has as dates, times or amounts, and one not.
+
+    A spreadsheet may have written its dates as numbers of days, from a day that it does not tell.
+    """
+    if len(spellings.grid.parts) < 2:
+        return
+    place = np.arange(len(spellings.files)) - np.searchsorted(spellings.files, spellings.files)
+    sampled = place < _SAMPLE_OF_A_FILE
+    texts, whose = pc.utf8_lower(spellings.texts.filter(sampled)), spellings.files[sampled]
+    sizes = np.bincount(whose)
+    for kind in reversed(_GUESSED):
+        parsed = _PARSERS[kind](texts, None).values
+        # Ids and codes may well be whole numbers at one site, and have letters at another.
+        if kind == "number" and not (parsed % 1 > 0).any():
+            continue
+        read = np.bincount(whose, ~np.isnan(parsed))
+        having, lacking = read > 0.9 * sizes, (read == 0) & (sizes > 1)
+        if having.any() and lacking.any():
+            has, lacks = (spellings.grid.parts[each.argmax()][1] for each in (having, lacking))
+            name = spellings.name
+            raise InputError(
+                f"{name} holds {kind}s in {has}, and other cells in {lacks}; write it alike in "
+                f"every file, or pass --kinds {shlex.quote(f'{name}=skip')} or =category"
+            )
 
 
 def _are_lettered_codes(spellings: Spellings) -> bool:

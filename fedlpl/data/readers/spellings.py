@@ -24,7 +24,7 @@ _BUILT_IN = parse_options((), examples=True)
 _SAMPLE = 200
 # Words for "missing" that are answers where the file declares them as categories.
 _ANSWERS = frozenset({"none", "nil", "na"})
-_YES_OR_NO = frozenset({"yes", "no", "y", "n", "true", "false"})
+YES_OR_NO = frozenset({"yes", "no", "y", "n", "true", "false", "t", "f"})
 _NONE = ("none", "nil")
 
 
@@ -130,7 +130,7 @@ def with_none_as_a_class(spellings: Spellings) -> Spellings:
     options = spellings.options
     if not {word.lower() for word in spellings.missing_words} & ({*_NONE} - {*options.missing}):
         return spellings
-    if spellings.among(_YES_OR_NO).all() or not values.matches(spellings.texts, r"^\pL").all():
+    if spellings.among(YES_OR_NO).all() or not values.matches(spellings.texts, r"^\pL").all():
         return spellings
     options = options.model_copy(update={"not_missing": (*options.not_missing, *_NONE)})
     return Spellings(spellings.grid, spellings.name, options)
