@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
 
+from fedlpl.data.channels import axis_of_quantities
 from fedlpl.models.signalnet import channel_axis, channels_first
 
 TOLERANCE = 0.319  # standard deviations within which a number is right (Vero et al., 2023)
@@ -234,7 +235,10 @@ class Signals(Space):
     def of(cls, records: Tensor, device: torch.device | None = None) -> "Signals":
         """Return the space that these records show."""
         shape = tuple(records.shape[1:])
-        axes = [0, *(axis + 1 for axis in range(len(shape)) if axis != channel_axis(shape))]
+        # The shape misleads where a series has more channels than steps.
+        shown = axis_of_quantities(records.detach().cpu().numpy())
+        channels = channel_axis(shape) if shown is None else shown
+        axes = [0, *(axis + 1 for axis in range(len(shape)) if axis != channels)]
         low, high = records.amin(axes, keepdim=True), records.amax(axes, keepdim=True)
         spread, mean = torch.std_mean(records, axes, correction=0, keepdim=True)
         spread = spread.where(high > low, 1.0)

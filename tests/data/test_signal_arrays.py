@@ -32,6 +32,11 @@ SIGNALS = {
     "EEG with a channel axis": noise(1, 22, 128),
     "square windows": noise(16, 16),
     "one-hot bases": np.eye(4, dtype=np.uint8)[pixels(100) % 4],
+    "hourly measurements": abs(noise(24, 30) + 3) * np.resize([1, 80, 0.1, 7], 30),
+    "events by day": (noise(100, 40) > 1).astype(np.float32),
+    "spectrograms": abs(noise(80, 100)),
+    "four kinds of scan": abs(noise(32, 32, 4)),
+    "joints in space": noise(20, 25, 3),
     "volumes": pixels(12, 12, 12),
     "volumes with a channel axis": pixels(1, 8, 8, 8),
 }
@@ -41,6 +46,7 @@ IMAGES = {
     "standardized": (pixels(28, 28) - 33.3) / 78.6,
     "standardized colors": (pixels(3, 32, 32) - np.array([120, 110, 100])[:, None, None]) / 60,
     "resized floats": abs(noise(62, 47)),
+    "dark margins": pixels(8, 8) * np.array([0.01, 0.5, 1, 1, 1, 1, 0.5, 0.01]) // 16,
     "twelve bits": (noise(32, 32) * 400).astype(np.int16),
     "lines of writing": pixels(16, 128),
 }
@@ -62,6 +68,7 @@ def test_images_stay_images(name):
 
 def test_the_user_may_say_which_it_is():
     assert "pass --read arrays=images" in load(SIGNALS["square windows"]).notices[0]
+    assert "pass --read arrays=signals" in load(IMAGES["lines of writing"]).notices[0]
     assert load(SIGNALS["square windows"], read="arrays=images").images.shape == (ROWS, 1, 16, 16)
     assert (load(IMAGES["bytes"], read="arrays=signals").signals == IMAGES["bytes"]).all()
     with pytest.raises(InputError, match="not flat images; omit --read arrays=images"):

@@ -74,6 +74,14 @@ def test_signalnet_learns_in_any_layout_and_at_any_scale(
     assert network.evaluate(scenario.records.subset(scenario.split.held_out))[0] > 0.9
 
 
+@pytest.mark.parametrize("steps_first", [True, False])
+def test_each_channel_gets_its_own_scale_though_there_are_more_than_steps(steps_first):
+    plain = noise(400, 10, 40)
+    records = plain * 10 ** (2 * noise(40)) + 3 * 10 ** (2 * noise(40))
+    plain, records = (x if steps_first else x.mT for x in (plain, records))
+    torch.testing.assert_close(Signals.of(records).standardized(records), plain, atol=0.2, rtol=0)
+
+
 def test_the_scale_comes_from_the_attackers_rows_alone(samples):
     dataset = samples["signal"]
     scenario = prepare(study(), dataset=dataset)

@@ -25,7 +25,7 @@ from fedlpl.errors import InputError
 
 MAX_BYTES = 8 * 2**30  # of all the images, once resized
 MAX_SIDE = 512
-_USUAL_SIDE = 64
+USUAL_SIDE = 64
 _SMALLEST_FOR_CNN256 = 22
 _SAMPLE = 200
 # Not every format that Pillow knows: it hands some to other programs.
@@ -191,7 +191,7 @@ def _target(
     count: int, own: tuple[int, int], asked: tuple[int, int] | None, colors: int | None
 ) -> tuple[int, int]:
     """Return the height and width to resize to, if so many images of that size are allowed."""
-    scale = min(1.0, _USUAL_SIDE / max(own))
+    scale = min(1.0, USUAL_SIDE / max(own))
     shape = asked or (max(1, round(own[0] * scale)), max(1, round(own[1] * scale)))
     if count * (colors or 3) * shape[0] * shape[1] > MAX_BYTES:
         raise InputError(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedlpl.data.channels import axis_of_quantities
 from fedlpl.data.readers import images
 from fedlpl.data.readers.grid import Grid
 from fedlpl.data.readers.options import Options
@@ -29,7 +30,8 @@ def held_by(grid: Grid, options: Options) -> bool:
         return options.arrays == "signals"
     kind, other = ("images", "signals") if _are_images(array) else ("signals", "images")
     pixels = images.colors_last(array)
-    if pixels is not None and array.dtype != np.uint8 and min(pixels.shape[1:3]) >= _SMALLEST_SIDE:
+    short, long = (0, 0) if pixels is None else sorted(pixels.shape[1:3])
+    if short >= _SMALLEST_SIDE and (array.dtype != np.uint8 or long > _OBLONG * short):
         grid.notices.append(
             f"the records of {_in_words(array.shape[1:])} numbers are read as {kind}; if they are "
             f"{other}, pass --read arrays={other}"
@@ -48,17 +50,22 @@ def _are_images(array: NDArray[Any]) -> bool:
         return False
     _, height, width, colors = pixels.shape
     short, long = sorted((height, width))
-    if array.dtype == np.uint8 and short >= _SMALLEST_SIDE_OF_A_STRIP:
-        return True
     squarish = long <= _SQUARISH * short
-    if not (squarish or (long <= _OBLONG * short and short >= _SMALLEST_SIDE)):
+    shaped_so = squarish or (long <= _OBLONG * short and short >= _SMALLEST_SIDE)
+    if array.dtype == np.uint8:
+        return bool(shaped_so or short >= _SMALLEST_SIDE_OF_A_STRIP)
+    # An image is shrunk, rounded and loses a fourth channel, so any doubt makes it a signal.
+    if colors == 4 or not (squarish or (shaped_so and colors == 3)):
+        return False
+    if short < long and axis_of_quantities(array) is not None:
         return False
     sample = pixels[: max(1, _SAMPLE_VALUES // pixels[0].size)]
     # Bytes that were scaled or standardized, color by color, still have at most 256 levels.
-    if len(np.unique(sample[..., 0])) <= 256 and (array.dtype == np.uint8 or sample.size > 256):
+    if len(np.unique(sample[..., 0])) <= 256 < sample.size or array.dtype.kind != "f":
         return True
-    has_a_color_axis = array.ndim == 4 and (colors > 1 or height == width)
-    return squarish and (has_a_color_axis or array.dtype.kind != "f" or not (sample < 0).any())
+    if array.ndim == 4 and short == long:
+        return True
+    return not (sample < 0).any() and (array.ndim == 4 or long <= images.USUAL_SIDE)
 
 
 def read(grid: Grid, size: str | None) -> tuple[NDArray[np.float32], str]:
