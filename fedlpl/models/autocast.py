@@ -32,11 +32,12 @@ class WithoutAutocast(TorchFunctionMode):
             result = called(*args, **kwargs or {})
         if not (isinstance(result, Tensor) and result.dtype in _HALF):
             return result
+        self.met_autocast = True
         return (args[0] if called in _CASTS else result).float()
 
 
 def uses_autocast(module: nn.Module, inputs: Tensor) -> bool:
-    """Say whether a pass in training or in prediction turns autocast on."""
+    """Say whether a pass in training or in prediction turns autocast on, or casts to half."""
     mode = WithoutAutocast()
     with mode, global_seed(0):
         for training in (True, False):

@@ -55,6 +55,8 @@ def database():
 FILES = [
     ("Git LFS pointer", POINTER),
     ("Git LFS pointer", POINTER.replace("\n", "\r\n").encode("utf-16")),
+    ("YAML", "- a: 1\n  b: x, y\n" * 30),
+    ("Vowpal Wabbit", "1 | price:.23 rooms:4\n0 | price:.18 rooms:2\n" * 9),
     ("git-annex", "/annex/objects/MD5E-s12--ab.csv\n"),
     *(("pickle", pickle.dumps({"a": [1, 2]}, protocol)) for protocol in (0, 2, 5)),
     ("pickle", gzip.compress(pickle.dumps(TABLE))),

@@ -360,6 +360,7 @@ def same_gradients(given, reference):
     [
         (autocast, True),
         (torch.autocast("cpu", dtype=torch.float16)(plain), True),
+        (lambda n, x: plain(n, x.bfloat16()), True),
         (lambda n, x: autocast(n, x) if x.isfinite().all() else n.a(x), False),
     ],
 )

@@ -169,6 +169,16 @@ _TEXT = (
         r"__label__\S+ [^\t\r\n]*+(?!\t)",
         "put a tab after each line's label",
     ),
+    Refusal(
+        "a YAML document",
+        r"(---\s++)?(\w+:\s++)?- \w+: ",
+        "load it with yaml.safe_load, and write it with json.dump",
+    ),
+    Refusal(
+        "Vowpal Wabbit's text",
+        r"-?\d[^|,;\t\r\n]*+\|\w* \w+:[-.\d]+ ",
+        "write it as CSV, with a column for each feature",
+    ),
     Refusal("an SPSS portable file", r".{0,60}SPSS PORT FILE", "save it as CSV in SPSS or PSPP"),
     Refusal("an RTF document", r"\{\\rtf", "save it as plain text"),
     Refusal(_PICKLE.name, r"(\([dl]p\d|c[\w.]+\r?\n\w+\r?\np\d)\r?\n", _PICKLE.remedy),

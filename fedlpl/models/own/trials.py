@@ -80,8 +80,8 @@ def adopt(given: nn.Module, sample: Records, needs: Needs) -> tuple[nn.Sequentia
         notices.append(f"the model's frozen parameters are not trained or sent: {_listed(frozen)}")
     if resting := kept_in_eval(module):
         notices.append(
-            f"the model has {_listed(resting)} in eval mode, and clients train it so; call "
-            "train() on any layer that should not be"
+            f"the model has {_listed(resting)} in eval mode, which is kept while clients train; "
+            "call train() on any layer that should not be frozen"
         )
     if woken:
         notices.append(
@@ -89,7 +89,10 @@ def adopt(given: nn.Module, sample: Records, needs: Needs) -> tuple[nn.Sequentia
             "training mode; to freeze a layer, call train() on the model and then eval() on it"
         )
     if autocasts:
-        notices.append("the model asks for autocast, and is trained and attacked in 32-bit floats")
+        notices.append(
+            "the model asks for autocast or half precision, and is trained and attacked in 32-bit "
+            "floats"
+        )
     if unused:
         notices.append(f"the model's output did not depend on {_listed(unused)} in a trial")
     if ending.in_training:
