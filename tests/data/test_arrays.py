@@ -56,6 +56,16 @@ def test_every_layout_and_scale_gives_the_same_pixels(npz, images):
     assert dataset.table["label"].tolist() == [str(label) for label in LABELS]
 
 
+@pytest.mark.parametrize(("unit", "stray"), [(1, 1e5), (1 / 255, 3), (257, -9e4)])
+def test_a_stray_pixel_changes_no_other_image(npz, unit, stray):
+    images = COLOR * float(unit)
+    images[0, 0, 0, 0] = stray
+    dataset = npz({"images": images, "labels": LABELS}, read="arrays=images")
+    np.testing.assert_array_equal(dataset.images[1:], COLOR.transpose(0, 3, 1, 2)[1:])
+    assert dataset.images[0, 0, 0, 0] == (255 if stray > 0 else 0)
+    assert "in 1 image, pixels beyond" in dataset.notices[0]
+
+
 def test_splits_are_joined_and_other_arrays_become_columns(npz):
     whole = {"x": GRAY, "y": LABELS, "age": LABELS + 0.5, "sex": np.resize([b"f", b"m"], 30)}
     arrays = {f"{name}_test": each[20:] for name, each in whole.items()}

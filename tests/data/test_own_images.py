@@ -89,6 +89,14 @@ def test_scans_get_one_scale_for_the_whole_set(load, tmp_path, suffix, kind, bla
     assert load("dark", "gray", "white").images.ravel().tolist() == [0, 10, 0, 102, 0, 255]
 
 
+def test_a_stray_pixel_darkens_no_other_scan(load, tmp_path):
+    for name in range(20):
+        scan = np.array([[1638, 4000 if name else 60_000]], np.uint16)
+        Image.fromarray(scan).save(tmp_path / f"s{name}.png")
+    images = load(*(f"s{name}" for name in range(20))).images
+    assert images.ravel().tolist() == [102, 255, *[102, 249] * 19]
+
+
 def test_a_stored_trace_keeps_each_scans_own_scale(load, tmp_path):
     Image.fromarray(np.array([[0, 4095]], np.uint16)).save(tmp_path / "a.png")
     Image.fromarray(np.array([[0, 200]], np.int32)).save(tmp_path / "b.tif")

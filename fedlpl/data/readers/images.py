@@ -16,11 +16,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from fedlpl.common.words import counted
 from fedlpl.data.dataset import folded
 from fedlpl.data.faults import abridged
 from fedlpl.data.readers.grid import Grid
 from fedlpl.data.readers.options import Options
 from fedlpl.data.readers.spellings import SEE_IT
+from fedlpl.data.split import MIN_UNITS
 from fedlpl.errors import InputError
 
 MAX_BYTES = 8 * 2**30  # of all the images, once resized
@@ -28,6 +30,8 @@ MAX_SIDE = 512
 USUAL_SIDE = 64
 _SMALLEST_FOR_CNN256 = 22
 _SAMPLE = 200
+_STRAY_SHARE = 0.01  # of the images
+_MAX_UNLIKE_BITS = 16  # a range up to this is stretched, since as bytes it would be black
 # Not every format that Pillow knows: it hands some to other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
 _SUFFIX = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|p[pgbn]m|jp2|avif|hei[cf])$", re.I)
@@ -118,7 +122,7 @@ def read(
     colors, shape = _parse_size(size) if size else (None, None)
     surveyed = list(_each(files, grid, options, lambda x: (_upright_size(x), _deep_range(x))))
     sizes = Counter(own for own, _ in surveyed)
-    scales = None if options.rules == "earlier" else _scales([x for _, x in surveyed if x])
+    scales = None if options.rules == "earlier" else _scales([x for _, x in surveyed if x], grid)
     (width, height), _ = sizes.most_common(1)[0]
     shape = _target(len(files), (height, width), shape, colors)
     pixels = np.empty((len(files), colors or 3, *shape), dtype=np.uint8)
@@ -147,7 +151,7 @@ def from_array(grid: Grid, size: str | None, options: Options) -> tuple[NDArray[
     colors, shape = _parse_size(size) if size else (None, None)
     _, height, width, channels = array.shape
     shape = _target(len(array), (height, width), shape, colors or min(channels, 3))
-    array = _as_bytes(array, grid, options.examples)
+    array = _as_bytes(array, grid, options)
     if shape == (height, width) and channels == (colors or min(channels, 3)):
         pixels = array.transpose(0, 3, 1, 2)
     else:
@@ -169,21 +173,24 @@ def colors_last(array: NDArray[Any]) -> NDArray[Any] | None:
     return array if array.shape[3] in (1, 3, 4) else None
 
 
-def _as_bytes(array: NDArray[Any], grid: Grid, examples: bool) -> NDArray[np.uint8]:
+def _as_bytes(array: NDArray[Any], grid: Grid, options: Options) -> NDArray[np.uint8]:
     """Scale all the images alike, so that a dark one stays dark."""
     if array.dtype == np.uint8:
         return array
-    low, high = float(array.min()), float(array.max())
+    lows, highs = (end(array, axis=(1, 2, 3)).astype(np.float64) for end in (np.min, np.max))
+    low, high = lows.min(), highs.max()
     if not np.isfinite(high - low):
         raise InputError(f"{grid.source} has pixels that are NaN or infinite; replace them")
-    if low >= 0 and (high <= 1 or 16 < high <= 255):
+    if options.rules != "earlier":
+        low, high = _scale(lows, highs, grid)
+    elif low >= 0 and (high <= 1 or _MAX_UNLIKE_BITS < high <= 255):
         low, high = 0, 1 if high <= 1 else 255
-    else:
-        own = f", {low:g} to {high:g}," if examples else ""
-        grid.notices.append(f"the pixels' whole range{own} is scaled to 0 to 255")
+    if (low, high) not in ((0, 1), (0, 255)):
+        own = f", {low:g} to {high:g}," if options.examples else ""
+        grid.notices.append(f"the pixels' range{own} is scaled to 0 to 255")
     pixels = np.empty(array.shape, np.uint8)
     for row, one in enumerate(array):
-        pixels[row] = ((one.astype(np.float64) - low) * (255 / (high - low or 1))).round()
+        pixels[row] = _scaled(one, low, high)
     return pixels
 
 
@@ -312,9 +319,7 @@ def _pixels(
     if (values := _deep_values(image)) is not None:
         # Pillow's own conversion would turn everything above 255 white.
         black, white = scales[image.mode == "F"] if scales else _own_scale(image, form)
-        image = Image.fromarray(
-            ((values - black) * (255 / (white - black))).round().astype(np.uint8)
-        )
+        image = Image.fromarray(_scaled(values, black, white))
     if image.has_transparency_data:  # what lies under transparent pixels is arbitrary
         paper = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(paper, image.convert("RGBA"))
@@ -335,23 +340,40 @@ def _deep_range(image: Image.Image) -> tuple[bool, float, float] | None:
     return None if values is None else (image.mode == "F", values.min(), values.max())
 
 
-def _scales(ranges: Sequence[tuple[bool, float, float]]) -> Scales:
-    """White is the most that the set's bits can hold, so that a dark scan stays dark.
+def _scales(ranges: Sequence[tuple[bool, float, float]], grid: Grid) -> Scales:
+    ends = {floats: [x[1:] for x in ranges if x[0] == floats] for floats in (False, True)}
+    return {
+        floats: _scale(np.min(own, 1), np.max(own, 1), grid) for floats, own in ends.items() if own
+    }
 
-    >>> _scales([(False, 0, 900), (False, 7, 4000), (True, 0, 0.5)])
-    {False: (0, 4095), True: (0, 1)}
+
+def _scale(lows: NDArray[Any], highs: NDArray[Any], grid: Grid) -> tuple[float, float]:
+    """Return black and white for a set, given each image's ends. They are round, as bit depths are.
+
+    A few images do not count, or one stray pixel would darken all the others.
     """
-    scales: Scales = {}
-    for floats in sorted({own for own, _, _ in ranges}):
-        low = min(low for own, low, _ in ranges if own == floats)
-        high = max(high for own, _, high in ranges if own == floats)
-        if low < 0:  # as in CT scans
-            scales[floats] = low, max(high, 0)
-        elif floats and high <= 1:
-            scales[floats] = 0, 1
-        else:
-            scales[floats] = 0, 2 ** max(8, math.ceil(high).bit_length()) - 1
-    return scales
+    few = math.ceil(len(lows) * _STRAY_SHARE) if len(lows) >= MIN_UNITS else 0
+    low, high = float(np.sort(lows)[few]), float(np.sort(highs)[-1 - few])
+    black = -_power_of_two(-low) if low < 0 else 0.0  # as in CT scans
+    if (span := high - black) > _MAX_UNLIKE_BITS:
+        white = black + _power_of_two(max(span + 1, 0 if black else 256)) - 1
+    else:
+        white = black + _power_of_two(max(span, -black or 1))
+    if clipped := np.count_nonzero((lows < black) | (highs > white)):
+        grid.notices.append(
+            f"in {counted(int(clipped), 'image')}, pixels beyond the range of all the other images "
+            "are clipped to it"
+        )
+    return black, white
+
+
+def _power_of_two(least: float) -> float:
+    return float(2.0 ** math.ceil(math.log2(least)))
+
+
+def _scaled(values: NDArray[Any], black: float, white: float) -> NDArray[np.uint8]:
+    scaled = (values.astype(np.float64) - black) * (255 / (white - black or 1))
+    return scaled.round().clip(0, 255).astype(np.uint8)
 
 
 def _own_scale(image: Image.Image, form: str | None) -> tuple[float, float]:
