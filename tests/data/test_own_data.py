@@ -48,10 +48,11 @@ def test_names_may_be_typed_in_any_case_and_hold_commas():
 
 def test_numeric_tasks_and_secrets_are_binned_and_the_bins_are_shown():
     table = people().assign(income=np.arange(600) % 100 + 1)
-    assert data_summary(scenario(table, task="income")).bins == {"income": ["<=50.5", ">50.5"]}
-    quarters = scenario(table, task="income", bins=4)
-    assert quarters.labels.classes == ("<=25", "(25, 50]", "(50, 75]", ">75")
-    assert np.bincount(quarters.labels.codes).tolist() == [150] * 4
+    halves, quarters = scenario(table, task="income"), scenario(table, task="income", bins=4)
+    median = table["income"][halves.split.attacker].median()
+    assert data_summary(halves).bins == {"income": [f"<={median:g}", f">{median:g}"]}
+    public = np.bincount(quarters.labels.codes[quarters.split.attacker])
+    assert public.tolist() == pytest.approx([30] * 4, abs=3)
     asked = {"table": table, "sensitive": "income,region", "bins": "income=30/60"}
     rules = [about.rule for about in scenario(**asked).properties]
     assert rules == ["income<=30", "income>30 & income<=60", "income>60", "region>3"]

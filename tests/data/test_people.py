@@ -70,6 +70,8 @@ def test_a_column_that_plainly_names_people_is_the_group(name, cells, settings):
         ("account_no", WHO * 7),
         ("household", WHO),
         ("HHID", WHO),
+        ("code", WHO),
+        ("study_code", WHO),
         ("client_id", WHO),
         ("doctor_email", ids("d{}@example.org")),
         ("x", ids("S{}")),
@@ -93,6 +95,7 @@ def test_a_column_that_only_might_is_asked_about(name, cells):
 def test_an_unnamed_number_that_fixes_a_trait_is_asked_about():
     sex = np.random.default_rng(0).choice(["f", "m"], PEOPLE)[WHO]
     assert load(records(x=WHO, sex=sex)).possible_people == ("x",)
+    assert load(records(lab_code=WHO, sex=sex)).possible_people == ("lab_code",)
     assert load(records(zipcode=WHO, sex=sex)).possible_people == ()
     assert load(records(x=WHO, sex=np.roll(sex, 1), older=WHO > 30)).possible_people == ()
 

@@ -101,6 +101,32 @@ def test_people_at_several_sites(load):
     assert "30 values of patient are at several sites" in load(tables)[0].notices[-1]
 
 
+@pytest.mark.parametrize("count", [4, 24])
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_file_for_each_person_is_not_compared_or_named(load, count, by_name):
+    tables = {
+        f"subject{n:02}" if by_name else f"zqp{n}": site(n, sex=["fm"[n % 2]], patient_id=[n])
+        for n in range(count)
+    }
+    tables = {x: own.drop(columns="patient_id") if by_name else own for x, own in tables.items()}
+    del next(iter(tables.values()))["x"]
+    next(iter(tables.values()))["z"] = 1
+    dataset, _ = load(tables, sensitive="sex")
+    said = " ".join(dataset.notices)
+    assert "file 1 lacks x" in said
+    assert not any(word in said for word in (*tables, "other values"))
+    name = "site" if by_name else "patient_id"
+    assert (dataset.person, dataset.possible_people) == (
+        (name, ()) if count > 20 else (None, (name,))
+    )
+
+
+def test_sites_that_are_called_like_people_must_still_code_alike(load):
+    tables = {"participant1": site(0, s=["f", "m"]), "participant2": site(1, s=[0, 1])}
+    with pytest.raises(InputError, match="s has other values in file 1 than in file 2"):
+        load(tables)
+
+
 def test_the_images_that_the_splits_label_are_the_input(load, tmp_path):
     Image.new("L", (4, 4)).save(tmp_path / "chart.png")
     assert load(["train", "val"])[0].images is None

@@ -35,7 +35,9 @@ def load(study: Study) -> Dataset:
         name = "DataFrame" if isinstance(study.data.value, pd.DataFrame) else "your data"
     else:
         wanted = (*(study.task or ()), *(study.sensitive or ()), study.group, study.text)
-        opened = open_path(Path(study.data).expanduser(), options, list(filter(None, wanted)))
+        opened = open_path(
+            Path(study.data).expanduser(), options, list(filter(None, wanted)), study.group
+        )
         passed, name = objects.Passed(opened.grid), opened.grid.source
     grid = opened.grid
     check_rows(grid)

@@ -45,7 +45,9 @@ def settled(
     ]
     dataset = _withholding(dataset, set(splits) - asked_for, "says which split a row came from")
     of_sites = _naming_the_site(dataset)
-    dataset = _withholding(dataset, of_sites - asked_for, "only says which site it is")
+    dataset = _withholding(
+        dataset, of_sites - {*asked_for, dataset.person}, "only says which site it is"
+    )
     if opened.grid.parts:
         unchecked = {opened.site, opened.grid.clients, *splits, *of_sites, *passed.inputs}
         unchecked |= {name for name in requests if requests[name].kind or columns[name].sign}
@@ -55,7 +57,8 @@ def settled(
     if study.group is None or dataset.person is not None:
         dataset = _with_people(dataset, study, columns, asked_for, splits)
     if study.group is None and dataset.person in (None, persons.COPIES):
-        dataset = _with_possible_people(dataset, study, columns, passed, labeled, splits)
+        no_people = [*splits, None if opened.are_people else dataset.site]
+        dataset = _with_possible_people(dataset, study, columns, passed, labeled, no_people)
     if opened.grid.clients in dataset.table:
         dataset = _with_users_as_clients(dataset, str(opened.grid.clients))
     return dataset
@@ -119,8 +122,11 @@ def _with_codings_checked(
     in_play = _columns_in(dataset, (*(study.task or ()), *(study.sensitive or ())))
     unused = _columns_in(dataset, study.drop) - in_play
     names = [name for name in dataset.table.columns if name not in unchecked and name not in unused]
+    if opened.are_people:  # whose traits differ anyway
+        values = dataset.table.groupby(str(opened.site), observed=True)[names].nunique().min()
+        names = [name for name in names if values[name] > 1]
     # One program codes all the shards of a data set, or all clients' labels, and may sort them.
-    trusted = names if opened.split else passed.task
+    trusted = names if opened.split or opened.are_people else passed.task
     notices = codings.check(dataset.table[names], opened.grid, in_play, trusted, study.examples)
     return replace(dataset, notices=(*dataset.notices, *notices))
 
@@ -164,7 +170,7 @@ def _with_possible_people(
     columns: Mapping[str, ReadColumn],
     passed: Passed,
     labeled: Bools,
-    splits: Collection[str],
+    no_people: Collection[str | None],
 ) -> Dataset:
     ids = {x: own[labeled].reset_index(drop=True) for x, own in persons.signed(columns).items()}
     # If a plain id differs in every row, only another plain one casts doubt on it.
@@ -173,7 +179,7 @@ def _with_possible_people(
         ids = {x: own for x, own in ids.items() if (sign := columns[x].sign) and sign.plainly}
     known = _columns_in(dataset, (*(study.task or ()), study.partition.removeprefix("by:")))
     found = persons.possible_people(dataset, ids, guess=not is_settled)
-    if not (names := [name for name in found if name not in {*known, *splits, dataset.site}]):
+    if not (names := [name for name in found if name not in {*known, *no_people}]):
         return dataset
     notices = (*dataset.notices, persons.notice_of_possible(names))
     return replace(dataset, possible_people=tuple(names), notices=notices)

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from fedlpl.common.words import listed
 from fedlpl.data.dataset import folded
-from fedlpl.data.readers import images
+from fedlpl.data.readers import identifiers, images
 from fedlpl.data.readers.content import check_bytes
 from fedlpl.data.readers.file_names import SPLITS, stem, tables_among
 from fedlpl.data.readers.formats import open_grid, refuse_folder
@@ -32,6 +32,7 @@ class Opened:
     """The user's data as cells, with the image `files` that they name, or those files' `folder`.
 
     Where files were joined, the added column is their `site`, or else their `split`.
+    `are_people` if each file is one person's.
     """
 
     grid: Grid
@@ -39,10 +40,13 @@ class Opened:
     files: images.ImageFiles | None = None
     site: str | None = None
     split: str | None = None
+    are_people: bool = False
 
 
-def open_path(path: Path, options: Options, wanted: Collection[str]) -> Opened:
-    """`wanted` are names that a header may hold."""
+def open_path(
+    path: Path, options: Options, wanted: Collection[str], group: str | None = None
+) -> Opened:
+    """`wanted` are names that a header may hold, and `group` the one that names people."""
     if not path.is_dir():
         return Opened(_open_file(path, options, wanted))
     earlier = options.rules == "earlier"
@@ -55,7 +59,7 @@ def open_path(path: Path, options: Options, wanted: Collection[str]) -> Opened:
         opened = Opened(_open_file(path / names[0], options, wanted))
         has_images = any(images.files_in(path))
     else:
-        opened = _read_files([path / name for name in names], options, wanted)
+        opened = _read_files([path / name for name in names], options, wanted, group)
         has_images = not earlier and images.are_labeled_by(opened.grid, path)
     return replace(opened, folder=path) if has_images and opened.grid.pixels is None else opened
 
@@ -104,7 +108,9 @@ def read_classes(folder: Path) -> tuple[Grid, images.ImageFiles]:
     return grid, files
 
 
-def _read_files(paths: Sequence[Path], options: Options, wanted: Collection[str]) -> Opened:
+def _read_files(
+    paths: Sequence[Path], options: Options, wanted: Collection[str], group: str | None
+) -> Opened:
     """Join the files' rows, and add a column with each row's site, or else its file's name."""
     folder = paths[0].parent
     titles = [path.name if path.suffix[1:] in SPLITS else stem(path.name) for path in paths]
@@ -117,8 +123,13 @@ def _read_files(paths: Sequence[Path], options: Options, wanted: Collection[str]
     for path in used:
         parts.append(part := _open_file(path, options, wanted))
         check_size(folder, sum(len(each.lines) for each in parts), len(part.columns))
+    are_people = False
     if options.rules != "earlier":
         _spell_alike(parts)
+        are_people = _are_people([str(named[path]) for path in used], parts, group)
+    if are_people and not options.examples:
+        for number, part in enumerate(parts, start=1):
+            part.source = f"file {number}"
     grid = joined_rows(parts, _name_of(folder))
     are_sites = bool(sites) and grid.clients is None
     choices, taken = _SITE_COLUMNS if are_sites else _SPLIT_COLUMNS, set(map(folded, grid.columns))
@@ -136,7 +147,24 @@ def _read_files(paths: Sequence[Path], options: Options, wanted: Collection[str]
             f"{listed(unused, 3)} is no one site's, and is left out; the study holds out rows of "
             "the sites"
         )
-    return Opened(grid, site=name)
+    return Opened(grid, site=name, are_people=are_people)
+
+
+def _are_people(sites: Sequence[str], parts: Sequence[Grid], group: str | None) -> bool:
+    """Whether the sites are called as people are, or each has one id of its own in a column."""
+    if all(map(identifiers.is_a_persons_id, sites)):
+        return True
+    for name in parts[0].columns:
+        if identifiers.heads_people(name) or folded(name) == folded(group or ""):
+            held = {
+                (site, cell)
+                for site, part in zip(sites, parts, strict=True)
+                if name in part.columns and not pa.types.is_nested(part.columns[name].type)
+                for cell in part.columns[name].unique()[:2].to_pylist()
+            }
+            if len(held) == len(dict(held)) == len({cell for _, cell in held}) == len(set(sites)):
+                return True
+    return False
 
 
 def _spell_alike(parts: Sequence[Grid]) -> None:

@@ -39,14 +39,17 @@ _OTHERS = (
     "rid|hh"
 )
 _HEADS_OTHERS = re.compile(rf"(.+ )?({_OTHERS})( ?{_ID})?")
-_HEADS_AN_ID = re.compile(r"(.+ )?(id|uuid|guid|identifier|nbr|key|hash)|.+ (no|nr|number)|id .+")
+_HEADS_AN_ID = re.compile(
+    r"(.+ )?(id|uuid|guid|identifier|nbr|key|hash|pseudonym)|.+ (no|nr|number)|id .+"
+    r"|(study |trial |anon )?code"
+)
 PLACES = (
     "site|center|centre|hospital|clinic|ward|department|store|shop|branch|school|location|region|"
     "country|state|province|county|district|city|town|village|suburb|neighbou?rhood|zone|street|"
     "road|station|zip|post|postal"
 )
 _HEADS_THINGS = re.compile(
-    r"(.+ )?(type|status|category|class|label|kind|level|source|disposition|reason|method|code|"
+    r"(.+ )?(type|status|category|class|label|kind|level|source|disposition|reason|method|"
     r"diagnosis|procedure|drug|product|item|movie|book|brand|model|plan|channel|campaign|activity|"
     rf"course|race|gender|language|day|week|month|{PLACES})( ?{_ID})?"
 )
@@ -110,6 +113,14 @@ def sign_of_any_identifier(spellings: Spellings) -> Sign | None:
 def _names_others(header: str) -> bool:
     """Whether it is about someone else, as doctor_email is."""
     return bool(re.match(rf"({_OTHERS}) (?!{_ID}$)", header))
+
+
+def heads_people(name: str) -> bool:
+    return bool(_HEADS_SUBJECTS.fullmatch(words(name)))
+
+
+def is_a_persons_id(text: str) -> bool:
+    return bool(re.match(_A_SUBJECTS_ID, text.lower()))
 
 
 def names_things(name: str) -> bool:
