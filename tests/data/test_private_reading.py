@@ -70,7 +70,8 @@ def test_names_of_images(tmp_path, files):
 
 def test_the_range_of_pixels(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.arange(7320).reshape(-1, 2, 2), y=np.arange(1830) % 2)
-    assert_shown_only_on_request(tmp_path / "a.npz", "7319")
+    assert_shown_only_on_request(tmp_path / "a.npz", "0 to 8191")
+    assert "7319" not in said(tmp_path / "a.npz")
 
 
 def test_what_a_data_set_raises():
