@@ -24,6 +24,8 @@ COMMANDS = {
     "activations": "simulate {data} {study} --share activations --defense {plug_in}",
     "by an amount": "simulate {data} {study} --partition by:dose --defense none --probes 0",
     "by person": "simulate {data} {study} --partition by:patient --defense none --game holders",
+    "by another id": "simulate {data} {study} --partition by:insured --kinds insured=category "
+    "--defense none",
     "about a person": "simulate {data} {study} --sensitive patient --game natural --defense none",
     "compare": "compare {data} {study} --share activations --defense none --seeds 1 --probes 0",
     "assess": "assess {data} {study} --defense none",
@@ -134,4 +136,5 @@ def test_only_paths_outside_the_working_folder_are_cut(tmp_path, monkeypatch):
     monkeypatch.chdir(here)
     typed = [f"{here}/a/t.csv", f"hf:{tmp_path}/bert", "../x/m.py:Net", "a/b.csv", "age=30/45"]
     shown = replaced(typed, outside_folders(typed))
+    assert replaced("./a/../../b/t.csv", outside_folders(["./a/../../b/t.csv"])) == "…/t.csv"
     assert shown == ["a/t.csv", "hf:…/bert", "…2/m.py:Net", "a/b.csv", "age=30/45"]

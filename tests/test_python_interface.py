@@ -71,8 +71,8 @@ def test_every_public_name_is_listed_and_found():
 )
 def test_every_form_of_the_same_records_gives_the_same_study(data):
     scenario = prepared(data)
-    training = X[scenario.split.training]
-    expected = (X - training.mean(axis=0)) / training.std(axis=0)
+    public = X[scenario.split.attacker]
+    expected = (X - public.mean(axis=0)) / public.std(axis=0)
     assert scenario.records.inputs.numpy() == pytest.approx(expected, abs=0.01)  # and no secret
     assert (scenario.labels.codes == Y).all()
     assert (scenario.properties[0].holds == SEX).all()

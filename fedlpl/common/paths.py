@@ -11,7 +11,7 @@ from pydantic import BaseModel
 T = TypeVar("T")
 
 # In a setting, a path stands alone, after `hf:`, or as a link of a chain; code follows a colon.
-_PATH = re.compile(r"(?:^|(?<=hf:)|(?<=\+))(?:[A-Za-z]:[\\/]|[/~]|\.\.[\\/])(?:(?!\.py:).)*")
+_PATH = re.compile(r"(?:^|(?<=hf:)|(?<=\+))(?:[A-Za-z]:[\\/]|[/~]|[^:+]*?\.\.[\\/])(?:(?!\.py:).)*")
 
 
 def outside_folders(settings: Iterable[object]) -> dict[str, str]:

@@ -2,10 +2,10 @@
 
 import os
 import shlex
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from enum import Flag, auto
-from typing import Annotated, Any, ClassVar, TypeVar, cast
+from typing import Annotated, Any, ClassVar
 
 from pydantic import (
     BaseModel,
@@ -20,8 +20,6 @@ from pydantic import (
 from fedlpl.common.paths import outside_folders, replaced
 from fedlpl.common.validation import complaints
 from fedlpl.errors import InputError
-
-T = TypeVar("T")
 
 _PLUG_INS = ("defense", "attack", "attacker")
 
@@ -97,8 +95,10 @@ class Settings(BaseModel):
 
     def command(self) -> str:
         """Return the command line that repeats these settings."""
-        words = ["fedlpl", *self._without_paths(self._arguments())]
-        for name, value in self._without_paths(self._repeated()).items():
+        shown = self.model_copy(update=passed_around(dict(self)))
+        words = ["fedlpl", *shown._arguments()]
+        for name in self._repeated():
+            value = getattr(shown, name)
             traits, several = self.declared(name).traits, isinstance(value, tuple)
             if Trait.UNREPEATED in traits or value is False:
                 continue
@@ -115,21 +115,8 @@ class Settings(BaseModel):
 
     def shown(self, exclude: Container[str] = ()) -> dict[str, Any]:
         """Return the settings as a result holds them."""
-        dumped = self.model_dump(mode="json")
-        return self._without_paths({n: own for n, own in dumped.items() if n not in exclude})
-
-    def _without_paths(self, value: T) -> T:
-        """A result is passed around, and a path can name a person or a project.
-
-        The names of plug-ins stay as they were typed, since programs find their runs by them.
-        """
-        if getattr(self, "examples", False):
-            return value
-        folders = outside_folders(own for name, own in self if name not in _PLUG_INS)
-        if not isinstance(value, dict):
-            return replaced(value, folders)
-        own = {n: x if n in _PLUG_INS else replaced(x, folders) for n, x in value.items()}
-        return cast(T, own)
+        shown = passed_around(self.model_dump(mode="json"))
+        return {name: value for name, value in shown.items() if name not in exclude}
 
     def _arguments(self) -> list[str]:
         return [self.COMMAND]
@@ -144,6 +131,17 @@ class SettingsError(InputError):
     def __init__(self, faults: list[tuple[str, str]]) -> None:
         self.fields = {field for field, _ in faults}
         super().__init__(f"{flag(field)} {what}" for field, what in faults)
+
+
+def passed_around(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return them as a result shows them: a path can name a person or a project.
+
+    The names of plug-ins stay as they were typed, since programs find their runs by them.
+    """
+    if settings.get("examples"):
+        return dict(settings)
+    paths = {name: value for name, value in settings.items() if name not in _PLUG_INS}
+    return {**settings, **replaced(paths, outside_folders(paths.values()))}
 
 
 def flag(field: str) -> str:

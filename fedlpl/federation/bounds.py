@@ -44,11 +44,13 @@ class Bounds:
         """Return the same about labels: those that a client holds, and a person's own."""
         classes = len(self._job.scenario.labels.classes)
         of_client, of_person = self._of_run("client", classes), self._of_run("person", classes)
-        return None if of_client is None or of_person is None else max(of_client, of_person)
+        if of_client is None or of_person is None or not self._speaks_of_people:
+            return None
+        return max(of_client, of_person)
 
     def membership(self, false_positives: float = FALSE_POSITIVES) -> float | None:
         """Return the most that a test for one person can find over the whole run."""
-        if not self.privacy.proofs:
+        if not (self.privacy.proofs and self._speaks_of_people):
             return None
         question, footprint = self._question("person"), self._footprints["person"]
         return self.privacy.power(question, footprint, false_positives)
@@ -56,8 +58,9 @@ class Bounds:
     @property
     def secrets_covered(self) -> str | None:
         """Those that `of_messages` holds for, in words."""
-        proofs = (proof for proof in self.privacy.proofs if proof.answers(self._of_a_message))
-        return next((proof.secrets for proof in proofs), None)
+        proofs = [proof for proof in self.privacy.proofs if proof.answers(self._of_a_message)]
+        one = Footprint.of_messages(1)
+        return min(proofs, key=lambda x: x.curve(one).gain_bits(2)).secrets if proofs else None
 
     def guarantees(self) -> list[Guarantee]:
         """Return all that the result states."""
@@ -72,10 +75,25 @@ class Bounds:
             for unit in ("person", "site"):
                 if unit == stated.unit or not proof.answers(self._question(unit)):
                     continue
+                if unit == "person" and not self._speaks_of_people:
+                    continue
                 epsilon = proof.curve(self._footprints[unit]).epsilon(stated.delta)
                 if epsilon > plain.epsilon(stated.delta):
                     wider = {"unit": unit, "scope": "run", "neighbors": "replace"}
                     yield stated.model_copy(update=wider | {"epsilon": epsilon})
+
+    @property
+    def _speaks_of_people(self) -> bool:
+        """Whether all that the attacker has of a person came through the defense."""
+        scenario = self._job.scenario
+        if self._plan.per_record:  # a record that is sent alone goes with its label
+            return False
+        if scenario.dataset.possible_people:  # the user has not said whether rows go together
+            return False
+        if scenario.people is not None:  # split by row, it holds some of their rows itself
+            return np.array_equal(scenario.people, scenario.units)
+        # Earlier releases looked for no people, so a table's rows may or may not each be one.
+        return not (scenario.study.is_earlier and scenario.dataset.readings)
 
     @property
     def _of_a_message(self) -> PrivacyQuestion:

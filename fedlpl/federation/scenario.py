@@ -120,7 +120,7 @@ class Scenario:
     def schedule(self, clipping: GradientDefense | None = None) -> Schedule:
         """Return the unstaged one. A defense that clips gets the Poisson batches of its proof."""
         plan = self.plan
-        batching = Batching(plan.batch_size, plan.steps, clipping is not None, plan.epochs)
+        batching = Batching(plan.batch_size, plan.steps, bool(clipping), plan.epochs)
         attendance = replace(attendance_of(self.study), fewest=self.fewest)
         people = self.people if clipping and clipping.by_person else None
         return Schedule(self.study.seed, self.partitions, batching, attendance, people=people)

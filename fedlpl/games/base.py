@@ -54,7 +54,11 @@ class Findings(Part):
     def scores(self) -> list[Score]:
         """Return the means of its trials."""
         found = means(self.trials, self.bounds, self.noiseless)
-        return [inconclusive(score, self.doubt) for score in found] if self.doubt else found
+        return (
+            [inconclusive(score, self.doubt, overriding=True) for score in found]
+            if self.doubt
+            else found
+        )
 
 
 class Challenger(Stateful):

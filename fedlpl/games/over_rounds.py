@@ -13,6 +13,7 @@ from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Challenger, Findings, Game
 from fedlpl.games.messages import is_noised, knowledge_at, message_knowledge
+from fedlpl.games.staging import PlantedSchedule
 from fedlpl.metrics.leakage import References
 from fedlpl.metrics.means import Trial
 from fedlpl.metrics.membership import CHANCE, membership
@@ -90,7 +91,9 @@ class _MembershipChallenger(_Following):
             for own, blind in zip(ours, theirs, strict=True)
         ]
         bounds = Bounds(job)
-        if (bound := bounds.membership()) is None:
+        # A proof that rests on sampling is for unstaged batches.
+        staged = isinstance(job.schedule, PlantedSchedule) and job.schedule.batching.poisson
+        if staged or (bound := bounds.membership()) is None:
             return Findings(trials=trials)
         if trials and _HEADLINE in ours[0]:
             units = job.scenario.units[self._rows]

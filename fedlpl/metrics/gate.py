@@ -51,7 +51,7 @@ def _checks(
             continue
         if not leak.conclusive:
             yield False, f"{about} is inconclusive: {leak.inconclusive_reason}"
-        elif max(ceiling, upper) <= limit:
+        elif max(ceiling, leak.gain_ceiling_bits) <= limit:
             yield (
                 leak.verdict == "not shown",
                 f"{about} has a ceiling of {ceiling:.2f} bits, so even a perfect "

@@ -1,4 +1,4 @@
-"""How people's records lie among the clients, as far as a proof needs to know."""
+"""How people's records lie among the clients, and which columns are their ids."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fedlpl.common.arrays import Ints
+from fedlpl.data.dataset import Dataset
 from fedlpl.defenses.plan import Holding, Plan
 
 
@@ -22,3 +23,13 @@ def with_people(plan: Plan, people: Ints, partitions: Sequence[Ints]) -> Plan:
         if not holdings or most > holdings[-1].records:
             holdings.append(Holding(most, clients))
     return replace(plan, holdings=tuple(holdings), records_a_person=round(records.mean(), 3))
+
+
+def names_people(dataset: Dataset, column: pd.Series) -> bool:
+    """Say whether most of its values are each one person's, so that they serve as ids."""
+    if column.name in dataset.possible_people:
+        return True
+    if dataset.person is None:
+        return False
+    people = dataset.table[dataset.person].groupby(column, observed=True).nunique()
+    return bool((people == 1).mean() > 0.5)

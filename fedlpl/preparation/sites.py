@@ -7,20 +7,24 @@ import pandas as pd
 from fedlpl.data.dataset import is_numeric
 from fedlpl.data.partition import parse_partition
 from fedlpl.federation.scenario import Scenario
+from fedlpl.preparation.people import names_people
 
 _NAMED_VALUES = 3
 
 
 def site_names(scenario: Scenario) -> Iterator[str]:
     """Name each client by what it holds of the column that the rows were shared by."""
-    kind, _, name = scenario.study.partition.partition(":")
+    kind = scenario.study.partition.partition(":")[0]
     if kind.startswith("<") and (owners := scenario.dataset.owners) is not None:
         yield from owners.cat.categories
         return
     column = parse_partition(scenario.study, scenario.dataset).column if kind == "by" else None
     # People's ids are never shown, and the ends of a range are some people's values.
-    is_person = scenario.dataset.spelled(name) == scenario.dataset.person
-    if column is None or is_person or (is_numeric(column) and not scenario.shows_records):
+    if (
+        column is None
+        or names_people(scenario.dataset, column)
+        or (is_numeric(column) and not scenario.shows_records)
+    ):
         yield from (f"client {client}" for client in range(len(scenario.partitions)))
         return
     names = pd.Series([_values(column.iloc[rows]) for rows in scenario.partitions])

@@ -1,5 +1,6 @@
 """What the model is trained to give: each record's label and targets, and the loss on them."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +20,7 @@ from fedlpl.data.split import MIN_UNITS
 from fedlpl.errors import InputError
 from fedlpl.models.losses import Loss, SquaredLoss, TagLoss
 from fedlpl.models.network import Records
+from fedlpl.preparation.people import names_people
 
 _SIGN = re.compile(r"[<>=]| [&|] ")
 
@@ -66,7 +68,8 @@ def labels_of(dataset: Dataset, task: Sequence[str], examples: bool) -> Labels:
             f"--task: {','.join(task)} has {len(labels.classes):,} values in {len(dataset):,} "
             "rows, too few of each to learn from; choose a coarser column"
         )
-    if dataset.readings and dataset.person in task and not examples:
+    is_ids = (names_people(dataset, binned(dataset, name)) for name in task)
+    if dataset.readings and not examples and any(is_ids):
         return Labels(labels.codes, tuple(f"class {x}" for x in range(len(labels.classes))))
     return labels
 
@@ -78,7 +81,11 @@ def records_of(
     codes, task = torch.from_numpy(labels.codes), study.task or ()
     balanced = study.class_weights == "balanced"
     if study.objective == "regression":
-        return Records(inputs, codes, None, *_numbers(dataset.table[task[0]], labels, public))
+        # As for an input: no row is further out in a scale that it helped to fit.
+        limit = math.inf if study.is_earlier else math.sqrt(len(dataset))
+        return Records(
+            inputs, codes, None, *_numbers(dataset.table[task[0]], labels, public, limit)
+        )
     if study.objective == "multilabel":
         columns = [encode_labels([binned(dataset, name)]).codes for name in task]
         tags = torch.from_numpy(np.column_stack(columns)).float()
@@ -92,9 +99,12 @@ def records_of(
     )
 
 
-def _numbers(column: pd.Series, labels: Labels, public: Ints) -> tuple[Tensor, SquaredLoss]:
+def _numbers(
+    column: pd.Series, labels: Labels, public: Ints, limit: float
+) -> tuple[Tensor, SquaredLoss]:
     values = column.to_numpy(np.float64)
     standard = pd.Series((values - values[public].mean()) / (values[public].std() or 1.0))
+    standard = standard.clip(-limit, limit)
     bins = standard.groupby(labels.codes).agg(["min", "max", "mean"]).to_numpy(np.float32)
     lowest, highest, means = torch.tensor(bins).T
     loss = SquaredLoss(cuts=(highest[:-1] + lowest[1:]) / 2, means=means)

@@ -131,7 +131,7 @@ def _by_plainness(scores: list[Score]) -> list[Score]:
     return sorted(scores, key=lambda x: order.index(x.metric) if x.metric in order else len(order))
 
 
-def found(scores: list[Score], who: str = ATTACKERS["server"]) -> str:
+def found(scores: list[Score], who: str) -> str:
     """Put the plainest of the scores that leak in words."""
     score = next(x for x in _by_plainness(scores) if x.verdict == "leaks")
     sentence = _FOUND.get(

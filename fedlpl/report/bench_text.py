@@ -22,6 +22,7 @@ COLUMNS = (
 )
 PAGE_COLUMNS = (*COLUMNS[:4], Column("95% interval"), *COLUMNS[4:])
 SERVERS = {"honest": "A server that follows the protocol", "malicious": "A malicious server"}
+_CURIOUS = "A curious site, which sees only the shared models"
 WARNING = (
     "This result holds private data: records of the clients, beside what the attacks recovered. "
     "Leave out --examples, or add --no-examples, before you pass it on."
@@ -74,8 +75,9 @@ def boards(result: Benchmark, headlines: bool) -> dict[str, dict[str, list[Entry
         kind = metrics.index(entry.metric) if entry.metric in metrics else len(metrics)
         return defenses.index(entry.defense), kind, entry.score is None, -(entry.score or 0)
 
+    titles = SERVERS if result.attacker() == "server" else {"honest": _CURIOUS}
     return {
-        SERVERS[server]: {name: sorted(each, key=rank) for name, each in settings.items()}
+        titles[server]: {name: sorted(each, key=rank) for name, each in settings.items()}
         for server, settings in found.items()
         if settings
     }

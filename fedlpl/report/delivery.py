@@ -20,6 +20,7 @@ from fedlpl.report import (
     screens,
     terminal,
 )
+from fedlpl.report.earlier import without_old_claims
 from fedlpl.report.figure import image, styled
 from fedlpl.report.paths import without_paths
 from fedlpl.report.screen import Screen
@@ -65,11 +66,15 @@ def figures(result: Result | Benchmark) -> dict[str, Figure]:
 
 
 def in_a_notebook(result: Result | Benchmark) -> str:
-    return html.page("notebook.html", screen=_views(result).screen(without_paths(result)))
+    return html.page("notebook.html", screen=_views(result).screen(_drawn(result)))
+
+
+def _drawn(result: Result | Benchmark) -> Result | Benchmark:
+    return without_paths(without_old_claims(result))
 
 
 def _files(result: Result | Benchmark) -> dict[str, str]:
-    return {RESULT: result.to_json(), output.REPORT: _views(result).render(without_paths(result))}
+    return {RESULT: result.to_json(), output.REPORT: _views(result).render(_drawn(result))}
 
 
 def _views(result: Result | Benchmark) -> _Views:

@@ -20,15 +20,21 @@ def spares_the_server(run: Run) -> bool:
     return bool(run.guarantees) and not any(is_answered(run, each) for each in questions)
 
 
+def is_staged(run: Run) -> bool:
+    """Say whether its game drew some records more often than the training that is bounded."""
+    return any(guarantee.staged for guarantee in run.guarantees)
+
+
 def membership_in_words(run: Run, attacker: Attacker) -> Iterator[str]:
     if (bound := run.membership_bound) is None:
         return
     test = f"a test by {ATTACKERS[attacker]} for whether one person took part"
+    run_of = "a whole ordinary training, with nothing staged" if is_staged(run) else "the whole run"
     if bound > _NEARLY_ALL:
-        yield f"Over the whole run, its proof does not stop {test}."
+        yield f"Over {run_of}, its proof does not stop {test}."
     else:
         yield (
-            f"Over the whole run, {test} that wrongly accuses 1% of others is proved to find at "
+            f"Over {run_of}, {test} that wrongly accuses 1% of others is proved to find at "
             f"most {at_most(bound)} of those that did."
         )
 
@@ -66,6 +72,7 @@ def _bounded(run: Run, attacker: Attacker, bounds: list[float]) -> Iterator[str]
         yield "Even a perfect attack gains less here, so it says nothing about these secrets."
     if run.utility_bound_bits is not None:
         yield f"The same proof caps the task's utility at {run.utility_bound_bits:.2f} bits."
-    whole_run = [guarantee for guarantee in run.guarantees if guarantee.scope == "run"]
-    if whole_run and any(each.epsilon < whole_run[0].epsilon for each in run.guarantees):
-        yield f"Messages add up, to ε={amount(whole_run[0].epsilon)} over the run."
+    local = {x.unit: x.epsilon for x in run.guarantees if x.scope == "message"}
+    totals = (x for x in run.guarantees if x.scope == "run" and x.neighbors == "replace")
+    if total := next((x.epsilon for x in totals if x.epsilon > local.get(x.unit, x.epsilon)), None):
+        yield f"Messages add up, to ε={amount(total)} over the run."

@@ -59,6 +59,11 @@ class Screen:
             lines = [list(line) for line in zip(*lines, strict=True)]
         return [Column(title, numeric=False, wraps=True) for title in lines[0]], lines[1:]
 
+    def whom(self, cell: str) -> str:
+        """Return the end of a cell that names the attacker. A phone leaves that to the title."""
+        ends = (f" {word} {ATTACKERS[self.attacker]}" for word in ("to", "for"))
+        return next((end for end in ends if cell.endswith(end)), "")
+
     def about(self) -> str:
         return f"With {name_of(self.defenses[0])}:"
 

@@ -15,6 +15,7 @@ from fedlpl.report.answers import (
     told_apart,
 )
 from fedlpl.report.comparison import is_limit_proved
+from fedlpl.report.proofs import is_staged
 from fedlpl.report.screen import EPSILON, NOT_ASKED, Screen, cost, lead, limits_in_words, terms
 from fedlpl.report.tables import METRIC_NAMES, in_metric
 from fedlpl.results.assessment import RISKS, Risk, RiskName
@@ -43,6 +44,8 @@ def of_simulation(result: Result) -> Screen:
         statuses = {_ONE_MESSAGE: [risk.status for risk in single], **statuses}
         said.append(_one_message(runs[0], single[0], ATTACKERS[attacker]))
     said += [answer(first, own, attacker) for name, own in each[0].items() if name != "make-up"]
+    if any(is_staged(run) and run.membership_bound for run in runs):
+        said.append("A bound on a person is for ordinary training, not for staged batches.")
     if unasked := [QUESTIONS[name].lower() for name in RISKS if name not in each[0]]:
         said.append(f"Not asked here: {'; '.join(unasked)}. fedlpl assess asks all four questions.")
     chosen = result.recommended if isinstance(result, Comparison) else None
@@ -66,6 +69,8 @@ def of_simulation(result: Result) -> Screen:
 
 def of_benchmark(result: Benchmark) -> Screen:
     defenses = list(dict.fromkeys(entry.defense for entry in result.results))
+    attacker = result.attacker()
+    who = ATTACKERS[attacker]
     questions = [_ONE_MESSAGE, *QUESTIONS.values(), _TAMPERING]
     asked = {x: [entry for entry in result.results if _question(entry) == x] for x in questions}
     statuses = {
@@ -74,7 +79,7 @@ def of_benchmark(result: Benchmark) -> Screen:
         if entries or question in QUESTIONS.values()
     }
     said = [
-        _best(question, [x for x in entries if x.defense == defenses[0]])
+        _best(question, [x for x in entries if x.defense == defenses[0]], who)
         for question, entries in asked.items()
         if any(x.defense == defenses[0] for x in entries)
     ]
@@ -89,8 +94,11 @@ def of_benchmark(result: Benchmark) -> Screen:
         cost=None,
         answers=said,
         terms=[EPSILON] * any("epsilon" in spec for spec in defenses),
-        advice=" ".join([*_others(defenses, statuses), "To choose a defense, run fedlpl assess."]),
+        advice=" ".join(
+            [*_others(defenses, statuses, attacker), "To choose a defense, run fedlpl assess."]
+        ),
         limits=limits_in_words(MAX_RUN_GAIN, MAX_MEMBERSHIP),
+        attacker=attacker,
     )
 
 
@@ -141,7 +149,7 @@ def _one_message(run: Run, risk: Risk, who: str) -> str:
 
 
 def _others(
-    defenses: Sequence[str], statuses: dict[str, list[str]], attacker: Attacker = "server"
+    defenses: Sequence[str], statuses: dict[str, list[str]], attacker: Attacker
 ) -> Iterator[str]:
     leaking = [
         name_of(spec)
@@ -188,11 +196,11 @@ def _status(entries: Sequence[Entry]) -> str:
     return risks.judged(risks.of_entries("membership", entries), bound, MAX_MEMBERSHIP).status
 
 
-def _best(question: str, entries: list[Entry]) -> str:
+def _best(question: str, entries: list[Entry], who: str) -> str:
     if (status := _status(entries)) != "leaks":
         return f"{question}: {'bounded by proof' if status == 'bounded' else status}."
     ranked = sorted(entries, key=lambda x: (x.baseline or 0) - (x.score or 0))
     if question == _ONE_MESSAGE:
         worst = next(x for x in ranked if x.verdict == "leaks")
-        return f"One message tells the server more than the labels do about {worst.about}."
-    return "If it tampers with the model: " * (question == _TAMPERING) + found([*ranked])
+        return f"One message tells {who} more than the labels do about {worst.about}."
+    return "If it tampers with the model: " * (question == _TAMPERING) + found([*ranked], who)

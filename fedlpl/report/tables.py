@@ -178,8 +178,9 @@ def _training_row(run: Run, attacker: Attacker) -> list[str]:
     spent = [describe(guarantee) for guarantee in run.guarantees] or ["no guarantee"]
     if run.membership_bound is not None:
         found = at_most(run.membership_bound)
+        unstaged = ", unstaged" if any(each.staged for each in run.guarantees) else ""
         spent.append(
-            f"membership: the {attacker} finds at most {found} of people at 1% false alarms"
+            f"membership{unstaged}: the {attacker} finds at most {found} at 1% false alarms"
         )
     if run.utility_bound_bits is not None:
         spent.append(f"utility proved at most {run.utility_bound_bits:.2f} bits")

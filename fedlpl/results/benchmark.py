@@ -1,6 +1,6 @@
 """What `fedlpl bench` found. `result.json` is this, and every later release must still open it."""
 
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -107,8 +107,6 @@ class Benchmark(Exported):
     MARK: ClassVar[str] = "results"
     OTHERS = {"runs": "is not a benchmark; open it with fedlpl.Result.load"}
 
-    command: str
-    study: dict[str, Any]
     data: list[Data]
     threat_model: list[str]
     results: list[Entry]

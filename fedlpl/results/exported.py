@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from fedlpl.common.types import check_type
 from fedlpl.results.base import StoredResult
+from fedlpl.results.guarantees import Attacker
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -16,6 +17,14 @@ By = Literal["secret", "seed", "trial", "risk"]
 
 
 class Exported(StoredResult):
+    """The result of a `study`, which its `command` repeats."""
+
+    command: str
+    study: dict[str, Any]
+
+    def attacker(self) -> Attacker:
+        return "participant" if self.study.get("observer") == "participant" else "server"
+
     def to_frame(self, by: By = "secret") -> "pd.DataFrame":
         """Return a row for each secret under each defense; or for each seed, trial or risk."""
         check_type(by, str, "by takes a name, such as 'trial'")

@@ -11,8 +11,11 @@ Attacker = Literal["server", "participant"]
 Traffic = Literal["training", "releases"]
 
 MODEL_ONLY = "those who see only the model"
-SIZES = "each site's size, and who takes part in each round"
-SCHEMA = "how the data is read (its columns, categories and classes, and any clipped outliers)"
+SIZES = "how many records each site and each person has, and who takes part in each round"
+SCHEMA = (
+    "how the data is read (its columns, categories and classes, any clipped outliers, and the "
+    "size and range of images)"
+)
 
 _WITHIN_A_BATCH: tuple[Unit, ...] = ("record", "person")
 

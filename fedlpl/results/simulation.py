@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from fedlpl.results.base import Interval, Part
 from fedlpl.results.exported import Exported
-from fedlpl.results.guarantees import Attacker, Guarantee
+from fedlpl.results.guarantees import Guarantee
 
 
 class Roc(Part):
@@ -342,8 +342,6 @@ class Result(Exported):
         "findings": "is from fedlpl reproduce; read it as plain JSON",
     }
 
-    command: str
-    study: dict[str, Any]
     data: Data
     threat_model: list[str]
     runs: Sequence[Run]
@@ -351,9 +349,6 @@ class Result(Exported):
     gate: Gate | None = None
     attack: AppAttack | None = None
     failures: list[Failure] = []
-
-    def attacker(self) -> Attacker:
-        return "participant" if self.study.get("observer") == "participant" else "server"
 
 
 class Tuning(Part):

@@ -12,7 +12,7 @@ from fedlpl.defenses.plan import Plan
 from fedlpl.federation.job import Clients, Job, Trained
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Findings, Game
-from fedlpl.games.messages import granted
+from fedlpl.games.messages import MessageGame, granted
 from fedlpl.games.registry import parse_game
 from fedlpl.metrics.gate import gate
 from fedlpl.preparation.defaults import learning_rate
@@ -68,13 +68,16 @@ class Source(ABC):
         """Say why this attack cannot play on rounds that are already over."""
         if attack.malicious:
             yield "it changes the model that is sent, and a trace is past; use fedlpl bench"
+        if self.scenario.study.observer == "participant" and isinstance(game, MessageGame):
+            yield "it reads single messages, and this run's attacker is a site, which sees none"
         if game.usage and not (game == self.game and self.scenario.properties):
             yield "the run staged no secret for it; simulate again with --sensitive"
         yield from self._unmet(game, attack)
 
     def threat_model(self, game: Game) -> Iterator[str]:
-        """Say what an attacker has, where that is not what it has in a simulation."""
-        yield from ()
+        """Say what an attacker has, where that is not what it has in a benchmark."""
+        if self.scenario.study.observer == "participant":
+            yield from description(self.scenario, game)["threat_model"]
 
     def data(self) -> Data:
         return data_summary(self.scenario)

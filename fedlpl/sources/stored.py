@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from fedlpl.config.attack import AttackSettings
+from fedlpl.config.fields import passed_around
 from fedlpl.config.study import Study
 from fedlpl.data.split import Split
 from fedlpl.defenses.plan import Plan
@@ -39,8 +40,6 @@ from fedlpl.storage.traces import STUDY, End, Numbered, RunSettings, Setup, Stor
 
 _BATCHES_FOR_STATISTICS = 40
 _CURVE_POINTS = 5
-# The stored ones are whole paths, and say nothing of what this result shows.
-_OF_THE_REPLAY = ("data", "data_dir", "images", "model", "out", "examples")
 
 
 @dataclass(frozen=True)
@@ -139,8 +138,8 @@ class StoredSimulation(Source):
         said = description(
             replace(self.scenario, plan=longest.cut(self.scenario) or self.scenario.plan), game
         )
-        now = {name: said["study"][name] for name in _OF_THE_REPLAY}
-        study = self._study | now | {"rounds": longest.rounds}
+        now = {"rounds": longest.rounds, "examples": self.scenario.study.examples}
+        study = passed_around(self._study | now)
         return result.model_copy(update=said | {"data": self.data(), "study": study})
 
     def _run(self, stored: StoredRun, spec: str) -> _Run | None:

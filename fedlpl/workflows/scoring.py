@@ -142,6 +142,8 @@ class Played:
         if plan.per_record and not bounds.covers_releases:
             unprotected.append("activations" if sharing.activations else "single-record gradients")
         unprotected += sharing.unprotected
+        if plan.per_record and "labels" not in unprotected:
+            unprotected.append("labels")
         if sharing.activations and not defense.on_gradient:
             unprotected.append("encoder weights and gradients")
         if erased := " and ".join(defense.erased):

@@ -31,7 +31,7 @@ def test_a_perfect_attack_is_proved_on_1000_rows(simulate):
 
 @pytest.mark.slow
 def test_no_false_alarms_on_1000_rows(simulate):
-    """experiments/calibration/false_alarms.py is the full version."""
+    """The gate's row `alarms` is the full version."""
     settings = {"rows": 1000, "clients": 4, "sensitive": "noise,echo", "rounds": 40}
     leaks = [leak for seed in range(5) for leak in simulate(seed=seed, **settings).runs[0].leakage]
     assert len(leaks) == 10

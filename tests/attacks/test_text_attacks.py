@@ -11,7 +11,7 @@ from fedlpl.report import bench_views
 def bench(notes):
     def run(attack, data=notes, **settings):
         usual = {"text": "note", "task": "tone>=7", "trials": 3, "max_tokens": 12, "clients": 4}
-        where = {"data": data, "engine": "local", "device": "cpu"}
+        where = {"data": data, "engine": "local", "device": "cpu", "examples": True}
         result = fedlpl.run_bench(Bench(attack=attack, **where, **usual | settings))
         assert not any(x.cause for x in result.results), result.results[0].cause
         return result, {x.metric: x for x in result.results}

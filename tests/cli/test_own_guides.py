@@ -14,7 +14,7 @@ SHORT = {"rounds": 1, "engine": "local", "defense": "none", "witness": "skip"}
 
 @pytest.mark.parametrize(
     ("guide", "tasks", "printed"),
-    [("own-data", [2, 4 + 1, 2], "identifier\n"), ("own-model", [2, 2], "<Sequential>\n")],
+    [("own-data", [2, 4, 2], "identifier\n"), ("own-model", [2, 2], "<Sequential>\n")],
 )
 def test_the_guide(root, tmp_path, fedlpl_command, monkeypatch, capsys, guide, tasks, printed):
     page = (root / f"docs/{guide}.md").read_text()

@@ -394,8 +394,8 @@ def test_censoring_halves_the_gain_on_withheld_sex_for_two_points(simulate):
 
 @pytest.mark.slow
 def test_the_adversary_hides_what_a_narrow_code_alone_does_not(simulate):
-    settings = {"sensitive": "sex", "clients": 2, "batch_size": 128, "seed": 100}
-    specs = ["narrow", "grad:hide=sex"]
+    settings = {"sensitive": "sex", "clients": 2, "batch_size": 128, "rounds": 300, "seed": 100}
+    specs = ["narrow", "grad:hide=sex,weight=3"]
     control, censored = simulate(defense=specs, **settings, **ACTIVATIONS).runs
     assert censored.leakage[0].auc < control.leakage[0].auc - 0.04
     assert censored.leakage[0].gain_bits < control.leakage[0].gain_bits

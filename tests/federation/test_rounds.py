@@ -33,7 +33,7 @@ def train(scenario_of, federate):
 @pytest.mark.parametrize("share", ["gradients", "updates"])
 def test_the_federation_equals_a_plain_pytorch_loop(train, share):
     scenario, trained, views = train(share=share)
-    model, schedule = scenario.model, scenario.schedule(False)
+    model, schedule = scenario.model, scenario.schedule()
     weights = flatten(model.parameters()).detach()
     for view in views:
         local = []
@@ -79,7 +79,7 @@ def test_split_learning_trains_as_the_whole_model_does(train, layer):
     _, whole, _ = train(sensitive="none")
     scenario, split, views = train(share="activations", setting="split", layer=layer)
     assert_close(split.weights, whole.weights)
-    rows = np.concatenate([scenario.schedule(False).draw(c, 1).rows for c in range(3)])
+    rows = np.concatenate([scenario.schedule().draw(c, 1).rows for c in range(3)])
     expected = scenario.model[: scenario.cut](scenario.records.inputs[rows])
     assert_close(views[0].messages, expected)
 

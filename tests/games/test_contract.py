@@ -22,6 +22,7 @@ def on_a_source(kind, small, recorded_app):
         return Live(small(game="natural", probes=20)), kind()
     if kind.follows_training:
         settings = {"rows": 600, "share": "updates", "local_epochs": 1, "batch_size": 8}
+        settings["clients"] = 16
         return Live(small(game="natural", sensitive="none", optimizer="sgd", **settings)), kind()
     if not kind.usage:
         return Live(small(game="natural", batch_size=2)), kind(trials=range(25))

@@ -2,12 +2,10 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
 import fedlpl
-from fedlpl.data.split import Split
 from fedlpl.games.messages import message_knowledge
 from fedlpl.modalities.base import Modality, paired
 from fedlpl.modalities.registry import MODALITIES
@@ -27,15 +25,11 @@ def test_every_modality_keeps_it(name, samples, federate):
     (view,) = federate(scenario)[2]
     assert not torch.equal(view.weights, view.next_weights)
 
-    # Rows that nobody trains on leave no mark on the encoding.
-    half = np.arange(len(dataset) // 2)
-    split = Split(attacker=half[::2], held_out=half[:0], training=half[1::2])
-    texts = None if dataset.texts is None else dataset.texts[half]
-    whole, alone = (
-        modality.encoded(each, scenario.inputs, split, scenario.study)[0][half]
-        for each in (dataset, replace(dataset, table=dataset.table.iloc[half], texts=texts))
-    )
-    assert torch.equal(whole, alone)
+    # Only the attacker's rows and the schema leave a mark on the encoding.
+    split = scenario.split
+    other = replace(split, training=split.training[:10], held_out=split.training[10:])
+    encoded = modality.encoded(dataset, scenario.inputs, other, scenario.study)[0]
+    assert torch.equal(encoded, scenario.records.inputs)
 
     space = message_knowledge(job_for(scenario, "none")).space
     true, others = scenario.records.take(scenario.split.attacker[:8], scenario.device).inputs.split(

@@ -98,7 +98,7 @@ def test_a_rule_makes_the_label_and_its_columns_are_no_inputs(notes):
     table = notes.drop(columns="note").assign(tone=notes["tone"].mask(notes.index < 5))
     scenario = prepare(study(table, text=None, task="TONE >= 7 | coin=heads"))
     holds = (table["tone"] >= 7) | (table["coin"] == "heads")
-    expected = np.where(holds, "yes", np.where(table["tone"].isna(), "missing", "no"))
+    expected = np.where(holds, "yes", "no")[holds | table["tone"].notna()]
     assert (np.array(scenario.labels.classes)[scenario.labels.codes] == expected).all()
     assert scenario.inputs == ("side",)
     assert prepare(scenario.study, dataset=scenario.dataset).inputs == ("side",)

@@ -66,3 +66,12 @@ def test_numbered_sites_are_never_cut_into_ranges(values, clients):
     scenario = prepare(Study(data=data, task="amount", sensitive="none", partition="by:unit"))
     assert sorted(site_names(scenario)) == sorted(f"unit {value}" for value in values)
     assert scenario.plan.clients == clients
+
+
+@pytest.mark.parametrize("people", [8, 40])
+def test_files_of_single_people_give_clients_with_no_names(tmp_path, people):
+    for person in range(people):
+        rows = table(1200)[30 * person :].head(30).drop(columns="town")
+        rows.assign(patient_id=f"zq{person}").to_csv(tmp_path / f"zq{person}.csv", index=False)
+    scenario = prepare(Study(data=tmp_path, task="amount", sensitive="none"))
+    assert "zq" not in " ".join([*site_names(scenario), *scenario.dataset.notices])

@@ -21,6 +21,7 @@ from fedlpl.federation.bounds import Bounds
 from fedlpl.metrics.refutation import check_membership, check_rebuilt
 from fedlpl.preparation.prepare import prepare
 from fedlpl.report.assessment_views import render
+from fedlpl.report.proofs import proofs_in_words
 from fedlpl.results.benchmark import Score
 from fedlpl.results.guarantees import PrivacyQuestion
 from fedlpl.sources.base import job_for
@@ -169,7 +170,7 @@ def test_central_dp_bounds_a_curious_site_and_never_the_server():
     assert "bounded" not in [x.status for x in fedlpl.assess(Study(**settings)).risks]
     page = render(fedlpl.assess(Study(**settings, observer="participant")))
     assert "Can a curious site learn" in page
-    assert "bounded by proof for a curious site" in page
+    assert 'bounded by proof<span class="whom"> for a curious site' in page
     assert "nothing binds the server" in page
     assert "the server can learn" not in page.lower()
 
@@ -206,3 +207,35 @@ def test_rebuilt_records_refute_a_bound_and_right_cells_do_not():
     check_rebuilt([score("cell_accuracy"), score("exact_rows", 0.5)], Gaussian(0.3).power)
     with pytest.raises(RefutedError):
         check_rebuilt([score("exact_rows")], Gaussian(0.3).power)
+
+
+@pytest.mark.parametrize("settings", [{"split_by": "row"}, {"game": "record"}])
+def test_no_person_is_bounded_where_the_attacker_has_more_of_them(settings):
+    assert Bounds(job_of(visits(), "ldp:epsilon=0.01")).membership() < 0.02
+    assert Bounds(job_of(visits(), "ldp:epsilon=0.01", **settings)).membership() is None
+
+
+def test_a_chains_sentences_are_of_the_proof_that_gives_the_bound(simulate):
+    chains = ["dp-sgd:epsilon=4+ldp:epsilon=2", "duchi:epsilon=8+distributed-dp:epsilon=1"]
+    first, second = simulate(rows=3000, rounds=20, clients=2, sensitive="sex", defense=chains).runs
+    assert "Messages add up, to ε=11.5 over the run." in proofs_in_words(first, "server")
+    assert second.bound_covers == "a yes-or-no secret in one message"
+
+
+@pytest.mark.slow
+def test_a_replay_names_the_attacker_that_central_dp_binds(tmp_path):
+    settings = {"data": visits(people=400, each=1).drop(columns="patient"), "rounds": 3} | QUICK
+    study = Study(
+        **settings, defense="central-dp", observer="participant", keep_trace=True, out=tmp_path
+    )
+    fedlpl.run(study)
+    found = fedlpl.attack(tmp_path, data=settings["data"], attack=["fedmia", "labels"])
+    assert "Can a curious site learn" in found._repr_html_()
+    assert "for the server" not in found._repr_html_()
+    assert [each.attack for each in found.skipped] == ["labels"]
+
+
+def test_no_person_is_bounded_while_a_column_might_name_people():
+    table = visits(people=15, each=20)
+    assert Bounds(job_of(table, "dp-sgd:epsilon=1")).membership() is None
+    assert Bounds(job_of(table, "dp-sgd:epsilon=1", group="none")).membership() < 0.05

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fedlpl import Benchmark, InputError, Result
-from fedlpl.report import assessment_views, comparison_views, delivery
+from fedlpl.report import comparison_views, delivery
 from fedlpl.report.html import render
 
 
@@ -43,7 +43,9 @@ def test_an_assessment_of_format_1_opens_whole(root):
     file = root / "tests/fixtures/assessment-format-1.json"
     result = Result.load(file)
     assert holds_all_of(json.loads(result.to_json()), json.loads(file.read_text()))
-    assert "bounded by proof" in assessment_views.render(result)
+    assert "bounded" in [risk.status for risk in result.risks]
+    assert "bounded by proof" not in (page := result._repr_html_())
+    assert "cannot recommend" in page
 
 
 @pytest.mark.parametrize("name", ["private", "frozen", "assessed", "benched"])

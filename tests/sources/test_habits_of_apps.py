@@ -161,7 +161,9 @@ def test_an_autoencoder_with_more_labels_than_outputs_opens_and_gives_no_comfort
 
 
 def test_an_apps_images_are_rebuilt_and_shown(own):
-    settings = own("Convolution", "classify", "images", attack=("sme:steps=100",), trials=4)
+    settings = own(
+        "Convolution", "classify", "images", attack=("sme:steps=100",), trials=4, examples=True
+    )
     result = bench(open_trace(settings), settings)
     (psnr,) = (entry for entry in result.results if entry.headline)
     assert (psnr.verdict, psnr.score > psnr.baseline + 3) == ("leaks", True)

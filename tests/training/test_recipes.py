@@ -105,7 +105,8 @@ def test_regression_is_on_the_target_and_its_label_is_the_quartile(scenario_of, 
     scenario = scenario_of(**EPOCHS, task="age", objective="regression", learning_rate=0.05)
     ages = scenario.dataset.table["age"].to_numpy()
     assert np.corrcoef(ages, scenario.records.targets[:, 0])[0, 1] == pytest.approx(1)
-    assert np.bincount(scenario.labels.codes) / 500 == pytest.approx([0.25] * 4, abs=0.04)
+    public = scenario.labels.codes[scenario.split.attacker]
+    assert np.bincount(public) / len(public) == pytest.approx([0.25] * 4, abs=0.04)
     assert torch.equal(
         scenario.records.loss.labels(scenario.records.targets), scenario.records.labels
     )

@@ -68,6 +68,7 @@ def test_the_page_keeps_names_as_text_and_shows_records_only_on_request(found, s
 def test_a_tighter_limit_is_answered_from_the_cache(found, settings, fedlpl_command, monkeypatch):
     monkeypatch.setattr("fedlpl.workflows.assess.assessed", None)
     command = fedlpl.Assess(**settings, max_membership=0.011).command().split()[1:]
+    command[command.index("--data") + 1] = settings["data"]  # which a command does not show
     done = fedlpl_command(*command, "--json")
     assert done.exit_code == 0
     assert "bounded" not in [

@@ -68,6 +68,7 @@ def bench(fedlpl_command, monkeypatch, tmp_path):
 
 def test_the_result_the_page_and_the_cache(bench):
     words = "--attack analytic --attack imprint --attack decoder --share gradients --sensitive age"
+    words += " --examples"
     outcome = bench(f"{words} --rounds 0,2 --out first --json")
     assert outcome.exit_code == 0
     first = Benchmark.load("first")
@@ -111,7 +112,7 @@ def test_the_result_the_page_and_the_cache(bench):
 def test_a_broken_attack_is_failed_and_never_a_low_score(bench):
     modes = {"nan": "diverged", "raises": "it diverged", "greedy": "return [2, 8]"}
     attacks = " ".join(f"--attack mine.py:Mine:mode={mode}" for mode in [*modes, "first"])
-    outcome = bench(f"{attacks} --out o")
+    outcome = bench(f"{attacks} --examples --out o")
     assert outcome.exit_code == 1
     *broken, sound = (entry for entry in Benchmark.load("o").results if entry.headline)
     for entry, words in zip(broken, modes.values(), strict=True):
@@ -291,5 +292,7 @@ def test_a_leak_that_the_headline_misses_is_remarked_on(root):
 
     exact = {"metric": "exact_rows", "headline": False, "score": 0.3, "baseline": 0.01}
     assert "30.0% of the records" in remarks({}, exact | {"verdict": "leaks"})
-    assert not re.search("of the records|one trial", remarks({}, exact))
-    assert "one trial" in remarks({"trials": 1, "excess_interval": None})
+    assert "of the records" not in remarks({}, exact)
+    assert "too few trials" in remarks(
+        {"conclusive": False, "inconclusive_reason": "too few trials"}
+    )

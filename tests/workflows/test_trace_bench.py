@@ -48,7 +48,9 @@ def app(task, tmp_path):
 def test_on_an_app_it_finds_labels_members_and_records(app, fedlpl_command):
     names = "labels", "membership", "fedmia", "tableak:steps=100,restarts=2"
     flags = *CODE, *TRUTH, "--local-epochs", 1, "--optimizer", "sgd", *attacks(*names, "imprint")
-    found = headlines(fedlpl_command("attack", app(), *flags, "--out", "own", "--json"))
+    found = headlines(
+        fedlpl_command("attack", app(), *flags, "--examples", "--out", "own", "--json")
+    )
     assert {name: x["verdict"] for (name, _), x in found.items()} == dict.fromkeys(names, "leaks")
     result = Benchmark.load("own")
     assert result.skipped[0].attack == "imprint"

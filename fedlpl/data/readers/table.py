@@ -26,14 +26,18 @@ def read_plain(
     categories: Collection[str] = (),
     read: Iterable[str] = (),
     examples: bool = False,
+    wanted: Collection[str] = (),
 ) -> pd.DataFrame:
-    """Every column that holds anything. Those in `categories` stay text, even if digits."""
+    """Every column that holds anything. Those in `categories` stay text, even if digits.
+
+    Their names, and those that are `wanted`, help to find the header.
+    """
     options = parse_options(read, examples)
     if isinstance(path, pd.DataFrame):
         grid = read_frame(path, "the DataFrame", options)
     else:
         with readable(path):
-            grid = open_grid(path, options, categories)
+            grid = open_grid(path, options, [*categories, *wanted])
     check_rows(grid)
     as_text = {folded(name) for name in categories}
     requests = {

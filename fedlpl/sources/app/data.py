@@ -149,9 +149,8 @@ def read_table(spec: str, given: AttackSettings, as_text: Sequence[str] = ()) ->
             f"an app's records cannot be a {spec}; pass a DataFrame, or (inputs, labels, table)"
         )
     table = spec.value if isinstance(spec, Given) else Path(spec)
-    return _dataset(
-        Path(spec).name, read_plain(table, as_text, names_in(given.read), given.examples)
-    )
+    read, task = names_in(given.read), names_in(given.task)
+    return _dataset(Path(spec).name, read_plain(table, as_text, read, given.examples, task))
 
 
 def from_function(spec: str, flag: str, examples: bool) -> Rows:

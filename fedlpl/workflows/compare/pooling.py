@@ -156,7 +156,9 @@ def _pooled_leakage(leaks: Sequence[L], utility_bits: float) -> L:
     return inconclusive(found, reason) if reason else found
 
 
-def _pooled_odds(seeds: Sequence[EvenOdds]) -> EvenOdds:
+def _pooled_odds(seeds: Sequence[EvenOdds]) -> EvenOdds | None:
+    if not seeds:
+        return None
     gains, ceiling = [x.gain_bits for x in seeds], fmean(x.gain_ceiling_bits for x in seeds)
     low, high = hull(gains, [x.gain_interval for x in seeds])
     return EvenOdds(
