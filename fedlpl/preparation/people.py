@@ -27,9 +27,6 @@ def with_people(plan: Plan, people: Ints, partitions: Sequence[Ints]) -> Plan:
 
 def names_people(dataset: Dataset, column: pd.Series) -> bool:
     """Say whether most of its values are each one person's, so that they serve as ids."""
-    if column.name in dataset.possible_people:
-        return True
-    if dataset.person is None:
-        return False
-    people = dataset.table[dataset.person].groupby(column, observed=True).nunique()
-    return bool((people == 1).mean() > 0.5)
+    named = filter(None, (dataset.person, *dataset.possible_people))
+    people = (dataset.table[name].groupby(column, observed=True).nunique() for name in named)
+    return any((counts == 1).mean() > 0.5 for counts in people)

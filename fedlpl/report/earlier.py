@@ -18,7 +18,7 @@ def without_old_claims(result: R) -> R:
     changes: dict[str, Any]
     if isinstance(result, Benchmark):
         changes = {"results": [x.model_copy(update={"bound": None}) for x in result.results]}
-        return result.model_copy(update=changes)  # type: ignore[return-value]
+        return result.model_copy(update=changes)
     changes = {"runs": [run.model_copy(update={"membership_bound": None}) for run in result.runs]}
     if isinstance(result, Assessment):
         unproved = {"status": "inconclusive", "reason": _AGAIN}
@@ -26,7 +26,7 @@ def without_old_claims(result: R) -> R:
             x.model_copy(update=unproved) if x.status == "bounded" else x for x in result.risks
         )
         changes |= {"risks": list(risks), "recommended": None, "proved": False}
-    return result.model_copy(update=changes)  # type: ignore[return-value]
+    return result.model_copy(update=changes)
 
 
 def _has_old_guarantee(result: Result | Benchmark) -> bool:
