@@ -17,6 +17,7 @@ from fedlpl.errors import InputError
 
 FILES = ("lfw_att_40.mat", "lfw_att_73.mat", "lfw_attributes.txt")  # the earlier one wins
 _MAT_VARIABLES = ("name", "AttrName", "label")
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _REMEDY = "download it again"
 
 # image names, attribute names, and [image, attribute] scores that are above 0 where present
@@ -68,10 +69,12 @@ def _table(path: Path) -> pd.DataFrame:
 
 
 def _read_mat(path: Path) -> _Scores:
-    import h5py
-
     try:
-        images, attributes, labels = (_mat_73 if h5py.is_hdf5(path) else _mat_5)(path)
+        images, attributes, labels = (_mat_73 if _is_hdf5(path) else _mat_5)(path)
+    except ModuleNotFoundError:
+        raise InputError(
+            f"{path} is a MAT file of version 7.3, which needs h5py; pip install 'fedlpl[hdf5]'"
+        ) from None
     except KeyError:
         raise InputError(
             f"{path} lacks one of the variables {', '.join(_MAT_VARIABLES)}; {_REMEDY}"
@@ -88,6 +91,13 @@ def _read_mat(path: Path) -> _Scores:
     if not np.isin(labels, (-1, 0, 1)).all():
         raise InputError(f"{path} has labels other than 0 and 1; {_REMEDY}")
     return images, attributes, labels
+
+
+def _is_hdf5(path: Path) -> bool:
+    """Say whether HDF5's signature starts the file, or follows MATLAB's header of 512 bytes."""
+    with path.open("rb") as file:
+        start = file.read(512 + len(_HDF5_SIGNATURE))
+    return start.startswith(_HDF5_SIGNATURE) or start[512:] == _HDF5_SIGNATURE
 
 
 def _mat_5(path: Path) -> _Scores:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import h5py
@@ -11,6 +12,7 @@ from PIL import Image
 from scipy.io import savemat
 
 from fedlpl.data import catalog, lfw_attributes, lfw_images
+from fedlpl.data.lfw_attributes import read_attributes
 from fedlpl.errors import InputError
 
 IMAGES = ["Ann_Aa/Ann_Aa_0001.jpg", "Ann_Aa/Ann_Aa_0002.jpg", "Bo_Bb/Bo_Bb_0001.jpg"]
@@ -84,6 +86,14 @@ def folder(tmp_path):
 
 def load(folder):
     return catalog.load("lfwa", folder.parent)
+
+
+def test_only_version_7_3_needs_h5py_and_the_message_says_what_to_install(folder, monkeypatch):
+    write_mat_73(folder / "lfw_att_73.mat")
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    assert len(read_attributes([folder / "lfw_att_40.mat"])) == len(IMAGES)
+    with pytest.raises(InputError, match=r"version 7\.3.*pip install 'fedlpl\[hdf5\]'"):
+        load(folder)
 
 
 def colors(dataset):
