@@ -1,7 +1,6 @@
 """Long-lived workers that answer requests. They remember nothing, so any can be replaced."""
 
 import importlib
-import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ import torch
 
 from fedlpl.errors import RunError
 from fedlpl.runtime.devices import release_device_memory, workers_device
-from fedlpl.runtime.hangs import PATIENCE, TimeIsUp, can_interrupt
+from fedlpl.runtime.hangs import PATIENCE, StuckError, time_limit
 from fedlpl.runtime.placement import Seat
 from fedlpl.runtime.precision import full_precision
 from fedlpl.runtime.process import tune_process
@@ -24,11 +23,6 @@ _MAX_REPLACEMENTS = 2  # for one request; a third death is the request's own doi
 Service = Callable[[Any], Any]
 # Makes the service on a worker, given that worker's device if it is another process.
 Build = Callable[[torch.device | None], Service]
-
-
-class StuckError(RunError):
-    def __init__(self, seconds: float) -> None:
-        super().__init__(f"it gave no answer in {seconds:g} s; if it is only slow, raise --timeout")
 
 
 class Workers(Protocol):
@@ -83,7 +77,7 @@ class LocalWorkers:
 
     def submit(self, worker: int, request: Any) -> Callable[[], Any]:
         def answer() -> Any:
-            with _interrupted_after(self._timeout):
+            with time_limit(self._timeout):
                 return self._service(request)
 
         return answer
@@ -104,27 +98,6 @@ class Joined:
 
     def submit(self, worker: int, request: Any) -> Callable[[], Any]:
         return self._others.submit(worker - 1, request) if worker else self._here.submit(0, request)
-
-
-@contextmanager
-def _interrupted_after(seconds: float) -> Iterator[None]:
-    """Raise StuckError in the block after that long, where it can be interrupted."""
-    if not can_interrupt():
-        yield
-        return
-
-    def ring(*_: object) -> None:
-        raise TimeIsUp
-
-    before = signal.signal(signal.SIGALRM, ring)
-    signal.setitimer(signal.ITIMER_REAL, min(seconds, 1e8))
-    try:
-        yield
-    except TimeIsUp:
-        raise StuckError(seconds) from None
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
 
 
 class _Actor:
