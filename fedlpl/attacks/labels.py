@@ -96,7 +96,11 @@ def _formula(known: MessageKnowledge) -> Estimator | None:
 
 
 def _ridge(messages: Tensor, shares: Tensor, width: int) -> tuple[Estimator, Tensor]:
-    """On the last `width` coordinates, with each shadow's estimate from all the others."""
+    """Fit ridge regression on the last `width` coordinates; also estimate each shadow left out.
+
+    It is not scikit-learn's, because one kernel, on the device, gives both the scale of the
+    penalties and every fit.
+    """
     features, usual = messages[:, -width:], shares.mean(dim=0)
     center = features.mean(dim=0)
     centered, wanted = features - center, (shares - usual).double()

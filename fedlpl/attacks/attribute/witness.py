@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from sklearn.linear_model import Ridge
 
 from fedlpl.attacks.attribute.classifiers import Examples
 from fedlpl.common.arrays import Bools, Floats
@@ -46,16 +47,16 @@ def best_rule(examples: Examples, conditions: Sequence[Clause]) -> str | None:
 class _Screen:
     def __init__(self, examples: Examples) -> None:
         self._examples = examples
-        design = examples.design(examples.features, examples.labels)
-        known, self._asked = design[examples.fitting], design[examples.validating]
-        self._solver = np.linalg.solve(known.T @ known + _RIDGE * np.eye(known.shape[1]), known.T)
+        design = examples.design(examples.features, examples.labels).astype(np.float64)
+        self._known, self._asked = design[examples.fitting], design[examples.validating]
 
     def score(self, candidates: list[Bools]) -> tuple[Floats, Floats]:
         """For each: the gain in bits on the validation rows, and the share of variance left."""
         examples = self._examples
         holds = np.array(candidates).T
         truth, labels = holds[examples.validating], examples.labels[examples.validating]
-        predicted = self._asked @ (self._solver @ holds[examples.fitting])
+        ridge = Ridge(_RIDGE, fit_intercept=False).fit(self._known, holds[examples.fitting])
+        predicted = ridge.predict(self._asked).reshape(truth.shape)
         by_label = sum(
             np.maximum(truth[labels == label].sum(axis=0), (~truth[labels == label]).sum(axis=0))
             for label in np.unique(labels)

@@ -8,6 +8,7 @@ states to embeddings says which tokens to try.
 from functools import cached_property
 
 import torch
+from sklearn.linear_model import Ridge
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -148,8 +149,11 @@ class _Inverse:
 
 
 def _ridge(inputs: Tensor, targets: Tensor) -> Tensor:
-    """A few features may dwarf the rest, so each is held back in proportion to its own size."""
-    gram = inputs.double().T @ inputs.double()
-    gram.diagonal().mul_(1 + _RIDGE).add_(1e-30)
-    solved: Tensor = torch.linalg.solve(gram, inputs.double().T @ targets.double())
-    return solved.to(inputs)
+    """Return ridge regression's weights, as [feature, target].
+
+    A few features may dwarf the rest, so each is held back in proportion to its own size.
+    """
+    sizes = inputs.double().norm(dim=0).cpu() + 1e-15
+    ridge = Ridge(_RIDGE, fit_intercept=False)
+    ridge.fit((inputs.cpu() / sizes).numpy(), targets.double().cpu().numpy())
+    return (torch.from_numpy(ridge.coef_) / sizes).reshape(-1, len(sizes)).T.to(inputs)
