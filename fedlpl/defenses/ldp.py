@@ -16,7 +16,6 @@ from fedlpl.defenses.base import (
     clipped_through,
 )
 from fedlpl.defenses.lens import Lens
-from fedlpl.defenses.opacus_tools import SLOW_IMPORTS, private_optimizer
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.proofs import Privacy, local_proof
 from fedlpl.defenses.turn import State
@@ -25,11 +24,10 @@ from fedlpl.theory.curves import Gaussian
 
 
 class GaussianLdp(MessageDefense):
-    """Opacus's clipping and noise on the whole message; `epsilon` is for one message."""
+    """Clips and noises the whole message, as Opacus does a sample; `epsilon` is for one message."""
 
     usual_strengths = "epsilon=8/4/2"
     gaussian = True
-    slow_imports = SLOW_IMPORTS
 
     epsilon: Epsilon = 2.0
     delta: Delta = 1e-5
@@ -45,19 +43,11 @@ class GaussianLdp(MessageDefense):
         return 2 / self.separation
 
     def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
-        if len(messages) != 1:  # Opacus would sum the rows, so this does as it does for each
-            lengths = torch.linalg.vector_norm(messages, dim=1, keepdim=True)
-            factors = (self.clip / (lengths + 1e-6)).clamp(max=1.0)
-            noise = messages.new_empty(messages.shape)
-            noise.normal_(0, self.noise_multiplier * self.clip, generator=generator)
-            return noise.addcmul_(messages, factors)
-        holder = torch.nn.Parameter(messages.new_empty(messages.shape[1]))
-        holder.grad_sample = messages  # type: ignore[attr-defined]
-        optimizer = private_optimizer([holder], self.noise_multiplier, self.clip)
-        optimizer.generator = generator
-        optimizer.pre_step()
-        assert holder.grad is not None
-        return holder.grad[None]
+        lengths = torch.linalg.vector_norm(messages, dim=1, keepdim=True)
+        factors = (self.clip / (lengths + 1e-6)).clamp(max=1.0)
+        noise = messages.new_empty(messages.shape)
+        noise.normal_(0, self.noise_multiplier * self.clip, generator=generator)
+        return noise.addcmul_(messages, factors)
 
     def protect_through(self, lens: Lens, messages: Tensor, generator: torch.Generator) -> Tensor:
         noise = lens.noise(len(messages), self.noise_multiplier * self.clip, generator)

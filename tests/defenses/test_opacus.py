@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from fedlpl import InputError
-from fedlpl.defenses.opacus_tools import epsilon_spent
+from fedlpl.defenses.opacus_tools import epsilon_spent, private_optimizer
 from fedlpl.defenses.registry import parse_defense
 from fedlpl.defenses.turn import Step
 from fedlpl.models.mlp import mlp
@@ -60,7 +60,13 @@ def test_many_rows_at_once_get_what_opacus_gives_each():
     messages = torch.randn(3, 32, generator=generator) * torch.tensor([[0.0], [0.1], [9.0]])
     together = defense.protect(messages, generator.manual_seed(1))
     generator.manual_seed(1)
-    assert_close(together, torch.cat([defense.protect(r, generator) for r in messages.split(1)]))
+    for message, ours in zip(messages, together, strict=True):
+        holder = torch.nn.Parameter(torch.empty(32))
+        holder.grad_sample = message[None]
+        opacus = private_optimizer([holder], defense.links[0].noise_multiplier, clip=2)
+        opacus.generator = generator
+        opacus.pre_step()
+        assert_close(ours, holder.grad)
 
 
 @pytest.mark.parametrize(
