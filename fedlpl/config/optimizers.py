@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from fedlpl.common import adam
 from fedlpl.config.specs import configured
 from fedlpl.errors import InputError
 
@@ -79,9 +80,9 @@ class Momentum(Optimizer):
 class Adam(Optimizer):
     adapts = True
 
-    beta1: Decay = 0.9
-    beta2: Decay = 0.999
-    eps: Rate = 1e-8
+    beta1: Decay = adam.BETA1
+    beta2: Decay = adam.BETA2
+    eps: Rate = adam.EPS
 
     @property
     def reach(self) -> float:
@@ -93,13 +94,8 @@ class Adam(Optimizer):
         return self._scaled(super().direction(gradient, weights, memory, step), memory, step)
 
     def _scaled(self, gradient: "Tensor", memory: Memory, step: int) -> "Tensor":
-        mean = _held(memory, "mean", gradient).lerp_(gradient, 1 - self.beta1)
-        square = _held(memory, "square", gradient).mul_(self.beta2)
-        square.addcmul_(gradient, gradient, value=1 - self.beta2)
-        first, second = 1 - self.beta1**step, (1 - self.beta2**step) ** 0.5
-        # A square root of zero takes a slow path, and most inputs of a table are zero.
-        size = square.clamp(min=1e-30).sqrt_().add_(self.eps * second)
-        return mean.div(size).mul_(second / first)
+        mean, square = _held(memory, "mean", gradient), _held(memory, "square", gradient)
+        return adam.direction(gradient, mean, square, step, (self.beta1, self.beta2), self.eps)
 
 
 class AdamW(Adam):

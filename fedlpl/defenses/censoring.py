@@ -8,8 +8,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from fedlpl.common import adam
 from fedlpl.common.words import counted
-from fedlpl.defenses import adam
 from fedlpl.defenses.base import Hiding, LossDefense
 from fedlpl.defenses.heads import Adversary, Design, divergence, mean
 from fedlpl.defenses.layout import Layout

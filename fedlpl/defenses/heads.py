@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, layer_norm, linear
 
-from fedlpl.defenses import adam
+from fedlpl.common import adam
 from fedlpl.defenses.layout import Hidden
 from fedlpl.defenses.turn import State
 from fedlpl.models.network import flatten
@@ -95,7 +95,7 @@ class Adversary(nn.Module):
         for _ in range(design.steps - 1):
             loss = self.errors(self._logits(inputs, labels), codes) / len(labels)
             gradient = flatten(torch.autograd.grad(loss, parameters))
-            change = design.rate * adam.direction(gradient, state, f"{name} adam")
+            change = design.rate * adam.private_direction(gradient, state, f"{name} adam")
             pieces = change.split([parameter.numel() for parameter in parameters])
             for parameter, piece in zip(parameters, pieces, strict=True):
                 parameter.data.sub_(piece.view_as(parameter))

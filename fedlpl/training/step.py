@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedlpl.common import adam
 from fedlpl.common.arrays import Ints
-from fedlpl.defenses import adam
 from fedlpl.defenses.eraser import erase, moments
 from fedlpl.defenses.layout import Hidden
 from fedlpl.defenses.lens import Lens
@@ -319,7 +319,8 @@ class Trainer:
         network, private = self.network, self.network.private
         if not len(private):
             return _finite(gradient)
-        private -= self._step_sizes * adam.direction(_finite(gradient)[-len(private) :], state)
+        direction = adam.private_direction(_finite(gradient)[-len(private) :], state)
+        private -= self._step_sizes * direction
         # These steps are not clipped, so they would void a proof that rests on clipping.
         if replayed is not None and network.objective is not None and not self._clipping:
             network.objective.replay(network.latest_features, replayed, state, "replay")
