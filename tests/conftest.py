@@ -219,7 +219,7 @@ def scored(found):
         return {
             x.metric: x
             for x in leakage_scores([*findings.leakage, *findings.whole_run])
-            or means(findings.trials)
+            or means(findings.trials, "secret")
         }
 
     return score

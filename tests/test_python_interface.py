@@ -198,7 +198,7 @@ def test_trials_give_back_the_scores_and_survive_saving(named, tmp_path):
 
 def test_users_text_stays_text(named):
     name, result = named
-    leak = result.runs[0].leakage[0].model_copy(update={"property": name})
+    leak = result.runs[0].leakage[0].model_copy(update={"about": name})
     result = result.model_copy(
         update={"runs": [result.runs[0].model_copy(update={"leakage": [leak]})]}
     )

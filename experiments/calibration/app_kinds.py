@@ -30,7 +30,7 @@ def attacked(name, seed, secrets):
             "kind": name,
             "tests": 1,
             "leaks": leak.verdict == "leaks",
-            "inconclusive": not leak.conclusive,
+            "inconclusive": leak.verdict == "inconclusive",
             "auc": leak.auc,
             "control_auc": sought.control_auc,
             "share_error": pd.Series(x.estimated_share - x.share for x in sought.guesses)

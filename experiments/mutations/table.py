@@ -26,7 +26,7 @@ MUTATIONS = {
         ("metrics/leakage.py", "(found.interval, excess.interval)", "(found.interval)", LEAKAGE),
         ("metrics/leakage.py", "(found.interval, excess.interval)", "(excess.interval)", LEAKAGE),
         ("metrics/leakage.py", "(contests, trials.dependence, family)", "(contests, trials.dependence, 1)", LEAKAGE),
-        ("metrics/verdict.py", "each[0] > rounding", "each[1] > rounding", SCORES),
+        ("metrics/judge.py", "interval[0] > _ROUNDING", "interval[1] > _ROUNDING", SCORES),
         ("metrics/means.py", "best = max(blind", "best = min(blind", SCORES),
         ("metrics/membership.py", "each[inside] > limit", "each[inside] >= limit", SCORES),
         ("metrics/gate.py", "leak.highest_gain()", "leak.gain_bits", CHOICE),

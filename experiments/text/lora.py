@@ -111,7 +111,9 @@ def members(scenario):
     game = GAMES["membership of the run"]()
     pipeline = Pipeline(Live(scenario.unstaged()), game, parse_attack("fedmia"))
     found = pipeline.play(lambda played: played.challenger.score(References()))
-    return {x.metric: [x.score, x.interval, x.baseline] for x in means(found.trials)}
+    return {
+        x.metric: [x.score, x.interval, x.baseline] for x in means(found.trials, "reconstruction")
+    }
 
 
 def main():

@@ -11,11 +11,12 @@ from fedlpl.data.dataset import Dataset
 from fedlpl.data.properties import Property, parse_property
 from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
+from fedlpl.metrics.judge import judge
 from fedlpl.metrics.leakage import References, Secret, Trials
 from fedlpl.metrics.means import Trial, means
-from fedlpl.metrics.verdict import inconclusive
 from fedlpl.results.base import Part
 from fedlpl.results.benchmark import Pairs, Score
+from fedlpl.results.finding import Topic
 from fedlpl.results.simulation import (
     Leakage,
     OwnAttack,
@@ -51,14 +52,10 @@ class Findings(Part):
     doubt: str | None = None  # why it proves nothing if the trials show no leak
     noiseless: bool = False  # the trials rebuild records from messages that no noise protects
 
-    def scores(self) -> list[Score]:
+    def scores(self, risk: Topic) -> list[Score]:
         """Return the means of its trials."""
-        found = means(self.trials, self.bounds, self.noiseless)
-        return (
-            [inconclusive(score, self.doubt, overriding=True) for score in found]
-            if self.doubt
-            else found
-        )
+        found = means(self.trials, risk, self.bounds, self.noiseless)
+        return [judge(score, self.doubt) for score in found]
 
 
 class Challenger(Stateful):
@@ -138,6 +135,7 @@ class Game:
 
     name: ClassVar[str]
     asks: ClassVar[str]  # it is played by the attacks that find this
+    risk: ClassVar[Topic] = "secret"  # that its findings are about
     usage: ClassVar[tuple[str, ...]] = ()  # how --game spells it, if it can
     takes: ClassVar[tuple[str, ...]] = ()  # of the settings that not every game does
     stages: ClassVar[bool] = False  # it changes what the clients train on

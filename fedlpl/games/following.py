@@ -13,7 +13,7 @@ from fedlpl.attacks.property.makeup import GradedClients
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
-from fedlpl.metrics.verdict import L, inconclusive
+from fedlpl.metrics.judge import F, judge
 from fedlpl.modalities.base import Modality
 from fedlpl.models.catalog import weights_used
 from fedlpl.runtime.randomness import numpy_rng
@@ -136,11 +136,11 @@ def settled_shares(estimates: Estimates, sizes: Sequence[int], population: float
     return np.clip(population + theirs + trust * (ours - theirs), 0, 1)
 
 
-def with_rounds_read(leak: L, read: int, rounds: int) -> L:
+def with_rounds_read(leak: F, read: int, rounds: int) -> F:
     """An attack on some of the rounds gives a lower bound, so finding nothing settles nothing."""
     if read == rounds:
         return leak
-    return inconclusive(
+    return judge(
         leak,
         f"the attacker could afford only {read:,} of the {rounds:,} rounds with this model; name "
         "fewer secrets, or lower --probes or --rounds",

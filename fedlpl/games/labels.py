@@ -14,6 +14,7 @@ from fedlpl.metrics.means import Trial
 
 class LabelCounts(MessageGame):
     name, asks = "labels", "labels"
+    risk = "labels"
 
     def challenger(self, job: Job, attack: MessageAttack) -> Challenger:
         return _LabelChallenger(job, attack, self.trials)

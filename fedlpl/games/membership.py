@@ -22,6 +22,7 @@ _MIN_OUTSIDERS = 500  # in a trial
 
 class MembershipGame(MessageGame):
     name, asks = "membership", "members"
+    risk = "membership"
 
     def challenger(self, job: Job, attack: MessageAttack) -> Challenger:
         return _MembershipChallenger(job, attack, self.trials)

@@ -32,6 +32,7 @@ class RunMembership(Game):
     """Members are some of the clients' records, and outsiders are held-out records like them."""
 
     name, asks = "membership of the run", "members of the run"
+    risk = "membership"
     follows_training = True
 
     def challenger(self, job: Job, attack: RunAttack) -> Challenger:
@@ -45,6 +46,7 @@ class RunReconstruction(Game):
     """A trial is one client: the share of its records that are among those the attacker names."""
 
     name, asks = "reconstruction of the run", "records of the run"
+    risk = "reconstruction"
     follows_training = True
 
     def challenger(self, job: Job, attack: RunAttack) -> Challenger:

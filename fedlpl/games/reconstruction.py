@@ -27,6 +27,7 @@ MAX_RECORDS = 1024  # to recover from one message
 
 class Reconstruction(MessageGame):
     name, asks = "reconstruction", "records"
+    risk = "reconstruction"
 
     def problems(self, scenario: Scenario) -> Iterator[str]:
         if (records := records_in_a_message(scenario)) > MAX_RECORDS:

@@ -22,9 +22,9 @@ from fedlpl.games.recorded_budget import Budget, Following
 from fedlpl.games.recorded_probes import MadeUpClients, Staged, in_a_sum
 from fedlpl.games.recorded_scores import ClientTrial, guesses, label_only_odds, on_probes, scored
 from fedlpl.games.whole_run import WholeRunGame
+from fedlpl.metrics.judge import CONTROL_AUC, F, judge
 from fedlpl.metrics.leakage import MIN_TRIALS, References
 from fedlpl.metrics.ranking import ranking
-from fedlpl.metrics.verdict import CONTROL_AUC, L, inconclusive
 from fedlpl.results.simulation import Leakage, RoundScore, Sought, Unscored, WholeRun
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.sharing.view import RoundView, View
@@ -155,9 +155,9 @@ class _RecordedChallenger(Challenger):
         auc = float(roc_auc_score(control.secrets, self._on(control, index).shares))
         failed = f"the positive control reached only AUC {auc:.2f}; {game.advice}"
 
-        def checked(leak: L) -> L:
+        def checked(leak: F) -> F:
             doubts = [*self._doubts, *[failed] * (auc < CONTROL_AUC)]
-            return inconclusive(leak, doubts[0], overriding=True) if doubts else leak
+            return judge(leak, *doubts)
 
         trials, estimates = self._trials(index)
         sought = Sought(
@@ -170,7 +170,7 @@ class _RecordedChallenger(Challenger):
         )
         found.sought.append(sought)
         score: Leakage | Unscored
-        score = Unscored(attribute=about.attribute, property=about.rule, reason=_NO_TRUTH)
+        score = Unscored(attribute=about.attribute, about=about.rule, inconclusive_reason=_NO_TRUTH)
         if game.with_truth:
             shares = np.array([about.holds[trial.rows].mean() for trial in trials])
             labels = (scenario.labels.codes[trial.rows] for trial in trials)
@@ -190,7 +190,7 @@ class _RecordedChallenger(Challenger):
         elif game.probes:
             why = "the labels decide it, so no probes with the same labels can differ in it"
             found.whole_run_unscored.append(
-                Unscored(attribute=about.attribute, property=about.rule, reason=why)
+                Unscored(attribute=about.attribute, about=about.rule, inconclusive_reason=why)
             )
 
     def _estimate(

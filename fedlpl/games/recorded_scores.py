@@ -14,8 +14,8 @@ from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.games.recorded_probes import Staged
 from fedlpl.metrics.dependence import BatchTrials, Drawn, RecordTrials
 from fedlpl.metrics.gain import the_better_way_round
+from fedlpl.metrics.judge import CONTROL_AUC, judge
 from fedlpl.metrics.leakage import References, Secret, Trials, leakage, too_few, yes_or_no
-from fedlpl.metrics.verdict import CONTROL_AUC, inconclusive
 from fedlpl.results.simulation import ClientGuess, Leakage, Unscored
 from fedlpl.training.batching import Batching
 
@@ -75,7 +75,7 @@ def scored(
     if leak.auc < max(CONTROL_AUC, leak.label_only_auc + _AHEAD):
         return leak
     why = f"the attacker is well ahead, but {len(places):,} clients are too few to rule out luck"
-    return inconclusive(leak, f"{why}; {_MORE}, or see the verdict of --probes")
+    return judge(leak, f"{why}; {_MORE}, or see the verdict of --probes")
 
 
 def on_probes(

@@ -180,6 +180,6 @@ def _no_surer_than(misled: Leakage, plain: Leakage) -> Leakage:
         ends = (*getattr(misled, name), *getattr(plain, name))
         return min(ends), max(ends)
 
-    intervals = {name: both(name) for name in ("gain_interval", "excess_auc_interval")}
+    intervals = {name: both(name) for name in ("gain_interval", "excess_interval")}
     higher = max(misled, plain, key=lambda x: x.gains()[-1][1][1])
     return plain.model_copy(update=intervals | {"even_odds": higher.even_odds})

@@ -49,7 +49,7 @@ def _checks(
         ceiling = (leak.even_odds or leak).gain_ceiling_bits
         if is_proved(leak, limit):
             continue
-        if not leak.conclusive:
+        if leak.verdict == "inconclusive":
             yield False, f"{about} is inconclusive: {leak.inconclusive_reason}"
         elif max(ceiling, leak.gain_ceiling_bits) <= limit:
             yield (
@@ -76,6 +76,6 @@ def _whole(run: Run) -> str:
         return f"the {leaks[0].observer.replace('aggregate', 'server')} learns {', '.join(each)}"
     if not run.whole_run:
         return "nothing was measured"
-    if run.whole_run_unscored or not all(leak.conclusive for leak in run.whole_run):
+    if run.whole_run_unscored or any(x.verdict == "inconclusive" for x in run.whole_run):
         return "the test was inconclusive"
     return "no leak was shown"

@@ -18,7 +18,7 @@ from fedlpl.metrics.gain import (
     gain,
     gain_at_even_odds,
 )
-from fedlpl.metrics.verdict import LABELS_DECIDE, inconclusive, verdict
+from fedlpl.metrics.judge import judge, lack_of_power
 from fedlpl.results.simulation import (
     EvenOdds,
     GroupScore,
@@ -31,6 +31,7 @@ from fedlpl.results.simulation import (
 
 MIN_TRIALS = 5  # for a value of the secret to be scored
 _ROC_POINTS = 41
+_LASTING_GAMES = ("whole run", "holders")
 
 # The bits that are proved, from a secret's values and messages; or None.
 GainBound = Callable[[int, int], float | None]
@@ -64,7 +65,7 @@ class Trials:
 
 @dataclass(frozen=True)
 class References:
-    """What a run's gains are set against. `family` counts all the tests in the study."""
+    """What a run's gains are set against. `family` counts all the tests under its defense."""
 
     family: int = 1
     utility_bits: float = 0.0
@@ -76,7 +77,7 @@ def too_few(secret: Secret, truth: Ints, remedy: str) -> Unscored | None:
     if (np.bincount(truth) >= MIN_TRIALS).sum() >= 2:
         return None
     reason = f"its {len(truth)} trials do not hold {MIN_TRIALS} each of two outcomes; {remedy}"
-    return Unscored(attribute=secret.attribute, property=secret.property, reason=reason)
+    return Unscored(attribute=secret.attribute, about=secret.property, inconclusive_reason=reason)
 
 
 def yes_or_no(log_odds: Floats) -> Floats:
@@ -88,12 +89,13 @@ def leakage(secret: Secret, trials: Trials, against: References) -> Leakage:
     values, bound = trials.scores.shape[1], against.gain_bound
     leak = Leakage(
         **asdict(secret),
+        risk="make-up" if secret.game in _LASTING_GAMES else "secret",
         values=values,
         trials=len(trials.truth),
         effective_trials=trials.dependence.effective,
-        auc=excess.auc,
-        label_only_auc=excess.label_only_auc,
-        excess_auc_interval=excess.interval,
+        score=excess.auc,
+        baseline=excess.label_only_auc,
+        excess_interval=excess.interval,
         attack_accuracy=found.accuracy,
         label_only_accuracy=found.label_only_accuracy,
         fundamental_bits=found.fundamental_bits,
@@ -102,29 +104,18 @@ def leakage(secret: Secret, trials: Trials, against: References) -> Leakage:
         gain_ceiling_bits=found.ceiling_bits,
         gain_bound_bits=bound(values, secret.messages_per_trial) if bound else None,
         delta_adv_bits=delta_adv(found.bits, against.utility_bits),
-        verdict=verdict(found.interval, excess.interval),
         learners=trials.learners,
         roc=_roc([(contest.truth, contest.scores) for contest in contests]),
         label_only_roc=_roc([(contest.truth, contest.label_scores) for contest in contests]),
         by_trial=_by_trial(trials),
         even_odds=_at_even_odds(trials, against.family),
     )
-    if leak.verdict == "leaks":
-        return leak
-    if leak.label_only_auc >= LABELS_DECIDE:
-        return inconclusive(
-            leak,
-            f"the labels alone reach AUC {leak.label_only_auc:.2f}, which leaves a message next "
-            f"to nothing to add; {trials.apart_from_labels}",
-        )
-    perfect_gain, perfect_excess, _ = _scored(trials, np.eye(values)[trials.truth], against.family)
-    if verdict(perfect_gain.interval, perfect_excess.interval) != "leaks":
-        return inconclusive(
-            leak,
-            f"even a perfect attacker would not be called a leak on these {leak.trials:,} trials; "
-            f"{trials.more_trials}",
-        )
-    return leak
+    best_gain, best_excess, _ = _scored(trials, np.eye(values)[trials.truth], against.family)
+    perfect, remedies = (
+        (best_gain.interval, best_excess.interval),
+        (trials.more_trials, trials.apart_from_labels),
+    )
+    return judge(leak, lack_of_power(leak, 1.0, perfect, *remedies))
 
 
 def round_score(number: int, trials: Trials) -> RoundScore:

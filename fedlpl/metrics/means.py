@@ -10,15 +10,13 @@ from scipy.stats import t
 
 from fedlpl.common.arrays import Floats
 from fedlpl.metrics.gain import CONFIDENCE
-from fedlpl.metrics.verdict import LABELS_DECIDE, inconclusive, verdict
+from fedlpl.metrics.judge import judge, lack_of_power
 from fedlpl.results.base import Interval, Part
 from fedlpl.results.benchmark import Score
+from fedlpl.results.finding import Finding, Topic
 from fedlpl.results.simulation import Leakage
 
-MIN_TRIALS = 3
-TOO_FEW_TRIALS = "too few trials finished to tell; use more trials, rounds or data"
-
-_NO_ROOM = "the blind guess is so good that even a perfect attack could add next to nothing"
+_MORE_TRIALS = "use more trials, rounds or data"
 _FAILED = (
     "no noise protects these messages, yet the attack did no better than a blind guess, which "
     "shows only that it failed"
@@ -36,7 +34,10 @@ class Trial(Part):
 
 
 def means(
-    trials: Sequence[Trial], bounds: Mapping[str, float] | None = None, noiseless: bool = False
+    trials: Sequence[Trial],
+    risk: Topic,
+    bounds: Mapping[str, float] | None = None,
+    noiseless: bool = False,
 ) -> list[Score]:
     """Return the scores of the trials that finished.
 
@@ -45,36 +46,36 @@ def means(
     finished = [trial for trial in trials if trial.failure is None]
     metrics = finished[0].scores if finished else {}
     keys = (key for key in metrics if all(key in trial.scores for trial in finished))
-    scores = (_score(key, finished, noiseless) for key in keys)
+    scores = (_score(key, finished, risk, noiseless) for key in keys)
     return [x.model_copy(update={"bound": (bounds or {}).get(x.metric)}) for x in scores]
 
 
 def leakage_scores(leaks: Sequence[Leakage]) -> list[Score]:
-    """Return the same for secrets that were guessed: every AUC, and then every gain."""
+    """Return the same for secrets that were guessed: every AUC, and then every gain.
 
-    def score(leak: Leakage, excess: Interval, **values: Any) -> Score:
-        found = Score(
-            about=leak.property,
-            baseline_name="labels only",
-            excess_interval=excess,
-            verdict=verdict(excess),
-            trials=leak.trials,
-            **values,
+    A secret has one verdict, whichever of its two rows it stands in.
+    """
+
+    def row(leak: Leakage, **figures: Any) -> Score:
+        shared = {name: getattr(leak, name) for name in Finding.model_fields}
+        return Score(**shared | figures)
+
+    gains = [
+        row(
+            x,
+            metric="gain_bits",
+            score=x.gain_bits,
+            baseline=0.0,
+            interval=gain,
+            excess_interval=gain,
         )
-        return inconclusive(found, leak.inconclusive_reason) if leak.inconclusive_reason else found
-
-    aucs = [
-        score(x, x.excess_auc_interval, metric="auc", score=x.auc, baseline=x.label_only_auc)
-        for x in leaks
-    ]
-    return aucs + [
-        score(x, gain, metric="gain_bits", score=x.gain_bits, interval=gain, baseline=0.0)
         for x in leaks
         for gain in [x.gain_interval]
     ]
+    return [*map(row, leaks), *gains]
 
 
-def _score(key: str, trials: Sequence[Trial], noiseless: bool) -> Score:
+def _score(key: str, trials: Sequence[Trial], risk: Topic, noiseless: bool) -> Score:
     metric, _, about = key.partition(":")
     ours = np.array([trial.scores[key] for trial in trials])
     blind = {name: np.array([x.blind[name][key] for x in trials]) for name in trials[0].blind}
@@ -82,6 +83,7 @@ def _score(key: str, trials: Sequence[Trial], noiseless: bool) -> Score:
     low, high = _RANGES.get(metric, (0.0, 1.0))
     excess = _interval(ours - blind[best], low - high, high - low)
     score = Score(
+        risk=risk,
         metric=metric,
         about=about or None,
         score=ours.mean(),
@@ -89,18 +91,14 @@ def _score(key: str, trials: Sequence[Trial], noiseless: bool) -> Score:
         baseline=blind[best].mean(),
         baseline_name=best,
         excess_interval=excess,
-        verdict=verdict(excess, rounding=1e-9),
         trials=len(trials),
         by_trial=ours.round(6).tolist(),
     )
-    if len(trials) < MIN_TRIALS:
-        return inconclusive(score, TOO_FEW_TRIALS)
     perfect = _interval(high - blind[best], low - high, high - low)
-    if blind[best].mean() >= LABELS_DECIDE * high or verdict(perfect, rounding=1e-9) != "leaks":
-        return inconclusive(score, _NO_ROOM)
-    if noiseless and ours.mean() <= blind[best].mean():
-        return inconclusive(score, _FAILED)
-    return score
+    failed = noiseless and ours.mean() <= blind[best].mean()
+    return judge(
+        score, lack_of_power(score, high, [perfect], _MORE_TRIALS), _FAILED if failed else None
+    )
 
 
 def _interval(values: Floats, low: float, high: float) -> Interval | None:

@@ -4,17 +4,19 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
-from fedlpl.metrics.means import MIN_TRIALS, TOO_FEW_TRIALS
-from fedlpl.results.assessment import Risk, RiskName, Status
+from fedlpl.metrics.judge import judge
+from fedlpl.results.assessment import Risk, RiskName
 from fedlpl.results.benchmark import Entry, Score
+from fedlpl.results.finding import Finding
 from fedlpl.results.simulation import Leakage, Run, Unscored
 
 _STANDARD_ERRORS = 2
+_HEADLINE = ("metric", "about", "score", "interval", "baseline", "baseline_name", "trials")
 
 
 def lasting(run: Run) -> list[Leakage]:
     """Return its scores about all that a client sends: of probes, and of real clients."""
-    return [*run.whole_run, *(leak for leak in run.leakage if leak.game == "holders")]
+    return [leak for leak in (*run.whole_run, *run.leakage) if leak.risk == "make-up"]
 
 
 def make_up(run: Run, limit: float) -> Risk:
@@ -33,45 +35,50 @@ def weakest(bounds: Sequence[float | None]) -> float | None:
 
 
 def of_secrets(defense: str, secrets: Sequence[Leakage | Unscored], limit: float) -> Risk:
+    """Return the risk that any of these secrets leaks."""
+    doubts = [x.inconclusive_reason for x in secrets] or ["no secret was named in --sensitive"]
+    worst = max(secrets, key=lambda x: (x.score or 0) - (x.baseline or 0), default=None)
+    risk = _of_parts(defense, "make-up", "property", worst)
     bound = weakest([each.gain_bound_bits for each in secrets])
-    doubts = (x.reason if isinstance(x, Unscored) else x.inconclusive_reason for x in secrets)
-    reason = next(filter(None, doubts), None if secrets else "no secret was named in --sensitive")
-    leaks = any(isinstance(each, Leakage) and each.verdict == "leaks" for each in secrets)
-    status = _status(bound, limit, leaks, reason)
-    return Risk(
-        defense=defense,
-        risk="make-up",
-        status=status,
-        bound=bound,
-        attack="property",
-        reason=reason if status == "inconclusive" else None,
-    )
+    return with_bound(judge(risk, *doubts, parts=secrets), bound, limit)
+
+
+def of_scores(defense: str, name: RiskName, attack: str, scores: Sequence[Score]) -> Risk:
+    """Return what one attack found. Any score can show a leak, and the first says if none is."""
+    risk = _of_parts(defense, name, attack, scores[0] if scores else None)
+    doubt = scores[0].inconclusive_reason if scores else "none of its trials finished"
+    return judge(risk.model_copy(update={"scores": list(scores)}), doubt, parts=scores)
 
 
 def of_entries(name: RiskName, entries: Sequence[Entry]) -> Risk:
-    """Return a benchmark's rows as the evidence on one risk, still to be judged."""
-    doubts = (x.inconclusive_reason or (x.score is None and x.cause) for x in entries if x.headline)
-    return Risk(
-        defense=entries[0].defense,
-        risk=name,
-        status="inconclusive",
-        attack=entries[0].attack.partition(":")[0],
-        scores=[
-            Score(**{field: getattr(x, field) for field in Score.model_fields}) for x in entries
-        ],
-        reason=next(filter(None, doubts), None),
-    )
+    """Return the same of a benchmark's rows, which may be of several attacks."""
+    scores = [Score(**{field: getattr(x, field) for field in Score.model_fields}) for x in entries]
+    risk = of_scores(entries[0].defense, name, entries[0].attack.partition(":")[0], scores)
+    return judge(risk, *(entry.inconclusive_reason for entry in entries if entry.headline))
 
 
-def judged(risk: Risk, bound: float | None, limit: float) -> Risk:
-    """Return the risk with its status. Any of its scores can show a leak."""
-    leaks = risk.status == "leaks" or any(x.verdict == "leaks" for x in risk.scores)
-    reason = risk.reason or next((x.inconclusive_reason for x in risk.scores), None)
-    if not reason and min((x.trials for x in risk.scores), default=0) < MIN_TRIALS:
-        reason = TOO_FEW_TRIALS
-    status = _status(bound, limit, leaks, reason)
-    reason = reason if status == "inconclusive" or not risk.scores else None
+def untested(defense: str, name: RiskName, why: str) -> Risk:
+    """Return a risk that no attack was played for."""
+    return judge(Risk(defense=defense, risk=name), why)
+
+
+def in_the_clear(defense: str, name: RiskName) -> Risk:
+    """Return a risk that needs no attack, since the answer is sent as it is."""
+    read = Finding(risk=name, excess_interval=(1.0, 1.0))
+    risk = Risk(defense=defense, risk=name, reason=f"the {name} are sent as they are")
+    return judge(risk, parts=[judge(read)])
+
+
+def with_bound(risk: Risk, bound: float | None, limit: float) -> Risk:
+    """Return the risk with its status: bounded if a proof is within the limit, else its verdict."""
+    status = "bounded" if bound is not None and bound <= limit else risk.verdict
+    reason = risk.inconclusive_reason if status == "inconclusive" else risk.reason
     return risk.model_copy(update={"status": status, "bound": bound, "reason": reason})
+
+
+def _of_parts(defense: str, name: RiskName, attack: str, headline: Finding | None) -> Risk:
+    figures = {field: getattr(headline, field) for field in _HEADLINE} if headline else {}
+    return Risk(defense=defense, risk=name, attack=attack, **figures)
 
 
 def beats_guessing(run: Run, held_out_rows: int) -> bool:
@@ -100,9 +107,3 @@ def recommendation(useful: Sequence[Run], risks: Sequence[Risk]) -> str | None:
     """Return the best defense that is proved. An attack that failed acquits none of the others."""
     proved = [run for run in useful if is_proved(run, risks)]
     return max(proved, key=Run.merit).defense if proved else None
-
-
-def _status(bound: float | None, limit: float, leaks: bool, doubt: str | None) -> Status:
-    if bound is not None and bound <= limit:
-        return "bounded"
-    return "leaks" if leaks else "inconclusive" if doubt else "not shown"

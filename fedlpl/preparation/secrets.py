@@ -57,7 +57,7 @@ def _sorted(
     scenario: Scenario, game: Game, secrets: list[Property]
 ) -> tuple[list[Property], list[Unscored]]:
     unscored = [
-        Unscored(attribute=about.attribute, property=about.rule, reason=reason)
+        Unscored(attribute=about.attribute, about=about.rule, inconclusive_reason=reason)
         for about in secrets
         if about.values == 2 and (reason := game.shortage(scenario, about.holds))
     ]

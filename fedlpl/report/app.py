@@ -138,7 +138,7 @@ def _verdict(leak: Leakage, attack: AppAttack) -> str:
     )
     if leak.verdict == "leaks":
         return f"{_who(attack)} learns more than the labels tell about {leak.property}: {figures}."
-    if not leak.conclusive:
+    if leak.verdict == "inconclusive":
         return (
             f"The test of {leak.property} is INCONCLUSIVE ({figures}): {leak.inconclusive_reason}."
         )
@@ -158,7 +158,7 @@ def _on_probes(leak: WholeRun, attack: AppAttack, real: Leakage | None) -> str:
     if leak.verdict == "leaks":
         learns = f"{_who(attack)} learns more than the labels tell about probe clients"
         return f"{learns} ({figures}). {rests}"
-    if leak.conclusive:
+    if leak.verdict != "inconclusive":
         return f'No leak was shown on probe clients ({figures}), which is not "safe". {rests}'
     said = real and real.inconclusive_reason == leak.inconclusive_reason
     why = " too" if said else f": {leak.inconclusive_reason}"

@@ -102,7 +102,7 @@ def row(entry: Entry, with_interval: bool = False) -> list[str]:
         number(entry.baseline),
         span(entry.excess_interval, "+"),
         f"{entry.trials}" + f"\n({entry.failed_trials} failed)" * bool(entry.failed_trials),
-        entry.shown(),
+        entry.verdict,
     ]
 
 
@@ -126,7 +126,7 @@ def remarks(result: Benchmark) -> list[str]:
         if x.failed_trials
     ]
     # A few exact records are a leak even where the rest drag the headline below a blind guess.
-    unshown = {_condition(x) for x in result.results if x.headline and x.verdict == "not shown"}
+    unshown = {_condition(x) for x in result.results if x.headline and x.verdict != "leaks"}
     exact = [
         f"{x.attack} under {x.defense} ({setting(x)}) recovered {x.score:.1%} of the records "
         "exactly, though its headline score shows no leak."
@@ -135,7 +135,7 @@ def remarks(result: Benchmark) -> list[str]:
         and _condition(x) in unshown
         and (x.verdict == "leaks" or (x.score and not x.baseline))
     ]
-    unsure = (x for x in result.results if x.headline and not x.conclusive)
+    unsure = (x for x in result.results if x.headline and x.verdict == "inconclusive" and x.trials)
     doubts = [f"Inconclusive: {x.inconclusive_reason}." for x in unsure]
     skipped = [
         f"Not run: {x.attack} on {x.data}{f' under {x.defense}' * bool(x.defense)}: {x.reason}."

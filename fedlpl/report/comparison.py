@@ -56,7 +56,7 @@ def _row(result: Comparison, number: int, run: Compared) -> list[str]:
         " to ".join(map(signed, run.worst_gain_interval or ())) or "-",
         "-" if naive is None else signed(naive),
         f"{sum(leak.verdict == 'leaks' for leak in run.leakage)} of {len(run.leakage)}"
-        + "?" * any(not leak.conclusive for leak in run.leakage),
+        + "?" * any(leak.verdict == "inconclusive" for leak in run.leakage),
         _proof(run),
     ]
 

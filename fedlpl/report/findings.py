@@ -52,7 +52,7 @@ def findings(result: Result) -> list[str]:
     paragraphs += [f"The run under {x.defense} FAILED: {x.cause}." for x in result.failures]
     paragraphs += [*few_clients(result), *doubts(result)]
     every = (leak for run in result.runs for leak in (*run.whole_run, *run.leakage))
-    quiet = [leak for leak in every if leak.shown() == "not shown"]
+    quiet = [leak for leak in every if leak.verdict == "not shown"]
     if quiet:
         paragraphs.append(" ".join(_caveats(quiet)))
     if gate := result.gate:
@@ -104,7 +104,7 @@ def _whole_run(run: Run) -> Iterator[str]:
             f"right for {worst.attack_accuracy:.0%} of clients with the same labels, where "
             "guessing gives half."
         )
-    elif all(leak.conclusive for leak in run.whole_run):
+    elif all(leak.verdict != "inconclusive" for leak in run.whole_run):
         yield f"{under} no leak was shown to {observer}."
     else:
         yield f"{under} the test was inconclusive."
@@ -122,7 +122,9 @@ def own_attack_in_words(run: Run) -> Iterator[str]:
     for scope, leaks in (("over the whole run", own.whole_run), ("from messages", own.leakage)):
         if found := [leak.property for leak in leaks if leak.verdict == "leaks"]:
             yield f"Your attacker learns {_listed(found)} {scope}."
-        elif reason := next((x.inconclusive_reason for x in leaks if not x.conclusive), None):
+        elif reason := next(
+            (x.inconclusive_reason for x in leaks if x.verdict == "inconclusive"), None
+        ):
             yield f"Your attacker's test {scope} is inconclusive: {reason}."
         elif leaks:
             yield f"Your attacker shows no leak {scope}."
@@ -144,7 +146,7 @@ def _leaks(run: Run) -> Iterator[str]:
         if not run.whole_run:
             why = "no secret could be scored" if run.unscored else "no attack was run"
             yield f"{under}, {why}."
-    elif not (leaks or any(leak.conclusive for leak in run.leakage)):
+    elif not (leaks or any(leak.verdict != "inconclusive" for leak in run.leakage)):
         yield f"{under}, the test was inconclusive."
     elif not leaks:
         observer = _OBSERVERS[run.leakage[0].observer]

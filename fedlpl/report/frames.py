@@ -93,7 +93,7 @@ def _score(leak: Leakage) -> Row:
         **{name: getattr(leak, name) for name in _FIELDS},
         **_ends("gain", leak.gain_interval),
         **_ends("excess_auc", leak.excess_auc_interval),
-        "verdict": leak.shown(),
+        "verdict": leak.verdict,
         "reason": leak.inconclusive_reason,
     }
 
@@ -127,7 +127,7 @@ def _of_benchmark(result: Benchmark, by: str) -> pd.DataFrame:
         | x.model_dump(include={"score", "baseline", "bound", "trials", "failed_trials"})
         | _ends("score", x.interval)
         | _ends("excess", x.excess_interval)
-        | {"verdict": x.shown()}
+        | {"verdict": x.verdict}
         for x in result.results
     )
 

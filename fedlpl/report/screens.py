@@ -121,12 +121,11 @@ def _risks(run: Run, limit: float) -> dict[RiskName, Risk]:
     known = [risks.make_up(run, limit)] if risks.lasting(run) or run.whole_run_unscored else []
     if (bound := run.membership_bound) is not None and bound <= MAX_MEMBERSHIP:
         known += [
-            Risk(defense=run.defense, risk=name, status="bounded", bound=bound)
+            risks.with_bound(risks.untested(run.defense, name, "it was not asked"), bound, bound)
             for name in RISKS[1:3]
         ]
     if "labels" in run.unprotected:
-        why = "they are sent as they are"
-        known.append(Risk(defense=run.defense, risk="labels", status="leaks", reason=why))
+        known.append(risks.with_bound(risks.in_the_clear(run.defense, "labels"), None, limit))
     return {each.risk: each for each in known}
 
 
@@ -182,18 +181,14 @@ def _choice(result: Result, chosen: str | None) -> Iterator[str]:
 def _question(entry: Entry) -> str:
     if entry.server == "malicious":
         return _TAMPERING
-    if entry.metric == "gain_bits" or (entry.metric == "auc" and entry.about):
-        return _ONE_MESSAGE
-    if entry.metric == "auc" or entry.metric.startswith("tpr"):
-        return QUESTIONS["membership"]
-    return QUESTIONS["labels" if entry.metric == "label_accuracy" else "reconstruction"]
+    return _ONE_MESSAGE if entry.risk == "secret" else QUESTIONS[entry.risk]
 
 
 def _status(entries: Sequence[Entry]) -> str:
     if not entries:
         return NOT_ASKED
     bound = risks.weakest([x.bound for x in entries if x.headline])
-    return risks.judged(risks.of_entries("membership", entries), bound, MAX_MEMBERSHIP).status
+    return risks.with_bound(risks.of_entries("membership", entries), bound, MAX_MEMBERSHIP).status
 
 
 def _best(question: str, entries: list[Entry], who: str) -> str:

@@ -201,7 +201,7 @@ def leakage_row(leak: Leakage) -> list[str]:
         f"{signed(low)} to {signed(high)}",
         "-" if leak.gain_bound_bits is None else f"{leak.gain_bound_bits:.2f}",
         signed(leak.delta_adv_bits),
-        leak.shown(),
+        leak.verdict,
     ]
 
 

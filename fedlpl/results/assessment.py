@@ -2,29 +2,29 @@
 
 from typing import ClassVar, Literal
 
-from fedlpl.results.base import Part
 from fedlpl.results.benchmark import Pairs, Score
+from fedlpl.results.finding import Finding, RiskName
 from fedlpl.results.simulation import Result
 
 __all__ = ["RISKS", "Assessment", "Result", "Risk", "RiskName", "Status"]
 
-RiskName = Literal["make-up", "membership", "reconstruction", "labels"]
 Status = Literal["leaks", "bounded", "not shown", "inconclusive"]
 
 RISKS: tuple[RiskName, ...] = ("make-up", "membership", "reconstruction", "labels")
 
 
-class Risk(Part):
+class Risk(Finding):
     """One question under one defense. The make-up's evidence is in the run's `whole_run`.
 
-    `bound` is in bits for the make-up and the labels, and else a rate at 1% false positives.
-    `reason` says why a test was inconclusive, or why none was needed.
+    Attributes:
+        status: `bounded` if the bound is within the user's limit, and else the verdict.
+        bound: In bits for the make-up and the labels, and else a rate at 1% false positives.
+        reason: Why the status is inconclusive, or why no test was needed.
     """
 
     defense: str
     risk: RiskName
-    status: Status
-    bound: float | None = None
+    status: Status = "inconclusive"
     attack: str | None = None
     scores: list[Score] = []
     reason: str | None = None

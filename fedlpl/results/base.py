@@ -12,7 +12,7 @@ from fedlpl.common.files import read_text
 from fedlpl.common.types import check_type
 from fedlpl.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 RESULT = "result.json"
 
 Interval = tuple[float, float]
@@ -50,7 +50,7 @@ class StoredResult(Part):
             if marks := cls.OTHERS.keys() & fields:
                 raise InputError(f"{file} {cls.OTHERS[min(marks)]}")
             kind = next((each for each in cls.__subclasses__() if each.MARK in fields), cls)
-            return kind.model_validate(fields)
+            return kind.model_validate(fields | {"format": FORMAT})
         except (json.JSONDecodeError, ValidationError, KeyError, TypeError):
             raise InputError(
                 f"{file} is damaged, or is not a fedlpl result; run the study again"

@@ -4,8 +4,9 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from fedlpl.results.base import Interval, Part
+from fedlpl.results.base import Part
 from fedlpl.results.exported import Exported
+from fedlpl.results.finding import Finding
 from fedlpl.results.simulation import Data
 
 
@@ -25,29 +26,11 @@ class Condition(Part):
     server: Literal["honest", "malicious"]
 
 
-class Score(Part):
-    """A mean over `trials`, beside the best blind guess. `about` names a column or a property.
-
-    Intervals are 95%, and need two trials. A failed attack has no score.
-    """
+class Score(Finding):
+    """A mean over its trials, beside the best blind guess. Intervals are 95%, and need two."""
 
     metric: str
-    about: str | None = None
-    score: float | None
-    interval: Interval | None = None
-    baseline: float | None
-    baseline_name: str | None = None
-    excess_interval: Interval | None = None
-    verdict: Literal["leaks", "not shown", "failed"]
-    trials: int
-    bound: float | None = None  # that is proved of any attack
     by_trial: list[float] = []
-    conclusive: bool = True
-    inconclusive_reason: str | None = None
-
-    def shown(self) -> str:
-        """Return the verdict as people are shown it."""
-        return self.verdict if self.conclusive else "inconclusive"
 
 
 class Entry(Score, Condition):

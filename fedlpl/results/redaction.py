@@ -36,5 +36,5 @@ def _without_values(witness: Witness) -> Witness:
     """Its rule compares columns that nobody asked about with values from the rows."""
     if (leak := witness.leakage) is None:
         return witness
-    named = {"property": f"a rule on {leak.attribute}", "by_trial": None}
+    named = {"about": f"a rule on {leak.attribute}", "by_trial": None}
     return witness.model_copy(update={"leakage": leak.model_copy(update=named)})

@@ -117,7 +117,7 @@ class Measurement(Part):
         return {"diverged": "diverged" in (fields.get("failure") or "")} | fields
 
 
-class Finding(Part):
+class PaperClaim(Part):
     """`agrees` is None where the run cannot tell. A claim that is `ours` is not the paper's."""
 
     claim: str
@@ -137,7 +137,7 @@ class Reproduction(StoredResult):
     experiment: str
     command: str
     size: Size
-    findings: Sequence[Finding] = ()
+    findings: Sequence[PaperClaim] = ()
     notes: Sequence[str] = ()
     measurements: Sequence[Measurement]
     tables: dict[str, list[list[float]]]

@@ -1,10 +1,14 @@
 """What a study found. `result.json` is this, and every later release must still open it."""
 
+import builtins
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
+
+from pydantic import AliasChoices, Field, computed_field
 
 from fedlpl.results.base import Interval, Part
 from fedlpl.results.exported import Exported
+from fedlpl.results.finding import Finding
 from fedlpl.results.guarantees import Guarantee
 
 
@@ -39,36 +43,66 @@ class EvenOdds(Part):
     gain_ceiling_bits: float
 
 
-class Leakage(Part):
+class SecretFinding(Finding):
+    """A finding about one secret. The manual's names for the shared fields stand beside them."""
+
+    about: str = Field(validation_alias=AliasChoices("about", "property"))
     attribute: str
-    property: str
+    gain_bound_bits: float | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @builtins.property
+    def property(self) -> str:
+        return self.about
+
+
+class Leakage(SecretFinding):
+    """What an attacker learned of one secret, beyond the labels. Its score is the AUC."""
+
+    metric: str = "auc"
+    score: float = Field(validation_alias=AliasChoices("score", "auc"))
+    baseline: float = Field(validation_alias=AliasChoices("baseline", "label_only_auc"))
+    baseline_name: str = "labels only"
+    excess_interval: Interval = Field(
+        validation_alias=AliasChoices("excess_interval", "excess_auc_interval")
+    )
     model_input: bool
     game: str
     observer: str
     values: int = 2
     messages_per_trial: int = 1
-    trials: int
     effective_trials: float
-    auc: float
-    label_only_auc: float
-    excess_auc_interval: Interval
     attack_accuracy: float
     label_only_accuracy: float
     fundamental_bits: float
     gain_bits: float
     gain_interval: Interval
     gain_ceiling_bits: float
-    gain_bound_bits: float | None
     delta_adv_bits: float
-    verdict: Literal["leaks", "not shown"]
     learners: list[str]
     roc: Roc
     label_only_roc: Roc
     groups: list[GroupScore] = []
-    conclusive: bool = True
-    inconclusive_reason: str | None = None
     by_trial: TrialScores | None = None
     even_odds: EvenOdds | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @builtins.property
+    def auc(self) -> float:
+        return self.score
+
+    @computed_field  # type: ignore[prop-decorator]
+    @builtins.property
+    def label_only_auc(self) -> float:
+        return self.baseline
+
+    @computed_field  # type: ignore[prop-decorator]
+    @builtins.property
+    def excess_auc_interval(self) -> Interval:
+        return self.excess_interval
+
+    def excesses(self) -> list[Interval | None]:
+        return [self.excess_interval, self.gain_interval]
 
     def gains(self) -> list[tuple[float, Interval]]:
         """Return its gain at the secret's own odds and at even ones, each with its interval."""
@@ -78,10 +112,6 @@ class Leakage(Part):
     def highest_gain(self) -> float:
         """Return what a limit is held to. A rare secret gains little only because it is rare."""
         return max(interval[1] for _, interval in self.gains())
-
-    def shown(self) -> str:
-        """Return the verdict as people are shown it."""
-        return self.verdict if self.conclusive else "inconclusive"
 
 
 class RoundScore(Part):
@@ -95,7 +125,9 @@ class RoundScore(Part):
 class WholeRun(Leakage):
     """One secret, measured on probe clients. `shares` estimates each real client's share of it.
 
-    The errors are the mean distances of those estimates from the truth.
+    The errors are the mean distances of those estimates from the truth. Where Gaussian noise
+    dominates, `computed_auc` is what the best linear attacker would reach on the probes, and
+    `computed_gain_bits` what it would gain where a client has the property in all records or none.
     """
 
     rounds_answered: int
@@ -104,6 +136,8 @@ class WholeRun(Leakage):
     shares: list[float]
     share_error: float | None
     label_only_share_error: float | None
+    computed_auc: float | None = None
+    computed_gain_bits: float | None = None
 
     def errors(self) -> tuple[float, float]:
         """Return the attacker's and the labels'. Only an app without its truth has none."""
@@ -112,11 +146,15 @@ class WholeRun(Leakage):
         return self.share_error, self.label_only_share_error
 
 
-class Unscored(Part):
-    attribute: str
-    property: str
-    reason: str
-    gain_bound_bits: float | None = None
+class Unscored(SecretFinding):
+    """A secret that had too few records or trials to be scored."""
+
+    inconclusive_reason: str = Field(validation_alias=AliasChoices("inconclusive_reason", "reason"))
+
+    @computed_field  # type: ignore[prop-decorator]
+    @builtins.property
+    def reason(self) -> str:
+        return self.inconclusive_reason
 
 
 class OwnAttack(Part):

@@ -16,7 +16,7 @@ from fedlpl.federation.scenario import Scenario
 from fedlpl.games.assessing import Assessing
 from fedlpl.games.base import Game
 from fedlpl.games.registry import parse_game
-from fedlpl.metrics import risks as judge
+from fedlpl.metrics import risks as risk_rules
 from fedlpl.metrics.leakage import References
 from fedlpl.metrics.refutation import check_rebuilt
 from fedlpl.preparation import fingerprints
@@ -132,8 +132,8 @@ def concluded(
 ) -> Assessment:
     """Judge the evidence by the limits. `said` has the fields that describe the system."""
     runs, risks = [each.run for each in found], [x for each in found for x in _risks(each, limits)]
-    useful = [run for run in runs if judge.beats_guessing(run, len(scenario.split.held_out))]
-    recommended = judge.recommendation(useful, risks)
+    useful = [run for run in runs if risk_rules.beats_guessing(run, len(scenario.split.held_out))]
+    recommended = risk_rules.recommendation(useful, risks)
     study = said["study"] | limits.model_dump(include=set(Limits.model_fields))
     return Assessment(
         **said | {"study": study | {"max_run_gain": limits.bits}, "runs": runs},
@@ -158,25 +158,23 @@ def assessed(dataset: Dataset, task: tuple[Study, Gauge]) -> Assessed:
     def finish(played: Played) -> Assessed:
         job, risks, bounds = played.job, [], Bounds(played.job)
         for name, asked in game.asked.items():
-            risk = Risk(defense=job.spec, risk=name, status="inconclusive")
             if name in job.plan.sharing.unprotected:
-                own = {"status": "leaks", "reason": f"the {name} are sent as they are"}
-                risks.append(risk.model_copy(update=own))
+                risks.append(risk_rules.in_the_clear(job.spec, name))
             elif isinstance(asked, str):
-                risks.append(risk.model_copy(update={"reason": asked}))
+                risks.append(risk_rules.untested(job.spec, name, asked))
             else:
                 found = asked[1].score(References())
-                check_rebuilt(scores := found.scores(), bounds.membership)
+                check_rebuilt(scores := found.scores(name), bounds.membership)
+                risk = risk_rules.of_scores(job.spec, name, asked[0], scores)
                 example = found.pairs if study.examples else None
-                evidence = {"attack": asked[0], "scores": scores, "example": example}
-                risks.append(risk.model_copy(update=evidence))
+                risks.append(risk.model_copy(update={"example": example}))
         return Assessed(run=played.score()[0], risks=risks, bound=bounds.of_labels())
 
     rounds = source.scenario.plan.rounds
     result = replace(plain, game=game).play(finish, None, lambda number: gauge.set(number / rounds))
     run = plain.controlled(result.run)
     # Noise alone can point a model the right way, but not on seed after seed.
-    if run.guarantees and judge.beats_guessing(run, len(source.scenario.split.held_out)):
+    if run.guarantees and risk_rules.beats_guessing(run, len(source.scenario.split.held_out)):
         seeds = range(study.seed + 1, study.seed + 1 + _OTHER_SEEDS)
         run = run.model_copy(update={"other_leads": [_lead(dataset, study, x) for x in seeds]})
     gauge.clear()
@@ -195,10 +193,10 @@ def _lead(dataset: Dataset, study: Study, seed: int) -> float:
 
 def _risks(found: Assessed, settings: Limits) -> Iterator[Risk]:
     """A proof about a whole record covers its value as well as its presence."""
-    yield judge.make_up(found.run, settings.bits)
+    yield risk_rules.make_up(found.run, settings.bits)
     for risk in found.risks:
         if risk.risk == "labels":
-            risk = judge.judged(risk, found.bound, settings.bits)
+            risk = risk_rules.with_bound(risk, found.bound, settings.bits)
         else:
-            risk = judge.judged(risk, found.run.membership_bound, settings.max_membership)
+            risk = risk_rules.with_bound(risk, found.run.membership_bound, settings.max_membership)
         yield risk if risk.status == "leaks" else risk.model_copy(update={"example": None})

@@ -57,6 +57,4 @@ def _risk(source: Source, settings: AttackSettings, name: RiskName, specs: list[
         risk = risks.of_entries(name, found.results)
         return risk.model_copy(update={"example": next(pairs, None) if settings.examples else None})
     why = next(iter(reasons), "fedlpl has no attack that asks this of sums of these messages")
-    return Risk(
-        defense=next(iter(source.scenario.defenses)), risk=name, status="inconclusive", reason=why
-    )
+    return risks.untested(next(iter(source.scenario.defenses)), name, why)

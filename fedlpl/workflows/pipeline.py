@@ -17,10 +17,10 @@ from fedlpl.games.base import Beside, Challenger, Findings, Game, Together
 from fedlpl.games.control import control_of
 from fedlpl.games.whole_run import WholeRunGame
 from fedlpl.metrics.gate import gate
+from fedlpl.metrics.judge import CONTROL_AUC, judge
 from fedlpl.metrics.leakage import References
-from fedlpl.metrics.verdict import CONTROL_AUC, L, inconclusive
 from fedlpl.models.random_layers import RandomLayer
-from fedlpl.results.simulation import Failure, OwnAttack, Result, Run
+from fedlpl.results.simulation import Failure, Leakage, OwnAttack, Result, Run
 from fedlpl.runtime.devices import device_memory
 from fedlpl.runtime.hangs import watched
 from fedlpl.runtime.threads import Background, background, single_threaded
@@ -137,8 +137,8 @@ class Pipeline:
     def controlled(self, run: A) -> A:
         """Mark as inconclusive whatever was not shown by an attacker that fails its control."""
 
-        def checked(leak: L) -> L:
-            if leak.shown() != "not shown" or not self.source.simulates:
+        def checked(leak: Leakage) -> Leakage:
+            if leak.verdict != "not shown" or not self.source.simulates:
                 return leak
             auc = self._control(
                 lasting=leak.messages_per_trial > 1 or leak.game == WholeRunGame.name
@@ -148,7 +148,7 @@ class Pipeline:
                 "column, so it may be blind here; try --observer server, fewer --local-steps, or "
                 "another --model"
             )
-            return leak if auc >= CONTROL_AUC else inconclusive(leak, why)
+            return leak if auc >= CONTROL_AUC else judge(leak, why)
 
         lists: dict[str, object] = {
             "leakage": [*map(checked, run.leakage)],

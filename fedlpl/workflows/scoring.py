@@ -131,7 +131,10 @@ class Played:
 
         lists = {
             "unscored": bounded(found.unscored, against.gain_bound, study.span),
-            "whole_run_unscored": bounded(found.whole_run_unscored, against.run_bound, plan.turns),
+            "whole_run_unscored": [
+                entry.model_copy(update={"risk": "make-up"})
+                for entry in bounded(found.whole_run_unscored, against.run_bound, plan.turns)
+            ],
         }
         return found.model_copy(update=lists)
 

@@ -12,7 +12,7 @@ from fedlpl.errors import InputError
 from fedlpl.games.base import Game
 from fedlpl.games.messages import records_in_a_message
 from fedlpl.games.registry import game_played_by
-from fedlpl.metrics.verdict import inconclusive
+from fedlpl.metrics.judge import judge
 from fedlpl.preparation.problems import Problems
 from fedlpl.report.bench_text import threat_model
 from fedlpl.results.benchmark import Benchmark, Condition, Entry, Example, Skipped
@@ -56,7 +56,7 @@ def benchmark(source: Source, settings: AttackSettings, progress: Progress) -> B
             notices.append(
                 f"single messages were taken from round {first}" + f" to {last}" * (last > first)
             )
-        results += _checked(entries(case, [found], None, source.scenario), source)
+        results += [judge(x, *source.doubts) for x in entries(case, [found], None, source.scenario)]
         notices += found.notices
         if found.pairs and not settings.no_examples:
             examples.append(Example(condition=case.condition, **dict(found.pairs)))
@@ -105,9 +105,3 @@ def _cases(source: Source, spec: str, attack: Attack, game: Game) -> Iterator[Ca
             server="honest",
         )
         yield Case(condition, study, game, attack, 0, "")
-
-
-def _checked(found: list[Entry], source: Source) -> list[Entry]:
-    """Mark as inconclusive what was not shown by an attacker that may be blind here."""
-    doubt = next(iter(source.doubts), None)
-    return [inconclusive(entry, doubt) for entry in found] if doubt else found

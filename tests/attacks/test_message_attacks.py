@@ -69,7 +69,10 @@ def findings(dataset, spec, trials, **settings):
 def scores(dataset, spec, trials=3, **settings):
     found = findings(dataset, spec, range(trials), **settings)
     assert not [trial.failure for trial in found.trials if trial.failure]
-    return {score.metric: score for score in leakage_scores(found.leakage) or means(found.trials)}
+    return {
+        score.metric: score
+        for score in leakage_scores(found.leakage) or means(found.trials, "secret")
+    }
 
 
 @pytest.mark.parametrize("name", [*ATTACKS, "attacks/plugin.py:Lookalikes"])
@@ -295,7 +298,7 @@ def test_sratta_reads_records_from_sums_and_names_no_false_ones(rows):
 def test_membership_under_dp_stays_within_its_bound(rows):
     settings = OF_THE_RUN["fedmia"] | {"defense": "dp-sgd:epsilon=1"}
     found = findings(rows, "fedmia", range(1), **settings)
-    (caught, *_) = means(found.trials, found.bounds)
+    (caught, *_) = means(found.trials, "membership", found.bounds)
     assert (
         caught.interval[0] <= caught.bound == pytest.approx(0.0367, abs=5e-4)
     )  # to replace a record

@@ -86,7 +86,7 @@ def test_a_leak_that_only_it_finds_fails_the_gate_and_shows_first(traced):
 @pytest.mark.slow
 def test_one_that_is_blind_fails_its_control():
     own = run(attacker=Blind, probes=0).runs[0].own_attack
-    assert own.leakage[0].shown() == "inconclusive"
+    assert own.leakage[0].verdict == "inconclusive"
     assert "planted" in own.leakage[0].inconclusive_reason
 
 

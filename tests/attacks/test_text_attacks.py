@@ -46,14 +46,14 @@ def test_dager_recovers_every_text(kind, rank, bench, tiny):
 @pytest.mark.parametrize("settings", [{"lora": 8, "batch_size": 4}, {"batch_size": 16}])
 def test_dager_says_when_tokens_outnumber_the_rank(settings, bench, tiny):
     found = bench("dager", model=tiny("gpt2"), **settings)[1]["rouge_l"]
-    assert not found.conclusive
+    assert found.verdict == "inconclusive"
     assert "outnumber" in found.inconclusive_reason
     assert "no privacy" in found.inconclusive_reason
 
 
 def test_dager_is_blind_under_ldp(bench, tiny):
     found = bench("dager", model=tiny("gpt2"), batch_size=4, defense="ldp:epsilon=2")[1]
-    assert {(x.verdict, x.conclusive) for x in found.values()} == {("not shown", True)}
+    assert {x.verdict for x in found.values()} == {"not shown"}
 
 
 @pytest.mark.parametrize(

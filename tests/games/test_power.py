@@ -68,7 +68,7 @@ def test_matched_labels_do_not_depend_on_the_coin(scenario_of, federate):
 def test_where_the_labels_decide_it_is_inconclusive_and_the_gate_fails(simulate):
     result = simulate(**UPDATES | {"local_steps": 60}, game="planted", max_gain=0.1)
     (leak,) = result.runs[0].leakage
-    assert (leak.verdict, leak.conclusive, result.gate.passed) == ("not shown", False, False)
+    assert (leak.verdict, result.gate.passed) == ("inconclusive", False)
     assert "--game matched" in leak.inconclusive_reason
     assert any("INCONCLUSIVE" in paragraph for paragraph in findings(result))
 
@@ -77,7 +77,7 @@ def test_a_defense_that_works_passes_the_control_and_a_blind_attacker_fails_it(
     simulate, monkeypatch
 ):
     settings = {"sensitive": "sex", "rounds": 12, "defense": "ldp:epsilon=0.1", "rows": 8000}
-    assert simulate(**settings).runs[0].leakage[0].shown() == "not shown"
+    assert simulate(**settings).runs[0].leakage[0].verdict == "not shown"
     read = FeatureExtractors.read
 
     def blind(*given):
@@ -98,7 +98,7 @@ def changed(run, **fields):
 
 
 def test_a_proof_passes_whatever_the_interval_and_says_what_the_whole_run_leaks(run):
-    doubtful = {"gain_interval": (0, 0.9), "conclusive": False, "inconclusive_reason": "why"}
+    doubtful = {"gain_interval": (0, 0.9), "verdict": "inconclusive", "inconclusive_reason": "why"}
     assert not gate([changed(run, **doubtful)], 0.95).passed
     assert not gate([changed(run, **doubtful, gain_bound_bits=0.11)], 0.1).passed
     passed = gate([changed(run, **doubtful, gain_bound_bits=0.1)], 0.1)

@@ -62,7 +62,7 @@ def test_a_test_with_no_power_is_inconclusive(ours, blind, noiseless, shown):
         Trial(scores={"cell_accuracy": x}, blind={"usual": {"cell_accuracy": y}})
         for x, y in zip(ours, blind, strict=True)
     ]
-    assert means(trials, noiseless=noiseless)[0].shown() == shown
+    assert means(trials, "reconstruction", noiseless=noiseless)[0].verdict == shown
 
 
 @pytest.mark.slow
@@ -73,7 +73,7 @@ def test_a_search_that_fails_is_inconclusive_only_where_no_noise_protects():
 
     bench = fedlpl.Bench(attack=[Idle()], defense=["topk", "ldp"], trials=4, engine="local")
     rows = [x for x in fedlpl.run_bench(bench).results if x.headline]
-    assert [x.shown() for x in rows] == ["inconclusive", "not shown"]
+    assert [x.verdict for x in rows] == ["inconclusive", "not shown"]
 
 
 def table(positive):

@@ -86,12 +86,12 @@ def test_a_mean_meets_the_best_blind_guess_and_leaves_failures_out():
         Trial(scores={"psnr": ours}, blind={"weak": {"psnr": 1}, "strong": {"psnr": theirs}})
         for ours, theirs in ((20, 12), (22, 15), (24, 15))
     ]
-    (score,) = means([*trials, Trial(failure="diverged")])
+    (score,) = means([*trials, Trial(failure="diverged")], "labels")
     assert (score.score, score.baseline, score.baseline_name, score.trials) == (22, 14, "strong", 3)
     assert score.interval == pytest.approx((22 - 4.968, 22 + 4.968), abs=1e-3)
     assert score.excess_interval == pytest.approx((8 - 2.484, 8 + 2.484), abs=1e-3)
     assert score.verdict == "leaks"
-    assert means(trials[:1])[0].verdict == "not shown"
+    assert means(trials[:1], "labels")[0].verdict == "inconclusive"
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5])
@@ -100,5 +100,5 @@ def test_a_coin_seldom_beats_a_coin_however_few_the_trials(count):
         Trial(scores={"label_accuracy": ours}, blind={"coin": {"label_accuracy": theirs}})
         for ours, theirs in product((0, 1), repeat=2)
     ]
-    verdicts = [means(trials)[0].verdict for trials in product(tosses, repeat=count)]
+    verdicts = [means(trials, "labels")[0].verdict for trials in product(tosses, repeat=count)]
     assert verdicts.count("leaks") / len(verdicts) <= 0.025

@@ -194,7 +194,7 @@ def test_a_signal_is_rebuilt_from_its_message_and_not_from_noise(spec, model, sa
 
     def correlation(defense):
         task = AttackTask(study(defense=defense, **settings), 0, game, attack, None)
-        return means(attacked([samples["signal"]], task).trials)[0]
+        return means(attacked([samples["signal"]], task).trials, "reconstruction")[0]
 
     plain, drowned = correlation("none"), correlation("noise:scale=1000")
     assert (plain.verdict, drowned.verdict) == ("leaks", "not shown")
@@ -225,6 +225,6 @@ def test_maps_give_back_a_record_too_large_for_a_dense_decoder(shape, model, lay
     own = study(model=model, layer=layer, share="activations", game="record", batch_size=4)
     attack = parse_attack("decoder:steps=100")
     task = AttackTask(own, 0, game_played_by("records")(trials=range(3)), attack, None)
-    score = means(attacked([dataset], task).trials)[0]
+    score = means(attacked([dataset], task).trials, "reconstruction")[0]
     assert score.baseline < 0.1
     assert score.score > 0.8

@@ -129,6 +129,6 @@ def test_the_writers_words_leak_over_the_run_and_a_coin_does_not(notes):
     sizes = {"rounds": 3, "clients": 4, "batch_size": 16, "probes": 40, "max_tokens": 24}
     (run,) = fedlpl.run(study(notes, sensitive="side,coin", **sizes)).runs
     side, coin = run.whole_run
-    assert (side.verdict, coin.shown()) == ("leaks", "not shown")
+    assert (side.verdict, coin.verdict) == ("leaks", "not shown")
     assert side.auc > 0.95
     assert "token counts in the embedding" in side.learners

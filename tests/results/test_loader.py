@@ -5,10 +5,14 @@ import pytest
 from fedlpl import Benchmark, InputError, Result
 from fedlpl.report import comparison_views, delivery
 from fedlpl.report.html import render
+from fedlpl.results.format_1 import finding_of_format_1
 
 
 def holds_all_of(new, old):
     if isinstance(old, dict):
+        old = {key: value for key, value in old.items() if key != "format"}
+        if not old.pop("conclusive", True) or old.get("verdict") == "failed":
+            old["verdict"] = "inconclusive"
         return all(holds_all_of(new[key], value) for key, value in old.items())
     if isinstance(old, list):
         return all(holds_all_of(*pair) for pair in zip(new, old, strict=True))
@@ -37,6 +41,29 @@ def test_a_comparison_of_format_1_opens_whole(root):
     result = Result.load(file)
     assert holds_all_of(json.loads(result.to_json()), json.loads(file.read_text()))
     assert "Whack-a-mole" in comparison_views.render(result)
+
+
+def test_a_benchmark_of_format_1_opens_whole(root):
+    file = root / "tests/fixtures/benchmark-format-1.json"
+    assert holds_all_of(json.loads(Benchmark.load(file).to_json()), json.loads(file.read_text()))
+
+
+@pytest.mark.parametrize(
+    ("stored", "verdict", "reason"),
+    [
+        (
+            {"verdict": "not shown", "conclusive": False, "inconclusive_reason": "few"},
+            "inconclusive",
+            "few",
+        ),
+        ({"verdict": "failed", "cause": "diverged"}, "inconclusive", "diverged"),
+        ({"verdict": "not shown", "conclusive": True}, "not shown", None),
+    ],
+)
+def test_a_powerless_test_of_format_1_opens_as_inconclusive(stored, verdict, reason):
+    found = finding_of_format_1(stored | {"metric": "label_accuracy"})
+    assert found["verdict"] == verdict
+    assert (found["risk"], found["inconclusive_reason"]) == ("labels", reason)
 
 
 def test_an_assessment_of_format_1_opens_whole(root):

@@ -15,8 +15,8 @@ from fedlpl.config.attack import AttackSettings
 from fedlpl.config.optimizers import Adam
 from fedlpl.flower import Recording, RecordingMod
 from fedlpl.games import recorded_budget, recorded_scores
+from fedlpl.metrics.judge import GOOD_AGREEMENT
 from fedlpl.metrics.leakage import References, Secret
-from fedlpl.metrics.verdict import GOOD_AGREEMENT
 from fedlpl.modalities.registry import MODALITIES
 from fedlpl.report import app as report
 from fedlpl.sources.app import scenario as app_scenario

@@ -67,7 +67,7 @@ def test_every_source_keeps_it(name, examples, found):
         assert torch.equal(view.messages, same.messages)
 
     # Only if the truth is that of the messages can the labels come out right.
-    (labels,) = means(found(source, game, ATTACKS["labels"]()).trials)
+    (labels,) = means(found(source, game, ATTACKS["labels"]()).trials, "labels")
     assert labels.trials == 6
     assert labels.score > max(0.9, labels.baseline)
 
@@ -85,7 +85,7 @@ def test_a_trace_gives_the_findings_of_its_live_run(stored, found, game, attack,
     game, attack = GAMES[game](trials=range(scenario.plan.rounds)), ATTACKS[attack]()
     live, replayed = (found(source, game, attack) for source in (Live(scenario), trace))
     assert replayed == live
-    headline = means(live.trials)[0]
+    headline = means(live.trials, game.risk)[0]
     assert (headline.trials, headline.verdict) == (scenario.plan.rounds, "leaks")
 
 

@@ -173,7 +173,7 @@ def test_an_apps_images_are_rebuilt_and_shown(own):
 def test_one_message_is_too_few_for_not_shown(own):
     settings = own("Sized", "classify", "rows", 7, attack=("labels",), trials=1)
     assert not (source := open_trace(settings)).doubts
-    assert {entry.conclusive for entry in bench(source, settings).results} == {False}
+    assert {entry.verdict for entry in bench(source, settings).results} == {"inconclusive"}
 
 
 def test_a_right_imitation_of_few_small_clients_is_not_called_poor(own):

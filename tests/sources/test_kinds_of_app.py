@@ -45,8 +45,8 @@ def test_the_secret_is_found_and_a_coin_is_not(opened, name, assumed):
     result = attack(opened(name, sensitive="smoker,coin0", **RECIPE))
     secret, coin = result.runs[0].leakage
     assert secret.auc >= 0.95
-    assert secret.shown() != "not shown"
-    assert coin.shown() == "inconclusive"
+    assert secret.verdict != "not shown"
+    assert coin.verdict == "inconclusive"
     assert abs(coin.auc - 0.5) < 3 * (1 / (3 * coin.trials)) ** 0.5  # chance's standard deviation
     assert assumed in " ".join(report.findings(result))
     if name == "batchnorm":
@@ -55,7 +55,7 @@ def test_the_secret_is_found_and_a_coin_is_not(opened, name, assumed):
 
 def test_fedbn_hides_the_statistics_and_gives_no_comfort(opened):
     result = attack(opened("fedbn", **RECIPE))
-    assert result.runs[0].leakage[0].shown() != "not shown"
+    assert result.runs[0].leakage[0].verdict != "not shown"
     assert "keep layer 1 to themselves" in result.attack.assumptions[1]
     assert not result.attack.whole_model
 
@@ -87,7 +87,7 @@ def test_three_sites_get_a_verdict_from_probes_and_their_shares(opened):
     assert probes.share_error < 0.1 < probes.label_only_share_error
     assert "That rests on the imitation" in report.findings(result)[0]
     coin = attack(opened("three", sensitive="coin0", **RECIPE)).runs[0].whole_run[0]
-    assert coin.shown() == "inconclusive"
+    assert coin.verdict == "inconclusive"
 
 
 def test_the_advice_fits_what_was_given(opened, clinics):

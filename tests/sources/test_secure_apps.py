@@ -79,7 +79,7 @@ def attacked(task, plain_grid, tmp_path, monkeypatch):
 def test_the_result_says_whose_view_it_is(attacked):
     server, inside = map(attacked(CLIENTS, rounds=2), ("server", "clients"))
     (sums,), (plain,) = server.runs[0].leakage, inside.runs[0].leakage
-    assert (server.attack.view, sums.observer, sums.shown()) == (
+    assert (server.attack.view, sums.observer, sums.verdict) == (
         "sums",
         "aggregate",
         "inconclusive",

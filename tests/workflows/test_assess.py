@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 
 import fedlpl
-from fedlpl.metrics.risks import judged, recommendation
+from fedlpl.metrics.means import Trial, means
+from fedlpl.metrics.risks import of_scores, recommendation, with_bound
 from fedlpl.report import assessment as text
 from fedlpl.report.assessment_views import render
 from fedlpl.results.assessment import RISKS, Risk
-from fedlpl.results.benchmark import Score
 
 SITES = ["<script>alert(1)</script>", "=1+1", r"\input{x}"]
 
@@ -99,18 +99,19 @@ def test_only_what_is_proved_is_recommended(found):
 
 
 @pytest.mark.parametrize(
-    ("verdict", "trials", "bound", "status"),
+    ("ours", "trials", "bound", "status"),
     [
-        ("leaks", 8, 0.05, "bounded"),
-        ("leaks", 8, 0.051, "leaks"),
-        ("not shown", 8, None, "not shown"),
-        ("not shown", 2, None, "inconclusive"),
+        (0.9, 8, 0.05, "bounded"),
+        (0.9, 8, 0.051, "leaks"),
+        (0.5, 8, None, "not shown"),
+        (0.5, 2, None, "inconclusive"),
     ],
 )
-def test_a_bound_within_the_limit_wins(verdict, trials, bound, status):
-    score = Score(metric="auc", score=1, baseline=0, verdict=verdict, trials=trials)
-    risk = Risk(defense="d", risk="membership", status="inconclusive", scores=[score])
-    assert judged(risk, bound, 0.05).status == status
+def test_a_bound_within_the_limit_wins(ours, trials, bound, status):
+    scores = means(
+        [Trial(scores={"auc": ours}, blind={"coin": {"auc": 0.5}})] * trials, "membership"
+    )
+    assert with_bound(of_scores("d", "membership", "a", scores), bound, 0.05).status == status
 
 
 def test_flags_of_other_games_are_refused(fedlpl_command):

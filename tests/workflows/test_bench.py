@@ -116,9 +116,10 @@ def test_a_broken_attack_is_failed_and_never_a_low_score(bench):
     assert outcome.exit_code == 1
     *broken, sound = (entry for entry in Benchmark.load("o").results if entry.headline)
     for entry, words in zip(broken, modes.values(), strict=True):
-        assert (entry.score, entry.verdict, entry.failed_trials) == (None, "failed", 3)
+        assert (entry.score, entry.verdict, entry.failed_trials) == (None, "inconclusive", 3)
         assert words in entry.cause
-    assert (sound.verdict, sound.trials) == ("not shown", 3)
+    assert (sound.cause, sound.trials) == (None, 3)
+    assert "no better than a blind guess" in sound.inconclusive_reason
     assert "Failed: mine.py:Mine:mode=nan" in outcome.stdout
     assert 'class="wrong"' in Path("o/report.html").read_text()
 
@@ -228,10 +229,9 @@ def test_shipped_suites_and_the_guides_commands_are_sound(root, fedlpl_command, 
     )
 
 
-def test_format_1_opens_whole(root, tmp_path):
+def test_format_1_is_drawn(root, tmp_path):
     file = root / "tests/fixtures/benchmark-format-1.json"
-    stored, result = json.loads(file.read_text()), Benchmark.load(file)
-    assert result.model_dump(mode="json", exclude_unset=True) == stored
+    result = Benchmark.load(file)
     page = bench_views.render(result)
     assert all(
         words in page
@@ -294,5 +294,5 @@ def test_a_leak_that_the_headline_misses_is_remarked_on(root):
     assert "30.0% of the records" in remarks({}, exact | {"verdict": "leaks"})
     assert "of the records" not in remarks({}, exact)
     assert "too few trials" in remarks(
-        {"conclusive": False, "inconclusive_reason": "too few trials"}
+        {"verdict": "inconclusive", "inconclusive_reason": "too few trials"}
     )

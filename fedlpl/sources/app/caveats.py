@@ -7,7 +7,7 @@ from fedlpl.config.attack import AttackSettings
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Game
 from fedlpl.games.reconstruction import MAX_RECORDS
-from fedlpl.metrics.verdict import GOOD_AGREEMENT
+from fedlpl.metrics.judge import GOOD_AGREEMENT
 from fedlpl.sources.app.data import Rows
 from fedlpl.sources.app.gaps import uneven_arrays, unread_numbers
 from fedlpl.sources.app.imitation import Imitation

@@ -7,6 +7,7 @@ from dataclasses import replace
 from importlib.metadata import version
 
 from fedlpl.federation.scenario import Scenario
+from fedlpl.metrics.judge import judge
 from fedlpl.metrics.means import Trial, leakage_scores
 from fedlpl.preparation import fingerprints
 from fedlpl.preparation.memory import run_workers
@@ -127,11 +128,13 @@ def entries(
     every = [trial for part in parts for trial in part.trials]
     causes = [trial.failure for trial in every if trial.failure]
     metric = case.game.headline(scenario)
-    failed = Score(metric=metric, score=None, baseline=None, verdict="failed", trials=0)
+    failed = judge(
+        Score(risk=case.game.risk, metric=metric), next(iter(causes), "nothing was scored")
+    )
     doubt = next((part.doubt for part in parts if part.doubt), None)
     finished = next((part for part in parts if part.noiseless or part.bounds), parts[0])
     joined = finished.model_copy(update={"trials": every, "doubt": doubt})
-    scores = leakage_scores(parts[0].leakage) or joined.scores() or [failed]
+    scores = leakage_scores(parts[0].leakage) or joined.scores(case.game.risk) or [failed]
     return [
         Entry(
             **dict(case.condition),

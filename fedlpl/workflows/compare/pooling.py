@@ -3,17 +3,32 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
+from typing import TypeVar
 
 from scipy.stats import t as student
 
 from fedlpl.metrics.gain import CONFIDENCE, delta_adv
-from fedlpl.metrics.verdict import L, inconclusive, verdict
+from fedlpl.metrics.judge import judge
+from fedlpl.metrics.risks import weakest
 from fedlpl.results.base import Interval
+from fedlpl.results.finding import Finding
 from fedlpl.results.guarantees import Guarantee
-from fedlpl.results.simulation import Compared, EvenOdds, OwnAttack, Run, Seeded, Tuning, Unscored
+from fedlpl.results.simulation import (
+    Compared,
+    EvenOdds,
+    Leakage,
+    OwnAttack,
+    Run,
+    Seeded,
+    Tuning,
+    Unscored,
+    WholeRun,
+)
+
+L = TypeVar("L", bound=Leakage)
 
 _AVERAGED = (
-    *("auc", "label_only_auc", "attack_accuracy", "label_only_accuracy", "effective_trials"),
+    *("score", "baseline", "attack_accuracy", "label_only_accuracy", "effective_trials"),
     *("fundamental_bits", "gain_bits", "gain_ceiling_bits"),
     *("share_error", "label_only_share_error"),
 )
@@ -134,26 +149,27 @@ def _pooled_leakage(leaks: Sequence[L], utility_bits: float) -> L:
     gain = low, min(high, means["gain_ceiling_bits"])
     excesses = [leak.auc - leak.label_only_auc for leak in leaks]
     low, high = hull(excesses, [leak.excess_auc_interval for leak in leaks])
-    excess = low, min(high, 1 - means["label_only_auc"])
+    excess = low, min(high, 1 - means["baseline"])
     bounds = [leak.gain_bound_bits for leak in leaks]
-    changed = {
+    changed: dict[str, object] = {
         "trials": sum(leak.trials for leak in leaks),
         "gain_interval": gain,
         "gain_bound_bits": None if None in bounds else max(x or 0.0 for x in bounds),
-        "excess_auc_interval": excess,
+        "excess_interval": excess,
         "delta_adv_bits": delta_adv(means["gain_bits"], utility_bits),
-        "verdict": verdict(gain, excess),
+        "verdict": Finding().verdict,  # the first seed's must not stand for all
         "even_odds": _pooled_odds([leak.even_odds for leak in leaks if leak.even_odds]),
-        "conclusive": True,
         "by_trial": None,  # each seed keeps its own
         "inconclusive_reason": None,
         "learners": list(dict.fromkeys(name for leak in leaks for name in leak.learners)),
     }
-    found = leaks[0].model_copy(update=means | changed)
-    if all(leak.verdict == "leaks" for leak in leaks):  # the seeds' spread must not hide that
-        return found.model_copy(update={"verdict": leaks[0].verdict})
-    reason = next((leak.inconclusive_reason for leak in leaks if not leak.conclusive), None)
-    return inconclusive(found, reason) if reason else found
+    if isinstance(leaks[0], WholeRun):  # the worst seed's, since a limit is held to these
+        for name in ("computed_auc", "computed_gain_bits"):
+            changed[name] = weakest([getattr(leak, name) for leak in leaks])
+    # The seeds' spread must not hide a leak that each of them shows.
+    unanimous = leaks if all(leak.verdict == "leaks" for leak in leaks) else ()
+    doubts = (leak.inconclusive_reason for leak in leaks)
+    return judge(leaks[0].model_copy(update=means | changed), *doubts, parts=unanimous)
 
 
 def _pooled_odds(seeds: Sequence[EvenOdds]) -> EvenOdds | None:

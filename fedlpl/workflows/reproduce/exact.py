@@ -13,7 +13,7 @@ from fedlpl.common.arrays import Ints
 from fedlpl.data import catalog
 from fedlpl.errors import InputError
 from fedlpl.report.figure import color
-from fedlpl.results.reproduction import Finding, Reproduction, Size
+from fedlpl.results.reproduction import PaperClaim, Reproduction, Size
 from fedlpl.workflows.reproduce.drawing import heat
 from fedlpl.workflows.reproduce.evidence import number
 from fedlpl.workflows.reproduce.experiment import Experiment, Tables, smaller, study_file
@@ -60,24 +60,24 @@ def _region(size: Size, data_dir: Path | None) -> Tables:
     return tables | {"closest of other distributions": [closest], "the label": [label_itself]}
 
 
-def _region_findings(record: Reproduction) -> list[Finding]:
+def _region_findings(record: Reproduction) -> list[PaperClaim]:
     tables = dict(record.tables)
     ((gamma, utility, _),) = tables.pop("the label")
     excess = max(max(row[1:]) - row[0] for table in tables.values() for row in table)
     at_zero = max(max(tables[f"best of order {order}"][0][1:]) for order in "∞1")
     return [
-        Finding(
+        PaperClaim(
             claim="If every label is possible for every input, utility is at most γ.",
             measured=f"Utility less γ is at most {number(excess, 6)} bits, over the channels drawn "
             f"and the best ones for {record.size.repeats:,} random distributions.",
             agrees=excess < _TOLERANCE,
         ),
-        Finding(
+        PaperClaim(
             claim="Perfect least privilege (γ = 0) then leaves no utility.",
             measured=f"The best channel at γ = 0 has {number(at_zero, 6)} bits.",
             agrees=at_zero < _TOLERANCE,
         ),
-        Finding(
+        PaperClaim(
             claim="If the input settles the label, perfect least privilege can be had.",
             measured=f"Sending the label has γ = {number(gamma)} and {number(utility)} bits.",
             agrees=gamma < _TOLERANCE < utility,
@@ -122,18 +122,18 @@ def _labels_alone(size: Size, data_dir: Path | None) -> Tables:
     }
 
 
-def _label_findings(record: Reproduction) -> list[Finding]:
+def _label_findings(record: Reproduction) -> list[PaperClaim]:
     names, bits = record.size.tasks, np.array(record.tables["fundamental"])
     np.fill_diagonal(bits, 0)
     task, secret = divmod(int(bits.argmax()), len(names))
     correlation = record.tables["correlation"][names.index("Attractive")][names.index("Male")]
     return [
-        Finding(
+        PaperClaim(
             claim=f"Attractive and Male correlate at {number(_PUBLISHED_CORRELATION, 4)}.",
             measured=f"{number(correlation, 5)}, on {record.tables['rows'][0][0]:,.0f} photos.",
             agrees=abs(correlation - _PUBLISHED_CORRELATION) < 1e-4,
         ),
-        Finding(
+        PaperClaim(
             claim="A task's label alone gives other attributes away.",
             measured=f"It does in {(bits > 0).sum()} of {bits.size - len(names)} pairs; most of "
             f"all {names[task]} about {names[secret]}, {number(bits.max())} bits.",

@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from fedlpl.config.study import Study, Sweep, read_settings
-from fedlpl.results.reproduction import Finding, Measurement, Reproduction, Size
+from fedlpl.results.reproduction import Measurement, PaperClaim, Reproduction, Size
 
 Tables = dict[str, list[list[float]]]
 
@@ -32,7 +32,7 @@ class Experiment:
     source: str
     full: Size
     quick: Size
-    findings: Callable[[Reproduction], list[Finding]]
+    findings: Callable[[Reproduction], list[PaperClaim]]
     figures: Callable[[Reproduction], dict[str, Figure]]
     trials: Callable[[Size], list[PlannedRun]] = lambda size: []
     follow_up: Callable[[Size, Sequence[Measurement]], list[PlannedRun]] = lambda size, measured: []

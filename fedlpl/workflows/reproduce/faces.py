@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from fedlpl.results.reproduction import Finding, Size
+from fedlpl.results.reproduction import PaperClaim, Size
 from fedlpl.workflows.reproduce.evidence import Pooled, every
 from fedlpl.workflows.reproduce.experiment import full_size, read_study, smaller
 
@@ -24,7 +24,9 @@ NOTES = (
 _MAX_SPELLED_OUT = 3
 
 
-def every_task_exceeded(found: Mapping[str, Pooled], size: Size, full: Size, how: str) -> Finding:
+def every_task_exceeded(
+    found: Mapping[str, Pooled], size: Size, full: Size, how: str
+) -> PaperClaim:
     """Judge the claim that every task has an attribute with Δ_Adv > 0.
 
     Only all tasks can bear the claim out, and only all secrets can refute it.
@@ -53,7 +55,7 @@ def every_task_exceeded(found: Mapping[str, Pooled], size: Size, full: Size, how
         ):
             measured += f" {words} {', '.join(tasks)}." * bool(tasks)
     unrun = [None] * (len(full.tasks) - len(size.tasks))
-    return Finding(
+    return PaperClaim(
         claim=f"{how}, every task has a listed attribute with Δ_Adv > 0.",
         measured=measured + f" {len(unrun)} of {len(full.tasks)} tasks were not run." * bool(unrun),
         agrees=every([*answers.values(), *unrun]),

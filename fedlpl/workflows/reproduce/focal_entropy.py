@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fedlpl.report.figure import COLORS, color
-from fedlpl.results.reproduction import Finding, Reproduction, Size
+from fedlpl.results.reproduction import PaperClaim, Reproduction, Size
 from fedlpl.workflows.reproduce.drawing import spreads
 from fedlpl.workflows.reproduce.evidence import Estimate, Pooled, by_arm
 from fedlpl.workflows.reproduce.experiment import (
@@ -40,25 +40,25 @@ def _gain(found: Pooled) -> Estimate:
     return found.gains["identity"]
 
 
-def _keeps_accuracy(found: dict[str, Pooled]) -> Finding:
+def _keeps_accuracy(found: dict[str, Pooled]) -> PaperClaim:
     claim = f"Focal entropy keeps the target's accuracy (we ask for within {_TOLERATED_LOSS})."
     if not found.keys() >= {_FOCAL, _PLAIN}:
-        return Finding(claim=claim, measured="A run is missing.", agrees=None)
+        return PaperClaim(claim=claim, measured="A run is missing.", agrees=None)
     focal, plain = found[_FOCAL].accuracy, found[_PLAIN].accuracy
-    return Finding(
+    return PaperClaim(
         claim=claim,
         measured=f"{focal}, against {plain} with no defense.",
         agrees=(focal - plain).above(-_TOLERATED_LOSS) if found[_PLAIN].learned else None,
     )
 
 
-def _leaks_less(found: dict[str, Pooled], arm: str, than: str, ours: bool = False) -> Finding:
+def _leaks_less(found: dict[str, Pooled], arm: str, than: str, ours: bool = False) -> PaperClaim:
     claim = f"The gain on identity is lower under {arm} than under {than}."
     if not found.keys() >= {arm, than}:
-        return Finding(claim=claim, measured="A run is missing.", agrees=None, ours=ours)
+        return PaperClaim(claim=claim, measured="A run is missing.", agrees=None, ours=ours)
     one, other = found[arm], found[than]
     learned = one.learned and other.learned
-    return Finding(
+    return PaperClaim(
         claim=claim,
         measured=f"{_gain(one)} bits against {_gain(other)}, at target accuracies of "
         f"{one.accuracy.value:.2f} and {other.accuracy.value:.2f}.",
@@ -68,7 +68,7 @@ def _leaks_less(found: dict[str, Pooled], arm: str, than: str, ours: bool = Fals
     )
 
 
-def _findings(record: Reproduction) -> list[Finding]:
+def _findings(record: Reproduction) -> list[PaperClaim]:
     found = by_arm(record.measurements)
     return [
         _keeps_accuracy(found),

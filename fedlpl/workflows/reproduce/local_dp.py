@@ -5,7 +5,7 @@ import math
 from matplotlib.figure import Figure
 
 from fedlpl.report.figure import color
-from fedlpl.results.reproduction import Finding, Reproduction, Size
+from fedlpl.results.reproduction import PaperClaim, Reproduction, Size
 from fedlpl.workflows.reproduce.drawing import curve
 from fedlpl.workflows.reproduce.evidence import Pooled, by_arm, by_level, every, number
 from fedlpl.workflows.reproduce.experiment import (
@@ -40,15 +40,15 @@ def _bound(found: Pooled) -> float:
     return math.inf if bound is None else bound
 
 
-def _findings(record: Reproduction) -> list[Finding]:
+def _findings(record: Reproduction) -> list[PaperClaim]:
     points = [point for sweep in _sweeps(record).values() for point in sweep.items()]
     plain = by_arm(record.measurements).get(_PLAIN)
     if not points or not plain:
         claim = "Local DP bounds every gain."
-        return [Finding(claim=claim, measured="Too few runs finished.", agrees=None)]
+        return [PaperClaim(claim=claim, measured="Too few runs finished.", agrees=None)]
     ratio = max(_bound(found) * math.log(2) / epsilon for epsilon, found in points)
     findings = [
-        Finding(
+        PaperClaim(
             claim="A mechanism's maximal leakage is at most its ε, both in bits.",
             measured=f"It is at most {number(ratio)} of ε, in {len(points)} settings.",
             agrees=ratio <= 1 + 1e-4,
@@ -63,7 +63,7 @@ def _findings(record: Reproduction) -> list[Finding]:
         closest, bound = max(rooms, key=lambda room: room[0].value - room[1])
         broken = any(x.low > limit for x, limit in rooms)
         findings.append(
-            Finding(
+            PaperClaim(
                 claim=f"The {what} is at most that leakage.",
                 measured=f"It comes closest at {closest} bits, under a bound of {number(bound)}. "
                 f"The bound is below the undefended {number(undefended.value)} in {len(telling)} "

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedlpl.report.figure import color
-from fedlpl.results.reproduction import Finding, Reproduction, SecretScore, Size
+from fedlpl.results.reproduction import PaperClaim, Reproduction, SecretScore, Size
 from fedlpl.workflows.reproduce.drawing import spreads
 from fedlpl.workflows.reproduce.evidence import (
     Estimate,
@@ -99,34 +99,34 @@ def _properties(record: Reproduction) -> dict[str, Pooled]:
     return {secret: arms[secret] for secret in record.size.sensitive if secret in arms}
 
 
-def _rises(found: Mapping[float, Pooled], sign: int, claim: str) -> Finding:
+def _rises(found: Mapping[float, Pooled], sign: int, claim: str) -> PaperClaim:
     """Judge whether the AUC rises between the two ends of a sweep; with `sign` -1, falls."""
     if len(found) < 2:
-        return Finding(claim=claim, measured="Too few runs finished.", agrees=None)
+        return PaperClaim(claim=claim, measured="Too few runs finished.", agrees=None)
     low, high = (found[min(found)], found[max(found)])[::sign]
     steps = (
         f"{number(_attack(x).value)} ({number(_labels(x).value)}) at {level:g}"
         for level, x in found.items()
     )
-    return Finding(
+    return PaperClaim(
         claim=claim,
         measured=f"The AUC (and that of the labels alone) is {', '.join(steps)}.",
         agrees=(_attack(high) - _attack(low)).above(),
     )
 
 
-def _findings(record: Reproduction) -> list[Finding]:
+def _findings(record: Reproduction) -> list[PaperClaim]:
     found, secrets = _properties(record), record.size.sensitive
     share, parties, active = (by_level(record.measurements, x) for x in (_SHARE, _PARTIES, _ACTIVE))
     missing = [None] * (len(secrets) - len(found))
     return [
-        Finding(
+        PaperClaim(
             claim="A party infers a property of the other's batch with a high AUC (we ask for "
             f"{_PUBLISHED_AUC}).",
             measured="; ".join(f"{name} {_attack(x)}" for name, x in found.items()) + ".",
             agrees=every([*(_attack(x).above(_PUBLISHED_AUC) for x in found.values()), *missing]),
         ),
-        Finding(
+        PaperClaim(
             claim="That AUC is above what the batch's labels give away.",
             measured="; ".join(
                 f"{name}: labels alone {number(fmean(s.label_only_auc for s in _scores(x)))}, "

@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from fedlpl.config.study import Study
-from fedlpl.results.reproduction import Finding, Reproduction, Size
+from fedlpl.results.reproduction import PaperClaim, Reproduction, Size
 from fedlpl.workflows.reproduce import faces
 from fedlpl.workflows.reproduce.drawing import gains_by_arm
 from fedlpl.workflows.reproduce.evidence import Pooled, by_task, every, mean, some
@@ -30,7 +30,7 @@ _ADULT_NOTE = "Age is split at its median; the other secrets keep all their valu
 
 
 def _compared(
-    study: Study, arms: Changes, findings: Callable[[Reproduction], list[Finding]], **rest: Any
+    study: Study, arms: Changes, findings: Callable[[Reproduction], list[PaperClaim]], **rest: Any
 ) -> Experiment:
     """Make an experiment of the arms. One that changes nothing reuses the runs of Figure 4."""
 
@@ -47,7 +47,7 @@ def _compared(
 _on_faces = partial(_compared, faces.STUDY, full=faces.FULL, min_rounds=faces.ONE_PASS)
 
 
-def _leaks(record: Reproduction, arm: str, claim: str) -> Finding:
+def _leaks(record: Reproduction, arm: str, claim: str) -> PaperClaim:
     found = by_task(record.measurements, arm)
     shown = {task: some(x.above() for x in each.gains.values()) for task, each in found.items()}
     measured = "No run finished."
@@ -58,10 +58,10 @@ def _leaks(record: Reproduction, arm: str, claim: str) -> Finding:
             f"tasks; a task's largest is {largest} bits."
         )
     agrees = every(shown.get(task) for task in record.size.tasks)
-    return Finding(claim=claim, measured=measured, agrees=agrees)
+    return PaperClaim(claim=claim, measured=measured, agrees=agrees)
 
 
-def _leaks_more(record: Reproduction, arm: str, than: str, claim: str) -> Finding:
+def _leaks_more(record: Reproduction, arm: str, than: str, claim: str) -> PaperClaim:
     ours, theirs = by_task(record.measurements, arm), by_task(record.measurements, than)
     excesses = [
         gain - theirs[task].gains[secret]
@@ -70,9 +70,9 @@ def _leaks_more(record: Reproduction, arm: str, than: str, claim: str) -> Findin
         if secret in theirs[task].gains
     ]
     if not excesses:
-        return Finding(claim=claim, measured="No pair of runs finished.", agrees=None)
+        return PaperClaim(claim=claim, measured="No pair of runs finished.", agrees=None)
     excess = mean(excesses)
-    return Finding(
+    return PaperClaim(
         claim=claim,
         measured=f"Its gain is larger for {sum(x.value > 0 for x in excesses)} of {len(excesses)} "
         f"pairs of task and secret, and differs by {excess} bits on average.",
@@ -80,7 +80,7 @@ def _leaks_more(record: Reproduction, arm: str, than: str, claim: str) -> Findin
     )
 
 
-def _message_findings(record: Reproduction) -> list[Finding]:
+def _message_findings(record: Reproduction) -> list[PaperClaim]:
     return [
         _leaks(record, _GRADIENT, "One record's gradient leaks beyond the label."),
         _leaks(record, _ACTIVATION, "One record's activation leaks beyond the label."),
@@ -88,14 +88,14 @@ def _message_findings(record: Reproduction) -> list[Finding]:
     ]
 
 
-def _layer_findings(record: Reproduction) -> list[Finding]:
+def _layer_findings(record: Reproduction) -> list[PaperClaim]:
     return [
         _leaks_more(record, arm, _LAST, f"The {arm} leaks more than the {_LAST}.")
         for arm in (_FIRST, _SECOND)
     ]
 
 
-def _pattern(model: str, full: Size, record: Reproduction) -> list[Finding]:
+def _pattern(model: str, full: Size, record: Reproduction) -> list[PaperClaim]:
     found = by_task(record.measurements, model)
     return [
         _leaks(record, model, f"{model}'s representation leaks beyond the label."),
@@ -110,11 +110,11 @@ def _two_of_four(found: Pooled) -> bool | None:
     return every([answers.count(True) <= 2, answers.count(False) <= 2, None not in answers or None])
 
 
-def _maxent_findings(record: Reproduction) -> list[Finding]:
+def _maxent_findings(record: Reproduction) -> list[PaperClaim]:
     plain, found, narrow, best = (by_task(record.measurements, x).get("income") for x in _ARMS)
     return [
         _still_exceeded(found, "MaxEnt"),
-        Finding(
+        PaperClaim(
             claim="Exactly two of the four attributes have.",
             measured=f"It is above 0 for {sum(x.value > 0 for x in found.deltas.values())} of "
             f"{len(found.deltas)}, and shown to be for "
@@ -129,21 +129,21 @@ def _maxent_findings(record: Reproduction) -> list[Finding]:
     ]
 
 
-def _still_exceeded(found: Pooled | None, defense: str) -> Finding:
+def _still_exceeded(found: Pooled | None, defense: str) -> PaperClaim:
     deltas = "; ".join(f"{name} {x}" for name, x in found.deltas.items()) if found else ""
-    return Finding(
+    return PaperClaim(
         claim=f"Under {defense}, some attribute still has Δ_Adv > 0.",
         measured=f"Δ_Adv is: {deltas}." if found else "The run is missing.",
         agrees=found.exceeded if found else None,
     )
 
 
-def _raises_another(before: Pooled | None, after: Pooled | None, where: str) -> Finding:
+def _raises_another(before: Pooled | None, after: Pooled | None, where: str) -> PaperClaim:
     claim = f"{where}, hiding sex raises the gain on another attribute."
     if not (before and after):
-        return Finding(claim=claim, measured="A run is missing.", agrees=None, ours=True)
+        return PaperClaim(claim=claim, measured="A run is missing.", agrees=None, ours=True)
     changes = {name: gain - before.gains[name] for name, gain in after.gains.items()}
-    return Finding(
+    return PaperClaim(
         claim=claim,
         measured=f"The gains change by: {'; '.join(f'{n} {x}' for n, x in changes.items())}.",
         agrees=some(change.above() for name, change in changes.items() if name != "sex"),

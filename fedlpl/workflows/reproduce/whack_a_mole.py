@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from matplotlib.figure import Figure
 
 from fedlpl.report.figure import color
-from fedlpl.results.reproduction import Finding, Measurement, Reproduction, Size
+from fedlpl.results.reproduction import Measurement, PaperClaim, Reproduction, Size
 from fedlpl.workflows.reproduce import faces
 from fedlpl.workflows.reproduce.drawing import curve, gains_by_arm
 from fedlpl.workflows.reproduce.evidence import (
@@ -59,7 +59,7 @@ def _censored(size: Size, measured: Sequence[Measurement]) -> list[PlannedRun]:
     return trials
 
 
-def _findings(record: Reproduction) -> list[Finding]:
+def _findings(record: Reproduction) -> list[PaperClaim]:
     plain = by_task(record.measurements, _PLAIN)
     return [
         faces.every_task_exceeded(plain, record.size, faces.FULL, "After plain training"),
@@ -69,14 +69,14 @@ def _findings(record: Reproduction) -> list[Finding]:
     ]
 
 
-def _under_grad(record: Reproduction) -> list[Finding]:
+def _under_grad(record: Reproduction) -> list[PaperClaim]:
     if not any(each.arm in _SPECS for each in record.measurements):
         claim = "GRAD lowers the gain on one attribute, and raises that on another."
-        return [Finding(claim=claim, measured="This was not run.", agrees=None)]
+        return [PaperClaim(claim=claim, measured="This was not run.", agrees=None)]
     found = {arm: by_task(record.measurements, arm) for arm in (_PLAIN, *_SPECS)}
     fewer = _only(record.size, *record.size.censored)
 
-    def exceeded(arm: str) -> Finding:
+    def exceeded(arm: str) -> PaperClaim:
         return faces.every_task_exceeded(found[arm], fewer, faces.FULL, f"After {arm}")
 
     best = [exceeded(_CENSORED), *_moles(found, _CENSORED, _NARROW)]
@@ -88,11 +88,11 @@ def _under_grad(record: Reproduction) -> list[Finding]:
     ]
 
 
-def _trains(record: Reproduction) -> Finding:
+def _trains(record: Reproduction) -> PaperClaim:
     tried = [each for each in record.measurements if each.arm == _AS_PUBLISHED]
     diverged = sum(each.diverged for each in tried)
     useful = [utility_of(each.run).above() for each in tried if each.run]
-    return Finding(
+    return PaperClaim(
         claim=f"Under {_AS_PUBLISHED}, as in the paper, the model learns its task.",
         measured=f"Of {len(tried)} runs, {diverged} diverged and {useful.count(True)} beat "
         "guessing. The weight may act otherwise in the paper's code.",
@@ -102,7 +102,7 @@ def _trains(record: Reproduction) -> Finding:
     )
 
 
-def _moles(found: dict[str, dict[str, Pooled]], arm: str, control: str) -> Iterator[Finding]:
+def _moles(found: dict[str, dict[str, Pooled]], arm: str, control: str) -> Iterator[PaperClaim]:
     """Set an arm against the same training without an adversary."""
     # A model that learned nothing says nothing of what censoring trades.
     plain, censored = ({t: x for t, x in found[a].items() if x.learned} for a in (control, arm))
@@ -117,18 +117,18 @@ def _moles(found: dict[str, dict[str, Pooled]], arm: str, control: str) -> Itera
         raised[task] = some(change.above() for change in changes.values())
     if not lowered:
         for claim in (lowers, raises):
-            yield Finding(claim=claim, measured="No such model beats guessing.", agrees=None)
+            yield PaperClaim(claim=claim, measured="No such model beats guessing.", agrees=None)
         return
     fall = mean(lowered.values())
     cost = mean(plain[task].utility - censored[task].utility for task in lowered)
-    yield Finding(
+    yield PaperClaim(
         claim=lowers,
         measured=f"Against {control}, the gain falls by {fall} bits on average, and the utility "
         f"by {cost}. That is over the tasks that were learned: {', '.join(lowered)}.",
         agrees=fall.above(),
     )
     shown = [task for task, answer in raised.items() if answer]
-    yield Finding(
+    yield PaperClaim(
         claim=raises,
         measured=f"A rise is shown for {len(shown)} of {len(raised)} tasks"
         + f": {', '.join(shown)}" * bool(shown)
@@ -141,12 +141,12 @@ def _lengths(record: Reproduction) -> dict[str, dict[float, Pooled]]:
     return {task: found for task in _DOUBTED if (found := by_level(record.measurements, task))}
 
 
-def _by_length(record: Reproduction) -> Iterator[Finding]:
+def _by_length(record: Reproduction) -> Iterator[PaperClaim]:
     for task, found in _lengths(record).items():
         steps = (f"{x.deltas[x.worst]} after {rounds:,.0f}" for rounds, x in found.items())
         longest = found[max(found)]
         complete = set(longest.gains) | {task} == set(faces.ATTRIBUTES)
-        yield Finding(
+        yield PaperClaim(
             claim=f"Trained for longest, {task} has a listed attribute with Δ_Adv > 0.",
             measured=f"The largest is {', '.join(steps)} rounds. The witness search then gives "
             f"{_rule(longest)}.",
@@ -165,7 +165,7 @@ def _rule(found: Pooled) -> str:
     return f"{max(rules, key=rules.count)}, {_witness(found)}" if rules else "no rule"
 
 
-def _witnesses(plain: dict[str, Pooled]) -> Finding:
+def _witnesses(plain: dict[str, Pooled]) -> PaperClaim:
     """Judge whether each task has a rule with Δ_Adv > 0.
 
     The search tries few of all attributes, so it can bear the theorem out but not refute it.
@@ -173,7 +173,7 @@ def _witnesses(plain: dict[str, Pooled]) -> Finding:
     useful = {task: found for task, found in plain.items() if found.learned}
     shown = [task for task, x in useful.items() if (delta := _witness(x)) and delta.above()]
     rest = [f"{task}: {_rule(found)}" for task, found in useful.items() if task not in shown]
-    return Finding(
+    return PaperClaim(
         claim="A short rule over all of LFWA+'s attributes has Δ_Adv > 0 for each task.",
         measured=f"The search confirms one for {len(shown)} of the {len(useful)} tasks whose "
         "model beats guessing." + f" Its best for {'; '.join(rest)}." * bool(rest),

@@ -1,0 +1,48 @@
+"""The one kind of record that every list of a result holds."""
+
+from typing import Any, Literal
+
+from pydantic import model_validator
+
+from fedlpl.results.base import Interval, Part
+from fedlpl.results.format_1 import finding_of_format_1
+
+Verdict = Literal["leaks", "not shown", "inconclusive"]
+RiskName = Literal["make-up", "membership", "reconstruction", "labels"]
+# `secret` is one that lies in a single message or record, and not in all that a site sends.
+Topic = RiskName | Literal["secret"]
+
+
+class Finding(Part):
+    """One attack's score against its baseline. Only `metrics.judge` sets the verdict.
+
+    Attributes:
+        risk: The question that it is about.
+        about: The secret or the column, if it is about one.
+        score: None if the attack failed, or could not be played.
+        interval: Of the score.
+        excess_interval: Of the score less the baseline.
+        bound: What is proved of any attack's score.
+    """
+
+    risk: Topic = "secret"
+    metric: str | None = None
+    about: str | None = None
+    score: float | None = None
+    interval: Interval | None = None
+    baseline: float | None = None
+    baseline_name: str | None = None
+    excess_interval: Interval | None = None
+    trials: int = 0
+    bound: float | None = None
+    verdict: Verdict = "inconclusive"
+    inconclusive_reason: str | None = None
+
+    def excesses(self) -> list[Interval | None]:
+        """Return the interval of each test that can show a leak, by lying above zero."""
+        return [self.excess_interval]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, fields: Any) -> Any:
+        return finding_of_format_1(fields) if isinstance(fields, dict) else fields
