@@ -119,7 +119,7 @@ def test_a_broken_attack_is_failed_and_never_a_low_score(bench):
         assert (entry.score, entry.verdict, entry.failed_trials) == (None, "inconclusive", 3)
         assert words in entry.cause
     assert (sound.cause, sound.trials) == (None, 3)
-    assert "no better than a blind guess" in sound.inconclusive_reason
+    assert "on these 3 trials" in sound.inconclusive_reason
     assert "Failed: mine.py:Mine:mode=nan" in outcome.stdout
     assert 'class="wrong"' in Path("o/report.html").read_text()
 
