@@ -12,7 +12,7 @@ import time
 import torch
 
 from fedlpl.attacks.inversion.client_model import ClientModel, MessageModel
-from fedlpl.attacks.inversion.matching import Matcher
+from fedlpl.attacks.inversion.matching import GradientMatcher
 from fedlpl.models.catalog import build_model
 from fedlpl.models.layer_gradients import per_sample_gradients
 from fedlpl.models.network import Network, Records, seeded
@@ -55,7 +55,7 @@ def inversion_step(device):
     guesses = batch.inputs.view(30, 8, -1)
     targets = torch.nn.functional.one_hot(batch.labels).float().view(30, 8, -1)
     message = network.gradient(network.loss(batch))
-    matcher = Matcher(ClientModel(network.module, batch.inputs[0]), message, MessageModel())
+    matcher = GradientMatcher(ClientModel(network.module, batch.inputs[0]), message, MessageModel())
     guesses = guesses.clone().requires_grad_()
     return lambda: torch.autograd.grad(matcher.cosine(guesses, targets).sum(), guesses)[0]
 

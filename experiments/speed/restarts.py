@@ -15,7 +15,7 @@ from torch.nn.functional import cosine_similarity, cross_entropy, one_hot
 
 from fedlpl import Study
 from fedlpl.attacks.inversion.descent import signed_adam
-from fedlpl.attacks.inversion.matching import Matcher
+from fedlpl.attacks.inversion.matching import GradientMatcher
 from fedlpl.attacks.reconstruction.tableak import TabLeak
 from fedlpl.games.messages import message_knowledge
 from fedlpl.games.reconstruction import Reconstruction
@@ -28,7 +28,7 @@ ATTACK, STEPS, REPEATS = TabLeak(), 20, 3
 
 
 def ours(known, message, labels, starts):
-    matcher = Matcher(known.client, message, known.recipe)
+    matcher = GradientMatcher(known.client, message, known.recipe)
     targets = one_hot(labels, known.classes).float().expand(len(starts), -1, -1)
 
     def loss(free):

@@ -30,10 +30,10 @@ class FedMia(RunAttack):
 
     def prepare(self, known: MessageKnowledge, suspects: Suspects | None) -> Follower:
         assert suspects is not None
-        return _Follower(known, suspects)
+        return _MembershipFollower(known, suspects)
 
 
-class _Follower(Follower):
+class _MembershipFollower(Follower):
     """Each third of the attacker's records has one use: to whiten, to standardize, to shadow."""
 
     def __init__(self, known: MessageKnowledge, suspects: Suspects) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.attacks.inversion.client_model import ClientModel, MessageModel, without_draws
-from fedlpl.attacks.inversion.matching import Matcher
+from fedlpl.attacks.inversion.matching import GradientMatcher
 from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.turn import State, Step
 from fedlpl.modalities.spaces import Space
@@ -88,7 +88,7 @@ class MessageKnowledge:
             message, records = self.shadow(number)
             order = torch.arange(len(records), device=self.device).view(self.steps, -1).T.flatten()
             targets = nn.functional.one_hot(records.labels[order], self.classes).to(message)
-            matcher = Matcher(self.client, message, recipe)
+            matcher = GradientMatcher(self.client, message, recipe)
             losses.append(matcher.cosine(records.inputs[order][None], targets[None]).detach())
         return float(torch.cat(losses).mean().clamp(min=0))
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from fedlpl.defenses.layout import Columns, Grouping, Layout
+from fedlpl.defenses.layout import Columns, Layout, SimilarValues
 from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.proofs import Privacy
@@ -115,7 +115,7 @@ class LossDefense(Defense):
         """The attributes that it needs in `Records.secrets`."""
         return ()
 
-    def groupings(self, columns: Columns) -> list[Grouping]:
+    def groupings(self, columns: Columns) -> list[SimilarValues]:
         """Return the values of a secret that it treats as alike; attackers are scored on those."""
         return []
 

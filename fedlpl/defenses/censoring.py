@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedlpl.common import adam
 from fedlpl.common.words import counted
 from fedlpl.defenses.base import Hiding, LossDefense
-from fedlpl.defenses.heads import Adversary, Design, divergence, mean
+from fedlpl.defenses.heads import Adversary, AdversaryDesign, divergence, mean
 from fedlpl.defenses.layout import Layout
 from fedlpl.defenses.narrow import Narrow, radius
 from fedlpl.defenses.turn import State
@@ -55,14 +55,14 @@ class Adversarial(Hiding, Narrow):
             "the training, which the server sees"
         )
 
-    def design(self, layout: Layout) -> Design:
+    def design(self, layout: Layout) -> AdversaryDesign:
         code, (units, *extent) = self.code_width(layout), layout.shape(layout.cut)
         training = self.model_dump(include={"depth", "units", "rate", "steps", "memory"})
         inputs = (code or units) * math.prod(extent)
-        return Design(inputs, code, radius(layout), sees_label=self.label, **training)
+        return AdversaryDesign(inputs, code, radius(layout), sees_label=self.label, **training)
 
 
-class Contest(Objective):
+class AdversarialObjective(Objective):
     """What the objectives with an `adversary` for the secrets share: its steps and the warm-up."""
 
     adversary: Adversary
@@ -84,7 +84,7 @@ class Contest(Objective):
         self.adversary.replay(features, batch.labels, batch.secrets, state, name)
 
 
-class Opposed(Contest):
+class Opposed(AdversarialObjective):
     """The adversary learns the secrets, and the encoder makes it wrong, or else unsure."""
 
     def __init__(

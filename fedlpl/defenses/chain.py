@@ -21,7 +21,7 @@ from fedlpl.defenses.base import (
     ServerDefense,
     probed_noise,
 )
-from fedlpl.defenses.layout import Columns, Grouping, Layout
+from fedlpl.defenses.layout import Columns, Layout, SimilarValues
 from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.proofs import Privacy
@@ -93,7 +93,7 @@ class Chain:
     def calibrated(self, plan: Plan) -> "Chain":
         return Chain(tuple(link.calibrated(plan) for link in self.links))
 
-    def groupings(self, columns: Columns) -> list[Grouping]:
+    def groupings(self, columns: Columns) -> list[SimilarValues]:
         return [grouping for link in self.on_loss for grouping in link.groupings(columns)]
 
     def adapted(self, model: nn.Sequential, layout: Layout) -> nn.Sequential:

@@ -12,9 +12,9 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
-from fedlpl.defenses.censoring import Adversarial, Contest, Weight
-from fedlpl.defenses.heads import Adversary, Design, divergence, mean, standardized
-from fedlpl.defenses.layout import Attribute, Columns, Grouping, Layout
+from fedlpl.defenses.censoring import Adversarial, AdversarialObjective, Weight
+from fedlpl.defenses.heads import Adversary, AdversaryDesign, divergence, mean, standardized
+from fedlpl.defenses.layout import Attribute, Columns, Layout, SimilarValues
 from fedlpl.errors import InputError
 from fedlpl.models.network import Objective, Records
 from fedlpl.models.random_layers import followed_by
@@ -39,7 +39,7 @@ class Focal(Adversarial):
             raise ValueError("similar and group both say which values are alike; give only one")
         return self
 
-    def groupings(self, columns: Columns) -> list[Grouping]:
+    def groupings(self, columns: Columns) -> list[SimilarValues]:
         secrets = [columns(name, "hide") for name in self.hide]
         found = [self._grouping(s, columns) for s in secrets if s.values >= _MIN_VALUES]
         if not found and (self.similar or self.group):
@@ -60,7 +60,7 @@ class Focal(Adversarial):
         groupings = {name: by_rule.get(layout.secrets[name].rule) for name in self.hide}
         return Fork(layout, self, groupings)
 
-    def _grouping(self, secret: Attribute, columns: Columns) -> Grouping:
+    def _grouping(self, secret: Attribute, columns: Columns) -> SimilarValues:
         half = secret.values // 2
         if self.group is None:
             size = self.similar or min(_SIMILAR, half)
@@ -69,7 +69,7 @@ class Focal(Adversarial):
                     f"similar is {size}, over half of the {secret.values} values of "
                     f"{secret.rule}, which would favor the others; use at most {half}"
                 )
-            return Grouping(secret.rule, f"among {size} guesses", size=size)
+            return SimilarValues(secret.rule, f"among {size} guesses", size=size)
         column = _joined(self.group, columns)
         counts = np.zeros((secret.values, column.values))
         np.add.at(counts, (secret.codes, column.codes), 1)
@@ -79,16 +79,16 @@ class Focal(Adversarial):
                 f"{self.group} puts no 2 to {half} values of {secret.rule} into one group; "
                 "choose another column, or use similar"
             )
-        return Grouping(secret.rule, f"its group by {self.group}", groups=groups)
+        return SimilarValues(secret.rule, f"its group by {self.group}", groups=groups)
 
 
-class Fork(Contest):
+class Fork(AdversarialObjective):
     """The residual part and three of the four heads. The model is the target part and its head."""
 
     targets: Tensor
 
     def __init__(
-        self, layout: Layout, defense: Focal, groupings: dict[str, Grouping | None]
+        self, layout: Layout, defense: Focal, groupings: dict[str, SimilarValues | None]
     ) -> None:
         super().__init__(layout, defense)
         width, secrets = layout.width(layout.cut), [layout.hidden(name) for name in groupings]
@@ -98,7 +98,7 @@ class Fork(Contest):
         self.groupings = list(groupings.values())
         self.residual = _twin_of_the_cut_layer(layout)
         self.adversary = Adversary(defense.design(layout), secrets, balanced=True)
-        self.task_adversary = Adversary(Design(width), targets, balanced=True)
+        self.task_adversary = Adversary(AdversaryDesign(width), targets, balanced=True)
         self.secret_head = nn.Linear(width, sum(self.adversary.sizes))
 
     def step_size(self, parameter: nn.Parameter) -> float:
@@ -143,7 +143,7 @@ class SoftmaxForEach(nn.Module):
         return logits @ self.projection.to(logits)
 
 
-def similar(grouping: Grouping, scores: Tensor, truth: Tensor) -> Tensor:
+def similar(grouping: SimilarValues, scores: Tensor, truth: Tensor) -> Tensor:
     """[record, value]: the true value and those that are like it."""
     if grouping.groups is not None:
         groups = torch.from_numpy(grouping.groups).to(truth)

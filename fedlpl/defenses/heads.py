@@ -17,7 +17,7 @@ _MAX_VALUES_REPLAYED = 2**20  # by one client
 
 
 @dataclass(frozen=True)
-class Design:
+class AdversaryDesign:
     """An adversary's shape and training. It reads a `code` of that width, or else all `inputs`."""
 
     inputs: int
@@ -42,7 +42,9 @@ class Adversary(nn.Module):
     shares: Tensor
     priors: Tensor
 
-    def __init__(self, design: Design, attributes: Sequence[Hidden], balanced: bool) -> None:
+    def __init__(
+        self, design: AdversaryDesign, attributes: Sequence[Hidden], balanced: bool
+    ) -> None:
         super().__init__()
         self.design = design
         self.columns = [attribute.column for attribute in attributes]

@@ -39,7 +39,7 @@ class Hidden:
 
 
 @dataclass(frozen=True)
-class Grouping:
+class SimilarValues:
     """Which values of a secret count as similar: fixed `groups`, or else the `size` likeliest."""
 
     rule: str

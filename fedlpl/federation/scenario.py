@@ -21,7 +21,7 @@ from fedlpl.data.properties import Property, parse_secret
 from fedlpl.data.split import Split
 from fedlpl.defenses.base import GradientDefense
 from fedlpl.defenses.chain import Chain
-from fedlpl.defenses.layout import Attribute, Grouping, Layout
+from fedlpl.defenses.layout import Attribute, Layout, SimilarValues
 from fedlpl.defenses.plan import Plan
 from fedlpl.federation.attendance import Attendance
 from fedlpl.federation.schedule import Releases, Schedule
@@ -222,7 +222,7 @@ class Scenario:
         )
 
     @cached_property
-    def groupings(self) -> list[Grouping]:
+    def groupings(self) -> list[SimilarValues]:
         """Those of every defense, so that all runs are scored on the same."""
         columns = partial(read_column, self.dataset)
         found = (each for d in self.defenses.values() for each in d.groupings(columns))

@@ -13,7 +13,7 @@ from fedlpl_record.exchanges import FORMAT, MEAN, SENT, SERVERS, Content, file_o
 Keys = dict[str, list[str]]
 
 
-class Reply(BaseModel):
+class StoredReply(BaseModel):
     node: int
     keys: Keys
     partition: int | None = None
@@ -23,7 +23,7 @@ class Reply(BaseModel):
     unread: dict[str, int] = {}
 
 
-class Exchange(Stored):
+class StoredExchange(Stored):
     """What one file says of itself. Earlier formats lack fields that have defaults."""
 
     format: int = FORMAT
@@ -31,7 +31,7 @@ class Exchange(Stored):
     round: int
     time: float
     sent: Keys
-    replies: list[Reply]
+    replies: list[StoredReply]
     failed: list[int]
     sent_in: str | None = Field(None, pattern=r"^\w+$")
     settings: dict[str, float] = {}
@@ -44,7 +44,7 @@ class Exchange(Stored):
 @dataclass(frozen=True)
 class Listed:
     path: Path
-    about: Exchange
+    about: StoredExchange
 
     @property
     def is_servers(self) -> bool:
@@ -53,7 +53,7 @@ class Listed:
 
     def read(self) -> tuple[Content, dict[int, Content]]:
         """Return what was sent, and each node's reply. Where only a mean is known, it is that."""
-        about, arrays = self.about, container.read_arrays(self.path, Exchange)[1]
+        about, arrays = self.about, container.read_arrays(self.path, StoredExchange)[1]
 
         def content(owner: object, keys: Keys) -> Content:
             return {
@@ -70,7 +70,9 @@ class Listed:
             raise container.damaged(self.path, f"it lacks the array {error}") from None
         if about.sent_in and replies:
             name = file_of(Path(), about.run, about.round, about.sent_in).name
-            other = Listed(path := self.path.with_name(name), container.read_about(path, Exchange))
+            other = Listed(
+                path := self.path.with_name(name), container.read_about(path, StoredExchange)
+            )
             if other.about.replies:
                 raise container.damaged(self.path, "it points to another reply for what was sent")
             sent = other.read()[0]
@@ -80,7 +82,7 @@ class Listed:
 def runs_in(trace: Path) -> dict[int, list[Listed]]:
     """Return each run's files in order of rounds, and the runs in order of time."""
     files = [
-        Listed(path, container.read_about(path, Exchange))
+        Listed(path, container.read_about(path, StoredExchange))
         for path in sorted((trace / SERVER).glob(f"*/[0-9]*{SUFFIX}"))
     ]
     runs: dict[int, list[Listed]] = {

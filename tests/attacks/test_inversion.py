@@ -9,7 +9,7 @@ from torch.nn.functional import cosine_similarity, cross_entropy, one_hot
 
 from fedlpl.attacks.inversion.client_model import ClientModel, MessageModel
 from fedlpl.attacks.inversion.descent import lbfgs, signed_adam
-from fedlpl.attacks.inversion.matching import Matcher
+from fedlpl.attacks.inversion.matching import GradientMatcher
 from fedlpl.attacks.inversion.pooling import aligned, pooled
 from fedlpl.defenses.base import clipped
 from fedlpl.errors import DivergenceError
@@ -63,7 +63,7 @@ def gradient(model, records, targets):
 def test_all_restarts_at_once_equal_autograd_on_each(name):
     model, records, targets = case(name)
     message = gradient(model, records[0], targets[0]).detach()
-    matcher = Matcher(ClientModel(model, records[0, 0]), message, MessageModel())
+    matcher = GradientMatcher(ClientModel(model, records[0, 0]), message, MessageModel())
     records.requires_grad_()
     targets = (targets + 0.1).div(1.3).requires_grad_()
     each = torch.stack([gradient(model, *pair) for pair in zip(records, targets, strict=True)])
@@ -91,7 +91,7 @@ def test_no_tensor_is_left_on_the_cpu_or_read_back(name, recipe):
     model, records, targets = (each.to("meta") for each in case(name, restarts=2))
     client = ClientModel(model, records[0, 0])
     message = torch.empty(sum(p.numel() for p in model.parameters()), device="meta")
-    matcher = Matcher(client, message, recipe)
+    matcher = GradientMatcher(client, message, recipe)
     table = Table([None, 2, 3], records.new_zeros(6), records.new_ones(6))
 
     def loss(free):

@@ -11,7 +11,7 @@ from torch.nn.functional import one_hot
 
 from fedlpl import Study
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
-from fedlpl.attacks.inversion.matching import Matcher
+from fedlpl.attacks.inversion.matching import GradientMatcher
 from fedlpl.attacks.registry import ATTACKS, parse_attack
 from fedlpl.federation.job import Trained
 from fedlpl.games import batches
@@ -227,7 +227,7 @@ def test_the_true_batch_explains_what_the_flower_client_sent(rows, intercepted, 
     true = scenario.records.take(dealt, known.device)
     given = true.inputs[None], one_hot(true.labels, 2).float()[None]
     adapted, naive = (
-        Matcher(known.client, sent.message, recipe).cosine(*given).item()
+        GradientMatcher(known.client, sent.message, recipe).cosine(*given).item()
         for recipe in (known.recipe, type(known.recipe)())
     )
     assert adapted < most

@@ -17,7 +17,7 @@ from fedlpl.defenses.censoring import Bottleneck
 from fedlpl.defenses.eraser import erase, fit_eraser, moments
 from fedlpl.defenses.focal import SoftmaxForEach, focal_target, similar
 from fedlpl.defenses.heads import divergence
-from fedlpl.defenses.layout import Attribute, Grouping, Hidden, Layout
+from fedlpl.defenses.layout import Attribute, Hidden, Layout, SimilarValues
 from fedlpl.defenses.narrow import Narrow
 from fedlpl.defenses.turn import Step
 from fedlpl.metrics.leakage import Trials, group_score
@@ -199,8 +199,8 @@ def test_the_focal_target():
 
 def test_similar_values_come_from_scores_or_from_groups():
     scores, truth = torch.tensor([[0.0, 3, 1, 2]]), torch.tensor([0])
-    assert similar(Grouping("", "", size=2), scores, truth).tolist() == [[1, 1, 0, 0]]
-    groups = Grouping("", "", groups=np.array([5, 2, 5, 2]))
+    assert similar(SimilarValues("", "", size=2), scores, truth).tolist() == [[1, 1, 0, 0]]
+    groups = SimilarValues("", "", groups=np.array([5, 2, 5, 2]))
     assert similar(groups, scores, truth).tolist() == [[1, 0, 1, 0]]
 
 

@@ -19,7 +19,7 @@ _MAX_RECORDS_FOR_PRODUCTS = 128  # their cost grows with the square of it
 _SIGN_SOFTNESS = 0.15  # of the gradient's root mean square
 
 
-class Matcher:
+class GradientMatcher:
     """Scores candidates of [restart, record, ...], with targets of [restart, record, class].
 
     `lenses` reweigh dense layers in `cosine`: a gradient g is compared as `left.T @ g @ right`.

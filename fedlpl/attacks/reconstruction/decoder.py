@@ -50,7 +50,7 @@ class Decoder(MessageAttack):
         own = known.sample(min(_MAX_RECORDS, _MAX_VALUES // math.prod(shape)))
         rows, records = _released(own, known), known.space.standardized(own.inputs)
         generator = known.generator("decoder")
-        build = partial(_Inverse, rows.cpu(), shape, records.cpu())
+        build = partial(_DecoderNetwork, rows.cpu(), shape, records.cpu())
         network = seeded(build, integer_seed(known.seed, "decoder")).to(known.device)
         optimizer = torch.optim.Adam(network.parameters(), _RATE, fused=True)
         decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
@@ -72,7 +72,7 @@ class Decoder(MessageAttack):
         return best
 
 
-class _Inverse(nn.Module):
+class _DecoderNetwork(nn.Module):
     """From standardized activations to the difference from the mean record."""
 
     center: Tensor

@@ -11,7 +11,7 @@ from torch import Tensor
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.inversion.client_model import Factors
 from fedlpl.attacks.inversion.descent import lbfgs, signed_adam, stepped
-from fedlpl.attacks.inversion.matching import Matcher
+from fedlpl.attacks.inversion.matching import GradientMatcher
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import recovered_targets
 from fedlpl.modalities.spaces import Space
@@ -44,7 +44,10 @@ class Dlg(Search):
     restarts: Restarts = 4
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
-        matcher, shape = Matcher(known.client, seen.message, known.recipe), known.space.shape
+        matcher, shape = (
+            GradientMatcher(known.client, seen.message, known.recipe),
+            known.space.shape,
+        )
         targets = self._targets(seen, known)
         features = math.prod(shape)
         width = features + (known.classes if targets is None else 0)
@@ -81,7 +84,7 @@ class InvertingGradients(Search):
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         space = known.space
         lenses = known.once(_louder_biases) if space.smooth and known.precise else None
-        matcher = Matcher(known.client, seen.message, known.recipe, lenses)
+        matcher = GradientMatcher(known.client, seen.message, known.recipe, lenses)
         targets = recovered_targets(seen.message, known, self.restarts)
 
         def loss(records: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch.nn.functional import normalize, one_hot, pad
 
 from fedlpl.attacks.base import Guess, Intercept
 from fedlpl.attacks.inversion.descent import annealed, signed_adam
-from fedlpl.attacks.inversion.matching import Matcher
+from fedlpl.attacks.inversion.matching import GradientMatcher
 from fedlpl.attacks.inversion.pooling import aligned
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import recovered_labels
@@ -90,7 +90,7 @@ class _Surrogate:
         plain = replace(protocol, model=model, recipe=Recipe(local=protocol.recipe.local))
         one = replace(known, protocol=plain, batch_size=known.records, steps=1, senders=1)
         client, message = one.client, message * known.once(_adams_divisors)
-        self._client, self._matcher = client, Matcher(client, message, one.recipe)
+        self._client, self._matcher = client, GradientMatcher(client, message, one.recipe)
         self.by_first_layer = (
             isinstance(known.space, Table)
             and client.starts_dense

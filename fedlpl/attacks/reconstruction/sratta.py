@@ -21,10 +21,10 @@ class Sratta(RunAttack):
     needs: ClassVar[tuple[str, ...]] = ("gradients", "table", "dense input")
 
     def prepare(self, known: MessageKnowledge, suspects: Suspects | None) -> Follower:
-        return _Follower(known)
+        return _RecordCollector(known)
 
 
-class _Follower(Follower):
+class _RecordCollector(Follower):
     def __init__(self, known: MessageKnowledge) -> None:
         self._known = known
         self._found = torch.zeros(0, *known.space.shape, device=known.device)

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from fedlpl.attacks.base import Guess, Intercept
 from fedlpl.attacks.inversion.client_model import Factors
 from fedlpl.attacks.inversion.descent import signed_adam
-from fedlpl.attacks.inversion.matching import Matcher
+from fedlpl.attacks.inversion.matching import GradientMatcher
 from fedlpl.attacks.inversion.pooling import aligned, pooled
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import recovered_targets
@@ -76,11 +76,11 @@ class Cosine(TableSearch):
         return Guess(table.nearest(restarts[best_when_rounded(table, matcher, restarts, targets)]))
 
 
-def _matcher(seen: Intercept, known: MessageKnowledge) -> Matcher:
+def _matcher(seen: Intercept, known: MessageKnowledge) -> GradientMatcher:
     """Those units magnify a rare category's coordinates, and would magnify noise on them too."""
     exact = known.client.starts_dense and known.precise and known.misfit < _EXACT
     lenses = {known.client.dense[0]: known.once(_standardizing)} if exact else None
-    return Matcher(known.client, seen.message, known.recipe, lenses)
+    return GradientMatcher(known.client, seen.message, known.recipe, lenses)
 
 
 def _moments(known: MessageKnowledge) -> tuple[Tensor, Tensor]:
@@ -101,5 +101,7 @@ def table_of(known: MessageKnowledge) -> Table:
     return known.space
 
 
-def best_when_rounded(table: Table, matcher: Matcher, restarts: Tensor, targets: Tensor) -> int:
+def best_when_rounded(
+    table: Table, matcher: GradientMatcher, restarts: Tensor, targets: Tensor
+) -> int:
     return int(matcher.cosine(table.nearest(restarts), targets[: len(restarts)]).argmin())

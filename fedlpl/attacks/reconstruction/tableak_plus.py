@@ -9,7 +9,7 @@ from torch.nn.functional import one_hot
 from fedlpl.attacks.base import Guess, Intercept
 from fedlpl.attacks.inversion.client_model import Factors
 from fedlpl.attacks.inversion.descent import annealed, signed_adam
-from fedlpl.attacks.inversion.matching import Matcher
+from fedlpl.attacks.inversion.matching import GradientMatcher
 from fedlpl.attacks.inversion.pooling import aligned, pooled
 from fedlpl.attacks.inversion.subspace import SubspaceTest
 from fedlpl.attacks.knowledge import MessageKnowledge
@@ -70,7 +70,7 @@ class TabLeakPlus(TableSearch):
     ) -> tuple[Tensor, Tensor]:
         table = table_of(known)
         lenses = known.once(_suited_whitening) if known.precise else None
-        matcher = Matcher(known.client, seen.message, known.recipe, lenses)
+        matcher = GradientMatcher(known.client, seen.message, known.recipe, lenses)
         targets = one_hot(labels, known.classes).to(seen.message).expand(self.restarts, -1, -1)
         prior = TablePrior(seen, known, labels, self.restarts)
         # The weight that makes the loss a log posterior, if the misfit is Gaussian noise.

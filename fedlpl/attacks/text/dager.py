@@ -16,7 +16,7 @@ from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.errors import RunError
 from fedlpl.modalities.token_space import Tokens
 from fedlpl.models.network import Network, token_table
-from fedlpl.models.pretrained.layers import Block, Frame, parts_of
+from fedlpl.models.pretrained.layers import Frame, TransformerBlock, parts_of
 
 _CLEAR_GAP = 8.0  # between neighboring singular values
 _LOST_TO_NORMS = 2  # directions that a normalized input never takes, however many there are
@@ -77,7 +77,7 @@ class Dager(MessageAttack):
             if not clear and usual >= rank - _LOST_TO_NORMS:
                 return Guess(spare, doubt=_outnumbered(usual, rank))
             most = space.shape[0] if clear else int(lengths.median())
-            texts = _Search(frame, blocks, spans, known.records).texts(most)
+            texts = _PrefixSearch(frame, blocks, spans, known.records).texts(most)
         blurred = not (
             clear or known.protocol.defense.on_message or known.protocol.defense.on_gradient
         )
@@ -97,7 +97,9 @@ def _outnumbered(tokens: int, rank: int) -> str:
     )
 
 
-def _gradient(network: Network, message: Tensor, block: Block) -> tuple[Tensor, Tensor | None]:
+def _gradient(
+    network: Network, message: Tensor, block: TransformerBlock
+) -> tuple[Tensor, Tensor | None]:
     """Return the gradient of its attention's projections, and the A that they take inputs through.
 
     A fresh adapter has B = 0, so only B has a gradient.
@@ -123,8 +125,10 @@ def _span(gradient: Tensor, adapter: Tensor | None, usual_rank: int) -> _Span:
     return _Span(adapter, directions[:, rank:].to(gradient), gap)
 
 
-class _Search:
-    def __init__(self, frame: Frame, blocks: list[Block], spans: list[_Span], records: int) -> None:
+class _PrefixSearch:
+    def __init__(
+        self, frame: Frame, blocks: list[TransformerBlock], spans: list[_Span], records: int
+    ) -> None:
         self._frame, self._blocks, self._spans, self._records = frame, blocks, spans, records
         table = token_table(frame)
         assert table is not None

@@ -34,12 +34,12 @@ class HiddenStates(MessageAttack):
     steps: Steps = 32
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
-        inverse = known.once(_Inverse)
+        inverse = known.once(_StateInverter)
         with known.network.predicting():
             return Guess(torch.stack([inverse.text(row, self.steps) for row in seen.message]))
 
 
-class _Inverse:
+class _StateInverter:
     """Its own states go through the defense too, so it learns what that lets through."""
 
     def __init__(self, known: MessageKnowledge) -> None:
@@ -156,4 +156,5 @@ def _ridge(inputs: Tensor, targets: Tensor) -> Tensor:
     sizes = inputs.double().norm(dim=0).cpu() + 1e-15
     ridge = Ridge(_RIDGE, fit_intercept=False)
     ridge.fit((inputs.cpu() / sizes).numpy(), targets.double().cpu().numpy())
-    return (torch.from_numpy(ridge.coef_) / sizes).reshape(-1, len(sizes)).T.to(inputs)
+    weights: Tensor = torch.from_numpy(ridge.coef_) / sizes
+    return weights.reshape(-1, len(sizes)).T.to(inputs)

@@ -13,7 +13,7 @@ from fedlpl.common.words import listed
 from fedlpl.data.dataset import FEW, Reading
 from fedlpl.data.readers import identifiers, values
 from fedlpl.data.readers.categories import read_categories, some_of
-from fedlpl.data.readers.identifiers import Sign
+from fedlpl.data.readers.identifiers import PersonSign
 from fedlpl.data.readers.outliers import outliers
 from fedlpl.data.readers.personal import personal_data
 from fedlpl.data.readers.spellings import MAX_SHOWN, Spellings
@@ -50,7 +50,7 @@ class ReadColumn:
     reading: Reading
     evidence: set[str] = field(default_factory=set)
     notices: tuple[str, ...] = ()
-    sign: Sign | None = None
+    sign: PersonSign | None = None
     as_people: "ReadColumn | None" = None
 
 

@@ -60,7 +60,7 @@ _OPAQUE = r"^([0-9a-f]{12,}|[0-9a-f-]{36}|[1-9]\d{8,}|\d{3}-\d\d-\d{4})$"
 
 
 @dataclass(frozen=True)
-class Sign:
+class PersonSign:
     """That a column names people: `plainly`, or else only possibly. The lowest `rank` is best."""
 
     plainly: bool = False
@@ -76,7 +76,7 @@ def words(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
 
 
-def sign_of_people(spellings: Spellings, personal: str | None) -> Sign | None:
+def sign_of_people(spellings: Spellings, personal: str | None) -> PersonSign | None:
     """`personal` is what `personal_data` says of the column."""
     header, sample, distinct = words(spellings.name), spellings.sample, len(spellings.distinct)
 
@@ -89,25 +89,25 @@ def sign_of_people(spellings: Spellings, personal: str | None) -> Sign | None:
     if by_name or mostly(_A_SUBJECTS_ID) or (personal == "e-mail addresses" and "mail" in header):
         coded = bool(personal) or mostly(r"\d")
         if distinct < MIN_IDENTIFIERS:  # too few to study apart; as words, they are kinds of people
-            return Sign() if coded else None
+            return PersonSign() if coded else None
         if ("subject" in header and not coded) or (not by_name and _names_others(header)):
-            return Sign()
+            return PersonSign()
         role = next((at for at, role in enumerate(_SUBJECTS) if role in header), len(_SUBJECTS))
         complete = 2 * spellings.counts.sum() > len(spellings.codes)
-        return Sign(bool(complete) and not restarts(spellings), (role, header.count(" ")))
+        return PersonSign(bool(complete) and not restarts(spellings), (role, header.count(" ")))
     if distinct < MIN_IDENTIFIERS or _HEADS_THINGS.fullmatch(header) or restarts(spellings):
         return None
     if personal:
-        return None if _HEADS_A_PART_OF_A_NAME.fullmatch(header) else Sign()
+        return None if _HEADS_A_PART_OF_A_NAME.fullmatch(header) else PersonSign()
     one_prefix = len(pc.unique(pc.utf8_rtrim(sample, "0123456789"))) == 1
     numbered = one_prefix and mostly(r"^[a-z]+[-_ ]?\d+$")
     long = mostly(_OPAQUE) and np.ptp(pc.utf8_length(sample).to_numpy()) == 0
     named = _HEADS_AN_ID.fullmatch(header) or re.fullmatch(rf"({_OTHERS})( ?{_ID})?", header)
-    return Sign() if named or numbered or long else None
+    return PersonSign() if named or numbered or long else None
 
 
-def sign_of_any_identifier(spellings: Spellings) -> Sign | None:
-    return None if names_things(spellings.name) or restarts(spellings) else Sign()
+def sign_of_any_identifier(spellings: Spellings) -> PersonSign | None:
+    return None if names_things(spellings.name) or restarts(spellings) else PersonSign()
 
 
 def _names_others(header: str) -> bool:

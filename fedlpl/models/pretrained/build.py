@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedlpl.common.words import listed
 from fedlpl.errors import InputError
 from fedlpl.models.pretrained import files
-from fedlpl.models.pretrained.layers import Block, Call, Frame, Gap, MeanState
+from fedlpl.models.pretrained.layers import Call, Frame, Gap, MeanState, TransformerBlock
 from fedlpl.models.stages import freeze_constants
 
 _KEYS = ("k", "key", "k_proj", "k_lin")  # LoRA adapts queries and values (Hu et al., 2022)
@@ -73,7 +73,7 @@ def classifier(backbone: Any, padding: int, classes: int, rank: int | None) -> n
     frame = Frame(backbone, calls, padding, torch.equal(expected[0, :2], expected[1, :2]))
     stages: OrderedDict[str, nn.Module] = OrderedDict(embedding=frame)
     for place, layer in enumerate(layers):
-        stages[f"block{place + 1}"] = Block(layer, frame, place, projections)
+        stages[f"block{place + 1}"] = TransformerBlock(layer, frame, place, projections)
     stages |= {"pool": MeanState(norms), "output": nn.Linear(expected.shape[2], classes)}
     model = nn.Sequential(stages).train()
     freeze_constants(model, [])

@@ -63,7 +63,7 @@ class Frame(TokenStage):
         return calls
 
 
-class Block(TokenStage):
+class TransformerBlock(TokenStage):
     """`projections` name its layers that make the attention's queries, keys and values."""
 
     def __init__(self, layer: nn.Module, frame: Frame, place: int, projections: list[str]) -> None:
@@ -143,7 +143,7 @@ def _records_at_once(states: Tensor) -> int:
     return max(1, _TOKENS_AT_ONCE // states.shape[1])
 
 
-def parts_of(model: nn.Module) -> tuple[Frame | None, list[Block]]:
+def parts_of(model: nn.Module) -> tuple[Frame | None, list[TransformerBlock]]:
     """Return its frame and its blocks, which only a pretrained transformer has."""
     frame = next((layer for layer in model.modules() if isinstance(layer, Frame)), None)
-    return frame, [layer for layer in model.modules() if isinstance(layer, Block)]
+    return frame, [layer for layer in model.modules() if isinstance(layer, TransformerBlock)]

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from fedlpl.common.words import listed
-from fedlpl.storage.exchanges import Listed, Reply
+from fedlpl.storage.exchanges import Listed, StoredReply
 
 Turn = tuple[int, int]  # a round and a node
 
@@ -59,7 +59,7 @@ def gaps(every: Sequence[Listed], attacked: Sequence[Listed], repeated: set[Turn
     yield from _short_rounds(every, stored, names)
 
 
-def unread_numbers(replies: Iterable[Reply]) -> tuple[str, bool]:
+def unread_numbers(replies: Iterable[StoredReply]) -> tuple[str, bool]:
     """Return the numbers in the replies' metrics and configs in words, and if they could matter."""
     counts = dict[str, int]()
     for reply in replies:
@@ -73,7 +73,7 @@ def unread_numbers(replies: Iterable[Reply]) -> tuple[str, bool]:
     return listed(words, _MAX_NAMED), len(counts) > min(len(usual), _MAX_USUAL_METRICS)
 
 
-def uneven_arrays(replies: Iterable[Reply]) -> str:
+def uneven_arrays(replies: Iterable[StoredReply]) -> str:
     """Name the arrays that some replies hold and others do not."""
     held = {frozenset(f"{x}/{key}" for x in each.keys for key in each.keys[x]) for each in replies}
     return listed(sorted(frozenset.union(*held) - frozenset.intersection(*held)), _MAX_NAMED)

@@ -7,7 +7,7 @@ from pathlib import Path
 from fedlpl.errors import InputError
 from fedlpl.sources.app.gaps import first_replies, gaps, unread_numbers
 from fedlpl.storage import exchanges
-from fedlpl.storage.exchanges import Listed, Reply
+from fedlpl.storage.exchanges import Listed, StoredReply
 from fedlpl_record.files import in_units
 
 _RECORD_THE_SUMS = (
@@ -26,7 +26,7 @@ class AppRun:
 
     id: int
     files: list[Listed]
-    met: list[Reply]
+    met: list[StoredReply]
     notices: list[str]
     gaps: list[str] = field(default_factory=list)
 
@@ -57,7 +57,7 @@ class AppRun:
         return [self._named.get(node, str(self.ids[node])) for node in self.nodes]
 
     @cached_property
-    def replies(self) -> dict[tuple[int, int], Reply]:
+    def replies(self) -> dict[tuple[int, int], StoredReply]:
         """By round and client."""
         return {
             (file.about.round, self.clients[reply.node]): reply
