@@ -4,7 +4,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fedlpl.common.types import check_type
+from fedlpl.common.validation import check_type
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.bench import Bench
 from fedlpl.config.parts import OutputSettings

@@ -1,11 +1,13 @@
-"""Plain words for what pydantic and misspellings complain of."""
+"""Plain words for bad input: a misspelled name, a wrong type, or what pydantic complains of."""
 
 import difflib
 from collections.abc import Iterable, Iterator
+from types import UnionType
 
 from pydantic import ValidationError
 
 from fedlpl.common.words import listed
+from fedlpl.errors import InputError
 
 _MAX_LISTED = 20
 
@@ -41,3 +43,17 @@ def complaints(error: ValidationError, fields: Iterable[str]) -> Iterator[tuple[
             yield field, f"is missing; add {field}=VALUE"
         else:
             yield field, f"is {fault['input']!r}, but {reason}" if field else reason
+
+
+def check_type(value: object, kind: type | UnionType, wanted: str) -> None:
+    """Raise InputError unless it is of this kind. The message names its type, and not its content.
+
+    >>> check_type(3, str, "load takes a path")
+    Traceback (most recent call last):
+    fedlpl.errors.InputError: load takes a path, and got a value of type int
+    """
+    if not isinstance(value, kind):
+        got = f"a value of type {type(value).__name__}"
+        if isinstance(value, type):
+            got = f"the class {value.__name__} itself"
+        raise InputError(f"{wanted}, and got {got}")

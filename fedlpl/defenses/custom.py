@@ -1,15 +1,18 @@
 """The bases of a user's own defense: on the message, on the loss, or at the server."""
 
+import inspect
+import pickle
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedlpl.defenses.base import PROBES, LossDefense, MessageDefense, ServerDefense
 from fedlpl.defenses.chain import Chain
-from fedlpl.defenses.hidden_state import hidden_state
 from fedlpl.defenses.layout import Layout
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
@@ -18,6 +21,12 @@ from fedlpl.models.network import Objective, Records
 from fedlpl.runtime.randomness import torch_rng
 
 _PROBED_CLIENTS = 20
+
+STATE_REMEDY = (
+    "to keep something for each client, override protect_with_state(self, messages, generator, "
+    "state) in place of protect, and keep tensors in the dict `state`"
+)
+_PLAIN = (dict, list, set, tuple, int, float, Tensor, np.ndarray)
 
 
 class CustomDefense(MessageDefense):
@@ -158,3 +167,33 @@ def _described(value: object) -> str:
     if isinstance(value, Tensor):
         return f"{value.dtype} of shape {list(value.shape)}"
     return type(value).__name__
+
+
+def hidden_state(defense: object, send: Callable[[], Tensor]) -> Iterator[str]:
+    """Name what changes between two like calls that differ. Noise, or a cache, is no state."""
+    first, before = send(), _snapshot(defense)
+    if torch.equal(first, send()):
+        return
+    if changed := [name for name, value in _snapshot(defense).items() if before.get(name) != value]:
+        yield (
+            f"it keeps state in {changed[0]}, which the clients and the attacker would all share, "
+            f"and which no checkpoint holds; {STATE_REMEDY}"
+        )
+
+
+def _snapshot(defense: object) -> dict[str, bytes]:
+    found = {**vars(defense), **(getattr(defense, "__pydantic_private__", None) or {})}
+    for kind in type(defense).__mro__:
+        if kind.__module__.partition(".")[0] in ("fedlpl", "pydantic", "builtins"):
+            continue
+        for name, member in vars(kind).items():
+            found[name] = member
+            if inspect.isfunction(member):
+                found |= {**member.__globals__, **inspect.getclosurevars(member).nonlocals}
+                found[f"the defaults of {name}"] = member.__defaults__, vars(member)
+    values = {}
+    for name, value in found.items():
+        if isinstance(value, _PLAIN) and not name.startswith("__"):
+            with suppress(Exception):  # it is never loaded, and need not be whole
+                values[name] = pickle.dumps(value)
+    return values

@@ -3,6 +3,10 @@
 A model that can be stacked gets its clipped gradients from `contributions`, without forming them.
 So do our models for text. Opacus takes the steps of our other models, and a user's other models
 pass each record alone.
+
+By person, it clips each person's mean gradient. Every person weighs the same: as much as `weight`
+records, which is the mean that people have. So a step is as long as one by records. A person who is
+only partly in a batch, as in a staged one, weighs that part.
 """
 
 import math
@@ -16,7 +20,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from fedlpl.defenses import by_person, opacus_tools
+from fedlpl.defenses import opacus_tools
 from fedlpl.defenses.base import Delta, Epsilon, GradientDefense, Norm
 from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
@@ -25,7 +29,7 @@ from fedlpl.defenses.turn import GradientFunction, State, Step
 from fedlpl.models.layer_gradients import contributed_by_rules
 from fedlpl.models.network import Network, Records, flatten
 from fedlpl.models.own_gradients import contributed
-from fedlpl.models.per_sample import Contributions, PerSampleGradients
+from fedlpl.models.per_sample import Block, Contributions, Dense, Outer, PerSampleGradients
 from fedlpl.models.stages import takes_tokens
 from fedlpl.results.guarantees import Guarantee
 from fedlpl.theory import gaussian
@@ -131,11 +135,11 @@ class DpSgd(GradientDefense):
         if not self.by_person:
             return self.contributions
         people = _people_in(batch)
-        return partial(by_person.clipped_in_stack, people, shares, self.clip, self._weight)
+        return partial(_people_clipped_in_stack, people, shares, self.clip, self._weight)
 
     def _of_people(self, network: Network, batch: Records, _: Contributions) -> Tensor:
         named = replace(batch, people=_people_in(batch))
-        return by_person.clipped_sum(network, named, self.clip, self._weight)
+        return _people_clipped_sum(network, named, self.clip, self._weight)
 
     def noised(self, means: Tensor, batch_size: int, generator: torch.Generator) -> Tensor:
         deviation = self._deviation / batch_size
@@ -213,3 +217,59 @@ def _people_in(batch: Records) -> Tensor:
 def _history(state: State) -> opacus_tools.History:
     rows = state[_ACCOUNTANT].tolist() if _ACCOUNTANT in state else []
     return tuple((noise, rate, int(steps)) for noise, rate, steps in rows)
+
+
+def _people_clipped_sum(network: Network, batch: Records, clip: float, weight: float) -> Tensor:
+    """Return the sum of what the people of a batch contribute, from one pass for each."""
+    assert batch.people is not None
+    total = network.weights.new_zeros(len(network.weights) + len(network.private))
+    for person in batch.people[:, 0].unique():
+        own = batch.subset((batch.people[:, 0] == person).nonzero()[:, 0].cpu().numpy())
+        assert own.people is not None
+        summed = network.gradient(network.loss(own))
+        drawn = summed.new_tensor(len(own))
+        total += summed * _person_factors(summed.norm(), drawn, own.people[0, 1], clip, weight)
+    return total
+
+
+def _people_clipped_in_stack(
+    people: Tensor, shares: Tensor, clip: float, weight: float, gradients: PerSampleGradients
+) -> PerSampleGradients:
+    """Return the same contributions for many clients' batches, without forming a gradient.
+
+    `shares` is [client, record], and is 0 for the records that only pad a batch.
+    """
+    rows = shares.flatten().nonzero()[:, 0]
+    keys = people[rows, 0] * len(shares) + rows // shares.shape[1]
+    rows = rows[keys.argsort(stable=True)]
+    sizes = keys.unique(return_counts=True)[1]
+    starts, scale = sizes.cumsum(0) - sizes, torch.zeros_like(gradients.scale)
+    for size in sizes.unique().tolist():
+        members = rows[starts[sizes == size][:, None] + torch.arange(size, device=rows.device)]
+        squares = torch.stack([_squared_norms(block, members) for block in gradients.blocks])
+        norms = squares.sum(dim=0).clamp(min=0).sqrt()
+        factors = _person_factors(
+            norms, norms.new_tensor(size), people[members[:, 0], 1], clip, weight
+        )
+        scale[members] = factors[:, None].to(scale)
+    return replace(gradients, scale=scale)
+
+
+def _person_factors(
+    norms: Tensor, drawn: Tensor, held: Tensor, clip: float, weight: float
+) -> Tensor:
+    """Return what multiplies each record's gradient, given the norm of the sum of those `drawn`."""
+    return (clip / (norms / drawn + 1e-6)).clamp(max=1.0) * weight / torch.maximum(drawn, held)
+
+
+def _squared_norms(block: Block, members: Tensor) -> Tensor:
+    """Of the sum over each row of `members`. In doubles, since large gradients may cancel."""
+
+    def products(vectors: Tensor) -> Tensor:
+        own = vectors[members].double()
+        return own @ own.mT
+
+    if isinstance(block, Outer):
+        return (products(block.errors) * products(block.inputs)).sum(dim=(1, 2))
+    assert isinstance(block, Dense), "a stack has only dense layers"
+    return products(block.rows).sum(dim=(1, 2))

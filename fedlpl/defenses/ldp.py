@@ -1,11 +1,19 @@
-"""Local DP with Gaussian noise: the whole message is clipped and noised as a single sample."""
+"""Local DP: each client clips and randomizes its whole message, as a single sample.
+
+`GaussianLdp` adds Gaussian noise. The others are pure: unbiased estimates of the clipped message,
+each with its exact maximal leakage.
+"""
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
+from typing import ClassVar
 
 import torch
+from scipy import special
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from fedlpl.defenses.base import (
     Delta,
@@ -19,8 +27,12 @@ from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.proofs import Privacy, local_proof
 from fedlpl.defenses.turn import State
-from fedlpl.theory import gaussian
-from fedlpl.theory.curves import Gaussian
+from fedlpl.theory import gaussian, mechanisms
+from fedlpl.theory.curves import Gaussian, Pure
+
+_MAX_VALUES_AT_ONCE = 2**20  # keeps the working copies small, however many rows there are
+
+_privunit_parameters = lru_cache(maxsize=256)(mechanisms.privunit_parameters)
 
 
 class GaussianLdp(MessageDefense):
@@ -66,3 +78,195 @@ class GaussianLdp(MessageDefense):
         secret = "secret with that many values" if plan.per_record else "yes-or-no secret"
         covered = f"a {secret} in one message"
         return Privacy([local_proof(plan, self.epsilon, self.delta, curve, covered)])
+
+
+class PureLdp(MessageDefense):
+    """`epsilon` is for one message. A subclass works in the unit ball of its own norm."""
+
+    delta: ClassVar[float] = 0.0
+    norm_order: ClassVar[int]
+
+    epsilon: Epsilon = 2.0
+    clip: Norm
+
+    @abstractmethod
+    def leakage_bits(self, size: int) -> float:
+        """The maximal leakage of one message of this many coordinates."""
+
+    @abstractmethod
+    def _estimates(self, directions: Tensor, lengths: Tensor, generator: torch.Generator) -> Tensor:
+        """A private, unbiased estimate of each unit row times its length, which is at most 1."""
+
+    @abstractmethod
+    def _deviation(self, size: int) -> float:
+        """Of one coordinate of the estimate of zero."""
+
+    def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
+        released = torch.empty_like(messages)
+        rows = max(1, _MAX_VALUES_AT_ONCE // messages.shape[1])
+        for start in range(0, len(messages), rows):
+            directions, norms = _polar(messages[start : start + rows], self.norm_order)
+            estimates = self._estimates(directions, (norms / self.clip).clamp(max=1), generator)
+            released[start : start + rows] = estimates * self.clip
+        return released
+
+    def expected(self, messages: Tensor) -> Tensor:
+        return clipped(messages, self.clip, self.norm_order)
+
+    def message_noise(self, plan: Plan) -> float:
+        return self.clip * self._deviation(plan.message_size)
+
+    def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
+        curve = partial(Pure, self.epsilon, self.leakage_bits(plan.message_size))
+        covered = "every attribute, from one message"
+        return Privacy([local_proof(plan, self.epsilon, self.delta, curve, covered)])
+
+
+class RandomizedResponse(PureLdp):
+    """Round to one of the 2d signed axes, then apply randomized response to that symbol."""
+
+    norm_order = 1
+    usual_strengths = "epsilon=8/4/2"
+
+    clip: Norm = 3.0
+
+    def leakage_bits(self, size: int) -> float:
+        return mechanisms.randomized_response_leakage_bits(self.epsilon, 2 * size)
+
+    def _estimates(self, directions: Tensor, lengths: Tensor, generator: torch.Generator) -> Tensor:
+        size = directions.shape[1]
+        cumulative = directions.abs().cumsum(dim=1, dtype=torch.float64)
+        mark = _uniform(lengths, generator) * cumulative[:, -1:]
+        own_axis = torch.searchsorted(cumulative, mark, right=True).clamp(max=size - 1)
+        own_symbol = 2 * own_axis + (directions.gather(1, own_axis) < 0)
+        any_symbol = (_uniform(lengths, generator) * 2 * size).long()
+        # A uniform symbol has mean zero, so it serves both to round a short vector and to lie.
+        honest = _uniform(lengths, generator) < lengths * self._honesty(size)
+        symbol = torch.where(honest, own_symbol, any_symbol)
+        value = (1 - 2 * (symbol % 2)).to(directions) / self._honesty(size)
+        return torch.zeros_like(directions).scatter_(1, symbol // 2, value)
+
+    def _deviation(self, size: int) -> float:
+        return 1 / self._honesty(size) / math.sqrt(size)
+
+    def _honesty(self, size: int) -> float:
+        """The chance of keeping the symbol, rather than drawing one of all 2d afresh."""
+        return -math.expm1(-self.epsilon) / (1 + (2 * size - 1) * math.exp(-self.epsilon))
+
+
+class Laplace(PureLdp):
+    """Clip the L1 norm and add Laplace noise to every coordinate."""
+
+    norm_order = 1
+    usual_strengths = "epsilon=8/4/2"
+
+    clip: Norm = 3.0
+
+    def leakage_bits(self, size: int) -> float:
+        return mechanisms.laplace_leakage_bits(self.epsilon, size)
+
+    def _estimates(self, directions: Tensor, lengths: Tensor, generator: torch.Generator) -> Tensor:
+        # Half a step off the generator's grid, so that it is symmetric and never reaches -1.
+        centered = 2 * _uniform(directions, generator) - 1 + 2**-53
+        noise = centered.abs().neg_().log1p_().copysign_(centered)
+        return directions * lengths + noise * (2 / self.epsilon)  # the ball's diameter is 2
+
+    def _deviation(self, size: int) -> float:
+        return math.sqrt(2) * 2 / self.epsilon
+
+
+class Duchi(PureLdp):
+    """Duchi, Jordan and Wainwright: a point of a sphere, more often on the message's side."""
+
+    norm_order = 2
+    usual_strengths = "epsilon=4/2/1"
+
+    clip: Norm = 0.03
+
+    def leakage_bits(self, size: int) -> float:
+        return mechanisms.duchi_leakage_bits(self.epsilon)
+
+    def _estimates(self, directions: Tensor, lengths: Tensor, generator: torch.Generator) -> Tensor:
+        poles = _on_the_sphere(directions, lengths, generator)
+        points = normalize(_gaussian(poles, generator), dim=1)
+        is_near = (points * poles).sum(dim=1, keepdim=True) > 0
+        goes_near = _uniform(lengths, generator) >= special.expit(-self.epsilon)
+        radius = mechanisms.duchi_radius(self.epsilon, poles.shape[1])
+        return points * torch.where(is_near == goes_near, radius, -radius)
+
+    def _deviation(self, size: int) -> float:
+        return mechanisms.duchi_radius(self.epsilon, size) / math.sqrt(size)
+
+
+class PrivUnit(PureLdp):
+    """PrivUnitG of Asi, Feldman and Talwar: Gaussian noise, tilted along the message."""
+
+    norm_order = 2
+    usual_strengths = "epsilon=8/2/1"
+
+    clip: Norm = 0.1
+
+    def leakage_bits(self, size: int) -> float:
+        return mechanisms.privunit_leakage_bits(self.epsilon, size)
+
+    def _estimates(self, directions: Tensor, lengths: Tensor, generator: torch.Generator) -> Tensor:
+        poles = _on_the_sphere(directions, lengths, generator)
+        tilt = _privunit_parameters(self.epsilon, poles.shape[1])
+        along = _tilted(tilt, lengths, generator)
+        noise = _gaussian(poles, generator)
+        shift = along.to(poles) - (noise * poles).sum(dim=1, keepdim=True)
+        return (noise + shift * poles) / tilt.mean
+
+    def protect_through(self, lens: Lens, messages: Tensor, generator: torch.Generator) -> Tensor:
+        norms = torch.linalg.vector_norm(messages, dim=1, keepdim=True)
+        lengths = (norms.double() / self.clip).clamp(max=1)
+        # An empty message has no pole; either way it gives noise alone.
+        poles = _on_the_sphere(lens(messages) / norms.where(norms > 0, 1), lengths, generator)
+        tilt = _privunit_parameters(self.epsilon, messages.shape[1])
+        noise, its_own = lens.noise_beside(poles, generator)
+        shift = _tilted(tilt, lengths, generator).to(poles) - its_own
+        return (noise + shift * poles) * (self.clip / tilt.mean)
+
+    def _deviation(self, size: int) -> float:
+        return math.sqrt((_privunit_parameters(self.epsilon, size).mse + 1) / size)
+
+
+def _tilted(
+    tilt: mechanisms.PrivUnitParameters, like: Tensor, generator: torch.Generator
+) -> Tensor:
+    """Draw PrivUnit's coordinate along each pole."""
+    above = _uniform(like, generator) < tilt.probability
+    quantiles = 1 - _uniform(like, generator)
+    return torch.where(
+        above, -_normal_below(-tilt.threshold, quantiles), _normal_below(tilt.threshold, quantiles)
+    )
+
+
+def _polar(rows: Tensor, order: int) -> tuple[Tensor, Tensor]:
+    """Unit directions, and a column of norms. A zero row points along the first axis."""
+    rows = rows.nan_to_num()  # a NaN that came out would give its input away
+    largest = rows.abs().amax(dim=1, keepdim=True)
+    scaled = rows / largest.where(largest > 0, 1)  # so that no norm overflows or underflows
+    scaled[:, :1] += largest == 0
+    norms = torch.linalg.vector_norm(scaled, order, dim=1, keepdim=True, dtype=torch.float64)
+    return scaled / norms.to(rows), norms * largest
+
+
+def _on_the_sphere(directions: Tensor, lengths: Tensor, generator: torch.Generator) -> Tensor:
+    """Each direction or its opposite, with the mean kept. That hides the length too."""
+    return directions * torch.where(_uniform(lengths, generator) < (1 + lengths) / 2, 1, -1)
+
+
+def _uniform(like: Tensor, generator: torch.Generator) -> Tensor:
+    """In double precision: single precision has no chance below e^-17."""
+    return torch.rand(like.shape, generator=generator, dtype=torch.float64, device=like.device)
+
+
+def _gaussian(like: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=like.device)
+
+
+def _normal_below(limit: float, quantiles: Tensor) -> Tensor:
+    """Quantiles of a standard normal cut off at `limit`, by logarithms since tails underflow."""
+    log_chances = quantiles.log().cpu().numpy() + special.log_ndtr(limit)
+    return torch.from_numpy(special.ndtri_exp(log_chances)).to(quantiles).clamp(max=limit)

@@ -69,11 +69,6 @@ def power_at(false_positives: float, epsilon: float, delta: float) -> float:
     return min(odds * false_positives + delta, 1 - (1 - false_positives - delta) / odds, 1.0)
 
 
-def touching_delta(false_positives: float, separation: float) -> float:
-    """The delta of the point on the curve at which `power_at` gives `power`."""
-    return delta_at(max(-separation * (ndtri(false_positives) + separation / 2), 0), separation)
-
-
 def _root(increasing: Callable[[float], float]) -> float:
     """The positive root of an increasing function."""
     low = high = 1.0

@@ -16,9 +16,8 @@ from fedlpl.config.study import Study
 from fedlpl.data import adult
 from fedlpl.data.dataset import Dataset
 from fedlpl.defenses.chain import Chain
-from fedlpl.defenses.custom import checked_protect
+from fedlpl.defenses.custom import STATE_REMEDY, checked_protect
 from fedlpl.defenses.eraser import fit_eraser
-from fedlpl.defenses.hidden_state import REMEDY
 from fedlpl.defenses.turn import State, Step
 from fedlpl.errors import InputError, RunError
 from fedlpl.federation.scenario import Scenario
@@ -106,7 +105,7 @@ def _row_faults(defense: Chain, size: int) -> Iterator[str]:
     elif not torch.equal(first, sent(rows)):
         yield (
             "protect gave two results for one input and one seed; draw only from the generator "
-            f"that it is given, and {REMEDY}"
+            f"that it is given, and {STATE_REMEDY}"
         )
         return
     if not torch.equal(first[0], sent(rows * torch.tensor([[1.0], [-9.0], [5.0]]))[0]):
@@ -137,7 +136,7 @@ def _round_faults(scenario: Scenario, protocol: Protocol) -> Iterator[str]:
         sent, _ = (_turn(shared, weights, *each) for each in zip(batches, steps, strict=True))
         fresh = Trainer(pickle.loads(traveled), scenario.device)
         if not torch.equal(sent, _turn(fresh, weights, batches[0], _step(number, moving))):
-            yield "a client's message depends on which worker makes it; " + REMEDY
+            yield "a client's message depends on which worker makes it; " + STATE_REMEDY
             return
 
 

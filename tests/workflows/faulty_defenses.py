@@ -5,8 +5,7 @@ from torch.nn.functional import normalize
 
 from fedlpl import CustomDefense
 from fedlpl.defenses.dp_sgd import DpSgd
-from fedlpl.defenses.ldp import GaussianLdp
-from fedlpl.defenses.pure_ldp import Laplace, RandomizedResponse
+from fedlpl.defenses.ldp import GaussianLdp, Laplace, RandomizedResponse
 from fedlpl.theory.gaussian import separation_for
 
 

@@ -14,9 +14,9 @@ from fedlpl.data.dataset import FEW, Dataset, is_numeric, rejoined
 from fedlpl.data.own import codings, persons
 from fedlpl.data.properties import parse_property
 from fedlpl.data.readers.columns import ReadColumn, Request
+from fedlpl.data.readers.file_names import names_a_split
 from fedlpl.data.readers.folders import Opened
 from fedlpl.data.readers.objects import Passed
-from fedlpl.data.readers.sites import names_a_split
 from fedlpl.data.unlabeled import labeled_rows, only_labeled
 from fedlpl.errors import InputError
 

@@ -14,10 +14,9 @@ from fedlpl.data.dataset import FEW, Reading
 from fedlpl.data.readers import identifiers, values
 from fedlpl.data.readers.categories import read_categories, some_of
 from fedlpl.data.readers.identifiers import PersonSign
-from fedlpl.data.readers.outliers import outliers
 from fedlpl.data.readers.personal import personal_data
 from fedlpl.data.readers.spellings import MAX_SHOWN, Spellings
-from fedlpl.data.readers.values import Parsed, Texts
+from fedlpl.data.readers.values import Doubles, Parsed, Texts
 from fedlpl.errors import InputError
 
 _MAX_STRAY_SPELLINGS = 5
@@ -37,6 +36,12 @@ _DOUBTS = {
     "date": "whose day and month could be either way round; pass --read dates=day-first or "
     "--read dates=month-first",
 }
+
+# Far more than the heavy tail of an income or a charge leaves between two values.
+_OUTLIER_GAP = 1000
+_MAX_OUTLIERS = 10
+_MIN_ROWS_FOR_OUTLIERS = 20
+_SPREAD_OF_A_CONSTANT = 1000.0  # a column of zeros may well hold one ordinary amount
 
 
 @dataclass(frozen=True)
@@ -283,11 +288,9 @@ def _for_strays(spellings: Spellings, stray: Bools, kind: str, has_kinds: bool) 
     return ", or ".join(remedies) or "blank such cells"
 
 
-def _clipped(
-    numbers: values.Doubles, spellings: Spellings
-) -> tuple[values.Doubles, tuple[str, ...]]:
+def _clipped(numbers: Doubles, spellings: Spellings) -> tuple[Doubles, tuple[str, ...]]:
     """Move outliers to the nearest of the other values, and say where they are."""
-    if not (far := outliers(numbers)).any():
+    if not (far := _outliers(numbers)).any():
         return numbers, ()
     clipped = numbers.clip(np.nanmin(numbers[~far]), np.nanmax(numbers[~far]))
     row, *others = np.flatnonzero(far).tolist()
@@ -303,3 +306,24 @@ def _clipped(
         f"would wreck training, and is clipped to {now}; correct it, or pass --read missing={text} "
         "or --read outliers=keep",
     )
+
+
+def _outliers(numbers: Doubles) -> Bools:
+    """Mark those that lie over a thousand times as far from the median as all the rest.
+
+    Standardizing on rows that lack such a number makes a huge input of it, and on rows that have
+    it makes a constant of the others.
+
+    >>> _outliers(np.array([*range(30), np.nan, 1e9])).nonzero()[0].tolist()
+    [31]
+    """
+    present = numbers[~np.isnan(numbers)]
+    if len(present) < _MIN_ROWS_FOR_OUTLIERS:
+        return np.zeros(len(numbers), bool)
+    median = np.median(present)
+    most = min(_MAX_OUTLIERS, len(present) // _MIN_ROWS_FOR_OUTLIERS)
+    farthest = np.sort(np.partition(np.abs(present - median), -most - 1)[-most - 1 :])
+    spreads = np.where(farthest > 0, farthest, _SPREAD_OF_A_CONSTANT)
+    beyond = farthest[1:][farthest[1:] > _OUTLIER_GAP * spreads[:-1]]
+    found: Bools = np.abs(numbers - median) >= beyond.min(initial=np.inf)
+    return found
