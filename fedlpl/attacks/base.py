@@ -76,7 +76,7 @@ class Attack(BaseModel):
 
     def unmet(self, granted: frozenset[str]) -> Iterator[str]:
         # What takes a table or a dense input takes numbers, which is the likelier thing to lack.
-        implied = ["numbers"] * bool({"table", "dense input"} & {*self.needs})
+        implied = ["numbers"] if {"table", "dense input"} & {*self.needs} else []
         return (NEEDS[need] for need in (*implied, *self.needs) if need not in granted)
 
     def tampered(self, model: nn.Sequential, known: MessageKnowledge) -> nn.Sequential:

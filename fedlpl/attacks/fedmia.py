@@ -75,11 +75,9 @@ class _MembershipFollower(Follower):
         """Choose the whitening under which shadow messages show their own records most plainly."""
         known, self._fitted_at = self._known, view.number
         self._similarity = Similarity(known.network, known.sample(self._size))
-        others = (
-            view.messages[0]
-            * (1 - 1 / len(view.clients))
-            * (len(view.messages) < len(view.clients))
-        )
+        others: Tensor | float = 0.0  # what the other clients add, if only their sum is seen
+        if len(view.messages) < len(view.clients):
+            others = view.messages[0] * (1 - 1 / len(view.clients))
         shifts, rows = [], range(2 * self._size, len(known.own))
         for number in range(
             min(_MAX_SHADOWS, math.ceil(_SHADOW_MEMBERS / (known.batch_size * known.steps)))

@@ -52,7 +52,7 @@ def _stored(request: ReproduceSettings, path: Path) -> "Reproduction":
     from fedlpl.results.reproduction import Reproduction
     from fedlpl.workflows.reproduce.run import judged
 
-    if sizes := [*["quick"] * request.quick, *request.sizes()]:
+    if sizes := ["quick"] if request.quick else [*request.sizes()]:
         raise InputError(f"--redraw keeps the stored size; leave out {flag(sizes[0])}")
     record = Reproduction.load(path)
     if record.experiment != request.name:

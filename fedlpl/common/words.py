@@ -10,7 +10,7 @@ def listed(names: Sequence[str], most: int | None, between: str = ", ") -> str:
     """
     shown = names[:most]
     more = len(names) - len(shown)
-    return between.join(shown) + f" and {more:,} more" * bool(more)
+    return between.join(shown) + (f" and {more:,} more" if more else "")
 
 
 def counted(count: int, noun: str) -> str:
@@ -18,4 +18,4 @@ def counted(count: int, noun: str) -> str:
     >>> counted(1, "round"), counted(1200, "round")
     ('1 round', '1,200 rounds')
     """
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -180,7 +180,7 @@ def _configured(value: object, as_text: ValidatorFunctionWrapHandler) -> object:
         value = _with_defaults(value)
     if isinstance(value, BaseModel):
         settings = ",".join(f"{key}={own}" for key, own in value if key in value.model_fields_set)
-        given = Given(type(value).__name__ + f":{settings}" * bool(settings))
+        given = Given(type(value).__name__ + (f":{settings}" if settings else ""))
         given.value = (value,)
         return given
     if isinstance(value, tuple) and value:

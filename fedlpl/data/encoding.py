@@ -177,7 +177,8 @@ def _category(cells: pd.Series, known: pd.Series, start: int, most: int) -> Cate
         counts = np.bincount(known.cat.codes.to_numpy(np.int64) + 1, minlength=seen[-1] + 1)
         seen = np.sort(seen[np.argsort(-counts[seen], kind="stable")[: most - 1]])
     categories = [known.cat.categories[code - 1] if code else None for code in seen.tolist()]
-    categories += [OTHER] * pooled
+    if pooled:
+        categories.append(OTHER)
     return Category(
         str(known.name), slice(start, start + len(categories)), tuple(categories), pooled
     )

@@ -97,7 +97,9 @@ def sites_in(dataset: Dataset, study: Study) -> list[Ints]:
     """Return each row's site, for each column that names sites. A site may be several clients."""
     columns = [] if dataset.site is None else [dataset.table[dataset.site]]
     if study.partition.startswith("by:"):
-        columns += [own] if (own := parse_partition(study, dataset).sites) is not None else []
+        sites = parse_partition(study, dataset).sites
+        if sites is not None:
+            columns.append(sites)
     return [column.cat.codes.to_numpy(np.int64) + 1 for column in columns]
 
 

@@ -51,7 +51,8 @@ class Adversary(nn.Module):
         self.sizes = [len(attribute.frequencies) for attribute in attributes]
         priors = torch.cat([each.by_label.log() for each in attributes], dim=1)
         self.register_buffer("priors", priors if design.sees_label else torch.zeros_like(priors))
-        widths = [design.inputs + design.sees_label * len(priors), *[design.units] * design.depth]
+        inputs = design.inputs + len(priors) if design.sees_label else design.inputs
+        widths = [inputs, *[design.units] * design.depth]
         self.layers = nn.ModuleList(map(nn.Linear, widths, [*widths[1:], sum(self.sizes)]))
         # Unbalanced, a head that is told nothing predicts the prior, not the uniform.
         weighs = balanced and not design.sees_label

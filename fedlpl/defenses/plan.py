@@ -115,4 +115,5 @@ def steps_an_epoch(records: int, batch_size: int) -> int:
     >>> [steps_an_epoch(records, 32) for records in (5, 64, 65, 66)]
     [1, 2, 2, 3]
     """
-    return max(1, math.ceil((records - (batch_size > 1)) / batch_size))
+    joining = 1 if batch_size > 1 else 0
+    return max(1, math.ceil((records - joining) / batch_size))

@@ -148,10 +148,8 @@ class Aggregating(Wrapper):
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
         replies, protocol, device = list(replies), self._protocol, self._device
-        weights, sent = (
-            vector(self.sent, device),
-            stacked([arrays_of(x)[WEIGHTS] for x in replies], device),
-        )
+        weights = vector(self.sent, device)
+        sent = stacked([arrays_of(reply)[WEIGHTS] for reply in replies], device)
         messages = protocol.sharing.message(weights, sent) / protocol.scale
         generator = torch_rng(self._seed, "aggregation", server_round, device=device)
         step = checked_aggregate(protocol.defense.at_server, messages, generator)
@@ -194,10 +192,8 @@ class Recorder(Wrapper):
         next_weights = weights if arrays is None else vector(arrays, self._device)
         shares, average = self._server.shares(clients), None
         if arrays is not None and self._server.steps:
-            average, next_weights = (
-                next_weights,
-                self._server.stepped(weights, next_weights, server_round),
-            )
+            average = next_weights
+            next_weights = self._server.stepped(weights, average, server_round)
             arrays[WEIGHTS] = to_array(next_weights)
         shares = None if shares is None else shares.to(self._device)
         self._observe(

@@ -180,9 +180,8 @@ class _Relaxed(torch.autograd.Function):
     def backward(context: Any, gradients: Tensor) -> tuple[Tensor, None]:
         shares, table = context.shares, context.table
         weighted = (gradients * table.span).mul_(shares)
-        return weighted.addcmul_(
-            shares, (weighted @ table.members) @ table.members.T, value=-1
-        ), None
+        by_column = (weighted @ table.members) @ table.members.T
+        return weighted.addcmul_(shares, by_column, value=-1), None
 
 
 @dataclass(frozen=True)

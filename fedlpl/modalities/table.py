@@ -62,10 +62,8 @@ class TableModality(Modality[Table]):
 
     def example(self, space: Table, encoding: AnyEncoding, pairs: Paired) -> Pairs:
         assert isinstance(encoding, Encoding)
-        columns, right = (
-            encoding.columns[:_MAX_COLUMNS],
-            right_cells(space, pairs)[:, :_MAX_COLUMNS],
-        )
+        columns = encoding.columns[:_MAX_COLUMNS]
+        right = right_cells(space, pairs)[:, :_MAX_COLUMNS]
         sure = None if pairs.confidence is None else pairs.confidence[:, :_MAX_COLUMNS].double()
         rows = [
             RowPair(

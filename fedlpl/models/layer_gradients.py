@@ -84,14 +84,14 @@ def _fitting(network: Network, sample: Records, records: int) -> list[bool]:
     positions, on_sequences = sample.inputs[0].numel(), sequence_parameters(network.module)
     room, fits = _MAX_SEQUENCE_VALUES // records, []
     for weight in network.all_parameters:
-        size = min(weight.numel(), positions * sum(weight.shape)) * (id(weight) in on_sequences)
-        size = (
-            min(size, positions * weight.shape[1])
-            if weight is token_table(network.module)
-            else size
-        )
+        size = 0
+        if id(weight) in on_sequences:
+            size = min(weight.numel(), positions * sum(weight.shape))
+        if weight is token_table(network.module):
+            size = min(size, positions * weight.shape[1])
         fits.append(size <= room)
-        room -= size * fits[-1]
+        if fits[-1]:
+            room -= size
     return fits
 
 

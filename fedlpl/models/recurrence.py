@@ -82,7 +82,8 @@ def _layers(cell: _Cell, inputs: Tensor, *rest: Any) -> tuple[Tensor, ...]:
         inputs = inputs.transpose(0, 1) if batch_first else inputs
         sizes, rows = [inputs.shape[1]] * len(inputs), inputs.flatten(0, 1)
     start, weights, biased, layers, dropout, training, both_ways = rest
-    starts, ways = [start] if isinstance(start, Tensor) else start, 1 + both_ways
+    starts = [start] if isinstance(start, Tensor) else start
+    ways = 2 if both_ways else 1
     each, ends = len(weights) // (layers * ways), []
     for layer in range(layers):
         rows = functional.dropout(rows, dropout, training) if layer and dropout else rows

@@ -39,7 +39,7 @@ class _StackedLinear(nn.Module):
         self.shape = layer.weight.shape
         self.has_bias = layer.bias is not None
         self.start, self.middle = start, start + layer.weight.numel()
-        self.end = self.middle + self.has_bias * layer.out_features
+        self.end = self.middle + layer.out_features if self.has_bias else self.middle
         # Autograd goes back only as far as something that wants a gradient.
         self.anchor = layer.weight.new_zeros(()).requires_grad_()
 

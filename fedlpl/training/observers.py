@@ -31,7 +31,9 @@ class Observer:
 
     def other_clients(self, clients: int) -> int:
         """How many other clients' messages are summed with the victim's."""
-        return max(clients - 1 - (self.own_client is not None), 0) if self.sees_sums else 0
+        if not self.sees_sums:
+            return 0
+        return max(clients - (1 if self.own_client is None else 2), 0)
 
     def see(self, view: RoundView, protocol: Protocol) -> RoundView:
         """Return what it sees of a round, in units of a gradient whatever was shared."""

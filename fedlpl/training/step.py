@@ -208,9 +208,8 @@ class Trainer:
         own = [*network.bottom_parameters, *network.all_parameters[len(network.parameters) :]]
         loss = weight * task + extra / step.expected_size
         gradients = torch.autograd.grad(loss, own, materialize_grads=True)
-        return self._sent(start, self._shared(flatten(gradients), step.state, batch)[None], [step])[
-            0
-        ]
+        shared = self._shared(flatten(gradients), step.state, batch)
+        return self._sent(start, shared[None], [step])[0]
 
     def split_message(self, weights: Tensor, batch: Records, step: Step) -> Tensor:
         """Return the whole model's gradient, as the server has it after a split step."""

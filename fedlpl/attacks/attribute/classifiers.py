@@ -167,9 +167,8 @@ def _weights(prior: Floats, tried: Floats, secrets: Ints) -> Floats:
         scores = log_softmax(prior + np.tensordot(weights, tried, 1), axis=1)
         miss = np.exp(scores)
         miss[trials, secrets] -= 1
-        return -scores[trials, secrets].sum() + weights @ weights, np.tensordot(
-            tried, miss
-        ) + 2 * weights
+        loss = -scores[trials, secrets].sum() + weights @ weights
+        return loss, np.tensordot(tried, miss) + 2 * weights
 
     none = np.zeros(len(tried))
     found = minimize(objective, none, jac=True, bounds=[(0, None)] * len(tried))

@@ -176,9 +176,8 @@ class ClientModel:
     def _errors(self, logits: Tensor, targets: Tensor) -> Tensor:
         if self._loss.is_plain:
             return _softmax(logits) - targets
-        return torch.autograd.grad(self._loss.expected(logits, targets), logits, create_graph=True)[
-            0
-        ]
+        loss = self._loss.expected(logits, targets)
+        return torch.autograd.grad(loss, logits, create_graph=True)[0]
 
     def _run(self, model: Callable[[Tensor], Tensor], records: Tensor) -> Tensor:
         self._calls = []

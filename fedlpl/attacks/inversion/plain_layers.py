@@ -49,7 +49,7 @@ def _by_channel(over_records: bool, flag: str) -> Callable[..., Tensor]:
 
         variance, mean = wide(running_var), wide(running_mean)
         if given[flag]:
-            axes = [0] * over_records + list(range(2, inputs.dim()))
+            axes = ([0] if over_records else []) + list(range(2, inputs.dim()))
             variance, mean = torch.var_mean(inputs, axes, correction=0, keepdim=True)
         scaled = (inputs - mean) * (variance + given["eps"]).rsqrt()
         return _affine(scaled, wide(given["weight"]), wide(given["bias"]))

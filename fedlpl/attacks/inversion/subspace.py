@@ -93,9 +93,8 @@ class SubspaceTest:
             near = self._outside((points[:, None] + offsets).flatten(0, 1), outside)
             near = near.unflatten(0, (len(points), -1))
             jacobian = (near[:, 1:] - near[:, :1]) / _FINITE_DIFFERENCE
-            step = torch.linalg.solve_ex(jacobian @ jacobian.mT + ridge, jacobian @ near[:, :1].mT)[
-                0
-            ]
+            gram = jacobian @ jacobian.mT + ridge
+            step = torch.linalg.solve_ex(gram, jacobian @ near[:, :1].mT)[0]
             points = (points - step[..., 0] @ moves).nan_to_num(0, 0, 0)
         solved: Tensor = points
         return solved

@@ -23,9 +23,8 @@ _WIDTH = 256
 _CHANNELS = 32
 _RATE = 3e-3
 _CHECKS = 20
-_LAYERS: dict[
-    int, tuple[Callable[..., nn.Module], ...]
-] = {  # by the number of axes beside the channels
+# By the number of axes beside the channels.
+_LAYERS: dict[int, tuple[Callable[..., nn.Module], ...]] = {
     1: (nn.Conv1d, nn.ConvTranspose1d, nn.AdaptiveAvgPool1d),
     2: (nn.Conv2d, nn.ConvTranspose2d, nn.AdaptiveAvgPool2d),
     3: (nn.Conv3d, nn.ConvTranspose3d, nn.AdaptiveAvgPool3d),

@@ -85,7 +85,7 @@ class _Surrogate:
     def __init__(self, known: MessageKnowledge, message: Tensor, position: float) -> None:
         protocol, self._classes = known.protocol, known.classes
         several = known.steps > 1 or bool(protocol.surrogate)
-        moved = known.steps * protocol.step_size * message * several
+        moved = known.steps * protocol.step_size * message if several else 0.0
         model = with_weights(protocol.model, known.network.weights - position * moved, None)
         plain = replace(protocol, model=model, recipe=Recipe(local=protocol.recipe.local))
         one = replace(known, protocol=plain, batch_size=known.records, steps=1, senders=1)

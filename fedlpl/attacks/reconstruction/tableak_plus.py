@@ -78,7 +78,8 @@ class TabLeakPlus(TableSearch):
         cosine = max(1 - known.misfit, 1e-3)
         heard = max(int(seen.message.count_nonzero()), 1)
         weight = len(labels) * table.shape[0] * (1 - cosine**2) / (2 * cosine * heard)
-        weight += _LEAST_PRIOR * bool(lenses)
+        if lenses:
+            weight += _LEAST_PRIOR
 
         def loss(free: Tensor) -> Tensor:
             records = table.relaxed(free)

@@ -188,10 +188,7 @@ class _PrefixSearch:
         distances, order = self._spans[1].distances(inputs).sort()
         near = order[distances < self._spans[1].tolerance]
         echoes = self._echoes(tried[near])
-        kept = torch.cat(
-            [
-                near[~echoes][: self._records],
-                near[echoes][: self._records * (tried.shape[1] <= _MAX_ECHOES)],
-            ]
-        )
+        kept = near[~echoes][: self._records]
+        if tried.shape[1] <= _MAX_ECHOES:
+            kept = torch.cat([kept, near[echoes][: self._records]])
         return places[kept], tried[kept]

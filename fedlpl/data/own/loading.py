@@ -152,9 +152,8 @@ def _inputs(
     else:
         pixels, detail = images.from_array(grid, study.image_size, options)
         column = dropped(name := "(images)", "image", detail)
-    return {"images": pixels, "modality": "image", "model": images.model_for(pixels)}, {
-        name: column
-    }
+    fields = {"images": pixels, "modality": "image", "model": images.model_for(pixels)}
+    return fields, {name: column}
 
 
 def _task_columns(study: Study, passed: objects.Passed) -> dict[str, bool]:

@@ -76,9 +76,8 @@ def with_copies(dataset: Dataset, ignored: Collection[str]) -> Dataset:
     """Make one person of the copies of a row, and of all the people who hold one of them."""
     name = dataset.person
     people = None if name is None else _codes(dataset.table[name])
-    if (
-        rows := copies_in(dataset, {*ignored, *filter(None, [name, dataset.site])}, people)
-    ) is None:
+    rows = copies_in(dataset, {*ignored, *filter(None, [name, dataset.site])}, people)
+    if rows is None:
         return dataset
     if name is None or people is None:
         distinct = int(rows.max()) + 1

@@ -304,9 +304,8 @@ def _each(
 
 def _upright_size(image: Image.Image) -> tuple[int, int]:
     # Pillow turns a TIFF by itself.
-    turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in range(
-        5, 9
-    )
+    orientation = None if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation)
+    turned = orientation in range(5, 9)
     return (image.height, image.width) if turned else image.size
 
 

@@ -165,7 +165,7 @@ def find_table(
         )
     if not named:
         grid.notices.append(f"there is no header, so the columns are column1 to column{width}")
-    below = head[start + named :]
+    below = head[start + 1 :] if named else head[start:]
     if named and _gives_units(below):
         grid.notices.append(f"{unit} {below.pop(0)[0]} gives units, not a record, and is skipped")
     titles = (rows[0] if named else []) + [""] * width

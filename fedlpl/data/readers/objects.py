@@ -119,7 +119,8 @@ def _one(value: Any, source: str, options: Options, classes: bool) -> Passed:
         if (kind := np.dtype(_type(grid, name)).kind) in "iuf":
             whole = kind != "f" or not (grid.columns[name].to_numpy() % 1).any()
             grid.declared.setdefault(name, "number")
-            grid.declared |= {name: "category"} if classes and whole and name in task else {}
+            if classes and whole and name in task:
+                grid.declared[name] = "category"
     return Passed(grid, inputs, task, [*map(str, fed), *attributes[0]] if attributes else [])
 
 

@@ -90,7 +90,8 @@ def read_columns(
             found[name] = read(name, conventions)
         except InputError as error:
             found[name] = dropped(name, "unreadable", str(error))
-            faults += [] if folded(name) in unused else error.problems
+            if folded(name) not in unused:
+                faults += error.problems
     if faults:
         raise InputError(faults[:_MAX_FAULTS])
     return {

@@ -183,10 +183,9 @@ def _gives_probabilities(outputs: object, records: int, classes: int, of_classes
             f"it returns a {type(outputs).__name__} with no `logits`; return one tensor of {wanted}"
         )
     shape = [size for size in outputs.shape[1:] if size != 1]
-    if outputs.shape[:1] != (records,) or shape not in (
-        [classes],
-        *[[]] * (classes == 1 + of_classes),
-    ):
+    one_will_do = classes == (2 if of_classes else 1)  # one logit can serve two classes
+    fits = shape == [classes] or (one_will_do and not shape)
+    if outputs.shape[:1] != (records,) or not fits:
         raise InputError(
             f"its output for {records} records has shape {list(outputs.shape)}; make it {wanted}"
         )

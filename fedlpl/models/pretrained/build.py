@@ -42,12 +42,14 @@ def pretrained(spec: str, classes: int, rank: int | None) -> tuple[nn.Sequential
         ) from error
     drawn = [name for name in missing if not name.startswith("pooler.")]
     notice = f"{spec} has no values for {listed(drawn, 4)}, so they are drawn at random"
-    return model, [notice] * bool(drawn)
+    return model, [notice] if drawn else []
 
 
 def classifier(backbone: Any, padding: int, classes: int, rank: int | None) -> nn.Sequential:
     """Take the backbone apart, and check that the parts together compute what it did."""
-    tokens = torch.tensor([[1, 2, 3, 4], [1, 2, 4, 3]]) + 5 * (0 < padding < 5)
+    tokens = torch.tensor([[1, 2, 3, 4], [1, 2, 4, 3]])
+    if 0 < padding < 5:  # none of them may be the padding
+        tokens += 5
     with torch.no_grad():
         expected = backbone(input_ids=tokens).last_hidden_state
     _with_plain_layers(backbone)
