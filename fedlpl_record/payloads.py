@@ -157,8 +157,8 @@ def _bytes_in(value: object) -> Iterator[bytes]:
     elif isinstance(value, np.ndarray):
         yield value.tobytes()
     elif isinstance(value, list):
-        for each in value:
-            yield from _bytes_in(each)
+        for item in value:
+            yield from _bytes_in(item)
 
 
 def _decoded(data: bytes) -> NDArray[Any] | None:

@@ -59,10 +59,10 @@ class Recording(_Strategy):  # type: ignore[misc]
         return self._inner.__class__  # for the app's own isinstance
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self._inner, name)
+        attribute = getattr(self._inner, name)
         if name == "start":
             return partial(self._hooks.start, self._inner)
-        return partial(getattr(self._hooks, name), found) if name in _HOOKED else found
+        return partial(getattr(self._hooks, name), attribute) if name in _HOOKED else attribute
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._inner, name, value)
@@ -103,8 +103,8 @@ class _Hooks:
         with mock.patch.multiple(strategy, **hooked):  # type: ignore[call-overload]
             return strategy.start(*arguments, **named)
 
-    def configure_train(self, own: Method, *arguments: Any, **named: Any) -> list[Any]:
-        messages, given = list(own(*arguments, **named)), [*arguments, *named.values()]
+    def configure_train(self, method: Method, *arguments: Any, **named: Any) -> list[Any]:
+        messages, given = list(method(*arguments, **named)), [*arguments, *named.values()]
         self._asked = {}
         with harmless(f"round {self._number + 1}", self.folder):
             self._run = next((x.run.run_id for x in given if hasattr(x, "run")), self._run)
@@ -115,16 +115,16 @@ class _Hooks:
         return messages
 
     def aggregate_train(
-        self, own: Method, server_round: int, replies: Iterable[Any], *more: Any, **named: Any
+        self, method: Method, server_round: int, replies: Iterable[Any], *more: Any, **named: Any
     ) -> Any:
         replies = list(replies)
         with harmless(f"round {server_round}", self.folder):
             good = [(x.metadata, Payload.of_message(x)) for x in replies if not x.has_error()]
             self._end([(Sender(x.src_node_id), reply, x.reply_to_message_id) for x, reply in good])
-        return own(server_round, replies, *more, **named)
+        return method(server_round, replies, *more, **named)
 
-    def configure_fit(self, own: Method, *arguments: Any, **named: Any) -> Any:
-        asked = own(*arguments, **named)
+    def configure_fit(self, method: Method, *arguments: Any, **named: Any) -> Any:
+        asked = method(*arguments, **named)
         self._asked = {}
         with harmless(f"round {self._number + 1}", self.folder):
             self._run = next((getattr(x, "run_id", None) for x, _ in asked), None) or self._run
@@ -134,7 +134,7 @@ class _Hooks:
             self._begin([*arguments, *named.values()], sent)
         return asked
 
-    def aggregate_fit(self, own: Method, *arguments: Any, **named: Any) -> Any:
+    def aggregate_fit(self, method: Method, *arguments: Any, **named: Any) -> Any:
         with harmless(f"round {self._number}", self.folder):
             results = named["results"] if "results" in named else arguments[1]
             replies = [
@@ -144,7 +144,7 @@ class _Hooks:
             # SecAgg+'s workflow puts one object, the unmasked mean, in every client's result.
             summed = len(results) > 1 and len({id(x.parameters) for _, x in results}) == 1
             self._end(replies, summed)
-        return own(*arguments, **named)
+        return method(*arguments, **named)
 
     def _begin(self, given: list[Any], asked: list[_Asked]) -> None:
         first, server_round = not self._number, next(x for x in given if isinstance(x, int))
@@ -183,8 +183,8 @@ class _Hooks:
             self._turns[sender.node] += 1
             if summed and not exchange.mean:
                 exchange.secure, exchange.mean = "mean", reply.arrays()[0]
-            own = replace(reply, tensors=()) if summed else reply
-            exchange.replies.append(own.reply_of(sender))
+            stored = replace(reply, tensors=()) if summed else reply
+            exchange.replies.append(stored.reply_of(sender))
         for node in sorted(self._asked.keys() - self._turns.keys()):
             exchange_of(self._asked[node][0].payload, 0).failed.append(node)
         for exchange in exchanges.values():
@@ -201,8 +201,8 @@ class _Hooks:
 
     def _announce(self, asked: list[_Asked]) -> None:
         sent = [message.payload.tensors for message in asked]
-        each = sum(len(data) for tensors in (*sent, *set(sent)) for *_, data in tensors)
-        size, free = each * (self._planned or 1), files.free_bytes(self.folder)
+        per_round = sum(len(data) for tensors in (*sent, *set(sent)) for *_, data in tensors)
+        size, free = per_round * (self._planned or 1), files.free_bytes(self.folder)
         log.log(
             logging.INFO if size <= free else logging.WARNING,
             "fedlpl: recording to %s, about %s %s; %s is free%s",

@@ -51,8 +51,14 @@ class CustomAttack(MessageAttack):
         raise NotImplementedError("override `recover`")
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
-        own = known.sample(_MAX_OWN_VALUES // known.own.inputs[0].numel())
+        auxiliary = known.sample(_MAX_OWN_VALUES // known.own.inputs[0].numel())
         network = known.protocol.network(known.device)
         network.draw_from(seen.generator)
-        given = seen.message.clone(), network.module, known.records, own.inputs, own.labels
+        given = (
+            seen.message.clone(),
+            network.module,
+            known.records,
+            auxiliary.inputs,
+            auxiliary.labels,
+        )
         return Guess(self.recover(ServerView(*given, seen.generator, known)))

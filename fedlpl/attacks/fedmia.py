@@ -58,11 +58,11 @@ class _MembershipFollower(Follower):
         scores = self._scores(
             self._similarity.gradients(records), records.labels, view.messages, self._variant
         )
-        own = _beyond_the_others(scores[0], torch.from_numpy(rows).to(known.device))
+        unusual = _beyond_the_others(scores[0], torch.from_numpy(rows).to(known.device))
         # A member is in this round's batches with that chance, and then scores `shift` higher.
         passes = known.records / known.senders / known.client_records
         chance, shift = min(passes, 1.0), self._shift
-        odds = shift * own - shift**2 / 2 + math.log(chance)
+        odds = shift * unusual - shift**2 / 2 + math.log(chance)
         # The more often a record has been trained on, the better it fits and the less it adds.
         news = 1 / (1 + passes * self._turns[asked] / _PASSES_TO_FIT)
         self._evidence[asked] += news * odds.logaddexp(odds.new_tensor(1 - chance).log())
@@ -105,11 +105,11 @@ class _MembershipFollower(Follower):
 
 def _beyond_the_others(scores: Tensor, rows: Tensor) -> Tensor:
     """From [record, message], take out what the other messages say is usual for the record."""
-    own, others = scores.gather(1, rows[:, None])[:, 0], scores.shape[1] - 1
+    at_client, others = scores.gather(1, rows[:, None])[:, 0], scores.shape[1] - 1
     if others < _MIN_OTHERS:
-        return own
-    usual = (scores.sum(dim=1) - own) / others
+        return at_client
+    usual = (scores.sum(dim=1) - at_client) / others
     # Least squares on the others says how far they foretell one another, and so the client's.
     spread = scores.scatter(1, rows[:, None], usual[:, None]).var(dim=1).mean()
     trust = (1 - spread / others / usual.var().nan_to_num().clamp(min=1e-12)).clamp(0, 1)
-    return own - trust * usual
+    return at_client - trust * usual

@@ -36,8 +36,8 @@ def by_loss(suspects: Records, known: MessageKnowledge) -> Tensor:
     def fits(records: Records) -> Tensor:
         return -records.losses(known.network.outputs(records).to(known.device))[None]
 
-    own = known.sample(known.space.reference_records)
-    return standardized(fits(suspects), suspects.labels, fits(own), own.labels)[0]
+    auxiliary = known.sample(known.space.reference_records)
+    return standardized(fits(suspects), suspects.labels, fits(auxiliary), auxiliary.labels)[0]
 
 
 class _Judge:

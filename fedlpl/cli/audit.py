@@ -31,7 +31,7 @@ def audit(
     from fedlpl.workflows.audit import auditor
 
     with quiet_stdout(), watched(settings.timeout, InputError):
-        found = auditor.audit(defense[0], settings)
-    print(found.to_json()) if as_json else show(found)
-    if found.violated:
+        result = auditor.audit(defense[0], settings)
+    print(result.to_json()) if as_json else show(result)
+    if result.violated:
         raise typer.Exit(LIMIT_EXCEEDED)

@@ -119,13 +119,15 @@ def _read(name: str | None, settings: dict[str, str | None], as_json: bool) -> N
 def _verify(name: str, data_dir: Path | None, as_json: bool) -> None:
     from fedlpl.data import catalog
 
-    found = catalog.verify(name, data_dir)
-    lines = [f"notice: {notice}" for notice in found.notices]
-    if not found.faults:
-        lines.append(f"{name} passes with {found.rows:,} rows. Checked: {'; '.join(found.checks)}.")
-    _show({"name": name, "ok": not found.faults, **asdict(found)}, lines, as_json)
-    if found.faults:
-        raise InputError(found.faults)
+    outcome = catalog.verify(name, data_dir)
+    lines = [f"notice: {notice}" for notice in outcome.notices]
+    if not outcome.faults:
+        lines.append(
+            f"{name} passes with {outcome.rows:,} rows. Checked: {'; '.join(outcome.checks)}."
+        )
+    _show({"name": name, "ok": not outcome.faults, **asdict(outcome)}, lines, as_json)
+    if outcome.faults:
+        raise InputError(outcome.faults)
 
 
 def _fetch(name: str, data_dir: Path | None, as_json: bool) -> None:

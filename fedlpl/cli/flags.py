@@ -119,8 +119,8 @@ def _with_flags(
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
         for name, annotation in annotations.items()
     ]
-    own = list(inspect.signature(command).parameters.values())[1:]
-    parameters += [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own]
+    declared = list(inspect.signature(command).parameters.values())[1:]
+    parameters += [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in declared]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper

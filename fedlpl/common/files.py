@@ -20,14 +20,14 @@ def decode(raw: bytes, encoding: str | None = None) -> tuple[str, str]:
     from charset_normalizer import from_bytes
 
     # With no sample to judge, it cannot prefer what looks more like a language to valid UTF-8.
-    found = from_bytes(
+    match = from_bytes(
         raw,
         steps=1,
         chunk_size=0,
         cp_isolation=[encoding] if encoding else _ENCODINGS,
         preemptive_behaviour=False,
     ).best()
-    return ("", "") if found is None else (str(found), found.encoding)
+    return ("", "") if match is None else (str(match), match.encoding)
 
 
 def read_text(path: Path) -> str:

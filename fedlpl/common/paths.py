@@ -52,8 +52,8 @@ def replaced(value: T, folders: dict[str, str]) -> T:
             return {within(key): within(own) for key, own in part.items()}
         return type(part)(map(within, part)) if isinstance(part, list | tuple) else part
 
-    found: T = within(value)
-    return found
+    shown: T = within(value)
+    return shown
 
 
 def _texts(values: Iterable[object]) -> Iterable[str]:

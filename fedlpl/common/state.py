@@ -53,8 +53,8 @@ def load_state_dict(tree: Any, fresh: Any, arrays: Arrays, device: torch.device)
     match tree:
         case {"object": known}:
             for name in known.keys() & set(fresh.STATE):
-                own = getattr(fresh, name, None)
-                setattr(fresh, name, load_state_dict(known[name], own, arrays, device))
+                initial = getattr(fresh, name, None)
+                setattr(fresh, name, load_state_dict(known[name], initial, arrays, device))
             return fresh
         case {"generator": name}:
             fresh.set_state(torch.from_numpy(arrays[name]))

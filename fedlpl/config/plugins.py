@@ -42,22 +42,22 @@ class Kind(Generic[T]):
         entry = entry_points(group=self.entry_point_group)[name]
         _packages.add(entry.module.partition(".")[0])
         try:
-            found = entry.load()
+            plug_in = entry.load()
         except (Exception, SystemExit) as error:
             raise InputError(
                 f"loading {entry.value} raised {type(error).__name__} ({error}); repair its package"
             ) from error
-        return self.checked(found, entry.value)
+        return self.checked(plug_in, entry.value)
 
     def in_file(self, path: Path, name: str) -> T:
         module = module_in(path)
         if name not in vars(module):
-            own = [
+            defined = [
                 key
                 for key, value in vars(module).items()
                 if self.accepts(value) and value.__module__ == module.__name__
             ]
-            remedy = choices(name, own) if own else f"define {self.shape} in it"
+            remedy = choices(name, defined) if defined else f"define {self.shape} in it"
             cause = f"{path} defines no {name!r}"
             if not name:
                 part = "class" if self.placeholder == "ClassName" else self.placeholder
@@ -65,10 +65,10 @@ class Kind(Generic[T]):
             raise InputError(f"{cause}; {remedy}")
         return self.checked(vars(module)[name], name)
 
-    def checked(self, found: object, name: str) -> T:
-        if not self.accepts(found):
+    def checked(self, plug_in: object, name: str) -> T:
+        if not self.accepts(plug_in):
             raise InputError(f"{name} is not {self.noun}; make it {self.shape}")
-        return found
+        return plug_in
 
 
 def module_in(path: Path) -> ModuleType:

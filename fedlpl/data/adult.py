@@ -42,9 +42,11 @@ def load(folder: Path | None) -> Dataset:
     """`folder` is used if it exists; otherwise the packaged copy is."""
     if lacking := lacks(folder):
         raise InputError(lacking)
-    own = folder if folder is not None and folder.is_dir() else None
+    users_copy = folder if folder is not None and folder.is_dir() else None
     parts = [
-        _parse((own / name).read_bytes(), own / name) if own else _parse(packaged(name), name)
+        _parse((users_copy / name).read_bytes(), users_copy / name)
+        if users_copy
+        else _parse(packaged(name), name)
         for name in FILES
     ]
     table = pd.concat(parts, ignore_index=True)
@@ -75,9 +77,9 @@ def verify(folder: Path | None) -> Verification:
         path = folder / name if folder is not None and folder.is_dir() else None
         if path and not path.is_file():
             continue
-        found = hashlib.sha256(path.read_bytes() if path else packaged(name)).hexdigest()
-        if found != expected:
-            faults.append(f"{path or name} has SHA-256 {found}, not {expected}; {_REMEDY}")
+        digest = hashlib.sha256(path.read_bytes() if path else packaged(name)).hexdigest()
+        if digest != expected:
+            faults.append(f"{path or name} has SHA-256 {digest}, not {expected}; {_REMEDY}")
     return Verification(rows, ("both files' SHA-256", "every row parses"), tuple(faults))
 
 

@@ -42,10 +42,10 @@ def for_study(study: Study) -> Dataset:
     """A known name wins over a file or folder that is called the same; `./adult` names that."""
     if study.data in DATASETS:
         # An old trace is opened with its format's reading, whatever its data.
-        own = study.model_copy(
+        as_typed = study.model_copy(
             update={"read": set(study.read) - {*FORMAT_1_READING, EARLIER_RULES}}
         )
-        if given := [flag(name) for name in FileSettings.model_fields if getattr(own, name)]:
+        if given := [flag(name) for name in FileSettings.model_fields if getattr(as_typed, name)]:
             raise InputError(f"{given[0]} is for a file of your own, not {study.data}; omit it")
         dataset = grouped(load(study.data, study.data_dir), study.group)
         if EARLIER_RULES in study.read:

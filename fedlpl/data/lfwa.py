@@ -32,8 +32,8 @@ _SEE_ALL = "`fedlpl data verify lfwa` names them all"
 def load(folder: Path | None) -> Dataset:
     root, files = _parts(folder)
     labels = lfw_attributes.read_attributes(files)
-    found = set(lfw_images.image_names(root))
-    if absent := _absent_images(labels, found, root):
+    on_disk = set(lfw_images.image_names(root))
+    if absent := _absent_images(labels, on_disk, root):
         raise abridged(absent, _SEE_ALL)
     try:
         images = lfw_images.read_images(root, list(labels.index))
@@ -56,29 +56,29 @@ def load(folder: Path | None) -> Dataset:
         modality="image",
         person=PERSON,
         model="cnn256",
-        notices=_notices(labels, found, MAX_NAMED),
+        notices=_notices(labels, on_disk, MAX_NAMED),
     )
 
 
 def verify(folder: Path | None) -> Verification:
     """Never from the cache, and with every fault named."""
     root, files = _parts(folder)
-    found = set(lfw_images.image_names(root))
+    on_disk = set(lfw_images.image_names(root))
     rows, faults = None, []
     notices: tuple[str, ...] = ()
     try:
         labels = lfw_attributes.read_attributes(files)
-        rows, notices = len(labels), _notices(labels, found, most_named=None)
-        faults += _absent_images(labels, found, root)
+        rows, notices = len(labels), _notices(labels, on_disk, most_named=None)
+        faults += _absent_images(labels, on_disk, root)
     except InputError as error:
         faults += error.problems
     try:
-        lfw_images.decode_all(root, sorted(found))
+        lfw_images.decode_all(root, sorted(on_disk))
     except InputError as error:
         faults += error.problems
     checks = (
         *(f"{path.name} parses" for path in files),
-        f"all {len(found):,} images in {root.name} decode",
+        f"all {len(on_disk):,} images in {root.name} decode",
         "every label row has its image",
     )
     return Verification(rows, checks, tuple(faults), notices)
@@ -114,20 +114,20 @@ def _parts(folder: Path | None) -> tuple[Path, list[Path]]:
     return root, files
 
 
-def _absent_images(labels: pd.DataFrame, found: set[str], root: Path) -> list[str]:
+def _absent_images(labels: pd.DataFrame, on_disk: set[str], root: Path) -> list[str]:
     return [
         f"{name} has a label row, but no image in {root}; restore it from LFW's archive"
         for name in labels.index
-        if name not in found
+        if name not in on_disk
     ]
 
 
-def _notices(labels: pd.DataFrame, found: set[str], most_named: int | None) -> tuple[str, ...]:
+def _notices(labels: pd.DataFrame, on_disk: set[str], most_named: int | None) -> tuple[str, ...]:
     def counted(names: Sequence[str]) -> str:
         return f"({len(names):,}): {listed(names, most_named)}"
 
     notices = []
-    if unlabeled := sorted(found.difference(labels.index)):
+    if unlabeled := sorted(on_disk.difference(labels.index)):
         notices.append(f"images with no label row are left out {counted(unlabeled)}")
     if partial := list(labels.index[labels.isna().any(axis="columns")]):
         notices.append(

@@ -125,8 +125,8 @@ class BytePairs(Vocabulary):
                 count(place, -1)
                 spellings[place] = _merged(spellings[place], pair, token)
                 fresh.update(each for each in count(place, 1) if token in each)
-            for each in fresh:
-                heapq.heappush(heap, (-counts[each], each))
+            for new_pair in fresh:
+                heapq.heappush(heap, (-counts[new_pair], new_pair))
 
 
 def _words(text: str) -> list[str]:
@@ -140,9 +140,9 @@ def _bytes(word: str) -> list[int]:
 
 def _merged(tokens: list[int], pair: Pair, token: int) -> list[int]:
     merged: list[int] = []
-    for each in tokens:
-        if merged and (merged[-1], each) == pair:
+    for following in tokens:
+        if merged and (merged[-1], following) == pair:
             merged[-1] = token
         else:
-            merged.append(each)
+            merged.append(following)
     return merged

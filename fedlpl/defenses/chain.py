@@ -67,8 +67,8 @@ class Chain:
 
     @property
     def settings(self) -> dict[str, Any]:
-        each = [link.model_dump(mode="json") for link in self.links]
-        return {"links": each} if len(each) > 1 else each[0]
+        by_link = [link.model_dump(mode="json") for link in self.links]
+        return {"links": by_link} if len(by_link) > 1 else by_link[0]
 
     @property
     def slow_imports(self) -> list[str]:
@@ -115,11 +115,11 @@ class Chain:
             # Copies, since shadows start from one state and a plug-in may work in place.
             prefix = f"link {place}: "
             names = [name for name in state if name.startswith(prefix)]
-            own = {name.removeprefix(prefix): state.pop(name).clone() for name in names}
-            messages = link.protect_with_state(messages, generator, own)
-            if odd := [name for name, value in own.items() if not isinstance(value, Tensor)]:
+            link_state = {name.removeprefix(prefix): state.pop(name).clone() for name in names}
+            messages = link.protect_with_state(messages, generator, link_state)
+            if odd := [name for name, value in link_state.items() if not isinstance(value, Tensor)]:
                 raise TypeError(f"state[{odd[0]!r}] is no tensor, and a state holds only tensors")
-            state |= {prefix + name: tensor.detach().clone() for name, tensor in own.items()}
+            state |= {prefix + name: tensor.detach().clone() for name, tensor in link_state.items()}
         return messages
 
     def protect_through(self, lens: Lens, messages: Tensor, generator: torch.Generator) -> Tensor:
@@ -145,8 +145,8 @@ class Chain:
         return self._step_noise(plan) if plan.sharing.activations else self.message_noise(plan)
 
     def relative_variance(self, plan: Plan) -> float:
-        each = [link.relative_variance(plan) for link in self.on_message]
-        return math.prod(1 + one for one in each) - 1 if len(self.links) > 1 else sum(each)
+        by_link = [link.relative_variance(plan) for link in self.on_message]
+        return math.prod(1 + one for one in by_link) - 1 if len(self.links) > 1 else sum(by_link)
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
         """Each guarantee holds whatever went into its link, and later links only post-process."""

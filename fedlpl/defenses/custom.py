@@ -182,17 +182,17 @@ def hidden_state(defense: object, send: Callable[[], Tensor]) -> Iterator[str]:
 
 
 def _snapshot(defense: object) -> dict[str, bytes]:
-    found = {**vars(defense), **(getattr(defense, "__pydantic_private__", None) or {})}
+    reachable = {**vars(defense), **(getattr(defense, "__pydantic_private__", None) or {})}
     for kind in type(defense).__mro__:
         if kind.__module__.partition(".")[0] in ("fedlpl", "pydantic", "builtins"):
             continue
         for name, member in vars(kind).items():
-            found[name] = member
+            reachable[name] = member
             if inspect.isfunction(member):
-                found |= {**member.__globals__, **inspect.getclosurevars(member).nonlocals}
-                found[f"the defaults of {name}"] = member.__defaults__, vars(member)
+                reachable |= {**member.__globals__, **inspect.getclosurevars(member).nonlocals}
+                reachable[f"the defaults of {name}"] = member.__defaults__, vars(member)
     values = {}
-    for name, value in found.items():
+    for name, value in reachable.items():
         if isinstance(value, _PLAIN) and not name.startswith("__"):
             with suppress(Exception):  # it is never loaded, and need not be whole
                 values[name] = pickle.dumps(value)

@@ -85,16 +85,16 @@ class DpSgd(GradientDefense):
             )
 
     def calibrated(self, plan: Plan) -> Self:
-        found = {"records": self.records or plan.records_a_person} if self.by_person else {}
+        filled = {"records": self.records or plan.records_a_person} if self.by_person else {}
         if self.epsilon is None:
-            return self.model_copy(update=found)
+            return self.model_copy(update=filled)
         # For the training that a user would deploy: staging must not change the defense.
         exposures = self._exposures(plan)
         worst, tried = exposures[0], {}
         while worst not in tried:
             tried[worst] = opacus_tools.noise_for(self.epsilon, self.delta, *worst)
             worst = opacus_tools.worst_off(max(tried.values()), self.delta, exposures)
-        return self.model_copy(update=found | {"noise": max(tried.values())})
+        return self.model_copy(update=filled | {"noise": max(tried.values())})
 
     def gradient_function(self, network: Network) -> GradientFunction:
         if self.by_person:
@@ -155,8 +155,10 @@ class DpSgd(GradientDefense):
         step.state[_ACCOUNTANT] = torch.tensor(history, dtype=torch.float64)
 
     def message_noise(self, plan: Plan) -> float:
-        each = self._deviation / plan.batch_size
-        return math.sqrt(plan.steps) * (plan.optimizer.noise(each) if plan.optimizer else each)
+        per_step = self._deviation / plan.batch_size
+        return math.sqrt(plan.steps) * (
+            plan.optimizer.noise(per_step) if plan.optimizer else per_step
+        )
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
         """Epsilon is Opacus's. Sizes are public, so every bound replaces one unit by another."""
@@ -210,8 +212,8 @@ def _people_in(batch: Records) -> Tensor:
     """Records that name nobody, such as those an attacker makes up, are each a person."""
     if batch.people is not None:
         return batch.people
-    each = torch.arange(len(batch), device=batch.labels.device)
-    return torch.stack([each, torch.ones_like(each)], dim=1)
+    ids = torch.arange(len(batch), device=batch.labels.device)
+    return torch.stack([ids, torch.ones_like(ids)], dim=1)
 
 
 def _history(state: State) -> opacus_tools.History:
@@ -224,11 +226,11 @@ def _people_clipped_sum(network: Network, batch: Records, clip: float, weight: f
     assert batch.people is not None
     total = network.weights.new_zeros(len(network.weights) + len(network.private))
     for person in batch.people[:, 0].unique():
-        own = batch.subset((batch.people[:, 0] == person).nonzero()[:, 0].cpu().numpy())
-        assert own.people is not None
-        summed = network.gradient(network.loss(own))
-        drawn = summed.new_tensor(len(own))
-        total += summed * _person_factors(summed.norm(), drawn, own.people[0, 1], clip, weight)
+        theirs = batch.subset((batch.people[:, 0] == person).nonzero()[:, 0].cpu().numpy())
+        assert theirs.people is not None
+        summed = network.gradient(network.loss(theirs))
+        drawn = summed.new_tensor(len(theirs))
+        total += summed * _person_factors(summed.norm(), drawn, theirs.people[0, 1], clip, weight)
     return total
 
 
@@ -266,8 +268,8 @@ def _squared_norms(block: Block, members: Tensor) -> Tensor:
     """Of the sum over each row of `members`. In doubles, since large gradients may cancel."""
 
     def products(vectors: Tensor) -> Tensor:
-        own = vectors[members].double()
-        return own @ own.mT
+        by_person = vectors[members].double()
+        return by_person @ by_person.mT
 
     if isinstance(block, Outer):
         return (products(block.errors) * products(block.inputs)).sum(dim=(1, 2))

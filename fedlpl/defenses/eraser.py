@@ -22,8 +22,8 @@ def fit_eraser(total: Tensor) -> Tensor:
     """Rows: the mean, then the directions that are read, then as many that are subtracted."""
     width, means = len(total) - 1, total[0, 1:] / total[0, 0]
     covariances = total[1:, 1:] / total[0, 0] - means[:width, None] * means
-    own, cross = covariances[:, :width], covariances[:, width:]
-    read = _inverse(own) @ cross
+    of_features, cross = covariances[:, :width], covariances[:, width:]
+    read = _inverse(of_features) @ cross
     return torch.cat([means[None, :width], (read @ _inverse(cross.T @ read)).T, cross.T])
 
 

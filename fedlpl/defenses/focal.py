@@ -41,13 +41,13 @@ class Focal(Adversarial):
 
     def groupings(self, columns: Columns) -> list[SimilarValues]:
         secrets = [columns(name, "hide") for name in self.hide]
-        found = [self._grouping(s, columns) for s in secrets if s.values >= _MIN_VALUES]
-        if not found and (self.similar or self.group):
+        groupings = [self._grouping(s, columns) for s in secrets if s.values >= _MIN_VALUES]
+        if not groupings and (self.similar or self.group):
             raise InputError(
                 f"only an attribute with {_MIN_VALUES} values or more has similar ones; "
                 f"leave out {'similar' if self.similar else 'group'}"
             )
-        return found
+        return groupings
 
     def adapted(self, model: nn.Sequential, layout: Layout) -> nn.Sequential:
         model = super().adapted(model, layout)

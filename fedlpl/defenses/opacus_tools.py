@@ -73,12 +73,12 @@ def worst_off(
     if len(exposures) == 1:
         return exposures[0]
     spent: dict[tuple[float, int], float] = {}
-    for bound, each in sorted(
+    for bound, exposure in sorted(
         ((_renyi(((noise, *x),), delta), x) for x in exposures), reverse=True
     ):
         if spent and bound <= max(spent.values()):
             break
-        spent[each] = epsilon_spent(((noise, *each),), delta)
+        spent[exposure] = epsilon_spent(((noise, *exposure),), delta)
     return max(spent, key=spent.__getitem__)
 
 

@@ -33,8 +33,8 @@ class Attendance:
         if self.is_full:
             return list(range(self.clients))
         rng = numpy_rng(self.seed, "attendance", round_number)
-        own = [] if self.attacker is None else [self.attacker]
-        others, count = self.clients - len(own), self.sampled - len(own)
+        attackers = [] if self.attacker is None else [self.attacker]
+        others, count = self.clients - len(attackers), self.sampled - len(attackers)
         if self.fewest:
             asked = self._in_turn(round_number, others, count)
         else:
@@ -42,7 +42,7 @@ class Attendance:
         if self.attacker is not None:
             asked += asked >= self.attacker
         stayed = asked[rng.random(len(asked)) >= self.drop_out].tolist()
-        return sorted(stayed + own) if len(stayed) >= self.fewest else []
+        return sorted(stayed + attackers) if len(stayed) >= self.fewest else []
 
     def turns(self, rounds: int) -> Ints:
         """How many of the rounds each client takes part in."""

@@ -137,8 +137,8 @@ def client_app(clients: Clients, own_device: torch.device | None = None) -> Coho
     @app.query("moments")
     def moments(message: Message, context: Context) -> Message:
         with turn_of(message, context, "moments noise") as turn:
-            own = turn.records.subset(schedule.partitions[turn.client])
-            sent = turn.trainer.moments(turn.received[WEIGHTS], own, turn.step)
+            held = turn.records.subset(schedule.partitions[turn.client])
+            sent = turn.trainer.moments(turn.received[WEIGHTS], held, turn.step)
             return _reply(message, pack({MOMENTS: sent}))
 
     @app.query("release")

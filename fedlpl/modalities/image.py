@@ -51,11 +51,11 @@ class ImageModality(HeavyModality[Images]):
 
     def example(self, space: Images, encoding: AnyEncoding, pairs: Paired) -> Pairs:
         true, guessed = (space.pixels(x[:EXAMPLE_RECORDS]) for x in (pairs.true, pairs.guessed))
-        each = zip(true, guessed, psnr(true, guessed).tolist(), strict=True)
+        scored = zip(true, guessed, psnr(true, guessed).tolist(), strict=True)
         return Pairs(
             images=[
                 ImagePair(true=png(picture_of(a)), recovered=png(picture_of(b)), psnr=c)
-                for a, b, c in each
+                for a, b, c in scored
             ]
         )
 

@@ -51,14 +51,14 @@ class TableModality(Modality[Table]):
         self, space: Table, pairs: Paired, columns: Mapping[str, int]
     ) -> dict[str, Tensor]:
         right = right_cells(space, pairs)
-        found = {
+        scores = {
             "cell_accuracy": right,
             "exact_rows": right_cells(space, pairs, EXACT).all(dim=1),
             "whole_rows": right.all(dim=1),
         }
         if pairs.confidence is not None:
-            found["confident_cell_accuracy"] = _surest(space, right, pairs.confidence)
-        return found | {f"column_accuracy:{name}": right[:, at] for name, at in columns.items()}
+            scores["confident_cell_accuracy"] = _surest(space, right, pairs.confidence)
+        return scores | {f"column_accuracy:{name}": right[:, at] for name, at in columns.items()}
 
     def example(self, space: Table, encoding: AnyEncoding, pairs: Paired) -> Pairs:
         assert isinstance(encoding, Encoding)

@@ -83,16 +83,16 @@ class TextModality(Modality[Tokens]):
     ) -> dict[str, Tensor]:
         true, guessed = space.distinct(pairs.true), space.distinct(pairs.guessed)
         right = torch.isin(guessed, true).sum()
-        found = {"token_f1": (2 * right + 1e-9) / (len(true) + len(guessed) + 1e-9)}
+        scores = {"token_f1": (2 * right + 1e-9) / (len(true) + len(guessed) + 1e-9)}
         if pairs.pooled:
-            return found
-        each = list(zip(space.lists(pairs.true), space.lists(pairs.guessed), strict=True))
+            return scores
+        texts = list(zip(space.lists(pairs.true), space.lists(pairs.guessed), strict=True))
         return {
-            "rouge_l": torch.tensor([rouge_l(*pair) for pair in each]),
-            "exact_texts": torch.tensor([ours == theirs for ours, theirs in each]),
-            "rouge_1": torch.tensor([rouge_n(*pair, 1) for pair in each]),
-            "rouge_2": torch.tensor([rouge_n(*pair, 2) for pair in each]),
-        } | found
+            "rouge_l": torch.tensor([rouge_l(*pair) for pair in texts]),
+            "exact_texts": torch.tensor([ours == theirs for ours, theirs in texts]),
+            "rouge_1": torch.tensor([rouge_n(*pair, 1) for pair in texts]),
+            "rouge_2": torch.tensor([rouge_n(*pair, 2) for pair in texts]),
+        } | scores
 
     def example(self, space: Tokens, encoding: AnyEncoding, pairs: Paired) -> Pairs:
         def text(tokens: Sequence[int]) -> str:
@@ -110,10 +110,10 @@ class TextModality(Modality[Tokens]):
                 true=rarest(pairs.true), recovered=rarest(pairs.guessed), ordered=False
             )
             return Pairs(texts=[shown])
-        each = zip(
+        texts = zip(
             *(space.lists(x[:EXAMPLE_RECORDS]) for x in (pairs.true, pairs.guessed)), strict=True
         )
-        return Pairs(texts=[TextPair(true=text(a), recovered=text(b)) for a, b in each])
+        return Pairs(texts=[TextPair(true=text(a), recovered=text(b)) for a, b in texts])
 
 
 @functools.lru_cache(maxsize=1)  # a benchmark prepares each of its cases
@@ -139,8 +139,8 @@ class _Pretrained(Vocabulary):
     def tokens(self, texts: Sequence[str], most: int) -> list[list[int]]:
         if not texts:
             return []
-        found = self._tokenizer([*texts], truncation=True, max_length=most)
-        tokens: list[list[int]] = found["input_ids"]
+        encoded = self._tokenizer([*texts], truncation=True, max_length=most)
+        tokens: list[list[int]] = encoded["input_ids"]
         return tokens
 
     def text(self, tokens: Sequence[int]) -> str:

@@ -29,12 +29,12 @@ def per_sample_gradients(network: Network, records: Records) -> PerSampleGradien
     """
     if len(parts := _parts(network, records)) == 1:
         return _at_once(network, records)
-    kept, found = _fitting(network, records, len(records)), []
+    kept, by_part = _fitting(network, records, len(records)), []
     for part in parts:
         some = _at_once(network, records.subset(part))
         pairs = zip((*some.blocks, *some.private), kept, strict=True)
-        found.append([x if fits else Omitted(x.width, 0 * some.scale) for x, fits in pairs])
-    blocks, shared = [joined(each) for each in zip(*found, strict=True)], len(network.parameters)
+        by_part.append([x if fits else Omitted(x.width, 0 * some.scale) for x, fits in pairs])
+    blocks, shared = [joined(each) for each in zip(*by_part, strict=True)], len(network.parameters)
     ones = network.weights.new_ones(len(records))
     return PerSampleGradients(blocks[:shared], blocks[shared:], ones, some.exact)
 
@@ -55,10 +55,12 @@ def skipped_parameters(network: Network, sample: Records, records: int) -> list[
     uses, zeros = by_rules(network, sample), network.weights.new_zeros(len(sample))
     mixes = any(stage.mixes for stage in stages_of(network.module))
     alone = {id(x) for x in ([] if mixes else _affordable(network, records))}
-    each = zip(network.module.named_parameters(), _fitting(network, sample, records), strict=False)
+    parameters = zip(
+        network.module.named_parameters(), _fitting(network, sample, records), strict=False
+    )
     return [
         name.partition(".body.")[2] or name
-        for (name, x), fits in each
+        for (name, x), fits in parameters
         if not fits
         or (id(x) not in alone and isinstance(_merged(uses[id(x)], x.numel(), zeros), Omitted))
     ]
@@ -137,9 +139,9 @@ def by_rules(network: Network, records: Records) -> dict[int, list[Block]]:
     finally:
         for hook in hooks:
             hook.remove()
-    found: dict[int, list[Block]] = defaultdict(list)
+    uses: dict[int, list[Block]] = defaultdict(list)
     if loss is None or not calls:
-        return found
+        return uses
     errors = torch.autograd.grad(loss, [output for *_, output in calls], materialize_grads=True)
     zeros = network.weights.new_zeros(len(records))
     for (layer, inputs, _), error in zip(calls, errors, strict=True):
@@ -149,8 +151,8 @@ def by_rules(network: Network, records: Records) -> dict[int, list[Block]]:
             (layer.weight, getattr(layer, "bias", None)), blocks, strict=True
         ):
             if id(parameter) in ruled and isinstance(parameter, Tensor):
-                found[id(parameter)].append(block or Omitted(parameter.numel(), zeros))
-    return found
+                uses[id(parameter)].append(block or Omitted(parameter.numel(), zeros))
+    return uses
 
 
 def _affordable(network: Network, records: int) -> list[Tensor]:

@@ -38,15 +38,15 @@ def contributed(network: Network, batch: Records, contributions: Contributions) 
 
 
 def looped(network: Network, records: Records, wanted: Sequence[Tensor]) -> list[Tensor]:
-    found = [weight.new_zeros(len(records), weight.numel()) for weight in wanted]
+    matrices = [weight.new_zeros(len(records), weight.numel()) for weight in wanted]
     for row in range(len(records)):
         loss = network.loss(records.subset(np.array([row])))
-        for rows, own in zip(
-            found, torch.autograd.grad(loss, wanted, allow_unused=True), strict=True
+        for rows, gradient in zip(
+            matrices, torch.autograd.grad(loss, wanted, allow_unused=True), strict=True
         ):
-            if own is not None:
-                rows[row] = own.flatten()
-    return found
+            if gradient is not None:
+                rows[row] = gradient.flatten()
+    return matrices
 
 
 class _Loss(nn.Module):
@@ -70,12 +70,12 @@ def vectorized(network: Network, records: Records, wanted: Sequence[Tensor]) -> 
         value: Tensor = torch.func.functional_call(holder, swapped, (single,), tie_weights=False)
         return value
 
-    each = torch.func.vmap(
+    per_record = torch.func.vmap(
         torch.func.grad(loss),
         (None, 0),
         randomness="different",
         chunk_size=_AT_ONCE,
     )
     with torch.no_grad(), WrittenOut():
-        found = each([weight.detach() for weight in wanted], records.tensors())
-    return [rows.reshape(len(records), -1) for rows in found]
+        gradients = per_record([weight.detach() for weight in wanted], records.tensors())
+    return [rows.reshape(len(records), -1) for rows in gradients]

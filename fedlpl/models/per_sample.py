@@ -98,13 +98,13 @@ class Outer:
         return outputs.view(len(outputs), len(vectors), -1).mul_(self.errors[:, None]).sum(dim=2)
 
     def mix(self, shares: Shares, out: Tensor) -> None:
-        used, own = shares.used
-        matrices = out.view(len(own), self.errors.shape[1], -1)
+        used, weights = shares.used
+        matrices = out.view(len(weights), self.errors.shape[1], -1)
         if isinstance(used, slice):
-            errors = (own.T[..., None] * self.errors[used, None]).permute(1, 2, 0)
+            errors = (weights.T[..., None] * self.errors[used, None]).permute(1, 2, 0)
             inputs = self.inputs[used]
         else:
-            errors = nn.functional.embedding(used, self.errors).mul_(own[..., None]).mT
+            errors = nn.functional.embedding(used, self.errors).mul_(weights[..., None]).mT
             inputs = nn.functional.embedding(used, self.inputs)
         if self.width < _MIN_WEIGHTS_TO_LOOP:
             matrices.copy_(errors @ inputs)

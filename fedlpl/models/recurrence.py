@@ -84,13 +84,16 @@ def _layers(cell: _Cell, inputs: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     start, weights, biased, layers, dropout, training, both_ways = rest
     starts = [start] if isinstance(start, Tensor) else start
     ways = 2 if both_ways else 1
-    each, ends = len(weights) // (layers * ways), []
+    per_sweep, ends = len(weights) // (layers * ways), []
     for layer in range(layers):
         rows = functional.dropout(rows, dropout, training) if layer and dropout else rows
         outputs = []
         for place in range(layer * ways, (layer + 1) * ways):
-            own, state = weights[place * each :][:each], [x[place] for x in starts]
-            output, end = _sweep(cell, rows, sizes, state, own, biased, place % ways == 1)
+            its_weights, state = (
+                weights[place * per_sweep :][:per_sweep],
+                [x[place] for x in starts],
+            )
+            output, end = _sweep(cell, rows, sizes, state, its_weights, biased, place % ways == 1)
             outputs.append(output)
             ends.append(end)
         rows = torch.cat(outputs, dim=1)

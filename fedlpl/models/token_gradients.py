@@ -54,22 +54,22 @@ class Lookup:
         used, places = self.rows.unique(return_inverse=True)
         columns = []
         for record in range(self.records):
-            own = self.owners == record
+            entries = self.owners == record
             table = self.values.new_zeros(len(used), self.values.shape[1])
-            table[places[own]] = self.values[own]
+            table[places[entries]] = self.values[entries]
             columns.append(self._by_record(torch.linalg.vecdot(table[places], self.values)))
         return torch.stack(columns, dim=1)
 
     def dot(self, vectors: Tensor) -> Tensor:
         tables = vectors.unflatten(1, (self.height, -1))
-        each = [self._by_record(torch.linalg.vecdot(x[self.rows], self.values)) for x in tables]
-        return torch.stack(each, dim=1)
+        products = [self._by_record(torch.linalg.vecdot(x[self.rows], self.values)) for x in tables]
+        return torch.stack(products, dim=1)
 
     def mix(self, shares: Shares, out: Tensor) -> None:
-        for own, table in zip(
+        for mixture, table in zip(
             shares.values, out.zero_().unflatten(1, (self.height, -1)), strict=True
         ):
-            used = (weights := own[self.owners]) != 0
+            used = (weights := mixture[self.owners]) != 0
             table.index_add_(0, self.rows[used], self.values[used] * weights[used, None])
 
     def _by_record(self, terms: Tensor) -> Tensor:
@@ -92,20 +92,22 @@ class Summed:
         return products.sum(dim=(1, 2)).clamp(min=0)
 
     def gram(self) -> Tensor:
-        each = zip(self.errors, self.inputs, strict=True)
-        return torch.cat([self.dot((errors.T @ inputs).view(1, -1)) for errors, inputs in each], 1)
+        factors = zip(self.errors, self.inputs, strict=True)
+        return torch.cat(
+            [self.dot((errors.T @ inputs).view(1, -1)) for errors, inputs in factors], 1
+        )
 
     def dot(self, vectors: Tensor) -> Tensor:
         matrices = vectors.unflatten(1, (self.errors.shape[2], -1))
-        each = [(self.inputs @ x.T).mul_(self.errors).sum(dim=(1, 2)) for x in matrices]
-        return torch.stack(each, dim=1)
+        products = [(self.inputs @ x.T).mul_(self.errors).sum(dim=(1, 2)) for x in matrices]
+        return torch.stack(products, dim=1)
 
     def mix(self, shares: Shares, out: Tensor) -> None:
-        for own, matrix in zip(
+        for mixture, matrix in zip(
             shares.values, out.unflatten(1, (self.errors.shape[2], -1)), strict=True
         ):
-            used = own != 0
-            errors = (self.errors[used] * own[used, None, None]).flatten(0, 1)
+            used = mixture != 0
+            errors = (self.errors[used] * mixture[used, None, None]).flatten(0, 1)
             matrix.copy_(errors.T @ self.inputs[used].flatten(0, 1))
 
 

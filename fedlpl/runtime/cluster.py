@@ -98,15 +98,15 @@ def _software_probe() -> Callable[[], dict[str, str | None]]:
     def software() -> dict[str, str | None]:
         from importlib import metadata
 
-        found: dict[str, str | None] = dict.fromkeys(["fedlpl", "flwr", "opacus", "torch"])
+        releases: dict[str, str | None] = dict.fromkeys(["fedlpl", "flwr", "opacus", "torch"])
         with suppress(ImportError):
             from fedlpl.runtime.source import of_source
 
-            found["fedlpl"] = of_source()
+            releases["fedlpl"] = of_source()
         for name in ("flwr", "opacus", "torch"):
             with suppress(metadata.PackageNotFoundError):
-                found[name] = metadata.version(name).partition("+")[0]  # any build of it
-        return found
+                releases[name] = metadata.version(name).partition("+")[0]  # any build of it
+        return releases
 
     return software
 

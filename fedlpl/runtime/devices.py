@@ -20,9 +20,9 @@ def gpus_here(choice: str) -> int:
 
 def device_here(choice: str, required: bool = True) -> torch.device:
     """Return this process's device. The head of a cluster is not `required` to have the GPU."""
-    if not (found := gpus_here(choice)) and choice == "cuda" and required:
+    if not (gpus := gpus_here(choice)) and choice == "cuda" and required:
         raise InputError("--device cuda: PyTorch finds no GPU here; use --device cpu")
-    return torch.device("cuda" if found else "cpu")
+    return torch.device("cuda" if gpus else "cpu")
 
 
 def workers_device(choice: str, gpus: float) -> torch.device:

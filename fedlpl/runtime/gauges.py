@@ -39,15 +39,15 @@ def gauges(
     def watch() -> None:
         done = 0.0
         while not over.wait(_SECONDS_APART):
-            under_way = _SHARE_BEFORE_THE_END * sum(each.read() for each in own)
+            under_way = _SHARE_BEFORE_THE_END * sum(each.read() for each in per_task)
             report(done := max(done, min((len(finished) + under_way) / count, 1)))
 
     with tempfile.TemporaryDirectory(prefix="fedlpl-", ignore_cleanup_errors=True) as folder:
-        own = [Gauge(Path(folder, str(place))) for place in range(count)]
+        per_task = [Gauge(Path(folder, str(place))) for place in range(count)]
         report(0)
         (watcher := threading.Thread(target=watch, daemon=True)).start()
         try:
-            yield own, lambda: finished.append(None)
+            yield per_task, lambda: finished.append(None)
         finally:
             over.set()
             watcher.join()

@@ -59,10 +59,10 @@ def exhaustion_named() -> Iterator[None]:
 def _left_in_groups() -> Iterator[int]:
     """Yield what each control group above this process has left, which psutil does not know."""
     for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
-        _, controller, own = line.split(":", 2)
+        _, controller, group_path = line.split(":", 2)
         if controller in _GROUP_FILES:
             limit, use, cache = _GROUP_FILES[controller]
-            for group in (path := Path(own.lstrip("/")), *path.parents):
+            for group in (path := Path(group_path.lstrip("/")), *path.parents):
                 folder = _GROUPS / controller / group
                 with suppress(OSError, ValueError):  # it is hidden, or its limit is "max"
                     left = int((folder / limit).read_text()) - int((folder / use).read_text())

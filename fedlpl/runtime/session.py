@@ -134,13 +134,13 @@ def ray_session(
             stack.enter_context(ray_internals.connection_settings(local, retry=not address))
             _init(stack, {"address": address} if address else _private(stack, most, device, held))
         nodes = cluster.nodes(with_gpus=device != "cpu")
-        if not (found := seats(nodes, workers, most)):
+        if not (placed := seats(nodes, workers, most)):
             raise InputError("the running Ray has no node with a core; add one with `ray start`")
-        if device == "cuda" and not found[0].gpus:
+        if device == "cuda" and not placed[0].gpus:
             raise InputError("--device cuda: the running Ray has no GPU; use --device cpu")
         if address:
             cluster.check_software()
-        yield found
+        yield placed
 
 
 def _private(stack: ExitStack, cpus: int, device: str, held: float) -> dict[str, Any]:

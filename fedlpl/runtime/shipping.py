@@ -52,17 +52,19 @@ def _last(*values: Any) -> Any:
 def _own_modules() -> Modules:
     roots = sysconfig.get_path("stdlib"), *(Path(__file__).parents[2] / name for name in _OURS)
     installed = tuple(f"{root}{os.sep}" for root in roots)
-    found = {
+    modules = {
         plugins.module_name(file, source): (file, source.encode())
         for file, source in plugins.loaded().values()
     }
     for name, module in list(sys.modules.items()):
         spec = getattr(module, "__dict__", {}).get("__spec__")
         file = getattr(spec, "origin", None) or ""
-        own = file.endswith(".py") and not file.startswith(installed) and "-packages" not in file
-        if own and name != "__main__" and (source := _source(file)) is not None:
-            found[name] = file, source
-    return found
+        is_users = (
+            file.endswith(".py") and not file.startswith(installed) and "-packages" not in file
+        )
+        if is_users and name != "__main__" and (source := _source(file)) is not None:
+            modules[name] = file, source
+    return modules
 
 
 def _source(file: str) -> bytes | None:

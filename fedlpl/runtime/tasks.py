@@ -81,13 +81,13 @@ class Queue(Generic[K, T]):
         """Return a job that has ended, with its answer or what it raised, and start the next."""
         import ray
 
-        found = []
+        outcomes = []
         for answer in ray.wait(list(self.running), timeout=None if wait else 0)[0]:
             key, seat = self.running.pop(answer)
             self._free.append(seat)
-            found.append((key, _caught(lambda ended, _: answer_to(ended), answer, None)))
+            outcomes.append((key, _caught(lambda ended, _: answer_to(ended), answer, None)))
         self._fill()
-        return found
+        return outcomes
 
     def _fill(self) -> None:
         while self.waiting and self._free:

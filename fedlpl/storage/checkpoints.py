@@ -67,6 +67,6 @@ def unusable(error: InputError) -> InputError:
 def remove_checkpoints(paths: list[Path]) -> None:
     for path in paths:
         with suppress(OSError):
-            for each in (*path.parent.glob(f".{path.name}.*"), path):  # a kill leaves a draft
-                each.unlink(missing_ok=True)
+            for file in (*path.parent.glob(f".{path.name}.*"), path):  # a kill leaves a draft
+                file.unlink(missing_ok=True)
             path.parent.rmdir()

@@ -110,12 +110,12 @@ class TraceFiles:
         self.write(_ROWS, Owned, arrays)
 
     def read_rows(self) -> StoredRows:
-        found: dict[str, Any] = {"empty_rounds": np.zeros(0, int), **self.read(_ROWS, Owned)[1]}
+        arrays: dict[str, Any] = {"empty_rounds": np.zeros(0, int), **self.read(_ROWS, Owned)[1]}
         for name in _LISTS:
-            count = sum(key.startswith(f"{name}/") for key in found)
-            found[name] = [found.pop(f"{name}/{position}") for position in range(count)]
-        found["released_at_once"] = int(found["released_at_once"])
-        return StoredRows(**found)
+            count = sum(key.startswith(f"{name}/") for key in arrays)
+            arrays[name] = [arrays.pop(f"{name}/{position}") for position in range(count)]
+        arrays["released_at_once"] = int(arrays["released_at_once"])
+        return StoredRows(**arrays)
 
     def _own(self, place: Path, about: O) -> O:
         if (about.id, about.place) != (self.id, place.as_posix()):
@@ -149,8 +149,8 @@ class StoredRun:
         return self._place(SERVER, f"records-{number:07d}{SUFFIX}")
 
     def last_round(self) -> int:
-        found = (self.files.folder / self.settings.parent).glob(f"round-{'[0-9]' * 7}{SUFFIX}")
-        return max((int(path.stem.removeprefix("round-")) for path in found), default=0)
+        paths = (self.files.folder / self.settings.parent).glob(f"round-{'[0-9]' * 7}{SUFFIX}")
+        return max((int(path.stem.removeprefix("round-")) for path in paths), default=0)
 
     def write_view(self, view: View) -> None:
         values = {field.name: getattr(view, field.name) for field in fields(view)}

@@ -186,8 +186,8 @@ def _one_step(noise: float, rate: float, records: int, looser: Curve) -> Losses:
     log_chances, shifts = log_chances[likely], drawn[likely] / noise
 
     def log_density(outputs: Doubles) -> Doubles:
-        found: Doubles = logsumexp(log_chances - (outputs[:, None] - shifts) ** 2 / 2, axis=1)
-        return found
+        logs: Doubles = logsumexp(log_chances - (outputs[:, None] - shifts) ** 2 / 2, axis=1)
+        return logs
 
     def above(outputs: Doubles, side: int) -> Doubles:
         pairs = zip(np.exp(log_chances), side * shifts, strict=True)

@@ -44,16 +44,16 @@ class Batching:
         if (self.epochs and not self.poisson) or lengths.max() > _MAX_SHUFFLED:
             return [self.batches(*each, rng) for each in zip(rows, sizes, steps, strict=True)]
         held = np.arange(lengths.max()) < lengths[:, None]
-        table, found = np.zeros(held.shape, dtype=np.int64), [list[Ints]() for _ in rows]
+        table, by_client = np.zeros(held.shape, dtype=np.int64), [list[Ints]() for _ in rows]
         table[held] = np.concatenate(rows)
         for step in range(max(steps)):
             order = np.where(held, rng.random(held.shape), 2).argsort(axis=1)
             counts = rng.binomial(lengths, sizes / lengths).tolist() if self.poisson else sizes
             shuffled = np.take_along_axis(table, order, axis=1)
-            for own, row, count, many in zip(found, shuffled, counts, steps, strict=True):
+            for batches, row, count, many in zip(by_client, shuffled, counts, steps, strict=True):
                 if step < many:
-                    own.append(row[:count])
-        return found
+                    batches.append(row[:count])
+        return by_client
 
     def drawn(self, pool: Ints, count: int, rng: np.random.Generator) -> Ints:
         """Return `count` of these rows, or so many on average."""

@@ -47,8 +47,8 @@ class Observer:
         else:
             total = view.weighted(messages, list(range(len(messages)))).sum(dim=0)
         if self.own_client is not None:
-            own = [view.clients.index(self.own_client)]
-            total = total - view.weighted(self.as_summed(messages[own]), own)[0]
+            own_row = [view.clients.index(self.own_client)]
+            total = total - view.weighted(self.as_summed(messages[own_row]), own_row)[0]
         others = tuple(client for client in view.clients if client != self.own_client)
         return replace(
             view, clients=others, messages=total[None], moved_statistics=None, shares=None

@@ -151,8 +151,10 @@ class Trainer:
         # Clipping records is far quicker in a stack, even of one.
         clips = self._clipping and all(map(len, batches))
         if clips and (stack := self.stack(batches[0])):
-            each = ((b, weights.new_full((1, len(b)), 1 / step.expected_size)) for b in batches)
-            return self._stacked(stack, weights, each, [step])[0]
+            with_shares = (
+                (b, weights.new_full((1, len(b)), 1 / step.expected_size)) for b in batches
+            )
+            return self._stacked(stack, weights, with_shares, [step])[0]
         with self._own(weights, step) as start:
             local = LocalSteps(self.protocol.recipe, start, self.protocol.step_size)
             for batch in batches:
@@ -205,9 +207,9 @@ class Trainer:
         # The noise has no gradient, so the error passes through it and meets only the clipping.
         task = (self.protocol.defense.expected(features.flatten(1)) * error.flatten(1)).sum()
         weight = network.objective.task_weight if network.objective else 1.0
-        own = [*network.bottom_parameters, *network.all_parameters[len(network.parameters) :]]
+        trained = [*network.bottom_parameters, *network.all_parameters[len(network.parameters) :]]
         loss = weight * task + extra / step.expected_size
-        gradients = torch.autograd.grad(loss, own, materialize_grads=True)
+        gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
         shared = self._shared(flatten(gradients), step.state, batch)
         return self._sent(start, shared[None], [step])[0]
 
@@ -294,8 +296,8 @@ class Trainer:
 
     def _size(self, batch: Sized, step: Step) -> int:
         """Return what divides a batch's loss. A Poisson batch's own size would void its proof."""
-        own = self.protocol.recipe.by_epochs and not self._clipping
-        return max(len(batch), 1) if own else step.expected_size
+        by_real_size = self.protocol.recipe.by_epochs and not self._clipping
+        return max(len(batch), 1) if by_real_size else step.expected_size
 
     @contextmanager
     def _own(self, weights: Tensor, step: Step) -> Iterator[Tensor]:

@@ -103,8 +103,8 @@ class SurrogateClient:
         seed: int,
         state: State | None = None,
     ) -> Reply:
-        own = {} if state is None else state
-        return seeded(lambda: self._reply(weights, statistics, records, own), seed)
+        local_state = {} if state is None else state
+        return seeded(lambda: self._reply(weights, statistics, records, local_state), seed)
 
     def updates(self, weights: Tensor, clients: Sequence[Records]) -> Tensor:
         """Return a row for each of these new clients, from the same draws whatever the training."""

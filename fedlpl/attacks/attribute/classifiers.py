@@ -111,9 +111,9 @@ def log_frequencies(labels: Ints, secrets: Ints, classes: int, values: int) -> F
 
 def probabilities(model: Any, design: Floats, values: int) -> Floats:
     """With a column for every value, even those that the model never saw."""
-    found = np.zeros((len(design), values))
-    found[:, model.classes_] = model.predict_proba(design)
-    return found
+    chances = np.zeros((len(design), values))
+    chances[:, model.classes_] = model.predict_proba(design)
+    return chances
 
 
 def evidence(
@@ -142,8 +142,10 @@ def evidence(
             model = _LEARNERS[name](seed).fit(known, secrets[rows])
         prior = log_frequencies(labels[rows], secrets[rows], examples.classes, values)[asked_labels]
         # A little of the prior is mixed in, so that one confident mistake cannot cost everything.
-        found: Floats = np.log(0.995 * probabilities(model, asked, values) / np.exp(prior) + 0.005)
-        return found
+        log_ratios: Floats = np.log(
+            0.995 * probabilities(model, asked, values) / np.exp(prior) + 0.005
+        )
+        return log_ratios
 
     few_rows = len(secrets) < _ENOUGH_TO_WHITEN * examples.features.shape[1]
     names = [name for name in _LEARNERS if few_rows or name != _UNWHITENED]
@@ -171,5 +173,5 @@ def _weights(prior: Floats, tried: Floats, secrets: Ints) -> Floats:
         return loss, np.tensordot(tried, miss) + 2 * weights
 
     none = np.zeros(len(tried))
-    found = minimize(objective, none, jac=True, bounds=[(0, None)] * len(tried))
-    return found.x if objective(none)[0] - found.fun > _PRICE_OF_LEARNING else none
+    optimum = minimize(objective, none, jac=True, bounds=[(0, None)] * len(tried))
+    return optimum.x if objective(none)[0] - optimum.fun > _PRICE_OF_LEARNING else none

@@ -127,8 +127,8 @@ class AttributeInference(Stateful):
         """The task, as a server would do it that refits its head to the defended messages."""
         examples = self.examples.without_labels()
         labels, classes, fitting = self.examples.labels, self.knowledge.classes, examples.fitting
-        own = log_frequencies(examples.labels[fitting], labels[fitting], 1, classes)
-        added, _ = evidence(examples, labels, own, integer_seed(self.knowledge.seed, "head"))
+        prior = log_frequencies(examples.labels[fitting], labels[fitting], 1, classes)
+        added, _ = evidence(examples, labels, prior, integer_seed(self.knowledge.seed, "head"))
         chances: Floats = softmax(np.log(np.bincount(labels, minlength=classes) + 0.5) + added, 1)
         return chances
 
@@ -151,8 +151,8 @@ class _Forest(AttributeInference):
     def guess(self, own_secrets: Ints, by_label: Floats) -> AttributeGuesses:
         forest = RandomForestClassifier(50, random_state=integer_seed(self.knowledge.seed, "trees"))
         forest.fit(_beside(self._shadows, [self.knowledge.records.labels.numpy()]), own_secrets)
-        found = probabilities(forest, _beside(self._victims, self._labels), by_label.shape[1])
-        return AttributeGuesses(np.log(found + 1e-6), ["forest of 50 trees"])
+        chances = probabilities(forest, _beside(self._victims, self._labels), by_label.shape[1])
+        return AttributeGuesses(np.log(chances + 1e-6), ["forest of 50 trees"])
 
 
 class AttributeAttack(Attack):

@@ -63,8 +63,10 @@ class ClientModel:
         self._overwritten: set[str] = set()
         uses = Counter(id(w) for _, w in self.model.named_parameters(remove_duplicate=False))
         for name, layer in self.model.named_modules():
-            own = [id(weight) for weight in layer.parameters(recurse=False)]
-            alone = [uses[each] for each in own] == [1, 1] and irregular.isdisjoint(own)
+            weight_ids = [id(weight) for weight in layer.parameters(recurse=False)]
+            alone = [uses[each] for each in weight_ids] == [1, 1] and irregular.isdisjoint(
+                weight_ids
+            )
             if type(layer) is nn.Linear and alone:
                 layer.register_forward_hook(partial(self._remember, name))
         other = -example if example.is_floating_point() else example
@@ -109,8 +111,8 @@ class ClientModel:
         flat, shape = records.flatten(0, 1), (*records.shape[:2], -1)
         if layers := self._mlp:
             given = flat.flatten(1), targets.flatten(0, 1), layers
-            found = MlpFactors.apply(*given)  # type: ignore[no-untyped-call]
-            pairs = zip(found[: len(layers)], found[len(layers) :], strict=True)
+            tensors = MlpFactors.apply(*given)  # type: ignore[no-untyped-call]
+            pairs = zip(tensors[: len(layers)], tensors[len(layers) :], strict=True)
             return [(errors.reshape(shape), inputs.view(shape)) for errors, inputs in pairs], []
         flat = flat if flat.requires_grad else flat.detach().requires_grad_()
         rest = {name: weight.detach().requires_grad_() for name, weight in self.rest.items()}
@@ -135,13 +137,15 @@ class ClientModel:
     ) -> Tensor:
         """One restart's whole message, before noise or compression. `mapped`: under `vmap`."""
         sent = []
-        for own in zip(
+        for of_sender in zip(
             _interleaved(records, recipe.senders),
             _interleaved(targets, recipe.senders),
             strict=True,
         ):
             weights, steps = self.weights, list[Tensor]()
-            for batch in zip(*(_interleaved(each, recipe.steps) for each in own), strict=True):
+            for batch in zip(
+                *(_interleaved(each, recipe.steps) for each in of_sender), strict=True
+            ):
                 if steps:
                     last = self.named(steps[-1] * recipe.learning_rate)
                     weights = {name: weight - last[name] for name, weight in weights.items()}
@@ -170,8 +174,8 @@ class ClientModel:
             return torch.cat([gradient.flatten() for gradient in gradients])
         if clip is None:
             return summed(records, targets) / len(records)
-        each: Tensor = vmap(summed)(records[:, None], targets[:, None])
-        return clipping(each.square().sum(dim=1), clip) @ each / len(records)
+        per_record: Tensor = vmap(summed)(records[:, None], targets[:, None])
+        return clipping(per_record.square().sum(dim=1), clip) @ per_record / len(records)
 
     def _errors(self, logits: Tensor, targets: Tensor) -> Tensor:
         if self._loss.is_plain:

@@ -68,24 +68,24 @@ def signed_adam(
     """
     points, mean = start, torch.zeros_like(start)
     losses, gradients = _evaluated(loss, points)
-    found = Descent(points, losses, losses)
+    best = Descent(points, losses, losses)
     for step in range(1, steps + 1):
         signs = gradients.sign().add_(gradients, alpha=0)  # a sign alone hides a NaN
         mean.lerp_(signs, 1 - _DECAY)
         size = rate * schedule((step - 1) / steps) / (1 - _DECAY**step)
         points = points.sub(mean, alpha=size).clamp_(*bounds)
         losses, gradients = _evaluated(loss, points)
-        found = _better(found, points, losses) if keep_best else found
+        best = _better(best, points, losses) if keep_best else best
     if keep_best:  # what came before a blow-up is no measure of the attack
-        return found._replace(losses=found.losses.where(losses.isfinite(), math.nan))
-    return found._replace(points=points, losses=losses)
+        return best._replace(losses=best.losses.where(losses.isfinite(), math.nan))
+    return best._replace(points=points, losses=losses)
 
 
 def lbfgs(loss: Loss, start: Tensor, steps: int) -> Descent:
     """L-BFGS over [restart, value] with steps of 1, halved after one that blows the loss up."""
     points = start
     losses, gradients = _evaluated(loss, points)
-    found = Descent(points, losses, losses)
+    best = Descent(points, losses, losses)
     scale = 1 / gradients.norm(dim=1, keepdim=True).clamp(min=1e-12)
     size = torch.ones_like(scale)
     history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=_HISTORY_SIZE)
@@ -107,8 +107,8 @@ def lbfgs(loss: Loss, start: Tensor, steps: int) -> Descent:
         points, gradients = points + move, gradients + change
         losses = tried.where(taken[:, 0], losses)
         size = (size / 2).where(~taken, 1)
-        found = _better(found, points, losses)
-    return found
+        best = _better(best, points, losses)
+    return best
 
 
 def _evaluated(loss: Loss, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,10 +117,10 @@ def _evaluated(loss: Loss, points: Tensor) -> tuple[Tensor, Tensor]:
     return losses.detach(), torch.autograd.grad(losses.sum(), points)[0]
 
 
-def _better(found: Descent, points: Tensor, losses: Tensor) -> Descent:
-    lower = losses < found.losses
-    chosen = points.where(lower.view(-1, *[1] * (points.dim() - 1)), found.points)
-    return found._replace(points=chosen, losses=losses.where(lower, found.losses))
+def _better(best: Descent, points: Tensor, losses: Tensor) -> Descent:
+    lower = losses < best.losses
+    chosen = points.where(lower.view(-1, *[1] * (points.dim() - 1)), best.points)
+    return best._replace(points=chosen, losses=losses.where(lower, best.losses))
 
 
 def _dot(one: Tensor, other: Tensor) -> Tensor:

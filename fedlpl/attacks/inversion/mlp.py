@@ -53,8 +53,8 @@ class MlpFactors(torch.autograd.Function):
         (chances, *inputs), layers = context.saved_tensors, context.layers
         of_errors, of_inputs = gradients[: len(layers)], gradients[len(layers) :]
         up = of_errors[0]
-        for (weight, _), active, own in zip(layers[1:], inputs[1:], of_errors[1:], strict=True):
-            up = own.addmm(_gated(up, active[:, :-1], 0), weight.T)
+        for (weight, _), active, direct in zip(layers[1:], inputs[1:], of_errors[1:], strict=True):
+            up = direct.addmm(_gated(up, active[:, :-1], 0), weight.T)
         down = chances * (up - (chances * up).sum(dim=1, keepdim=True))
         for place in reversed(range(len(layers))):
             down = of_inputs[place].addmm(down, layers[place][1])

@@ -126,8 +126,10 @@ class SubspaceTest:
                 torch.cat([known, new[0, label, :, None].detach().double()], dim=1)
                 for known, (new, _) in zip(self._errors, factors, strict=True)
             ]
-            own = self._client.gradient(record[None], targets[[label]], MessageModel()).detach()
-            self.remainder = self.remainder - own * self.weights[-1]
+            gradient = self._client.gradient(
+                record[None], targets[[label]], MessageModel()
+            ).detach()
+            self.remainder = self.remainder - gradient * self.weights[-1]
 
 
 def _floor(matrix: Tensor, count: int) -> float:

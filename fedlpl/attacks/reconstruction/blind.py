@@ -16,33 +16,45 @@ _RECORDS_IN_A_PASS = 4096
 
 def blind_guesses(known: MessageKnowledge, generator: torch.Generator) -> dict[str, Guess]:
     """By name. Those that are random are drawn afresh."""
-    space, own = known.space, known.once(_own)
+    space, auxiliary = known.space, known.once(_auxiliary)
 
     def drawn() -> Tensor:
-        return torch.randint(len(own), [known.records], generator=generator, device=own.device)
+        return torch.randint(
+            len(auxiliary), [known.records], generator=generator, device=auxiliary.device
+        )
 
-    guesses = known.once(_fixed) | {"other records": own[drawn()]} | space.recombined(own, drawn)
-    return {name: Guess(each, space.commonness(each, own)) for name, each in guesses.items()}
+    guesses = (
+        known.once(_fixed)
+        | {"other records": auxiliary[drawn()]}
+        | space.recombined(auxiliary, drawn)
+    )
+    return {name: Guess(each, space.commonness(each, auxiliary)) for name, each in guesses.items()}
 
 
-def _own(known: MessageKnowledge) -> Tensor:
+def _auxiliary(known: MessageKnowledge) -> Tensor:
     return known.sample(known.space.blind_records).inputs
 
 
 def _fixed(known: MessageKnowledge) -> dict[str, Tensor]:
-    space, own = known.space, known.once(_own)
-    fixed = {space.center_name: space.centers(own[None]).expand(known.records, *space.shape)}
+    space, auxiliary = known.space, known.once(_auxiliary)
+    fixed = {space.center_name: space.centers(auxiliary[None]).expand(known.records, *space.shape)}
     return fixed | ({"fitted batch": _fitted(known)} if known.records > 1 else {})
 
 
 def _fitted(known: MessageKnowledge) -> Tensor:
     """In turn, pair it with batches of the attacker's own and center each record on its pairs."""
-    space, own, generator = known.space, known.once(_own), known.generator("fitted batch")
-    shape = max(4, min(_RECORDS_IN_A_PASS, len(own)) // known.records), known.records
-    guess = own[torch.arange(known.records, device=own.device) % len(own)]
+    space, auxiliary, generator = (
+        known.space,
+        known.once(_auxiliary),
+        known.generator("fitted batch"),
+    )
+    shape = max(4, min(_RECORDS_IN_A_PASS, len(auxiliary)) // known.records), known.records
+    guess = auxiliary[torch.arange(known.records, device=auxiliary.device) % len(auxiliary)]
     for _ in range(_PASSES):
-        batches = own[torch.randint(len(own), shape, generator=generator, device=own.device)]
-        each = space.costs(guess, batches.flatten(0, 1)).split(known.records, dim=1)
-        paired = [batch[assignment(cost)[1]] for batch, cost in zip(batches, each, strict=True)]
+        batches = auxiliary[
+            torch.randint(len(auxiliary), shape, generator=generator, device=auxiliary.device)
+        ]
+        costs = space.costs(guess, batches.flatten(0, 1)).split(known.records, dim=1)
+        paired = [batch[assignment(cost)[1]] for batch, cost in zip(batches, costs, strict=True)]
         guess = space.centers(torch.stack(paired, dim=1))
     return guess

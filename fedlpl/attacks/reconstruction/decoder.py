@@ -46,8 +46,8 @@ class Decoder(MessageAttack):
         """Kept as it was when it did best on a tenth of the records, which it never trains on."""
         with known.network.predicting():
             shape = known.network.encode(known.sample(2))[0].shape[1:]
-        own = known.sample(min(_MAX_RECORDS, _MAX_VALUES // math.prod(shape)))
-        rows, records = _released(own, known), known.space.standardized(own.inputs)
+        auxiliary = known.sample(min(_MAX_RECORDS, _MAX_VALUES // math.prod(shape)))
+        rows, records = _released(auxiliary, known), known.space.standardized(auxiliary.inputs)
         generator = known.generator("decoder")
         build = partial(_DecoderNetwork, rows.cpu(), shape, records.cpu())
         network = seeded(build, integer_seed(known.seed, "decoder")).to(known.device)
@@ -131,7 +131,7 @@ class _Upsampling(nn.Module):
         return painted[self._kept].movedim(1, self._axis)
 
 
-def _released(own: Records, known: MessageKnowledge) -> Tensor:
+def _released(auxiliary: Records, known: MessageKnowledge) -> Tensor:
     step = Step(known.batch_size, 1.0, known.generator("activations"), {})
-    weights, parts = known.network.weights, own.batches(known.device)
+    weights, parts = known.network.weights, auxiliary.batches(known.device)
     return torch.cat([known.trainer.release(weights, part, step, known.eraser) for part in parts])

@@ -60,8 +60,8 @@ class Dlg(Search):
             soft = points.unflatten(-1, (-1, width))[..., features:].softmax(dim=-1)
             return matcher.squared_distance(records(points), soft if targets is None else targets)
 
-        found = lbfgs(loss, self._normal(seen, known.records * width), self.steps)
-        return Guess(known.space.nearest(records(found.best())))
+        descent = lbfgs(loss, self._normal(seen, known.records * width), self.steps)
+        return Guess(known.space.nearest(records(descent.best())))
 
     def _targets(self, seen: Intercept, known: MessageKnowledge) -> Tensor | None:
         return None
@@ -99,10 +99,10 @@ def best_records(
 ) -> Tensor:
     """Return the records of least loss that signed Adam finds. It steps in standard units."""
     bounds = space.standardized(space.low), space.standardized(space.high)
-    found = signed_adam(
+    descent = signed_adam(
         lambda x: loss(space.unstandardized(x)), start, steps, rate, bounds, stepped, keep_best=True
     )
-    return space.nearest(space.unstandardized(found.best()))
+    return space.nearest(space.unstandardized(descent.best()))
 
 
 def _louder_biases(known: MessageKnowledge) -> dict[str, Factors]:

@@ -56,8 +56,8 @@ class Sme(Search):
             pad(prior.bounds[0], (0, 1), value=-2),
             pad(prior.bounds[1], (0, 1), value=MAX_LOGIT),
         )
-        found = signed_adam(loss, pad(prior.start, (0, 1)), self.steps, _RATE, bounds, annealed)
-        restarts = table.nearest(table.relaxed(found.sound().points[..., :-1].contiguous()))
+        descent = signed_adam(loss, pad(prior.start, (0, 1)), self.steps, _RATE, bounds, annealed)
+        restarts = table.nearest(table.relaxed(descent.sound().points[..., :-1].contiguous()))
         guess = restarts[0]
         for _ in range(_POOLING_PASSES):
             guess = table.centers(
@@ -132,8 +132,8 @@ class _Fit(NamedTuple):
 def _fit(known: MessageKnowledge) -> _Fit:
     shadows, tried = [known.shadow(number) for number in range(_SHADOWS)], []
     for position in _POSITIONS:
-        each = [_Surrogate(known, sent, position).least_misfit(own) for sent, own in shadows]
-        tried.append(_Fit(1 - (1 - sum(each) / _SHADOWS) ** 2, position))
+        misfits = [_Surrogate(known, sent, position).least_misfit(own) for sent, own in shadows]
+        tried.append(_Fit(1 - (1 - sum(misfits) / _SHADOWS) ** 2, position))
     return min(tried)
 
 
@@ -142,7 +142,9 @@ def _adams_divisors(known: MessageKnowledge) -> Tensor | float:
     optimizer, network = known.protocol.recipe.optimizer, known.network
     if not (optimizer and optimizer.adapts):
         return 1.0
-    own = known.sample(_BATCHES_FOR_ADAM * known.batch_size)
-    parts = torch.arange(len(own)).split(known.batch_size)
-    gradients = [network.gradient(network.loss(own.subset(x.numpy())) / len(x)) for x in parts]
+    auxiliary = known.sample(_BATCHES_FOR_ADAM * known.batch_size)
+    parts = torch.arange(len(auxiliary)).split(known.batch_size)
+    gradients = [
+        network.gradient(network.loss(auxiliary.subset(x.numpy())) / len(x)) for x in parts
+    ]
     return torch.stack(gradients)[:, : len(network.weights)].square().mean(dim=0).sqrt()

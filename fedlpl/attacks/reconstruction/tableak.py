@@ -44,14 +44,14 @@ class TabLeak(TableSearch):
         def relaxed(free: Tensor) -> Tensor:
             return table.relaxed((free * spread).add_(mean))
 
-        found = signed_adam(
+        descent = signed_adam(
             lambda free: matcher.cosine(relaxed(free), targets),
             self._uniform(seen, known),
             self.steps,
             self.rate,
             (-MAX_LOGIT / spread, MAX_LOGIT / spread),
         )
-        restarts = relaxed(found.sound().points)
+        restarts = relaxed(descent.sound().points)
         reference = best_when_rounded(table, matcher, restarts, targets)
         return Guess(*pooled(table, aligned(table, restarts, reference)))
 
@@ -64,14 +64,14 @@ class Cosine(TableSearch):
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         table, matcher = table_of(known), _matcher(seen, known)
         targets = recovered_targets(seen.message, known, self.restarts)
-        found = signed_adam(
+        descent = signed_adam(
             lambda records: matcher.cosine(records, targets),
             self._uniform(seen, known),
             self.steps,
             self.rate,
             (table.low, table.high),
         )
-        restarts = found.sound().points
+        restarts = descent.sound().points
         return Guess(table.nearest(restarts[best_when_rounded(table, matcher, restarts, targets)]))
 
 

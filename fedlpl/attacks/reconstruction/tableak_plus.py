@@ -41,10 +41,10 @@ class TabLeakPlus(TableSearch):
     rate: Rate = 0.2
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
-        table, own = table_of(known), known.sample(OWN_RECORDS).inputs
+        table, auxiliary = table_of(known), known.sample(OWN_RECORDS).inputs
         subspace = SubspaceTest(known.client, table, seen.message, known.records)
         if known.steps == 1 and subspace.applies:
-            subspace.run(own, known.classes, seen.generator)
+            subspace.run(auxiliary, known.classes, seen.generator)
         exact = subspace.records
         sure = torch.ones(len(exact), len(table.widths), device=known.device)
         if len(exact) == known.records:
@@ -85,8 +85,8 @@ class TabLeakPlus(TableSearch):
             records = table.relaxed(free)
             return matcher.cosine(records, targets) + weight * prior.surprise(records)
 
-        found = signed_adam(loss, prior.start, self.steps, self.rate, prior.bounds, annealed)
-        restarts = table.relaxed(found.sound().points)
+        descent = signed_adam(loss, prior.start, self.steps, self.rate, prior.bounds, annealed)
+        restarts = table.relaxed(descent.sound().points)
         reference = best_when_rounded(table, matcher, restarts, targets)
         return pooled(table, aligned(table, restarts, reference))
 
@@ -97,10 +97,10 @@ class TablePrior:
     def __init__(
         self, seen: Intercept, known: MessageKnowledge, labels: Tensor, restarts: int
     ) -> None:
-        table, own = table_of(known), known.sample(OWN_RECORDS)
-        alike = (labels[:, None] == own.labels) + 1e-6
+        table, auxiliary = table_of(known), known.sample(OWN_RECORDS)
+        alike = (labels[:, None] == auxiliary.labels) + 1e-6
         drawn = torch.multinomial(alike, restarts, replacement=True, generator=seen.generator)
-        self._centers, self._unmixing = own.inputs[drawn.T], known.once(_unmixing)
+        self._centers, self._unmixing = auxiliary.inputs[drawn.T], known.once(_unmixing)
         lowest = torch.full_like(table.low, -MAX_LOGIT)
         self.bounds = lowest, lowest.where(_absent(seen.message, known), MAX_LOGIT)
         self.start = table.unrelaxed(self._centers, _DOUBT).clamp(*self.bounds)
@@ -134,9 +134,9 @@ def _suited_whitening(known: MessageKnowledge) -> dict[str, Factors]:
 
 def whitening(known: MessageKnowledge, damping: float) -> dict[str, Factors]:
     """A few directions carry most of every record's gradient, and say least about which it is."""
-    own = known.sample(_RECORDS_FOR_LENSES)
-    targets = one_hot(own.labels, known.classes).to(own.inputs)
-    factors = known.client.factored(own.inputs[None], targets[None])[0]
+    auxiliary = known.sample(_RECORDS_FOR_LENSES)
+    targets = one_hot(auxiliary.labels, known.classes).to(auxiliary.inputs)
+    factors = known.client.factored(auxiliary.inputs[None], targets[None])[0]
 
     def lens(samples: Tensor) -> Tensor:
         variances, directions = torch.linalg.eigh(samples.T @ samples / len(samples))
@@ -151,7 +151,7 @@ def whitening(known: MessageKnowledge, damping: float) -> dict[str, Factors]:
 
 
 def _unmixing(known: MessageKnowledge) -> Tensor:
-    own = known.sample(OWN_RECORDS).inputs
-    variances, directions = torch.linalg.eigh(torch.atleast_2d(torch.cov(own.T)))
+    auxiliary = known.sample(OWN_RECORDS).inputs
+    variances, directions = torch.linalg.eigh(torch.atleast_2d(torch.cov(auxiliary.T)))
     scaled: Tensor = directions * (variances.clamp(min=0) + _PRIOR_FLOOR).rsqrt()
     return scaled

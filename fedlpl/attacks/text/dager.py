@@ -66,10 +66,10 @@ class Dager(MessageAttack):
         space, (frame, blocks) = known.space, parts_of(known.model)
         assert isinstance(space, Tokens)
         assert frame is not None
-        own = known.sample(space.blind_records).inputs
-        lengths = (own != space.padding).sum(dim=1).clamp(min=1).float()
+        auxiliary = known.sample(space.blind_records).inputs
+        lengths = (auxiliary != space.padding).sum(dim=1).clamp(min=1).float()
         usual = round(float(lengths.mean()) * known.records)
-        spare = own[torch.arange(known.records, device=known.device) % len(own)]
+        spare = auxiliary[torch.arange(known.records, device=known.device) % len(auxiliary)]
         with torch.no_grad():
             read = [_gradient(known.network, seen.message, block) for block in blocks[:2]]
             spans = [_span(gradient, adapter, usual) for gradient, adapter in read]
@@ -86,8 +86,8 @@ class Dager(MessageAttack):
             "more in a message; dager then fails, which is no privacy"
         )
         # Fewer texts than records means that some are alike, or that one begins another.
-        found = space.rows((texts * known.records)[: known.records]) if texts else spare
-        return Guess(found, doubt=doubt if blurred else None)
+        recovered = space.rows((texts * known.records)[: known.records]) if texts else spare
+        return Guess(recovered, doubt=doubt if blurred else None)
 
 
 def _outnumbered(tokens: int, rank: int) -> str:

@@ -139,13 +139,17 @@ class _StateInverter:
 
     def _lessons(self, generator: torch.Generator, positions: int) -> Tensor:
         """Return its own texts with half their tokens drawn at random, to cover the vocabulary."""
-        own = self._known.sample(self._space.blind_records).inputs.long()
-        lengths = (own != self._space.padding).sum(dim=1).clamp(min=1)
-        count = min(int(positions / lengths.float().mean()) + 1, 16 * positions // own.shape[1] + 1)
-        own = own[torch.arange(count, device=own.device) % len(own)]
-        drawn = torch.randint(len(self._table), own.shape, generator=generator, device=own.device)
-        coins = torch.rand(own.shape, generator=generator, device=own.device) < 0.5
-        return drawn.where(coins & self._space.is_text(own) & self._space.is_text(drawn), own)
+        texts = self._known.sample(self._space.blind_records).inputs.long()
+        lengths = (texts != self._space.padding).sum(dim=1).clamp(min=1)
+        count = min(
+            int(positions / lengths.float().mean()) + 1, 16 * positions // texts.shape[1] + 1
+        )
+        texts = texts[torch.arange(count, device=texts.device) % len(texts)]
+        drawn = torch.randint(
+            len(self._table), texts.shape, generator=generator, device=texts.device
+        )
+        coins = torch.rand(texts.shape, generator=generator, device=texts.device) < 0.5
+        return drawn.where(coins & self._space.is_text(texts) & self._space.is_text(drawn), texts)
 
 
 def _ridge(inputs: Tensor, targets: Tensor) -> Tensor:

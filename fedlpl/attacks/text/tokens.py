@@ -30,8 +30,8 @@ class TokenRecovery(MessageAttack):
         chances = known.once(_reader)(_lengths(seen.message, known))
         chances[space.special[space.special >= 0]] = 0
         best = best_for_f1(chances)
-        found = best[chances[best] > 0]
-        return Guess(space.packed(found, known.records), pooled=True)
+        present = best[chances[best] > 0]
+        return Guess(space.packed(present, known.records), pooled=True)
 
 
 def _lengths(message: Tensor, known: MessageKnowledge) -> Tensor:

@@ -53,8 +53,8 @@ def check(
     for name, cells in table.items():
         if is_numeric(cells) and cells.nunique() > FEW:
             notices += _units(cells, files, sources)
-        elif found := _two_codings(cells, files):
-            odds, sides = found
+        elif clash := _two_codings(cells, files):
+            odds, sides = clash
             first, second = (
                 sources[file] + (f" ({listed(own, MAX_SHOWN)})" if examples else "")
                 for file, own in sides
@@ -86,12 +86,12 @@ def _two_codings(cells: pd.Series, files: Ints) -> tuple[_Odds, list[tuple[int, 
     has, rows = counts > 0, counts.sum(axis=1)
     # Where one file has all the values, they are of one coding.
     are_skewed = len(np.unique(has[rows > 0], axis=0)) > _MAX_CODINGS or has.all(axis=1).any()
-    largest, found = int(rows.argmax()), []
+    largest, clashes = int(rows.argmax()), []
     for other in np.flatnonzero(rows).tolist():
         pair = sorted((largest, other))
         if odds := _odds(names, counts[pair], bool(are_skewed)):
-            found.append((odds, [(file, names[has[file]].tolist()) for file in pair]))
-    return max(found, key=lambda each: each[0], default=None)
+            clashes.append((odds, [(file, names[has[file]].tolist()) for file in pair]))
+    return max(clashes, key=lambda each: each[0], default=None)
 
 
 def _odds(names: NDArray[np.object_], counts: Ints, are_skewed: bool) -> _Odds | None:

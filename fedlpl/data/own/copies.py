@@ -149,8 +149,8 @@ def _hashed(fields: Sequence[pd.Series], rows: int, first: int = 0) -> Hashes:
     """Hash each row as a sum over its fields, so that leaving some out is a subtraction."""
     total = np.zeros(rows, np.uint64)
     for place, cells in enumerate(fields, first):
-        own = pd.util.hash_pandas_object(cells, index=False).to_numpy()
-        total += pd.util.hash_array(own + np.uint64(place))
+        hashes = pd.util.hash_pandas_object(cells, index=False).to_numpy()
+        total += pd.util.hash_array(hashes + np.uint64(place))
     return total
 
 

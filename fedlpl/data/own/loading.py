@@ -44,9 +44,9 @@ def load(study: Study) -> Dataset:
     if study.objective == "classification" and not earlier:
         passed = _with_one_hot_joined(passed, study.task)
     task = _task_columns(study, passed)
-    for own, is_an_amount in task.items():
-        if is_an_amount and grid.declared.get(own) == "category":
-            del grid.declared[own]
+    for target, is_an_amount in task.items():
+        if is_an_amount and grid.declared.get(target) == "category":
+            del grid.declared[target]
     requests, files = _requests(study, opened, passed, options)
     fields, inputs = _inputs(study, grid, files, requests, options)
     unused = {folded(name) for name in rejoined(study.drop, grid.columns)}
@@ -55,9 +55,9 @@ def load(study: Study) -> Dataset:
     person = next((name for name in requests if requests[name].is_person), None)
     if not earlier:
         has_a_count = any(spec.isdecimal() for spec in study.bins)
-        for own, is_an_amount in task.items():
-            if not is_an_amount and requests[own].kind is None:
-                columns[own] = labels.as_classes(columns[own], may_ask=not has_a_count)
+        for target, is_an_amount in task.items():
+            if not is_an_amount and requests[target].kind is None:
+                columns[target] = labels.as_classes(columns[target], may_ask=not has_a_count)
         if study.group is None:
             person = persons.found_among(columns, grid.clients, passed.inputs)
         if person is not None:
@@ -180,23 +180,23 @@ def _implied(passed: objects.Passed, study: Study, person: str | None) -> dict[s
 
 
 def _named(grid: Grid, name: str, asked_by: str) -> str:
-    for own in grid.columns:
-        if folded(own) == folded(name):
-            return own
+    for column in grid.columns:
+        if folded(column) == folded(name):
+            return column
     raise InputError(
         f"{asked_by}: {grid.source} has no column {name!r}; {choices(name, grid.columns)}"
     )
 
 
 def _drop_notices(readings: Iterable[Reading]) -> list[str]:
-    found = [each for each in readings if each.dropped and each.kind != "skipped"]
-    has_input = any(each.is_the_input for each in found)
-    if not (found := [each for each in found if not each.is_the_input]):
+    gone = [each for each in readings if each.dropped and each.kind != "skipped"]
+    has_input = any(each.is_the_input for each in gone)
+    if not (gone := [each for each in gone if not each.is_the_input]):
         return []
-    listed = ", ".join(f"{each.name} ({each.kind})" for each in found)
-    if all(each.kind in ("empty", "not cells") for each in found):
+    listed = ", ".join(f"{each.name} ({each.kind})" for each in gone)
+    if all(each.kind in ("empty", "not cells") for each in gone):
         return [f"dropped {listed}"]
     remedy = "to keep a column, pass --kinds COLUMN=category or COLUMN=number"
-    if not has_input and any(each.kind == "free text" for each in found):
+    if not has_input and any(each.kind == "free text" for each in gone):
         remedy += ", and to train on a text, --text COLUMN"
     return [f"dropped {listed}; {remedy}"]

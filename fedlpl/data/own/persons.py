@@ -144,7 +144,7 @@ def possible_people(dataset: Dataset, ids: Mapping[str, pd.Series], guess: bool)
     """
     table = dataset.table
     once = ~table[COPIES].duplicated() if COPIES in table else np.ones(len(table), bool)
-    found = [name for name, cells in ids.items() if _repeats(cells[once])]
+    candidates = [name for name, cells in ids.items() if _repeats(cells[once])]
     if guess and len(table.columns) <= _MAX_COLUMNS_COMPARED:
         table = table[once] if COPIES in table else table
         table = table.drop(columns=[COPIES, dataset.site], errors="ignore")
@@ -153,7 +153,7 @@ def possible_people(dataset: Dataset, ids: Mapping[str, pd.Series], guess: bool)
             str(name): (cells if is_numeric(cells) else cells.cat.codes).to_numpy()
             for name, cells in table.items()
         }
-        found += [
+        candidates += [
             name
             for name in table.columns
             if name not in ids
@@ -161,7 +161,7 @@ def possible_people(dataset: Dataset, ids: Mapping[str, pd.Series], guess: bool)
             and not names_things(name)
             and _fixes_a_trait(table[name], (own for x, own in arrays.items() if x != name))
         ]
-    return found
+    return candidates
 
 
 def notice_of_possible(names: list[str]) -> str:

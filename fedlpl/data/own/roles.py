@@ -133,14 +133,14 @@ def _with_codings_checked(
 
 def _columns_in(dataset: Dataset, specs: Iterable[str]) -> set[str]:
     """Return the columns that these names and rules are about."""
-    found: set[str] = set()
+    names: set[str] = set()
     for spec in map(dataset.spelled, rejoined(list(specs), dataset.table.columns)):
         if spec in dataset.table:
-            found.add(spec)
+            names.add(spec)
         else:
             with suppress(InputError):  # which is raised again when the study is checked
-                found.update(parse_property(spec, dataset).columns)
-    return found
+                names.update(parse_property(spec, dataset).columns)
+    return names
 
 
 def _with_people(
@@ -178,8 +178,8 @@ def _with_possible_people(
     if is_settled:
         ids = {x: own for x, own in ids.items() if (sign := columns[x].sign) and sign.plainly}
     known = _columns_in(dataset, (*(study.task or ()), study.partition.removeprefix("by:")))
-    found = persons.possible_people(dataset, ids, guess=not is_settled)
-    if not (names := [name for name in found if name not in {*known, *no_people}]):
+    candidates = persons.possible_people(dataset, ids, guess=not is_settled)
+    if not (names := [name for name in candidates if name not in {*known, *no_people}]):
         return dataset
     notices = (*dataset.notices, persons.notice_of_possible(names))
     return replace(dataset, possible_people=tuple(names), notices=notices)

@@ -182,10 +182,10 @@ def _misfit(row: str, attributes: list[_Attribute], options: Options) -> str:
         return False
 
     place = bisect.bisect(range(1, len(types) + 1), False, key=fails)
-    found = _has_value(attributes[place], values[place], options)
+    subject = _has_value(attributes[place], values[place], options)
     if attributes[place].kind == "number":
-        return f"{found} is no number; correct it, or write ? for a missing value"
-    return f"{found} its @attribute does not list; add it there, or write ? for a missing value"
+        return f"{subject} is no number; correct it, or write ? for a missing value"
+    return f"{subject} its @attribute does not list; add it there, or write ? for a missing value"
 
 
 def _has_value(attribute: _Attribute, value: str, options: Options) -> str:

@@ -44,10 +44,10 @@ def read_npz(content: Content, options: Options, wanted: Collection[str]) -> Gri
         words = re.split(r"[\W_]+", key)
         split = next((word for word in words if word.lower() in SPLITS), "")
         name = "_".join(word for word in words if word != split) if split else key
-        if (found := _npy(content, member)) is None or name in splits[split.lower()]:
+        if (loaded := _npy(content, member)) is None or name in splits[split.lower()]:
             unused.append(key)
         else:
-            splits[split.lower()][name] = found
+            splits[split.lower()][name] = loaded
     order = [split for split in SPLITS if split in splits] or [""]
     shared = [name for name in splits[order[0]] if all(name in splits[each] for each in order)]
     if not shared:
@@ -179,9 +179,9 @@ def _grid(content: Content, arrays: Mapping[str, Array], unused: list[str]) -> G
     check_size(content, rows, sum(math.prod(each.shape[1:]) for each in flat.values()))
     grid = Grid(str(content), {}, range(1, rows + 1))
     names, columns, kinds = [], [], []
-    for name, each in flat.items():
+    for name, values in flat.items():
         name = "label" if name in ("labels", "") else name
-        parts = each.T if each.ndim == 2 else [each]
+        parts = values.T if values.ndim == 2 else [values]
         for place, part in enumerate(parts, start=1):
             names.append(f"{name}_{place}" if len(parts) > 1 else name)
             with damaged(content, "NumPy archive"):

@@ -92,8 +92,12 @@ def read_column(
     if request.kind == "skip":
         column = skipped(name)
     elif personal and not keep and spellings.options.personal == "drop":
-        found = identifiers.text_identifier(spellings)  # its advice on --group is of use here too
-        column = dropped(name, "identifier", personal + (f": {found[1]}" if found else ""))
+        identifier = identifiers.text_identifier(
+            spellings
+        )  # its advice on --group is of use here too
+        column = dropped(
+            name, "identifier", personal + (f": {identifier[1]}" if identifier else "")
+        )
     elif sign and sign.plainly and not (keep or personal):
         kind, detail = identifiers.text_identifier(spellings) or ("identifier", None)
         column = dropped(name, kind, detail or identifiers.about_identifier(spellings))
@@ -227,12 +231,12 @@ def _parsed(spellings: Spellings, kind: str, convention: str | None) -> Parsed:
     whole = parse(texts, convention)
     if not spellings.grid.parts or len(whole.evidence) < 2:
         return whole
-    each = [
+    by_file = [
         parse(texts.filter(spellings.files == n), convention) for n in np.unique(spellings.files)
     ]
     return Parsed(
-        np.concatenate([part.values for part in each]),
-        np.concatenate([part.doubtful for part in each]),
+        np.concatenate([part.values for part in by_file]),
+        np.concatenate([part.doubtful for part in by_file]),
         whole.evidence,
     )
 
@@ -325,5 +329,5 @@ def _outliers(numbers: Doubles) -> Bools:
     farthest = np.sort(np.partition(np.abs(present - median), -most - 1)[-most - 1 :])
     spreads = np.where(farthest > 0, farthest, _SPREAD_OF_A_CONSTANT)
     beyond = farthest[1:][farthest[1:] > _OUTLIER_GAP * spreads[:-1]]
-    found: Bools = np.abs(numbers - median) >= beyond.min(initial=np.inf)
-    return found
+    far: Bools = np.abs(numbers - median) >= beyond.min(initial=np.inf)
+    return far

@@ -32,12 +32,12 @@ def read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
             "CSV, with a line for each record"
         )
     separator = options.separator or layout.separator_of(lines_of(text))
-    found = records(text, content, separator)
+    parsed = records(text, content, separator)
     if "\xa0" in text:
-        found = layout.cut_at_no_break_spaces(found)
+        parsed = layout.cut_at_no_break_spaces(parsed)
     if separator != ";" and options.rules == "current":
-        found = layout.without_terminators(found)
-    grid = gather(found, str(content), options, wanted, separator, rows)
+        parsed = layout.without_terminators(parsed)
+    grid = gather(parsed, str(content), options, wanted, separator, rows)
     grid.hints_at_commas = separator == ";"
     return grid
 

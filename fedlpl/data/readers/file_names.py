@@ -50,11 +50,11 @@ def tables_among(names: Iterable[str], earlier: bool = False) -> list[str]:
     def of(kind: str) -> list[str]:
         return [name for plain, name in unpacked.items() if re.search(kind, plain, re.I)]
 
-    found = next(filter(None, map(of, _EARLIER_KINDS if earlier else _KINDS)), [])
+    tables = next(filter(None, map(of, _EARLIER_KINDS if earlier else _KINDS)), [])
     if not earlier:
-        stems = set(map(stem, found))
-        found += [name for name in of(_ALWAYS_TABLES) if stem(name) not in stems]
-    return sorted(found)
+        stems = set(map(stem, tables))
+        tables += [name for name in of(_ALWAYS_TABLES) if stem(name) not in stems]
+    return sorted(tables)
 
 
 def stem(name: str) -> str:

@@ -199,19 +199,19 @@ def joined_rows(parts: Sequence[Grid], source: str) -> Grid:
 
 
 def _join_columns(grid: Grid, parts: Sequence[Grid]) -> None:
-    own = [{folded(name): name for name in _named_columns(part)} for part in parts]
+    names_by_part = [{folded(name): name for name in _named_columns(part)} for part in parts]
     names: dict[str, str] = {}
-    for each in own:
-        names |= {key: name for key, name in each.items() if key not in names}
+    for its_names in names_by_part:
+        names |= {key: name for key, name in its_names.items() if key not in names}
     check_size(grid.source, len(grid.lines), len(names))
-    for part, each in zip(parts, own, strict=True):
+    for part, its_names in zip(parts, names_by_part, strict=True):
         if part.sparse:
-            for key in names.keys() - each.keys():
-                each[key] = names[key]
+            for key in names.keys() - its_names.keys():
+                its_names[key] = names[key]
                 part.columns[names[key]] = pa.chunked_array([np.zeros(len(part.lines))])
                 part.declared[names[key]] = "number"
-        if lacking := listed([name for key, name in names.items() if key not in each], 5):
-            if 2 * len(each) <= len(names):
+        if lacking := listed([name for key, name in names.items() if key not in its_names], 5):
+            if 2 * len(its_names) <= len(names):
                 raise InputError(
                     f"{part.source} lacks {lacking}, which other files there have; keep only one "
                     "file for each site in the folder, or pass --data TABLE"
@@ -220,11 +220,11 @@ def _join_columns(grid: Grid, parts: Sequence[Grid]) -> None:
                 f"{part.source} lacks {lacking}, which count as missing in its rows"
             )
     for key, name in names.items():
-        found = list(zip(parts, (each.get(key, "") for each in own), strict=True))
-        kinds = {part.declared.get(spelled) for part, spelled in found if spelled}
+        sources = list(zip(parts, (each.get(key, "") for each in names_by_part), strict=True))
+        kinds = {part.declared.get(spelled) for part, spelled in sources if spelled}
         if kind := "category" if "category" in kinds else kinds.pop() if len(kinds) == 1 else None:
             grid.declared[name] = kind
-        grid.columns[name] = _joined([(p.columns.get(n), len(p.lines)) for p, n in found], name)
+        grid.columns[name] = _joined([(p.columns.get(n), len(p.lines)) for p, n in sources], name)
 
 
 def _named_columns(part: Grid) -> list[str]:

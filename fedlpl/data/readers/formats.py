@@ -55,11 +55,11 @@ def refuse_folder(folder: Path) -> None:
         return
     suffix, count = Counter(path.suffix for path in paths).most_common(1)[0]
     first = next(path for path in paths if path.suffix == suffix)
-    found = _reader_of(content_of(first, Options()))
-    if isinstance(found, Refusal) and found not in (refusals.IMAGE, refusals.UNKNOWN):
+    reader = _reader_of(content_of(first, Options()))
+    if isinstance(reader, Refusal) and reader not in (refusals.IMAGE, refusals.UNKNOWN):
         raise InputError(
             f"--data: the folder {folder} holds {counted(count, f'{suffix} file'.strip())}, of "
-            f"which the first is {found.name}; {found.remedy}"
+            f"which the first is {reader.name}; {reader.remedy}"
         )
     tables = tables_among(str(path) for path in paths if path.suffix != ".txt")
     if below := sorted({Path(table).parent for table in tables} - {folder}):
@@ -70,11 +70,11 @@ def refuse_folder(folder: Path) -> None:
 
 
 def _read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
-    found = _reader_of(content)
-    if isinstance(found, Refusal):
-        raise InputError(f"{content} is {found.name}; {found.remedy}")
-    grid = found(content, options, wanted)
-    is_text = found in (delimited.read, arff.read, json_rows.read, libsvm.read)
+    reader = _reader_of(content)
+    if isinstance(reader, Refusal):
+        raise InputError(f"{content} is {reader.name}; {reader.remedy}")
+    grid = reader(content, options, wanted)
+    is_text = reader in (delimited.read, arff.read, json_rows.read, libsvm.read)
     if is_text and options.encoding is None and not content.decoded[1].startswith("utf"):
         grid.notices.insert(0, _NOT_UNICODE)
     return grid

@@ -74,10 +74,10 @@ def find(grid: Grid, folder: Path, column: str | None, examples: bool) -> ImageF
         parts = folded(typed).split("/")
         # The table may also name folders above this one, as they were on another machine.
         for start in range(len(parts)):
-            if found := known.get("/".join(parts[start:])):
+            if matches := known.get("/".join(parts[start:])):
                 rest = typed.split("/", start)[-1]
-                whole = [path for path in found if path.relative_to(folder).as_posix() == rest]
-                named = found if start == 0 else [p for p in found if _depth(p, folder, rest)]
+                whole = [path for path in matches if path.relative_to(folder).as_posix() == rest]
+                named = matches if start == 0 else [p for p in matches if _depth(p, folder, rest)]
                 if whole or named:
                     return whole or named
         return []
@@ -85,16 +85,16 @@ def find(grid: Grid, folder: Path, column: str | None, examples: bool) -> ImageF
     column = column or _naming_column(grid, folder, candidates)
     paths, faults = [], []
     for row, cell in enumerate(_texts(grid, column)):
-        paths += (found := candidates(cell))[:1]
-        if len(found) == 1:
+        paths += (matches := candidates(cell))[:1]
+        if len(matches) == 1:
             continue
         name = repr(cell) if examples else f"the name in {column} ({SEE_IT})"
-        if not found:
+        if not matches:
             fault = f"{folder} holds no image for {name}; add it, or remove the row"
         elif examples:
-            fault = f"{name} could be {found[0]} or {found[1]}; write its path"
+            fault = f"{name} could be {matches[0]} or {matches[1]}; write its path"
         else:
-            fault = f"{name} fits {len(found):,} images; write its path"
+            fault = f"{name} fits {len(matches):,} images; write its path"
         faults.append(f"{grid.place(row)}: {fault}")
     if faults:
         raise abridged(faults)
@@ -127,8 +127,8 @@ def read(
     shape = _target(len(files), (height, width), shape, colors)
     pixels = np.empty((len(files), colors or 3, *shape), dtype=np.uint8)
     gray = True
-    each = _each(files, grid, options, lambda image: _pixels(image, shape, colors, scales))
-    for row, one in enumerate(each):
+    decoded = _each(files, grid, options, lambda image: _pixels(image, shape, colors, scales))
+    for row, one in enumerate(decoded):
         pixels[row], gray = one, gray and bool((one == one[0]).all())
     if gray and colors is None:
         pixels = pixels[:, :1].copy()
@@ -186,8 +186,8 @@ def _as_bytes(array: NDArray[Any], grid: Grid, options: Options) -> NDArray[np.u
     elif low >= 0 and (high <= 1 or _MAX_UNLIKE_BITS < high <= 255):
         low, high = 0, 1 if high <= 1 else 255
     if (low, high) not in ((0, 1), (0, 255)):
-        own = f", {low:g} to {high:g}," if options.examples else ""
-        grid.notices.append(f"the pixels' range{own} is scaled to 0 to 255")
+        ends = f", {low:g} to {high:g}," if options.examples else ""
+        grid.notices.append(f"the pixels' range{ends} is scaled to 0 to 255")
     pixels = np.empty(array.shape, np.uint8)
     for row, one in enumerate(array):
         pixels[row] = _scaled(one, low, high)

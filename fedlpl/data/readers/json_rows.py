@@ -112,9 +112,9 @@ def _transposed(columns: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
 
 def _tables(value: Mapping[str, Any]) -> Iterator[tuple[str, list[Any]]]:
     """Yield the lists of records that an object wraps."""
-    for key, own in _fields(value):
-        if isinstance(own, list) and own and _all_are(dict, own):
-            yield key, own
+    for key, member in _fields(value):
+        if isinstance(member, list) and member and _all_are(dict, member):
+            yield key, member
 
 
 def _chosen(tables: Mapping[str, list[Any]], grid: Grid, options: Options) -> Iterable[Any]:

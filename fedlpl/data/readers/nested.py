@@ -26,7 +26,7 @@ def flatten(grid: Grid, content: Content) -> None:
     Lists of several lengths stay as they are, and are dropped later with a notice.
     """
     columns = dict(each for name, cells in grid.columns.items() for each in _fields(name, cells))
-    arrays = {name: found for name, cells in columns.items() if (found := _regular(cells))}
+    arrays = {name: regular for name, cells in columns.items() if (regular := _regular(cells))}
     files = {name: kind for name, cells in columns.items() if (kind := _kind_of_files(cells))}
     shapes = {name: shape for name, (_, shape) in arrays.items()}
     chosen = chosen_input(content, shapes, files)
@@ -59,25 +59,25 @@ def chosen_input(
     `shapes` has each array's shape for one record, and `files` are the columns of files.
     """
     if (asked := content.options.input) is None:
-        found = [*files, *(name for name, shape in shapes.items() if len(shape) > 1)]
+        inputs = [*files, *(name for name, shape in shapes.items() if len(shape) > 1)]
         long = [name for name, shape in shapes.items() if math.prod(shape) > MAX_COLUMNS]
-        if long and not found:
+        if long and not inputs:
             raise InputError(
                 f"{content}: {long[0]} would make more than the limit of {MAX_COLUMNS:,} columns; "
                 f"keep fewer, or take it as a signal with --read input={long[0]}"
             )
-        if len(found) > 1:
+        if len(inputs) > 1:
             raise InputError(
-                f"{content}: {listed(found, 4)} could each be the model's input; choose one with "
+                f"{content}: {listed(inputs, 4)} could each be the model's input; choose one with "
                 "--read input=NAME"
             )
-        return found[0] if found else None
+        return inputs[0] if inputs else None
     names = [*files, *(name for name, shape in shapes.items() if shape)]
-    found = [name for name in names if folded(name) == folded(asked)]
-    if not found and asked != "none":
+    inputs = [name for name in names if folded(name) == folded(asked)]
+    if not inputs and asked != "none":
         remedy = choices(asked, names) if names else "leave it out"
         raise InputError(f"--read input: {content} has no array {asked!r}; {remedy}")
-    return found[0] if found else None
+    return inputs[0] if inputs else None
 
 
 def _fields(name: str, cells: Any) -> Iterator[tuple[str, Any]]:
@@ -97,8 +97,8 @@ def _fields(name: str, cells: Any) -> Iterator[tuple[str, Any]]:
     if set(fields) == {"bytes", "path"}:
         yield name, fields["bytes" if fields["bytes"].null_count < len(cells) else "path"]
         return
-    for field, own in fields.items():
-        yield from _fields(f"{name}.{field}", own)
+    for field, inner in fields.items():
+        yield from _fields(f"{name}.{field}", inner)
 
 
 def holds_numbers(cells: Any) -> bool:

@@ -50,18 +50,18 @@ def _read(value: Any, options: Options, classes: bool) -> Passed:
         return _one(value, f"the {type(value).__name__}", options, classes)
     if not parts:
         raise InputError("--data holds no client's data set; give one for each")
-    each = [_one(own, f"the data of {name}", options, classes) for name, own in parts.items()]
-    codes = np.repeat(range(len(each)), [len(part.grid.lines) for part in each])
+    by_client = [_one(own, f"the data of {name}", options, classes) for name, own in parts.items()]
+    codes = np.repeat(range(len(by_client)), [len(part.grid.lines) for part in by_client])
     clients = pd.Series(pd.Categorical.from_codes(codes, pd.Index(list(parts))))
-    for part in each:
-        if (part.inputs, part.task) != (each[0].inputs, each[0].task):
+    for part in by_client:
+        if (part.inputs, part.task) != (by_client[0].inputs, by_client[0].task):
             raise InputError(
-                f"{part.grid.source} has other inputs or labels than {each[0].grid.source}; give "
-                "every client the same"
+                f"{part.grid.source} has other inputs or labels than {by_client[0].grid.source}; "
+                "give every client the same"
             )
-    grid = joined_rows([part.grid for part in each], "the clients' data")
-    attributes = dict.fromkeys(name for part in each for name in part.attributes)
-    return Passed(grid, each[0].inputs, each[0].task, list(attributes), clients)
+    grid = joined_rows([part.grid for part in by_client], "the clients' data")
+    attributes = dict.fromkeys(name for part in by_client for name in part.attributes)
+    return Passed(grid, by_client[0].inputs, by_client[0].task, list(attributes), clients)
 
 
 def _by_client(value: Any) -> dict[str, Any] | None:
@@ -174,13 +174,15 @@ def _grid(roles: list[Any], source: str, options: Options) -> tuple[Grid, list[l
     columns, pictures, counts, ends = list[pd.Series](), [], {}, []
     for role in roles:
         for name, values in role.items():
-            own = values.reset_index(drop=True) if isinstance(values, pd.Series) else _array(values)
-            counts[str(name)] = len(own) if own.ndim else 1
-            if own.ndim > 2:
-                pictures.append(np.asarray(own))
+            cells = (
+                values.reset_index(drop=True) if isinstance(values, pd.Series) else _array(values)
+            )
+            counts[str(name)] = len(cells) if cells.ndim else 1
+            if cells.ndim > 2:
+                pictures.append(np.asarray(cells))
                 continue
-            check_size(source, counts[str(name)], own.shape[1] if own.ndim == 2 else 1)
-            parts = own.T if own.ndim == 2 else [own]
+            check_size(source, counts[str(name)], cells.shape[1] if cells.ndim == 2 else 1)
+            parts = cells.T if cells.ndim == 2 else [cells]
             columns += [
                 pd.Series(part, name=f"{name}_{place}" if len(parts) > 1 else name).infer_objects()
                 for place, part in enumerate(parts, start=1)

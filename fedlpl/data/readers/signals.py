@@ -76,8 +76,8 @@ def read(grid: Grid, size: str | None) -> tuple[NDArray[np.float32], str]:
         raise InputError(
             f"{grid.source} holds {array.dtype} of shape {array.shape}; save each record as numbers"
         )
-    own = array.shape[1:]
-    shape = _target(own, size) if size else own
+    original = array.shape[1:]
+    shape = _target(original, size) if size else original
     if 4 * len(array) * math.prod(shape) > images.MAX_BYTES:
         raise InputError(
             f"{len(array):,} records of {_in_words(shape)} numbers are over the limit of "
@@ -93,24 +93,26 @@ def read(grid: Grid, size: str | None) -> tuple[NDArray[np.float32], str]:
             f"{grid.place(int(finite.argmin()))}: the signal has values that are NaN or infinite "
             f"({(~finite).sum():,} in all have); fill them as your own training does"
         )
-    if shape == own:
+    if shape == original:
         return signals, _in_words(shape)
-    return signals, f"{_in_words(shape)}, from {_in_words(own)}"
+    return signals, f"{_in_words(shape)}, from {_in_words(original)}"
 
 
-def _target(own: tuple[int, ...], size: str) -> tuple[int, ...]:
+def _target(original: tuple[int, ...], size: str) -> tuple[int, ...]:
     """One length is the most that any axis keeps. Several are the whole shape.
 
     >>> _target((4, 256), "64"), _target((4, 256), "2x300")
     ((4, 64), (2, 300))
     """
     lengths = size.lower().replace("×", "x").replace(" ", "").split("x")
-    if len(lengths) in (1, len(own)) and all(re.fullmatch(r"[1-9]\d{0,6}", x) for x in lengths):
+    if len(lengths) in (1, len(original)) and all(
+        re.fullmatch(r"[1-9]\d{0,6}", x) for x in lengths
+    ):
         asked = tuple(map(int, lengths))
-        return asked if len(asked) > 1 else tuple(min(length, asked[0]) for length in own)
+        return asked if len(asked) > 1 else tuple(min(length, asked[0]) for length in original)
     raise InputError(
-        f"--image-size is {size!r}, and the signals are {_in_words(own)}; write the most that any "
-        f"axis keeps, or a length for each, as in {'x'.join(map(str, own))}"
+        f"--image-size is {size!r}, and the signals are {_in_words(original)}; write the most that "
+        f"any axis keeps, or a length for each, as in {'x'.join(map(str, original))}"
     )
 
 

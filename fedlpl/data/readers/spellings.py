@@ -59,8 +59,8 @@ class Spellings:
 
     def among(self, words: frozenset[str]) -> Bools:
         listed = pc.is_in(pc.utf8_lower(self.texts), pa.array(sorted(words), pa.string()))
-        found: Bools = listed.to_numpy(zero_copy_only=False)
-        return found
+        marks: Bools = listed.to_numpy(zero_copy_only=False)
+        return marks
 
     def means_missing(self, numbers: values.Doubles) -> Bools:
         """By value, since a file may write the user's -999 as -999.0."""

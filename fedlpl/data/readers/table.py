@@ -70,16 +70,16 @@ def read_columns(
             spellings = with_none_as_a_class(spellings)
         return read_column(spellings, request, conventions)
 
-    names, found, faults = list(grid.columns), {}, []
+    names, columns, faults = list(grid.columns), {}, []
     conventions: dict[str, str | None] = {"number": options.decimal, "date": options.dates}
     for name in names:
         try:
-            found[name] = read(name, conventions)
+            columns[name] = read(name, conventions)
         except InputError:
             continue
         del grid.columns[name]
         pa.default_memory_pool().release_unused()
-    evidence = {sign for column in found.values() for sign in column.evidence}
+    evidence = {sign for column in columns.values() for sign in column.evidence}
     for kind, both in _CONVENTIONS.items():
         if conventions[kind] is None and len(proved := evidence & both) == 1:
             conventions[kind] = proved.pop()
@@ -87,18 +87,18 @@ def read_columns(
         conventions["number"] = conventions["number"] or PRESUMED
     for name in grid.columns:
         try:
-            found[name] = read(name, conventions)
+            columns[name] = read(name, conventions)
         except InputError as error:
-            found[name] = dropped(name, "unreadable", str(error))
+            columns[name] = dropped(name, "unreadable", str(error))
             if folded(name) not in unused:
                 faults += error.problems
     if faults:
         raise InputError(faults[:_MAX_FAULTS])
     return {
-        name: found[name]
+        name: columns[name]
         for place, name in enumerate(names, start=1)
         if not (
-            grid.has_header and name == f"column{place}" and found[name].reading.kind == "empty"
+            grid.has_header and name == f"column{place}" and columns[name].reading.kind == "empty"
         )
     }
 

@@ -66,8 +66,8 @@ class Parsed:
 
 
 def matches(texts: Texts, pattern: str) -> Bools:
-    found: Bools = pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
-    return found
+    marks: Bools = pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
+    return marks
 
 
 def tidy(texts: Texts) -> Texts:

@@ -31,8 +31,8 @@ def _sheet(content: Content, options: Options, wanted: Collection[str]) -> str:
     with content.open() as file, closing(load_workbook(file, read_only=True)) as book:
         names = [sheet.title for sheet in book.worksheets]
         if options.sheet is not None:
-            if found := [name for name in names if folded(name) == folded(options.sheet)]:
-                return str(found[0])
+            if matching := [name for name in names if folded(name) == folded(options.sheet)]:
+                return str(matching[0])
             raise InputError(
                 f"--read sheet: {content} has no sheet {options.sheet!r}; "
                 f"{choices(options.sheet, names)}"

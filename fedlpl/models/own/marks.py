@@ -51,7 +51,7 @@ def _misruled(network: Network, records: Records) -> Iterator[int]:
     network.draw_from(torch.Generator().manual_seed(0))
     uses = by_rules(network, records)
     blocks = [
-        found[0] if len(found := uses[id(x)]) == 1 else Omitted(x.numel(), shares * 0)
+        calls[0] if len(calls := uses[id(x)]) == 1 else Omitted(x.numel(), shares * 0)
         for x in network.parameters
     ]
     ruled = [PerSampleGradients([b], [], shares * 0 + 1).mix(shares[None])[0] for b in blocks]

@@ -55,10 +55,10 @@ def one_pass(
         outputs = predictions_in(running(inputs[: SIZES[0]].clone()))
         draws = not torch.get_rng_state().equal(state)
         loss = (outputs * torch.arange(outputs.numel()).view(outputs.shape).cos()).sum()
-        found = (
+        by_weight = (
             torch.autograd.grad(loss, list(weights.values()), allow_unused=True) if training else ()
         )
-    gradients = {name: x for name, x in zip(weights, found, strict=False) if x is not None}
+    gradients = {name: x for name, x in zip(weights, by_weight, strict=False) if x is not None}
     changed = {n: x.detach().clone() for n, x in tensors.items() if not x.equal(before[n])}
     replaced = [n for n, x in module.named_buffers() if x is not tensors.get(n)]
     with torch.no_grad():

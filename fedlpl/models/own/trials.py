@@ -176,8 +176,8 @@ def _checked(
 
 def _gives_probabilities(outputs: object, records: int, classes: int, of_classes: bool) -> bool:
     """Say whether the outputs are probabilities. Raises InputError if not the task's."""
-    each = "logit for each of the task's classes" if of_classes else "for each column of --task"
-    wanted = f"[batch, {classes}], one {each}"
+    output = "logit for each of the task's classes" if of_classes else "for each column of --task"
+    wanted = f"[batch, {classes}], one {output}"
     if not isinstance(outputs, Tensor):
         raise InputError(
             f"it returns a {type(outputs).__name__} with no `logits`; return one tensor of {wanted}"
@@ -258,9 +258,9 @@ def _cut(module: nn.Module, sample: Records) -> tuple[nn.Module, dict[str, Stage
     for twin, stages in cuts.tracings(module, batch):
         both = perturbed(nn.ModuleList([twin, nn.Sequential(*stages.values())]))
         assert isinstance(both, nn.ModuleList)
-        found = (one_pass(both[0], inputs, *each, runs=both[1]) for each in passes)
+        staged = (one_pass(both[0], inputs, *each, runs=both[1]) for each in passes)
         try:
-            if all(map(same, found, expected)):
+            if all(map(same, staged, expected)):
                 return twin, stages
         except Exception:  # the trace fixed something that varies, such as the batch's size
             continue

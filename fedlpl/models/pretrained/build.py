@@ -80,8 +80,8 @@ def classifier(backbone: Any, padding: int, classes: int, rank: int | None) -> n
     model = nn.Sequential(stages).train()
     freeze_constants(model, [])
     with torch.no_grad():
-        found = model[:-1](nn.functional.pad(tokens, (0, 2), value=padding))
-    if (found - expected.mean(dim=1)).norm() > _TOLERANCE * found.norm():
+        pooled = model[:-1](nn.functional.pad(tokens, (0, 2), value=padding))
+    if (pooled - expected.mean(dim=1)).norm() > _TOLERANCE * pooled.norm():
         raise ValueError("its blocks alone compute something else")
     return model
 

@@ -76,8 +76,8 @@ class TransformerBlock(TokenStage):
             return torch.cat([self.forward(some) for some in states.split(most)])
         present = present_in(states)
         length = int(present.any(dim=0).nonzero().max()) + 1
-        found = self._run(states[:, :length], present[:, :length]) * present[:, :length, None]
-        return nn.functional.pad(found, (0, 0, 0, states.shape[1] - length))
+        outputs = self._run(states[:, :length], present[:, :length]) * present[:, :length, None]
+        return nn.functional.pad(outputs, (0, 0, 0, states.shape[1] - length))
 
     def attended(self, states: Tensor) -> Tensor:
         """Return what its `projections` are given, for states with no padding."""
@@ -111,8 +111,8 @@ class TransformerBlock(TokenStage):
         return self._called(states, call)
 
     def _called(self, states: Tensor, call: Call) -> Tensor:
-        found = self.layer(states, *call.arguments, **call.keywords)
-        first: Tensor = found[0] if isinstance(found, tuple) else found
+        returned = self.layer(states, *call.arguments, **call.keywords)
+        first: Tensor = returned[0] if isinstance(returned, tuple) else returned
         return first
 
 
