@@ -45,7 +45,9 @@ class Sender:
 
 @dataclass
 class Exchange:
-    """Many processes may write to one trace, each its own `part` of a round.
+    """What was sent in a round, and some replies to it: one file of a trace.
+
+    Many processes may write to one trace, each its own `part` of a round.
 
     `secure` says where it was taken under secure aggregation: the server has only the `mean`, and
     a client's reply is `plain` before it is masked, and `masked` after.
@@ -65,6 +67,7 @@ class Exchange:
     asked: int | None = None  # how many nodes were, in the whole round
 
     def file_in(self, trace: Path) -> Path:
+        """Return its path in this trace."""
         return file_of(trace, self.run, self.round, self.part)
 
     def write(self, trace: Path) -> None:
@@ -112,10 +115,12 @@ class Exchange:
 
 
 def file_of(trace: Path, run: int, number: int, part: str) -> Path:
+    """Return the path of one part of a run's round."""
     return trace / files.SERVER / str(run) / f"{number:07d}-{part}{files.SUFFIX}"
 
 
 def size_of(content: Content) -> int:
+    """Return the bytes of a message's arrays."""
     return sum(array.nbytes for record in content.values() for array in record.values())
 
 
@@ -138,6 +143,7 @@ def new_run() -> int:
 
 
 def whole_path(folder: str | os.PathLike[str]) -> Path:
+    """Return the trace's folder as an absolute path, or raise TypeError."""
     if not isinstance(folder, (str, os.PathLike)):
         raise TypeError(f"the trace's folder must be a path, and is a {type(folder).__name__}")
     return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 (it never raises)

@@ -51,10 +51,12 @@ def private_folder(folder: Path) -> None:
 
 
 def write_json(path: Path, fields: Mapping[str, Any]) -> None:
+    """Write the fields as a private JSON file, with their checksum."""
     _write_private(path, json.dumps({**fields, "crc32": json_checksum(fields)}, indent=1))
 
 
 def write_arrays(path: Path, about: str, arrays: Arrays) -> None:
+    """Write a private safetensors file, with the text `about` it and a checksum of both."""
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     _write_private(path, save(arrays, {"about": about, "crc32": checksum(about, arrays)}))
 
@@ -65,11 +67,12 @@ def _write_private(path: Path, content: str | bytes) -> None:
 
 
 def json_checksum(fields: Mapping[str, Any]) -> str:
-    """Return that of the values, so that other line ends or indents do no harm."""
+    """Return the checksum of the values, so that other line ends or indents do no harm."""
     return checksum(json.dumps(fields, sort_keys=True), {})
 
 
 def checksum(text: str, arrays: Arrays) -> str:
+    """Return the CRC-32 of a text and of the arrays' names, types, shapes and bytes."""
     total = zlib.crc32(text.encode())
     for name, array in sorted(arrays.items()):
         total = zlib.crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), total)
@@ -84,7 +87,8 @@ def free_bytes(folder: Path) -> int:
 
 
 def in_units(size: float) -> str:
-    """
+    """Write a number of bytes for people to read.
+
     >>> in_units(900), in_units(3.5e6), in_units(105e9), in_units(2e15)
     ('0.9 kB', '3.5 MB', '105 GB', '2,000 TB')
     """

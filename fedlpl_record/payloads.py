@@ -35,6 +35,7 @@ class Payload:
 
     @classmethod
     def of_message(cls, message: Any) -> Payload:
+        """Return the payload of a `Message`."""
         content = message.content
         arrays = _records(content, "array_records", "parameters_records")
         metrics = _records(content, "metric_records", "metrics_records")
@@ -54,6 +55,7 @@ class Payload:
 
     @classmethod
     def of_list(cls, parameters: Any, values: Mapping[str, Any]) -> Payload:
+        """Return the payload of the older API's `Parameters`, with its config or metrics."""
         # A simulation lets further lists travel among the metrics.
         lists = {_LIST: parameters, **{k: x for k, x in values.items() if hasattr(x, "tensors")}}
         tensors = tuple(
@@ -73,6 +75,7 @@ class Payload:
         return content, opaque
 
     def reply_of(self, sender: Sender) -> tuple[Sender, Content]:
+        """Fill in what this reply says of its sender, and return that with its arrays."""
         content, sender.opaque = self.arrays()
         sender.unread = self.unread
         sender.examples = whole_number(self.values, "num-examples")
@@ -89,7 +92,8 @@ def identified(sender: Sender, values: Mapping[str, Any]) -> Sender:
 
 
 def whole_number(values: Mapping[str, Any], key: str) -> int | None:
-    """
+    """Return the whole number under a key, spelled with `-` or `_`, or None.
+
     >>> [whole_number({"num_examples": n}, "num-examples") for n in (3.0, "4", 0.5, "x")]
     [3, 4, None, None]
     """
@@ -100,7 +104,8 @@ def whole_number(values: Mapping[str, Any], key: str) -> int | None:
 
 
 def recipe_in(values: Mapping[str, Any]) -> dict[str, float]:
-    """
+    """Return the numbers of a config that say how clients train.
+
     >>> recipe_in({"local-epochs": 2, "lr": 0.1, "token": 1234, "batch-norm": True})
     {'local-epochs': 2.0, 'lr': 0.1}
     """

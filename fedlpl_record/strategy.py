@@ -40,7 +40,7 @@ _HOOKED = ("configure_train", "aggregate_train", "configure_fit", "aggregate_fit
 
 
 class Recording(_Strategy):  # type: ignore[misc]
-    """`strategy`, with each round of training stored in `folder` for `fedlpl attack`.
+    """A Flower `strategy`, with each round of training stored in `folder` for `fedlpl attack`.
 
     It stands for the strategy in all else: attributes are read from it and set on it.
     """
@@ -86,7 +86,10 @@ class _Asked(NamedTuple):
 
 
 class _Hooks:
-    """Each takes the strategy's own method, and then that method's arguments."""
+    """What `Recording` runs in place of a strategy's methods.
+
+    Each takes the strategy's own method, and then that method's arguments.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -57,7 +57,7 @@ class Guess:
 
 
 class Attack(BaseModel):
-    """Fields are the keys of `--attack NAME:key=value`.
+    """The base of every attack. Fields are the keys of `--attack NAME:key=value`.
 
     One that follows the rounds has `prepare`, which returns an attacker that observes and guesses.
     """
@@ -72,9 +72,11 @@ class Attack(BaseModel):
 
     @property
     def malicious(self) -> bool:
+        """Whether it tampers with the model that the server sends."""
         return type(self).tampered is not Attack.tampered
 
     def unmet(self, granted: frozenset[str]) -> Iterator[str]:
+        """Yield a complaint for each of its needs that the threat model has not `granted`."""
         # What takes a table or a dense input takes numbers, which is the likelier thing to lack.
         implied = ["numbers"] if {"table", "dense input"} & {*self.needs} else []
         return (NEEDS[need] for need in (*implied, *self.needs) if need not in granted)
@@ -90,30 +92,33 @@ class MessageAttack(Attack):
     finds = "records"
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
-        """Raises RunError if it diverges."""
+        """Return what one message gives away. Raises RunError if the search diverges."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Suspects:
-    """Did `clients[i]` train on record i?"""
+    """The questions of a membership game: did `clients[i]` train on record i?"""
 
     records: Records
     clients: Ints
 
 
 class Follower(ABC):
-    """Sees every round as its observer does, and guesses at the end."""
+    """An attacker that sees every round as its observer does, and guesses at the end."""
 
     @abstractmethod
-    def observe(self, view: RoundView) -> None: ...
+    def observe(self, view: RoundView) -> None:
+        """Take in one round."""
 
     @abstractmethod
-    def guess(self) -> Guess: ...
+    def guess(self) -> Guess:
+        """Return what all the rounds so far give away."""
 
 
 class RunAttack(Attack):
-    """Follows a whole training. `known` is as it was before the first round."""
+    """An attack that follows a whole training."""
 
     def prepare(self, known: MessageKnowledge, suspects: Suspects | None) -> Follower:
+        """Return a fresh attacker. `known` is as it was before the first round."""
         raise NotImplementedError

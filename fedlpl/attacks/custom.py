@@ -29,16 +29,18 @@ class ServerView:
     _known: MessageKnowledge
 
     def labels(self) -> Tensor:
-        """One for each record, as the `labels` attack recovers them from a gradient."""
+        """Return a label for each record, as the `labels` attack recovers them from a gradient."""
         return recovered_labels(self.message, self._known)
 
     def defended(self, messages: Tensor) -> Tensor:
-        """[message, value], after what the defense does to a finished message."""
+        """Return [message, value] after what the defense does to a finished message."""
         return self._known.protocol.defense.protect(messages, self.generator)
 
 
 class CustomAttack(MessageAttack):
-    """Subclass this and override `recover`. Annotated attributes are the settings.
+    """The base of a user's own reconstruction attack.
+
+    Subclass this and override `recover`. Annotated attributes are the settings.
 
     Set `needs` to some of "gradients" (the default), "activations", "table", "text", "numbers",
     "dense input" and "single messages". Raise `fedlpl.RunError` if the attack diverges.
@@ -47,7 +49,7 @@ class CustomAttack(MessageAttack):
     searches = True
 
     def recover(self, view: ServerView) -> Tensor:
-        """`view.records` records, each shaped and scaled like one of `view.own_inputs`."""
+        """Return `view.records` records, each shaped and scaled like one of `view.own_inputs`."""
         raise NotImplementedError("override `recover`")
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:

@@ -26,6 +26,8 @@ _LEAST_SHIFT = 0.05
 
 
 class FedMia(RunAttack):
+    """Membership inference from all the rounds of a run."""
+
     finds = "members of the run"
 
     def prepare(self, known: MessageKnowledge, suspects: Suspects | None) -> Follower:
@@ -34,7 +36,10 @@ class FedMia(RunAttack):
 
 
 class _MembershipFollower(Follower):
-    """Each third of the attacker's records has one use: to whiten, to standardize, to shadow."""
+    """Adds up each round's evidence that a suspect was in its client's batches.
+
+    Each third of the attacker's records has one use: to whiten, to standardize, to shadow.
+    """
 
     def __init__(self, known: MessageKnowledge, suspects: Suspects) -> None:
         self._known, self._suspects, self._fitted_at = known, suspects, 0

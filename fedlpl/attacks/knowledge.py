@@ -26,7 +26,9 @@ _MAX_PRECISE_MISFIT = 0.01
 
 @dataclass(frozen=True)
 class MessageKnowledge:
-    """`protocol.model` holds the weights that the clients got. `own` are the attacker's records.
+    """What an attack on one message knows: the protocol, and some auxiliary records.
+
+    `protocol.model` holds the weights that the clients got. `own` are the attacker's records.
 
     A message is about `records` of the clients' records; under Poisson sampling, on average.
     """
@@ -46,11 +48,15 @@ class MessageKnowledge:
 
     @property
     def records(self) -> int:
+        """How many records lie behind one message."""
         return self.batch_size * self.steps * self.senders
 
     @cached_property
     def network(self) -> Network:
-        """Draws of the attacker's own would only add to the client's noise."""
+        """The model as the attacker runs it, with no random layers.
+
+        Draws of the attacker's own would only add to the client's noise.
+        """
         protocol = replace(self.protocol, model=without_draws(self.protocol.model))
         network = protocol.network(self.device)
         network.draw_from(self.generator("random layers"))
@@ -58,14 +64,17 @@ class MessageKnowledge:
 
     @property
     def model(self) -> nn.Module:
+        """The module of `network`."""
         return self.network.module
 
     @cached_property
     def client(self) -> ClientModel:
+        """The model in the form that gradient matching differentiates."""
         return ClientModel(self.model, self.sample(1).inputs[0], self.own.loss)
 
     @cached_property
     def recipe(self) -> MessageModel:
+        """How a message is made, as far as gradient matching can follow it."""
         # In split learning, a defense is for the activations, and the gradients go as they are.
         defense = Chain() if self.protocol.sharing.split else self.protocol.defense
         kept, signs, clips_message = self._distortions(defense)
@@ -106,6 +115,7 @@ class MessageKnowledge:
         return built
 
     def generator(self, purpose: str) -> torch.Generator:
+        """Return a generator seeded for this purpose, the same at every call."""
         return torch_rng(self.seed, f"attacker's {purpose}", device=self.device)
 
     def sample(self, most: int) -> Records:
@@ -134,6 +144,7 @@ class MessageKnowledge:
 
     @cached_property
     def trainer(self) -> Trainer:
+        """The clients' own training code, which makes the shadow messages."""
         return Trainer(self.protocol, self.device)
 
     def _distortions(self, defense: Chain) -> tuple[bool, bool, bool]:

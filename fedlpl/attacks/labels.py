@@ -22,7 +22,10 @@ Estimator = Callable[[Tensor], Tensor]
 
 
 class LabelInference(MessageAttack):
-    """From the last bias's gradient, or by regression on shadow messages if that does better."""
+    """Counts the records of each class behind a message.
+
+    From the last bias's gradient, or by regression on shadow messages if that does better.
+    """
 
     finds = "labels"
 
@@ -31,16 +34,18 @@ class LabelInference(MessageAttack):
 
 
 def label_counts(message: Tensor, known: MessageKnowledge) -> Tensor:
+    """Return how many records of each class seem to lie behind a message."""
     return rounded(known.once(_estimator)(message[None, -_MAX_FEATURES:])[0], known.records)
 
 
 def recovered_labels(message: Tensor, known: MessageKnowledge) -> Tensor:
-    """One for each record, sorted."""
+    """Return the labels that seem to lie behind a message: one for each record, sorted."""
     classes = torch.arange(known.classes, device=message.device)
     return classes.repeat_interleave(label_counts(message, known))
 
 
 def recovered_targets(message: Tensor, known: MessageKnowledge, restarts: int) -> Tensor:
+    """Return the recovered labels, one-hot, as [restart, record, class]."""
     targets = one_hot(recovered_labels(message, known), known.classes).to(message.dtype)
     return targets.expand(restarts, -1, -1)
 

@@ -9,7 +9,10 @@ _MAX_UNPOOLED = 5000
 
 
 def pooled_magnitudes(tensors: Iterable[Tensor]) -> Tensor:
-    """[message, feature], of unit length. Each tensor is [message, *a parameter's shape]."""
+    """Return the pooled magnitudes of some messages' weights.
+
+    [message, feature], of unit length. Each tensor is [message, *a parameter's shape].
+    """
     tensors, features = list(tensors), []
     for tensor in tensors:
         if tensor.dim() < 3:  # a bias

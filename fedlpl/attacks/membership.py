@@ -41,7 +41,10 @@ def by_loss(suspects: Records, known: MessageKnowledge) -> Tensor:
 
 
 class _Judge:
-    """Each third of the attacker's records has one use: to whiten, to standardize, to shadow."""
+    """Scores suspects under each whitening, and knows which did `best` on shadow messages.
+
+    Each third of the attacker's records has one use: to whiten, to standardize, to shadow.
+    """
 
     def __init__(self, known: MessageKnowledge) -> None:
         self._known = known

@@ -38,7 +38,10 @@ class _Spread:
 
 
 class Similarity:
-    """The whitening is fitted to the `own` records, at the network's weights of that moment."""
+    """Cosines between records' gradients and messages, plain and whitened.
+
+    The whitening is fitted to the `own` records, at the network's weights of that moment.
+    """
 
     def __init__(self, network: Network, own: Records) -> None:
         self._network = network
@@ -53,7 +56,10 @@ class Similarity:
         }
 
     def gradients(self, records: Records) -> list[PerSampleGradients]:
-        """In parts of even sizes, so that BatchNorm is never left with one record."""
+        """Return the records' per-sample gradients.
+
+        In parts of even sizes, so that BatchNorm is never left with one record.
+        """
         parts = np.array_split(np.arange(len(records)), -(-len(records) // _AT_ONCE))
         taken = (records.take(rows, self._network.device) for rows in parts)
         return [per_sample_gradients(self._network, each) for each in taken]

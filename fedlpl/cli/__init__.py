@@ -32,4 +32,5 @@ def _describe() -> None:
 
 
 def main() -> None:
+    """Run the `fedlpl` command."""
     app(prog_name="fedlpl")

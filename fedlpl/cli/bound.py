@@ -16,6 +16,8 @@ _FIGURE_FORMATS = ("svg", "png", "pdf")
 
 
 class Order(StrEnum):
+    """The values of `--order`: which utility is meant."""
+
     INFINITY = "inf"
     ONE = "1"
 

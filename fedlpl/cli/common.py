@@ -48,7 +48,10 @@ def exit_statuses() -> Iterator[None]:
 
 
 def show_reading(scenario: "Scenario", as_json: bool) -> tuple[str, ...]:
-    """Before the long work, so that the user can stop it. Returns the notices that it printed."""
+    """Print how the user's data was read.
+
+    Before the long work, so that the user can stop it. Returns the notices that it printed.
+    """
     if scenario.dataset.readings:
         from fedlpl.preparation.summary import data_summary
         from fedlpl.report import tables, terminal
@@ -61,5 +64,8 @@ def show_reading(scenario: "Scenario", as_json: bool) -> tuple[str, ...]:
 
 
 def quiet_stdout() -> AbstractContextManager[object]:
-    """Standard output is for the result, so whatever Ray or a plug-in prints goes elsewhere."""
+    """Return a context that sends standard output to standard error.
+
+    Standard output is for the result, so whatever Ray or a plug-in prints goes elsewhere.
+    """
     return redirect_stdout(sys.stderr)

@@ -15,6 +15,8 @@ from fedlpl.report.text import printable
 
 
 class Action(StrEnum):
+    """What `fedlpl data` is asked to do."""
+
     LIST = "list"
     VERIFY = "verify"
     FETCH = "fetch"

@@ -60,7 +60,9 @@ def check_trace(settings: AttackSettings) -> None:
 
 
 def salvaged(settings: dict[str, Any], kind: type[S]) -> tuple[S, list[str]]:
-    """As `salvage`, and a command also needs somewhere to put its result.
+    """Return the study that the sound settings make, and what is wrong with the others.
+
+    As `salvage`, and a command also needs somewhere to put its result.
 
     If that finds faults, and the slow checks have nothing to look at, they are raised at once.
     """
@@ -80,7 +82,10 @@ def deliver(
     as_json: bool,
     shown: Container[str] = (),
 ) -> None:
-    """`shown` are the notices that were printed before the work."""
+    """Save a result, and print it with its notices.
+
+    `shown` are the notices that were printed before the work.
+    """
     from fedlpl.report import delivery
     from fedlpl.results.benchmark import Benchmark
 

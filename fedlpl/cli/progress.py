@@ -14,7 +14,7 @@ _SECONDS_APART = 30
 
 @contextmanager
 def progress_bar(total: int) -> Iterator[Callable[[str, float], None]]:
-    """Yields a function of what is being done and how much of `total` is over."""
+    """Show progress. Yields a function of what is being done and how much of `total` is over."""
     console = Console(stderr=True)
     label = TextColumn("{task.description}", markup=False)
     columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), label

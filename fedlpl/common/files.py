@@ -31,6 +31,7 @@ def decode(raw: bytes, encoding: str | None = None) -> tuple[str, str]:
 
 
 def read_text(path: Path) -> str:
+    """Return a small file's text, with plain line ends, or raise InputError."""
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_BYTES + 1)

@@ -12,13 +12,16 @@ Arrays = dict[str, NDArray[Any]]
 
 
 class Stateful:
-    """A fresh object, given the attributes named in `STATE`, goes on as this one would."""
+    """An object whose memory a checkpoint can hold.
+
+    A fresh object, given the attributes named in `STATE`, goes on as this one would.
+    """
 
     STATE: ClassVar[tuple[str, ...]] = ()
 
 
 def state_dict(value: Any, arrays: Arrays) -> Any:
-    """A tree for JSON. It names arrays, which are added to `arrays`."""
+    """Return the value as a tree for JSON. It names arrays, which are added to `arrays`."""
 
     def kept(array: NDArray[Any]) -> str:
         arrays[name := f"memory/{len(arrays)}"] = array

@@ -28,6 +28,7 @@ def choices(unknown: str, known: Iterable[str]) -> str:
 
 
 def not_found(noun: str, name: str, known: Iterable[str]) -> str:
+    """Return the message for an unknown name, with its remedy."""
     return f"no {noun} is called {name!r}; {choices(name, known)}"
 
 

@@ -53,7 +53,8 @@ def holds_inputs(spec: str) -> bool:
 
 
 class AttackSettings(Settings):
-    """
+    """The settings of `fedlpl attack`.
+
     >>> AttackSettings(folder="my run", defense=["a.py:A", "b.py:B"], seed=0).command()
     "fedlpl attack 'my run' --defense a.py:A --defense b.py:B --seed 0"
     """
@@ -137,6 +138,7 @@ class AttackSettings(Settings):
     force: bool = option(False, "Overwrite a result in --out.", Trait.UNREPEATED)
 
     def refused(self, names: Iterable[str], why: str) -> list[str]:
+        """Return a complaint, saying `why`, for each of these settings that was given."""
         return [f"{flag(name)} {why}; leave it out" for name in names if name in self._repeated()]
 
     def recipe(self) -> list[str]:
@@ -144,10 +146,12 @@ class AttackSettings(Settings):
         return [flag(name) for name in _RECIPE if name in self.given()]
 
     def simulation_problems(self) -> list[str]:
+        """Return what is wrong with these settings for a simulation's trace."""
         why = "is for an app's trace, not a simulation's"
         return [*self.refused(self.having(_APP), why), *self._bench_problems()]
 
     def app_problems(self) -> list[str]:
+        """Return what is wrong with these settings for an app's trace."""
         why = "is for a simulation's trace, not an app's"
         problems = self.refused(self.having(_SIMULATION), why)
         problems += self._bench_problems()

@@ -6,6 +6,8 @@ from fedlpl.config.fields import Positive, Settings, option
 
 
 class AuditSettings(Settings):
+    """The settings of `fedlpl audit`, but for the defense."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     claim: float | None = option(

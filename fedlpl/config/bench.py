@@ -82,6 +82,7 @@ class Bench(Study):
     )
 
     def refusals(self) -> list[str]:
+        """Return a complaint for each setting given that a benchmark cannot use."""
         return [
             f"{flag(name)} cannot be used here: {self.REFUSED[name]}"
             for name, value in self.given().items()

@@ -35,7 +35,7 @@ HOMES = {
 
 
 def misspelling(spec: str) -> str | None:
-    """Of a spec that names one defense, and no file."""
+    """Return the complaint if a spec names one defense, and no file, by an unknown name."""
     if not (plain := re.fullmatch(r"([\w-]+)(:[\w=,-]*)?", spec)) or plain[1] in HOMES:
         return None
     known = [*HOMES, *sorted(entry_points(group=ENTRY_POINT_GROUP).names)]

@@ -25,6 +25,8 @@ _PLUG_INS = ("defense", "attack", "attacker")
 
 
 class Trait(Flag):
+    """A mark on a setting, by which other code selects it."""
+
     NONE = 0
     UNREPEATED = auto()  # left out of the command that repeats a result
     UNKEYED = auto()  # a cached result does not depend on it
@@ -65,7 +67,7 @@ def option(
 
 
 class Settings(BaseModel):
-    """Validated and immutable. The fields are the flags' names."""
+    """A command's settings, validated and immutable. The fields are the flags' names."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -82,6 +84,7 @@ class Settings(BaseModel):
 
     @classmethod
     def declared(cls, name: str) -> Declared:
+        """Return what `option` was told of this field."""
         return next(x for x in cls.model_fields[name].metadata if isinstance(x, Declared))
 
     @classmethod
@@ -145,6 +148,7 @@ def passed_around(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def flag(field: str) -> str:
+    """Return a field's name as it is typed on the command line."""
     return "--" + field.replace("_", "-")
 
 
@@ -155,12 +159,12 @@ class Given(str):
 
 
 def is_a(value: object, *bases: str) -> bool:
-    """Go by the names of its classes, which then need not be imported."""
+    """Say whether a value's class or a base has one of these names, so none need be imported."""
     return any(kind.__name__ in bases for kind in type(value).__mro__)
 
 
 def or_object(*bases: str) -> WrapValidator:
-    """Also take a path, or an instance of a class with one of these names."""
+    """Return a validator that also takes a path, or an instance of a class of these names."""
 
     def validate(value: object, as_text: ValidatorFunctionWrapHandler) -> object:
         if is_a(value, *bases):
@@ -199,6 +203,7 @@ def _with_defaults(kind: type[BaseModel]) -> BaseModel:
 
 
 def digits_as_text(value: object) -> object:
+    """Return a whole number as text, and anything else as it is."""
     return str(value) if isinstance(value, int) else value
 
 

@@ -25,6 +25,8 @@ _RISING_ROUNDS = 20  # Adam's first steps move all weights at once, which can sa
 
 
 class _Spec(BaseModel):
+    """The frozen, validated keys of a `NAME:key=value`."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
@@ -64,6 +66,8 @@ class Optimizer(_Spec):
 
 
 class Momentum(Optimizer):
+    """SGD with heavy-ball momentum."""
+
     momentum: Decay = 0.9
 
     @property
@@ -78,6 +82,8 @@ class Momentum(Optimizer):
 
 
 class Adam(Optimizer):
+    """Adam (Kingma and Ba, 2015), with any weight decay added to the gradient."""
+
     adapts = True
 
     beta1: Decay = adam.BETA1
@@ -99,6 +105,8 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019)."""
+
     weight_decay: Annotated[float, Field(ge=0, le=1e3)] = 0.01
 
     def direction(
@@ -116,6 +124,8 @@ class Strategy(_Spec):
 
 
 class FedAvgM(Strategy):
+    """FedAvg with momentum at the server (Hsu et al., 2019)."""
+
     rate: Rate = 0.5
     momentum: Decay = 0.7
 
@@ -124,6 +134,8 @@ class FedAvgM(Strategy):
 
 
 class FedYogi(Strategy):
+    """Yogi at the server, on the clients' mean change (Reddi et al., 2021)."""
+
     rate: Rate = 0.02
     beta1: Decay = 0.9
     beta2: Decay = 0.99
@@ -143,6 +155,8 @@ class FedYogi(Strategy):
 
 
 class FedAdam(FedYogi):
+    """Adam at the server, on the clients' mean change (Reddi et al., 2021)."""
+
     def _excess(self, square: "Tensor", fresh: "Tensor") -> "Tensor":
         return square - fresh
 
@@ -156,7 +170,8 @@ STRATEGIES = {"fedavg": Strategy, "fedavgm": FedAvgM, "fedadam": FedAdam, "fedyo
 
 
 def parse_optimizer(spec: str | None) -> Optimizer:
-    """
+    """Return the optimizer that `--optimizer` names, by default SGD.
+
     >>> parse_optimizer("adamw:weight-decay=0.1").weight_decay
     0.1
     """
@@ -170,6 +185,7 @@ def parse_optimizer(spec: str | None) -> Optimizer:
 
 
 def parse_strategy(spec: str) -> Strategy:
+    """Return the server's strategy that `--strategy` names."""
     try:
         return configured(_spelled(spec), "strategy", STRATEGIES)
     except InputError as error:

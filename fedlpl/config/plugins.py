@@ -36,9 +36,11 @@ class Kind(Generic[T]):
     placeholder: str = "ClassName"
 
     def installed_names(self) -> list[str]:
+        """Return the names that installed packages give to plug-ins of this kind."""
         return sorted(entry_points(group=self.entry_point_group).names)
 
     def installed(self, name: str) -> T:
+        """Load a plug-in by its entry point."""
         entry = entry_points(group=self.entry_point_group)[name]
         _packages.add(entry.module.partition(".")[0])
         try:
@@ -50,6 +52,7 @@ class Kind(Generic[T]):
         return self.checked(plug_in, entry.value)
 
     def in_file(self, path: Path, name: str) -> T:
+        """Run a user's file, and return the plug-in that it defines under this name."""
         module = module_in(path)
         if name not in vars(module):
             defined = [
@@ -66,12 +69,14 @@ class Kind(Generic[T]):
         return self.checked(vars(module)[name], name)
 
     def checked(self, plug_in: object, name: str) -> T:
+        """Return it if it is of this kind, or raise InputError."""
         if not self.accepts(plug_in):
             raise InputError(f"{name} is not {self.noun}; make it {self.shape}")
         return plug_in
 
 
 def module_in(path: Path) -> ModuleType:
+    """Return a user's file as a module. The same source runs only once."""
     file, source = _brought.get(str(path)) or (str(path.resolve()), read_text(path))
     try:
         module = _module(file, source)
@@ -84,10 +89,12 @@ def module_in(path: Path) -> ModuleType:
 
 
 def is_plug_in(module: str) -> bool:
+    """Say whether the module of this name came from a user's file or a plug-in's package."""
     return module.startswith(_PREFIX) or module.partition(".")[0] in _packages - {"fedlpl"}
 
 
 def loaded() -> Sources:
+    """Return the users' files that this process has run, for sending to workers."""
     return dict(_loaded)
 
 
@@ -99,10 +106,12 @@ def receive(sources: Sources) -> None:
 
 
 def were_brought() -> bool:
+    """Say whether this is a worker that was sent the user's files."""
     return bool(_brought)
 
 
 def module_name(file: str, source: str) -> str:
+    """Return the name of a file's module, which changes with its path and its source."""
     digest = hashlib.sha256(f"{file}\n{source}".encode(errors="replace")).hexdigest()
     return f"{_PREFIX}{digest[:16]}"
 

@@ -19,6 +19,7 @@ IN_A_FILE = re.compile(r"(?P<file>.*?\.py)(:(?P<name>[^:]*)(:(?P<arguments>.*))?
 def configured(
     spec: str | M, noun: str, built_in: Mapping[str, type[M]], own: Kind[type[M]] | None = None
 ) -> M:
+    """Return the object that a spec names, built with its settings. `own` admits plug-ins."""
     if not isinstance(spec, str):  # made in Python
         if own:
             own.checked(type(spec), type(spec).__name__)

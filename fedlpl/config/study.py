@@ -34,7 +34,7 @@ class Study(
     parts.FileSettings,
     parts.DataSettings,
 ):
-    """The fields are the flags' names. One left at None takes the data set's own default.
+    """The settings of one simulation, named as the flags are. None takes the data's default.
 
     >>> Study(clients=4, sensitive="age>=45", defense=["none", "dp-sgd"]).command()
     "fedlpl simulate --sensitive 'age>=45' --clients 4 --defense none --defense dp-sgd"
@@ -83,6 +83,7 @@ class Limits(Settings):
 
     @property
     def bits(self) -> float:
+        """The limit on the whole run's gain, or the default one."""
         return self.max_run_gain or MAX_RUN_GAIN
 
 

@@ -39,7 +39,10 @@ _REMEDY = "restore UCI's file, or remove its folder to use the packaged copy"
 
 
 def load(folder: Path | None) -> Dataset:
-    """`folder` is used if it exists; otherwise the packaged copy is."""
+    """Read Adult's two files.
+
+    `folder` is used if it exists; otherwise the packaged copy is.
+    """
     if lacking := lacks(folder):
         raise InputError(lacking)
     users_copy = folder if folder is not None and folder.is_dir() else None
@@ -61,6 +64,7 @@ def load(folder: Path | None) -> Dataset:
 
 
 def lacks(folder: Path | None) -> list[str]:
+    """Return a complaint for each file that the user's copy lacks."""
     if folder is None or not folder.is_dir():
         return []
     paths = [folder / name for name in FILES]
@@ -68,6 +72,7 @@ def lacks(folder: Path | None) -> list[str]:
 
 
 def verify(folder: Path | None) -> Verification:
+    """Check both files' digests, and that every row parses."""
     faults = []
     try:
         rows = len(load(folder))
@@ -84,6 +89,7 @@ def verify(folder: Path | None) -> Verification:
 
 
 def packaged(name: str) -> bytes:
+    """Return the bytes of this package's copy of a file."""
     return gzip.decompress((resources.files(__package__) / f"adult_files/{name}.gz").read_bytes())
 
 

@@ -78,7 +78,9 @@ def _middle(known: pd.Series) -> tuple[float]:
 
 
 def classes_of(column: pd.Series, cuts: Sequence[float] = ()) -> pd.Series:
-    """As categories. Without cuts, a few numbers stay apart, and more are split at the median.
+    """Return a column as categories.
+
+    Without cuts, a few numbers stay apart, and more are split at the median.
 
     >>> classes_of(pd.Series([20.0, 30.0, 31.0, 70.0]), [30, 45]).tolist()
     ['<=30', '<=30', '(30, 45]', '>45']
@@ -102,6 +104,7 @@ def classes_of(column: pd.Series, cuts: Sequence[float] = ()) -> pd.Series:
 
 
 def binned(dataset: Dataset, name: str) -> pd.Series:
+    """Return a column's classes, by the cuts that the data set has for it."""
     return classes_of(dataset.table[name], dataset.bins.get(name, ()))
 
 
@@ -117,6 +120,7 @@ def rules_for(name: str, cuts: Sequence[float]) -> list[str]:
 
 
 def plain(number: float) -> str:
+    """Write a number in full, without a trailing `.0`."""
     return repr(float(number)).removesuffix(".0")
 
 
@@ -131,6 +135,6 @@ def number_in(text: str) -> float:
 
 
 def quantiles(column: pd.Series, count: int) -> tuple[float, ...]:
-    """Fewer than asked for where many values are equal."""
+    """Return cuts into `count` equal bins; fewer where many values are equal."""
     cuts = column.quantile(np.arange(1, count) / count, interpolation="lower")
     return tuple(sorted({float(cut) for cut in cuts if cut < column.max()}))

@@ -29,7 +29,10 @@ DATASETS: dict[str, KnownDataset] = {
 
 @dataclass(frozen=True)
 class Status:
-    """`folder` is where the files are or belong; `lacks` says what to get."""
+    """Whether a known data set is there.
+
+    `folder` is where the files are or belong; `lacks` says what to get.
+    """
 
     name: str
     present: bool
@@ -39,7 +42,10 @@ class Status:
 
 
 def for_study(study: Study) -> Dataset:
-    """A known name wins over a file or folder that is called the same; `./adult` names that."""
+    """Load the data that a study names.
+
+    A known name wins over a file or folder that is called the same; `./adult` names that.
+    """
     if study.data in DATASETS:
         # An old trace is opened with its format's reading, whatever its data.
         as_typed = study.model_copy(
@@ -64,11 +70,13 @@ def for_study(study: Study) -> Dataset:
 
 
 def load(name: str, data_dir: Path | None) -> Dataset:
+    """Load a known data set by its name."""
     with _opened(name, data_dir, "--data: ") as (source, folder):
         return source.load(folder)
 
 
 def status(name: str, data_dir: Path | None, must_exist: bool = True) -> Status:
+    """Say whether a known data set's files are there, without opening one."""
     with _opened(name, data_dir, must_exist=must_exist) as (source, folder):
         lacks = source.lacks(folder)
         packaged = source.packaged and not (folder and folder.is_dir())
@@ -76,6 +84,7 @@ def status(name: str, data_dir: Path | None, must_exist: bool = True) -> Status:
 
 
 def verify(name: str, data_dir: Path | None) -> Verification:
+    """Check a known data set's files. Faults are returned, and not raised."""
     with _opened(name, data_dir) as (source, folder):
         try:
             return source.verify(folder)

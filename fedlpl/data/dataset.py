@@ -28,13 +28,18 @@ class Reading:
 
     @property
     def is_the_input(self) -> bool:
-        """Images, signals and texts leave the table, and the model takes them alone."""
+        """Whether it holds the model's whole input.
+
+        Images, signals and texts leave the table, and the model takes them alone.
+        """
         return self.kind in ("image", "signal", "text")
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """One row a record. Columns are numeric or categorical, and NaN means missing.
+    """A loaded data set: a table, and any images, signals or texts that its rows label.
+
+    A row is a record. Columns are numeric or categorical, and NaN means missing.
 
     `modality` names the kind of record, and `images` are [row, color, height, width].
     `signals` are [row, ...], in the shape that the user gave.
@@ -93,7 +98,10 @@ class Dataset:
         )
 
     def spelled(self, typed: str, names: Iterable[str] | None = None) -> str:
-        """As the data spells a column, or one of `names`. Users' files may be in any case."""
+        """Return a column, or one of `names`, as the data spells it.
+
+        Users' files may be in any case.
+        """
         names = list(self.table.columns if names is None else names)
         if typed in names or not self.readings:
             return typed
@@ -104,11 +112,13 @@ class Dataset:
         return [each for name in names for each in (name, *self.rules.get(name, ()))]
 
     def was_dropped(self, name: str) -> Reading | None:
+        """Return how the column of this name was read, if it was dropped."""
         return next(
             (r for r in self.readings if r.dropped and folded(r.name) == folded(name)), None
         )
 
     def column(self, name: str, asked_by: str) -> pd.Series:
+        """Return a column by its name as typed, or raise an InputError that blames `asked_by`."""
         if (name := self.spelled(name)) in self.table.columns:
             return self.table[name]
         if gone := self.was_dropped(name):
@@ -132,7 +142,7 @@ def folded(name: str) -> str:
 
 
 def rejoined(typed: Sequence[str], names: Iterable[str]) -> tuple[str, ...]:
-    """A list in a flag is cut at commas, even those within a column's name.
+    """Join what a flag's list has cut at the commas within a column's name.
 
     >>> rejoined(["sex", "age", "years>40"], ["sex", "Age, years"])
     ('sex', 'age, years>40')
@@ -157,4 +167,5 @@ def rejoined(typed: Sequence[str], names: Iterable[str]) -> tuple[str, ...]:
 
 
 def is_numeric(column: pd.Series) -> bool:
+    """Say whether a column holds numbers. Every other one holds categories."""
     return not isinstance(column.dtype, pd.CategoricalDtype)

@@ -21,12 +21,17 @@ OTHER = "(other)"
 
 @dataclass(frozen=True)
 class Labels:
+    """Each row's label, as its place among the `classes`."""
+
     codes: Ints
     classes: tuple[str, ...]
 
 
 def encode_labels(columns: Sequence[pd.Series], asked_by: str = "--task") -> Labels:
-    """Several columns make one joint label. A missing value is a class of its own."""
+    """Number the classes of a task's columns.
+
+    Several columns make one joint label. A missing value is a class of its own.
+    """
     codes = np.zeros(len(columns[0]), dtype=np.int64)
     classes: list[tuple[str, ...]] = [()]
     for column in map(classes_of, columns):
@@ -64,10 +69,12 @@ class Number:
     limit: float = math.inf
 
     def write(self, cells: pd.Series, block: Floats) -> None:
+        """Encode the cells into this column's block of features."""
         standard = ((cells - self.mean) / self.scale).fillna(0.0)
         block[:, 0] = standard.to_numpy(np.float64).clip(-self.limit, self.limit)
 
     def read(self, block: Floats) -> pd.Series:
+        """Decode a block of features into numbers within the range seen."""
         values = block[:, 0].astype(np.float64) * self.scale + self.mean
         return pd.Series(values.round() if self.whole else values).clip(self.low, self.high)
 
@@ -95,18 +102,20 @@ class Category:
         return np.array(places, dtype=np.int64)[coded.codes.to_numpy()]
 
     def write(self, cells: pd.Series, block: Floats) -> None:
+        """Encode the cells into this column's block of features, which must be zeros."""
         positions = self.positions(cells)
         listed = np.flatnonzero(positions >= 0)
         block[listed, positions[listed]] = 1.0
 
     def read(self, block: Floats) -> pd.Series:
+        """Decode a block of features into the likeliest categories."""
         values = np.array(self.categories, dtype=object)[block.argmax(axis=1)]
         return pd.Series(pd.Categorical(values, [c for c in self.categories if c is not None]))
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """Standardized numbers and one-hot categories.
+    """How a table's columns become standardized numbers and one-hot categories.
 
     Whatever is fitted on clients' rows tells of them, so scales and frequencies come from public
     rows. The list of categories is the schema, and comes from all rows: without its own feature, a
@@ -124,11 +133,15 @@ class Encoding:
 
     @property
     def width(self) -> int:
+        """How many features a row has."""
         return int(self.columns[-1].features.stop)
 
     @staticmethod
     def fit(table: pd.DataFrame, public: Ints, with_schema: bool = True) -> "Encoding":
-        """Unless `with_schema`, it knows nothing of the other rows, as in a trace of format 1."""
+        """Return a table's encoding, with scales from the `public` rows.
+
+        Unless `with_schema`, it knows nothing of the other rows, as in a trace of format 1.
+        """
         most = _most_categories(table)
         # No row is further out in a scale that it helped to fit.
         limit = math.sqrt(len(table)) if with_schema else math.inf
@@ -142,7 +155,7 @@ class Encoding:
         return Encoding(tuple(columns))
 
     def encode(self, table: pd.DataFrame) -> Floats:
-        """Any rows that have these columns."""
+        """Return the features of any rows that have these columns."""
         features = np.zeros((len(table), self.width), dtype=np.float32)
         for column in self.columns:
             column.write(table[column.name], features[:, column.features])

@@ -9,7 +9,7 @@ MAX_NAMED = 5
 
 
 def abridged(faults: list[str], remedy: str = "") -> InputError:
-    """Names the first few. `remedy` says how to see the others."""
+    """Return an error that names the first few faults. `remedy` says how to see the others."""
     if (more := len(faults) - MAX_NAMED) <= 0:
         return InputError(faults)
     rest = f"and {more:,} more like these" + (f"; {remedy}" if remedy else "")
@@ -18,6 +18,7 @@ def abridged(faults: list[str], remedy: str = "") -> InputError:
 
 @contextmanager
 def readable(path: object) -> Iterator[None]:
+    """Turn a failure to read a file into an InputError."""
     try:
         yield
     except OSError as error:

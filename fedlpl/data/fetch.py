@@ -26,7 +26,7 @@ class Archive:
 
 
 def fetch(archive: Archive, into: Path) -> Path:
-    """Returns the new folder."""
+    """Download, check and unpack an archive, and return the new folder."""
     target = into / archive.folder
     _refuse_to_overwrite(target)
     try:

@@ -25,11 +25,15 @@ _Scores = tuple[list[str], list[str], Floats]
 
 
 def find_files(folder: Path) -> list[Path]:
+    """Return the attribute files that the folder holds, in order of preference."""
     return [folder / name for name in FILES if (folder / name).is_file()]
 
 
 def read_attributes(paths: list[Path]) -> pd.DataFrame:
-    """Merged by image and sorted by it. NaN where no file gives an image that attribute."""
+    """Read attribute files into one table.
+
+    Merged by image and sorted by it. NaN where no file gives an image that attribute.
+    """
     tables, faults = [], []
     for path in paths:
         try:
@@ -45,7 +49,7 @@ def read_attributes(paths: list[Path]) -> pd.DataFrame:
 
 
 def attribute_name(text: str) -> str:
-    """The spelling of lfw_att_40.mat.
+    """Return an attribute's name as lfw_att_40.mat spells it.
 
     >>> attribute_name("pale skin"), attribute_name("5 o' Clock Shadow")
     ('Pale_Skin', '5_o_Clock_Shadow')

@@ -26,17 +26,24 @@ _RECIPE = f"crop {_CROP}, bicubic to {SHAPE}, Pillow {PIL.__version__}".encode()
 
 
 def find_folder(folder: Path) -> Path | None:
+    """Return the folder of people's folders, in the first known layout that has images."""
     candidates = (folder / layout for layout in _LAYOUTS)
     return next((path for path in candidates if any(image_names(path))), None)
 
 
 def image_names(root: Path) -> Iterator[str]:
-    """Each as PERSON/PERSON_0001.jpg. Hidden files are what macOS leaves in archives."""
+    """Yield the name of every image.
+
+    Each as PERSON/PERSON_0001.jpg. Hidden files are what macOS leaves in archives.
+    """
     return (f"{path.parent.name}/{path.name}" for path in root.glob("*/[!.]*.jpg"))
 
 
 def read_images(root: Path, names: Sequence[str]) -> NDArray[np.uint8]:
-    """From the cache if the files' contents are those that it was made from."""
+    """Return the named images, cropped and halved.
+
+    From the cache if the files' contents are those that it was made from.
+    """
     slot = f"lfw-{hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:16]}"
     key = _key(hashlib.sha256((root / name).read_bytes()).digest() for name in names)
     if kept := cache.recall("", key, type(None), slot):

@@ -30,6 +30,7 @@ _SEE_ALL = "`fedlpl data verify lfwa` names them all"
 
 
 def load(folder: Path | None) -> Dataset:
+    """Read the faces, and join them to their attributes."""
     root, files = _parts(folder)
     labels = lfw_attributes.read_attributes(files)
     on_disk = set(lfw_images.image_names(root))
@@ -61,7 +62,7 @@ def load(folder: Path | None) -> Dataset:
 
 
 def verify(folder: Path | None) -> Verification:
-    """Never from the cache, and with every fault named."""
+    """Check every file, never from the cache, and name every fault."""
     root, files = _parts(folder)
     on_disk = set(lfw_images.image_names(root))
     rows, faults = None, []
@@ -85,6 +86,7 @@ def verify(folder: Path | None) -> Verification:
 
 
 def lacks(folder: Path | None) -> list[str]:
+    """Say which of the images and the attributes are missing, and where to get them."""
     where = place(folder, "lfw")
     lacking = []
     if folder is None or not lfw_images.find_folder(folder):
@@ -103,6 +105,7 @@ def lacks(folder: Path | None) -> list[str]:
 
 
 def downloads(folder: Path) -> list[Archive]:
+    """Return the archive of images, unless they are there."""
     return [] if lfw_images.find_folder(folder) else [FUNNELED]
 
 

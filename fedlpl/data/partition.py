@@ -18,7 +18,9 @@ from fedlpl.errors import InputError
 
 @dataclass(frozen=True)
 class Partition:
-    """Identically distributed, unless `alpha` skews the labels or `column` sorts the rows.
+    """A way to share rows among clients.
+
+    Identically distributed, unless `alpha` skews the labels or `column` sorts the rows.
 
     With `as_given`, each of the column's categories is a client.
     """
@@ -29,6 +31,7 @@ class Partition:
 
     @property
     def is_iid(self) -> bool:
+        """Whether rows are dealt out at random."""
         return self.alpha is None and self.column is None
 
     @property
@@ -70,6 +73,7 @@ class Partition:
 
 
 def parse_partition(study: Study, dataset: Dataset) -> Partition:
+    """Return what `--partition` asks for."""
     spec = study.partition
     kind, _, argument = spec.partition(":")
     if spec == "iid":

@@ -14,7 +14,7 @@ NOBODY = "none"  # for --group: each row is its own person
 
 
 def grouped(dataset: Dataset, name: str | None) -> Dataset:
-    """With this column saying whose record a row is."""
+    """Return the data with this column saying whose record a row is."""
     if name is None:
         return dataset
     if name == NOBODY:

@@ -47,10 +47,12 @@ class Property:
 
     @property
     def attribute(self) -> str:
+        """The columns that it is about, in words."""
         return ", ".join(self.columns)
 
     @property
     def holds(self) -> Bools:
+        """The rows for which a yes-or-no secret is true."""
         holds: Bools = self.codes == 1
         return holds
 
@@ -68,6 +70,7 @@ def parse_secret(spec: str, dataset: Dataset, asked_by: str = "--sensitive") -> 
 
 
 def parse_property(spec: str, dataset: Dataset, asked_by: str = "--sensitive") -> Property:
+    """Return the yes-or-no secret that a column's name or a rule such as `age>=45` states."""
     parse: Callable[[str], Property] = partial(_condition, dataset=dataset, asked_by=asked_by)
     with suppress(InputError):
         return parse(spec)

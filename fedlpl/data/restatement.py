@@ -14,7 +14,10 @@ _MIN_CHANCE_CHANGES = 10
 
 
 def restating(table: pd.DataFrame, labels: Ints) -> Iterator[str]:
-    """Those in whose order the label hardly changes from row to row, as it would by chance."""
+    """Yield the columns that restate the label.
+
+    Those in whose order the label hardly changes from row to row, as it would by chance.
+    """
     rows = np.random.default_rng(0).permutation(len(table))[:_SAMPLE]
     labels = labels[rows]
     shares = np.bincount(labels) / len(rows)

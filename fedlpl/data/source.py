@@ -10,7 +10,10 @@ from fedlpl.data.fetch import Archive
 
 @dataclass(frozen=True)
 class Verification:
-    """`checks` says what was looked at, so that no one reads more into a pass."""
+    """The outcome of checking a data set's files.
+
+    `checks` says what was looked at, so that no one reads more into a pass.
+    """
 
     rows: int | None
     checks: tuple[str, ...] = ()
@@ -20,7 +23,9 @@ class Verification:
 
 @dataclass(frozen=True)
 class KnownDataset:
-    """Each function takes the data set's own folder, or None if no data folder is named.
+    """A data set that is known by name.
+
+    Each function takes the data set's own folder, or None if no data folder is named.
 
     `lacks` says what to get and where to put it, without opening a file. `downloads` are those
     lacking parts that have a public address and a known checksum. A `packaged` data set falls

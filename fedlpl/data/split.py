@@ -14,13 +14,15 @@ _HELD_OUT_SHARE = 0.2  # of what the attacker leaves
 
 @dataclass(frozen=True)
 class Split:
+    """The rows of the attacker, of the held-out test, and of the clients."""
+
     attacker: Ints
     held_out: Ints
     training: Ints
 
 
 def split_rows(units: Ints, rng: np.random.Generator) -> Split:
-    """Rows of one unit (one person, say) stay together.
+    """Split the rows at random. Those of one unit (one person, say) stay together.
 
     >>> split = split_rows(np.arange(13_143), np.random.default_rng(0))
     >>> len(split.attacker), len(split.training), len(split.held_out)
@@ -51,9 +53,11 @@ def deal(units: Ints, sizes: list[int], rng: np.random.Generator) -> list[Ints]:
 
 
 def positions_by_part(parts: Ints, count: int) -> list[Ints]:
+    """Return, for each of `count` parts, the positions that `parts` gives to it."""
     ends = np.cumsum(np.bincount(parts, minlength=count))
     return np.split(np.argsort(parts, kind="stable"), ends[:-1])
 
 
 def equal_sizes(total: int, parts: int) -> list[int]:
+    """Return sizes that add up to `total` and differ by at most 1."""
     return [total // parts + (part < total % parts) for part in range(parts)]

@@ -49,6 +49,7 @@ _OPTIONS = parse_options(["missing=INVALID/`", "not-missing=-/--/---"], examples
 
 
 def load(folder: Path | None) -> Dataset:
+    """Read the extract, and check every code and number."""
     if folder is None or lacks(folder):
         raise InputError(lacks(folder))
     path = folder / FILE
@@ -66,6 +67,7 @@ def load(folder: Path | None) -> Dataset:
 
 
 def lacks(folder: Path | None) -> list[str]:
+    """Say where to get the file, if it is missing."""
     if folder is not None and (folder / FILE).is_file():
         return []
     return [
@@ -76,6 +78,7 @@ def lacks(folder: Path | None) -> list[str]:
 
 
 def verify(folder: Path | None) -> Verification:
+    """Check the file by reading all of it."""
     checks = (f"the {len(COLUMNS)} columns are there", "every code and number is valid")
     return Verification(len(load(folder)), checks)
 

@@ -32,6 +32,7 @@ def labeled_rows(dataset: Dataset, task: Sequence[str]) -> Bools:
 
 
 def only_labeled(dataset: Dataset, task: Sequence[str]) -> Dataset:
+    """Return the data without the rows that lack a label, and with a notice of them."""
     labeled = labeled_rows(dataset, task)
     if labeled.all():
         return dataset

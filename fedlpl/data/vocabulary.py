@@ -25,7 +25,10 @@ Pair = tuple[int, int]
 
 
 class Vocabulary(ABC):
-    """Ids lie below `size`. `padding` fills a short text's row, and `special` ids hold no text."""
+    """A way to turn texts into token ids, and back.
+
+    Ids lie below `size`. `padding` fills a short text's row, and `special` ids hold no text.
+    """
 
     size: int
     padding: int
@@ -34,10 +37,11 @@ class Vocabulary(ABC):
 
     @abstractmethod
     def tokens(self, texts: Sequence[str], most: int) -> list[list[int]]:
-        """Return at most so many for each text."""
+        """Return each text's token ids, at most so many."""
 
     @abstractmethod
-    def text(self, tokens: Sequence[int]) -> str: ...
+    def text(self, tokens: Sequence[int]) -> str:
+        """Return the text that these token ids spell."""
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,10 @@ class Role(IntEnum):
 
 @dataclass(frozen=True)
 class ServerNoise:
-    """The server clips each message to `clip`, and adds `multiplier` times that to their sum."""
+    """Clipping and noise at the server.
+
+    The server clips each message to `clip`, and adds `multiplier` times that to their sum.
+    """
 
     clip: float
     multiplier: float
@@ -47,7 +50,10 @@ class ServerNoise:
 
 @dataclass(frozen=True)
 class TurnRules:
-    """No client has more than `most` turns, and no round counts with under `fewest` honest ones."""
+    """What a proof asks of who takes part.
+
+    No client has more than `most` turns, and no round counts with under `fewest` honest ones.
+    """
 
     most: int
     fewest: int
@@ -76,7 +82,7 @@ class Defense(BaseModel):
 
     @property
     def claimed_epsilon(self) -> object:
-        """For one release. A user's class may have put anything there."""
+        """The epsilon claimed for one release. A user's class may have put anything there."""
         return getattr(self, "epsilon", None)
 
     def problems(self, plan: Plan) -> Iterator[str]:
@@ -163,7 +169,8 @@ class GradientDefense(Defense):
         return self.contributions
 
     @abstractmethod
-    def noised(self, means: Tensor, batch_size: int, generator: torch.Generator) -> Tensor: ...
+    def noised(self, means: Tensor, batch_size: int, generator: torch.Generator) -> Tensor:
+        """Return means of so many records' contributions, with one step's noise added."""
 
     def noised_through(
         self, lens: Lens, means: Tensor, batch_size: int, generator: torch.Generator
@@ -233,6 +240,7 @@ class ServerDefense(Defense):
 
     @property
     def averages(self) -> bool:
+        """Whether `aggregate` is the plain mean."""
         return type(self).aggregate is ServerDefense.aggregate
 
 
@@ -246,11 +254,13 @@ def unequal_weights(plan: Plan) -> Iterator[str]:
 
 
 def clipped(rows: Tensor, norm: float, order: int = 2) -> Tensor:
+    """Return the rows, each scaled down to at most this norm."""
     lengths: Tensor = rows.norm(order, dim=1, keepdim=True)
     return rows * norm / lengths.clamp(min=norm)
 
 
 def clipped_through(lens: Lens, rows: Tensor, norm: float) -> Tensor:
+    """Return what the lens shows of the clipped rows, without forming those."""
     lengths: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
     return lens(rows) * (norm / lengths.clamp(min=norm))
 

@@ -56,6 +56,7 @@ class Adversarial(Hiding, Narrow):
         )
 
     def design(self, layout: Layout) -> AdversaryDesign:
+        """Return the shape and the training of its adversary, for this model."""
         code, (units, *extent) = self.code_width(layout), layout.shape(layout.cut)
         training = self.model_dump(include={"depth", "units", "rate", "steps", "memory"})
         inputs = (code or units) * math.prod(extent)
@@ -85,7 +86,10 @@ class AdversarialObjective(Objective):
 
 
 class Opposed(AdversarialObjective):
-    """The adversary learns the secrets, and the encoder makes it wrong, or else unsure."""
+    """The objective of plain adversarial censoring.
+
+    The adversary learns the secrets, and the encoder makes it wrong, or else unsure.
+    """
 
     def __init__(
         self, layout: Layout, defense: Adversarial, task_weight: float, unsure: bool

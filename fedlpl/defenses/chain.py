@@ -44,14 +44,17 @@ class Chain:
 
     @cached_property
     def on_loss(self) -> list[LossDefense]:
+        """The links that change the model or its loss."""
         return [link for link in self.links if isinstance(link, LossDefense)]
 
     @cached_property
     def on_gradient(self) -> GradientDefense | None:
+        """The link that clips per-sample gradients, if there is one."""
         return next((link for link in self.links if isinstance(link, GradientDefense)), None)
 
     @cached_property
     def on_message(self) -> list[MessageDefense]:
+        """The links that change a finished message."""
         links = [link for link in self.links if isinstance(link, MessageDefense)]
         return [x for x in links if type(x).protect is not MessageDefense.protect or _remembers(x)]
 
@@ -62,24 +65,29 @@ class Chain:
 
     @cached_property
     def at_server(self) -> ServerDefense:
+        """The link at the server, or else plain averaging."""
         links = (link for link in self.links if isinstance(link, ServerDefense))
         return next(links, ServerDefense())
 
     @property
     def settings(self) -> dict[str, Any]:
+        """Its links' settings, as a result stores them."""
         by_link = [link.model_dump(mode="json") for link in self.links]
         return {"links": by_link} if len(by_link) > 1 else by_link[0]
 
     @property
     def slow_imports(self) -> list[str]:
+        """The modules to load before the first round."""
         return [name for link in self.links for name in link.slow_imports]
 
     @property
     def optimizer(self) -> str | None:
+        """The first optimizer that a link asks for, if any."""
         return next((link.optimizer for link in self.links if link.optimizer), None)
 
     @property
     def hidden(self) -> tuple[str, ...]:
+        """The attributes that its links need in `Records.secrets`."""
         return tuple(dict.fromkeys(name for link in self.on_loss for name in link.hidden))
 
     @property
@@ -88,25 +96,33 @@ class Chain:
         return [name for link in self.on_loss if link.role == Role.ERASING for name in link.hidden]
 
     def problems(self, plan: Plan) -> list[str]:
+        """Say why any link has no meaning in this run."""
         return [fault for link in self.links for fault in link.problems(plan)]
 
     def calibrated(self, plan: Plan) -> "Chain":
+        """Return a copy with every link calibrated for this run."""
         return Chain(tuple(link.calibrated(plan) for link in self.links))
 
     def groupings(self, columns: Columns) -> list[SimilarValues]:
+        """Return the values of secrets that any link treats as alike."""
         return [grouping for link in self.on_loss for grouping in link.groupings(columns)]
 
     def adapted(self, model: nn.Sequential, layout: Layout) -> nn.Sequential:
+        """Return the model that clients train, after every link's changes."""
         return reduce(lambda model, link: link.adapted(model, layout), self.on_loss, model)
 
     def objective(self, layout: Layout) -> Objective | None:
+        """Return the sum of what its links add to the task's loss, if anything."""
         terms = [term for link in self.on_loss if (term := link.objective(layout))]
         return _Sum(terms) if len(terms) > 1 else next(iter(terms), None)
 
     def protect(
         self, messages: Tensor, generator: torch.Generator, state: State | None = None
     ) -> Tensor:
-        """Without a `state`, the rows are those of a client that has sent nothing yet."""
+        """Return what is sent, after every link that acts on messages.
+
+        Without a `state`, the rows are those of a client that has sent nothing yet.
+        """
         state = {} if state is None else state
         for place, link in enumerate(self.on_message):
             if not _remembers(link):
@@ -131,6 +147,7 @@ class Chain:
         return self.on_message[-1].protect_through(lens, messages, generator)
 
     def expected(self, messages: Tensor) -> Tensor:
+        """Return the messages after each link's mean effect, differentiably."""
         return reduce(lambda rows, link: link.expected(rows), self.on_message, messages)
 
     def message_noise(self, plan: Plan) -> float:
@@ -145,11 +162,15 @@ class Chain:
         return self._step_noise(plan) if plan.sharing.activations else self.message_noise(plan)
 
     def relative_variance(self, plan: Plan) -> float:
+        """Return, of noise that grows with the message, its squared length over the message's."""
         by_link = [link.relative_variance(plan) for link in self.on_message]
         return math.prod(1 + one for one in by_link) - 1 if len(self.links) > 1 else sum(by_link)
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
-        """Each guarantee holds whatever went into its link, and later links only post-process."""
+        """Return what the finished run guarantees.
+
+        Each guarantee holds whatever went into its link, and later links only post-process.
+        """
         accounts = [x.privacy(plan, states) if x.is_built_in else Privacy() for x in self.links]
         unprotected = [what for account in accounts for what in account.unprotected]
         if self.at_server.server_noise(plan) and any(each.guarantees for each in accounts[:-1]):
@@ -165,6 +186,8 @@ def _remembers(link: MessageDefense) -> bool:
 
 
 class _Sum(Objective):
+    """Several links' objectives as one."""
+
     def __init__(self, terms: Sequence[Objective]) -> None:
         super().__init__()
         self.terms = nn.ModuleList(terms)
@@ -191,6 +214,7 @@ class _Sum(Objective):
 
 
 def chain_problems(named: Sequence[tuple[str, Defense]]) -> Iterator[str]:
+    """Say why these links, each with its spec, cannot be chained in this order."""
     if any(isinstance(link, NoDefense) for _, link in named):
         yield "none adds nothing to a chain; leave it out"
         return

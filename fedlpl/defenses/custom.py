@@ -30,7 +30,9 @@ _PLAIN = (dict, list, set, tuple, int, float, Tensor, np.ndarray)
 
 
 class CustomDefense(MessageDefense):
-    """Subclass this and override `protect`, or `protect_with_state`. Annotations are its settings.
+    """The base of a user's own defense on the finished message.
+
+    Subclass this and override `protect`, or `protect_with_state`. Annotations are its settings.
 
     To state a claim for `fedlpl audit`, give it an `epsilon` (nats, for one message against any
     other) and, unless that is 1e-5, a `delta`. Set `gaussian = True` if it claims the whole privacy
@@ -58,7 +60,10 @@ class CustomDefense(MessageDefense):
 
 
 class CustomLoss(LossDefense):
-    """Subclass this and override `penalty`. A setting `hide` names the attributes that it gets."""
+    """The base of a user's own penalty on the clients' loss.
+
+    Subclass this and override `penalty`. A setting `hide` names the attributes that it gets.
+    """
 
     may_tie_records = True
 
@@ -88,6 +93,8 @@ class CustomLoss(LossDefense):
 
 
 class _Penalty(Objective):
+    """A `CustomLoss` as an objective, with its answers checked."""
+
     by_record = False
 
     def __init__(self, defense: CustomLoss, columns: list[int]) -> None:
@@ -109,7 +116,10 @@ class _Penalty(Objective):
 
 
 class CustomAggregation(ServerDefense):
-    """Subclass this and override `aggregate`. The server sees every message before it does that."""
+    """The base of a user's own way to combine a round's messages.
+
+    Subclass this and override `aggregate`. The server sees every message before it does that.
+    """
 
     def problems(self, plan: Plan) -> Iterator[str]:
         if plan.by_size:
@@ -129,7 +139,7 @@ def checked_protect(
     generator: torch.Generator,
     state: State | None = None,
 ) -> Tensor:
-    """`protect`, with whatever a user's code gets wrong turned into one message."""
+    """Call `protect`, with whatever a user's code gets wrong turned into one message."""
     chain = defense if isinstance(defense, Chain) else Chain((defense,))
     shape, dtype = messages.shape, messages.dtype
     released = _called("protect", chain.protect, messages, generator, state)
@@ -144,6 +154,7 @@ def checked_protect(
 def checked_aggregate(
     defense: ServerDefense, messages: Tensor, generator: torch.Generator
 ) -> Tensor:
+    """Call `aggregate`, with whatever a user's code gets wrong turned into one message."""
     step = _called("aggregate", defense.aggregate, messages, generator)
     if not isinstance(step, Tensor) or step.shape != messages.shape[1:]:
         raise InputError(
@@ -170,7 +181,10 @@ def _described(value: object) -> str:
 
 
 def hidden_state(defense: object, send: Callable[[], Tensor]) -> Iterator[str]:
-    """Name what changes between two like calls that differ. Noise, or a cache, is no state."""
+    """Find state that a plug-in keeps by itself, where all clients would share it.
+
+    Name what changes between two like calls that differ. Noise, or a cache, is no state.
+    """
     first, before = send(), _snapshot(defense)
     if torch.equal(first, send()):
         return

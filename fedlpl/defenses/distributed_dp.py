@@ -34,7 +34,9 @@ _ABANDONED = 0.01  # the share of rounds that the default `honest` gives up
 
 
 class DistributedDp(SecureAggregation, MessageDefense):
-    """`epsilon`, or `gain` in bits, is for all of one client's data over the whole run.
+    """Gaussian noise that the clients add in parts, under secure aggregation.
+
+    `epsilon`, or `gain` in bits, is for all of one client's data over the whole run.
 
     The noise is sized for `honest` clients in a round, and for `turns` rounds of each client.
     """
@@ -63,7 +65,7 @@ class DistributedDp(SecureAggregation, MessageDefense):
 
     @property
     def separation(self) -> float:
-        """Over the whole run. The server picks the clients, so their sampling earns nothing."""
+        """Gaussian DP's μ over the run. The server picks the clients, so sampling earns nothing."""
         if self.gain is None:
             return gaussian.separation_for(self.claimed_epsilon, self.delta)
         return gaussian.separation_for_gain(self.gain) * (1 - 1e-9)  # or rounding could pass it

@@ -19,7 +19,10 @@ def moments(features: Tensor, secrets: Tensor, erased: Sequence[Hidden]) -> Tens
 
 
 def fit_eraser(total: Tensor) -> Tensor:
-    """Rows: the mean, then the directions that are read, then as many that are subtracted."""
+    """Return the eraser for the sum of all clients' `moments`.
+
+    Rows: the mean, then the directions that are read, then as many that are subtracted.
+    """
     width, means = len(total) - 1, total[0, 1:] / total[0, 0]
     covariances = total[1:, 1:] / total[0, 0] - means[:width, None] * means
     of_features, cross = covariances[:, :width], covariances[:, width:]
@@ -28,6 +31,7 @@ def fit_eraser(total: Tensor) -> Tensor:
 
 
 def erase(features: Tensor, eraser: Tensor) -> Tensor:
+    """Return the features without their linear trace of the secrets."""
     read, subtracted = eraser[1:].chunk(2)
     return (features - (features - eraser[0]) @ read.T @ subtracted).to(features)
 

@@ -25,7 +25,10 @@ _RESIDUAL_STEP_SIZE = 3e-4  # a wide layer's units die at the heads' step size
 
 
 class Focal(Adversarial):
-    """Similar values agree in the columns of `group`, or are the `similar` likeliest."""
+    """Censoring that confuses a secret's value most with similar ones.
+
+    Similar values agree in the columns of `group`, or are the `similar` likeliest.
+    """
 
     usual_strengths = "weight=0/1/10/100"
 
@@ -83,7 +86,10 @@ class Focal(Adversarial):
 
 
 class Fork(AdversarialObjective):
-    """The residual part and three of the four heads. The model is the target part and its head."""
+    """Focal entropy's objective.
+
+    The residual part and three of the four heads. The model is the target part and its head.
+    """
 
     targets: Tensor
 
@@ -153,7 +159,9 @@ def similar(grouping: SimilarValues, scores: Tensor, truth: Tensor) -> Tensor:
 
 
 def focal_target(alike: Tensor) -> Tensor:
-    """The similar values share the others' part of the mass, and the others share theirs.
+    """Return the distribution that each record's adversary is pushed towards.
+
+    The similar values share the others' part of the mass, and the others share theirs.
 
     A set of one would teach the secret, and one of over half would favor the rest: those records
     get the uniform target.

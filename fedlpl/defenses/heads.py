@@ -63,9 +63,11 @@ class Adversary(nn.Module):
         self.register_buffer("shares", torch.cat(shares))
 
     def own_loss(self, features: Tensor, labels: Tensor, codes: Tensor) -> Tensor:
+        """Return the loss that trains the adversary, and leaves the encoder alone."""
         return self.errors(self._logits(self._read(features.detach()), labels), codes)
 
     def frozen_logits(self, features: Tensor, labels: Tensor) -> Sequence[Tensor]:
+        """Return its logits in a form that trains the encoder, and leaves it alone."""
         return self._logits(self._read(features), labels, frozen=True)
 
     def blind_logits(self, labels: Tensor) -> Sequence[Tensor]:
@@ -141,4 +143,5 @@ def divergence(logits: Tensor, target: Tensor | None = None) -> Tensor:
 
 
 def mean(terms: Sequence[Tensor]) -> Tensor:
+    """Return the mean of some losses."""
     return torch.stack(list(terms)).mean()

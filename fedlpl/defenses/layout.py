@@ -50,7 +50,9 @@ class SimilarValues:
 
 @dataclass(frozen=True)
 class Layout:
-    """`label` is the `task`'s attributes joined. `secrets` go by the defense's names for them.
+    """What a defense that changes the training is told of the model and the data.
+
+    `label` is the `task`'s attributes joined. `secrets` go by the defense's names for them.
 
     `steps` are those of an average client over the whole run. `stretch` widens a narrow code.
     Frequencies are counted on the `public` rows, so that they tell of no client.
@@ -82,11 +84,12 @@ class Layout:
         return torch.zeros(1, *self.input_shape, dtype=self.input_type)
 
     def secret_codes(self) -> Tensor | None:
-        """[record, secret]"""
+        """Return the secrets' codes as [record, secret], or None if there are none."""
         codes = [secret.codes for secret in self.secrets.values()]
         return torch.from_numpy(np.column_stack(codes)) if codes else None
 
     def hidden(self, name: str) -> Hidden:
+        """Return the secret of this name, with its frequencies."""
         return self._counted(list(self.secrets).index(name), self.secrets[name])
 
     def targets(self) -> tuple[Tensor, list[Hidden]]:

@@ -47,10 +47,12 @@ class GaussianLdp(MessageDefense):
 
     @cached_property
     def separation(self) -> float:
+        """Gaussian DP's μ for one message."""
         return gaussian.separation_for(self.epsilon, self.delta)
 
     @property
     def noise_multiplier(self) -> float:
+        """The noise's standard deviation over the clipping norm."""
         # Two clipped messages can be twice the norm apart; Opacus's own calibration assumes once.
         return 2 / self.separation
 
@@ -81,7 +83,10 @@ class GaussianLdp(MessageDefense):
 
 
 class PureLdp(MessageDefense):
-    """`epsilon` is for one message. A subclass works in the unit ball of its own norm."""
+    """The base of mechanisms with a pure epsilon.
+
+    `epsilon` is for one message. A subclass works in the unit ball of its own norm.
+    """
 
     delta: ClassVar[float] = 0.0
     norm_order: ClassVar[int]

@@ -9,7 +9,10 @@ _WIDEST = 4096  # the second moments of as many numbers take 134 MB
 
 
 class Leace(Hiding):
-    """Fitted after training, on moments that the clients send; applied to every activation."""
+    """An eraser of an attribute's linear trace.
+
+    Fitted after training, on moments that the clients send; applied to every activation.
+    """
 
     role = Role.ERASING
 

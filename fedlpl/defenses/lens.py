@@ -13,7 +13,7 @@ _NEGLIGIBLE = 1e-6  # of the largest variance; below it, float32 has only roundi
 
 
 class Lens:
-    """Turns [message, weight] into [message, direction]."""
+    """A projection from [message, weight] to [message, direction]."""
 
     def __init__(self, directions: Tensor) -> None:
         self.directions = directions

@@ -22,7 +22,10 @@ _ORDERS = (*(1 + tenth / 10 for tenth in range(1, 100)), *range(11, 64), 128, 25
 
 
 def private_optimizer(parameters: Sequence[torch.Tensor], noise: float, clip: float) -> Any:
-    """Its `pre_step()` leaves the noised sum of the clipped samples in each `.grad`."""
+    """Return an optimizer of Opacus that clips and noises, and never steps.
+
+    Its `pre_step()` leaves the noised sum of the clipped samples in each `.grad`.
+    """
     from opacus.optimizers import DPOptimizer
 
     # It never steps, and making one of torch's optimizers takes seconds of imports.

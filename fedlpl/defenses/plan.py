@@ -21,6 +21,8 @@ class Holding(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """The public facts of a run, which a defense is calibrated and accounted for."""
+
     sharing: Sharing
     clients: int
     rounds: int
@@ -86,7 +88,7 @@ class Plan:
 
     @property
     def sampling_rate(self) -> float:
-        """The smallest client's, with nothing staged."""
+        """The smallest client's chance to draw a record for a batch, with nothing staged."""
         return min(1.0, self.batch_size / self.min_rows)
 
     @property

@@ -54,6 +54,7 @@ class Proof:
     secrets: str | None = None
 
     def answers(self, question: PrivacyQuestion) -> bool:
+        """Say whether it covers this question's unit, observer and traffic."""
         return self.guarantees[0].answers(question)
 
 
@@ -66,11 +67,13 @@ class Privacy:
 
     @property
     def guarantees(self) -> list[Guarantee]:
+        """Those of all its proofs."""
         return [guarantee for proof in self.proofs for guarantee in proof.guarantees]
 
     def gain_bits(
         self, question: PrivacyQuestion, footprint: Footprint, values: int = 2
     ) -> float | None:
+        """Return the least bound on the gain about a secret with so many values."""
         curves = self._curves(question, footprint)
         return min((curve.gain_bits(values) for curve in curves), default=None)
 
@@ -80,6 +83,7 @@ class Privacy:
         footprint: Footprint,
         false_positives: float = FALSE_POSITIVES,
     ) -> float | None:
+        """Return the least bound on any test's true positives, at these false positives."""
         curves = self._curves(question, footprint)
         return min((curve.power(false_positives) for curve in curves), default=None)
 

@@ -34,6 +34,7 @@ _JOINING_PLUS = re.compile(r"(?<![\d.][eE])(?<!=)\+|\+(?![\d.])")
 
 
 def parse_defense(spec: str, built_in: Mapping[str, type[Defense]] = DEFENSES) -> Chain:
+    """Return the chain that a `--defense` names, or raise an InputError with every fault."""
     links: list[tuple[str, Defense]] = []
     faults: list[str] = []
     given = spec.value if isinstance(spec, Given) else [spec]
@@ -60,7 +61,7 @@ def parse_defense(spec: str, built_in: Mapping[str, type[Defense]] = DEFENSES) -
 
 
 def joined(specs: Iterable[str]) -> tuple[str, ...]:
-    """A spec that starts with `+` continues the one before.
+    """Join each spec that starts with `+` to the one before.
 
     >>> joined(["none", "topk", "+ldp:epsilon=1"])
     ('none', 'topk+ldp:epsilon=1')

@@ -32,6 +32,7 @@ class StudyClient(ClientApp):
 
 
 def study_server(serve: Serve) -> ServerApp:
+    """Return a ServerApp that calls `serve` with its grid and the run's config."""
     app = ServerApp()
     app.main()(lambda grid, context: serve(grid, context.run_config))
     return app

@@ -10,7 +10,9 @@ from fedlpl.runtime.randomness import numpy_rng
 
 @dataclass(frozen=True)
 class Attendance:
-    """`sampled` of the `clients` are asked, and each then drops out with chance `drop_out`.
+    """The sampler of each round's clients.
+
+    `sampled` of the `clients` are asked, and each then drops out with chance `drop_out`.
 
     The `attacker`'s own client is always one of those asked, and never drops out. Where a
     round needs the `fewest` honest clients, they are asked in passes, so all have as many turns.
@@ -26,6 +28,7 @@ class Attendance:
 
     @property
     def is_full(self) -> bool:
+        """Whether every client takes part in every round."""
         return self.sampled == self.clients and not self.drop_out
 
     def of(self, round_number: int) -> list[int]:

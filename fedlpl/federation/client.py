@@ -38,7 +38,7 @@ _NO_STATE = ArrayRecord()
 
 
 class CohortApp(ClientApp):
-    """A runtime may hand it one training message for several clients that share a protocol."""
+    """A ClientApp that can take one training message for several clients with one protocol."""
 
     train_together: Callable[[Message, Sequence[Context]], Replies]
 
@@ -56,7 +56,7 @@ class _Turn:
 
 
 def client_app(clients: Clients, own_device: torch.device | None = None) -> CohortApp:
-    """A worker's `own_device` need not be the server's."""
+    """Return the ClientApp of these clients. A worker's `own_device` need not be the server's."""
     app = CohortApp()
     if clients.protocol.defense.on_message or clients.cohort_size == 1:
         load(clients.protocol.defense.slow_imports)  # now, and not against a round's timeout
@@ -159,11 +159,13 @@ def client_app(clients: Clients, own_device: torch.device | None = None) -> Coho
 
 
 def remember(context: Context, state: State) -> None:
+    """Keep a client's state in its Flower context."""
     if state:
         context.state[_STATE] = pack(state)
 
 
 def state_of(context: Context, device: torch.device) -> State:
+    """Return the state that `remember` kept, or an empty one."""
     return unpack(_state(context), device) if _STATE in context.state else {}
 
 

@@ -31,7 +31,10 @@ def evaluated(job: Job, network: Network, number: int, states: Sequence[State] =
 
 
 def held_out_outputs(job: Job, network: Network, number: int, states: Sequence[State]) -> Tensor:
-    """Where clients keep layers of their own, each row is put to the model of a client like it."""
+    """Return the model's outputs on the held-out rows.
+
+    Where clients keep layers of their own, each row is put to the model of a client like it.
+    """
     clients, local = job.clients, job.protocol.recipe.local
     defended: Callable[[Tensor], Tensor] | None = None
     noise = torch_rng(clients.schedule.seed, "held-out noise", number, device=clients.device)

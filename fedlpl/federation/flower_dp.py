@@ -44,7 +44,10 @@ class NoisedAverage(Wrapper):
 
 
 def noised_averages(noise: ServerNoise, updates: Tensor, seed: int) -> Tensor:
-    """The model after each of many first rounds from zero. `updates` is [trial, client, weight]."""
+    """Return the model after each of many first rounds from zero.
+
+    `updates` is [trial, client, weight].
+    """
     strategy = NoisedAverage(FedAvg(), noise, learning_rate=1.0, seed=seed)
     models = []
     with server_identity():

@@ -35,10 +35,12 @@ _BuildApp = Callable[[torch.device | None], CohortApp]
 
 
 def client_of(node_id: int) -> int:
+    """Return the client's number, counted from 0, that has this node id."""
     return node_id - _FIRST_CLIENT_NODE
 
 
 def node_of(client: int) -> int:
+    """Return Flower's node id for a client."""
     return client + _FIRST_CLIENT_NODE
 
 
@@ -119,6 +121,7 @@ class WorkerGrid(Grid):
         return {client_of(n): state_of(_context(n, own), cpu) for n, own in self._states.items()}
 
     def restore(self, client: int, state: State) -> None:
+        """Give a client this state, as a checkpoint or a finished run had it."""
         remember(context := _context(node_of(client)), state)
         self._states[context.node_id] = context.state
 

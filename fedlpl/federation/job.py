@@ -68,6 +68,8 @@ class Clients:
 
 @dataclass(frozen=True)
 class Trained:
+    """What a finished training left: the model, its learning curve, and the clients' states."""
+
     weights: Tensor
     statistics: Tensor
     curve: list[CurvePoint]
@@ -75,6 +77,7 @@ class Trained:
     updates_per_second: float
 
     def arrays(self) -> dict[str, NDArray[Any]]:
+        """Return the model and the states, named for storing."""
         model = {"weights": self.weights, "statistics": self.statistics}
         return as_arrays(model, dict(enumerate(self.states)))
 
@@ -99,7 +102,10 @@ class TrainingState:
 
 @dataclass(frozen=True)
 class Checkpointing:
-    """Training goes on from `start`. After a round, it is kept if that is `due`."""
+    """When and how a training is kept.
+
+    Training goes on from `start`. After a round, it is kept if that is `due`.
+    """
 
     start: TrainingState | None
     due: Callable[[], bool] = lambda: False
@@ -108,7 +114,10 @@ class Checkpointing:
 
 @dataclass(frozen=True)
 class Job:
-    """`scenario` is as it is under this defense, and `spec` names the defense."""
+    """One defense's training: its clients, and who observes them.
+
+    `scenario` is as it is under this defense, and `spec` names the defense.
+    """
 
     spec: str
     scenario: Scenario
@@ -120,22 +129,28 @@ class Job:
 
     @property
     def plan(self) -> Plan:
+        """The run's public facts."""
         return self.scenario.plan
 
     @property
     def protocol(self) -> Protocol:
+        """How the honest clients train."""
         return self.clients.protocol
 
     @property
     def schedule(self) -> Schedule:
+        """Which clients take part in each round, and with which records."""
         return self.clients.schedule
 
     @cached_property
     def held_out(self) -> Records:
+        """The records that the model is scored on."""
         return self.scenario.records.subset(self.scenario.split.held_out)
 
     def with_clients(self, **changes: Any) -> "Job":
+        """Return a copy with these fields of `clients` changed."""
         return replace(self, clients=replace(self.clients, **changes))
 
     def with_model(self, model: nn.Sequential) -> "Job":
+        """Return a copy whose clients start from this model."""
         return self.with_clients(protocol=replace(self.protocol, model=model))

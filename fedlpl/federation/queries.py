@@ -19,6 +19,7 @@ from fedlpl.sharing.view import RecordView, View
 def release(
     clients: Clients, grid: Grid, model: dict[str, Tensor], observe: Callable[[View], None]
 ) -> None:
+    """Ask for the records that clients send after training, if any, and show each part."""
     if (releases := clients.releases) is None:
         return
     if clients.protocol.erased:
@@ -42,7 +43,10 @@ def records(
 
 
 def eraser(grid: Grid, model: dict[str, Tensor], device: torch.device) -> Tensor:
-    """Clients are asked one at a time, since a wide layer's moments are large."""
+    """Fit LEACE's eraser to all the clients' moments.
+
+    Clients are asked one at a time, since a wide layer's moments are large.
+    """
     total = torch.zeros((), dtype=torch.float64, device=device)
     for node in grid.get_node_ids():
         (answer,) = answers(grid, [request(node, "query.moments", 0, model)], device)
@@ -51,6 +55,7 @@ def eraser(grid: Grid, model: dict[str, Tensor], device: torch.device) -> Tensor
 
 
 def states(grid: Grid) -> list[State]:
+    """Return every client's state, on the CPU."""
     if isinstance(grid, WorkerGrid):  # it has them at hand, and there may be many thousands
         held = grid.states()
         return [held.get(client_of(node), {}) for node in grid.get_node_ids()]
@@ -61,5 +66,6 @@ def states(grid: Grid) -> list[State]:
 def answers(
     grid: Grid, queries: list[Message], device: torch.device, when: str = "after the last round"
 ) -> list[dict[str, Tensor]]:
+    """Send queries, and return the replies' tensors in client order. `when` dates a failure."""
     replies = in_client_order(grid.send_and_receive(queries), when)
     return [unpack(arrays_of(reply), device) for reply in replies]

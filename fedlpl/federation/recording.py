@@ -22,4 +22,4 @@ _Delegating = type(
 
 
 class Recording(_Delegating):  # type: ignore[misc, valid-type]
-    """`strategy`, with each round of training stored in `folder` for `fedlpl attack`."""
+    """A Flower `strategy`, with each round of training stored in `folder` for `fedlpl attack`."""

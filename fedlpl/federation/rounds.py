@@ -54,7 +54,7 @@ def train_on(
     start: TrainingState | None = None,
     round_over: Callable[[int, Callable[[], TrainingState]], None] = lambda number, state: None,
 ) -> Trained:
-    """On any Grid whose nodes are numbered as `node_of` says."""
+    """Train on any Grid whose nodes are numbered as `node_of` says."""
     clients, rounds, plan = job.clients, job.plan.rounds, job.plan
     network, cpu = clients.protocol.network(clients.device), torch.device("cpu")
     model = shared_tensors(network)

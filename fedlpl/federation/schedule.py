@@ -28,6 +28,7 @@ class Draw(NamedTuple):
 
     @property
     def rows(self) -> Ints:
+        """The rows of all the steps, joined."""
         return np.concatenate(self.batches)
 
 
@@ -55,6 +56,7 @@ class Schedule:
 
     @property
     def attacker(self) -> int | None:
+        """The attacker's own client, if it has one."""
         return self.attendance.attacker
 
     def present(self, round_number: int) -> Sequence[int]:
@@ -64,12 +66,15 @@ class Schedule:
         return self.attendance.of(round_number)
 
     def expected_size(self, client: int) -> int:
+        """Return a client's batch size; under Poisson sampling, the mean."""
         return min(self.batching.size, len(self.partitions[client]))
 
     def steps(self, client: int) -> int:
+        """Return how many local steps a client takes in a round."""
         return self.batching.steps_for(len(self.partitions[client]))
 
     def draw(self, client: int, round_number: int) -> Draw:
+        """Return a client's batches in a round, the same at every call."""
         if self.recorded:
             return self.recorded.draws(round_number)[client]
         return self._drawn(
@@ -99,10 +104,13 @@ class Releases:
 
     @property
     def parts(self) -> int:
+        """How many sendings the client with the most rows needs."""
         return math.ceil(max(map(len, self.rows)) / self.size)
 
     def of(self, client: int, part: int) -> Ints:
+        """Return the rows that a client sends in this part."""
         return self.rows[client][part * self.size : (part + 1) * self.size]
 
     def senders(self, part: int) -> list[int]:
+        """Return the clients that still have rows for this part."""
         return [client for client in range(len(self.rows)) if len(self.of(client, part))]

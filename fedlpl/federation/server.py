@@ -13,7 +13,10 @@ _STEPS = "steps"
 
 
 class Server:
-    """Where clients send gradients, it runs the `--optimizer`. Its `--strategy` comes next."""
+    """The server's step from the clients' average to the next model.
+
+    Where clients send gradients, it runs the `--optimizer`. Its `--strategy` comes next.
+    """
 
     def __init__(self, job: Job, kept: dict[str, Tensor]) -> None:
         study, protocol = job.scenario.study, job.protocol
@@ -35,6 +38,7 @@ class Server:
         return paced or (self._optimizer, self._strategy) != (Optimizer(), Strategy())
 
     def state(self) -> dict[str, Tensor]:
+        """Return a copy of its optimizers' memory, for a checkpoint."""
         return {
             _PREFIX + name: tensor.to("cpu", copy=True) for name, tensor in self._memory.items()
         }
@@ -47,6 +51,7 @@ class Server:
         return sizes / sizes.mean()
 
     def stepped(self, weights: Tensor, average: Tensor, round_number: int) -> Tensor:
+        """Return the next weights, given those sent out and the clients' average."""
         memory, change = self._memory, weights - average
         if (optimizer := self._optimizer) != Optimizer():
             memory[_STEPS] = memory.get(_STEPS, torch.zeros(1)) + 1

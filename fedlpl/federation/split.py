@@ -33,7 +33,10 @@ from fedlpl.training.step import at_the_server
 
 
 class SplitServer(Wrapper):
-    """`inner` gets, for each client, the gradient of the whole model."""
+    """The server of split learning, which runs the layers past the cut.
+
+    `inner` gets, for each client, the gradient of the whole model.
+    """
 
     def __init__(
         self,

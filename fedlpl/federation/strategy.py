@@ -65,7 +65,10 @@ class Wrapper(Strategy):
 
 
 class Continued(Wrapper):
-    """Flower counts rounds from one. To `inner`, they follow the rounds that are `done`."""
+    """A strategy that goes on from a checkpoint.
+
+    Flower counts rounds from one. To `inner`, they follow the rounds that are `done`.
+    """
 
     def __init__(self, inner: Strategy, done: int) -> None:
         super().__init__(inner)
@@ -81,7 +84,7 @@ class Continued(Wrapper):
 
 
 class GradientSteps(Wrapper):
-    """Stock strategies aggregate weights, so this turns each gradient into one step from them."""
+    """Turns each gradient into one step from the weights, which stock strategies aggregate."""
 
     def __init__(self, inner: Strategy, learning_rate: float) -> None:
         super().__init__(inner)
@@ -228,7 +231,10 @@ def record_view(
 
 
 def in_client_order(replies: Iterable[Message], when: str) -> list[Message]:
-    """The order fixes the bits of every sum. A failed client ends the run: FedAvg only logs it."""
+    """Sort the replies by client, and raise the first one's error.
+
+    The order fixes the bits of every sum. A failed client ends the run: FedAvg only logs it.
+    """
     ordered = sorted(replies, key=lambda reply: reply.metadata.src_node_id)
     for reply in ordered:
         if reply.has_error():

@@ -41,6 +41,7 @@ class Replies:
     examples: int
 
     def to(self, messages: Sequence[Message]) -> list[Message]:
+        """Return a reply to each of these messages, from its row."""
         metrics, replies = MetricRecord({"num-examples": self.examples}), []
         for row, message in enumerate(messages):
             record = ArrayRecord()
@@ -52,11 +53,13 @@ class Replies:
 
 
 def request(node: int, kind: str, number: int, tensors: Mapping[str, Tensor]) -> Message:
+    """Return a message of this kind and round, with these tensors, for a node."""
     config = ConfigRecord({"server-round": number})
     return Message(RecordDict({ARRAYS: pack(tensors), "config": config}), node, kind)
 
 
 def pack(tensors: Mapping[str, Tensor]) -> ArrayRecord:
+    """Return the tensors as a record of Flower."""
     record = ArrayRecord()
     for name, tensor in tensors.items():
         record[name] = to_array(tensor)
@@ -64,18 +67,22 @@ def pack(tensors: Mapping[str, Tensor]) -> ArrayRecord:
 
 
 def unpack(record: ArrayRecord, device: torch.device) -> dict[str, Tensor]:
+    """Return copies of a record's arrays, as tensors."""
     return {name: to_tensor(array, device) for name, array in record.items()}
 
 
 def arrays_of(message: Message) -> ArrayRecord:
+    """Return a message's one record of arrays."""
     return cast(ArrayRecord, message.content[ARRAYS])
 
 
 def vector(record: ArrayRecord, device: torch.device) -> Tensor:
+    """Return a record's flat weights, or their gradient."""
     return to_tensor(record[WEIGHTS], device)
 
 
 def to_array(tensor: Tensor) -> Array:
+    """Return a tensor in the bytes that Flower's own `Array` would make."""
     return _array_of(tensor.cpu().contiguous().numpy())
 
 
@@ -86,10 +93,12 @@ def _array_of(values: NDArray[Any]) -> Array:
 
 
 def to_tensor(array: Array, device: torch.device) -> Tensor:
+    """Return a copy of Flower's array on the device."""
     return torch.from_numpy(_read(array).copy()).to(device)
 
 
 def stacked(arrays: Sequence[Array], device: torch.device) -> Tensor:
+    """Return arrays of one shape as the rows of one tensor."""
     return torch.from_numpy(np.stack([_read(array) for array in arrays])).to(device)
 
 

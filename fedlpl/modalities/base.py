@@ -25,7 +25,9 @@ AnyEncoding = Encoding | TextEncoding | None
 
 @dataclass(frozen=True)
 class Paired:
-    """Row i of `guessed` goes with row i of `true`. Records that have no partner are left out.
+    """True records, and the guesses that are scored against them.
+
+    Row i of `guessed` goes with row i of `true`. Records that have no partner are left out.
 
     If `pooled`, the guess is of what the batch holds, and no row goes with any other.
     """
@@ -46,6 +48,8 @@ def paired(space: Space, true: Tensor, values: Tensor, confidence: Tensor | None
 
 
 class Modality(ABC, Generic[SpaceT]):
+    """A kind of record: how it is encoded, what a valid one is, and how a guess is scored."""
+
     heavy = False  # a record costs far more to pass through a model than a table's row does
     rounds = 300  # by default, in a game whose attacker follows them all
     # For property inference: the records in a pool, the most shadow rounds, and all their shadows.

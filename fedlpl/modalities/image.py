@@ -22,6 +22,8 @@ _STEADYING = (1e-4, 9e-4)
 
 
 class ImageModality(HeavyModality[Images]):
+    """Images of [color, height, width], scored by PSNR and SSIM."""
+
     headline = "psnr"
 
     def encoded(
@@ -61,12 +63,12 @@ class ImageModality(HeavyModality[Images]):
 
 
 def psnr(true: Tensor, guessed: Tensor) -> Tensor:
-    """In dB for each of [record, ...], whose values span a range of 1."""
+    """Return the peak signal-to-noise ratio in dB of each of [record, ...], whose range is 1."""
     return (-10 * (true - guessed).square().flatten(1).mean(dim=1).log10()).clamp(max=_MAX_PSNR)
 
 
 def ssim(true: Tensor, guessed: Tensor) -> Tensor:
-    """Wang et al. (2004), with a smaller window for an image that is smaller than theirs."""
+    """Return each image's SSIM (Wang et al., 2004), with a smaller window for a small image."""
     side = min(_WINDOW, *true.shape[2:])
     offsets = torch.arange(side, device=true.device).double() - (side - 1) / 2
     bell = (-offsets.square() / (2 * _SIGMA**2)).softmax(dim=0)

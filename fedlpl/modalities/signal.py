@@ -24,6 +24,8 @@ _PLANTED = 2.0  # standard deviations
 
 
 class SignalModality(HeavyModality[Signals]):
+    """Series and volumes, scored by their correlation with the truth."""
+
     headline = "correlation"
 
     def encoded(

@@ -32,7 +32,8 @@ class Space(ABC):
     decoder_batch: ClassVar[int]
 
     @abstractmethod
-    def nearest(self, records: Tensor) -> Tensor: ...
+    def nearest(self, records: Tensor) -> Tensor:
+        """Return the valid records that are nearest to these."""
 
     @abstractmethod
     def costs(self, some: Tensor, others: Tensor) -> Tensor:
@@ -47,6 +48,7 @@ class Space(ABC):
         return records
 
     def unstandardized(self, points: Tensor) -> Tensor:
+        """Undo `standardized`."""
         return points
 
     def loss(self, outputs: Tensor, records: Tensor) -> Tensor:
@@ -83,7 +85,7 @@ def assignment(cost: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Table(Space):
-    """Standardized numbers and one-hot categories. `low` and `high` bound each feature.
+    """The valid rows: standardized numbers and one-hot categories, between `low` and `high`.
 
     `widths` has the number of categories of each column, and None for a number.
     """
@@ -125,6 +127,7 @@ class Table(Space):
         ).to(records.dtype)
 
     def features(self, cells: Tensor) -> Tensor:
+        """Undo `cells`: return the encoded records that have these cells."""
         places = torch.cat([torch.arange(width, device=cells.device) for width in self.widths])
         spread = cells[..., self.column_of]
         return spread.where(self.numeric, (spread == places).to(cells.dtype))
@@ -166,7 +169,10 @@ class Table(Space):
 
 
 class _Relaxed(torch.autograd.Function):
-    """A sigmoid is a softmax against a logit of 0, so one formula serves all the columns."""
+    """The function behind `Table.relaxed`, with its gradient written out.
+
+    A sigmoid is a softmax against a logit of 0, so one formula serves all the columns.
+    """
 
     @staticmethod
     def forward(context: Any, free: Tensor, table: Table) -> Tensor:
@@ -186,7 +192,7 @@ class _Relaxed(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class Images(Space):
-    """[color, height, width], with black at `low` and white at `high`."""
+    """The valid images: [color, height, width], with black at `low` and white at `high`."""
 
     shape: tuple[int, ...]
     low: Tensor
@@ -199,7 +205,7 @@ class Images(Space):
         return records.clamp(self.low, self.high)
 
     def pixels(self, records: Tensor) -> Tensor:
-        """From 0 to 1."""
+        """Return the nearest valid images, with values from 0 to 1."""
         return (self.nearest(records) - self.low) / (self.high - self.low)
 
     def rounded(self, records: Tensor) -> Tensor:

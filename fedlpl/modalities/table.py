@@ -21,6 +21,8 @@ _MAX_COLUMNS = 40
 
 
 class TableModality(Modality[Table]):
+    """Rows of a table, scored by the share of cells that are right."""
+
     headline = "cell_accuracy"
 
     def inputs(self, dataset: Dataset, left_out: Container[str | None]) -> tuple[str, ...]:
@@ -78,7 +80,10 @@ class TableModality(Modality[Table]):
 
 
 def right_cells(table: Table, pairs: Paired, tolerance: float = TOLERANCE) -> Tensor:
-    """[record, column]. A category that the model has no feature for is never guessed."""
+    """Mark the cells that were guessed right.
+
+    [record, column]. A category that the model has no feature for is never guessed.
+    """
     listed = table.numeric_columns | (pairs.true @ table.members > 0)
     return listed & ((table.cells(pairs.true) - table.cells(pairs.guessed)).abs() <= tolerance)
 

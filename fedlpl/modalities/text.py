@@ -24,6 +24,8 @@ _TOKENS_SHOWN = 100
 
 
 class TextModality(Modality[Tokens]):
+    """Texts, scored by ROUGE and by the tokens that were found."""
+
     rounds = 50
     bench_trials = 5
     headline = "rouge_l"
@@ -122,6 +124,8 @@ def _learned(texts: Sequence[str], public: Sequence[str], most: int) -> tuple[In
 
 
 class _Pretrained(Vocabulary):
+    """The tokenizer of a pretrained model."""
+
     def __init__(self, folder: Path) -> None:
         self._tokenizer, config = files.tokenizer_in(folder), files.config_in(folder)
         self.size, self.padding = len(self._tokenizer), files.padding_of(self._tokenizer)

@@ -11,7 +11,10 @@ from fedlpl.modalities.spaces import Space
 
 
 class Tokens(Space):
-    """Ids below `size`, where that is known. The `special` ones, such as `padding`, are no text."""
+    """The valid texts, as rows of token ids.
+
+    Ids below `size`, where that is known. The `special` ones, such as `padding`, are no text.
+    """
 
     center_name, search_rate = "commonest text", 0.0
     blind_records, reference_records, decoder_batch = 1000, 512, 32
@@ -32,6 +35,7 @@ class Tokens(Space):
         return records.round().long().clamp(self.low, self.high)
 
     def is_text(self, tokens: Tensor) -> Tensor:
+        """Mark the tokens that are not special."""
         return ~torch.isin(tokens, self.special)
 
     def lists(self, records: Tensor) -> list[list[int]]:
@@ -46,6 +50,7 @@ class Tokens(Space):
         return tokens[self.is_text(tokens)]
 
     def rows(self, texts: Sequence[Sequence[int]]) -> Tensor:
+        """Return lists of tokens as padded rows."""
         rows = self.special.new_full((len(texts), *self.shape), self.padding)
         for row, text in zip(rows, texts, strict=True):
             row[: len(text)] = row.new_tensor(text)

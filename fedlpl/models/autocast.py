@@ -20,7 +20,7 @@ _CASTS = Tensor.half, Tensor.bfloat16, Tensor.to, Tensor.type
 
 
 class WithoutAutocast(TorchFunctionMode):
-    """While this is in force, autocast and casts to half precision leave floats at 32 bits."""
+    """A mode in which autocast and casts to half precision leave floats at 32 bits."""
 
     met_autocast = False
 

@@ -64,6 +64,7 @@ def build_model(
 
 
 def learning_rate_of(name: str, lora: int | None = None) -> float:
+    """Return a step size at which plain SGD trains the model of this name."""
     if is_pretrained(name):
         return _ADAPTER_RATE if lora else _PRETRAINED_RATE
     return MODELS.get(name, _OWN_RATE)
@@ -153,6 +154,7 @@ def cut_width(model: nn.Sequential, cut: int, blank: Tensor) -> int:
 
 
 def cut_shape(model: nn.Sequential, cut: int, blank: Tensor) -> tuple[int, ...]:
+    """Return the shape of one record's activation after `cut` layers."""
     with torch.no_grad():
         features = copy.deepcopy(model[:cut]).eval()(blank)
     return tuple(features.shape[1:]) or (1,)

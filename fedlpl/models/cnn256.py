@@ -10,6 +10,7 @@ _WIDTH = 256
 
 
 def cnn256(input_shape: tuple[int, ...], classes: int) -> nn.Sequential:
+    """Build it for images of [color, height, width]."""
     channels, height, width = input_shape
     dense = with_he_weights(nn.Linear(128 * _shrunk(height) * _shrunk(width), _WIDTH), "relu")
     return nn.Sequential(

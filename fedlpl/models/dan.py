@@ -12,6 +12,8 @@ _SPREAD = 0.03  # small, so that what is learned soon outweighs what was drawn
 
 
 class _Average(TokenStage):
+    """The normalized mean of the embeddings of a text's distinct tokens."""
+
     def __init__(self, tokens: int) -> None:
         super().__init__()
         self.table = nn.EmbeddingBag(tokens, _WIDTH, padding_idx=0)
@@ -26,6 +28,7 @@ class _Average(TokenStage):
 
 
 def dan(tokens: int, classes: int) -> nn.Sequential:
+    """Build it for a vocabulary of so many `tokens`."""
     return nn.Sequential(
         OrderedDict(
             embedding=_Average(tokens),

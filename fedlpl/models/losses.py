@@ -19,6 +19,7 @@ class Loss:
 
     @property
     def is_plain(self) -> bool:
+        """Whether it is unweighted cross-entropy, which the fast paths assume."""
         return self.of_classes and self.weights is None
 
     def each(self, outputs: Tensor, labels: Tensor, targets: Tensor | None) -> Tensor:
@@ -26,6 +27,7 @@ class Loss:
         return cross_entropy(outputs, labels, self._weights(outputs), reduction="none")
 
     def total(self, outputs: Tensor, labels: Tensor, targets: Tensor | None) -> Tensor:
+        """Return the sum of the records' losses."""
         if self.is_plain:
             return cross_entropy(outputs, labels, reduction="sum")
         return self.each(outputs, labels, targets).sum()

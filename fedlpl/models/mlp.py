@@ -9,6 +9,7 @@ _WIDTH = 100
 
 
 def mlp(input_shape: tuple[int, ...], classes: int) -> nn.Sequential:
+    """Build it for records of any shape, which it flattens."""
     return nn.Sequential(
         OrderedDict(
             fc1=nn.Sequential(nn.Flatten(), nn.Linear(math.prod(input_shape), _WIDTH), nn.ReLU()),

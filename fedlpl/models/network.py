@@ -63,6 +63,7 @@ class Records:
         return torch.zeros(1, *self.inputs.shape[1:], dtype=kind)
 
     def subset(self, rows: Ints) -> "Records":
+        """Return these rows as they are stored."""
         index = torch.from_numpy(rows)
         return Records(**{n: x[index] for n, x in self.tensors().items()}, loss=self.loss)
 
@@ -76,11 +77,13 @@ class Records:
         return Records(**taken, loss=self.loss)
 
     def batches(self, device: torch.device) -> Iterator["Records"]:
+        """Yield all the records, ready for the model, in parts that fit the cache."""
         size = max(1, _VALUES_IN_A_BATCH // self.inputs[0].numel())
         for start in range(0, len(self), size):
             yield self.take(np.arange(start, min(start + size, len(self))), device)
 
     def losses(self, outputs: Tensor) -> Tensor:
+        """Return each record's loss under these outputs."""
         return self.loss.each(outputs, self.labels, self.targets)
 
 
@@ -123,6 +126,7 @@ def seeded(build: Callable[[], T], seed: int) -> T:
 
 
 def flatten(tensors: Iterable[Tensor]) -> Tensor:
+    """Join tensors into one vector."""
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
@@ -182,7 +186,7 @@ class Network:
             self.statistics.copy_(statistics)
 
     def unflatten(self, vectors: Tensor) -> list[Tensor]:
-        """Views shaped like the parameters, keeping any leading dimensions. A scalar has one."""
+        """Return views shaped like the parameters, after any leading axes. A scalar has one."""
         pieces = vectors.split([parameter.numel() for parameter in self.parameters], dim=-1)
         return [
             piece.unflatten(-1, parameter.shape or (1,))
@@ -220,15 +224,18 @@ class Network:
         return batch.loss.total(self.top(features), batch.labels, batch.targets)
 
     def loss(self, batch: Records) -> Tensor:
+        """Return a batch's summed loss, with the objective's term."""
         features, extra = self.encode(batch)
         task = self.task_loss(features, batch)
         return self.objective.task_weight * task + extra if self.objective else task
 
     def gradient(self, loss: Tensor) -> Tensor:
+        """Return a loss's gradient as one vector: the weights', and then the private ones'."""
         return flatten(torch.autograd.grad(loss, self.all_parameters, materialize_grads=True))
 
     @contextmanager
     def predicting(self) -> Iterator[None]:
+        """Run the block in eval mode, and without gradients."""
         self.module.eval()
         try:
             with torch.no_grad():
@@ -243,10 +250,13 @@ class Network:
             return torch.cat([self.top(at_cut(x) if at_cut else x) for x in features]).cpu()
 
     def evaluate(self, records: Records) -> tuple[float, float]:
+        """Return its accuracy and its mean loss on the records."""
         return accuracy_and_loss(self.outputs(records), records)
 
 
 class DenseLayer(NamedTuple):
+    """Where a linear layer lies in a network."""
+
     name: str
     position: int  # of its weight among the parameters; the bias is next
     outputs: int
@@ -266,6 +276,7 @@ def with_weights(model: nn.Sequential, weights: Tensor, statistics: Tensor | Non
 
 
 def accuracy_and_loss(outputs: Tensor, records: Records) -> tuple[float, float]:
+    """Return the share of labels that the outputs get right, and their mean loss."""
     correct = int((records.loss.labels(outputs) == records.labels).sum())
     total = records.loss.total(outputs, records.labels, records.targets)
     return correct / len(records), float(total / len(records))

@@ -38,6 +38,7 @@ def contributed(network: Network, batch: Records, contributions: Contributions) 
 
 
 def looped(network: Network, records: Records, wanted: Sequence[Tensor]) -> list[Tensor]:
+    """Return `gradient_rows` by a pass of each record in turn."""
     matrices = [weight.new_zeros(len(records), weight.numel()) for weight in wanted]
     for row in range(len(records)):
         loss = network.loss(records.subset(np.array([row])))
@@ -50,12 +51,15 @@ def looped(network: Network, records: Records, wanted: Sequence[Tensor]) -> list
 
 
 class _Loss(nn.Module):
+    """A network's loss as a module, so that `functional_call` can swap its weights."""
+
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.trainable, self.forward = network.trainable, network.loss
 
 
 def vectorized(network: Network, records: Records, wanted: Sequence[Tensor]) -> list[Tensor]:
+    """Return `gradient_rows` by `vmap`, which not every model allows."""
     holder, places = _Loss(network), {id(weight): at for at, weight in enumerate(wanted)}
     uses = {
         f"{path}.{name}": places[id(weight)]

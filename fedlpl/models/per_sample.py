@@ -43,11 +43,20 @@ class Block(Protocol):
     """Some columns of the [record, weight] matrix of gradients."""
 
     @property
-    def width(self) -> int: ...
-    def squared_norms(self) -> Tensor: ...
-    def gram(self) -> Tensor: ...
-    def dot(self, vectors: Tensor) -> Tensor: ...
-    def mix(self, shares: Shares, out: Tensor) -> None: ...
+    def width(self) -> int:
+        """How many columns it has."""
+
+    def squared_norms(self) -> Tensor:
+        """Return each record's squared length within these columns."""
+
+    def gram(self) -> Tensor:
+        """Return the records' inner products, as [record, record]."""
+
+    def dot(self, vectors: Tensor) -> Tensor:
+        """Return each record's inner product with each vector, as [record, vector]."""
+
+    def mix(self, shares: Shares, out: Tensor) -> None:
+        """Write each mixture's weighted sum of the records into `out`."""
 
 
 def _lengths(rows: Tensor) -> Tensor:
@@ -57,6 +66,8 @@ def _lengths(rows: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Dense:
+    """A block that is spelled out, with a row for each record."""
+
     rows: Tensor
 
     @property
@@ -78,7 +89,7 @@ class Dense:
 
 @dataclass(frozen=True)
 class Outer:
-    """Record i's gradient is errors[i] times inputs[i], as a matrix."""
+    """A block in which record i's gradient is errors[i] times inputs[i], as a matrix."""
 
     errors: Tensor
     inputs: Tensor
@@ -148,6 +159,7 @@ class PerSampleGradients:
 
     @property
     def complete(self) -> bool:
+        """Whether the rows are the whole gradients: exact, with no block omitted."""
         omits = any(isinstance(block, Omitted) for block in (*self.blocks, *self.private))
         return self.exact and not omits
 
@@ -155,11 +167,13 @@ class PerSampleGradients:
         return len(self.scale)
 
     def norms(self) -> Tensor:
+        """Return each record's length, with its private part."""
         blocks = (*self.blocks, *self.private)
         squares = torch.stack([block.squared_norms() for block in blocks]).sum(dim=0)
         return squares.sqrt() * self.scale
 
     def clipped(self, norm: float) -> "PerSampleGradients":
+        """Return them with each record scaled down to at most this norm."""
         factor = (norm / (self.norms() + 1e-6)).clamp(max=1.0)  # the same guard as Opacus's
         return replace(self, scale=self.scale * factor)
 

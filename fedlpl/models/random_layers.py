@@ -30,6 +30,8 @@ class RandomLayer(nn.Module):
 
 
 class Dropout(RandomLayer):
+    """Dropout from the network's generator, which may stay on `in_prediction`."""
+
     def __init__(self, rate: float, in_prediction: bool) -> None:
         super().__init__()
         self.rate = rate

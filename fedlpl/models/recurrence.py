@@ -36,7 +36,7 @@ warnings.filterwarnings("ignore", "RNN module weights are not part of single con
 
 
 class WrittenOut(TorchFunctionMode):
-    """While this is in force, torch's recurrent layers and cells use only plain operations."""
+    """A mode in which torch's recurrent layers and cells use only plain operations."""
 
     def __torch_function__(
         self, called: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -10,6 +10,7 @@ _GROUPS = 32
 
 
 def resnet18(input_shape: tuple[int, ...], classes: int, per_record: bool) -> nn.Sequential:
+    """Build it. With `per_record`, GroupNorm takes the place of BatchNorm."""
     stage = partial(_stage, per_record=per_record)
     stem = _normalized_convolution(input_shape[0], 64, 7, 2, per_record)
     return nn.Sequential(
@@ -26,6 +27,8 @@ def resnet18(input_shape: tuple[int, ...], classes: int, per_record: bool) -> nn
 
 
 class ResidualBlock(nn.Module):
+    """Two 3 × 3 convolutions, and a shortcut around them."""
+
     def __init__(self, inputs: int, outputs: int, stride: int, per_record: bool) -> None:
         super().__init__()
         self.residual = nn.Sequential(

@@ -47,6 +47,7 @@ class _ChannelsFirst(nn.Module):
 
 
 def signalnet(input_shape: tuple[int, ...], classes: int) -> nn.Sequential:
+    """Build it, with convolutions of as many axes as the records have beside their channels."""
     channels, *sides = _ChannelsFirst()(torch.empty(0, *input_shape)).shape[1:]
     convolution, pooling, kernel, places = _BY_AXES[len(sides)]
     first, second = (

@@ -82,6 +82,8 @@ def _by_client(rows: Tensor, one_a_client: Tensor) -> Tensor:
 
 
 class Stack:
+    """A network that takes the gradients of many clients' batches at once."""
+
     def __init__(self, network: Network) -> None:
         self._size = len(network.weights)
         self._layers: list[_StackedLinear] = []

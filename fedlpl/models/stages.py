@@ -45,6 +45,7 @@ class Seeder(RandomLayer):
 
     @property
     def generator(self) -> torch.Generator:
+        """Write-only: setting it draws the seed of all later calls."""
         raise AttributeError("a seeder keeps only a seed")
 
     @generator.setter
@@ -56,6 +57,7 @@ class Seeder(RandomLayer):
 
     @contextmanager
     def seeded(self, device: torch.device) -> Iterator[None]:
+        """Run the block under the next seed."""
         with global_seed(self._seeds.getrandbits(62), device):
             yield
 
@@ -83,6 +85,7 @@ class TokenStage(nn.Module):
     """One of our own layers on a text's tokens. It draws nothing, and its buffers are constants."""
 
     def train(self, mode: bool = True) -> Self:
+        """Stay in eval mode, whatever is asked."""
         return super().train(False)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -143,6 +146,7 @@ def stages_of(model: nn.Module) -> list[Stage]:
 
 
 def has_hidden_layers(model: nn.Sequential) -> bool:
+    """Say whether the model can be cut, which one that runs in one piece cannot."""
     return not isinstance(model[-1], nn.Identity)
 
 

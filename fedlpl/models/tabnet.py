@@ -19,6 +19,7 @@ _WIDTH = DECISION_WIDTH + ATTENTION_WIDTH
 
 
 def tabnet(input_shape: tuple[int, ...], classes: int, per_record: bool) -> nn.Sequential:
+    """Build it. With `per_record`, LayerNorm takes the place of BatchNorm."""
     (features,) = input_shape
     shared = _gate_inputs(features), _gate_inputs(_WIDTH)
     layers: OrderedDict[str, nn.Module] = OrderedDict(stem=Stem(shared, per_record))
@@ -72,6 +73,8 @@ class Stem(nn.Module):
 
 
 class DecisionStep(nn.Module):
+    """Masks the features by attention, and adds what it makes of them to the decisions."""
+
     def __init__(self, features: int, shared: tuple[nn.Linear, ...], per_record: bool) -> None:
         super().__init__()
         self.widths = [features, features, ATTENTION_WIDTH, DECISION_WIDTH]
@@ -90,6 +93,8 @@ class DecisionStep(nn.Module):
 
 
 class SummedDecisions(nn.Module):
+    """Keeps only the sum of the steps' decisions."""
+
     def forward(self, state: Tensor) -> Tensor:
         return state[:, -DECISION_WIDTH:].clone()  # a view would keep the features in its storage
 

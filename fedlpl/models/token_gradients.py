@@ -10,7 +10,7 @@ from fedlpl.models.per_sample import Block, Dense, Omitted, Outer, Shares
 
 
 class Bag(Outer):
-    """Of a pooled embedding: `errors` are each record's weights for the tokens."""
+    """The block of a pooled embedding: `errors` are each record's weights for the tokens."""
 
     def tokens(self) -> tuple[Tensor, Tensor]:
         """Return the record and the token of each distinct pair that occurs."""
@@ -20,7 +20,7 @@ class Bag(Outer):
 
 @dataclass(frozen=True)
 class Lookup:
-    """Of an embedding: record `owners[i]` has the gradient `values[i]` in row `rows[i]`.
+    """The block of an embedding: record `owners[i]` has the gradient `values[i]` in `rows[i]`.
 
     No pair of a record and a row comes twice, and they are in the records' order.
     """
@@ -33,7 +33,10 @@ class Lookup:
 
     @staticmethod
     def of(tokens: Tensor, errors: Tensor, height: int, padding: int | None) -> "Lookup":
-        """`tokens` is [record, position], and `errors` is [record, position, feature]."""
+        """Return the block for these tokens, adding up the errors of one that repeats.
+
+        `tokens` is [record, position], and `errors` is [record, position, feature].
+        """
         kept = errors.any(dim=2) & (tokens != (-1 if padding is None else padding))
         starts = height * torch.arange(len(tokens), device=tokens.device)[:, None]
         pairs, places = (starts + tokens)[kept].unique(return_inverse=True)
@@ -45,6 +48,7 @@ class Lookup:
         return self.height * self.values.shape[1]
 
     def tokens(self) -> tuple[Tensor, Tensor]:
+        """Return the record and the token of each distinct pair that occurs."""
         return self.owners, self.rows
 
     def squared_norms(self) -> Tensor:
@@ -78,7 +82,7 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Summed:
-    """Of a linear layer: `errors` and `inputs` are [record, position, feature]."""
+    """The block of a linear layer on sequences. Both factors are [record, position, feature]."""
 
     errors: Tensor
     inputs: Tensor

@@ -17,6 +17,7 @@ _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0,
 
 
 def is_loopback(address: str) -> bool:
+    """Say whether a Ray address can be reached from this machine alone."""
     if address == _OWN_NODE:
         return False
     host, _ = _host_and_port(address)
@@ -48,6 +49,7 @@ def check_reachable(address: str) -> None:
 
 
 def nodes(with_gpus: bool) -> list[Node]:
+    """Return the living nodes of the Ray that is joined, counting GPUs only `with_gpus`."""
     import ray
 
     living = ((node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"])

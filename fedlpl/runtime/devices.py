@@ -38,7 +38,7 @@ def workers_device(choice: str, gpus: float) -> torch.device:
 
 
 def cause_of(error: Exception) -> str:
-    """For a message to the user."""
+    """Word an error for a message to the user."""
     if isinstance(error, torch.OutOfMemoryError):
         return _OUT_OF_MEMORY
     if is_exhaustion(error):
@@ -57,6 +57,7 @@ def release_device_memory() -> None:
 
 @contextmanager
 def device_memory() -> Iterator[None]:
+    """Give the GPU's memory back after the block, and name the remedy if it ran out."""
     try:
         yield
     except torch.OutOfMemoryError:

@@ -14,18 +14,24 @@ _SECONDS_APART = 0.5
 
 @dataclass(frozen=True)
 class Gauge:
-    """Its file's length is the reading. On another machine there is no folder, and no reading."""
+    """One task's progress, which another process can read.
+
+    Its file's length is the reading. On another machine there is no folder, and no reading.
+    """
 
     file: Path
 
     def set(self, share: float) -> None:
+        """Note that this share of the task is done."""
         with suppress(OSError), self.file.open("ab") as file:
             file.truncate(round(_STEPS * min(share, 1)))
 
     def clear(self) -> None:
+        """Set it back to 0."""
         self.set(0)
 
     def read(self) -> float:
+        """Return the share that was last noted, or 0."""
         return self.file.stat().st_size / _STEPS if self.file.exists() else 0.0
 
 

@@ -33,6 +33,7 @@ class Room(NamedTuple):
 
 
 def room() -> Room:
+    """Return the memory that is left, within any control group's limit."""
     process, each = psutil.Process(), math.inf
     if hasattr(psutil, "RLIMIT_AS"):
         limit = process.rlimit(psutil.RLIMIT_AS)[0]
@@ -41,6 +42,7 @@ def room() -> Room:
 
 
 def is_exhaustion(error: BaseException) -> bool:
+    """Say whether an error means that memory ran out."""
     in_words = isinstance(error, RuntimeError) and any(x in str(error) for x in _IN_OTHER_WORDS)
     return isinstance(error, MemoryError) or in_words
 

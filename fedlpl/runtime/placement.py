@@ -9,12 +9,15 @@ WORKERS_A_GPU = 4  # by default; each takes some hundreds of megabytes of the ca
 
 
 class Node(NamedTuple):
+    """One machine of a Ray cluster."""
+
     name: str
     cores: int
     gpus: int
 
     @property
     def capacity(self) -> int:
+        """How many workers it takes by default."""
         return min(self.cores, WORKERS_A_GPU * self.gpus) if self.gpus else self.cores
 
 

@@ -10,6 +10,7 @@ _M_TRIM_THRESHOLD, _KEPT_WHEN_FREED = -1, 2**28
 
 
 def tune_process() -> None:
+    """Trade some memory for speed, in the garbage collector and in glibc's allocator."""
     # Importing torch leaves so many objects that the usual pace spends seconds walking them.
     gc.set_threshold(100_000, 20, 20)
     if platform.libc_ver()[0] == "glibc":

@@ -48,14 +48,17 @@ def options(seat: Seat) -> dict[str, Any]:
 
 
 def usable_cores() -> int:
+    """Count the cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def default_workers(spare: int = 0) -> int:
+    """Return one worker for each core but the `spare` ones, within a limit."""
     return max(1, min(usable_cores() - spare, _MAX_DEFAULT_WORKERS))
 
 
 def has_ray() -> bool:
+    """Say whether Ray is installed, without importing it."""
     return find_spec("ray") is not None
 
 

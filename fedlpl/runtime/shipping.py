@@ -41,6 +41,8 @@ def size_of(value: Any) -> int:
 
 
 class _Code:
+    """Pickles as the user's source, which unpickling makes importable."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _receive, (_own_modules(), plugins.loaded())
 
@@ -82,6 +84,8 @@ def _receive(modules: Modules, sources: plugins.Sources) -> None:
 
 
 class _Loader(SourceLoader):
+    """Loads a module from the source that was shipped."""
+
     def __init__(self, file: str, source: bytes) -> None:
         self._file, self._source = file, source
 
@@ -93,6 +97,8 @@ class _Loader(SourceLoader):
 
 
 class _Finder(MetaPathFinder):
+    """Finds shipped modules, unless this machine has the very same source."""
+
     def __init__(self) -> None:
         self.modules: Modules = {}
 

@@ -113,6 +113,7 @@ def _caught(work: Callable[[Any, Any], T], shared: Any, job: Any) -> T | Excepti
 def start_tasks(
     engine: str, count: int | None, device: str, shared: Any, address: str | None = None
 ) -> Iterator[Tasks]:
+    """Yield a runner of jobs that all get `shared`: in this process, or on Ray."""
     with ExitStack() as stack:
 
         def start() -> list[Seat]:

@@ -37,13 +37,16 @@ class Background:
         self._waiting: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
 
     def submit(self, job: Callable[[], T], backlog: int) -> Future[T]:
-        """Returns when at most `backlog` earlier jobs are left, and raises what they raised."""
+        """Queue a job.
+
+        Returns when at most `backlog` earlier jobs are left, and raises what they raised.
+        """
         self._run_until(backlog)
         self._waiting.append((job, future := Future[T]()))
         return future
 
     def catch_up(self) -> None:
-        """This thread has nothing else to do."""
+        """Run the waiting jobs, since this thread has nothing else to do."""
         self._run_until(0)
 
     def _run_until(self, left: int) -> None:
@@ -53,6 +56,8 @@ class Background:
 
 
 class _Threaded(Background):
+    """Runs jobs in order, on a thread of their own."""
+
     def __init__(self, executor: ThreadPoolExecutor) -> None:
         self._executor = executor
         self._unfinished: deque[Future[Any]] = deque()
@@ -72,7 +77,7 @@ class _Threaded(Background):
 
 @contextmanager
 def background(threaded: bool = False) -> Iterator[Background]:
-    """A thread of their own pays for jobs on large tensors."""
+    """Yield a queue of jobs, all run by the block's end. `threaded` pays for large tensors."""
     executor = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
     try:
         yield (jobs := _Threaded(executor) if threaded else Background())

@@ -38,6 +38,7 @@ class Workers(Protocol):
 
 
 def load(modules: Sequence[str]) -> None:
+    """Import these modules now, so that no later request waits for them."""
     for module in modules:
         importlib.import_module(module)
 
@@ -65,6 +66,8 @@ class Overlapped:
 
 
 class LocalWorkers:
+    """This process as the only worker. A request runs when its answer is asked for."""
+
     def __init__(self, timeout: float | None = None) -> None:
         self._timeout = timeout or PATIENCE
         self._service: Service
@@ -101,6 +104,8 @@ class Joined:
 
 
 class _Actor:
+    """One worker's process on Ray."""
+
     def __init__(self, preload: Sequence[str], device: str, gpus: float) -> None:
         self._device = partial(workers_device, device, gpus)
         torch.set_num_threads(1)
@@ -120,6 +125,8 @@ class _Actor:
 
 
 class RayWorkers:
+    """A Ray actor in each seat. One that dies is replaced, and asked again."""
+
     def __init__(
         self, seats: Sequence[Seat], device: str, preload: Sequence[str], timeout: float | None
     ) -> None:
@@ -154,6 +161,7 @@ class RayWorkers:
         return lambda: self._answer(worker, request, actor, answer, sent)
 
     def close(self) -> None:
+        """End the actors."""
         import ray
 
         for actor in self._actors:
@@ -203,7 +211,7 @@ def start_workers(
     timeout: float | None = None,
     held: float = 0,
 ) -> Iterator[Workers]:
-    """`count` workers, but never more than `most`. They import `preload` while the caller works.
+    """Yield `count` workers, but at most `most`. They import `preload` while the caller works.
 
     By default there is one for each core, less the `spare` cores that this process needs. `held`
     is the bytes that travel at once.

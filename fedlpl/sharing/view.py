@@ -9,7 +9,9 @@ from fedlpl.common.arrays import Ints
 
 @dataclass(frozen=True)
 class RoundView:
-    """Row i of `messages` came from `clients[i]`: a gradient, or old weights minus new.
+    """One round of training, as an observer sees it.
+
+    Row i of `messages` came from `clients[i]`: a gradient, or old weights minus new.
 
     An observer that sees only a sum has one row, which is all these clients' together.
     """

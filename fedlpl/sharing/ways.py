@@ -7,7 +7,10 @@ if TYPE_CHECKING:
 
 
 class Sharing:
-    """Unless a member says otherwise, a client sends one gradient and the server steps along it."""
+    """What a client sends, and what the server makes of it.
+
+    Unless a member says otherwise, a client sends one gradient and the server steps along it.
+    """
 
     share: str  # the values of --share and --setting that choose it
     setting: str | None = None
@@ -39,7 +42,7 @@ class Sharing:
 
 
 class Gradients(Sharing):
-    """FedSGD."""
+    """FedSGD: a client sends the gradient of one batch."""
 
     share = "gradients"
 
@@ -103,7 +106,8 @@ def sharing_of(share: str, setting: str | None = None) -> Sharing:
 
 
 def values_of(flag: str) -> list[str]:
-    """
+    """Return the values that `--share` or `--setting` can take.
+
     >>> values_of("setting")
     ['inference', 'split']
     """

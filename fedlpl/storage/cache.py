@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 
 class _Entry(Stored, Generic[T]):
+    """What a file of the cache says of itself."""
+
     key: str
     value: T
 

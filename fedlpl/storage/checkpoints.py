@@ -19,7 +19,9 @@ _MODEL = "model/"
 
 
 class StoredCheckpoint(container.Stored):
-    """`study` has the settings, and a digest of the data and of the user's own code.
+    """What a checkpoint's file says of itself.
+
+    `study` has the settings, and a digest of the data and of the user's own code.
 
     `memory` is the attacker's, and means something only to the same `software`.
     """
@@ -35,20 +37,24 @@ class StoredCheckpoint(container.Stored):
 
 
 def path_of(out: Path, name: str, position: int) -> Path:
+    """Return the file for the defense at this position, in the study of this name."""
     return out / FOLDER / f"{name}-{position}{container.SUFFIX}"
 
 
 def model_arrays(model: Mapping[str, Tensor], states: States) -> dict[str, NDArray[Any]]:
+    """Return a model and its clients' states, named as a checkpoint holds them."""
     return as_arrays({_MODEL + name: tensor for name, tensor in model.items()}, states)
 
 
 def model_among(arrays: container.Arrays) -> tuple[dict[str, Tensor], States]:
+    """Undo `model_arrays`."""
     tensors = as_tensors(arrays)
     model = {n.removeprefix(_MODEL): x for n, x in tensors.items() if n.startswith(_MODEL)}
     return model, states_among(tensors)
 
 
 def checkpoints_in(out: Path, strict: bool) -> Iterator[tuple[Path, StoredCheckpoint]]:
+    """Yield the checkpoints under `--out`. A damaged one is skipped, unless `strict`."""
     there = os.path.isdir(out / FOLDER)  # noqa: PTH112 (it never raises)
     for path in sorted((out / FOLDER).glob(f"*{container.SUFFIX}")) if there else ():
         try:
@@ -65,6 +71,7 @@ def unusable(error: InputError) -> InputError:
 
 
 def remove_checkpoints(paths: list[Path]) -> None:
+    """Remove these files, their drafts, and their folder if that leaves it empty."""
     for path in paths:
         with suppress(OSError):
             for file in (*path.parent.glob(f".{path.name}.*"), path):  # a kill leaves a draft

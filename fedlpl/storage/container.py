@@ -35,7 +35,10 @@ class Stored(BaseModel):
 
 
 class Header(Stored):
-    """Every file of a simulation repeats its `id`, so that one from another is noticed."""
+    """What a trace says of itself: who wrote it, and its `id`.
+
+    Every file of a simulation repeats its `id`, so that one from another is noticed.
+    """
 
     origin: str
     id: str = ""
@@ -58,10 +61,12 @@ def find(folder: Path) -> tuple[Path, Header]:
 
 
 def write_json(path: Path, content: Stored) -> None:
+    """Store it as JSON, with a checksum."""
     files.write_json(path, content.model_dump(mode="json"))
 
 
 def read_json(path: Path, kind: type[S]) -> S:
+    """Read a JSON file as this kind, and check its checksum."""
     text = read_text(path)
     with _refusing(path):
         content, fields = _parsed(path, text, kind), json.loads(text)
@@ -71,16 +76,21 @@ def read_json(path: Path, kind: type[S]) -> S:
 
 
 def write_arrays(path: Path, about: Stored, arrays: Arrays) -> None:
+    """Store arrays with what is said `about` them, and a checksum of both."""
     files.write_arrays(path, about.model_dump_json(), arrays)
 
 
 def read_about(path: Path, kind: type[S]) -> S:
-    """Quick, since it reads no array; it still notices a file that was cut short."""
+    """Read what a file of arrays says of itself.
+
+    Quick, since it reads no array; it still notices a file that was cut short.
+    """
     with _refusing(path), safe_open(path, "numpy") as file:
         return _parsed(path, file.metadata()["about"], kind)
 
 
 def read_arrays(path: Path, kind: type[S]) -> tuple[S, dict[str, NDArray[Any]]]:
+    """Read what a file says of itself, and its arrays, and check the checksum."""
     with _refusing(path), safe_open(path, "numpy") as file:
         metadata = file.metadata()
         about = _parsed(path, metadata["about"], kind)
@@ -91,6 +101,7 @@ def read_arrays(path: Path, kind: type[S]) -> tuple[S, dict[str, NDArray[Any]]]:
 
 
 def damaged(path: Path, how: str) -> InputError:
+    """Return the error for a file that is damaged in this way."""
     return InputError(f"{path} is damaged ({how}); {RESTORE}")
 
 

@@ -30,6 +30,7 @@ def figures_in(out: Path) -> list[Path]:
 
 
 def is_simulated(trace: Path) -> bool:
+    """Say whether a folder holds a simulation's trace, which can be made again."""
     with suppress(InputError):
         return container.read_json(trace / HEADER, Header).origin == "simulation"
     return False

@@ -14,6 +14,8 @@ Keys = dict[str, list[str]]
 
 
 class StoredReply(BaseModel):
+    """What a file says of one node's reply: `fedlpl_record`'s `Sender`, and its arrays' keys."""
+
     node: int
     keys: Keys
     partition: int | None = None
@@ -43,6 +45,8 @@ class StoredExchange(Stored):
 
 @dataclass(frozen=True)
 class Listed:
+    """One file of an app's trace, whose arrays are not yet read."""
+
     path: Path
     about: StoredExchange
 

@@ -19,6 +19,7 @@ _DEEPEST = 100  # the longest path below the folder, which is a draft in a trace
 
 
 def folder_problems(folder: Path | None, force: bool) -> Iterator[str]:
+    """Say why a result cannot be saved in this folder, if so."""
     if folder is None:
         return
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
@@ -38,6 +39,7 @@ def new_folder_name() -> Path:
 
 
 def holds_result(folder: Path) -> bool:
+    """Say whether a folder has a result's file or its report."""
     return (folder / RESULT).exists() or (folder / REPORT).exists()
 
 

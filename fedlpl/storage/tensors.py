@@ -17,6 +17,7 @@ _STATES = "states/"
 def as_arrays(
     tensors: Mapping[str, Tensor], states: States | None = None
 ) -> dict[str, NDArray[Any]]:
+    """Return tensors, and clients' states by their stored names, as NumPy arrays."""
     named = {
         f"{_STATES}{client}/{name}": tensor
         for client, state in (states or {}).items()
@@ -26,11 +27,13 @@ def as_arrays(
 
 
 def as_tensors(arrays: Arrays, device: torch.device | str = "cpu") -> dict[str, Tensor]:
+    """Return copies of stored arrays on the device."""
     # A copy is aligned as the live tensor was, and alignment can change the last bits of a sum.
     return {name: torch.tensor(array, device=device) for name, array in arrays.items()}
 
 
 def states_among(tensors: Mapping[str, Tensor]) -> States:
+    """Pick the clients' states out of a file's tensors."""
     states: States = {}
     for name, tensor in tensors.items():
         if name.startswith(_STATES):

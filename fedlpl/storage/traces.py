@@ -26,7 +26,10 @@ _Draw = tuple[list[Ints], dict[int, bool]]  # each step's rows, and the secrets 
 
 
 class Setup(Stored):
-    """It lies with the truth, since the seed gives away every draw and all the noise."""
+    """The study that a trace is of, and digests of its data.
+
+    It lies with the truth, since the seed gives away every draw and all the noise.
+    """
 
     id: str
     version: str
@@ -38,7 +41,10 @@ class Setup(Stored):
 
 
 class Owned(Stored):
-    """`place` is where the file belongs in the trace with this `id`."""
+    """What every file of a simulation's trace says of itself.
+
+    `place` is where the file belongs in the trace with this `id`.
+    """
 
     id: str
     place: str
@@ -55,12 +61,16 @@ class RunSettings(Owned):
 
 
 class Numbered(Owned):
+    """What the file of one round, or of one part of a release, says of itself."""
+
     number: int
     clients: tuple[int, ...] = ()
     time: float = 0.0
 
 
 class End(Owned):
+    """What a finished run's last file says of its training."""
+
     curve: list[CurvePoint]
     updates_per_second: float
 
@@ -90,6 +100,7 @@ class TraceFiles:
     id: str
 
     def write(self, place: Path, kind: type[Owned], arrays: Arrays, **about: Any) -> None:
+        """Store a file at this place: arrays or JSON, as its suffix says."""
         described = kind(id=self.id, place=place.as_posix(), **about)
         if place.suffix == SUFFIX:
             container.write_arrays(self.folder / place, described, arrays)
@@ -97,19 +108,23 @@ class TraceFiles:
             container.write_json(self.folder / place, described)
 
     def about(self, place: Path, kind: type[O]) -> O:
+        """Read only what a file says of itself."""
         read = container.read_about if place.suffix == SUFFIX else container.read_json
         return self._own(place, read(self.folder / place, kind))
 
     def read(self, place: Path, kind: type[O]) -> tuple[O, Arrays]:
+        """Read what a file says of itself, and its arrays."""
         about, arrays = container.read_arrays(self.folder / place, kind)
         return self._own(place, about), arrays
 
     def write_rows(self, rows: StoredRows) -> None:
+        """Store who held which rows, with the truth."""
         arrays = {name: value for name, value in vars(rows).items() if name not in _LISTS}
         arrays |= {f"{x}/{n}": own for x in _LISTS for n, own in enumerate(getattr(rows, x))}
         self.write(_ROWS, Owned, arrays)
 
     def read_rows(self) -> StoredRows:
+        """Undo `write_rows`."""
         arrays: dict[str, Any] = {"empty_rounds": np.zeros(0, int), **self.read(_ROWS, Owned)[1]}
         for name in _LISTS:
             count = sum(key.startswith(f"{name}/") for key in arrays)
@@ -132,27 +147,33 @@ class StoredRun:
 
     @property
     def settings(self) -> Path:
+        """The place of its `RunSettings`."""
         return self._place(SERVER, "run.json")
 
     @property
     def end(self) -> Path:
-        """Written last, so it marks a run that finished."""
+        """The place of its last file, which so marks a run that finished."""
         return self._place(TRUTH, f"end{SUFFIX}")
 
     def has(self, place: Path) -> bool:
+        """Say whether a file is at this place."""
         return (self.files.folder / place).exists()
 
     def round(self, number: int, side: str = SERVER) -> Path:
+        """Return the place of a round's file, on the server's side or the truth's."""
         return self._place(side, f"round-{number:07d}{SUFFIX}")
 
     def records(self, number: int) -> Path:
+        """Return the place of a view of single records."""
         return self._place(SERVER, f"records-{number:07d}{SUFFIX}")
 
     def last_round(self) -> int:
+        """Return the highest round that has a file, or 0."""
         paths = (self.files.folder / self.settings.parent).glob(f"round-{'[0-9]' * 7}{SUFFIX}")
         return max((int(path.stem.removeprefix("round-")) for path in paths), default=0)
 
     def write_view(self, view: View) -> None:
+        """Store what the server saw."""
         values = {field.name: getattr(view, field.name) for field in fields(view)}
         tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
         is_round = isinstance(view, RoundView)
@@ -166,16 +187,19 @@ class StoredRun:
         )
 
     def read_round(self, number: int, device: torch.device) -> RoundView:
+        """Return what the server saw of a round."""
         about, arrays = self.files.read(self.round(number), Numbered)
         return RoundView(number=number, clients=about.clients, **as_tensors(arrays, device))
 
     def read_records(self, number: int, device: torch.device) -> RecordView:
+        """Return a stored view of single records."""
         tensors: dict[str, Any] = as_tensors(
             self.files.read(self.records(number), Numbered)[1], device
         )
         return RecordView(number=number, statistics=tensors.pop("statistics", None), **tensors)
 
     def write_draws(self, number: int, draws: Mapping[int, _Draw], properties: int) -> None:
+        """Store a round's truth: each client's batches and secrets."""
         batches = [batch for own, _ in draws.values() for batch in own]
         most = max(len(own) for own, _ in draws.values())
         sizes = [[*map(len, own), *[_NO_STEP] * (most - len(own))] for own, _ in draws.values()]
@@ -192,6 +216,7 @@ class StoredRun:
         self.files.write(place, Numbered, arrays, number=number, clients=tuple(draws))
 
     def read_draws(self, number: int) -> Iterator[tuple[int, _Draw]]:
+        """Yield each client of a round, with what `write_draws` stored of it."""
         about, arrays = self.files.read(self.round(number, TRUTH), Numbered)
         sizes = arrays["sizes"]
         batches = iter(np.split(arrays["rows"], np.cumsum(sizes[sizes != _NO_STEP])[:-1]))

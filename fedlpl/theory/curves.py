@@ -35,7 +35,8 @@ class Curve(ABC):
         """Return the most that it adds to a guess of a secret with this many values."""
 
     @abstractmethod
-    def epsilon(self, delta: float) -> float: ...
+    def epsilon(self, delta: float) -> float:
+        """Return an epsilon, in nats, that holds with this delta."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,7 @@ class Losses(Curve):
         return min(least, self.looser.epsilon(delta))
 
     def composed(self, other: "Losses") -> "Losses":
+        """Return the curve of this mechanism and another together. Both must have one `width`."""
         size = len(self.masses) + len(other.masses) - 1
         padded = fft.next_fast_len(size, real=True)
         product = fft.rfft(self.masses, padded) * fft.rfft(other.masses, padded)

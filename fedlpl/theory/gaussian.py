@@ -19,6 +19,7 @@ def delta_at(epsilon: float, separation: float) -> float:
 
 
 def epsilon_at(delta: float, separation: float) -> float:
+    """Return the least epsilon for which the mechanism is (epsilon, delta)-private."""
     if delta_at(0.0, separation) <= delta:
         return 0.0
     return _root(lambda epsilon: delta - delta_at(epsilon, separation))
@@ -64,7 +65,7 @@ def power(false_positives: float, separation: float) -> float:
 
 
 def power_at(false_positives: float, epsilon: float, delta: float) -> float:
-    """The same for any mechanism that is (epsilon, delta)-private, Gaussian or not."""
+    """Return `power` for any mechanism that is (epsilon, delta)-private, Gaussian or not."""
     odds = math.exp(min(epsilon, 700))
     return min(odds * false_positives + delta, 1 - (1 - false_positives - delta) / odds, 1.0)
 

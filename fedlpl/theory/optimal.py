@@ -31,7 +31,10 @@ Supports = NDArray[np.bool_]
 
 @dataclass(frozen=True, eq=False)
 class BestChannel:
-    """`utility_bits` and `leakage_bits` are measured on `channel`, which is P(z | x)."""
+    """The most useful channel within a limit on leakage.
+
+    `utility_bits` and `leakage_bits` are measured on `channel`, which is P(z | x).
+    """
 
     channel: Table
     utility_bits: float
@@ -73,6 +76,7 @@ def utility(outcomes: Table, order: float) -> float:
 
 
 def label_supports(joint: Table) -> Supports:
+    """Return each distinct set of inputs that some label leaves possible."""
     distinct = {possible.tobytes(): possible for possible in joint.T > 0 if possible.any()}
     return np.array(list(distinct.values()))
 

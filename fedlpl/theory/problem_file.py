@@ -15,13 +15,18 @@ _SHAPE = '{"joint": [[P(x, y), ...], ...], "channel": [[P(z | x), ...], ...]}'
 
 @dataclass(frozen=True, eq=False)
 class Problem:
+    """The checked tables of a file for `fedlpl bound`."""
+
     joint: Table
     channel: Table
     attribute: Table | None
 
 
 def parse_problem(text: str) -> Problem:
-    """Raises ValueError with what is wrong, in words that follow the file's name."""
+    """Parse and check a problem's JSON.
+
+    Raises ValueError with what is wrong, in words that follow the file's name.
+    """
     document = _parse(text)
     _check_keys(document)
     joint, channel = as_problem(document["joint"], document["channel"])

@@ -60,7 +60,7 @@ def analyze(joint: ArrayLike, channel: ArrayLike) -> Analysis:
 
 
 def label_and_output(joint: Table, channel: Table) -> Table:
-    """P(y, z)."""
+    """Return the table P(y, z)."""
     outcomes: Table = (
         joint.T @ channel if channel.ndim == 2 else np.einsum("xy,xyz->yz", joint, channel)
     )
@@ -68,10 +68,12 @@ def label_and_output(joint: Table, channel: Table) -> Table:
 
 
 def min_entropy_utility(outcomes: Table) -> float:
+    """Return the bits by which the output raises the best guess of the label, from P(y, z)."""
     return ratio_bits(outcomes.max(axis=0).sum(), outcomes.sum(axis=1).max())
 
 
 def shannon_utility(outcomes: Table) -> float:
+    """Return the mutual information of the label and the output, in bits, from P(y, z)."""
     separate = _entropy(outcomes.sum(axis=0)) + _entropy(outcomes.sum(axis=1))
     return _without_rounding(float(separate - _entropy(outcomes).sum()))
 
@@ -90,6 +92,7 @@ def excess_by_label(joint: Table, channel: Table) -> Table:
 
 
 def leakage_bits(excess: float) -> float:
+    """Return the leakage for which 2^leakage − 1 is `excess`."""
     return math.log1p(excess) / math.log(2)
 
 

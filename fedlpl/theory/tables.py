@@ -26,6 +26,7 @@ _LAYOUTS = {
 
 
 def as_joint(joint: ArrayLike) -> Table:
+    """Return P(x, y), checked and rescaled to sum to 1."""
     table = _probabilities("joint", joint, dimensions=(2,))
     if table.shape[1] > MAX_LABELS:
         raise ValueError(
@@ -41,6 +42,7 @@ def as_joint(joint: ArrayLike) -> Table:
 
 
 def as_problem(joint: ArrayLike, channel: ArrayLike) -> tuple[Table, Table]:
+    """Return the joint and the channel, each checked, and checked against the other."""
     joint = as_joint(joint)
     channel = _conditional("channel", channel, joint)
     (inputs, labels), outputs = joint.shape, channel.shape[-1]

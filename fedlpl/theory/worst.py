@@ -21,7 +21,10 @@ DEFAULT_TOLERANCE = 1e-3
 
 @dataclass(frozen=True, eq=False)
 class WorstAttribute:
-    """`leakage_bits` is measured on `attribute` like any other's, not copied from the bound."""
+    """The attribute that a channel reveals most, beside the bound on all attributes.
+
+    `leakage_bits` is measured on `attribute` like any other's, not copied from the bound.
+    """
 
     attribute: Table
     leakage_bits: float

@@ -14,7 +14,10 @@ _MAX_SHUFFLED = 512  # rows; from more, choosing a few is quicker than ordering 
 
 @dataclass(frozen=True)
 class Batching:
-    """With `epochs`, each client takes the steps that its records make, and `steps` is typical."""
+    """The size and number of a round's batches, and how they are drawn.
+
+    With `epochs`, each client takes the steps that its records make, and `steps` is typical.
+    """
 
     size: int
     steps: int = 1
@@ -22,6 +25,7 @@ class Batching:
     epochs: int | None = None
 
     def steps_for(self, records: int) -> int:
+        """Return the local steps of a client with so many records."""
         return self.epochs * steps_an_epoch(records, self.size) if self.epochs else self.steps
 
     def batches(self, rows: Ints, size: int, steps: int, rng: np.random.Generator) -> list[Ints]:

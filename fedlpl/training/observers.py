@@ -18,7 +18,10 @@ ObserverName = Literal["server", "aggregate", "participant"]
 
 @dataclass(frozen=True)
 class Observer:
-    """`own_client` is the attacker's, whose message it knows and takes out of a sum."""
+    """Who is looking: the server, one that gets only sums, or a participant.
+
+    `own_client` is the attacker's, whose message it knows and takes out of a sum.
+    """
 
     name: ObserverName = "server"
     own_client: int | None = None
@@ -27,6 +30,7 @@ class Observer:
 
     @property
     def sees_sums(self) -> bool:
+        """Whether it sees only the sum of a round's messages."""
         return self.name != "server"
 
     def other_clients(self, clients: int) -> int:

@@ -27,9 +27,11 @@ class LocalLayers:
         return _with(weights, self.weights, state.get(_WEIGHTS))
 
     def own_statistics(self, statistics: Tensor, state: State) -> Tensor:
+        """Return the server's statistics with the client's own in their places."""
         return _with(statistics, self.statistics, state.get(_STATISTICS))
 
     def keep(self, trained: Tensor, state: State) -> None:
+        """Put the local part of a client's trained weights in its state."""
         state[_WEIGHTS] = trained[self.weights]
 
     def keep_statistics(self, trained: Tensor, received: Tensor, state: State) -> None:
@@ -39,12 +41,16 @@ class LocalLayers:
             trained[self.statistics] = received[self.statistics]
 
     def withheld(self, messages: Tensor) -> Tensor:
+        """Zero the local weights' places in the messages, in place."""
         return messages.index_fill_(-1, self.weights.to(messages.device), 0)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Without an `optimizer`, a step is along the gradient. Its memory lasts for one round."""
+    """How a client steps: its optimizer, FedProx's weight, and its local layers.
+
+    Without an `optimizer`, a step is along the gradient. Its memory lasts for one round.
+    """
 
     optimizer: "Optimizer | None" = None
     prox: float = 0.0

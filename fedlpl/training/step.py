@@ -64,10 +64,13 @@ class Protocol:
         return self.sharing.scale(self.step_size)
 
     def network(self, device: torch.device) -> Network:
+        """Return a private copy of the model, with its cut and its objective."""
         return Network(self.model, device, self.cut, self.objective)
 
 
 class Trainer:
+    """Does a client's work under a protocol: weights and batches in, messages out."""
+
     def __init__(self, protocol: Protocol, device: torch.device, stacking: bool = True) -> None:
         """Without `stacking` it takes the plain path, which the fast one is tested against."""
         self.protocol = protocol

@@ -42,6 +42,7 @@ class LocalTraining:
     prox: float = 0.0
 
     def steps_for(self, records: int) -> int:
+        """Return the local steps of a client with so many records."""
         return self.steps or self.epochs * math.ceil(records / (self.batch_size or records))
 
     def __call__(self, model: nn.Module, records: Records) -> Sequence[Tensor]:
@@ -72,7 +73,10 @@ class LocalTraining:
 
 
 class Reply(NamedTuple):
-    """Old weights minus new; and how the statistics moved, followed by whatever else is sent."""
+    """What a surrogate client sends.
+
+    Old weights minus new; and how the statistics moved, followed by whatever else is sent.
+    """
 
     update: Tensor
     beside: Tensor
@@ -80,7 +84,9 @@ class Reply(NamedTuple):
 
 @dataclass(frozen=True)
 class SurrogateClient:
-    """It sends the `shared` parameters and the `statistics`. A record stands for `stretch` of them.
+    """A client that imitates those of a user's app.
+
+    It sends the `shared` parameters and the `statistics`. A record stands for `stretch` of them.
 
     The rest of what training changes stays in its state, and starts as one of `local`. `gain` is
     how many times its update it sends, and `noise` the deviation of what it adds.
@@ -103,6 +109,7 @@ class SurrogateClient:
         seed: int,
         state: State | None = None,
     ) -> Reply:
+        """Train a copy of the model from these weights, and return what the client sends."""
         local_state = {} if state is None else state
         return seeded(lambda: self._reply(weights, statistics, records, local_state), seed)
 
@@ -111,6 +118,7 @@ class SurrogateClient:
         return torch.stack([self.reply(weights, None, x, n).update for n, x in enumerate(clients)])
 
     def trained_by(self, **changes: object) -> "SurrogateClient":
+        """Return a copy with these fields of its `LocalTraining` changed."""
         assert isinstance(self.training, LocalTraining)
         return replace(self, training=replace(self.training, **changes))  # type: ignore[arg-type]
 

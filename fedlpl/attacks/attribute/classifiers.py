@@ -38,7 +38,7 @@ _LEARNERS: dict[str, Callable[[int], Any]] = {
 
 
 class Whitening:
-    """Onto the shadows' main directions, each with about unit variance."""
+    """A projection onto the shadows' main directions, each with about unit variance."""
 
     def __init__(self, parts: Sequence[Floats], seed: int) -> None:
         rows = np.vstack(parts)
@@ -85,16 +85,19 @@ class Examples:
         classes: int,
         rng: np.random.Generator,
     ) -> "Examples":
+        """Return examples whose validation rows are a random share of whole `units`."""
         held = round(_VALIDATION_SHARE * len(units))
         fitting, validating = deal(units, [len(units) - held, held], rng)
         return cls(features, labels, victim_features, victim_labels, classes, fitting, validating)
 
     def without_labels(self) -> "Examples":
+        """Return a copy in which every record has the same label."""
         return replace(
             self, labels=0 * self.labels, victim_labels=0 * self.victim_labels, classes=1
         )
 
     def design(self, features: Floats, labels: Ints) -> Floats:
+        """Return the design matrix: the features, and then the one-hot label."""
         # Scaled up so that the penalty, which is for the message, leaves the label alone.
         return np.hstack([features, 3 * np.eye(self.classes, dtype=np.float32)[labels]])
 
@@ -110,7 +113,7 @@ def log_frequencies(labels: Ints, secrets: Ints, classes: int, values: int) -> F
 
 
 def probabilities(model: Any, design: Floats, values: int) -> Floats:
-    """With a column for every value, even those that the model never saw."""
+    """Return a classifier's predictions, with a column even for values that it never saw."""
     chances = np.zeros((len(design), values))
     chances[:, model.classes_] = model.predict_proba(design)
     return chances
@@ -119,7 +122,9 @@ def probabilities(model: Any, design: Floats, values: int) -> Floats:
 def evidence(
     examples: Examples, secrets: Ints, granted: Floats, seed: int
 ) -> tuple[Floats, list[str]]:
-    """[victim, value]: what the message adds to log P(secret | label), and the learners used.
+    """Fit the learners, and return the evidence that they find in the victims' messages.
+
+    [victim, value]: what the message adds to log P(secret | label), and the learners used.
 
     They must beat the `granted` table. One that only beat the attacker's own, by smoothing its rare
     labels, would add that table's errors to the granted one.

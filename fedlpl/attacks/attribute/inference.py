@@ -34,7 +34,10 @@ _MAX_LAYERS_DIVIDED_OUT = 3
 
 @dataclass(frozen=True)
 class AttributeKnowledge:
-    """The attacker's records, in `views` shares: one for each view that it will be shown."""
+    """What an attribute attacker is given besides the messages.
+
+    The attacker's records, in `views` shares: one for each view that it will be shown.
+    """
 
     protocol: Protocol
     records: Records
@@ -48,7 +51,9 @@ class AttributeKnowledge:
 
 @dataclass(frozen=True)
 class AttributeGuesses:
-    """[trial, value]: log probabilities, up to a constant for each trial.
+    """An attribute attacker's scores for each value of a secret.
+
+    [trial, value]: log probabilities, up to a constant for each trial.
 
     If they are `on_top_of_labels`, the attacker holds the labels' own guess too.
     """
@@ -59,7 +64,7 @@ class AttributeGuesses:
 
 
 class AttributeInference(Stateful):
-    """Call `observe` for every view, then `guess` for each secret."""
+    """An attribute attacker. Call `observe` for every view, then `guess` for each secret."""
 
     STATE = ("_state", "_shadows", "_victims", "_labels")
 
@@ -82,7 +87,10 @@ class AttributeInference(Stateful):
         self._trainer.message(view.weights, [knowledge.records.take(rows, knowledge.device)], step)
 
     def observe(self, view: RecordView) -> None:
-        """The encoder may still be changing, so shadows are made at each view's own weights."""
+        """Keep the features of a view's messages, and of as many shadow messages.
+
+        The encoder may still be changing, so shadows are made at each view's own weights.
+        """
         knowledge, trainer = self.knowledge, self._trainer
         self._victims.append(self._features(view.messages))
         self._labels.append(view.labels.cpu().numpy())
@@ -101,6 +109,7 @@ class AttributeInference(Stateful):
 
     @cached_property
     def examples(self) -> Examples:
+        """The whitened features of all the shadows and victims so far."""
         whitening = Whitening(self._shadows, integer_seed(self.knowledge.seed, "whitening"))
         examples = Examples.of(
             whitening(self._shadows),
@@ -118,7 +127,10 @@ class AttributeInference(Stateful):
         return np.array(list(itertools.islice(itertools.chain(*self._victims), count)))
 
     def guess(self, own_secrets: Ints, by_label: Floats) -> AttributeGuesses:
-        """`by_label` is the granted log P(secret | label), which learners can only add to."""
+        """Score each victim's secret, having learned from the attacker's `own_secrets`.
+
+        `by_label` is the granted log P(secret | label), which learners can only add to.
+        """
         seed = integer_seed(self.knowledge.seed, "learners")
         added, learners = evidence(self.examples, own_secrets, by_label, seed)
         return AttributeGuesses(by_label[self.examples.victim_labels] + added, learners, True)
@@ -148,6 +160,8 @@ class AttributeInference(Stateful):
 
 
 class _Forest(AttributeInference):
+    """The attacker of `ForestAttack`."""
+
     def guess(self, own_secrets: Ints, by_label: Floats) -> AttributeGuesses:
         forest = RandomForestClassifier(50, random_state=integer_seed(self.knowledge.seed, "trees"))
         forest.fit(_beside(self._shadows, [self.knowledge.records.labels.numpy()]), own_secrets)
@@ -156,12 +170,13 @@ class _Forest(AttributeInference):
 
 
 class AttributeAttack(Attack):
-    """Our ensemble of learners."""
+    """The attack on one record's secret by our ensemble of learners."""
 
     finds = "attribute"
     in_bench = False
 
     def prepare(self, knowledge: AttributeKnowledge) -> AttributeInference:
+        """Return a fresh attacker that has observed nothing."""
         return AttributeInference(knowledge)
 
 

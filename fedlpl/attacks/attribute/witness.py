@@ -17,13 +17,18 @@ _PRICE_OF_A_SECOND_CONDITION = 0.02  # bits; the shorter rule is easier to read
 
 @dataclass(frozen=True)
 class Clause:
+    """A condition on one column, and the attacker's rows for which it holds."""
+
     column: str
     rule: str
     holds: Bools
 
 
 def best_rule(examples: Examples, conditions: Sequence[Clause]) -> str | None:
-    """One condition, or two on different columns joined by & or |. One linear solve scores all."""
+    """Return the rule that the messages give away most, or None without `conditions`.
+
+    One condition, or two on different columns joined by & or |. One linear solve scores all.
+    """
     if not conditions:
         return None
     screen = _Screen(examples)
@@ -45,6 +50,8 @@ def best_rule(examples: Examples, conditions: Sequence[Clause]) -> str | None:
 
 
 class _Screen:
+    """Ranks candidate rules quickly, by ridge regression on the messages' features."""
+
     def __init__(self, examples: Examples) -> None:
         self._examples = examples
         design = examples.design(examples.features, examples.labels).astype(np.float64)

@@ -89,11 +89,12 @@ class ClientModel:
         return first is not None and torch.equal(first, self.pair.flatten(1))
 
     def layer_inputs(self, records: Tensor) -> Weights:
+        """Return what each dense layer is given for these records, by its name."""
         self._run(self.model, records)
         return {name: inputs for name, inputs, _ in self._calls}
 
     def named(self, messages: Tensor) -> Weights:
-        """Views shaped like the weights, keeping any leading dimensions."""
+        """Return views of messages, shaped like the weights and keeping any leading dimensions."""
         pieces = messages.split([weight.numel() for weight in self.weights.values()], dim=-1)
         shapes = zip(self.weights.items(), pieces, strict=True)
         return {name: x.view(*x.shape[:-1], *weight.shape) for (name, weight), x in shapes}
@@ -206,6 +207,7 @@ def without_draws(model: M) -> M:
 
 
 def clipping(squared_norms: Tensor, clip: float) -> Tensor:
+    """Return the factors that clip vectors of these squared norms to the length `clip`."""
     return clip * squared_norms.clamp(min=clip**2).rsqrt()
 
 

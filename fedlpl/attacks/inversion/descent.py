@@ -22,6 +22,8 @@ _MAX_SETBACK = 3.0  # times the loss before it
 
 
 class Descent(NamedTuple):
+    """Where each restart of a search ended, with its last loss and its first."""
+
     points: Tensor
     losses: Tensor
     first_losses: Tensor
@@ -36,20 +38,23 @@ class Descent(NamedTuple):
         return Descent(self.points[kept], self.losses[kept], self.first_losses[kept])
 
     def best(self) -> Tensor:
+        """Return the point of the sound restart with the least loss."""
         sound = self.sound()
         return sound.points[sound.losses.argmin()]
 
 
 def constant(progress: float) -> float:
+    """A schedule that keeps the full rate."""
     return 1.0
 
 
 def stepped(progress: float) -> float:
-    """A tenth at 3/8, 5/8 and 7/8 of the way (Geiping et al., 2020)."""
+    """A schedule that cuts the rate to a tenth at 3/8, 5/8 and 7/8 (Geiping et al., 2020)."""
     return 0.1 ** sum(progress >= eighths / 8 for eighths in (3, 5, 7))
 
 
 def annealed(progress: float) -> float:
+    """A schedule that falls from 1 to 0 along a cosine."""
     return (1 + math.cos(math.pi * progress)) / 2
 
 

@@ -31,7 +31,7 @@ def layers_of(model: nn.Module) -> list[tuple[Tensor, Tensor]] | None:
 
 
 class MlpFactors(torch.autograd.Function):
-    """From [record, feature] and targets to every layer's errors, and then every layer's inputs."""
+    """Maps [record, feature] and targets to every layer's errors, and then every layer's inputs."""
 
     @staticmethod
     def forward(

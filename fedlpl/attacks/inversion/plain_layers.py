@@ -17,7 +17,7 @@ from fedlpl.models.recurrence import RECURRENT
 
 
 class PlainLayers(TorchFunctionMode):
-    """While this is in force, running statistics are also left as they are."""
+    """A mode in which the stand-ins run, and running statistics are left as they are."""
 
     def __torch_function__(
         self, called: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -80,7 +80,10 @@ class Imprint(Analytic):
 
 
 class _Bins(nn.Module):
-    """Unit j fires on records beyond edge j. All pass on through one mean, so share one error."""
+    """The layer that `Imprint` puts before the model.
+
+    Unit j fires on records beyond edge j. All pass on through one mean, so share one error.
+    """
 
     def __init__(self, direction: Tensor, edges: Tensor) -> None:
         super().__init__()

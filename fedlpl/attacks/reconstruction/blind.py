@@ -15,7 +15,7 @@ _RECORDS_IN_A_PASS = 4096
 
 
 def blind_guesses(known: MessageKnowledge, generator: torch.Generator) -> dict[str, Guess]:
-    """By name. Those that are random are drawn afresh."""
+    """Return guesses that see no message, by name. The random ones are drawn afresh."""
     space, auxiliary = known.space, known.once(_auxiliary)
 
     def drawn() -> Tensor:

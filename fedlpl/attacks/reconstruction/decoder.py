@@ -32,7 +32,10 @@ _LAYERS: dict[int, tuple[Callable[..., nn.Module], ...]] = {
 
 
 class Decoder(MessageAttack):
-    """Its own activations go through the defense too, so it learns whatever that lets through."""
+    """Recovers records from their activations, by training a decoder.
+
+    Its own activations go through the defense too, so it learns whatever that lets through.
+    """
 
     needs = ("activations", "numbers")
 
@@ -72,7 +75,7 @@ class Decoder(MessageAttack):
 
 
 class _DecoderNetwork(nn.Module):
-    """From standardized activations to the difference from the mean record."""
+    """A network from standardized activations to a record's difference from the mean one."""
 
     center: Tensor
     scale: Tensor
@@ -101,7 +104,7 @@ def _dense(shape: torch.Size, record: Tensor) -> nn.Module:
 
 
 class _Upsampling(nn.Module):
-    """Each place of the maps paints the patch that it came from."""
+    """A decoder of feature maps, in which each place paints the patch that it came from."""
 
     def __init__(self, shape: torch.Size, records: Tensor) -> None:
         super().__init__()

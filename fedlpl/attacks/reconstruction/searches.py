@@ -24,7 +24,10 @@ Rate = Annotated[float, Field(gt=0)]
 
 
 class Search(MessageAttack):
-    """`restarts` are chosen among by their loss, never by the truth."""
+    """The base of attacks that search for records whose gradient matches the message.
+
+    `restarts` are chosen among by their loss, never by the truth.
+    """
 
     needs: ClassVar[tuple[str, ...]] = ("gradients", "numbers")
     searches = True

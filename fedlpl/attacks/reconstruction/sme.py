@@ -35,7 +35,10 @@ _ROUGHNESS = 0.05
 
 
 class Sme(Search):
-    """The point's position is learned on the attacker's own updates."""
+    """Gradient matching at one point between the first weights and the last.
+
+    The point's position is learned on the attacker's own updates.
+    """
 
     steps: Steps = 200
     restarts: Restarts = 16  # on a table; other records get one
@@ -125,6 +128,8 @@ class _Surrogate:
 
 
 class _Fit(NamedTuple):
+    """A `position` along the update, and the share that true records leave unexplained there."""
+
     misfit: float
     position: float
 

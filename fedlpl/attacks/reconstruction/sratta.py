@@ -17,6 +17,8 @@ _SAME = 0.02
 
 
 class Sratta(RunAttack):
+    """Collects the rows of a table that single units give away over a run."""
+
     finds = "records of the run"
     needs: ClassVar[tuple[str, ...]] = ("gradients", "table", "dense input")
 
@@ -25,6 +27,8 @@ class Sratta(RunAttack):
 
 
 class _RecordCollector(Follower):
+    """Keeps each distinct reading that lies on the table's grid."""
+
     def __init__(self, known: MessageKnowledge) -> None:
         self._known = known
         self._found = torch.zeros(0, *known.space.shape, device=known.device)

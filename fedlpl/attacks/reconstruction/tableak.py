@@ -22,6 +22,8 @@ _EXACT = 1e-4  # of misfit
 
 
 class TableSearch(Search):
+    """The base of searches for a table's rows."""
+
     needs = ("gradients", "table")
 
     restarts: Restarts = 30
@@ -33,7 +35,10 @@ class TableSearch(Search):
 
 
 class TabLeak(TableSearch):
-    """Softmax for categories, a sigmoid for numbers, and the median of the aligned restarts."""
+    """TabLeak, as published.
+
+    Softmax for categories, a sigmoid for numbers, and the median of the aligned restarts.
+    """
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         table, matcher = table_of(known), _matcher(seen, known)
@@ -57,7 +62,7 @@ class TabLeak(TableSearch):
 
 
 class Cosine(TableSearch):
-    """The same search straight on the features, with no pooling."""
+    """TabLeak's baseline: the same search straight on the features, with no pooling."""
 
     restarts: Restarts = 1
 
@@ -96,6 +101,7 @@ def _standardizing(known: MessageKnowledge) -> Factors:
 
 
 def table_of(known: MessageKnowledge) -> Table:
+    """Return the space of valid records, which must be a table's."""
     assert isinstance(known.space, Table)
     return known.space
 
@@ -103,10 +109,12 @@ def table_of(known: MessageKnowledge) -> Table:
 def best_when_rounded(
     table: Table, matcher: GradientMatcher, restarts: Tensor, targets: Tensor
 ) -> int:
+    """Return the restart that matches best once its cells are made valid."""
     return int(matcher.cosine(table.nearest(restarts), targets[: len(restarts)]).argmin())
 
 
 def aligned(table: Table, restarts: Tensor, reference: int) -> Tensor:
+    """Reorder each restart's records to pair with those of the `reference` restart."""
     orders = [assignment(table.costs(restarts[reference], each))[1] for each in restarts]
     return torch.stack([each[order] for each, order in zip(restarts, orders, strict=True)])
 

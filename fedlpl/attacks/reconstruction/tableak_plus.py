@@ -33,8 +33,11 @@ _DOUBT = 0.1  # left to the other categories at the start
 
 
 class TabLeakPlus(TableSearch):
-    """A subspace test finds records exactly where it can. The search for the others starts from the
-    attacker's own records, rules out absent categories, whitens the gradient and has a prior."""
+    """Our attack on tables.
+
+    A subspace test finds records exactly where it can. The search for the others starts from the
+    attacker's own records, rules out absent categories, whitens the gradient and has a prior.
+    """
 
     steps: Steps = 600
     restarts: Restarts = 12
@@ -133,7 +136,10 @@ def _suited_whitening(known: MessageKnowledge) -> dict[str, Factors]:
 
 
 def whitening(known: MessageKnowledge, damping: float) -> dict[str, Factors]:
-    """A few directions carry most of every record's gradient, and say least about which it is."""
+    """Return two whitening matrices for each dense layer: its errors', and its inputs'.
+
+    A few directions carry most of every record's gradient, and say least about which it is.
+    """
     auxiliary = known.sample(_RECORDS_FOR_LENSES)
     targets = one_hot(auxiliary.labels, known.classes).to(auxiliary.inputs)
     factors = known.client.factored(auxiliary.inputs[None], targets[None])[0]

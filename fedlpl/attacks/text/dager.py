@@ -58,7 +58,10 @@ class _Span:
 
 
 class Dager(MessageAttack):
-    """With noise no span is sharp, and it then takes whatever lies nearest."""
+    """Recovers texts token by token, from the spans of two blocks' gradients.
+
+    With noise no span is sharp, and it then takes whatever lies nearest.
+    """
 
     needs = ("gradients", "text", "causal model")
 
@@ -126,6 +129,8 @@ def _span(gradient: Tensor, adapter: Tensor | None, usual_rank: int) -> _Span:
 
 
 class _PrefixSearch:
+    """Grows texts a token at a time, keeping the prefixes that lie in both spans."""
+
     def __init__(
         self, frame: Frame, blocks: list[TransformerBlock], spans: list[_Span], records: int
     ) -> None:

@@ -27,7 +27,10 @@ _ROUNDING = 1e-3  # of the distance between two tokens
 
 
 class HiddenStates(MessageAttack):
-    """First all positions are guessed at once. Then up to `steps` of a text's are put right."""
+    """Recovers texts from their hidden states.
+
+    First all positions are guessed at once. Then up to `steps` of a text's are put right.
+    """
 
     needs = ("activations", "text", "token states")
 
@@ -40,7 +43,10 @@ class HiddenStates(MessageAttack):
 
 
 class _StateInverter:
-    """Its own states go through the defense too, so it learns what that lets through."""
+    """Maps hidden states back to tokens.
+
+    Its own states go through the defense too, so it learns what that lets through.
+    """
 
     def __init__(self, known: MessageKnowledge) -> None:
         assert isinstance(known.space, Tokens)

@@ -16,7 +16,9 @@ _MIN_SHADOWS = 2
 
 
 class TokenRecovery(MessageAttack):
-    """A token that does not occur leaves its row at zero.
+    """Names the tokens of a batch, from the rows of the embedding's gradient.
+
+    A token that does not occur leaves its row at zero.
 
     Where a defense fills or empties rows, shadow messages teach how far to believe a row's length,
     and how far the token's frequency.

@@ -39,6 +39,7 @@ def found_among(
 
 
 def plainest(columns: Mapping[str, ReadColumn], inputs: Collection[str]) -> str | None:
+    """Return the column that most plainly names people, of those that are no `inputs`."""
     ranks = {
         name: column.sign.rank
         for name, column in columns.items()
@@ -165,6 +166,7 @@ def possible_people(dataset: Dataset, ids: Mapping[str, pd.Series], guess: bool)
 
 
 def notice_of_possible(names: list[str]) -> str:
+    """Return the notice that these columns might name people."""
     return (
         f"{listed(names, _MAX_NAMED)} might name people, so a person's rows are not kept together, "
         "and nothing is proved about a person; pass --group "

@@ -43,7 +43,10 @@ _DATE_PARTS = {
 
 @dataclass(frozen=True)
 class _Attribute:
-    """`plain` is its type as liac-arff gets it. `pattern` is a date's, or None for ISO 8601."""
+    """A column as the header declares it.
+
+    `plain` is its type as liac-arff gets it. `pattern` is a date's, or None for ISO 8601.
+    """
 
     name: str
     kind: str | None
@@ -52,6 +55,7 @@ class _Attribute:
 
 
 def read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    """Read an ARFF file's rows, with the kinds that its header declares."""
     lines = _statements(content.text)
     attributes = _header(lines, content)
     check_size(content, content.text.count("\n") - len(attributes) - 1000, len(attributes))

@@ -31,6 +31,7 @@ _CIFAR_LABELS = ({"label": 10}, {"coarse_label": 20, "label": 100})
 
 
 def is_npz(content: Content) -> bool:
+    """Say whether it is a zip archive of NumPy arrays alone."""
     members = content.members()
     return bool(members) and all(name.endswith(".npy") for name in members)
 
@@ -86,11 +87,13 @@ def _upright(values: Array, records: int) -> Array:
 
 
 def is_idx(content: Content) -> bool:
+    """Say whether it starts as an IDX file does, such as MNIST's."""
     mark = content.read(4)
     return len(mark) == 4 and mark[:2] == b"\0\0" and mark[2] in _IDX_TYPES and 0 < mark[3] < 5
 
 
 def read_idx(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    """Read an IDX file of images, and the file of their labels."""
     images = _idx(content)
     if images.ndim < 3:
         raise InputError(f"{content} holds labels but no images; pass the images' file instead")
@@ -106,10 +109,12 @@ def read_idx(content: Content, options: Options, wanted: Collection[str]) -> Gri
 
 
 def is_cifar(content: Content) -> bool:
+    """Say whether its length and its labels fit a binary batch of CIFAR-10 or CIFAR-100."""
     return _cifar(content) is not None
 
 
 def read_cifar(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    """Read a binary batch of CIFAR's images and labels."""
     return _grid(content, _cifar(content) or {}, [])
 
 

@@ -63,6 +63,7 @@ def read_categories(
 
 
 def some_of(cells: pd.Series) -> str:
+    """List a column's first few categories, shortened."""
     names = list(cells.cat.categories)
     return listed([*map(_short, names[:MAX_SHOWN]), *names[MAX_SHOWN:]], MAX_SHOWN)
 

@@ -196,10 +196,12 @@ def _hidden(column: ReadColumn, spellings: Spellings) -> ReadColumn:
 
 
 def skipped(name: str) -> ReadColumn:
+    """Return a column that the user asked to leave out."""
     return dropped(name, "skipped", "as --kinds asks")
 
 
 def dropped(name: str, kind: str, detail: str) -> ReadColumn:
+    """Return a column that is left out of the table, with its `kind` and the reason."""
     return ReadColumn(None, Reading(name, kind, detail, dropped=True))
 
 

@@ -38,17 +38,21 @@ class Content:
         return str(self.path)
 
     def open(self) -> IO[bytes]:
+        """Return a stream of its bytes."""
         return self.path.open("rb") if self.unpacked is None else io.BytesIO(self.unpacked)
 
     def read(self, size: int = -1) -> bytes:
+        """Return its first `size` bytes, or all."""
         with self.open() as file:
             return file.read(size)
 
     @property
     def size(self) -> int:
+        """Its length in bytes, once unpacked."""
         return self.path.stat().st_size if self.unpacked is None else len(self.unpacked)
 
     def head(self) -> bytes:
+        """Return enough of its start to tell its format."""
         return self.read(_HEAD_BYTES)
 
     @cached_property
@@ -63,6 +67,7 @@ class Content:
 
     @property
     def text(self) -> str:
+        """Its bytes, decoded."""
         return self.decoded[0]
 
     def members(self) -> list[str]:
@@ -76,6 +81,7 @@ class Content:
         return [name for name in names if not PurePath(name).name.startswith(".")]
 
     def member(self, name: str) -> "Content":
+        """Return what one file of a zip archive holds."""
         with damaged(self, "zip file"), self.open() as file:
             return Content(self.path, self.options, zipfile.ZipFile(file).read(name))
 
@@ -99,6 +105,7 @@ def content_of(path: Path, options: Options) -> Content:
 
 
 def check_bytes(source: object, size: int) -> None:
+    """Raise InputError if that is more than a file may hold."""
     if size > MAX_BYTES:
         raise InputError(
             f"{source} holds more than the limit of {MAX_BYTES >> 30} GiB; use a sample"

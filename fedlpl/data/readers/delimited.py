@@ -23,6 +23,7 @@ csv.field_size_limit(2**31 - 1)  # a cell may hold a whole document
 
 
 def read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    """Read CSV or other delimited text, guessing its layout where `options` are silent."""
     text = content.text
     rows = max(text.count("\n"), text.count("\r")) - layout.HEAD
     check_size(content, rows, 1)

@@ -94,4 +94,5 @@ def _without_its_split(title: str) -> str:
 
 
 def names_a_split(text: str) -> bool:
+    """Say whether a text names a split, a shard or a fold, as `train` does."""
     return bool(_MARK.fullmatch(text))

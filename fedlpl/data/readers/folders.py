@@ -45,7 +45,10 @@ class Opened:
 def open_path(
     path: Path, options: Options, wanted: Collection[str], group: str | None = None
 ) -> Opened:
-    """`wanted` are names that a header may hold, and `group` the one that names people."""
+    """Read the cells of a file, or of a whole folder.
+
+    `wanted` are names that a header may hold, and `group` the one that names people.
+    """
     if not path.is_dir():
         return Opened(_open_file(path, options, wanted))
     earlier = options.rules == "earlier"

@@ -26,7 +26,9 @@ _CHUNK_CELLS = 200_000
 
 @dataclass
 class Grid:
-    """`columns` are Arrow's. `lines` says where each row is, counted in `unit`s.
+    """A table's cells as the file holds them, with what the file says of them.
+
+    `columns` are Arrow's. `lines` says where each row is, counted in `unit`s.
 
     `hints_at_commas` if its format is that of a country that writes decimal commas.
     `declared` has the kinds that the file itself gives to columns: number, category, date,
@@ -52,12 +54,14 @@ class Grid:
     parts: list[tuple[int, str, str]] = field(default_factory=list)
 
     def place(self, row: int) -> str:
+        """Say where a row is, for a message: its file, and its line there."""
         parts = self.parts or [(0, self.source, self.unit)]
         _, source, unit = parts[bisect.bisect(parts, row, key=lambda part: part[0]) - 1]
         return f"{source}, {unit} {self.lines[row]}"
 
 
 def check_size(source: object, rows: int, columns: int) -> None:
+    """Raise InputError if a table has too many rows, columns or cells."""
     for count, most, what, remedy in (
         (columns, MAX_COLUMNS, "columns", "keep fewer"),
         (rows, MAX_ROWS, "rows", "use a sample"),
@@ -68,7 +72,9 @@ def check_size(source: object, rows: int, columns: int) -> None:
 
 
 def column_names(cells: Sequence[str]) -> list[str]:
-    """Tidy, and all different: repeats are numbered, and a blank one is named by its place.
+    """Return a header's cells as names.
+
+    Tidy, and all different: repeats are numbered, and a blank one is named by its place.
 
     >>> column_names([" Age ", "", "home\\n town", "age"])
     ['Age_1', 'column2', 'home town', 'age_2']

@@ -61,7 +61,7 @@ _OPAQUE = r"^([0-9a-f]{12,}|[0-9a-f-]{36}|[1-9]\d{8,}|\d{3}-\d\d-\d{4})$"
 
 @dataclass(frozen=True)
 class PersonSign:
-    """That a column names people: `plainly`, or else only possibly. The lowest `rank` is best."""
+    """A sign that a column names people: `plainly`, or only possibly. The lowest `rank` is best."""
 
     plainly: bool = False
     rank: tuple[int, int] = (len(_SUBJECTS), 0)
@@ -77,7 +77,10 @@ def words(name: str) -> str:
 
 
 def sign_of_people(spellings: Spellings, personal: str | None) -> PersonSign | None:
-    """`personal` is what `personal_data` says of the column."""
+    """Return the sign that a column's header and values give of naming people, if any.
+
+    `personal` is what `personal_data` says of the column.
+    """
     header, sample, distinct = words(spellings.name), spellings.sample, len(spellings.distinct)
 
     def mostly(pattern: str) -> bool:
@@ -107,6 +110,7 @@ def sign_of_people(spellings: Spellings, personal: str | None) -> PersonSign | N
 
 
 def sign_of_any_identifier(spellings: Spellings) -> PersonSign | None:
+    """Return a weak sign, unless the identifier names things or numbers each file's rows."""
     return None if names_things(spellings.name) or restarts(spellings) else PersonSign()
 
 
@@ -116,14 +120,17 @@ def _names_others(header: str) -> bool:
 
 
 def heads_people(name: str) -> bool:
+    """Say whether a header is one for people's ids, as `patient_id` is."""
     return bool(_HEADS_SUBJECTS.fullmatch(words(name)))
 
 
 def is_a_persons_id(text: str) -> bool:
+    """Say whether a text looks like a person's id, as `subject_12` does."""
     return bool(re.match(_A_SUBJECTS_ID, text.lower()))
 
 
 def names_things(name: str) -> bool:
+    """Say whether a header is one for kinds or places, as `product_code` is."""
     return bool(_HEADS_THINGS.fullmatch(words(name)))
 
 
@@ -148,6 +155,7 @@ def restarts(spellings: Spellings) -> bool:
 
 
 def is_numeric_identifier(cells: pd.Series) -> bool:
+    """Say whether whole numbers are ids: by the header, by counting up, or by their length."""
     present = cells.dropna().to_numpy()
     if not len(present) or (present != present.round()).any() or present.min() < 0:
         return False
@@ -177,6 +185,7 @@ def text_identifier(spellings: Spellings) -> tuple[str, str] | None:
 
 
 def about_identifier(spellings: Spellings) -> str:
+    """Describe a column of ids, with the remedy if they may be people's."""
     distinct = len(spellings.distinct)
     detail = f"{distinct:,} different values"
     if distinct < 0.9 * spellings.counts.sum() and not restarts(spellings):

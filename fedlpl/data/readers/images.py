@@ -44,7 +44,7 @@ Scales = dict[bool, tuple[float, float]]
 
 @dataclass(frozen=True)
 class ImageFiles:
-    """One path a row, as `column` names them."""
+    """The image file of each row, as `column` names them."""
 
     column: str
     folder: Path
@@ -52,11 +52,15 @@ class ImageFiles:
 
     @property
     def names(self) -> list[str]:
+        """Each file's path below the folder."""
         return [path.relative_to(self.folder).as_posix() for path in self.paths]
 
 
 def find(grid: Grid, folder: Path, column: str | None, examples: bool) -> ImageFiles:
-    """A cell may give any end of a file's path, in any case, with or without its suffix."""
+    """Match each row to an image in the folder.
+
+    A cell may give any end of a file's path, in any case, with or without its suffix.
+    """
     if not folder.is_dir():
         raise InputError(f"--images: {folder} is not a folder; check the path")
     known: dict[str, list[Path]] = defaultdict(list)
@@ -118,7 +122,10 @@ def are_labeled_by(grid: Grid, folder: Path) -> bool:
 def read(
     files: Sequence[Path | bytes], grid: Grid, size: str | None, options: Options
 ) -> tuple[NDArray[np.uint8], str]:
-    """[row, color, height, width], and what was done. One color if no image has more."""
+    """Decode the images, and bring them to one size.
+
+    [row, color, height, width], and what was done. One color if no image has more.
+    """
     colors, shape = _parse_size(size) if size else (None, None)
     surveyed = list(_each(files, grid, options, lambda x: (_upright_size(x), _deep_range(x))))
     sizes = Counter(own for own, _ in surveyed)
@@ -213,6 +220,7 @@ def _described(pixels: NDArray[np.uint8], source: str) -> str:
 
 
 def model_for(pixels: NDArray[np.uint8]) -> str:
+    """Name the default model for images of this size."""
     return "cnn256" if min(pixels.shape[2:]) >= _SMALLEST_FOR_CNN256 else "mlp"
 
 

@@ -32,6 +32,7 @@ _BLANKS = re.compile(r"[\s,]*+")  # some programs end each record with a comma
 
 
 def read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    """Read JSON or JSON Lines, with a column for each field of a nested record."""
     grid = Grid(str(content), {}, array("q"), "line")
     with damaged(content, "JSON table"):
         documents = _documents(content)

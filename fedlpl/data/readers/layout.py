@@ -193,7 +193,7 @@ def _width(rows: Sequence[list[str]], named: bool, can_spill: bool) -> int:
 
 
 def find_header(head: Sequence[Record], wanted: Collection[str]) -> tuple[int, bool]:
-    """Where the table starts in `head`, and whether with a header.
+    """Return where the table starts in `head`, and whether with a header.
 
     The surest sign of one is a name that the user asked for, such as the task's.
     """

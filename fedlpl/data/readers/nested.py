@@ -102,6 +102,7 @@ def _fields(name: str, cells: Any) -> Iterator[tuple[str, Any]]:
 
 
 def holds_numbers(cells: Any) -> bool:
+    """Say whether an Arrow column holds integers or floats."""
     return bool(pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type))
 
 

@@ -21,7 +21,9 @@ _SHAPES = "(inputs, labels), or (inputs, labels, attributes)"
 
 @dataclass(frozen=True)
 class Passed:
-    """Where the parts have roles, `inputs`, `task` and `attributes` name their columns.
+    """Data that was passed in Python, as cells.
+
+    Where the parts have roles, `inputs`, `task` and `attributes` name their columns.
 
     `clients` has each row's, if there was a data set for each.
     """
@@ -34,7 +36,10 @@ class Passed:
 
 
 def read(value: Any, options: Options, classes: bool) -> Passed:
-    """With `classes`, labels that are whole numbers name them."""
+    """Read data that was passed in Python.
+
+    With `classes`, labels that are whole numbers name them.
+    """
     try:
         return _read(value, options, classes)
     except InputError:

@@ -54,6 +54,7 @@ class Options(BaseModel):
 
     @property
     def examples(self) -> bool:
+        """Whether a message may quote a cell."""
         return self._examples
 
     @field_validator("header", mode="before")

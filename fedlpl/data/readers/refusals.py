@@ -202,15 +202,18 @@ _ARCHIVES = (
 
 
 def of_bytes(head: bytes) -> Refusal | None:
+    """Return the kind of binary file that starts so, if it is one that is not read."""
     return _first(_BINARY, [head[:512].decode("latin-1")])
 
 
 def of_text(text: str) -> Refusal | None:
+    """Return the kind of text that this is, if it is one that is not read."""
     ends = text if len(text) < 2**17 else text[: 2**16] + text[-(2**10) :]
     return _first(_TEXT, [ends.lstrip()])
 
 
 def of_members(names: Iterable[str]) -> Refusal | None:
+    """Return the kind of zip archive that holds these files, if it is one that is not read."""
     return _first(_ARCHIVES, list(names))
 
 

@@ -58,16 +58,21 @@ class Spellings:
         self.forget(self.among(frozenset({""}) if self.declared == "name" else missing))
 
     def among(self, words: frozenset[str]) -> Bools:
+        """Mark the texts that are one of these lower-case words."""
         listed = pc.is_in(pc.utf8_lower(self.texts), pa.array(sorted(words), pa.string()))
         marks: Bools = listed.to_numpy(zero_copy_only=False)
         return marks
 
     def means_missing(self, numbers: values.Doubles) -> Bools:
-        """By value, since a file may write the user's -999 as -999.0."""
+        """Mark the numbers that `--read missing` names.
+
+        By value, since a file may write the user's -999 as -999.0.
+        """
         said = values.numbers(pa.array(self.options.missing, pa.string()))
         return np.isin(numbers, said.values[~said.doubtful])
 
     def forget(self, missing: Bools) -> None:
+        """Take the marked texts for missing cells from now on."""
         self.missing_words += filter(None, self.texts.filter(missing)[:MAX_SHOWN].to_pylist())
         places = np.append(np.where(missing, -1, np.cumsum(~missing) - 1), -1)
         self.texts, self.codes = self.texts.filter(~missing), places[self.codes]
@@ -76,10 +81,12 @@ class Spellings:
 
     @cached_property
     def distinct(self) -> Texts:
+        """The texts, each only once even if several joined files have it."""
         return pc.unique(self.texts)
 
     @cached_property
     def sample(self) -> Texts:
+        """The first few texts, in lower case."""
         return pc.utf8_lower((self.distinct if self.grid.parts else self.texts)[:_SAMPLE])
 
     def count(self, which: Bools) -> int:
@@ -87,6 +94,7 @@ class Spellings:
         return len(pc.unique(self.texts.filter(which))) if self.grid.parts else int(which.sum())
 
     def fault(self, which: Bools, reason: str) -> InputError:
+        """Return an error about the first row with a marked text. Only --examples quotes it."""
         row = int(np.append(which, False)[self.codes].argmax())
         where = f"{self.grid.place(row)}: {self.name}"
         if not self.options.examples:
@@ -94,10 +102,12 @@ class Spellings:
         return InputError(f"{where} is {self.texts[self.codes[row]].as_py()[:40]!r}, {reason}")
 
     def refuse(self, which: Bools, reason: str) -> None:
+        """Raise `fault` if any text is marked."""
         if which.any():
             raise self.fault(which, reason)
 
     def refuse_missing(self, remedy: str) -> None:
+        """Raise InputError at the first missing cell, if there is one."""
         if (absent := self.codes < 0).any():
             place = self.grid.place(int(absent.argmax()))
             raise InputError(f"{place}: {self.name} is missing; {remedy}")

@@ -28,7 +28,7 @@ def read_plain(
     examples: bool = False,
     wanted: Collection[str] = (),
 ) -> pd.DataFrame:
-    """Every column that holds anything. Those in `categories` stay text, even if digits.
+    """Read every column that holds anything. Those in `categories` stay text, even if digits.
 
     Their names, and those that are `wanted`, help to find the header.
     """
@@ -48,6 +48,7 @@ def read_plain(
 
 
 def check_rows(grid: Grid) -> None:
+    """Raise InputError if the table has no rows."""
     if not len(grid.lines):
         raise InputError(f"{grid.source} has a header but no rows; export it again")
 
@@ -55,7 +56,10 @@ def check_rows(grid: Grid) -> None:
 def read_columns(
     grid: Grid, options: Options, requests: Mapping[str, Request], unused: Collection[str]
 ) -> dict[str, ReadColumn]:
-    """Uses up the grid's cells. A column in doubt waits to hear what the others prove."""
+    """Read every column as its request asks.
+
+    Uses up the grid's cells. A column in doubt waits to hear what the others prove.
+    """
 
     def read(name: str, conventions: Mapping[str, str | None]) -> ReadColumn:
         request = requests[name]
@@ -104,5 +108,6 @@ def read_columns(
 
 
 def frame_of(columns: Mapping[str, ReadColumn], rows: int) -> pd.DataFrame:
+    """Return a table of the columns that were not dropped."""
     cells = {name: column.cells for name, column in columns.items() if column.cells is not None}
     return pd.DataFrame(cells, index=pd.RangeIndex(rows), copy=False)

@@ -22,6 +22,7 @@ _XPORT_ZERO = 16.0**-65  # what pandas makes of 0
 
 
 def read_parquet(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    """Read a Parquet file, with the types that it declares."""
     from pyarrow import parquet
 
     with damaged(content, "Parquet file"), content.open() as stream:
@@ -80,6 +81,7 @@ def _name_classes(grid: Grid, schema: Any) -> None:
 
 
 def read_stata(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    """Read a Stata file, with its value labels unless `types=guessed`."""
     labeled = options.types == "declared"
     remedy = "if two values share a label, pass --read types=guessed, and else export it again"
     with damaged(content, "Stata file", remedy), content.open() as file, warnings.catch_warnings():
@@ -93,6 +95,7 @@ def read_stata(content: Content, options: Options, wanted: Collection[str]) -> G
 
 
 def read_sas(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    """Read a sas7bdat file."""
     with damaged(content, "SAS data set", "export it as CSV"), content.open() as file:
         frame = pd.read_sas(file, format="sas7bdat", encoding=None)
     # pandas loses columns of some files that SAS itself did not write, and their names with them.
@@ -105,6 +108,7 @@ def read_sas(content: Content, options: Options, wanted: Collection[str]) -> Gri
 
 
 def read_xport(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    """Read a SAS transport file of one data set."""
     raw = content.read()
     if raw.count(_XPORT_MEMBER) > 1:
         raise InputError(f"{content} is a SAS transport file of several data sets; export one")
@@ -133,6 +137,7 @@ def _from_frame(frame: pd.DataFrame, content: Content) -> Grid:
 
 
 def read_frame(frame: pd.DataFrame, source: str, options: Options) -> Grid:
+    """Return a DataFrame's cells. A named index becomes columns."""
     check_size(source, *frame.shape)
     if any(name is not None for name in frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)

@@ -55,7 +55,9 @@ _NAMED = rf"^([a-z]+, )?({_DAY}[- ]{_MONTH}|{_MONTH} {_DAY}),?[- ](\d\d|\d{{4}})
 
 @dataclass(frozen=True)
 class Parsed:
-    """NaN where a text is none of this kind. `doubtful` ones can be read in two ways.
+    """Texts, read as numbers, dates or times.
+
+    NaN where a text is none of this kind. `doubtful` ones can be read in two ways.
 
     `evidence` names the conventions that the other texts prove.
     """
@@ -66,12 +68,13 @@ class Parsed:
 
 
 def matches(texts: Texts, pattern: str) -> Bools:
+    """Mark the texts in which the pattern occurs."""
     marks: Bools = pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
     return marks
 
 
 def tidy(texts: Texts) -> Texts:
-    """With plain single spaces, none at the ends, and one form for each letter."""
+    """Return the texts with plain single spaces, none at the ends, and one form for each letter."""
     if not pc.all(pc.string_is_ascii(texts)).as_py():
         texts = pc.replace_substring_regex(texts, r"[\x{200b}\x{feff}]", "")
         # Or a power or a footnote's mark would become the number's last digit.
@@ -83,7 +86,9 @@ def tidy(texts: Texts) -> Texts:
 
 
 def numbers(texts: Texts, convention: str | None = None) -> Parsed:
-    """`convention` says whether a point or a comma marks decimals, where the texts do not.
+    """Read texts as numbers, with any currency signs, percents and marks for thousands.
+
+    `convention` says whether a point or a comma marks decimals, where the texts do not.
 
     >>> numbers(pa.array(["1.234", "$ 1.234,5", "(7)", "12,5%", "x"])).values.tolist()
     [1234.0, 1234.5, -7.0, 0.125, nan]
@@ -109,7 +114,7 @@ def numbers(texts: Texts, convention: str | None = None) -> Parsed:
 
 
 def dates(texts: Texts, convention: str | None = None) -> Parsed:
-    """As years with a fraction. `convention` says whether the day or the month comes first.
+    """Read dates as years with a fraction. `convention` says if the day or the month is first.
 
     >>> dates(pa.array(["2000-07-02", "2/7/2000", "31/12/1999", "2 jul 2000"])).values.tolist()
     [2000.5, 2000.5, 1999.9973, 2000.5]
@@ -135,7 +140,7 @@ def dates(texts: Texts, convention: str | None = None) -> Parsed:
 
 
 def times(texts: Texts, convention: str | None = None) -> Parsed:
-    """Times of day, as hours."""
+    """Read times of day, as hours."""
     hours = np.full(len(texts), np.nan)
     if (wanted := matches(texts, f"^{_CLOCK}$")).any():
         some = "1970-01-01 " + texts.filter(wanted).to_pandas()

@@ -17,6 +17,7 @@ from fedlpl.errors import InputError
 
 
 def read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    """Read the sheet that holds the table."""
     with damaged(content, "xlsx workbook"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # openpyxl's, about styles and charts
         sheet = _sheet(content, options, wanted)

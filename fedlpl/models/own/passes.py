@@ -84,6 +84,7 @@ def all_alike(ones: Sequence[Tensor], others: Sequence[Tensor]) -> list[bool]:
 
 
 def same(one: Pass, other: Pass) -> bool:
+    """Say whether two passes agree but for rounding, in outputs, gradients and changed floats."""
     ours, theirs = (
         {"": trial.outputs}
         | {f"gradient {name}": x for name, x in trial.gradients.items()}

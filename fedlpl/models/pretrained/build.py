@@ -19,6 +19,8 @@ _TOLERANCE = 1e-3
 
 
 class _Use(NamedTuple):
+    """One call of a layer, with its first argument and its answer."""
+
     name: str
     layer: nn.Module
     given: Any

@@ -22,6 +22,7 @@ _AS_DATA: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False
 
 
 def is_pretrained(spec: str | None) -> bool:
+    """Say whether `--model` names a pretrained one, as `hf:NAME` does."""
     return str(spec).startswith(PREFIX)
 
 
@@ -50,6 +51,7 @@ def folder_of(spec: str) -> Path:
 
 
 def config_in(folder: Path) -> Any:
+    """Load a model's config, and refuse the kinds of model that cannot be used."""
     from transformers import AutoConfig
 
     with _opening(folder, "config.json"):
@@ -64,6 +66,7 @@ def config_in(folder: Path) -> Any:
 
 
 def tokenizer_in(folder: Path) -> Any:
+    """Load the tokenizer that was saved with a model."""
     from transformers import AutoTokenizer
 
     config = config_in(folder)
@@ -80,6 +83,7 @@ def tokenizer_in(folder: Path) -> Any:
 
 
 def padding_of(tokenizer: Any) -> int:
+    """Return the id to pad with: the padding token's, or else that of a text's end."""
     for token in (tokenizer.pad_token_id, tokenizer.eos_token_id):
         if token is not None:
             return int(token)

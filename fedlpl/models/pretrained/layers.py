@@ -21,6 +21,8 @@ class _Enough(Exception):
 
 
 class Call(NamedTuple):
+    """The arguments that a model gave to one of its blocks."""
+
     states: Tensor
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
@@ -57,6 +59,7 @@ class Frame(TokenStage):
         return self.calls(alone, torch.ones_like(alone), position_ids=places)[0].states
 
     def calls(self, tokens: Tensor, mask: Tensor, **keywords: Tensor) -> list[Call]:
+        """Run the model on these tokens, and return what it would give each block."""
         with suppress(_Enough):
             self.backbone(input_ids=tokens, attention_mask=mask, **keywords)
         calls, self._calls[:] = [*self._calls], []
@@ -64,7 +67,10 @@ class Frame(TokenStage):
 
 
 class TransformerBlock(TokenStage):
-    """`projections` name its layers that make the attention's queries, keys and values."""
+    """One block of a transformer, as a layer from states to states.
+
+    `projections` name its layers that make the attention's queries, keys and values.
+    """
 
     def __init__(self, layer: nn.Module, frame: Frame, place: int, projections: list[str]) -> None:
         super().__init__()
@@ -130,6 +136,7 @@ class MeanState(TokenStage):
 
 
 def present_in(states: Tensor) -> Tensor:
+    """Mark the positions of [record, position, feature] that are not padding."""
     return _from_the_start(states.detach().any(dim=2))
 
 

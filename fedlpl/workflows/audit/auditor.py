@@ -50,7 +50,10 @@ Quantity = Literal["epsilon", "separation"]
 
 @dataclass(frozen=True)
 class _Contest:
-    """The best of the `games` is played `trials` times, or up to `most_trials` if that pays."""
+    """Some games that compete for a budget of trials.
+
+    The best of the `games` is played `trials` times, or up to `most_trials` if that pays.
+    """
 
     games: list[CanaryGame]
     trials: int
@@ -58,6 +61,7 @@ class _Contest:
 
 
 def audit(spec: str, settings: AuditSettings) -> Audit:
+    """Test a defense's claim against its real output, and bound its epsilon from below."""
     defense = parse_defense(spec, AUDITABLE)
     try:
         with single_threaded():

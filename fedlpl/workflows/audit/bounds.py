@@ -20,7 +20,10 @@ def upper_limit(count: ArrayLike, trials: int, error: float) -> Floats:
 def epsilon_lower(
     hits: ArrayLike, false_hits: ArrayLike, trials: int, error: float, delta: float
 ) -> Floats:
-    """Any (epsilon, delta)-private mechanism has rate <= e^epsilon * false rate + delta."""
+    """Return the least epsilon that these counts allow.
+
+    Any (epsilon, delta)-private mechanism has rate <= e^epsilon * false rate + delta.
+    """
     rate, false_rate = _worst_rates(hits, false_hits, trials, error)
     with np.errstate(divide="ignore"):
         bounds: Floats = np.log(np.maximum(rate - delta, 0) / false_rate)

@@ -13,7 +13,9 @@ _DEFAULT_DELTA = 1e-5
 
 @dataclass(frozen=True)
 class Claim:
-    """`separation` is set where the claim is a whole Gaussian curve, not only one point.
+    """The privacy that an audit tests.
+
+    `separation` is set where the claim is a whole Gaussian curve, not only one point.
 
     Only if the noise is `known_gaussian` does a lower bound on the separation give one on epsilon.
     """

@@ -29,7 +29,10 @@ Bound = Callable[[Ints, Ints, int], Floats]
 
 
 class Scorer:
-    """Spends some trials on learning where the two sides differ most, for their noise."""
+    """Turns a game's outputs into a few scores.
+
+    Spends some trials on learning where the two sides differ most, for their noise.
+    """
 
     def __init__(self, game: CanaryGame, trials: int, rng: np.random.Generator) -> None:
         self.game = game
@@ -46,7 +49,7 @@ class Scorer:
             self._directions.append(torch.linalg.solve(covariance, shift))
 
     def play(self, trials: int, rng: np.random.Generator) -> Floats:
-        """[side, trial, score], from fresh trials."""
+        """Play fresh trials, and return their scores as [side, trial, score]."""
         return np.stack([self._scores(release, trials, rng) for release in self.game.sides])
 
     def _scores(self, release: Release, trials: int, rng: np.random.Generator) -> Floats:
@@ -61,7 +64,10 @@ class Scorer:
 
 @dataclass(frozen=True)
 class Rule:
-    """Guess `side` when `sign` times a score is above `threshold`. `promise` is only a forecast."""
+    """A test that tells a game's sides apart.
+
+    Guess `side` when `sign` times a score is above `threshold`. `promise` is only a forecast.
+    """
 
     side: int
     score: int
@@ -71,6 +77,7 @@ class Rule:
 
     @property
     def score_name(self) -> str:
+        """The score that it looks at, in words."""
         return _SCORES[self.score]
 
     def hits(self, scores: Floats) -> tuple[int, int]:
@@ -80,6 +87,7 @@ class Rule:
 
 
 def best_rule(scores: Floats, bound: Bound) -> Rule:
+    """Return the rule that gives the highest bound on these trials."""
     return max(_rules(scores, bound), key=lambda rule: rule.promise)
 
 

@@ -32,7 +32,10 @@ Release = Callable[[int, np.random.Generator], Tensor]
 
 @dataclass(frozen=True)
 class CanaryGame:
-    """`direction` is how the first input differs from the second."""
+    """Two neighboring inputs, each with a way to release it.
+
+    `direction` is how the first input differs from the second.
+    """
 
     canary: str
     sides: tuple[Release, Release]
@@ -40,7 +43,9 @@ class CanaryGame:
 
 
 def message_games(defense: Chain, size: int, alone: bool) -> list[CanaryGame]:
-    """`alone` calls `protect` for one row at a time, as a client does with a gradient.
+    """Return a game for each canary message, against a defense on one message.
+
+    `alone` calls `protect` for one row at a time, as a client does with a gradient.
 
     That is slower, but only it shows noise that starts afresh from the same seed in every call.
     """
@@ -59,7 +64,10 @@ def message_games(defense: Chain, size: int, alone: bool) -> list[CanaryGame]:
 
 
 def average_games(noise: ServerNoise, size: int) -> list[CanaryGame]:
-    """One client sends the canary and the others nothing; only the new model is seen."""
+    """Return the game against noise that the server adds.
+
+    One client sends the canary and the others nothing; only the new model is seen.
+    """
 
     def release(message: Tensor, trials: int, rng: np.random.Generator) -> Tensor:
         updates = torch.zeros(trials, noise.clients, size)
@@ -71,7 +79,9 @@ def average_games(noise: ServerNoise, size: int) -> list[CanaryGame]:
 
 
 def sum_games(defense: Chain, rules: TurnRules, size: int) -> list[CanaryGame]:
-    """One client sends the canary in all its turns, and the fewest honest others send nothing.
+    """Return the games against noise that clients add under a secure sum.
+
+    One client sends the canary in all its turns, and the fewest honest others send nothing.
 
     The attacker gets the total of those rounds' sums, which loses nothing if the noise is Gaussian.
     """
@@ -91,7 +101,10 @@ def sum_games(defense: Chain, rules: TurnRules, size: int) -> list[CanaryGame]:
 
 
 def record_games(defense: Chain, seed: int) -> list[CanaryGame]:
-    """One step of a small network on a few records, with and without one more record or person."""
+    """Return the game against DP-SGD.
+
+    One step of a small network on a few records, with and without one more record or person.
+    """
     cpu = torch.device("cpu")
     model = seeded(_small_network, integer_seed(seed, "audit model"))
     network = Network(model, cpu)
