@@ -20,7 +20,7 @@ Memory = dict[str, "Tensor"]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Rate = Annotated[float, Field(gt=0, le=1e3)]
 
-_ADAM_REACH = 100.0  # about one over a gradient's typical coordinate
+_ADAM_STEP_SCALE = 100.0  # about one over a gradient's typical coordinate
 _RISING_ROUNDS = 20  # Adam's first steps move all weights at once, which can saturate a layer
 
 
@@ -38,10 +38,11 @@ class Optimizer(_Spec):
     weight_decay: Annotated[float, Field(ge=0, le=1e3)] = 0.0
     schedule: Literal["constant", "cosine"] = "constant"
 
-    def pace(self, number: int, rounds: int) -> float:
+    def rate_factor(self, number: int, rounds: int) -> float:
         """Return the share of its step that a round takes. `cosine` rises to 1, then falls to 0.
 
-        >>> [round(Optimizer(schedule="cosine").pace(n, 300), 2) for n in (1, 20, 151, 300)]
+        >>> cosine = Optimizer(schedule="cosine")
+        >>> [round(cosine.rate_factor(n, 300), 2) for n in (1, 20, 151, 300)]
         [0.05, 0.99, 0.5, 0.0]
         """
         if self.schedule == "constant":
@@ -50,13 +51,13 @@ class Optimizer(_Spec):
         return rise * (1 + math.cos(math.pi * (number - 1) / rounds)) / 2
 
     @property
-    def reach(self) -> float:
+    def step_scale(self) -> float:
         """About how many times as far as SGD it steps, which divides the default rate."""
         return 1.0
 
     def noise(self, in_a_gradient: float) -> float:
-        """Return what that much noise on each coordinate leaves in a direction, over `reach`."""
-        return 1 / self.reach if self.adapts else in_a_gradient
+        """Return what that much noise on a coordinate leaves in a direction, over `step_scale`."""
+        return 1 / self.step_scale if self.adapts else in_a_gradient
 
     def direction(
         self, gradient: "Tensor", weights: "Tensor", memory: Memory, step: int
@@ -71,7 +72,7 @@ class Momentum(Optimizer):
     momentum: Decay = 0.9
 
     @property
-    def reach(self) -> float:
+    def step_scale(self) -> float:
         return 1 / (1 - self.momentum)
 
     def direction(
@@ -91,8 +92,8 @@ class Adam(Optimizer):
     eps: Rate = adam.EPS
 
     @property
-    def reach(self) -> float:
-        return _ADAM_REACH
+    def step_scale(self) -> float:
+        return _ADAM_STEP_SCALE
 
     def direction(
         self, gradient: "Tensor", weights: "Tensor", memory: Memory, step: int

@@ -102,7 +102,7 @@ class Fork(AdversarialObjective):
         self.register_buffer("targets", table)
         self.task_weight = 1 / len(targets)  # the joint label's loss is the attributes' sum
         self.groupings = list(groupings.values())
-        self.residual = _twin_of_the_cut_layer(layout)
+        self.residual = _clone_of_the_cut_layer(layout)
         self.adversary = Adversary(defense.design(layout), secrets, balanced=True)
         self.task_adversary = Adversary(AdversaryDesign(width), targets, balanced=True)
         self.secret_head = nn.Linear(width, sum(self.adversary.sizes))
@@ -183,12 +183,12 @@ def _joined(group: str, columns: Columns) -> Attribute:
     return Attribute(group, codes.reshape(-1), len(combinations))
 
 
-def _twin_of_the_cut_layer(layout: Layout) -> nn.Module:
-    twin = copy.deepcopy(layout.model[layout.cut - 1])
-    if not list(twin.parameters()):  # its copy would give the target part again
+def _clone_of_the_cut_layer(layout: Layout) -> nn.Module:
+    clone = copy.deepcopy(layout.model[layout.cut - 1])
+    if not list(clone.parameters()):  # its copy would give the target part again
         dense = nn.Linear(layout.width(layout.cut - 1), layout.width(layout.cut))
         return nn.Sequential(nn.Flatten(), dense, nn.ReLU())
-    for layer in twin.modules():
+    for layer in clone.modules():
         if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
             layer.momentum = 0.0  # running statistics would be state that no client keeps
-    return twin
+    return clone

@@ -9,8 +9,8 @@ from fedlpl.runtime.randomness import numpy_rng
 
 
 @dataclass(frozen=True)
-class Attendance:
-    """The sampler of each round's clients.
+class ClientSampler:
+    """Chooses the clients of each round.
 
     `sampled` of the `clients` are asked, and each then drops out with chance `drop_out`.
 

@@ -23,7 +23,7 @@ from fedlpl.defenses.base import GradientDefense
 from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.layout import Attribute, Layout, SimilarValues
 from fedlpl.defenses.plan import Plan
-from fedlpl.federation.attendance import Attendance
+from fedlpl.federation.attendance import ClientSampler
 from fedlpl.federation.schedule import Releases, Schedule
 from fedlpl.modalities.base import AnyEncoding, Modality
 from fedlpl.modalities.registry import MODALITIES
@@ -185,7 +185,7 @@ class Scenario:
                 self.study.prox or 0.0,
                 self.local,
                 bool(plan.epochs),
-                parse_optimizer(self.study.optimizer).reach,
+                parse_optimizer(self.study.optimizer).step_scale,
             ),
         )
         own = replace(self, records=replace(self.records, secrets=layout.secret_codes()))
@@ -254,7 +254,7 @@ def on_clients(study: Study) -> Optimizer | None:
     return optimizer if study.sharing.local_steps and optimizer != Optimizer() else None
 
 
-def attendance_of(study: Study) -> Attendance:
-    return Attendance(
+def attendance_of(study: Study) -> ClientSampler:
+    return ClientSampler(
         study.seed, study.clients, study.sampled, study.drop_out or 0.0, study.own_client
     )

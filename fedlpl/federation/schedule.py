@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedlpl.common.arrays import Ints
-from fedlpl.federation.attendance import Attendance
+from fedlpl.federation.attendance import ClientSampler
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.training.batching import Batching
 
@@ -50,7 +50,7 @@ class Schedule:
     seed: int
     partitions: Sequence[Ints]
     batching: Batching
-    attendance: Attendance
+    attendance: ClientSampler
     recorded: Recorded | None = None
     people: Ints | None = None
 

@@ -34,8 +34,8 @@ class Server:
     @property
     def steps(self) -> bool:
         """Whether the new model is more than the clients' average."""
-        paced = self._chosen.schedule != "constant"
-        return paced or (self._optimizer, self._strategy) != (Optimizer(), Strategy())
+        scheduled = self._chosen.schedule != "constant"
+        return scheduled or (self._optimizer, self._strategy) != (Optimizer(), Strategy())
 
     def state(self) -> dict[str, Tensor]:
         """Return a copy of its optimizers' memory, for a checkpoint."""
@@ -58,7 +58,7 @@ class Server:
             direction = optimizer.direction(
                 change / self._step_size, weights, memory, int(memory[_STEPS])
             )
-            change = direction * (self._step_size / optimizer.reach)
+            change = direction * (self._step_size / optimizer.step_scale)
         change = self._strategy.step(change, memory, round_number)
-        change = change * self._chosen.pace(round_number, self._rounds)
+        change = change * self._chosen.rate_factor(round_number, self._rounds)
         return weights - (self._local.withheld(change) if self._local else change)

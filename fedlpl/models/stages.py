@@ -91,9 +91,9 @@ class TokenStage(nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copies share the constants, which may be most of a language model."""
         memo.update({id(buffer): buffer for buffer in self.buffers()})
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
+        clone = memo[id(self)] = type(self).__new__(type(self))
+        vars(clone).update(copy.deepcopy(vars(self), memo))
+        return clone
 
 
 class Stage(nn.Module):

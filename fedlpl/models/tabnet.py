@@ -116,9 +116,9 @@ def _gate_inputs(inputs: int) -> nn.Linear:
 
 def _tied(layer: nn.Linear) -> nn.Linear:
     """A module of its own with the same weight: Opacus overcounts a module that is listed twice."""
-    twin = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
-    twin.weight = layer.weight
-    return twin
+    clone = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+    clone.weight = layer.weight
+    return clone
 
 
 def _norm(width: int, per_record: bool) -> nn.LayerNorm | nn.BatchNorm1d:

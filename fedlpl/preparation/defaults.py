@@ -106,9 +106,9 @@ def learning_rate(scenario: Scenario, defense: Chain) -> float:
     The user's rate is for the study's optimizer, and is converted where a defense has its own.
     """
     given, scenario = scenario.study, scenario.with_optimizer_of(defense)
-    reach = parse_optimizer(scenario.study.optimizer).reach
+    step_scale = parse_optimizer(scenario.study.optimizer).step_scale
     if given.learning_rate is not None:
-        return given.learning_rate if given.optimizer else given.learning_rate / reach
+        return given.learning_rate if given.optimizer else given.learning_rate / step_scale
     plan, usual = scenario.plan, learning_rate_of(str(given.model), given.lora)
     if not plan.sharing.activations:
         # Noise that grows with the gradient feeds on itself, and ends in divergence.
@@ -122,4 +122,4 @@ def learning_rate(scenario: Scenario, defense: Chain) -> float:
     if noise := defense.at_server.server_noise(plan):
         drift += noise.multiplier * noise.clip / plan.senders * math.sqrt(plan.rounds)
     rate = min(usual, _TOLERATED_DRIFT / drift) if drift else usual
-    return rate if reach == 1 else float(f"{rate / reach:.3g}")
+    return rate if step_scale == 1 else float(f"{rate / step_scale:.3g}")

@@ -56,7 +56,7 @@ class Recipe:
     prox: float = 0.0
     local: LocalLayers | None = None
     by_epochs: bool = False  # so the last batch of a pass may be short
-    reach: float = 1.0  # of the optimizer, whether the clients run it or the server
+    step_scale: float = 1.0  # of the optimizer, whether the clients run it or the server
 
     def starts(self, weights: Tensor, states: Sequence[State]) -> Tensor:
         """Return the weights that clients start from: one vector for all, or a row for each."""
@@ -93,9 +93,9 @@ class LocalSteps:
         if optimizer := recipe.optimizer:
             gradient = optimizer.direction(gradient, self._now, self._memory, self._taken)
         if self._taken > 1:
-            self.total[:rows].add_(gradient, alpha=1 / optimizer.reach if optimizer else 1)
+            self.total[:rows].add_(gradient, alpha=1 / optimizer.step_scale if optimizer else 1)
         else:
-            self.total = gradient / optimizer.reach if optimizer else gradient
+            self.total = gradient / optimizer.step_scale if optimizer else gradient
 
 
 def _with(shared: Tensor, places: Tensor, own: Tensor | None) -> Tensor:

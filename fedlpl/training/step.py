@@ -56,7 +56,7 @@ class Protocol:
     @property
     def step_size(self) -> float:
         """How far the weights move for each unit of a message. For SGD it is the learning rate."""
-        return self.learning_rate * self.recipe.reach
+        return self.learning_rate * self.recipe.step_scale
 
     @property
     def scale(self) -> float:

@@ -49,7 +49,7 @@ class LocalTraining:
         trained = [x for x in model.parameters() if x.requires_grad]
         weights = flatten(x.detach() for x in trained)
         nn.utils.vector_to_parameters(weights, trained)
-        step_size = self.rate * self.optimizer.reach
+        step_size = self.rate * self.optimizer.step_scale
         local = LocalSteps(Recipe(self.optimizer, self.prox), weights.clone(), step_size)
         # Apps take the mean squared error, and ours is half of its sum.
         squared = isinstance(records.loss, SquaredLoss) and records.targets is not None

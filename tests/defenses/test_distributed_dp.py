@@ -12,7 +12,7 @@ from fedlpl.config.audit import AuditSettings
 from fedlpl.defenses.distributed_dp import DistributedDp
 from fedlpl.defenses.proofs import Footprint
 from fedlpl.errors import InputError
-from fedlpl.federation.attendance import Attendance
+from fedlpl.federation.attendance import ClientSampler
 from fedlpl.report.findings import findings
 from fedlpl.results.guarantees import PrivacyQuestion
 from fedlpl.workflows.audit.auditor import audit
@@ -87,7 +87,7 @@ def test_dp_sgd_accounts_for_its_worst_off_client(simulate, settings):
     ("clients", "sampled", "attacker"), [(10, 3, None), (7, 6, 0), (12, 4, None)]
 )
 def test_clients_take_turns_in_passes(clients, sampled, attacker):
-    attendance = Attendance(0, clients, sampled, attacker=attacker, fewest=1)
+    attendance = ClientSampler(0, clients, sampled, attacker=attacker, fewest=1)
     rounds = [attendance.of(number) for number in range(1, 24)]
     assert {len(set(each)) for each in rounds} == {sampled}
     turns = attendance.turns(23)[attacker is not None :]

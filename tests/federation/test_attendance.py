@@ -6,11 +6,11 @@ import torch
 
 from fedlpl import InputError
 from fedlpl.defenses.opacus_tools import epsilon_spent
-from fedlpl.federation.attendance import Attendance
+from fedlpl.federation.attendance import ClientSampler
 
 
 def test_every_client_is_as_likely_and_the_attacker_is_always_there():
-    turns = Attendance(0, clients=11, sampled=5, drop_out=0.25, attacker=3).turns(2000)
+    turns = ClientSampler(0, clients=11, sampled=5, drop_out=0.25, attacker=3).turns(2000)
     assert turns[3] == 2000
     assert np.delete(turns, 3) / 2000 == pytest.approx(0.4 * 0.75, abs=0.035)
 
@@ -18,7 +18,7 @@ def test_every_client_is_as_likely_and_the_attacker_is_always_there():
 def test_the_server_averages_those_who_came_and_waits_out_an_empty_round(scenario_of, federate):
     settings = {"clients_per_round": 3, "drop_out": 0.6, "learning_rate": 0.1}
     scenario = scenario_of(rows=2000, sensitive="none", **settings)
-    views, attendance = federate(scenario)[2], Attendance(0, 10, 3, 0.6)
+    views, attendance = federate(scenario)[2], ClientSampler(0, 10, 3, 0.6)
     expected = {number: attendance.of(number) for number in range(1, 31) if attendance.of(number)}
     assert {view.number: list(view.clients) for view in views} == expected
     assert len(views) < 30
@@ -39,7 +39,7 @@ def test_guarantees_count_the_busiest_clients_rounds_and_a_leak_is_still_found(s
     result = simulate(
         rows=6000, sensitive="race", defense="none", clients_per_round=5, drop_out=0.2
     )
-    turns = Attendance(0, 10, 5, 0.2).turns(30)
+    turns = ClientSampler(0, 10, 5, 0.2).turns(30)
     assert result.participation.model_dump() == {
         "asked": 150,
         "dropped_out": 150 - turns.sum(),

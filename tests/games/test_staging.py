@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedlpl.attacks.property.priors import PlantedPrior
-from fedlpl.federation.attendance import Attendance
+from fedlpl.federation.attendance import ClientSampler
 from fedlpl.federation.schedule import Schedule
 from fedlpl.games.staging import NaturalSchedule, PlantedSchedule
 from fedlpl.training.batching import Batching
@@ -19,7 +19,7 @@ def planting(share):
 
 
 def draws(kind, count=400, **batching):
-    partitions, everyone = [np.arange(200), np.arange(200, 400)], Attendance(0, 2, 2, 0.0)
+    partitions, everyone = [np.arange(200), np.arange(200, 400)], ClientSampler(0, 2, 2, 0.0)
     schedule = kind(0, partitions, Batching(**batching), everyone)
     return schedule, [schedule.draw(1, number) for number in range(count)]
 

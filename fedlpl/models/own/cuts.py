@@ -56,15 +56,15 @@ def tracings(module: nn.Module, inputs: Tensor) -> Iterator[tuple[nn.Module, dic
     with global_seed(0):
         unpacks = not isinstance(copy.deepcopy(module)(inputs.clone()), Tensor)
     for deep in (True, False):
-        twin, tracer = copy.deepcopy(module), _Tracer(deep, unpacks)
+        clone, tracer = copy.deepcopy(module), _Tracer(deep, unpacks)
         try:
-            graph = tracer.trace(twin)
-            _with_dropout_layers(twin, graph)
-            stages = _stages(twin, graph, tracer.names, inputs)
+            graph = tracer.trace(clone)
+            _with_dropout_layers(clone, graph)
+            stages = _stages(clone, graph, tracer.names, inputs)
         except Exception:  # it branches on its values, say; it still runs in one piece
             continue
         if len(stages) > 1:
-            yield twin, stages
+            yield clone, stages
 
 
 def _with_dropout_layers(root: nn.Module, graph: fx.Graph) -> None:

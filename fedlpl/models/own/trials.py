@@ -255,13 +255,13 @@ def _cut(module: nn.Module, sample: Records) -> tuple[nn.Module, dict[str, Stage
     probe, batch = perturbed(module), inputs[: SIZES[1]]
     passes = ((True, 0), (True, 1), (False, 0))
     expected = [one_pass(probe, inputs, *each) for each in passes]
-    for twin, stages in cuts.tracings(module, batch):
-        both = perturbed(nn.ModuleList([twin, nn.Sequential(*stages.values())]))
+    for clone, stages in cuts.tracings(module, batch):
+        both = perturbed(nn.ModuleList([clone, nn.Sequential(*stages.values())]))
         assert isinstance(both, nn.ModuleList)
         staged = (one_pass(both[0], inputs, *each, runs=both[1]) for each in passes)
         try:
             if all(map(same, staged, expected)):
-                return twin, stages
+                return clone, stages
         except Exception:  # the trace fixed something that varies, such as the batch's size
             continue
     return module, {"model": Stage(module)}

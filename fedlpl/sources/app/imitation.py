@@ -247,7 +247,7 @@ class _Search:
         if self._cost(new) > self._left:
             return _Tried(start.surrogate, math.inf)
         if "rate" not in self._fixed:
-            far = [x.optimizer.reach * x.steps_for(self._budget.records) for x in (old, new)]
+            far = [x.optimizer.step_scale * x.steps_for(self._budget.records) for x in (old, new)]
             changes["rate"] = old.rate * far[0] / far[1]
         return self._try(start.surrogate.trained_by(**changes))
 
