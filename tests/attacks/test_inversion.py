@@ -10,7 +10,7 @@ from torch.nn.functional import cosine_similarity, cross_entropy, one_hot
 from fedlpl.attacks.inversion.client_model import ClientModel, MessageModel
 from fedlpl.attacks.inversion.descent import lbfgs, signed_adam
 from fedlpl.attacks.inversion.matching import GradientMatcher
-from fedlpl.attacks.reconstruction.tableak import aligned, pooled
+from fedlpl.attacks.inversion.pooling import aligned, pooled
 from fedlpl.defenses.base import clipped
 from fedlpl.errors import DivergenceError
 from fedlpl.modalities.spaces import Table

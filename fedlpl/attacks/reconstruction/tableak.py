@@ -12,10 +12,11 @@ from fedlpl.attacks.base import Guess, Intercept
 from fedlpl.attacks.inversion.client_model import Factors
 from fedlpl.attacks.inversion.descent import signed_adam
 from fedlpl.attacks.inversion.matching import GradientMatcher
+from fedlpl.attacks.inversion.pooling import aligned, pooled
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import recovered_targets
 from fedlpl.attacks.reconstruction.searches import Rate, Restarts, Search
-from fedlpl.modalities.spaces import MAX_LOGIT, TOLERANCE, Table, assignment
+from fedlpl.modalities.spaces import MAX_LOGIT, Table
 
 OWN_RECORDS = 10_000
 _EXACT = 1e-4  # of misfit
@@ -111,23 +112,3 @@ def best_when_rounded(
 ) -> int:
     """Return the restart that matches best once its cells are made valid."""
     return int(matcher.cosine(table.nearest(restarts), targets[: len(restarts)]).argmin())
-
-
-def aligned(table: Table, restarts: Tensor, reference: int) -> Tensor:
-    """Reorder each restart's records to pair with those of the `reference` restart."""
-    orders = [assignment(table.costs(restarts[reference], each))[1] for each in restarts]
-    return torch.stack([each[order] for each, order in zip(restarts, orders, strict=True)])
-
-
-def pooled(table: Table, restarts: Tensor) -> tuple[Tensor, Tensor]:
-    """The median of aligned restarts, and a confidence from 0 to 1 for each of its cells.
-
-    That falls as the entropy of a category's mean softmax rises, or the variance of a number.
-    The two scales differ, so rank the two kinds apart.
-    """
-    mean = restarts.mean(dim=0)
-    entropy = -torch.xlogy(mean, mean).where(~table.numeric, 0) @ table.members
-    certainty = 1 - entropy / table.members.sum(dim=0).clamp(min=2).log()
-    spread = table.cells(restarts).std(dim=0, correction=0)
-    confidence = (1 / (1 + spread / TOLERANCE)).where(table.numeric_columns, certainty)
-    return table.nearest(restarts.quantile(0.5, dim=0)), confidence.clamp(0, 1)

@@ -10,6 +10,7 @@ from fedlpl.attacks.base import Guess, Intercept
 from fedlpl.attacks.inversion.client_model import Factors
 from fedlpl.attacks.inversion.descent import annealed, signed_adam
 from fedlpl.attacks.inversion.matching import GradientMatcher
+from fedlpl.attacks.inversion.pooling import aligned, pooled
 from fedlpl.attacks.inversion.subspace import SubspaceTest
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import label_counts, rounded
@@ -17,9 +18,7 @@ from fedlpl.attacks.reconstruction.searches import Rate, Restarts, Steps
 from fedlpl.attacks.reconstruction.tableak import (
     OWN_RECORDS,
     TableSearch,
-    aligned,
     best_when_rounded,
-    pooled,
     table_of,
 )
 from fedlpl.modalities.spaces import MAX_LOGIT, assignment
