@@ -7,10 +7,9 @@ import argparse
 from pathlib import Path
 
 from fedlpl import InputError, Result
-from fedlpl.report.comparison_charts import frontier
+from fedlpl.report.charts import frontier
 from fedlpl.report.figure import styled
-from fedlpl.report.sweep import sweeps
-from fedlpl.report.sweep_figure import sweep_figure
+from fedlpl.report.sweep import sweep_figure, sweeps
 from fedlpl.results.simulation import Comparison
 
 

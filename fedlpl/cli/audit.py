@@ -27,7 +27,7 @@ def audit(
         raise InputError("an audit takes one --defense; run it once for each")
     settings = AuditSettings(**flags)
 
-    from fedlpl.report.audit_text import show
+    from fedlpl.report.audit import show
     from fedlpl.workflows.audit import auditor
 
     with quiet_stdout(), watched(settings.timeout, InputError):

@@ -63,8 +63,7 @@ def bound(
         if problems := _flag_problems(tolerance, gamma, figure, force):
             raise InputError(problems)
 
-        from fedlpl.report.bound import build_report, to_json
-        from fedlpl.report.bound_text import to_text
+        from fedlpl.report.bound import build_report, to_json, to_text
         from fedlpl.theory.problem_file import parse_problem
 
         text = read_text(file)

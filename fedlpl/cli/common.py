@@ -56,8 +56,7 @@ def show_reading(scenario: "Scenario", as_json: bool) -> tuple[str, ...]:
         from fedlpl.preparation.summary import data_summary
         from fedlpl.report import tables, terminal
 
-        rows = tables.reading_rows(data_summary(scenario))
-        terminal.show_rows(tables.READING_COLUMNS, rows, stderr=as_json)
+        terminal.show([tables.reading(data_summary(scenario))], stderr=as_json)
     for notice in scenario.dataset.notices:
         print(f"note: {printable(notice)}", file=sys.stderr)
     return tuple(scenario.dataset.notices)

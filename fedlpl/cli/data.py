@@ -83,6 +83,7 @@ def _read(name: str | None, settings: dict[str, str | None], as_json: bool) -> N
     from fedlpl.config.study import Study
     from fedlpl.data import catalog
     from fedlpl.report import tables, terminal
+    from fedlpl.report.blocks import ReportTable
 
     if name is None or name in catalog.DATASETS:
         raise InputError("show needs a file of your own, as in `fedlpl data show people.csv`")
@@ -98,7 +99,7 @@ def _read(name: str | None, settings: dict[str, str | None], as_json: bool) -> N
     ]
     if not as_json:
         rows = [[each[key] for key in ("name", "kind", "role", "detail")] for each in columns]
-        terminal.show_rows(tables.READING_COLUMNS, rows)
+        terminal.show([ReportTable.of(tables.READING_COLUMNS, rows)])
     people = None if dataset.person is None else dataset.table[dataset.person].nunique()
     sites = [] if dataset.site is None else list(dataset.table[dataset.site].cat.categories)
     size = f"{len(dataset):,} rows"

@@ -1,1 +1,1 @@
-"""Results as people read them: the terminal, HTML and figures."""
+"""Results as people read them. `delivery.py` turns one into blocks, and has them drawn."""

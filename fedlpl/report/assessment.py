@@ -1,52 +1,125 @@
-"""An assessment in plain words, for the terminal and the page alike."""
+"""The report of `fedlpl assess`: one page in plain words, for whoever must sign."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from fedlpl.metrics.risks import is_proved, lasting
-from fedlpl.report.answers import ATTACKERS, QUESTIONS, answer, name_of
-from fedlpl.report.findings import few_clients
+from fedlpl.report import charts, screen, sections
+from fedlpl.report.blocks import (
+    Bullets,
+    Chart,
+    Column,
+    FirstScreen,
+    Heading,
+    Paragraph,
+    RebuiltRecords,
+    ReportBlock,
+    ReportTable,
+    in_the_terminal,
+    note,
+    on_the_page,
+)
+from fedlpl.report.findings import failures, few_clients
 from fedlpl.report.proofs import spares_the_server
-from fedlpl.report.screen import Screen, cost, lead, limits_in_words, terms
-from fedlpl.report.tables import METRIC_NAMES, Column, in_metric
+from fedlpl.report.words import ATTACKERS, METRIC_NAMES, QUESTIONS, in_metric, name_of
 from fedlpl.results.assessment import RISKS, Assessment, Risk, RiskName
 from fedlpl.results.simulation import AppAttack, Run
 
 _MAX_SITES = 30
 _LITTLE = 0.5
+_AUC_MARGIN = 1.13  # over the root of the trials, it is the 95% margin of an AUC at chance
 _CHEAPER = (
     "Noise that hides a whole site costs less with more sites in a round (a hundred or more), "
     "fewer rounds, or a looser limit, which lets more leak."
 )
 
 
-def screen(result: Assessment) -> Screen:
-    first, study = result.runs[0], result.study
-    statuses = {
-        QUESTIONS[name]: [risk_of(result, run, name).status for run in result.runs]
-        for name in RISKS
-    }
-    return Screen(
-        lead=lead(result),
-        defenses=[run.defense for run in result.runs],
-        statuses=statuses,
-        cost=cost(result, result.useful),
-        answers=answers(result, first),
-        advice=" ".join(advice(result)),
-        limits=limits_in_words(study["max_run_gain"], study["max_membership"]),
+def blocks(result: Assessment) -> list[ReportBlock]:
+    """Return the report. The terminal shows only its first screen, and what failed."""
+    who = ATTACKERS[result.attacker()]
+    opening: list[ReportBlock] = [Heading(f"What {who} can learn", 1)]
+    if any(risk.example for risk in result.risks):
+        warning = "This page shows real records. Leave out --examples before you pass it on."
+        opening.append(Paragraph(warning, "warning"))
+    digests = (f"Digest of the {name}: {digest}" for name, digest in result.digests.items())
+    return [
+        *on_the_page(opening),
+        *sections.terminal_heading(result),
+        _first_screen(result),
+        *in_the_terminal(map(Paragraph, failures(result))),
+        *on_the_page(_details(result, who)),
+        *sections.provenance(result, *digests),
+    ]
+
+
+def _first_screen(result: Assessment) -> FirstScreen:
+    return screen.of_runs(
+        result,
+        {QUESTIONS[x]: [_risk(result, run, x).status for run in result.runs] for x in RISKS},
+        answers=_answers(result, result.runs[0]),
+        advice=list(advice(result)),
+        limits=screen.limits_in_words(result.study["max_run_gain"], result.study["max_membership"]),
+        useful=result.useful,
         chosen=result.recommended,
-        terms=terms(result.runs),
-        attacker=result.attacker(),
     )
 
 
-def risk_of(result: Assessment, run: Run, name: RiskName) -> Risk:
+def _details(result: Assessment, who: str) -> Iterator[ReportBlock]:
+    first, *others = result.runs
+    if others:
+        yield Heading("Under each defense")
+    for run in others:
+        yield Heading(name_of(run.defense), 3)
+        yield Bullets(_answers(result, run))
+    yield Heading("The evidence")
+    if trials := [leak.trials for run in result.runs for leak in run.whole_run]:
+        yield Chart(
+            "growth",
+            partial(charts.growth, result),
+            f"For each secret and defense, how well {who} tells sites apart against the number of "
+            "rounds",
+            f"Shown one test site that has the property and one that has not, how often {who} "
+            "picks rightly (the AUC): 0.5 is guessing, and 1 is always. It can grow as the rounds "
+            f"add up. Chance alone moves a line by about {_AUC_MARGIN / trials[0] ** 0.5:.1f}.",
+        )
+    if sites := _site_table(result):
+        yield Heading(
+            f"What {who} takes each site's make-up to be, with {name_of(first.defense)}", 3
+        )
+        yield sites
+    yield from _examples(result, who)
+    yield from sections.threat_model(result)
+    yield note(
+        "A client is a site, and a batch the records behind one step of its training. Probe "
+        "clients are made-up test sites. Secure aggregation lets the server see only the sum of a "
+        "round's messages. The attacker is told the labels only when it looks for a site's make-up."
+    )
+    yield Heading("What was not tested")
+    yield Bullets(list(_untested(result)))
+    yield from sections.guarantees(result)
+
+
+def _examples(result: Assessment, who: str) -> Iterator[ReportBlock]:
+    examples = [(risk.defense, risk.example) for risk in result.risks if risk.example]
+    if not examples:
+        yield note(
+            "This page shows no real record. One made with --examples would, beside what "
+            f"{who} rebuilt."
+        )
+    for defense, pairs in examples:
+        yield Heading(f"A record and what {who} rebuilt, with {name_of(defense)}", 3)
+        yield RebuiltRecords(pairs, brief=True)
+
+
+def _risk(result: Assessment, run: Run, name: RiskName) -> Risk:
     return next(x for x in result.risks if (x.defense, x.risk) == (run.defense, name))
 
 
-def answers(result: Assessment, run: Run) -> list[str]:
+def _answers(result: Assessment, run: Run) -> list[str]:
     """Return a sentence for each question."""
-    said = {name: answer(run, risk_of(result, run, name), result.attacker()) for name in RISKS}
-    if risk_of(result, run, "reconstruction").status == "leaks":
+    who = ATTACKERS[result.attacker()]
+    said = {name: screen.answer(run, _risk(result, run, name), who) for name in RISKS}
+    if _risk(result, run, "reconstruction").status == "leaks":
         said["reconstruction"] += " A rebuilt record also shows that its person took part."
     return list(said.values())
 
@@ -79,8 +152,9 @@ def advice(result: Assessment) -> Iterator[str]:
                 "so check that it is still of use."
             )
             yield from _for_people_only(result)
-            yield from [_CHEAPER] * any(few_clients(result))
-    if risk_of(result, chosen, "labels").status != "bounded":
+            if few_clients(result):
+                yield _CHEAPER
+    if _risk(result, chosen, "labels").status != "bounded":
         yield "It is not proved to hide the labels."
 
 
@@ -108,7 +182,7 @@ def _obstacles(result: Assessment) -> Iterator[str]:
         yield "People have several records here, so try --defense dp-sgd:epsilon=1,unit=person."
     if "site" in units:
         yield "A site is several clients here, and noise that hides one client does not hide it."
-    if any(few_clients(result)):
+    if few_clients(result):
         yield _CHEAPER
     elif not proved and "client" not in units:
         yield "Try --defense distributed-dp, with gradients or updates of equal weight."
@@ -116,18 +190,17 @@ def _obstacles(result: Assessment) -> Iterator[str]:
 
 def _for_people_only(result: Assessment) -> Iterator[str]:
     for run in result.runs:
-        hides_people = risk_of(result, run, "membership").status == "bounded"
+        hides_people = _risk(result, run, "membership").status == "bounded"
         if hides_people and not is_proved(run, result.risks) and run.defense in result.useful:
-            labels = ", nor how many have each label" * (
-                risk_of(result, run, "labels").status == "leaks"
-            )
+            labels_leak = _risk(result, run, "labels").status == "leaks"
+            labels = ", nor how many have each label" if labels_leak else ""
             yield (
                 f"{run.defense} hides each person from {ATTACKERS[result.attacker()]}, but not a "
                 f"site's make-up{labels}."
             )
 
 
-def site_table(result: Assessment) -> tuple[list[Column], list[list[str]]] | None:
+def _site_table(result: Assessment) -> ReportTable | None:
     """Tabulate what the attacker takes each site's make-up to be, in the system as it is."""
     if len(result.sites) > _MAX_SITES:
         return None
@@ -146,24 +219,21 @@ def site_table(result: Assessment) -> tuple[list[Column], list[list[str]]] | Non
     ]
     blind = [f"{100 * leak.errors()[1]:.1f} points" for leak in leaks]
     errors = [f"{100 * leak.errors()[0]:.1f} points" for leak in leaks]
-    return columns, [
-        *rows,
-        ["off on average by", "", *errors],
-        ["without the messages, off by", "", *blind],
-    ]
+    rows += [["off on average by", "", *errors], ["without the messages, off by", "", *blind]]
+    return ReportTable.of(columns, rows)
 
 
-def _app_sites(attack: AppAttack) -> tuple[list[Column], list[list[str]]]:
+def _app_sites(attack: AppAttack) -> ReportTable:
     cells: dict[str, list[str]] = {}
     for sought in attack.properties:
         for guess in sought.guesses:
             true = "" if guess.share is None else f" (truly {guess.share:.0%})"
             cells.setdefault(guess.client, []).append(f"{guess.estimated_share or 0:.0%}{true}")
     columns = [Column("site", numeric=False), *(Column(x.property) for x in attack.properties)]
-    return columns, [[site, *own] for site, own in cells.items()]
+    return ReportTable.of(columns, ([site, *shares] for site, shares in cells.items()))
 
 
-def untested(result: Assessment) -> Iterator[str]:
+def _untested(result: Assessment) -> Iterator[str]:
     asked = list(dict.fromkeys(leak.property for run in result.runs for leak in lasting(run)))
     yield f"Any part of a site's make-up but {', '.join(asked)}." if asked else "A site's make-up."
     yield (

@@ -1,7 +1,8 @@
-"""Everything that `fedlpl bound` reports, and its JSON."""
+"""Everything that `fedlpl bound` reports: as JSON, and in the terminal within 100 columns."""
 
 import json
 import math
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
@@ -17,6 +18,10 @@ from fedlpl.theory.quantities import Analysis, analyze
 from fedlpl.theory.worst import WorstAttribute, worst_attribute
 
 Section = TypeVar("Section")
+
+_WIDTH = 100
+_ROWS_SHOWN = 12
+_COLUMNS_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ def build_report(
     order: float,
     with_frontier: bool,
 ) -> BoundReport:
+    """Work out each part that was asked for."""
     joint, channel = problem.joint, problem.channel
     analysis = analyze(joint, channel)
     refused: list[str] = []
@@ -86,6 +92,7 @@ def build_report(
 
 
 def to_json(report: BoundReport) -> str:
+    """Return what `--json` prints."""
     inputs, labels = report.problem.joint.shape
     order = {"order": "1" if report.order == 1 else "inf"}
     asked = {"gamma_bits": report.gamma, **order}
@@ -113,3 +120,164 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.tolist()
     return None if value == math.inf else value
+
+
+def to_text(report: BoundReport) -> str:
+    """Return what the terminal shows."""
+    inputs, labels = report.problem.joint.shape
+    outputs = report.problem.channel.shape[-1]
+    sections = [
+        [
+            f"Inputs X: {inputs:,}   Task labels Y: {labels:,}   Shared outputs Z: {outputs:,}",
+            "A leak or utility of 1 bit doubles the chance that a best guess is right.",
+        ],
+        _utility(report.analysis),
+        _leakage(report.analysis),
+        _properties(report.analysis),
+    ]
+    if report.attribute:
+        sections.append(_attribute(report.attribute))
+    if report.worst_conditional:
+        sections.append(_worst("given the label", report.worst_conditional))
+    if report.worst_unconditional:
+        sections.append(_worst("without the label", report.worst_unconditional))
+    if report.best:
+        sections.append(_best(report, report.best))
+    return "\n\n".join("\n".join(section) for section in sections)
+
+
+def _utility(found: Analysis) -> list[str]:
+    return [
+        "What the task gets",
+        _row("utility", _bits(found.utility_bits), "how much Z helps to guess Y (order inf)"),
+        _row("Shannon utility", _bits(found.shannon_utility_bits), "I(Y;Z) (order 1)"),
+    ]
+
+
+def _leakage(found: Analysis) -> list[str]:
+    rows = [
+        "The most that an attacker can get",
+        _row(
+            "conditional maximal leakage",
+            _bits(found.conditional_maximal_leakage_bits),
+            "about any attribute, beyond the label: gamma",
+        ),
+        _row(
+            "maximal leakage",
+            _bits(found.maximal_leakage_bits),
+            "about any attribute of X, without the label",
+        ),
+    ]
+    if found.depends_on_label:
+        pair = _bits(found.pair_maximal_leakage_bits)
+        rows.append(_row("maximal leakage of the pair", pair, "about any attribute of X and Y"))
+    return rows
+
+
+def _properties(found: Analysis) -> list[str]:
+    if math.isinf(found.ldp_epsilon_nats):
+        epsilon, meaning = "infinite", "some output rules an input out"
+    else:
+        epsilon = f"{_number(found.ldp_epsilon_nats)} nats"
+        meaning = f"or {_bits(found.ldp_epsilon_bits)}, which no leakage can exceed"
+    if found.depends_on_label:
+        verdict = "Z is computed from the label too, so utility may exceed gamma."
+    elif found.assumption_a:
+        verdict = "No channel from X alone has more utility than its gamma on this distribution."
+    else:
+        verdict = "Assumption A fails, so utility may exceed gamma."
+    information = _bits(found.conditional_information_bits)
+    return [
+        "Other properties",
+        _row("I(X;Z|Y)", information, "Shannon information on X, beyond the label"),
+        _row("local DP epsilon", epsilon, meaning),
+        _row("perfect least privilege", _yes(found.perfect_lpp), "is gamma 0?"),
+        _row("Assumption A", _yes(found.assumption_a), "is every label possible for every input?"),
+        *_note(verdict),
+    ]
+
+
+def _attribute(found: AttributeLeakage) -> list[str]:
+    def change(source: str, before: float, after: float) -> str:
+        return f"{source} takes accuracy from {before:.4f} to {after:.4f}"
+
+    blind, from_label = found.blind_accuracy, found.label_accuracy
+    return [
+        "The attribute in the file",
+        _row("fundamental leakage", _bits(found.fundamental_bits), change("Y", blind, from_label)),
+        _row(
+            "gain",
+            _bits(found.gain_bits),
+            change("adding Z", from_label, found.label_and_output_accuracy),
+        ),
+        _row(
+            "leakage without the label",
+            _bits(found.unconditional_bits),
+            change("Z alone", blind, found.output_accuracy),
+        ),
+        _row(
+            "gain minus utility",
+            _bits(found.delta_adv_bits),
+            "above 0, the attacker gets more than the task",
+        ),
+    ]
+
+
+def _worst(kind: str, worst: WorstAttribute) -> list[str]:
+    values = f"{worst.attribute.shape[-1]:,}"
+    outcome = "attains" if worst.attains_bound else "approaches"
+    rows = [
+        f"The worst attribute, {kind}",
+        _row("values", values, "--json gives its table"),
+        _row(
+            "measured leakage",
+            _bits(worst.leakage_bits),
+            f"{outcome} the bound of {_bits(worst.bound_bits)}",
+        ),
+    ]
+    if not worst.attains_bound:
+        rows += _note(
+            "Some labels leak more than others, so no finite attribute attains the bound. "
+            "A smaller --tolerance comes closer."
+        )
+    return rows
+
+
+def _best(report: BoundReport, best: BestChannel) -> list[str]:
+    rows = [
+        f"The best channel from X alone, with gamma at most {report.gamma:g} bits",
+        _row(
+            "Shannon utility" if report.order == 1 else "utility",
+            _bits(best.utility_bits),
+            "no such channel has more",
+        ),
+        _row("conditional maximal leakage", _bits(best.leakage_bits), ""),
+    ]
+    inputs, outputs = best.channel.shape
+    if inputs > _ROWS_SHOWN or outputs > _COLUMNS_SHOWN:
+        return rows + _note(f"--json gives its table of {inputs:,} by {outputs:,} entries.")
+    rows.append(f"  {'P(z|x)':<8}" + "".join(f"{f'z={z}':>8}" for z in range(outputs)))
+    for x, chances in enumerate(best.channel):
+        rows.append(f"  {f'x={x}':<8}" + "".join(f"{chance:8.4f}" for chance in chances))
+    return rows
+
+
+def _row(name: str, value: str, meaning: str) -> str:
+    return f"  {name:<28}{value:>16}   {meaning}".rstrip()
+
+
+def _note(text: str) -> list[str]:
+    return textwrap.wrap(text, _WIDTH, initial_indent="  ", subsequent_indent="  ")
+
+
+def _bits(value: float) -> str:
+    return f"{_number(value)} bits"
+
+
+def _number(value: float) -> str:
+    # A small leak must not read as none.
+    return f"{value:.2e}" if 1e-12 < abs(value) < 1e-5 else f"{value:z.6f}"
+
+
+def _yes(holds: bool) -> str:
+    return "yes" if holds else "no"

@@ -10,11 +10,13 @@ from fedlpl.theory.frontier import Frontier
 
 
 def frontier_image(report: BoundReport, curves: Frontier, image_format: str) -> bytes:
+    """Return the figure as a file's bytes."""
     with styled():
         return image(frontier_figure(report, curves), image_format, dpi=150)
 
 
 def frontier_figure(report: BoundReport, curves: Frontier) -> Figure:
+    """Draw the most utility for each limit on leakage, and where the user's channel lies."""
     found, gammas = report.analysis, curves.gamma_bits
     own_utility = found.shannon_utility_bits if report.order == 1 else found.utility_bits
     figure = Figure(figsize=(7.2, 4.8))

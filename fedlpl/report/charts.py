@@ -1,4 +1,4 @@
-"""The report's figures."""
+"""The figures of the reports."""
 
 import math
 import textwrap
@@ -9,15 +9,20 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from fedlpl.report.bench_text import setting
 from fedlpl.report.figure import color
 from fedlpl.report.text import printable, printable_lines
+from fedlpl.report.words import METRIC_NAMES
 from fedlpl.results.benchmark import Entry
-from fedlpl.results.simulation import Result
+from fedlpl.results.simulation import Compared, Comparison, Result
 
 _WIDTH = 9.0
-_ROC_COLUMNS = 4
+_PANELS_ACROSS = 4
 _MARKERS = "os^Dv"
+_PROOF_MARKERS = {
+    "a proved bound on the gain": "s",
+    "an ε, but no bound on the gain": "D",
+    "no proof": "o",
+}
 
 
 def _short(text: str) -> str:
@@ -30,12 +35,18 @@ def _across(result: Result) -> int:
     return min(len(result.runs) + 1, 4 if longest < 20 else 3)
 
 
+def _panels(count: int) -> tuple[int, int]:
+    """Return the rows and columns that so many panels take."""
+    columns = min(count, _PANELS_ACROSS)
+    return math.ceil(count / columns), columns
+
+
 def _rules(result: Result) -> list[str]:
     return list(dict.fromkeys(leak.property for run in result.runs for leak in run.leakage))
 
 
 def gains(result: Result) -> Figure:
-    """Each gain with its interval, beside its ceiling and any proved bound."""
+    """Draw each gain with its interval, beside its ceiling and any proved bound."""
     rules, runs = _rules(result), result.runs
     figure = Figure(figsize=(_WIDTH, 1.3 + len(rules) * (0.2 + 0.2 * len(runs))))
     axes = figure.subplots()
@@ -65,13 +76,10 @@ def _on_scale(result: Result) -> float:
 
 
 def growth(result: Result) -> Figure:
-    """Each secret's whole-run AUC against the rounds that the attacker has seen."""
+    """Draw each secret's whole-run AUC against the rounds that the attacker has seen."""
     rules = list(dict.fromkeys(leak.property for run in result.runs for leak in run.whole_run))
-    columns = min(len(rules), _ROC_COLUMNS)
-    rows, legend_rows = (
-        math.ceil(len(rules) / columns),
-        math.ceil((len(result.runs) + 1) / _across(result)),
-    )
+    rows, columns = _panels(len(rules))
+    legend_rows = math.ceil((len(result.runs) + 1) / _across(result))
     figure = Figure(figsize=(_WIDTH, 0.5 + 0.35 * legend_rows + 2.3 * rows))
     panels = {rule: figure.add_subplot(rows, columns, i + 1) for i, rule in enumerate(rules)}
     for rule, axes in panels.items():
@@ -99,9 +107,9 @@ def growth(result: Result) -> Figure:
 
 
 def roc_curves(result: Result) -> Figure:
+    """Draw each secret's ROC curve beside that of the labels alone."""
     rules = _rules(result)
-    columns = min(len(rules), _ROC_COLUMNS)
-    rows = math.ceil(len(rules) / columns)
+    rows, columns = _panels(len(rules))
     figure = Figure(figsize=(_WIDTH, 0.8 + 2.3 * rows))
     panels = {rule: figure.add_subplot(rows, columns, i + 1) for i, rule in enumerate(rules)}
     for rule, axes in panels.items():
@@ -122,6 +130,7 @@ def roc_curves(result: Result) -> Figure:
 
 
 def learning_curves(result: Result) -> Figure:
+    """Draw each run's held-out accuracy by round."""
     figure = Figure(figsize=(_WIDTH, 3.0))
     axes = figure.subplots()
     for index, run in enumerate(result.runs):
@@ -137,6 +146,7 @@ def learning_curves(result: Result) -> Figure:
 
 
 def timelines(result: Result) -> Figure:
+    """Draw the attacker's score by round, over the rounds in which a property was present."""
     found = [(run, timeline) for run in result.runs for timeline in run.timelines]
     figure = Figure(figsize=(_WIDTH, 0.8 + 2.0 * len(found)))
     panels = figure.subplots(len(found), sharex=True, squeeze=False)[:, 0]
@@ -155,9 +165,9 @@ def timelines(result: Result) -> Figure:
 
 
 def rankings(result: Result) -> Figure:
+    """Draw each client's score against its true share of a property."""
     found = [(run, ranking) for run in result.runs for ranking in run.rankings]
-    columns = min(len(found), _ROC_COLUMNS)
-    rows = math.ceil(len(found) / columns)
+    rows, columns = _panels(len(found))
     figure = Figure(figsize=(_WIDTH, 0.8 + 2.6 * rows))
     for position, (run, ranking) in enumerate(found):
         axes = figure.add_subplot(rows, columns, position + 1)
@@ -174,16 +184,78 @@ def rankings(result: Result) -> Figure:
     return figure
 
 
-def scores(entries: Sequence[Entry]) -> Figure:
-    """A benchmark's scores in one metric, each with its interval and its blind guess."""
+def _kind_of_proof(run: Compared) -> str:
+    bounded, only_an_epsilon, none = _PROOF_MARKERS
+    if run.proved:
+        return bounded
+    return only_an_epsilon if run.guarantees else none
+
+
+def frontier(result: Comparison) -> Figure:
+    """Draw each configuration's metric against its worst gain."""
+    figure = Figure(figsize=(_WIDTH, max(4.6, 1.4 + 0.24 * len(result.runs))))
+    axes = figure.subplots()
+    families = list(dict.fromkeys(run.defense.partition(":")[0] for run in result.runs))
+    points = {}
+    for number, run in enumerate(result.runs, start=1):
+        if run.worst_gain_bits is None or run.worst_gain_interval is None:
+            continue
+        x, y = points[run.defense] = run.worst_gain_bits, run.merit()
+        shade = color(families.index(run.defense.partition(":")[0]))
+        axes.plot(run.worst_gain_interval, [y, y], color=shade, alpha=0.4)
+        axes.plot([x, x], run.metric_interval or run.accuracy_interval, color=shade, alpha=0.4)
+        label = textwrap.shorten(f"{number} {printable(run.defense)}", 60, placeholder="…")
+        axes.plot(
+            x, y, _PROOF_MARKERS[_kind_of_proof(run)], color=shade, markersize=12, label=label
+        )
+        axes.text(x, y, str(number), color="white", size=7, weight="bold", ha="center", va="center")
+    best = np.reshape([points[spec] for spec in result.frontier], (-1, 2))
+    axes.step(*best.T, where="post", color="0.2", linewidth=1, zorder=1, label="frontier")
+    axes.axhline(result.runs[0].merit_of_guessing(), color="0.5", linestyle=":", label="guessing")
+    if (limit := result.study["max_gain"]) is not None:
+        axes.axvline(limit, color="0.5", linestyle="--", label="your limit")
+    for kind in dict.fromkeys(map(_kind_of_proof, result.runs)):
+        axes.plot(
+            [], [], _PROOF_MARKERS[kind], color="0.3", fillstyle="none", markersize=12, label=kind
+        )
+    axes.set(
+        xlabel="worst gain beyond the labels (bits)", ylabel=METRIC_NAMES[result.runs[0].metric]
+    )
+    figure.legend(loc="outside right upper", fontsize=8, markerscale=0.55)
+    return figure
+
+
+def representations(result: Comparison) -> Figure:
+    """Draw each configuration's representation in two dimensions, colored by a secret."""
+    pictures = [(run.defense, run.embedding) for run in result.runs if run.embedding]
+    rows, columns = _panels(len(pictures))
+    figure = Figure(figsize=(_WIDTH, 0.5 + 2.1 * rows))
+    for position, (spec, picture) in enumerate(pictures):
+        axes = figure.add_subplot(rows, columns, position + 1)
+        shades = [color(1 - code if code < 2 else code) for code in picture.secrets]
+        across, up = np.transpose(picture.points)
+        axes.scatter(across, up, s=6, c=shades, linewidths=0, rasterized=True)
+        axes.set_title(textwrap.fill(printable(spec).replace(",", ", "), 30), fontsize=9)
+        axes.set_axis_off()
+    rule = printable(pictures[0][1].property)
+    binary = max(max(picture.secrets) for _, picture in pictures) < 2
+    figure.supxlabel(
+        f"{rule}: orange is yes, blue is no" if binary else f"colored by {rule}", size=10
+    )
+    return figure
+
+
+def scores(labeled: Sequence[tuple[str, Entry]]) -> Figure:
+    """Draw a benchmark's scores in one metric, each with its interval and its blind guess."""
+    names, entries = zip(*labeled, strict=True)
     figure = Figure(figsize=(_WIDTH, 1.0 + 0.4 * len(entries)))
     axes, rows = figure.subplots(), range(len(entries))
     ours, blind = np.array([(x.score, x.baseline) for x in entries], dtype=float).T
     axes.plot(ours, rows, "o", color=color(0), label="attack")
     axes.plot(blind, rows, "x", color=color(1), label="blind guess")
     for row, entry in enumerate(entries):
-        axes.plot(entry.interval or (), [row, row] * bool(entry.interval), color=color(0))
-    names = (f"{x.attack}, {x.defense} {x.about or ''}\n{setting(x)}" for x in entries)
+        if entry.interval:
+            axes.plot(entry.interval, [row, row], color=color(0))
     axes.set_yticks(rows, list(map(printable_lines, names)), fontsize=8)
     axes.set(xlabel=entries[0].metric, ylim=(len(entries) - 0.5, -0.5))
     figure.legend(loc="outside lower center", ncols=2)

@@ -1,29 +1,35 @@
-"""A comparison's tables and sentences, for the terminal and the page alike."""
+"""The report of `fedlpl compare`: which defense, at what cost."""
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from fedlpl.metrics.gate import gate, is_proved
 from fedlpl.metrics.risks import beats_guessing
-from fedlpl.report.answers import ATTACKERS
-from fedlpl.report.findings import doubts, few_clients, limits_in_words
-from fedlpl.report.proofs import membership_in_words, spares_the_server
-from fedlpl.report.tables import METRIC_NAMES, Column, amount, in_metric, signed, undefended
-from fedlpl.results.simulation import Compared, Comparison, Leakage, Result, Run
-
-_Limits = tuple[float | None, float | None]  # on one message, and on the whole run
-
-_COLUMNS = (
-    Column("#"),
-    Column("defense", numeric=False, wraps=True),
-    Column("whole\nrun"),
-    Column("one\nmessage"),
-    Column("95% interval"),
-    Column("naive\ngain"),
-    Column("leaks"),
-    Column("proof", numeric=False, wraps=True),
+from fedlpl.report import charts, findings, screen, sections
+from fedlpl.report.blocks import (
+    Chart,
+    Column,
+    Heading,
+    Legend,
+    Paragraph,
+    ReportBlock,
+    ReportTable,
+    note,
+    on_the_page,
+    text_column,
 )
-LEGEND = (
+from fedlpl.report.proofs import (
+    held_to_limits,
+    is_limit_proved,
+    membership_in_words,
+    spares_the_server,
+)
+from fedlpl.report.tables import undefended
+from fedlpl.report.words import ATTACKERS, METRIC_NAMES, amount, gain_limits, in_metric, signed
+from fedlpl.results.simulation import Compared, Comparison, Leakage
+
+_LEGEND = (
     (
         "*",
         "on the frontier: no other configuration has a better model and less gain from one message",
@@ -36,27 +42,85 @@ LEGEND = (
 )
 
 
-def columns(result: Comparison) -> list[Column]:
-    metric = METRIC_NAMES[result.runs[0].metric].replace(" ", "\n")
-    return [*_COLUMNS[:2], Column(metric), *_COLUMNS[2:]]
+def blocks(result: Comparison) -> list[ReportBlock]:
+    """Return the report."""
+    title, first_screen = "Which defense, at what cost", screen.of_simulation(result)
+    report = sections.detailed_report(
+        result, title, first_screen, sentences(result), _evidence(result)
+    )
+    work = f"{result.cells_computed} runs were computed, and {result.cells_reused} reused."
+    return [*report, Paragraph(work, only="terminal")]
 
 
-def rows(result: Comparison) -> list[list[str]]:
-    return [_row(result, number, run) for number, run in enumerate(result.runs, start=1)]
+def _evidence(result: Comparison) -> Iterator[ReportBlock]:
+    yield from sections.whole_run(result, charted=result)
+    yield from _frontier(result)
+    if moles := whack_a_mole(result):
+        yield Heading("Whack-a-mole: what moved when one attribute was hidden")
+        yield moles
+        yield note(
+            'Bits, against the undefended run. "Rose" marks an interval wholly above the '
+            "undefended one."
+        )
+    if any(run.embedding for run in result.runs):
+        if result.study["share"] == "activations":
+            drawn = "the activations that the server gets"
+        else:
+            drawn = "the trained model's hidden layer, which is not itself sent"
+        yield Heading("The representation", only="page")
+        yield Chart(
+            "representations",
+            partial(charts.representations, result),
+            "A t-SNE picture of each configuration's representation, colored by a secret",
+            f"t-SNE of {drawn}. Separate colors show a leak; mixed ones do not show privacy.",
+        )
+    every_secret = sections.leakage(result, charted=result)
+    if any(run.own_attack for run in result.runs):  # the frontier has only our attacker's gains
+        yield from every_secret
+    else:
+        yield from on_the_page(every_secret)
+    yield from on_the_page([*sections.guarantees(result), *sections.metrics(result)])
+
+
+def _frontier(result: Comparison) -> Iterator[ReportBlock]:
+    metric = METRIC_NAMES[result.runs[0].metric]
+    yield Heading(f"The model's {metric} against the worst gain of one message")
+    if any(run.leakage for run in result.runs):
+        yield Chart(
+            "frontier",
+            partial(charts.frontier, result),
+            f"Each configuration's {metric} against its worst gain, as in the table below",
+            "Up and to the left is better. Bars are 95% intervals. The model is scored after "
+            "training with nothing staged.",
+        )
+    columns = (
+        Column("#"),
+        text_column("defense"),
+        Column(metric.replace(" ", "\n")),
+        Column("whole\nrun"),
+        Column("one\nmessage"),
+        Column("95% interval"),
+        Column("naive\ngain"),
+        Column("leaks"),
+        text_column("proof"),
+    )
+    rows = (_row(result, number, run) for number, run in enumerate(result.runs, start=1))
+    yield ReportTable.of(columns, rows)
+    yield Legend(_LEGEND)
 
 
 def _row(result: Comparison, number: int, run: Compared) -> list[str]:
-    naive = max((score.gain_bits for score in run.naive), default=None)
+    verdicts = [leak.verdict for leak in run.leakage]
+    unsure = "?" if "inconclusive" in verdicts else ""
     return [
-        f"{'*' * (run.defense in result.frontier)}{number}",
+        f"*{number}" if run.defense in result.frontier else f"{number}",
         run.defense,
         f"{run.merit():z.3f}",
-        signed(max(x.gain_bits for x in run.whole_run)) if run.whole_run else "-",
+        signed(max(leak.gain_bits for leak in run.whole_run)) if run.whole_run else "-",
         "-" if run.worst_gain_bits is None else signed(run.worst_gain_bits),
         " to ".join(map(signed, run.worst_gain_interval or ())) or "-",
-        "-" if naive is None else signed(naive),
-        f"{sum(leak.verdict == 'leaks' for leak in run.leakage)} of {len(run.leakage)}"
-        + "?" * any(leak.verdict == "inconclusive" for leak in run.leakage),
+        signed(max(score.gain_bits for score in run.naive)) if run.naive else "-",
+        f"{verdicts.count('leaks')} of {len(verdicts)}{unsure}",
         _proof(run),
     ]
 
@@ -82,33 +146,36 @@ def hidden_by(run: Compared) -> set[str]:
     return hidden
 
 
-def whack_a_mole(result: Comparison) -> tuple[list[Column], list[list[str]]] | None:
-    """For each censoring run, how every secret's gain moved from the undefended run's."""
+def whack_a_mole(result: Comparison) -> ReportTable | None:
+    """Tabulate how every secret's gain moved from the undefended run's, under each censoring."""
     plain = undefended(result)
     censoring = [run for run in result.runs if hidden_by(run)]
     if plain is None or not plain.leakage or not censoring:
         return None
-    columns = [Column("change in gain", numeric=False, wraps=True)]
-    columns += [Column(leak.property, wraps=True) for leak in plain.leakage]
-    return columns, [[run.defense, *(_shift(run, x) for x in plain.leakage)] for run in censoring]
+    columns = [text_column("change in gain"), *(Column(x.about, wraps=True) for x in plain.leakage)]
+    rows = ([run.defense, *(_shift(run, leak) for leak in plain.leakage)] for run in censoring)
+    return ReportTable.of(columns, rows)
 
 
 def _shift(run: Compared, before: Leakage) -> str:
-    after = next((leak for leak in run.leakage if leak.property == before.property), None)
+    after = next((leak for leak in run.leakage if leak.about == before.about), None)
     if after is None:
         return "-"
-    marks = ["hidden"] * (before.attribute in hidden_by(run))
-    marks += ["rose"] * (after.gain_interval[0] > before.gain_interval[1])
+    marks = []
+    if before.attribute in hidden_by(run):
+        marks.append("hidden")
+    if after.gain_interval[0] > before.gain_interval[1]:
+        marks.append("rose")
     return " ".join([*marks, signed(after.gain_bits - before.gain_bits)])
 
 
-def findings(result: Comparison) -> list[str]:
-    failed = {failure.defense: failure for failure in reversed(result.failures)}
+def sentences(result: Comparison) -> list[str]:
+    """Return the advice, and then all that qualifies it."""
     return [
         " ".join(_advice(result)),
-        *(f"{f.defense} failed on seed {f.seed}: {f.cause}." for f in reversed(failed.values())),
-        *few_clients(result),
-        *doubts(result),
+        *findings.failures(result),
+        *findings.few_clients(result),
+        *findings.doubts(result),
         *_unprotected(result),
         " ".join(_proofs(result)),
     ]
@@ -147,44 +214,47 @@ def _bound_says_something(leak: Leakage) -> bool:
 def _advice(result: Comparison) -> Iterator[str]:
     limits = result.study["max_gain"], result.study.get("max_run_gain")
     if limits == (None, None):
-        if leaking := [
-            run.defense for run in result.runs if any(x.verdict == "leaks" for x in run.whole_run)
-        ]:
-            which = (
-                "every configuration" if len(leaking) == len(result.runs) else "; ".join(leaking)
-            )
-            yield f"Over the whole run, a secret leaks under {which}."
-        if result.frontier:
-            order = "; ".join(result.frontier)
-            yield f"For one message, from least gain to the best model, the frontier is {order}."
-        yield "Add --max-run-gain BITS for a recommendation, or --max-gain BITS for one message."
+        yield from _without_a_limit(result)
         return
-    within = limits_in_words(*limits)
-    for each in result.confirmations:
-        if not each.gate.passed:
-            yield f"{each.defense} was within {within} at first, but not on fresh seeds."
-    chosen = next((run for run in result.runs if run.defense == result.recommended), None)
-    if chosen is None:
-        yield f"No configuration is shown to keep every gain within {within}."
-        if not result.confirmations:
-            nearest = min(result.runs, key=lambda run: _excess(run, limits))
-            yield f"The nearest fails because {'; '.join(gate([nearest], *limits).reasons)}."
+    within = gain_limits(*limits)
+    for confirmation in result.confirmations:
+        if not confirmation.gate.passed:
+            yield f"{confirmation.defense} was within {within} at first, but not on fresh seeds."
+    if chosen := next((run for run in result.runs if run.defense == result.recommended), None):
+        yield from _recommendation(result, chosen, within)
         return
-    name = "no defense at all (none)" if chosen is (plain := undefended(result)) else chosen.defense
+    yield f"No configuration is shown to keep every gain within {within}."
+    if not result.confirmations:
+        nearest = min(result.runs, key=partial(_excess_over_limits, result))
+        yield f"The nearest fails because {'; '.join(gate([nearest], *limits).reasons)}."
+
+
+def _without_a_limit(result: Comparison) -> Iterator[str]:
+    leaking = [x.defense for x in result.runs if any(y.verdict == "leaks" for y in x.whole_run)]
+    if leaking:
+        which = "every configuration" if len(leaking) == len(result.runs) else "; ".join(leaking)
+        yield f"Over the whole run, a secret leaks under {which}."
+    if result.frontier:
+        order = "; ".join(result.frontier)
+        yield f"For one message, from least gain to the best model, the frontier is {order}."
+    yield "Add --max-run-gain BITS for a recommendation, or --max-gain BITS for one message."
+
+
+def _recommendation(result: Comparison, chosen: Compared, within: str) -> Iterator[str]:
+    plain = undefended(result)
+    name = "no defense at all (none)" if chosen is plain else chosen.defense
+    against = f", against {in_metric(plain, plain.merit())} undefended" if plain else ""
     yield (
         f"Recommended against {ATTACKERS[result.attacker()]}: {name}, the best configuration that "
         f"keeps every gain within {within}, confirmed on fresh seeds. Its "
-        f"{METRIC_NAMES[chosen.metric]} is {in_metric(chosen, chosen.merit())}"
-        + (f", against {in_metric(plain, plain.merit())} undefended." if plain else ".")
+        f"{METRIC_NAMES[chosen.metric]} is {in_metric(chosen, chosen.merit())}{against}."
     )
     if reasons := result.confirmations[-1].gate.reasons:
         yield f"Note that {'; '.join(reasons)}."
-    blind, lowest = (
-        chosen.merit_of_guessing(),
-        (chosen.metric_interval or chosen.accuracy_interval)[0],
-    )
-    if lowest <= blind or not beats_guessing(chosen, result.data.held_out_rows):
-        yield f"That is not clearly better than guessing, at {in_metric(chosen, blind)}."
+    guessing = chosen.merit_of_guessing()
+    lowest, _ = chosen.metric_interval or chosen.accuracy_interval
+    if lowest <= guessing or not beats_guessing(chosen, result.data.held_out_rows):
+        yield f"That is not clearly better than guessing, at {in_metric(chosen, guessing)}."
     yield from membership_in_words(chosen, result.attacker())
     if not is_limit_proved(result, chosen):
         yield "That limit is measured, not proved."
@@ -192,17 +262,6 @@ def _advice(result: Comparison) -> Iterator[str]:
         yield "It does not bind the server, which sees each message first."
 
 
-def is_limit_proved(result: Result, run: Run) -> bool:
-    limits = result.study["max_gain"], result.study.get("max_run_gain")
-    return all(is_proved(leak, limit) for leak, limit in _held(run, limits))
-
-
-def _held(run: Run, limits: _Limits) -> list[tuple[Leakage, float]]:
-    """Return each score with the limit that it is held to."""
-    both: list[Sequence[Leakage]] = [run.leakage, run.whole_run]
-    pairs = zip(both, limits, strict=True)
-    return [(leak, limit) for leaks, limit in pairs if limit is not None for leak in leaks]
-
-
-def _excess(run: Compared, limits: _Limits) -> float:
-    return max((x.highest_gain() - limit for x, limit in _held(run, limits)), default=math.inf)
+def _excess_over_limits(result: Comparison, run: Compared) -> float:
+    excesses = (leak.highest_gain() - limit for leak, limit in held_to_limits(result, run))
+    return max(excesses, default=math.inf)

@@ -1,29 +1,16 @@
-"""Any result: in the terminal, in its folder, in a notebook, or as figures."""
+"""Any result's report: in the terminal, in its folder, in a notebook, or as figures."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.parts import OutputSettings
-from fedlpl.report import (
-    app,
-    assessment,
-    assessment_views,
-    bench_views,
-    comparison_views,
-    export,
-    html,
-    screens,
-    terminal,
-)
-from fedlpl.report.earlier import without_old_claims
+from fedlpl.report import app, assessment, benchmark, comparison, export, html, simulation, terminal
+from fedlpl.report.blocks import Chart, FirstScreen, ReportBlock
 from fedlpl.report.figure import image, styled
-from fedlpl.report.paths import without_paths
-from fedlpl.report.screen import Screen
+from fedlpl.report.omissions import without_old_claims, without_paths
 from fedlpl.results.assessment import Assessment
 from fedlpl.results.base import RESULT
 from fedlpl.results.benchmark import Benchmark
@@ -31,11 +18,45 @@ from fedlpl.results.simulation import Comparison, Result
 from fedlpl.storage import output
 
 
-class _Views(NamedTuple):
-    render: Callable[[Any], str]
-    show: Callable[[Any], None]
-    figures: Callable[[Any], dict[str, Figure]]
-    screen: Callable[[Any], Screen] = screens.of_simulation
+def blocks(result: Result | Benchmark) -> list[ReportBlock]:
+    """Return the result's report, as blocks that the terminal and the page both draw."""
+    result = without_old_claims(result)
+    if isinstance(result, Benchmark):
+        return benchmark.blocks(result)
+    if isinstance(result, Assessment):
+        return assessment.blocks(result)
+    if isinstance(result, Comparison):
+        return comparison.blocks(result)
+    return app.blocks(result) if result.attack else simulation.blocks(result)
+
+
+def show(result: Result | Benchmark) -> None:
+    """Print the report. Paths stay as typed, since the terminal is not passed around."""
+    terminal.show(blocks(result))
+
+
+def page(result: Result | Benchmark) -> str:
+    """Return the report as a self-contained page."""
+    return html.page(blocks(without_paths(result)))
+
+
+def in_a_notebook(result: Result | Benchmark) -> str:
+    """Return the report's first screen as HTML."""
+    report = blocks(without_paths(result))
+    return html.fragment([block for block in report if isinstance(block, FirstScreen)])
+
+
+def figures(result: Result | Benchmark) -> dict[str, Figure]:
+    """Draw the report's figures, by name."""
+    result = without_paths(result)
+    with styled():
+        if isinstance(result, Benchmark):
+            drawn = benchmark.figures(result)
+        else:
+            drawn = {x.name: x.draw() for x in blocks(result) if isinstance(x, Chart)}
+    for figure in drawn.values():  # without pyplot, a notebook does not know how to show one
+        vars(figure)["_repr_png_"] = partial(image, figure, "png")
+    return drawn
 
 
 def save(result: Result | Benchmark, folder: Path, force: bool) -> Path:
@@ -53,40 +74,5 @@ def save_as_asked(result: Result | Benchmark, settings: OutputSettings | AttackS
     return output.save(folder, settings.force, _files(result), private, reading=reading)
 
 
-def show(result: Result | Benchmark) -> None:
-    _views(result).show(result)
-
-
-def figures(result: Result | Benchmark) -> dict[str, Figure]:
-    with styled():
-        drawn = _views(result).figures(result)
-    for figure in drawn.values():  # without pyplot, a notebook does not know how to show one
-        vars(figure)["_repr_png_"] = partial(image, figure, "png")
-    return drawn
-
-
-def in_a_notebook(result: Result | Benchmark) -> str:
-    return html.page("notebook.html", screen=_views(result).screen(_drawn(result)))
-
-
-def _drawn(result: Result | Benchmark) -> Result | Benchmark:
-    return without_paths(without_old_claims(result))
-
-
 def _files(result: Result | Benchmark) -> dict[str, str]:
-    return {RESULT: result.to_json(), output.REPORT: _views(result).render(_drawn(result))}
-
-
-def _views(result: Result | Benchmark) -> _Views:
-    if isinstance(result, Benchmark):
-        return _Views(
-            bench_views.render, bench_views.show, bench_views.figures, screens.of_benchmark
-        )
-    if isinstance(result, Assessment):
-        views = assessment_views
-        return _Views(views.render, views.show, views.figures, assessment.screen)
-    if isinstance(result, Comparison):
-        return _Views(comparison_views.render, comparison_views.show, comparison_views.figures)
-    if result.attack:
-        return _Views(app.render, app.show, app.figures)
-    return _Views(html.render, terminal.show, html.figures)
+    return {RESULT: result.to_json(), output.REPORT: page(result)}

@@ -3,9 +3,8 @@
 import base64
 import io
 import warnings
-from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -25,10 +24,9 @@ _STYLE = {
 # Without a date, the same figure gives the same bytes.
 _UNDATED = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
 
-T = TypeVar("T")
-
 
 def color(index: int) -> str:
+    """Return the color of the line or mark with this number."""
     return COLORS[index % len(COLORS)]
 
 
@@ -38,7 +36,7 @@ def styled() -> AbstractContextManager[None]:
 
 
 def data_uri(figure: Figure) -> str:
-    """The figure as an `<img>` source, so that a page needs no other file."""
+    """Return the figure as an `<img>` source, so that a page needs no other file."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         drawing = image(figure, "svg")
@@ -47,11 +45,6 @@ def data_uri(figure: Figure) -> str:
             with matplotlib.rc_context({"svg.fonttype": "none"}):
                 drawing = image(figure, "svg")
     return "data:image/svg+xml;base64," + base64.b64encode(drawing).decode()
-
-
-def data_uris(draw: Callable[[T], Mapping[str, Figure]], result: T) -> dict[str, str]:
-    with styled():
-        return {name: data_uri(figure) for name, figure in draw(result).items()}
 
 
 def image(figure: Figure, image_format: str, **options: Any) -> bytes:

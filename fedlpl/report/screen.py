@@ -1,16 +1,36 @@
 """The first screen of every report: risks against defenses, their cost, and plain sentences."""
 
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping, Sequence
 
-from fedlpl.report.answers import ATTACKERS, coin_at_most, name_of
-from fedlpl.report.proofs import is_answered, spares_the_server
-from fedlpl.report.tables import METRIC_NAMES, Column, in_metric
-from fedlpl.results.guarantees import Attacker, PrivacyQuestion
-from fedlpl.results.simulation import Result, Run
+from fedlpl.common.words import listed
+from fedlpl.config.study import MAX_MEMBERSHIP, MAX_RUN_GAIN
+from fedlpl.metrics import risks
+from fedlpl.report.blocks import FirstScreen, Legend, ReportTable, Term, text_column
+from fedlpl.report.findings import leak_in_words
+from fedlpl.report.proofs import (
+    bound_in_words,
+    is_limit_proved,
+    is_staged,
+    noise_in_words,
+)
+from fedlpl.report.words import (
+    ATTACKERS,
+    METRIC_NAMES,
+    QUESTIONS,
+    capitalized,
+    coin_at_most,
+    in_metric,
+    name_of,
+)
+from fedlpl.results.assessment import RISKS, Risk, RiskName
+from fedlpl.results.simulation import Comparison, Leakage, Result, Run
+
+Statuses = Mapping[str, Sequence[str]]  # for each question, its status under each defense
 
 NOT_ASKED = "not asked"
-_MARKED = {
+MAX_NAMED = 4
+_MAX_ACROSS = 4
+_MARKS = {
     "leaks": ("✗ leaks to {}", "our attack learned it"),
     "bounded": (
         "✓ bounded by proof for {}",
@@ -24,58 +44,118 @@ _MARKED = {
     "inconclusive": ("? inconclusive", "we could not test it well enough to say"),
     NOT_ASKED: ("– not asked", "it was not tested here; fedlpl assess asks it"),
 }
-EPSILON = "epsilon", "how much one defense lets through: smaller is safer, and costs more"
 _METRICS = {
     "balanced-accuracy": "the share of right answers, with each class counted alike",
     "auroc": "how often the model ranks a true case above a false one; 1 is always",
     "f1": "how well the model finds each class without false alarms; 1 is best",
     "r2": "the share of the target's spread that the model explains; 1 is all",
 }
-_MAX_ACROSS = 4
 
 
-@dataclass(frozen=True)
-class Screen:
-    """`statuses` has one for each defense, by question. The `answers` are about the first."""
-
-    lead: str
-    defenses: Sequence[str]
-    statuses: Mapping[str, Sequence[str]]
-    cost: tuple[str, Sequence[str]] | None
-    answers: Sequence[str]
-    advice: str
-    limits: str
-    chosen: str | None = None
-    terms: Sequence[tuple[str, str]] = ()
-    attacker: Attacker = "server"
-
-    def grid(self) -> tuple[list[Column], list[list[str]]]:
-        """Tabulate it, with the defenses across the top unless they are many."""
-        names = (name_of(x) + " (recommended)" * (x == self.chosen) for x in self.defenses)
-        lines = [[f"Can {ATTACKERS[self.attacker]} learn…", *names]]
-        lines += [[asked, *map(self._mark, own)] for asked, own in self.statuses.items()]
-        lines += [[self.cost[0], *self.cost[1]]] if self.cost else []
-        if len(self.defenses) > _MAX_ACROSS:
-            lines = [list(line) for line in zip(*lines, strict=True)]
-        return [Column(title, numeric=False, wraps=True) for title in lines[0]], lines[1:]
-
-    def whom(self, cell: str) -> str:
-        """Return the end of a cell that names the attacker. A phone leaves that to the title."""
-        ends = (f" {word} {ATTACKERS[self.attacker]}" for word in ("to", "for"))
-        return next((end for end in ends if cell.endswith(end)), "")
-
-    def about(self) -> str:
-        return f"With {name_of(self.defenses[0])}:"
-
-    def legend(self) -> list[tuple[str, str]]:
-        shown = {status for own in self.statuses.values() for status in own}
-        return [*((self._mark(x), _MARKED[x][1]) for x in _MARKED if x in shown), *self.terms]
-
-    def _mark(self, status: str) -> str:
-        return _MARKED[status][0].format(ATTACKERS[self.attacker])
+def grid(
+    who: str,
+    defenses: Sequence[str],
+    statuses: Statuses,
+    cost: Sequence[str] = (),
+    chosen: str | None = None,
+) -> ReportTable:
+    """Tabulate the statuses and a row of costs, with the defenses on top unless they are many."""
+    names = [f"{name_of(x)} (recommended)" if x == chosen else name_of(x) for x in defenses]
+    lines: list[Sequence[str]] = [[f"Can {who} learn…", *names]]
+    for question, row in statuses.items():
+        lines.append([question, *(_MARKS[status][0].format(who) for status in row)])
+    if cost:
+        lines.append(cost)
+    if len(defenses) > _MAX_ACROSS:
+        lines = list(zip(*lines, strict=True))
+    return ReportTable.of([text_column(title) for title in lines[0]], lines[1:])
 
 
-def lead(result: Result) -> str:
+def legend(
+    who: str, defenses: Sequence[str], statuses: Statuses, further: Sequence[Term] = ()
+) -> Legend:
+    """Explain the grid's marks, the `further` terms, and epsilon if a defense has one."""
+    shown = {status for row in statuses.values() for status in row}
+    terms = [(mark.format(who), meaning) for x, (mark, meaning) in _MARKS.items() if x in shown]
+    terms += further
+    if any("epsilon" in spec for spec in defenses):
+        terms.append(
+            ("epsilon", "how much one defense lets through: smaller is safer, and costs more")
+        )
+    return Legend(terms)
+
+
+def limits_in_words(bits: float, membership: float) -> str:
+    """Say how much a proof may let through, for a risk to count as bounded."""
+    return (
+        f"The limits: a yes-or-no guess about a site or a label may rise from 50% to "
+        f"{coin_at_most(bits)} right (--max-run-gain {bits:g}). A test for who took "
+        f"part, or a guess at their record, may rise from 1% to {100 * membership:g}%."
+    )
+
+
+def where_it_leaks(who: str, defenses: Sequence[str], statuses: Statuses) -> Iterator[str]:
+    """Say under which defenses something leaks, if there are several."""
+    if len(defenses) == 1:
+        return
+    leaking = [
+        name_of(spec)
+        for at, spec in enumerate(defenses)
+        if any(row[at] == "leaks" for row in statuses.values())
+    ]
+    if len(leaking) == len(defenses):
+        yield f"Something leaks to {who} under every configuration that was tried."
+    elif leaking:
+        yield f"Something leaks to {who} with {listed(leaking, MAX_NAMED)}."
+
+
+def answer(run: Run, risk: Risk, who: str) -> str:
+    """Say what was found of one risk under one defense, in one plain sentence."""
+    question = QUESTIONS[risk.risk]
+    if risk.status == "bounded":
+        return bound_in_words(risk, who)
+    if risk.status == "inconclusive":
+        return f"{question} could not be judged: {risk.reason}."
+    if risk.status == "not shown":
+        return (
+            f"Our attack as {who} did not learn {question.lower()}, and no proof within your limit "
+            "rules that out."
+        )
+    if risk.risk == "make-up":
+        return leak_in_words(risks.lasting(run) or run.leakage, who)
+    if not risk.scores:
+        return f"{capitalized(who)} knows {question.lower()}: {risk.reason}."
+    return leak_in_words(risk.scores, who)
+
+
+def of_runs(
+    result: Result,
+    statuses: Statuses,
+    *,
+    answers: Sequence[str],
+    advice: Sequence[str],
+    limits: str,
+    useful: Container[str],
+    chosen: str | None,
+) -> FirstScreen:
+    """Return the screen of a result that trained a model. The `answers` are about its first run.
+
+    `useful` are the defenses whose model clearly beats guessing.
+    """
+    who, defenses = ATTACKERS[result.attacker()], [run.defense for run in result.runs]
+    return FirstScreen(
+        lead=_lead(result),
+        grid=grid(who, defenses, statuses, _cost(result, useful), chosen),
+        who=who,
+        about=f"With {name_of(defenses[0])}:",
+        answers=answers,
+        advice=" ".join(advice),
+        legend=legend(who, defenses, statuses, _terms(result.runs)),
+        limits=limits,
+    )
+
+
+def _lead(result: Result) -> str:
     study, seen = result.study, "The server keeps them all."
     if result.attacker() == "participant":
         seen = (
@@ -93,56 +173,127 @@ def lead(result: Result) -> str:
     )
 
 
-def cost(result: Result, useful: Container[str]) -> tuple[str, list[str]] | None:
+def _cost(result: Result, useful: Container[str]) -> list[str]:
+    """Return the grid's row of how good each model is. A part of an app's model has no score."""
     if result.attack and not result.attack.whole_model:
-        return None
+        return []
     first = result.runs[0]
     guessing = in_metric(first, first.merit_of_guessing())
-    return f"The model's {METRIC_NAMES[first.metric]} (guessing: {guessing})", [
-        in_metric(x, x.merit()) + _against_guessing(x) * (x.defense not in useful)
-        for x in result.runs
-    ]
+    row = [f"The model's {METRIC_NAMES[first.metric]} (guessing: {guessing})"]
+    for run in result.runs:
+        score = in_metric(run, run.merit())
+        if run.defense in useful:
+            row.append(score)
+        elif run.lead() < 0:
+            row.append(f"{score} (worse than guessing)")
+        else:
+            row.append(f"{score} (not clearly above guessing)")
+    return row
 
 
-def _against_guessing(run: Run) -> str:
-    worse = run.merit() < run.merit_of_guessing()
-    return " (worse than guessing)" if worse else " (not clearly above guessing)"
-
-
-def terms(runs: Sequence[Run]) -> list[tuple[str, str]]:
+def _terms(runs: Sequence[Run]) -> list[Term]:
     """Give a plain reading of the defenses with a proof, and of the metric."""
-    found = {_term_for(x): words for x in runs if (words := _kind_of(x))}
-    found |= [EPSILON] * any("epsilon" in run.defense for run in runs)
-    metric = runs[0].metric
-    return [
-        *found.items(),
-        *([(METRIC_NAMES[metric], _METRICS[metric])] if metric in _METRICS else []),
-    ]
+    terms = {}
+    for run in runs:
+        if meaning := noise_in_words(run):
+            by_person = run.guarantees[0].unit == "person"
+            terms[run.defense if by_person else run.defense.partition(":")[0]] = meaning
+    if (metric := runs[0].metric) in _METRICS:
+        terms[METRIC_NAMES[metric]] = _METRICS[metric]
+    return list(terms.items())
 
 
-def _term_for(run: Run) -> str:
-    by_person = any(x.unit == "person" for x in run.guarantees[:1])
-    return run.defense if by_person else run.defense.partition(":")[0]
-
-
-def _kind_of(run: Run) -> str | None:
-    if spares_the_server(run):
-        return "the server adds noise after it has seen every message, so nothing binds the server"
-    binding = [
-        x for x in run.guarantees if x.answers(PrivacyQuestion("record", "server", x.covers))
-    ]
-    if not binding:
-        return None
-    if not is_answered(run, PrivacyQuestion("client")):
-        return f"each site adds noise that is sized to hide any one {binding[0].unit}"
-    if any(x.unit == "client" for x in binding):
-        return "each client adds noise, and the server sees only their sum, which hides a client"
-    return "each site adds noise to its whole message"
-
-
-def limits_in_words(bits: float, membership: float) -> str:
-    return (
-        f"The limits: a yes-or-no guess about a site or a label may rise from 50% to "
-        f"{coin_at_most(bits)} right (--max-run-gain {bits:g}). A test for who took "
-        f"part, or a guess at their record, may rise from 1% to {100 * membership:g}%."
+def of_simulation(result: Result) -> FirstScreen:
+    """Return the screen of a result that asked only some of an assessment's questions."""
+    run_limit = result.study.get("max_run_gain") or MAX_RUN_GAIN
+    message_limit = result.study.get("max_gain") or run_limit
+    who = ATTACKERS[result.attacker()]
+    runs = [_with_own_leaks(run) for run in result.runs]
+    asked = [_risks_asked(run, run_limit) for run in runs]
+    statuses = {}
+    answers = [answer(runs[0], risk, who) for risk in asked[0].values()]
+    if any(_single_messages(run) for run in runs):
+        single = [
+            risks.of_secrets(run.defense, [*_single_messages(run), *run.unscored], message_limit)
+            for run in runs
+        ]
+        statuses[QUESTIONS["secret"]] = [str(risk.status) for risk in single]
+        after_make_up = 1 if "make-up" in asked[0] else 0
+        answers.insert(after_make_up, _single_answer(runs[0], single[0], who))
+    for name in RISKS:
+        statuses[QUESTIONS[name]] = [x[name].status if name in x else NOT_ASKED for x in asked]
+    if any(is_staged(run) and run.membership_bound for run in runs):
+        answers.append("A bound on a person is for ordinary training, not for staged batches.")
+    if unasked := "; ".join(QUESTIONS[name].lower() for name in RISKS if name not in asked[0]):
+        answers.append(f"Not asked here: {unasked}. fedlpl assess asks all four questions.")
+    chosen = result.recommended if isinstance(result, Comparison) else None
+    advice = [*where_it_leaks(who, [run.defense for run in runs], statuses)]
+    advice += _choice(result, chosen, who)
+    advice += [f"The run under {failure.defense} failed." for failure in result.failures]
+    limits = limits_in_words(run_limit, MAX_MEMBERSHIP)
+    if message_limit != run_limit:
+        limits += f" From one message, a guess may rise to {coin_at_most(message_limit)}."
+    useful = [run.defense for run in runs if risks.beats_guessing(run, result.data.held_out_rows)]
+    return of_runs(
+        result,
+        statuses,
+        answers=answers,
+        advice=advice,
+        limits=limits,
+        useful=useful,
+        chosen=chosen,
     )
+
+
+def _with_own_leaks(run: Run) -> Run:
+    """Return the run with what the user's own attacker learned as a leak like any other."""
+    if not (own := run.own_attack):
+        return run
+    leakage = [*run.leakage, *(leak for leak in own.leakage if leak.verdict == "leaks")]
+    whole_run = [*run.whole_run, *(leak for leak in own.whole_run if leak.verdict == "leaks")]
+    return run.model_copy(update={"leakage": leakage, "whole_run": whole_run})
+
+
+def _risks_asked(run: Run, limit: float) -> dict[RiskName, Risk]:
+    """Return those of an assessment's four risks that a simulation can answer."""
+    asked: dict[RiskName, Risk] = {}
+    if risks.lasting(run) or run.whole_run_unscored:
+        asked["make-up"] = risks.make_up(run, limit)
+    for name in ("membership", "reconstruction"):
+        unplayed = risks.untested(run.defense, name, "it was not asked")
+        risk = risks.with_bound(unplayed, run.membership_bound, MAX_MEMBERSHIP)
+        if risk.status == "bounded":
+            asked[name] = risk
+    if "labels" in run.unprotected:
+        asked["labels"] = risks.with_bound(risks.in_the_clear(run.defense, "labels"), None, limit)
+    return asked
+
+
+def _single_messages(run: Run) -> list[Leakage]:
+    return [leak for leak in run.leakage if leak.risk == "secret"]
+
+
+def _single_answer(run: Run, risk: Risk, who: str) -> str:
+    if risk.status == "leaks":
+        return leak_in_words(_single_messages(run), who)
+    if risk.status == "inconclusive":
+        return f"Single messages could not be judged: {risk.reason}."
+    if risk.status == "bounded":
+        return f"It is proved that one message keeps {who} within the limit, but messages add up."
+    return f"Our attack as {who} learned no secret from one message alone, but messages add up."
+
+
+def _choice(result: Result, chosen: str | None, who: str) -> Iterator[str]:
+    if run := next((run for run in result.runs if run.defense == chosen), None):
+        covers = "the whole run" if result.study.get("max_run_gain") else "one message only"
+        yield (
+            f"The best configuration that keeps {who} within the limit that you gave is "
+            f"{name_of(run.defense)}, with {METRIC_NAMES[run.metric]} "
+            f"{in_metric(run, run.merit())}. That limit covers {covers}."
+        )
+        if not is_limit_proved(result, run):
+            yield "It is measured, not proved, so a better attack may break it."
+    elif result.gate:
+        yield f"For {who}, the limit that you gave is {'met' if result.gate.passed else 'NOT met'}."
+    else:
+        yield "We recommend no configuration here; fedlpl assess looks for one."

@@ -1,28 +1,17 @@
-"""A result's tables as plain text, for the terminal and the page alike."""
+"""The tables that more than one report shows."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 
-from fedlpl.results.guarantees import Attacker, Guarantee
+from fedlpl.report.blocks import Column, Legend, ReportTable, RowGroup, text_column
+from fedlpl.report.proofs import privacy_spent
+from fedlpl.report.words import METRIC_NAMES, signed
 from fedlpl.results.simulation import Data, Leakage, Result, Run, WholeRun
 
+_Cells = Mapping[str, str | None]  # by column; None where there is nothing to say
 
-@dataclass(frozen=True)
-class Column:
-    title: str
-    numeric: bool = True
-    wraps: bool = False
-
-
-TRAINING_COLUMNS = (
-    Column("defense", numeric=False, wraps=True),
-    Column("accuracy"),
-    Column("utility"),
-    Column("privacy spent (ε in nats)", numeric=False, wraps=True),
-)
-LEAKAGE_COLUMNS = (
-    Column("secret", numeric=False, wraps=True),
+_LEAKAGE_COLUMNS = (
+    text_column("secret"),
     Column("model", numeric=False),
     Column("AUC"),
     Column("label\nAUC"),
@@ -33,9 +22,10 @@ LEAKAGE_COLUMNS = (
     Column("Δ_Adv"),
     Column("verdict", numeric=False),
 )
-WHOLE_RUN_COLUMNS = (
-    Column("secret", numeric=False, wraps=True),
+_WHOLE_RUN_COLUMNS = (
+    text_column("secret"),
     Column("AUC"),
+    Column("computed\nAUC"),
     Column("gain"),
     Column("95% interval"),
     Column("proved\nbound"),
@@ -43,95 +33,23 @@ WHOLE_RUN_COLUMNS = (
     Column("by labels\nalone"),
     Column("verdict", numeric=False),
 )
-GROUP_COLUMNS = (
-    Column("defense", numeric=False, wraps=True),
-    Column("secret", numeric=False, wraps=True),
-    Column("guessed", numeric=False, wraps=True),
-    Column("attacker"),
-    Column("labels only"),
-)
 READING_COLUMNS = (
-    Column("column", numeric=False, wraps=True),
+    text_column("column"),
     Column("read as", numeric=False),
     Column("role", numeric=False),
-    Column("values", numeric=False, wraps=True),
+    text_column("values"),
 )
-
-LEGEND = (
-    ("AUC", "how well the attacker ranks yes above no (chance is 0.5); label AUC uses labels only"),
-    ("fundamental", "bits that the labels alone give away, which no defense can remove"),
-    ("gain", "bits that the message adds to the labels; 1 bit doubles the chance of a right guess"),
-    ("utility", "the same measure for the task; Δ_Adv is gain minus utility"),
-    ("leaks", "the gain or the excess in AUC is above 0, at 95% over all these tests together"),
-)  # fmt: skip
-WHOLE_RUN_LEGEND = (
-    ("whole run", "by all its messages, does half of a client's data have the property, or none?"),
-    ("share error", "points by which the attacker misses a real client's share of the property"),
-    ("inconclusive", "no leak was shown, but the test had no power to show one"),
-)  # fmt: skip
-
-METRIC_NAMES = {
-    "accuracy": "accuracy",
-    "balanced-accuracy": "balanced accuracy",
-    "auroc": "AUROC",
-    "f1": "F1",
-    "r2": "R²",
-}
+_GROWTH_POINTS = 4
 _MAX_CLIENTS_LISTED = 30
 
 
-def in_metric(run: Run, value: float) -> str:
-    return f"{value:.1%}" if run.metric.endswith("accuracy") else f"{value:z.3f}"
-
-
-def metric_table(result: Result) -> tuple[list[Column], list[list[str]]]:
-    """Tabulate every metric, and the range of the chosen one over the clients."""
-    first = result.runs[0]
-    columns = [Column("defense", numeric=False, wraps=True)]
-    columns += [Column(METRIC_NAMES[name].replace(" ", "\n")) for name in first.metrics]
-    columns.append(Column(f"{METRIC_NAMES[first.metric]}\nby client"))
-
-    def row(
-        name: str, metrics: Mapping[str, float], clients: Sequence[Mapping[str, float]]
-    ) -> list[str]:
-        own = [each[first.metric] for each in clients if first.metric in each]
-        spread = f"{min(own):z.3f} to {max(own):z.3f}" if own else "-"
-        return [name, *(_cell(metrics, each) for each in first.metrics), spread]
-
-    rows = [row(run.defense, run.metrics, run.client_metrics) for run in result.runs]
-    return columns, [*rows, row("(guessing)", first.guessing_metrics, ())]
-
-
-def client_table(result: Result) -> tuple[list[Column], list[list[str]]] | None:
-    """Tabulate the chosen metric for each client, unless they are too many to read."""
-    runs, sizes = [run for run in result.runs if run.client_metrics], result.data.client_rows
-    if not runs or len(sizes) > _MAX_CLIENTS_LISTED:
-        return None
-    columns = [
-        Column("site", numeric=False, wraps=True),
-        Column("records"),
-        *(Column(x.defense, wraps=True) for x in runs),
-    ]
-    return columns, [
-        [
-            result.data.site(client),
-            f"{size:,}",
-            *(_cell(x.client_metrics[client], x.metric) for x in runs),
-        ]
-        for client, size in enumerate(sizes)
-    ]
-
-
-def _cell(metrics: Mapping[str, float], name: str) -> str:
-    return f"{metrics[name]:z.3f}" if name in metrics else "-"
-
-
 def undefended(result: Result) -> Run | None:
+    """Return the run with no defense, if there is one."""
     return next((run for run in result.runs if run.defense == "none"), None)
 
 
 def by_attacker(result: Result) -> Result:
-    """Return it with what the user's own attacker found as a further run after each."""
+    """Return the result with what the user's own attacker found as a further run after each."""
     runs = []
     for run in result.runs:
         runs.append(run)
@@ -142,120 +60,187 @@ def by_attacker(result: Result) -> Result:
     return result.model_copy(update={"runs": runs})
 
 
-def heading(result: Result) -> str:
-    study = result.study
-    shared = study["share"]
-    if shared == "activations":
-        shared = f"{study['layer']} activations ({study['setting']})"
-    return (
-        f"{result.data.name} ({result.data.rows:,} rows), task {', '.join(study['task'])}: "
-        f"{study['clients']:,} clients share {shared}, {study['rounds']:,} rounds"
+def leakage(result: Result) -> ReportTable:
+    """Tabulate what real clients' messages leak, by defense."""
+    runs = by_attacker(result).runs
+    groups = [(x.defense, _leakage_note(x), [_cells(result, y) for y in x.leakage]) for x in runs]
+    return _by_defense(_LEAKAGE_COLUMNS, groups)
+
+
+def whole_run(result: Result) -> ReportTable:
+    """Tabulate what all of a probe client's messages leak, by defense."""
+    runs = by_attacker(result).runs
+    groups = [(x.defense, "", [_cells(result, y) for y in x.whole_run]) for x in runs]
+    return _by_defense(_WHOLE_RUN_COLUMNS, groups)
+
+
+def leakage_legend(result: Result) -> Legend:
+    """Explain the columns of `leakage`."""
+    terms = {
+        "AUC": "how well the attacker ranks yes above no (chance is 0.5); label AUC uses labels "
+        "only",
+        "fundamental": "bits that the labels alone give away, which no defense can remove",
+        "gain": "bits that the message adds to the labels; 1 bit doubles the chance of a right "
+        "guess",
+        "utility": "the same measure for the task; Δ_Adv is gain minus utility",
+        "leaks": "the gain or the excess in AUC is above 0, at 95% over all these tests together",
+    }
+    if not result.attack and any(run.leakage for run in result.runs):
+        terms["model"] = "whether the attribute is one of the model's inputs, or withheld from it"
+    return Legend(list(terms.items()))
+
+
+def whole_run_legend(result: Result) -> Legend:
+    """Explain the columns that `whole_run` has for this result."""
+    columns = {column.title for column in whole_run(result).columns}
+    terms = {}
+    if not result.attack:
+        terms["whole run"] = (
+            "by all its messages, does half of a client's data have the property, or none?"
+        )
+    if "computed\nAUC" in columns:
+        terms["computed AUC"] = (
+            "what the best linear attacker would reach, worked out where Gaussian noise dominates"
+        )
+    terms["gain"] = "here 1 bit is a right guess every time, so a bound of 1.00 says nothing"
+    if "share\nerror" in columns:
+        terms["share error"] = (
+            "points by which the attacker misses a real client's share of the property"
+        )
+    terms["inconclusive"] = "no leak was shown, but the test had no power to show one"
+    return Legend(list(terms.items()))
+
+
+def _by_defense(
+    columns: Sequence[Column], groups: Sequence[tuple[str, str, list[_Cells]]]
+) -> ReportTable:
+    """Make a table of titles, notes and rows, less the columns in which no row has a cell."""
+    every_row = [row for _, _, rows in groups for row in rows]
+    kept = [column for column in columns if any(row.get(column.title) for row in every_row)]
+    return ReportTable(
+        kept,
+        [
+            RowGroup([[row.get(x.title) or "-" for x in kept] for row in rows], title, note)
+            for title, note, rows in groups
+            if rows
+        ],
     )
 
 
-def leakage_title(result: Result) -> str:
-    messages = max(leak.messages_per_trial for run in result.runs for leak in run.leakage)
-    return (
-        "What one message leaks"
-        if messages == 1
-        else f"What {messages:,} of a real client's messages leak"
-    )
+def _cells(result: Result, leak: Leakage) -> _Cells:
+    cells = {
+        "secret": leak.about if leak.values == 2 else f"{leak.about} ({leak.values} values)",
+        "AUC": f"{leak.auc:.3f}",
+        "label\nAUC": f"{leak.label_only_auc:.3f}",
+        "funda-\nmental": f"{leak.fundamental_bits:.2f}",
+        "gain": signed(leak.gain_bits),
+        "95% interval": " to ".join(map(signed, leak.gain_interval)),
+        "Δ_Adv": signed(leak.delta_adv_bits),
+        "verdict": leak.verdict,
+    }
+    if not result.attack:  # an app's inputs are its own affair, and nothing is proved of it
+        bound = leak.gain_bound_bits
+        cells["model"] = "input" if leak.model_input else "withheld"
+        cells["proved\nbound"] = "-" if bound is None else f"{bound:.2f}"
+    if isinstance(leak, WholeRun) and leak.computed_auc is not None:
+        cells["computed\nAUC"] = f"{leak.computed_auc:.3f}"
+    if isinstance(leak, WholeRun) and leak.share_error is not None:
+        error, blind_error = leak.errors()
+        cells["share\nerror"] = f"{100 * error:.1f}"
+        cells["by labels\nalone"] = f"{100 * blind_error:.1f}"
+    return cells
 
 
-def reading_rows(data: Data) -> list[list[str]]:
-    return [[column.name, column.kind, column.role, column.detail] for column in data.columns]
+def _leakage_note(run: Run) -> str:
+    notes = []
+    if run.naive:
+        notes.append(f"naive gains: {', '.join(signed(score.gain_bits) for score in run.naive)}")
+    if run.bound_covers:
+        notes.append(f"the bound holds for {run.bound_covers}")
+    return f"({'; '.join(notes)})" if notes else ""
 
 
-def bin_lines(data: Data) -> list[str]:
-    return [f"{name} is binned: {'; '.join(classes)}" for name, classes in data.bins.items()]
+def growth(result: Result) -> ReportTable:
+    """Tabulate the AUC of each run's worst secret as the rounds go by, at a few of them."""
+    rows = []
+    for run in by_attacker(result).runs:
+        if run.whole_run:
+            worst = max(run.whole_run, key=lambda x: (x.auc, sum(y.auc for y in x.by_round)))
+            step = math.ceil(len(worst.by_round) / _GROWTH_POINTS)
+            points = reversed(worst.by_round[::-step])
+            rows.append(
+                [run.defense, worst.about, "  ".join(f"{x.round:,}: {x.auc:.2f}" for x in points)]
+            )
+    return ReportTable.of([*map(text_column, ("defense", "secret", "after round"))], rows)
 
 
-def training_rows(result: Result) -> list[list[str]]:
-    return [_training_row(run, result.attacker()) for run in result.runs]
+def near_guesses(result: Result) -> ReportTable:
+    """Tabulate accuracy on the exact value, and on those that `focal` treats as similar to it."""
+    rows = []
+    for run in result.runs:
+        for leak in run.leakage:
+            if not leak.groups:
+                continue
+            scores = [("exactly", leak.attack_accuracy, leak.label_only_accuracy)]
+            scores += [(x.group, x.attack_accuracy, x.label_only_accuracy) for x in leak.groups]
+            for guessed, ours, blind in scores:
+                rows.append([run.defense, leak.about, guessed, f"{ours:.3f}", f"{blind:.3f}"])
+    names = map(text_column, ("defense", "secret", "guessed"))
+    return ReportTable.of([*names, Column("attacker"), Column("labels only")], rows)
 
 
-def _training_row(run: Run, attacker: Attacker) -> list[str]:
-    spent = [describe(guarantee) for guarantee in run.guarantees] or ["no guarantee"]
-    if run.membership_bound is not None:
-        found = at_most(run.membership_bound)
-        unstaged = ", unstaged" if any(each.staged for each in run.guarantees) else ""
-        spent.append(
-            f"membership{unstaged}: the {attacker} finds at most {found} at 1% false alarms"
-        )
-    if run.utility_bound_bits is not None:
-        spent.append(f"utility proved at most {run.utility_bound_bits:.2f} bits")
-    if run.unprotected:
-        spent.append(f"unprotected: {', '.join(run.unprotected)}")
-    return [run.defense, f"{run.accuracy:.3f}", f"{run.utility_bits:.2f}", "\n".join(spent)]
-
-
-def leakage_row(leak: Leakage) -> list[str]:
-    low, high = leak.gain_interval
-    return [
-        leak.property if leak.values == 2 else f"{leak.property} ({leak.values} values)",
-        "input" if leak.model_input else "withheld",
-        f"{leak.auc:.3f}",
-        f"{leak.label_only_auc:.3f}",
-        f"{leak.fundamental_bits:.2f}",
-        signed(leak.gain_bits),
-        f"{signed(low)} to {signed(high)}",
-        "-" if leak.gain_bound_bits is None else f"{leak.gain_bound_bits:.2f}",
-        signed(leak.delta_adv_bits),
-        leak.verdict,
+def training(result: Result) -> ReportTable:
+    """Tabulate what each defense costs, and what it proves."""
+    columns = [
+        text_column("defense"),
+        Column("accuracy"),
+        Column("utility"),
+        text_column("privacy spent (ε in nats)"),
     ]
+    rows = []
+    for run in result.runs:
+        spent = "\n".join(privacy_spent(run, result.attacker()))
+        rows.append([run.defense, f"{run.accuracy:.3f}", f"{run.utility_bits:.2f}", spent])
+    return ReportTable.of(columns, rows)
 
 
-def whole_run_row(leak: WholeRun) -> list[str]:
-    row = dict(zip((column.title for column in LEAKAGE_COLUMNS), leakage_row(leak), strict=True))
-    row["share\nerror"] = f"{100 * leak.errors()[0]:.1f}"
-    row["by labels\nalone"] = f"{100 * leak.errors()[1]:.1f}"
-    return [row[column.title] for column in WHOLE_RUN_COLUMNS]
+def metrics(result: Result) -> ReportTable:
+    """Tabulate every metric, and the range of the chosen one over the clients."""
+    first = result.runs[0]
+    columns = [text_column("defense")]
+    columns += [Column(METRIC_NAMES[name].replace(" ", "\n")) for name in first.metrics]
+    columns.append(Column(f"{METRIC_NAMES[first.metric]}\nby client"))
+
+    def row(
+        name: str, scores: Mapping[str, float], clients: Iterable[Mapping[str, float]]
+    ) -> list[str]:
+        chosen = [client[first.metric] for client in clients if first.metric in client]
+        spread = f"{min(chosen):z.3f} to {max(chosen):z.3f}" if chosen else "-"
+        return [name, *(_score(scores, metric) for metric in first.metrics), spread]
+
+    rows = [row(run.defense, run.metrics, run.client_metrics) for run in result.runs]
+    return ReportTable.of(columns, [*rows, row("(guessing)", first.guessing_metrics, ())])
 
 
-def group_rows(result: Result) -> list[list[str]]:
-    """Accuracy on the exact value, and on the values that `focal` treats as similar to it."""
-    return [
-        [run.defense, leak.property, what, f"{ours:.3f}", f"{theirs:.3f}"]
-        for run in result.runs
-        for leak in run.leakage
-        if leak.groups
-        for what, ours, theirs in (
-            ("exactly", leak.attack_accuracy, leak.label_only_accuracy),
-            *((x.group, x.attack_accuracy, x.label_only_accuracy) for x in leak.groups),
-        )
-    ]
+def client_metrics(result: Result) -> ReportTable | None:
+    """Tabulate the chosen metric for each client, unless they are too many to read."""
+    runs, sizes = [run for run in result.runs if run.client_metrics], result.data.client_rows
+    if not runs or len(sizes) > _MAX_CLIENTS_LISTED:
+        return None
+    columns = [text_column("site"), Column("records")]
+    columns += [Column(run.defense, wraps=True) for run in runs]
+    rows = []
+    for client, size in enumerate(sizes):
+        scores = (_score(run.client_metrics[client], run.metric) for run in runs)
+        rows.append([result.data.site(client), f"{size:,}", *scores])
+    return ReportTable.of(columns, rows)
 
 
-def at_most(share: float) -> str:
-    """Round a bound up, so that it still holds."""
-    return f"{math.ceil(1000 * share) / 1000:.1%}"
+def _score(scores: Mapping[str, float], metric: str) -> str:
+    return f"{scores[metric]:z.3f}" if metric in scores else "-"
 
 
-def signed(bits: float) -> str:
-    return f"{bits:+z.2f}"
-
-
-def amount(epsilon: float) -> str:
-    """
-    >>> amount(2.0), amount(1.1428), amount(73.96), amount(12345.6)
-    ('2', '1.14', '74', '12,346')
-    """
-    return f"{epsilon:.3g}" if epsilon < 999 else f"{epsilon:,.0f}"
-
-
-def describe(guarantee: Guarantee) -> str:
-    hidden = {
-        ("message", "message"): "one message",
-        ("message", "run"): "all of a client's messages, whole run",
-        ("record", "message"): "one record, one message",
-        ("record", "run"): "one record, whole run",
-        ("person", "run"): "one person, whole run",
-        ("client", "message"): "one client, one round",
-        ("client", "run"): "one client, whole run",
-        ("site", "run"): "one site with all its clients, whole run",
-    }[guarantee.unit, guarantee.scope]
-    delta = f", δ={guarantee.delta:g}" if guarantee.delta else ""
-    against = "" if guarantee.against == "server" else f", only against {guarantee.against}"
-    staged = ", as staged here" if guarantee.staged else ""
-    zeroed = " (beside a zero gradient)" if guarantee.neighbors == "zero-out" else ""
-    return f"ε={amount(guarantee.epsilon)}{delta}: {hidden}{staged}{zeroed}{against}"
+def reading(data: Data) -> ReportTable:
+    """Tabulate how each column of the user's own file was read."""
+    rows = ([column.name, column.kind, column.role, column.detail] for column in data.columns)
+    return ReportTable.of(READING_COLUMNS, rows)

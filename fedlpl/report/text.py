@@ -11,5 +11,5 @@ def printable(text: str) -> str:
 
 
 def printable_lines(text: str) -> str:
-    """The same, but keep the line breaks."""
+    """Spell out control characters, but keep the line breaks."""
     return "\n".join(map(printable, text.split("\n")))

@@ -28,7 +28,7 @@ class Exported(StoredResult):
     def to_frame(self, by: By = "secret") -> "pd.DataFrame":
         """Return a row for each secret under each defense; or for each seed, trial or risk."""
         check_type(by, str, "by takes a name, such as 'trial'")
-        return cast("pd.DataFrame", _report("frames:frame")(self, by))
+        return cast("pd.DataFrame", _report("export:frame")(self, by))
 
     def to_csv(self, path: str | Path | None = None, by: By = "secret") -> str:
         """Return `to_frame` as CSV that a spreadsheet runs nothing of, and write it to any path."""
@@ -37,7 +37,7 @@ class Exported(StoredResult):
     def to_latex(self, path: str | Path | None = None, by: By = "secret") -> str:
         """Do the same for its main columns, as a booktabs `tabular`."""
         check_type(by, str, "by takes a name, such as 'trial'")
-        table = _report("frames:for_a_paper")(self, by)
+        table = _report("export:for_a_paper")(self, by)
         return self._written(_report("export:latex")(table), path)
 
     def figures(self) -> "dict[str, Figure]":

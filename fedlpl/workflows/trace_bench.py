@@ -14,11 +14,11 @@ from fedlpl.games.messages import records_in_a_message
 from fedlpl.games.registry import game_played_by
 from fedlpl.metrics.judge import judge
 from fedlpl.preparation.problems import Problems
-from fedlpl.report.bench_text import threat_model
 from fedlpl.results.benchmark import Benchmark, Condition, Entry, Example, Skipped
 from fedlpl.sources.base import Source
 from fedlpl.workflows.bench.plan import Case
 from fedlpl.workflows.bench.run import entries
+from fedlpl.workflows.bench.threat_model import threat_model
 from fedlpl.workflows.bench.trials import timed
 from fedlpl.workflows.pipeline import Pipeline, Progress
 

@@ -7,7 +7,7 @@ import torch
 import fedlpl
 from fedlpl.config.attack import AttackSettings
 from fedlpl.metrics.gate import gate
-from fedlpl.report import screens
+from fedlpl.report import screen
 from fedlpl.workflows.attack import open_trace
 from fedlpl.workflows.pipeline import Pipeline
 
@@ -79,8 +79,8 @@ def test_a_leak_that_only_it_finds_fails_the_gate_and_shows_first(traced):
     missed = found.model_copy(update={"leakage": [], "whole_run": []})
     assert not gate([missed], None, 0.2).passed
     assert gate([missed.model_copy(update={"own_attack": None})], None, 0.2).passed
-    screen = screens.of_simulation(traced[1].model_copy(update={"runs": [missed]}))
-    assert screen.statuses["A site's make-up"] == ["leaks"]
+    first = screen.of_simulation(traced[1].model_copy(update={"runs": [missed]}))
+    assert ["A site's make-up", "✗ leaks to the server"] in first.grid.rows
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import pytest
 import fedlpl
 from fedlpl import Bench, InputError
 from fedlpl.models.pretrained.files import folder_of
-from fedlpl.report import bench_views
+from fedlpl.report import delivery
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def test_tokens_names_them_all(settings, bench, tiny):
     result, found = bench("tokens", batch_size=4, **settings | model)
     assert list(found) == ["token_f1"]
     assert found["token_f1"].score > 0.99 > 0.8 > found["token_f1"].baseline
-    assert "rarest tokens" in bench_views.render(result)
+    assert "rarest tokens" in delivery.page(result)
 
 
 def test_tokens_sees_through_light_noise(bench):
@@ -96,4 +96,4 @@ def test_dager_on_the_real_distilgpt2(bench):
         "dager", table, model=model, lora=32, batch_size=2, max_tokens=5, trials=1
     )
     assert found["exact_texts"].score == 1
-    assert "&lt;lost" in bench_views.render(result)
+    assert "&lt;lost" in delivery.page(result)

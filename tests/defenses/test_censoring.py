@@ -376,7 +376,7 @@ def test_a_group_may_join_several_columns(scenario_of):
 def test_every_run_is_scored_on_focals_groups(simulate):
     specs = ["none", "focal:hide=relationship,group=sex"]
     result = simulate(rows=2000, rounds=3, defense=specs, sensitive="relationship", **ACTIVATIONS)
-    rows = tables.group_rows(result)
+    rows = tables.near_guesses(result).rows
     assert [(row[0], row[2]) for row in rows] == [
         (spec, what) for spec in specs for what in ("exactly", "its group by sex")
     ]

@@ -13,7 +13,7 @@ from fedlpl.defenses.distributed_dp import DistributedDp
 from fedlpl.defenses.proofs import Footprint
 from fedlpl.errors import InputError
 from fedlpl.federation.attendance import ClientSampler
-from fedlpl.report.findings import findings
+from fedlpl.report.simulation import sentences
 from fedlpl.results.guarantees import PrivacyQuestion
 from fedlpl.workflows.audit.auditor import audit
 
@@ -125,7 +125,7 @@ def test_what_it_cannot_prove_is_refused(scenario_of, spec, settings, remedy):
 
 
 def test_the_output_says_what_is_proved_and_that_few_clients_pay_dearly(simulate):
-    text = " ".join(findings(simulate(**MANY, defense="distributed-dp:epsilon=2")))
+    text = " ".join(sentences(simulate(**MANY, defense="distributed-dp:epsilon=2")))
     assert "proved to find at most 3.5% of those that did" in text
     assert "shared by only 20 a round" in text
 

@@ -6,7 +6,7 @@ from sklearn.metrics import roc_auc_score
 
 from fedlpl.attacks.property.features import FeatureExtractors, Features
 from fedlpl.metrics.gate import gate
-from fedlpl.report.findings import findings
+from fedlpl.report.simulation import sentences
 from fedlpl.results.simulation import Unscored
 
 UPDATES = {"share": "updates", "local_steps": 25, "rounds": 4, "sensitive": "sex", "rows": 16_000}
@@ -70,7 +70,7 @@ def test_where_the_labels_decide_it_is_inconclusive_and_the_gate_fails(simulate)
     (leak,) = result.runs[0].leakage
     assert (leak.verdict, result.gate.passed) == ("inconclusive", False)
     assert "--game matched" in leak.inconclusive_reason
-    assert any("INCONCLUSIVE" in paragraph for paragraph in findings(result))
+    assert any("INCONCLUSIVE" in paragraph for paragraph in sentences(result))
 
 
 def test_a_defense_that_works_passes_the_control_and_a_blind_attacker_fails_it(

@@ -20,7 +20,7 @@ from fedlpl.errors import RefutedError
 from fedlpl.federation.bounds import Bounds
 from fedlpl.metrics.refutation import check_membership, check_rebuilt
 from fedlpl.preparation.prepare import prepare
-from fedlpl.report.assessment_views import render
+from fedlpl.report import delivery
 from fedlpl.report.proofs import proofs_in_words
 from fedlpl.results.benchmark import Score
 from fedlpl.results.guarantees import PrivacyQuestion
@@ -168,7 +168,7 @@ def test_central_dp_bounds_a_curious_site_and_never_the_server():
     settings = {"defense": "central-dp:epsilon=1", "rounds": 3, "group": "none", "clients": 4}
     settings |= {"data": visits(people=400, each=1).drop(columns="patient")} | QUICK
     assert "bounded" not in [x.status for x in fedlpl.assess(Study(**settings)).risks]
-    page = render(fedlpl.assess(Study(**settings, observer="participant")))
+    page = delivery.page(fedlpl.assess(Study(**settings, observer="participant")))
     assert "Can a curious site learn" in page
     assert 'bounded by proof<span class="whom"> for a curious site' in page
     assert "nothing binds the server" in page

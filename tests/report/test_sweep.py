@@ -5,10 +5,9 @@ import pytest
 import fedlpl
 from fedlpl.config.study import read_settings
 from fedlpl.preparation.prepare import prepare
-from fedlpl.report.findings import findings
-from fedlpl.report.html import render
-from fedlpl.report.sweep import sweeps
-from fedlpl.report.sweep_figure import sweep_figure
+from fedlpl.report import delivery
+from fedlpl.report.simulation import sentences
+from fedlpl.report.sweep import sweep_figure, sweeps
 
 STUDY = Path(__file__).parents[2] / "strategies" / "epsilon_sweep.toml"
 
@@ -50,8 +49,8 @@ def test_the_shared_scale_holds_every_panel(result):
 def test_runs_that_differ_in_more_than_epsilon_are_no_sweep(result):
     mixed = renamed(result, "duchi:epsilon=4", "duchi:epsilon=1,clip=5")
     assert not sweeps(mixed)
-    assert "What each ε proves" not in render(mixed)
-    assert "What each ε proves" in render(result)
+    assert "What each ε proves" not in delivery.page(mixed)
+    assert "What each ε proves" in delivery.page(result)
 
 
 def test_every_mechanism_gets_a_panel(result):
@@ -61,7 +60,7 @@ def test_every_mechanism_gets_a_panel(result):
 
 
 def test_findings_speak_once_of_each_mechanism(result):
-    text = " ".join(findings(result))
+    text = " ".join(sentences(result))
     assert text.count("Under duchi") == text.count("every attribute") == 1
     assert "at ε=1 and 4" in text
     assert "0.55 and 0.97 bits" in text

@@ -3,8 +3,7 @@ import json
 import pytest
 
 from fedlpl import Benchmark, InputError, Result
-from fedlpl.report import comparison_views, delivery
-from fedlpl.report.html import render
+from fedlpl.report import delivery
 from fedlpl.results.format_1 import finding_of_format_1
 
 
@@ -23,7 +22,7 @@ def test_format_1_opens_whole(root):
     file = root / "tests/fixtures/result-format-1.json"
     result = Result.load(file)
     assert holds_all_of(json.loads(result.to_json()), json.loads(file.read_text()))
-    assert "sex=Female" in render(result)
+    assert "sex=Female" in delivery.page(result)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +39,7 @@ def test_a_comparison_of_format_1_opens_whole(root):
     file = root / "tests/fixtures/comparison-format-1.json"
     result = Result.load(file)
     assert holds_all_of(json.loads(result.to_json()), json.loads(file.read_text()))
-    assert "Whack-a-mole" in comparison_views.render(result)
+    assert "Whack-a-mole" in delivery.page(result)
 
 
 def test_a_benchmark_of_format_1_opens_whole(root):

@@ -18,7 +18,7 @@ from fedlpl.games import recorded_budget, recorded_scores
 from fedlpl.metrics.judge import GOOD_AGREEMENT
 from fedlpl.metrics.leakage import References, Secret
 from fedlpl.modalities.registry import MODALITIES
-from fedlpl.report import app as report
+from fedlpl.report import delivery
 from fedlpl.sources.app import scenario as app_scenario
 from fedlpl.sources.app.rounds import Rounds
 from fedlpl.sources.app.run import choose_run
@@ -104,7 +104,7 @@ def test_the_truth_may_change_by_round_and_text_stays_text(opened, task, tmp_pat
     assert leak.effective_trials == pytest.approx(12)
     assert leak.auc > 0.8
     assert "96 updates have no rows" in result.data.notices[0]
-    assert "<script>" not in report.render(result)
+    assert "<script>" not in delivery.page(result)
 
 
 def test_another_encoding_shows_as_poor_agreement(opened):

@@ -7,7 +7,7 @@ import pytest
 
 import fedlpl
 from fedlpl.config.attack import AttackSettings
-from fedlpl.report import app as report
+from fedlpl.report import delivery
 from fedlpl.workflows.attack import open_trace
 
 PLANTED = "Quimby"
@@ -66,7 +66,7 @@ def test_a_result_names_no_stranger_and_none_of_the_users_folders(
     settings["truth"] = task.truth(5).replace({"client": {4: PLANTED}})
     result = fedlpl.attack(**settings)
     assert "never met" in " ".join(result.data.notices)
-    assert PLANTED not in result.to_json() + report.render(result)
+    assert PLANTED not in result.to_json() + delivery.page(result)
     assert str(root) not in result.to_json()
     fedlpl.attack(**settings, attack="labels", trials=3, out="labels")
     page = Path("labels/report.html").read_text()
@@ -83,4 +83,4 @@ def test_the_share_at_a_client_of_one_record_is_that_records_secret(recorded_app
     assert run.leakage[0].auc == shown.runs[0].leakage[0].auc
     assert run.leakage[0].by_trial is None
     assert run.rankings == run.whole_run[0].shares == hidden.attack.properties[0].guesses == []
-    assert "figures of single clients are left out" in report.render(hidden)
+    assert "figures of single clients are left out" in delivery.page(hidden)

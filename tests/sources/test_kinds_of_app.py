@@ -48,7 +48,7 @@ def test_the_secret_is_found_and_a_coin_is_not(opened, name, assumed):
     assert secret.verdict != "not shown"
     assert coin.verdict == "inconclusive"
     assert abs(coin.auc - 0.5) < 3 * (1 / (3 * coin.trials)) ** 0.5  # chance's standard deviation
-    assert assumed in " ".join(report.findings(result))
+    assert assumed in " ".join(report.sentences(result))
     if name == "batchnorm":
         assert "ridge on BatchNorm's statistics" in secret.learners
 
@@ -85,7 +85,7 @@ def test_three_sites_get_a_verdict_from_probes_and_their_shares(opened):
     by_name = {guess.client: guess for guess in guesses}
     assert probes.shares == [by_name[f"clinic 0{n}"].estimated_share for n in range(3)]
     assert probes.share_error < 0.1 < probes.label_only_share_error
-    assert "That rests on the imitation" in report.findings(result)[0]
+    assert "That rests on the imitation" in report.sentences(result)[0]
     coin = attack(opened("three", sensitive="coin0", **RECIPE)).runs[0].whole_run[0]
     assert coin.verdict == "inconclusive"
 

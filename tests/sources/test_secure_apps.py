@@ -86,8 +86,8 @@ def test_the_result_says_whose_view_it_is(attacked):
     )
     assert "sums may hide single clients" in sums.inconclusive_reason
     assert (inside.attack.view, plain.auc > 0.95) == ("before masking", True)
-    assert report.findings(inside)[0].startswith("This is NOT the server's view")
-    assert "The server learns" not in " ".join(report.findings(inside))
+    assert report.sentences(inside)[0].startswith("This is NOT the server's view")
+    assert "The server learns" not in " ".join(report.sentences(inside))
 
 
 @pytest.mark.slow

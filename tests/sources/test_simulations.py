@@ -15,7 +15,7 @@ from fedlpl.config.attack import AttackSettings
 from fedlpl.data import catalog
 from fedlpl.federation import schedule
 from fedlpl.games import knowledge
-from fedlpl.report import delivery, html
+from fedlpl.report import delivery
 from fedlpl.sources import writer
 from fedlpl.storage import container
 from fedlpl.workflows import simulate
@@ -125,7 +125,7 @@ def test_a_full_disk_leaves_the_finished_rounds(record, replay, tmp_path, monkey
     (run,) = result.runs
     assert (run.leakage, run.model_sha256) == (short.leakage, short.model_sha256)
     assert (run.accuracy, run.guarantees[0]) == (short.accuracy, short.guarantees[0])
-    assert "8 rounds" in html.render(result)
+    assert "8 rounds" in delivery.page(result)
     assert "stopped after round 8 of 500" in result.data.notices[-2]
     assert "under none is left out" in result.data.notices[-1]
 

@@ -25,7 +25,7 @@ def out(tmp_path, monkeypatch):
     rows = (f"{n % 17 + n / 1000},{'ny'[n % 17 > 8]}\n" for n in range(400))
     (tmp_path / "t.csv").write_text("x,y\n" + "".join(rows))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(delivery.html, "render", lambda result: "")  # drawing is slow
+    monkeypatch.setattr(delivery, "page", lambda result: "")  # drawing is slow
     usual = os.umask(0)
     (folder := tmp_path / "out").mkdir()
     yield folder

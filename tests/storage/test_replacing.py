@@ -22,7 +22,7 @@ FILES = {"result.json": "new", "report.html": "new page"}
 def study(tmp_path, monkeypatch):
     rows = (f"{n % 17 + n / 1000},{'ny'[n % 17 > 8]}\n" for n in range(400))
     (path := tmp_path / "t.csv").write_text("x,y\n" + "".join(rows))
-    monkeypatch.setattr(delivery.html, "render", lambda result: result.command)  # drawing is slow
+    monkeypatch.setattr(delivery, "page", lambda result: result.command)  # drawing is slow
     usual = {"engine": "local", "defense": "none", "clients": 2, "rounds": 3, "sensitive": "none"}
     usual |= {"data": path, "task": "y", "out": tmp_path / "out", "keep_trace": True}
     return lambda **settings: fedlpl.Study(**usual | settings)

@@ -10,7 +10,7 @@ import fedlpl
 from fedlpl.metrics.means import Trial, means
 from fedlpl.metrics.risks import of_scores, recommendation, with_bound
 from fedlpl.report import assessment as text
-from fedlpl.report.assessment_views import render
+from fedlpl.report import delivery
 from fedlpl.results.assessment import RISKS, Risk
 
 SITES = ["<script>alert(1)</script>", "=1+1", r"\input{x}"]
@@ -54,7 +54,7 @@ def test_each_defense_bounds_what_it_proves_and_no_more(found):
 
 @pytest.mark.slow
 def test_the_page_keeps_names_as_text_and_shows_records_only_on_request(found, settings, tmp_path):
-    page = render(found)
+    page = delivery.page(found)
     assert "<script" not in page
     assert "&lt;script&gt;" in page
     assert "rebuilt</th>" not in page
@@ -139,7 +139,7 @@ def test_a_recorded_app_is_asked_all_that_its_truth_allows(recorded_app, task, f
     found = fedlpl.assess(folder, **given | objects | {"model": task.Net(), "probes": 0})
     assert all(x.scores for x in found.risks[1:])
     assert found.recommended is None
-    assert "the app as recorded" in (page := render(found))
+    assert "the app as recorded" in (page := delivery.page(found))
     assert page.count("(truly ") == 30
 
 

@@ -9,7 +9,7 @@ import pytest
 import fedlpl
 from fedlpl import Bench, Benchmark, InputError, Result
 from fedlpl.attacks.registry import ATTACKS, parse_attack
-from fedlpl.report import bench_text, bench_views
+from fedlpl.report import benchmark, delivery
 from fedlpl.workflows.bench import suites
 from fedlpl.workflows.bench.plan import plan
 
@@ -232,7 +232,7 @@ def test_shipped_suites_and_the_guides_commands_are_sound(root, fedlpl_command, 
 def test_format_1_is_drawn(root, tmp_path):
     file = root / "tests/fixtures/benchmark-format-1.json"
     result = Benchmark.load(file)
-    page = bench_views.render(result)
+    page = delivery.page(result)
     assert all(
         words in page
         for words in (
@@ -288,7 +288,7 @@ def test_a_leak_that_the_headline_misses_is_remarked_on(root):
     def remarks(*changes):
         usual = {"headline": True, "verdict": "not shown", "trials": 5}
         entries = [stored.results[0].model_copy(update=usual | each) for each in changes]
-        return " ".join(bench_text.remarks(stored.model_copy(update={"results": entries})))
+        return " ".join(benchmark.remarks(stored.model_copy(update={"results": entries})))
 
     exact = {"metric": "exact_rows", "headline": False, "score": 0.3, "baseline": 0.01}
     assert "30.0% of the records" in remarks({}, exact | {"verdict": "leaks"})

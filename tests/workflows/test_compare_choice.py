@@ -96,5 +96,5 @@ def test_whack_a_mole_marks_what_was_hidden_and_what_rose(run):
         run(0.1, defense="maxent:hide=sex", settings={"hide": ["sex"]}),
         run(0.5, defense="grad:hide=race", settings={"hide": ["race"]}),
     ]
-    _, rows = whack_a_mole(SimpleNamespace(runs=list(map(alone, runs))))
+    rows = whack_a_mole(SimpleNamespace(runs=list(map(alone, runs)))).rows
     assert rows == [["maxent:hide=sex", "hidden -0.20"], ["grad:hide=race", "rose +0.20"]]

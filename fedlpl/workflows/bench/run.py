@@ -12,12 +12,12 @@ from fedlpl.metrics.means import Trial, leakage_scores
 from fedlpl.preparation import fingerprints
 from fedlpl.preparation.memory import run_workers
 from fedlpl.preparation.summary import data_summary
-from fedlpl.report.bench_text import threat_model
 from fedlpl.results.benchmark import Benchmark, Entry, Example, Score
 from fedlpl.runtime.tasks import start_tasks
 from fedlpl.sources.frozen import Snapshot
 from fedlpl.workflows.bench import trials
 from fedlpl.workflows.bench.plan import BenchPlan, Case
+from fedlpl.workflows.bench.threat_model import threat_model
 from fedlpl.workflows.bench.trials import AttackTask, TimedFindings
 from fedlpl.workflows.pipeline import Progress
 from fedlpl.workflows.tasks import CachedTasks, Outcome

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from fedlpl.report.tables import amount
 from fedlpl.report.terminal import console
 from fedlpl.report.text import printable
+from fedlpl.report.words import amount
 from fedlpl.results.audit import Audit, Evidence
 
 _HIDDEN = {
@@ -17,15 +17,16 @@ _HIDDEN = {
 
 
 def show(audit: Audit) -> None:
+    """Print the verdict, and the evidence for it."""
     out = console()
     verdict = "VIOLATED" if audit.violated else "no violation shown"
     style = "bold red" if audit.violated else "bold"
     out.print(printable(f"{audit.defense}: {verdict}"), style=style)
-    for paragraph in paragraphs(audit):
+    for paragraph in _paragraphs(audit):
         out.print("\n" + paragraph)
 
 
-def paragraphs(audit: Audit) -> Iterator[str]:
+def _paragraphs(audit: Audit) -> Iterator[str]:
     against = "" if audit.against == "server" else f", against {audit.against}"
     claimed = f"ε = {amount(audit.epsilon_claimed)} nats, δ = {audit.delta:g}"
     confidence = f"{100 * audit.confidence:g}% confidence"

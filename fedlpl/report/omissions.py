@@ -1,18 +1,29 @@
-"""A result that an earlier release stored is drawn without the claims that went past its proofs."""
+"""What a result may hold but a report does not show: outside paths, and claims beyond a proof."""
 
-from typing import Any, TypeVar
+import shlex
+from typing import Any
 
+from fedlpl.common.paths import outside_folders, replaced
 from fedlpl.results.assessment import Assessment
 from fedlpl.results.benchmark import Benchmark
 from fedlpl.results.simulation import Result
 
-R = TypeVar("R", bound=Result | Benchmark)
-
 _AGAIN = "an earlier release proved its bound for one record or one client only; run it again"
 
 
-def without_old_claims(result: R) -> R:
-    """Return it with no bound on a person or a site, if it is that old."""
+def without_paths(result: Result | Benchmark) -> Result | Benchmark:
+    """Return the result with no path outside the working folder, since a page is passed around.
+
+    That includes the paths of code, which a result keeps in the names of its plug-ins.
+    """
+    named = [*result.study.values(), *shlex.split(result.command)]
+    if isinstance(result, Benchmark):  # a suite's file may name more
+        named += [[entry.attack, entry.defense, entry.model] for entry in result.results]
+    return replaced(result, outside_folders(named))
+
+
+def without_old_claims(result: Result | Benchmark) -> Result | Benchmark:
+    """Return the result with no bound on a person or a site, if an earlier release stored it."""
     if "examples" in result.study and not _has_old_guarantee(result):
         return result
     changes: dict[str, Any]

@@ -1,0 +1,267 @@
+"""The report of `fedlpl bench`: what each attack recovers from a message."""
+
+from collections.abc import Iterator, Sequence
+
+from matplotlib.figure import Figure
+
+from fedlpl.common.words import listed
+from fedlpl.config.study import MAX_MEMBERSHIP, MAX_RUN_GAIN
+from fedlpl.metrics import risks
+from fedlpl.report import charts, screen, sections
+from fedlpl.report.blocks import (
+    Column,
+    FirstScreen,
+    Folded,
+    Heading,
+    Legend,
+    Paragraph,
+    RebuiltRecords,
+    ReportBlock,
+    ReportTable,
+    note,
+    text_column,
+)
+from fedlpl.report.findings import leak_in_words
+from fedlpl.report.words import ATTACKERS, QUESTIONS, name_of
+from fedlpl.results.assessment import RISKS
+from fedlpl.results.base import Interval
+from fedlpl.results.benchmark import Benchmark, Condition, Entry
+
+_COLUMNS = (
+    text_column("attack"),
+    text_column("defense"),
+    text_column("metric"),
+    Column("score"),
+    Column("95% interval", page_only=True),
+    Column("blind"),
+    Column("excess, 95%"),
+    Column("trials"),
+    Column("verdict", numeric=False),
+)
+_TAMPERING = "Their record, if it tampers with the model"
+_EXAMPLES_UNFOLDED = 3
+_WARNING = (
+    "This result holds private data: records of the clients, beside what the attacks recovered. "
+    "Leave out --examples, or add --no-examples, before you pass it on."
+)
+_MEANINGS = {
+    "cell_accuracy": "the share of cells right; a number, within 0.319 standard deviations",
+    "exact_rows": "the share of rows all right, with numbers within 0.001 standard deviations",
+    "whole_rows": "the share of rows with every cell right",
+    "confident_cell_accuracy": "cell accuracy on the quarter of cells that the guess is surest of",
+    "column_accuracy": "cell accuracy in one column",
+    "rebuilt_rows": "the share of a client's rows rebuilt at some time in the run",
+    "correlation": "of a signal with the true one, each channel without its mean; at most 1",
+    "psnr": "peak signal-to-noise ratio in dB, at most 100",
+    "ssim": "structural similarity, at most 1",
+    "exact_images": "the share of images with every pixel right",
+    "exact_signals": "the share of signals with every value within 0.01 standard deviations",
+    "token_f1": "the F1 of the set of tokens in a batch, whichever text they are in",
+    "rouge_l": "the F1 of a text's longest run of tokens in the right order, with gaps allowed",
+    "rouge_1": "the F1 of a text's tokens",
+    "rouge_2": "the F1 of a text's pairs of neighboring tokens",
+    "exact_texts": "the share of texts with every token right",
+    "label_accuracy": "the share of a batch's labels recovered, in any order",
+    "tpr_at_1%_fpr": "the share of members found while 1% of others are accused",
+    "tpr_at_0.1%_fpr": "the same while 0.1% are",
+    "auc": "how well the attacker ranks yes above no (chance is 0.5)",
+    "gain_bits": "bits that the message adds to the labels",
+}
+
+
+def blocks(result: Benchmark) -> list[ReportBlock]:
+    """Return the report."""
+    title = "What attacks recover from a message"
+    report = sections.detailed_report(
+        result, title, _first_screen(result), remarks(result), _evidence(result)
+    )
+    if result.examples:
+        report.insert(1, Paragraph(_WARNING, "warning", only="page"))  # right under the title
+        report.append(Paragraph(_WARNING, only="terminal"))
+    return report
+
+
+def figures(result: Benchmark) -> dict[str, Figure]:
+    """Draw one for each headline metric. The page has the tables alone."""
+    by_metric: dict[str, list[tuple[str, Entry]]] = {}
+    for entry in result.results:
+        if entry.headline and entry.score is not None:
+            label = f"{entry.attack}, {entry.defense} {entry.about or ''}\n{_setting(entry)}"
+            by_metric.setdefault(entry.metric, []).append((label, entry))
+    return {metric: charts.scores(entries) for metric, entries in by_metric.items()}
+
+
+def _first_screen(result: Benchmark) -> FirstScreen:
+    who = ATTACKERS[result.attacker()]
+    defenses = list(dict.fromkeys(entry.defense for entry in result.results))
+    always_shown = [QUESTIONS[name] for name in RISKS]
+    statuses, answers = {}, []
+    for question in (*QUESTIONS.values(), _TAMPERING):
+        asked = [entry for entry in result.results if _question(entry) == question]
+        by_defense = [[entry for entry in asked if entry.defense == spec] for spec in defenses]
+        if asked or question in always_shown:
+            statuses[question] = [_status(entries) for entries in by_defense]
+        if asked and by_defense[0]:
+            answers.append(_answer(question, by_defense[0], who))
+    advice = [*screen.where_it_leaks(who, defenses, statuses)]
+    advice.append("To choose a defense, run fedlpl assess.")
+    return FirstScreen(
+        lead=(
+            f"Attacks on {listed([data.name for data in result.data], screen.MAX_NAMED)}. Each "
+            "answer is the worst of all the attacks and settings below. Most attack one message, "
+            "and a server sees every round."
+        ),
+        grid=screen.grid(who, defenses, statuses),
+        who=who,
+        about=f"With {name_of(defenses[0])}:" if defenses else "",
+        answers=answers,
+        advice=" ".join(advice),
+        legend=screen.legend(who, defenses, statuses),
+        limits=screen.limits_in_words(MAX_RUN_GAIN, MAX_MEMBERSHIP),
+    )
+
+
+def _question(entry: Entry) -> str:
+    return _TAMPERING if entry.server == "malicious" else QUESTIONS[entry.risk]
+
+
+def _status(entries: Sequence[Entry]) -> str:
+    if not entries:
+        return screen.NOT_ASKED
+    bound = risks.weakest([entry.bound for entry in entries if entry.headline])
+    return risks.with_bound(risks.of_entries("membership", entries), bound, MAX_MEMBERSHIP).status
+
+
+def _answer(question: str, entries: Sequence[Entry], who: str) -> str:
+    if (status := _status(entries)) != "leaks":
+        return f"{question}: {'bounded by proof' if status == 'bounded' else status}."
+    leak = leak_in_words(entries, who)
+    return f"If it tampers with the model: {leak}" if question == _TAMPERING else leak
+
+
+def _evidence(result: Benchmark) -> Iterator[ReportBlock]:
+    yield from _boards(result, [entry for entry in result.results if entry.headline])
+    yield _legend([entry for entry in result.results if entry.headline])
+    yield Folded("Every metric", [*_boards(result, result.results), _legend(result.results)])
+    if result.examples:
+        yield Heading("True and recovered records", only="page")
+        yield note(
+            "The first records of each attack's first trial, not its best. Wrong cells are marked "
+            "✗, and small numbers are the attack's confidence, from 0 to 1."
+        )
+    for position, example in enumerate(result.examples):
+        condition = example.condition
+        server = " (malicious server)" if condition.server == "malicious" else ""
+        yield Folded(
+            f"{condition.attack}{server} under {condition.defense}; {_setting(condition)}",
+            [RebuiltRecords(example)],
+            is_open=bool(example.images) or position < _EXAMPLES_UNFOLDED,
+        )
+
+
+def _boards(result: Benchmark, entries: Sequence[Entry]) -> Iterator[ReportBlock]:
+    """Tabulate the entries by kind of server and by setting, with each defense's best first."""
+    defenses = list(dict.fromkeys(entry.defense for entry in result.results))
+    metrics = list(_MEANINGS)
+
+    def rank(entry: Entry) -> tuple[float, ...]:
+        kind = metrics.index(entry.metric) if entry.metric in metrics else len(metrics)
+        return defenses.index(entry.defense), kind, entry.score is None, -(entry.score or 0)
+
+    titles = {"honest": "A server that follows the protocol", "malicious": "A malicious server"}
+    if result.attacker() != "server":
+        titles["honest"] = "A curious site, which sees only the shared models"
+    for server, title in titles.items():
+        by_setting: dict[str, list[Entry]] = {}
+        for entry in entries:
+            if entry.server == server:
+                by_setting.setdefault(_setting(entry), []).append(entry)
+        if by_setting:
+            yield Heading(title)
+        for setting, board in by_setting.items():
+            yield Heading(setting, 3)
+            yield ReportTable.of(_COLUMNS, map(_row, sorted(board, key=rank)))
+
+
+def _setting(condition: Condition) -> str:
+    sent = f"{condition.layer} activations" if condition.layer else condition.share
+    stage = f"after {condition.rounds:,} rounds" if condition.rounds else "untrained"
+    seed = f", seed {condition.seed}" if condition.seed else ""
+    return (
+        f"{condition.data}, {condition.model} {stage}: {sent}, batch {condition.batch_size}{seed}"
+    )
+
+
+def _row(entry: Entry) -> list[str]:
+    digits = 1 if entry.metric == "psnr" else 3
+
+    def number(value: float | None) -> str:
+        return "" if value is None else f"{value:.{digits}f}"
+
+    def span(interval: Interval | None, sign: str) -> str:
+        return " to ".join(f"{end:{sign}z.{digits}f}" for end in interval or ())
+
+    summed = f" ({entry.records} records)" if entry.records != entry.batch_size else ""
+    about = f"\n{entry.about}" if entry.about else ""
+    bound = "" if entry.bound is None else f"\n≤ {number(entry.bound)}"
+    failed = f"\n({entry.failed_trials} failed)" if entry.failed_trials else ""
+    return [
+        entry.attack,
+        entry.defense + summed,
+        entry.metric + about,
+        number(entry.score) + bound,
+        span(entry.interval, ""),
+        number(entry.baseline),
+        span(entry.excess_interval, "+"),
+        f"{entry.trials}{failed}",
+        entry.verdict,
+    ]
+
+
+def _legend(entries: Sequence[Entry]) -> Legend:
+    shown = {entry.metric for entry in entries}
+    terms = [(metric, meaning) for metric, meaning in _MEANINGS.items() if metric in shown]
+    if any(entry.bound is not None for entry in entries):
+        terms.append(("≤", "what no attack can exceed, by the defense's proof"))
+    terms += [
+        ("blind", "the best guess that never saw the message, scored in the same way"),
+        ("leaks", "the excess over it is above 0 at 95%, for this row alone"),
+        ("not shown", "this attack did not do better, which does not make the defense safe"),
+    ]
+    return Legend(terms)
+
+
+def remarks(result: Benchmark) -> list[str]:
+    """Return what the tables do not say: failures, exact records, doubts and what was not run."""
+    lines = [
+        f"Failed: {_named(entry)}, in {entry.failed_trials} of "
+        f"{entry.failed_trials + entry.trials} trials: {entry.cause}."
+        for entry in result.results
+        if entry.failed_trials
+    ]
+    headlines = [entry for entry in result.results if entry.headline]
+    # A few exact records matter even where the rest drag the headline below a blind guess.
+    quiet = {_condition(entry) for entry in headlines if entry.verdict != "leaks"}
+    for entry in result.results:
+        stands_out = entry.verdict == "leaks" or (entry.score and not entry.baseline)
+        if entry.metric.startswith("exact_") and stands_out and _condition(entry) in quiet:
+            lines.append(
+                f"{_named(entry)} recovered {entry.score:.1%} of the records exactly, though its "
+                "headline score shows no leak."
+            )
+    for entry in headlines:
+        if entry.verdict == "inconclusive" and entry.trials:
+            lines.append(f"Inconclusive: {entry.inconclusive_reason}.")
+    for skipped in result.skipped:
+        under = f" under {skipped.defense}" if skipped.defense else ""
+        lines.append(f"Not run: {skipped.attack} on {skipped.data}{under}: {skipped.reason}.")
+    lines += [f"Note: {notice}." for notice in result.notices]
+    return list(dict.fromkeys(lines))
+
+
+def _named(entry: Entry) -> str:
+    return f"{entry.attack} under {entry.defense} ({_setting(entry)})"
+
+
+def _condition(entry: Entry) -> tuple[object, ...]:
+    return tuple(getattr(entry, name) for name in Condition.model_fields)
