@@ -56,6 +56,11 @@ class Bounds:
         return self.privacy.power(question, footprint, false_positives)
 
     @property
+    def site_footprint(self) -> Footprint:
+        """How far the largest site reaches into the run."""
+        return self._footprints["site"]
+
+    @property
     def secrets_covered(self) -> str | None:
         """Those that `of_messages` holds for, in words."""
         proofs = [proof for proof in self.privacy.proofs if proof.answers(self._of_a_message)]

@@ -22,7 +22,7 @@ from fedlpl.games.base import Challenger, Findings, Game, secret_of
 from fedlpl.games.threat_model import knowledge_in_words
 from fedlpl.metrics.dependence import RecordTrials
 from fedlpl.metrics.embedding import POINTS
-from fedlpl.metrics.gain import delta_adv, utility_margin
+from fedlpl.metrics.gain import TESTS_PER_ATTRIBUTE, delta_adv, utility_margin
 from fedlpl.metrics.leakage import References, Trials, group_score, leakage, too_few
 from fedlpl.results.simulation import Leakage, Unscored, Witness
 from fedlpl.sharing.view import RoundView, View
@@ -151,7 +151,7 @@ class RecordChallenger(Challenger):
             for rule in simple_rules(own.table[name])
         ]
         rule = best_rule(self._attacker.examples, conditions)
-        alone = replace(against, family=1)
+        alone = replace(against, family=TESTS_PER_ATTRIBUTE)
         scored = self._score(parse_property(rule, dataset), alone) if rule else None
         if not isinstance(scored, Leakage):
             return Witness(confirmed=False, leakage=None, delta_adv_interval=None)

@@ -15,6 +15,7 @@ from fedlpl.common.arrays import Bools, Ints
 from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Challenger, Findings, Game, secret_of
+from fedlpl.games.computed import ComputedLeak
 from fedlpl.games.following import (
     following,
     graded_family,
@@ -71,7 +72,7 @@ class WholeRunGame(Game):
 
 
 class _WholeRunChallenger(Challenger):
-    STATE = ("_attacker", "_probes", "_twins", "_answered", "_settled")
+    STATE = ("_attacker", "_probes", "_twins", "_answered", "_settled", "_computed")
 
     def __init__(self, job: Job, game: WholeRunGame, attack: PropertyAttack) -> None:
         super().__init__()
@@ -88,6 +89,8 @@ class _WholeRunChallenger(Challenger):
             len(scenario.partitions[c]) for c in self._following.clients(scenario.study.probes)
         ]
         self._probes = [virtual(each.rows, sizes) for each in self._sets]
+        rounds = list(self._following.rounds)
+        self._computed = [ComputedLeak(job, each, sizes, rounds) for each in self._sets]
         self._twins = [virtual(scenario.partitions)] * game.staged_beside
         families = [
             Family(StagedClients(len(x.rows[0]), properties=x.properties), _STAGED_SHADOWS)
@@ -113,6 +116,8 @@ class _WholeRunChallenger(Challenger):
         seen, attend = job.observer.see(view, job.protocol), partial(self._following.attend, view)
         if not (honest := [client for client in view.clients if client != job.schedule.attacker]):
             return
+        for computed in self._computed:
+            computed.observe(view)
         period = int(np.searchsorted(self._ends, view.number))
         resting = np.flatnonzero(self._settled).tolist()
         attacker.begin(seen, period, view.number in self._following.detailed, attend, resting)
@@ -203,6 +208,7 @@ class _WholeRunChallenger(Challenger):
                 round_score(number, each) for number, each in zip(self._ends, trials, strict=True)
             ],
             **self._shares(index),
+            **self._computed[family].fields(place),
         )
 
     def _shares(self, index: int) -> dict[str, Any]:

@@ -39,7 +39,7 @@ class BatchTrials:
 
     @property
     def effective(self) -> float:
-        return sum(outcome.for_a_mean for outcome in self._outcomes)
+        return float(1 / sum(x.trials.mean() ** 2 / x.for_a_mean for x in self._outcomes))
 
     @property
     def degrees_of_freedom(self) -> float:

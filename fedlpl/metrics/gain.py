@@ -1,4 +1,8 @@
-"""What an attacker gains over the label-only attacker on the same trials."""
+"""What an attacker gains over the label-only attacker on the same trials.
+
+An interval holds at 95%. Its lower end can show a leak, so it holds at 95% for a whole `family` of
+tests at once. A limit needs every upper end within it, so those need no such correction.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,13 +10,17 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from scipy.stats import rankdata
+from scipy.stats import beta, rankdata
 from scipy.stats import t as student
 
 from fedlpl.common.arrays import Bools, Floats, Ints
+from fedlpl.results.base import Interval
 
 CONFIDENCE = 0.95
 TESTS_PER_ATTRIBUTE = 2  # the gain, and the excess in AUC
+
+_ABOVE = (1 - CONFIDENCE) / 2  # the chance that the truth lies above an interval
+_ABOUT_EVEN = 1.5  # the trials of a secret's commonest value over those of its rarest
 
 
 class Dependence(Protocol):
@@ -35,7 +43,7 @@ class Gain:
     label_only_accuracy: float
     fundamental_bits: float
     bits: float
-    interval: tuple[float, float]
+    interval: Interval
     ceiling_bits: float
 
 
@@ -43,7 +51,7 @@ class Gain:
 class Excess:
     auc: float
     label_only_auc: float
-    interval: tuple[float, float]
+    interval: Interval
 
 
 class Contest(NamedTuple):
@@ -57,25 +65,12 @@ class Contest(NamedTuple):
 def gain(
     secrets: Ints, guesses: Ints, label_guesses: Ints, dependence: Dependence, family: int
 ) -> Gain:
-    """The interval holds jointly for `family` tests."""
+    """Return the gain at the secret's own odds."""
     blind = secrets == np.bincount(secrets).argmax()
     by_label = max(label_guesses == secrets, blind, key=np.sum)  # the baseline gets the better
-    by_message = guesses == secrets
-    accuracy = max(float(by_message.mean()), 0.5 / len(secrets))  # never right has no logarithm
-    baseline = float(by_label.mean())
-    bits = math.log2(accuracy / baseline)
-    influence = (by_message / accuracy - by_label / baseline) / math.log(2)
-    variance = dependence.variance(influence, by_label.astype(float), 1 / (baseline * math.log(2)))
-    margin = _margin(variance, dependence, family)
-    widest, ceiling = max(-math.log2(blind.mean()), abs(bits), 1.0), math.log2(1 / baseline)
-    return Gain(
-        accuracy=accuracy,
-        label_only_accuracy=baseline,
-        fundamental_bits=math.log2(baseline / blind.mean()),
-        bits=bits,
-        interval=(max(bits - margin, -widest), min(bits + margin, ceiling)),
-        ceiling_bits=ceiling,
-    )
+    weights = np.ones(len(secrets))
+    hits = weights * (guesses == secrets), weights * by_label
+    return _gain(secrets, weights, *hits, float(blind.mean()), dependence, family)
 
 
 def gain_at_even_odds(
@@ -99,22 +94,39 @@ def gain_at_even_odds(
         found: list[Floats] = [weights * (values[x.argmax(axis=1)] == secrets) for x in tries]
         return max(found, key=np.sum)
 
-    by_message = hits(scores)
     by_label = max(hits(label_scores), weights * (secrets == values[0]), key=np.sum)
-    accuracy, baseline = max(float(by_message.mean()), 0.5 / len(secrets)), float(by_label.mean())
-    bits, ceiling = math.log2(accuracy / baseline), math.log2(1 / baseline)
-    influence = (by_message / accuracy - by_label / baseline) / math.log(2)
-    # The weights fix each value's share, so only the spread within a value is chance.
-    influence -= np.bincount(secrets, influence)[secrets] / np.bincount(secrets)[secrets]
-    one_trial = math.sqrt(np.square(weights).sum() / len(secrets)) / (baseline * math.log(2))
-    margin = _margin(dependence.variance(influence, by_label, one_trial), dependence, family)
+    return _gain(secrets, weights, hits(scores), by_label, 1 / len(values), dependence, family)
+
+
+def _gain(
+    secrets: Ints,
+    weights: Floats,
+    by_message: Floats,
+    by_label: Floats,
+    blind: float,
+    dependence: Dependence,
+    family: int,
+) -> Gain:
+    """Each attacker's hits are a trial's weight or 0, and `blind` is the accuracy of guessing."""
+    least = 0.5 / len(secrets)  # never right has no logarithm
+    accuracy, baseline = max(float(by_message.mean()), least), float(by_label.mean())
+    counts = np.bincount(secrets[weights > 0])
+    is_even = counts.max() <= _ABOUT_EVEN * counts[counts > 0].min()
+    if is_even and np.allclose(_within_values(by_label, secrets), 0):
+        # The baseline only guesses, so its accuracy is fixed, and the attacker's is a binomial.
+        low, high = _exact(accuracy, dependence.effective / np.square(weights).mean(), family)
+    else:
+        # Each value's share is taken as given, so only the spread within a value is chance.
+        influence = _within_values(by_message - accuracy / baseline * by_label, secrets)
+        variance = dependence.variance(influence, by_label, math.sqrt(np.square(weights).mean()))
+        low, high = _ends(accuracy, variance, dependence, family)
     return Gain(
         accuracy=accuracy,
         label_only_accuracy=baseline,
-        fundamental_bits=math.log2(baseline * len(values)),
-        bits=bits,
-        interval=(bits - margin, min(bits + margin, ceiling)),
-        ceiling_bits=ceiling,
+        fundamental_bits=math.log2(baseline / blind),
+        bits=math.log2(accuracy / baseline),
+        interval=(math.log2(max(low, least) / baseline), math.log2(min(high, 1.0) / baseline)),
+        ceiling_bits=math.log2(1 / baseline),
     )
 
 
@@ -133,8 +145,8 @@ def excess_auc(contests: Sequence[Contest], dependence: Dependence, family: int)
         by_label += share * theirs
     excess = auc - label_auc
     variance = dependence.variance(influence, by_label, 1.0)
-    margin = _margin(variance, dependence, family)
-    return Excess(auc, label_auc, (max(excess - margin, -1.0), min(excess + margin, 1 - label_auc)))
+    low, high = _ends(excess, variance, dependence, family)
+    return Excess(auc, label_auc, (max(low, -1.0), min(high, 1 - label_auc)))
 
 
 def majority_and_utility(accuracy: float, labels: Ints) -> tuple[float, float]:
@@ -149,13 +161,13 @@ def delta_adv(gain_bits: float, utility_bits: float) -> float:
 
 
 def utility_margin(utility_bits: float, labels: Ints, dependence: Dependence) -> float:
-    """How far the utility may be off at 95%."""
+    """How far the utility may be off, either way, at 95%."""
     commonest = labels == np.bincount(labels).argmax()
     accuracy, majority = 2**utility_bits * commonest.mean(), commonest.mean()
     guessing = dependence.variance(commonest / majority, commonest.astype(float), 1.0)
     # The model's hits are taken to repeat within a unit as much as the labels do.
     spread = max(1 / accuracy - 1, 0.0) / max(1 / majority - 1, 1e-9)
-    return _margin(guessing * (1 + spread), dependence, family=1) / math.log(2)
+    return _ends(0.0, guessing * (1 + spread), dependence, family=1)[1] / math.log(2)
 
 
 def the_better_way_round(positives: Bools, scores: Floats) -> Floats:
@@ -176,6 +188,18 @@ def placements(secrets: Bools, scores: Floats) -> Floats:
     return np.where(secrets, result, 1 - result)
 
 
-def _margin(variance: float, dependence: Dependence, family: int) -> float:
-    quantile = student.isf((1 - CONFIDENCE) / (2 * family), dependence.degrees_of_freedom)
-    return float(quantile * math.sqrt(variance))
+def _within_values(hits: Floats, secrets: Ints) -> Floats:
+    return hits - np.bincount(secrets, hits)[secrets] / np.bincount(secrets)[secrets]
+
+
+def _ends(value: float, variance: float, dependence: Dependence, family: int) -> Interval:
+    chances = (1 - CONFIDENCE) / family, _ABOVE
+    below, above = student.isf(chances, dependence.degrees_of_freedom) * math.sqrt(variance)
+    return float(value - below), float(value + above)
+
+
+def _exact(accuracy: float, trials: float, family: int) -> Interval:
+    """Return the ends of Clopper and Pearson (1934), for so many independent trials."""
+    right, wrong = accuracy * trials, (1 - accuracy) * trials
+    low = beta.ppf((1 - CONFIDENCE) / family, right, wrong + 1)
+    return float(low), float(beta.isf(_ABOVE, right + 1, wrong)) if wrong > 1e-9 else 1.0

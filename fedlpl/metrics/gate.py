@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from fedlpl.results.simulation import Failure, Gate, Leakage, Run, Unscored
+from fedlpl.results.simulation import Failure, Gate, Leakage, Run, Unscored, WholeRun
 
 _Check = tuple[bool, str]  # something to say, and whether the run still passes
 
@@ -60,6 +60,29 @@ def _checks(
         elif upper > limit:
             odds = " at even odds" if upper > leak.gain_interval[1] else ""
             yield False, f"{about} may gain up to {upper:.3f} bits{odds}"
+        elif isinstance(leak, WholeRun) and (doubt := _unconfirmed(leak, limit)):
+            yield False, f"{about} {doubt}"
+
+
+def _unconfirmed(leak: WholeRun, limit: float) -> str | None:
+    """Say why a low measurement of the whole run may only be a weak attacker's, if it may."""
+    if leak.computed_auc is None or leak.computed_gain_bits is None:
+        return (
+            "has no proof within the limit, and its leak can be computed only where Gaussian noise "
+            "dominates; an attack that found little acquits nothing, so try distributed-dp"
+        )
+    if leak.computed_gain_bits > limit:
+        return (
+            f"is computed to give away up to {leak.computed_gain_bits:.3f} bits, where a site has "
+            "it in all its records or in none"
+        )
+    low, high = leak.excess_interval
+    if not low <= leak.computed_auc - leak.baseline <= high:
+        return (
+            f"was measured at AUC {leak.auc:.2f} and computed at {leak.computed_auc:.2f}, which "
+            "disagree, so neither is trusted"
+        )
+    return None
 
 
 def _left_open(run: Run, one_message: bool) -> Iterator[str]:

@@ -9,6 +9,7 @@ from sklearn.metrics import roc_curve
 
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.metrics.gain import (
+    TESTS_PER_ATTRIBUTE,
     Contest,
     Dependence,
     Excess,
@@ -67,7 +68,7 @@ class Trials:
 class References:
     """What a run's gains are set against. `family` counts all the tests under its defense."""
 
-    family: int = 1
+    family: int = TESTS_PER_ATTRIBUTE
     utility_bits: float = 0.0
     gain_bound: GainBound | None = None
     run_bound: GainBound | None = None  # the same for a site's secret, over the whole run

@@ -31,10 +31,10 @@ class Played:
 
     @property
     def family(self) -> int:
-        """How many tests the whole study makes."""
+        """How many tests are made under one defense. Listing another changes no verdict."""
         scenario = self.job.scenario
         secrets = len(scenario.properties) + len(scenario.probed)
-        return TESTS_PER_ATTRIBUTE * secrets * len(scenario.defenses)
+        return TESTS_PER_ATTRIBUTE * secrets
 
     def score(self) -> tuple[Run, Findings]:
         scenario, protocol, trained = self.job.scenario, self.job.protocol, self.trained
@@ -75,7 +75,7 @@ class Played:
 
     def with_extras(self, run: Run) -> Run:
         """Add the naive attacker's scores and a picture of the representation."""
-        leakage = self.naive.score(References(1, run.utility_bits)).leakage or run.leakage
+        leakage = self.naive.score(References(utility_bits=run.utility_bits)).leakage or run.leakage
         naive = [Naive(property=x.property, auc=x.auc, gain_bits=x.gain_bits) for x in leakage]
         embedding = self._embedding() if self.job.scenario.shows_records else None
         return run.model_copy(update={"embedding": embedding, "naive": naive})

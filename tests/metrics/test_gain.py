@@ -22,7 +22,7 @@ def test_known_gain():
     expected = np.log2([0.6 / 0.5, 0.9 / 0.6, 1 / 0.6])
     assert [found.fundamental_bits, found.bits, found.ceiling_bits] == pytest.approx(expected)
     wider = gain(secrets, guesses, label_guesses, independent(secrets), 24).interval
-    assert wider[0] < found.interval[0] < found.bits < found.interval[1] < wider[1]
+    assert wider[0] < found.interval[0] < found.bits < found.interval[1] == wider[1]
 
 
 @pytest.mark.parametrize(
@@ -32,9 +32,27 @@ def test_known_gain():
 def test_attackers_that_agree_on_ten_trials_are_not_proved_equal(dependence, quantile):
     """All that is left is one unseen disagreement, times Student's quantile for so few."""
     secrets = np.arange(10) % 2
-    margin = quantile / 10 / np.log(2)
-    found = gain(secrets, secrets, secrets, dependence(secrets), 1)
-    assert found.interval == pytest.approx((-margin, 0), abs=1e-4)  # 0 is its ceiling
+    guesses = np.where(np.arange(10) < 8, secrets, 1 - secrets)
+    found = gain(secrets, guesses, guesses, dependence(secrets), 2)
+    accuracies = 0.8 - quantile / 10, 1.0
+    assert found.interval == pytest.approx(np.log2(np.divide(accuracies, 0.8)), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("right", "family", "interval"),
+    [
+        (100, 1, (0.96, 1)),
+        (66, 1, (0.20, 0.59)),
+        (50, 1, (-0.27, 0.27)),
+        (100, 12, (0.92, 1)),
+        (66, 12, (0.07, 0.59)),
+    ],
+)
+def test_against_a_baseline_that_only_guesses_the_interval_is_exact(right, family, interval):
+    secrets = np.arange(100) % 2
+    guesses = np.where(np.arange(100) < right, secrets, 1 - secrets)
+    found = gain(secrets, guesses, 0 * secrets, independent(secrets), family)
+    assert found.interval == pytest.approx(interval, abs=0.006)
 
 
 def test_a_worse_attacker_has_a_negative_gain_and_a_bad_baseline_is_replaced():
@@ -58,8 +76,8 @@ def test_intervals_cover_at_their_level_on_independent_trials():
     for _ in range(600):
         weak = rng.normal(secrets - 0.5)
         strong = weak + rng.normal(secrets - 0.5)
-        gains.append(gain(secrets, strong > 0, weak > 0, trials, 1).interval)
-        excesses.append(excess_auc([Contest(secrets == 1, strong, weak)], trials, 1).interval)
+        gains.append(gain(secrets, strong > 0, weak > 0, trials, 2).interval)
+        excesses.append(excess_auc([Contest(secrets == 1, strong, weak)], trials, 2).interval)
     truths = np.log2(norm.cdf(0.5**0.5) / norm.cdf(0.5)), norm.cdf(1) - norm.cdf(0.5**0.5)
     for intervals, truth in zip((gains, excesses), truths, strict=True):
         assert 0.93 <= np.mean([low <= truth <= high for low, high in intervals]) <= 0.98
@@ -71,14 +89,16 @@ def test_a_chance_difference_between_pools_is_no_leak(pool):
     rng, secrets = np.random.default_rng(pool), np.arange(300) % 2
     batches = np.array([rng.choice(pool, 16, replace=False) + pool * s for s in secrets])
     reused = BatchTrials(secrets, [Drawn(rows, rows >= pool) for rows in batches])
-    alarms = {"reused": 0, "naive": 0}
+    alarms = {"reused": 0, "naive": 0, "gain": 0}
     for _ in range(300):
         scores = rng.normal(size=2 * pool)[batches].sum(axis=1)
         for name, trials in (("reused", reused), ("naive", independent(secrets))):
             alarms[name] += (
-                excess_auc([Contest(secrets == 1, scores, 0.0 * scores)], trials, 1).interval[0] > 0
+                excess_auc([Contest(secrets == 1, scores, 0.0 * scores)], trials, 2).interval[0] > 0
             )
-    assert alarms["reused"] <= 14  # 2.5% of 300, and sampling error
+        guesses = scores > np.median(scores)
+        alarms["gain"] += gain(secrets, guesses, 0 * secrets, reused, 2).interval[0] > 0
+    assert max(alarms["reused"], alarms["gain"]) <= 14  # 2.5% of 300, and sampling error
     assert alarms["naive"] > 60
 
 

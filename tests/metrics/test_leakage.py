@@ -31,14 +31,15 @@ def test_every_figure_has_its_known_value():
     assert found.model_dump(include=set(known)) == pytest.approx(known, abs=1e-6)
 
 
-@pytest.mark.parametrize(("family", "quantile"), [(1, 1.966), (10, 2.823)])
-def test_both_intervals_hold_for_the_whole_family(family, quantile):
+@pytest.mark.parametrize(("family", "quantile"), [(2, 1.966), (20, 2.823)])
+def test_both_lower_ends_hold_for_the_whole_family(family, quantile):
     found = line(right_on(360), right_on(240), family=family)
-    # The delta method for the logarithm of a ratio of paired shares, one within the other.
-    margin = quantile * math.sqrt(0.3 / (0.9 * 0.6) / 400) / math.log(2)
-    assert found.gain_interval == pytest.approx((0.585 - margin, 0.585 + margin), abs=2e-3)
-    margin = quantile * math.sqrt(0.3 * 0.7 / 400)
-    assert found.excess_auc_interval == pytest.approx((0.3 - margin, 0.3 + margin), abs=1e-3)
+    ends = np.array([-quantile, 1.966])
+    # The delta method for a ratio of paired shares, one within the other.
+    error = 1.5 * math.sqrt(0.3 / (0.9 * 0.6) / 400)
+    assert found.gain_interval == pytest.approx(np.log2(1.5 + ends * error), abs=2e-3)
+    error = math.sqrt(0.3 * 0.7 / 400)
+    assert found.excess_auc_interval == pytest.approx(0.3 + ends * error, abs=1e-3)
 
 
 def test_either_test_alone_shows_a_leak():

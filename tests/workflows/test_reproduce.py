@@ -98,7 +98,7 @@ def test_a_stored_result_is_redrawn(fedlpl_command, root):
     opened = Reproduction.load(stored).model_dump(mode="json", exclude_unset=True)
     # Format 1 had no such field at first, and loading fills it in.
     assert [each.pop("diverged") for each in opened["measurements"]] == [False, False]
-    assert opened == json.loads(stored.read_text())
+    assert opened == json.loads(stored.read_text()) | {"format": 2}
 
 
 def test_a_wheel_carries_every_study_file(root):

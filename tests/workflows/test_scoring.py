@@ -3,15 +3,17 @@
 import pytest
 
 
-def test_every_defense_in_a_study_widens_the_intervals(simulate):
-    def margin(*defenses):
+def test_another_secret_lowers_an_intervals_lower_end_and_another_defense_does_not(simulate):
+    def margin(sensitive, *defenses):
         settings = {"share": "activations", "attacker": "forest", "witness": "skip"}
-        runs = simulate(rows=2000, rounds=2, sensitive="sex", defense=defenses, **settings).runs
-        (leak,) = runs[0].leakage
-        return leak.gain_bits - leak.gain_interval[0]
+        runs = simulate(rows=2000, rounds=2, sensitive=sensitive, defense=defenses, **settings).runs
+        leak = runs[0].leakage[0]
+        return leak.auc - leak.label_only_auc - leak.excess_interval[0]
 
-    # The normal quantiles of 2.5%, shared among two tests and among four.
-    assert margin("none", "sign") / margin("none") == pytest.approx(2.4977 / 2.2414, abs=0.005)
+    alone = margin("sex", "none")
+    assert margin("sex", "none", "sign") == alone
+    # The normal quantiles of 5%, shared among two tests and among four.
+    assert margin("sex,race", "none") / alone == pytest.approx(2.2414 / 1.96, abs=0.005)
 
 
 def test_gradients_of_single_records_count_as_messages_too(simulate):
