@@ -12,7 +12,7 @@ from fedlpl.report.blocks import (
     in_the_terminal,
     note,
 )
-from fedlpl.report.words import signed
+from fedlpl.report.words import capitalized, signed
 from fedlpl.results.simulation import AppAttack, Result, Sought
 
 _SHOWN_AT_EACH_END = 3
@@ -29,7 +29,7 @@ _GUESS_COLUMNS = (
 def blocks(result: Result) -> list[ReportBlock]:
     """Return the report."""
     attack = _attack(result)
-    title = f"{_who(attack)}: what your app gives away"
+    title = f"{capitalized(findings.observer_of(result))}: what your app gives away"
     first_screen = screen.of_simulation(result)
     return sections.detailed_report(
         result, title, first_screen, sentences(result), _evidence(result, attack)
@@ -39,10 +39,6 @@ def blocks(result: Result) -> list[ReportBlock]:
 def _attack(result: Result) -> AppAttack:
     assert result.attack is not None
     return result.attack
-
-
-def _who(attack: AppAttack) -> str:
-    return "Whoever sees the unmasked updates" if attack.view == "before masking" else "The server"
 
 
 def _evidence(result: Result, attack: AppAttack) -> Iterator[ReportBlock]:
@@ -115,14 +111,15 @@ def _secret(result: Result, sought: Sought) -> Iterator[str]:
     real = next((leak for leak in run.leakage if leak.about == sought.property), None)
     probes = next((leak for leak in run.whole_run if leak.about == sought.property), None)
     if real:
-        yield findings.verdicts_in_words([real], findings.observer_of(result, real))
+        yield findings.verdicts_in_words([real], findings.observer_of(result, real.observer))
         trials = "updates" if _attack(result).by_round else "clients"
         yield f"That is over {real.trials:,} real {trials}."
     else:
         yield f"On the real clients {sought.property} was not scored."
     if probes:
         scope = f"On {probes.trials:,} probe clients of {probes.probe_records:,} records"
-        yield findings.verdicts_in_words([probes], findings.observer_of(result, probes), scope)
+        who = findings.observer_of(result, probes.observer)
+        yield findings.verdicts_in_words([probes], who, scope)
         yield "That rests on the imitation: probes train as the shadow clients do."
     control = (
         f"AUC {sought.control_auc:.2f} on {sought.control_updates} made-up clients with "
@@ -152,6 +149,7 @@ def _imitation(result: Result) -> Iterator[str]:
         )
     yield from attack.assumptions[1:]
     said = {leak.inconclusive_reason for leak in (*run.leakage, *run.whole_run)}
+    who = capitalized(findings.observer_of(result))
     for doubt in attack.doubts:
         if doubt not in said:
-            yield f"{_who(attack)} may learn more than our attacker, since {doubt}."
+            yield f"{who} may learn more than our attacker, since {doubt}."

@@ -53,15 +53,12 @@ def blocks(result: Assessment) -> list[ReportBlock]:
 
 
 def _first_screen(result: Assessment) -> FirstScreen:
-    return screen.of_runs(
-        result,
-        {QUESTIONS[x]: [_risk(result, run, x).status for run in result.runs] for x in RISKS},
-        answers=_answers(result, result.runs[0]),
-        advice=list(advice(result)),
-        limits=screen.limits_in_words(result.study["max_run_gain"], result.study["max_membership"]),
-        useful=result.useful,
-        chosen=result.recommended,
-    )
+    runs, study = result.runs, result.study
+    statuses = {
+        QUESTIONS[name]: [_risk(result, run, name).status for run in runs] for name in RISKS
+    }
+    limits = screen.limits_in_words(study["max_run_gain"], study["max_membership"])
+    return screen.first_screen(result, statuses, _answers(result, runs[0]), advice(result), limits)
 
 
 def _details(result: Assessment, who: str) -> Iterator[ReportBlock]:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from matplotlib.figure import Figure
 
-from fedlpl.common.words import listed
 from fedlpl.config.study import MAX_MEMBERSHIP, MAX_RUN_GAIN
 from fedlpl.metrics import risks
 from fedlpl.report import charts, screen, sections
@@ -22,7 +21,7 @@ from fedlpl.report.blocks import (
     text_column,
 )
 from fedlpl.report.findings import leak_in_words
-from fedlpl.report.words import ATTACKERS, QUESTIONS, name_of
+from fedlpl.report.words import ATTACKERS, QUESTIONS
 from fedlpl.results.assessment import RISKS
 from fedlpl.results.base import Interval
 from fedlpl.results.benchmark import Benchmark, Condition, Entry
@@ -93,7 +92,7 @@ def figures(result: Benchmark) -> dict[str, Figure]:
 
 def _first_screen(result: Benchmark) -> FirstScreen:
     who = ATTACKERS[result.attacker()]
-    defenses = list(dict.fromkeys(entry.defense for entry in result.results))
+    defenses = screen.defenses_of(result)
     always_shown = [QUESTIONS[name] for name in RISKS]
     statuses, answers = {}, []
     for question in (*QUESTIONS.values(), _TAMPERING):
@@ -103,22 +102,9 @@ def _first_screen(result: Benchmark) -> FirstScreen:
             statuses[question] = [_status(entries) for entries in by_defense]
         if asked and by_defense[0]:
             answers.append(_answer(question, by_defense[0], who))
-    advice = [*screen.where_it_leaks(who, defenses, statuses)]
-    advice.append("To choose a defense, run fedlpl assess.")
-    return FirstScreen(
-        lead=(
-            f"Attacks on {listed([data.name for data in result.data], screen.MAX_NAMED)}. Each "
-            "answer is the worst of all the attacks and settings below. Most attack one message, "
-            "and a server sees every round."
-        ),
-        grid=screen.grid(who, defenses, statuses),
-        who=who,
-        about=f"With {name_of(defenses[0])}:" if defenses else "",
-        answers=answers,
-        advice=" ".join(advice),
-        legend=screen.legend(who, defenses, statuses),
-        limits=screen.limits_in_words(MAX_RUN_GAIN, MAX_MEMBERSHIP),
-    )
+    advice = [*screen.where_it_leaks(result, statuses), "To choose a defense, run fedlpl assess."]
+    limits = screen.limits_in_words(MAX_RUN_GAIN, MAX_MEMBERSHIP)
+    return screen.first_screen(result, statuses, answers, advice, limits)
 
 
 def _question(entry: Entry) -> str:
@@ -161,7 +147,7 @@ def _evidence(result: Benchmark) -> Iterator[ReportBlock]:
 
 def _boards(result: Benchmark, entries: Sequence[Entry]) -> Iterator[ReportBlock]:
     """Tabulate the entries by kind of server and by setting, with each defense's best first."""
-    defenses = list(dict.fromkeys(entry.defense for entry in result.results))
+    defenses = screen.defenses_of(result)
     metrics = list(_MEANINGS)
 
     def rank(entry: Entry) -> tuple[float, ...]:

@@ -120,15 +120,15 @@ def verdicts_in_words(findings: Sequence[Leakage], who: str, scope: str = "") ->
     return f"{scope}, {said}" if scope else capitalized(said)
 
 
-def observer_of(result: Result, finding: Leakage) -> str:
-    """Name whoever saw the messages that the finding rests on."""
+def observer_of(result: Result, observer: str = "server") -> str:
+    """Name whoever saw the messages, given a finding's `observer`."""
     if result.attack and result.attack.view == "before masking":
         return "whoever sees the unmasked updates"
     return {
         "server": "the server",
         "aggregate": "a server that sees only the sum",
         "participant": "a participant that sees only the global models",
-    }[finding.observer]
+    }[observer]
 
 
 def own_attack_in_words(result: Result, run: Run) -> Iterator[str]:
@@ -137,7 +137,7 @@ def own_attack_in_words(result: Result, run: Run) -> Iterator[str]:
         if own.whole_run:
             yield verdicts_in_words(own.whole_run, "your attacker", _on_probes(result))
         if own.leakage:
-            yield verdicts_in_words(own.leakage, "your attacker", "From real clients' messages")
+            yield verdicts_in_words(own.leakage, "your attacker", "From messages")
 
 
 def _on_probes(result: Result) -> str:

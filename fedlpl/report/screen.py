@@ -1,18 +1,13 @@
 """The first screen of every report: risks against defenses, their cost, and plain sentences."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fedlpl.common.words import listed
 from fedlpl.config.study import MAX_MEMBERSHIP, MAX_RUN_GAIN
 from fedlpl.metrics import risks
 from fedlpl.report.blocks import FirstScreen, Legend, ReportTable, Term, text_column
 from fedlpl.report.findings import leak_in_words
-from fedlpl.report.proofs import (
-    bound_in_words,
-    is_limit_proved,
-    is_staged,
-    noise_in_words,
-)
+from fedlpl.report.proofs import bound_in_words, is_limit_proved, is_staged, noise_in_words
 from fedlpl.report.words import (
     ATTACKERS,
     METRIC_NAMES,
@@ -22,13 +17,14 @@ from fedlpl.report.words import (
     in_metric,
     name_of,
 )
-from fedlpl.results.assessment import RISKS, Risk, RiskName
+from fedlpl.results.assessment import RISKS, Assessment, Risk, RiskName
+from fedlpl.results.benchmark import Benchmark
 from fedlpl.results.simulation import Comparison, Leakage, Result, Run
 
 Statuses = Mapping[str, Sequence[str]]  # for each question, its status under each defense
 
 NOT_ASKED = "not asked"
-MAX_NAMED = 4
+_MAX_NAMED = 4
 _MAX_ACROSS = 4
 _MARKS = {
     "leaks": ("✗ leaks to {}", "our attack learned it"),
@@ -52,37 +48,49 @@ _METRICS = {
 }
 
 
-def grid(
-    who: str,
-    defenses: Sequence[str],
+def first_screen(
+    result: Result | Benchmark,
     statuses: Statuses,
-    cost: Sequence[str] = (),
-    chosen: str | None = None,
-) -> ReportTable:
-    """Tabulate the statuses and a row of costs, with the defenses on top unless they are many."""
+    answers: Sequence[str],
+    advice: Iterable[str],
+    limits: str,
+) -> FirstScreen:
+    """Return the result's first screen. The `answers` are about its first defense."""
+    who, defenses = ATTACKERS[result.attacker()], defenses_of(result)
+    shown = {status for row in statuses.values() for status in row}
+    marks = [(mark.format(who), meaning) for x, (mark, meaning) in _MARKS.items() if x in shown]
+    return FirstScreen(
+        lead=_lead(result),
+        grid=_grid(result, statuses, who),
+        who=who,
+        about=f"With {name_of(defenses[0])}:" if defenses else "",
+        answers=answers,
+        advice=" ".join(advice),
+        legend=Legend([*marks, *_terms(result)]),
+        limits=limits,
+    )
+
+
+def defenses_of(result: Result | Benchmark) -> list[str]:
+    """Return the defenses that it tried, in order."""
+    if isinstance(result, Benchmark):
+        return list(dict.fromkeys(entry.defense for entry in result.results))
+    return [run.defense for run in result.runs]
+
+
+def _grid(result: Result | Benchmark, statuses: Statuses, who: str) -> ReportTable:
+    """Tabulate the statuses and the costs, with the defenses on top unless they are many."""
+    defenses = defenses_of(result)
+    chosen = result.recommended if isinstance(result, Assessment | Comparison) else None
     names = [f"{name_of(x)} (recommended)" if x == chosen else name_of(x) for x in defenses]
     lines: list[Sequence[str]] = [[f"Can {who} learn…", *names]]
     for question, row in statuses.items():
         lines.append([question, *(_MARKS[status][0].format(who) for status in row)])
-    if cost:
-        lines.append(cost)
+    if isinstance(result, Result) and (result.attack is None or result.attack.whole_model):
+        lines.append(_cost(result))
     if len(defenses) > _MAX_ACROSS:
         lines = list(zip(*lines, strict=True))
     return ReportTable.of([text_column(title) for title in lines[0]], lines[1:])
-
-
-def legend(
-    who: str, defenses: Sequence[str], statuses: Statuses, further: Sequence[Term] = ()
-) -> Legend:
-    """Explain the grid's marks, the `further` terms, and epsilon if a defense has one."""
-    shown = {status for row in statuses.values() for status in row}
-    terms = [(mark.format(who), meaning) for x, (mark, meaning) in _MARKS.items() if x in shown]
-    terms += further
-    if any("epsilon" in spec for spec in defenses):
-        terms.append(
-            ("epsilon", "how much one defense lets through: smaller is safer, and costs more")
-        )
-    return Legend(terms)
 
 
 def limits_in_words(bits: float, membership: float) -> str:
@@ -94,9 +102,10 @@ def limits_in_words(bits: float, membership: float) -> str:
     )
 
 
-def where_it_leaks(who: str, defenses: Sequence[str], statuses: Statuses) -> Iterator[str]:
+def where_it_leaks(result: Result | Benchmark, statuses: Statuses) -> Iterator[str]:
     """Say under which defenses something leaks, if there are several."""
-    if len(defenses) == 1:
+    who, defenses = ATTACKERS[result.attacker()], defenses_of(result)
+    if len(defenses) < 2:
         return
     leaking = [
         name_of(spec)
@@ -106,7 +115,7 @@ def where_it_leaks(who: str, defenses: Sequence[str], statuses: Statuses) -> Ite
     if len(leaking) == len(defenses):
         yield f"Something leaks to {who} under every configuration that was tried."
     elif leaking:
-        yield f"Something leaks to {who} with {listed(leaking, MAX_NAMED)}."
+        yield f"Something leaks to {who} with {listed(leaking, _MAX_NAMED)}."
 
 
 def answer(run: Run, risk: Risk, who: str) -> str:
@@ -128,34 +137,13 @@ def answer(run: Run, risk: Risk, who: str) -> str:
     return leak_in_words(risk.scores, who)
 
 
-def of_runs(
-    result: Result,
-    statuses: Statuses,
-    *,
-    answers: Sequence[str],
-    advice: Sequence[str],
-    limits: str,
-    useful: Container[str],
-    chosen: str | None,
-) -> FirstScreen:
-    """Return the screen of a result that trained a model. The `answers` are about its first run.
-
-    `useful` are the defenses whose model clearly beats guessing.
-    """
-    who, defenses = ATTACKERS[result.attacker()], [run.defense for run in result.runs]
-    return FirstScreen(
-        lead=_lead(result),
-        grid=grid(who, defenses, statuses, _cost(result, useful), chosen),
-        who=who,
-        about=f"With {name_of(defenses[0])}:",
-        answers=answers,
-        advice=" ".join(advice),
-        legend=legend(who, defenses, statuses, _terms(result.runs)),
-        limits=limits,
-    )
-
-
-def _lead(result: Result) -> str:
+def _lead(result: Result | Benchmark) -> str:
+    if isinstance(result, Benchmark):
+        return (
+            f"Attacks on {listed([data.name for data in result.data], _MAX_NAMED)}. Each answer is "
+            "the worst of all the attacks and settings below. Most attack one message, and a "
+            "server sees every round."
+        )
     study, seen = result.study, "The server keeps them all."
     if result.attacker() == "participant":
         seen = (
@@ -173,16 +161,18 @@ def _lead(result: Result) -> str:
     )
 
 
-def _cost(result: Result, useful: Container[str]) -> list[str]:
-    """Return the grid's row of how good each model is. A part of an app's model has no score."""
-    if result.attack and not result.attack.whole_model:
-        return []
+def _cost(result: Result) -> list[str]:
+    """Return the grid's row of how good each model is."""
     first = result.runs[0]
     guessing = in_metric(first, first.merit_of_guessing())
     row = [f"The model's {METRIC_NAMES[first.metric]} (guessing: {guessing})"]
     for run in result.runs:
         score = in_metric(run, run.merit())
-        if run.defense in useful:
+        if isinstance(result, Assessment):
+            is_useful = run.defense in result.useful
+        else:
+            is_useful = risks.beats_guessing(run, result.data.held_out_rows)
+        if is_useful:
             row.append(score)
         elif run.lead() < 0:
             row.append(f"{score} (worse than guessing)")
@@ -191,14 +181,17 @@ def _cost(result: Result, useful: Container[str]) -> list[str]:
     return row
 
 
-def _terms(runs: Sequence[Run]) -> list[Term]:
-    """Give a plain reading of the defenses with a proof, and of the metric."""
+def _terms(result: Result | Benchmark) -> list[Term]:
+    """Give a plain reading of the defenses with a proof, of epsilon, and of the metric."""
+    runs = () if isinstance(result, Benchmark) else result.runs
     terms = {}
     for run in runs:
         if meaning := noise_in_words(run):
             by_person = run.guarantees[0].unit == "person"
             terms[run.defense if by_person else run.defense.partition(":")[0]] = meaning
-    if (metric := runs[0].metric) in _METRICS:
+    if any("epsilon" in spec for spec in defenses_of(result)):
+        terms["epsilon"] = "how much one defense lets through: smaller is safer, and costs more"
+    if runs and (metric := runs[0].metric) in _METRICS:
         terms[METRIC_NAMES[metric]] = _METRICS[metric]
     return list(terms.items())
 
@@ -226,23 +219,12 @@ def of_simulation(result: Result) -> FirstScreen:
         answers.append("A bound on a person is for ordinary training, not for staged batches.")
     if unasked := "; ".join(QUESTIONS[name].lower() for name in RISKS if name not in asked[0]):
         answers.append(f"Not asked here: {unasked}. fedlpl assess asks all four questions.")
-    chosen = result.recommended if isinstance(result, Comparison) else None
-    advice = [*where_it_leaks(who, [run.defense for run in runs], statuses)]
-    advice += _choice(result, chosen, who)
+    advice = [*where_it_leaks(result, statuses), *_choice(result, who)]
     advice += [f"The run under {failure.defense} failed." for failure in result.failures]
     limits = limits_in_words(run_limit, MAX_MEMBERSHIP)
     if message_limit != run_limit:
         limits += f" From one message, a guess may rise to {coin_at_most(message_limit)}."
-    useful = [run.defense for run in runs if risks.beats_guessing(run, result.data.held_out_rows)]
-    return of_runs(
-        result,
-        statuses,
-        answers=answers,
-        advice=advice,
-        limits=limits,
-        useful=useful,
-        chosen=chosen,
-    )
+    return first_screen(result, statuses, answers, advice, limits)
 
 
 def _with_own_leaks(run: Run) -> Run:
@@ -283,7 +265,8 @@ def _single_answer(run: Run, risk: Risk, who: str) -> str:
     return f"Our attack as {who} learned no secret from one message alone, but messages add up."
 
 
-def _choice(result: Result, chosen: str | None, who: str) -> Iterator[str]:
+def _choice(result: Result, who: str) -> Iterator[str]:
+    chosen = result.recommended if isinstance(result, Comparison) else None
     if run := next((run for run in result.runs if run.defense == chosen), None):
         covers = "the whole run" if result.study.get("max_run_gain") else "one message only"
         yield (

@@ -100,7 +100,7 @@ def _under(run: Run) -> str:
 
 
 def _whole_run(result: Result, run: Run) -> Iterator[str]:
-    who = findings.observer_of(result, run.whole_run[0])
+    who = findings.observer_of(result, run.whole_run[0].observer)
     yield findings.verdicts_in_words(run.whole_run, who, f"{_under(run)}, over the whole run")
     if (bound := run.whole_run[0].gain_bound_bits) is not None:
         said = (
@@ -119,7 +119,7 @@ def _messages(result: Result, run: Run) -> Iterator[str]:
         scope = "From one message"
     else:
         scope = "From real clients' messages"
-    who = findings.observer_of(result, run.leakage[0])
+    who = findings.observer_of(result, run.leakage[0].observer)
     yield findings.verdicts_in_words(run.leakage, who, scope)
     if withheld := [x.attribute for x in run.leakage if x.verdict == "leaks" and not x.model_input]:
         yield f"The model is given no column for {joined(withheld)}; that did not stop it."
