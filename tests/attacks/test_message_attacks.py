@@ -89,7 +89,8 @@ def test_every_attack_finds_a_real_leak_and_none_in_noise(
     settings |= {"share": "activations"} if "activations" in attack.needs else {}
     settings |= {"game": "planted", "sensitive": "sex"} if attack.finds == "property" else {}
     settings |= OF_THE_RUN.get(name, {})
-    trials = 8 if attack.finds == "labels" else 3
+    # The plug-in only picks a similar record, so three of them would be mostly luck.
+    trials = 30 if ":" in name else 8 if attack.finds == "labels" else 3
     if "text" in attack.needs:
         rows = request.getfixturevalue("samples")["text"]
         model = "dan" if name == "tokens" else request.getfixturevalue("tiny")("gpt2")
