@@ -3,6 +3,7 @@
 from typing import Any
 
 _LASTING_GAMES = ("whole run", "holders")
+_MIN_TRIALS = 3
 
 
 def finding_of_format_1(fields: dict[str, Any]) -> dict[str, Any]:
@@ -16,6 +17,8 @@ def finding_of_format_1(fields: dict[str, Any]) -> dict[str, Any]:
         verdict, reason = "inconclusive", fields.get("cause")
     elif not fields.get("conclusive", True):
         verdict = "inconclusive"
+    elif verdict == "not shown" and fields.get("trials", _MIN_TRIALS) < _MIN_TRIALS:
+        verdict, reason = "inconclusive", "too few trials finished to tell"  # as its page said
     return fields | {"risk": _risk(fields), "verdict": verdict, "inconclusive_reason": reason}
 
 

@@ -10,7 +10,8 @@ from fedlpl.results.format_1 import finding_of_format_1
 def holds_all_of(new, old):
     if isinstance(old, dict):
         old = {key: value for key, value in old.items() if key != "format"}
-        if not old.pop("conclusive", True) or old.get("verdict") == "failed":
+        few = old.get("verdict") == "not shown" and old["trials"] < 3
+        if few or not old.pop("conclusive", True) or old.get("verdict") == "failed":
             old["verdict"] = "inconclusive"
         return all(holds_all_of(new[key], value) for key, value in old.items())
     if isinstance(old, list):
@@ -56,6 +57,7 @@ def test_a_benchmark_of_format_1_opens_whole(root):
             "few",
         ),
         ({"verdict": "failed", "cause": "diverged"}, "inconclusive", "diverged"),
+        ({"verdict": "not shown", "trials": 2}, "inconclusive", "too few trials finished to tell"),
         ({"verdict": "not shown", "conclusive": True}, "not shown", None),
     ],
 )

@@ -64,7 +64,7 @@ def test_with_the_truth_it_finds_a_leak_and_no_echo_of_the_label(trace, fedlpl_c
     assert "The server learns more than the labels tell about shown=yes" in outcome.stdout
     result = Result.load("found")
     shown, echo = result.runs[0].leakage
-    assert (shown.verdict, shown.trials, echo.verdict) == ("leaks", CLIENTS, "not shown")
+    assert (shown.verdict, shown.trials, echo.verdict) == ("leaks", CLIENTS, "inconclusive")
     assert shown.auc > 0.9
     assert echo.label_only_auc > 0.6
     # With the labels matched, nothing is left of `echo` for the control to find either.

@@ -58,7 +58,7 @@ def test_on_an_app_it_finds_labels_members_and_records(app, fedlpl_command):
     assert "Non-members are records of --data" in " ".join(result.threat_model)
 
     found = headlines(fedlpl_command("attack", app(shift=1), *flags, "--no-examples", "--json"))
-    assert {x["verdict"] for x in found.values()} == {"not shown"}
+    assert {x["verdict"] for x in found.values()} == {"not shown", "inconclusive"}
 
 
 def test_a_poor_imitation_makes_not_shown_inconclusive(app, fedlpl_command):
