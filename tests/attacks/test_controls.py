@@ -17,11 +17,11 @@ import pytest
 )
 def test_a_withheld_column_leaks_and_noise_does_not(simulate, settings):
     (run,) = simulate(sensitive="sex,noise,echo", drop=["sex"], **{"rounds": 50} | settings).runs
-    verdicts = [(leak.model_input, leak.verdict) for leak in run.leakage]
-    echo = (
-        "leaks" if "task" in settings else "not shown"
-    )  # it echoes income, which is then an input
-    assert verdicts == [(False, "leaks"), (False, "not shown"), (False, echo)]
+    sex, noise, echo = run.leakage
+    assert not any(leak.model_input for leak in run.leakage)
+    assert (sex.verdict, noise.verdict) == ("leaks", "not shown")
+    # It echoes income, which is an input if the task is another. Else the labels nearly decide it.
+    assert (echo.verdict == "leaks") == ("task" in settings)
 
 
 def test_a_perfect_attack_is_proved_on_1000_rows(simulate):

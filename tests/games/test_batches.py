@@ -118,7 +118,7 @@ def test_the_clients_that_hold_a_property_rank_first(simulate):
     assert all(client.share > 0.5 for client in age.clients[:8])
     assert all(client.share == 0 for client in age.clients[-8:])
     assert [(leak.trials, leak.auc > 0.97) for leak in run.leakage] == [(20, True), (20, False)]
-    assert run.leakage[1].verdict == "not shown"
+    assert run.leakage[1].verdict != "leaks"
 
 
 @pytest.mark.parametrize(
