@@ -6,13 +6,12 @@ from scipy.stats import beta
 
 from fedlpl.errors import RefutedError
 from fedlpl.results.base import Interval
-from fedlpl.results.benchmark import Score
+from fedlpl.results.benchmark import WHOLE_RECORDS, Score
 from fedlpl.results.simulation import Leakage
 
 # An error that stops a run must never be chance, so "clearly" is far stricter than a verdict.
 _MARGINS = 2  # of the 95% interval
 _CHANCE = 1e-4
-_WHOLE_RECORDS = ("exact_", "whole_rows", "rebuilt_rows")
 
 
 def check_gains(leaks: Iterable[Leakage]) -> None:
@@ -27,7 +26,7 @@ def check_gains(leaks: Iterable[Leakage]) -> None:
 def check_rebuilt(scores: Iterable[Score], bound: Callable[[float], float | None]) -> None:
     """`bound` gives the most that a guess can succeed, from how often it does blind."""
     for score in scores:
-        if score.metric.startswith(_WHOLE_RECORDS) and score.score and score.interval:
+        if score.metric.startswith(WHOLE_RECORDS) and score.score and score.interval:
             most = bound(max(score.baseline or 0.0, 0.01))
             if most is not None and _lowest(score.score, score.interval) > most:
                 raise _refuted(f"rebuilt {score.score:.1%} of the records", f"{most:.1%}")

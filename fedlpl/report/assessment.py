@@ -23,6 +23,7 @@ from fedlpl.report.findings import failures, few_clients
 from fedlpl.report.proofs import spares_the_server
 from fedlpl.report.words import ATTACKERS, METRIC_NAMES, QUESTIONS, in_metric, name_of
 from fedlpl.results.assessment import RISKS, Assessment, Risk, RiskName
+from fedlpl.results.benchmark import WHOLE_RECORDS
 from fedlpl.results.simulation import AppAttack, Run
 
 _MAX_SITES = 30
@@ -116,7 +117,9 @@ def _answers(result: Assessment, run: Run) -> list[str]:
     """Return a sentence for each question."""
     who = ATTACKERS[result.attacker()]
     said = {name: screen.answer(run, _risk(result, run, name), who) for name in RISKS}
-    if _risk(result, run, "reconstruction").status == "leaks":
+    rebuilt = _risk(result, run, "reconstruction")
+    whole = (x for x in rebuilt.scores if x.metric.startswith(WHOLE_RECORDS))
+    if rebuilt.status == "leaks" and any(x.verdict == "leaks" for x in whole):
         said["reconstruction"] += " A rebuilt record also shows that its person took part."
     return list(said.values())
 

@@ -113,7 +113,7 @@ def verdicts_in_words(findings: Sequence[Leakage], who: str, scope: str = "") ->
     else:
         clauses = []
         if quiet := secrets("not shown"):
-            clauses.append(f"no leak of {joined(quiet)} beyond the labels was shown to {who}")
+            clauses.append(f"no leak of {joined(quiet)} to {who} was shown beyond the labels")
         if unsure := secrets("inconclusive"):
             clauses.append(f"it is inconclusive whether {who} learns {joined(unsure)}")
         said = ", and ".join(clauses) + "."

@@ -34,7 +34,7 @@ _MARKS = {
         "follow the rules and the noise is as simulated",
     ),
     "not shown": (
-        "○ not shown to {}",
+        "○ not shown for {}",
         "our attack failed; a better one may not, so this is not safety",
     ),
     "inconclusive": ("? inconclusive", "we could not test it well enough to say"),

@@ -9,6 +9,9 @@ from fedlpl.results.exported import Exported
 from fedlpl.results.finding import Finding
 from fedlpl.results.simulation import Data
 
+# How the metrics begin that count records which were rebuilt whole.
+WHOLE_RECORDS = ("exact_", "whole_rows", "rebuilt_rows")
+
 
 class Condition(Part):
     """`records` lie behind one message, which was sent after `rounds` rounds of training."""

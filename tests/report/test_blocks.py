@@ -103,7 +103,7 @@ def test_a_quiet_secret_does_not_hide_an_inconclusive_one(result):
         for name, verdict in (("age", "not shown"), ("race", "inconclusive"))
     ]
     assert verdicts_in_words(both, "the server") == (
-        "No leak of age beyond the labels was shown to the server, and it is inconclusive whether "
+        "No leak of age to the server was shown beyond the labels, and it is inconclusive whether "
         "the server learns race."
     )
 
