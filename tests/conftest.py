@@ -21,7 +21,6 @@ from fedlpl.config.attack import AttackSettings
 from fedlpl.data import adult as adult_data
 from fedlpl.data.catalog import for_study
 from fedlpl.data.people import grouped
-from fedlpl.games import knowledge, recorded_budget
 from fedlpl.games.messages import MessageChallenger, MessageGame
 from fedlpl.metrics.leakage import References
 from fedlpl.metrics.means import leakage_scores, means
@@ -165,12 +164,9 @@ def simulate(scenario_of):
 
 
 @pytest.fixture
-def small(scenario_of, monkeypatch):
+def small(scenario_of):
     """About the least scenario in which a leak shows."""
-    monkeypatch.setattr(knowledge, "_MAX_SHADOWS_A_ROUND", 8)
-    monkeypatch.setattr("fedlpl.attacks.labels._SHADOWS", 48)
-    monkeypatch.setattr("fedlpl.attacks.membership._MAX_SHADOWS", 4)
-    return partial(scenario_of, rows=8000, clients=4, rounds=25, sensitive="sex")
+    return partial(scenario_of, rows=8000, clients=4, rounds=25, sensitive="sex", effort=0.3)
 
 
 @pytest.fixture(scope="session")
@@ -181,9 +177,8 @@ def task():
 
 
 @pytest.fixture
-def recorded_app(task, tmp_path, monkeypatch):
+def recorded_app(task, tmp_path):
     """Opens, with its truth, the trace of FedAvg on a user's task."""
-    monkeypatch.setattr(recorded_budget, "_MAX_SHADOWS", 90)
 
     def record(clients=30, rounds=6, opened=True, **settings):
         model, trace = seeded(task.Net, 0), TraceWriter(tmp_path)
@@ -198,7 +193,7 @@ def recorded_app(task, tmp_path, monkeypatch):
         task.truth(clients).to_csv(truth := tmp_path / "truth.csv", index=False)
         code = {"model": f"{TASK}:Net", "data": f"{TASK}:auxiliary", "train": f"{TASK}:train"}
         columns = {"sensitive": "shown", "task": "outcome"}
-        settings = {"folder": tmp_path, "truth": truth} | code | columns | settings
+        settings = {"folder": tmp_path, "truth": truth, "effort": 0.15} | code | columns | settings
         return open_trace(AttackSettings(**settings)) if opened else settings
 
     return record

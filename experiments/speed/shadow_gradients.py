@@ -13,37 +13,45 @@ import numpy as np
 import torch
 
 from fedlpl import Study
-from fedlpl.attacks.property.pool import Pool
-from fedlpl.attacks.property.shadows import ShadowClient
+from fedlpl.attacks.property.pool import Pool, Sampler
+from fedlpl.defenses.turn import Step
+from fedlpl.games.knowledge import batch_family
 from fedlpl.games.registry import parse_game
 from fedlpl.preparation.prepare import prepare
 from fedlpl.sources.base import job_for
+from fedlpl.training.step import Trainer
+from fedlpl.training.virtual import messages
 
 TWELVE = (
     "Pale_Skin,Attractive,Male,Young,White,Oval_Face,Heavy_Makeup,Big_Lips,Chubby,"
     "High_Cheekbones,Wavy_Hair,Bushy_Eyebrows"
 )
 REPEATS = 7
+AT_ONCE = 9
 
 
 def rehearsal(sensitive):
     """A function that makes one fold's shadow gradients for one round, as the attack does."""
     scenario = prepare(Study(data="lfwa", sensitive=sensitive, defense="none", clients=2))
     game = parse_game(scenario.study)
-    knowledge = game.knowledge(game.staged(job_for(scenario, "none")))
-    client, rng, work = ShadowClient(knowledge), np.random.default_rng(0), knowledge.effort
+    job = game.staged(job_for(scenario, "none"))
+    knowledge, shadows = game.knowledge(job), batch_family(job).shadows
+    trainer, sampler = Trainer(job.protocol, scenario.device), Sampler(knowledge)
+    weights, rng = trainer.network.weights.clone(), np.random.default_rng(0)
+    steps = [Step(knowledge.batching.size, 1.0, torch.Generator(), {})]
 
     def timed():
         started = time.process_time()
-        pool = Pool(knowledge, knowledge.auxiliary.folds[0], work.pool_size, rng)
-        sample = client.sample(client.network.weights, pool)
+        pool = Pool(knowledge, knowledge.auxiliary.folds[0], knowledge.budget.pool_size, rng)
+        gradients = sampler.sample(weights, pool, {}).gradients
         batches = [
-            pool.draw(index, 0, knowledge.prior)
+            pool.draw(index, 0, knowledge.prior).steps
             for index in range(len(scenario.properties))
-            for _ in range(work.shadows)
+            for _ in range(shadows)
         ]
-        for start in range(0, len(batches), client.at_once):
-            client.messages(sample, batches[start : start + client.at_once], torch.Generator())
+        for start in range(0, len(batches), AT_ONCE):
+            some = batches[start : start + AT_ONCE]
+            messages(trainer, weights, None, pool.records, some, steps * len(some), gradients)
         return time.process_time() - started
 
     return timed

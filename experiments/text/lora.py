@@ -17,7 +17,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from fedlpl import Study
-from fedlpl.attacks.property import client_inference
+from fedlpl.attacks.property.extractors import BuiltInExtractor
 from fedlpl.attacks.registry import parse_attack
 from fedlpl.games import following, over_rounds, whole_run
 from fedlpl.games.control import control_of
@@ -74,12 +74,12 @@ def on_top(scenario, states):
 
 def secrets(scenario):
     """Return each secret's AUC for the attacker, and for each of its learners alone."""
-    scores, learners = {}, client_inference.ClientInference._learners
+    scores, learners = {}, BuiltInExtractor.learners
 
-    def noting(self, ledger, family, episodes, index, width=0):
-        found = learners(self, ledger, family, episodes, index, width)
-        if ledger is self._victims[0]:
-            scores[index] = dict(found[0])
+    def noting(self, family, index, *features):
+        found = learners(self, family, index, *features)
+        if family == 0:
+            scores[index] = {learner.name: learner.victims for learner in found}
         return found
 
     def finish(played):
@@ -99,11 +99,11 @@ def secrets(scenario):
             for at, (leak, truth) in enumerate(zip(found, probes.secrets.T, strict=True))
         }
 
-    client_inference.ClientInference._learners = noting
+    BuiltInExtractor.learners = noting
     try:
         return Pipeline.of(Live(scenario)).play(finish)
     finally:
-        client_inference.ClientInference._learners = learners
+        BuiltInExtractor.learners = learners
 
 
 def members(scenario):

@@ -81,6 +81,10 @@ class Attack(BaseModel):
         implied = ["numbers"] if {"table", "dense input"} & {*self.needs} else []
         return (NEEDS[need] for need in (*implied, *self.needs) if need not in granted)
 
+    def affordable_steps(self, usual: int, known: MessageKnowledge) -> int:
+        """Return the steps of a search: as the user set them, or else as the effort buys."""
+        return usual if "steps" in self.model_fields_set else known.affordable(usual)
+
     def tampered(self, model: nn.Sequential, known: MessageKnowledge) -> nn.Sequential:
         """What a malicious server sends in the model's place. `model` is its own to change."""
         return model

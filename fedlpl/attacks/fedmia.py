@@ -84,10 +84,10 @@ class _MembershipFollower(Follower):
         if len(view.messages) < len(view.clients):
             others = view.messages[0] * (1 - 1 / len(view.clients))
         shifts, rows = [], range(2 * self._size, len(known.own))
-        for number in range(
-            min(_MAX_SHADOWS, math.ceil(_SHADOW_MEMBERS / (known.batch_size * known.steps)))
-        ):
-            message, members = known.shadow(view.number * _MAX_SHADOWS + number, rows)
+        usual = min(_MAX_SHADOWS, math.ceil(_SHADOW_MEMBERS / (known.batch_size * known.steps)))
+        first = view.number * known.affordable(_MAX_SHADOWS)
+        for number in range(known.affordable(usual)):
+            message, members = known.shadow(first + number, rows)
             members = members.subset(np.arange(min(len(members), _SHADOW_MEMBERS)))
             seen = (message * known.steps + others)[None]
             scores = self._scores(self._similarity.gradients(members), members.labels, seen)

@@ -1,5 +1,6 @@
 """All that an attack on one message is given besides the message."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -44,6 +45,7 @@ class MessageKnowledge:
     senders: int = 1
     client_records: int = 1  # that a typical client holds
     eraser: Tensor | None = None
+    effort: float = 1.0
     _remembered: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -106,6 +108,10 @@ class MessageKnowledge:
         """Whether the small coordinates of a message can be trusted as much as the large."""
         altered = self.recipe.kept or self.recipe.signs
         return not altered and self.misfit < _MAX_PRECISE_MISFIT
+
+    def affordable(self, usual: int) -> int:
+        """Return how many shadows or steps the attacker's effort buys, where `usual` are usual."""
+        return math.ceil(usual * self.effort)
 
     def once(self, build: Callable[["MessageKnowledge"], T]) -> T:
         """Return what `build` makes of this knowledge, made once for all its trials."""

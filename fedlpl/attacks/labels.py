@@ -63,10 +63,11 @@ def rounded(shares: Tensor, total: int) -> Tensor:
 def _estimator(known: MessageKnowledge) -> Estimator:
     """The method that does best on the attacker's own defended messages."""
     formula, size = _formula(known), known.batch_size * known.steps
-    messages, shares = _shadows(known, range(_FIRST_SHADOWS))
+    first = known.affordable(_FIRST_SHADOWS)
+    messages, shares = _shadows(known, range(first))
     if formula and _overlap(formula(messages), shares, size) >= _GOOD_ENOUGH:
         return formula
-    more = _shadows(known, range(_FIRST_SHADOWS, _SHADOWS))
+    more = _shadows(known, range(first, known.affordable(_SHADOWS)))
     messages, shares = torch.cat([messages, more[0]]), torch.cat([shares, more[1]])
     last_layer = sum(weight.numel() for weight in known.network.parameters[-2:])
     tried = [(formula, formula(messages))] if formula else []

@@ -63,7 +63,8 @@ class _Judge:
     def _best(self, rows: range) -> int:
         known, numbers = self._known, itertools.count()
         merits = []
-        for _ in range(min(_MAX_SHADOWS, max(4, _SHADOW_MEMBERS // known.batch_size))):
+        usual = min(_MAX_SHADOWS, max(4, _SHADOW_MEMBERS // known.batch_size))
+        for _ in range(known.affordable(usual)):
             shadows = [known.shadow(next(numbers), rows) for _ in range(known.senders)]
             message = torch.stack([sent for sent, _ in shadows]).mean(dim=0)
             merits.append(self.scores(shadows[0][1], message).tanh().mean(dim=1))

@@ -21,6 +21,7 @@ from fedlpl.config.fields import (
     or_object,
 )
 from fedlpl.config.optimizers import parse_optimizer
+from fedlpl.config.parts import EFFORT, Effort
 from fedlpl.config.specs import IN_A_FILE
 from fedlpl.errors import InputError
 
@@ -72,6 +73,9 @@ class AttackSettings(Settings):
     )
     trials: Whole | None = option(
         None, "Messages for --attack. Default: 20, or 5 for images.", metavar="N", ge=1, le=10_000
+    )
+    effort: Effort | None = option(
+        None, f"{EFFORT} Default: 1, or a simulation's own.", metavar="X"
     )
     examples: bool = option(False, "Show and store records and values of your own data.")
     no_examples: bool = option(False, "Leave true and recovered records out.")

@@ -29,6 +29,9 @@ _NO_GAIN = "bench measures no gain in bits to limit; use fedlpl simulate or comp
 _SLOW, _LATER = Trait.SLOW, Trait.AFTER_TRAINING
 _PRIVATE = Trait.MACHINE | Trait.UNREPEATED
 
+EFFORT = "Multiplies every attacker's budget: its shadows, rounds and steps."
+
+Effort = Annotated[Positive, Field(ge=0.01, le=100)]
 Share = Annotated[str | None, *one_of(partial(values_of, "share"))]
 Bits = Annotated[Real, Field(ge=0, allow_inf_nan=False)]
 
@@ -229,6 +232,8 @@ class GameSettings(Settings):
         ge=0,
         le=10_000,
     )
+
+    effort: Effort = option(1.0, EFFORT, _LATER | Trait.SAME_ROUNDS)
 
     @property
     def own_client(self) -> int | None:

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedlpl.attacks.property import rebuilding
 from fedlpl.attacks.property.inference import Guesses, PropertyAttack
 from fedlpl.attacks.property.knowledge import PropertyKnowledge
 from fedlpl.common.arrays import Ints
 from fedlpl.federation.job import Job
-from fedlpl.games import lasting
 from fedlpl.games.base import Challenger, Findings, Game, secret_of
-from fedlpl.games.lasting import LastingEvidence
+from fedlpl.games.following import real_answers
+from fedlpl.games.knowledge import batch_family
 from fedlpl.games.questions import Episode, QuestionLog
 from fedlpl.games.staging import NaturalSchedule
 from fedlpl.metrics.dependence import BatchTrials
@@ -21,22 +22,21 @@ from fedlpl.sharing.view import RoundView, View
 
 
 class BatchChallenger(Challenger):
-    STATE = ("_attacker", "_lasting")
+    """Shows the attacker each message that has a secret. A message's period is its round."""
+
+    STATE = ("_attacker", "_rebuilt")
 
     def __init__(
         self, job: Job, game: Game, attack: PropertyAttack, knowledge: PropertyKnowledge
     ) -> None:
         assert isinstance(job.schedule, NaturalSchedule)
-        self._job, self._game, self._attacker = job, game, attack.prepare(knowledge)
+        self._job, self._game = job, game
         self._scenario, self._schedule = job.scenario, job.schedule
-        self._log = QuestionLog(job.schedule, job.scenario.labels.codes, job.scenario.units)
-        window, size = job.scenario.window, job.plan.batch_size
-        length = smoothing_for(window) if window else job.schedule.span
-        self._lasting = None
-        if length >= lasting.MIN_ROUNDS:
-            self._lasting = LastingEvidence(
-                job, attack, knowledge.prior.planted(size) / size, length
-            )
+        self._log = QuestionLog(job.schedule, job.scenario.units)
+        self._attacker = attack.prepare(knowledge, [batch_family(job)])
+        self._rebuilt = None
+        if knowledge.rebuilding and not attack.beside_ours:
+            self._rebuilt = rebuilding.RebuiltCounts(knowledge, knowledge.rebuilding)
 
     def wants(self, view: View) -> bool:
         return True
@@ -44,13 +44,15 @@ class BatchChallenger(Challenger):
     def observe(self, view: View) -> None:
         assert isinstance(view, RoundView)
         seen = self._job.observer.see(view, self._job.protocol)
-        self._attacker.observe(seen, questions := self._log.questions(seen.number, seen.clients))
-        if self._lasting:
-            self._lasting.observe(seen, questions)
+        self._attacker.begin(seen, seen.number)
+        if asked := self._log.ask(seen.number, seen.clients):
+            self._attacker.observe(0, real_answers(self._job, seen, asked))
+            if self._rebuilt:
+                self._rebuilt.observe(seen, asked)
 
     def skip(self, rounds: int) -> None:
         for number in range(1, rounds + 1):
-            self._log.questions(number, self._schedule.present(number))
+            self._log.ask(number, self._schedule.present(number))
 
     def score(self, against: References) -> Findings:
         found = Findings(unscored=self._scenario.unscored)
@@ -63,58 +65,51 @@ class BatchChallenger(Challenger):
         about, every = self._scenario.properties[index], self._log.episodes(index)
         secret = secret_of(self._job, about, self._game.name, span)
         # A watched client's secret follows the clock, not a coin, so it makes no trials.
-        episodes = [e for e in every if e.client not in watched and len(e.questions) == span]
+        episodes = [e for e in every if e.client not in watched and len(e.rounds) == span]
         remedy = "raise --clients" if watched else self._job.more_trials
         if unscored := too_few(secret, _truth(episodes), remedy):
             found.unscored.append(unscored)
         if not every or (unscored and index not in watched.values()):
             return
-        guesses = self._attacker.guess(index)
-        if followed := [episode for episode in every if episode.client in watched]:
-            found.timelines.append(self._timeline(index, followed, guesses))
+        followed = [episode for episode in every if episode.client in watched]
+        if followed:
+            found.timelines.append(self._timeline(index, followed))
         if unscored:
             return
-        if guesses.rebuilt:  # a sample, which is chosen before any message is seen
-            sample = [episode for episode in episodes if episode.questions[0] in guesses.rebuilt]
-            if not too_few(secret, _truth(sample), remedy):
-                episodes, guesses = sample, guesses.by_rebuilding()
-        # Given the secret, rounds are independent and the coin is fair, so their log odds add.
+        guesses = self._guess(index, episodes)
+        # Given the secret, batches are independent and the coin is fair, so their log odds add.
         ours, theirs = (
-            np.array([odds[episode.questions].sum() for episode in episodes])
+            odds.reshape(-1, span).sum(axis=1)
             for odds in (guesses.log_odds, guesses.label_only_log_odds)
         )
         learners = guesses.learners
-        if self._lasting and span > 1:
-            added = self._lasting.estimate(index, [(e.client, e.first - 1) for e in episodes])
-            ours, learners = (
-                ours + added.log_odds(added.shares.mean())[0],
-                learners + added.learners,
-            )
+        if self._rebuilt:  # a sample, which is chosen before any message is seen
+            margins = [self._rebuilt.margin(index, e.client, e.rounds[0]) for e in episodes]
+            sampled = [place for place, margin in enumerate(margins) if margin is not None]
+            if not too_few(secret, _truth(episodes)[sampled], remedy):
+                ours, theirs = np.array([margins[place] for place in sampled]), theirs[sampled]
+                episodes, learners = [episodes[place] for place in sampled], [rebuilding.NAME]
         truth = _truth(episodes)
         drawn = BatchTrials(truth, [self._log.drawn(index, e) for e in episodes])
-        scores = truth, yes_or_no(ours), yes_or_no(theirs), list(dict.fromkeys(learners))
+        scores = truth, yes_or_no(ours), yes_or_no(theirs), learners
         trials = Trials(*scores, drawn, remedy, self._game.apart_from_labels)
         found.leakage.append(leakage(secret, trials, against))
 
-    def _timeline(self, index: int, episodes: list[Episode], guesses: Guesses) -> Timeline:
+    def _guess(self, index: int, episodes: Sequence[Episode]) -> Guesses:
+        messages = [(each.client, [number]) for each in episodes for number in each.rounds]
+        return self._attacker.guess(0, index, messages)
+
+    def _timeline(self, index: int, episodes: list[Episode]) -> Timeline:
         window = self._scenario.window
         assert window is not None
-        asked = [question for episode in episodes for question in episode.questions]
-        added = None
-        if self._lasting:
-            firsts = range(len(asked) - smoothing_for(window) + 1)
-            added = self._lasting.estimate(
-                index, [(episodes[0].client, x) for x in firsts]
-            ).log_odds()
+        guesses = self._guess(index, episodes)
         return Timeline(
             property=self._scenario.properties[index].rule,
             client=episodes[0].client,
             window=(window[0], window[-1]),
             smoothing=smoothing_for(window),
-            attack=detection(guesses.log_odds[asked], guesses.negatives, window, added),
-            label_only=detection(
-                guesses.label_only_log_odds[asked], guesses.label_only_negatives, window
-            ),
+            attack=detection(guesses.log_odds, guesses.negatives, window),
+            label_only=detection(guesses.label_only_log_odds, guesses.label_only_negatives, window),
         )
 
 

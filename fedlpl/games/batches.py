@@ -25,6 +25,7 @@ from fedlpl.games.base import Challenger, Findings, Game, victims_counts
 from fedlpl.games.batch_challenger import BatchChallenger
 from fedlpl.games.holders import HoldersChallenger
 from fedlpl.games.knowledge import (
+    batch_budget,
     frequencies,
     population_of,
     property_knowledge,
@@ -74,7 +75,7 @@ class Natural(Game):
     def knowledge(self, job: Job) -> PropertyKnowledge:
         assert isinstance(job.schedule, NaturalSchedule)
         population = population_of(job.scenario, job.schedule, self._pools_clients(job.scenario))
-        known = property_knowledge(job, self.prior, population)
+        known = property_knowledge(job, self.prior, population, batch_budget(job))
         if self.stages:  # a staged secret is plain enough without rebuilding any record
             return known
         return replace(known, rebuilding=rebuilding_knowledge(job))

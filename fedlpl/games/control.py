@@ -25,7 +25,7 @@ _NAME = "a planted column"
 
 
 def control_of(scenario: Scenario, game: Game, lasting: bool) -> tuple[Scenario, Game]:
-    """Return it for the attacker on one message, or for the one on a `lasting` secret."""
+    """Return it for the secret of one message, or for a `lasting` one."""
     study, plan, split = scenario.study, scenario.plan, scenario.split
     coins = numpy_rng(study.seed, "control").integers(2, size=len(scenario.units))
     inputs = scenario.modality.planted(scenario.records.inputs, torch.from_numpy(coins))

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedlpl.attacks.property.client_inference import Estimates, Family
+from fedlpl.attacks.property.inference import Estimates
 from fedlpl.attacks.property.makeup import GradedClients
+from fedlpl.attacks.property.shadows import Family
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
@@ -58,17 +59,17 @@ def step_work(weights: int, batch_size: int, modality: Modality[Any], stacked: b
     return work if stacked else work + _UNSTACKED
 
 
-def following(job: Job, victims: int, span: int | None = None) -> Following:
-    """Spread the affordable rounds evenly. Each `span` of them, or the run, needs detail."""
+def following(job: Job, victims: int) -> Following:
+    """Spread the affordable rounds evenly. About twelve of each client's are read in detail."""
     plan, scenario = job.plan, job.scenario
     weights = weights_used(job.protocol.model, scenario.records)
     stacked = is_stacked(Trainer(job.protocol, torch.device("cpu")), scenario.records)
     step = step_work(weights, job.schedule.batching.size, scenario.modality, stacked)
     a_round = step * plan.steps * max(victims * plan.senders / plan.clients, 25)
-    count = min(plan.rounds, max(_MIN_ROUNDS, int(_WORK / a_round)))
+    count = min(plan.rounds, max(_MIN_ROUNDS, int(scenario.study.effort * _WORK / a_round)))
     rounds = np.unique(np.linspace(1, plan.rounds, count).round().astype(int)).tolist()
-    turns = len(rounds) * min(span or plan.rounds, plan.turns) / plan.rounds
-    detailed = set(rounds[:: max(1, int(turns / (4 if span else _DETAILED_TURNS)))])
+    turns = len(rounds) * min(plan.rounds, plan.turns) / plan.rounds
+    detailed = set(rounds[:: max(1, int(turns / _DETAILED_TURNS))])
     attends = job.schedule.attendance.turns(plan.rounds) > 0
     honest = [c for c in np.flatnonzero(attends).tolist() if c != job.schedule.attacker] or [0]
     stand_ins = numpy_rng(scenario.study.seed, "stand-ins").permutation(honest)
@@ -143,5 +144,5 @@ def with_rounds_read(leak: F, read: int, rounds: int) -> F:
     return judge(
         leak,
         f"the attacker could afford only {read:,} of the {rounds:,} rounds with this model; name "
-        "fewer secrets, or lower --probes or --rounds",
+        "fewer secrets, or lower --probes or --rounds, or raise --effort",
     )

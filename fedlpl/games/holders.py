@@ -31,9 +31,7 @@ class HoldersChallenger(Challenger):
     def __init__(self, job: Job, game: Game, attack: PropertyAttack) -> None:
         self._job, self._game, self._following = job, game, following(job, 0)
         knowledge = property_knowledge(job, Prior(), pooled_population(job.scenario))
-        self._attacker = attack.prepare_for_clients(
-            knowledge, [graded_family(job.scenario, _SHADOWS)]
-        )
+        self._attacker = attack.prepare(knowledge, [graded_family(job.scenario, _SHADOWS)])
         self._clients = [c for c in range(job.plan.clients) if c != job.schedule.attacker]
 
     def wants(self, view: View) -> bool:

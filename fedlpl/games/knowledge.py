@@ -5,9 +5,15 @@ import math
 import numpy as np
 
 from fedlpl.attacks.knowledge import MessageKnowledge
-from fedlpl.attacks.property.features import FOLDS
-from fedlpl.attacks.property.knowledge import Auxiliary, Effort, Population, PropertyKnowledge
+from fedlpl.attacks.property.knowledge import (
+    FOLDS,
+    AttackBudget,
+    Auxiliary,
+    Population,
+    PropertyKnowledge,
+)
 from fedlpl.attacks.property.priors import Prior
+from fedlpl.attacks.property.shadows import Family
 from fedlpl.attacks.reconstruction.tableak_plus import TabLeakPlus
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.federation.job import Job
@@ -18,11 +24,13 @@ from fedlpl.training.recipe import Recipe
 
 _MIN_MESSAGES_TO_REBUILD = 2000  # in a shorter run, the sample would take most of the time
 _MAX_SHADOWS_A_ROUND = 30  # more from one pool would only repeat its records
+# In units of a modality's pool. Shadow clients are too few to correct the filter, so it needs more.
+_BATCH_POOL, _CLIENT_POOL, _CROWD = 2, 3, 20
 _QUICK_STEPS = 25  # a shadow of more steps costs more, so there are fewer
 
 
 def property_knowledge(
-    job: Job, prior: Prior, population: Population, effort: Effort | None = None
+    job: Job, prior: Prior, population: Population, budget: AttackBudget | None = None
 ) -> PropertyKnowledge:
     scenario, protocol, plan = job.scenario, job.protocol, job.plan
     rows, surrogate = scenario.split.attacker, protocol.surrogate
@@ -31,7 +39,7 @@ def property_knowledge(
         protocol=protocol,
         prior=prior,
         batching=job.schedule.batching,
-        effort=effort or _effort(job),
+        budget=budget or _budget(scenario, _CLIENT_POOL, 1),
         rounds=plan.rounds,
         message_noise=noise,
         observer=job.observer,
@@ -74,12 +82,31 @@ def population_of(scenario: Scenario, schedule: NaturalSchedule, pooled: bool) -
     )
 
 
-def _effort(job: Job) -> Effort:
-    pool_size, shadow_rounds, in_all = job.scenario.modality.shadow_budget
-    stride = math.ceil(job.plan.rounds / shadow_rounds)
-    shadows = math.ceil(in_all * stride / job.plan.rounds)
-    most = math.ceil(_MAX_SHADOWS_A_ROUND * min(1, max(_QUICK_STEPS / job.plan.steps, 0.25)))
-    return Effort(pool_size, stride, min(shadows, most))
+def _budget(scenario: Scenario, pools: int, stride: int) -> AttackBudget:
+    """Less effort saves on shadows alone, since a smaller pool would leave the filter blind."""
+    pool_size, effort = scenario.modality.shadow_budget[0], scenario.study.effort
+    if not scenario.modality.heavy:  # where memory limits it
+        pool_size = round(pool_size * max(effort, 1))
+    return AttackBudget(pools * pool_size, _CROWD * pool_size, stride, effort)
+
+
+def batch_budget(job: Job) -> AttackBudget:
+    """Return the attacker's budget where every message is a trial."""
+    scenario, rounds = job.scenario, job.plan.rounds
+    shadow_rounds = scenario.modality.shadow_budget[1]
+    if scenario.modality.heavy:
+        return _budget(scenario, 1, math.ceil(rounds / shadow_rounds))._replace(crowd_size=0)
+    if job.observer.sees_sums:  # where a stale mean is wrong by as much for every client
+        shadow_rounds *= 2
+    return _budget(scenario, _BATCH_POOL, math.ceil(rounds / shadow_rounds))
+
+
+def batch_family(job: Job) -> Family:
+    """Return single batches, with as many shadows a round as the attacker can afford."""
+    in_all = job.scenario.modality.shadow_budget[2]
+    shadows = in_all * batch_budget(job).stride / job.plan.rounds
+    most = _MAX_SHADOWS_A_ROUND * min(1, max(_QUICK_STEPS / job.plan.steps, 0.25))
+    return Family(None, math.ceil(min(shadows, most)))
 
 
 def pooled_population(scenario: Scenario) -> Population:

@@ -165,6 +165,7 @@ def message_knowledge(job: Job) -> MessageKnowledge:
         steps=job.plan.steps,
         senders=_senders(scenario),
         client_records=int(np.median([len(rows) for rows in scenario.partitions])),
+        effort=scenario.study.effort,
     )
 
 

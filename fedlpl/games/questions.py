@@ -1,4 +1,4 @@
-"""Puts each message's question to the attacker, and keeps the answers."""
+"""Keeps the secret of each message that the attacker is asked about."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,43 +8,39 @@ import numpy as np
 from fedlpl.common.arrays import Ints
 from fedlpl.games.staging import NaturalSchedule
 from fedlpl.metrics.dependence import Drawn
-from fedlpl.sharing.view import Question
 
 
 @dataclass
 class Episode:
-    """Messages of one client that share one secret: their places among the questions, and rows."""
+    """Messages of one client that share one secret: their rounds, and the rows behind them."""
 
     client: int
     secret: bool
-    first: int  # round
-    questions: list[int] = field(default_factory=list)
+    rounds: list[int] = field(default_factory=list)
     rows: list[Ints] = field(default_factory=list)
 
 
 class QuestionLog:
-    def __init__(self, schedule: NaturalSchedule, labels: Ints, units: Ints) -> None:
+    """The episodes so far, for each property."""
+
+    def __init__(self, schedule: NaturalSchedule, units: Ints) -> None:
         self._schedule = schedule
-        self._labels = labels
-        self._classes = int(labels.max()) + 1
         self._units = units
-        self._asked = [0 for _ in schedule.holds]
         self._episodes: list[dict[tuple[int, int], Episode]] = [{} for _ in schedule.holds]
 
-    def questions(self, number: int, clients: Sequence[int]) -> list[Question]:
-        """Guesses must come back in the order that their questions were put."""
-        questions = []
+    def ask(self, number: int, clients: Sequence[int]) -> list[int]:
+        """Note the secrets of a round, and return those of its clients that have any."""
+        asked = []
         for client in clients:
             draw = self._schedule.draw(client, number)
             rows, key = draw.rows, (client, self._schedule.episode(number))
-            counts = np.bincount(self._labels[rows], minlength=self._classes)
             for index, secret in draw.secrets.items():
-                episode = self._episodes[index].setdefault(key, Episode(client, secret, number))
-                episode.questions.append(self._asked[index])
+                episode = self._episodes[index].setdefault(key, Episode(client, secret))
+                episode.rounds.append(number)
                 episode.rows.append(rows)
-                self._asked[index] += 1
-                questions.append(Question(client, index, counts))
-        return questions
+            if draw.secrets:
+                asked.append(client)
+        return asked
 
     def episodes(self, index: int) -> list[Episode]:
         return list(self._episodes[index].values())

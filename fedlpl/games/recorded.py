@@ -7,18 +7,19 @@ from functools import partial
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from fedlpl.attacks.property.client_inference import Estimates, Family, Stretch
-from fedlpl.attacks.property.features import FOLDS
-from fedlpl.attacks.property.inference import PropertyAttack
+from fedlpl.attacks.property.features import Trial
+from fedlpl.attacks.property.inference import Estimates, PropertyAttack
+from fedlpl.attacks.property.knowledge import FOLDS
 from fedlpl.attacks.property.makeup import GradedClients
 from fedlpl.attacks.property.priors import Prior
+from fedlpl.attacks.property.shadows import Family
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Challenger, Findings, Game, secret_of
 from fedlpl.games.following import above_average
 from fedlpl.games.knowledge import pooled_population, property_knowledge
-from fedlpl.games.recorded_budget import Budget, Following
+from fedlpl.games.recorded_budget import Budget, FollowedRounds
 from fedlpl.games.recorded_probes import MadeUpClients, Staged, in_a_sum
 from fedlpl.games.recorded_scores import ClientTrial, guesses, label_only_odds, on_probes, scored
 from fedlpl.games.whole_run import WholeRunGame
@@ -51,7 +52,7 @@ class RecordedHolders(Game):
 
     sizes: Mapping[tuple[int, int], int]
     budget: Budget
-    following: Following
+    following: FollowedRounds
     with_truth: bool
     by_round: bool
     ids: Sequence[int]
@@ -94,15 +95,13 @@ class _RecordedChallenger(Challenger):
         self._job, self._game, self._scenario = job, game, scenario
         self._population = pooled_population(scenario)
         self._usual: Floats = self._population.frequencies[0, 0].sum(axis=0)
-        known = property_knowledge(job, Prior(), self._population, game.budget.effort)
+        known = property_knowledge(job, Prior(), self._population)
         # Sums are undone for a whole family at once, so made-up ones need their own.
         self._sums = job.observer.sees_sums
         families = [Family(self._prior(), game.following.shadows, not self._sums)] * (
             1 + self._sums
         )
-        self._attacker = attack.prepare_for_clients(
-            replace(known, told_labels=game.with_truth), families
-        )
+        self._attacker = attack.prepare(replace(known, told_labels=game.with_truth), families)
         self._made_up = MadeUpClients(job, game.budget.typical, game.probes, job.plan.clients)
         self._periods = range(len(game.following.rounds))
         self._read: dict[tuple[int, int], int] = {}  # each update's period, by round and client
@@ -194,7 +193,7 @@ class _RecordedChallenger(Challenger):
             )
 
     def _estimate(
-        self, family: int, index: int, episodes: Sequence[Stretch], last: int | None = None
+        self, family: int, index: int, episodes: Sequence[Trial], last: int | None = None
     ) -> Estimates:
         periods = self._periods[: None if last is None else last + 1]
         lasting = [[x] for x in periods] if self._game.by_round else [periods]
@@ -203,7 +202,7 @@ class _RecordedChallenger(Challenger):
     def _on(self, staged: Staged, index: int, last: int | None = None) -> Estimates:
         """With `by_round` each is judged on one update, and both sides of a pair on the same."""
         periods = self._periods[: None if last is None else last + 1]
-        episodes: list[Stretch] = [
+        episodes: list[Trial] = [
             (owner, [periods[at // 2 % len(periods)]] if self._game.by_round else periods)
             for at, owner in enumerate(staged.owners)
         ]

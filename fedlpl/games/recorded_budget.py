@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from fedlpl.attacks.property.knowledge import Effort
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.games.following import step_work
 from fedlpl.modalities.base import Modality
@@ -26,7 +25,7 @@ _MAX_ROUNDS, _MAX_HEAVY_ROUNDS = 300, 30
 
 
 @dataclass(frozen=True)
-class Following:
+class FollowedRounds:
     """So many `shadows` answer the `rounds`. Real messages are read in all the `real_rounds`."""
 
     shadows: int
@@ -40,7 +39,6 @@ class Budget:
 
     sizes: tuple[int, ...]
     stretch: float
-    effort: Effort
     step_work: float
     heavy: bool
     most_shadows: int
@@ -68,23 +66,25 @@ class Budget:
 
     def following(
         self, numbers: Sequence[int], steps: int, attendance: float, by_round: bool, sums: bool
-    ) -> Following:
+    ) -> FollowedRounds:
         """`attendance` is the share of clients in a round. With `by_round`, a trial is one turn."""
         updates = _WORK / self.step_work / steps
         most = _MAX_HEAVY_ROUNDS if self.heavy or by_round else _MAX_ROUNDS
         if sums and not by_round:  # only many rounds can undo them, and shadows teach little
             rounds = _spread(numbers, min(max(updates / _IN_SUMS / attendance, _MIN_TURNS), most))
-            return Following(_MIN_SHADOWS // 2, rounds, sorted({*rounds, *_spread(numbers, most)}))
+            return FollowedRounds(
+                _MIN_SHADOWS // 2, rounds, sorted({*rounds, *_spread(numbers, most)})
+            )
         if by_round:
             updates = min(updates, _MAX_EPISODES)
             rounds = _spread(numbers, min(max(updates / _MIN_SHADOWS * 2, _MIN_TURNS), most))
             shadows = np.clip(updates / len(rounds), _MIN_SHADOWS / 2, _MAX_SHADOWS)
-            return Following(int(shadows), rounds, rounds)
+            return FollowedRounds(int(shadows), rounds, rounds)
         turns = min(len(numbers) * attendance, _USUAL_TURNS)
         shadows = np.clip(updates / turns, _MIN_SHADOWS, self.most_shadows)
         turns = np.clip(updates / shadows, _MIN_TURNS, _MAX_TURNS)
         rounds = _spread(numbers, min(turns / attendance, most))
-        return Following(int(shadows), rounds, sorted({*rounds, *_spread(numbers, most)}))
+        return FollowedRounds(int(shadows), rounds, sorted({*rounds, *_spread(numbers, most)}))
 
 
 def budget(sizes: list[int], modality: Modality[Any], weights: int, faint: bool = False) -> Budget:
@@ -92,11 +92,9 @@ def budget(sizes: list[int], modality: Modality[Any], weights: int, faint: bool 
     most = modality.surrogate_records
     stretch = max(1.0, float(np.median(sizes)) / most)
     shrunk = tuple(min(math.ceil(size / stretch), 2 * most) for size in sizes)
-    effort = Effort(modality.shadow_budget[0], 1, 0)
     return Budget(
         shrunk,
         stretch,
-        effort,
         step_work(weights, BATCH_SIZE, modality),
         modality.heavy,
         _MAX_SHADOWS * (3 if faint else 1),

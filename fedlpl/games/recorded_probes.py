@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedlpl.attacks.property.control import planted_pair
-from fedlpl.attacks.property.features import FOLDS
+from fedlpl.attacks.property.knowledge import FOLDS
 from fedlpl.attacks.property.makeup import Design, Stock
 from fedlpl.common.arrays import Bools, Ints
 from fedlpl.federation.job import Job

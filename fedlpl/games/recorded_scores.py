@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import log_ndtr
 
-from fedlpl.attacks.property.client_inference import Estimates
+from fedlpl.attacks.property.inference import Estimates
 from fedlpl.attacks.property.knowledge import Population
 from fedlpl.attacks.property.label_only import LabelOnly
 from fedlpl.attacks.property.priors import Prior

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fedlpl.attacks.property.client_inference import Estimates, Family
-from fedlpl.attacks.property.inference import PropertyAttack
+from fedlpl.attacks.property.inference import Estimates, PropertyAttack
 from fedlpl.attacks.property.makeup import StagedClients
 from fedlpl.attacks.property.priors import Prior
+from fedlpl.attacks.property.shadows import Family
 from fedlpl.common.arrays import Bools, Ints
 from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
@@ -98,7 +98,7 @@ class _WholeRunChallenger(Challenger):
         ]
         families.append(graded_family(scenario, _GRADED_SHADOWS))
         knowledge = property_knowledge(job, Prior(), pooled_population(scenario))
-        self._attacker = attack.prepare_for_clients(knowledge, families)
+        self._attacker = attack.prepare(knowledge, families)
         self._seed = seed
         # A set of probes whose secrets are all told apart without fault has no more to show.
         self._answered, self._settled = [0] * len(self._sets), [False] * len(self._sets)

@@ -1,6 +1,7 @@
 """When a property that starts and stops is noticed."""
 
 import numpy as np
+from scipy.special import ndtri
 
 from fedlpl.common.arrays import Floats
 from fedlpl.results.simulation import Detection
@@ -14,18 +15,14 @@ def smoothing_for(window: range) -> int:
     return min(_MAX_SMOOTHING, max(1, len(window) // 4))
 
 
-def detection(
-    scores: Floats, negatives: Floats, window: range, added: tuple[Floats, Floats] | None = None
-) -> Detection:
-    """`scores` has one for each round. The attacker's own `negatives` alone set the threshold.
-
-    `added` is more evidence of both kinds, about a whole smoothing of rounds at a time.
-    """
+def detection(scores: Floats, negatives: Floats, window: range) -> Detection:
+    """`scores` has one for each round. The attacker's own `negatives` alone set the threshold."""
     smoothing = smoothing_for(window)
     smooth, quiet = _smoothed(scores, smoothing), _smoothed(negatives, smoothing)
-    if added:
-        smooth, quiet = smooth + added[0] / smoothing, np.add.outer(quiet, added[1] / smoothing)
-    threshold = float(np.quantile(quiet, _QUIET_SHARE))
+    # The quantile rests on few stretches, and can be low by luck. The normal one ignores drift.
+    single = np.clip(negatives, -_LOUDEST, _LOUDEST)
+    normal = single.mean() + ndtri(_QUIET_SHARE) * single.std() / smoothing**0.5
+    threshold = float(max(np.quantile(quiet, _QUIET_SHARE), normal))
     rounds = np.arange(len(smooth)) + smoothing
     alarmed = rounds[smooth > threshold + 1e-9]
     # The mean lags the truth, so an alarm is fair until the window has left it.

@@ -53,7 +53,7 @@ class Modality(ABC, Generic[SpaceT]):
     heavy = False  # a record costs far more to pass through a model than a table's row does
     rounds = 300  # by default, in a game whose attacker follows them all
     # For property inference: the records in a pool, the most shadow rounds, and all their shadows.
-    shadow_budget = 160, 300, 600
+    shadow_budget = 160, 150, 600
     surrogate_records = 1000  # the most in a shadow client of an app
     bench_batch_size: int | None = None
     bench_trials = 20

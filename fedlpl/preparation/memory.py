@@ -18,7 +18,7 @@ _BYTES_A_WEIGHT = 4
 # In copies of the model, from measured peaks. A reply is held as it was made, as it travelled and
 # in the round's table. Updates, noise at the server and the whole-run game each copy it again.
 _FOR_TRAINING, _FOR_A_REPLY, _FOR_ANOTHER_USE = 12, 3.3, 1.1
-_FOR_A_SECRET, _FOR_A_PROBED_SECRET = 8, 10
+_FOR_A_SECRET = 10
 _SCRATCH, _PROBES_SCRATCH = 2**26, 2**28  # bytes: attackers cut their work into such pieces
 _IDLE_WORKER = 500_000_000  # Python, PyTorch and Ray
 
@@ -111,7 +111,7 @@ def _need(scenario: Scenario) -> _Need:
     if scenario.properties and not plan.per_record:
         fixed += _SCRATCH + _FOR_A_SECRET * len(scenario.properties) * model
     if scenario.probed:
-        fixed += _PROBES_SCRATCH + _FOR_A_PROBED_SECRET * len(scenario.probed) * model
+        fixed += _PROBES_SCRATCH + _FOR_A_SECRET * len(scenario.probed) * model
     # What clients keep lasts, so all of them hold it, and so do the probes and the shadows.
     kept = model * any(each.is_stateful for each in scenario.defenses.values())
     kept += _BYTES_A_WEIGHT * len(scenario.local.weights) if scenario.local else 0

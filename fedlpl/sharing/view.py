@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fedlpl.common.arrays import Ints
-
 
 @dataclass(frozen=True)
 class RoundView:
@@ -45,15 +43,3 @@ class RecordView:
 
 
 View = RoundView | RecordView
-
-
-@dataclass(frozen=True)
-class Question:
-    """One trial: does this client's message hold this property?
-
-    The threat model grants the label counts, so that leaks are measured beyond them.
-    """
-
-    client: int
-    property: int
-    label_counts: Ints

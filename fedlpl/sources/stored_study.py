@@ -43,6 +43,7 @@ def study_of(file: Path, setup: Setup, given: AttackSettings) -> Study:
         "attacker": given.attacker or (stored.attacker if stored.attacker in ATTACKS else "stack"),
         # The trace has each client's rows, so this says only that they differ.
         "partition": "dirichlet:1" if stored.partition.startswith("<") else stored.partition,
+        "effort": given.effort or stored.effort,
         "examples": given.examples,
         "device": "cpu" if stored.device == "cpu" else "auto",
         "engine": "local",  # nothing is trained, so the model need not suit Ray

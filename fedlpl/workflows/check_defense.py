@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedlpl.attacks.property.pool import Pool
-from fedlpl.attacks.property.shadows import ShadowClient
+from fedlpl.attacks.property.pool import Pool, Sampler
 from fedlpl.config.study import Study
 from fedlpl.data import adult
 from fedlpl.data.dataset import Dataset
@@ -29,6 +28,7 @@ from fedlpl.runtime.threads import single_threaded
 from fedlpl.sharing.ways import SHARINGS
 from fedlpl.sources.base import job_for
 from fedlpl.training.step import Protocol, Trainer
+from fedlpl.training.virtual import messages
 
 _ROWS = 1500
 _BATCH = 8
@@ -166,19 +166,24 @@ def _shadow_faults(scenario: Scenario, protocol: Protocol) -> Iterator[str]:
     pool = Pool(knowledge, knowledge.auxiliary.folds[0], 8 * _BATCH, numpy_rng(0, "contract"))
     batch = pool.ordinary()
     records = [pool.records.take(rows, scenario.device) for rows in batch.steps]
-    client, shadow = Trainer(protocol, scenario.device, stacking=False), ShadowClient(knowledge)
+    client = Trainer(protocol, scenario.device, stacking=False)
+    shadow, sampler = Trainer(protocol, scenario.device), Sampler(knowledge)
     weights = client.network.weights.clone()
     state: State = {}
+    shadow_state: State = {}
     for number in range(_ROUNDS):
         client.message(weights, records, _step(number, state))
-        shadow.train_heads(weights, pool, batch, _step(number, {}).generator)
+        shadow.message(weights, records, _step(number, shadow_state))
 
     def real(draw: int) -> Tensor:
         return client.message(weights, records, _step(draw, dict(state)))
 
     def imitated(draw: int) -> Tensor:
-        sample = shadow.sample(weights, pool)
-        return shadow.messages(sample, [batch, batch], torch_rng(draw, "contract shadows"))[1]
+        gradients = sampler.sample(weights, pool, shadow_state).gradients
+        generator = torch_rng(draw, "contract shadows")
+        steps = [Step(_BATCH, 1.0, generator, dict(shadow_state)) for _ in range(2)]
+        batches = [batch.steps, batch.steps]
+        return messages(shadow, weights, None, pool.records, batches, steps, gradients)[0][1]
 
     if _differ(real, imitated):
         yield (

@@ -24,6 +24,13 @@ def test_a_withheld_column_leaks_and_noise_does_not(simulate, settings):
     assert (echo.verdict == "leaks") == ("task" in settings)
 
 
+def test_one_message_leaks_under_dp_sgd_and_noise_does_not(simulate):
+    settings = {"game": "matched", "defense": "dp-sgd", "rounds": 100, "effort": 0.5}
+    sex, noise = simulate(sensitive="sex,noise", **settings).runs[0].leakage
+    assert (sex.verdict, noise.verdict) == ("leaks", "not shown")
+    assert sex.auc > 0.7
+
+
 def test_a_perfect_attack_is_proved_on_1000_rows(simulate):
     (run,) = simulate(rows=1000, clients=4, sensitive="education", rounds=60).runs
     assert run.leakage[0].verdict == "leaks"

@@ -81,13 +81,12 @@ def test_every_attack_finds_a_real_leak_and_none_in_noise(
 ):
     monkeypatch.chdir(root)
     monkeypatch.setattr(batches, "_MIN_ROUNDS_HELD_STILL", 10)
-    monkeypatch.setattr("fedlpl.attacks.labels._SHADOWS", 48)
-    monkeypatch.setattr("fedlpl.attacks.membership._MAX_SHADOWS", 4)
     spec = f"{name}:{SETTINGS.get(name, '' if name in ATTACKS else 'pool=150')}"
     attack = parse_attack(spec) if name in IN_BENCH or ":" in name else ATTACKS[name]()
     settings = {"batch_size": 1 if attack.finds == "records" else 16}
     settings |= {"share": "activations"} if "activations" in attack.needs else {}
     settings |= {"game": "planted", "sensitive": "sex"} if attack.finds == "property" else {}
+    settings |= {"effort": 0.15} if name in ("labels", "membership") else {}
     settings |= OF_THE_RUN.get(name, {})
     # The plug-in only picks a similar record, so three of them would be mostly luck.
     trials = 30 if ":" in name else 8 if attack.finds == "labels" else 3
@@ -142,14 +141,11 @@ def test_every_attack_keeps_to_its_device(name, pictures, root, monkeypatch, req
     monkeypatch.setattr("fedlpl.workflows.bench.trials.prepare", there)
     monkeypatch.setattr("fedlpl.attacks.reconstruction.blind._PASSES", 1)
     monkeypatch.setattr("fedlpl.attacks.reconstruction.blind._RECORDS_IN_A_PASS", 8)
-    monkeypatch.setattr("fedlpl.attacks.labels._FIRST_SHADOWS", 4)
-    monkeypatch.setattr("fedlpl.attacks.labels._SHADOWS", 8)
-    monkeypatch.setattr("fedlpl.attacks.membership._MAX_SHADOWS", 1)
     monkeypatch.setattr(torch, "Generator", gpu["Generator"])
     spec = f"{name}:steps=2" if name in SETTINGS else name
     images = name in ("inverting-gradients", "imprint")
     dataset = pictures if images else dataclasses.replace(pictures, images=None, modality="table")
-    needs, settings = ATTACKS[name]().needs, {"batch_size": 2, "rounds": 2}
+    needs, settings = ATTACKS[name]().needs, {"batch_size": 2, "rounds": 2, "effort": 0.02}
     settings |= {"share": "activations" if "activations" in needs else "gradients"}
     if "text" in needs:
         dataset, model = request.getfixturevalue("samples")["text"], request.getfixturevalue("tiny")
@@ -264,12 +260,9 @@ def test_a_trained_client_keeps_its_private_head(rows, intercepted):
 
 
 @pytest.mark.parametrize("defense", ["dropout", "ceb"])
-def test_membership_adds_no_draws_of_its_own_to_the_clients(
-    rows, intercepted, defense, monkeypatch
-):
-    monkeypatch.setattr("fedlpl.attacks.membership._MAX_SHADOWS", 1)
+def test_membership_adds_no_draws_of_its_own_to_the_clients(rows, intercepted, defense):
     attack = parse_attack("membership")
-    (sent,), known = intercepted(prepare(study(defense=defense), dataset=rows))
+    (sent,), known = intercepted(prepare(study(defense=defense, effort=0.03), dataset=rows))
     seen = Intercept(sent.message, torch.Generator(), known.sample(8))
     assert torch.equal(*(attack.guess(seen, known).values for _ in range(2)))
 
@@ -282,10 +275,9 @@ def test_a_rare_secret_has_its_column_scored_too(rows):
 
 
 @pytest.mark.slow
-def test_sme_rebuilds_records_from_many_small_steps(rows, monkeypatch):
-    monkeypatch.setattr("fedlpl.attacks.labels._SHADOWS", 48)
+def test_sme_rebuilds_records_from_many_small_steps(rows):
     settings = {"share": "updates", "local_steps": 10, "batch_size": 1, "learning_rate": 0.01}
-    found = scores(rows, "sme:steps=120,restarts=6", **settings)["cell_accuracy"]
+    found = scores(rows, "sme:steps=120,restarts=6", effort=0.12, **settings)["cell_accuracy"]
     assert found.score > found.baseline + 0.1
 
 

@@ -8,10 +8,10 @@ from sklearn.metrics import roc_auc_score
 from torch.testing import assert_close
 
 from fedlpl.attacks.magnitudes import pooled_magnitudes
-from fedlpl.attacks.property.ensemble import fit_ensemble
 from fedlpl.attacks.property.knowledge import Population
 from fedlpl.attacks.property.label_only import LabelOnly
 from fedlpl.attacks.property.priors import PlantedPrior, Prior
+from fedlpl.attacks.property.stacking import fit_likelihood_ratio, stack
 from fedlpl.training.batching import Batching
 
 TABLE = np.array([[0.4, 0.2, 0.1], [0.05, 0.05, 0.2]])  # [has the property, label]
@@ -47,11 +47,16 @@ def test_the_stack_takes_a_useful_learner_and_leaves_the_useless():
     secrets = rng.random(4000) < 0.5
     label_odds = rng.normal(secrets - 0.5)
     scores = np.column_stack([-rng.normal(secrets), rng.normal(2 * secrets), np.zeros(4000)])
-    stack = fit_ensemble(label_odds, scores, secrets, worth=1000)
-    assert stack.chosen == [1]
+
+    def played(learners):
+        columns = np.column_stack([label_odds, scores[:, learners]])
+        stacked = stack(columns, secrets / 2, columns, worth=1000)
+        known = stacked.shadows, np.zeros(4000), label_odds
+        return stacked.chosen, fit_likelihood_ratio(*known, secrets, worth=1000).log_odds(*known)
+
+    chosen, odds = played([0, 1, 2])
+    assert chosen == [2]
     best = 0.943  # two independent Gaussians: Phi(sqrt((1 + 4) / 2))
-    assert roc_auc_score(secrets, stack.log_odds(label_odds, scores)) == pytest.approx(
-        best, abs=0.01
-    )
-    useless = fit_ensemble(label_odds, scores[:, [0, 2]], secrets, worth=1000)
-    assert np.array_equal(useless.log_odds(label_odds, scores[:, [0, 2]]), label_odds)
+    assert roc_auc_score(secrets, odds) == pytest.approx(best, abs=0.01)
+    assert odds == pytest.approx(label_odds + 2 * (scores[:, 1] - 1), abs=0.4)  # Bayes' rule
+    assert played([0, 2])[1] == pytest.approx(label_odds, abs=1e-4)

@@ -12,7 +12,7 @@ from torch import nn
 import fedlpl
 from fedlpl import InputError
 from fedlpl.attacks.attribute.inference import AttributeInference
-from fedlpl.attacks.property.shadows import ShadowClient
+from fedlpl.attacks.property.shadows import BatchShadows
 from fedlpl.defenses.censoring import Bottleneck
 from fedlpl.defenses.eraser import erase, fit_eraser, moments
 from fedlpl.defenses.focal import SoftmaxForEach, focal_target, similar
@@ -310,11 +310,14 @@ def test_random_layers_ignore_torchs_global_generator(simulate):
 
 
 @pytest.mark.parametrize(
-    ("attacker", "game"), [(ShadowClient, "planted"), (AttributeInference, "record")]
+    ("attacker", "method", "game"),
+    [(BatchShadows, "keep_up", "planted"), (AttributeInference, "train_heads", "record")],
 )
-def test_the_attacker_trains_heads_of_its_own_every_round(simulate, monkeypatch, attacker, game):
-    seen, train = [], attacker.train_heads
-    monkeypatch.setattr(attacker, "train_heads", lambda *args: (seen.append(args[0]), train(*args)))
+def test_the_attacker_trains_heads_of_its_own_every_round(
+    simulate, monkeypatch, attacker, method, game
+):
+    seen, train = [], getattr(attacker, method)
+    monkeypatch.setattr(attacker, method, lambda *args: (seen.append(args[0]), train(*args)))
     simulate(rows=1500, rounds=3, clients=2, defense="grad:hide=sex", sensitive="sex", game=game)
     assert seen[-1]._state["adam-steps"] == 3
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from fedlpl.attacks.property.features import FeatureExtractors, Features
+from fedlpl.attacks.property.extractors import BuiltInExtractor
 from fedlpl.metrics.gate import gate
 from fedlpl.report.simulation import sentences
 from fedlpl.results.simulation import Unscored
@@ -78,13 +78,9 @@ def test_a_defense_that_works_passes_the_control_and_a_blind_attacker_fails_it(
 ):
     settings = {"sensitive": "sex", "rounds": 12, "defense": "ldp:epsilon=0.1", "rows": 8000}
     assert simulate(**settings).runs[0].leakage[0].verdict == "not shown"
-    read = FeatureExtractors.read
-
-    def blind(*given):
-        found = read(*given)
-        return Features(0 * found.magnitudes, 0 * found.scores)
-
-    monkeypatch.setattr(FeatureExtractors, "read", blind)
+    for name in ("summed", "averaged"):
+        read = getattr(BuiltInExtractor, name)
+        monkeypatch.setattr(BuiltInExtractor, name, lambda *given, read=read: 0 * read(*given))
     assert "planted input column" in simulate(**settings).runs[0].leakage[0].inconclusive_reason
 
 

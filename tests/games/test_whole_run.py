@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fedlpl import Study
-from fedlpl.attacks.property.client_inference import ClientInference
+from fedlpl.attacks.property.inference import PropertyInference
 from fedlpl.games.probes import probe_sets
 from fedlpl.preparation.prepare import prepare
 from fedlpl.workflows.simulate import simulate as run_scenario
@@ -82,16 +82,16 @@ def test_the_bound_adds_up_over_the_rounds(whole_run, rounds, bits):
 @pytest.mark.parametrize("through_a_lens", [False, True])
 def test_probes_in_one_real_sum_differ_by_all_of_its_noise(whole_run, monkeypatch, through_a_lens):
     """They meet the same noise of the other clients, which would cancel and beat the proof."""
-    sums, observe = [], ClientInference.observe
+    sums, observe = [], PropertyInference.observe
 
     def listening(self, family, answers, **others):
         lengths = answers.lens.directions.norm(dim=1) if answers.lens else 1
         sums.extend(answers.messages / lengths if family == 0 else ())
         observe(self, family, answers, **others)
 
-    monkeypatch.setattr(ClientInference, "observe", listening)
+    monkeypatch.setattr(PropertyInference, "observe", listening)
     if not through_a_lens:
-        monkeypatch.setattr(ClientInference, "lens", lambda self, family: None)
+        monkeypatch.setattr(PropertyInference, "lens", lambda self, family: None)
     run = whole_run(sensitive="sex", clients=30, defense="distributed-dp:epsilon=2", rounds=1)
     spread = torch.stack(sums[:40]).var(dim=0).mean().sqrt()
     assert spread == pytest.approx(2 * 0.1 / 0.5016, rel=0.3 if through_a_lens else 0.02)

@@ -17,7 +17,6 @@ from torch import nn
 from fedlpl import RunError
 from fedlpl.attacks.property.pool import Pool
 from fedlpl.defenses.heuristics import Sign
-from fedlpl.games import knowledge
 from fedlpl.models import stack
 from fedlpl.models.catalog import build_model, layer_names
 from fedlpl.models.layer_gradients import per_sample_gradients
@@ -55,12 +54,11 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture
-def on_device(scenario_of, monkeypatch, device):
-    monkeypatch.setattr(knowledge, "_MAX_SHADOWS_A_ROUND", 2)
+def on_device(scenario_of, device):
 
     def run(**settings):
         small = {"rows": 600, "clients": 2, "rounds": 2, "sensitive": "sex", "batch_size": 8}
-        scenario = scenario_of(**small | settings)
+        scenario = scenario_of(**small | settings, effort=0.05)
         with device() as there:
             return pipeline.simulate(dataclasses.replace(scenario, device=there))
 

@@ -28,11 +28,7 @@ from fedlpl_record import TraceWriter, exchanges
 TASK = Path(__file__).with_name("their_task.py")
 CLIENTS = 40
 FLAGS = {"model": f"{TASK}:Net", "data": f"{TASK}:auxiliary", "sensitive": "shown"}
-
-
-@pytest.fixture(autouse=True)
-def _few_shadows(monkeypatch):
-    monkeypatch.setattr(recorded_budget, "_MAX_SHADOWS", 90)
+FLAGS |= {"effort": 0.15}
 
 
 @pytest.fixture(scope="module")

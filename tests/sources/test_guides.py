@@ -14,7 +14,6 @@ import torch
 from safetensors.torch import load_file
 
 from fedlpl import Result, Study
-from fedlpl.games import knowledge, recorded_budget
 from fedlpl.preparation.prepare import prepare
 from fedlpl.report import delivery
 from fedlpl.sources.app.run import choose_run
@@ -25,8 +24,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def test_the_guide_to_traces(root, fedlpl_command, capsys, monkeypatch):
-    monkeypatch.setattr(knowledge, "_MAX_SHADOWS_A_ROUND", 3)
+def test_the_guide_to_traces(root, fedlpl_command, capsys):
     page = root / "docs/traces.md"
     lines = blocks(page, "sh")[0].splitlines()
     simulated, attacked = (fedlpl_command(*shlex.split(line)[1:], "--json") for line in lines)
@@ -103,9 +101,10 @@ def test_the_guide_to_apps_and_their_results_are_unchanged(
     task = setting.removeprefix("task=")
     monkeypatch.setattr(sys, "argv", shlex.split(truth.replace("$task", task))[1:])
     runpy.run_path(task, run_name="__main__")
-    monkeypatch.setattr(recorded_budget, "_MAX_SHADOWS", 60)
     monkeypatch.setattr(delivery, "save", lambda result, folder, force: folder)  # drawing is slow
-    outcome = fedlpl_command(*shlex.split(attack.replace("$task", task))[1:], "--json")
+    outcome = fedlpl_command(
+        *shlex.split(attack.replace("$task", task))[1:], "--effort", 0.1, "--json"
+    )
     found = json.loads(outcome.stdout)["attack"]
     assert {guess["client"] for guess in found["properties"][0]["guesses"]} == {"0", "1", "2", "3"}
     assert found["properties"][0]["control_passed"]

@@ -7,16 +7,10 @@ import torch
 
 from fedlpl import InputError
 from fedlpl.config.attack import AttackSettings
-from fedlpl.games import recorded_budget
 from fedlpl.report import app as report
 from fedlpl.workflows.attack import attack, open_trace
 
 RECIPE = {"optimizer": "sgd", "local_epochs": 1, "batch_size": 32}  # which spares the search
-
-
-@pytest.fixture(autouse=True)
-def _fewer_shadows(monkeypatch):
-    monkeypatch.setattr(recorded_budget, "_MAX_SHADOWS", 160)
 
 
 @pytest.fixture
@@ -24,7 +18,7 @@ def opened(clinics, tmp_path):
     def record(name, changes=None, **flags):
         folder = tmp_path / str(len([*tmp_path.iterdir()]))
         clinics.record(replace(clinics.KINDS[name], **changes or {}), folder)
-        settings = clinics.flags(name, folder) | {"sensitive": "smoker"} | flags
+        settings = clinics.flags(name, folder) | {"sensitive": "smoker", "effort": 0.27} | flags
         return open_trace(AttackSettings(**{k: v for k, v in settings.items() if v is not None}))
 
     return record

@@ -15,7 +15,6 @@ from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 
 from fedlpl.config.attack import AttackSettings
 from fedlpl.flower import Recording, RecordingMod
-from fedlpl.games import recorded_budget
 from fedlpl.models.network import seeded
 from fedlpl.report import app as report
 from fedlpl.workflows.attack import attack, open_trace
@@ -28,8 +27,6 @@ CLIENTS = 24
 @pytest.fixture
 def attacked(task, plain_grid, tmp_path, monkeypatch):
     """Trains, and returns a function that attacks the server's trace or the clients'."""
-    monkeypatch.setattr(recorded_budget, "_MAX_SHADOWS", 90)
-    monkeypatch.setattr(recorded_budget, "_WORK", 1e10)
 
     def arrays(model):
         return [x.detach().numpy() for x in model.parameters()]
@@ -71,7 +68,9 @@ def attacked(task, plain_grid, tmp_path, monkeypatch):
         task.truth(CLIENTS).to_csv(tmp_path / "truth.csv", index=False)
         flags = {"model": f"{TASK}:Net", "data": f"{TASK}:auxiliary", "train": f"{TASK}:train"}
         flags |= {"sensitive": "shown", "task": "outcome", "truth": tmp_path / "truth.csv"}
-        return lambda side: attack(open_trace(AttackSettings(folder=tmp_path / side, **flags)))
+        return lambda side: attack(
+            open_trace(AttackSettings(folder=tmp_path / side, effort=0.15, **flags))
+        )
 
     return record
 

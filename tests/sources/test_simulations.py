@@ -14,7 +14,6 @@ from fedlpl import InputError, RunError
 from fedlpl.config.attack import AttackSettings
 from fedlpl.data import catalog
 from fedlpl.federation import schedule
-from fedlpl.games import knowledge
 from fedlpl.report import delivery
 from fedlpl.sources import writer
 from fedlpl.storage import container
@@ -22,12 +21,12 @@ from fedlpl.workflows import simulate
 from fedlpl.workflows.attack import attack, open_trace
 
 SMALL = {"rows": 1500, "clients": 3, "rounds": 8, "sensitive": "sex", "keep_trace": True}
+SMALL |= {"effort": 0.1}  # strength is not at issue
 
 
 @pytest.fixture
 def record(scenario_of, tmp_path, monkeypatch):
     """Runs a small study with a trace, whose data a replay then finds as `adult`."""
-    monkeypatch.setattr(knowledge, "_MAX_SHADOWS_A_ROUND", 3)  # strength is not at issue
 
     def run(**settings):
         scenario = scenario_of(**SMALL | {"out": tmp_path / "run"} | settings)

@@ -5,13 +5,13 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file
 
 from fedlpl import InputError, Result, Study
-from fedlpl.games import knowledge
 from fedlpl.preparation.prepare import prepare
 from fedlpl.storage import container
 from fedlpl.workflows import checkpoints, simulate
@@ -27,7 +27,11 @@ class Killed(BaseException):
 def _after_every_round(monkeypatch):
     monkeypatch.setattr(checkpoints, "_MIN_SECONDS_APART", 0.0)
     monkeypatch.setattr(checkpoints, "_MAX_SHARE_OF_TIME", float("inf"))
-    monkeypatch.setattr(knowledge, "_MAX_SHADOWS_A_ROUND", 3)
+
+
+@pytest.fixture
+def scenario_of(scenario_of):
+    return partial(scenario_of, effort=0.1)
 
 
 def comparable(result):

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import fedlpl
-from fedlpl.games import knowledge, recorded_budget
 from fedlpl.models.network import seeded
 from fedlpl_record import TraceWriter
 
 SMALL = {"text": "note", "task": "tone>=7", "sensitive": "side", "max_tokens": 16, "clients": 4}
 SMALL |= {"batch_size": 16, "rounds": 3, "probes": 40, "engine": "local", "device": "cpu"}
+SMALL |= {"effort": 0.15}
 APP = """
 import zlib, pandas, torch
 from torch import nn
@@ -35,13 +35,6 @@ def truth():
     table = pandas.read_csv("truth.csv")
     return tokenize(table["note"]), table["loud"], table[["side", "client"]]
 """
-
-
-@pytest.fixture(autouse=True)
-def _fewer_shadows(monkeypatch):
-    monkeypatch.setattr(knowledge, "_MAX_SHADOWS_A_ROUND", 4)
-    monkeypatch.setattr(recorded_budget, "_MAX_SHADOWS", 90)
-    monkeypatch.setattr("fedlpl.attacks.labels._SHADOWS", 40)
 
 
 def test_assess_finds_the_make_up_and_the_tokens_and_shows_no_text(notes):

@@ -2,8 +2,8 @@
 
 A message is about what its labels alone would give, plus a shift for each property times the
 client's share of it, plus noise. So least squares over all of a client's messages estimates its
-shares from two sums, whatever its number of turns and its mix of labels. The shares are solved for
-together, since one property's shift can look much like another's.
+shares from two sums, whatever its number of turns and its mix of labels. A client's shares are
+solved for together, since one property's shift can look much like another's.
 """
 
 import math
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fedlpl.attacks.property.knowledge import PropertyKnowledge
-from fedlpl.attacks.property.shadows import Sample
+from fedlpl.attacks.property.pool import Sample
 from fedlpl.common.arrays import Floats
 from fedlpl.common.state import Stateful
 from fedlpl.defenses.lens import Lens
@@ -36,6 +36,7 @@ class _Part(NamedTuple):
     lens: Lens
     means: Tensor  # [fold, label, direction]
     partial: Tensor  # [fold, property, group, property]: undoes the properties' overlaps
+    alone: Tensor  # the same, as if they had none
     matrices: Tensor  # the directions' energies, covariances and signal
 
 
@@ -45,7 +46,10 @@ class AccumulatingFilter(Stateful):
     A direction is that of one property within one group of labels.
     """
 
-    STATE = ("_shifts", "_directions", "_overlaps", "_covariances", "_energies", "_rounds")
+    STATE = (
+        *("_shifts", "_directions", "_overlaps", "_covariances", "_energies", "_signal", "_means"),
+        *("_transfer", "_commonest", "_label_gram", "_scatter", "_rounds"),
+    )
 
     def __init__(self, knowledge: PropertyKnowledge) -> None:
         self._knowledge, self._defense = knowledge, knowledge.protocol.defense
@@ -56,6 +60,7 @@ class AccumulatingFilter(Stateful):
         self._shifts: Tensor | float = 0.0
         self._directions: Tensor | float = 0.0
         self._overlaps: Tensor | float = 0.0
+        self._parts: dict[tuple[int, ...], _Part] = {}
         # Under no noise but the other clients' records, which lie in a few directions.
         self._whitens = knowledge.other_clients > 0 and not self._defense.on_message
 
@@ -80,7 +85,7 @@ class AccumulatingFilter(Stateful):
             torch.stack(whitened).add_(self._directions, alpha=_MEMORY) if whitened else plain
         )
         self._overlaps = _MEMORY * self._overlaps + torch.stack(overlaps)
-        self._parts: dict[tuple[int, ...], _Part] = {}
+        self._parts = {}
         # Against the other fold's, so that a direction's own error does not pass for signal.
         self._signal = torch.stack([x @ y.T for x, y in zip(every, reversed(plain), strict=True)])
         if crowds and self._apart:
@@ -109,11 +114,13 @@ class AccumulatingFilter(Stateful):
         properties: list[int],
         tilt: Tensor,
         others: Tensor,
+        jointly: bool,
     ) -> Tensor:
         """Return [fold, message, property, 1 + property]: the normal equations' two sides.
 
         `along` is what the properties' lens shows of the messages. `tilt` is [property, label].
-        `others` is [message, label]: the records of the rest of a sum.
+        `others` is [message, label]: the records of the rest of a sum. Unless they are solved
+        for `jointly`, each property is read as if no other were asked about.
         """
         batching, part = self._knowledge.batching, self._about(properties)
         unit = self._scale(label_counts)[:, None] / batching.size
@@ -125,12 +132,14 @@ class AccumulatingFilter(Stateful):
 
         amounts = (unit * label_counts)[:, None] * tilt[properties] @ self._groups
         # [fold, message, property, direction]: what one unit of each share adds to this message.
-        shift = (amounts[..., None] * part.partial[:, None]).flatten(3)
+        shift = (amounts[..., None] * (part.partial if jointly else part.alone)[:, None]).flatten(3)
         through = (shift.flatten(1, 2) @ part.matrices).view(-1, *shift.shape)
         energy, scatter = (through[:2] * shift).flatten(3).sum(dim=3)
         spread = unit[:, 0] ** 2 * (label_counts.sum(dim=1) + records)
         variance = self._knowledge.seen_noise**2 + spread * scatter / (energy + _TINY)
         sides = torch.cat([shift @ surprise[..., None], through[2] @ shift.flip(0).mT], dim=3)
+        if not jointly:
+            sides[..., 1:] *= torch.eye(len(properties)).to(sides)
         return torch.nan_to_num(sides / (variance[..., None, None] + _TINY), 0, 0, 0)
 
     def _about(self, properties: list[int]) -> _Part:
@@ -146,6 +155,7 @@ class AccumulatingFilter(Stateful):
                 Lens(self._directions.index_select(1, used).flatten(0, 1)),
                 self._means.index_select(2, used),
                 torch.linalg.inv(overlaps + torch.eye(len(own)).to(overlaps)).transpose(1, 2),
+                torch.diag_embed(1 / (overlaps.diagonal(dim1=2, dim2=3) + 1)).transpose(1, 2),
                 matrices.index_select(2, used).index_select(3, used),
             )
         return self._parts[key]
@@ -167,7 +177,7 @@ class AccumulatingFilter(Stateful):
         `usual` is each label's mean gradient, if that is at hand.
         """
         gradients, counts = sample.gradients, sample.labels.counts
-        self._transfer, batching = (1.0, 1.0, 0.0), self._knowledge.batching
+        self._transfer, batching = [1.0, 1.0, 0.0], self._knowledge.batching
         self._label_gram, self._scatter = None, 0.0
         if not self._defense.on_message or self._knowledge.protocol.sharing.activations:
             return
@@ -179,7 +189,7 @@ class AccumulatingFilter(Stateful):
             for x in (typical, 2 * typical)
         )
         power = math.log2(first / second) if min(first, second) > 0 else 0.0
-        self._transfer = first, float(typical.norm()), power
+        self._transfer = [first, float(typical.norm()), power]
         self._commonest = counts.argsort(descending=True, stable=True)[:_LABELS_FOR_LENGTH]
         if usual is None:
             means = gradients.mix(_averaging(sample)[self._commonest])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedlpl.attacks.property.shadows import Sample
+from fedlpl.attacks.property.pool import Sample
 from fedlpl.common.state import Stateful
 from fedlpl.models.network import Network
 from fedlpl.models.per_sample import Shares

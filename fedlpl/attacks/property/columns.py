@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fedlpl.attacks.property.shadows import Sample
+from fedlpl.attacks.property.pool import Sample
 from fedlpl.common.state import Stateful
 
 _MEMORY = 0.9

@@ -11,10 +11,10 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 
 from fedlpl.attacks.base import Attack
-from fedlpl.attacks.property.client_inference import Family
+from fedlpl.attacks.property.custom_extractor import CustomExtractor
+from fedlpl.attacks.property.inference import PropertyInference
 from fedlpl.attacks.property.knowledge import PropertyKnowledge
-from fedlpl.attacks.property.own_inference import OwnClientInference, OwnInference
-from fedlpl.attacks.property.own_reader import OwnReader
+from fedlpl.attacks.property.shadows import Family
 from fedlpl.models.network import Network, Records
 
 
@@ -79,16 +79,12 @@ class CustomPropertyAttack(Attack):
         """Return a scikit-learn regressor, to be fitted from features to the property's share."""
         return make_pipeline(StandardScaler(), RidgeCV(np.logspace(-1, 4, 6)))
 
-    def prepare(self, knowledge: PropertyKnowledge) -> OwnInference:
-        return OwnInference(knowledge, self._reader(knowledge))
-
-    def prepare_for_clients(
+    def prepare(
         self, knowledge: PropertyKnowledge, families: Sequence[Family]
-    ) -> OwnClientInference:
-        return OwnClientInference(knowledge, families, self._reader(knowledge))
-
-    def _reader(self, knowledge: PropertyKnowledge) -> OwnReader:
+    ) -> PropertyInference:
         def learn(*known: Any) -> Any:
             return self.learn(RoundKnowledge(*known))
 
-        return OwnReader(knowledge, type(self).__name__, learn, self.read, self.learner)
+        name = type(self).__name__
+        extractor = CustomExtractor(knowledge, families, name, learn, self.read, self.learner)
+        return PropertyInference(knowledge, families, extractor)

@@ -1,112 +1,194 @@
-"""Reduces messages to a few numbers as the rounds go by, so that none has to be kept."""
+"""Features of messages: the contract of what extracts them, and their sums over a trial."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from fedlpl.attacks.magnitudes import pooled_magnitudes
-from fedlpl.attacks.property.adapter_spans import AdapterSpans, adapters_of
-from fedlpl.attacks.property.columns import ColumnRatio, ColumnRule, ZeroColumn
-from fedlpl.attacks.property.filters import MatchedFilter
-from fedlpl.attacks.property.knowledge import PropertyKnowledge
-from fedlpl.attacks.property.shadows import Sample
-from fedlpl.attacks.property.spans import InputSpan
-from fedlpl.attacks.property.token_counts import TokenCounts
+from fedlpl.attacks.property.pool import Pool, Sample
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.common.state import Stateful
-from fedlpl.models.network import Network
+from fedlpl.defenses.lens import Lens
+from fedlpl.sharing.view import RoundView
+from fedlpl.training.virtual import Answers
 
-FOLDS = 2
-_MAX_SPANS = 2
-_MAX_VALUES_AT_ONCE = 2**22  # the working copies of large messages must stay small
-MOSTLY_NOISE = 0.95  # of a message's length; no span is left to read then
+# An owner of messages, and the periods whose messages count.
+Trial = tuple[int, Sequence[int]]
+
+
+class ShadowTrials(NamedTuple):
+    """The trials that a learner is fitted on, each with its fold and its true share.
+
+    They reuse the attacker's records, so they may be `worth` fewer independent ones.
+    """
+
+    trials: list[Trial]
+    folds: Ints
+    shares: Floats
+    worth: float
+
+
+class Learner(NamedTuple):
+    """One score for each shadow trial and each victim's. If `trusted`, it needs no shadows."""
+
+    name: str
+    shadows: Floats
+    victims: Floats
+    trusted: bool = False
 
 
 @dataclass(frozen=True)
-class Features:
-    """`magnitudes` is [message, feature]; `scores` is [message, property, fold, extractor]."""
+class TrialFeatures:
+    """Each array is [trial, value]. `first` gives the `means` of a trial's first period alone."""
 
-    magnitudes: Floats
-    scores: Floats
-
-
-def dense_extractors(
-    network: Network, knowledge: PropertyKnowledge
-) -> list[InputSpan | ColumnRule | TokenCounts | AdapterSpans]:
-    """Return those that read one layer's gradient exactly, which much noise defeats."""
-    layers, batch_size = network.dense_layers(), knowledge.batching.size
-    wide = [layer for layer in layers if layer.outputs > batch_size // 4]
-    records = batch_size * knowledge.batching.steps
-    spans = [InputSpan(layer.name, layer.position, records) for layer in wide[:_MAX_SPANS]]
-    rules = [rule(x.position) for x in layers[:1] for rule in (ZeroColumn, ColumnRatio)]
-    of_texts: list[TokenCounts | AdapterSpans] = []
-    takes_ids = not knowledge.auxiliary.records.blank.is_floating_point()
-    if takes_ids and (at := network.embedding()) is not None:
-        of_texts.append(TokenCounts(at, len(network.parameters[at])))
-    if adapters := adapters_of(network):
-        optimizer = knowledge.protocol.recipe.optimizer
-        of_texts.append(AdapterSpans(network, adapters, bool(optimizer and optimizer.adapts)))
-    return [*spans, *rules, *of_texts]
+    label_counts: Floats
+    sums: Floats
+    means: Floats
+    first: Callable[[], Floats]
 
 
-class FeatureExtractors(Stateful):
-    """Each fold of the attacker's rows teaches its own extractors, and is scored by the other's."""
+class Extractor(Stateful, ABC):
+    """Turns messages into features, and the features of trials into learners' scores.
 
-    STATE = ("_energy", "_values", "_filters", "_spans")
+    It learns on each fold of the attacker's records apart. Where a method takes a `teacher`, that
+    is the fold by which each shadow is to be read; a victim has none, and is read by both.
 
-    def __init__(self, knowledge: PropertyKnowledge, network: Network) -> None:
-        self._network = network
-        self._energy, self._values = 0.0, 0
-        self._noise = knowledge.seen_noise
-        unit = 1 / knowledge.batching.size
-        self._filters = [MatchedFilter(unit, self._noise) for _ in range(FOLDS)]
-        self._spans = dense_extractors(network, knowledge)
-        frequencies = knowledge.population.frequencies[:, 0].sum(axis=1).mean(axis=0)
-        self._usual_labels = knowledge.batching.size * knowledge.batching.steps * frequencies
-        self.names = [*MatchedFilter.names, *(span.name for span in self._spans)]
+    Attributes:
+        detailed: Whether it has `averaged` features for the round that was begun.
+        min_shadow_clients: The fewest shadow clients that it can learn from.
+    """
+
+    detailed = True
+    min_shadow_clients = 0
+
+    def begin(self, view: RoundView, detailed: bool) -> None:
+        """Turn to a round. In a `detailed` one, costly features can be afforded."""
+
+    @abstractmethod
+    def learn(
+        self, view: RoundView, samples: Callable[[], list[Sample]], sample: Callable[[Pool], Sample]
+    ) -> None:
+        """Learn at this round's weights, from each fold's sample or a `sample` of another pool."""
+
+    def lens(self, family: int) -> Lens | None:
+        """Return the lens that shows all it reads of this round's messages, if there is one."""
+        return None
+
+    def summed(
+        self, family: int, answers: Answers, teacher: Ints | None, together: bool = False
+    ) -> Floats:
+        """Return [message, feature]: those that are added up over all of a trial's messages."""
+        return np.zeros((len(answers.who), 0))
+
+    @abstractmethod
+    def averaged(self, family: int, answers: Answers, teacher: Ints | None) -> Floats:
+        """Return [message, feature]: those that are averaged over a trial's detailed rounds."""
+
+    @abstractmethod
+    def learners(
+        self,
+        family: int,
+        index: int,
+        shadows: ShadowTrials,
+        known: TrialFeatures,
+        asked: TrialFeatures,
+    ) -> list[Learner]:
+        """Score the shadows' `known` features and the victims' `asked`, for one property.
+
+        The first learner is believed unless another is `trusted`.
+        """
+
+    def unmixed(self, family: int, index: int, trials: Sequence[Trial]) -> Learner | None:
+        """Return real clients' shares less what their labels suggest, if sums can be undone."""
+        return None
+
+
+def as_taught(by_fold: Floats, teacher: Ints | None) -> Floats:
+    """Flatten [fold, message, ...]. A shadow is read by its teacher, and a victim by both folds."""
+    values = by_fold.reshape(*by_fold.shape[:2], -1)
+    chosen: Floats = (
+        values.mean(axis=0) if teacher is None else values[teacher, np.arange(len(teacher))]
+    )
+    return chosen
+
+
+class FeatureSums(Stateful):
+    """Each owner's features, added up period by period, so that no message has to be kept."""
+
+    STATE = ("_summed", "_averaged")
+
+    def __init__(self, classes: int) -> None:
+        self._classes = classes
+        self._summed = _Sums()  # a row starts with the label counts
+        self._averaged = _Sums()  # a row starts with the number of messages
+
+    def add(self, owners: Ints, period: int, label_counts: Floats | Ints, rows: Floats) -> None:
+        self._summed.add(owners, period, np.hstack([label_counts, rows], dtype=float))
+
+    def add_averaged(self, owners: Ints, period: int, rows: Floats) -> None:
+        self._averaged.add(owners, period, np.hstack([np.ones((len(rows), 1), np.float32), rows]))
+
+    def label_counts(self, trials: Sequence[Trial]) -> Floats:
+        return self._summed.totals(trials, self._classes)[:, : self._classes]
+
+    def totals(self, trials: Sequence[Trial], like: "FeatureSums") -> TrialFeatures:
+        """Return these trials' features. If none was heard, they are zeros as wide as `like`'s."""
+
+        def means(of: Sequence[Trial]) -> Floats:
+            totals = self._averaged.totals(of, max(like._averaged.width, 1))
+            averages: Floats = totals[:, 1:] / totals[:, :1].clip(min=1)
+            return averages
+
+        def first() -> Floats:
+            heard = self._averaged.has
+            return means([(x, [p for p in periods if heard(x, p)][:1]) for x, periods in trials])
+
+        summed = self._summed.totals(trials, max(like._summed.width, self._classes))
+        counts, sums = np.split(summed, [self._classes], axis=1)
+        return TrialFeatures(counts, sums, means(trials), first)
+
+
+class _Sums(Stateful):
+    """One row for each owner and period."""
+
+    STATE = ("_owners", "_periods", "_rows")
+
+    def __init__(self) -> None:
+        self._owners: list[int] = []
+        self._periods: list[int] = []
+        self._rows: list[Floats] = []
+        self._places: dict[tuple[int, int], int] = {}
 
     @property
-    def noise_share(self) -> float:
-        """Of the energy of all the messages read so far."""
-        return self._noise**2 * self._values / self._energy if self._energy else 0.0
+    def width(self) -> int:
+        return len(self._rows[0]) if self._rows else 0
 
-    def learn(self, samples: Sequence[Sample]) -> None:
-        for matched, sample in zip(self._filters, samples, strict=True):
-            matched.learn(sample)
-        for span in self._spans:
-            span.learn(samples)
+    def add(self, owners: Ints, period: int, rows: Floats) -> None:
+        places = self._index()
+        for owner, row in zip(map(int, owners), rows, strict=True):
+            if (place := places.setdefault((owner, period), len(self._rows))) < len(self._rows):
+                self._rows[place] += row
+            else:
+                self._owners.append(owner)
+                self._periods.append(period)
+                self._rows.append(row.copy())
 
-    def read(self, messages: Tensor, label_counts: Ints | Floats, other_clients: int) -> Features:
-        """Each message is summed with those of `other_clients`, whose labels are unknown."""
-        label_counts = label_counts + other_clients * self._usual_labels
-        size = max(1, _MAX_VALUES_AT_ONCE // messages.shape[1])
-        parts = [
-            self._read(messages[start : start + size], label_counts[start : start + size])
-            for start in range(0, len(messages), size)
-        ]
-        return Features(
-            np.vstack([part.magnitudes for part in parts]),
-            np.vstack([part.scores for part in parts]),
-        )
+    def has(self, owner: int, period: int) -> bool:
+        return (owner, period) in self._index()
 
-    def _read(self, messages: Tensor, label_counts: Ints | Floats) -> Features:
-        lengths = torch.linalg.vector_norm(messages, dim=1)
-        self._energy += float(lengths @ lengths)
-        self._values += messages.numel()
-        counts = torch.from_numpy(label_counts).to(messages)
-        filtered = torch.stack(
-            [matched.read(messages, lengths, counts) for matched in self._filters], dim=2
-        )
-        spanned = filtered.new_zeros(*filtered.shape[:3], len(self._spans))
-        parameters = self._network.unflatten(messages)
-        typical = float(lengths.max()) / messages.shape[1] ** 0.5
-        if self._noise < MOSTLY_NOISE * typical:
-            for position, span in enumerate(self._spans):
-                spanned[..., position] = span.read(parameters).permute(1, 2, 0)
-        return Features(
-            pooled_magnitudes(parameters).cpu().numpy().astype(np.float16),
-            torch.cat([filtered, spanned], dim=3).cpu().numpy(),
-        )
+    def totals(self, trials: Sequence[Trial], width_if_empty: int) -> Floats:
+        places = self._index()
+        totals = np.zeros((len(trials), self.width or width_if_empty))
+        for total, (owner, periods) in zip(totals, trials, strict=True):
+            for period in periods:
+                if (owner, period) in places:
+                    total += self._rows[places[owner, period]]
+        return totals
+
+    def _index(self) -> dict[tuple[int, int], int]:
+        if len(self._places) < len(self._rows):  # they were restored
+            keys = zip(self._owners, self._periods, strict=True)
+            self._places = {key: place for place, key in enumerate(keys)}
+        return self._places

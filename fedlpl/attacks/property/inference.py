@@ -1,35 +1,51 @@
-"""Property inference after Melis et al., by an attacker that knows the defense."""
+"""Property inference after Melis et al., by an attacker that knows the defense.
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+It extracts features from each message and adds them up over a trial, which is one message or all
+that a client sent. It does the same for shadows, whose shares of the property it knows, and fits
+one stacker on those.
+"""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 
 from fedlpl.attacks.base import Attack
-from fedlpl.attacks.property import rebuilding
-from fedlpl.attacks.property.client_inference import ClientInference, Family
-from fedlpl.attacks.property.ensemble import fit_ensemble
-from fedlpl.attacks.property.features import FOLDS, FeatureExtractors, Features
-from fedlpl.attacks.property.knowledge import PropertyKnowledge
-from fedlpl.attacks.property.label_only import LabelOnly
-from fedlpl.attacks.property.learners import Predictor, learners_for
-from fedlpl.attacks.property.pool import Pool, ShadowBatch
-from fedlpl.attacks.property.rebuilding import RebuiltCounts
-from fedlpl.attacks.property.shadows import Sample, ShadowClient
-from fedlpl.common.arrays import Floats, Ints
+from fedlpl.attacks.property.extractors import BuiltInExtractor
+from fedlpl.attacks.property.features import Extractor, FeatureSums, Trial
+from fedlpl.attacks.property.knowledge import FOLDS, PropertyKnowledge
+from fedlpl.attacks.property.pool import Pool, Sample, Sampler
+from fedlpl.attacks.property.shadows import BatchShadows, ClientShadows, Family, Shadows
+from fedlpl.attacks.property.stacking import fit_likelihood_ratio, stack
+from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.common.state import Stateful
-from fedlpl.runtime.randomness import integer_seed, numpy_rng, torch_rng
-from fedlpl.sharing.view import Question, RoundView
+from fedlpl.defenses.lens import Lens
+from fedlpl.runtime.randomness import numpy_rng
+from fedlpl.sharing.view import RoundView
+from fedlpl.training.virtual import Answers
 
-_PREDICTED_AT_ONCE = 1024
+
+@dataclass(frozen=True)
+class Estimates:
+    """Each trial's share of a property, by the attacker and from its labels alone.
+
+    The `shadow_` fields hold the same for the shadows' trials, and their true shares.
+    """
+
+    shares: Floats
+    label_only_shares: Floats
+    shadow_estimates: Floats
+    shadow_label_only_shares: Floats
+    shadow_shares: Floats
+    learners: list[str]
 
 
 @dataclass(frozen=True)
 class Guesses:
-    """Log odds that each trial's secret is yes, in the order that the questions were put.
+    """Log odds that each message's secret is yes, by the attacker and from its labels alone.
 
-    The negatives are the log odds of validation shadows whose secret was no, in order of time.
+    The negatives are the log odds of shadows whose secret was no, in order of time.
     """
 
     log_odds: Floats
@@ -37,213 +53,197 @@ class Guesses:
     learners: list[str]
     negatives: Floats
     label_only_negatives: Floats
-    rebuilt: dict[int, float] = field(default_factory=dict)  # surer scores for a few questions
-
-    def by_rebuilding(self) -> "Guesses":
-        odds = np.zeros(len(self.log_odds))
-        odds[list(self.rebuilt)] = list(self.rebuilt.values())
-        return replace(self, log_odds=odds, learners=[rebuilding.NAME])
 
 
-@dataclass
-class _Trials(Stateful):
-    """What is kept of the messages about one property."""
-
-    STATE = ("label_odds", "magnitudes", "scores", "secrets", "shares")
-
-    label_odds: list[float] = field(default_factory=list)
-    magnitudes: list[Floats] = field(default_factory=list)
-    scores: list[Floats] = field(default_factory=list)
-    secrets: list[bool] = field(default_factory=list)  # of shadows only
-    shares: list[float] = field(default_factory=list)
-
-    def add(self, label_odds: float, readings: Features, message: int, index: int) -> None:
-        self.label_odds.append(label_odds)
-        self.magnitudes.append(readings.magnitudes[message])
-        self.scores.append(readings.scores[message, index])
-
-    def candidates(self, fold: int, predictors: Sequence[Predictor]) -> Floats:
-        """[trial, learner]: the scores of all that learned from this fold."""
-        predictions = [
-            np.column_stack([predict(np.stack(chunk)) for predict in predictors])
-            for start in range(0, len(self.magnitudes), _PREDICTED_AT_ONCE)
-            for chunk in [self.magnitudes[start : start + _PREDICTED_AT_ONCE]]
-        ]
-        return np.hstack([np.stack(self.scores)[:, fold], np.vstack(predictions)]).astype(float)
+def _everyone(count: int) -> Bools:
+    return np.ones(count, dtype=bool)
 
 
 class PropertyInference(Stateful):
-    """Call `observe` for every round, then `guess` for each property."""
+    """The property attacker. In each round call `begin`, and then `observe` for the messages.
 
-    STATE = ("_client", "_extractors", "_victims", "_shadows", "_rebuilt", "_last_shadow_round")
+    At the end, `estimate` gives shares, and `guess` the odds of batches' secrets.
+    """
 
-    def __init__(self, knowledge: PropertyKnowledge) -> None:
-        self._knowledge = knowledge
-        self._label_only = LabelOnly(knowledge.prior, knowledge.batching, knowledge.population)
-        self._client = ShadowClient(knowledge)
-        self._extractors = FeatureExtractors(knowledge, self._client.network)
-        self._properties = range(len(knowledge.auxiliary.holds))
-        self._victims = [_Trials() for _ in self._properties]
-        self._shadows = [[_Trials() for _ in range(FOLDS)] for _ in self._properties]
-        self._effort = knowledge.effort
-        known = knowledge.rebuilding
-        self._rebuilt = RebuiltCounts(knowledge, known) if known else None
-        self._last_shadow_round = 0
+    STATE = ("_sampler", "_extractor", "_shadows", "_known", "_asked", "_centers", "_rounds")
 
-    def observe(self, view: RoundView, questions: Sequence[Question]) -> None:
-        if (
-            not self._last_shadow_round
-            or view.number - self._last_shadow_round >= self._effort.stride
-        ):
-            self._shadow_round(view)
-            self._last_shadow_round = view.number
-        if self._rebuilt:
-            counts = Counter(
-                {index: len(own.label_odds) for index, own in enumerate(self._victims)}
-            )
-            places = []
-            for question in questions:
-                places.append(counts[question.property])
-                counts[question.property] += 1
-            self._rebuilt.observe(view, questions, places)
-        self._read_victims(view, questions)
-        if self._knowledge.protocol.state_shapes_messages:
-            self._train_heads(view)
-
-    def guess(self, index: int) -> Guesses:
-        """Learners fitted on one fold are judged on the other, and both folds vote."""
-        shadows, victims = self._shadows[index], self._victims[index]
-        seed = integer_seed(self._knowledge.seed, "learners", index)
-        learners = learners_for(self._extractors.noise_share)
-        predictors = [
-            [fit(np.stack(own.magnitudes), np.array(own.shares), seed) for fit in learners.values()]
-            for own in shadows
+    def __init__(
+        self, knowledge: PropertyKnowledge, families: Sequence[Family], extractor: Extractor
+    ) -> None:
+        self._knowledge, self._extractor, self._sampler = knowledge, extractor, Sampler(knowledge)
+        self._shadows: list[Shadows] = [
+            ClientShadows(knowledge, family, place, extractor.min_shadow_clients)
+            if family.prior
+            else BatchShadows(knowledge, family)
+            for place, family in enumerate(families)
         ]
-        shadow_odds = np.concatenate([own.label_odds for own in shadows])
-        scores = np.vstack(
-            [own.candidates(1 - fold, predictors[1 - fold]) for fold, own in enumerate(shadows)]
+        self._usual, self._rates = knowledge.population.pooled()
+        self._known = [FeatureSums(len(self._usual)) for _ in families]  # of the shadows
+        self._asked = [FeatureSums(len(self._usual)) for _ in families]  # of the victims
+        self._centers: list[Floats | float | None] = [None for _ in families]
+        self._rounds = 0
+
+    def begin(
+        self,
+        view: RoundView,
+        period: int,
+        detailed: bool = True,
+        attend: Callable[[int], Bools] = _everyone,
+        resting: Container[int] = (),
+    ) -> None:
+        """Learn at this round's weights, and have the shadows answer them.
+
+        Args:
+            view: What the observer sees of the round.
+            period: Trials are made of whole periods, and this round belongs to this one.
+            detailed: Whether the costly features can be afforded in this round.
+            attend: Says which of so many shadow clients have their turn.
+            resting: The families that it will not be asked about in this round.
+        """
+        knowledge, budget = self._knowledge, self._knowledge.budget
+        self._period, self._rounds = period, self._rounds + 1
+        rng = numpy_rng(knowledge.seed, "shadow turns", view.number)
+        sample = partial(self._sampler.sample, view.weights, state=self._shadows[0].state)
+
+        @cache
+        def samples() -> list[Sample]:
+            folds = knowledge.auxiliary.folds
+            return [sample(Pool(knowledge, rows, budget.pool_size, rng)) for rows in folds]
+
+        self._extractor.begin(view, detailed)
+        if (self._rounds - 1) % budget.stride == 0:
+            # Where victims meet what was learned some rounds ago, shadows must not meet better.
+            learns_first = budget.stride == 1 or self._rounds == 1
+            if learns_first:
+                self._extractor.learn(view, samples, sample)
+            for family in range(len(self._shadows)):
+                if family not in resting:
+                    self._read_shadows(view, family, samples, detailed, attend, rng)
+            if not learns_first:
+                self._extractor.learn(view, samples, sample)
+        for shadows in self._shadows:
+            shadows.keep_up(view)
+
+    def lens(self, family: int) -> Lens | None:
+        """Return the lens that shows all it reads of this round's messages, if there is one."""
+        return self._extractor.lens(family)
+
+    def observe(self, family: int, answers: Answers, together: bool = False) -> None:
+        """Take messages of the round that was begun, `together` if all are in one real sum."""
+        answers, sums = self._as_told(answers), self._asked[family]
+        summed = self._extractor.summed(family, answers, None, together)
+        sums.add(answers.who, self._period, answers.label_counts, summed)
+        if self._extractor.detailed and (center := self._centers[family]) is not None:
+            averaged = self._extractor.averaged(family, answers, None)
+            sums.add_averaged(answers.who, self._period, averaged - center)
+
+    def estimate(
+        self,
+        family: int,
+        index: int,
+        trials: Sequence[Trial],
+        lasting: Sequence[Sequence[int]] = (),
+        relative: bool = False,
+    ) -> Estimates:
+        """Estimate each trial's share of property `index`.
+
+        A shadow client makes one trial of each list of periods in `lasting`. If `relative`, only
+        the differences between the victims count.
+        """
+        shadows = self._shadows[family]
+        made = shadows.trials(index, lasting)
+        known = self._known[family].totals(made.trials, self._asked[family])
+        asked = self._asked[family].totals(trials, self._known[family])
+        learners = self._extractor.learners(family, index, made, known, asked)
+        by_labels, label_only = (self._by_labels(index, x.label_counts) for x in (known, asked))
+        if not shadows.labels_differ:  # only by chance, which would teach nothing true
+            by_labels = np.zeros(len(by_labels))
+        stacked = stack(
+            np.column_stack([by_labels, *(learner.shadows for learner in learners)]),
+            made.shares,
+            np.column_stack([label_only, *(learner.victims for learner in learners)]),
+            relative,
+            [place for place, learner in enumerate(learners, start=1) if learner.trusted],
+            made.worth,
         )
-        secrets = np.concatenate([own.secrets for own in shadows])
-        ensemble = fit_ensemble(shadow_odds, scores, secrets, self._worth(index))
-        label_odds = np.array(victims.label_odds)
-        votes = [
-            ensemble.log_odds(label_odds, victims.candidates(fold, predictors[fold]))
-            for fold in range(FOLDS)
-        ]
-        margins = self._rebuilt.margins[index] if self._rebuilt else {}
-        names = [*self._extractors.names, *learners]
+        names = [learners[place - 1].name for place in stacked.chosen]
+        found = Estimates(
+            stacked.victims, label_only, stacked.shadows, by_labels, made.shares, names
+        )
+        if unmixed := self._extractor.unmixed(family, index, trials):
+            return replace(found, shares=label_only + unmixed.victims, learners=[unmixed.name])
+        return found
+
+    def guess(self, family: int, index: int, messages: Sequence[Trial]) -> Guesses:
+        """Guess the secrets of batches: their labels' log odds, plus what the messages add."""
+        shadows = self._shadows[family]
+        assert isinstance(shadows, BatchShadows)
+        estimates, made = self.estimate(family, index, messages), shadows.trials(index)
+        secrets, shadow_odds = shadows.secrets(index), shadows.label_only_log_odds(index)
+        counts = self._asked[family].label_counts(messages).round().astype(np.int64)
+        strata = self._knowledge.population.stratum_of_client[[owner for owner, _ in messages]]
+        odds = np.array(
+            [shadows.log_odds(x, index, own) for x, own in zip(strata, counts, strict=True)]
+        )
+        known = estimates.shadow_estimates, estimates.shadow_label_only_shares, shadow_odds
+        ratio = fit_likelihood_ratio(*known, secrets, made.worth)
         return Guesses(
-            log_odds=np.mean(votes, axis=0),
-            label_only_log_odds=label_odds,
-            learners=[names[position] for position in ensemble.chosen],
-            negatives=ensemble.log_odds(shadow_odds, scores)[~secrets],
+            log_odds=ratio.log_odds(estimates.shares, estimates.label_only_shares, odds),
+            label_only_log_odds=odds,
+            learners=estimates.learners,
+            negatives=ratio.log_odds(*known)[~secrets],
             label_only_negatives=shadow_odds[~secrets],
-            rebuilt={int(place): margin for place, margin in margins.items()},
         )
-
-    def _train_heads(self, view: RoundView) -> None:
-        """On a batch like the clients', which the game stages unless they take turns in a sum."""
-        knowledge = self._knowledge
-        rng = numpy_rng(knowledge.seed, "shadow heads", view.number)
-        pool = Pool(
-            knowledge, np.concatenate(knowledge.auxiliary.folds), self._effort.pool_size, rng
-        )
-        index = int(rng.integers(len(self._properties)))
-        if rng.integers(knowledge.other_clients + 1):
-            batch = pool.ordinary()
-        else:
-            batch = pool.draw(
-                index, rng.choice(knowledge.population.players[index]), knowledge.prior
-            )
-        generator = torch_rng(knowledge.seed, "shadow heads", view.number, device=knowledge.device)
-        self._client.train_heads(view.weights, pool, batch, generator)
-
-    def _shadow_round(self, view: RoundView) -> None:
-        knowledge = self._knowledge
-        rng = numpy_rng(knowledge.seed, "shadow batches", view.number)
-        samples = [
-            self._client.sample(view.weights, Pool(knowledge, rows, self._effort.pool_size, rng))
-            for rows in knowledge.auxiliary.folds
-        ]
-        # Where victims meet extractors of some rounds ago, shadows must not meet fresher ones.
-        fresh = self._effort.stride == 1 or not self._last_shadow_round
-        if fresh:
-            self._extractors.learn(samples)
-        for fold, sample in enumerate(samples):
-            self._read_shadows(view, fold, sample, rng)
-        if not fresh:
-            self._extractors.learn(samples)
-
-    def _read_victims(self, view: RoundView, questions: Sequence[Question]) -> None:
-        if not questions:
-            return
-        counts = {question.client: question.label_counts for question in questions}
-        position = {client: row for row, client in enumerate(counts)}
-        sent_by = {client: row for row, client in enumerate(view.clients)}
-        messages = view.messages
-        if len(counts) < len(messages):
-            messages = messages[[sent_by[client] for client in counts]]
-        readings = self._extractors.read(
-            messages, self._told(list(counts.values())), self._other_clients(view)
-        )
-        for question in questions:
-            stratum = self._knowledge.population.stratum_of_client[question.client]
-            index = question.property
-            odds = self._label_odds(stratum, index, question.label_counts)
-            self._victims[index].add(odds, readings, position[question.client], index)
 
     def _read_shadows(
-        self, view: RoundView, fold: int, sample: Sample, rng: np.random.Generator
+        self,
+        view: RoundView,
+        family: int,
+        samples: Callable[[], list[Sample]],
+        detailed: bool,
+        attend: Callable[[int], Bools],
+        rng: np.random.Generator,
     ) -> None:
-        knowledge, number, other_clients = self._knowledge, view.number, self._other_clients(view)
-        batches: list[ShadowBatch] = [
-            sample.pool.draw(index, stratum, knowledge.prior)
-            for index in self._properties
-            for stratum in rng.choice(knowledge.population.players[index], self._effort.shadows)
-        ]
-        generator = torch_rng(knowledge.seed, "shadow noise", number, fold, device=knowledge.device)
-        at_once, others = (
-            self._client.at_once,
-            self._client.other_clients(sample, other_clients, generator),
-        )
-        for start in range(0, len(batches), at_once):
-            chunk = batches[start : start + at_once]
-            sent = self._client.messages(sample, chunk, generator)
-            messages = self._client.as_seen(sent, others, generator)
-            readings = self._extractors.read(
-                messages, self._told([b.label_counts for b in chunk]), other_clients
-            )
-            for row, batch in enumerate(chunk):
-                trials = self._shadows[batch.index][fold]
-                odds = self._label_odds(batch.stratum, batch.index, batch.label_counts)
-                trials.add(odds, readings, row, batch.index)
-                trials.secrets.append(batch.secret)
-                trials.shares.append(batch.share)
+        shadows, sums, extractor = self._shadows[family], self._known[family], self._extractor
+        owners, turns, rows = list[Ints](), list[Bools](), list[Floats]()
+        every = shadows.answers(view, samples, attend, detailed, rng, self.lens(family))
+        for made, turn in every:
+            answers = self._as_told(_as_seen(self._knowledge, view, made, rng))
+            teacher = FOLDS - 1 - shadows.folds[answers.who]
+            summed = extractor.summed(family, answers, teacher)
+            sums.add(answers.who[turn], self._period, answers.label_counts[turn], summed[turn])
+            if extractor.detailed:
+                owners.append(answers.who)
+                turns.append(turn)
+                rows.append(extractor.averaged(family, answers, teacher))
+        if rows:
+            averaged, turn = np.vstack(rows), np.concatenate(turns)
+            self._centers[family] = center = shadows.center(averaged)
+            sums.add_averaged(np.concatenate(owners)[turn], self._period, (averaged - center)[turn])
 
-    def _other_clients(self, view: RoundView) -> int:
-        """How many messages are summed with a victim's, which drop-outs change every round."""
-        return max(len(view.clients) - 1, 0) if self._knowledge.observer.sees_sums else 0
-
-    def _told(self, label_counts: list[Ints]) -> Ints | Floats:
-        """[message, label]: the counts, or what is to be expected of so many records."""
-        counts = np.stack(label_counts)
+    def _as_told(self, answers: Answers) -> Answers:
+        """An attacker that is not told the labels expects the usual mix of so many records."""
         if self._knowledge.told_labels:
-            return counts
-        usual = self._knowledge.population.frequencies[:, 0].sum(axis=1).mean(axis=0)
-        return np.outer(counts.sum(axis=1), usual)
+            return answers
+        usual = np.outer(answers.label_counts.sum(axis=1), self._usual)
+        return answers._replace(label_counts=usual)
 
-    def _label_odds(self, stratum: int, index: int, label_counts: Ints) -> float:
-        told = self._knowledge.told_labels and not self._knowledge.labels_matched
-        return self._label_only.log_odds(stratum, index, label_counts) if told else 0.0
+    def _by_labels(self, index: int, label_counts: Floats) -> Floats:
+        counts = label_counts + self._usual
+        shares: Floats = counts @ self._rates[index] / counts.sum(axis=1)
+        return shares
 
-    def _worth(self, index: int) -> float:
-        """Shadows reuse the attacker's records, so they are worth fewer independent trials."""
-        auxiliary, batching = self._knowledge.auxiliary, self._knowledge.batching
-        holds = auxiliary.holds[index]
-        holders, others = (len(np.unique(auxiliary.units[side])) for side in (holds, ~holds))
-        by_records = self._knowledge.prior.worth(holders, others, batching.size * batching.steps)
-        shadows = sum(len(own.secrets) for own in self._shadows[index])
-        return 1 / (1 / shadows + 1 / by_records)
+
+def _as_seen(
+    knowledge: PropertyKnowledge, view: RoundView, answers: Answers, rng: np.random.Generator
+) -> Answers:
+    """Return shadows' answers as they are seen. In a sum, the real one stands in for the rest."""
+    if not (observer := knowledge.observer).sees_sums:
+        return answers
+    count = max(len(view.clients) - 1, 0)
+    others = answers.alike(view.messages[:1]) * (count / (count + 1))
+    sums = observer.renoised(observer.as_summed(answers.messages) + others, rng, answers.lens)
+    return answers._replace(messages=sums, moved_statistics=None)
 
 
 class PropertyAttack(Attack):
@@ -251,11 +251,7 @@ class PropertyAttack(Attack):
 
     finds = "property"
 
-    def prepare(self, knowledge: PropertyKnowledge) -> PropertyInference:
-        return PropertyInference(knowledge)
-
-    def prepare_for_clients(
+    def prepare(
         self, knowledge: PropertyKnowledge, families: Sequence[Family]
-    ) -> ClientInference:
-        """Return the attacker for games in which many messages share one secret."""
-        return ClientInference(knowledge, families)
+    ) -> PropertyInference:
+        return PropertyInference(knowledge, families, BuiltInExtractor(knowledge, families))

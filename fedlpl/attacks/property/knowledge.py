@@ -14,6 +14,8 @@ from fedlpl.training.batching import Batching
 from fedlpl.training.observers import Observer
 from fedlpl.training.step import Protocol
 
+FOLDS = 2  # of the attacker's records
+
 
 @dataclass(frozen=True)
 class Auxiliary:
@@ -48,12 +50,20 @@ class Population:
         return joint[0].sum(axis=0), joint[:, 1] / joint.sum(axis=1).clip(min=1e-12)
 
 
-class Effort(NamedTuple):
-    """A shadow round comes every `stride` rounds, with a pool from each fold of the records."""
+class AttackBudget(NamedTuple):
+    """How much of its own records the attacker runs through the model.
+
+    Attributes:
+        pool_size: Records that it samples from each fold, whenever it learns.
+        crowd_size: The most records of a fold that tell it what is usual in a sum.
+        stride: It learns, and its shadows answer, in one of so many rounds.
+        effort: What its usual number of shadows is multiplied by.
+    """
 
     pool_size: int
+    crowd_size: int
     stride: int
-    shadows: int  # for each property and fold
+    effort: float
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,7 @@ class PropertyKnowledge:
     protocol: Protocol
     prior: Prior
     batching: Batching
-    effort: Effort
+    budget: AttackBudget
     rounds: int
     message_noise: float
     observer: Observer

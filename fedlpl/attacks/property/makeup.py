@@ -191,7 +191,11 @@ class GradedClients(ClientPrior):
         return found
 
     def tilt(self, rates: Floats) -> Floats:
-        """The odds of the property change by one factor in every label."""
-        spread: Floats = rates * (1 - rates)
-        spread /= spread.mean(axis=-1, keepdims=True) + 1e-12
-        return spread
+        return odds_tilt(rates)
+
+
+def odds_tilt(rates: Floats) -> Floats:
+    """Return the tilt where the odds of a property change by one factor in every label."""
+    spread: Floats = rates * (1 - rates)
+    spread /= spread.mean(axis=-1, keepdims=True) + 1e-12
+    return spread

@@ -1,12 +1,20 @@
-"""One round's sample of the attacker's records, and the shadow batches drawn from it."""
+"""One round's sample of the attacker's records: their gradients, and batches drawn from them."""
 
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from fedlpl.attacks.property.knowledge import PropertyKnowledge
 from fedlpl.attacks.property.priors import Prior
 from fedlpl.common.arrays import Floats, Ints
+from fedlpl.common.state import Stateful
+from fedlpl.defenses.turn import State
+from fedlpl.models.layer_gradients import per_sample_gradients
+from fedlpl.models.per_sample import Outer, PerSampleGradients
+from fedlpl.runtime.randomness import torch_rng
+from fedlpl.training.step import Trainer
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,8 @@ class ShadowBatch:
 
 
 class Pool:
+    """So many of these rows at random, and more of any property that is rare among them."""
+
     def __init__(
         self, knowledge: PropertyKnowledge, rows: Ints, size: int, rng: np.random.Generator
     ) -> None:
@@ -81,3 +91,61 @@ class Pool:
                 if many
             ]
         )
+
+
+class LabelMeans:
+    """Averages and centers rows within each label."""
+
+    def __init__(self, labels: Tensor, classes: int) -> None:
+        self._labels = labels
+        members = labels == torch.arange(classes, device=labels.device)[:, None]
+        self.counts = members.sum(dim=1)
+        self.averaging = members / self.counts.clamp(min=1)[:, None]
+
+    def centered(self, rows: Tensor) -> Tensor:
+        return rows - (self.averaging @ rows)[self._labels]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A pool at one round's weights.
+
+    `contrasts` is [property, record]: weights that compare holders with others of the same label.
+    `dense_inputs` is what went into each dense layer, by the position of its weight.
+    """
+
+    pool: Pool
+    weights: Tensor
+    gradients: PerSampleGradients
+    labels: LabelMeans
+    contrasts: Tensor
+    dense_inputs: dict[int, Tensor]
+
+
+class Sampler(Stateful):
+    """Takes the gradient of each record in a pool, as a client with some `state` would."""
+
+    STATE = ("_generator",)
+
+    def __init__(self, knowledge: PropertyKnowledge) -> None:
+        self._knowledge = knowledge
+        self._trainer = Trainer(knowledge.protocol, knowledge.device)
+        self._network = knowledge.protocol.network(knowledge.device)
+        self._generator = torch_rng(knowledge.seed, "shadow layers", device=knowledge.device)
+        self._network.draw_from(self._generator)
+
+    def sample(self, weights: Tensor, pool: Pool, state: State) -> Sample:
+        self._trainer.load_own(self._network, weights, state)
+        gradients = per_sample_gradients(self._network, pool.records)
+        if clipping := self._knowledge.protocol.defense.on_gradient:
+            gradients = clipping.contributions(gradients)
+        labels = LabelMeans(pool.records.labels, self._knowledge.population.frequencies.shape[-1])
+        contrasts = labels.centered(torch.from_numpy(pool.holds.T).to(weights)).T
+        inputs = {
+            position: block.inputs
+            for position, block in enumerate(gradients.blocks)
+            if isinstance(block, Outer)
+        }
+        if local := self._knowledge.protocol.recipe.local:
+            gradients = gradients.without(local.weights)
+        return Sample(pool, weights, gradients, labels, contrasts, inputs)

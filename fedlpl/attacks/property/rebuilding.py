@@ -13,7 +13,7 @@ from fedlpl.attacks.property.knowledge import PropertyKnowledge
 from fedlpl.attacks.reconstruction.tableak_plus import TabLeakPlus
 from fedlpl.common.state import Stateful
 from fedlpl.models.network import with_weights
-from fedlpl.sharing.view import Question, RoundView
+from fedlpl.sharing.view import RoundView
 
 NAME = "count in rebuilt records"
 
@@ -25,9 +25,9 @@ _ENOUGH_EXACT = 0.9
 
 
 class RebuiltCounts(Stateful):
-    """`margins` has, for each property and sampled question, the count less the population's."""
+    """For each property and sampled message, the count less what the population would have."""
 
-    STATE = ("margins", "_works", "_taken")
+    STATE = ("_margins", "_works", "_taken")
 
     def __init__(self, knowledge: PropertyKnowledge, known: MessageKnowledge) -> None:
         self._known, self._prevalence = known, knowledge.population.prevalence
@@ -39,13 +39,15 @@ class RebuiltCounts(Stateful):
             tree.fit(own.records.inputs[fitting], holds[fitting])
             if tree.score(own.records.inputs[checking], holds[checking]) >= _READABLE:
                 self._trees[index] = tree
-        self.margins: list[dict[str, float]] = [{} for _ in own.holds]
+        self._margins: list[dict[str, float]] = [{} for _ in own.holds]
         self._works, self._taken = bool(self._trees), 0
 
-    def observe(
-        self, view: RoundView, questions: Sequence[Question], places: Sequence[int]
-    ) -> None:
-        """`places` are those of the questions among all about their property."""
+    def margin(self, index: int, client: int, number: int) -> float | None:
+        """Return that of a client's message in a round, if it was sampled."""
+        return self._margins[index].get(f"{client} {number}")
+
+    def observe(self, view: RoundView, asked: Sequence[int]) -> None:
+        """Rebuild the messages of as many of the `asked` clients as are due."""
         due = math.ceil(view.number / self._stride) * _MESSAGES // _STOPS - self._taken
         if not self._works or due <= 0:
             return
@@ -57,13 +59,13 @@ class RebuiltCounts(Stateful):
             rebuilt = TabLeakPlus().guess(Intercept(message, generator), known).values
             exact = known.space.costs(records.inputs, rebuilt).amin(dim=1) == 0
             self._works = bool(exact.float().mean() >= _ENOUGH_EXACT)
-        asked = list(dict.fromkeys(question.client for question in questions))
-        for client in np.roll(asked, -self._taken)[: due * self._works]:
+        if not self._works:
+            return
+        for client in np.roll(asked, -self._taken)[:due]:
             seen = Intercept(view.messages[view.clients.index(client)], generator)
             rows = TabLeakPlus().guess(seen, known).values.cpu()
-            for question, place in zip(questions, places, strict=True):
-                if question.client == client and (index := question.property) in self._trees:
-                    count = self._trees[index].predict(rows).sum()
-                    usual = math.floor(self._prevalence[index] * len(rows)) + 0.5
-                    self.margins[index][str(place)] = float(count - usual)
+            for index, tree in self._trees.items():
+                usual = math.floor(self._prevalence[index] * len(rows)) + 0.5
+                margin = float(tree.predict(rows).sum() - usual)
+                self._margins[index][f"{client} {view.number}"] = margin
             self._taken += 1

@@ -1,135 +1,266 @@
-"""Shadow messages: the attacker plays the client on its own records, through the same defense."""
+"""Shadows: the attacker plays the victims on its own records, through the same code and defense."""
 
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from fedlpl.attacks.property.knowledge import PropertyKnowledge
-from fedlpl.attacks.property.pool import Pool, ShadowBatch
+from fedlpl.attacks.property.features import ShadowTrials, Trial
+from fedlpl.attacks.property.knowledge import FOLDS, PropertyKnowledge
+from fedlpl.attacks.property.label_only import LabelOnly
+from fedlpl.attacks.property.makeup import ClientPrior, Stock, odds_tilt
+from fedlpl.attacks.property.pool import Pool, Sample, ShadowBatch
+from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.common.state import Stateful
+from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.turn import State, Step
-from fedlpl.models.layer_gradients import per_sample_gradients
-from fedlpl.models.per_sample import Outer, PerSampleGradients
-from fedlpl.runtime.randomness import torch_rng
+from fedlpl.runtime.randomness import numpy_rng, torch_rng
+from fedlpl.sharing.view import RoundView
 from fedlpl.training.step import Trainer
+from fedlpl.training.virtual import Answers, VirtualClients, answer
 
-_MAX_VALUES_AT_ONCE = 2**24
-
-
-class LabelMeans:
-    """Averages and centers rows within each label."""
-
-    def __init__(self, labels: Tensor, classes: int) -> None:
-        self._labels = labels
-        members = labels == torch.arange(classes, device=labels.device)[:, None]
-        self.counts = members.sum(dim=1)
-        self.averaging = members / self.counts.clamp(min=1)[:, None]
-
-    def centered(self, rows: Tensor) -> Tensor:
-        return rows - (self.averaging @ rows)[self._labels]
+_FOR_A_MEAN = 32  # shadows
+_FEWEST, _FEWEST_THOROUGH = 16, 64  # shadow clients, however low the effort
+_FEWEST_BATCHES = 2  # a round, for each property and fold
+_LEAST_WORTH = 10.0  # trials; or on a small table even a flawless learner could not be believed
 
 
 @dataclass(frozen=True)
-class Sample:
-    """A pool at one round's weights.
+class Family:
+    """Victims of one kind, which the attacker imitates by shadows and is then asked about.
 
-    `contrasts` is [property, record]: weights that compare holders with others of the same label.
-    `dense_inputs` is what went into each dense layer, by the position of its weight.
+    Attributes:
+        prior: How clients of this kind differ. Without one the victims are single batches, drawn
+            by the prior in the attacker's knowledge.
+        shadows: At the usual effort, how many clients it makes; or how many batches a round, for
+            each property and fold.
+        thorough: Whether there are hundreds of clients, enough to teach a learner on every weight.
     """
 
-    pool: Pool
-    weights: Tensor
-    gradients: PerSampleGradients
-    labels: LabelMeans
-    contrasts: Tensor
-    dense_inputs: dict[int, Tensor]
+    prior: ClientPrior | None
+    shadows: int
+    thorough: bool = False
+
+    def properties(self, count: int) -> list[int]:
+        """Return those of so many properties in which the victims differ."""
+        return list((self.prior and self.prior.properties) or range(count))
+
+    def tilt(self, rates: Floats) -> Floats:
+        """Return how a change of share spreads over the labels, from P(property | label)."""
+        return self.prior.tilt(rates) if self.prior else odds_tilt(rates)
 
 
-class ShadowClient(Stateful):
-    STATE = ("_state", "_generator")
+class Shadows(Stateful, ABC):
+    """A family's shadows. Shadow i draws its records from fold `folds[i]` of the attacker's.
 
-    def __init__(self, knowledge: PropertyKnowledge) -> None:
-        self._knowledge = knowledge
-        self._defense = knowledge.protocol.defense
-        self._trainer = Trainer(knowledge.protocol, knowledge.device)
-        self.network = knowledge.protocol.network(knowledge.device)
-        self._generator = torch_rng(knowledge.seed, "shadow layers", device=knowledge.device)
-        self.network.draw_from(self._generator)
-        self._state: State = {}
-        self.at_once = max(1, _MAX_VALUES_AT_ONCE // len(self.network.weights))
-        # Fresh memory of this size costs more than the arithmetic that fills it.
-        self._scratch = self.network.weights.new_empty(self.at_once, len(self.network.weights))
+    Attributes:
+        state: What a client keeps between rounds, such as a censoring defense's heads.
+        labels_differ: Whether their labels say anything of their shares.
+    """
 
-    def train_heads(
-        self, weights: Tensor, pool: Pool, batch: ShadowBatch, generator: torch.Generator
+    folds: Ints
+    labels_differ = True
+
+    @property
+    @abstractmethod
+    def state(self) -> State: ...
+
+    @abstractmethod
+    def answers(
+        self,
+        view: RoundView,
+        samples: Callable[[], list[Sample]],
+        attend: Callable[[int], Bools],
+        detailed: bool,
+        rng: np.random.Generator,
+        lens: Lens | None,
+    ) -> Iterator[tuple[Answers, Bools]]:
+        """Yield their answers to a round, and for each whether it is part of a trial."""
+
+    @abstractmethod
+    def trials(self, index: int, lasting: Sequence[Sequence[int]] = ()) -> ShadowTrials:
+        """Return their trials about this property."""
+
+    def center(self, features: Floats) -> Floats | float:
+        """Return what to take off all [message, feature] of a round, given the shadows'."""
+        return 0.0
+
+    def keep_up(self, view: RoundView) -> None:
+        """Bring `state` to the end of this round, whether or not any shadow answered it."""
+
+
+class ClientShadows(Shadows):
+    """Each holds the same records throughout the run, and takes a real client's turns."""
+
+    STATE = ("_clients",)
+
+    def __init__(
+        self, knowledge: PropertyKnowledge, family: Family, place: int, at_least: int
     ) -> None:
-        """Take a client's turn, so that its own state keeps up with the clients'."""
-        step = Step(self._knowledge.batching.size, 1.0, generator, self._state)
-        records = [pool.records.take(rows, self._knowledge.device) for rows in batch.steps]
-        self._trainer.message(weights, records, step)
+        assert family.prior is not None
+        own, classes = knowledge.auxiliary, knowledge.population.frequencies.shape[-1]
+        stock = Stock(own.records.labels.numpy(), own.holds, own.units, classes)
+        rng, every = numpy_rng(knowledge.seed, "shadow clients", place), range(len(own.holds))
+        usual = max(family.shadows, at_least)
+        fewest = min(usual, _FEWEST_THOROUGH if family.thorough else _FEWEST)
+        count = max(round(usual * knowledge.budget.effort), fewest) // FOLDS
+        rows = [
+            fold[positions]
+            for fold in own.folds
+            for positions in family.prior.shadows(
+                stock.of(fold, every), own.records.inputs[fold], count, rng
+            )
+        ]
+        self.folds = np.arange(len(rows)) * FOLDS // len(rows)
+        self.labels_differ, self._thorough = family.prior.labels_differ, family.thorough
+        self._shares = np.stack([own.holds[:, each].mean(axis=1) for each in rows])
+        like = np.resize(rng.permutation(knowledge.sizes), len(rows)) if knowledge.sizes else None
+        trainer = Trainer(knowledge.protocol, knowledge.device)
+        self._clients = VirtualClients(
+            trainer, own.records, classes, knowledge.batching, rows, like
+        )
 
-    def sample(self, weights: Tensor, pool: Pool, state: State | None = None) -> Sample:
-        self._trainer.load_own(self.network, weights, state or self._state)
-        gradients = per_sample_gradients(self.network, pool.records)
-        if clipping := self._defense.on_gradient:
-            gradients = clipping.contributions(gradients)
-        labels = LabelMeans(pool.records.labels, self._knowledge.population.frequencies.shape[-1])
-        contrasts = labels.centered(torch.from_numpy(pool.holds.T).to(weights)).T
-        inputs = {
-            position: block.inputs
-            for position, block in enumerate(gradients.blocks)
-            if isinstance(block, Outer)
-        }
-        if local := self._knowledge.protocol.recipe.local:
-            gradients = gradients.without(local.weights)
-        return Sample(pool, weights, gradients, labels, contrasts, inputs)
+    @property
+    def state(self) -> State:
+        return self._clients.states[0]
 
-    def messages(
-        self, sample: Sample, batches: list[ShadowBatch], generator: torch.Generator
-    ) -> Tensor:
-        """At most `at_once` of them, which the next call may overwrite."""
-        protocol, batching = self._knowledge.protocol, self._knowledge.batching
-        plain = not (protocol.surrogate or protocol.recipe.optimizer or self._defense.is_stateful)
-        plain &= protocol.objective is None or protocol.objective.by_record
-        if batching.steps == 1 and plain and sample.gradients.complete:
-            return self._mixed(sample.gradients, batches, generator)
-        steps = [Step(batching.size, 1.0, generator, dict(self._state)) for _ in batches]
-        rows = [batch.steps for batch in batches]
-        return self._trainer.messages(sample.weights, sample.pool.records, rows, steps, True)
+    def answers(
+        self,
+        view: RoundView,
+        samples: Callable[[], list[Sample]],
+        attend: Callable[[int], Bools],
+        detailed: bool,
+        rng: np.random.Generator,
+        lens: Lens | None,
+    ) -> Iterator[tuple[Answers, Bools]]:
+        """Where the round is read in detail, more answer than have their turn, for `center`."""
+        count = len(self.folds)
+        present = answering = attend(count)
+        if lens is None and detailed and not self._thorough:
+            answering = np.ones(count, dtype=bool)
+        elif lens is None and (detailed or present.any()):
+            answering = present | (np.arange(count) % math.ceil(count / _FOR_A_MEAN) == 0)
+        for answers in self._clients.answers(view, np.flatnonzero(answering), rng, lens):
+            yield answers, present[answers.who]
 
-    def other_clients(
-        self, sample: Sample, others: int, generator: torch.Generator
-    ) -> Tensor | None:
-        """The sum of what so many other clients might have sent, if the observer sees only sums."""
+    def trials(self, index: int, lasting: Sequence[Sequence[int]] = ()) -> ShadowTrials:
+        trials: list[Trial] = [(x, periods) for periods in lasting for x in range(len(self.folds))]
+        owners = np.array([owner for owner, _ in trials])
+        return ShadowTrials(trials, self.folds[owners], self._shares[owners, index], len(trials))
+
+    def center(self, features: Floats) -> Floats:
+        """Their mean takes out the drift of the weights from round to round."""
+        mean: Floats = features.mean(axis=0)
+        return mean
+
+
+class BatchShadows(Shadows):
+    """Each is one batch, drawn from a round's sample by the game's own rule, and one trial."""
+
+    STATE = ("folds", "_state", "_rounds", "_about", "_secrets", "_shares", "_label_odds")
+
+    def __init__(self, knowledge: PropertyKnowledge, family: Family) -> None:
+        self._knowledge = knowledge
+        self._count = max(math.ceil(family.shadows * knowledge.budget.effort), _FEWEST_BATCHES)
+        self._trainer = Trainer(knowledge.protocol, knowledge.device)
+        self._label_only = LabelOnly(knowledge.prior, knowledge.batching, knowledge.population)
+        self._state: State = {}
+        self.folds = np.zeros(0, dtype=np.int64)
+        self._rounds, self._about = list[int](), list[int]()
+        self._secrets, self._shares, self._label_odds = list[bool](), list[float](), list[float]()
+
+    @property
+    def state(self) -> State:
+        return self._state
+
+    def answers(
+        self,
+        view: RoundView,
+        samples: Callable[[], list[Sample]],
+        attend: Callable[[int], Bools],
+        detailed: bool,
+        rng: np.random.Generator,
+        lens: Lens | None,
+    ) -> Iterator[tuple[Answers, Bools]]:
+        knowledge, population = self._knowledge, self._knowledge.population
+        generator = torch.Generator(knowledge.device).manual_seed(int(rng.integers(2**62)))
+        for fold, sample in enumerate(samples()):
+            first = len(self.folds)
+            batches = [
+                sample.pool.draw(index, stratum, knowledge.prior)
+                for index, players in enumerate(population.players)
+                for stratum in rng.choice(players, self._count)
+            ]
+            self._remember(view.number, fold, batches)
+            for answers in answer(
+                self._trainer,
+                view,
+                sample.pool.records,
+                population.frequencies.shape[-1],
+                [batch.steps for batch in batches],
+                [Step(knowledge.batching.size, 1.0, generator, dict(self._state)) for _ in batches],
+                lens,
+                sample.gradients,
+            ):
+                yield answers._replace(who=first + answers.who), np.ones(len(answers.who), bool)
+
+    def trials(self, index: int, lasting: Sequence[Sequence[int]] = ()) -> ShadowTrials:
+        """A batch's period is its round."""
+        owners, knowledge = self._of(index), self._knowledge
+        holds, units = knowledge.auxiliary.holds[index], knowledge.auxiliary.units
+        holders, others = (len(np.unique(units[side])) for side in (holds, ~holds))
+        records = knowledge.batching.size * knowledge.batching.steps
+        worth = 1 / (1 / len(owners) + 1 / knowledge.prior.worth(holders, others, records))
+        return ShadowTrials(
+            [(owner, [self._rounds[owner]]) for owner in owners.tolist()],
+            self.folds[owners],
+            np.array(self._shares)[owners],
+            max(worth, _LEAST_WORTH),
+        )
+
+    def secrets(self, index: int) -> Bools:
+        return np.array(self._secrets)[self._of(index)]
+
+    def label_only_log_odds(self, index: int) -> Floats:
+        return np.array(self._label_odds)[self._of(index)]
+
+    def log_odds(self, stratum: int, index: int, label_counts: Ints) -> float:
+        """Return the log odds of any batch's secret, from its labels alone."""
+        if self._knowledge.labels_matched:
+            return 0.0
+        return self._label_only.log_odds(stratum, index, label_counts)
+
+    def keep_up(self, view: RoundView) -> None:
+        """Take a turn on a batch like the clients', which is staged unless they take turns."""
         knowledge = self._knowledge
-        total = None
-        for start in range(0, others, self.at_once):
-            count = min(self.at_once, others - start)
-            sent = self.messages(sample, [sample.pool.ordinary() for _ in range(count)], generator)
-            part = knowledge.observer.as_summed(sent).sum(dim=0)
-            total = part if total is None else total + part
-        return total
+        if not knowledge.protocol.state_shapes_messages:
+            return
+        rng = numpy_rng(knowledge.seed, "shadow heads", view.number)
+        rows = np.concatenate(knowledge.auxiliary.folds)
+        pool = Pool(knowledge, rows, knowledge.budget.pool_size, rng)
+        index = int(rng.integers(len(knowledge.population.players)))
+        if rng.integers(knowledge.other_clients + 1):
+            batch = pool.ordinary()
+        else:
+            batch = pool.draw(
+                index, rng.choice(knowledge.population.players[index]), knowledge.prior
+            )
+        generator = torch_rng(knowledge.seed, "shadow heads", view.number, device=knowledge.device)
+        records = [pool.records.take(step, knowledge.device) for step in batch.steps]
+        step = Step(knowledge.batching.size, 1.0, generator, self._state)
+        self._trainer.message(view.weights, records, step)
 
-    def as_seen(
-        self, messages: Tensor, others: Tensor | None, generator: torch.Generator
-    ) -> Tensor:
-        observer = self._knowledge.observer
-        seen = observer.as_summed(messages)
-        if noise := observer.server_noise:
-            deviation = noise.multiplier * noise.clip
-            seen = seen + torch.empty_like(seen).normal_(0, deviation, generator=generator)
-        return seen if others is None else seen + others
+    def _of(self, index: int) -> Ints:
+        return np.flatnonzero(np.array(self._about) == index)
 
-    def _mixed(
-        self, gradients: PerSampleGradients, batches: list[ShadowBatch], generator: torch.Generator
-    ) -> Tensor:
-        """One step is a sum over records, so all batches can share the records' gradients."""
-        size = self._knowledge.batching.size
-        uses = [np.bincount(batch.steps[0], minlength=len(gradients)) for batch in batches]
-        shares = torch.from_numpy(np.stack(uses)).to(gradients.scale) / size
-        means = gradients.mix(shares, self._scratch[: len(batches)])
-        if clipping := self._defense.on_gradient:
-            means = clipping.noised(means, size, generator)
-        return self._defense.protect(means, generator)
+    def _remember(self, number: int, fold: int, batches: list[ShadowBatch]) -> None:
+        self.folds = np.append(self.folds, [fold] * len(batches))
+        for batch in batches:
+            self._rounds.append(number)
+            self._about.append(batch.index)
+            self._secrets.append(batch.secret)
+            self._shares.append(batch.share)
+            self._label_odds.append(self.log_odds(batch.stratum, batch.index, batch.label_counts))

@@ -30,7 +30,9 @@ class Spread:
         dense = inputs.is_floating_point() and first.shape[1:] == (width,)
         self.applies = dense and len(self._places) > 0
 
-    def read(self, index: int, shadows: Floats, folds: Ints, victims: Floats) -> tuple[Floats, ...]:
+    def read(
+        self, index: int, shadows: Floats, folds: Ints, victims: Floats
+    ) -> tuple[Floats, Floats]:
         """Return the shadows' scores and the victims'. A shadow's shift is the other fold's."""
         known, asked = np.zeros(len(shadows)), np.zeros(len(victims))
         for fold, rows in enumerate(reversed(self._own.folds)):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedlpl.attacks.property.shadows import Sample
+from fedlpl.attacks.property.pool import Sample
 from fedlpl.common.state import Stateful
 from fedlpl.models.token_gradients import Bag, Lookup
 

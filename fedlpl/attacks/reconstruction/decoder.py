@@ -55,16 +55,17 @@ class Decoder(MessageAttack):
         build = partial(_DecoderNetwork, rows.cpu(), shape, records.cpu())
         network = seeded(build, integer_seed(known.seed, "decoder")).to(known.device)
         optimizer = torch.optim.Adam(network.parameters(), _RATE, fused=True)
-        decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
+        steps = self.affordable_steps(self.steps, known)
+        decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
         spare, size = math.ceil(len(rows) / 10), known.space.decoder_batch
         lowest, best = math.inf, network
-        for step in range(self.steps, 0, -1):
+        for step in range(steps, 0, -1):
             some = torch.randint(spare, len(rows), [size], generator=generator, device=known.device)
             optimizer.zero_grad()
             known.space.loss(network(rows[some]), records[some]).backward()
             optimizer.step()
             decay.step()
-            if (step - 1) % math.ceil(self.steps / _CHECKS) == 0:
+            if (step - 1) % math.ceil(steps / _CHECKS) == 0:
                 with torch.no_grad():
                     loss = float(known.space.loss(network(rows[:spare]), records[:spare]))
                 if not math.isfinite(loss):

@@ -63,7 +63,8 @@ class Dlg(Search):
             soft = points.unflatten(-1, (-1, width))[..., features:].softmax(dim=-1)
             return matcher.squared_distance(records(points), soft if targets is None else targets)
 
-        descent = lbfgs(loss, self._normal(seen, known.records * width), self.steps)
+        steps = self.affordable_steps(self.steps, known)
+        descent = lbfgs(loss, self._normal(seen, known.records * width), steps)
         return Guess(known.space.nearest(records(descent.best())))
 
     def _targets(self, seen: Intercept, known: MessageKnowledge) -> Tensor | None:
@@ -94,7 +95,8 @@ class InvertingGradients(Search):
             return matcher.cosine(records, targets) + self.tv * space.roughness(records)
 
         start = self._normal(seen, known.records, *space.shape)
-        return Guess(best_records(loss, space, start, self.steps, self.rate or space.search_rate))
+        steps = self.affordable_steps(self.steps, known)
+        return Guess(best_records(loss, space, start, steps, self.rate or space.search_rate))
 
 
 def best_records(

@@ -59,7 +59,8 @@ class Sme(Search):
             pad(prior.bounds[0], (0, 1), value=-2),
             pad(prior.bounds[1], (0, 1), value=MAX_LOGIT),
         )
-        descent = signed_adam(loss, pad(prior.start, (0, 1)), self.steps, _RATE, bounds, annealed)
+        steps = self.affordable_steps(self.steps, known)
+        descent = signed_adam(loss, pad(prior.start, (0, 1)), steps, _RATE, bounds, annealed)
         restarts = table.nearest(table.relaxed(descent.sound().points[..., :-1].contiguous()))
         guess = restarts[0]
         for _ in range(_POOLING_PASSES):
@@ -79,7 +80,8 @@ class Sme(Search):
         def loss(records: Tensor) -> Tensor:
             return surrogate.misfit(records, labels) + _ROUGHNESS * space.roughness(records)
 
-        return Guess(best_records(loss, space, start, self.steps, space.search_rate))
+        steps = self.affordable_steps(self.steps, known)
+        return Guess(best_records(loss, space, start, steps, space.search_rate))
 
 
 class _Surrogate:

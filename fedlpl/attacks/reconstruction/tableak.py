@@ -53,7 +53,7 @@ class TabLeak(TableSearch):
         descent = signed_adam(
             lambda free: matcher.cosine(relaxed(free), targets),
             self._uniform(seen, known),
-            self.steps,
+            self.affordable_steps(self.steps, known),
             self.rate,
             (-MAX_LOGIT / spread, MAX_LOGIT / spread),
         )
@@ -73,7 +73,7 @@ class Cosine(TableSearch):
         descent = signed_adam(
             lambda records: matcher.cosine(records, targets),
             self._uniform(seen, known),
-            self.steps,
+            self.affordable_steps(self.steps, known),
             self.rate,
             (table.low, table.high),
         )

@@ -87,7 +87,8 @@ class TabLeakPlus(TableSearch):
             records = table.relaxed(free)
             return matcher.cosine(records, targets) + weight * prior.surprise(records)
 
-        descent = signed_adam(loss, prior.start, self.steps, self.rate, prior.bounds, annealed)
+        steps = self.affordable_steps(self.steps, known)
+        descent = signed_adam(loss, prior.start, steps, self.rate, prior.bounds, annealed)
         restarts = table.relaxed(descent.sound().points)
         reference = best_when_rounded(table, matcher, restarts, targets)
         return pooled(table, aligned(table, restarts, reference))

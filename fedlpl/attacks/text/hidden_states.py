@@ -39,7 +39,8 @@ class HiddenStates(MessageAttack):
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         inverse = known.once(_StateInverter)
         with known.network.predicting():
-            return Guess(torch.stack([inverse.text(row, self.steps) for row in seen.message]))
+            steps = self.affordable_steps(self.steps, known)
+            return Guess(torch.stack([inverse.text(row, steps) for row in seen.message]))
 
 
 class _StateInverter:

@@ -70,7 +70,7 @@ def _reader(known: MessageKnowledge) -> Callable[[Tensor], Tensor]:
         columns = [prior, lengths > 0, energy.log1p(), energy.clamp(max=4), -(1 - ranks).log()]
         return torch.stack(columns, dim=1).nan_to_num(0).cpu()
 
-    count = max(_MIN_SHADOWS, _SHADOW_ROWS // len(lengths) // known.senders)
+    count = max(_MIN_SHADOWS, known.affordable(_SHADOW_ROWS) // len(lengths) // known.senders)
     shadows = [(lengths, occurs), *(shadow() for _ in range(count - 1))]
     truth = torch.cat([occurs[is_text] for _, occurs in shadows]).cpu()
     if truth.all() or not truth.any():

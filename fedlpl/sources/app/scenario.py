@@ -50,7 +50,11 @@ def app_scenario(
     size = sum(parameter.numel() for parameter in model.readable.parameters())
     return Scenario(
         study=Study(
-            seed=given.seed, clients=clients, share="updates", examples=given.examples
+            seed=given.seed,
+            clients=clients,
+            share="updates",
+            examples=given.examples,
+            effort=given.effort or 1,
         ).model_copy(update={"model": given.model, "attacker": given.attacker or "stack"}),
         command=given.command(),
         dataset=own.rows.dataset,

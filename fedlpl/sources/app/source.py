@@ -11,7 +11,7 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 from fedlpl.attacks.base import Attack
-from fedlpl.attacks.property.features import FOLDS
+from fedlpl.attacks.property.knowledge import FOLDS
 from fedlpl.common.arrays import Ints
 from fedlpl.config.attack import AttackSettings
 from fedlpl.errors import InputError

@@ -1,37 +1,48 @@
-"""Calls a user's own property attacker, and turns its features into scores."""
+"""A user's own property attacker, as an extractor of features in place of ours."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedlpl.attacks.property.features import FOLDS
-from fedlpl.attacks.property.knowledge import PropertyKnowledge
-from fedlpl.attacks.property.pool import Pool
+from fedlpl.attacks.property.features import (
+    Extractor,
+    Learner,
+    ShadowTrials,
+    TrialFeatures,
+    as_taught,
+)
+from fedlpl.attacks.property.knowledge import FOLDS, PropertyKnowledge
+from fedlpl.attacks.property.learners import cross_fitted
+from fedlpl.attacks.property.pool import Pool, Sample
+from fedlpl.attacks.property.shadows import Family
 from fedlpl.common.arrays import Floats, Ints
-from fedlpl.common.state import Stateful
 from fedlpl.errors import RunError
 from fedlpl.models.random_layers import global_seed
 from fedlpl.runtime.randomness import integer_seed, numpy_rng, torch_rng
+from fedlpl.sharing.view import RoundView
+from fedlpl.training.virtual import Answers
 
 MAX_FEATURES = 2048
-_POOL = 3  # times the shadows' pool
 _CLEARLY = 3.0  # standard errors of a correlation
 
 
-class OwnReader(Stateful):
-    """It learns on each fold of the attacker's rows, so that shadows can be read by the other.
+class CustomExtractor(Extractor):
+    """Calls the user's `learn`, `read` and `learner`, and checks what they return.
 
     What the user's code learned cannot be stored, so it is learned again after a resume.
     """
 
     STATE = ("_number", "_weights")
 
+    min_shadow_clients = 64  # a learner has nothing else to go on
+
     def __init__(
         self,
         knowledge: PropertyKnowledge,
+        families: Sequence[Family],
         name: str,
         learn: Callable[..., Any],
         read: Callable[[Tensor, Tensor, Any], Any],
@@ -43,42 +54,56 @@ class OwnReader(Stateful):
         self._number, self._weights = 0, self._network.weights
         self._learned: dict[tuple[int, int], Any] = {}
         self._width = 0
+        self._properties = [x.properties(len(knowledge.auxiliary.holds)) for x in families]
 
-    def turn_to(self, number: int, weights: Tensor) -> None:
-        self._number, self._weights, self._learned = number, weights, {}
+    def learn(
+        self, view: RoundView, samples: Callable[[], list[Sample]], sample: Callable[[Pool], Sample]
+    ) -> None:
+        self._number, self._weights, self._learned = view.number, view.weights, {}
 
-    def features(self, index: int, messages: Tensor, label_counts: Ints | Floats) -> Floats:
-        """Return [fold, message, feature] for this property."""
-        counts, found = torch.from_numpy(label_counts).to(messages), []
-        for fold in range(FOLDS):
-            given = messages.clone(), counts.clone(), self._learned_on(fold, index)
-            found.append(self._checked(self._called("read", self._read, *given), len(messages)))
-        return np.stack(found)
+    def averaged(self, family: int, answers: Answers, teacher: Ints | None) -> Floats:
+        """Return each property's features, side by side."""
+        read = [
+            [self._features(fold, index, answers) for index in self._properties[family]]
+            for fold in range(FOLDS)
+        ]
+        return as_taught(np.array(read).swapaxes(1, 2), teacher)
 
-    def scores(
-        self, shadows: Floats, shares: Floats, folds: Ints, victims: Floats
-    ) -> tuple[Floats, Floats]:
-        """Return the shadows' scores, each by a learner that never saw it, and the victims'."""
-        if shadows.shape[1] == 1:
-            own, wanted = shadows[:, 0] - shadows.mean(), shares - shares.mean()
-            backwards = own @ wanted < -_CLEARLY * own.std() * wanted.std() * len(own) ** 0.5
-            return (1 - 2 * backwards) * shadows[:, 0], (1 - 2 * backwards) * victims[:, 0]
-        left_out, asked = np.zeros(len(shadows)), np.zeros(len(victims))
-        for own in (folds == fold for fold in range(FOLDS)):
+    def learners(
+        self,
+        family: int,
+        index: int,
+        shadows: ShadowTrials,
+        known: TrialFeatures,
+        asked: TrialFeatures,
+    ) -> list[Learner]:
+        """One feature is a score, which may point the wrong way. More go to the user's learner."""
+        properties, shares = self._properties[family], shadows.shares
+        if not known.means.shape[1]:  # no one was heard
+            return [Learner(self.name, np.zeros(len(known.means)), np.zeros(len(asked.means)))]
+        ours, theirs = (
+            np.split(each.means, len(properties), axis=1)[properties.index(index)]
+            for each in (known, asked)
+        )
+        if ours.shape[1] > 1:
+            given = self._learner, ours, shares, theirs, shadows.folds
+            return [Learner(self.name, *self._called("learner", cross_fitted, *given))]
+        own, wanted = ours[:, 0] - ours.mean(), shares - shares.mean()
+        backwards = own @ wanted < -_CLEARLY * own.std() * wanted.std() * len(own) ** 0.5
+        sign = -1 if backwards else 1
+        return [Learner(self.name, sign * ours[:, 0], sign * theirs[:, 0])]
 
-            def predicted(own: Any = own) -> Any:
-                fitted = self._learner().fit(shadows[own], shares[own])
-                return fitted.predict(shadows[~own]), fitted.predict(victims)
-
-            left_out[~own], theirs = self._called("learner", predicted)
-            asked += theirs / FOLDS
-        return left_out, asked
+    def _features(self, fold: int, index: int, answers: Answers) -> Floats:
+        messages = answers.messages.clone()
+        counts = torch.from_numpy(answers.label_counts).to(messages, copy=True)
+        read = self._called("read", self._read, messages, counts, self._learned_on(fold, index))
+        return self._checked(read, len(messages))
 
     def _learned_on(self, fold: int, index: int) -> Any:
         if (fold, index) not in self._learned:
             known, number = self._knowledge, self._number
             rng = numpy_rng(known.seed, "own pool", number, fold)
-            pool = Pool(known, known.auxiliary.folds[fold], _POOL * known.effort.pool_size, rng)
+            pool = Pool(known, known.auxiliary.folds[fold], known.budget.pool_size, rng)
             self._network.load(self._weights)
             self._network.draw_from(torch_rng(known.seed, "own layers", device=known.device))
             holds = torch.from_numpy(pool.holds[index]).to(known.device)

@@ -1,0 +1,289 @@
+"""The features that our own attacker reads, and the learners that it makes of them."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.linear_model import RidgeCV
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor
+
+from fedlpl.attacks.magnitudes import pooled_magnitudes
+from fedlpl.attacks.property.accumulating import AccumulatingFilter, solved
+from fedlpl.attacks.property.adapter_spans import AdapterSpans, adapters_of
+from fedlpl.attacks.property.columns import ColumnRatio, ColumnRule, ZeroColumn
+from fedlpl.attacks.property.features import (
+    Extractor,
+    Learner,
+    ShadowTrials,
+    Trial,
+    TrialFeatures,
+    as_taught,
+)
+from fedlpl.attacks.property.knowledge import FOLDS, PropertyKnowledge
+from fedlpl.attacks.property.learners import cross_fitted, ridge_by_folds, ridge_by_trials
+from fedlpl.attacks.property.levels import Level
+from fedlpl.attacks.property.pool import Pool, Sample
+from fedlpl.attacks.property.shadows import Family
+from fedlpl.attacks.property.spans import InputSpan
+from fedlpl.attacks.property.spread import Spread
+from fedlpl.attacks.property.token_counts import TokenCounts
+from fedlpl.attacks.property.unmixing import Unmixing
+from fedlpl.common.arrays import Floats, Ints
+from fedlpl.defenses.lens import Lens
+from fedlpl.models.network import Network
+from fedlpl.runtime.randomness import integer_seed, numpy_rng
+from fedlpl.sharing.view import RoundView
+from fedlpl.training.virtual import Answers
+
+_MAX_SPANS = 2
+_MAX_KEPT = 4096  # coordinates of a message, for a learner on every weight
+_MOSTLY_NOISE = 0.95  # of a message's length; no single layer can be read then
+_FEW_OTHERS = 10  # in a larger sum, only the filter has anything to read of a client
+_EARLY = 20  # rounds; gradients say less as the model converges
+
+LayerReader = InputSpan | ColumnRule | TokenCounts | AdapterSpans
+
+
+class BuiltInExtractor(Extractor):
+    """The filter's readings are summed. Those of single layers, and magnitudes, are averaged."""
+
+    STATE = ("_filter", "_readers", "_levels", "_unmixing", "_rounds", "_legible", "_ever_legible")
+
+    def __init__(self, knowledge: PropertyKnowledge, families: Sequence[Family]) -> None:
+        self._knowledge, self._families = knowledge, families
+        self._network = network = knowledge.protocol.network(knowledge.device)
+        self._filter = AccumulatingFilter(knowledge)
+        self._readers = _layer_readers(network, knowledge)
+        self._usual, rates = knowledge.population.pooled()
+        self._count = len(rates)
+        self._tilts = [self._tensor(family.tilt(rates)) for family in families]
+        self._properties = [family.properties(self._count) for family in families]
+        self._levels = [[Level(), Level()] for _ in families]  # the victims', and the shadows'
+        self._unmixing = [Unmixing() for _ in families]
+        self._kept = _kept_coordinates(network, numpy_rng(knowledge.seed, "kept"))
+        self._magnitudes = pooled_magnitudes(network.unflatten(network.weights[None])).shape[1]
+        self._rounds, self._legible, self._ever_legible = 0, False, False
+        # An error in a record's usual gradient counts as many times as a sum has records.
+        summed = knowledge.other_clients * knowledge.batching.size * knowledge.batching.steps
+        size = min(max(summed, knowledge.budget.pool_size), knowledge.budget.crowd_size)
+        rng, folds = numpy_rng(knowledge.seed, "crowds"), knowledge.auxiliary.folds
+        self._crowds = (
+            [Pool(knowledge, rows, size, rng) for rows in folds] if summed and size else []
+        )
+
+    def begin(self, view: RoundView, detailed: bool) -> None:
+        self._rounds += 1
+        self._others = max(len(view.clients) - 1, 0) if self._knowledge.observer.sees_sums else 0
+        of_batches = not self._families[0].prior
+        self.detailed = detailed and (of_batches or self._others <= _FEW_OTHERS)
+        for levels in self._levels:
+            for level in levels:
+                level.next_round()
+
+    def learn(
+        self, view: RoundView, samples: Callable[[], list[Sample]], sample: Callable[[Pool], Sample]
+    ) -> None:
+        self._filter.learn(samples(), [sample(crowd) for crowd in self._crowds])
+        typical = float(view.messages.square().mean().sqrt()) if len(view.messages) else math.inf
+        self._legible = self._knowledge.seen_noise < _MOSTLY_NOISE * typical
+        if self.detailed and self._legible:
+            self._ever_legible = True
+            for reader in self._readers:
+                reader.learn(samples())
+
+    def lens(self, family: int) -> Lens | None:
+        whole = self.detailed or self._knowledge.observer.server_noise  # which clips them first
+        return None if whole else self._filter.lens(self._properties[family])
+
+    def summed(
+        self, family: int, answers: Answers, teacher: Ints | None, together: bool = False
+    ) -> Floats:
+        """Return the two sides of the filter's normal equations, plain and for the early rounds."""
+        batching, properties = self._knowledge.batching, self._properties[family]
+        others = answers.other_counts
+        if others is None:
+            others = np.outer([self._others * batching.size * batching.steps], self._usual)
+        of_clients = self._families[family].prior is not None
+        by_fold = self._filter.read(
+            answers.messages if answers.lens else self._filter.lens(properties)(answers.messages),
+            self._tensor(answers.label_counts),
+            properties,
+            self._tilts[family],
+            self._tensor(others),
+            jointly=of_clients,
+        )
+        read = as_taught(by_fold.cpu().numpy(), teacher)
+        if self._others and of_clients:
+            sides = read.reshape(len(read), len(properties), -1)
+            if together:
+                self._unmixing[family].add(answers.who, sides.mean(axis=0))
+            else:
+                read = self._levels[family][teacher is not None].removed(sides).reshape(read.shape)
+        return np.hstack([read, read * _EARLY / (_EARLY + self._rounds)])
+
+    def averaged(self, family: int, answers: Answers, teacher: Ints | None) -> Floats:
+        """Return the layer readers' scores, log magnitudes, statistics and kept coordinates."""
+        parameters = self._network.unflatten(answers.messages)
+        shape = FOLDS, len(answers.who), self._count, len(self._readers)
+        scores = answers.messages.new_zeros(shape)
+        if self._legible:
+            for place, reader in enumerate(self._readers):
+                scores[..., place] = reader.read(parameters)
+        floor = 0.02 / self._magnitudes**0.5  # a fiftieth of a typical magnitude
+        blocks = [(pooled_magnitudes(parameters) + floor).log()]
+        if answers.moved_statistics is not None:
+            blocks.append(answers.moved_statistics)
+        if self._families[family].thorough:
+            blocks.append(answers.messages[:, self._kept])
+        rest = torch.cat(blocks, dim=1).nan_to_num(0, 0, 0).cpu().numpy()
+        return np.hstack([as_taught(scores.cpu().numpy(), teacher), rest])
+
+    def learners(
+        self,
+        family: int,
+        index: int,
+        shadows: ShadowTrials,
+        known: TrialFeatures,
+        asked: TrialFeatures,
+    ) -> list[Learner]:
+        ours, theirs = (self._filtered(family, index, each.sums) for each in (known, asked))
+        learners = [
+            Learner("accumulating filter", ours[:, 0], theirs[:, 0]),
+            Learner("filter on the early rounds", ours[:, 1], theirs[:, 1]),
+        ]
+        if not known.means.shape[1]:
+            return learners
+        for column, reader in enumerate(self._readers, start=index * len(self._readers)):
+            scores = known.means[:, column], asked.means[:, column]
+            of_texts = isinstance(reader, TokenCounts | AdapterSpans)  # where the filter is weak
+            learners.append(Learner(reader.name, *scores, of_texts and bool(scores[0].any())))
+        kind, trusted = self._families[family], any(learner.trusted for learner in learners)
+        learners += self._fitted(kind, index, shadows, known.means, asked.means, trusted)
+        if kind.thorough:
+            learners += self._on_whole_messages(index, shadows, known, asked)
+        return learners
+
+    def unmixed(self, family: int, index: int, trials: Sequence[Trial]) -> Learner | None:
+        owners, place = np.array([x for x, _ in trials]), self._properties[family].index(index)
+        if (deviations := self._unmixing[family].deviations(place, owners.max() + 1)) is None:
+            return None
+        return Learner("regression on who took part", np.zeros(0), deviations[owners])
+
+    def _filtered(self, family: int, index: int, sums: Floats) -> Floats:
+        """Return [trial, (plain, early)]: the share less the population's, by the filter."""
+        properties = self._properties[family]
+        if not sums.shape[1]:  # no one was heard
+            return np.zeros((len(sums), 2))
+        sides = sums.reshape(len(sums), 2, len(properties), 1 + len(properties))
+        return solved(sides)[..., properties.index(index)]
+
+    def _fitted(
+        self,
+        family: Family,
+        index: int,
+        shadows: ShadowTrials,
+        known: Floats,
+        asked: Floats,
+        of_texts: bool,
+    ) -> list[Learner]:
+        """Return the learners that are fitted on the shadows' magnitudes and statistics."""
+        start = self._count * len(self._readers)
+        magnitudes = slice(start, start + self._magnitudes)
+        end = known.shape[1] - (len(self._kept) if family.thorough else 0)
+        blocks = {"log magnitudes": magnitudes}
+        if end > magnitudes.stop:
+            blocks["BatchNorm's statistics"] = slice(magnitudes.stop, end)
+        # Trials that share records must be left out together, or a learner recognizes those in
+        # place of the property. Texts are recognized by their tokens, however few are shared.
+        repeated = len({owner for owner, _ in shadows.trials}) < len(shadows.trials)
+        by_folds = family.thorough or repeated or of_texts
+        learners = []
+        for name, block in blocks.items():
+            given = known[:, block], shadows.shares, asked[:, block]
+            if family.prior is None:  # victims are scored as shadows are, for the odds' threshold
+                scores = cross_fitted(
+                    partial(_ridge, block.stop - block.start), *given, shadows.folds
+                )
+            elif by_folds:
+                scores = ridge_by_folds(*given, shadows.folds)
+            else:
+                scores = ridge_by_trials(*given)
+            learners.append(Learner(f"ridge on {name}", *scores))
+        if family.prior is None and self._ever_legible:  # noise drowns single features
+            forest = partial(_forest, integer_seed(self._knowledge.seed, "learners", index))
+            given = known[:, magnitudes], shadows.shares, asked[:, magnitudes]
+            scores = cross_fitted(forest, *given, shadows.folds)
+            learners.append(Learner("forest on magnitudes", *scores))
+        return learners
+
+    def _on_whole_messages(
+        self, index: int, shadows: ShadowTrials, known: TrialFeatures, asked: TrialFeatures
+    ) -> list[Learner]:
+        """Return the learners that assume nothing of the model or its loss."""
+        ours, theirs, shares = self._whole(known), self._whole(asked), shadows.shares
+        # BatchNorm takes out a batch's mean, and leaves only how far its records differ.
+        targets = {
+            "ridge on whole messages": shares,
+            "ridge for how mixed the records are": shares * (1 - shares),
+        }
+        learners = [
+            Learner(name, *ridge_by_folds(ours, target, theirs, shadows.folds))
+            for name, target in targets.items()
+        ]
+        if (spread := Spread(self._knowledge, self._network, self._kept)).applies:
+            learners.append(Learner(spread.name, *spread.read(index, ours, shadows.folds, theirs)))
+        return learners
+
+    def _whole(self, features: TrialFeatures) -> Floats:
+        """Return each trial's mean message, that less its first, and its mix of labels.
+
+        A client that trains on the same records again meets the same luck of their labels, so how
+        its messages differ from its first shows the inputs alone.
+        """
+        mean, first = (x[:, -len(self._kept) :] for x in (features.means, features.first()))
+        counts = features.label_counts
+        return np.hstack([mean, mean - first, counts / counts.sum(axis=1)[:, None].clip(min=1)])
+
+    def _tensor(self, values: Floats | Ints) -> Tensor:
+        return torch.from_numpy(values).to(self._network.weights)
+
+
+def _ridge(features: int) -> Pipeline:
+    return make_pipeline(StandardScaler(), RidgeCV(features * np.array([0.1, 1.0, 10.0])))
+
+
+def _forest(seed: int) -> RandomForestRegressor:
+    return RandomForestRegressor(50, min_samples_leaf=5, max_features="sqrt", random_state=seed)
+
+
+def _layer_readers(network: Network, knowledge: PropertyKnowledge) -> list[LayerReader]:
+    """Return those that read one layer's gradient exactly, which much noise defeats."""
+    layers, batch_size = network.dense_layers(), knowledge.batching.size
+    wide = [layer for layer in layers if layer.outputs > batch_size // 4]
+    records = batch_size * knowledge.batching.steps
+    readers: list[LayerReader] = [InputSpan(x.name, x.position, records) for x in wide[:_MAX_SPANS]]
+    if layers:
+        readers += [ZeroColumn(layers[0].position), ColumnRatio(layers[0].position)]
+    takes_ids = not knowledge.auxiliary.records.blank.is_floating_point()
+    if takes_ids and (at := network.embedding()) is not None:
+        readers.append(TokenCounts(at, len(network.parameters[at])))
+    if adapters := adapters_of(network):
+        optimizer = knowledge.protocol.recipe.optimizer
+        readers.append(AdapterSpans(network, adapters, bool(optimizer and optimizer.adapts)))
+    return readers
+
+
+def _kept_coordinates(network: Network, rng: np.random.Generator) -> Tensor:
+    """Return all of the small tensors' places, and equally many at random from each large one."""
+    sizes = np.array([parameter.numel() for parameter in network.parameters])
+    most = next(n for n in range(_MAX_KEPT, -1, -1) if np.minimum(sizes, n).sum() <= _MAX_KEPT)
+    places = [
+        start + np.sort(rng.choice(size, min(size, max(most, 1)), replace=False))
+        for start, size in zip(np.cumsum(sizes) - sizes, sizes, strict=True)
+    ]
+    return torch.from_numpy(np.concatenate(places))
