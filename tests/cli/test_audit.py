@@ -28,7 +28,7 @@ def test_the_default_audit_of_one_nat_of_randomized_response():
     result = audit("rr:epsilon=1", "--json")
     found = strict(result.stdout)
     assert result.exit_code == 0
-    assert (found["format"], found["epsilon_claimed"], found["violated"]) == (1, 1, False)
+    assert (found["format"], found["epsilon_claimed"], found["violated"]) == (2, 1, False)
     assert found["confidence"] == 0.95
     assert 0.85 <= found["epsilon_lower"] <= 1
 

@@ -11,7 +11,7 @@ def holds_all_of(new, old):
     if isinstance(old, dict):
         old = {key: value for key, value in old.items() if key != "format"}
         few = old.get("verdict") == "not shown" and old["trials"] < 3
-        if few or not old.pop("conclusive", True) or old.get("verdict") == "failed":
+        if not old.pop("conclusive", True) or few or old.get("verdict") == "failed":
             old["verdict"] = "inconclusive"
         return all(holds_all_of(new[key], value) for key, value in old.items())
     if isinstance(old, list):

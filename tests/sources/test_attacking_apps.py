@@ -229,7 +229,7 @@ def test_an_attacker_that_is_well_ahead_on_too_few_clients_is_inconclusive():
         above,
         np.random.default_rng(0).normal(size=20),
         [],
-        References(2),
+        References(12),
     )
     assert leak.auc > 0.9
     assert "too few to rule out luck" in leak.inconclusive_reason

@@ -101,7 +101,7 @@ def test_other_arrays_are_a_doubt_until_train_returns_them(opened, clinics):
         return {"model": clinics.noised(new), "prototype": {"mean": inputs.mean(dim=0)}}
 
     (blind,) = attack(source := opened("plain", {"reply": with_means}, **RECIPE)).runs[0].leakage
-    assert blind.shown() == "inconclusive"
+    assert blind.verdict == "inconclusive"
     assert "also hold prototype/mean" in source.doubts[-1]
     train = f"{clinics.__file__}:training_with_means"
     assert attack(opened("plain", {"reply": with_means}, train=train)).runs[0].leakage[0].auc > 0.95
