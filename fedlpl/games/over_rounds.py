@@ -36,7 +36,7 @@ class RunMembership(Game):
     follows_training = True
 
     def challenger(self, job: Job, attack: RunAttack) -> Challenger:
-        return _MembershipChallenger(job, attack)
+        return _RunMembershipChallenger(job, attack)
 
     def headline(self, scenario: Scenario) -> str:
         return _HEADLINE
@@ -70,7 +70,7 @@ class _Following(Challenger):
         self._weights = view.next_weights
 
 
-class _MembershipChallenger(_Following):
+class _RunMembershipChallenger(_Following):
     def __init__(self, job: Job, attack: RunAttack) -> None:
         self._rows, self._clients, self._members = suspects_of(job.scenario)
         records = job.scenario.records.subset(self._rows)

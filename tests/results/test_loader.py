@@ -13,6 +13,9 @@ def holds_all_of(new, old):
         few = old.get("verdict") == "not shown" and old["trials"] < 3
         if not old.pop("conclusive", True) or few or old.get("verdict") == "failed":
             old["verdict"] = "inconclusive"
+            old["inconclusive_reason"] = (
+                old.get("inconclusive_reason") or new["inconclusive_reason"]
+            )
         return all(holds_all_of(new[key], value) for key, value in old.items())
     if isinstance(old, list):
         return all(holds_all_of(*pair) for pair in zip(new, old, strict=True))

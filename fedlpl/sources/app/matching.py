@@ -18,7 +18,7 @@ _MAX_NAMED = 3
 
 
 @dataclass
-class Matched:
+class MatchedArrays:
     """`copies` are the records that fit the model, by its names. `others` are all that is left."""
 
     copies: dict[str, Arrays] = field(default_factory=dict)
@@ -51,8 +51,8 @@ class Matcher:
             [name for name in whole if name.rpartition(".")[0] not in norms],
         ]
 
-    def match(self, content: Content) -> Matched:
-        found = Matched()
+    def match(self, content: Content) -> MatchedArrays:
+        found = MatchedArrays()
         parts = {}
         for name, record in content.items():
             if not self._shapes.keys().isdisjoint(record):
@@ -66,7 +66,7 @@ class Matcher:
                 found.others |= {f"{name}/{key}": array for key, array in record.items()}
         return found
 
-    def _by_name(self, name: str, record: Arrays, found: Matched) -> None:
+    def _by_name(self, name: str, record: Arrays, found: MatchedArrays) -> None:
         own = {key: array for key, array in record.items() if key in self._shapes}
         faults = [
             f"{key} is {list(array.shape)} there and {list(self._shapes[key])} in the model"
@@ -80,7 +80,7 @@ class Matcher:
             found.add(name, self._shaped(list(own), list(own.values())))
         found.others |= {f"{name}/{k}": x for k, x in record.items() if faults or k not in own}
 
-    def _in_order(self, name: str, record: Arrays, found: Matched) -> bool:
+    def _in_order(self, name: str, record: Arrays, found: MatchedArrays) -> bool:
         """A list may hold the model several times over, as SCAFFOLD's does on the older API."""
         keys, arrays, at = list(record), list(record.values()), 0
         while at < len(arrays) and (start := next(self._starts(arrays[at:]), None)):
@@ -90,7 +90,7 @@ class Matcher:
             found.others |= {f"{name}/{key}": record[key] for key in keys[at:]}
         return bool(at or not arrays)
 
-    def _as_a_part(self, name: str, arrays: list[NDArray[Any]], found: Matched) -> bool:
+    def _as_a_part(self, name: str, arrays: list[NDArray[Any]], found: MatchedArrays) -> bool:
         whole = self._usual[0]
         if names := self._among(whole, arrays):
             found.guessed |= names != self._among(whole[::-1], arrays[::-1])[::-1]

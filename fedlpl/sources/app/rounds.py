@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fedlpl.common.words import listed
 from fedlpl.errors import InputError
 from fedlpl.models.network import flatten
-from fedlpl.sources.app.matching import Arrays, Matched, Matcher
+from fedlpl.sources.app.matching import Arrays, MatchedArrays, Matcher
 from fedlpl.sources.app.run import AppRun
 
 _MAX_NAMED = 3
@@ -47,7 +47,7 @@ class Channel:
 class _Exchange:
     number: int
     sent: Arrays
-    replies: dict[int, Matched]
+    replies: dict[int, MatchedArrays]
 
 
 class Rounds:
@@ -195,7 +195,7 @@ class Rounds:
         )
         return _flat(exchange.sent, names) - rows if channel.holds_weights else rows
 
-    def _others(self, reply: Matched) -> Arrays:
+    def _others(self, reply: MatchedArrays) -> Arrays:
         used = {channel.name for channel in self.channels} | self._idle
         return reply.others | {
             f"{record}/{name}": array
@@ -214,7 +214,7 @@ def _the_model_among(copies: dict[str, Arrays]) -> str:
     return next(name for name, own in lengths.items() if not own < max(lengths.values()) / 2)
 
 
-def _fitting(matched: Matched, what: str) -> Matched:
+def _fitting(matched: MatchedArrays, what: str) -> MatchedArrays:
     if matched.copies:
         return matched
     raise InputError(
