@@ -85,3 +85,11 @@ def test_results_on_a_users_sites_open_whole_and_are_drawn(root, tmp_path, name)
     result = (Benchmark if name == "benched" else Result).load(file)
     assert holds_all_of(json.loads(result.to_json()), json.loads(file.read_text()))
     assert "sites" in (delivery.save(result, tmp_path, False) / "report.html").read_text()
+
+
+@pytest.mark.parametrize("name", ["simulated", "assessed", "benched"])
+def test_format_2_opens_whole_and_is_drawn(root, name):
+    file = root / f"tests/fixtures/results-format-2/{name}.json"
+    result = (Benchmark if name == "benched" else Result).load(file)
+    assert holds_all_of(json.loads(result.to_json()), json.loads(file.read_text()))
+    assert "sites" in delivery.page(result)
