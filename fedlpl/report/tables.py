@@ -83,7 +83,7 @@ def leakage_legend(result: Result) -> Legend:
         "gain": "bits that the message adds to the labels; 1 bit doubles the chance of a right "
         "guess",
         "utility": "the same measure for the task; Δ_Adv is gain minus utility",
-        "leaks": "the gain or the excess in AUC is above 0, at 95% over all these tests together",
+        "leaks": "the gain or the excess in AUC is above 0, at 95% over one defense's tests",
     }
     if not result.attack and any(run.leakage for run in result.runs):
         terms["model"] = "whether the attribute is one of the model's inputs, or withheld from it"
