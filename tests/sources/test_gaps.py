@@ -209,7 +209,7 @@ def test_the_truth_shows_whose_replies_are_missing(recorded_app, task, tmp_path)
 def test_no_command_says_not_shown_of_a_trace_with_a_gap(recorded_app, task, tmp_path):
     settings = recorded_app(clients=12, rounds=3, opened=False, sensitive="echo", probes=0)
     settings |= {"truth": task.clients(12, each=50)}
-    members = settings | {"attack": "membership", "trials": 4}
+    members = settings | {"attack": "membership", "trials": 4, "effort": 1}
     whole = fedlpl.attack(**members)
     assert [x.inconclusive_reason for x in whole.results if x.verdict == "not shown"][:1] == [None]
     remove(tmp_path, "0000002-*")
