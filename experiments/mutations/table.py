@@ -10,7 +10,7 @@ DISTRIBUTED = "defenses/test_distributed_dp.py"
 
 MUTATIONS = {
     "scoring": [
-        ("metrics/gain.py", "    bits = math.log2(accuracy / baseline)", "    bits = math.log(accuracy / baseline)", GAIN),
+        ("metrics/gain.py", " bits=math.log2(accuracy / baseline)", " bits=math.log(accuracy / baseline)", GAIN),
         ("metrics/gain.py", "blind, key=np.sum)", "blind, key=lambda _: 0)", GAIN),
         ("metrics/gain.py", "ceiling_bits=math.log2(1 / baseline)", "ceiling_bits=1.0", GAIN),
         ("metrics/gain.py", "result, 1 - result)", "1 - result, result)", GAIN),
