@@ -47,6 +47,11 @@ class ServerNoise:
     multiplier: float
     clients: int
 
+    @property
+    def deviation(self) -> float:
+        """Of the noise on each coordinate of the sum."""
+        return self.multiplier * self.clip
+
 
 @dataclass(frozen=True)
 class TurnRules:

@@ -9,6 +9,7 @@ proof.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -84,12 +85,17 @@ class ComputedLeak(Stateful):
         contrast = shares[probes.secrets[:, place]].mean()
         error = squares.std(ddof=1) / math.sqrt(len(squares))
         most = max(squares.mean(), 0.0) + student.ppf(CONFIDENCE, len(squares) - 1) * error
-        site = Bounds(job).site_footprint
-        reach = site.overlap if job.observer.sees_sums else site.messages
+        worst = math.sqrt(self._site_turns * most) / contrast
         return {
             "computed_auc": float(ndtr(separation / math.sqrt(2))),
-            "computed_gain_bits": gaussian.gain_bound_bits(math.sqrt(reach * most) / contrast),
+            "computed_gain_bits": gaussian.gain_bound_bits(worst),
         }
+
+    @cached_property
+    def _site_turns(self) -> int:
+        """How many turns of one client the largest site's messages are worth."""
+        site = Bounds(self._job).site_footprint
+        return site.overlap if self._job.observer.sees_sums else site.messages
 
     def _gaps_and_spreads(self, view: RoundView) -> tuple[Floats, Floats]:
         """Return each secret's |D|² without bias, and the total variance of one kind's messages."""
@@ -112,10 +118,8 @@ class ComputedLeak(Stateful):
     def _noise_variance(self, view: RoundView) -> float:
         """On each coordinate of what the observer sees in this round."""
         observer, defense = self._job.observer, self._job.protocol.defense
-        senders = 1 + observer.other_clients(len(view.clients))
-        server = observer.server_noise
-        at_server = server.multiplier * server.clip if server else 0.0
-        return senders * defense.message_noise(self._job.plan) ** 2 + at_server**2
+        others = observer.other_clients(len(view.clients))
+        return observer.seen_noise(defense.message_noise(self._job.plan), others) ** 2
 
 
 def _is_gaussian(job: Job) -> bool:

@@ -68,7 +68,7 @@ def following(job: Job, victims: int) -> Following:
     a_round = step * plan.steps * max(victims * plan.senders / plan.clients, 25)
     count = min(plan.rounds, max(_MIN_ROUNDS, int(scenario.study.effort * _WORK / a_round)))
     rounds = np.unique(np.linspace(1, plan.rounds, count).round().astype(int)).tolist()
-    turns = len(rounds) * min(plan.rounds, plan.turns) / plan.rounds
+    turns = len(rounds) * plan.turns / plan.rounds
     detailed = set(rounds[:: max(1, int(turns / _DETAILED_TURNS))])
     attends = job.schedule.attendance.turns(plan.rounds) > 0
     honest = [c for c in np.flatnonzero(attends).tolist() if c != job.schedule.attacker] or [0]

@@ -155,8 +155,7 @@ class _RecordedChallenger(Challenger):
         failed = f"the positive control reached only AUC {auc:.2f}; {game.advice}"
 
         def checked(leak: F) -> F:
-            doubts = [*self._doubts, *[failed] * (auc < CONTROL_AUC)]
-            return judge(leak, *doubts)
+            return judge(leak, *self._doubts, failed if auc < CONTROL_AUC else None)
 
         trials, estimates = self._trials(index)
         sought = Sought(

@@ -112,11 +112,9 @@ def leakage(secret: Secret, trials: Trials, against: References) -> Leakage:
         even_odds=_at_even_odds(trials, against.family),
     )
     best_gain, best_excess, _ = _scored(trials, np.eye(values)[trials.truth], against.family)
-    perfect, remedies = (
-        (best_gain.interval, best_excess.interval),
-        (trials.more_trials, trials.apart_from_labels),
-    )
-    return judge(leak, lack_of_power(leak, 1.0, perfect, *remedies))
+    perfect = best_gain.interval, best_excess.interval
+    doubt = lack_of_power(leak, 1.0, perfect, trials.more_trials, trials.apart_from_labels)
+    return judge(leak, doubt)
 
 
 def round_score(number: int, trials: Trials) -> RoundScore:

@@ -66,11 +66,10 @@ def leakage_scores(leaks: Sequence[Leakage]) -> list[Score]:
             metric="gain_bits",
             score=x.gain_bits,
             baseline=0.0,
-            interval=gain,
-            excess_interval=gain,
+            interval=x.gain_interval,
+            excess_interval=x.gain_interval,
         )
         for x in leaks
-        for gain in [x.gain_interval]
     ]
     return [*map(row, leaks), *gains]
 

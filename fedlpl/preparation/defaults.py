@@ -120,6 +120,6 @@ def learning_rate(scenario: Scenario, defense: Chain) -> float:
         usual = min(usual, _TOLERATED_INPUT_NOISE / energy)
     drift = defense.gradient_noise(plan) * math.sqrt(plan.rounds / plan.senders)
     if noise := defense.at_server.server_noise(plan):
-        drift += noise.multiplier * noise.clip / plan.senders * math.sqrt(plan.rounds)
+        drift += noise.deviation / plan.senders * math.sqrt(plan.rounds)
     rate = min(usual, _TOLERATED_DRIFT / drift) if drift else usual
     return rate if step_scale == 1 else float(f"{rate / step_scale:.3g}")

@@ -39,6 +39,11 @@ class Observer:
             return 0
         return max(clients - (1 if self.own_client is None else 2), 0)
 
+    def seen_noise(self, message_noise: float, other_clients: float) -> float:
+        """Return the deviation on each coordinate of what it sees, from that on one message."""
+        added = self.server_noise.deviation if self.server_noise else 0.0
+        return math.hypot(message_noise * math.sqrt(1 + other_clients), added)
+
     def see(self, view: RoundView, protocol: Protocol) -> RoundView:
         """Return what it sees of a round, in units of a gradient whatever was shared."""
         messages = view.messages if protocol.scale == 1 else view.messages / protocol.scale
@@ -60,7 +65,7 @@ class Observer:
 
     def renoised(self, sums: Tensor, rng: np.random.Generator, lens: Lens | None = None) -> Tensor:
         """Give each made-up sum noise of its own. What they all share would hide nothing."""
-        server = self.server_noise.multiplier * self.server_noise.clip if self.server_noise else 0
+        server = self.server_noise.deviation if self.server_noise else 0
         if not (deviation := math.hypot(server, self.shared_noise)):
             return sums
         generator = torch.Generator(sums.device).manual_seed(int(rng.integers(2**62)))

@@ -1,6 +1,5 @@
 """What the threat model grants the attacker, besides the messages."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -88,6 +87,4 @@ class PropertyKnowledge:
     @property
     def seen_noise(self) -> float:
         """On each coordinate of what the observer sees."""
-        server = self.observer.server_noise
-        added = server.multiplier * server.clip if server else 0.0
-        return math.hypot(self.message_noise * math.sqrt(1 + self.other_clients), added)
+        return self.observer.seen_noise(self.message_noise, self.other_clients)

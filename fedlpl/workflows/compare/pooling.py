@@ -150,11 +150,10 @@ def _pooled_leakage(leaks: Sequence[L], utility_bits: float) -> L:
     excesses = [leak.auc - leak.label_only_auc for leak in leaks]
     low, high = hull(excesses, [leak.excess_auc_interval for leak in leaks])
     excess = low, min(high, 1 - means["baseline"])
-    bounds = [leak.gain_bound_bits for leak in leaks]
     changed: dict[str, object] = {
         "trials": sum(leak.trials for leak in leaks),
         "gain_interval": gain,
-        "gain_bound_bits": None if None in bounds else max(x or 0.0 for x in bounds),
+        "gain_bound_bits": weakest([leak.gain_bound_bits for leak in leaks]),
         "excess_interval": excess,
         "delta_adv_bits": delta_adv(means["gain_bits"], utility_bits),
         "verdict": Finding().verdict,  # the first seed's must not stand for all
