@@ -11,8 +11,8 @@ import time
 
 import torch
 
-from fedlpl.attacks.inversion.client_model import ClientModel, MessageModel
-from fedlpl.attacks.inversion.matching import GradientMatcher
+from fedlpl.attacks.client_model import ClientModel, MessageModel
+from fedlpl.attacks.matching import GradientMatcher
 from fedlpl.models.catalog import build_model
 from fedlpl.models.layer_gradients import per_sample_gradients
 from fedlpl.models.network import Network, Records, seeded

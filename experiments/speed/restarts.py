@@ -14,8 +14,7 @@ import torch
 from torch.nn.functional import cosine_similarity, cross_entropy, one_hot
 
 from fedlpl import Study
-from fedlpl.attacks.inversion.descent import signed_adam
-from fedlpl.attacks.inversion.matching import GradientMatcher
+from fedlpl.attacks.matching import GradientMatcher, signed_adam
 from fedlpl.attacks.reconstruction.tableak import TabLeak
 from fedlpl.games.messages import message_knowledge
 from fedlpl.games.reconstruction import Reconstruction

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from fedlpl import Study
-from fedlpl.attacks.property.pool import Pool, Sampler
+from fedlpl.attacks.property.knowledge import Pool, Sampler
 from fedlpl.defenses.turn import Step
 from fedlpl.games.knowledge import batch_family
 from fedlpl.games.registry import parse_game

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedlpl.attacks.inversion.client_model import ClientModel, MessageModel, without_draws
-from fedlpl.attacks.inversion.matching import GradientMatcher
+from fedlpl.attacks.client_model import ClientModel, MessageModel, without_draws
+from fedlpl.attacks.matching import GradientMatcher
 from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.turn import State, Step
 from fedlpl.modalities.spaces import Space

@@ -2,24 +2,20 @@
 
 from typing import TypeGuard
 
-from fedlpl.attacks.attribute.inference import AttributeAttack, ForestAttack
+from fedlpl.attacks.attribute import AttributeAttack, ForestAttack
 from fedlpl.attacks.base import NEEDS, Attack
 from fedlpl.attacks.custom import CustomAttack
-from fedlpl.attacks.fedmia import FedMia
 from fedlpl.attacks.labels import LabelInference
-from fedlpl.attacks.membership import Membership
+from fedlpl.attacks.membership import FedMia, Membership
 from fedlpl.attacks.property.custom import CustomPropertyAttack
 from fedlpl.attacks.property.inference import PropertyAttack
-from fedlpl.attacks.reconstruction.analytic import Analytic, Imprint, TrapWeights
+from fedlpl.attacks.reconstruction.analytic import Analytic, Imprint, Sratta, TrapWeights
 from fedlpl.attacks.reconstruction.decoder import Decoder
 from fedlpl.attacks.reconstruction.searches import Dlg, Idlg, InvertingGradients
 from fedlpl.attacks.reconstruction.sme import Sme
-from fedlpl.attacks.reconstruction.sratta import Sratta
 from fedlpl.attacks.reconstruction.tableak import Cosine, TabLeak
 from fedlpl.attacks.reconstruction.tableak_plus import TabLeakPlus
-from fedlpl.attacks.text.dager import Dager
-from fedlpl.attacks.text.hidden_states import HiddenStates
-from fedlpl.attacks.text.tokens import TokenRecovery
+from fedlpl.attacks.text import Dager, HiddenStates, TokenRecovery
 from fedlpl.common.validation import choices
 from fedlpl.config import plugins
 from fedlpl.config.fields import Given

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedlpl.attacks.property.clients import GradedClients
 from fedlpl.attacks.property.inference import Estimates
-from fedlpl.attacks.property.makeup import GradedClients
 from fedlpl.attacks.property.shadows import Family
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.federation.job import Job

@@ -9,10 +9,9 @@ from fedlpl.attacks.property.knowledge import (
     FOLDS,
     AttackBudget,
     Auxiliary,
-    Population,
     PropertyKnowledge,
 )
-from fedlpl.attacks.property.priors import Prior
+from fedlpl.attacks.property.priors import Population, Prior
 from fedlpl.attacks.property.shadows import Family
 from fedlpl.attacks.reconstruction.tableak_plus import TabLeakPlus
 from fedlpl.common.arrays import Floats, Ints

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
-from fedlpl.attacks.inversion.client_model import ClientModel
+from fedlpl.attacks.client_model import ClientModel
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.common.arrays import Ints
 from fedlpl.defenses.turn import State

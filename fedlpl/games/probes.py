@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedlpl.attacks.property.makeup import Design, Stock
+from fedlpl.attacks.property.clients import Design, Stock
 from fedlpl.common.arrays import Bools, Ints
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.following import MAX_RECORDS

@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
+from fedlpl.attacks.property.clients import GradedClients
 from fedlpl.attacks.property.features import Trial
 from fedlpl.attacks.property.inference import Estimates, PropertyAttack
 from fedlpl.attacks.property.knowledge import FOLDS
-from fedlpl.attacks.property.makeup import GradedClients
 from fedlpl.attacks.property.priors import Prior
 from fedlpl.attacks.property.shadows import Family
 from fedlpl.common.arrays import Bools, Floats, Ints

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlpl.attacks.property.control import planted_pair
+from fedlpl.attacks.property.clients import Design, Stock, planted_pair
 from fedlpl.attacks.property.knowledge import FOLDS
-from fedlpl.attacks.property.makeup import Design, Stock
 from fedlpl.common.arrays import Bools, Ints
 from fedlpl.federation.job import Job
 from fedlpl.games.probes import SHARE

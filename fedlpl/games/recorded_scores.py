@@ -7,9 +7,7 @@ import numpy as np
 from scipy.special import log_ndtr
 
 from fedlpl.attacks.property.inference import Estimates
-from fedlpl.attacks.property.knowledge import Population
-from fedlpl.attacks.property.label_only import LabelOnly
-from fedlpl.attacks.property.priors import Prior
+from fedlpl.attacks.property.priors import LabelOnly, Population, Prior
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.games.recorded_probes import Staged
 from fedlpl.metrics.dependence import BatchTrials, Drawn, RecordTrials

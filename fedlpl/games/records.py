@@ -6,12 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedlpl.attacks.attribute.classifiers import log_frequencies
-from fedlpl.attacks.attribute.inference import (
+from fedlpl.attacks.attribute import (
     AttributeAttack,
     AttributeKnowledge,
+    Clause,
+    best_rule,
+    log_frequencies,
 )
-from fedlpl.attacks.attribute.witness import Clause, best_rule
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.properties import Property, parse_property, parse_secret, simple_rules

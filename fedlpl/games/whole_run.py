@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from fedlpl.attacks.property.clients import StagedClients
 from fedlpl.attacks.property.inference import Estimates, PropertyAttack
-from fedlpl.attacks.property.makeup import StagedClients
 from fedlpl.attacks.property.priors import Prior
 from fedlpl.attacks.property.shadows import Family
 from fedlpl.common.arrays import Bools, Ints

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedlpl.attacks.property.pool import Pool, Sampler
+from fedlpl.attacks.property.knowledge import Pool, Sampler
 from fedlpl.config.study import Study
 from fedlpl.data import adult
 from fedlpl.data.dataset import Dataset

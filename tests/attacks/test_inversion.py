@@ -7,10 +7,8 @@ import torch
 from torch import nn
 from torch.nn.functional import cosine_similarity, cross_entropy, one_hot
 
-from fedlpl.attacks.inversion.client_model import ClientModel, MessageModel
-from fedlpl.attacks.inversion.descent import lbfgs, signed_adam
-from fedlpl.attacks.inversion.matching import GradientMatcher
-from fedlpl.attacks.inversion.pooling import aligned, pooled
+from fedlpl.attacks.client_model import ClientModel, MessageModel
+from fedlpl.attacks.matching import GradientMatcher, aligned, lbfgs, pooled, signed_adam
 from fedlpl.defenses.base import clipped
 from fedlpl.errors import DivergenceError
 from fedlpl.modalities.spaces import Table
@@ -103,9 +101,7 @@ def test_no_tensor_is_left_on_the_cpu_or_read_back(name, recipe):
 
 
 def test_the_core_imports_with_torch_alone():
-    modules = ", ".join(
-        f"fedlpl.attacks.inversion.{x}" for x in ("matching", "descent", "pooling", "subspace")
-    )
+    modules = ", ".join(f"fedlpl.attacks.{x}" for x in ("matching", "reconstruction.subspace"))
     heavy = "{'flwr', 'ray', 'pydantic', 'pandas', 'sklearn', 'scipy'}"
     code = f"import sys, {modules}; print(*{heavy} & set(sys.modules))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)

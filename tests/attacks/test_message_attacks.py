@@ -11,7 +11,7 @@ from torch.nn.functional import one_hot
 
 from fedlpl import Study
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
-from fedlpl.attacks.inversion.matching import GradientMatcher
+from fedlpl.attacks.matching import GradientMatcher
 from fedlpl.attacks.registry import ATTACKS, parse_attack
 from fedlpl.federation.job import Trained
 from fedlpl.games import batches

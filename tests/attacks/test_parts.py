@@ -8,10 +8,8 @@ from sklearn.metrics import roc_auc_score
 from torch.testing import assert_close
 
 from fedlpl.attacks.magnitudes import pooled_magnitudes
-from fedlpl.attacks.property.knowledge import Population
-from fedlpl.attacks.property.label_only import LabelOnly
-from fedlpl.attacks.property.priors import PlantedPrior, Prior
-from fedlpl.attacks.property.stacking import fit_likelihood_ratio, stack
+from fedlpl.attacks.property.learners import fit_likelihood_ratio, stack
+from fedlpl.attacks.property.priors import LabelOnly, PlantedPrior, Population, Prior
 from fedlpl.training.batching import Batching
 
 TABLE = np.array([[0.4, 0.2, 0.1], [0.05, 0.05, 0.2]])  # [has the property, label]

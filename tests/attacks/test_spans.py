@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from fedlpl.attacks.property.spans import InputSpan
+from fedlpl.attacks.property.layer_readers import InputSpan
 
 BATCH = 16
 

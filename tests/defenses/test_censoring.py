@@ -11,7 +11,7 @@ from torch import nn
 
 import fedlpl
 from fedlpl import InputError
-from fedlpl.attacks.attribute.inference import AttributeInference
+from fedlpl.attacks.attribute import AttributeInference
 from fedlpl.attacks.property.shadows import BatchShadows
 from fedlpl.defenses.censoring import Bottleneck
 from fedlpl.defenses.eraser import erase, fit_eraser, moments

@@ -7,9 +7,14 @@ import pytest
 import torch
 
 from fedlpl import InputError
-from fedlpl.attacks.attribute import inference
-from fedlpl.attacks.attribute.classifiers import Examples, Whitening, evidence, log_frequencies
-from fedlpl.attacks.attribute.witness import Clause, best_rule
+from fedlpl.attacks.attribute import (
+    Clause,
+    Examples,
+    Whitening,
+    best_rule,
+    evidence,
+    log_frequencies,
+)
 from fedlpl.data.properties import parse_property
 from fedlpl.workflows import simulate as pipeline
 
@@ -74,7 +79,7 @@ def test_misleading_learners_are_dropped_but_leave_their_doubt(simulate, monkeyp
         shape = len(examples.victim_labels), granted.shape[1]
         return np.random.default_rng(0).normal(0, 3, shape), ["noise"]
 
-    monkeypatch.setattr(inference, "evidence", misleading)
+    monkeypatch.setattr("fedlpl.attacks.attribute.evidence", misleading)
     (leak,) = simulate(share="activations", sensitive="sex", rounds=2, **SMALL).runs[0].leakage
     assert (leak.auc, leak.gain_bits, leak.learners) == (leak.label_only_auc, 0, [])
     assert leak.gain_interval[0] < -0.1 < 0 < leak.gain_interval[1]

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 
 from fedlpl import InputError
-from fedlpl.attacks.inversion.client_model import ClientModel
+from fedlpl.attacks.client_model import ClientModel
 from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.dp_sgd import DpSgd
 from fedlpl.defenses.turn import Step

@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from fedlpl.attacks.inversion.client_model import ClientModel, MessageModel
+from fedlpl.attacks.client_model import ClientModel, MessageModel
 from fedlpl.models.network import Network, Records, seeded
 from fedlpl.models.own.trials import Needs, adopt
 from fedlpl.models.own_gradients import looped, vectorized

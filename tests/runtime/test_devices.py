@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from fedlpl import RunError
-from fedlpl.attacks.property.pool import Pool
+from fedlpl.attacks.property.knowledge import Pool
 from fedlpl.defenses.heuristics import Sign
 from fedlpl.models import stack
 from fedlpl.models.catalog import build_model, layer_names

@@ -10,7 +10,7 @@ import torch
 from flwr.serverapp.strategy import FedAvg
 
 from fedlpl import InputError, Result
-from fedlpl.attacks.property.knowledge import Population
+from fedlpl.attacks.property.priors import Population
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.optimizers import Adam
 from fedlpl.flower import Recording, RecordingMod

@@ -13,8 +13,8 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 from fedlpl import InputError
-from fedlpl.attacks.property.makeup import GradedClients, Stock
-from fedlpl.attacks.property.spread import Spread
+from fedlpl.attacks.property.clients import GradedClients, Stock
+from fedlpl.attacks.property.learners import Spread
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.plugins import module_in
 from fedlpl.models.network import Records, seeded

@@ -13,9 +13,6 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from fedlpl.attacks.magnitudes import pooled_magnitudes
-from fedlpl.attacks.property.accumulating import AccumulatingFilter, solved
-from fedlpl.attacks.property.adapter_spans import AdapterSpans, adapters_of
-from fedlpl.attacks.property.columns import ColumnRatio, ColumnRule, ZeroColumn
 from fedlpl.attacks.property.features import (
     Extractor,
     Learner,
@@ -24,15 +21,19 @@ from fedlpl.attacks.property.features import (
     TrialFeatures,
     as_taught,
 )
-from fedlpl.attacks.property.knowledge import FOLDS, PropertyKnowledge
-from fedlpl.attacks.property.learners import cross_fitted, ridge_by_folds, ridge_by_trials
-from fedlpl.attacks.property.levels import Level
-from fedlpl.attacks.property.pool import Pool, Sample
+from fedlpl.attacks.property.filter import AccumulatingFilter, Level, Unmixing, solved
+from fedlpl.attacks.property.knowledge import FOLDS, Pool, PropertyKnowledge, Sample
+from fedlpl.attacks.property.layer_readers import (
+    AdapterSpans,
+    ColumnRatio,
+    ColumnRule,
+    InputSpan,
+    TokenCounts,
+    ZeroColumn,
+    adapters_of,
+)
+from fedlpl.attacks.property.learners import Spread, cross_fitted, ridge_by_folds, ridge_by_trials
 from fedlpl.attacks.property.shadows import Family
-from fedlpl.attacks.property.spans import InputSpan
-from fedlpl.attacks.property.spread import Spread
-from fedlpl.attacks.property.token_counts import TokenCounts
-from fedlpl.attacks.property.unmixing import Unmixing
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.defenses.lens import Lens
 from fedlpl.models.network import Network

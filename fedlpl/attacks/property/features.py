@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedlpl.attacks.property.pool import Pool, Sample
+from fedlpl.attacks.property.knowledge import Pool, Sample
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.common.state import Stateful
 from fedlpl.defenses.lens import Lens

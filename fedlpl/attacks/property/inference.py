@@ -14,10 +14,9 @@ import numpy as np
 from fedlpl.attacks.base import Attack
 from fedlpl.attacks.property.extractors import BuiltInExtractor
 from fedlpl.attacks.property.features import Extractor, FeatureSums, Trial
-from fedlpl.attacks.property.knowledge import FOLDS, PropertyKnowledge
-from fedlpl.attacks.property.pool import Pool, Sample, Sampler
+from fedlpl.attacks.property.knowledge import FOLDS, Pool, PropertyKnowledge, Sample, Sampler
+from fedlpl.attacks.property.learners import fit_likelihood_ratio, stack
 from fedlpl.attacks.property.shadows import BatchShadows, ClientShadows, Family, Shadows
-from fedlpl.attacks.property.stacking import fit_likelihood_ratio, stack
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.common.state import Stateful
 from fedlpl.defenses.lens import Lens

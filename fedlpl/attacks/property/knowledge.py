@@ -1,17 +1,24 @@
-"""What the threat model grants the attacker, besides the messages."""
+"""What a property attacker has besides the messages, and each round's sample of its records."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from fedlpl.attacks.knowledge import MessageKnowledge
-from fedlpl.attacks.property.priors import Prior
+from fedlpl.attacks.property.priors import Population, Prior
 from fedlpl.common.arrays import Bools, Floats, Ints
+from fedlpl.common.state import Stateful
+from fedlpl.defenses.turn import State
+from fedlpl.models.layer_gradients import per_sample_gradients
 from fedlpl.models.network import Records
+from fedlpl.models.per_sample import Outer, PerSampleGradients
+from fedlpl.runtime.randomness import torch_rng
 from fedlpl.training.batching import Batching
 from fedlpl.training.observers import Observer
-from fedlpl.training.step import Protocol
+from fedlpl.training.step import Protocol, Trainer
 
 FOLDS = 2  # of the attacker's records
 
@@ -27,26 +34,6 @@ class Auxiliary:
     holds: Bools
     units: Ints
     folds: list[Ints]
-
-
-@dataclass(frozen=True)
-class Population:
-    """How labels and properties go together in the data that clients draw from.
-
-    `frequencies` is [stratum, property, has it, label], and sums to one over the last two. Clients
-    with identically distributed rows share one stratum. `players` gives, for each property, the
-    stratum of every client that is asked about it.
-    """
-
-    frequencies: Floats
-    stratum_of_client: Ints
-    prevalence: Floats
-    players: list[Ints]
-
-    def pooled(self) -> tuple[Floats, Floats]:
-        """Return, over all strata, each label's share and P(property | label) by property."""
-        joint = self.frequencies.mean(axis=0)
-        return joint[0].sum(axis=0), joint[:, 1] / joint.sum(axis=1).clip(min=1e-12)
 
 
 class AttackBudget(NamedTuple):
@@ -88,3 +75,137 @@ class PropertyKnowledge:
     def seen_noise(self) -> float:
         """On each coordinate of what the observer sees."""
         return self.observer.seen_noise(self.message_noise, self.other_clients)
+
+
+@dataclass(frozen=True)
+class ShadowBatch:
+    """`steps` holds positions in the pool; `share` of its records have property `index`."""
+
+    index: int
+    stratum: int
+    secret: bool
+    share: float
+    label_counts: Ints
+    steps: list[Ints]
+
+
+class Pool:
+    """So many of these rows at random, and more of any property that is rare among them."""
+
+    def __init__(
+        self, knowledge: PropertyKnowledge, rows: Ints, size: int, rng: np.random.Generator
+    ) -> None:
+        self._knowledge = knowledge
+        self._rng = rng
+        auxiliary = knowledge.auxiliary
+        shuffled = rng.permutation(rows)
+        chosen, batch = np.arange(len(rows)) < size, knowledge.batching.size
+        holders = max(knowledge.prior.planted(batch), size // 5)
+        for holds in auxiliary.holds.take(shuffled, axis=1):  # top up the rare sides
+            chosen[holds.nonzero()[0][:holders]] = chosen[(~holds).nonzero()[0][:batch]] = True
+        # In the labels' order, so that a sum over one label's records is over a slice.
+        places = chosen.nonzero()[0]
+        places = places[auxiliary.records.labels.numpy()[shuffled[places]].argsort(kind="stable")]
+        rows, self.random = shuffled[places], places < size  # and not among the top-ups
+        self.records = auxiliary.records.take(rows, knowledge.device)
+        self.holds = auxiliary.holds[:, rows]
+        self._labels = self.records.labels.cpu().numpy()
+        self._by_label: dict[tuple[int, int], tuple[Ints, list[Ints]]] = {}
+
+    def ordinary(self) -> ShadowBatch:
+        """A batch of any client, with nothing staged."""
+        stratum = self._rng.choice(self._knowledge.population.stratum_of_client)
+        return self.draw(0, stratum, Prior())
+
+    def draw(self, index: int, stratum: int, prior: Prior) -> ShadowBatch:
+        """A batch as a client of this stratum would draw it, with the same mix of labels."""
+        population = self._knowledge.population
+        table = population.frequencies[stratum, index]
+        secret, sizes = prior.shadow(
+            self._knowledge.batching, table[1].sum(), population.prevalence[index], self._rng
+        )
+        steps = [
+            np.concatenate([self._pick(index, has, table[has], step[has]) for has in (0, 1)])
+            for step in sizes
+        ]
+        counts = np.bincount(self._labels[np.concatenate(steps)], minlength=table.shape[1])
+        share = sizes[:, 1].sum() / max(sizes.sum(), 1)
+        return ShadowBatch(index, stratum, secret, share, counts, steps)
+
+    def _pick(self, index: int, has: int, frequencies: Floats, count: int) -> Ints:
+        if count == 0:
+            return self._labels[:0]
+        if (index, has) not in self._by_label:
+            eligible = np.flatnonzero(self.holds[index] == has)
+            labels = self._labels[eligible]
+            there: Ints = np.bincount(labels).nonzero()[0]
+            self._by_label[index, has] = there, [eligible[labels == label] for label in there]
+        there, groups = self._by_label[index, has]
+        chances = frequencies[there] + 1e-12
+        wanted = self._rng.multinomial(count, chances / chances.sum()).tolist()
+        # A record repeats only when the pool is short of its kind.
+        return np.concatenate(
+            [
+                self._rng.permutation(group).take(np.arange(many), mode="wrap")
+                for group, many in zip(groups, wanted, strict=True)
+                if many
+            ]
+        )
+
+
+class LabelMeans:
+    """Averages and centers rows within each label."""
+
+    def __init__(self, labels: Tensor, classes: int) -> None:
+        self._labels = labels
+        members = labels == torch.arange(classes, device=labels.device)[:, None]
+        self.counts = members.sum(dim=1)
+        self.averaging = members / self.counts.clamp(min=1)[:, None]
+
+    def centered(self, rows: Tensor) -> Tensor:
+        return rows - (self.averaging @ rows)[self._labels]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A pool at one round's weights.
+
+    `contrasts` is [property, record]: weights that compare holders with others of the same label.
+    `dense_inputs` is what went into each dense layer, by the position of its weight.
+    """
+
+    pool: Pool
+    weights: Tensor
+    gradients: PerSampleGradients
+    labels: LabelMeans
+    contrasts: Tensor
+    dense_inputs: dict[int, Tensor]
+
+
+class Sampler(Stateful):
+    """Takes the gradient of each record in a pool, as a client with some `state` would."""
+
+    STATE = ("_generator",)
+
+    def __init__(self, knowledge: PropertyKnowledge) -> None:
+        self._knowledge = knowledge
+        self._trainer = Trainer(knowledge.protocol, knowledge.device)
+        self._network = knowledge.protocol.network(knowledge.device)
+        self._generator = torch_rng(knowledge.seed, "shadow layers", device=knowledge.device)
+        self._network.draw_from(self._generator)
+
+    def sample(self, weights: Tensor, pool: Pool, state: State) -> Sample:
+        self._trainer.load_own(self._network, weights, state)
+        gradients = per_sample_gradients(self._network, pool.records)
+        if clipping := self._knowledge.protocol.defense.on_gradient:
+            gradients = clipping.contributions(gradients)
+        labels = LabelMeans(pool.records.labels, self._knowledge.population.frequencies.shape[-1])
+        contrasts = labels.centered(torch.from_numpy(pool.holds.T).to(weights)).T
+        inputs = {
+            position: block.inputs
+            for position, block in enumerate(gradients.blocks)
+            if isinstance(block, Outer)
+        }
+        if local := self._knowledge.protocol.recipe.local:
+            gradients = gradients.without(local.weights)
+        return Sample(pool, weights, gradients, labels, contrasts, inputs)

@@ -1,4 +1,7 @@
-"""The public rules by which a batch's secret is drawn. Who drew which is the game's to know."""
+"""The public rules by which a batch's secret is drawn, and what its labels alone then say of it.
+
+Who drew which secret is the game's to know. Workers import this, so it stays light.
+"""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +13,9 @@ from scipy.special import gammaln, xlog1py, xlogy
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.training.batching import Batching
 
-_CONCENTRATION = 6.0  # of a shadow's share: a third, say, give or take 0.18
+CERTAIN = 30.0  # the log odds that stand for certainty
+_MAX_TERMS_AT_ONCE = 2**14
+_NEVER = 1e-9  # stands for a frequency of zero
 
 
 @lru_cache(maxsize=256)
@@ -26,6 +31,26 @@ def _log_binomial(trials: int, chance: float) -> Floats:
     won, chance = np.arange(trials + 1), min(chance, 1.0)
     table: Floats = log_binomials(trials) + xlogy(won, chance) + xlog1py(trials - won, -chance)
     return table
+
+
+@dataclass(frozen=True)
+class Population:
+    """How labels and properties go together in the data that clients draw from.
+
+    `frequencies` is [stratum, property, has it, label], and sums to one over the last two. Clients
+    with identically distributed rows share one stratum. `players` gives, for each property, the
+    stratum of every client that is asked about it.
+    """
+
+    frequencies: Floats
+    stratum_of_client: Ints
+    prevalence: Floats
+    players: list[Ints]
+
+    def pooled(self) -> tuple[Floats, Floats]:
+        """Return, over all strata, each label's share and P(property | label) by property."""
+        joint = self.frequencies.mean(axis=0)
+        return joint[0].sum(axis=0), joint[:, 1] / joint.sum(axis=1).clip(min=1e-12)
 
 
 @dataclass(frozen=True)
@@ -57,32 +82,6 @@ class Prior:
     def worth(self, holders: int, others: int, batch_size: int) -> float:
         """Return how many independent trials these records are worth to a linear attacker."""
         return holders + others
-
-
-@dataclass(frozen=True)
-class SkewedPrior(Prior):
-    """Clients of these `sizes` differ widely in their shares, which teaches a learner the most."""
-
-    sizes: tuple[int, ...] = ()
-
-    def joint(self, records: int, batching: Batching, local: float, overall: float) -> Floats:
-        from scipy.stats import betabinom
-
-        holders = np.arange(records + 1)
-        above = holders > overall * records
-        return np.where([~above, above], betabinom.logpmf(holders, records, *_beta(local)), -np.inf)
-
-    def shadow(
-        self, batching: Batching, local: float, overall: float, rng: np.random.Generator
-    ) -> tuple[bool, Ints]:
-        size = int(rng.choice(self.sizes))
-        holders = int(rng.binomial(size, rng.beta(*_beta(local))))
-        return bool(holders > overall * size), np.array([[size - holders, holders]])
-
-
-def _beta(share: float) -> tuple[float, float]:
-    share = min(max(share, 1e-3), 1 - 1e-3)
-    return _CONCENTRATION * share, _CONCENTRATION * (1 - share)
 
 
 @dataclass(frozen=True)
@@ -118,3 +117,66 @@ class PlantedPrior(Prior):
 
     def worth(self, holders: int, others: int, batch_size: int) -> float:
         return 4 / (self.share**2 * batch_size * (1 / holders + 1 / others))
+
+
+class LabelOnly:
+    """The best possible guess of a batch's secret from its label counts alone.
+
+    It is Bayes' rule on the true frequencies, not a fitted model: a weak baseline would overstate
+    every gain.
+    """
+
+    def __init__(self, prior: Prior, batching: Batching, population: Population) -> None:
+        self._prior = prior
+        self._batching = batching
+        self._population = population
+        self._known: dict[tuple[int, int, bytes], float] = {}
+
+    def log_odds(self, stratum: int, index: int, label_counts: Ints) -> float:
+        """For the secret of property `index` being yes."""
+        key = stratum, index, label_counts.tobytes()
+        if key not in self._known:
+            self._known[key] = self._work_out(stratum, index, label_counts)
+        return self._known[key]
+
+    def _work_out(self, stratum: int, index: int, label_counts: Ints) -> float:
+        table = self._population.frequencies[stratum, index]
+        joint = self._prior.joint(
+            int(label_counts.sum()),
+            self._batching,
+            float(table[1].sum()),
+            float(self._population.prevalence[index]),
+        )
+        given = (table + _NEVER) / (table + _NEVER).sum(axis=1, keepdims=True)
+        likelihood = _likelihood(label_counts, np.log(given[1] / given[0]))
+        no, yes = np.logaddexp.reduce(joint + likelihood, axis=1)
+        return round(float(np.clip(yes - no, -CERTAIN, CERTAIN)), 9)  # so that ties stay ties
+
+
+def _likelihood(label_counts: Ints, log_ratios: Floats) -> Floats:
+    """log P(labels | m records have the property) - log P(labels | none has), for each m.
+
+    That is the mean, over the ways to pick the m records, of the product of their ratios.
+    """
+    total: Floats = np.zeros(1)
+    for label in np.flatnonzero(label_counts):
+        count = int(label_counts[label])
+        total = _log_convolve(
+            total, log_binomials(count) + log_ratios[label] * np.arange(count + 1)
+        )
+    return total - log_binomials(len(total) - 1)
+
+
+def _log_convolve(first: Floats, second: Floats) -> Floats:
+    short, long = sorted((first, second), key=len)
+    result = np.full(len(short) + len(long) - 1, -np.inf)
+    if len(short) * len(result) <= _MAX_TERMS_AT_ONCE:
+        terms, shifts = np.full((len(short), len(result)), -np.inf), np.arange(len(short))[:, None]
+        terms[shifts, shifts + np.arange(len(long))] = short[:, None] + long
+        largest = terms.max(axis=0)
+        result[:] = largest + np.log(np.exp(terms - largest).sum(axis=0))
+        return result
+    for shift, term in enumerate(short):
+        window = result[shift : shift + len(long)]
+        np.logaddexp(window, long + term, out=window)
+    return result

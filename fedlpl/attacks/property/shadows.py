@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from fedlpl.attacks.property.clients import ClientPrior, Stock, odds_tilt
 from fedlpl.attacks.property.features import ShadowTrials, Trial
-from fedlpl.attacks.property.knowledge import FOLDS, PropertyKnowledge
-from fedlpl.attacks.property.label_only import LabelOnly
-from fedlpl.attacks.property.makeup import ClientPrior, Stock, odds_tilt
-from fedlpl.attacks.property.pool import Pool, Sample, ShadowBatch
+from fedlpl.attacks.property.knowledge import FOLDS, Pool, PropertyKnowledge, Sample, ShadowBatch
+from fedlpl.attacks.property.priors import LabelOnly
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.common.state import Stateful
 from fedlpl.defenses.lens import Lens

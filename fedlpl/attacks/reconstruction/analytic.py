@@ -8,8 +8,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fedlpl.attacks.base import Guess, Intercept, MessageAttack
+from fedlpl.attacks.base import Follower, Guess, Intercept, MessageAttack, RunAttack, Suspects
 from fedlpl.attacks.knowledge import MessageKnowledge
+from fedlpl.sharing.view import RoundView
 
 _OWN_RECORDS = 4096
 _SILENT = 1e-6  # of the largest bias gradient
@@ -17,6 +18,9 @@ _SAME = 1e-3  # root mean square between two readings of one record
 _TRAP_DEVIATION = 0.5
 _IMPRINT_GAIN = 0.01  # keeps the model's input, and so its loss, much as they were
 _FAR_BELOW = 10.0  # standard deviations
+
+_ON_THE_GRID = 0.01  # in every feature
+_SAME_FEATURE = 0.02
 
 
 class Analytic(MessageAttack):
@@ -112,3 +116,39 @@ def _purest(mixtures: Tensor, known: MessageKnowledge) -> Tensor:
     spare = known.sample(known.records).inputs
     spare = spare[torch.arange(known.records, device=known.device) % len(spare)]
     return torch.cat([valid[~repeats], spare])[: known.records]
+
+
+class Sratta(RunAttack):
+    """Records read from sums of updates over a whole run, after SRATTA (Marchand et al., 2023).
+
+    A first-layer unit that one record alone switched on in a round gives that record away, however
+    many clients and steps are summed. A reading is believed if it lies on the table's grid.
+    """
+
+    finds = "records of the run"
+    needs: ClassVar[tuple[str, ...]] = ("gradients", "table", "dense input")
+
+    def prepare(self, known: MessageKnowledge, suspects: Suspects | None) -> Follower:
+        return _RecordCollector(known)
+
+
+class _RecordCollector(Follower):
+    """Keeps each distinct reading that lies on the table's grid."""
+
+    def __init__(self, known: MessageKnowledge) -> None:
+        self._known = known
+        self._found = torch.zeros(0, *known.space.shape, device=known.device)
+
+    def observe(self, view: RoundView) -> None:
+        client = self._known.client
+        units = client.matrix(view.messages, client.dense[0]).flatten(0, 1).double()
+        units = units[units[:, -1] != 0]
+        readings = (units[:, :-1] / units[:, -1:]).float()
+        valid = self._known.space.rounded(readings)
+        valid = valid[(readings - valid).abs().amax(dim=1) < _ON_THE_GRID]
+        every = torch.cat([self._found, valid])
+        same = torch.cdist(valid, every, p=float("inf")) < _SAME_FEATURE
+        self._found = torch.cat([self._found, valid[~same.tril(len(self._found) - 1).any(dim=1)]])
+
+    def guess(self) -> Guess:
+        return Guess(self._found)

@@ -9,11 +9,10 @@ from pydantic import Field
 from torch import Tensor
 
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
-from fedlpl.attacks.inversion.client_model import Factors
-from fedlpl.attacks.inversion.descent import lbfgs, signed_adam, stepped
-from fedlpl.attacks.inversion.matching import GradientMatcher
+from fedlpl.attacks.client_model import Factors
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import recovered_targets
+from fedlpl.attacks.matching import GradientMatcher, lbfgs, signed_adam, stepped
 from fedlpl.modalities.spaces import Space
 
 _BIAS_LOUDNESS = 0.5  # of the length of a dense layer's input

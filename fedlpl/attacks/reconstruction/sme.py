@@ -13,11 +13,9 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot, pad
 
 from fedlpl.attacks.base import Guess, Intercept
-from fedlpl.attacks.inversion.descent import annealed, signed_adam
-from fedlpl.attacks.inversion.matching import GradientMatcher
-from fedlpl.attacks.inversion.pooling import aligned
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import recovered_labels
+from fedlpl.attacks.matching import GradientMatcher, aligned, annealed, signed_adam
 from fedlpl.attacks.reconstruction.searches import Restarts, Search, Steps, best_records
 from fedlpl.attacks.reconstruction.tableak_plus import TablePrior, whitening
 from fedlpl.modalities.spaces import MAX_LOGIT, Table

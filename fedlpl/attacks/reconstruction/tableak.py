@@ -9,12 +9,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fedlpl.attacks.base import Guess, Intercept
-from fedlpl.attacks.inversion.client_model import Factors
-from fedlpl.attacks.inversion.descent import signed_adam
-from fedlpl.attacks.inversion.matching import GradientMatcher
-from fedlpl.attacks.inversion.pooling import aligned, pooled
+from fedlpl.attacks.client_model import Factors
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import recovered_targets
+from fedlpl.attacks.matching import GradientMatcher, aligned, pooled, signed_adam
 from fedlpl.attacks.reconstruction.searches import Rate, Restarts, Search
 from fedlpl.modalities.spaces import MAX_LOGIT, Table
 

@@ -7,14 +7,12 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from fedlpl.attacks.base import Guess, Intercept
-from fedlpl.attacks.inversion.client_model import Factors
-from fedlpl.attacks.inversion.descent import annealed, signed_adam
-from fedlpl.attacks.inversion.matching import GradientMatcher
-from fedlpl.attacks.inversion.pooling import aligned, pooled
-from fedlpl.attacks.inversion.subspace import SubspaceTest
+from fedlpl.attacks.client_model import Factors
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import label_counts, rounded
+from fedlpl.attacks.matching import GradientMatcher, aligned, annealed, pooled, signed_adam
 from fedlpl.attacks.reconstruction.searches import Rate, Restarts, Steps
+from fedlpl.attacks.reconstruction.subspace import SubspaceTest
 from fedlpl.attacks.reconstruction.tableak import (
     OWN_RECORDS,
     TableSearch,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot, pad
 
-from fedlpl.attacks.inversion.client_model import ClientModel, MessageModel
+from fedlpl.attacks.client_model import ClientModel, MessageModel
 from fedlpl.modalities.spaces import Table
 
 _ROUNDING = 3e-7  # of the largest singular value: what single precision leaves

@@ -2,26 +2,29 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
-from fedlpl.attacks.inversion.mlp import MlpFactors, layers_of
-from fedlpl.attacks.inversion.plain_layers import PlainLayers
 from fedlpl.models.losses import Loss
 from fedlpl.models.random_layers import RandomLayer
+from fedlpl.models.recurrence import RECURRENT
 from fedlpl.models.stages import Seeder, irregular_parameters, stages_of
 
 M = TypeVar("M", bound=nn.Module)
 Weights = dict[str, Tensor]
 Factors = tuple[Tensor, Tensor]  # [restart, record, unit]: the errors, and the inputs and a 1
+
+_gated = torch.ops.aten.threshold_backward  # the first argument, where the second is above 0
 
 
 @dataclass(frozen=True)
@@ -219,3 +222,130 @@ def _softmax(logits: Tensor) -> Tensor:
 def _interleaved(records: Tensor, count: int) -> list[Tensor]:
     """Split the records in turn, so that if sorted by label every part has its share of each."""
     return [records[start::count] for start in range(count)]
+
+
+def layers_of(model: nn.Module) -> list[tuple[Tensor, Tensor]] | None:
+    """For a ReLU MLP, return each layer's weights, and the same with its bias, passing a 1 on."""
+    modules = [module for _, module in model.named_modules(remove_duplicate=False)]
+    leaves = [x for x in modules if type(x) not in (nn.Sequential, nn.Flatten, nn.Identity)]
+    dense = [x for x in leaves[::2] if isinstance(x, nn.Linear) and x.bias is not None]
+    kinds = [nn.Linear, nn.ReLU] * len(dense)
+    if not dense or [type(x) for x in leaves] != kinds[:-1] or len(set(dense)) < len(dense):
+        return None
+    layers = []
+    for layer in dense:
+        matrix = torch.cat([layer.weight, layer.bias[:, None]], dim=1)
+        carry = nn.functional.pad(matrix.new_ones(1, 1), (layer.in_features, 0))
+        layers.append(
+            (layer.weight.data, matrix if layer is dense[-1] else torch.cat([matrix, carry]))
+        )
+    return layers
+
+
+class MlpFactors(torch.autograd.Function):
+    """The factors of a plain ReLU network's gradient, with their own gradients written out.
+
+    Autograd gives the same for any model by differentiating twice, which takes about twice as long.
+
+    Maps [record, feature] and targets to every layer's errors, and then every layer's inputs.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any, records: Tensor, targets: Tensor, layers: Sequence[tuple[Tensor, Tensor]]
+    ) -> tuple[Tensor, ...]:
+        inputs = [torch.cat([records, records.new_ones(len(records), 1)], dim=1)]
+        for _, carrying in layers[:-1]:
+            inputs.append((inputs[-1] @ carrying.T).relu_())
+        chances = (layers[-1][1] @ inputs[-1].T).softmax(dim=0).T
+        errors = [chances - targets]
+        for (weight, _), active in zip(layers[:0:-1], inputs[:0:-1], strict=True):
+            errors.insert(0, _gated(errors[0] @ weight, active[:, :-1], 0))
+        context.save_for_backward(chances, *inputs)
+        context.layers = layers
+        return *errors, *inputs
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
+        (chances, *inputs), layers = context.saved_tensors, context.layers
+        of_errors, of_inputs = gradients[: len(layers)], gradients[len(layers) :]
+        up = of_errors[0]
+        for (weight, _), active, direct in zip(layers[1:], inputs[1:], of_errors[1:], strict=True):
+            up = direct.addmm(_gated(up, active[:, :-1], 0), weight.T)
+        down = chances * (up - (chances * up).sum(dim=1, keepdim=True))
+        for place in reversed(range(len(layers))):
+            down = of_inputs[place].addmm(down, layers[place][1])
+            down = _gated(down, inputs[place], 0) if place else down
+        return down[:, :-1], -up, None
+
+
+class PlainLayers(TorchFunctionMode):
+    """Stand-ins for some of torch's functions, however a model calls them.
+
+    Normalization is written out, since under `vmap` torch's own has wrong second derivatives, and
+    so are recurrent layers. Dropout passes its input on: the client's draws are unknown, and that
+    is their mean.
+
+    A mode in which the stand-ins run, and running statistics are left as they are.
+    """
+
+    def __torch_function__(
+        self, called: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        chosen: Callable[..., Any] = _PLAIN.get(called) or called
+        return chosen(*args, **kwargs or {})
+
+
+def _layer(
+    inputs: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    axes = list(range(-len(normalized_shape), 0))
+    variance, mean = torch.var_mean(inputs, axes, correction=0, keepdim=True)
+    return _affine((inputs - mean) * (variance + eps).rsqrt(), weight, bias)
+
+
+def _by_channel(over_records: bool, flag: str) -> Callable[..., Tensor]:
+    """`flag` is the argument that asks for the inputs' own statistics."""
+
+    def normalized(
+        inputs: Tensor, running_mean: Any = None, running_var: Any = None, **given: Any
+    ) -> Tensor:
+        def wide(values: Any) -> Any:
+            return None if values is None else values.view(-1, *[1] * (inputs.dim() - 2))
+
+        variance, mean = wide(running_var), wide(running_mean)
+        if given[flag]:
+            axes = ([0] if over_records else []) + list(range(2, inputs.dim()))
+            variance, mean = torch.var_mean(inputs, axes, correction=0, keepdim=True)
+        scaled = (inputs - mean) * (variance + given["eps"]).rsqrt()
+        return _affine(scaled, wide(given["weight"]), wide(given["bias"]))
+
+    return normalized
+
+
+def _affine(scaled: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    scaled = scaled if weight is None else scaled * weight
+    return scaled if bias is None else scaled + bias
+
+
+def _passed_on(inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return inputs
+
+
+_DROPOUTS = (
+    functional.dropout,
+    functional.dropout1d,
+    functional.dropout2d,
+    functional.alpha_dropout,
+)
+_PLAIN: dict[Callable[..., Any], Callable[..., Tensor]] = {
+    **RECURRENT,
+    **dict.fromkeys(_DROPOUTS, _passed_on),
+    functional.layer_norm: _layer,
+    functional.batch_norm: _by_channel(True, "training"),
+    functional.instance_norm: _by_channel(False, "use_input_stats"),
+}

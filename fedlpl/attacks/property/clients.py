@@ -1,4 +1,4 @@
-"""The public rules by which made-up clients get their records: probes, and shadow clients."""
+"""The public rules by which probes, controls and shadow clients get their records."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -199,3 +199,28 @@ def odds_tilt(rates: Floats) -> Floats:
     spread: Floats = rates * (1 - rates)
     spread /= spread.mean(axis=-1, keepdims=True) + 1e-12
     return spread
+
+
+def planted_pair(
+    labels: Ints, holds: Bools, rows: Ints, size: int, rng: np.random.Generator
+) -> tuple[Ints, Ints]:
+    """Two clients' rows, without the property and with it in half, and with the very same labels.
+
+    >>> labels, holds = np.arange(40) % 2, np.arange(40) < 12
+    >>> no, yes = planted_pair(labels, holds, np.arange(40), 10, np.random.default_rng(0))
+    >>> int(holds[no].sum()), int(holds[yes].sum()), bool((labels[no] == labels[yes]).all())
+    (0, 5, True)
+    """
+
+    def drawn(pool: Ints, count: int) -> Ints:
+        return rng.choice(pool, count, replace=count > len(pool))
+
+    holders, others = rows[holds[rows]], rows[~holds[rows]]
+    planted = (size + 1) // 2
+    yes = np.concatenate([drawn(holders, planted), drawn(others, size - planted)])
+    no = yes.copy()
+    for label in np.unique(labels[yes]):
+        if len(alike := others[labels[others] == label]):
+            places = np.flatnonzero(labels[yes] == label)
+            no[places] = drawn(alike, len(places))
+    return no, yes

@@ -1,29 +1,45 @@
-"""How far candidate batches' gradients are from a message, for all restarts at once.
+"""Gradient matching: its losses, its optimizers, and the pooling of its restarts.
 
-A dense layer's gradient is a sum of outer products, one for each record. Inner products of such
-sums need only the factors, which spares building one copy of the weights for every restart.
+Many independent restarts run at once, along the first axis. Torch's own optimizers would share a
+line search and a curvature estimate among them. Ours read no value back before the end, so a GPU
+never waits.
 """
 
+import math
+from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.func import vmap
 
-from fedlpl.attacks.inversion.client_model import ClientModel, Factors, MessageModel, clipping
+from fedlpl.attacks.client_model import ClientModel, Factors, MessageModel, clipping
+from fedlpl.errors import DivergenceError
+from fedlpl.modalities.spaces import TOLERANCE, Table, assignment
 
 _TINY = 1e-30
 _MAX_RECORDS_FOR_PRODUCTS = 128  # their cost grows with the square of it
 _SIGN_SOFTNESS = 0.15  # of the gradient's root mean square
 
+Loss = Callable[[Tensor], Tensor]
+
+_DECAY = 0.9
+_HISTORY_SIZE = 20
+_MAX_SETBACK = 3.0  # times the loss before it
+
 
 class GradientMatcher:
-    """Scores candidates of [restart, record, ...], with targets of [restart, record, class].
+    """How far candidate batches' gradients are from a message, for all restarts at once.
 
-    `lenses` reweigh dense layers in `cosine`: a gradient g is compared as `left.T @ g @ right`.
-    A vector stands for a diagonal. They need a message that kept every coordinate's value.
+    A dense layer's gradient is a sum of outer products, one for each record. Inner products of such
+    sums need only the factors, which spares building one copy of the weights for every restart.
+
+    Scores candidates of [restart, record, ...], with targets of [restart, record, class].
+
+    `lenses` reweigh dense layers in `cosine`: a gradient g is compared as `left.T @ g @ right`. A
+    vector stands for a diagonal. They need a message that kept every coordinate's value.
     """
 
     def __init__(
@@ -169,3 +185,134 @@ def _quicker_factored(client: ClientModel) -> bool:
     """Whether factors are quicker than `vmap`. On a CPU one image keeps a core busy anyway."""
     pair = client.pair
     return not (client.rest or client.ties_records) or (pair.is_cpu and pair.dim() > 2)
+
+
+class Descent(NamedTuple):
+    """Where each restart of a search ended, with its last loss and its first."""
+
+    points: Tensor
+    losses: Tensor
+    first_losses: Tensor
+
+    def sound(self) -> "Descent":
+        """The restarts that got somewhere. With none, a low score would pass for privacy."""
+        kept = self.losses.isfinite() & ~(self.losses >= self.first_losses)
+        if not kept.any():
+            raise DivergenceError(
+                "the search diverged: no restart ended below the loss it began with"
+            )
+        return Descent(self.points[kept], self.losses[kept], self.first_losses[kept])
+
+    def best(self) -> Tensor:
+        """Return the point of the sound restart with the least loss."""
+        sound = self.sound()
+        return sound.points[sound.losses.argmin()]
+
+
+def constant(progress: float) -> float:
+    """A schedule that keeps the full rate."""
+    return 1.0
+
+
+def stepped(progress: float) -> float:
+    """A schedule that cuts the rate to a tenth at 3/8, 5/8 and 7/8 (Geiping et al., 2020)."""
+    return 0.1 ** sum(progress >= eighths / 8 for eighths in (3, 5, 7))
+
+
+def annealed(progress: float) -> float:
+    """A schedule that falls from 1 to 0 along a cosine."""
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+def signed_adam(
+    loss: Loss,
+    start: Tensor,
+    steps: int,
+    rate: float,
+    bounds: tuple[Any, Any],
+    schedule: Callable[[float], float] = constant,
+    keep_best: bool = False,
+) -> Descent:
+    """Adam on the sign of the gradient, clamped after every step to two numbers or tensors.
+
+    Every sign has the square 1, so Adam's second moment is 1 and only its momentum is left.
+    """
+    points, mean = start, torch.zeros_like(start)
+    losses, gradients = _evaluated(loss, points)
+    best = Descent(points, losses, losses)
+    for step in range(1, steps + 1):
+        signs = gradients.sign().add_(gradients, alpha=0)  # a sign alone hides a NaN
+        mean.lerp_(signs, 1 - _DECAY)
+        size = rate * schedule((step - 1) / steps) / (1 - _DECAY**step)
+        points = points.sub(mean, alpha=size).clamp_(*bounds)
+        losses, gradients = _evaluated(loss, points)
+        best = _better(best, points, losses) if keep_best else best
+    if keep_best:  # what came before a blow-up is no measure of the attack
+        return best._replace(losses=best.losses.where(losses.isfinite(), math.nan))
+    return best._replace(points=points, losses=losses)
+
+
+def lbfgs(loss: Loss, start: Tensor, steps: int) -> Descent:
+    """L-BFGS over [restart, value] with steps of 1, halved after one that blows the loss up."""
+    points = start
+    losses, gradients = _evaluated(loss, points)
+    best = Descent(points, losses, losses)
+    scale = 1 / gradients.norm(dim=1, keepdim=True).clamp(min=1e-12)
+    size = torch.ones_like(scale)
+    history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=_HISTORY_SIZE)
+    for _ in range(steps):
+        direction, shares = gradients, []
+        for move, change, inverse in reversed(history):
+            shares.append(inverse * _dot(move, direction))
+            direction = direction.addcmul(shares[-1], change, value=-1)
+        direction = direction * scale
+        for (move, change, inverse), share in zip(history, reversed(shares), strict=True):
+            direction = direction.addcmul(share - inverse * _dot(change, direction), move)
+        tried, new_gradients = _evaluated(loss, points - size * direction)
+        taken = (tried <= _MAX_SETBACK * losses)[:, None]
+        move = (-size * direction).where(taken, 0)
+        change = (new_gradients - gradients).where(taken, 0)
+        curved = (curvature := _dot(move, change)) > 1e-20
+        history.append((move, change, (1 / curvature).where(curved, 0)))
+        scale = (curvature / _dot(change, change)).where(curved, scale)
+        points, gradients = points + move, gradients + change
+        losses = tried.where(taken[:, 0], losses)
+        size = (size / 2).where(~taken, 1)
+        best = _better(best, points, losses)
+    return best
+
+
+def _evaluated(loss: Loss, points: Tensor) -> tuple[Tensor, Tensor]:
+    points = points.detach().requires_grad_()
+    losses = loss(points)
+    return losses.detach(), torch.autograd.grad(losses.sum(), points)[0]
+
+
+def _better(best: Descent, points: Tensor, losses: Tensor) -> Descent:
+    lower = losses < best.losses
+    chosen = points.where(lower.view(-1, *[1] * (points.dim() - 1)), best.points)
+    return best._replace(points=chosen, losses=losses.where(lower, best.losses))
+
+
+def _dot(one: Tensor, other: Tensor) -> Tensor:
+    return (one * other).sum(dim=1, keepdim=True)
+
+
+def aligned(table: Table, restarts: Tensor, reference: int) -> Tensor:
+    """Reorder each restart's records to pair with those of the `reference` restart."""
+    orders = [assignment(table.costs(restarts[reference], each))[1] for each in restarts]
+    return torch.stack([each[order] for each, order in zip(restarts, orders, strict=True)])
+
+
+def pooled(table: Table, restarts: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the median of aligned restarts, as TabLeak does, and each cell's confidence.
+
+    That falls from 1 to 0 as a category's mean softmax gains entropy, or a number variance.
+    The two scales differ, so rank the two kinds apart.
+    """
+    mean = restarts.mean(dim=0)
+    entropy = -torch.xlogy(mean, mean).where(~table.numeric, 0) @ table.members
+    certainty = 1 - entropy / table.members.sum(dim=0).clamp(min=2).log()
+    spread = table.cells(restarts).std(dim=0, correction=0)
+    confidence = (1 / (1 + spread / TOLERANCE)).where(table.numeric_columns, certainty)
+    return table.nearest(restarts.quantile(0.5, dim=0)), confidence.clamp(0, 1)

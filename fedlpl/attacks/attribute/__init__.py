@@ -1,1 +1,0 @@
-"""Attribute inference: one record's secret, from its own activation or gradient."""

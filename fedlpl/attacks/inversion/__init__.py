@@ -1,1 +1,0 @@
-"""The search for records whose gradient matches a message. It imports with torch alone."""
