@@ -137,7 +137,7 @@ FORMATS = {
 def load(path):
     """Print the CPU time, and how much the peak memory grows beyond that of the imports."""
     from fedlpl import Study
-    from fedlpl.data.own.loading import load as read
+    from fedlpl.data.own_data import load as read
 
     started, before = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     rows = len(read(Study(data=path)))

@@ -15,7 +15,7 @@ from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.reconstruction.searches import Steps
 from fedlpl.errors import RunError
-from fedlpl.modalities.token_space import Tokens, best_for_f1
+from fedlpl.modalities.spaces import Tokens, best_for_f1
 from fedlpl.models.network import Network, Records, token_table
 from fedlpl.models.pretrained.layers import Frame, TransformerBlock, parts_of
 

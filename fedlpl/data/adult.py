@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 
 from fedlpl.common.files import decode
 from fedlpl.data.dataset import Dataset
+from fedlpl.data.known import KnownDataset, Verification
 from fedlpl.data.readers import delimited, values
-from fedlpl.data.readers.grid import with_layout
-from fedlpl.data.readers.spellings import Spellings
-from fedlpl.data.source import KnownDataset, Verification
+from fedlpl.data.readers.base import with_layout
+from fedlpl.data.readers.values import Spellings
 from fedlpl.errors import InputError
 
 CREDIT = "UCI Adult (Becker and Kohavi; CC BY 4.0; DOI 10.24432/C5XW20)"
@@ -113,7 +113,7 @@ def _column(cells: Spellings) -> pd.Series:
     if cells.name in _NUMERIC:
         digits = pc.replace_substring_regex(cells.texts, r"\D", "")
         cells.texts = pc.if_else(values.matches(cells.texts, _THOUSANDS), digits, cells.texts)
-        return pd.Series(cells.numbers())
+        return pd.Series(cells.as_numbers())
     texts = cells.texts.to_pylist()
     cells.refuse(values.matches(cells.texts, r"\pC"), f"which holds a control character; {_REMEDY}")
     if cells.name == "income":

@@ -12,12 +12,11 @@ from fedlpl.config.parts import FileSettings
 from fedlpl.config.study import Study
 from fedlpl.data import adult, lfwa, texas
 from fedlpl.data.dataset import Dataset
-from fedlpl.data.faults import readable
-from fedlpl.data.fetch import fetch as fetch_archive
+from fedlpl.data.known import KnownDataset, Verification
+from fedlpl.data.known import fetch as fetch_archive
+from fedlpl.data.labels import only_labeled
 from fedlpl.data.people import grouped
-from fedlpl.data.readers.options import EARLIER_RULES, FORMAT_1_READING
-from fedlpl.data.source import KnownDataset, Verification
-from fedlpl.data.unlabeled import only_labeled
+from fedlpl.data.readers.base import EARLIER_RULES, FORMAT_1_READING, readable
 from fedlpl.errors import InputError
 
 DATASETS: dict[str, KnownDataset] = {
@@ -63,10 +62,10 @@ def for_study(study: Study) -> Dataset:
         raise InputError(
             f"--data: no data set or file is called {study.data!r}; {choices(study.data, DATASETS)}"
         )
-    from fedlpl.data.own import loading
+    from fedlpl.data import own_data
 
     with readable(study.data):
-        return loading.load(study)
+        return own_data.load(study)
 
 
 def load(name: str, data_dir: Path | None) -> Dataset:

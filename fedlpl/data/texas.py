@@ -10,11 +10,10 @@ import pandas as pd
 
 from fedlpl.common.files import decode
 from fedlpl.data.dataset import Dataset, is_numeric
+from fedlpl.data.known import KnownDataset, Verification, place
 from fedlpl.data.readers import delimited, values
-from fedlpl.data.readers.grid import with_layout
-from fedlpl.data.readers.options import parse_options
-from fedlpl.data.readers.spellings import Spellings
-from fedlpl.data.source import KnownDataset, Verification, place
+from fedlpl.data.readers.base import parse_options, with_layout
+from fedlpl.data.readers.values import Spellings
 from fedlpl.errors import InputError
 
 CREDIT = (
@@ -102,7 +101,7 @@ def _numbers(cells: Spellings) -> pd.Series:
     )
     too_large = np.abs(values.numbers(cells.texts).values) > _LARGEST
     cells.refuse(too_large, "which is too large; correct it, or write INVALID")
-    return pd.Series(cells.numbers().astype(np.float32))
+    return pd.Series(cells.as_numbers().astype(np.float32))
 
 
 def _joined(parts: list[pd.Series]) -> pd.Series:

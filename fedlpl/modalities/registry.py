@@ -2,9 +2,8 @@
 
 from typing import Any
 
+from fedlpl.modalities.arrays import ImageModality, SignalModality
 from fedlpl.modalities.base import Modality
-from fedlpl.modalities.image import ImageModality
-from fedlpl.modalities.signal import SignalModality
 from fedlpl.modalities.table import TableModality
 from fedlpl.modalities.text import TextModality
 

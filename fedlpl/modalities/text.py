@@ -14,7 +14,7 @@ from fedlpl.data.split import Split
 from fedlpl.data.vocabulary import BytePairs, TextEncoding, Vocabulary, tokenized
 from fedlpl.errors import InputError
 from fedlpl.modalities.base import EXAMPLE_RECORDS, AnyEncoding, Modality, Paired
-from fedlpl.modalities.token_space import Tokens, rouge_l, rouge_n
+from fedlpl.modalities.spaces import Tokens, rouge_l, rouge_n
 from fedlpl.models.network import Records
 from fedlpl.models.pretrained import files
 from fedlpl.results.benchmark import Pairs, TextPair

@@ -6,7 +6,7 @@ from typing import Any
 
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset
-from fedlpl.data.readers.options import EARLIER_RULES, FORMAT_1_READING
+from fedlpl.data.readers.base import EARLIER_RULES, FORMAT_1_READING
 from fedlpl.models.catalog import learning_rate_of
 
 OLD_READING = (

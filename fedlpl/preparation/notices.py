@@ -9,7 +9,7 @@ from fedlpl.config.fields import flag
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.encoding import Category, Encoding, Labels
-from fedlpl.data.restatement import restating
+from fedlpl.data.labels import restating
 from fedlpl.federation.scenario import Scenario
 from fedlpl.modalities.base import AnyEncoding
 from fedlpl.models.layer_gradients import skipped_parameters

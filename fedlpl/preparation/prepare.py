@@ -14,8 +14,7 @@ from fedlpl.config.study import Study
 from fedlpl.data import catalog
 from fedlpl.data.bins import parse_bins, with_public_cuts
 from fedlpl.data.dataset import Dataset
-from fedlpl.data.own_clients import partitioned, with_implied
-from fedlpl.data.partition import parse_partition
+from fedlpl.data.partition import parse_partition, partitioned, with_implied
 from fedlpl.data.people import labeled_by_person, units_of, with_enough_records
 from fedlpl.data.properties import parse_secret
 from fedlpl.data.split import deal, equal_sizes, split_rows

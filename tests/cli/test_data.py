@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from fedlpl.cli import app
 from fedlpl.data import adult, lfwa
-from fedlpl.data.fetch import Archive
+from fedlpl.data.known import Archive
 
 IMAGE = "lfw_funneled/Ann_Aa/Ann_Aa_0001.jpg"
 LABELS = "#\tperson\timagenum\tSmiling\nAnn Aa\t1\t0.5\n"

@@ -9,8 +9,8 @@ from PIL import Image
 
 from fedlpl import InputError, Study
 from fedlpl.data import catalog
+from fedlpl.data.readers.base import parse_options
 from fedlpl.data.readers.formats import open_grid
-from fedlpl.data.readers.options import parse_options
 
 COLOR = np.random.default_rng(0).integers(256, size=(30, 5, 6, 3), dtype=np.uint8)
 GRAY = COLOR[..., 0]

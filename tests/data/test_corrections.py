@@ -10,7 +10,7 @@ import fedlpl
 from fedlpl import InputError, Study
 from fedlpl.data import catalog
 from fedlpl.data.people import units_of
-from fedlpl.data.readers.options import FORMAT_1_READING
+from fedlpl.data.readers.base import FORMAT_1_READING
 from fedlpl.preparation.fingerprints import table_sha256
 from fedlpl.preparation.prepare import prepare
 

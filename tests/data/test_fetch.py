@@ -10,7 +10,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
-from fedlpl.data.fetch import Archive, fetch
+from fedlpl.data.known import Archive, fetch
 from fedlpl.errors import InputError, RunError
 
 

@@ -20,7 +20,7 @@ from sklearn.datasets import dump_svmlight_file
 import fedlpl
 from fedlpl import InputError, Study
 from fedlpl.data import catalog
-from fedlpl.data.readers import content
+from fedlpl.data.readers import base
 from fedlpl.preparation.fingerprints import inputs_sha256
 from fedlpl.preparation.prepare import prepare
 
@@ -405,6 +405,6 @@ def test_no_error_quotes_a_cell_unasked(load, raw):
 @pytest.mark.parametrize("name", ["gzip", "bzip2", "xz", "zip"])
 def test_the_limit_on_size_is_on_the_unpacked_bytes(load, monkeypatch, name):
     raw = SAVERS[name](pd.DataFrame({"a": [1] * 5000, "b": 2}))
-    monkeypatch.setattr(content, "MAX_BYTES", 2 * len(raw))
+    monkeypatch.setattr(base, "MAX_BYTES", 2 * len(raw))
     with pytest.raises(InputError, match="more than the limit"):
         load(raw)

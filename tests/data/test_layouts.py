@@ -11,9 +11,8 @@ from pyarrow import parquet
 
 from fedlpl import InputError, Study
 from fedlpl.data import catalog
-from fedlpl.data.readers.file_names import tables_among
-from fedlpl.data.readers.formats import open_grid
-from fedlpl.data.readers.options import parse_options
+from fedlpl.data.readers.base import parse_options
+from fedlpl.data.readers.formats import open_grid, tables_among
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 16, 16, 3), dtype=np.uint8)
 

@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 from scipy.io import savemat
 
-from fedlpl.data import catalog, lfw_attributes, lfw_images
-from fedlpl.data.lfw_attributes import read_attributes
+from fedlpl.data import catalog, lfwa
+from fedlpl.data.lfwa import read_attributes
 from fedlpl.errors import InputError
 
 IMAGES = ["Ann_Aa/Ann_Aa_0001.jpg", "Ann_Aa/Ann_Aa_0002.jpg", "Bo_Bb/Bo_Bb_0001.jpg"]
@@ -28,7 +28,7 @@ EXPECTED = {
 }
 REAL = Path(os.environ.get("FEDLPL_DATA_DIR", "unset")) / "lfw"
 needs_real_data = pytest.mark.skipif(
-    not all((REAL / name).is_file() for name in lfw_attributes.FILES[:2]),
+    not all((REAL / name).is_file() for name in lfwa.FILES[:2]),
     reason="FEDLPL_DATA_DIR names no folder with LFWA+",
 )
 
@@ -267,17 +267,17 @@ def test_a_bad_text_file_is_explained(folder, old, new, message):
 
 @needs_real_data
 def test_real_labels_match_the_published_figures_and_the_images():
-    labels = lfw_attributes.read_attributes(lfw_attributes.find_files(REAL))
+    labels = lfwa.read_attributes(lfwa.find_files(REAL))
     assert labels.shape == (13_143, 75)
     assert labels["Attractive"].corr(labels["Male"]) == pytest.approx(-0.3094, abs=1e-4)
     shares = labels[["Male", "Smiling", "White", "Pale_Skin", "Black"]].mean()
     assert list(shares) == pytest.approx([0.77, 0.41, 0.75, 0.51, 0.04], abs=0.006)
-    root = lfw_images.find_folder(REAL)
-    found = set(lfw_images.image_names(root))
+    root = lfwa.find_folder(REAL)
+    found = set(lfwa.image_names(root))
     assert found > set(labels.index)
     assert len(found) - len(labels) == 90
 
     # Color tells whether images and labels line up; shuffled, the correlation is 0 ± 0.05.
     sample = labels.iloc[::30]
-    brightness = lfw_images.read_images(root, list(sample.index)).mean(axis=(1, 2, 3))
+    brightness = lfwa.read_images(root, list(sample.index)).mean(axis=(1, 2, 3))
     assert np.corrcoef(brightness, sample["Pale_Skin"])[0, 1] > 0.3

@@ -9,8 +9,8 @@ import pytest
 
 from fedlpl import InputError, Study
 from fedlpl.data import catalog
-from fedlpl.data.readers import delimited, grid
-from fedlpl.data.readers.table import read_plain
+from fedlpl.data.own_data import read_plain
+from fedlpl.data.readers import base, delimited
 
 ROWS = 40
 CLEAN = pd.DataFrame(
@@ -290,13 +290,13 @@ def test_bad_files_get_their_cause(load, content, settings, words):
 @pytest.mark.parametrize("name", ["tabs", "parquet", "xlsx"])
 @pytest.mark.parametrize(("limit", "most"), [("ROWS", 30), ("COLUMNS", 5), ("CELLS", 200)])
 def test_limits(load, monkeypatch, name, limit, most):
-    monkeypatch.setattr(grid, f"MAX_{limit}", most)
+    monkeypatch.setattr(base, f"MAX_{limit}", most)
     with pytest.raises(InputError, match=f"limit of {most} {limit.lower()}"):
         load(VARIANTS[name])
 
 
 def test_too_many_lines_are_refused_before_any_is_parsed(load, monkeypatch):
-    monkeypatch.setattr(grid, "MAX_ROWS", 100)
+    monkeypatch.setattr(base, "MAX_ROWS", 100)
     monkeypatch.delattr(delimited, "gather")
     with pytest.raises(InputError, match="limit of 100 rows"):
         load(csv() * 10)

@@ -9,7 +9,7 @@ import pytest
 import fedlpl
 from fedlpl import Study
 from fedlpl.data import catalog
-from fedlpl.data.own_clients import with_implied
+from fedlpl.data.partition import with_implied
 from fedlpl.data.people import units_of
 
 PEOPLE, VISITS = 60, 5

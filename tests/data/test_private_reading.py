@@ -7,7 +7,7 @@ from PIL import Image
 
 from fedlpl import InputError, Study
 from fedlpl.data import catalog
-from fedlpl.data.readers.table import read_plain
+from fedlpl.data.own_data import read_plain
 
 ROWS = 60
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from fedlpl import InputError, Study
 from fedlpl.data import catalog
-from fedlpl.data.own_clients import with_implied
+from fedlpl.data.partition import with_implied
 from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.summary import data_summary
 

@@ -7,8 +7,8 @@ import torch
 from fedlpl.attacks.reconstruction.blind import blind_guesses
 from fedlpl.metrics.means import Trial, means
 from fedlpl.metrics.membership import membership
+from fedlpl.modalities.arrays import psnr, ssim
 from fedlpl.modalities.base import paired
-from fedlpl.modalities.image import psnr, ssim
 from fedlpl.modalities.registry import MODALITIES
 from fedlpl.modalities.spaces import Images, Table
 

@@ -11,7 +11,7 @@ from fedlpl.data.catalog import for_study
 from fedlpl.data.vocabulary import BytePairs
 from fedlpl.modalities.base import Paired
 from fedlpl.modalities.registry import MODALITIES
-from fedlpl.modalities.token_space import Tokens, rouge_l
+from fedlpl.modalities.spaces import Tokens, rouge_l
 from fedlpl.preparation.prepare import prepare
 
 ODD = [

@@ -49,9 +49,9 @@ def test_the_feasible_region(fedlpl_command):
 
 @pytest.mark.skipif(not os.environ.get("FEDLPL_DATA_DIR"), reason="needs LFWA+")
 def test_attractive_and_male_correlate_as_published(root, monkeypatch):
-    from fedlpl.data import lfw_images
+    from fedlpl.data import lfwa
 
-    monkeypatch.setattr(lfw_images, "read_images", lambda root, names: None)
+    monkeypatch.setattr(lfwa, "read_images", lambda root, names: None)
     experiment = experiment_called("fundamental-leakage")
     tables, place = experiment.compute(experiment.full, None), experiment.full.tasks.index
     correlation = tables["correlation"][place("Attractive")][place("Male")]

@@ -14,11 +14,17 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from fedlpl.common.words import listed
-from fedlpl.data.readers.content import Content, content_of, damaged
-from fedlpl.data.readers.file_names import SPLITS
-from fedlpl.data.readers.grid import Grid, check_size, column_names
-from fedlpl.data.readers.nested import chosen_input
-from fedlpl.data.readers.options import Options
+from fedlpl.data.readers.base import (
+    SPLITS,
+    Content,
+    Grid,
+    Options,
+    check_size,
+    column_names,
+    content_of,
+    damaged,
+)
+from fedlpl.data.readers.typed import chosen_input
 from fedlpl.errors import InputError
 
 Array = NDArray[Any]

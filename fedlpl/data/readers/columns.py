@@ -1,22 +1,33 @@
-"""Decides what a column holds, and reads it as that."""
+"""Decides what each column of a table holds, and reads it as that."""
 
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+import unicodedata
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from fedlpl.common.arrays import Bools
 from fedlpl.common.words import listed
-from fedlpl.data.dataset import FEW, Reading
+from fedlpl.data.dataset import FEW, Reading, folded
 from fedlpl.data.readers import identifiers, values
-from fedlpl.data.readers.categories import read_categories, some_of
-from fedlpl.data.readers.identifiers import PersonSign
-from fedlpl.data.readers.personal import personal_data
-from fedlpl.data.readers.spellings import MAX_SHOWN, Spellings
-from fedlpl.data.readers.values import Doubles, Parsed, Texts
+from fedlpl.data.readers.base import Grid, Options
+from fedlpl.data.readers.identifiers import PersonSign, personal_data
+from fedlpl.data.readers.values import (
+    MAX_SHOWN,
+    PRESUMED,
+    Doubles,
+    Parsed,
+    Spellings,
+    Texts,
+    read_categories,
+    some_of,
+    with_none_as_a_class,
+)
 from fedlpl.errors import InputError
 
 _MAX_STRAY_SPELLINGS = 5
@@ -42,6 +53,9 @@ _OUTLIER_GAP = 1000
 _MAX_OUTLIERS = 10
 _MIN_ROWS_FOR_OUTLIERS = 20
 _SPREAD_OF_A_CONSTANT = 1000.0  # a column of zeros may well hold one ordinary amount
+
+_CONVENTIONS = {"number": {"point", "comma"}, "date": {"day-first", "month-first"}}
+_MAX_FAULTS = 10
 
 
 @dataclass(frozen=True)
@@ -333,3 +347,89 @@ def _outliers(numbers: Doubles) -> Bools:
     beyond = farthest[1:][farthest[1:] > _OUTLIER_GAP * spreads[:-1]]
     far: Bools = np.abs(numbers - median) >= beyond.min(initial=np.inf)
     return far
+
+
+def check_rows(grid: Grid) -> None:
+    """Raise InputError if the table has no rows."""
+    if not len(grid.lines):
+        raise InputError(f"{grid.source} has a header but no rows; export it again")
+
+
+def read_columns(
+    grid: Grid, options: Options, requests: Mapping[str, Request], unused: Collection[str]
+) -> dict[str, ReadColumn]:
+    """Read every column as its request asks.
+
+    Uses up the grid's cells. A column in doubt waits to hear what the others prove.
+    """
+
+    def read(name: str, conventions: Mapping[str, str | None]) -> ReadColumn:
+        request = requests[name]
+        if request.kind in ("text", "image"):
+            return skipped(name)
+        try:
+            spellings = Spellings(grid, name, options)
+        except pa.ArrowException:
+            unread = dropped(name, "not cells", f"it holds {grid.columns[name].type}")
+            return skipped(name) if request.kind == "skip" else unread
+        if request.is_task and options.rules != "earlier":
+            spellings = with_none_as_a_class(spellings)
+        return read_column(spellings, request, conventions)
+
+    names, columns, faults = list(grid.columns), {}, []
+    conventions: dict[str, str | None] = {"number": options.decimal, "date": options.dates}
+    for name in names:
+        try:
+            columns[name] = read(name, conventions)
+        except InputError:
+            continue
+        del grid.columns[name]
+        pa.default_memory_pool().release_unused()
+    evidence = {sign for column in columns.values() for sign in column.evidence}
+    for kind, both in _CONVENTIONS.items():
+        if conventions[kind] is None and len(proved := evidence & both) == 1:
+            conventions[kind] = proved.pop()
+    if not (evidence & _CONVENTIONS["number"] or grid.hints_at_commas):
+        conventions["number"] = conventions["number"] or PRESUMED
+    for name in grid.columns:
+        try:
+            columns[name] = read(name, conventions)
+        except InputError as error:
+            columns[name] = dropped(name, "unreadable", str(error))
+            if folded(name) not in unused:
+                faults += error.problems
+    if faults:
+        raise InputError(faults[:_MAX_FAULTS])
+    return {
+        name: columns[name]
+        for place, name in enumerate(names, start=1)
+        if not (
+            grid.has_header and name == f"column{place}" and columns[name].reading.kind == "empty"
+        )
+    }
+
+
+def frame_of(columns: Mapping[str, ReadColumn], rows: int) -> pd.DataFrame:
+    """Return a table of the columns that were not dropped."""
+    cells = {name: column.cells for name, column in columns.items() if column.cells is not None}
+    return pd.DataFrame(cells, index=pd.RangeIndex(rows), copy=False)
+
+
+def read_texts(grid: Grid, name: str, examples: bool) -> tuple[NDArray[np.object_], str]:
+    """Return each row's text, and what to show of the column. "None" is a text like any other."""
+    try:
+        cells = pc.fill_null(grid.columns[name].cast(pa.string()), "")
+    except pa.ArrowException:
+        raise InputError(
+            f"--text: {name} holds {grid.columns[name].type}; name a column of texts"
+        ) from None
+    # How a file ends its lines, pads its cells and stores its accents is no part of a text.
+    cells = pc.utf8_trim_whitespace(pc.replace_substring_regex(cells, r"\r\n?", "\n"))
+    if len(pc.unique(cells)) < 2:
+        raise InputError(f"--text: {name} is the same in every row; name a column of texts")
+    detail = f"{len(pc.unique(cells)):,} different texts, not shown"
+    if examples:
+        lengths = pc.utf8_length(cells).to_numpy()
+        detail = f"{lengths.min():,} to {lengths.max():,} characters, not shown"
+    texts = [unicodedata.normalize("NFC", text or "") for text in cells.to_pylist()]
+    return np.array(texts, dtype=object), detail

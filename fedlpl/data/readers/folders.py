@@ -15,11 +15,8 @@ import pyarrow as pa
 from fedlpl.common.words import listed
 from fedlpl.data.dataset import folded
 from fedlpl.data.readers import identifiers, images
-from fedlpl.data.readers.content import check_bytes
-from fedlpl.data.readers.file_names import SPLITS, sites_of, stem, tables_among
-from fedlpl.data.readers.formats import open_grid, refuse_folder
-from fedlpl.data.readers.grid import Grid, check_size
-from fedlpl.data.readers.options import Options
+from fedlpl.data.readers.base import SPLITS, Grid, Options, check_bytes, check_size
+from fedlpl.data.readers.formats import open_grid, refuse_folder, sites_of, stem, tables_among
 from fedlpl.errors import InputError
 
 _SITE_COLUMNS = ("site", "file", "site_file")

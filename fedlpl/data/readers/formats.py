@@ -1,26 +1,21 @@
-"""Tells a file's format by its contents, and reads it or says what it is."""
+"""Tells what a file is: by its contents which format, and by its name which site or split."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path, PurePath
 
 from fedlpl.common.words import counted, listed
 from fedlpl.data.dataset import folded
 from fedlpl.data.readers import (
-    arff,
     arrays,
     delimited,
     json_rows,
-    libsvm,
     refusals,
+    toolkits,
     typed,
-    workbook,
 )
-from fedlpl.data.readers.content import Content, content_of
-from fedlpl.data.readers.file_names import tables_among
-from fedlpl.data.readers.grid import Grid
-from fedlpl.data.readers.options import Options
+from fedlpl.data.readers.base import SPLITS, Content, Grid, Options, content_of
 from fedlpl.data.readers.refusals import Refusal
 from fedlpl.errors import InputError
 
@@ -39,6 +34,32 @@ _MARKS: dict[bytes, Reader] = {
 _NOT_UNICODE = (
     "the file is not UTF-8, so it is read as Windows-1252; if letters look wrong, pass "
     "--read encoding=NAME"
+)
+
+_PACKED = re.compile(r"\.(gz|bz2|xz|zip)$", re.I)
+# Of several kinds the earliest wins, since a .txt file beside a CSV is mostly a note.
+_EARLIER_KINDS = (r"\.(csv|tsv|parquet|xlsx)$", r"\.arff$", r"\.npz$|idx[34]-ubyte$", r"\.txt$")
+_ALWAYS_TABLES = r"\.(jsonl|ndjson|feather|arrow|dta|sas7bdat|xpt|libsvm|svm|svmlight)$"
+_KINDS = (
+    *_EARLIER_KINDS[:-1],
+    _ALWAYS_TABLES,
+    r"(^|/)(data_batch_\d+|test_batch|train|test)\.bin$",
+    r"\.(data|tab|psv)$",
+    r"\.txt$",
+    r"\.dat$",
+    r"\.json$",
+)
+_NO_TABLE = re.compile(
+    r"\.|~\$|(readme|licen[cs]e|citation|changelog|notes|description)\b.*\.txt$"
+    r"|(dataset_\w+|state|meta(data)?|info|config|schema|(data)?package)\.json$",
+    re.I,
+)
+
+_SPLIT = "|".join((*SPLITS, "t10k", "eval", "holdout", "extra", "unsupervised"))
+_MARK = re.compile(
+    rf"(?<![a-z])({_SPLIT})([ _-]?(set|data|batch))?(?![a-z])"
+    r"|\d+-of-\d+(-[0-9a-f]{8,})?|^part-\d{5}.*|(?<![a-z])(data_)?(batch|chunk|fold)[ _-]?\d+",
+    re.I,
 )
 
 
@@ -74,7 +95,7 @@ def _read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
     if isinstance(reader, Refusal):
         raise InputError(f"{content} is {reader.name}; {reader.remedy}")
     grid = reader(content, options, wanted)
-    is_text = reader in (delimited.read, arff.read, json_rows.read, libsvm.read)
+    is_text = reader in (delimited.read, toolkits.read_arff, json_rows.read, toolkits.read_libsvm)
     if is_text and options.encoding is None and not content.decoded[1].startswith("utf"):
         grid.notices.insert(0, _NOT_UNICODE)
     return grid
@@ -86,7 +107,7 @@ def _reader_of(content: Content) -> Reader | Refusal:
             return refusal
         if arrays.is_npz(content):
             return arrays.read_npz
-        return workbook.read if "[Content_Types].xml" in members else _read_zip
+        return delimited.read_workbook if "[Content_Types].xml" in members else _read_zip
     if _BINARY.search(head := content.head()):
         for mark, reader in _MARKS.items():
             if re.match(mark, head):
@@ -105,13 +126,13 @@ def _reader_of_text(text: str, options: Options) -> Reader | Refusal:
         return refusals.UNKNOWN
     if refusal := refusals.of_text(text):
         return refusal
-    if arff.START.match(text):
-        return arff.read
+    if toolkits.ARFF_START.match(text):
+        return toolkits.read_arff
     if options.separator:
         return delimited.read
     if json_rows.START.match(text):
         return json_rows.read
-    return libsvm.read if libsvm.is_libsvm(text) else delimited.read
+    return toolkits.read_libsvm if toolkits.is_libsvm(text) else delimited.read
 
 
 def _read_zip(content: Content, options: Options, wanted: Collection[str]) -> Grid:
@@ -125,3 +146,68 @@ def _read_zip(content: Content, options: Options, wanted: Collection[str]) -> Gr
             "or one file"
         )
     return _read(content.member(tables[0]), options, wanted)
+
+
+def tables_among(names: Iterable[str], earlier: bool = False) -> list[str]:
+    """Return the tables, sorted. A compressed one is left out if it is there unpacked too.
+
+    With `earlier`, they are those that stored studies took for tables.
+
+    >>> tables_among(["b.csv.gz", "a.csv", "a.csv.gz", "a.dta", "c.dta", "x.txt", "~$a.xlsx"])
+    ['a.csv', 'b.csv.gz', 'c.dta']
+    """
+    unpacked = {
+        _PACKED.sub("", name): name
+        for name in sorted(names, reverse=True)
+        if not _NO_TABLE.match(PurePath(name).name)
+    }
+
+    def of(kind: str) -> list[str]:
+        return [name for plain, name in unpacked.items() if re.search(kind, plain, re.I)]
+
+    tables = next(filter(None, map(of, _EARLIER_KINDS if earlier else _KINDS)), [])
+    if not earlier:
+        stems = set(map(stem, tables))
+        tables += [name for name in of(_ALWAYS_TABLES) if stem(name) not in stems]
+    return sorted(tables)
+
+
+def stem(name: str) -> str:
+    """Return a file's name without the suffixes of its format.
+
+    >>> stem("St. Mary.csv.gz")
+    'St. Mary'
+    """
+    return PurePath(_PACKED.sub("", name)).stem
+
+
+def sites_of(titles: Sequence[str]) -> list[str | None] | None:
+    """Return each file's site, which a split of no one site lacks; or None if there are no sites.
+
+    >>> sites_of(["label_train", "label_val"]), sites_of(["data_batch_1", "test_batch"])
+    (None, None)
+    >>> sites_of(["north_test", "north_train", "south", "Test Valley", "test"])
+    ['north', 'north', 'south', 'Test Valley', None]
+    """
+    rests = [_without_its_split(title) for title in titles]
+    counts = Counter(filter(None, rests))
+    if len(counts) < 2:
+        return None
+    all_marked = all(rest != title for rest, title in zip(rests, titles, strict=True))
+    return [
+        (rest if all_marked or counts[rest] > 1 else title) if rest else None
+        for rest, title in zip(rests, titles, strict=True)
+    ]
+
+
+def _without_its_split(title: str) -> str:
+    rest, marks = _MARK.subn("", re.sub(r"(?<=[a-z])(?=T(rain|est)|Val)", "_", title))
+    if not marks:
+        return title
+    rest = re.sub(r"([ ._-])[ ._-]+", r"\1", rest).strip(" ._-")
+    return rest if re.search(r"[^\W\d_]", rest) else ""  # a number alone counts the split's parts
+
+
+def names_a_split(text: str) -> bool:
+    """Say whether a text names a split, a shard or a fold, as `train` does."""
+    return bool(_MARK.fullmatch(text))

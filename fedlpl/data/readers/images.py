@@ -18,10 +18,8 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fedlpl.common.words import counted
 from fedlpl.data.dataset import folded
-from fedlpl.data.faults import abridged
-from fedlpl.data.readers.grid import Grid
-from fedlpl.data.readers.options import Options
-from fedlpl.data.readers.spellings import SEE_IT
+from fedlpl.data.readers.base import Grid, Options, abridged
+from fedlpl.data.readers.values import SEE_IT
 from fedlpl.data.split import MIN_UNITS
 from fedlpl.errors import InputError
 

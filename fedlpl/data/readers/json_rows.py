@@ -13,11 +13,16 @@ from fedlpl.common.validation import choices
 from fedlpl.common.words import listed
 from fedlpl.data.dataset import folded
 from fedlpl.data.readers import layout
-from fedlpl.data.readers.content import Content, damaged
-from fedlpl.data.readers.file_names import SPLITS
-from fedlpl.data.readers.grid import Grid, check_size, column_names
-from fedlpl.data.readers.nested import flatten, holds_numbers
-from fedlpl.data.readers.options import Options
+from fedlpl.data.readers.base import (
+    SPLITS,
+    Content,
+    Grid,
+    Options,
+    check_size,
+    column_names,
+    damaged,
+)
+from fedlpl.data.readers.typed import flatten, holds_numbers
 from fedlpl.errors import InputError
 
 _Rows = Iterable[tuple[int, Any]]  # each record, after the number of its line or row

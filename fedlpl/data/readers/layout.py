@@ -14,8 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from fedlpl.data.dataset import folded
-from fedlpl.data.readers.grid import Grid, Record, check_size, filled_width
-from fedlpl.data.readers.options import Options
+from fedlpl.data.readers.base import Grid, Options, Record, check_size, filled_width
 from fedlpl.data.readers.values import MISSING
 from fedlpl.errors import InputError
 

@@ -10,9 +10,8 @@ from scipy import sparse
 
 from fedlpl.common.words import listed
 from fedlpl.config.fields import is_a
+from fedlpl.data.readers.base import Grid, Options, check_size
 from fedlpl.data.readers.folders import joined_rows
-from fedlpl.data.readers.grid import Grid, check_size
-from fedlpl.data.readers.options import Options
 from fedlpl.data.readers.typed import read_frame
 from fedlpl.errors import InputError
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fedlpl.data.readers.content import STREAMS
+from fedlpl.data.readers.base import STREAMS
 
 _SAVEZ = "save the records as one array, with their labels: numpy.savez(FILE, x=..., y=...)"
 _EXPORT = "export its table as CSV"

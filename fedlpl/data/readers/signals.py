@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from fedlpl.data.channels import axis_of_quantities
 from fedlpl.data.readers import images
-from fedlpl.data.readers.grid import Grid
-from fedlpl.data.readers.options import Options
+from fedlpl.data.readers.base import Grid, Options
 from fedlpl.errors import InputError
 
 _SAMPLE_VALUES = 200_000

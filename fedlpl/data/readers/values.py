@@ -1,9 +1,12 @@
-"""Reads the distinct spellings in a column as numbers or dates, many at a time."""
+"""Reads a column's distinct texts as numbers, dates or categories, each text only once."""
 
+import itertools
 import re
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedlpl.common.arrays import Bools
+from fedlpl.common.words import counted, listed
+from fedlpl.data.dataset import Reading
+from fedlpl.data.readers.base import Grid, Options, parse_options
+from fedlpl.errors import InputError
 
 Texts = Any  # an Arrow array of strings
 Doubles = NDArray[np.float64]
@@ -51,6 +58,18 @@ _YEAR_FIRST = rf"^(\d{{4}}[-/.]\d\d?[-/.]\d\d?{_TIME}|(19|20)\d\d-[01]\d)$"
 _YEAR_LAST = rf"^(\d\d?[-/]\d\d?[-/]|\d\d?\. ?\d\d?\. ?)(\d\d|\d{{4}}){_TIME}$"
 _DAY = r"\d\d?(st|nd|rd|th|\.)?"
 _NAMED = rf"^([a-z]+, )?({_DAY}[- ]{_MONTH}|{_MONTH} {_DAY}),?[- ](\d\d|\d{{4}}){_TIME}$"
+
+MAX_SHOWN = 4
+SEE_IT = "`fedlpl data show` prints it"
+_BUILT_IN = parse_options((), examples=True)
+_SAMPLE_TEXTS = 200
+# Words for "missing" that are answers where the file declares them as categories.
+_ANSWERS = frozenset({"none", "nil", "na"})
+YES_OR_NO = frozenset({"yes", "no", "y", "n", "true", "false", "t", "f"})
+_NONE = ("none", "nil")
+
+# A spelling is common if it has so many rows, and this share of the rows of its commonest rival.
+_COMMON_ROWS, _COMMON_SHARE = 10, 0.1
 
 
 @dataclass(frozen=True)
@@ -201,3 +220,205 @@ def _seconds(texts: pd.Series, form: str) -> Doubles:
     since = moments.to_numpy("datetime64[ms]") - np.datetime64(0, "ms")
     seconds: Doubles = since / np.timedelta64(1, "s")
     return seconds
+
+
+class Spellings:
+    """A column as its distinct `texts`, which are not missing, and each row's place among them.
+
+    Of joined files each has its own texts, and `files` says whose each text is.
+    """
+
+    def __init__(self, grid: Grid, name: str, options: Options = _BUILT_IN) -> None:
+        self.grid, self.name, self.options = grid, name, options
+        self.declared = grid.declared.get(name)
+        cells = grid.columns[name]
+        stored = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
+        self.stored_as_numbers = pa.types.is_floating(stored) or pa.types.is_decimal(stored)
+        texts = pc.fill_null(cells.cast(pa.string()), "")
+        starts = [*([part[0] for part in grid.parts] or [0]), len(texts)]
+        coded = [
+            texts[start:end].dictionary_encode().combine_chunks()
+            for start, end in itertools.pairwise(starts)
+        ]
+        sizes = [len(each.dictionary) for each in coded]
+        offsets = itertools.accumulate(sizes, initial=0)
+        self.texts = tidy(pa.concat_arrays([each.dictionary for each in coded]))
+        self.codes = np.concatenate([each.indices.to_numpy() + next(offsets) for each in coded])
+        self.files = np.repeat(np.arange(len(sizes)), sizes)
+        self.missing_words: list[str] = []
+        signs = {"-"} if self.texts.index("+").as_py() >= 0 else set()
+        usual = MISSING - signs - (_ANSWERS if self.declared == "category" else set())
+        missing = (usual | {*options.missing}) - {*options.not_missing}
+        self.forget(self.among(frozenset({""}) if self.declared == "name" else missing))
+
+    def among(self, words: frozenset[str]) -> Bools:
+        """Mark the texts that are one of these lower-case words."""
+        listed = pc.is_in(pc.utf8_lower(self.texts), pa.array(sorted(words), pa.string()))
+        marks: Bools = listed.to_numpy(zero_copy_only=False)
+        return marks
+
+    def means_missing(self, values: Doubles) -> Bools:
+        """Mark the numbers that `--read missing` names.
+
+        By value, since a file may write the user's -999 as -999.0.
+        """
+        said = numbers(pa.array(self.options.missing, pa.string()))
+        return np.isin(values, said.values[~said.doubtful])
+
+    def forget(self, missing: Bools) -> None:
+        """Take the marked texts for missing cells from now on."""
+        self.missing_words += filter(None, self.texts.filter(missing)[:MAX_SHOWN].to_pylist())
+        places = np.append(np.where(missing, -1, np.cumsum(~missing) - 1), -1)
+        self.texts, self.codes = self.texts.filter(~missing), places[self.codes]
+        self.files = self.files[~missing]
+        self.counts = np.bincount(self.codes + 1, minlength=len(self.texts) + 1)[1:]
+
+    @cached_property
+    def distinct(self) -> Texts:
+        """The texts, each only once even if several joined files have it."""
+        return pc.unique(self.texts)
+
+    @cached_property
+    def sample(self) -> Texts:
+        """The first few texts, in lower case."""
+        return pc.utf8_lower((self.distinct if self.grid.parts else self.texts)[:_SAMPLE_TEXTS])
+
+    def count(self, which: Bools) -> int:
+        """Count these texts, and only once one that several joined files have."""
+        return len(pc.unique(self.texts.filter(which))) if self.grid.parts else int(which.sum())
+
+    def fault(self, which: Bools, reason: str) -> InputError:
+        """Return an error about the first row with a marked text. Only --examples quotes it."""
+        row = int(np.append(which, False)[self.codes].argmax())
+        where = f"{self.grid.place(row)}: {self.name}"
+        if not self.options.examples:
+            return InputError(f"{where} has an odd cell ({SEE_IT}), {reason}")
+        return InputError(f"{where} is {self.texts[self.codes[row]].as_py()[:40]!r}, {reason}")
+
+    def refuse(self, which: Bools, reason: str) -> None:
+        """Raise `fault` if any text is marked."""
+        if which.any():
+            raise self.fault(which, reason)
+
+    def refuse_missing(self, remedy: str) -> None:
+        """Raise InputError at the first missing cell, if there is one."""
+        if (absent := self.codes < 0).any():
+            place = self.grid.place(int(absent.argmax()))
+            raise InputError(f"{place}: {self.name} is missing; {remedy}")
+
+    def as_numbers(self) -> Doubles:
+        """Return each row's number, for a column that may hold nothing else."""
+        parsed = numbers(self.texts)
+        self.refuse(np.isnan(parsed.values), "which is no number; write a plain one, as 1234.5")
+        self.refuse(parsed.doubtful, "whose mark could be for decimals or thousands; remove it")
+        by_row: Doubles = np.append(parsed.values, np.nan)[self.codes]
+        return by_row
+
+    def spread(self, names: Sequence[str]) -> pd.Series:
+        """Return each row's name, given one for each of `texts`."""
+        return pd.Series(pd.array(names, "str").take(self.codes, allow_fill=True), name=self.name)
+
+    def reading(self, cells: pd.Series, kind: str, examples: str | None) -> Reading:
+        """Describe the cells by these `examples` of them where that is allowed, else by a count."""
+        shown = examples if self.options.examples else None
+        detail = shown or f"{counted(cells.nunique(), 'different value')}, not shown"
+        if missing := int(cells.isna().sum()):
+            detail += f"; {missing:,} missing"
+            if shown and self.missing_words:
+                detail += f" ({', '.join(list(dict.fromkeys(self.missing_words))[:MAX_SHOWN])})"
+        return Reading(self.name, kind, detail)
+
+
+def with_none_as_a_class(spellings: Spellings) -> Spellings:
+    """Beside Insomnia and Apnea, None is an answer. Beside numbers, or yes and no, it is a gap."""
+    options = spellings.options
+    if not {word.lower() for word in spellings.missing_words} & ({*_NONE} - {*options.missing}):
+        return spellings
+    if spellings.among(YES_OR_NO).all() or not matches(spellings.texts, r"^\pL").all():
+        return spellings
+    options = options.model_copy(update={"not_missing": (*options.not_missing, *_NONE)})
+    return Spellings(spellings.grid, spellings.name, options)
+
+
+def read_categories(
+    spellings: Spellings, is_person: bool = False, private: bool = False, are_codes: bool = False
+) -> tuple[pd.Series, tuple[str, ...]]:
+    """Return the cells and any notices. Spellings that are one value go under the commonest.
+
+    No notice quotes a `private` column. Among codes, 250.0 is another than 250.
+    """
+    texts: list[str] = spellings.texts.to_pylist()
+    if not are_codes:
+        texts = pc.replace_substring_regex(spellings.texts, r"^(-?\d+)\.0+$", r"\1").to_pylist()
+    case = spellings.options.case
+    exact = case == "keep" or spellings.declared == "name" or (case is None and is_person)
+    decides = case is None and not exact and spellings.options.rules != "earlier"
+    apart = _told_apart_by_case(texts, spellings) if decides else set()
+
+    def key(text: str) -> str:
+        return text if exact or text.casefold() in apart else text.casefold()
+
+    known = set(map(key, texts))
+    texts = [text[:-1] if text[-1:] == "." and key(text[:-1]) in known else text for text in texts]
+    uses: Counter[str] = Counter()
+    for text, count in zip(texts, spellings.counts.tolist(), strict=True):
+        uses[text] += count
+    usual = {key(text): text for text, _ in reversed(uses.most_common())}
+    place = {each: index for index, each in enumerate(sorted(usual, key=_natural_order))}
+    codes = np.array([*(place[key(text)] for text in texts), -1])[spellings.codes]
+    names = pd.Index([usual[each] for each in place])
+    cells = pd.Series(pd.Categorical.from_codes(codes, names), name=spellings.name)
+    if case is not None:
+        return cells, ()
+    alike = defaultdict(list)
+    for text in uses:
+        alike[text.casefold()].append(text)
+    clashes = [group for group in alike.values() if len(group) > 1]
+    kept = [group for group in clashes if key(group[0]) != key(group[1])]
+    merged = [group for group in clashes if key(group[0]) == key(group[1])]
+    outcomes = (
+        (kept, "kept apart; if they mean the same, pass --read case=merge"),
+        (merged, "merged; to keep them apart, pass --read case=keep"),
+    )
+    quotes = spellings.options.examples and not private
+    return cells, tuple(
+        f"in {spellings.name}, {_which(groups, quotes)} differ only in case, and are {outcome}"
+        for groups, outcome in outcomes
+        if groups
+    )
+
+
+def some_of(cells: pd.Series) -> str:
+    """List a column's first few categories, shortened."""
+    names = list(cells.cat.categories)
+    return listed([*map(_short, names[:MAX_SHOWN]), *names[MAX_SHOWN:]], MAX_SHOWN)
+
+
+def _told_apart_by_case(texts: Sequence[str], spellings: Spellings) -> set[str]:
+    """Return the folded values whose case means something, as that of AA, Aa and aa does.
+
+    Two spellings must be common in one file, since each site may have its own way of writing.
+    """
+    folded = [text.casefold() for text in texts]
+    if len(set(folded)) == 1:
+        return set(folded)
+    rivals: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
+    for at in np.flatnonzero(spellings.counts >= _COMMON_ROWS).tolist():
+        rivals[spellings.files[at], folded[at]][texts[at]] += spellings.counts[at]
+    counts = ((value, sorted(uses.values())) for (_, value), uses in rivals.items())
+    return {value for value, rows in counts if rows[1:] and rows[-2] >= _COMMON_SHARE * rows[-1]}
+
+
+def _which(groups: Sequence[Sequence[str]], quotes: bool) -> str:
+    if not quotes:
+        return f"{sum(map(len, groups)):,} values"
+    return listed(["/".join(map(_short, group[:MAX_SHOWN])) for group in groups], MAX_SHOWN)
+
+
+def _short(text: str) -> str:
+    return text if len(text) < 25 else f"{text[:22]}…"
+
+
+def _natural_order(text: str) -> tuple[int, str, str]:
+    """Whole numbers go by size, before any word."""
+    return (len(text) if text.isdecimal() else 2**31), text.casefold(), text

@@ -23,8 +23,8 @@ from fedlpl.config.specs import IN_A_FILE
 from fedlpl.config.study import Study
 from fedlpl.data.catalog import for_study
 from fedlpl.data.dataset import Dataset, Reading, folded, is_numeric, rejoined
+from fedlpl.data.own_data import read_plain
 from fedlpl.data.properties import Property, parse_property
-from fedlpl.data.readers.table import read_plain
 from fedlpl.errors import InputError
 from fedlpl.models.network import Records
 from fedlpl.models.withholding import withheld

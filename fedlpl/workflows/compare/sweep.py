@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fedlpl.config.study import Study, Sweep
 from fedlpl.data import catalog
-from fedlpl.data.own_clients import with_implied
+from fedlpl.data.partition import with_implied
 from fedlpl.errors import InputError, RunError
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.registry import kind_of, parse_game

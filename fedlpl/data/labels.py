@@ -1,21 +1,25 @@
-"""Reads the task's column as the classes that it stands for."""
+"""The task's labels: which classes they stand for, which rows lack one, and what restates them."""
 
 import itertools
 import re
 import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from fedlpl.common.arrays import Bools, Ints
 from fedlpl.data.bins import plain
-from fedlpl.data.dataset import FEW, folded
+from fedlpl.data.dataset import FEW, Dataset, folded, is_numeric, rejoined
 from fedlpl.data.encoding import MAX_CLASSES
+from fedlpl.data.properties import parse_property
+from fedlpl.data.readers.base import Grid
 from fedlpl.data.readers.columns import ReadColumn
-from fedlpl.data.readers.grid import Grid
 from fedlpl.data.readers.identifiers import words
-from fedlpl.data.readers.spellings import Spellings
+from fedlpl.data.readers.values import Spellings
 from fedlpl.errors import InputError
 
 # These match a header as `words` gives it.
@@ -29,6 +33,10 @@ _HEADS_AMOUNTS = re.compile(
     r"length|duration|(minute|hour|day|week|month|year)s)( |$)"
 )
 _MIN_ROWS_FOR_A_CLASS = 2
+
+_SAMPLE = 5_000
+_MAX_DOUBT_LEFT = 0.1
+_MIN_CHANCE_CHANGES = 10
 
 
 def as_classes(column: ReadColumn, may_ask: bool) -> ReadColumn:
@@ -89,3 +97,60 @@ def join_one_hot(grid: Grid, name: str) -> list[str]:
     grid.columns[name] = pa.chunked_array([pa.array(classes, mask=classes < 0)])
     grid.declared[name] = "category"
     return parts
+
+
+def labeled_rows(dataset: Dataset, task: Sequence[str]) -> Bools:
+    """Mark the rows in which every column and every rule of the task has a value.
+
+    A column with one value is a box that is ticked or left blank, so its blanks are a class.
+    """
+    labeled = np.ones(len(dataset), bool)
+    for spec in map(dataset.spelled, rejoined(task, dataset.table.columns)):
+        if spec in dataset.table.columns:
+            if dataset.table[spec].nunique() > 1:
+                labeled &= dataset.table[spec].notna().to_numpy()
+            continue
+        with suppress(InputError):  # which is raised again when the task is made
+            rule = parse_property(spec, dataset, "--task")
+            known = rule.holds | dataset.table[list(rule.columns)].notna().all(axis=1).to_numpy()
+            if not rule.holds[known].all():
+                labeled &= known
+    return labeled
+
+
+def only_labeled(dataset: Dataset, task: Sequence[str]) -> Dataset:
+    """Return the data without the rows that lack a label, and with a notice of them."""
+    labeled = labeled_rows(dataset, task)
+    if labeled.all():
+        return dataset
+    if not labeled.any():
+        raise InputError(f"--task: no row has all of {', '.join(task)}; name fewer columns")
+    notice = (
+        f"{(~labeled).sum():,} of {len(dataset):,} rows have no label in {', '.join(task)}, and "
+        "are left out"
+    )
+    return replace(dataset.only(labeled), notices=(*dataset.notices, notice))
+
+
+def restating(table: pd.DataFrame, labels: Ints) -> Iterator[str]:
+    """Yield the columns that restate the label.
+
+    Those in whose order the label hardly changes from row to row, as it would by chance.
+    """
+    rows = np.random.default_rng(0).permutation(len(table))[:_SAMPLE]
+    labels = labels[rows]
+    shares = np.bincount(labels) / len(rows)
+    chance = 1 - shares @ shares
+    for name, column in table.iloc[rows].items():
+        keys = column.to_numpy() if is_numeric(column) else column.cat.codes.to_numpy()
+        order = np.argsort(keys, kind="stable")
+        changes = np.diff(labels[order]) != 0
+        if is_numeric(column):  # it must change once from each class to the next
+            count = changes.sum() - (np.count_nonzero(shares) - 1)
+        else:  # neighboring categories have nothing in common
+            changes = changes[np.diff(keys[order]) == 0]
+            count = changes.sum()
+        by_chance = chance * len(changes)
+        enough = by_chance >= _MIN_CHANCE_CHANGES and 2 * len(changes) > len(rows)
+        if enough and count <= _MAX_DOUBT_LEFT * by_chance:
+            yield str(name)

@@ -1,4 +1,4 @@
-"""Downloads an archive, checks it and unpacks it: whole or not at all, and over nothing."""
+"""What the catalog knows of a data set that has a name: how to load, check and download it."""
 
 import hashlib
 import http.client
@@ -7,9 +7,11 @@ import shutil
 import tarfile
 import tempfile
 import urllib.request
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedlpl.data.dataset import Dataset
 from fedlpl.errors import InputError, RunError
 
 _PATIENCE_SECONDS = 60
@@ -23,6 +25,43 @@ class Archive:
     url: str
     sha256: str
     folder: str
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The outcome of checking a data set's files.
+
+    `checks` says what was looked at, so that no one reads more into a pass.
+    """
+
+    rows: int | None
+    checks: tuple[str, ...] = ()
+    faults: tuple[str, ...] = ()
+    notices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class KnownDataset:
+    """A data set that is known by name.
+
+    Each function takes the data set's own folder, or None if no data folder is named.
+
+    `lacks` says what to get and where to put it, without opening a file. `downloads` are those
+    lacking parts that have a public address and a known checksum. A `packaged` data set falls
+    back on its copy in this package.
+    """
+
+    folder: str
+    load: Callable[[Path | None], Dataset]
+    verify: Callable[[Path | None], Verification]
+    lacks: Callable[[Path | None], list[str]]
+    downloads: Callable[[Path], list[Archive]] | None = None
+    packaged: bool = False
+
+
+def place(folder: Path | None, name: str) -> str:
+    """Where a data set's files belong, for a message."""
+    return str(folder) if folder else f"DIR/{name} (name DIR with --data-dir or FEDLPL_DATA_DIR)"
 
 
 def fetch(archive: Archive, into: Path) -> Path:

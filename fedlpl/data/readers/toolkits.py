@@ -1,10 +1,11 @@
-"""Reads ARFF, as OpenML and Weka write it.
+"""Reads the text formats of machine-learning toolkits: Weka's ARFF, and LIBSVM's sparse rows.
 
-liac-arff parses the rows. It knows no dates, cuts the fraction off an INTEGER, and can take
+liac-arff parses ARFF's rows. It knows no dates, cuts the fraction off an INTEGER, and can take
 forever over a malformed list of values, so it gets the header in a plainer spelling.
 """
 
 import bisect
+import io
 import itertools
 import re
 from array import array
@@ -13,17 +14,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import arff
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fedlpl.data.readers.content import Content
+from fedlpl.data.readers.base import Content, Grid, Options, check_size, column_names, damaged
 from fedlpl.data.readers.delimited import lines_of
-from fedlpl.data.readers.grid import Grid, check_size, column_names
-from fedlpl.data.readers.options import Options
+from fedlpl.data.readers.layout import HEAD
 from fedlpl.errors import InputError
 
 _CHUNK_CELLS = 200_000
-START = re.compile(r"(?:\s*+%[^\r\n]*+)*+\s*+@(?:relation|attribute)\s", re.I)
+ARFF_START = re.compile(r"(?:\s*+%[^\r\n]*+)*+\s*+@(?:relation|attribute)\s", re.I)
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _VALUE = rf"""{_QUOTED}|[^\s,{{}}'"]++"""
 _BEFORE_COMMENT = re.compile(rf"""((?:{_QUOTED}|[^%'"])*+)%""")
@@ -40,6 +41,12 @@ _DATE_PARTS = {
     **{"X": "%z", "z": "%Z"},
 }
 
+_NUMBER = r"[-+]?\.?\d[-+.\deE]*+"
+_LABELS = rf"{_NUMBER}(,{_NUMBER})*+"  # several, or none, if they are tags
+_PAIR = rf"(qid|0|[1-9]\d*+):(?!0\d){_NUMBER}"  # and no time of day, such as 17:00
+_LIBSVM_LINE = re.compile(rf"\s*+({_LABELS}(\s++|$))?({_PAIR}(\s++|$))*+")
+_QUERY = re.compile(r"qid:(\S+)")
+
 
 @dataclass(frozen=True)
 class _Attribute:
@@ -54,7 +61,7 @@ class _Attribute:
     pattern: str | None = None
 
 
-def read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+def read_arff(content: Content, options: Options, wanted: Collection[str]) -> Grid:
     """Read an ARFF file's rows, with the kinds that its header declares."""
     lines = _statements(content.text)
     attributes = _header(lines, content)
@@ -216,3 +223,55 @@ def _dates(cells: Any, attribute: _Attribute, grid: Grid, options: Options) -> A
             "pattern of its @attribute; correct either"
         )
     return pa.chunked_array([pa.array(moments.dt.tz_localize(None))])
+
+
+def _libsvm_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Yield each line that holds a record, with its number."""
+    lines = (line.partition("#")[0] for line in lines_of(text))
+    return ((number, line) for number, line in enumerate(lines, start=1) if line.strip())
+
+
+def is_libsvm(text: str) -> bool:
+    """Whether most of the first lines are a label and INDEX:VALUE pairs, some with several."""
+    lines = [line for _, line in itertools.islice(_libsvm_lines(text), HEAD)]
+    fitting = [line for line in lines if _LIBSVM_LINE.fullmatch(line)]
+    return 2 * len(fitting) > len(lines) and any(line.count(":") > 1 for line in fitting)
+
+
+def read_libsvm(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+    """Call each feature x_INDEX by the file's own index, so that several files agree."""
+    from sklearn.datasets import load_svmlight_file
+
+    lines, rows, has_tags = array("q"), io.BytesIO(), False
+    queries: list[str | None] = []  # scikit-learn takes quadratic time over them
+    for number, line in _libsvm_lines(content.text):
+        if not _LIBSVM_LINE.fullmatch(line):
+            raise InputError(
+                f"{content}, line {number}: it is not a label and INDEX:VALUE pairs, as the other "
+                "lines of this LIBSVM file are; correct it, or remove it"
+            )
+        first = line.split(maxsplit=1)[0]
+        has_tags = has_tags or "," in first or ":" in first
+        lines.append(number)
+        queries.append(query[1] if (query := _QUERY.search(line)) else None)
+        rows.write(f"{line.strip()}\n".encode())
+    rows.seek(0)
+    with damaged(content, "LIBSVM file", "give each line's indices in rising order"):
+        features, labels = load_svmlight_file(rows, zero_based=True, multilabel=has_tags)
+    tags = sorted({tag for own in labels for tag in own}) if has_tags else []
+    start = 0 if (features.indices == 0).any() else 1
+    check_size(content, len(lines), features.shape[1] - start + max(len(tags), 1))
+    dense = features.tocsc().toarray()
+    columns = {f"x_{index}": dense[:, index] for index in range(start, dense.shape[1])}
+    if has_tags:
+        columns |= {
+            f"label_{tag:g}": np.array([tag in own for own in labels], "i1") for tag in tags
+        }
+    else:
+        columns["label"] = labels
+    grid = Grid(str(content), {}, lines, "line", sparse=True)
+    grid.declared = dict.fromkeys(columns, "number")
+    if any(queries):
+        columns["qid"], grid.declared["qid"] = queries, "identifier"
+    grid.columns = {name: pa.chunked_array([cells]) for name, cells in columns.items()}
+    return grid

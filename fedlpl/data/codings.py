@@ -15,9 +15,8 @@ from fedlpl.common.words import listed
 from fedlpl.data.bins import number_in, plain
 from fedlpl.data.dataset import FEW, is_numeric
 from fedlpl.data.encoding import MAX_CLASSES
-from fedlpl.data.faults import abridged
-from fedlpl.data.readers.grid import Grid
-from fedlpl.data.readers.spellings import MAX_SHOWN, YES_OR_NO
+from fedlpl.data.readers.base import Grid, abridged
+from fedlpl.data.readers.values import MAX_SHOWN, YES_OR_NO
 
 _MIN_EXPECTED = 5  # rows that a file would have of a value, if it used the value at all
 _MAX_CODINGS = 3  # more sets of values than this are sites that each hold some of the classes

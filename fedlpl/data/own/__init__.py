@@ -1,1 +1,0 @@
-"""Decides what the user's own data means: its classes, its people and its sites."""
