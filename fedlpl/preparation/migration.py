@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fedlpl.config.study import Study
+from fedlpl.data import catalog
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.readers.base import EARLIER_RULES, FORMAT_1_READING
 from fedlpl.models.catalog import learning_rate_of
@@ -56,6 +57,11 @@ def as_it_began(stored: Mapping[str, Any]) -> dict[str, Any]:
 def old_readings(read: Sequence[str]) -> list[list[str]]:
     """Return these settings of `--read` as the last release meant them, and as the first did."""
     return [[EARLIER_RULES, *read], [EARLIER_RULES, *FORMAT_1_READING, *read]]
+
+
+def dataset_of(study: Study) -> Dataset:
+    """Load a study's data, with the meaning that it had when the study began."""
+    return catalog.for_study(study)
 
 
 def other_readings(study: Study, dataset: Dataset) -> Iterator[Study]:
