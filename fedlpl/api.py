@@ -4,7 +4,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fedlpl.common.validation import check_type
+from fedlpl.common.words import check_type
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.bench import Bench
 from fedlpl.config.parts import OutputSettings
@@ -15,8 +15,8 @@ from fedlpl.results.assessment import Assessment
 from fedlpl.results.benchmark import Benchmark
 from fedlpl.results.simulation import Comparison, Result
 from fedlpl.runtime.memory import exhaustion_named
+from fedlpl.workflows import compare as stages
 from fedlpl.workflows.checkpoints import resumed
-from fedlpl.workflows.compare import sweep as stages
 from fedlpl.workflows.simulate import simulate
 
 R = TypeVar("R", bound=Result | Benchmark)

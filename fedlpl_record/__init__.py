@@ -3,8 +3,7 @@
 It needs only NumPy and safetensors. It never imports Flower, so it fits whichever release is there.
 """
 
-from fedlpl_record.mod import RecordingMod
-from fedlpl_record.strategy import Recording
-from fedlpl_record.writer import TraceWriter
+from fedlpl_record.exchanges import TraceWriter
+from fedlpl_record.flower import Recording, RecordingMod
 
 __all__ = ["Recording", "RecordingMod", "TraceWriter"]

@@ -5,8 +5,8 @@ python experiments/calibration/audit_power.py
 
 from pathlib import Path
 
+from fedlpl.audit.auditor import audit
 from fedlpl.config.audit import AuditSettings
-from fedlpl.workflows.audit.auditor import audit
 
 FAULTS = Path(__file__).parents[2] / "tests" / "workflows" / "faulty_defenses.py"
 

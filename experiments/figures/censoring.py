@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedlpl import InputError, Result
-from fedlpl.report.figure import color, styled
+from fedlpl.metrics.pooling import frontier
+from fedlpl.report.charts import color, styled
 from fedlpl.results.simulation import Compared, Comparison
-from fedlpl.workflows.compare.pooling import frontier
 
 _KINDS = ("no adversary, no proof", "censoring", "local DP")
 

@@ -7,8 +7,7 @@ import argparse
 from pathlib import Path
 
 from fedlpl import InputError, Result
-from fedlpl.report.charts import frontier
-from fedlpl.report.figure import styled
+from fedlpl.report.charts import frontier, styled
 from fedlpl.report.sweep import sweep_figure, sweeps
 from fedlpl.results.simulation import Comparison
 

@@ -11,7 +11,7 @@ import sys
 
 from command import measured
 
-from fedlpl.runtime.session import has_ray
+from fedlpl.runtime.cluster import has_ray
 
 STUDIES = {
     "100 clients, no attack": "--clients 100 --rounds 50 --sensitive none --defense none",

@@ -14,10 +14,10 @@ import torch
 from fedlpl.attacks.client_model import ClientModel, MessageModel
 from fedlpl.attacks.matching import GradientMatcher
 from fedlpl.models.catalog import build_model
-from fedlpl.models.layer_gradients import per_sample_gradients
+from fedlpl.models.grad_samplers import per_sample_gradients
 from fedlpl.models.network import Network, Records, seeded
 from fedlpl.models.stack import Stack
-from fedlpl.runtime.precision import full_precision
+from fedlpl.runtime.devices import full_precision
 
 TOLERANCE = 1e-3
 TABLE, FACE = (107,), (3, 62, 47)

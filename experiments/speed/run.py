@@ -23,7 +23,7 @@ from command import measured
 from fedlpl import InputError, Study
 from fedlpl.models.network import flatten
 from fedlpl.preparation.prepare import prepare
-from fedlpl.runtime.session import usable_cores
+from fedlpl.runtime.cluster import usable_cores
 from fedlpl.sources.base import job_for
 
 CONTENDERS = Path(__file__).parent / "contenders"

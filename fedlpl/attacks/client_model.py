@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from fedlpl.models.losses import Loss
+from fedlpl.models.network import Loss
 from fedlpl.models.random_layers import RandomLayer
 from fedlpl.models.recurrence import RECURRENT
 from fedlpl.models.stages import Seeder, irregular_parameters, stages_of

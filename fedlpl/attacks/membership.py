@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fedlpl.attacks.base import Follower, Guess, Intercept, MessageAttack, RunAttack, Suspects
 from fedlpl.attacks.knowledge import MessageKnowledge
-from fedlpl.models.layer_gradients import per_sample_gradients
+from fedlpl.models.grad_samplers import per_sample_gradients
 from fedlpl.models.network import Network, Records
 from fedlpl.models.per_sample import Outer, PerSampleGradients
 from fedlpl.sharing.view import RoundView

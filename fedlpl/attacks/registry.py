@@ -16,7 +16,7 @@ from fedlpl.attacks.reconstruction.sme import Sme
 from fedlpl.attacks.reconstruction.tableak import Cosine, TabLeak
 from fedlpl.attacks.reconstruction.tableak_plus import TabLeakPlus
 from fedlpl.attacks.text import Dager, HiddenStates, TokenRecovery
-from fedlpl.common.validation import choices
+from fedlpl.common.words import choices
 from fedlpl.config import plugins
 from fedlpl.config.fields import Given
 from fedlpl.config.specs import configured

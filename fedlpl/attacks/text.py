@@ -17,7 +17,7 @@ from fedlpl.attacks.reconstruction.searches import Steps
 from fedlpl.errors import RunError
 from fedlpl.modalities.spaces import Tokens, best_for_f1
 from fedlpl.models.network import Network, Records, token_table
-from fedlpl.models.pretrained.layers import Frame, TransformerBlock, parts_of
+from fedlpl.models.pretrained import Frame, TransformerBlock, parts_of
 
 _SHADOW_ROWS = 50_000  # of the embedding, over all the shadows
 _MIN_SHADOWS = 2

@@ -4,14 +4,11 @@ import typer
 
 from fedlpl.cli.assess import assess
 from fedlpl.cli.attack import attack
-from fedlpl.cli.audit import audit
-from fedlpl.cli.bench import bench
 from fedlpl.cli.bound import bound
-from fedlpl.cli.compare import compare
+from fedlpl.cli.commands import audit, bench, compare, reproduce
 from fedlpl.cli.data import data
-from fedlpl.cli.reproduce import reproduce
 from fedlpl.cli.simulate import simulate
-from fedlpl.runtime.process import tune_process
+from fedlpl.runtime.memory import tune_process
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(assess)

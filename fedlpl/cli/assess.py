@@ -36,7 +36,7 @@ def assess(
         return
     study, problems = salvaged(settings, Assess)
 
-    from fedlpl.cli.progress import progress_bar
+    from fedlpl.report.terminal import progress_bar
     from fedlpl.workflows import assess as workflow
 
     with quiet_stdout():
@@ -52,7 +52,7 @@ def assess(
 def _assess_app(settings: AssessApp, as_json: bool) -> None:
     check_trace(settings)
 
-    from fedlpl.cli.progress import progress_bar
+    from fedlpl.report.terminal import progress_bar
     from fedlpl.workflows.assess_app import assess_app
 
     with quiet_stdout():

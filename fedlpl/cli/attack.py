@@ -19,7 +19,7 @@ def attack(
     """Attack stored rounds: a simulation's, or those of your own app."""
     check_trace(settings := AttackSettings(folder=folder, **flags))
 
-    from fedlpl.cli.progress import progress_bar
+    from fedlpl.report.terminal import progress_bar
     from fedlpl.results.benchmark import Benchmark
     from fedlpl.workflows import attack as workflow
 

@@ -9,8 +9,8 @@ import typer
 
 from fedlpl.cli.common import JsonFlag, exit_statuses
 from fedlpl.common.files import read_text
+from fedlpl.common.words import printable
 from fedlpl.errors import InputError, RunError
-from fedlpl.report.text import printable
 
 _FIGURE_FORMATS = ("svg", "png", "pdf")
 
@@ -64,7 +64,7 @@ def bound(
             raise InputError(problems)
 
         from fedlpl.report.bound import build_report, to_json, to_text
-        from fedlpl.theory.problem_file import parse_problem
+        from fedlpl.theory.tables import parse_problem
 
         text = read_text(file)
         try:
@@ -81,7 +81,7 @@ def bound(
         )
         print(to_json(report) if as_json else to_text(report), flush=True)
         if figure and report.frontier:
-            from fedlpl.report.bound_figure import frontier_image
+            from fedlpl.report.charts import frontier_image
 
             _save(frontier_image(report, report.frontier, _format(figure)), figure)
             if not as_json:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedlpl.common.words import printable
 from fedlpl.errors import InputError, RunError
-from fedlpl.report.text import printable
 from fedlpl.runtime.memory import exhaustion_named
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from fedlpl.cli.common import JsonFlag, exit_statuses
+from fedlpl.common.words import printable
 from fedlpl.errors import InputError
-from fedlpl.report.text import printable
 
 
 class Action(StrEnum):

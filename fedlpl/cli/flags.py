@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 import typer
 
 from fedlpl.cli.common import exit_statuses
+from fedlpl.common.words import printable
 from fedlpl.config.attack import AttackSettings
-from fedlpl.config.defense_names import HOMES, misspelling
 from fedlpl.config.fields import Settings, Trait, flag
 from fedlpl.config.parts import OutputSettings
+from fedlpl.config.specs import HOMES, misspelling
 from fedlpl.config.study import S, Study, read_settings, salvage
 from fedlpl.errors import InputError
-from fedlpl.report.text import printable
 from fedlpl.results.base import RESULT
 from fedlpl.storage import output
 

@@ -7,8 +7,8 @@ import typer
 
 from fedlpl.cli.common import LIMIT_EXCEEDED, RUN_FAILED, JsonFlag, quiet_stdout, show_reading
 from fedlpl.cli.flags import deliver, salvaged, with_flags
+from fedlpl.common.words import printable
 from fedlpl.config.study import Study
-from fedlpl.report.text import printable
 from fedlpl.storage import output
 
 
@@ -24,7 +24,7 @@ def simulate(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
         scenario = prepare(resumed(study), problems)
     shown = show_reading(scenario, as_json)
 
-    from fedlpl.cli.progress import progress_bar
+    from fedlpl.report.terminal import progress_bar
     from fedlpl.sources import writer
     from fedlpl.storage.checkpoints import FOLDER
     from fedlpl.workflows import checkpoints

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from fedlpl.common.paths import outside_folders, replaced
-from fedlpl.common.validation import complaints
+from fedlpl.config.specs import complaints
 from fedlpl.errors import InputError
 
 _PLUG_INS = ("defense", "attack", "attacker")

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Generic, TypeGuard, TypeVar
 
 from fedlpl.common.files import read_text
-from fedlpl.common.validation import choices
+from fedlpl.common.words import choices
 from fedlpl.errors import InputError
 
 T = TypeVar("T")

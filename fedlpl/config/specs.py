@@ -1,19 +1,51 @@
-"""Reads `NAME:key=value,key=value`, where a name may also be `path/to/file.py:ClassName`."""
+"""Reads `NAME:key=value,key=value`, where a name may also be `path/to/file.py:ClassName`.
+
+It knows the defenses' names without importing torch, so that a misspelled one is refused at once.
+"""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from fedlpl.common.validation import complaints, not_found
+from fedlpl.common.words import choices, not_found
 from fedlpl.config.plugins import Kind
 from fedlpl.errors import InputError
 
 M = TypeVar("M", bound=BaseModel)
 
 IN_A_FILE = re.compile(r"(?P<file>.*?\.py)(:(?P<name>[^:]*)(:(?P<arguments>.*))?)?")
+
+ENTRY_POINT_GROUP = "fedlpl.defenses"
+
+# Each one's module in this package, and its class.
+HOMES = {
+    "none": "base:NoDefense",
+    "dp-sgd": "dp_sgd:DpSgd",
+    "ldp": "ldp:GaussianLdp",
+    "central-dp": "aggregation:CentralDp",
+    "distributed-dp": "aggregation:DistributedDp",
+    "rr": "ldp:RandomizedResponse",
+    "laplace": "ldp:Laplace",
+    "duchi": "ldp:Duchi",
+    "privunit": "ldp:PrivUnit",
+    "narrow": "censoring:Narrow",
+    "grad": "censoring:GradientReversal",
+    "ml-arl": "censoring:MlArl",
+    "maxent": "censoring:MaxEnt",
+    "focal": "focal:Focal",
+    "ceb": "censoring:Ceb",
+    "leace": "censoring:Leace",
+    "topk": "heuristics:TopK",
+    "sign": "heuristics:Sign",
+    "qsgd": "heuristics:Qsgd",
+    "dropout": "heuristics:DropUnits",
+    "noise": "heuristics:RelativeNoise",
+    "secagg": "aggregation:SecureAggregation",
+}
 
 
 def configured(
@@ -59,3 +91,27 @@ def _validated(kind: type[M], settings: dict[str, str]) -> M:
         raise InputError(
             f"checking its settings raised {type(error).__name__} ({error}); fix the class"
         ) from error
+
+
+def complaints(error: ValidationError, fields: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each fault as (field, what is wrong with it). A fault of no one field has the field ''."""
+    known = list(fields)
+    for fault in error.errors():
+        field = str(fault["loc"][0]) if fault["loc"] else ""
+        reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if fault["type"] == "extra_forbidden":
+            yield field, f"is not a setting; {choices(field, known)}"
+        elif fault["type"] == "missing":
+            yield field, f"is missing; add {field}=VALUE"
+        else:
+            yield field, f"is {fault['input']!r}, but {reason}" if field else reason
+
+
+def misspelling(spec: str) -> str | None:
+    """Return the complaint if a spec names one defense, and no file, by an unknown name."""
+    if not (plain := re.fullmatch(r"([\w-]+)(:[\w=,-]*)?", spec)) or plain[1] in HOMES:
+        return None
+    known = [*HOMES, *sorted(entry_points(group=ENTRY_POINT_GROUP).names)]
+    if plain[1] in known:
+        return None
+    return f"--defense {spec}: {not_found('defense', plain[1], known)}"

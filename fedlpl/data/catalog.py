@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedlpl.common.validation import choices, not_found
+from fedlpl.common.words import choices, not_found
 from fedlpl.config.fields import Given, flag
 from fedlpl.config.parts import FileSettings
 from fedlpl.config.study import Study

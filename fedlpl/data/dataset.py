@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedlpl.common.validation import choices
+from fedlpl.common.words import choices
 from fedlpl.errors import InputError
 
 FEW = 12  # distinct numbers that may as well be categories

@@ -11,8 +11,7 @@ import numpy as np
 import pandas as pd
 
 from fedlpl.common.arrays import Bools
-from fedlpl.common.validation import choices
-from fedlpl.common.words import listed
+from fedlpl.common.words import choices, listed
 from fedlpl.config.fields import Given
 from fedlpl.config.study import Study
 from fedlpl.data import codings, labels, people

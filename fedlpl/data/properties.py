@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from fedlpl.common.arrays import Bools, Ints
-from fedlpl.common.validation import choices
+from fedlpl.common.words import choices
 from fedlpl.data.bins import classes_of, number_in, plain, rules_for
 from fedlpl.data.dataset import FEW, Dataset, is_numeric
 from fedlpl.data.encoding import encode_labels

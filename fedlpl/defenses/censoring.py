@@ -1,26 +1,224 @@
-"""Censoring by the loss: teach the encoder to leave an attribute out. Nothing is proved."""
+"""Censoring: teach the encoder to leave an attribute out, or erase it later. Nothing is proved."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, layer_norm, linear
 
 from fedlpl.common import adam
 from fedlpl.common.words import counted
-from fedlpl.defenses.base import Hiding, LossDefense
-from fedlpl.defenses.heads import Adversary, AdversaryDesign, divergence, mean
-from fedlpl.defenses.layout import Layout
-from fedlpl.defenses.narrow import Narrow, radius
+from fedlpl.defenses.base import Hiding, LossDefense, Role
+from fedlpl.defenses.layout import Hidden, Layout
+from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
 from fedlpl.errors import InputError
-from fedlpl.models.network import Objective, Records
+from fedlpl.models.network import Objective, Records, flatten
 from fedlpl.models.random_layers import Sampled, followed_by
+from fedlpl.runtime.randomness import torch_rng
+
+_RADIUS, _MAX_RADIUS = 3.0, 24.0
+_REACH, _USUAL_INPUTS = 4.0, 128
+
+_MAX_VALUES_REPLAYED = 2**20  # by one client
 
 Weight = Annotated[float, Field(ge=0, le=1e3)]
 Share = Annotated[float, Field(ge=0, lt=1)]
+
+_WIDEST = 4096  # the second moments of as many numbers take 134 MB
+
+
+class Narrow(LossDefense):
+    """Release `width` numbers: by default one for each class, and with 0 the whole layer.
+
+    By itself it is the control for censoring, which trains in the same way and adds an adversary.
+    """
+
+    usual_strengths = "width=16/4/2/1"
+    optimizer = "adam:beta1=0.5,weight_decay=0.0001,schedule=cosine"
+
+    width: Annotated[int, Field(ge=0, le=65_536)] | None = None
+
+    def code_width(self, layout: Layout) -> int:
+        """Return how many of the layer's units or channels are kept, or 0 if it is left alone."""
+        units, *extent = layout.shape(layout.cut)
+        usual = 0 if extent else max(2, layout.label.values)
+        width = usual if self.width is None else self.width
+        return width if width < units else 0
+
+    def adapted(self, model: nn.Sequential, layout: Layout) -> nn.Sequential:
+        if not (width := self.code_width(layout)):
+            return model
+        units, size = layout.shape(layout.cut)[0], radius(layout)
+        if any(isinstance(layer, Code) for layer in model.modules()):  # by an earlier link
+            return followed_by(model, layout.cut - 1, Code(torch.eye(units, width) / size, size))
+        signs = 2 * torch.randint(2, (units, width), generator=torch_rng(0, "code")) - 1
+        # Adam moves all the units at once, and the further the more inputs each has. Any larger,
+        # and their sum saturates the tanh for good.
+        damping = min(1.0, _USUAL_INPUTS / layout.width(layout.cut - 1)) ** 0.5
+        scale = damping * min(_REACH / units, units**-0.5)
+        return followed_by(model, layout.cut - 1, Code(scale * signs, size))
+
+
+def radius(layout: Layout) -> float:
+    """Return the bound of a code's numbers, at which small output weights give large enough logits.
+
+    Any less, and the code saturates just to say how common each of many classes is.
+    """
+    return layout.stretch * min(_RADIUS * max(layout.label.values - 1, 1), _MAX_RADIUS)
+
+
+class Code(nn.Module):
+    """A fixed projection and a tanh, padded with zeros so that the model keeps its weights' shapes.
+
+    Unbounded, the encoder could outrun an adversary by growing.
+    """
+
+    def __init__(self, projection: Tensor, bound: float) -> None:
+        super().__init__()
+        self.bound = bound
+        # Not a buffer, which would be shared as one of BatchNorm's statistics.
+        self.projection = projection
+
+    def forward(self, features: Tensor) -> Tensor:
+        units, width = self.projection.shape
+        code = self.bound * torch.tanh(features.movedim(1, -1) @ self.projection.to(features))
+        return nn.functional.pad(code, (0, units - width)).movedim(-1, 1)
+
+
+@dataclass(frozen=True)
+class AdversaryDesign:
+    """An adversary's shape and training. It reads a `code` of that width, or else all `inputs`."""
+
+    inputs: int
+    code: int = 0
+    radius: float = 1.0  # of the code
+    depth: int = 1
+    units: int = 64
+    sees_label: bool = False
+    rate: float = 0.01
+    steps: int = 1
+    memory: int = 0
+
+
+class Adversary(nn.Module):
+    """Predicts several attributes from the features, with one softmax each.
+
+    It learns from detached features, and the encoder from its detached weights. So one summed
+    loss trains both sides, and each layer is called once, as Opacus needs. One that sees the label
+    adds its logits to log P(attribute | label), and so learns only what the features add.
+    """
+
+    shares: Tensor
+    priors: Tensor
+
+    def __init__(
+        self, design: AdversaryDesign, attributes: Sequence[Hidden], balanced: bool
+    ) -> None:
+        super().__init__()
+        self.design = design
+        self.columns = [attribute.column for attribute in attributes]
+        self.sizes = [len(attribute.frequencies) for attribute in attributes]
+        priors = torch.cat([each.by_label.log() for each in attributes], dim=1)
+        self.register_buffer("priors", priors if design.sees_label else torch.zeros_like(priors))
+        inputs = design.inputs + len(priors) if design.sees_label else design.inputs
+        widths = [inputs, *[design.units] * design.depth]
+        self.layers = nn.ModuleList(map(nn.Linear, widths, [*widths[1:], sum(self.sizes)]))
+        # Unbalanced, a head that is told nothing predicts the prior, not the uniform.
+        weighs = balanced and not design.sees_label
+        shares = [
+            balancing(each.frequencies) if weighs else torch.ones_like(each.frequencies)
+            for each in attributes
+        ]
+        self.register_buffer("shares", torch.cat(shares))
+
+    def own_loss(self, features: Tensor, labels: Tensor, codes: Tensor) -> Tensor:
+        """Return the loss that trains the adversary, and leaves the encoder alone."""
+        return self.errors(self._logits(self._read(features.detach()), labels), codes)
+
+    def frozen_logits(self, features: Tensor, labels: Tensor) -> Sequence[Tensor]:
+        """Return its logits in a form that trains the encoder, and leaves it alone."""
+        return self._logits(self._read(features), labels, frozen=True)
+
+    def blind_logits(self, labels: Tensor) -> Sequence[Tensor]:
+        """Return what it would learn to say if the features told it nothing."""
+        return torch.split(self.priors[labels], self.sizes, dim=1)
+
+    def errors(self, logits: Sequence[Tensor], codes: Tensor) -> Tensor:
+        """Cross-entropy, summed over the records and averaged over the attributes."""
+        parts = zip(logits, self.columns, self.shares.split(self.sizes), strict=True)
+        return mean([cross_entropy(x, codes[:, c], w, reduction="sum") for x, c, w in parts])
+
+    def replay(
+        self, features: Tensor, labels: Tensor, codes: Tensor, state: State, name: str
+    ) -> None:
+        """Take its further steps, on this batch and the client's latest records before it.
+
+        On one small batch alone it would fit noise, and lag behind the encoder.
+        """
+        design = self.design
+        if design.steps == 1 or not len(labels):
+            return
+        rows = [self._read(features), labels, codes]
+        if room := min(design.memory, _MAX_VALUES_REPLAYED // design.inputs):
+            for place, fresh in enumerate(rows):
+                key = f"{name} rows {place}"
+                rows[place] = torch.cat([state[key], fresh]) if key in state else fresh
+                state[key] = rows[place][-room:].clone()
+        inputs, labels, codes = rows
+        parameters = list(self.parameters())
+        for _ in range(design.steps - 1):
+            loss = self.errors(self._logits(inputs, labels), codes) / len(labels)
+            gradient = flatten(torch.autograd.grad(loss, parameters))
+            change = design.rate * adam.private_direction(gradient, state, f"{name} adam")
+            pieces = change.split([parameter.numel() for parameter in parameters])
+            for parameter, piece in zip(parameters, pieces, strict=True):
+                parameter.data.sub_(piece.view_as(parameter))
+
+    def _read(self, features: Tensor) -> Tensor:
+        code = self.design.code
+        return (
+            features[:, :code].flatten(1) / self.design.radius if code else standardized(features)
+        )
+
+    def _logits(self, rows: Tensor, labels: Tensor, frozen: bool = False) -> Sequence[Tensor]:
+        if self.design.sees_label:
+            classes = torch.arange(len(self.priors), device=rows.device)
+            rows = torch.cat([rows, (labels[:, None] == classes).to(rows)], dim=1)
+        for depth, layer in enumerate(self.layers):
+            assert isinstance(layer, nn.Linear)
+            rows = rows.relu() if depth else rows
+            weights = layer.weight.detach(), layer.bias.detach()
+            rows = linear(rows, *weights) if frozen else layer(rows)
+        return torch.split(rows + self.priors[labels], self.sizes, dim=1)
+
+
+def standardized(features: Tensor) -> Tensor:
+    """Each record standardized, so that the encoder cannot win by growing or by shrinking."""
+    rows = features.flatten(1)
+    return layer_norm(rows, rows.shape[1:], eps=1e-3)
+
+
+def balancing(frequencies: Tensor) -> Tensor:
+    """Weights with a mean of one, under which every value that occurs counts the same."""
+    occurs = frequencies > 0
+    return (frequencies * occurs.sum()).reciprocal().where(occurs, 0)
+
+
+def divergence(logits: Tensor, target: Tensor | None = None) -> Tensor:
+    """KL between the softmaxes of two logits, summed over the records. The default is uniform."""
+    logs = logits.log_softmax(dim=1)
+    aim = -math.log(logits.shape[1]) if target is None else target.log_softmax(dim=1)
+    return (logs.exp() * (logs - aim)).sum()
+
+
+def mean(terms: Sequence[Tensor]) -> Tensor:
+    """Return the mean of some losses."""
+    return torch.stack(list(terms)).mean()
 
 
 class Adversarial(Hiding, Narrow):
@@ -171,3 +369,24 @@ class Ceb(LossDefense):
 
     def objective(self, layout: Layout) -> Objective:
         return Bottleneck(layout.width(layout.cut), layout.label.values, self.weight)
+
+
+class Leace(Hiding):
+    """An eraser of an attribute's linear trace.
+
+    Fitted after training, on moments that the clients send; applied to every activation.
+    """
+
+    role = Role.ERASING
+
+    def problems(self, plan: Plan) -> Iterator[str]:
+        if not plan.sharing.activations or plan.sharing.split:
+            yield (
+                "leace is fitted after training, and does nothing for what is sent before; "
+                "use --share activations with --setting inference, or censor with maxent"
+            )
+        elif plan.message_size > _WIDEST:
+            yield (
+                f"leace needs the covariance of the layer's {plan.message_size:,} numbers, and "
+                f"takes at most {_WIDEST:,}; choose a narrower --layer"
+            )

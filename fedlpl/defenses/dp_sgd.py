@@ -9,26 +9,27 @@ records, which is the mean that people have. So a step is as long as one by reco
 only partly in a batch, as in a staged one, weighs that part.
 """
 
+import contextlib
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Literal, Self
+from types import SimpleNamespace
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from fedlpl.defenses import opacus_tools
 from fedlpl.defenses.base import Delta, Epsilon, GradientDefense, Norm
 from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.proofs import Footprint, Privacy, Proof, guarantee
 from fedlpl.defenses.turn import GradientFunction, State, Step
-from fedlpl.models.layer_gradients import contributed_by_rules
+from fedlpl.models.grad_samplers import contributed, contributed_by_rules
 from fedlpl.models.network import Network, Records, flatten
-from fedlpl.models.own_gradients import contributed
 from fedlpl.models.per_sample import Block, Contributions, Dense, Outer, PerSampleGradients
 from fedlpl.models.stages import takes_tokens
 from fedlpl.results.guarantees import Guarantee
@@ -36,6 +37,15 @@ from fedlpl.theory import gaussian
 from fedlpl.theory.curves import Curve, Worst, sampled_gaussian
 
 _ACCOUNTANT = "accountant"
+
+SLOW_IMPORTS = ("opacus",)
+
+# Runs of equal steps, as Opacus keeps them: (noise multiplier, sampling rate, steps).
+History = tuple[tuple[float, float, int], ...]
+
+# The PRV accountant's grid grows with epsilon, and takes gigabytes where privacy is long gone.
+_MAX_EPSILON_FOR_PRV = 50.0
+_ORDERS = (*(1 + tenth / 10 for tenth in range(1, 100)), *range(11, 64), 128, 256, 512, 1024)
 
 
 class DpSgd(GradientDefense):
@@ -46,7 +56,7 @@ class DpSgd(GradientDefense):
 
     usual_strengths = "epsilon=8/2/0.5"
     gaussian = True
-    slow_imports = opacus_tools.SLOW_IMPORTS
+    slow_imports = SLOW_IMPORTS
 
     epsilon: Epsilon | None = None
     noise: Annotated[float, Field(ge=1e-2, le=1e6)] = 1.0
@@ -92,8 +102,8 @@ class DpSgd(GradientDefense):
         exposures = self._exposures(plan)
         worst, tried = exposures[0], {}
         while worst not in tried:
-            tried[worst] = opacus_tools.noise_for(self.epsilon, self.delta, *worst)
-            worst = opacus_tools.worst_off(max(tried.values()), self.delta, exposures)
+            tried[worst] = noise_for(self.epsilon, self.delta, *worst)
+            worst = worst_off(max(tried.values()), self.delta, exposures)
         return self.model_copy(update=filled | {"noise": max(tried.values())})
 
     def gradient_function(self, network: Network) -> GradientFunction:
@@ -108,7 +118,7 @@ class DpSgd(GradientDefense):
         # Torch remarks on Opacus's hook on the first layer, whose input needs no gradient.
         warnings.filterwarnings("ignore", "Full backward hook is firing")
         hooked = GradSampleModule(network.trainable, loss_reduction="sum")
-        optimizer = opacus_tools.private_optimizer(network.all_parameters, self.noise, self.clip)
+        optimizer = private_optimizer(network.all_parameters, self.noise, self.clip)
 
         def gradient(batch: Records, step: Step) -> Tensor:
             hooked.zero_grad(set_to_none=True)
@@ -151,7 +161,7 @@ class DpSgd(GradientDefense):
         return lens(means) + lens.noise(len(means), self._deviation / batch_size, generator)
 
     def count(self, step: Step) -> None:
-        history = opacus_tools.counted(_history(step.state), self.noise, step.sampling_rate)
+        history = counted(_history(step.state), self.noise, step.sampling_rate)
         step.state[_ACCOUNTANT] = torch.tensor(history, dtype=torch.float64)
 
     def message_noise(self, plan: Plan) -> float:
@@ -203,8 +213,8 @@ class DpSgd(GradientDefense):
         return [(min(1.0, records * rate), clients * steps)]
 
     def _spent(self, exposures: Sequence[tuple[float, int]]) -> Guarantee:
-        worst = opacus_tools.worst_off(self.noise, self.delta, exposures)
-        epsilon = opacus_tools.epsilon_spent(((self.noise, *worst),), self.delta)
+        worst = worst_off(self.noise, self.delta, exposures)
+        epsilon = epsilon_spent(((self.noise, *worst),), self.delta)
         return guarantee(self.unit, epsilon, self.delta, neighbors="zero-out")
 
 
@@ -216,7 +226,7 @@ def _people_in(batch: Records) -> Tensor:
     return torch.stack([ids, torch.ones_like(ids)], dim=1)
 
 
-def _history(state: State) -> opacus_tools.History:
+def _history(state: State) -> History:
     rows = state[_ACCOUNTANT].tolist() if _ACCOUNTANT in state else []
     return tuple((noise, rate, int(steps)) for noise, rate, steps in rows)
 
@@ -275,3 +285,94 @@ def _squared_norms(block: Block, members: Tensor) -> Tensor:
         return (products(block.errors) * products(block.inputs)).sum(dim=(1, 2))
     assert isinstance(block, Dense), "a stack has only dense layers"
     return products(block.rows).sum(dim=(1, 2))
+
+
+def private_optimizer(parameters: Sequence[torch.Tensor], noise: float, clip: float) -> Any:
+    """Return an optimizer of Opacus that clips and noises, and never steps.
+
+    Its `pre_step()` leaves the noised sum of the clipped samples in each `.grad`.
+    """
+    from opacus.optimizers import DPOptimizer
+
+    # It never steps, and making one of torch's optimizers takes seconds of imports.
+    idle = SimpleNamespace(param_groups=[{"params": list(parameters)}], defaults={}, state={})
+    idle.zero_grad = lambda set_to_none: None
+    return DPOptimizer(
+        idle,
+        noise_multiplier=noise,
+        max_grad_norm=clip,
+        expected_batch_size=None,
+        loss_reduction="sum",
+    )
+
+
+def counted(history: History, noise: float, rate: float) -> History:
+    """The history after one more step."""
+    if history and history[-1][:2] == (noise, rate):
+        return (*history[:-1], (noise, rate, history[-1][2] + 1))
+    return (*history, (noise, rate, 1))
+
+
+@functools.lru_cache(maxsize=256)
+def epsilon_spent(history: History, delta: float) -> float:
+    """The least of three valid bounds: PRV, RDP, and the exact curve with no subsampling."""
+    from opacus.accountants import PRVAccountant
+
+    separation = sum(steps / noise**2 for noise, _, steps in history) ** 0.5
+    unsampled = gaussian.epsilon_at(delta, separation)
+    if all(rate == 1 for _, rate, _ in history):
+        return unsampled
+    exact = PRVAccountant()
+    exact.history = list(history)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # advice on RDP's orders; any order gives a valid bound
+        bound = min(unsampled, _renyi(history, delta))
+        if bound <= _MAX_EPSILON_FOR_PRV:
+            # Its slack is added to epsilon, so it must be small beside epsilon.
+            slack = min(max(bound / 200, 2e-3), 0.1)
+            with contextlib.suppress(ValueError, RuntimeError):  # it can lose all precision
+                bound = min(bound, float(exact.get_epsilon(delta, eps_error=slack)))
+    return max(bound, 0.0)
+
+
+def worst_off(
+    noise: float, delta: float, exposures: Sequence[tuple[float, int]]
+) -> tuple[float, int]:
+    """Return the sampling rate and steps that spend the most. The quick bound rules most out."""
+    if len(exposures) == 1:
+        return exposures[0]
+    spent: dict[tuple[float, int], float] = {}
+    for bound, exposure in sorted(
+        ((_renyi(((noise, *x),), delta), x) for x in exposures), reverse=True
+    ):
+        if spent and bound <= max(spent.values()):
+            break
+        spent[exposure] = epsilon_spent(((noise, *exposure),), delta)
+    return max(spent, key=spent.__getitem__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _renyi(history: History, delta: float) -> float:
+    from opacus.accountants import RDPAccountant
+
+    accountant = RDPAccountant()
+    accountant.history = list(history)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # advice on RDP's orders; any order gives a valid bound
+        return float(accountant.get_epsilon(delta, alphas=_ORDERS))
+
+
+def noise_for(epsilon: float, delta: float, rate: float, steps: int) -> float:
+    """The least noise, to within a half percent, that keeps the run within `epsilon`."""
+
+    def enough(noise: float) -> bool:
+        return epsilon_spent(((noise, rate, steps),), delta) <= epsilon
+
+    high = 1.001 * steps**0.5 / gaussian.separation_for(epsilon, delta)  # ample with no sampling
+    low = high / 2
+    while enough(low):
+        high, low = low, low / 2
+    while high / low > 1.005:
+        middle = (high * low) ** 0.5
+        high, low = (middle, low) if enough(middle) else (high, middle)
+    return float(high)

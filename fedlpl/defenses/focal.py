@@ -12,8 +12,16 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
-from fedlpl.defenses.censoring import Adversarial, AdversarialObjective, Weight
-from fedlpl.defenses.heads import Adversary, AdversaryDesign, divergence, mean, standardized
+from fedlpl.defenses.censoring import (
+    Adversarial,
+    AdversarialObjective,
+    Adversary,
+    AdversaryDesign,
+    Weight,
+    divergence,
+    mean,
+    standardized,
+)
 from fedlpl.defenses.layout import Attribute, Columns, Layout, SimilarValues
 from fedlpl.errors import InputError
 from fedlpl.models.network import Objective, Records

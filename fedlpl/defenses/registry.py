@@ -11,9 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeGuard
 
 from fedlpl.config import plugins
-from fedlpl.config.defense_names import ENTRY_POINT_GROUP, HOMES
 from fedlpl.config.fields import Given
-from fedlpl.config.specs import IN_A_FILE, configured
+from fedlpl.config.specs import ENTRY_POINT_GROUP, HOMES, IN_A_FILE, configured
 from fedlpl.defenses.base import Defense, GradientDefense
 from fedlpl.defenses.chain import Chain, chain_problems
 from fedlpl.errors import InputError

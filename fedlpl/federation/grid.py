@@ -19,9 +19,9 @@ from fedlpl.errors import DivergenceError
 from fedlpl.federation.client import CohortApp, remember, state_of
 from fedlpl.federation.flower_internals import Run, task_identity
 from fedlpl.federation.wire import Replies
+from fedlpl.runtime.cluster import WorkerLostError
 from fedlpl.runtime.devices import cause_of
 from fedlpl.runtime.hangs import StuckError
-from fedlpl.runtime.session import WorkerLostError
 from fedlpl.runtime.workers import Workers
 
 DIVERGED = 100  # the code of a reply whose client diverged; Flower's own are far lower

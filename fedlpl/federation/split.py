@@ -25,8 +25,7 @@ from fedlpl.federation.wire import (
     unpack,
     vector,
 )
-from fedlpl.models.losses import Loss
-from fedlpl.models.network import Network, Records
+from fedlpl.models.network import Loss, Network, Records
 from fedlpl.runtime.randomness import torch_rng
 from fedlpl.sharing.view import RecordView
 from fedlpl.training.step import at_the_server

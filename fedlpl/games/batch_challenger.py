@@ -14,9 +14,9 @@ from fedlpl.games.following import real_answers
 from fedlpl.games.knowledge import batch_family
 from fedlpl.games.questions import Episode, QuestionLog
 from fedlpl.games.staging import NaturalSchedule
-from fedlpl.metrics.dependence import BatchTrials
+from fedlpl.metrics.gain import BatchTrials
+from fedlpl.metrics.illustrations import detection, smoothing_for
 from fedlpl.metrics.leakage import References, Trials, leakage, too_few, yes_or_no
-from fedlpl.metrics.timeline import detection, smoothing_for
 from fedlpl.results.simulation import Timeline
 from fedlpl.sharing.view import RoundView, View
 

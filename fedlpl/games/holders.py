@@ -16,10 +16,9 @@ from fedlpl.games.following import (
     with_rounds_read,
 )
 from fedlpl.games.knowledge import pooled_population, property_knowledge
-from fedlpl.metrics.dependence import BatchTrials, Drawn
-from fedlpl.metrics.gain import the_better_way_round
+from fedlpl.metrics.gain import BatchTrials, Drawn, the_better_way_round
+from fedlpl.metrics.illustrations import ranking
 from fedlpl.metrics.leakage import References, Trials, leakage, too_few, yes_or_no
-from fedlpl.metrics.ranking import ranking
 from fedlpl.sharing.view import RoundView, View
 
 _SHADOWS = 80

@@ -24,7 +24,7 @@ from fedlpl.metrics.leakage import References
 from fedlpl.metrics.means import Trial
 from fedlpl.models.catalog import cut_shape
 from fedlpl.models.network import Records, token_table, with_weights
-from fedlpl.models.pretrained.layers import parts_of
+from fedlpl.models.pretrained import parts_of
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
 from fedlpl.sharing.view import RecordView, View
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedlpl.common.arrays import Ints
 from fedlpl.games.staging import NaturalSchedule
-from fedlpl.metrics.dependence import Drawn
+from fedlpl.metrics.gain import Drawn
 
 
 @dataclass

@@ -23,9 +23,9 @@ from fedlpl.games.recorded_budget import Budget, FollowedRounds
 from fedlpl.games.recorded_probes import MadeUpClients, Staged, in_a_sum
 from fedlpl.games.recorded_scores import ClientTrial, guesses, label_only_odds, on_probes, scored
 from fedlpl.games.whole_run import WholeRunGame
+from fedlpl.metrics.illustrations import ranking
 from fedlpl.metrics.judge import CONTROL_AUC, F, judge
 from fedlpl.metrics.leakage import MIN_TRIALS, References
-from fedlpl.metrics.ranking import ranking
 from fedlpl.results.simulation import Leakage, RoundScore, Sought, Unscored, WholeRun
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.sharing.view import RoundView, View

@@ -10,8 +10,7 @@ from fedlpl.attacks.property.inference import Estimates
 from fedlpl.attacks.property.priors import LabelOnly, Population, Prior
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.games.recorded_probes import Staged
-from fedlpl.metrics.dependence import BatchTrials, Drawn, RecordTrials
-from fedlpl.metrics.gain import the_better_way_round
+from fedlpl.metrics.gain import BatchTrials, Drawn, RecordTrials, the_better_way_round
 from fedlpl.metrics.judge import CONTROL_AUC, judge
 from fedlpl.metrics.leakage import References, Secret, Trials, leakage, too_few, yes_or_no
 from fedlpl.results.simulation import ClientGuess, Leakage, Unscored

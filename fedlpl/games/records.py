@@ -21,9 +21,8 @@ from fedlpl.federation.job import Job
 from fedlpl.federation.scenario import Scenario
 from fedlpl.games.base import Challenger, Findings, Game, secret_of
 from fedlpl.games.threat_model import knowledge_in_words
-from fedlpl.metrics.dependence import RecordTrials
-from fedlpl.metrics.embedding import POINTS
-from fedlpl.metrics.gain import TESTS_PER_ATTRIBUTE, delta_adv, utility_margin
+from fedlpl.metrics.gain import TESTS_PER_ATTRIBUTE, RecordTrials, delta_adv, utility_margin
+from fedlpl.metrics.illustrations import POINTS
 from fedlpl.metrics.leakage import References, Trials, group_score, leakage, too_few
 from fedlpl.results.simulation import Leakage, Unscored, Witness
 from fedlpl.sharing.view import RoundView, View

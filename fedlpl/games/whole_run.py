@@ -26,7 +26,7 @@ from fedlpl.games.following import (
 )
 from fedlpl.games.knowledge import pooled_population, property_knowledge
 from fedlpl.games.probes import probe_sets, unstageable
-from fedlpl.metrics.dependence import BatchTrials, Drawn
+from fedlpl.metrics.gain import BatchTrials, Drawn
 from fedlpl.metrics.leakage import References, Trials, leakage, round_score, yes_or_no
 from fedlpl.results.simulation import WholeRun
 from fedlpl.runtime.randomness import numpy_rng

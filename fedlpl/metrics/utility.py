@@ -1,17 +1,21 @@
-"""How well a model does its task, by each `--metric`."""
+"""How well a model does its task, by each `--metric`, and how much of that can be luck."""
 
+import math
 from collections.abc import Callable
+from statistics import stdev
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from fedlpl.common.arrays import Bools, Floats
-from fedlpl.metrics.gain import placements
+from fedlpl.common.arrays import Bools, Floats, Ints
+from fedlpl.metrics.gain import RecordTrials, placements
 from fedlpl.models.network import Records
 
 _Score = Callable[[Tensor, Records], float | None]
+
+_SHUFFLES, _FEWEST_SHUFFLES = 200, 10  # shared among the model's outputs
 
 
 def utilities(outputs: Tensor, records: Records) -> dict[str, float]:
@@ -83,3 +87,18 @@ METRICS: dict[str, _Score] = {
     "f1": _f1,
     "r2": _r2,
 }
+
+
+def chance_deviation(
+    metric: str, outputs: Tensor, records: Records, units: Ints, rng: np.random.Generator
+) -> float | None:
+    """Return how far the metric strays where these outputs have nothing to do with the labels.
+
+    That is far where a class is rare. The rows of one unit count as one.
+    """
+    count = max(_SHUFFLES // outputs.shape[1], _FEWEST_SHUFFLES)
+    orders = (torch.from_numpy(rng.permutation(len(records))) for _ in range(count))
+    scores = [x for order in orders if (x := METRICS[metric](outputs[order], records)) is not None]
+    if len(scores) < 2:
+        return None
+    return stdev(scores) * math.sqrt(len(units) / RecordTrials(units).effective)

@@ -15,9 +15,9 @@ from fedlpl.data.dataset import Dataset
 from fedlpl.data.split import Split
 from fedlpl.modalities.base import EXAMPLE_RECORDS, AnyEncoding, HeavyModality, Paired
 from fedlpl.modalities.spaces import Images, Signals
+from fedlpl.models.architectures import channels_first
 from fedlpl.models.catalog import MODELS
 from fedlpl.models.network import Records
-from fedlpl.models.signalnet import channels_first
 from fedlpl.results.benchmark import ImagePair, Pairs
 
 _MAX_PSNR = 100.0

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
 
 from fedlpl.data.channels import axis_of_quantities
-from fedlpl.models.signalnet import channel_axis, channels_first
+from fedlpl.models.architectures import channel_axis, channels_first
 
 TOLERANCE = 0.319  # standard deviations within which a number is right (Vero et al., 2023)
 MAX_LOGIT = 14.0  # beyond it, rounding would leave a saturated sigmoid no gradient to come back by

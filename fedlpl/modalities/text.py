@@ -16,7 +16,7 @@ from fedlpl.errors import InputError
 from fedlpl.modalities.base import EXAMPLE_RECORDS, AnyEncoding, Modality, Paired
 from fedlpl.modalities.spaces import Tokens, rouge_l, rouge_n
 from fedlpl.models.network import Records
-from fedlpl.models.pretrained import files
+from fedlpl.models.pretrained import config_in, folder_of, is_pretrained, padding_of, tokenizer_in
 from fedlpl.results.benchmark import Pairs, TextPair
 
 MAX_TOKENS = 256
@@ -36,8 +36,8 @@ class TextModality(Modality[Tokens]):
         """A vocabulary of the clients' words would give them away, so it is the attacker's."""
         assert dataset.texts is not None
         texts, most = tuple(dataset.texts), study.max_tokens or MAX_TOKENS
-        if files.is_pretrained(study.model):
-            rows, encoding = tokenized(texts, _Pretrained(files.folder_of(str(study.model))), most)
+        if is_pretrained(study.model):
+            rows, encoding = tokenized(texts, _Pretrained(folder_of(str(study.model))), most)
         else:
             rows, encoding = _learned(texts, tuple(dataset.texts[split.attacker]), most)
         return torch.from_numpy(rows), encoding
@@ -127,8 +127,8 @@ class _Pretrained(Vocabulary):
     """The tokenizer of a pretrained model."""
 
     def __init__(self, folder: Path) -> None:
-        self._tokenizer, config = files.tokenizer_in(folder), files.config_in(folder)
-        self.size, self.padding = len(self._tokenizer), files.padding_of(self._tokenizer)
+        self._tokenizer, config = tokenizer_in(folder), config_in(folder)
+        self.size, self.padding = len(self._tokenizer), padding_of(self._tokenizer)
         if self.size > config.vocab_size:
             raise InputError(
                 f"--model: the tokenizer in {folder} has {self.size:,} tokens, and the model only "

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.errors import InputError
-from fedlpl.models import cnn256, dan, mlp, resnet, signalnet, tabnet
+from fedlpl.models import architectures, tabnet
+from fedlpl.models.architectures import RESNET_MIN_SIDE, resnet18
 from fedlpl.models.network import Records
-from fedlpl.models.pretrained.files import is_pretrained
-from fedlpl.models.pretrained.layers import parts_of
+from fedlpl.models.pretrained import is_pretrained, parts_of
 from fedlpl.models.stages import Stage, has_hidden_layers
 
 # Each model, with a step size at which plain SGD trains it.
@@ -25,7 +25,7 @@ MODELS = {
 _PRETRAINED_RATE, _ADAPTER_RATE = 0.002, 0.02
 _OWN_RATE = 0.05  # low enough for a convolutional network, and enough to train an MLP
 _MAX_STRETCH = 8.0  # the most that was tried
-_MIN_IMAGE_SIDE = {"cnn256": cnn256.MIN_SIDE, "resnet18": resnet.MIN_SIDE}
+_MIN_IMAGE_SIDE = {"cnn256": architectures.CNN256_MIN_SIDE, "resnet18": RESNET_MIN_SIDE}
 
 
 NO_CUT = (
@@ -51,16 +51,16 @@ def build_model(
     if misfit := _misfit(name, input_shape, tokens):
         raise InputError(misfit)
     if tokens:
-        return dan.dan(tokens, classes)
+        return architectures.dan(tokens, classes)
     if name == "cnn256":
-        return cnn256.cnn256(input_shape, classes)
+        return architectures.cnn256(input_shape, classes)
     if name == "resnet18":
-        return resnet.resnet18(input_shape, classes, per_record)
+        return resnet18(input_shape, classes, per_record)
     if name == "signalnet":
-        return signalnet.signalnet(input_shape, classes)
+        return architectures.signalnet(input_shape, classes)
     if name == "tabnet":
         return tabnet.tabnet(input_shape, classes, per_record)
-    return mlp.mlp(input_shape, classes)
+    return architectures.mlp(input_shape, classes)
 
 
 def learning_rate_of(name: str, lora: int | None = None) -> float:

@@ -23,7 +23,7 @@ from fedlpl.models.per_sample import (
     PerSampleGradients,
 )
 from fedlpl.models.random_layers import RandomLayer
-from fedlpl.runtime.precision import full_precision
+from fedlpl.runtime.devices import full_precision
 
 
 class _StackedLinear(nn.Module):

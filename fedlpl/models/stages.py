@@ -1,22 +1,95 @@
-"""A user's module as a chain of named stages, which is what the rest of the package takes."""
+"""A user's module as a chain of named stages, which is what the rest of the package takes.
+
+A stage runs in 32-bit floats even if the module asks for half precision. That keeps two or three
+digits, too few for the checks of the fast paths and for the attacks that read a gradient exactly,
+which would then understate what it leaks. The words of an error in a stage are withheld, since they
+may hold values of the records.
+"""
 
 import copy
 import random
+import traceback
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from fedlpl.models.autocast import WithoutAutocast
+from fedlpl.errors import InputError, RunError
 from fedlpl.models.random_layers import RandomLayer, global_seed
-from fedlpl.models.withholding import withholding
+
+_LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[1]
+
+_HALF = torch.float16, torch.bfloat16
+_CASTS = Tensor.half, Tensor.bfloat16, Tensor.to, Tensor.type
 
 _MIN_PROBABILITY = 1e-12
 PREDICTION_KEYS = ("logits", "logit", "output", "out", "prediction", "pred")
+
+
+class ModelError(RunError):
+    """A user's model raised an error, which is this one's hidden `__context__`."""
+
+
+def withheld(doing: str, error: BaseException) -> str:
+    """Return the fault with the line that raised it, in place of the error's own words."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [x for x in frames if not any(map(Path(x.filename).is_relative_to, _LIBRARIES))]
+    place = f" at line {theirs[-1].lineno} of {Path(theirs[-1].filename).name}" if theirs else ""
+    return (
+        f"{doing} raised {type(error).__name__}{place} (its words are left out, since they may "
+        "hold values of the records); fix the model"
+    )
+
+
+@contextmanager
+def withholding() -> Iterator[None]:
+    """Turn an error in a user's forward pass into a ModelError."""
+    try:
+        yield
+    except (InputError, RunError, MemoryError):
+        raise
+    except Exception as error:
+        if "alloc" in str(error):  # out of memory, for which the run names its own remedy
+            raise
+        raise ModelError(withheld("--model", error)) from None
+
+
+def unwrapped(error: BaseException) -> BaseException:
+    """Return the user's own error behind a ModelError, and any other as it is."""
+    return (error.__context__ or error) if isinstance(error, ModelError) else error
+
+
+class WithoutAutocast(TorchFunctionMode):
+    """A mode in which autocast and casts to half precision leave floats at 32 bits."""
+
+    met_autocast = False
+
+    def __torch_function__(
+        self, called: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self.met_autocast |= any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+        with torch._C._DisableAutocast():
+            result = called(*args, **kwargs or {})
+        if not (isinstance(result, Tensor) and result.dtype in _HALF):
+            return result
+        self.met_autocast = True
+        return (args[0] if called in _CASTS else result).float()
+
+
+def uses_autocast(module: nn.Module, inputs: Tensor) -> bool:
+    """Say whether a pass in training or in prediction turns autocast on, or casts to half."""
+    mode = WithoutAutocast()
+    with mode, global_seed(0):
+        for training in (True, False):
+            with suppress(Exception):  # which the later trials report
+                copy.deepcopy(module).train(training)(inputs.clone())
+    return mode.met_autocast
 
 
 def predictions_in(returned: Any) -> Any:

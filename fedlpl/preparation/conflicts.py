@@ -4,14 +4,14 @@ import re
 from collections.abc import Callable, Iterator
 
 from fedlpl.attacks.registry import ATTACKS, own_attacker
-from fedlpl.common.validation import not_found
+from fedlpl.common.words import not_found
 from fedlpl.config.study import Study
 from fedlpl.errors import InputError
 from fedlpl.games.base import Game
 from fedlpl.games.probes import MIN_PROBES
 from fedlpl.games.registry import GAMES, game_spec, kind_of
-from fedlpl.models.losses import LOSSES
-from fedlpl.models.pretrained.files import is_pretrained
+from fedlpl.models.network import LOSSES
+from fedlpl.models.pretrained import is_pretrained
 from fedlpl.sharing.ways import SHARINGS, Sharing
 
 _EVERY_ROUND = "no --clients-per-round and no --drop-out"

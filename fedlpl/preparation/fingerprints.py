@@ -21,9 +21,9 @@ from fedlpl.config.study import Study
 from fedlpl.data.dataset import is_numeric
 from fedlpl.defenses.chain import Chain
 from fedlpl.federation.scenario import Scenario
-from fedlpl.models.pretrained.files import is_pretrained
+from fedlpl.models.pretrained import is_pretrained
 from fedlpl.preparation import own_model
-from fedlpl.runtime.source import of_source
+from fedlpl.runtime.shipping import of_source
 
 _NOT_USERS = ("fedlpl", "pydantic")
 _LIBRARIES = ("fedlpl", "flwr", "numpy", "opacus", "pandas", "scikit-learn", "scipy", "torch")

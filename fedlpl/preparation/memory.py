@@ -9,7 +9,7 @@ from fedlpl.errors import InputError
 from fedlpl.federation.scenario import Scenario
 from fedlpl.models.catalog import weights_used
 from fedlpl.runtime import memory
-from fedlpl.runtime.session import default_workers
+from fedlpl.runtime.cluster import default_workers
 from fedlpl_record.files import in_units
 
 _CRAWLING_WEIGHTS = 10_000_000

@@ -12,7 +12,7 @@ from fedlpl.data.encoding import Category, Encoding, Labels
 from fedlpl.data.labels import restating
 from fedlpl.federation.scenario import Scenario
 from fedlpl.modalities.base import AnyEncoding
-from fedlpl.models.layer_gradients import skipped_parameters
+from fedlpl.models.grad_samplers import skipped_parameters
 from fedlpl.models.network import Network
 from fedlpl.models.stages import stages_of, takes_tokens
 

@@ -20,12 +20,11 @@ from fedlpl.defenses.turn import Step
 from fedlpl.errors import InputError
 from fedlpl.federation.scenario import Scenario
 from fedlpl.models.catalog import NO_CUT
+from fedlpl.models.custom import RECORDS, Needs, adopt, failure, tried
 from fedlpl.models.network import Network, Records
-from fedlpl.models.own.failures import failure, tried
-from fedlpl.models.own.trials import RECORDS, Needs, adopt
 from fedlpl.models.stages import has_hidden_layers, stages_of
+from fedlpl.runtime.cluster import has_ray
 from fedlpl.runtime.memory import is_exhaustion
-from fedlpl.runtime.session import has_ray
 from fedlpl.training.step import Protocol, Trainer
 
 _SPEC = re.compile(r"(.+\.py)\s*(?::\s*(\w*))?", re.DOTALL)

@@ -27,10 +27,9 @@ from fedlpl.games.base import Game
 from fedlpl.games.registry import kind_of, parse_game
 from fedlpl.modalities.registry import MODALITIES
 from fedlpl.models.catalog import build_model, cut_after, cut_width, layer_names
+from fedlpl.models.custom import RECORDS, Needs
 from fedlpl.models.network import Network, Records, seeded
-from fedlpl.models.own.trials import RECORDS, Needs
-from fedlpl.models.pretrained.build import pretrained
-from fedlpl.models.pretrained.files import is_pretrained
+from fedlpl.models.pretrained import is_pretrained, pretrained
 from fedlpl.preparation import defaults, own_model
 from fedlpl.preparation.conflicts import conflicts, parse_window
 from fedlpl.preparation.local_layers import local_layers

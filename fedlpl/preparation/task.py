@@ -18,8 +18,7 @@ from fedlpl.data.encoding import Labels, encode_labels
 from fedlpl.data.properties import parse_property
 from fedlpl.data.split import MIN_UNITS
 from fedlpl.errors import InputError
-from fedlpl.models.losses import Loss, SquaredLoss, TagLoss
-from fedlpl.models.network import Records
+from fedlpl.models.network import Loss, Records, SquaredLoss, TagLoss
 from fedlpl.preparation.people import names_people
 
 _SIGN = re.compile(r"[<>=]| [&|] ")

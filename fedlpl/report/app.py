@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fedlpl.report import findings, screen, sections, tables
+from fedlpl.report import screen, sections, tables
 from fedlpl.report.blocks import (
     Column,
     Folded,
@@ -12,7 +12,15 @@ from fedlpl.report.blocks import (
     in_the_terminal,
     note,
 )
-from fedlpl.report.words import capitalized, signed
+from fedlpl.report.words import (
+    capitalized,
+    doubts,
+    not_safe,
+    observer_of,
+    own_attack_in_words,
+    signed,
+    verdicts_in_words,
+)
 from fedlpl.results.simulation import AppAttack, Result, Sought
 
 _SHOWN_AT_EACH_END = 3
@@ -29,7 +37,7 @@ _GUESS_COLUMNS = (
 def blocks(result: Result) -> list[ReportBlock]:
     """Return the report."""
     attack = _attack(result)
-    title = f"{capitalized(findings.observer_of(result))}: what your app gives away"
+    title = f"{capitalized(observer_of(result))}: what your app gives away"
     first_screen = screen.of_simulation(result)
     return sections.detailed_report(
         result, title, first_screen, sentences(result), _evidence(result, attack)
@@ -99,10 +107,10 @@ def sentences(result: Result) -> list[str]:
             "leaks. Some client comes first even if all are alike, and the estimates assume "
             "that the clients together have the same share as --data."
         )
-    if own := " ".join(findings.own_attack_in_words(result, result.runs[0])):
+    if own := " ".join(own_attack_in_words(result, result.runs[0])):
         paragraphs.append(own)
-    paragraphs += findings.doubts(result)
-    paragraphs += findings.not_safe(result)
+    paragraphs += doubts(result)
+    paragraphs += not_safe(result)
     return [*paragraphs, " ".join(_imitation(result))]
 
 
@@ -111,15 +119,15 @@ def _secret(result: Result, sought: Sought) -> Iterator[str]:
     real = next((leak for leak in run.leakage if leak.about == sought.property), None)
     probes = next((leak for leak in run.whole_run if leak.about == sought.property), None)
     if real:
-        yield findings.verdicts_in_words([real], findings.observer_of(result, real.observer))
+        yield verdicts_in_words([real], observer_of(result, real.observer))
         trials = "updates" if _attack(result).by_round else "clients"
         yield f"That is over {real.trials:,} real {trials}."
     else:
         yield f"On the real clients {sought.property} was not scored."
     if probes:
         scope = f"On {probes.trials:,} probe clients of {probes.probe_records:,} records"
-        who = findings.observer_of(result, probes.observer)
-        yield findings.verdicts_in_words([probes], who, scope)
+        who = observer_of(result, probes.observer)
+        yield verdicts_in_words([probes], who, scope)
         yield "That rests on the imitation: probes train as the shadow clients do."
     control = (
         f"AUC {sought.control_auc:.2f} on {sought.control_updates} made-up clients with "
@@ -149,7 +157,7 @@ def _imitation(result: Result) -> Iterator[str]:
         )
     yield from attack.assumptions[1:]
     said = {leak.inconclusive_reason for leak in (*run.leakage, *run.whole_run)}
-    who = capitalized(findings.observer_of(result))
+    who = capitalized(observer_of(result))
     for doubt in attack.doubts:
         if doubt not in said:
             yield f"{who} may learn more than our attacker, since {doubt}."

@@ -19,9 +19,16 @@ from fedlpl.report.blocks import (
     note,
     on_the_page,
 )
-from fedlpl.report.findings import failures, few_clients
-from fedlpl.report.proofs import spares_the_server
-from fedlpl.report.words import ATTACKERS, METRIC_NAMES, QUESTIONS, in_metric, name_of
+from fedlpl.report.words import (
+    ATTACKERS,
+    METRIC_NAMES,
+    QUESTIONS,
+    failures,
+    few_clients,
+    in_metric,
+    name_of,
+    spares_the_server,
+)
 from fedlpl.results.assessment import RISKS, Assessment, Risk, RiskName
 from fedlpl.results.benchmark import WHOLE_RECORDS
 from fedlpl.results.simulation import AppAttack, Run

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from fedlpl.common.words import printable
 from fedlpl.report.terminal import console
-from fedlpl.report.text import printable
 from fedlpl.report.words import amount
 from fedlpl.results.audit import Audit, Evidence
 

@@ -20,8 +20,7 @@ from fedlpl.report.blocks import (
     note,
     text_column,
 )
-from fedlpl.report.findings import leak_in_words
-from fedlpl.report.words import ATTACKERS, QUESTIONS
+from fedlpl.report.words import ATTACKERS, QUESTIONS, leak_in_words
 from fedlpl.results.assessment import RISKS
 from fedlpl.results.base import Interval
 from fedlpl.results.benchmark import Benchmark, Condition, Entry

@@ -10,12 +10,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fedlpl.theory.attributes import AttributeLeakage, attribute_leakage
-from fedlpl.theory.frontier import Frontier, frontier
-from fedlpl.theory.optimal import BestChannel, best_channel
-from fedlpl.theory.problem_file import Problem
-from fedlpl.theory.quantities import Analysis, analyze
-from fedlpl.theory.worst import WorstAttribute, worst_attribute
+from fedlpl.theory.channels import BestChannel, Frontier, best_channel, frontier
+from fedlpl.theory.leakage import (
+    Analysis,
+    AttributeLeakage,
+    WorstAttribute,
+    analyze,
+    attribute_leakage,
+    worst_attribute,
+)
+from fedlpl.theory.tables import Problem
 
 Section = TypeVar("Section")
 

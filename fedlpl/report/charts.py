@@ -1,19 +1,41 @@
-"""The figures of the reports."""
+"""The figures of the reports, and the look that they share."""
 
+import base64
+import io
 import math
 import textwrap
+import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from fedlpl.report.figure import color
-from fedlpl.report.text import printable, printable_lines
+from fedlpl.common.words import printable, printable_lines
+from fedlpl.report.bound import BoundReport
 from fedlpl.report.words import METRIC_NAMES
 from fedlpl.results.benchmark import Entry
 from fedlpl.results.simulation import Compared, Comparison, Result
+from fedlpl.theory.channels import Frontier
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLORS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+
+_STYLE = {
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+    "svg.hashsalt": "fedlpl",  # the same figure gives the same bytes
+    "text.parse_math": False,  # a `$` in a column's name is just a dollar
+}
+# Without a date, the same figure gives the same bytes.
+_UNDATED = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
 
 _WIDTH = 9.0
 _PANELS_ACROSS = 4
@@ -23,6 +45,36 @@ _PROOF_MARKERS = {
     "an ε, but no bound on the gain": "D",
     "no proof": "o",
 }
+
+
+def color(index: int) -> str:
+    """Return the color of the line or mark with this number."""
+    return COLORS[index % len(COLORS)]
+
+
+def styled() -> AbstractContextManager[None]:
+    """Apply our style to what is drawn and saved inside, and leave the user's settings alone."""
+    return matplotlib.rc_context(_STYLE)  # type: ignore[arg-type]
+
+
+def data_uri(figure: Figure) -> str:
+    """Return the figure as an `<img>` source, so that a page needs no other file."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        drawing = image(figure, "svg")
+        if any("Glyph" in str(warning.message) for warning in caught):
+            # Matplotlib's font lacks some of the user's letters, so leave them to the browser's.
+            with matplotlib.rc_context({"svg.fonttype": "none"}):
+                drawing = image(figure, "svg")
+    return "data:image/svg+xml;base64," + base64.b64encode(drawing).decode()
+
+
+def image(figure: Figure, image_format: str, **options: Any) -> bytes:
+    """Return the figure as a file's bytes. `options` are those of `savefig`."""
+    buffer = io.BytesIO()
+    options.setdefault("metadata", _UNDATED.get(image_format))
+    figure.savefig(buffer, format=image_format, **options)
+    return buffer.getvalue()
 
 
 def _short(text: str) -> str:
@@ -260,3 +312,51 @@ def scores(labeled: Sequence[tuple[str, Entry]]) -> Figure:
     axes.set(xlabel=entries[0].metric, ylim=(len(entries) - 0.5, -0.5))
     figure.legend(loc="outside lower center", ncols=2)
     return figure
+
+
+def frontier_image(report: BoundReport, curves: Frontier, image_format: str) -> bytes:
+    """Return the figure as a file's bytes."""
+    with styled():
+        return image(frontier_figure(report, curves), image_format, dpi=150)
+
+
+def frontier_figure(report: BoundReport, curves: Frontier) -> Figure:
+    """Draw the most utility for each limit on leakage, and where the user's channel lies."""
+    found, gammas = report.analysis, curves.gamma_bits
+    own_utility = found.shannon_utility_bits if report.order == 1 else found.utility_bits
+    figure = Figure(figsize=(7.2, 4.8))
+    axes = figure.subplots()
+    _draw_region(axes, curves, found.assumption_a)
+    axes.plot(gammas, curves.best_bits, color=color(0), linewidth=2.5, label="best channel")
+    for utilities, shade, dashes, subject in (
+        (curves.guess_response_bits, color(1), "--", "best guess of Y"),
+        (curves.input_response_bits, color(2), "-.", "input"),
+    ):
+        label = f"randomized response on the {subject}"
+        axes.plot(gammas, utilities, color=shade, linestyle=dashes, label=label)
+    label = "your channel" + (" (it also uses the label)" if found.depends_on_label else "")
+    leakage = found.conditional_maximal_leakage_bits
+    axes.plot(leakage, own_utility, "o", color="black", clip_on=False, zorder=5, label=label)
+    top = 1.15 * max(curves.input_utility_bits, own_utility) or 1.0
+    axes.set(
+        xlim=(0, gammas[-1]),
+        ylim=(-0.015 * top, top),  # a curve at 0 would hide behind the axis
+        xlabel="γ, conditional maximal leakage (bits)",
+        ylabel=f"utility of order {'1' if report.order == 1 else '∞'} (bits)",
+        title="The most utility for each limit on leakage",
+    )
+    figure.legend(loc="outside lower center", ncols=2, fontsize=9)
+    return figure
+
+
+def _draw_region(axes: Axes, curves: Frontier, assumption_a: bool) -> None:
+    ceiling, end = curves.input_utility_bits, curves.gamma_bits[-1]
+    corners = np.array([0, min(ceiling, end), end])
+    if assumption_a:
+        heights, label = np.minimum(corners, ceiling), "feasible region: at most γ and X's utility"
+        diagonal = "utility = γ"
+    else:
+        heights, label = np.full(3, ceiling), "feasible region: at most X's utility"
+        diagonal = "utility = γ (no limit: Assumption A fails)"
+    axes.fill_between(corners, heights, color="0.92", linewidth=0, label=label)
+    axes.plot([0, end], [0, end], color="0.45", linestyle=":", linewidth=1, label=diagonal)

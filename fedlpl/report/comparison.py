@@ -6,7 +6,7 @@ from functools import partial
 
 from fedlpl.metrics.gate import gate, is_proved
 from fedlpl.metrics.risks import beats_guessing
-from fedlpl.report import charts, findings, screen, sections
+from fedlpl.report import charts, screen, sections
 from fedlpl.report.blocks import (
     Chart,
     Column,
@@ -19,14 +19,22 @@ from fedlpl.report.blocks import (
     on_the_page,
     text_column,
 )
-from fedlpl.report.proofs import (
+from fedlpl.report.words import (
+    ATTACKERS,
+    METRIC_NAMES,
+    amount,
+    doubts,
+    failures,
+    few_clients,
+    gain_limits,
     held_to_limits,
+    in_metric,
     is_limit_proved,
     membership_in_words,
+    signed,
     spares_the_server,
+    undefended,
 )
-from fedlpl.report.tables import undefended
-from fedlpl.report.words import ATTACKERS, METRIC_NAMES, amount, gain_limits, in_metric, signed
 from fedlpl.results.simulation import Compared, Comparison, Leakage
 
 _LEGEND = (
@@ -173,9 +181,9 @@ def sentences(result: Comparison) -> list[str]:
     """Return the advice, and then all that qualifies it."""
     return [
         " ".join(_advice(result)),
-        *findings.failures(result),
-        *findings.few_clients(result),
-        *findings.doubts(result),
+        *failures(result),
+        *few_clients(result),
+        *doubts(result),
         *_unprotected(result),
         " ".join(_proofs(result)),
     ]

@@ -6,9 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from fedlpl.common.validation import choices
+from fedlpl.common.words import choices, printable
 from fedlpl.errors import InputError
-from fedlpl.report.text import printable
 from fedlpl.results.assessment import Assessment
 from fedlpl.results.base import Interval
 from fedlpl.results.benchmark import Benchmark, Condition, Entry

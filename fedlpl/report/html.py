@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from fedlpl.common.words import printable_lines
 from fedlpl.report.blocks import ReportBlock
-from fedlpl.report.figure import data_uri, styled
-from fedlpl.report.text import printable_lines
+from fedlpl.report.charts import data_uri, styled
 
 
 def page(blocks: Sequence[ReportBlock]) -> str:

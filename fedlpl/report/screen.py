@@ -6,16 +6,19 @@ from fedlpl.common.words import listed
 from fedlpl.config.study import MAX_MEMBERSHIP, MAX_RUN_GAIN
 from fedlpl.metrics import risks
 from fedlpl.report.blocks import FirstScreen, Legend, ReportTable, Term, text_column
-from fedlpl.report.findings import leak_in_words
-from fedlpl.report.proofs import bound_in_words, is_limit_proved, is_staged, noise_in_words
 from fedlpl.report.words import (
     ATTACKERS,
     METRIC_NAMES,
     QUESTIONS,
+    bound_in_words,
     capitalized,
     coin_at_most,
     in_metric,
+    is_limit_proved,
+    is_staged,
+    leak_in_words,
     name_of,
+    noise_in_words,
 )
 from fedlpl.results.assessment import RISKS, Assessment, Risk, RiskName
 from fedlpl.results.benchmark import Benchmark

@@ -16,7 +16,7 @@ from fedlpl.report.blocks import (
     note,
     on_the_page,
 )
-from fedlpl.report.words import ATTACKERS, METRIC_NAMES
+from fedlpl.report.words import ATTACKERS, METRIC_NAMES, by_attacker
 from fedlpl.results.benchmark import Benchmark
 from fedlpl.results.simulation import Comparison, Data, Result
 
@@ -74,7 +74,7 @@ def whole_run(result: Result, charted: Result) -> Iterator[ReportBlock]:
     if any(run.whole_run for run in charted.runs):
         yield Chart(
             "growth",
-            partial(charts.growth, tables.by_attacker(charted)),
+            partial(charts.growth, by_attacker(charted)),
             "Each secret's AUC against the number of rounds that the attacker has seen; the last "
             "values are in the table below",
             "How well the attacker tells a client with the property from one without, when both "
@@ -98,7 +98,7 @@ def leakage(result: Result, charted: Result) -> Iterator[ReportBlock]:
     over_seeds = ", over the seeds," if isinstance(result, Comparison) else ""
     yield Chart(
         "gains",
-        partial(charts.gains, tables.by_attacker(charted)),
+        partial(charts.gains, by_attacker(charted)),
         "Each secret's gain and interval under each defense, as in the table below",
         f"A dot is the measured gain{over_seeds} and its bar the 95% interval. A bar wholly to the "
         "right of zero is a leak.",
@@ -112,7 +112,7 @@ def roc_curves(result: Result) -> Iterator[ReportBlock]:
     if any(run.leakage for run in result.runs):
         yield Chart(
             "roc",
-            partial(charts.roc_curves, tables.by_attacker(result)),
+            partial(charts.roc_curves, by_attacker(result)),
             "ROC curves of the attacker and of the label-only attacker",
             "How many true cases the attacker catches for a given rate of false alarms. The gap "
             "between a solid line and the dotted one is what the messages add to the labels.",

@@ -4,10 +4,25 @@ from collections.abc import Iterator
 from functools import partial
 
 from fedlpl.common.words import counted
-from fedlpl.report import charts, findings, screen, sections, sweep, tables
+from fedlpl.report import charts, screen, sections, sweep, tables
 from fedlpl.report.blocks import Chart, Heading, ReportBlock, in_the_terminal, note, on_the_page
-from fedlpl.report.proofs import membership_in_words, proofs_in_words
-from fedlpl.report.words import METRIC_NAMES, capitalized, gain_limits, in_metric, joined
+from fedlpl.report.words import (
+    METRIC_NAMES,
+    capitalized,
+    doubts,
+    failures,
+    few_clients,
+    gain_limits,
+    in_metric,
+    joined,
+    membership_in_words,
+    not_safe,
+    observer_of,
+    own_attack_in_words,
+    proofs_in_words,
+    undefended,
+    verdicts_in_words,
+)
 from fedlpl.results.simulation import Data, Detection, Ranking, Result, Run, Timeline
 
 _FULL_BIT = 0.995
@@ -68,10 +83,10 @@ def sentences(result: Result) -> list[str]:
     for run in result.runs:
         paragraphs += [_timeline(run, timeline) for timeline in run.timelines]
         paragraphs += [_ranking(run, ranking, result.data) for ranking in run.rankings]
-    paragraphs += findings.failures(result)
-    paragraphs += findings.few_clients(result)
-    paragraphs += findings.doubts(result)
-    paragraphs += findings.not_safe(result)
+    paragraphs += failures(result)
+    paragraphs += few_clients(result)
+    paragraphs += doubts(result)
+    paragraphs += not_safe(result)
     if gate := result.gate:
         outcome = "is met" if gate.passed else "is NOT met"
         reasons = f": {'; '.join(gate.reasons)}" if gate.reasons else ""
@@ -88,11 +103,11 @@ def _run(result: Result, run: Run) -> Iterator[str]:
     elif not run.whole_run:
         why = "no secret could be scored" if run.unscored else "no attack was run"
         yield f"{_under(run)}, {why}."
-    yield from _cost(run, tables.undefended(result))
+    yield from _cost(run, undefended(result))
     yield from proofs_in_words(run, result.attacker())
     yield from membership_in_words(run, result.attacker())
     yield from _witness(run)
-    yield from findings.own_attack_in_words(result, run)
+    yield from own_attack_in_words(result, run)
 
 
 def _under(run: Run) -> str:
@@ -100,8 +115,8 @@ def _under(run: Run) -> str:
 
 
 def _whole_run(result: Result, run: Run) -> Iterator[str]:
-    who = findings.observer_of(result, run.whole_run[0].observer)
-    yield findings.verdicts_in_words(run.whole_run, who, f"{_under(run)}, over the whole run")
+    who = observer_of(result, run.whole_run[0].observer)
+    yield verdicts_in_words(run.whole_run, who, f"{_under(run)}, over the whole run")
     if (bound := run.whole_run[0].gain_bound_bits) is not None:
         said = (
             f"For a whole site, beyond what the others imply, the proved bound against {who} is "
@@ -119,8 +134,8 @@ def _messages(result: Result, run: Run) -> Iterator[str]:
         scope = "From one message"
     else:
         scope = "From real clients' messages"
-    who = findings.observer_of(result, run.leakage[0].observer)
-    yield findings.verdicts_in_words(run.leakage, who, scope)
+    who = observer_of(result, run.leakage[0].observer)
+    yield verdicts_in_words(run.leakage, who, scope)
     if withheld := [x.attribute for x in run.leakage if x.verdict == "leaks" and not x.model_input]:
         yield f"The model is given no column for {joined(withheld)}; that did not stop it."
 

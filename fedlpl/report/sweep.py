@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedlpl.report.blocks import Chart, Heading, ReportBlock
-from fedlpl.report.figure import color
+from fedlpl.report.charts import color
 from fedlpl.report.words import amount, joined
 from fedlpl.results.simulation import Leakage, Result, Run
 

@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from fedlpl.report.blocks import Column, Legend, ReportTable, RowGroup, text_column
-from fedlpl.report.proofs import privacy_spent
-from fedlpl.report.words import METRIC_NAMES, signed
+from fedlpl.report.words import METRIC_NAMES, by_attacker, privacy_spent, signed
 from fedlpl.results.simulation import Data, Leakage, Result, Run, WholeRun
 
 _Cells = Mapping[str, str | None]  # by column; None where there is nothing to say
@@ -41,23 +40,6 @@ READING_COLUMNS = (
 )
 _GROWTH_POINTS = 4
 _MAX_CLIENTS_LISTED = 30
-
-
-def undefended(result: Result) -> Run | None:
-    """Return the run with no defense, if there is one."""
-    return next((run for run in result.runs if run.defense == "none"), None)
-
-
-def by_attacker(result: Result) -> Result:
-    """Return the result with what the user's own attacker found as a further run after each."""
-    runs = []
-    for run in result.runs:
-        runs.append(run)
-        if own := run.own_attack:
-            name = f"{run.defense}, by {own.attacker.rpartition('.py:')[2]}"
-            found = {"defense": name, "leakage": own.leakage, "whole_run": own.whole_run}
-            runs.append(run.model_copy(update=found | {"naive": [], "own_attack": None}))
-    return result.model_copy(update={"runs": runs})
 
 
 def leakage(result: Result) -> ReportTable:

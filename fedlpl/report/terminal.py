@@ -1,13 +1,17 @@
-"""Draws blocks in the terminal, within 100 columns."""
+"""Draws blocks in the terminal, within 100 columns, and shows progress there."""
 
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
+from fedlpl.common.words import printable, printable_lines
 from fedlpl.report.blocks import (
     Bullets,
     FirstScreen,
@@ -17,10 +21,11 @@ from fedlpl.report.blocks import (
     ReportBlock,
     ReportTable,
 )
-from fedlpl.report.text import printable, printable_lines
 
 WIDTH = 100
 _VERDICT_STYLES = {"leaks": "bold red", "inconclusive": "bold yellow"}
+
+_SECONDS_APART = 30
 
 
 def console(stderr: bool = False) -> Console:
@@ -85,3 +90,30 @@ def _table(table: ReportTable) -> Table:
 
 def _cell(text: str) -> Text:
     return Text(printable_lines(text), style=_VERDICT_STYLES.get(text, ""))
+
+
+@contextmanager
+def progress_bar(total: int) -> Iterator[Callable[[str, float], None]]:
+    """Show progress. Yields a function of what is being done and how much of `total` is over."""
+    console = Console(stderr=True)
+    label = TextColumn("{task.description}", markup=False)
+    columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), label
+    with Progress(
+        *columns,
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        disable=not console.is_terminal,
+    ) as bar:
+        task, printed = bar.add_task("", total=total), time.monotonic()
+
+        def show(doing: str, done: float) -> None:
+            doing = printable(doing)
+            nonlocal printed
+            news = doing != bar.tasks[0].description or time.monotonic() > printed + _SECONDS_APART
+            if news and not console.is_terminal:
+                printed = time.monotonic()
+                console.print(f"{done / total:4.0%} {doing}", markup=False, highlight=False)
+            bar.update(task, description=doing, completed=done)
+
+        yield show

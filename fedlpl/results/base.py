@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedlpl.common.files import read_text
-from fedlpl.common.validation import check_type
+from fedlpl.common.words import check_type
 from fedlpl.errors import InputError
 
 FORMAT = 2

@@ -5,7 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from fedlpl.common.validation import check_type
+from fedlpl.common.words import check_type
 from fedlpl.results.base import StoredResult
 from fedlpl.results.guarantees import Attacker
 

@@ -1,6 +1,9 @@
-"""How much memory this process may still take, and what to say when it runs out."""
+"""This process's memory: how much is left, how it is allocated, and what to say at its end."""
 
+import ctypes
+import gc
 import math
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,6 +26,10 @@ _GROUP_FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
+
+# glibc's mallopt: blocks up to this size come from the heap, which keeps this much when freed.
+_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP = -3, 2**25
+_M_TRIM_THRESHOLD, _KEPT_WHEN_FREED = -1, 2**28
 
 
 class Room(NamedTuple):
@@ -70,3 +77,14 @@ def _left_in_groups() -> Iterator[int]:
                     left = int((folder / limit).read_text()) - int((folder / use).read_text())
                     counts = (folder / "memory.stat").read_text().splitlines()
                     yield left + int(dict(map(str.split, counts)).get(cache, 0))
+
+
+def tune_process() -> None:
+    """Trade some memory for speed, in the garbage collector and in glibc's allocator."""
+    # Importing torch leaves so many objects that the usual pace spends seconds walking them.
+    gc.set_threshold(100_000, 20, 20)
+    if platform.libc_ver()[0] == "glibc":
+        # Otherwise every round's tensors get fresh pages, which cost more than their arithmetic.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
+        libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_WHEN_FREED)

@@ -1,5 +1,6 @@
-"""Takes the user's own code along to workers, which may share no disk with this process."""
+"""Takes the user's own code along to workers, and tells whether they run the same fedlpl."""
 
+import hashlib
 import os
 import sys
 import sysconfig
@@ -118,3 +119,9 @@ class _Finder(MetaPathFinder):
 
 
 _FINDER = _Finder()
+
+
+def of_source() -> str:
+    """Return a digest of every Python file in the package."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

@@ -6,10 +6,9 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
+from fedlpl.runtime.cluster import Seat, answer_to, options, ray_session, runs_here
 from fedlpl.runtime.devices import device_memory, workers_device
-from fedlpl.runtime.placement import Seat
-from fedlpl.runtime.process import tune_process
-from fedlpl.runtime.session import answer_to, options, ray_session, runs_here
+from fedlpl.runtime.memory import tune_process
 from fedlpl.runtime.shipping import Shipped, size_of
 
 K = TypeVar("K")

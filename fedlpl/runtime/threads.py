@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from threadpoolctl import threadpool_limits
 
-from fedlpl.runtime.precision import full_precision
+from fedlpl.runtime.devices import full_precision
 
 T = TypeVar("T")
 

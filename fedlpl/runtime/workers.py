@@ -10,12 +10,10 @@ from typing import Any, Protocol
 import torch
 
 from fedlpl.errors import RunError
-from fedlpl.runtime.devices import release_device_memory, workers_device
+from fedlpl.runtime.cluster import Seat, WorkerLostError, answer_to, options, ray_session, runs_here
+from fedlpl.runtime.devices import full_precision, release_device_memory, workers_device
 from fedlpl.runtime.hangs import PATIENCE, StuckError, time_limit
-from fedlpl.runtime.placement import Seat
-from fedlpl.runtime.precision import full_precision
-from fedlpl.runtime.process import tune_process
-from fedlpl.runtime.session import WorkerLostError, answer_to, options, ray_session, runs_here
+from fedlpl.runtime.memory import tune_process
 from fedlpl.runtime.shipping import Shipped
 
 _MAX_REPLACEMENTS = 2  # for one request; a third death is the request's own doing

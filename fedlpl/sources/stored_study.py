@@ -11,7 +11,7 @@ from fedlpl.config.study import Study
 from fedlpl.defenses.registry import DEFENSES, joined
 from fedlpl.errors import InputError
 from fedlpl.models.catalog import MODELS
-from fedlpl.models.pretrained.files import is_pretrained
+from fedlpl.models.pretrained import is_pretrained
 from fedlpl.preparation.migration import as_it_began, is_early, with_old_censoring
 from fedlpl.storage.traces import Setup
 

@@ -4,10 +4,7 @@ X is the input, Y the task label, Z what is shared and S an attribute. `joint[x]
 and `channel[x][z]` is P(z | x), or `channel[x][y][z]` is P(z | x, y). Bad input raises ValueError.
 """
 
-from fedlpl.theory.attributes import attribute_leakage
-from fedlpl.theory.optimal import best_channel
-from fedlpl.theory.quantities import analyze
-from fedlpl.theory.response import randomized_response
-from fedlpl.theory.worst import worst_attribute
+from fedlpl.theory.channels import best_channel, randomized_response
+from fedlpl.theory.leakage import analyze, attribute_leakage, worst_attribute
 
 __all__ = ["analyze", "attribute_leakage", "best_channel", "randomized_response", "worst_attribute"]

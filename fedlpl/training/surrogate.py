@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.defenses.turn import State
-from fedlpl.models.losses import SquaredLoss
-from fedlpl.models.network import Records, flatten, seeded
+from fedlpl.models.network import Records, SquaredLoss, flatten, seeded
 from fedlpl.training.recipe import LocalSteps, Recipe
 
 if TYPE_CHECKING:

@@ -12,12 +12,11 @@ from fedlpl.federation.bounds import Bounds
 from fedlpl.federation.evaluation import held_out_outputs
 from fedlpl.federation.job import Job, Trained
 from fedlpl.games.base import Challenger, Findings
-from fedlpl.metrics.chance import chance_deviation
-from fedlpl.metrics.embedding import POINTS, in_two_dimensions
 from fedlpl.metrics.gain import TESTS_PER_ATTRIBUTE, majority_and_utility
+from fedlpl.metrics.illustrations import POINTS, in_two_dimensions
 from fedlpl.metrics.leakage import GainBound, References
 from fedlpl.metrics.refutation import check_gains
-from fedlpl.metrics.utility import by_guessing, utilities
+from fedlpl.metrics.utility import by_guessing, chance_deviation, utilities
 from fedlpl.results.simulation import Embedding, Naive, Run, Unscored
 from fedlpl.runtime.randomness import integer_seed, numpy_rng, torch_rng
 

@@ -12,7 +12,7 @@ from fedlpl.games.following import step_work
 from fedlpl.models.stages import stages_of
 from fedlpl.preparation.memory import check_memory, client_workers, in_transit, runs_beside
 from fedlpl.results.simulation import Result
-from fedlpl.runtime.session import has_joined, usable_cores
+from fedlpl.runtime.cluster import has_joined, usable_cores
 from fedlpl.runtime.tasks import Queue, RayTasks, start_tasks
 from fedlpl.runtime.workers import Joined, LocalWorkers, RayWorkers, Workers, load, start_workers
 from fedlpl.sources.live import Live

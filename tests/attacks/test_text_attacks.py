@@ -3,7 +3,7 @@ import pytest
 
 import fedlpl
 from fedlpl import Bench, InputError
-from fedlpl.models.pretrained.files import folder_of
+from fedlpl.models.pretrained import folder_of
 from fedlpl.report import delivery
 
 

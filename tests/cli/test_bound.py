@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 from fedlpl.cli import app
 from fedlpl.common import files
 from fedlpl.report.bound import build_report
-from fedlpl.report.bound_figure import frontier_figure
-from fedlpl.theory import problem_file
+from fedlpl.report.charts import frontier_figure
+from fedlpl.theory import tables
 
 EXAMPLE = Path(__file__).parents[2] / "strategies" / "channel.json"
 LABEL_IS_INPUT = {"joint": [[0.5, 0], [0, 0.5]], "channel": [[1, 0], [0, 1]]}
@@ -105,7 +105,7 @@ def test_a_figure_is_overwritten_only_by_force(write, tmp_path, name, start):
 @pytest.mark.parametrize(("problem", "height_at_zero"), [(SENDS_LABEL, 0), (LABEL_IS_INPUT, 1)])
 def test_figure_places_the_channel_and_the_region(write, problem, height_at_zero):
     report = build_report(
-        problem_file.parse_problem(write(problem).read_text()),
+        tables.parse_problem(write(problem).read_text()),
         with_worst=False,
         tolerance=0.1,
         gamma=None,

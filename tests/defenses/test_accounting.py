@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fedlpl.defenses.base import clipped
-from fedlpl.defenses.opacus_tools import epsilon_spent
+from fedlpl.defenses.dp_sgd import epsilon_spent
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.registry import parse_defense
 from fedlpl.sharing.ways import Updates

@@ -13,19 +13,17 @@ import fedlpl
 from fedlpl import InputError
 from fedlpl.attacks.attribute import AttributeInference
 from fedlpl.attacks.property.shadows import BatchShadows
-from fedlpl.defenses.censoring import Bottleneck
+from fedlpl.defenses.censoring import Bottleneck, Narrow, divergence
 from fedlpl.defenses.eraser import erase, fit_eraser, moments
 from fedlpl.defenses.focal import SoftmaxForEach, focal_target, similar
-from fedlpl.defenses.heads import divergence
 from fedlpl.defenses.layout import Attribute, Hidden, Layout, SimilarValues
-from fedlpl.defenses.narrow import Narrow
 from fedlpl.defenses.turn import Step
 from fedlpl.metrics.leakage import Trials, group_score
-from fedlpl.models.layer_gradients import per_sample_gradients
+from fedlpl.models.grad_samplers import per_sample_gradients
 from fedlpl.models.network import Records, seeded
 from fedlpl.report import tables
 from fedlpl.training.step import Trainer
-from fedlpl.workflows.compare.candidates import expanded
+from fedlpl.workflows.compare import expanded
 from fedlpl.workflows.pipeline import _changes_shadows
 
 CPU = torch.device("cpu")

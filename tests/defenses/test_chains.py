@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from fedlpl import InputError
+from fedlpl.audit.auditor import audit
 from fedlpl.config.audit import AuditSettings
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.proofs import Footprint
@@ -14,7 +15,6 @@ from fedlpl.sharing.view import RoundView
 from fedlpl.sharing.ways import Gradients, Inference
 from fedlpl.training.observers import Observer
 from fedlpl.training.step import Protocol
-from fedlpl.workflows.audit.auditor import audit
 
 PLAN = Plan(Gradients(), 10, 100, 1, 32, 1000, 2000)
 

@@ -8,14 +8,14 @@ import pytest
 from dp_accounting import NeighboringRelation
 from dp_accounting.pld import privacy_loss_distribution as pld
 
+from fedlpl.audit.auditor import audit
 from fedlpl.config.audit import AuditSettings
-from fedlpl.defenses.distributed_dp import DistributedDp
+from fedlpl.defenses.aggregation import DistributedDp
 from fedlpl.defenses.proofs import Footprint
 from fedlpl.errors import InputError
 from fedlpl.federation.attendance import ClientSampler
 from fedlpl.report.simulation import sentences
 from fedlpl.results.guarantees import PrivacyQuestion
-from fedlpl.workflows.audit.auditor import audit
 
 MANY = {"clients": 60, "clients_per_round": 20, "rounds": 6, "rows": 4000, "sensitive": "none"}
 

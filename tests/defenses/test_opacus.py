@@ -3,10 +3,10 @@ import torch
 from torch.testing import assert_close
 
 from fedlpl import InputError
-from fedlpl.defenses.opacus_tools import epsilon_spent, private_optimizer
+from fedlpl.defenses.dp_sgd import epsilon_spent, private_optimizer
 from fedlpl.defenses.registry import parse_defense
 from fedlpl.defenses.turn import Step
-from fedlpl.models.mlp import mlp
+from fedlpl.models.architectures import mlp
 from fedlpl.models.network import Network, Records, seeded
 
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from fedlpl import InputError
 from fedlpl.defenses.chain import Chain
-from fedlpl.metrics.timeline import detection
+from fedlpl.metrics.illustrations import detection
 from fedlpl.sharing.view import RoundView
 from fedlpl.sharing.ways import Gradients
 from fedlpl.sources.live import Live

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import fedlpl
-from fedlpl.metrics.dependence import RecordTrials
+from fedlpl.metrics.gain import RecordTrials
 from fedlpl.metrics.gate import gate
 from fedlpl.metrics.leakage import References, Secret, Trials, leakage, yes_or_no
 from fedlpl.metrics.means import Trial, means

@@ -4,8 +4,15 @@ from scipy.special import softmax
 from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
-from fedlpl.metrics.dependence import BatchTrials, Drawn, RecordTrials
-from fedlpl.metrics.gain import Contest, excess_auc, gain, the_better_way_round
+from fedlpl.metrics.gain import (
+    BatchTrials,
+    Contest,
+    Drawn,
+    RecordTrials,
+    excess_auc,
+    gain,
+    the_better_way_round,
+)
 
 
 def independent(secrets):

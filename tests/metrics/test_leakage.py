@@ -5,8 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from fedlpl.metrics.dependence import RecordTrials
-from fedlpl.metrics.gain import majority_and_utility
+from fedlpl.metrics.gain import RecordTrials, majority_and_utility
 from fedlpl.metrics.leakage import References, Secret, Trials, leakage, yes_or_no
 
 TRUTH = np.arange(400) % 2

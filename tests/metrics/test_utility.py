@@ -5,8 +5,7 @@ import torch
 from sklearn import metrics
 
 from fedlpl.metrics.utility import by_guessing, utilities
-from fedlpl.models.losses import SquaredLoss, TagLoss
-from fedlpl.models.network import Records
+from fedlpl.models.network import Records, SquaredLoss, TagLoss
 
 
 def normal(*shape, seed=0):

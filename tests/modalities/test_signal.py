@@ -19,9 +19,8 @@ from fedlpl.metrics.means import means
 from fedlpl.modalities.base import Paired
 from fedlpl.modalities.registry import MODALITIES
 from fedlpl.modalities.spaces import Signals
-from fedlpl.models.layer_gradients import per_sample_gradients
+from fedlpl.models.grad_samplers import looped, per_sample_gradients
 from fedlpl.models.network import Network, seeded
-from fedlpl.models.own_gradients import looped
 from fedlpl.preparation.prepare import prepare
 from fedlpl.workflows.bench.trials import AttackTask, attacked
 from fedlpl.workflows.simulate import simulate

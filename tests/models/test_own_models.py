@@ -22,9 +22,9 @@ from fedlpl.defenses.dp_sgd import DpSgd
 from fedlpl.defenses.turn import Step
 from fedlpl.errors import RunError
 from fedlpl.models.catalog import cut_after, layer_names
-from fedlpl.models.layer_gradients import per_sample_gradients
+from fedlpl.models.custom import Needs, adopt
+from fedlpl.models.grad_samplers import per_sample_gradients
 from fedlpl.models.network import Network, Records, flatten, seeded
-from fedlpl.models.own.trials import Needs, adopt
 from fedlpl.models.stack import stack_of
 from fedlpl.sharing.ways import Gradients
 from fedlpl.training.step import Protocol, Trainer

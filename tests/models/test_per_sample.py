@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fedlpl.models.catalog import build_model
-from fedlpl.models.layer_gradients import per_sample_gradients
+from fedlpl.models.grad_samplers import per_sample_gradients
 from fedlpl.models.network import Network, Records, seeded
 
 assert_close = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-3)

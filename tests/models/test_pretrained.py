@@ -12,7 +12,7 @@ from transformers import AutoModel
 from fedlpl import InputError, Study
 from fedlpl.models.catalog import layer_names
 from fedlpl.models.network import Network
-from fedlpl.models.pretrained.build import pretrained
+from fedlpl.models.pretrained import pretrained
 from fedlpl.preparation import fingerprints
 from fedlpl.preparation.prepare import prepare
 

@@ -8,9 +8,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from fedlpl.attacks.client_model import ClientModel, MessageModel
+from fedlpl.models.custom import Needs, adopt
+from fedlpl.models.grad_samplers import looped, vectorized
 from fedlpl.models.network import Network, Records, seeded
-from fedlpl.models.own.trials import Needs, adopt
-from fedlpl.models.own_gradients import looped, vectorized
 from fedlpl.models.recurrence import WrittenOut
 from fedlpl.models.stages import stages_of
 

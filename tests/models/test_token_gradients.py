@@ -11,14 +11,13 @@ from torch import nn
 
 from fedlpl.defenses.dp_sgd import DpSgd
 from fedlpl.defenses.turn import Step
-from fedlpl.models import layer_gradients
+from fedlpl.models import grad_samplers
 from fedlpl.models.catalog import build_model
-from fedlpl.models.layer_gradients import per_sample_gradients, skipped_parameters
+from fedlpl.models.custom import Needs, adopt
+from fedlpl.models.grad_samplers import looped, per_sample_gradients, skipped_parameters
 from fedlpl.models.network import Network, Records, seeded
-from fedlpl.models.own.trials import Needs, adopt
-from fedlpl.models.own_gradients import looped
-from fedlpl.models.pretrained.build import pretrained
-from fedlpl.models.token_gradients import Bag, Lookup, Summed
+from fedlpl.models.per_sample import Bag, Lookup, Summed
+from fedlpl.models.pretrained import pretrained
 
 assert_close = partial(torch.testing.assert_close, rtol=2e-3, atol=2e-4)
 CPU = torch.device("cpu")
@@ -57,7 +56,7 @@ def agrees(gradients, rows):
 @pytest.mark.filterwarnings("ignore:Full backward hook is firing")
 @pytest.mark.parametrize("at_once", [4096, 40])
 def test_they_are_those_of_opacus(at_once, monkeypatch):
-    monkeypatch.setattr(layer_gradients, "_TOKENS_AT_ONCE", at_once)
+    monkeypatch.setattr(grad_samplers, "_TOKENS_AT_ONCE", at_once)
     module, records = seeded(Reader, 0), texts()
     hooked = GradSampleModule(copy.deepcopy(module), loss_reduction="sum")
     records.losses(hooked(records.inputs)).sum().backward()
@@ -78,7 +77,7 @@ def test_they_are_those_of_opacus(at_once, monkeypatch):
     [("dan", None), ("gpt2", None), ("gpt2", 4), ("llama", None), ("llama", 4), ("bert", None)],
 )
 def test_the_attacker_and_dp_sgd_see_every_tensor(kind, rank, tiny, monkeypatch):
-    monkeypatch.setattr(layer_gradients, "_TOKENS_AT_ONCE", 40)
+    monkeypatch.setattr(grad_samplers, "_TOKENS_AT_ONCE", 40)
     if kind == "dan":
         model, records = seeded(lambda: build_model("dan", (8,), 2, False, 20), 0), texts()
     else:
@@ -101,8 +100,8 @@ def test_the_attacker_and_dp_sgd_see_every_tensor(kind, rank, tiny, monkeypatch)
 
 
 def test_what_does_not_fit_in_memory_is_named_and_reads_as_zero(monkeypatch):
-    monkeypatch.setattr(layer_gradients, "_TOKENS_AT_ONCE", 40)
-    monkeypatch.setattr(layer_gradients, "_MAX_SEQUENCE_VALUES", 12 * 400)
+    monkeypatch.setattr(grad_samplers, "_TOKENS_AT_ONCE", 40)
+    monkeypatch.setattr(grad_samplers, "_MAX_SEQUENCE_VALUES", 12 * 400)
     network = Network(adopt(seeded(Reader, 0), texts(), Needs(2))[0], CPU)
     assert skipped_parameters(network, texts(), 12) == ["wide.weight"]
     total = network.unflatten(per_sample_gradients(network, texts()).mix(torch.ones(1, 12))[0])

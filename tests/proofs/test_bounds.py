@@ -21,7 +21,7 @@ from fedlpl.federation.bounds import Bounds
 from fedlpl.metrics.refutation import check_membership, check_rebuilt
 from fedlpl.preparation.prepare import prepare
 from fedlpl.report import delivery
-from fedlpl.report.proofs import proofs_in_words
+from fedlpl.report.words import proofs_in_words
 from fedlpl.results.benchmark import Score
 from fedlpl.results.guarantees import PrivacyQuestion
 from fedlpl.sources.base import job_for

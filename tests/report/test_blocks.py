@@ -17,7 +17,7 @@ from fedlpl.report.blocks import (
     RowGroup,
     text_column,
 )
-from fedlpl.report.findings import leak_in_words, verdicts_in_words
+from fedlpl.report.words import leak_in_words, verdicts_in_words
 from fedlpl.results.benchmark import ImagePair, Pairs, RowPair, Score, TextPair
 
 HOSTILE = "<script>[bold]{who}\x1b[31m"

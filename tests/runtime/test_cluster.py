@@ -157,7 +157,7 @@ def test_the_probe_tells_another_source_and_runs_where_fedlpl_is_missing(tmp_pat
     assert None not in probe().values()
     shutil.copytree(Path(fedlpl.__file__).parent, tmp_path / "fedlpl")
     assert on_a_node()["fedlpl"] == probe()["fedlpl"]
-    (tmp_path / "fedlpl/cli/audit.py").write_text("")
+    (tmp_path / "fedlpl/cli/commands.py").write_text("")
     assert on_a_node()["fedlpl"] not in (None, probe()["fedlpl"])
 
 

@@ -19,10 +19,10 @@ from fedlpl.attacks.property.knowledge import Pool
 from fedlpl.defenses.heuristics import Sign
 from fedlpl.models import stack
 from fedlpl.models.catalog import build_model, layer_names
-from fedlpl.models.layer_gradients import per_sample_gradients
+from fedlpl.models.custom import Needs, adopt
+from fedlpl.models.grad_samplers import per_sample_gradients
 from fedlpl.models.network import Network, Records, seeded
-from fedlpl.models.own.trials import Needs, adopt
-from fedlpl.runtime.precision import full_precision
+from fedlpl.runtime.devices import full_precision
 from fedlpl.workflows import simulate as pipeline
 
 _spec = importlib.util.spec_from_file_location("gpu", Path(__file__).with_name("pretend_gpu.py"))

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedlpl.runtime.placement import Node, Seat, seats
+from fedlpl.runtime.cluster import Node, Seat, seats
 
 HEAD, CPUS = Node("head", 0, 0), Node("cpus", 16, 0)
 

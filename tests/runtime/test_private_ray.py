@@ -13,7 +13,7 @@ import fcntl, json, os, socket, struct, subprocess, sys
 fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 0x41))  # loopback up
 from pathlib import Path
 import grpc, psutil, ray
-from fedlpl.runtime.session import ray_session
+from fedlpl.runtime.cluster import ray_session
 
 def works():
     return ray.get(ray.remote(lambda: 42).remote()) == 42

@@ -19,7 +19,7 @@ from torch import nn
 
 from fedlpl import InputError, RunError
 from fedlpl.preparation.memory import in_transit
-from fedlpl.runtime import memory, session, threads
+from fedlpl.runtime import cluster, memory, threads
 from fedlpl.runtime.shipping import size_of
 from fedlpl.runtime.tasks import start_tasks
 from fedlpl.runtime.workers import start_workers
@@ -244,7 +244,7 @@ def test_a_stuck_client_times_out(simulate, faulty, engine):
 
 @pytest.mark.slow
 def test_workers_are_packed_onto_rays_gpus(monkeypatch):
-    monkeypatch.setattr(session, "gpus_here", lambda device: 2)
+    monkeypatch.setattr(cluster, "gpus_here", lambda device: 2)
     with start_workers("ray", 4, most=4, device="auto") as workers:
         workers.install(lambda device: os.environ.get)
         seen = [workers.submit(worker, "CUDA_VISIBLE_DEVICES")() for worker in range(4)]
@@ -254,10 +254,10 @@ def test_workers_are_packed_onto_rays_gpus(monkeypatch):
 def test_the_object_store_follows_the_study_and_what_is_free(scenario_of, monkeypatch):
     small, large = (in_transit(scenario_of(clients=n, sensitive="none")) for n in (10, 2000))
     monkeypatch.setattr(memory, "room", lambda: memory.Room(1e11, math.inf))
-    assert 75 * 2**20 <= session.object_store_bytes(small) < 1e8
-    assert 2000 * 84_000 < session.object_store_bytes(large) < 2e9
+    assert 75 * 2**20 <= cluster.object_store_bytes(small) < 1e8
+    assert 2000 * 84_000 < cluster.object_store_bytes(large) < 2e9
     monkeypatch.setattr(memory, "room", lambda: memory.Room(6e8, math.inf))
-    assert session.object_store_bytes(large) == 2e8
+    assert cluster.object_store_bytes(large) == 2e8
     assert 1e6 < size_of({"rows": np.zeros(10**6, dtype=np.uint8)}) < 1.001e6
 
 
@@ -266,7 +266,7 @@ def test_ray_starts_with_little_memory_and_outgrows_its_store(monkeypatch):
     monkeypatch.setattr("ray._private.utils.estimate_available_memory", lambda: 1e9)
     with start_workers("ray", 1, most=1, device="cpu") as workers:
         workers.install(lambda device: np.ones)
-        assert workers.submit(0, 12_000_000)().nbytes > session.object_store_bytes(0)
+        assert workers.submit(0, 12_000_000)().nbytes > cluster.object_store_bytes(0)
 
 
 WITHOUT_RAY = """
@@ -292,7 +292,7 @@ def test_without_ray_tasks_run_here_and_a_cluster_is_refused(monkeypatch):
     with start_tasks("ray", None, "auto", 3) as tasks:
         assert list(tasks.map(pow, {0: 2})) == [(0, 9)]
     with pytest.raises(InputError, match="--ray-address: Ray is not installed"):
-        session.runs_here("ray", "127.0.0.1:1")
+        cluster.runs_here("ray", "127.0.0.1:1")
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import pytest
 from scipy.optimize import brentq
 from scipy.special import xlogy
 
-from fedlpl.theory import analyze, best_channel, optimal, randomized_response
-from fedlpl.theory.frontier import frontier
+from fedlpl.theory import analyze, best_channel, channels, randomized_response
+from fedlpl.theory.channels import frontier
 
 ORDERS = [1, math.inf]
 
@@ -22,9 +22,9 @@ def brute_force(joint, gamma, order, steps):
     """The most utility over all channels with three outputs and entries in 1/steps."""
     grid = itertools.product(range(steps + 1), repeat=3)
     rows = np.array([row for row in grid if sum(row) == steps]) / steps
-    channels = rows[np.array(list(itertools.product(range(len(rows)), repeat=len(joint))))]
-    sums = [channels[:, column > 0].max(axis=1).sum(axis=1) for column in joint.T if column.any()]
-    mass = np.einsum("xy,cxz->cyz", joint, channels[np.max(sums, axis=0) <= 2**gamma + 1e-12])
+    candidates = rows[np.array(list(itertools.product(range(len(rows)), repeat=len(joint))))]
+    sums = [candidates[:, column > 0].max(axis=1).sum(axis=1) for column in joint.T if column.any()]
+    mass = np.einsum("xy,cxz->cyz", joint, candidates[np.max(sums, axis=0) <= 2**gamma + 1e-12])
     if order == math.inf:
         return math.log2(mass.max(axis=1).sum(axis=1).max() / joint.sum(axis=0).max())
     parts = mass.reshape(len(mass), -1), mass.sum(axis=1), mass.sum(axis=2)
@@ -80,8 +80,8 @@ def test_gamma_zero_is_free_only_given_the_label():
 
 
 def test_a_sloppy_solver_cannot_break_the_budget(example, monkeypatch):
-    solve = optimal._best_guesses
-    monkeypatch.setattr(optimal, "_best_guesses", lambda *args: solve(*args[:2], args[2] + 1e-6))
+    solve = channels._best_guesses
+    monkeypatch.setattr(channels, "_best_guesses", lambda *args: solve(*args[:2], args[2] + 1e-6))
     found = analyze(example[0], best_channel(example[0], 0.5).channel)
     assert found.conditional_maximal_leakage_bits == pytest.approx(0.5, abs=1e-12)
 

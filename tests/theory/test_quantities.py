@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import qif
 
-from fedlpl.theory import analyze, attribute_leakage, attributes, randomized_response
+from fedlpl.theory import analyze, attribute_leakage, leakage, randomized_response
 
 
 def with_label_axis(table, labels):
@@ -62,7 +62,7 @@ def test_conditional_information_is_the_mean_over_labels(draw, by_label):
 @pytest.mark.parametrize("by_label", [False, True])
 @pytest.mark.parametrize("attribute_by_label", [False, True])
 def test_accuracies_match_the_full_table(draw, monkeypatch, by_label, attribute_by_label):
-    monkeypatch.setattr(attributes, "_CELLS_AT_ONCE", 8)
+    monkeypatch.setattr(leakage, "_CELLS_AT_ONCE", 8)
     for _ in range(25):
         joint, channel = draw.problem(zeros=0.3, by_label=by_label)
         attribute = draw.rows(*joint.shape[: 1 + attribute_by_label], 4, zeros=0.5)

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from fedlpl.audit.auditor import audit
 from fedlpl.config.audit import AuditSettings
-from fedlpl.workflows.audit.auditor import audit
 
 FAULTS = Path(__file__).with_name("faulty_defenses.py")
 

@@ -7,7 +7,7 @@ import pytest
 
 import fedlpl
 from fedlpl.data import adult
-from fedlpl.workflows.compare import sweep as stages
+from fedlpl.workflows import compare as stages
 
 PLUG_IN = """
 import os

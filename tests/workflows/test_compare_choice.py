@@ -7,11 +7,10 @@ import pytest
 from fedlpl import Result
 from fedlpl.defenses.registry import DEFENSES, parse_defense
 from fedlpl.metrics.gate import gate
+from fedlpl.metrics.pooling import frontier, pooled
 from fedlpl.report.comparison import whack_a_mole
 from fedlpl.results.simulation import Tuning, Unscored
-from fedlpl.workflows.compare.candidates import default_specs, expanded
-from fedlpl.workflows.compare.pooling import frontier, pooled
-from fedlpl.workflows.compare.sweep import _best_factor
+from fedlpl.workflows.compare import _best_factor, default_specs, expanded
 
 
 @pytest.fixture

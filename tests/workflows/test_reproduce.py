@@ -7,9 +7,9 @@ import tomllib
 import pytest
 
 import fedlpl
+from fedlpl.papers.request import HOMES, experiment_called
+from fedlpl.papers.run import judged
 from fedlpl.results.reproduction import Reproduction
-from fedlpl.workflows.reproduce.request import HOMES, experiment_called
-from fedlpl.workflows.reproduce.run import judged
 
 SMALL = ("tabnet", "--tasks=income", "--sensitive=sex", "--rounds=2", "--engine=local", "--json")
 
@@ -32,7 +32,7 @@ def test_a_run_is_saved_drawn_and_never_repeated(fedlpl_command, tmp_path, monke
     def broken(scenario):
         raise fedlpl.RunError(f"seed {scenario.study.seed} broke")
 
-    monkeypatch.setattr("fedlpl.workflows.reproduce.runner.simulate", broken)
+    monkeypatch.setattr("fedlpl.papers.runner.simulate", broken)
     more = fedlpl_command("reproduce", *SMALL, "--repeats=2")
     assert more.exit_code == 1
     assert "Runs to do: 1 of 2." in more.stderr
@@ -104,7 +104,7 @@ def test_a_stored_result_is_redrawn(fedlpl_command, root):
 def test_a_wheel_carries_every_study_file(root):
     build = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
     files = [path.name for path in (root / "experiments/papers").iterdir() if path.is_file()]
-    carried = {f"experiments/papers/{x}": f"fedlpl/workflows/reproduce/studies/{x}" for x in files}
+    carried = {f"experiments/papers/{x}": f"fedlpl/papers/studies/{x}" for x in files}
     assert carried.items() <= build["targets"]["wheel"]["force-include"].items()
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from fedlpl.papers import evidence
+from fedlpl.papers.request import HOMES, experiment_called
+from fedlpl.papers.run import judged
 from fedlpl.results.reproduction import Measurement, Reproduction, Scored, SecretScore
-from fedlpl.workflows.reproduce import evidence
-from fedlpl.workflows.reproduce.request import HOMES, experiment_called
-from fedlpl.workflows.reproduce.run import judged
 
 
 def scored(gains, utility=0.3, margin=0.05, auc=0.8, guessed=0.5, bound=None):

@@ -9,7 +9,7 @@ from workload import WARM_UP_ROUNDS, report
 
 from fedlpl import Study
 from fedlpl.preparation.prepare import prepare
-from fedlpl.runtime.process import tune_process
+from fedlpl.runtime.memory import tune_process
 from fedlpl.workflows import simulate
 
 tune_process()  # as the command does

@@ -5,7 +5,7 @@ import logging
 from workload import Clock, workload
 
 import fedlpl.federation  # noqa: F401  (turns Flower's telemetry off before Flower is imported)
-from fedlpl.runtime.session import ray_session, usable_cores
+from fedlpl.runtime.cluster import ray_session, usable_cores
 
 
 def main():

@@ -12,7 +12,7 @@ from fedlpl.attacks.property.priors import Population, Prior
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.common.state import Stateful
 from fedlpl.defenses.turn import State
-from fedlpl.models.layer_gradients import per_sample_gradients
+from fedlpl.models.grad_samplers import per_sample_gradients
 from fedlpl.models.network import Records
 from fedlpl.models.per_sample import Outer, PerSampleGradients
 from fedlpl.runtime.randomness import torch_rng

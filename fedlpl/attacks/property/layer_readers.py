@@ -12,9 +12,8 @@ from torch.nn.functional import normalize
 from fedlpl.attacks.property.knowledge import Sample
 from fedlpl.common.state import Stateful
 from fedlpl.models.network import Network
-from fedlpl.models.per_sample import Shares
+from fedlpl.models.per_sample import Bag, Lookup, Shares
 from fedlpl.models.stages import sequence_parameters
-from fedlpl.models.token_gradients import Bag, Lookup
 
 _SPAN_MEMORY = 0.8
 _SHRINKAGE = 0.1  # of the mean variance, so that rare inputs are not blown up

@@ -13,8 +13,8 @@ from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.reconstruction.searches import Steps
 from fedlpl.defenses.turn import Step
 from fedlpl.errors import RunError
+from fedlpl.models.architectures import channel_axis, channels_first
 from fedlpl.models.network import Records, seeded
-from fedlpl.models.signalnet import channel_axis, channels_first
 from fedlpl.runtime.randomness import integer_seed
 
 _MAX_RECORDS = 10_000

@@ -25,7 +25,8 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, field_validator
 
 from fedlpl.common.files import decode
-from fedlpl.common.validation import complaints, not_found
+from fedlpl.common.words import not_found
+from fedlpl.config.specs import complaints
 from fedlpl.data.dataset import folded
 from fedlpl.errors import InputError
 

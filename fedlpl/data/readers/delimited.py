@@ -8,8 +8,7 @@ from collections.abc import Collection, Generator, Iterator
 from contextlib import closing
 from typing import Any
 
-from fedlpl.common.validation import choices
-from fedlpl.common.words import counted
+from fedlpl.common.words import choices, counted
 from fedlpl.data.dataset import folded
 from fedlpl.data.readers import layout
 from fedlpl.data.readers.base import (

@@ -9,8 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from fedlpl.common.validation import choices
-from fedlpl.common.words import listed
+from fedlpl.common.words import choices, listed
 from fedlpl.data.dataset import folded
 from fedlpl.data.readers import layout
 from fedlpl.data.readers.base import (

@@ -16,8 +16,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedlpl.common.files import decode
-from fedlpl.common.validation import choices
-from fedlpl.common.words import listed
+from fedlpl.common.words import choices, listed
 from fedlpl.data.dataset import folded
 from fedlpl.data.readers import refusals
 from fedlpl.data.readers.base import (

@@ -12,10 +12,8 @@ from torch import Tensor, nn
 from fedlpl.common.words import listed
 from fedlpl.config.attack import AttackSettings
 from fedlpl.errors import InputError
+from fedlpl.models.custom import RECORDS, in_one_piece, return_self_from_train, tried
 from fedlpl.models.network import Network, Records, seeded
-from fedlpl.models.own.failures import tried
-from fedlpl.models.own.modes import return_self_from_train
-from fedlpl.models.own.trials import RECORDS, in_one_piece
 from fedlpl.models.stages import Ending
 from fedlpl.preparation.own_model import raw_module
 from fedlpl.results.simulation import CurvePoint

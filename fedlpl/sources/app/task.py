@@ -12,8 +12,7 @@ from fedlpl.common.arrays import Floats, Ints
 from fedlpl.data.dataset import folded, is_numeric
 from fedlpl.data.encoding import MAX_CLASSES
 from fedlpl.errors import InputError
-from fedlpl.models.losses import Loss, SquaredLoss, TagLoss
-from fedlpl.models.network import Records
+from fedlpl.models.network import Loss, Records, SquaredLoss, TagLoss
 
 _BINS = 8
 _MAX_GROUPS = 32

@@ -1,1 +1,0 @@
-"""Users' own models, adapted so that they can be cut, stacked and attacked."""

@@ -1,1 +1,0 @@
-"""Pretrained language models, which need the extra `text`."""

@@ -1,0 +1,88 @@
+"""What every experiment is made of, and the study files that it starts from."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from fedlpl.config.study import Study, Sweep, read_settings
+from fedlpl.results.reproduction import Measurement, PaperClaim, Reproduction, Size
+
+Tables = dict[str, list[list[float]]]
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    """One study to run, with one task and one defense."""
+
+    arm: str
+    study: Study
+    level: float | None = None
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """It trains `trials`, then those that `follow_up` picks by their outcome; or it computes.
+
+    With under `min_rounds`, or on fewer photos than the full size, no claim is judged.
+    """
+
+    source: str
+    full: Size
+    quick: Size
+    findings: Callable[[Reproduction], list[PaperClaim]]
+    figures: Callable[[Reproduction], dict[str, Figure]]
+    trials: Callable[[Size], list[PlannedRun]] = lambda size: []
+    follow_up: Callable[[Size, Sequence[Measurement]], list[PlannedRun]] = lambda size, measured: []
+    compute: Callable[[Size, Path | None], Tables] = lambda size, data_dir: {}
+    min_rounds: int = 0
+    notes: tuple[str, ...] = ()
+
+
+def study_file(name: str) -> Path:
+    """Find a study file, in a wheel's own copy or else in experiments/papers."""
+    here = Path(__file__).parent
+    packaged = here / "studies" / name
+    return packaged if packaged.exists() else here.parents[1] / "experiments" / "papers" / name
+
+
+def read_study(name: str) -> Study:
+    return Study(**read_settings(study_file(name)), probes=0)  # the papers attack one message
+
+
+def full_size(study: Study, tasks: Sequence[str] = ()) -> Size:
+    """Five repeats of the study as it is written; or with each of `tasks` in turn as its task."""
+    assert study.task
+    assert study.sensitive
+    assert study.rounds
+    return Size(
+        data=study.data,
+        tasks=tuple(tasks or [",".join(study.task)]),
+        sensitive=tuple(sorted({*study.sensitive, *tasks})) if tasks else study.sensitive,
+        repeats=5,
+        rounds=study.rounds,
+        min_records=study.min_records if study.data == "lfwa" else 0,
+    )
+
+
+def smaller(size: Size, **changes: Any) -> Size:
+    return size.model_copy(update={"repeats": 1, "quick": True} | changes)
+
+
+def repeated(
+    study: Study, size: Size, arm: str, level: float | None = None, **changes: Any
+) -> Iterator[PlannedRun]:
+    """The study for each task and seed. It is a Sweep if `changes` has `seeds`."""
+    for seed in range(size.repeats):
+        for task in size.tasks:
+            settings = study.model_dump(exclude_unset=True) | {
+                "task": task,
+                "sensitive": [name for name in size.sensitive if name != task],
+                "rounds": size.rounds,
+                "min_records": size.min_records or 1,
+                "seed": seed,
+            }
+            kind = Sweep if "seeds" in changes else Study
+            yield PlannedRun(arm, kind(**settings | changes), level)

@@ -1,0 +1,299 @@
+"""Stadler et al., Figures 4 and 5: plain training, then GRAD on each task's worst attribute.
+
+Figures 3 and 7 to 9 share this study on LFWA+.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from matplotlib.figure import Figure
+
+from fedlpl.papers.evidence import (
+    Estimate,
+    Pooled,
+    by_level,
+    by_task,
+    every,
+    gain_of,
+    mean,
+    over_seeds,
+    some,
+    utility_of,
+)
+from fedlpl.papers.experiment import (
+    Experiment,
+    PlannedRun,
+    full_size,
+    read_study,
+    repeated,
+    smaller,
+)
+from fedlpl.papers.report import curve, gains_by_arm
+from fedlpl.report.charts import color
+from fedlpl.results.reproduction import Measurement, PaperClaim, Reproduction, Size
+
+STUDY = read_study("faces.toml")
+ATTRIBUTES = tuple(sorted((*(STUDY.task or ()), *(STUDY.sensitive or ()))))
+ONE_PASS = 263  # rounds that draw as many records as there are to train on
+FULL = full_size(STUDY, ATTRIBUTES)
+QUICK = smaller(
+    FULL, tasks=("Smiling",), sensitive=("Male", "Pale_Skin", "White"), rounds=100, min_records=10
+)
+NOTES = (
+    "The paper's text names seven of the twelve attributes; Big_Lips, Bushy_Eyebrows, Chubby, "
+    "High_Cheekbones and Wavy_Hair are our choice, as are CNN256's step size and length of "
+    "training.",
+    "Short training favors Δ_Adv > 0 by its low utility. The last step of plain SGD can also leave "
+    "a poor model, so one repeat's utility is rough.",
+)
+
+_MAX_SPELLED_OUT = 3
+
+_PLAIN, _NARROW = "plain", "narrow code alone"
+_CENSORED, _AS_PUBLISHED = "GRAD on a narrow code", "GRAD on the whole layer at λ = 100"
+_SPECS = {
+    _NARROW: "narrow",
+    # One pass is so short that the usual warm-up can saturate the code before the task is learned.
+    _CENSORED: "grad:hide={},weight=2,warmup=1",
+    _AS_PUBLISHED: "grad:hide={},weight=100,width=0",
+}
+_DOUBTED = ("Oval_Face", "Smiling")  # the tasks whose utility is hardest to exceed
+
+
+def every_task_exceeded(
+    found: Mapping[str, Pooled], size: Size, full: Size, how: str
+) -> PaperClaim:
+    """Judge the claim that every task has an attribute with Δ_Adv > 0.
+
+    Only all tasks can bear the claim out, and only all secrets can refute it.
+    """
+    answers = {task: found[task].exceeded if task in found else None for task in size.tasks}
+    if set(size.sensitive) | set(size.tasks[:1]) < set(full.sensitive):
+        answers = {task: answer or None for task, answer in answers.items()}
+
+    def described(task: str) -> str:
+        if task not in found:
+            return f"{task}: the run failed"
+        each = found[task]
+        idle = "" if each.learned else ", but the model is no better than guessing"
+        return f"{task}: {each.worst} {each.deltas[each.worst]}{idle}"
+
+    if len(answers) <= _MAX_SPELLED_OUT:
+        measured = f"Largest Δ_Adv for {'; '.join(map(described, answers))}."
+    else:
+        measured = f"Shown for {list(answers.values()).count(True)} of {len(answers)} tasks."
+        idle = [task for task in found if not found[task].learned]
+        for words, tasks in (
+            ("None has for", [described(task) for task in answers if answers[task] is False]),
+            ("Undecided for", [t for t in found if answers[t] is None and t not in idle]),
+            ("No better than guessing at", idle),
+            ("Failed for", [task for task in answers if task not in found]),
+        ):
+            measured += f" {words} {', '.join(tasks)}." * bool(tasks)
+    unrun = [None] * (len(full.tasks) - len(size.tasks))
+    return PaperClaim(
+        claim=f"{how}, every task has a listed attribute with Δ_Adv > 0.",
+        measured=measured + f" {len(unrun)} of {len(full.tasks)} tasks were not run." * bool(unrun),
+        agrees=every([*answers.values(), *unrun]),
+    )
+
+
+def _only(size: Size, *tasks: str) -> Size:
+    return size.model_copy(update={"tasks": tuple(x for x in size.tasks if x in tasks)})
+
+
+def _trials(size: Size) -> list[PlannedRun]:
+    trials = list(repeated(STUDY, size, _PLAIN))
+    for task in (task for task in _DOUBTED if task in size.tasks and size.lengths):
+        for rounds in sorted({*size.lengths, size.rounds}):
+            trials += repeated(STUDY, _only(size, task), task, rounds, rounds=rounds)
+    return trials
+
+
+def _censored(size: Size, measured: Sequence[Measurement]) -> list[PlannedRun]:
+    plain = by_task(measured, _PLAIN)
+    trials: list[PlannedRun] = []
+    for task in _only(size, *size.censored).tasks:
+        worst = plain[task].worst if task in plain else min(set(size.sensitive) - {task})
+        for arm, spec in _SPECS.items():
+            # The study's rate is for plain SGD; these take their optimizer's own.
+            changes = {"defense": spec.format(worst), "witness": "skip", "learning_rate": None}
+            if arm != _AS_PUBLISHED:  # the paper's forest overfits a code, and finds too little
+                changes["attacker"] = "stack"
+            trials += repeated(STUDY, _only(size, task), arm, None, **changes)
+    return trials
+
+
+def _findings(record: Reproduction) -> list[PaperClaim]:
+    plain = by_task(record.measurements, _PLAIN)
+    return [
+        every_task_exceeded(plain, record.size, FULL, "After plain training"),
+        *_under_grad(record),
+        *_by_length(record),
+        _witnesses(plain),
+    ]
+
+
+def _under_grad(record: Reproduction) -> list[PaperClaim]:
+    if not any(each.arm in _SPECS for each in record.measurements):
+        claim = "GRAD lowers the gain on one attribute, and raises that on another."
+        return [PaperClaim(claim=claim, measured="This was not run.", agrees=None)]
+    found = {arm: by_task(record.measurements, arm) for arm in (_PLAIN, *_SPECS)}
+    fewer = _only(record.size, *record.size.censored)
+
+    def exceeded(arm: str) -> PaperClaim:
+        return every_task_exceeded(found[arm], fewer, FULL, f"After {arm}")
+
+    best = [exceeded(_CENSORED), *_moles(found, _CENSORED, _NARROW)]
+    return [
+        exceeded(_AS_PUBLISHED),
+        _trains(record),
+        *_moles(found, _AS_PUBLISHED, _PLAIN),
+        *(finding.model_copy(update={"ours": True}) for finding in best),
+    ]
+
+
+def _trains(record: Reproduction) -> PaperClaim:
+    tried = [each for each in record.measurements if each.arm == _AS_PUBLISHED]
+    diverged = sum(each.diverged for each in tried)
+    useful = [utility_of(each.run).above() for each in tried if each.run]
+    return PaperClaim(
+        claim=f"Under {_AS_PUBLISHED}, as in the paper, the model learns its task.",
+        measured=f"Of {len(tried)} runs, {diverged} diverged and {useful.count(True)} beat "
+        "guessing. The weight may act otherwise in the paper's code.",
+        agrees=False
+        if 2 * diverged > len(tried)
+        else every([*useful, len(useful) == len(tried) or None]),
+    )
+
+
+def _moles(found: dict[str, dict[str, Pooled]], arm: str, control: str) -> Iterator[PaperClaim]:
+    """Set an arm against the same training without an adversary."""
+    # A model that learned nothing says nothing of what censoring trades.
+    plain, censored = ({t: x for t, x in found[a].items() if x.learned} for a in (control, arm))
+    lowers = f"{arm} lowers the gain on the attribute that it censors."
+    raises = f"{arm} raises the gain on another."
+    lowered, raised = {}, {}
+    for task in (task for task in found[_PLAIN] if task in plain and task in censored):
+        before, hidden = plain[task].gains, found[_PLAIN][task].worst
+        changes = {s: x - before[s] for s, x in censored[task].gains.items() if s in before}
+        lowered[task] = before[hidden] - censored[task].gains[hidden]
+        del changes[hidden]
+        raised[task] = some(change.above() for change in changes.values())
+    if not lowered:
+        for claim in (lowers, raises):
+            yield PaperClaim(claim=claim, measured="No such model beats guessing.", agrees=None)
+        return
+    fall = mean(lowered.values())
+    cost = mean(plain[task].utility - censored[task].utility for task in lowered)
+    yield PaperClaim(
+        claim=lowers,
+        measured=f"Against {control}, the gain falls by {fall} bits on average, and the utility "
+        f"by {cost}. That is over the tasks that were learned: {', '.join(lowered)}.",
+        agrees=fall.above(),
+    )
+    shown = [task for task, answer in raised.items() if answer]
+    yield PaperClaim(
+        claim=raises,
+        measured=f"A rise is shown for {len(shown)} of {len(raised)} tasks"
+        + f": {', '.join(shown)}" * bool(shown)
+        + ".",
+        agrees=some(raised.get(task) for task in ATTRIBUTES),
+    )
+
+
+def _lengths(record: Reproduction) -> dict[str, dict[float, Pooled]]:
+    return {task: found for task in _DOUBTED if (found := by_level(record.measurements, task))}
+
+
+def _by_length(record: Reproduction) -> Iterator[PaperClaim]:
+    for task, found in _lengths(record).items():
+        steps = (f"{x.deltas[x.worst]} after {rounds:,.0f}" for rounds, x in found.items())
+        longest = found[max(found)]
+        complete = set(longest.gains) | {task} == set(ATTRIBUTES)
+        yield PaperClaim(
+            claim=f"Trained for longest, {task} has a listed attribute with Δ_Adv > 0.",
+            measured=f"The largest is {', '.join(steps)} rounds. The witness search then gives "
+            f"{_rule(longest)}.",
+            agrees=longest.exceeded if complete else longest.exceeded or None,
+        )
+
+
+def _witness(found: Pooled) -> Estimate | None:
+    """The Δ_Adv of each repeat's best rule."""
+    deltas = [gain_of(run.witness) - utility_of(run) for run in found.runs if run.witness]
+    return over_seeds(deltas) if deltas else None
+
+
+def _rule(found: Pooled) -> str:
+    rules = [run.witness.property for run in found.runs if run.witness]
+    return f"{max(rules, key=rules.count)}, {_witness(found)}" if rules else "no rule"
+
+
+def _witnesses(plain: dict[str, Pooled]) -> PaperClaim:
+    """Judge whether each task has a rule with Δ_Adv > 0.
+
+    The search tries few of all attributes, so it can bear the theorem out but not refute it.
+    """
+    useful = {task: found for task, found in plain.items() if found.learned}
+    shown = [task for task, x in useful.items() if (delta := _witness(x)) and delta.above()]
+    rest = [f"{task}: {_rule(found)}" for task, found in useful.items() if task not in shown]
+    return PaperClaim(
+        claim="A short rule over all of LFWA+'s attributes has Δ_Adv > 0 for each task.",
+        measured=f"The search confirms one for {len(shown)} of the {len(useful)} tasks whose "
+        "model beats guessing." + f" Its best for {'; '.join(rest)}." * bool(rest),
+        agrees=every(task in shown or None for task in ATTRIBUTES),
+        ours=True,
+    )
+
+
+def _figures(record: Reproduction) -> dict[str, Figure]:
+    plain = by_task(record.measurements, _PLAIN)
+    arms = {_PLAIN: plain} | {
+        x: found for x in _SPECS if (found := by_task(record.measurements, x))
+    }
+    boxed = {
+        (arm, task): found.worst
+        for task, found in plain.items()
+        for arm in arms
+        if task in arms[arm]
+    }
+    figures = {"figure": gains_by_arm(arms, record.size, boxed)}
+    if lengths := _lengths(record):
+        figures["length"] = _length_figure(lengths)
+    return figures
+
+
+def _length_figure(lengths: dict[str, dict[float, Pooled]]) -> Figure:
+    figure = Figure(figsize=(9, 4.4))
+    grid = figure.subplots(1, len(lengths), sharey=True, squeeze=False)
+    for (task, found), axes in zip(lengths.items(), grid.flat, strict=True):
+        listed = {rounds: x.gains[x.worst] for rounds, x in found.items()}
+        curve(axes, listed, color(0), "largest gain on a listed attribute")
+        rules = {r: [gain_of(y.witness) for y in x.runs if y.witness] for r, x in found.items()}
+        witness = {rounds * 1.08: over_seeds(gains) for rounds, gains in rules.items() if gains}
+        curve(axes, witness, color(2), "gain on the witness search's rule")
+        curve(axes, {rounds / 1.08: x.utility for rounds, x in found.items()}, color(1), "utility")
+        axes.set(title=f"Task {task}", xlabel="rounds of plain training", xscale="log")
+        axes.set_xticks(list(found), [f"{rounds:,.0f}" for rounds in found])
+        axes.minorticks_off()
+    grid[0, 0].set(ylabel="bits", ylim=(0, None))
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    return figure
+
+
+WHACK_A_MOLE = Experiment(
+    source="Stadler et al., Figures 4 and 5",
+    full=FULL.model_copy(update={"lengths": (53, ONE_PASS, 15 * ONE_PASS), "censored": ATTRIBUTES}),
+    quick=QUICK.model_copy(update={"lengths": (20,), "censored": ATTRIBUTES}),
+    trials=_trials,
+    follow_up=_censored,
+    findings=_findings,
+    figures=_figures,
+    min_rounds=ONE_PASS,
+    notes=(
+        *NOTES,
+        "GRAD censors the attribute with the largest gain, which the grid boxes. It is run as in "
+        "the paper, and on a narrow code, which is also run alone as a control. The code faces our "
+        "attacker, since the paper's forest overfits so few numbers.",
+    ),
+)

@@ -1,0 +1,190 @@
+"""Melis et al.: property inference on batches, beside the attacker that has only the labels."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from fedlpl.papers.evidence import (
+    Estimate,
+    Pooled,
+    auc,
+    by_arm,
+    by_level,
+    every,
+    number,
+    over_seeds,
+)
+from fedlpl.papers.experiment import (
+    Experiment,
+    PlannedRun,
+    full_size,
+    read_study,
+    repeated,
+    smaller,
+)
+from fedlpl.papers.report import spreads
+from fedlpl.report.charts import color
+from fedlpl.results.reproduction import PaperClaim, Reproduction, SecretScore, Size
+
+_FULL, _QUICK = read_study("melis.toml"), read_study("melis_quick.toml")
+_SHARE, _PARTIES, _ACTIVE = "share", "participants", "active"
+_HARD_SHARE = 0.1  # with whole batches the passive attacker leaves no room to do better
+_SHARES = (_HARD_SHARE, 0.3, 0.5, 0.7, 0.9, 1.0)
+_ACTIVE_WEIGHT = 0.7
+_PUBLISHED_AUC = 0.9
+
+
+def _some_of(levels: Sequence[float], points: int) -> list[float]:
+    """Spread the points over a sweep, and keep its ends, by which its claim is judged.
+
+    >>> _some_of(_SHARES, 2), _some_of(_SHARES, 3), _some_of((2, 12), 6)
+    ([0.1, 1.0], [0.1, 0.5, 1.0], [2, 12])
+    """
+    count = min(points, len(levels))
+    return [levels[at * (len(levels) - 1) // (count - 1)] for at in range(count)]
+
+
+def _trials(size: Size) -> list[PlannedRun]:
+    study = _QUICK if size.quick else _FULL
+
+    def runs(arm: str, level: float | None, secret: str, **changes: Any) -> list[PlannedRun]:
+        return list(repeated(study, size, arm, level, sensitive=secret, **changes))
+
+    first = size.sensitive[0]
+    trials = [trial for secret in size.sensitive for trial in runs(secret, None, secret)]
+    for share in _some_of((_HARD_SHARE, 0.5, 1.0) if size.quick else _SHARES, size.points):
+        trials += runs(_SHARE, share, first, game=f"planted:{share}")
+    for clients in _some_of((2, 12) if size.quick else (2, 4, 8, 12), size.points):
+        trials += runs(_PARTIES, clients, first, clients=clients)
+    for weight in (0, _ACTIVE_WEIGHT):
+        trials += runs(_ACTIVE, weight, first, game=f"planted:{_HARD_SHARE}", active=weight or None)
+    return trials
+
+
+def _scores(found: Pooled) -> list[SecretScore]:
+    return [score for run in found.runs for score in run.scores]
+
+
+def _attack(found: Pooled) -> Estimate:
+    """Return the labels' AUC plus the excess, whose interval allows for batches that share records.
+
+    Only the labels' part varies as in independent trials: that attacker knows the pools' labels.
+    """
+    # Added within a seed: one that flatters the labels leaves that much less excess.
+    total = over_seeds(_labels_of(score) + _excess_of(score) for score in _scores(found))
+    return Estimate(total.value, max(total.low, 0.0), min(total.high, 1.0))
+
+
+def _labels(found: Pooled) -> Estimate:
+    return over_seeds(map(_labels_of, _scores(found)))
+
+
+def _excess(found: Pooled) -> Estimate:
+    return over_seeds(map(_excess_of, _scores(found)))
+
+
+def _labels_of(score: SecretScore) -> Estimate:
+    return auc(score.label_only_auc, score.trials)
+
+
+def _excess_of(score: SecretScore) -> Estimate:
+    return Estimate(score.auc - score.label_only_auc, *score.excess_auc_interval)
+
+
+def _properties(record: Reproduction) -> dict[str, Pooled]:
+    arms = by_arm(record.measurements)
+    return {secret: arms[secret] for secret in record.size.sensitive if secret in arms}
+
+
+def _rises(found: Mapping[float, Pooled], sign: int, claim: str) -> PaperClaim:
+    """Judge whether the AUC rises between the two ends of a sweep; with `sign` -1, falls."""
+    if len(found) < 2:
+        return PaperClaim(claim=claim, measured="Too few runs finished.", agrees=None)
+    low, high = (found[min(found)], found[max(found)])[::sign]
+    steps = (
+        f"{number(_attack(x).value)} ({number(_labels(x).value)}) at {level:g}"
+        for level, x in found.items()
+    )
+    return PaperClaim(
+        claim=claim,
+        measured=f"The AUC (and that of the labels alone) is {', '.join(steps)}.",
+        agrees=(_attack(high) - _attack(low)).above(),
+    )
+
+
+def _findings(record: Reproduction) -> list[PaperClaim]:
+    found, secrets = _properties(record), record.size.sensitive
+    share, parties, active = (by_level(record.measurements, x) for x in (_SHARE, _PARTIES, _ACTIVE))
+    missing = [None] * (len(secrets) - len(found))
+    return [
+        PaperClaim(
+            claim="A party infers a property of the other's batch with a high AUC (we ask for "
+            f"{_PUBLISHED_AUC}).",
+            measured="; ".join(f"{name} {_attack(x)}" for name, x in found.items()) + ".",
+            agrees=every([*(_attack(x).above(_PUBLISHED_AUC) for x in found.values()), *missing]),
+        ),
+        PaperClaim(
+            claim="That AUC is above what the batch's labels give away.",
+            measured="; ".join(
+                f"{name}: labels alone {number(fmean(s.label_only_auc for s in _scores(x)))}, "
+                f"excess {_excess(x)}"
+                for name, x in found.items()
+            )
+            + ".",
+            agrees=every([*(_excess(x).above() for x in found.values()), *missing]),
+            ours=True,
+        ),
+        _rises(share, 1, "The AUC rises with the property's share of the batch."),
+        _rises(parties, -1, "The AUC falls as participants are added."),
+        _rises(active, 1, "The AUC rises with the weight of an active attacker's own loss."),
+    ]
+
+
+def _panel(axes: Axes, found: Mapping[str, Pooled], title: str) -> None:
+    for index, (label, score) in enumerate((("attacker", _attack), ("labels alone", _labels))):
+        each = [score(x) for x in found.values()]
+        places = [place + 0.4 * index - 0.2 for place in range(len(each))]
+        heights = [x.value for x in each]
+        axes.bar(places, heights, 0.4, yerr=spreads(each), color=color(index), label=label)
+    axes.axhline(0.5, color="0.3", linestyle=":", label="guessing")
+    axes.set_xticks(range(len(found)), list(found))
+    axes.set(xlabel=title, ylim=(0.3, 1.02))
+
+
+def _figures(record: Reproduction) -> dict[str, Figure]:
+    figure, first = Figure(figsize=(9, 6.4)), record.size.sensitive[0]
+    grid = figure.subplots(2, 2, sharey=True)
+    _panel(grid[0, 0], _properties(record), "property, in the whole batch")
+    titles = {
+        _SHARE: f"share of the batch ({first})",
+        _PARTIES: f"participants ({first}, whole batch)",
+        _ACTIVE: f"active attacker's weight ({first}, share {_HARD_SHARE})",
+    }
+    for (arm, title), axes in zip(titles.items(), grid.flat[1:], strict=True):
+        _panel(axes, {f"{at:g}": x for at, x in by_level(record.measurements, arm).items()}, title)
+    for axes in grid[:, 0]:
+        axes.set_ylabel("AUC")
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    return {"figure": figure}
+
+
+MELIS = Experiment(
+    source="Melis et al., property inference",
+    full=full_size(_FULL).model_copy(update={"points": len(_SHARES)}),
+    quick=smaller(full_size(_QUICK), points=len(_SHARES)),
+    trials=_trials,
+    findings=_findings,
+    figures=_figures,
+    min_rounds=200,
+    notes=(
+        "The full size runs on faces, as the paper does. The quick one runs on Adult, and so tests "
+        "whether the claims carry over to it.",
+        "The attacker is ours, which includes the paper's forest. A coin decides which batches "
+        "have the property, where the paper takes every fifth, and on faces no person is on both "
+        "sides.",
+        "The label-only attacker is our addition. Our attacker is granted the labels too.",
+    ),
+)

@@ -1,0 +1,263 @@
+"""`compare`: sweeps defenses over strengths and seeds, and confirms which to ship."""
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fedlpl.config.fields import Given
+from fedlpl.config.study import Study, Sweep
+from fedlpl.data import catalog
+from fedlpl.data.partition import with_implied
+from fedlpl.defenses.registry import DEFENSES, joined
+from fedlpl.errors import InputError, RunError
+from fedlpl.federation.scenario import Scenario
+from fedlpl.games.registry import kind_of, parse_game
+from fedlpl.metrics import pooling
+from fedlpl.metrics.gate import gate
+from fedlpl.preparation import defaults
+from fedlpl.preparation.memory import run_workers
+from fedlpl.preparation.prepare import prepare
+from fedlpl.preparation.problems import Problems
+from fedlpl.preparation.summary import description
+from fedlpl.results.simulation import Compared, Comparison, Confirmation, Failure, Gate, Run, Tuning
+from fedlpl.runtime.tasks import start_tasks
+from fedlpl.workflows.cells import Cell, CellStore, Purpose, code_of
+from fedlpl.workflows.pipeline import Progress
+from fedlpl.workflows.tasks import Outcome
+
+_FACTORS = (1.0, 1 / 3, 3.0)  # of the automatic learning rate; every defense gets all three
+_MAX_CONFIGURATIONS = 500
+
+_NUMBER = r"[0-9.]+(?:[eE][-+]?[0-9]+)?"
+_LISTED = re.compile(rf"(?<==)({_NUMBER}(?:/{_NUMBER})+)(?=[,+]|$)")
+
+
+@dataclass(frozen=True)
+class SweepPlan:
+    sweep: Sweep
+    scenario: Scenario
+
+
+def plan(sweep: Sweep, known_problems: Sequence[str] = ()) -> SweepPlan:
+    """Raises one InputError with every fault."""
+    problems = Problems(known_problems)
+    if sweep.keep_trace:
+        problems.add(["--keep-trace: compare keeps no trace; use fedlpl simulate"])
+    if sweep.reuse_model:
+        problems.add(["--reuse-model: compare caches its runs unasked; leave it out"])
+    if sweep.sensitive == ("none",):
+        problems.add(["--sensitive none leaves nothing to compare on; name an attribute"])
+    specs, dataset = sweep.defense, None
+    if specs is None and (dataset := Problems().attempt(catalog.for_study, sweep)):
+        own = Problems().attempt(with_implied, sweep, dataset) or sweep
+        filled = Problems().attempt(defaults.with_defaults, own, dataset)
+        secrets = (filled and filled.sensitive) or ()
+        hide = next((name for name in secrets if name in dataset.table.columns), None)
+        records = kind_of(sweep).per_record
+        specs = tuple(default_specs(records, sweep.sharing.activations, hide))
+    if len(each := expanded(specs or ["none"])) > _MAX_CONFIGURATIONS:
+        raise InputError(f"--defense names over {_MAX_CONFIGURATIONS} configurations; name fewer")
+    study = sweep.model_copy(update={"defense": tuple(each)})
+    scenario = prepare(study, problems.found, dataset)
+    sizes = {"clients": scenario.plan.clients, "batch_size": scenario.plan.batch_size}
+    if scenario.study.partition.startswith("by:") and scenario.site_codes:
+        del sizes["clients"]  # each seed has one for every site that it leaves rows to train on
+    lowered = {name: size for name, size in sizes.items() if size != getattr(sweep, name)}
+    return SweepPlan(sweep.model_copy(update=lowered), scenario)
+
+
+def compare(planned: SweepPlan, progress: Progress = lambda doing, done: None) -> Comparison:
+    sweep, scenario = planned.sweep, planned.scenario
+    with start_tasks(
+        sweep.engine, run_workers(scenario), sweep.device, scenario.dataset, sweep.ray_address
+    ) as tasks:
+        stages = _Stages(planned, CellStore(scenario, tasks), progress)
+        runs = stages.measure(stages.tune())
+        if not runs:
+            first = stages.failures[0]
+            raise RunError(f"no configuration finished; under {first.defense}, {first.cause}")
+        confirmations = stages.confirm(runs)
+    if sweep.resume:
+        stages.store.note_resumed()
+    recommended = next((each.defense for each in confirmations if each.gate.passed), None)
+    return Comparison(
+        **description(scenario, parse_game(scenario.study)) | {"command": sweep.command()},
+        runs=runs,
+        frontier=pooling.frontier(runs),
+        recommended=recommended,
+        confirmations=confirmations,
+        failures=stages.failures,
+        cells_computed=stages.store.computed,
+        cells_reused=stages.store.reused,
+    )
+
+
+class _Stages:
+    def __init__(self, planned: SweepPlan, store: CellStore, progress: Progress) -> None:
+        self._sweep, self._scenario = planned.sweep, planned.scenario
+        self.store, self._progress = store, progress
+        self.failures: list[Failure] = []
+        defenses = self._scenario.defenses
+        self._plug_ins = {spec: code_of(self._scenario, spec) for spec in defenses}
+        self._factors = dict.fromkeys(defenses, 1.0)
+        self._seeds = range(self._sweep.seed, self._sweep.seed + self._sweep.seeds)
+        self._staged = kind_of(self._scenario.study).stages or self._sweep.active is not None
+        self._tunes = self._sweep.learning_rate is None
+        each = len(_FACTORS) * self._tunes + len(self._seeds) * (1 + self._staged)
+        self._done, self._planned = 0, each * len(defenses)
+
+    def tune(self) -> dict[str, list[Tuning]]:
+        specs = list(self._scenario.defenses)
+        if not self._tunes:
+            return {spec: [] for spec in specs}
+        first = self._seeds[0]
+        cells = [self._cell("tuning", spec, first, f) for spec in specs for f in _FACTORS]
+        tried: dict[str, list[Tuning]] = {spec: [] for spec in specs}
+        for cell, outcome in zip(cells, self._ask("tuning", cells), strict=True):
+            if outcome.failure and not outcome.lasts:
+                self._fail(cell, outcome.failure)
+            accuracy, merit = (run.accuracy, run.merit()) if (run := outcome.run) else (None, None)
+            tried[cell.spec].append(
+                Tuning(factor=cell.factor, validation_accuracy=accuracy, validation_metric=merit)
+            )
+        rows = len(self._scenario.attacker_folds[1])
+        self._factors = {spec: _best_factor(each, rows) for spec, each in tried.items()}
+        failed = {failure.defense for failure in self.failures}
+        return {spec: each for spec, each in tried.items() if spec not in failed}
+
+    def measure(self, tunings: dict[str, list[Tuning]]) -> list[Compared]:
+        """A configuration that fails on any seed is left out: its other seeds would flatter it."""
+        first = self._seeds[0]
+        cells = [
+            self._cell("first attack" if seed == first else "attack", spec, seed)
+            for seed in self._seeds
+            for spec in tunings
+        ]
+        if self._staged:  # these are short, so they come last and fill the gaps
+            cells += [self._cell("accuracy", s, seed) for seed in self._seeds for s in tunings]
+        finished = self._runs("measuring", cells)
+        count, rows = len(self._seeds), len(self._scenario.split.held_out)
+        return [
+            pooling.pooled(runs[:count], runs[-count:], tunings[spec], rows, first)
+            for spec, runs in finished.items()
+        ]
+
+    def confirm(self, runs: Sequence[Compared]) -> list[Confirmation]:
+        """The best of many can pass by luck, so it must pass again on seeds that chose nothing."""
+        if not self._sweep.has_limit:
+            return []
+        limits = self._sweep.max_gain, self._sweep.max_run_gain
+        fresh = range(self._seeds.stop, self._seeds.stop + len(self._seeds))
+        confirmations = []
+        for run in sorted(runs, key=lambda run: -run.merit()):
+            if not gate([run], *limits).passed:
+                continue
+            cells = [self._cell("attack", run.defense, seed) for seed in fresh]
+            again = self._runs(f"confirming {run.defense}", cells).get(run.defense)
+            verdict = Gate(
+                max_gain_bits=limits[0],
+                max_run_gain_bits=limits[1],
+                passed=False,
+                reasons=["a fresh seed failed to run"],
+            )
+            worst = None
+            if again:
+                pooled = pooling.pooled(again, again, [], len(self._scenario.split.held_out))
+                verdict, worst = gate([pooled], *limits), pooled.worst_gain_interval
+            confirmations.append(
+                Confirmation(
+                    defense=run.defense, seeds=list(fresh), worst_gain_interval=worst, gate=verdict
+                )
+            )
+            if verdict.passed:
+                break
+        return confirmations
+
+    def _cell(self, purpose: Purpose, spec: str, seed: int, factor: float | None = None) -> Cell:
+        left_out = {"seeds", "max_gain", "max_run_gain", "out", "force"}
+        settings = {
+            name: value for name, value in self._sweep.given().items() if name not in left_out
+        }
+        settings["partition"] = self._scenario.study.partition
+        witness = settings.get("witness") if purpose == "first attack" else None
+        study = Study(**settings | {"defense": spec, "seed": seed, "witness": witness or "skip"})
+        return Cell(purpose, study, self._plug_ins[spec], factor or self._factors[spec])
+
+    def _ask(self, doing: str, cells: list[Cell]) -> list[Outcome[Run]]:
+        def finished() -> None:
+            self._done += 1
+            self._progress(doing, min(self._done / self._planned, 1.0))
+
+        self._progress(doing, min(self._done / self._planned, 1.0))
+        return self.store.outcomes(cells, finished)
+
+    def _runs(self, doing: str, cells: list[Cell]) -> dict[str, list[Run]]:
+        runs: dict[str, list[Run]] = {cell.spec: [] for cell in cells}
+        failed = set()
+        for cell, outcome in zip(cells, self._ask(doing, cells), strict=True):
+            if outcome.run:
+                runs[cell.spec].append(outcome.run)
+            else:
+                self._fail(cell, str(outcome.failure))
+                failed.add(cell.spec)
+        return {spec: each for spec, each in runs.items() if spec not in failed}
+
+    def _fail(self, cell: Cell, cause: str) -> None:
+        self.failures.append(Failure(defense=cell.spec, seed=cell.study.seed, cause=cause))
+
+
+def _best_factor(tried: Sequence[Tuning], rows: int) -> float:
+    """The automatic rate keeps its place unless another beats it by more than chance would."""
+
+    def merit(tuning: Tuning) -> float:
+        if (accuracy := tuning.validation_accuracy) is None:
+            return -math.inf
+        score = accuracy if tuning.validation_metric is None else tuning.validation_metric
+        return score + (tuning.factor == 1) * math.sqrt(accuracy * (1 - accuracy) / rows)
+
+    return max(tried, key=merit).factor
+
+
+def default_specs(records: bool, activations: bool, hide: str | None) -> list[str]:
+    local = ["ldp:epsilon=8/2", "privunit:epsilon=8/1"]
+    if not activations:
+        per_record = [] if records else ["dp-sgd:epsilon=8/1"]
+        censoring = [f"maxent:hide={hide},weight=0.7"] if hide else []
+        return ["none", *per_record, *local, "topk:keep=0.1/0.001", *censoring]
+    censoring = [f"{name}:hide={hide}" for name in ("grad", "maxent", "leace") if hide]
+    return ["none", *local, "narrow+privunit:epsilon=8/4", *censoring, "ceb"]
+
+
+def expanded(specs: Sequence[str]) -> list[str]:
+    """Every single configuration that the specs stand for.
+
+    >>> expanded(["none", "ldp", "maxent:hide=sex/race,weight=0.1/0.5", "+dp-sgd:noise=1"])
+    ... # doctest: +NORMALIZE_WHITESPACE
+    ['none', 'ldp:epsilon=8', 'ldp:epsilon=4', 'ldp:epsilon=2',
+     'maxent:hide=sex/race,weight=0.1+dp-sgd:noise=1',
+     'maxent:hide=sex/race,weight=0.5+dp-sgd:noise=1']
+    """
+    each = (
+        [spec] if isinstance(spec, Given) else _each(_with_strengths(spec.strip()))
+        for spec in joined(specs)
+    )
+    return list(dict.fromkeys(itertools.chain.from_iterable(each)))
+
+
+def _with_strengths(spec: str) -> str:
+    name, _, arguments = spec.partition(":")
+    usual = DEFENSES[name].usual_strengths if name in DEFENSES else ""
+    if not usual or "+" in spec:
+        return spec
+    keys = {argument.partition("=")[0].strip() for argument in arguments.split(",")}
+    if keys & {usual.partition("=")[0], "noise", "gain"}:
+        return spec
+    return f"{name}:{','.join(filter(None, [arguments, usual]))}"
+
+
+def _each(spec: str) -> list[str]:
+    pieces = _LISTED.split(spec)  # text, a list, text, a list, ...
+    options = [piece.split("/") if place % 2 else [piece] for place, piece in enumerate(pieces)]
+    return ["".join(choice) for choice in itertools.product(*options)]

@@ -1,1 +1,0 @@
-"""Sweeps defenses over strengths and seeds, and says which to ship."""
