@@ -22,11 +22,11 @@ from fedlpl.defenses.base import (
     ServerNoise,
     TurnRules,
     clipped,
-    clipped_through,
+    clipped_projected,
     unequal_weights,
 )
-from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.projection import Projection
 from fedlpl.defenses.proofs import Privacy, guarantee, proof_of_sums
 from fedlpl.defenses.turn import State
 from fedlpl.theory import gaussian
@@ -158,9 +158,11 @@ class DistributedDp(SecureAggregation, MessageDefense):
         noise = messages.new_empty(messages.shape).normal_(0, self._deviation, generator=generator)
         return noise.add_(self.expected(messages))
 
-    def protect_through(self, lens: Lens, messages: Tensor, generator: torch.Generator) -> Tensor:
-        noise = lens.noise(len(messages), self._deviation, generator)
-        return noise + clipped_through(lens, messages, self.clip)
+    def protect_projected(
+        self, projection: Projection, messages: Tensor, generator: torch.Generator
+    ) -> Tensor:
+        noise = projection.noise(len(messages), self._deviation, generator)
+        return noise + clipped_projected(projection, messages, self.clip)
 
     def expected(self, messages: Tensor) -> Tensor:
         return clipped(messages, self.clip)

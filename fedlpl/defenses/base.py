@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from fedlpl.defenses.layout import Columns, Layout, SimilarValues
-from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.projection import Projection
 from fedlpl.defenses.proofs import Privacy
 from fedlpl.defenses.turn import GradientFunction, State, Step
 from fedlpl.models.network import Network, Objective, Records
@@ -177,11 +177,11 @@ class GradientDefense(Defense):
     def noised(self, means: Tensor, batch_size: int, generator: torch.Generator) -> Tensor:
         """Return means of so many records' contributions, with one step's noise added."""
 
-    def noised_through(
-        self, lens: Lens, means: Tensor, batch_size: int, generator: torch.Generator
+    def noised_projected(
+        self, projection: Projection, means: Tensor, batch_size: int, generator: torch.Generator
     ) -> Tensor:
-        """Return what the lens shows of `noised`, by any way that gives the same distribution."""
-        return lens(self.noised(means, batch_size, generator))
+        """Return the projection of `noised`, by any way that gives the same distribution."""
+        return projection(self.noised(means, batch_size, generator))
 
     @abstractmethod
     def count(self, step: Step) -> None:
@@ -199,9 +199,11 @@ class MessageDefense(Defense):
         """Return what is sent. Each row is a message of its own, with its own randomness."""
         return messages
 
-    def protect_through(self, lens: Lens, messages: Tensor, generator: torch.Generator) -> Tensor:
-        """Return what the lens shows of `protect`, by any way that gives the same distribution."""
-        return lens(self.protect(messages, generator))
+    def protect_projected(
+        self, projection: Projection, messages: Tensor, generator: torch.Generator
+    ) -> Tensor:
+        """Return the projection of `protect`, by any way that gives the same distribution."""
+        return projection(self.protect(messages, generator))
 
     def protect_with_state(
         self, messages: Tensor, generator: torch.Generator, state: State
@@ -264,10 +266,10 @@ def clipped(rows: Tensor, norm: float, order: int = 2) -> Tensor:
     return rows * norm / lengths.clamp(min=norm)
 
 
-def clipped_through(lens: Lens, rows: Tensor, norm: float) -> Tensor:
-    """Return what the lens shows of the clipped rows, without forming those."""
+def clipped_projected(projection: Projection, rows: Tensor, norm: float) -> Tensor:
+    """Return the projection of the clipped rows, without forming those."""
     lengths: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
-    return lens(rows) * (norm / lengths.clamp(min=norm))
+    return projection(rows) * (norm / lengths.clamp(min=norm))
 
 
 def probed_noise(

@@ -22,8 +22,8 @@ from fedlpl.defenses.base import (
     probed_noise,
 )
 from fedlpl.defenses.layout import Columns, Layout, SimilarValues
-from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.projection import Projection
 from fedlpl.defenses.proofs import Privacy
 from fedlpl.defenses.turn import State
 from fedlpl.models.network import Objective, Records
@@ -138,13 +138,15 @@ class Chain:
             state |= {prefix + name: tensor.detach().clone() for name, tensor in link_state.items()}
         return messages
 
-    def protect_through(self, lens: Lens, messages: Tensor, generator: torch.Generator) -> Tensor:
-        """Return what the lens shows of `protect`. A plug-in's own `protect` is always run."""
+    def protect_projected(
+        self, projection: Projection, messages: Tensor, generator: torch.Generator
+    ) -> Tensor:
+        """Return the projection of `protect`. A plug-in's own `protect` is always run."""
         if self.is_stateful or not self.on_message or not self.on_message[-1].is_built_in:
-            return lens(self.protect(messages, generator))
+            return projection(self.protect(messages, generator))
         for link in self.on_message[:-1]:
             messages = link.protect(messages, generator)
-        return self.on_message[-1].protect_through(lens, messages, generator)
+        return self.on_message[-1].protect_projected(projection, messages, generator)
 
     def expected(self, messages: Tensor) -> Tensor:
         """Return the messages after each link's mean effect, differentiably."""

@@ -24,8 +24,8 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from fedlpl.defenses.base import Delta, Epsilon, GradientDefense, Norm
-from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.projection import Projection
 from fedlpl.defenses.proofs import Footprint, Privacy, Proof, guarantee
 from fedlpl.defenses.turn import GradientFunction, State, Step
 from fedlpl.models.grad_samplers import contributed, contributed_by_rules
@@ -109,7 +109,7 @@ class DpSgd(GradientDefense):
     def gradient_function(self, network: Network) -> GradientFunction:
         if self.by_person:
             return partial(self._summed, partial(self._of_people, network))
-        if network.is_own:  # Opacus's hooks miss what a user's `forward` may do with a layer
+        if network.is_custom:  # Opacus's hooks miss what a user's `forward` may do with a layer
             return partial(self._summed, partial(contributed, network))
         if takes_tokens(network.module):  # Opacus would spell out an embedding for each record
             return partial(self._summed, partial(contributed_by_rules, network))
@@ -155,10 +155,12 @@ class DpSgd(GradientDefense):
         deviation = self._deviation / batch_size
         return torch.empty_like(means).normal_(0, deviation, generator=generator).add_(means)
 
-    def noised_through(
-        self, lens: Lens, means: Tensor, batch_size: int, generator: torch.Generator
+    def noised_projected(
+        self, projection: Projection, means: Tensor, batch_size: int, generator: torch.Generator
     ) -> Tensor:
-        return lens(means) + lens.noise(len(means), self._deviation / batch_size, generator)
+        return projection(means) + projection.noise(
+            len(means), self._deviation / batch_size, generator
+        )
 
     def count(self, step: Step) -> None:
         history = counted(_history(step.state), self.noise, step.sampling_rate)

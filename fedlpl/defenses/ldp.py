@@ -21,10 +21,10 @@ from fedlpl.defenses.base import (
     MessageDefense,
     Norm,
     clipped,
-    clipped_through,
+    clipped_projected,
 )
-from fedlpl.defenses.lens import Lens
 from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.projection import Projection
 from fedlpl.defenses.proofs import Privacy, local_proof
 from fedlpl.defenses.turn import State
 from fedlpl.theory import gaussian, mechanisms
@@ -63,9 +63,11 @@ class GaussianLdp(MessageDefense):
         noise.normal_(0, self.noise_multiplier * self.clip, generator=generator)
         return noise.addcmul_(messages, factors)
 
-    def protect_through(self, lens: Lens, messages: Tensor, generator: torch.Generator) -> Tensor:
-        noise = lens.noise(len(messages), self.noise_multiplier * self.clip, generator)
-        return noise + clipped_through(lens, messages, self.clip)
+    def protect_projected(
+        self, projection: Projection, messages: Tensor, generator: torch.Generator
+    ) -> Tensor:
+        noise = projection.noise(len(messages), self.noise_multiplier * self.clip, generator)
+        return noise + clipped_projected(projection, messages, self.clip)
 
     def expected(self, messages: Tensor) -> Tensor:
         return clipped(messages, self.clip)
@@ -222,13 +224,15 @@ class PrivUnit(PureLdp):
         shift = along.to(poles) - (noise * poles).sum(dim=1, keepdim=True)
         return (noise + shift * poles) / tilt.mean
 
-    def protect_through(self, lens: Lens, messages: Tensor, generator: torch.Generator) -> Tensor:
+    def protect_projected(
+        self, projection: Projection, messages: Tensor, generator: torch.Generator
+    ) -> Tensor:
         norms = torch.linalg.vector_norm(messages, dim=1, keepdim=True)
         lengths = (norms.double() / self.clip).clamp(max=1)
         # An empty message has no pole; either way it gives noise alone.
-        poles = _on_the_sphere(lens(messages) / norms.where(norms > 0, 1), lengths, generator)
+        poles = _on_the_sphere(projection(messages) / norms.where(norms > 0, 1), lengths, generator)
         tilt = _privunit_parameters(self.epsilon, messages.shape[1])
-        noise, its_own = lens.noise_beside(poles, generator)
+        noise, its_own = projection.noise_beside(poles, generator)
         shift = _tilted(tilt, lengths, generator).to(poles) - its_own
         return (noise + shift * poles) * (self.clip / tilt.mean)
 

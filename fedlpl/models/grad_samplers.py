@@ -219,7 +219,7 @@ def by_rules(network: Network, records: Records) -> dict[int, list[Block]]:
                 given, output = given.expand(len(records), -1), output.expand(len(records), -1, -1)
             calls.append((layer, given, output))
         # A user's next step may work in place, and the error would then be of what it made.
-        return output.clone() if network.is_own else output
+        return output.clone() if network.is_custom else output
 
     hooks = [layer.register_forward_hook(remember) for layer in layers]
     try:

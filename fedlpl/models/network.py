@@ -277,7 +277,7 @@ class Network:
         self.top = self.module[cut:]
         self.bottom_parameters = list(self.module[:cut].parameters())
         self._random_layers = [x for x in self.trainable.modules() if isinstance(x, RandomLayer)]
-        self.is_own = bool(stages_of(self.module))
+        self.is_custom = bool(stages_of(self.module))
 
     def draw_from(self, generator: torch.Generator) -> None:
         """Give the random layers their generator, which they need before the model is run."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedlpl.defenses.base import ServerNoise, clipped
-from fedlpl.defenses.lens import Lens
+from fedlpl.defenses.projection import Projection
 from fedlpl.sharing.view import RoundView
 from fedlpl.training.step import Protocol
 
@@ -63,7 +63,9 @@ class Observer:
             view, clients=others, messages=total[None], moved_statistics=None, shares=None
         )
 
-    def renoised(self, sums: Tensor, rng: np.random.Generator, lens: Lens | None = None) -> Tensor:
+    def renoised(
+        self, sums: Tensor, rng: np.random.Generator, lens: Projection | None = None
+    ) -> Tensor:
         """Give each made-up sum noise of its own. What they all share would hide nothing."""
         server = self.server_noise.deviation if self.server_noise else 0
         if not (deviation := math.hypot(server, self.shared_noise)):

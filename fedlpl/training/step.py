@@ -15,7 +15,7 @@ from fedlpl.common import adam
 from fedlpl.common.arrays import Ints
 from fedlpl.defenses.eraser import erase, moments
 from fedlpl.defenses.layout import Hidden
-from fedlpl.defenses.lens import Lens
+from fedlpl.defenses.projection import Projection
 from fedlpl.defenses.turn import GradientFunction, State, Step
 from fedlpl.errors import DivergenceError
 from fedlpl.models.network import Network, Objective, Records, flatten
@@ -116,7 +116,7 @@ class Trainer:
 
     def readings(
         self,
-        lens: Lens,
+        lens: Projection,
         weights: Tensor,
         records: Records,
         batches: Sequence[Sequence[Ints]],
@@ -137,9 +137,9 @@ class Trainer:
         contributions = clipping.contributions_in(batch, shares) if clipping else None
         means = stack.gradients(weights, batch, shares, contributions)
         if clipping and clipping.is_built_in and not defense.on_message:
-            return _finite(clipping.noised_through(lens, means, size, generator))
+            return _finite(clipping.noised_projected(lens, means, size, generator))
         means = clipping.noised(means, size, generator) if clipping else means
-        return defense.protect_through(lens, _finite(means), generator)
+        return defense.protect_projected(lens, _finite(means), generator)
 
     def message(
         self, weights: Tensor, batches: Sequence[Records], step: Step, replay: bool = True

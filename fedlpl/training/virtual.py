@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.common.state import Stateful
-from fedlpl.defenses.lens import Lens
+from fedlpl.defenses.projection import Projection
 from fedlpl.defenses.turn import State, Step
 from fedlpl.models.network import Records
 from fedlpl.models.per_sample import PerSampleGradients
@@ -30,7 +30,7 @@ class Answers(NamedTuple):
     label_counts: Floats | Ints
     moved_statistics: Tensor | None
     other_counts: Floats | None = None  # of the labels in the rest of a sum
-    lens: Lens | None = None  # given one, the `messages` are only what it shows of them
+    lens: Projection | None = None  # given one, the `messages` are only what it shows of them
 
     def alike(self, messages: Tensor) -> Tensor:
         """Return other messages in the form that its own have."""
@@ -62,7 +62,7 @@ class VirtualClients(Stateful):
         self.states: list[State] = [{} for _ in rows]
 
     def answers(
-        self, view: RoundView, who: Ints, rng: np.random.Generator, lens: Lens | None = None
+        self, view: RoundView, who: Ints, rng: np.random.Generator, lens: Projection | None = None
     ) -> Iterator[Answers]:
         """Yield their answers to the weights that this round sent out, a few at a time.
 
@@ -91,7 +91,7 @@ def answer(
     classes: int,
     batches: Sequence[Sequence[Ints]],
     steps: Sequence[Step],
-    lens: Lens | None = None,
+    lens: Projection | None = None,
     gradients: PerSampleGradients | None = None,
 ) -> Iterator[Answers]:
     """Yield the messages of shadows or probes, a few at a time.

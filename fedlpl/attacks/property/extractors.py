@@ -35,7 +35,7 @@ from fedlpl.attacks.property.layer_readers import (
 from fedlpl.attacks.property.learners import Spread, cross_fitted, ridge_by_folds, ridge_by_trials
 from fedlpl.attacks.property.shadows import Family
 from fedlpl.common.arrays import Floats, Ints
-from fedlpl.defenses.lens import Lens
+from fedlpl.defenses.projection import Projection
 from fedlpl.models.network import Network
 from fedlpl.runtime.randomness import integer_seed, numpy_rng
 from fedlpl.sharing.view import RoundView
@@ -97,7 +97,7 @@ class BuiltInExtractor(Extractor):
             for reader in self._readers:
                 reader.learn(samples())
 
-    def lens(self, family: int) -> Lens | None:
+    def lens(self, family: int) -> Projection | None:
         whole = self.detailed or self._knowledge.observer.server_noise  # which clips them first
         return None if whole else self._filter.lens(self._properties[family])
 

@@ -10,7 +10,7 @@ import numpy as np
 from fedlpl.attacks.property.knowledge import Pool, Sample
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.common.state import Stateful
-from fedlpl.defenses.lens import Lens
+from fedlpl.defenses.projection import Projection
 from fedlpl.sharing.view import RoundView
 from fedlpl.training.virtual import Answers
 
@@ -72,7 +72,7 @@ class Extractor(Stateful, ABC):
     ) -> None:
         """Learn at this round's weights, from each fold's sample or a `sample` of another pool."""
 
-    def lens(self, family: int) -> Lens | None:
+    def lens(self, family: int) -> Projection | None:
         """Return the lens that shows all it reads of this round's messages, if there is one."""
         return None
 

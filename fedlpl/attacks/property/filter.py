@@ -17,7 +17,7 @@ from torch import Tensor
 from fedlpl.attacks.property.knowledge import PropertyKnowledge, Sample
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.common.state import Stateful
-from fedlpl.defenses.lens import Lens
+from fedlpl.defenses.projection import Projection
 
 _MEMORY = 0.8
 _MAX_LABELS_APART = 4  # with more labels, one direction serves them all
@@ -38,7 +38,7 @@ _MAX_ENTRIES = 2 * 10**7  # rounds times clients
 class _Part(NamedTuple):
     """What a round taught of some properties, for each fold."""
 
-    lens: Lens
+    lens: Projection
     means: Tensor  # [fold, label, direction]
     partial: Tensor  # [fold, property, group, property]: undoes the properties' overlaps
     alone: Tensor  # the same, as if they had none
@@ -108,7 +108,7 @@ class AccumulatingFilter(Stateful):
         self._means = torch.stack(means)
         self._learn_scale(others[-1], usual[0] if usual else None)
 
-    def lens(self, properties: list[int]) -> Lens:
+    def lens(self, properties: list[int]) -> Projection:
         """Return both folds' directions for these properties, which are all that it reads."""
         return self._about(properties).lens
 
@@ -157,7 +157,7 @@ class AccumulatingFilter(Stateful):
             overlaps = self._overlaps.index_select(2, own).index_select(3, own)
             matrices = torch.stack([self._energies, self._covariances, self._signal])
             self._parts[key] = _Part(
-                Lens(self._directions.index_select(1, used).flatten(0, 1)),
+                Projection(self._directions.index_select(1, used).flatten(0, 1)),
                 self._means.index_select(2, used),
                 torch.linalg.inv(overlaps + torch.eye(len(own)).to(overlaps)).transpose(1, 2),
                 torch.diag_embed(1 / (overlaps.diagonal(dim1=2, dim2=3) + 1)).transpose(1, 2),

@@ -19,7 +19,7 @@ from fedlpl.attacks.property.learners import fit_likelihood_ratio, stack
 from fedlpl.attacks.property.shadows import BatchShadows, ClientShadows, Family, Shadows
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.common.state import Stateful
-from fedlpl.defenses.lens import Lens
+from fedlpl.defenses.projection import Projection
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.sharing.view import RoundView
 from fedlpl.training.virtual import Answers
@@ -123,7 +123,7 @@ class PropertyInference(Stateful):
         for shadows in self._shadows:
             shadows.keep_up(view)
 
-    def lens(self, family: int) -> Lens | None:
+    def lens(self, family: int) -> Projection | None:
         """Return the lens that shows all it reads of this round's messages, if there is one."""
         return self._extractor.lens(family)
 

@@ -14,7 +14,7 @@ from fedlpl.attacks.property.knowledge import FOLDS, Pool, PropertyKnowledge, Sa
 from fedlpl.attacks.property.priors import LabelOnly
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.common.state import Stateful
-from fedlpl.defenses.lens import Lens
+from fedlpl.defenses.projection import Projection
 from fedlpl.defenses.turn import State, Step
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
 from fedlpl.sharing.view import RoundView
@@ -75,7 +75,7 @@ class Shadows(Stateful, ABC):
         attend: Callable[[int], Bools],
         detailed: bool,
         rng: np.random.Generator,
-        lens: Lens | None,
+        lens: Projection | None,
     ) -> Iterator[tuple[Answers, Bools]]:
         """Yield their answers to a round, and for each whether it is part of a trial."""
 
@@ -133,7 +133,7 @@ class ClientShadows(Shadows):
         attend: Callable[[int], Bools],
         detailed: bool,
         rng: np.random.Generator,
-        lens: Lens | None,
+        lens: Projection | None,
     ) -> Iterator[tuple[Answers, Bools]]:
         """Where the round is read in detail, more answer than have their turn, for `center`."""
         count = len(self.folds)
@@ -182,7 +182,7 @@ class BatchShadows(Shadows):
         attend: Callable[[int], Bools],
         detailed: bool,
         rng: np.random.Generator,
-        lens: Lens | None,
+        lens: Projection | None,
     ) -> Iterator[tuple[Answers, Bools]]:
         knowledge, population = self._knowledge, self._knowledge.population
         generator = torch.Generator(knowledge.device).manual_seed(int(rng.integers(2**62)))

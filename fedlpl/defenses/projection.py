@@ -12,7 +12,7 @@ from torch import Tensor
 _NEGLIGIBLE = 1e-6  # of the largest variance; below it, float32 has only rounding
 
 
-class Lens:
+class Projection:
     """A projection from [message, weight] to [message, direction]."""
 
     def __init__(self, directions: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""What a lens shows of a defended message must be distributed as if all of it had been drawn."""
+"""The projection of a defended message must be distributed as if all of it had been drawn."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from scipy.stats import ks_2samp
 
 from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.ldp import GaussianLdp
-from fedlpl.defenses.lens import Lens
+from fedlpl.defenses.projection import Projection
 from fedlpl.defenses.registry import parse_defense
 from fedlpl.sharing.view import RoundView
 from fedlpl.sources.base import job_for
@@ -23,7 +23,9 @@ def seeded(seed):
 def awkward(size):
     """Directions that overlap, with a repeated one, a very short one and an empty one."""
     first, second, third = torch.randn(3, size, generator=seeded(0))
-    return Lens(torch.stack([first, first + 0.3 * second, 2 * first, 1e-5 * third, 0 * first]))
+    return Projection(
+        torch.stack([first, first + 0.3 * second, 2 * first, 1e-5 * third, 0 * first])
+    )
 
 
 def assert_alike(ours, theirs):
@@ -38,11 +40,14 @@ def assert_alike(ours, theirs):
     "spec", ["ldp:epsilon=30", "privunit:epsilon=8", "topk:keep=0.5+ldp:epsilon=30", "duchi"]
 )
 def test_a_message_defense(spec, length):
-    defense, lens = parse_defense(spec), awkward(6)  # so small that the lens shows much of it
-    message = length * torch.nn.functional.normalize(lens.directions[1] + 1, dim=0)
+    defense, projection = (
+        parse_defense(spec),
+        awkward(6),
+    )  # so small that the projection shows much of it
+    message = length * torch.nn.functional.normalize(projection.directions[1] + 1, dim=0)
     messages = message.expand(20_000, -1).clone()
-    ours = defense.protect_through(lens, messages, seeded(1))
-    theirs = lens(defense.protect(messages, seeded(2)))
+    ours = defense.protect_projected(projection, messages, seeded(1))
+    theirs = projection(defense.protect(messages, seeded(2)))
     if length or "privunit" not in spec:  # whose pole for an empty message is arbitrary
         assert_alike(ours, theirs)
     assert torch.allclose(ours.std(dim=0), theirs.std(dim=0), rtol=0.05 if length else 0.5)
@@ -53,7 +58,7 @@ def test_a_subclass_that_protects_in_its_own_way_is_run():
         def protect(self, messages, generator):
             return 0 * messages
 
-    assert not Chain((Silent(),)).protect_through(awkward(6), torch.ones(3, 6), seeded(0)).any()
+    assert not Chain((Silent(),)).protect_projected(awkward(6), torch.ones(3, 6), seeded(0)).any()
 
 
 @pytest.mark.parametrize(
@@ -75,10 +80,10 @@ def test_made_up_clients(scenario_of, settings):
     rows, who = [np.arange(30), np.arange(50, 70)] * 600, np.arange(1200)
     clients = VirtualClients(trainer, scenario.records, 2, job.schedule.batching, rows)
     weights = trainer.network.weights.clone()
-    view, lens = RoundView(1, weights, (), weights[None], weights), awkward(len(weights))
-    (ours,) = clients.answers(view, who, np.random.default_rng(0), lens)
+    view, projection = RoundView(1, weights, (), weights[None], weights), awkward(len(weights))
+    (ours,) = clients.answers(view, who, np.random.default_rng(0), projection)
     whole = list(clients.answers(view, who, np.random.default_rng(0)))
-    theirs, order = lens(torch.cat([each.messages for each in whole])), ours.who.argsort()
+    theirs, order = projection(torch.cat([each.messages for each in whole])), ours.who.argsort()
     assert (ours.label_counts[order] == np.vstack([each.label_counts for each in whole])).all()
     assert_alike(ours.messages, theirs)
     if settings["defense"] == "none":
