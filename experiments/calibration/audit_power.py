@@ -6,7 +6,7 @@ python experiments/calibration/audit_power.py
 from pathlib import Path
 
 from fedlpl.audit.auditor import audit
-from fedlpl.config.audit import AuditSettings
+from fedlpl.config.commands import AuditSettings
 
 FAULTS = Path(__file__).parents[2] / "tests" / "workflows" / "faulty_defenses.py"
 

@@ -18,7 +18,7 @@ from fedlpl.audit.games import (
     record_games,
     sum_games,
 )
-from fedlpl.config.audit import AuditSettings
+from fedlpl.config.commands import AuditSettings
 from fedlpl.defenses.base import Defense, Role
 from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.plan import Plan

@@ -1,11 +1,10 @@
-"""The `fedlpl` command: one thin module for each subcommand, with heavy imports kept lazy."""
+"""The `fedlpl` command: thin subcommands, with their heavy imports kept lazy."""
 
 import typer
 
 from fedlpl.cli.assess import assess
 from fedlpl.cli.attack import attack
-from fedlpl.cli.bound import bound
-from fedlpl.cli.commands import audit, bench, compare, reproduce
+from fedlpl.cli.commands import audit, bench, bound, compare, reproduce
 from fedlpl.cli.data import data
 from fedlpl.cli.simulate import simulate
 from fedlpl.runtime.memory import tune_process

@@ -1,4 +1,4 @@
-"""The commands `compare`, `bench`, `audit` and `reproduce`."""
+"""The commands `compare`, `bench`, `audit`, `bound` and `reproduce`."""
 
 import sys
 from pathlib import Path
@@ -8,13 +8,13 @@ import typer
 
 from fedlpl.cli.common import LIMIT_EXCEEDED, RUN_FAILED, JsonFlag, quiet_stdout, show_reading
 from fedlpl.cli.flags import deliver, salvaged, with_flags
+from fedlpl.common.files import read_text
 from fedlpl.common.words import printable
-from fedlpl.config.audit import AuditSettings
 from fedlpl.config.bench import Bench
+from fedlpl.config.commands import EXPERIMENTS, AuditSettings, BoundSettings, ReproduceSettings
 from fedlpl.config.fields import flag
 from fedlpl.config.study import Sweep
-from fedlpl.errors import InputError
-from fedlpl.papers.request import HOMES, ReproduceSettings
+from fedlpl.errors import InputError, RunError
 from fedlpl.results.base import RESULT
 from fedlpl.runtime.hangs import watched
 from fedlpl.storage import output
@@ -26,7 +26,7 @@ _DEFENSE = typer.Option(
     metavar="SPEC", help="As for simulate, or flower-ldp, or FILE.py:ClassName.", show_default=False
 )
 
-_NAME = typer.Argument(help=f"One of: {', '.join(HOMES)}.", show_default=False)
+_NAME = typer.Argument(help=f"One of: {', '.join(EXPERIMENTS)}.", show_default=False)
 
 
 @with_flags(Sweep)
@@ -88,6 +88,47 @@ def audit(
     print(result.to_json()) if as_json else show(result)
     if result.violated:
         raise typer.Exit(LIMIT_EXCEEDED)
+
+
+@with_flags(BoundSettings)
+def bound(
+    flags: dict[str, Any],
+    file: Annotated[Path, typer.Argument(readable=False)],  # the reader explains its failures
+    as_json: JsonFlag = False,
+) -> None:
+    """Compute exactly what a finite channel gives the task, and the most that it can leak.
+
+    FILE is JSON with "joint" P(x, y), "channel" P(z | x) and optionally "attribute".
+
+    Each has one row for every input x. For example:
+
+    {"joint": [[0.4, 0.1], [0.1, 0.4]], "channel": [[0.9, 0.1], [0.2, 0.8]]}
+    """
+    settings = BoundSettings(**flags)
+    from fedlpl.report.bound import build_report, to_json, to_text
+    from fedlpl.theory.tables import parse_problem
+
+    text = read_text(file)
+    try:
+        problem = parse_problem(text)
+    except ValueError as error:
+        raise InputError(f"{file}: {error}") from None
+    report = build_report(problem, settings)
+    print(to_json(report) if as_json else to_text(report), flush=True)
+    if (path := settings.figure) and report.frontier:
+        from fedlpl.report.charts import frontier_image
+        from fedlpl_record.files import write_whole
+
+        try:
+            write_whole(path, frontier_image(report, report.frontier, path.suffix[1:].lower()))
+        except OSError as error:
+            raise RunError(
+                f"cannot write {path} ({error.strerror}); choose another place"
+            ) from None
+        if not as_json:
+            print(f"\nWrote {printable(str(path))}")
+    if report.refused:
+        raise InputError(report.refused)
 
 
 @with_flags(ReproduceSettings, own=["name"])

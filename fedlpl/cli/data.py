@@ -9,8 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
-from fedlpl.cli.common import JsonFlag, exit_statuses
+from fedlpl.cli.common import JsonFlag
+from fedlpl.cli.flags import with_flags
 from fedlpl.common.words import printable
+from fedlpl.config.parts import FileSettings
+from fedlpl.config.study import Study
 from fedlpl.errors import InputError
 
 
@@ -23,48 +26,34 @@ class Action(StrEnum):
     SHOW = "show"
 
 
-_AsInSimulate = Annotated[
-    str | None, typer.Option(metavar="VALUE", help="For show, as in simulate.")
-]
+# What `show` takes of a study's settings, beside those for reading files.
+_COLUMNS = ("group", "task", "objective", "bins", "sensitive", "drop")
 
 
+@with_flags(FileSettings, own=["max_tokens"], also=dict.fromkeys(("data_dir", *_COLUMNS), Study))
 def data(
+    settings: dict[str, Any],
     action: Annotated[Action, typer.Argument(help="What to do.")] = Action.LIST,
     name: Annotated[
         str | None, typer.Argument(help="adult, lfwa or texas; for show, your file.")
     ] = None,
-    data_dir: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="The data folder. Default: $FEDLPL_DATA_DIR."),
-    ] = None,
-    read: _AsInSimulate = None,
-    kinds: _AsInSimulate = None,
-    images: _AsInSimulate = None,
-    image_size: _AsInSimulate = None,
-    text: _AsInSimulate = None,
-    group: _AsInSimulate = None,
-    task: _AsInSimulate = None,
-    objective: _AsInSimulate = None,
-    bins: _AsInSimulate = None,
-    sensitive: _AsInSimulate = None,
-    drop: _AsInSimulate = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List, verify or fetch data sets, or show how your file is read. Only fetch downloads."""
-    with exit_statuses():
-        if action is Action.LIST:
-            _list(name, data_dir, as_json)
-        elif action is Action.SHOW:
-            files = {"read": read, "kinds": kinds, "images": images, "image_size": image_size}
-            columns = {"text": text, "group": group, "sensitive": sensitive, "drop": drop}
-            labels = {"task": task, "objective": objective, "bins": bins}
-            _read(name, files | columns | labels, as_json)
-        elif name is None:
-            raise InputError(f"{action} needs a data set's name, as in `fedlpl data {action} lfwa`")
-        elif action is Action.VERIFY:
-            _verify(name, data_dir, as_json)
-        else:
-            _fetch(name, data_dir, as_json)
+    """List, verify or fetch data sets, or show how your file is read. Only fetch downloads.
+
+    All flags but --data-dir and --json are for show.
+    """
+    data_dir = Path(settings.pop("data_dir")) if "data_dir" in settings else None
+    if action is Action.LIST:
+        _list(name, data_dir, as_json)
+    elif action is Action.SHOW:
+        _read(name, settings, as_json)
+    elif name is None:
+        raise InputError(f"{action} needs a data set's name, as in `fedlpl data {action} lfwa`")
+    elif action is Action.VERIFY:
+        _verify(name, data_dir, as_json)
+    else:
+        _fetch(name, data_dir, as_json)
 
 
 def _list(name: str | None, data_dir: Path | None, as_json: bool) -> None:
@@ -79,17 +68,16 @@ def _list(name: str | None, data_dir: Path | None, as_json: bool) -> None:
     _show({"datasets": [asdict(status) for status in statuses]}, lines, as_json)
 
 
-def _read(name: str | None, settings: dict[str, str | None], as_json: bool) -> None:
-    from fedlpl.config.study import Study
+def _read(name: str | None, settings: dict[str, Any], as_json: bool) -> None:
     from fedlpl.data import catalog
+    from fedlpl.preparation.migration import dataset_of
     from fedlpl.report import tables, terminal
     from fedlpl.report.blocks import ReportTable
 
     if name is None or name in catalog.DATASETS:
         raise InputError("show needs a file of your own, as in `fedlpl data show people.csv`")
-    given = {key: value for key, value in settings.items() if value is not None}
-    study = Study(data=name, examples=True, **given)
-    dataset = catalog.for_study(study)
+    study = Study(data=name, examples=True, **settings)
+    dataset = dataset_of(study)
     withheld = set(map(dataset.spelled, (*study.drop, *dataset.implied.get("drop", ()))))
     roles = dict.fromkeys(withheld, "withheld") | {dataset.site: "site", dataset.person: "group"}
     columns = [

@@ -1,7 +1,7 @@
 """Says of each risk whether it leaks, is bounded, or neither; and what follows from that."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean, stdev
 
 from fedlpl.metrics.judge import judge
@@ -103,7 +103,15 @@ def is_proved(run: Run, risks: Sequence[Risk]) -> bool:
     return all(x.status == "bounded" for x in risks if x.defense == run.defense and x.risk in asked)
 
 
+def recommend(runs: Sequence[Run], is_acceptable: Callable[[Run], bool]) -> str | None:
+    """Return the acceptable defense that has the best model, if any is acceptable.
+
+    Runs are tried from the best model down and no further than needed, since a try may train.
+    """
+    best_first = sorted(runs, key=Run.merit, reverse=True)
+    return next((run.defense for run in best_first if is_acceptable(run)), None)
+
+
 def recommendation(useful: Sequence[Run], risks: Sequence[Risk]) -> str | None:
     """Return the best defense that is proved. An attack that failed acquits none of the others."""
-    proved = [run for run in useful if is_proved(run, risks)]
-    return max(proved, key=Run.merit).defense if proved else None
+    return recommend(useful, lambda run: is_proved(run, risks))

@@ -6,11 +6,12 @@ from statistics import stdev
 
 import numpy as np
 import torch
+from sklearn.metrics import f1_score, r2_score, recall_score, roc_auc_score
 from torch import Tensor
 from torch.nn.functional import one_hot
 
 from fedlpl.common.arrays import Bools, Floats, Ints
-from fedlpl.metrics.gain import RecordTrials, placements
+from fedlpl.metrics.gain import RecordTrials
 from fedlpl.models.network import Records
 
 _Score = Callable[[Tensor, Records], float | None]
@@ -38,9 +39,8 @@ def _accuracy(outputs: Tensor, records: Records) -> float:
 
 
 def _balanced_accuracy(outputs: Tensor, records: Records) -> float:
-    labels, right = records.labels.numpy(), (records.loss.labels(outputs) == records.labels).numpy()
-    counts = np.bincount(labels)
-    return float((np.bincount(labels, right)[counts > 0] / counts[counts > 0]).mean())
+    truth, answers = records.labels.numpy(), records.loss.labels(outputs).numpy()
+    return float(recall_score(truth, answers, labels=np.unique(truth), average="macro"))
 
 
 def _questions(outputs: Tensor, records: Records) -> list[tuple[Bools, Floats, Bools]]:
@@ -57,7 +57,7 @@ def _questions(outputs: Tensor, records: Records) -> list[tuple[Bools, Floats, B
 
 def _auroc(outputs: Tensor, records: Records) -> float | None:
     each = [
-        placements(truth, scores)[truth].mean()
+        roc_auc_score(truth, scores)
         for truth, scores, _ in _questions(outputs, records)
         if truth.any() and not truth.all()
     ]
@@ -66,7 +66,7 @@ def _auroc(outputs: Tensor, records: Records) -> float | None:
 
 def _f1(outputs: Tensor, records: Records) -> float | None:
     each = [
-        2 * (truth & answers).sum() / (truth.sum() + answers.sum())
+        f1_score(truth, answers)
         for truth, _, answers in _questions(outputs, records)
         if (truth | answers).any()
     ]
@@ -75,9 +75,8 @@ def _f1(outputs: Tensor, records: Records) -> float | None:
 
 def _r2(outputs: Tensor, records: Records) -> float | None:
     assert records.targets is not None
-    targets = records.targets.double()
-    spread = float((targets - targets.mean()).square().sum())
-    return 1 - float((outputs - targets).square().sum()) / spread if spread > 1e-12 else None
+    targets = records.targets.double().numpy()
+    return float(r2_score(targets, outputs.double().numpy())) if np.ptp(targets) > 1e-6 else None
 
 
 METRICS: dict[str, _Score] = {

@@ -1,5 +1,6 @@
 """What every experiment is made of, and the study files that it starts from."""
 
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from fedlpl.config.commands import EXPERIMENTS
 from fedlpl.config.study import Study, Sweep, read_settings
 from fedlpl.results.reproduction import Measurement, PaperClaim, Reproduction, Size
 
@@ -39,6 +41,13 @@ class Experiment:
     compute: Callable[[Size, Path | None], Tables] = lambda size, data_dir: {}
     min_rounds: int = 0
     notes: tuple[str, ...] = ()
+
+
+def experiment_called(name: str) -> Experiment:
+    """Import one of the `EXPERIMENTS`."""
+    home = f"fedlpl.papers.{EXPERIMENTS[name]}:{name.replace('-', '_').upper()}"
+    experiment: Experiment = pkgutil.resolve_name(home)
+    return experiment
 
 
 def study_file(name: str) -> Path:

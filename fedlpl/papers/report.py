@@ -13,7 +13,7 @@ from matplotlib.patches import Rectangle
 from numpy.typing import ArrayLike
 
 from fedlpl.papers.evidence import Estimate, Pooled, number
-from fedlpl.papers.request import experiment_called
+from fedlpl.papers.experiment import experiment_called
 from fedlpl.report import html, sections, terminal
 from fedlpl.report.blocks import (
     Chart,

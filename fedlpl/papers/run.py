@@ -7,10 +7,10 @@ from importlib.metadata import version
 from typing import Any
 
 from fedlpl.common.words import choices
+from fedlpl.config.commands import ReproduceSettings
 from fedlpl.config.fields import flag
 from fedlpl.errors import InputError, RunError
-from fedlpl.papers.experiment import Experiment
-from fedlpl.papers.request import ReproduceSettings, experiment_called
+from fedlpl.papers.experiment import Experiment, experiment_called
 from fedlpl.papers.runner import ExperimentRunner
 from fedlpl.preparation import fingerprints
 from fedlpl.preparation.prepare import prepare

@@ -4,12 +4,13 @@ import json
 import math
 import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
+from fedlpl.config.commands import BoundSettings
 from fedlpl.theory.channels import BestChannel, Frontier, best_channel, frontier
 from fedlpl.theory.leakage import (
     Analysis,
@@ -28,71 +29,49 @@ _ROWS_SHOWN = 12
 _COLUMNS_SHOWN = 10
 
 
-@dataclass(frozen=True)
+@dataclass
 class BoundReport:
-    """The parts of the answer. One is None if not asked for, or if `refused` says why not."""
+    """The answer of `fedlpl bound`. A part is None if not asked for, or if `refused` says why."""
 
     problem: Problem
     order: float
     gamma: float | None
     analysis: Analysis
-    attribute: AttributeLeakage | None
-    worst_conditional: WorstAttribute | None
-    worst_unconditional: WorstAttribute | None
-    best: BestChannel | None
-    frontier: Frontier | None
-    refused: list[str]
+    attribute: AttributeLeakage | None = None
+    worst_conditional: WorstAttribute | None = None
+    worst_unconditional: WorstAttribute | None = None
+    best: BestChannel | None = None
+    frontier: Frontier | None = None
+    refused: list[str] = field(default_factory=list)
 
 
-def build_report(
-    problem: Problem,
-    *,
-    with_worst: bool,
-    tolerance: float,
-    gamma: float | None,
-    order: float,
-    with_frontier: bool,
-) -> BoundReport:
+def build_report(problem: Problem, settings: BoundSettings) -> BoundReport:
     """Work out each part that was asked for."""
-    joint, channel = problem.joint, problem.channel
-    analysis = analyze(joint, channel)
-    refused: list[str] = []
+    joint, channel, order = problem.joint, problem.channel, float(settings.order)
+    report = BoundReport(problem, order, settings.gamma, analyze(joint, channel))
 
     def attempt(name: str, build: Callable[[], Section]) -> Section | None:
         try:
             return build()
         except ValueError as error:
-            refused.append(f"{name}: {error}")
+            report.refused.append(f"{name}: {error}")
             return None
 
-    attribute = conditional = unconditional = best = curves = None
     if problem.attribute is not None:
-        attribute = attempt(
-            "attribute", partial(attribute_leakage, joint, channel, problem.attribute)
-        )
-    if with_worst:
-        worst = partial(worst_attribute, joint, channel, tolerance=tolerance)
-        conditional = attempt("--worst-attribute, given the label", worst)
-        unconditional = attempt(
+        scored = partial(attribute_leakage, joint, channel, problem.attribute)
+        report.attribute = attempt("attribute", scored)
+    if settings.worst_attribute:
+        worst = partial(worst_attribute, joint, channel, tolerance=settings.tolerance)
+        report.worst_conditional = attempt("--worst-attribute, given the label", worst)
+        report.worst_unconditional = attempt(
             "--worst-attribute, without the label", partial(worst, conditional=False)
         )
-    if gamma is not None:
-        best = attempt("--gamma", partial(best_channel, joint, gamma, order=order))
-    if with_frontier:
-        reach = analysis.conditional_maximal_leakage_bits
-        curves = attempt("--figure", partial(frontier, joint, order, reach))
-    return BoundReport(
-        problem,
-        order,
-        gamma,
-        analysis,
-        attribute,
-        conditional,
-        unconditional,
-        best,
-        curves,
-        refused,
-    )
+    if settings.gamma is not None:
+        report.best = attempt("--gamma", partial(best_channel, joint, settings.gamma, order=order))
+    if settings.figure:
+        gamma = report.analysis.conditional_maximal_leakage_bits
+        report.frontier = attempt("--figure", partial(frontier, joint, order, gamma))
+    return report
 
 
 def to_json(report: BoundReport) -> str:
@@ -120,7 +99,7 @@ def to_json(report: BoundReport) -> str:
 
 def _plain(value: Any) -> Any:
     if is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+        return {name: _plain(part) for name, part in vars(value).items()}
     if isinstance(value, np.ndarray):
         return value.tolist()
     return None if value == math.inf else value

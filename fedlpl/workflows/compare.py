@@ -16,6 +16,7 @@ from fedlpl.federation.scenario import Scenario
 from fedlpl.games.registry import kind_of, parse_game
 from fedlpl.metrics import pooling
 from fedlpl.metrics.gate import gate
+from fedlpl.metrics.risks import recommend
 from fedlpl.preparation import defaults
 from fedlpl.preparation.memory import run_workers
 from fedlpl.preparation.prepare import prepare
@@ -78,16 +79,15 @@ def compare(planned: SweepPlan, progress: Progress = lambda doing, done: None) -
         if not runs:
             first = stages.failures[0]
             raise RunError(f"no configuration finished; under {first.defense}, {first.cause}")
-        confirmations = stages.confirm(runs)
+        recommended = recommend(runs, stages.confirm) if sweep.has_limit else None
     if sweep.resume:
         stages.store.note_resumed()
-    recommended = next((each.defense for each in confirmations if each.gate.passed), None)
     return Comparison(
         **description(scenario, parse_game(scenario.study)) | {"command": sweep.command()},
         runs=runs,
         frontier=pooling.frontier(runs),
         recommended=recommended,
-        confirmations=confirmations,
+        confirmations=stages.confirmations,
         failures=stages.failures,
         cells_computed=stages.store.computed,
         cells_reused=stages.store.reused,
@@ -99,6 +99,7 @@ class _Stages:
         self._sweep, self._scenario = planned.sweep, planned.scenario
         self.store, self._progress = store, progress
         self.failures: list[Failure] = []
+        self.confirmations: list[Confirmation] = []
         defenses = self._scenario.defenses
         self._plug_ins = {spec: code_of(self._scenario, spec) for spec in defenses}
         self._factors = dict.fromkeys(defenses, 1.0)
@@ -144,36 +145,29 @@ class _Stages:
             for spec, runs in finished.items()
         ]
 
-    def confirm(self, runs: Sequence[Compared]) -> list[Confirmation]:
-        """The best of many can pass by luck, so it must pass again on seeds that chose nothing."""
-        if not self._sweep.has_limit:
-            return []
-        limits = self._sweep.max_gain, self._sweep.max_run_gain
-        fresh = range(self._seeds.stop, self._seeds.stop + len(self._seeds))
-        confirmations = []
-        for run in sorted(runs, key=lambda run: -run.merit()):
-            if not gate([run], *limits).passed:
-                continue
-            cells = [self._cell("attack", run.defense, seed) for seed in fresh]
-            again = self._runs(f"confirming {run.defense}", cells).get(run.defense)
-            verdict = Gate(
-                max_gain_bits=limits[0],
-                max_run_gain_bits=limits[1],
-                passed=False,
-                reasons=["a fresh seed failed to run"],
+    def confirm(self, run: Run) -> bool:
+        """Say whether a run is within the limits, and is so again on seeds that chose nothing.
+
+        The best of many can pass once by luck. Each second try is added to `confirmations`.
+        """
+        limit, run_limit = self._sweep.max_gain, self._sweep.max_run_gain
+        if not gate([run], limit, run_limit).passed:
+            return False
+        fresh = list(range(self._seeds.stop, self._seeds.stop + len(self._seeds)))
+        cells = [self._cell("attack", run.defense, seed) for seed in fresh]
+        if again := self._runs(f"confirming {run.defense}", cells).get(run.defense):
+            pooled = pooling.pooled(again, again, [], len(self._scenario.split.held_out))
+            outcome, worst = gate([pooled], limit, run_limit), pooled.worst_gain_interval
+        else:
+            limits = {"max_gain_bits": limit, "max_run_gain_bits": run_limit}
+            outcome, worst = (
+                Gate(**limits, passed=False, reasons=["a fresh seed failed to run"]),
+                None,
             )
-            worst = None
-            if again:
-                pooled = pooling.pooled(again, again, [], len(self._scenario.split.held_out))
-                verdict, worst = gate([pooled], *limits), pooled.worst_gain_interval
-            confirmations.append(
-                Confirmation(
-                    defense=run.defense, seeds=list(fresh), worst_gain_interval=worst, gate=verdict
-                )
-            )
-            if verdict.passed:
-                break
-        return confirmations
+        self.confirmations.append(
+            Confirmation(defense=run.defense, seeds=fresh, worst_gain_interval=worst, gate=outcome)
+        )
+        return outcome.passed
 
     def _cell(self, purpose: Purpose, spec: str, seed: int, factor: float | None = None) -> Cell:
         left_out = {"seeds", "max_gain", "max_run_gain", "out", "force"}

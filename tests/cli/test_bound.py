@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from fedlpl.cli import app
 from fedlpl.common import files
+from fedlpl.config.commands import BoundSettings
 from fedlpl.report.bound import build_report
 from fedlpl.report.charts import frontier_figure
 from fedlpl.theory import tables
@@ -104,14 +105,8 @@ def test_a_figure_is_overwritten_only_by_force(write, tmp_path, name, start):
 
 @pytest.mark.parametrize(("problem", "height_at_zero"), [(SENDS_LABEL, 0), (LABEL_IS_INPUT, 1)])
 def test_figure_places_the_channel_and_the_region(write, problem, height_at_zero):
-    report = build_report(
-        tables.parse_problem(write(problem).read_text()),
-        with_worst=False,
-        tolerance=0.1,
-        gamma=None,
-        order=1,
-        with_frontier=True,
-    )
+    settings = BoundSettings(order="1", figure=write(problem).with_suffix(".svg"))
+    report = build_report(tables.parse_problem(write(problem).read_text()), settings)
     axes = frontier_figure(report, report.frontier).axes[0]
     (point,) = (line for line in axes.lines if line.get_label().startswith("your channel"))
     assert point.get_xydata().tolist() == [[0, 1]]
@@ -163,9 +158,10 @@ def test_unreadable_files(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("flag", "value", "message"),
     [
-        ("--gamma", "-1", "0 or more"),
-        ("--gamma", "nan", "finite"),
-        ("--tolerance", "0", "above 0"),
+        ("--gamma", "-1", "--gamma is '-1', but should be greater than or equal to 0"),
+        ("--gamma", "nan", "--gamma is 'nan'"),
+        ("--gamma", "inf", "finite"),
+        ("--tolerance", "0", "--tolerance is '0', but should be greater than 0"),
         ("--figure", "f.txt", ".svg, .png or .pdf"),
         ("--figure", "missing/f.svg", "does not exist"),
         ("--figure", ".", "is a folder"),
@@ -178,9 +174,7 @@ def test_bad_flags(tmp_path, monkeypatch, flag, value, message):
     assert message in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("module", "heavy"), [("fedlpl.cli.bound", "numpy"), ("fedlpl.theory", "scipy")]
-)
+@pytest.mark.parametrize(("module", "heavy"), [("fedlpl.cli", "numpy"), ("fedlpl.theory", "scipy")])
 def test_heavy_imports_wait_until_needed(module, heavy):
     script = f"import sys, {module}; sys.exit({heavy!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

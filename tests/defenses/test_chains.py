@@ -6,7 +6,7 @@ import torch
 
 from fedlpl import InputError
 from fedlpl.audit.auditor import audit
-from fedlpl.config.audit import AuditSettings
+from fedlpl.config.commands import AuditSettings
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.proofs import Footprint
 from fedlpl.defenses.registry import parse_defense

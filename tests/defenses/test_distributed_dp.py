@@ -9,7 +9,7 @@ from dp_accounting import NeighboringRelation
 from dp_accounting.pld import privacy_loss_distribution as pld
 
 from fedlpl.audit.auditor import audit
-from fedlpl.config.audit import AuditSettings
+from fedlpl.config.commands import AuditSettings
 from fedlpl.defenses.aggregation import DistributedDp
 from fedlpl.defenses.proofs import Footprint
 from fedlpl.errors import InputError

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from fedlpl.audit.auditor import audit
-from fedlpl.config.audit import AuditSettings
+from fedlpl.config.commands import AuditSettings
 
 FAULTS = Path(__file__).with_name("faulty_defenses.py")
 

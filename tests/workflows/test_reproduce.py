@@ -7,7 +7,8 @@ import tomllib
 import pytest
 
 import fedlpl
-from fedlpl.papers.request import HOMES, experiment_called
+from fedlpl.config.commands import EXPERIMENTS
+from fedlpl.papers.experiment import experiment_called
 from fedlpl.papers.run import judged
 from fedlpl.results.reproduction import Reproduction
 
@@ -110,7 +111,7 @@ def test_a_wheel_carries_every_study_file(root):
 
 def test_committed_findings_follow_from_their_measurements(root):
     records = list(map(Reproduction.load, (root / "experiments/papers/results").iterdir()))
-    assert {record.experiment for record in records} == set(HOMES)
+    assert {record.experiment for record in records} == set(EXPERIMENTS)
     for record in records:
         assert judged(record).to_json() == record.to_json()
 
@@ -121,4 +122,4 @@ def test_the_manual_gives_the_flags_of_each_committed_result(root):
     documented = {f"fedlpl reproduce {name} {flags}".strip() for name, flags in rows}
     folders = (root / "experiments/papers/results").iterdir()
     assert documented == {Reproduction.load(folder).command for folder in folders}
-    assert {name for name, _ in rows} == set(HOMES)
+    assert {name for name, _ in rows} == set(EXPERIMENTS)

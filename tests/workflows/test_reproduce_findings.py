@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from fedlpl.config.commands import EXPERIMENTS
 from fedlpl.papers import evidence
-from fedlpl.papers.request import HOMES, experiment_called
+from fedlpl.papers.experiment import experiment_called
 from fedlpl.papers.run import judged
 from fedlpl.results.reproduction import Measurement, Reproduction, Scored, SecretScore
 
@@ -235,7 +236,7 @@ def test_a_bound_is_borne_out_only_where_it_could_have_been_broken(gain, bound, 
     assert verdicts("ldp-implies-lpp", outcome)[:2] == expected
 
 
-@pytest.mark.parametrize("name", [name for name in HOMES if HOMES[name] != "exact"])
+@pytest.mark.parametrize("name", [name for name in EXPERIMENTS if EXPERIMENTS[name] != "exact"])
 def test_failed_runs_bear_nothing_out(name):
     found = verdicts(name, lambda trial: None)
     assert found
