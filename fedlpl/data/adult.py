@@ -15,7 +15,6 @@ from fedlpl.common.files import decode
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.known import KnownDataset, Verification
 from fedlpl.data.readers import delimited, values
-from fedlpl.data.readers.base import with_layout
 from fedlpl.data.readers.values import Spellings
 from fedlpl.errors import InputError
 
@@ -95,9 +94,9 @@ def packaged(name: str) -> bytes:
 
 def _parse(content: bytes, source: object) -> pd.DataFrame:
     records = delimited.records(decode(content)[0], source)
-    records = (each for each in records if not each[1][0].startswith("|"))  # adult.test's remark
+    records = (row for row in records if not row[1][0].startswith("|"))  # adult.test's remark
     body = itertools.dropwhile(lambda record: _is_preamble(record[1]), records)
-    grid = with_layout(body, _COLUMNS, source)
+    grid = delimited.with_layout(body, _COLUMNS, source)
     if not grid.lines:
         raise InputError(f"{source} holds no record; {_REMEDY}")
     return pd.DataFrame({name: _column(Spellings(grid, name)) for name in _COLUMNS})

@@ -20,13 +20,15 @@ REGRESSION_BINS = 4  # of its target, unless --bins says otherwise
 def parse_bins(
     specs: Iterable[str], dataset: Dataset, in_play: Iterable[str]
 ) -> dict[str, tuple[float, ...]]:
-    """Each column's cuts. A count is for all the numeric columns `in_play`."""
+    """Return the cuts that `--bins` gives. A count is for all the numeric columns `in_play`."""
     counted, given = {}, {}
     for spec in specs:
         name, equals, text = spec.rpartition("=")
         if not equals and spec.isdecimal() and 2 <= int(spec) <= MAX_BINS:
-            columns = (dataset.table[each] for each in in_play if each in dataset.table)
-            counted = {str(c.name): quantiles(c, int(spec)) for c in columns if is_numeric(c)}
+            counted = {
+                name: quantiles(dataset.table[name], int(spec))
+                for name in _numeric(dataset, in_play)
+            }
             if not counted:
                 raise InputError(
                     f"--bins {spec}: neither the task nor a secret is numeric; omit it"
@@ -51,7 +53,7 @@ def with_public_cuts(dataset: Dataset, names: Iterable[str], study: Study, publi
     A cut that training uses changes every client's labels. Taken from the clients' rows, it would
     tell of them, whatever noise is added afterwards.
     """
-    numeric = [x for x in names if x in dataset.table and is_numeric(dataset.table[x])]
+    numeric = _numeric(dataset, names)
     if study.is_earlier or not numeric:
         return dataset
     given = parse_bins([spec for spec in study.bins if "=" in spec], dataset, ())
@@ -68,6 +70,10 @@ def with_public_cuts(dataset: Dataset, names: Iterable[str], study: Study, publi
         elif column.nunique() > FEW:
             bins[name] = _middle(known)
     return replace(dataset, bins=bins)
+
+
+def _numeric(dataset: Dataset, names: Iterable[str]) -> list[str]:
+    return [name for name in names if name in dataset.table and is_numeric(dataset.table[name])]
 
 
 def _middle(known: pd.Series) -> tuple[float]:
@@ -109,7 +115,7 @@ def binned(dataset: Dataset, name: str) -> pd.Series:
 
 
 def rules_for(name: str, cuts: Sequence[float]) -> list[str]:
-    """A yes-or-no property for each bin; of two bins, one says it all.
+    """Return a yes-or-no rule for each bin; of two bins, one says it all.
 
     >>> rules_for("age", [30, 45])
     ['age<=30', 'age>30 & age<=45', 'age>45']
@@ -125,7 +131,7 @@ def plain(number: float) -> str:
 
 
 def number_in(text: str) -> float:
-    """A number that the user typed, or a date as 2020-12-31; NaN if it is neither."""
+    """Read a number that the user typed, or a date as 2020-12-31; NaN if it is neither."""
     try:
         return float(text)
     except ValueError:

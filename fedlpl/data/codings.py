@@ -26,7 +26,7 @@ _MIN_RATIO_OF_UNITS = 1.8
 
 
 class _Odds(IntEnum):
-    """That two files' different values stand for the same things."""
+    """The odds that two files' different values stand for the same things."""
 
     POSSIBLE = 1
     FAIR = 2  # they might also be each site's own wards
@@ -35,11 +35,7 @@ class _Odds(IntEnum):
 
 
 def check(
-    table: pd.DataFrame,
-    grid: Grid,
-    vital: Collection[str],
-    trusted: Collection[str],
-    examples: bool,
+    table: pd.DataFrame, grid: Grid, vital: Collection[str], trusted: Collection[str]
 ) -> list[str]:
     """Refuse the columns that seem to be coded in two ways, and return notices of other doubts.
 
@@ -47,6 +43,7 @@ def check(
     """
     starts, sources, _ = zip(*grid.parts, strict=True)
     files = np.searchsorted(starts, np.arange(len(table)), side="right") - 1
+    examples = grid.options.examples
     faults: list[str] = []
     notices: list[str] = []
     for name, cells in table.items():
@@ -55,15 +52,16 @@ def check(
         elif clash := _two_codings(cells, files):
             odds, sides = clash
             first, second = (
-                sources[file] + (f" ({listed(own, MAX_SHOWN)})" if examples else "")
-                for file, own in sides
+                sources[file] + (f" ({listed(values, MAX_SHOWN)})" if examples else "")
+                for file, values in sides
             )
             said = f"{name} has other values in {first} than in {second}"
             enough = _Odds.SURE if name in trusted else _Odds.FAIR if name in vital else _Odds.HIGH
             if odds < enough:
                 notices.append(f"{said}; if they mean the same, write them alike in every file")
                 continue
-            said += "" if examples else " (`fedlpl data show` prints them)"
+            if not examples:
+                said += " (`fedlpl data show` prints them)"
             kind = shlex.quote(f"{name}={'number' if is_numeric(cells) else 'category'}")
             faults.append(
                 f"{said}, so the files seem to code it differently; write it alike in every file, "
@@ -79,7 +77,7 @@ def _two_codings(cells: pd.Series, files: Ints) -> tuple[_Odds, list[tuple[int, 
     codes, uniques = pd.factorize(cells, sort=True)
     if not 2 <= len(uniques) <= MAX_CLASSES:
         return None
-    names = np.array([plain(x) if is_numeric(cells) else str(x) for x in uniques], dtype=object)
+    names = np.array([*map(plain if is_numeric(cells) else str, uniques)], dtype=object)
     counts = np.zeros((files[-1] + 1, len(names)), np.int64)
     np.add.at(counts, (files[codes >= 0], codes[codes >= 0]), 1)
     has, rows = counts > 0, counts.sum(axis=1)
@@ -90,7 +88,7 @@ def _two_codings(cells: pd.Series, files: Ints) -> tuple[_Odds, list[tuple[int, 
         pair = sorted((largest, other))
         if odds := _odds(names, counts[pair], bool(are_skewed)):
             clashes.append((odds, [(file, names[has[file]].tolist()) for file in pair]))
-    return max(clashes, key=lambda each: each[0], default=None)
+    return max(clashes, key=lambda clash: clash[0], default=None)
 
 
 def _odds(names: NDArray[np.object_], counts: Ints, are_skewed: bool) -> _Odds | None:
@@ -105,8 +103,8 @@ def _odds(names: NDArray[np.object_], counts: Ints, are_skewed: bool) -> _Odds |
         return None
     if _restates(names[alone[0]], names[alone[1]]) or _restates(names[alone[1]], names[alone[0]]):
         return _Odds.SURE
-    first, second = ({name.casefold() for name in names[own]} for own in has)
-    unpadded = [{name.lstrip("0") for name in own} for own in (first, second)]
+    first, second = ({name.casefold() for name in names[held]} for held in has)
+    unpadded = [{name.lstrip("0") for name in side} for side in (first, second)]
     if first != second and unpadded[0] == unpadded[1]:  # as a spreadsheet leaves 01 and 02
         return _Odds.SURE
     if first | second <= YES_OR_NO and len(first) == len(second) == 2:
@@ -128,8 +126,8 @@ def _is_renumbered(first: set[str], second: set[str]) -> bool:
     (True, False)
     """
     from_0, from_1 = (
-        next(steps for steps in itertools.count() if str(start + steps) not in own)
-        for start, own in enumerate((first, second))
+        next(steps for steps in itertools.count() if str(start + steps) not in side)
+        for start, side in enumerate((first, second))
     )
     return "0" not in second and from_0 > 1 and (from_0 == from_1 or second == {"-1", "1"})
 

@@ -83,6 +83,10 @@ class Dataset:
         array = self.images if self.signals is None else self.signals
         return b"" if array is None else array.reshape(-1).data
 
+    def noting(self, *notices: str) -> "Dataset":
+        """Return it with more notices."""
+        return replace(self, notices=(*self.notices, *notices))
+
     def only(self, kept: NDArray[np.bool_]) -> "Dataset":
         """Return just these rows. The people and the sites that have none are forgotten."""
         table = self.table[kept].reset_index(drop=True)
@@ -109,7 +113,7 @@ class Dataset:
 
     def sources(self, names: Iterable[str]) -> list[str]:
         """Return these columns, and those that any of them is made of."""
-        return [each for name in names for each in (name, *self.rules.get(name, ()))]
+        return [column for name in names for column in (name, *self.rules.get(name, ()))]
 
     def was_dropped(self, name: str) -> Reading | None:
         """Return how the column of this name was read, if it was dropped."""
@@ -137,7 +141,7 @@ class Dataset:
 
 
 def folded(name: str) -> str:
-    """What stays of a name whatever its case and padding."""
+    """Return what stays of a name whatever its case and padding."""
     return " ".join(unicodedata.normalize("NFKC", name).strip("\ufeff").split()).casefold()
 
 

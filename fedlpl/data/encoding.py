@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -47,7 +46,7 @@ def encode_labels(columns: Sequence[pd.Series], asked_by: str = "--task") -> Lab
             f"{asked_by}: {task} has {len(classes):,} values, over the limit of {MAX_CLASSES:,}; "
             "choose a coarser column, or keep fewer people with --min-records"
         )
-    return Labels(codes.astype(np.int64), tuple(" & ".join(map(str, each)) for each in classes))
+    return Labels(codes.astype(np.int64), tuple(" & ".join(map(str, parts)) for parts in classes))
 
 
 @dataclass(frozen=True)
@@ -56,8 +55,6 @@ class Number:
 
     It stays within `limit` deviations, since the rows that set the scale may all be alike.
     """
-
-    kind: ClassVar[str] = "number"
 
     name: str
     features: slice
@@ -73,10 +70,10 @@ class Number:
         standard = ((cells - self.mean) / self.scale).fillna(0.0)
         block[:, 0] = standard.to_numpy(np.float64).clip(-self.limit, self.limit)
 
-    def read(self, block: Floats) -> pd.Series:
-        """Decode a block of features into numbers within the range seen."""
-        values = block[:, 0].astype(np.float64) * self.scale + self.mean
-        return pd.Series(values.round() if self.whole else values).clip(self.low, self.high)
+    def text(self, record: Floats) -> str:
+        """Write this column's cell of an encoded record, for a reader."""
+        value = float(record[self.features.start]) * self.scale + self.mean
+        return str(round(value)) if self.whole else f"{value:.5g}"
 
 
 @dataclass(frozen=True)
@@ -86,31 +83,27 @@ class Category:
     If `pooled`, the last is OTHER, and takes all that are not listed. Otherwise those are all zero.
     """
 
-    kind: ClassVar[str] = "category"
-
     name: str
     features: slice
     categories: tuple[str | None, ...]
     pooled: bool = False
 
-    def positions(self, cells: pd.Series) -> Ints:
-        """Each cell's place in `categories`, or -1."""
+    def write(self, cells: pd.Series, block: Floats) -> None:
+        """Encode the cells into this column's block of features, which must be zeros."""
         place = {category: index for index, category in enumerate(self.categories)}
         unlisted = len(self.categories) - 1 if self.pooled else -1
         coded = cells.astype("category").cat
         places = [place.get(category, unlisted) for category in (*coded.categories, None)]
-        return np.array(places, dtype=np.int64)[coded.codes.to_numpy()]
-
-    def write(self, cells: pd.Series, block: Floats) -> None:
-        """Encode the cells into this column's block of features, which must be zeros."""
-        positions = self.positions(cells)
+        positions = np.array(places, dtype=np.int64)[coded.codes.to_numpy()]
         listed = np.flatnonzero(positions >= 0)
         block[listed, positions[listed]] = 1.0
 
-    def read(self, block: Floats) -> pd.Series:
-        """Decode a block of features into the likeliest categories."""
-        values = np.array(self.categories, dtype=object)[block.argmax(axis=1)]
-        return pd.Series(pd.Categorical(values, [c for c in self.categories if c is not None]))
+    def text(self, record: Floats) -> str:
+        """Write this column's likeliest category in an encoded record, for a reader."""
+        if not (block := record[self.features]).any():
+            return "(unlisted)"
+        category = self.categories[int(block.argmax())]
+        return "(missing)" if category is None else str(category)
 
 
 @dataclass(frozen=True)
@@ -125,8 +118,8 @@ class Encoding:
     >>> encoding = Encoding.fit(table, public=np.array([0, 1]))
     >>> encoding.encode(table[:2]).tolist()
     [[-1.0, 1.0, 0.0], [1.0, 0.0, 1.0]]
-    >>> encoding.decode(np.array([[0.26, 0.3, 0.6]])).to_numpy().tolist()
-    [[33.0, 'm']]
+    >>> [column.text(np.array([0.26, 0.3, 0.6])) for column in encoding.columns]
+    ['33', 'm']
     """
 
     columns: tuple[Number | Category, ...]
@@ -161,10 +154,6 @@ class Encoding:
             column.write(table[column.name], features[:, column.features])
         return features
 
-    def decode(self, features: Floats) -> pd.DataFrame:
-        """The nearest valid cells: the likeliest category, and a number within the range seen."""
-        return pd.DataFrame({c.name: c.read(features[:, c.features]) for c in self.columns})
-
 
 def _number(known: pd.Series, start: int, limit: float) -> Number:
     present = known.dropna() if known.hasnans else known
@@ -198,9 +187,9 @@ def _category(cells: pd.Series, known: pd.Series, start: int, most: int) -> Cate
 
 
 def _most_categories(table: pd.DataFrame) -> int:
-    """Fewer than usual if the features of so many rows would not fit in memory."""
+    """Return how many features a column may have: fewer if so many rows would fill the memory."""
     widths = np.array(
-        [1 if is_numeric(c) else len(c.cat.categories) + c.hasnans for _, c in table.items()]
+        [1 if is_numeric(c) else len(c.cat.categories) + int(c.hasnans) for _, c in table.items()]
     )
     fits = (
         most

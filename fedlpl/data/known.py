@@ -60,7 +60,7 @@ class KnownDataset:
 
 
 def place(folder: Path | None, name: str) -> str:
-    """Where a data set's files belong, for a message."""
+    """Say where a data set's files belong, for a message."""
     return str(folder) if folder else f"DIR/{name} (name DIR with --data-dir or FEDLPL_DATA_DIR)"
 
 

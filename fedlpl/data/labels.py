@@ -16,7 +16,7 @@ from fedlpl.data.bins import plain
 from fedlpl.data.dataset import FEW, Dataset, folded, is_numeric, rejoined
 from fedlpl.data.encoding import MAX_CLASSES
 from fedlpl.data.properties import parse_property
-from fedlpl.data.readers.base import Grid
+from fedlpl.data.readers.base import Grid, Options
 from fedlpl.data.readers.columns import ReadColumn
 from fedlpl.data.readers.identifiers import words
 from fedlpl.data.readers.values import Spellings
@@ -76,14 +76,14 @@ def join_one_hot(grid: Grid, name: str) -> list[str]:
 
     Return the columns that were replaced. A row of zeros has no label.
     """
-    spelled = {folded(each): each for each in grid.columns}
+    spelled = {folded(column): column for column in grid.columns}
     numbered = (f"{folded(name)}_{place}" for place in itertools.count(1))
-    parts = [spelled[each] for each in itertools.takewhile(spelled.__contains__, numbered)]
+    parts = [spelled[key] for key in itertools.takewhile(spelled.__contains__, numbered)]
     if folded(name) in spelled or len(parts) < 2:
         return []
     classes = np.full(len(grid.lines), -1)
     for place, part in enumerate(parts):
-        cells = Spellings(grid, part)
+        cells = Spellings(replace(grid, options=Options()), part)  # --read missing=0 blanks none
         ones = cells.among(frozenset({"1", "1.0", "true"}))
         if not (ones | cells.among(frozenset({"0", "0.0", "false"}))).all():
             return []
@@ -129,7 +129,7 @@ def only_labeled(dataset: Dataset, task: Sequence[str]) -> Dataset:
         f"{(~labeled).sum():,} of {len(dataset):,} rows have no label in {', '.join(task)}, and "
         "are left out"
     )
-    return replace(dataset.only(labeled), notices=(*dataset.notices, notice))
+    return dataset.only(labeled).noting(notice)
 
 
 def restating(table: pd.DataFrame, labels: Ints) -> Iterator[str]:

@@ -20,7 +20,8 @@ from fedlpl.common.words import listed
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.known import Archive, KnownDataset, Verification, place
 from fedlpl.data.readers import delimited, values
-from fedlpl.data.readers.base import MAX_NAMED, abridged, with_layout
+from fedlpl.data.readers.base import MAX_NAMED, abridged
+from fedlpl.data.readers.layout import Record
 from fedlpl.data.readers.values import Spellings
 from fedlpl.errors import InputError
 from fedlpl.storage import cache
@@ -104,7 +105,7 @@ def verify(folder: Path | None) -> Verification:
     except InputError as error:
         faults += error.problems
     try:
-        decode_all(root, sorted(on_disk))
+        _decode_all(root, sorted(on_disk))
     except InputError as error:
         faults += error.problems
     checks = (
@@ -198,10 +199,10 @@ def read_attributes(paths: list[Path]) -> pd.DataFrame:
     return merged.sort_index().sort_index(axis="columns")
 
 
-def attribute_name(text: str) -> str:
+def _attribute_name(text: str) -> str:
     """Return an attribute's name as lfw_att_40.mat spells it.
 
-    >>> attribute_name("pale skin"), attribute_name("5 o' Clock Shadow")
+    >>> _attribute_name("pale skin"), _attribute_name("5 o' Clock Shadow")
     ('Pale_Skin', '5_o_Clock_Shadow')
     """
     return "_".join(re.findall(r"[^\s_'\u2019]+", text)).title().replace("_O_", "_o_")
@@ -214,7 +215,7 @@ def _table(path: Path) -> pd.DataFrame:
     table = pd.DataFrame(
         (scores > 0).astype(np.float32),
         index=["/".join(re.split(r"[\\/]", image.strip())[-2:]) for image in images],
-        columns=[attribute_name(attribute) for attribute in attributes],
+        columns=[_attribute_name(attribute) for attribute in attributes],
     )
     for names in (table.index, table.columns):
         if names.has_duplicates:
@@ -284,7 +285,9 @@ def _read_text(path: Path) -> _Scores:
     names = ["person", "imagenum", *attributes]
     if twice := [name for name in attributes if names.count(name) > 1]:
         raise InputError(f"{path} lists {twice[0]!r} twice; keep one")
-    grid = with_layout(((line, _without_margins(cells)) for line, cells in records), names, path)
+    grid = delimited.with_layout(
+        ((line, _without_margins(cells)) for line, cells in records), names, path
+    )
     columns = [Spellings(grid, name) for name in names[1:]]
     for column in columns:
         column.refuse_missing(_REMEDY)
@@ -295,7 +298,7 @@ def _read_text(path: Path) -> _Scores:
     return images, attributes, np.array(scores).T
 
 
-def _text_header(records: Iterator[delimited.Record], path: Path) -> list[str]:
+def _text_header(records: Iterator[Record], path: Path) -> list[str]:
     """The published header starts with a `#` field, which the rows under it do not have."""
     for _, cells in records:
         names = _without_margins([cells[0].strip().removeprefix("#"), *cells[1:]])
@@ -332,13 +335,13 @@ def read_images(root: Path, names: Sequence[str]) -> NDArray[np.uint8]:
     key = _key(hashlib.sha256((root / name).read_bytes()).digest() for name in names)
     if kept := cache.recall("", key, type(None), slot):
         return kept[1]["images"]
-    images, key = decode_all(root, names)
+    images, key = _decode_all(root, names)
     cache.keep("", key, None, {"images": images}, slot)
     return images
 
 
-def decode_all(root: Path, names: Sequence[str]) -> tuple[NDArray[np.uint8], str]:
-    """The images, and the key of the very bytes that they came from. Names every bad file."""
+def _decode_all(root: Path, names: Sequence[str]) -> tuple[NDArray[np.uint8], str]:
+    """Return the images and the key of the bytes that they came from, or name every bad file."""
     images = np.empty((len(names), *SHAPE), dtype=np.uint8)
     digests, faults = [], []
     for row, name in enumerate(names):

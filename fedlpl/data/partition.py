@@ -17,7 +17,7 @@ from fedlpl.data.dataset import FEW, Dataset, is_numeric
 from fedlpl.data.split import deal, equal_sizes, positions_by_part
 from fedlpl.errors import InputError
 
-AS_GIVEN = "<as given>"
+_AS_GIVEN = "<as given>"
 _ROW = "fedlpl row"
 
 
@@ -52,7 +52,7 @@ class Partition:
     def assign(
         self, rows: Ints, labels: Ints, units: Ints, clients: int, rng: np.random.Generator
     ) -> list[Ints]:
-        """Each client's rows. Nobody is left without one, and a unit's rows go to one client.
+        """Return each client's rows. Everyone gets some, and a unit's rows go to one client.
 
         Only a `column` that differs among a unit's rows parts them.
         """
@@ -89,7 +89,7 @@ def parse_partition(study: Study, dataset: Dataset) -> Partition:
         column = dataset.column(argument, "--partition")
         if is_numeric(column) and not study.is_earlier and _numbers_sites(column):
             column = column.astype("category")
-            column = column.cat.rename_categories(lambda x: f"{column.name} {plain(x)}")
+            column = column.cat.rename_categories(lambda site: f"{column.name} {plain(site)}")
         return Partition(column=column)
     if kind == "dirichlet":
         try:
@@ -173,15 +173,16 @@ def owners_like(rows: Ints, partitions: list[Ints], kinds: Ints, rng: np.random.
     if not len(held := np.concatenate(partitions)):  # as in an app whose records are unknown
         return np.zeros(len(rows), dtype=np.int64)
     order = np.argsort(kinds[held], kind="stable")
-    first, last = (np.searchsorted(kinds[held][order], kinds[rows], x) for x in ("left", "right"))
+    first = np.searchsorted(kinds[held][order], kinds[rows], "left")
+    last = np.searchsorted(kinds[held][order], kinds[rows], "right")
     picks = (first + rng.random(len(rows)) * (last - first)).astype(np.int64)
-    clients = np.repeat(np.arange(len(partitions)), [len(own) for own in partitions])
+    clients = np.repeat(np.arange(len(partitions)), [len(part) for part in partitions])
     owners: Ints = clients[order[picks.clip(max=len(held) - 1)]]
     return owners
 
 
 def partitioned(dataset: Dataset, study: Study) -> Dataset:
-    """Return it with the owners that a Flower Datasets partitioner gives to its rows."""
+    """Return the data with the owners that a Flower Datasets partitioner gives to its rows."""
     if (
         not isinstance(study.partition, Given)
         or dataset.implied.get("partition") == study.partition
@@ -193,8 +194,10 @@ def partitioned(dataset: Dataset, study: Study) -> Dataset:
     if partitioner.is_dataset_assigned():
         raise InputError(f"--partition {study.partition} has a data set; pass it as `data`")
     columns = {
-        name: own.to_numpy() if is_numeric(own) else own.astype(object).fillna("missing").map(str)
-        for name, own in dataset.table.reset_index(drop=True).items()
+        name: cells.to_numpy()
+        if is_numeric(cells)
+        else cells.astype(object).fillna("missing").map(str)
+        for name, cells in dataset.table.reset_index(drop=True).items()
     }
     try:
         table = pd.DataFrame(columns | {_ROW: np.arange(len(dataset))})
@@ -223,5 +226,5 @@ def with_implied(study: Study, dataset: Dataset) -> Study:
         count = len(dataset.owners.cat.categories)
         if given.get("clients", count) != count:
             raise InputError(f"--clients is {study.clients:,}, but {count:,} were given; omit it")
-        implied |= {"clients": count, "partition": given.get("partition", AS_GIVEN)}
-    return study.model_copy(update={x: own for x, own in implied.items() if own})
+        implied |= {"clients": count, "partition": given.get("partition", _AS_GIVEN)}
+    return study.model_copy(update={name: value for name, value in implied.items() if value})

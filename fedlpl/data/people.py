@@ -1,6 +1,5 @@
 """Whose record each row is: as the user says, as a column shows, or as copies of a row do."""
 
-import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,6 @@ from scipy.sparse.csgraph import connected_components
 from scipy.special import pdtrc
 
 from fedlpl.common.arrays import Ints
-from fedlpl.common.words import listed
 from fedlpl.data.bins import plain
 from fedlpl.data.dataset import FEW, Dataset, is_numeric
 from fedlpl.data.readers.columns import ReadColumn
@@ -24,12 +22,11 @@ from fedlpl.errors import InputError
 NOBODY = "none"  # for --group: each row is its own person
 
 COPIES = "(copies)"  # the column that is added where only copies say who is who
-_MAX_NAMED = 5
 _MAX_COLUMNS_COMPARED = 200
 _MAX_PAIRS = 200
 _BY_CHANCE = 1e-6
 
-MIN_SHARE = 0.01  # of the rows, that repeat another
+_MIN_SHARE = 0.01  # of the rows, that repeat another
 _BEYOND_CHANCE = 10  # times as many equal rows as independent columns would give
 _LEVEL = 1e-3
 _UNSEEN = 0.1  # equal rows that chance may give a row that has no near match
@@ -53,13 +50,20 @@ def grouped(dataset: Dataset, name: str | None) -> Dataset:
     return replace(dataset, table=dataset.table.assign(**{name: people}), person=name)
 
 
-def units_of(dataset: Dataset, split_by: str | None, columns_in_play: Sequence[str]) -> Ints:
-    """What stays together in a split: a person's records, unless the game is about who it is."""
-    about_identity = dataset.person in columns_in_play
-    if split_by == "person" and dataset.person is None:
+def _people(dataset: Dataset, asked_by: str) -> pd.Series:
+    """Return each row's person, or raise an error that blames the flag which needs them."""
+    if dataset.person is None:
         raise InputError(
-            f"--split-by person: {dataset.name} names no people; name their column with --group"
+            f"{asked_by}: {dataset.name} names no people; name their column with --group"
         )
+    return dataset.table[dataset.person]
+
+
+def units_of(dataset: Dataset, split_by: str | None, columns_in_play: Sequence[str]) -> Ints:
+    """Number the units that a split keeps whole: people, unless the game is about who it is."""
+    about_identity = dataset.person in columns_in_play
+    if split_by == "person":
+        _people(dataset, "--split-by person")
     if split_by == "person" and about_identity:
         raise InputError(
             f"--split-by person leaves the attacker no record of anyone that it must recognize by "
@@ -73,14 +77,10 @@ def units_of(dataset: Dataset, split_by: str | None, columns_in_play: Sequence[s
 
 
 def with_enough_records(dataset: Dataset, fewest: int) -> Dataset:
-    """Only the people who have at least `fewest` records."""
+    """Keep only the people who have at least `fewest` records."""
     if fewest == 1:
         return dataset
-    if dataset.person is None:
-        raise InputError(
-            f"--min-records: {dataset.name} names no people; name their column with --group"
-        )
-    people = dataset.table[dataset.person]
+    people = _people(dataset, "--min-records")
     counts = people.value_counts()
     kept = people.isin(counts.index[counts >= fewest]).to_numpy()
     if not kept.any():
@@ -93,12 +93,8 @@ def labeled_by_person(dataset: Dataset, task: Sequence[str]) -> Dataset:
 
     A tie goes to the earliest record's values, and a record that names nobody keeps its own.
     """
-    if dataset.person is None:
-        raise InputError(
-            f"--label-by person: {dataset.name} names no people; name their column with --group"
-        )
-    table = dataset.table.reset_index(drop=True)
-    people, names = table[dataset.person], list(task)
+    people = _people(dataset, "--label-by person").reset_index(drop=True)
+    table, names = dataset.table.reset_index(drop=True), list(task)
     cells = [people, *(table[name] for name in names)]
     alike = people.index.to_series().groupby(cells, observed=True, dropna=False).transform("size")
     usual = alike.groupby(people, observed=True, dropna=False).transform("idxmax")
@@ -130,9 +126,13 @@ def plainest(columns: Mapping[str, ReadColumn], inputs: Collection[str]) -> str 
     return min(ranks, key=ranks.__getitem__, default=None)
 
 
-def signed(columns: Mapping[str, ReadColumn]) -> dict[str, pd.Series]:
-    """Return the ids in each column that shows a sign of naming people."""
-    ids = {name: column.as_people.cells for name, column in columns.items() if column.as_people}
+def signed(columns: Mapping[str, ReadColumn], plainly: bool) -> dict[str, pd.Series]:
+    """Return the ids in each column that shows a sign of naming people, or that `plainly` does."""
+    ids = {
+        name: column.as_people.cells
+        for name, column in columns.items()
+        if column.as_people and column.sign and (column.sign.plainly or not plainly)
+    }
     return {name: cells for name, cells in ids.items() if cells is not None}
 
 
@@ -159,7 +159,7 @@ def with_copies(dataset: Dataset, ignored: Collection[str]) -> Dataset:
     """Make one person of the copies of a row, and of all the people who hold one of them."""
     name = dataset.person
     people = None if name is None else _codes(dataset.table[name])
-    rows = copies_in(dataset, {*ignored, *filter(None, [name, dataset.site])}, people)
+    rows = _copies_in(dataset, {*ignored, *filter(None, [name, dataset.site])}, people)
     if rows is None:
         return dataset
     if name is None or people is None:
@@ -177,12 +177,8 @@ def with_copies(dataset: Dataset, ignored: Collection[str]) -> Dataset:
             f"some rows are copies of another person's, too many for chance, so the "
             f"{len(before):,} values of {name} count as {len(cells.categories):,} people"
         )
-    return replace(
-        dataset,
-        table=dataset.table.assign(**{name or COPIES: cells}),
-        person=name or COPIES,
-        notices=(*dataset.notices, notice),
-    )
+    table = dataset.table.assign(**{name or COPIES: cells})
+    return replace(dataset, table=table, person=name or COPIES).noting(notice)
 
 
 def _codes(people: pd.Series) -> Ints:
@@ -242,22 +238,13 @@ def possible_people(dataset: Dataset, ids: Mapping[str, pd.Series], guess: bool)
             if name not in ids
             and kinds[name] in ("number", "category")
             and not names_things(name)
-            and _fixes_a_trait(table[name], (own for x, own in arrays.items() if x != name))
+            and _fixes_a_trait(table[name], (arrays[other] for other in arrays if other != name))
         ]
     return candidates
 
 
-def notice_of_possible(names: list[str]) -> str:
-    """Return the notice that these columns might name people."""
-    return (
-        f"{listed(names, _MAX_NAMED)} might name people, so a person's rows are not kept together, "
-        "and nothing is proved about a person; pass --group "
-        f"{shlex.quote(names[0]) if len(names) == 1 else 'COLUMN'} if so, or else --group none"
-    )
-
-
 def _repeats(cells: pd.Series) -> bool:
-    return bool(cells.count() - cells.nunique() > MIN_SHARE * len(cells))
+    return bool(cells.count() - cells.nunique() > _MIN_SHARE * len(cells))
 
 
 def _fixes_a_trait(cells: pd.Series, others: Iterable[NDArray[Any]]) -> bool:
@@ -289,7 +276,7 @@ def _fixes_a_trait(cells: pd.Series, others: Iterable[NDArray[Any]]) -> bool:
     return False
 
 
-def copies_in(dataset: Dataset, ignored: Collection[str], people: Ints | None) -> Ints | None:
+def _copies_in(dataset: Dataset, ignored: Collection[str], people: Ints | None) -> Ints | None:
     """Number the rows so that copies share a number, or return None if copies do not matter.
 
     Given each row's person, only copies that belong to different `people` matter.
@@ -303,7 +290,7 @@ def copies_in(dataset: Dataset, ignored: Collection[str], people: Ints | None) -
     judged = np.arange(len(rows))
     if people is not None:
         judged = np.flatnonzero(~pd.Series(people * len(rows) + rows).duplicated())
-    if len(judged) - (distinct := rows.max() + 1) <= MIN_SHARE * len(rows):
+    if len(judged) - (distinct := rows.max() + 1) <= _MIN_SHARE * len(rows):
         return None
     # A column that restates another, as a name does its code, tells no more rows apart.
     fields = list({hash(pd.factorize(cells)[0].tobytes()): cells for cells in fields}.values())
@@ -347,7 +334,7 @@ def _beyond_chance(fields: Sequence[pd.Series]) -> bool:
     if _is_unlikely(equal.sum() / 2, pairs_by_chance):
         return True
     copied = _is_unlikely(equal, equal_by_chance + _UNSEEN)
-    return bool(copied.mean() > MIN_SHARE)
+    return bool(copied.mean() > _MIN_SHARE)
 
 
 def _rare_rows_repeat(fields: Sequence[pd.Series]) -> bool:
@@ -369,8 +356,8 @@ def _rare_rows_repeat(fields: Sequence[pd.Series]) -> bool:
     if (neighbors > 0).mean() < _MIN_WITH_NEIGHBORS:
         return False
     copied = counts[neighbors == 0] > 1
-    expected = max(each[neighbors == 1].sum() for each in by_chance)
-    return bool(copied.sum() > MIN_SHARE * len(copied) and _is_unlikely(copied.sum(), expected))
+    expected = max(odds[neighbors == 1].sum() for odds in by_chance)
+    return bool(copied.sum() > _MIN_SHARE * len(copied) and _is_unlikely(copied.sum(), expected))
 
 
 def _one_hot_joined(fields: Sequence[pd.Series]) -> list[pd.Series]:

@@ -58,7 +58,7 @@ class Property:
 
 
 def parse_secret(spec: str, dataset: Dataset, asked_by: str = "--sensitive") -> Property:
-    """As `parse_property`, but a column of several categories or bins has as many values."""
+    """Return the secret that a rule states, or that a column of several classes is."""
     if (name := dataset.spelled(spec)) in dataset.table.columns:
         column, cuts = dataset.table[name], dataset.bins.get(name, ())
         if cuts or not is_numeric(column) or column.nunique() <= FEW:
@@ -100,7 +100,7 @@ def _joined(sign: str, parse: Callable[[str], Property], spec: str) -> Property:
 
 
 def simple_rules(column: pd.Series) -> list[str]:
-    """The conditions on one column that a search for readable properties tries."""
+    """Return the conditions on one column that a search for readable properties tries."""
     if is_numeric(column):
         cuts = column.dropna().quantile(_QUANTILES, interpolation="lower").dropna().unique()
         return [f"{column.name}{sign}{plain(cut)}" for cut in cuts for sign in (">", "<=")]
@@ -139,7 +139,7 @@ def _condition(spec: str, dataset: Dataset, asked_by: str) -> Property:
 
 
 def _cut(spec: str, dataset: Dataset) -> tuple[str, str, str]:
-    """The column, the comparison and the value. A name may itself hold `<`, `>` or `=`."""
+    """Return the column, the comparison and the value. A name may itself hold `<`, `>` or `=`."""
     cuts = [
         (spec[: sign.start()].strip(), sign[1], spec[sign.end(1) :].strip())
         for sign in _SIGN.finditer(spec, 1)

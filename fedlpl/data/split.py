@@ -40,7 +40,7 @@ def split_rows(units: Ints, rng: np.random.Generator) -> Split:
 
 
 def deal(units: Ints, sizes: list[int], rng: np.random.Generator) -> list[Ints]:
-    """Positions of `units`, in random parts of about these sizes that cut no unit in two."""
+    """Deal the positions of `units` to random parts of about these sizes, cutting no unit."""
     _, unit_of_row, unit_sizes = np.unique(units, return_inverse=True, return_counts=True)
     order = rng.permutation(len(unit_sizes))
     cuts = np.searchsorted(np.cumsum(unit_sizes[order]), np.cumsum(sizes)[:-1], side="right")
@@ -60,4 +60,5 @@ def positions_by_part(parts: Ints, count: int) -> list[Ints]:
 
 def equal_sizes(total: int, parts: int) -> list[int]:
     """Return sizes that add up to `total` and differ by at most 1."""
-    return [total // parts + (part < total % parts) for part in range(parts)]
+    size, left_over = divmod(total, parts)
+    return [size + 1 if part < left_over else size for part in range(parts)]

@@ -12,7 +12,8 @@ from fedlpl.common.files import decode
 from fedlpl.data.dataset import Dataset, is_numeric
 from fedlpl.data.known import KnownDataset, Verification, place
 from fedlpl.data.readers import delimited, values
-from fedlpl.data.readers.base import parse_options, with_layout
+from fedlpl.data.readers.base import Grid, parse_options
+from fedlpl.data.readers.layout import Record
 from fedlpl.data.readers.values import Spellings
 from fedlpl.errors import InputError
 
@@ -55,8 +56,8 @@ def load(folder: Path | None) -> Dataset:
     records = delimited.records(decode(path.read_bytes())[0], path)
     header, chunks = _header(records, path), []
     # In chunks, so that the cells of millions of rows are never in memory at once.
-    while (grid := with_layout(itertools.islice(records, _CHUNK_ROWS), header, path)).lines:
-        cells = (Spellings(grid, name, _OPTIONS) for name in COLUMNS)
+    while (grid := _next_chunk(records, header, path)).lines:
+        cells = (Spellings(grid, name) for name in COLUMNS)
         chunks.append({c.name: _codes(c) if c.name in CODED else _numbers(c) for c in cells})
     if not chunks:
         raise InputError(f"{path} has a header but no rows; export it again")
@@ -82,6 +83,10 @@ def verify(folder: Path | None) -> Verification:
     return Verification(len(load(folder)), checks)
 
 
+def _next_chunk(records: Iterator[Record], header: list[str], path: Path) -> Grid:
+    return delimited.with_layout(itertools.islice(records, _CHUNK_ROWS), header, path, _OPTIONS)
+
+
 def _codes(cells: Spellings) -> pd.Series:
     def code(text: str) -> str:
         digits = re.fullmatch(r"0*([0-9]+)([.,]0+)?", text)
@@ -89,7 +94,7 @@ def _codes(cells: Spellings) -> pd.Series:
 
     codes = [code(text) for text in cells.texts.to_pylist()]
     pattern, in_words = CODED[cells.name]
-    unknown = np.array([not re.fullmatch(pattern, each) for each in codes])
+    unknown = np.array([not re.fullmatch(pattern, text) for text in codes])
     cells.refuse(unknown, f"not {in_words}; correct it, or write INVALID")
     return cells.spread(codes).astype("category")
 
@@ -110,7 +115,7 @@ def _joined(parts: list[pd.Series]) -> pd.Series:
     return pd.Series(pd.api.types.union_categoricals(parts, sort_categories=True))
 
 
-def _header(records: Iterator[delimited.Record], path: Path) -> list[str]:
+def _header(records: Iterator[Record], path: Path) -> list[str]:
     """Return each field's name, or "" for other columns. Titles above are passed over."""
     for line, cells in itertools.islice(records, _LINES_ABOVE_HEADER):
         names = [re.sub(r"[\s-]+", "_", cell.strip().upper()) for cell in cells]

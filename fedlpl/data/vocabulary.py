@@ -55,7 +55,7 @@ class TextEncoding:
 
 
 def tokenized(texts: Sequence[str], vocabulary: Vocabulary, most: int) -> tuple[Ints, TextEncoding]:
-    """Return [text, position], padded at the end."""
+    """Return the texts' token ids as [text, position], padded at the end, and their encoding."""
     length = min(most, vocabulary.longest or most)
     starts = [text[: _CHARACTERS_A_TOKEN * length] for text in texts]
     rows = np.full((len(texts), length), vocabulary.padding, dtype=np.int64)
@@ -63,7 +63,9 @@ def tokenized(texts: Sequence[str], vocabulary: Vocabulary, most: int) -> tuple[
         row[: len(tokens)] = tokens
     full = [starts[row] for row in np.flatnonzero(rows[:, -1] != vocabulary.padding)]
     truncated = sum(len(tokens) > length for tokens in vocabulary.tokens(full, length + 1))
-    return rows, TextEncoding(vocabulary, length, truncated, sum(not x.strip() for x in texts))
+    return rows, TextEncoding(
+        vocabulary, length, truncated, sum(not text.strip() for text in texts)
+    )
 
 
 class BytePairs(Vocabulary):
@@ -88,7 +90,8 @@ class BytePairs(Vocabulary):
         self.size = len(self._pieces)
 
     def tokens(self, texts: Sequence[str], most: int) -> list[list[int]]:
-        return [[x for w in _words(text)[:most] for x in self._spelled(w)][:most] for text in texts]
+        words = (_words(text)[:most] for text in texts)
+        return [[token for word in row for token in self._spelled(word)][:most] for row in words]
 
     def text(self, tokens: Sequence[int]) -> str:
         return b"".join(self._pieces[token] for token in tokens).decode(errors="replace").strip()
@@ -128,7 +131,7 @@ class BytePairs(Vocabulary):
             for place in list(holders[pair]):
                 count(place, -1)
                 spellings[place] = _merged(spellings[place], pair, token)
-                fresh.update(each for each in count(place, 1) if token in each)
+                fresh.update(new for new in count(place, 1) if token in new)
             for new_pair in fresh:
                 heapq.heappush(heap, (-counts[new_pair], new_pair))
 

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch.nn.functional import conv2d, normalize
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.split import Split
-from fedlpl.modalities.base import EXAMPLE_RECORDS, AnyEncoding, HeavyModality, Paired
+from fedlpl.modalities.base import AnyEncoding, HeavyModality, Paired
 from fedlpl.modalities.spaces import Images, Signals
 from fedlpl.models.architectures import channels_first
 from fedlpl.models.catalog import MODELS
@@ -46,17 +46,19 @@ class ImageModality(HeavyModality[Images]):
         return torch.from_numpy(np.require(dataset.images, requirements="W")), None
 
     def planted(self, inputs: Tensor, holds: Tensor) -> Tensor:
-        """The upper half is white or black."""
+        """Return the images with their upper half white or black."""
         marked = inputs.clone()
         marked[:, :, : inputs.shape[2] // 2 + 1] = 255 * holds.to(inputs).view(-1, 1, 1, 1)
         return marked
 
-    def space(self, encoding: AnyEncoding, own: Records, device: torch.device) -> Images:
-        if own.inputs.is_floating_point():  # an app has scaled them in its own way
-            return Images(tuple(own.inputs.shape[1:]), own.inputs.min(), own.inputs.max())
+    def space(self, encoding: AnyEncoding, auxiliary: Records, device: torch.device) -> Images:
+        if auxiliary.inputs.is_floating_point():  # an app has scaled them in its own way
+            return Images(
+                tuple(auxiliary.inputs.shape[1:]), auxiliary.inputs.min(), auxiliary.inputs.max()
+            )
         shades = torch.tensor([0, 255], dtype=torch.uint8).view(2, 1, 1, 1)
         black, white = Records(shades, torch.zeros(2)).take(np.arange(2), device).inputs.flatten()
-        return Images(tuple(own.inputs.shape[1:]), black, white)
+        return Images(tuple(auxiliary.inputs.shape[1:]), black, white)
 
     def recovery(
         self, space: Images, pairs: Paired, columns: Mapping[str, int]
@@ -66,14 +68,9 @@ class ImageModality(HeavyModality[Images]):
         return {"psnr": psnr(true, guessed), "ssim": ssim(true, guessed), "exact_images": exact}
 
     def example(self, space: Images, encoding: AnyEncoding, pairs: Paired) -> Pairs:
-        true, guessed = (space.pixels(x[:EXAMPLE_RECORDS]) for x in (pairs.true, pairs.guessed))
-        scored = zip(true, guessed, psnr(true, guessed).tolist(), strict=True)
-        return Pairs(
-            images=[
-                ImagePair(true=png(picture_of(a)), recovered=png(picture_of(b)), psnr=c)
-                for a, b, c in scored
-            ]
-        )
+        true, guessed = map(space.pixels, pairs.shown)
+        drawn = zip(map(_picture_of, true), map(_picture_of, guessed), strict=True)
+        return _shown(drawn, psnr(true, guessed))
 
 
 def psnr(true: Tensor, guessed: Tensor) -> Tensor:
@@ -106,14 +103,14 @@ class SignalModality(HeavyModality[Signals]):
     def encoded(
         self, dataset: Dataset, inputs: Sequence[str], split: Split, study: Study
     ) -> tuple[Tensor, None]:
-        """Our models get each channel standardized. A user's model gets the values as they are."""
+        """Standardize each channel for our models. A user's model gets the values as they are."""
         signals = torch.from_numpy(np.require(dataset.signals, requirements="W"))
         if study.model in MODELS:
             signals = Signals.of(signals[split.attacker]).standardized(signals)
         return signals, None
 
     def planted(self, inputs: Tensor, holds: Tensor) -> Tensor:
-        """The second half of every channel is high or low."""
+        """Return the signals with the second half of every channel high or low."""
         space, marked = Signals.of(inputs), inputs.clone()
         signs = (2 * holds.to(inputs) - 1).view(-1, *[1] * len(space.shape))
         channels = channels_first(marked)
@@ -122,8 +119,8 @@ class SignalModality(HeavyModality[Signals]):
         channels[:, :, half:] = levels[:, :, half:]
         return marked
 
-    def space(self, encoding: AnyEncoding, own: Records, device: torch.device) -> Signals:
-        return Signals.of(own.inputs, device)
+    def space(self, encoding: AnyEncoding, auxiliary: Records, device: torch.device) -> Signals:
+        return Signals.of(auxiliary.inputs, device)
 
     def recovery(
         self, space: Signals, pairs: Paired, columns: Mapping[str, int]
@@ -136,16 +133,8 @@ class SignalModality(HeavyModality[Signals]):
         }
 
     def example(self, space: Signals, encoding: AnyEncoding, pairs: Paired) -> Pairs:
-        true, guessed = (
-            channels_first(space.standardized(records[:EXAMPLE_RECORDS])).cpu()
-            for records in (pairs.true, pairs.guessed)
-        )
-        drawn = zip(
-            map(signal_pictures, true, guessed), _signal_psnr(space, pairs).tolist(), strict=False
-        )
-        return Pairs(
-            images=[ImagePair(true=png(a), recovered=png(b), psnr=score) for (a, b), score in drawn]
-        )
+        true, guessed = (channels_first(space.standardized(side)).cpu() for side in pairs.shown)
+        return _shown(map(_signal_pictures, true, guessed), _signal_psnr(space, pairs))
 
 
 def _shape_of(records: Tensor) -> Tensor:
@@ -160,20 +149,29 @@ def _signal_psnr(space: Signals, pairs: Paired) -> Tensor:
     return psnr(pairs.true / peak, pairs.guessed / peak).clamp(min=0)
 
 
-def png(picture: Image.Image) -> str:
+def _shown(pictures: Iterable[tuple[Image.Image, Image.Image]], scores: Tensor) -> Pairs:
+    """Return the pictures of true and recovered records, each pair with its PSNR."""
+    images = [
+        ImagePair(true=_png(true), recovered=_png(recovered), psnr=score)
+        for (true, recovered), score in zip(pictures, scores.tolist(), strict=False)
+    ]
+    return Pairs(images=images)
+
+
+def _png(picture: Image.Image) -> str:
     """Return it as a PNG file, in base 64."""
     file = io.BytesIO()
     picture.save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()
 
 
-def picture_of(pixels: Tensor) -> Image.Image:
+def _picture_of(pixels: Tensor) -> Image.Image:
     """Return the picture of [color, height, width], with values from 0 to 1."""
     values = (255 * pixels).round().permute(1, 2, 0).squeeze(2).cpu().numpy()
     return Image.fromarray(values.astype(np.uint8))
 
 
-def signal_pictures(true: Tensor, guessed: Tensor) -> tuple[Image.Image, Image.Image]:
+def _signal_pictures(true: Tensor, guessed: Tensor) -> tuple[Image.Image, Image.Image]:
     """Draw two signals of [channel, ...] on the scale of the true one.
 
     A series of a few channels is drawn as traces, and anything else in shades of gray.
@@ -187,7 +185,7 @@ def signal_pictures(true: Tensor, guessed: Tensor) -> tuple[Image.Image, Image.I
 
 
 def _traces(channels: Tensor) -> Image.Image:
-    width, height, margin = (_SMOOTHING * x for x in (_WIDTH, _TRACE_HEIGHT, _MARGIN))
+    width, height, margin = (_SMOOTHING * n for n in (_WIDTH, _TRACE_HEIGHT, _MARGIN))
     picture = Image.new("RGB", (width, height * len(channels)), "white")
     pen, across = ImageDraw.Draw(picture), torch.linspace(margin, width - margin, channels.shape[1])
     for row, values in enumerate(channels):
@@ -208,6 +206,6 @@ def _slices(channels: Tensor) -> Image.Image:
     picture = Image.new("L", (_WIDTH, size[1]), "white")
     for place, plane in enumerate(planes):
         picture.paste(
-            picture_of(plane[None]).resize(size, Image.Resampling.BOX), (place * width, 0)
+            _picture_of(plane[None]).resize(size, Image.Resampling.BOX), (place * width, 0)
         )
     return picture

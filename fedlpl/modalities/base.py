@@ -17,7 +17,7 @@ from fedlpl.modalities.spaces import Space, assignment
 from fedlpl.models.network import Records
 from fedlpl.results.benchmark import Pairs
 
-EXAMPLE_RECORDS = 4
+_EXAMPLE_RECORDS = 4
 
 SpaceT = TypeVar("SpaceT", bound=Space)
 AnyEncoding = Encoding | TextEncoding | None
@@ -36,6 +36,11 @@ class Paired:
     guessed: Tensor
     confidence: Tensor | None
     pooled: bool = False
+
+    @property
+    def shown(self) -> tuple[Tensor, Tensor]:
+        """The first few true and guessed records, which an example shows."""
+        return self.true[:_EXAMPLE_RECORDS], self.guessed[:_EXAMPLE_RECORDS]
 
 
 def paired(space: Space, true: Tensor, values: Tensor, confidence: Tensor | None = None) -> Paired:
@@ -82,8 +87,8 @@ class Modality(ABC, Generic[SpaceT]):
         """Return a copy of the encoded records, in which some input plainly says `holds`."""
 
     @abstractmethod
-    def space(self, encoding: AnyEncoding, own: Records, device: torch.device) -> SpaceT:
-        """Return the valid records, as far as the attacker's `own` show them."""
+    def space(self, encoding: AnyEncoding, auxiliary: Records, device: torch.device) -> SpaceT:
+        """Return the valid records, as far as the attacker's `auxiliary` ones show them."""
 
     @abstractmethod
     def recovery(

@@ -69,11 +69,11 @@ class Space(ABC):
         """Return a cost, small beside `costs`, that decides between equally good pairings."""
         return 0.0
 
-    def recombined(self, own: Tensor, draw: Callable[[], Tensor]) -> dict[str, Tensor]:
+    def recombined(self, auxiliary: Tensor, draw: Callable[[], Tensor]) -> dict[str, Tensor]:
         """Return blind guesses, by name, made of parts of the records whose places `draw` gives."""
         return {}
 
-    def commonness(self, guessed: Tensor, own: Tensor) -> Tensor | None:
+    def commonness(self, guessed: Tensor, auxiliary: Tensor) -> Tensor | None:
         """Return a blind guess's confidence in each part, if its records have parts."""
         return None
 
@@ -109,17 +109,17 @@ class Table(Space):
         self.span = self.high - self.low
 
     def relaxed(self, free: Tensor) -> Tensor:
-        """A softmax over each column's categories, and a sigmoid between each number's bounds."""
+        """Return soft rows: a softmax over categories, and a sigmoid between a number's bounds."""
         relaxed: Tensor = _Relaxed.apply(free, self)  # type: ignore[no-untyped-call]
         return relaxed
 
     def unrelaxed(self, records: Tensor, doubt: float) -> Tensor:
-        """What `relaxed` maps near to these records."""
+        """Return what `relaxed` maps near to these records."""
         share = ((records - self.low) / self.span.clamp(min=1e-6)).clamp(0, 1)
         return share.logit(eps=doubt / 10).where(self.numeric, (share + doubt).log())
 
     def cells(self, records: Tensor) -> Tensor:
-        """[..., column]: a number's value, or the place of the likeliest category.
+        """Return [..., column]: a number's value, or the place of the likeliest category.
 
         Places differ by at least 1, so one tolerance serves both kinds.
         """
@@ -161,12 +161,12 @@ class Table(Space):
         ]
         return torch.stack(losses).sum()
 
-    def recombined(self, own: Tensor, draw: Callable[[], Tensor]) -> dict[str, Tensor]:
-        cells = [column[draw()] for column in self.cells(own).T]
+    def recombined(self, auxiliary: Tensor, draw: Callable[[], Tensor]) -> dict[str, Tensor]:
+        cells = [column[draw()] for column in self.cells(auxiliary).T]
         return {"column frequencies": self.features(torch.stack(cells, dim=1))}
 
-    def commonness(self, guessed: Tensor, own: Tensor) -> Tensor:
-        apart = self.cells(guessed)[:, None] - self.cells(own[:1000])
+    def commonness(self, guessed: Tensor, auxiliary: Tensor) -> Tensor:
+        apart = self.cells(guessed)[:, None] - self.cells(auxiliary[:1000])
         return (apart.abs() <= TOLERANCE).float().mean(dim=1)
 
 
@@ -193,15 +193,28 @@ class _Relaxed(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class Images(Space):
-    """The valid images: [color, height, width], with black at `low` and white at `high`."""
+class Arrays(Space):
+    """Records that are arrays of one `shape`, in which neighboring values are alike."""
 
     shape: tuple[int, ...]
     low: Tensor
     high: Tensor
 
-    center_name, smooth, search_rate = "mean image", True, 0.3
+    smooth, search_rate = True, 0.3
     blind_records, reference_records, decoder_batch = 3000, 384, 32
+
+    def costs(self, some: Tensor, others: Tensor) -> Tensor:
+        ours, theirs = (self.standardized(records).flatten(1) for records in (some, others))
+        return torch.cdist(ours, theirs).square()
+
+    def centers(self, groups: Tensor) -> Tensor:
+        return groups.mean(dim=1)
+
+
+class Images(Arrays):
+    """The valid images: [color, height, width], with black at `low` and white at `high`."""
+
+    center_name = "mean image"
 
     def nearest(self, records: Tensor) -> Tensor:
         return records.clamp(self.low, self.high)
@@ -213,30 +226,20 @@ class Images(Space):
     def rounded(self, records: Tensor) -> Tensor:
         return self.low + (self.pixels(records) * 255).round() * (self.high - self.low) / 255
 
-    def costs(self, some: Tensor, others: Tensor) -> Tensor:
-        return torch.cdist(some.flatten(1), others.flatten(1)).square()
-
-    def centers(self, groups: Tensor) -> Tensor:
-        return groups.mean(dim=1)
-
     def roughness(self, records: Tensor) -> Tensor:
-        """The total variation."""
+        """Return the total variation."""
         across, down = (records.diff(dim=axis).abs().flatten(1).mean(dim=1) for axis in (-1, -2))
         return across + down
 
 
 @dataclass(frozen=True)
-class Signals(Space):
+class Signals(Arrays):
     """Arrays of any floats. The tensors hold a value for each channel, and broadcast to `shape`."""
 
-    shape: tuple[int, ...]
-    low: Tensor
-    high: Tensor
     mean: Tensor
     spread: Tensor
 
-    center_name, smooth, search_rate = "mean signal", True, 0.3
-    blind_records, reference_records, decoder_batch = 3000, 384, 32
+    center_name = "mean signal"
 
     @classmethod
     def of(cls, records: Tensor, device: torch.device | None = None) -> "Signals":
@@ -261,19 +264,12 @@ class Signals(Space):
         return self.mean + points * self.spread
 
     def rounded(self, records: Tensor) -> Tensor:
-        """A record may pass the range of the attacker's, but not by as much again."""
+        """Clamp the records, which may pass the attacker's range, but not by as much again."""
         span = self.high - self.low
         return records.clamp(self.low - span, self.high + span)
 
-    def costs(self, some: Tensor, others: Tensor) -> Tensor:
-        ours, theirs = (self.standardized(x).flatten(1) for x in (some, others))
-        return torch.cdist(ours, theirs).square()
-
-    def centers(self, groups: Tensor) -> Tensor:
-        return groups.mean(dim=1)
-
     def roughness(self, records: Tensor) -> Tensor | float:
-        """The total variation along every axis but the channels'."""
+        """Return the total variation along every axis but the channels'."""
         points = channels_first(self.standardized(records).flatten(0, 1))
         steps = (points.diff(dim=axis) for axis in range(2, points.dim()) if points.shape[axis] > 1)
         return sum(step.abs().reshape(len(records), -1).mean(dim=1) for step in steps)
@@ -336,14 +332,14 @@ class Tokens(Space):
         new = ordered.diff(dim=1, prepend=ordered[:, :1] - 1) != 0
         return ordered, new & self.is_text(ordered)
 
-    def chances(self, own: Tensor, records: int) -> Tensor:
+    def chances(self, auxiliary: Tensor, records: int) -> Tensor:
         """Return, by id up to the highest there, each token's chance to be in such a batch."""
-        ordered, first = self.firsts(own)
-        shares = torch.bincount(ordered[first], minlength=1) / (len(own) + 1)
+        ordered, first = self.firsts(auxiliary)
+        shares = torch.bincount(ordered[first], minlength=1) / (len(auxiliary) + 1)
         return 1 - (1 - shares) ** records
 
     def costs(self, some: Tensor, others: Tensor) -> Tensor:
-        """One less the F1 of their sets of tokens."""
+        """Return one less the F1 of their sets of tokens."""
         known, marks, sizes = some.unique(), [], []
         for records in (some, others):
             ordered, first = self.firsts(records)
@@ -361,10 +357,12 @@ class Tokens(Space):
     def centers(self, groups: Tensor) -> Tensor:
         return self.rows([_commonest(self.lists(group)) for group in groups])
 
-    def recombined(self, own: Tensor, draw: Callable[[], Tensor]) -> dict[str, Tensor]:
-        """The set of tokens with the best expected F1."""
+    def recombined(self, auxiliary: Tensor, draw: Callable[[], Tensor]) -> dict[str, Tensor]:
+        """Return the set of tokens with the best expected F1."""
         records = len(draw())
-        return {"commonest tokens": self.packed(best_for_f1(self.chances(own, records)), records)}
+        return {
+            "commonest tokens": self.packed(best_for_f1(self.chances(auxiliary, records)), records)
+        }
 
 
 def best_for_f1(chances: Tensor) -> Tensor:
@@ -385,7 +383,8 @@ def _commonest(texts: Sequence[Sequence[int]]) -> list[int]:
             places[token, seen[token]].append(place / len(text))
     length = int(np.median([len(text) for text in texts]))
     kept = sorted(places, key=lambda use: -len(places[use]))[:length]
-    return [token for token, _ in sorted(kept, key=lambda x: sum(places[x]) / len(places[x]))]
+    kept.sort(key=lambda use: sum(places[use]) / len(places[use]))
+    return [token for token, _ in kept]
 
 
 def rouge_n(true: Sequence[int], guessed: Sequence[int], n: int) -> float:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset
-from fedlpl.data.encoding import Category, Encoding, Number
+from fedlpl.data.encoding import Category, Encoding
 from fedlpl.data.split import Split
-from fedlpl.modalities.base import EXAMPLE_RECORDS, AnyEncoding, Modality, Paired
+from fedlpl.modalities.base import AnyEncoding, Modality, Paired
 from fedlpl.modalities.spaces import TOLERANCE, Table
 from fedlpl.models.network import Records
 from fedlpl.results.benchmark import Pairs, RowPair
@@ -41,21 +41,20 @@ class TableModality(Modality[Table]):
     def planted(self, inputs: Tensor, holds: Tensor) -> Tensor:
         return torch.cat([holds[:, None].to(inputs), inputs[:, 1:]], dim=1)
 
-    def space(self, encoding: AnyEncoding, own: Records, device: torch.device) -> Table:
-        """With no encoding of ours, every feature is a number."""
-        columns = (
-            encoding.columns if isinstance(encoding, Encoding) else [None] * own.inputs.shape[1]
-        )
-        widths = [len(x.categories) if isinstance(x, Category) else None for x in columns]
-        return Table(widths, own.inputs.amin(dim=0).to(device), own.inputs.amax(dim=0).to(device))
+    def space(self, encoding: AnyEncoding, auxiliary: Records, device: torch.device) -> Table:
+        """Return the valid rows. With no encoding of ours, every feature is a number."""
+        inputs = auxiliary.inputs
+        columns = encoding.columns if isinstance(encoding, Encoding) else [None] * inputs.shape[1]
+        widths = [len(kind.categories) if isinstance(kind, Category) else None for kind in columns]
+        return Table(widths, inputs.amin(dim=0).to(device), inputs.amax(dim=0).to(device))
 
     def recovery(
         self, space: Table, pairs: Paired, columns: Mapping[str, int]
     ) -> dict[str, Tensor]:
-        right = right_cells(space, pairs)
+        right = _right_cells(space, pairs)
         scores = {
             "cell_accuracy": right,
-            "exact_rows": right_cells(space, pairs, EXACT).all(dim=1),
+            "exact_rows": _right_cells(space, pairs, EXACT).all(dim=1),
             "whole_rows": right.all(dim=1),
         }
         if pairs.confidence is not None:
@@ -65,21 +64,21 @@ class TableModality(Modality[Table]):
     def example(self, space: Table, encoding: AnyEncoding, pairs: Paired) -> Pairs:
         assert isinstance(encoding, Encoding)
         columns = encoding.columns[:_MAX_COLUMNS]
-        right = right_cells(space, pairs)[:, :_MAX_COLUMNS]
+        right = _right_cells(space, pairs)[:, :_MAX_COLUMNS]
         sure = None if pairs.confidence is None else pairs.confidence[:, :_MAX_COLUMNS].double()
         rows = [
             RowPair(
-                true=[_text(column, true) for column in columns],
-                recovered=[_text(column, pairs.guessed[row]) for column in columns],
+                true=[column.text(true.cpu().numpy()) for column in columns],
+                recovered=[column.text(pairs.guessed[row].cpu().numpy()) for column in columns],
                 right=right[row].tolist(),
                 confidence=None if sure is None else sure[row].round(decimals=2).tolist(),
             )
-            for row, true in enumerate(pairs.true[:EXAMPLE_RECORDS])
+            for row, true in enumerate(pairs.shown[0])
         ]
         return Pairs(columns=[column.name for column in columns], rows=rows)
 
 
-def right_cells(table: Table, pairs: Paired, tolerance: float = TOLERANCE) -> Tensor:
+def _right_cells(table: Table, pairs: Paired, tolerance: float = TOLERANCE) -> Tensor:
     """Mark the cells that were guessed right.
 
     [record, column]. A category that the model has no feature for is never guessed.
@@ -89,21 +88,9 @@ def right_cells(table: Table, pairs: Paired, tolerance: float = TOLERANCE) -> Te
 
 
 def _surest(table: Table, right: Tensor, confidence: Tensor) -> Tensor:
-    """The quarter of the numbers, and of the categories, that the guess is surest of."""
+    """Return the quarter of the numbers, and of the categories, that the guess is surest of."""
     chosen = []
     for kind in (table.numeric_columns, ~table.numeric_columns):
         order = confidence[:, kind].flatten().argsort(descending=True, stable=True)
         chosen.append(right[:, kind].flatten()[order[: math.ceil(_CONFIDENT_SHARE * len(order))]])
     return torch.cat(chosen)
-
-
-def _text(column: Number | Category, record: Tensor) -> str:
-    """Not held to the attacker's rows' range, which neither record need keep to."""
-    block = record[column.features]
-    if isinstance(column, Number):
-        value = float(block[0]) * column.scale + column.mean
-        return str(round(value)) if column.whole else f"{value:.5g}"
-    if not block.any():
-        return "(unlisted)"
-    category = column.categories[int(block.argmax())]
-    return "(missing)" if category is None else str(category)

@@ -13,7 +13,7 @@ from fedlpl.data.dataset import Dataset
 from fedlpl.data.split import Split
 from fedlpl.data.vocabulary import BytePairs, TextEncoding, Vocabulary, tokenized
 from fedlpl.errors import InputError
-from fedlpl.modalities.base import EXAMPLE_RECORDS, AnyEncoding, Modality, Paired
+from fedlpl.modalities.base import AnyEncoding, Modality, Paired
 from fedlpl.modalities.spaces import Tokens, rouge_l, rouge_n
 from fedlpl.models.network import Records
 from fedlpl.models.pretrained import config_in, folder_of, is_pretrained, padding_of, tokenizer_in
@@ -33,7 +33,7 @@ class TextModality(Modality[Tokens]):
     def encoded(
         self, dataset: Dataset, inputs: Sequence[str], split: Split, study: Study
     ) -> tuple[Tensor, TextEncoding]:
-        """A vocabulary of the clients' words would give them away, so it is the attacker's."""
+        """Tokenize by the attacker's vocabulary, since one of the clients' would give them away."""
         assert dataset.texts is not None
         texts, most = tuple(dataset.texts), study.max_tokens or MAX_TOKENS
         if is_pretrained(study.model):
@@ -60,7 +60,7 @@ class TextModality(Modality[Tokens]):
             yield f"{encoding.empty:,} {of_all} are empty, and are trained on as they are"
 
     def planted(self, inputs: Tensor, holds: Tensor) -> Tensor:
-        """A text's first third is one run of rare tokens, or another."""
+        """Return the texts with one run of rare tokens, or another, as their first third."""
         # Padding is never followed by another token.
         followed = inputs[:, :-1] != inputs[:, 1:]
         tokens, uses = inputs[:, :-1][followed].unique(return_counts=True)
@@ -69,15 +69,17 @@ class TextModality(Modality[Tokens]):
         places = 2 * (torch.arange(length) % (len(rarest) // 2)) + holds.long()[:, None]
         return torch.cat([rarest[places], inputs[:, length:]], dim=1)
 
-    def space(self, encoding: AnyEncoding, own: Records, device: torch.device) -> Tokens:
-        """With no vocabulary of ours, padding is what most texts end in."""
-        length = own.inputs.shape[1]
+    def space(self, encoding: AnyEncoding, auxiliary: Records, device: torch.device) -> Tokens:
+        """Return the valid texts. With no vocabulary of ours, padding is what most end in."""
+        length = auxiliary.inputs.shape[1]
         if isinstance(encoding, TextEncoding):
             known = encoding.vocabulary
             return Tokens(length, known.size, known.padding, known.special, device)
-        ends = own.inputs[:, -1].long()
+        ends = auxiliary.inputs[:, -1].long()
         last = int(ends.mode().values)
-        pads = 2 * int((own.inputs[:, -2:] == last).all(dim=1).sum()) > int((ends == last).sum())
+        pads = 2 * int((auxiliary.inputs[:, -2:] == last).all(dim=1).sum()) > int(
+            (ends == last).sum()
+        )
         return Tokens(length, None, last, [last] if pads else [-1], device)
 
     def recovery(
@@ -112,9 +114,7 @@ class TextModality(Modality[Tokens]):
                 true=rarest(pairs.true), recovered=rarest(pairs.guessed), ordered=False
             )
             return Pairs(texts=[shown])
-        texts = zip(
-            *(space.lists(x[:EXAMPLE_RECORDS]) for x in (pairs.true, pairs.guessed)), strict=True
-        )
+        texts = zip(*map(space.lists, pairs.shown), strict=True)
         return Pairs(texts=[TextPair(true=text(a), recovered=text(b)) for a, b in texts])
 
 

@@ -60,8 +60,11 @@ def test_scales_are_the_public_rows_and_categories_are_all_rows():
 def test_decoding_gives_back_adults_cells(adult):
     encoding = Encoding.fit(adult.table, np.arange(len(adult)))
     some = adult.table[::50].reset_index(drop=True)
-    decoded = encoding.decode(encoding.encode(some))
-    assert decoded.astype(object).equals(some.astype(object))
+    records = encoding.encode(some)
+    for column in encoding.columns:
+        cells = some[column.name].astype(object).fillna("(missing)")
+        written = [cell if isinstance(cell, str) else str(int(cell)) for cell in cells]
+        assert [column.text(record) for record in records] == written
     assert some["workclass"].isna().any()
 
 
@@ -75,8 +78,8 @@ def test_other_tables_are_encoded_by_value():
 def test_rare_categories_share_a_feature():
     table = pd.DataFrame({"c": pd.Categorical(["z"] * 5 + [f"c{i:03}" for i in range(150)])})
     encoding = Encoding.fit(table, np.arange(155))
-    decoded = encoding.decode(encoding.encode(table))["c"]
-    assert (encoding.width, decoded[0], (decoded == OTHER).sum()) == (100, "z", 52)
+    decoded = [encoding.columns[0].text(record) for record in encoding.encode(table)]
+    assert (encoding.width, decoded[0], decoded.count(OTHER)) == (100, "z", 52)
 
 
 def test_numeric_and_joint_labels():

@@ -4,7 +4,7 @@ import math
 import re
 import zipfile
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from fedlpl.data.readers.base import (
     column_names,
     content_of,
     damaged,
+    numbered,
 )
 from fedlpl.data.readers.typed import chosen_input
 from fedlpl.errors import InputError
@@ -36,14 +37,8 @@ _CIFAR_IMAGE = (3, 32, 32)
 _CIFAR_LABELS = ({"label": 10}, {"coarse_label": 20, "label": 100})
 
 
-def is_npz(content: Content) -> bool:
-    """Say whether it is a zip archive of NumPy arrays alone."""
-    members = content.members()
-    return bool(members) and all(name.endswith(".npy") for name in members)
-
-
-def read_npz(content: Content, options: Options, wanted: Collection[str]) -> Grid:
-    """Join the arrays of each split, as train_images and test_images, under one name."""
+def read_npz(content: Content) -> Grid:
+    """Read a NumPy archive, and join splits such as train_images and test_images under one name."""
     splits: dict[str, dict[str, Array]] = defaultdict(dict)
     unused = []
     for member in content.members():
@@ -56,7 +51,7 @@ def read_npz(content: Content, options: Options, wanted: Collection[str]) -> Gri
         else:
             splits[split.lower()][name] = loaded
     order = [split for split in SPLITS if split in splits] or [""]
-    shared = [name for name in splits[order[0]] if all(name in splits[each] for each in order)]
+    shared = [name for name in splits[order[0]] if all(name in splits[split] for split in order)]
     if not shared:
         raise InputError(
             f"{content} has no array of numbers or text that all its splits share, and Python "
@@ -66,7 +61,7 @@ def read_npz(content: Content, options: Options, wanted: Collection[str]) -> Gri
     counts = [len(splits[split][largest]) for split in order]
     arrays = {}
     for name in shared:
-        parts = [_upright(splits[each][name], n) for each, n in zip(order, counts, strict=True)]
+        parts = [_upright(splits[split][name], n) for split, n in zip(order, counts, strict=True)]
         if [len(part) for part in parts] == counts:
             if len({(part.shape[1:], part.dtype.kind in "SU") for part in parts}) > 1:
                 raise InputError(
@@ -74,9 +69,9 @@ def read_npz(content: Content, options: Options, wanted: Collection[str]) -> Gri
                 )
             arrays[name] = np.concatenate(parts) if len(parts) > 1 else parts[0]
     unused += [
-        f"{split}_{name}".strip("_") + f" ({len(each):,} long)"
+        f"{split}_{name}".strip("_") + f" ({len(values):,} long)"
         for split in splits
-        for name, each in splits[split].items()
+        for name, values in splits[split].items()
         if split not in order or name not in arrays
     ]
     if len(order) > 1:
@@ -98,12 +93,12 @@ def is_idx(content: Content) -> bool:
     return len(mark) == 4 and mark[:2] == b"\0\0" and mark[2] in _IDX_TYPES and 0 < mark[3] < 5
 
 
-def read_idx(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+def read_idx(content: Content) -> Grid:
     """Read an IDX file of images, and the file of their labels."""
     images = _idx(content)
     if images.ndim < 3:
         raise InputError(f"{content} holds labels but no images; pass the images' file instead")
-    source = content_of(_labels_file(content.path, options), options)
+    source = content_of(_labels_file(content.path, content.options), content.options)
     if not is_idx(source) or (labels := _idx(source)).ndim > 2:
         raise InputError(f"{source} is no IDX file of labels; name one with --read labels=FILE")
     if len(labels) != len(images):
@@ -119,7 +114,7 @@ def is_cifar(content: Content) -> bool:
     return _cifar(content) is not None
 
 
-def read_cifar(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+def read_cifar(content: Content) -> Grid:
     """Read a binary batch of CIFAR's images and labels."""
     return _grid(content, _cifar(content) or {}, [])
 
@@ -183,18 +178,18 @@ def _labels_file(images: Path, options: Options) -> Path:
 
 def _grid(content: Content, arrays: Mapping[str, Array], unused: list[str]) -> Grid:
     """Make the model's input of the array with three axes or more, and columns of the others."""
-    chosen = chosen_input(content, {name: each.shape[1:] for name, each in arrays.items()})
-    flat = {name: each for name, each in arrays.items() if each.ndim <= 2 and name != chosen}
-    unused = [*unused, *(name for name in arrays if name not in flat and name != chosen)]
     rows = len(next(iter(arrays.values())))
-    check_size(content, rows, sum(math.prod(each.shape[1:]) for each in flat.values()))
-    grid = Grid(str(content), {}, range(1, rows + 1))
+    grid = Grid(str(content), content.options, {}, range(1, rows + 1))
+    chosen = chosen_input(grid, {name: array.shape[1:] for name, array in arrays.items()})
+    flat = {name: array for name, array in arrays.items() if array.ndim <= 2 and name != chosen}
+    unused = [*unused, *(name for name in arrays if name not in flat and name != chosen)]
+    check_size(content, rows, sum(math.prod(array.shape[1:]) for array in flat.values()))
     names, columns, kinds = [], [], []
     for name, values in flat.items():
         name = "label" if name in ("labels", "") else name
         parts = values.T if values.ndim == 2 else [values]
-        for place, part in enumerate(parts, start=1):
-            names.append(f"{name}_{place}" if len(parts) > 1 else name)
+        names += numbered(name, len(parts))
+        for part in parts:
             with damaged(content, "NumPy archive"):
                 columns.append(pa.chunked_array([part.astype(part.dtype.newbyteorder("="))]))
             kinds.append(_kind(name, part, has_input=chosen is not None))

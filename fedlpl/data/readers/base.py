@@ -5,27 +5,23 @@ import bz2
 import codecs
 import gzip
 import io
-import itertools
 import lzma
 import re
 import unicodedata
 import zipfile
-from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import IO, Annotated, Any, Literal
 
-import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, field_validator
 
 from fedlpl.common.files import decode
-from fedlpl.common.words import not_found
+from fedlpl.common.words import choices, not_found
 from fedlpl.config.specs import complaints
 from fedlpl.data.dataset import folded
 from fedlpl.errors import InputError
@@ -42,7 +38,6 @@ _SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|", "space":
 _WORD = re.compile(r"\s*#?n/a\s*(?=/|$)|[^/]+")
 
 MAX_BYTES = 4 * 2**30
-_HEAD_BYTES = 2**12
 # The first bytes of a compressed stream, and what opens it.
 STREAMS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -50,15 +45,13 @@ STREAMS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
 }
 
-Record = tuple[int, list[str]]  # the line's number, and its cells
 
 SPLITS = ("train", "training", "val", "valid", "validation", "dev", "test", "testing")
 MAX_ROWS = 10_000_000
 MAX_COLUMNS = 5_000
 MAX_CELLS = 250_000_000
-_CHUNK_CELLS = 200_000
-
-MAX_NAMED = 5
+MAX_NAMED = 5  # faults or columns in one message
+SEE_IT = "`fedlpl data show` prints it"
 
 
 class Options(BaseModel):
@@ -148,7 +141,7 @@ def parse_options(items: Iterable[str], examples: bool = False) -> Options:
 
 
 def parse_kinds(items: Iterable[str]) -> Mapping[str, str]:
-    """Each column's kind, by its name as the user typed it."""
+    """Return each column's kind, by its name as the user typed it."""
     kinds, start = {}, ""
     for item in items:
         name, equals, kind = (start + item).rpartition("=")
@@ -164,10 +157,14 @@ def parse_kinds(items: Iterable[str]) -> Mapping[str, str]:
 
 @dataclass(frozen=True)
 class Content:
-    """What the file at `path` holds: its own bytes, or else those `unpacked` from it."""
+    """What the file at `path` holds: its own bytes, or else those `unpacked` from it.
+
+    `wanted` are the folded names that the user typed, which help to find the table's header.
+    """
 
     path: Path
     options: Options
+    wanted: frozenset[str] = frozenset()
     unpacked: bytes | None = None
 
     def __str__(self) -> str:
@@ -186,10 +183,6 @@ class Content:
     def size(self) -> int:
         """Its length in bytes, once unpacked."""
         return self.path.stat().st_size if self.unpacked is None else len(self.unpacked)
-
-    def head(self) -> bytes:
-        """Return enough of its start to tell its format."""
-        return self.read(_HEAD_BYTES)
 
     @cached_property
     def decoded(self) -> tuple[str, str]:
@@ -219,16 +212,16 @@ class Content:
     def member(self, name: str) -> "Content":
         """Return what one file of a zip archive holds."""
         with damaged(self, "zip file"), self.open() as file:
-            return Content(self.path, self.options, zipfile.ZipFile(file).read(name))
+            return replace(self, unpacked=zipfile.ZipFile(file).read(name))
 
 
-def content_of(path: Path, options: Options) -> Content:
+def content_of(path: Path, options: Options, wanted: Iterable[str] = ()) -> Content:
     """Check the file's size, and unpack it if it is one compressed stream."""
     if not path.is_file():
         raise InputError(f"{path} is not a file; check the path")
     check_bytes(path, path.stat().st_size)
-    packed = Content(path, options)
-    head = packed.head()
+    packed = Content(path, options, frozenset(map(folded, wanted)) - {"none"})  # --sensitive none
+    head = packed.read(8)
     opener = next((STREAMS[mark] for mark in STREAMS if head.startswith(mark)), None)
     if opener is None:
         return packed
@@ -237,7 +230,7 @@ def content_of(path: Path, options: Options) -> Content:
         size = stream.seek(MAX_BYTES + 1)
         check_bytes(path, size)
         stream.seek(0)
-        return Content(path, options, stream.read(size))
+        return replace(packed, unpacked=stream.read(size))
 
 
 def check_bytes(source: object, size: int) -> None:
@@ -265,8 +258,8 @@ def damaged(content: Content, what: str, remedy: str = "export it again") -> Ite
 class Grid:
     """A table's cells as the file holds them, with what the file says of them.
 
+    `options` are what the user says of them.
     `columns` are Arrow's. `lines` says where each row is, counted in `unit`s.
-
     `hints_at_commas` if its format is that of a country that writes decimal commas.
     `declared` has the kinds that the file itself gives to columns: number, category, date,
     duration, identifier, or name for the names of files and folders.
@@ -278,8 +271,9 @@ class Grid:
     """
 
     source: str
-    columns: dict[str, Any]
-    lines: Sequence[int]
+    options: Options
+    columns: dict[str, Any] = field(default_factory=dict)
+    lines: Sequence[int] = ()
     unit: str = "row"
     hints_at_commas: bool = False
     notices: list[str] = field(default_factory=list)
@@ -295,6 +289,27 @@ class Grid:
         parts = self.parts or [(0, self.source, self.unit)]
         _, source, unit = parts[bisect.bisect(parts, row, key=lambda part: part[0]) - 1]
         return f"{source}, {unit} {self.lines[row]}"
+
+    def named(self, typed: str, asked_by: str) -> str:
+        """Return a column's name as the file spells it, or raise an error that blames a flag."""
+        return spelled_as_in(typed, self.columns, f"{asked_by}: {self.source} has no column")
+
+
+def spelled_as_in(typed: str, names: Collection[str], lacking: str) -> str:
+    """Return the name that the user typed in any case, or raise an error that starts `lacking`."""
+    for name in names:
+        if folded(name) == folded(typed):
+            return name
+    raise InputError(f"{lacking} {typed!r}; {choices(typed, names)}")
+
+
+def numbered(name: str, count: int) -> list[str]:
+    """Return the names of the columns that an array with `count` entries a record becomes.
+
+    >>> numbered("y", 2), numbered("y", 1)
+    (['y_1', 'y_2'], ['y'])
+    """
+    return [name] if count == 1 else [f"{name}_{place}" for place in range(1, count + 1)]
 
 
 def check_size(source: object, rows: int, columns: int) -> None:
@@ -324,44 +339,6 @@ def column_names(cells: Sequence[str]) -> list[str]:
             numbers[folded(name)] += 1
             names[place] = f"{name}_{numbers[folded(name)]}"
     return names
-
-
-def with_layout(records: Iterable[Record], names: Sequence[str], source: object) -> Grid:
-    """Gather records whose columns are known beforehand. Those named "" are left out."""
-    lines, places = array("q"), [place for place, name in enumerate(names) if name]
-
-    def rows() -> Iterator[list[str]]:
-        for line, cells in records:
-            if len(cells) < len(names) or filled_width(cells) > len(names):
-                raise InputError(
-                    f"{source}, line {line}: {len(cells)} fields, not {len(names)}; repair or "
-                    "remove the line"
-                )
-            lines.append(line)
-            yield [cells[place] for place in places]
-
-    grid = Grid(str(source), {}, lines, "line")
-    grid.columns = dict(
-        zip(filter(None, names), text_columns(rows(), len(places), grid), strict=True)
-    )
-    return grid
-
-
-def filled_width(cells: Sequence[str]) -> int:
-    """Count the cells up to the last that holds anything."""
-    return next((len(cells) - back for back, c in enumerate(reversed(cells)) if c.strip()), 0)
-
-
-def text_columns(rows: Iterator[list[str]], width: int, grid: Grid) -> list[Any]:
-    """Return the columns, in chunks, so that the cells are never all Python strings at once."""
-    chunks: list[list[Any]] = [[] for _ in range(width)]
-    size = max(_CHUNK_CELLS // width, 256)
-    while cells := list(itertools.chain.from_iterable(itertools.islice(rows, size))):
-        check_size(grid.source, len(grid.lines), width)
-        flat = pa.array(cells, pa.string())
-        for place, column in enumerate(chunks):
-            column.append(flat.take(np.arange(place, len(flat), width)))
-    return [pa.chunked_array(column, pa.string()) for column in chunks]
 
 
 def abridged(faults: list[str], remedy: str = "") -> InputError:

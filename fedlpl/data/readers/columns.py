@@ -15,7 +15,7 @@ from fedlpl.common.arrays import Bools
 from fedlpl.common.words import listed
 from fedlpl.data.dataset import FEW, Reading, folded
 from fedlpl.data.readers import identifiers, values
-from fedlpl.data.readers.base import Grid, Options
+from fedlpl.data.readers.base import Grid
 from fedlpl.data.readers.identifiers import PersonSign, personal_data
 from fedlpl.data.readers.values import (
     MAX_SHOWN,
@@ -91,7 +91,7 @@ class Request:
 def read_column(
     spellings: Spellings, request: Request, conventions: Mapping[str, str | None]
 ) -> ReadColumn:
-    """Read it as the kind that the user asks for, else as the file declares, else as it looks."""
+    """Read a column as the user asks, else as the file declares, else as it looks."""
     name = spellings.name
     if not len(spellings.texts):
         return skipped(name) if request.kind == "skip" else _empty(name)
@@ -106,11 +106,9 @@ def read_column(
     if request.kind == "skip":
         column = skipped(name)
     elif personal and not keep and spellings.options.personal == "drop":
-        identifier = identifiers.text_identifier(
-            spellings
-        )  # its advice on --group is of use here too
+        identifier = identifiers.text_identifier(spellings)  # for its advice on --group
         column = dropped(
-            name, "identifier", personal + (f": {identifier[1]}" if identifier else "")
+            name, "identifier", f"{personal}: {identifier[1]}" if identifier else personal
         )
     elif sign and sign.plainly and not (keep or personal):
         kind, detail = identifiers.text_identifier(spellings) or ("identifier", None)
@@ -177,7 +175,7 @@ def _check_files_agree(spellings: Spellings) -> None:
         read = np.bincount(whose, ~np.isnan(parsed))
         having, lacking = read > 0.9 * sizes, (read == 0) & (sizes > 1)
         if having.any() and lacking.any():
-            has, lacks = (spellings.grid.parts[each.argmax()][1] for each in (having, lacking))
+            has, lacks = (spellings.grid.parts[files.argmax()][1] for files in (having, lacking))
             name = spellings.name
             raise InputError(
                 f"{name} holds {kind}s in {has}, and other cells in {lacks}; write it alike in "
@@ -283,8 +281,7 @@ def _as_numbers(
     if kind == "number" and (unread := unread | spellings.means_missing(parsed.values)).all():
         return _empty(spellings.name)
     spellings.missing_words += spellings.texts.filter(unread)[:MAX_SHOWN].to_pylist()
-    numbers = np.append(np.where(unread, np.nan, parsed.values), np.nan)
-    numbers = numbers[spellings.codes]
+    numbers = np.append(np.where(unread, np.nan, parsed.values), np.nan)[spellings.codes]
     notices: tuple[str, ...] = ()
     if spellings.options.outliers == "clip" and not request.keep:
         numbers, notices = _clipped(numbers, spellings)
@@ -301,7 +298,7 @@ def _for_strays(spellings: Spellings, stray: Bools, kind: str, has_kinds: bool) 
         words = "/".join(texts) if spellings.options.examples else "TEXT"
         remedies.append(f"take such cells as missing with --read {shlex.quote(f'missing={words}')}")
     if has_kinds:
-        as_kind, as_category = (shlex.quote(f"{spellings.name}={x}") for x in (kind, "category"))
+        as_kind, as_category = (shlex.quote(f"{spellings.name}={to}") for to in (kind, "category"))
         if kind != "time":
             remedies.append(f"blank them in this column alone with --kinds {as_kind}")
         remedies.append(f"keep all as categories with --kinds {as_category}")
@@ -319,7 +316,7 @@ def _clipped(numbers: Doubles, spellings: Spellings) -> tuple[Doubles, tuple[str
         text = spellings.texts[spellings.codes[row]].as_py()[:40]
         was, now = f"{text!r}, ", f"{clipped[row]:.10g}"
     if others:
-        places = [spellings.grid.place(each).rpartition(", ")[2] for each in others]
+        places = [spellings.grid.place(other).rpartition(", ")[2] for other in others]
         now += f" (likewise {listed(places, None)})"
     return clipped, (
         f"{spellings.grid.place(row)}: {spellings.name} is {was}so far from all the others that it "
@@ -349,14 +346,8 @@ def _outliers(numbers: Doubles) -> Bools:
     return far
 
 
-def check_rows(grid: Grid) -> None:
-    """Raise InputError if the table has no rows."""
-    if not len(grid.lines):
-        raise InputError(f"{grid.source} has a header but no rows; export it again")
-
-
 def read_columns(
-    grid: Grid, options: Options, requests: Mapping[str, Request], unused: Collection[str]
+    grid: Grid, requests: Mapping[str, Request], unused: Collection[str]
 ) -> dict[str, ReadColumn]:
     """Read every column as its request asks.
 
@@ -368,16 +359,19 @@ def read_columns(
         if request.kind in ("text", "image"):
             return skipped(name)
         try:
-            spellings = Spellings(grid, name, options)
+            spellings = Spellings(grid, name)
         except pa.ArrowException:
             unread = dropped(name, "not cells", f"it holds {grid.columns[name].type}")
             return skipped(name) if request.kind == "skip" else unread
-        if request.is_task and options.rules != "earlier":
+        if request.is_task and grid.options.rules != "earlier":
             spellings = with_none_as_a_class(spellings)
         return read_column(spellings, request, conventions)
 
     names, columns, faults = list(grid.columns), {}, []
-    conventions: dict[str, str | None] = {"number": options.decimal, "date": options.dates}
+    conventions: dict[str, str | None] = {
+        "number": grid.options.decimal,
+        "date": grid.options.dates,
+    }
     for name in names:
         try:
             columns[name] = read(name, conventions)
@@ -409,13 +403,19 @@ def read_columns(
     }
 
 
+def check_rows(grid: Grid) -> None:
+    """Raise InputError if the table has no rows."""
+    if not len(grid.lines):
+        raise InputError(f"{grid.source} has a header but no rows; export it again")
+
+
 def frame_of(columns: Mapping[str, ReadColumn], rows: int) -> pd.DataFrame:
     """Return a table of the columns that were not dropped."""
     cells = {name: column.cells for name, column in columns.items() if column.cells is not None}
     return pd.DataFrame(cells, index=pd.RangeIndex(rows), copy=False)
 
 
-def read_texts(grid: Grid, name: str, examples: bool) -> tuple[NDArray[np.object_], str]:
+def read_texts(grid: Grid, name: str) -> tuple[NDArray[np.object_], str]:
     """Return each row's text, and what to show of the column. "None" is a text like any other."""
     try:
         cells = pc.fill_null(grid.columns[name].cast(pa.string()), "")
@@ -428,7 +428,7 @@ def read_texts(grid: Grid, name: str, examples: bool) -> tuple[NDArray[np.object
     if len(pc.unique(cells)) < 2:
         raise InputError(f"--text: {name} is the same in every row; name a column of texts")
     detail = f"{len(pc.unique(cells)):,} different texts, not shown"
-    if examples:
+    if grid.options.examples:
         lengths = pc.utf8_length(cells).to_numpy()
         detail = f"{lengths.min():,} to {lengths.max():,} characters, not shown"
     texts = [unicodedata.normalize("NFC", text or "") for text in cells.to_pylist()]

@@ -1,30 +1,35 @@
 """Reads delimited text and workbooks' sheets, whose records hold plain texts."""
 
 import csv
+import itertools
 import re
 import warnings
 from array import array
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
-from fedlpl.common.words import choices, counted
+import numpy as np
+import pyarrow as pa
+
+from fedlpl.common.words import counted
 from fedlpl.data.dataset import folded
 from fedlpl.data.readers import layout
 from fedlpl.data.readers.base import (
     Content,
     Grid,
     Options,
-    Record,
     check_size,
     column_names,
     damaged,
-    filled_width,
-    text_columns,
+    parse_options,
+    spelled_as_in,
 )
-from fedlpl.data.readers.layout import HEAD
+from fedlpl.data.readers.layout import HEAD, Record, filled_width
 from fedlpl.errors import InputError
 
+CHUNK_CELLS = 200_000
+_QUOTING = parse_options((), examples=True)  # built-in data is public
 _LONG_CELL = 10_000  # characters
 _MAX_LINE = 2**22
 _LINE = re.compile(r"[^\r\n]++(?:\r\n?|\n)?|\r\n?|\n")
@@ -33,9 +38,9 @@ _RULE = " -=_"  # what a line drawn between rows is made of
 csv.field_size_limit(2**31 - 1)  # a cell may hold a whole document
 
 
-def read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
-    """Read CSV or other delimited text, guessing its layout where `options` are silent."""
-    text = content.text
+def read(content: Content) -> Grid:
+    """Read CSV or other delimited text, guessing its layout where its options are silent."""
+    text, options = content.text, content.options
     rows = max(text.count("\n"), text.count("\r")) - layout.HEAD
     check_size(content, rows, 1)
     if any(len(line) > _MAX_LINE for line in lines_of(text)):
@@ -49,26 +54,54 @@ def read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
         parsed = layout.cut_at_no_break_spaces(parsed)
     if separator != ";" and options.rules == "current":
         parsed = layout.without_terminators(parsed)
-    grid = gather(parsed, str(content), options, wanted, separator, rows)
-    grid.hints_at_commas = separator == ";"
-    return grid
+    grid = Grid(str(content), options, unit="line", hints_at_commas=separator == ";")
+    return gather(parsed, grid, content.wanted, separator, rows)
 
 
 def gather(
     records: Iterator[Record],
-    source: str,
-    options: Options,
+    grid: Grid,
     wanted: Collection[str],
     separator: str | None = None,
     expected_rows: int = 0,
 ) -> Grid:
-    """Make a grid of the records of a text file, or of a sheet, which has no `separator`."""
-    grid = Grid(source, {}, array("q"), "line" if separator else "row")
-    titles, body = layout.find_table(records, grid, options, wanted, separator)
-    check_size(source, expected_rows, len(titles))
-    rows = _rows(_of_width(body, len(titles), grid, options), titles, grid)
-    columns = text_columns(rows, len(titles), grid)
-    grid.columns = dict(zip(column_names(titles), columns, strict=True))
+    """Fill the grid with the records of a text file, or of a sheet, which has no `separator`."""
+    titles, body = layout.find_table(records, grid, wanted, separator)
+    check_size(grid.source, expected_rows, len(titles))
+    return _filled(
+        grid, column_names(titles), _rows(_of_width(body, len(titles), grid), titles, grid)
+    )
+
+
+def with_layout(
+    records: Iterable[Record], names: Sequence[str], source: object, options: Options = _QUOTING
+) -> Grid:
+    """Gather records whose columns are known beforehand. Those named "" are left out."""
+    places = [place for place, name in enumerate(names) if name]
+
+    def rows() -> Iterator[Record]:
+        for line, cells in records:
+            if len(cells) < len(names) or filled_width(cells) > len(names):
+                raise InputError(
+                    f"{source}, line {line}: {len(cells)} fields, not {len(names)}; repair or "
+                    "remove the line"
+                )
+            yield line, [cells[place] for place in places]
+
+    return _filled(Grid(str(source), options, unit="line"), list(filter(None, names)), rows())
+
+
+def _filled(grid: Grid, names: Sequence[str], rows: Iterator[Record]) -> Grid:
+    """Fill it in chunks, so that the cells are never all Python strings at once."""
+    grid.lines = lines = array("q")
+    chunks: dict[str, list[Any]] = {name: [] for name in names}
+    while chunk := list(itertools.islice(rows, max(CHUNK_CELLS // len(names), 256))):
+        lines.extend(line for line, _ in chunk)
+        check_size(grid.source, len(lines), len(names))
+        flat = pa.array([cell for _, cells in chunk for cell in cells], pa.string())
+        for place, column in enumerate(chunks.values()):
+            column.append(flat.take(np.arange(place, len(flat), len(names))))
+    grid.columns = {name: pa.chunked_array(column, pa.string()) for name, column in chunks.items()}
     return grid
 
 
@@ -93,7 +126,7 @@ def records(text: str, source: object, separator: str | None = None) -> Iterator
             yield line
 
     # In prose a space follows a comma, so such a one parts no cells, unless the header's do.
-    first = next((each for each in lines_of(text) if separator in each), "")
+    first = next((line for line in lines_of(text) if separator in line), "")
     spaced = first.count(f"{separator} ") == first.count(separator)
     parting = re.compile(re.escape(separator) + ("" if spaced else "(?! )"))
     try:
@@ -131,9 +164,7 @@ def _swallows_a_record(cells: list[str], parting: re.Pattern[str], width: int) -
     return False
 
 
-def _of_width(
-    records: Iterator[Record], width: int, grid: Grid, options: Options
-) -> Iterator[Record]:
+def _of_width(records: Iterator[Record], width: int, grid: Grid) -> Iterator[Record]:
     """Yield the records with `width` cells each, and count those that are ragged."""
     long: list[int] = []
     spilled = 0  # cells in the first long one
@@ -147,9 +178,9 @@ def _of_width(
         else:
             if is_short := len(cells) < width and grid.unit == "line":  # a sheet omits its blanks
                 short.append(line)
-            if not (is_short and options.ragged == "skip"):
+            if not (is_short and grid.options.ragged == "skip"):
                 yield line, (cells + [""] * width)[:width]
-    if options.ragged == "skip":
+    if grid.options.ragged == "skip":
         if ragged := sorted(long + short):
             grid.notices.append(
                 f"skipped {counted(len(ragged), 'row')} with more or fewer than {width} cells, "
@@ -169,43 +200,36 @@ def _of_width(
         )
 
 
-def _rows(records: Iterator[Record], titles: list[str], grid: Grid) -> Iterator[list[str]]:
-    """Yield the cells, less repeated headers and drawn lines, and note their lines in `grid`."""
-    lines = array("q")
-    grid.lines, repeats = lines, 0
-    header = [folded(title) for title in titles]
+def _rows(records: Iterator[Record], titles: list[str], grid: Grid) -> Iterator[Record]:
+    """Yield the records, less repeated headers and drawn lines."""
+    header, repeats = [folded(title) for title in titles], 0
     for line, cells in records:
         if cells[-1] == titles[-1] and [folded(cell) for cell in cells] == header:
             repeats += 1
         elif cells[-1].strip(_RULE) or "".join(cells).strip(_RULE):
-            lines.append(line)
-            yield cells
+            yield line, cells
     if repeats:
         grid.notices.append(f"the header is repeated in {repeats:,} rows, which are skipped")
 
 
-def read_workbook(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+def read_workbook(content: Content) -> Grid:
     """Read the sheet that holds the table."""
     with damaged(content, "xlsx workbook"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # openpyxl's, about styles and charts
-        sheet = _sheet(content, options, wanted)
+        sheet = _sheet(content)
         with closing(_sheet_records(content, sheet)) as records:
-            return gather(records, f"{content}, sheet {sheet}", options, wanted)
+            grid = Grid(f"{content}, sheet {sheet}", content.options)
+            return gather(records, grid, content.wanted)
 
 
-def _sheet(content: Content, options: Options, wanted: Collection[str]) -> str:
+def _sheet(content: Content) -> str:
     """The one that the user named; or else the only one with the wanted names, or with a table."""
     from openpyxl import load_workbook
 
     with content.open() as file, closing(load_workbook(file, read_only=True)) as book:
         names = [sheet.title for sheet in book.worksheets]
-        if options.sheet is not None:
-            if matching := [name for name in names if folded(name) == folded(options.sheet)]:
-                return str(matching[0])
-            raise InputError(
-                f"--read sheet: {content} has no sheet {options.sheet!r}; "
-                f"{choices(options.sheet, names)}"
-            )
+        if (asked := content.options.sheet) is not None:
+            return spelled_as_in(asked, names, f"--read sheet: {content} has no sheet")
         merits = {}
         for sheet in book.worksheets:
             sheet.reset_dimensions()
@@ -213,7 +237,7 @@ def _sheet(content: Content, options: Options, wanted: Collection[str]) -> str:
                 [folded(_spelled(value)) for value in row if value is not None]
                 for row in sheet.iter_rows(max_row=HEAD, values_only=True)
             ]
-            named = max((len(set(row).intersection(wanted)) for row in head), default=0)
+            named = max((len(set(row).intersection(content.wanted)) for row in head), default=0)
             is_table = sum(len(row) > 1 for row in head) > 1
             merits[sheet.title] = (is_table, named, sheet.sheet_state == "visible", any(head))
     best = [name for name in names if merits[name] == max(merits.values())]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from fedlpl.common.words import listed
@@ -25,10 +26,16 @@ _SPLIT_COLUMNS = ("split", "file", "split_file")
 
 @dataclass(frozen=True)
 class Opened:
-    """The user's data as cells, with the image `files` that they name, or those files' `folder`.
+    """The user's data as cells, with the roles that its layout gives to them.
 
-    Where files were joined, the added column is their `site`, or else their `split`.
-    `are_people` if each file is one person's.
+    Attributes:
+        folder: Where the images are that the cells name.
+        files: Those images, once they are found.
+        site: The column that was added to say which of the joined files holds a row.
+        split: That column, if the files are no sites.
+        are_people: Whether each of the files is one person's.
+        inputs, task, attributes: The columns of each part of a tuple that was passed in Python.
+        owners: Each row's client, if a data set was passed for each.
     """
 
     grid: Grid
@@ -37,6 +44,10 @@ class Opened:
     site: str | None = None
     split: str | None = None
     are_people: bool = False
+    inputs: tuple[str, ...] = ()
+    task: tuple[str, ...] = ()
+    attributes: tuple[str, ...] = ()
+    owners: pd.Series | None = None
 
 
 def open_path(
@@ -49,11 +60,10 @@ def open_path(
     if not path.is_dir():
         return Opened(_open_file(path, options, wanted))
     earlier = options.rules == "earlier"
-    names = tables_among((each.name for each in path.iterdir() if not each.is_dir()), earlier)
+    names = tables_among((file.name for file in path.iterdir() if not file.is_dir()), earlier)
     # JSON beside images mostly describes them, and is no table of their labels.
-    if not names or (all(x.endswith(".json") for x in names) and any(images.files_in(path))):
-        grid, files = read_classes(path)
-        return Opened(grid, files=files)
+    if not names or (all(name.endswith(".json") for name in names) and any(images.files_in(path))):
+        return read_classes(path, options)
     if len(names) == 1:
         opened = Opened(_open_file(path / names[0], options, wanted))
         has_images = any(images.files_in(path))
@@ -74,7 +84,7 @@ def _name_of(folder: Path) -> str:
     return Path(os.path.normpath(folder.absolute())).name
 
 
-def read_classes(folder: Path) -> tuple[Grid, images.ImageFiles]:
+def read_classes(folder: Path, options: Options) -> Opened:
     """Label each image by the folder that holds it, below any such as train and test."""
     every = list(images.files_in(folder))
     paths = [path for path in every if path.parent != folder]
@@ -99,12 +109,12 @@ def read_classes(folder: Path) -> tuple[Grid, images.ImageFiles]:
             "add either, or pass --data TABLE --images FOLDER"
         )
     check_size(folder, len(paths), len(cells))
-    columns = {name: pa.chunked_array([each], pa.string()) for name, each in cells.items()}
-    grid = Grid(_name_of(folder), columns, range(1, len(paths) + 1), "image")
+    columns = {name: pa.chunked_array([texts], pa.string()) for name, texts in cells.items()}
+    grid = Grid(_name_of(folder), options, columns, range(1, len(paths) + 1), "image")
     grid.declared = dict.fromkeys(columns, "name")
     if loose := len(every) - len(paths):
         grid.notices.append(f"{loose:,} images are in no class's folder, and are left out")
-    return grid, files
+    return Opened(grid, files=files)
 
 
 def _read_files(
@@ -121,7 +131,7 @@ def _read_files(
     used, parts = [path for path in paths if named[path]], list[Grid]()
     for path in used:
         parts.append(part := _open_file(path, options, wanted))
-        check_size(folder, sum(len(each.lines) for each in parts), len(part.columns))
+        check_size(folder, sum(len(read.lines) for read in parts), len(part.columns))
     are_people = False
     if options.rules != "earlier":
         _spell_alike(parts)
@@ -175,15 +185,17 @@ def _spell_alike(parts: Sequence[Grid]) -> None:
             for name in part.columns
         }
         uses = Counter(keys.values())
-        names = {x: usual.setdefault(key, x) if uses[key] == 1 else x for x, key in keys.items()}
-        part.columns = {names[name]: cells for name, cells in part.columns.items()}
-        part.declared = {names[x]: kind for x, kind in part.declared.items() if x in names}
+        names = {name: usual.setdefault(key, name) for name, key in keys.items() if uses[key] == 1}
+        part.columns = {names.get(name, name): cells for name, cells in part.columns.items()}
+        part.declared = {names.get(name, name): kind for name, kind in part.declared.items()}
 
 
 def joined_rows(parts: Sequence[Grid], source: str) -> Grid:
     """Join the parts' rows, matching columns by name."""
     lines = array("q", (line for part in parts for line in part.lines))
-    grid = Grid(source, {}, lines, has_header=any(part.has_header for part in parts))
+    grid = Grid(
+        source, parts[0].options, {}, lines, has_header=any(part.has_header for part in parts)
+    )
     starts = np.cumsum([0, *(len(part.lines) for part in parts)]).tolist()
     grid.parts = [(at, part.source, part.unit) for at, part in zip(starts, parts, strict=False)]
     grid.hints_at_commas = any(part.hints_at_commas for part in parts)
@@ -220,7 +232,9 @@ def _join_columns(grid: Grid, parts: Sequence[Grid]) -> None:
                 f"{part.source} lacks {lacking}, which count as missing in its rows"
             )
     for key, name in names.items():
-        sources = list(zip(parts, (each.get(key, "") for each in names_by_part), strict=True))
+        sources = list(
+            zip(parts, (its_names.get(key, "") for its_names in names_by_part), strict=True)
+        )
         kinds = {part.declared.get(spelled) for part, spelled in sources if spelled}
         if kind := "category" if "category" in kinds else kinds.pop() if len(kinds) == 1 else None:
             grid.declared[name] = kind

@@ -6,21 +6,12 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path, PurePath
 
 from fedlpl.common.words import counted, listed
-from fedlpl.data.dataset import folded
-from fedlpl.data.readers import (
-    arrays,
-    delimited,
-    json_rows,
-    refusals,
-    toolkits,
-    typed,
-)
+from fedlpl.data.readers import arrays, delimited, json_rows, refusals, toolkits, typed
 from fedlpl.data.readers.base import SPLITS, Content, Grid, Options, content_of
 from fedlpl.data.readers.refusals import Refusal
 from fedlpl.errors import InputError
 
-# The third argument holds folded names that the header may have.
-Reader = Callable[[Content, Options, Collection[str]], Grid]
+Reader = Callable[[Content], Grid]
 
 # Text has none of these bytes, so a header such as PAR1,PAR2 is not taken for a format's mark.
 _BINARY = re.compile(rb"[\0-\x08\x0e-\x19]|^%PDF-|^\*\*COMPRESSED")
@@ -65,8 +56,7 @@ _MARK = re.compile(
 
 def open_grid(path: Path, options: Options, wanted: Collection[str] = ()) -> Grid:
     """Read a file's cells. `wanted` are names that its header may hold."""
-    names = {folded(name) for name in wanted} - {"none"}  # as in --sensitive none
-    return _read(content_of(path, options), options, names)
+    return read_grid(content_of(path, options, wanted))
 
 
 def refuse_folder(folder: Path) -> None:
@@ -90,13 +80,14 @@ def refuse_folder(folder: Path) -> None:
         )
 
 
-def _read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+def read_grid(content: Content) -> Grid:
+    """Read the cells by the reader of their format, or raise an error that names the format."""
     reader = _reader_of(content)
     if isinstance(reader, Refusal):
         raise InputError(f"{content} is {reader.name}; {reader.remedy}")
-    grid = reader(content, options, wanted)
+    grid = reader(content)
     is_text = reader in (delimited.read, toolkits.read_arff, json_rows.read, toolkits.read_libsvm)
-    if is_text and options.encoding is None and not content.decoded[1].startswith("utf"):
+    if is_text and content.options.encoding is None and not content.decoded[1].startswith("utf"):
         grid.notices.insert(0, _NOT_UNICODE)
     return grid
 
@@ -105,10 +96,10 @@ def _reader_of(content: Content) -> Reader | Refusal:
     if members := content.members():
         if refusal := refusals.of_members(members):
             return refusal
-        if arrays.is_npz(content):
+        if all(name.endswith(".npy") for name in members):
             return arrays.read_npz
         return delimited.read_workbook if "[Content_Types].xml" in members else _read_zip
-    if _BINARY.search(head := content.head()):
+    if _BINARY.search(head := content.read(2**12)):
         for mark, reader in _MARKS.items():
             if re.match(mark, head):
                 return reader
@@ -135,17 +126,19 @@ def _reader_of_text(text: str, options: Options) -> Reader | Refusal:
     return toolkits.read_libsvm if toolkits.is_libsvm(text) else delimited.read
 
 
-def _read_zip(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+def _read_zip(content: Content) -> Grid:
     members = content.members()
-    tables = members if len(members) == 1 else tables_among(members, options.rules == "earlier")
+    tables = (
+        members if len(members) == 1 else tables_among(members, content.options.rules == "earlier")
+    )
     if len(tables) != 1 or content.unpacked is not None:
         # Images and recordings are often named for people.
-        held = listed(members, 4) if options.examples else counted(len(members), "file")
+        held = listed(members, 4) if content.options.examples else counted(len(members), "file")
         raise InputError(
             f"{content} is an archive of {held}, not of one table; unpack it, and pass the folder "
             "or one file"
         )
-    return _read(content.member(tables[0]), options, wanted)
+    return read_grid(content.member(tables[0]))
 
 
 def tables_among(names: Iterable[str], earlier: bool = False) -> list[str]:

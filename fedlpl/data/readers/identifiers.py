@@ -175,7 +175,7 @@ def names_things(name: str) -> bool:
 
 
 def numbers_categories(spellings: Spellings) -> bool:
-    """Whether its ids stand for a few things that many rows share, as discharge_type_id's do."""
+    """Say whether ids stand for a few things that many rows share, as in discharge_type_id."""
     header, distinct = words(spellings.name), len(spellings.distinct)
     if not header.endswith(" id") or _HEADS_SUBJECTS.fullmatch(header):
         return False
@@ -185,7 +185,7 @@ def numbers_categories(spellings: Spellings) -> bool:
 
 
 def restarts(spellings: Spellings) -> bool:
-    """Whether each of several joined files numbers its own rows."""
+    """Say whether each of several joined files numbers its own rows."""
     distinct = len(spellings.distinct)
     if spellings.counts.max() > 1 or not MIN_IDENTIFIERS <= distinct < len(spellings.texts):
         return False
@@ -261,8 +261,8 @@ def personal_data(name: str, texts: Texts, rows: int) -> str | None:
 def _have_given_names(texts: list[str]) -> bool:
     """Whether many start with a common given name, or have it after a comma."""
     parts = [_without_accents(text).rpartition(",")[2].replace("-", " ").split() for text in texts]
-    firsts = {each[0] for each in parts if 0 < len(each) <= 5}
-    if len(firsts) < _MIN_GIVEN_NAMES or np.mean([len(each) > 5 for each in parts]) > 0.5:
+    firsts = {name[0] for name in parts if 0 < len(name) <= 5}
+    if len(firsts) < _MIN_GIVEN_NAMES or np.mean([len(name) > 5 for name in parts]) > 0.5:
         return False
     known = len(firsts & _given_names())
     return known > _MIN_GIVEN_NAMES / 2 and known > _SHARE_OF_COMMON_NAMES * len(firsts)

@@ -18,8 +18,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fedlpl.common.words import counted
 from fedlpl.data.dataset import folded
-from fedlpl.data.readers.base import Grid, Options, abridged
-from fedlpl.data.readers.values import SEE_IT
+from fedlpl.data.readers.base import SEE_IT, Grid, abridged
 from fedlpl.data.split import MIN_UNITS
 from fedlpl.errors import InputError
 
@@ -54,7 +53,7 @@ class ImageFiles:
         return [path.relative_to(self.folder).as_posix() for path in self.paths]
 
 
-def find(grid: Grid, folder: Path, column: str | None, examples: bool) -> ImageFiles:
+def find(grid: Grid, folder: Path, column: str | None) -> ImageFiles:
     """Match each row to an image in the folder.
 
     A cell may give any end of a file's path, in any case, with or without its suffix.
@@ -90,10 +89,10 @@ def find(grid: Grid, folder: Path, column: str | None, examples: bool) -> ImageF
         paths += (matches := candidates(cell))[:1]
         if len(matches) == 1:
             continue
-        name = repr(cell) if examples else f"the name in {column} ({SEE_IT})"
+        name = repr(cell) if grid.options.examples else f"the name in {column} ({SEE_IT})"
         if not matches:
             fault = f"{folder} holds no image for {name}; add it, or remove the row"
-        elif examples:
+        elif grid.options.examples:
             fault = f"{name} could be {matches[0]} or {matches[1]}; write its path"
         else:
             fault = f"{name} fits {len(matches):,} images; write its path"
@@ -111,28 +110,29 @@ def find(grid: Grid, folder: Path, column: str | None, examples: bool) -> ImageF
 
 
 def are_labeled_by(grid: Grid, folder: Path) -> bool:
-    """Whether the folder's images are the rows' own, and not a chart or two beside the tables."""
+    """Say whether the folder's images are the rows', and not a chart or two beside the tables."""
     count = sum(1 for _ in files_in(folder))
     cells = (cell for name in grid.columns for cell in _texts(grid, name, _SAMPLE))
     return count > 0 and (2 * count >= len(grid.lines) or any(map(_SUFFIX.search, cells)))
 
 
 def read(
-    files: Sequence[Path | bytes], grid: Grid, size: str | None, options: Options
+    files: Sequence[Path | bytes], grid: Grid, size: str | None
 ) -> tuple[NDArray[np.uint8], str]:
     """Decode the images, and bring them to one size.
 
     [row, color, height, width], and what was done. One color if no image has more.
     """
     colors, shape = _parse_size(size) if size else (None, None)
-    surveyed = list(_each(files, grid, options, lambda x: (_upright_size(x), _deep_range(x))))
-    sizes = Counter(own for own, _ in surveyed)
-    scales = None if options.rules == "earlier" else _scales([x for _, x in surveyed if x], grid)
+    surveyed = list(_opened(files, grid, lambda image: (_upright_size(image), _deep_range(image))))
+    sizes = Counter(size for size, _ in surveyed)
+    ranges = [deep for _, deep in surveyed if deep]
+    scales = None if grid.options.rules == "earlier" else _scales(ranges, grid)
     (width, height), _ = sizes.most_common(1)[0]
     shape = _target(len(files), (height, width), shape, colors)
     pixels = np.empty((len(files), colors or 3, *shape), dtype=np.uint8)
     gray = True
-    decoded = _each(files, grid, options, lambda image: _pixels(image, shape, colors, scales))
+    decoded = _opened(files, grid, lambda image: _pixels(image, shape, colors, scales))
     for row, one in enumerate(decoded):
         pixels[row], gray = one, gray and bool((one == one[0]).all())
     if gray and colors is None:
@@ -140,14 +140,14 @@ def read(
     source = f"{len(sizes):,} sizes" if len(sizes) > 1 else f"{height} × {width}"
     if scales:
         source += ", with one scale of brightness for all"
-    return pixels, _described(pixels, source)
+    return pixels, f"{in_words(pixels.shape[1:])}, from {source}"
 
 
-def from_array(grid: Grid, size: str | None, options: Options) -> tuple[NDArray[np.uint8], str]:
-    """As `read`, for the images that the grid's own file holds, with colors first or last."""
+def from_array(grid: Grid, size: str | None) -> tuple[NDArray[np.uint8], str]:
+    """Do as `read` does to the images that the grid's own file holds, colors first or last."""
     assert grid.pixels is not None
     if grid.pixels.ndim == 1:
-        return read(grid.pixels.tolist(), grid, size, options)
+        return read(grid.pixels.tolist(), grid, size)
     if (array := colors_last(grid.pixels)) is None:
         raise InputError(
             f"{grid.source} holds {grid.pixels.dtype} of shape {grid.pixels.shape}, not flat "
@@ -156,7 +156,7 @@ def from_array(grid: Grid, size: str | None, options: Options) -> tuple[NDArray[
     colors, shape = _parse_size(size) if size else (None, None)
     _, height, width, channels = array.shape
     shape = _target(len(array), (height, width), shape, colors or min(channels, 3))
-    array = _as_bytes(array, grid, options)
+    array = _as_bytes(array, grid)
     if shape == (height, width) and channels == (colors or min(channels, 3)):
         pixels = array.transpose(0, 3, 1, 2)
     else:
@@ -165,7 +165,7 @@ def from_array(grid: Grid, size: str | None, options: Options) -> tuple[NDArray[
             pixels[row] = _pixels(Image.fromarray(one), shape, pixels.shape[1])
     if colors is None and all((one == one[0]).all() for one in pixels):
         pixels = pixels[:, :1]
-    return np.ascontiguousarray(pixels), _described(pixels, f"{height} × {width}")
+    return np.ascontiguousarray(pixels), f"{in_words(pixels.shape[1:])}, from {height} × {width}"
 
 
 def colors_last(array: NDArray[Any]) -> NDArray[Any] | None:
@@ -178,7 +178,7 @@ def colors_last(array: NDArray[Any]) -> NDArray[Any] | None:
     return array if array.shape[3] in (1, 3, 4) else None
 
 
-def _as_bytes(array: NDArray[Any], grid: Grid, options: Options) -> NDArray[np.uint8]:
+def _as_bytes(array: NDArray[Any], grid: Grid) -> NDArray[np.uint8]:
     """Scale all the images alike, so that a dark one stays dark."""
     if array.dtype == np.uint8:
         return array
@@ -186,12 +186,12 @@ def _as_bytes(array: NDArray[Any], grid: Grid, options: Options) -> NDArray[np.u
     low, high = lows.min(), highs.max()
     if not np.isfinite(high - low):
         raise InputError(f"{grid.source} has pixels that are NaN or infinite; replace them")
-    if options.rules != "earlier":
+    if grid.options.rules != "earlier":
         low, high = _scale(lows, highs, grid)
     elif low >= 0 and (high <= 1 or _MAX_UNLIKE_BITS < high <= 255):
         low, high = 0, 1 if high <= 1 else 255
     if (low, high) not in ((0, 1), (0, 255)):
-        ends = f", {low:g} to {high:g}," if options.examples else ""
+        ends = f", {low:g} to {high:g}," if grid.options.examples else ""
         grid.notices.append(f"the pixels' range{ends} is scaled to 0 to 255")
     pixels = np.empty(array.shape, np.uint8)
     for row, one in enumerate(array):
@@ -200,21 +200,27 @@ def _as_bytes(array: NDArray[Any], grid: Grid, options: Options) -> NDArray[np.u
 
 
 def _target(
-    count: int, own: tuple[int, int], asked: tuple[int, int] | None, colors: int | None
+    count: int, original: tuple[int, int], asked: tuple[int, int] | None, colors: int | None
 ) -> tuple[int, int]:
     """Return the height and width to resize to, if so many images of that size are allowed."""
-    scale = min(1.0, USUAL_SIDE / max(own))
-    shape = asked or (max(1, round(own[0] * scale)), max(1, round(own[1] * scale)))
-    if count * (colors or 3) * shape[0] * shape[1] > MAX_BYTES:
-        raise InputError(
-            f"{count:,} images of {shape[0]} × {shape[1]} pixels are over the limit of "
-            f"{MAX_BYTES >> 30} GiB; lower --image-size, or use a sample"
-        )
+    scale = min(1.0, USUAL_SIDE / max(original))
+    shape = asked or (max(1, round(original[0] * scale)), max(1, round(original[1] * scale)))
+    check_memory(count, shape, colors or 3)
     return shape
 
 
-def _described(pixels: NDArray[np.uint8], source: str) -> str:
-    return f"{' × '.join(map(str, pixels.shape[1:]))}, from {source}"
+def check_memory(count: int, shape: tuple[int, ...], bytes_each: int) -> None:
+    """Raise InputError if so many images or signals would take more memory than is allowed."""
+    if count * math.prod(shape) * bytes_each > MAX_BYTES:
+        raise InputError(
+            f"{count:,} records of {in_words(shape)} are over the limit of {MAX_BYTES >> 30} GiB; "
+            "shrink them with --image-size, or use a sample"
+        )
+
+
+def in_words(shape: tuple[int, ...]) -> str:
+    """Write a shape as 3 × 32 × 32."""
+    return " × ".join(map(str, shape))
 
 
 def model_for(pixels: NDArray[np.uint8]) -> str:
@@ -248,9 +254,9 @@ def _texts(grid: Grid, name: str, count: int | None = None) -> list[str]:
 
 def _naming_column(grid: Grid, folder: Path, candidates: Callable[[str], list[Path]]) -> str:
     cells = {name: set(_texts(grid, name, _SAMPLE)) for name in grid.columns}
-    hits = {name: [cell for cell in own if candidates(cell)] for name, own in cells.items()}
+    hits = {name: [cell for cell in texts if candidates(cell)] for name, texts in cells.items()}
     # Files called 1.png and 2.png would match a column of ages, so a suffix counts for more.
-    merits = {name: (any(map(_SUFFIX.search, own)), len(own)) for name, own in hits.items()}
+    merits = {name: (any(map(_SUFFIX.search, names)), len(names)) for name, names in hits.items()}
     best = [name for name in merits if merits[name] == max(merits.values())]
     if not hits[best[0]]:
         raise InputError(
@@ -264,7 +270,8 @@ def _naming_column(grid: Grid, folder: Path, candidates: Callable[[str], list[Pa
 
 
 def _parse_size(text: str) -> tuple[int | None, tuple[int, int]]:
-    """
+    """Return the number of colors, if it is given, and the height and width.
+
     >>> _parse_size("32"), _parse_size("1x62x47")
     ((None, (32, 32)), (1, (62, 47)))
     """
@@ -278,10 +285,10 @@ def _parse_size(text: str) -> tuple[int | None, tuple[int, int]]:
     )
 
 
-def _each(
-    files: Sequence[Path | bytes], grid: Grid, options: Options, work: Callable[[Image.Image], T]
+def _opened(
+    files: Sequence[Path | bytes], grid: Grid, work: Callable[[Image.Image], T]
 ) -> Iterator[T]:
-    """Names the damaged files together, at the end."""
+    """Yield what `work` makes of each image. Damaged files are named together, at the end."""
     Image.init()
     formats, faults = [name for name in _FORMATS if name in Image.OPEN], []
     for row, file in enumerate(files):
@@ -297,7 +304,9 @@ def _each(
                 reason = "it is damaged, or in no format that we read"
             name = "its image"
             if isinstance(file, Path):  # whose name may well be a person's
-                name = str(file) if options.examples else "the file that `fedlpl data show` names"
+                name = (
+                    str(file) if grid.options.examples else "the file that `fedlpl data show` names"
+                )
             faults.append(
                 f"{grid.place(row)}: cannot use {name} ({reason}); save it as PNG or JPEG, or "
                 "remove it"
@@ -346,10 +355,11 @@ def _deep_range(image: Image.Image) -> tuple[bool, float, float] | None:
 
 
 def _scales(ranges: Sequence[tuple[bool, float, float]], grid: Grid) -> Scales:
-    ends = {floats: [x[1:] for x in ranges if x[0] == floats] for floats in (False, True)}
-    return {
-        floats: _scale(np.min(own, 1), np.max(own, 1), grid) for floats, own in ends.items() if own
-    }
+    scales = {}
+    for floats in (False, True):
+        if ends := [(low, high) for of_floats, low, high in ranges if of_floats == floats]:
+            scales[floats] = _scale(np.min(ends, 1), np.max(ends, 1), grid)
+    return scales
 
 
 def _scale(lows: NDArray[Any], highs: NDArray[Any], grid: Grid) -> tuple[float, float]:

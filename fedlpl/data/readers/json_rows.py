@@ -9,17 +9,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from fedlpl.common.words import choices, listed
+from fedlpl.common.words import listed
 from fedlpl.data.dataset import folded
 from fedlpl.data.readers import layout
 from fedlpl.data.readers.base import (
     SPLITS,
     Content,
     Grid,
-    Options,
     check_size,
     column_names,
     damaged,
+    spelled_as_in,
 )
 from fedlpl.data.readers.typed import flatten, holds_numbers
 from fedlpl.errors import InputError
@@ -35,9 +35,9 @@ START = re.compile(
 _BLANKS = re.compile(r"[\s,]*+")  # some programs end each record with a comma
 
 
-def read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+def read(content: Content) -> Grid:
     """Read JSON or JSON Lines, with a column for each field of a nested record."""
-    grid = Grid(str(content), {}, array("q"), "line")
+    grid = Grid(str(content), content.options, unit="line")
     with damaged(content, "JSON table"):
         documents = _documents(content)
         head = list(itertools.islice(documents, 2))
@@ -45,9 +45,9 @@ def read(content: Content, options: Options, wanted: Collection[str]) -> Grid:
         is_lines = bool({".jsonl", ".ndjson"} & set(content.path.suffixes))
         if len(head) == 1 and not (is_lines and isinstance(head[0][1], dict)):
             grid.unit = "row"
-            rows = enumerate(_records_in(head.pop()[1], grid, options, wanted), start=1)
-        _gather(_named(rows, grid, options, wanted), grid)
-    flatten(grid, content)
+            rows = enumerate(_records_in(head.pop()[1], grid, content.wanted), start=1)
+        _gather(_named(rows, grid, content.wanted), grid)
+    flatten(grid)
     labels = grid.columns.get("y") if grid.clients else None
     if labels is not None and holds_numbers(labels) and not (labels.to_numpy() % 1).any():
         grid.declared["y"] = "category"  # every task of LEAF is a classification
@@ -73,7 +73,7 @@ def _documents(content: Content) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def _records_in(value: Any, grid: Grid, options: Options, wanted: Collection[str]) -> Iterable[Any]:
+def _records_in(value: Any, grid: Grid, wanted: Collection[str]) -> Iterable[Any]:
     """Return the records of a file that is one JSON value."""
     if isinstance(value, list):
         return value
@@ -81,22 +81,22 @@ def _records_in(value: Any, grid: Grid, options: Options, wanted: Collection[str
         grid.clients, grid.declared["user"] = "user", "name"
         return (
             {**record, "user": user}
-            for user, own in value["user_data"].items()
-            for record in _transposed(own)
+            for user, columns in value["user_data"].items()
+            for record in _transposed(columns)
         )
     if {"columns", "data"} <= set(value) and _all_are(list, value["data"]):  # pandas' split
         names = column_names([str(name) for name in value["columns"]])
         return (dict(zip(names, row, strict=True)) for row in value["data"])
     if {"schema", "data"} <= set(value):  # pandas' table
         fields = value["schema"]["fields"]
-        if options.types == "declared":
+        if grid.options.types == "declared":
             names = [field["name"] for field in fields if "enum" in field.get("constraints", ())]
             grid.declared |= dict.fromkeys(names, "category")
         if value["schema"].get("primaryKey") == ["index"]:
             grid.declared["index"] = "identifier"
         return list(value["data"])
-    if tables := dict(_tables(value)):
-        return _chosen(tables, grid, options)
+    if tables := {key: member for key, member in _fields(value) if _is_records(member)}:
+        return _chosen(tables, grid)
     if value and _all_are(list, value.values()) and len(set(map(len, value.values()))) == 1:
         return _transposed(value)
     if value and _all_are(dict, value.values()):
@@ -115,30 +115,23 @@ def _transposed(columns: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
     return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
 
 
-def _tables(value: Mapping[str, Any]) -> Iterator[tuple[str, list[Any]]]:
-    """Yield the lists of records that an object wraps."""
-    for key, member in _fields(value):
-        if isinstance(member, list) and member and _all_are(dict, member):
-            yield key, member
+def _is_records(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and _all_are(dict, value)
 
 
-def _chosen(tables: Mapping[str, list[Any]], grid: Grid, options: Options) -> Iterable[Any]:
+def _chosen(tables: Mapping[str, list[Any]], grid: Grid) -> Iterable[Any]:
     """Return the one that is asked for, or all of them if their records are alike."""
-    if options.sheet is not None:
-        for key, records in tables.items():
-            if folded(key) == folded(options.sheet):
-                return records
-        raise InputError(
-            f"--read sheet: {grid.source} has no list {options.sheet!r}; "
-            f"{choices(options.sheet, tables)}"
-        )
+    if (asked := grid.options.sheet) is not None:
+        return tables[spelled_as_in(asked, tables, f"--read sheet: {grid.source} has no list")]
     first, *others = tables.values()
     if not others:
         return first
     name = "split" if all(key.lower() in SPLITS for key in tables) else "key"
     if name in first[0] or any(set(records[0]) != set(first[0]) for records in others):
         # The keys may be people's.
-        keys = listed(list(tables), 6) if options.examples else "which `fedlpl data show` names"
+        keys = (
+            listed(list(tables), 6) if grid.options.examples else "which `fedlpl data show` names"
+        )
         raise InputError(
             f"{grid.source} has {len(tables):,} lists of records, {keys}; choose one with "
             "--read sheet=NAME"
@@ -149,7 +142,7 @@ def _chosen(tables: Mapping[str, list[Any]], grid: Grid, options: Options) -> It
 
 def _keyed(value: Mapping[str, Any], grid: Grid, wanted: Collection[str]) -> Iterator[Any]:
     """Yield the records of an object of objects, whose outer keys name the rows or the columns."""
-    inner = dict.fromkeys(key for own in value.values() for key in own)
+    inner = dict.fromkeys(key for member in value.values() for key in member)
 
     def likeness_to_columns(keys: Collection[str]) -> tuple[bool, bool, int]:
         is_wanted = any(folded(key) in wanted for key in keys)
@@ -160,21 +153,21 @@ def _keyed(value: Mapping[str, Any], grid: Grid, wanted: Collection[str]) -> Ite
     if likeness_to_columns(value) >= likeness_to_columns(inner):
         check_size(grid.source, len(inner), len(value))
         keys = inner
-        rows = ((key, {name: own.get(key) for name, own in value.items()}) for key in inner)
+        rows = ((key, {name: cells.get(key) for name, cells in value.items()}) for key in inner)
     if all(map(str.isdecimal, keys)):  # the row numbers of pandas
         return (record for _, record in rows)
     grid.declared["index"] = "identifier"
     return ({"index": key, **record} for key, record in rows)
 
 
-def _named(rows: _Rows, grid: Grid, options: Options, wanted: Collection[str]) -> _Rows:
+def _named(rows: _Rows, grid: Grid, wanted: Collection[str]) -> _Rows:
     """Name the values of records that are lists: by the first, if that is a header."""
     head = list(itertools.islice(rows := iter(rows), layout.HEAD))
     if not head or not _all_are(list, (record for _, record in head)):
         return itertools.chain(head, rows)
-    spelled = [(line, ["" if x is None else str(x) for x in record]) for line, record in head]
-    is_header = options.header == 1 or (
-        options.header is None and layout.find_header(spelled, wanted) == (0, True)
+    spelled = [(line, ["" if cell is None else str(cell) for cell in row]) for line, row in head]
+    is_header = grid.options.header == 1 or (
+        grid.options.header is None and layout.find_header(spelled, wanted) == (0, True)
     )
     grid.has_header = is_header and _all_are(str, head[0][1])
     names = column_names(head.pop(0)[1] if grid.has_header else [""] * len(head[0][1]))
@@ -222,7 +215,9 @@ def _gather(rows: _Rows, grid: Grid) -> None:
     check_size(grid.source, len(lines), len(columns))
     # A missing inner record leaves a column of its own name, with nothing in it.
     outer = {name.rpartition(".")[0] for name in columns if "." in name}
-    kept = [n for n in columns if n not in outer or any(x is not None for x in columns[n])]
+    kept = [
+        key for key in columns if key not in outer or columns[key].count(None) < len(columns[key])
+    ]
     grid.lines = lines
     for name, key in zip(column_names(kept), kept, strict=True):
         cells = columns.pop(key)

@@ -14,9 +14,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from fedlpl.data.dataset import folded
-from fedlpl.data.readers.base import Grid, Options, Record, check_size, filled_width
+from fedlpl.data.readers.base import Grid, check_size
 from fedlpl.data.readers.values import MISSING
 from fedlpl.errors import InputError
+
+Record = tuple[int, list[str]]  # the line's number, and its cells
 
 HEAD = 60  # the first lines or records, from which the layout is guessed
 _SEPARATORS = ("\t", ";", "|", ",", "::")  # the comma late, since cells hold it most often
@@ -36,6 +38,11 @@ def split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
         return csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows = split((line.replace(separator, _STAND_IN) for line in lines), _STAND_IN)
     return ([cell.replace(_STAND_IN, separator) for cell in cells] for cells in rows)
+
+
+def filled_width(cells: Sequence[str]) -> int:
+    """Count the cells up to the last that holds anything."""
+    return next((len(cells) - back for back, c in enumerate(reversed(cells)) if c.strip()), 0)
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,7 @@ def separator_of(text: Iterable[str]) -> str:
     lines = list(itertools.islice(text, HEAD))
     cuts = {separator: _Cut.of(lines, separator) for separator in _SEPARATORS}
     # Every cell may have a comma, so it must cut more of them to win a tie.
-    best = max(cuts, key=lambda each: (cuts[each].merit, cuts[each].width - (each in (",", "::"))))
+    best = max(cuts, key=lambda mark: (cuts[mark].merit, cuts[mark].width - (mark in (",", "::"))))
     usual, spaces = cuts[best], _Cut.of(lines, " ")
     # As in R's tables, where a comma is in some cells, or in every row but not in the header.
     within_cells = (
@@ -126,17 +133,14 @@ def cut_at_no_break_spaces(records: Iterator[Record]) -> Iterator[Record]:
 
 
 def find_table(
-    records: Iterator[Record],
-    grid: Grid,
-    options: Options,
-    wanted: Collection[str],
-    separator: str | None,
+    records: Iterator[Record], grid: Grid, wanted: Collection[str], separator: str | None
 ) -> tuple[list[str], Iterator[Record]]:
     """Return a title for each column, and the records below. `grid` is told what was skipped.
 
     `wanted` are names that the header should hold. A sheet has no `separator`.
     """
-    header, unit = options.header, grid.unit
+    options, unit = grid.options, grid.unit
+    header = options.header
     if header:
         records = itertools.dropwhile(lambda record: record[0] < header, records)
     head = list(itertools.islice(records, HEAD))
@@ -150,7 +154,7 @@ def find_table(
     if header == 0:
         start, named = find_header(head, ["column1"])[0], False
     grid.has_header = named
-    if named and _names_rows(head[start:], separator, options, grid):
+    if named and _names_rows(head[start:], separator, grid):
         short = head[start][1]
         head, records = [*_shifted(head, short)], _shifted(records, short)
     rows = [cells for _, cells in head[start:]]
@@ -250,15 +254,13 @@ def _gives_units(below: Sequence[Record]) -> bool:
     return values.isdisjoint(enumerate(first))
 
 
-def _names_rows(
-    head: Sequence[Record], separator: str | None, options: Options, grid: Grid
-) -> bool:
+def _names_rows(head: Sequence[Record], separator: str | None, grid: Grid) -> bool:
     """Whether the header, the first of `head`, is one name short, as R and CelebA write it."""
-    if options.row_names == "no":
+    if grid.options.row_names == "no":
         return False
     header, *rows = (cells for _, cells in head)
     names = filled_width(header)
-    if options.row_names is None:
+    if grid.options.row_names is None:
         rows = [cells for cells in rows if cells != header and filled_width(cells) > 1]
         longer = sum(filled_width(cells) == names + 1 for cells in rows)
         # R can write a missing last cell as nothing. A stray separator makes rows of two lengths.

@@ -1,6 +1,5 @@
 """Tells signals and volumes from images, and hands them on in their own shape."""
 
-import math
 import re
 from typing import Any
 
@@ -9,7 +8,8 @@ from numpy.typing import NDArray
 
 from fedlpl.data.channels import axis_of_quantities
 from fedlpl.data.readers import images
-from fedlpl.data.readers.base import Grid, Options
+from fedlpl.data.readers.base import Grid
+from fedlpl.data.readers.images import in_words
 from fedlpl.errors import InputError
 
 _SAMPLE_VALUES = 200_000
@@ -19,20 +19,20 @@ _SMALLEST_SIDE = 8  # of an oblong image; a sensor has fewer channels than this
 _SMALLEST_SIDE_OF_A_STRIP = 16  # such as a line of handwriting
 
 
-def held_by(grid: Grid, options: Options) -> bool:
-    """Whether the grid's array is signals. Where it could be either, a notice says so."""
+def held_by(grid: Grid) -> bool:
+    """Say whether the grid's array is signals. Where it could be either, a notice says so."""
     array = grid.pixels
     assert array is not None
-    if array.ndim == 1 or options.rules == "earlier":  # image files have one axis
+    if array.ndim == 1 or grid.options.rules == "earlier":  # image files have one axis
         return False
-    if options.arrays is not None:
-        return options.arrays == "signals"
+    if grid.options.arrays is not None:
+        return grid.options.arrays == "signals"
     kind, other = ("images", "signals") if _are_images(array) else ("signals", "images")
     pixels = images.colors_last(array)
     short, long = (0, 0) if pixels is None else sorted(pixels.shape[1:3])
     if short >= _SMALLEST_SIDE and (array.dtype != np.uint8 or long > _OBLONG * short):
         grid.notices.append(
-            f"the records of {_in_words(array.shape[1:])} numbers are read as {kind}; if they are "
+            f"the records of {in_words(array.shape[1:])} numbers are read as {kind}; if they are "
             f"{other}, pass --read arrays={other}"
         )
     return kind == "signals"
@@ -77,11 +77,7 @@ def read(grid: Grid, size: str | None) -> tuple[NDArray[np.float32], str]:
         )
     original = array.shape[1:]
     shape = _target(original, size) if size else original
-    if 4 * len(array) * math.prod(shape) > images.MAX_BYTES:
-        raise InputError(
-            f"{len(array):,} records of {_in_words(shape)} numbers are over the limit of "
-            f"{images.MAX_BYTES >> 30} GiB; shrink them with --image-size, or use a sample"
-        )
+    images.check_memory(len(array), shape, 4)
     signals = np.empty((len(array), *shape), np.float32)
     with np.errstate(over="ignore", invalid="ignore"):
         for row, record in enumerate(array):
@@ -93,8 +89,8 @@ def read(grid: Grid, size: str | None) -> tuple[NDArray[np.float32], str]:
             f"({(~finite).sum():,} in all have); fill them as your own training does"
         )
     if shape == original:
-        return signals, _in_words(shape)
-    return signals, f"{_in_words(shape)}, from {_in_words(original)}"
+        return signals, in_words(shape)
+    return signals, f"{in_words(shape)}, from {in_words(original)}"
 
 
 def _target(original: tuple[int, ...], size: str) -> tuple[int, ...]:
@@ -105,12 +101,12 @@ def _target(original: tuple[int, ...], size: str) -> tuple[int, ...]:
     """
     lengths = size.lower().replace("×", "x").replace(" ", "").split("x")
     if len(lengths) in (1, len(original)) and all(
-        re.fullmatch(r"[1-9]\d{0,6}", x) for x in lengths
+        re.fullmatch(r"[1-9]\d{0,6}", length) for length in lengths
     ):
         asked = tuple(map(int, lengths))
         return asked if len(asked) > 1 else tuple(min(length, asked[0]) for length in original)
     raise InputError(
-        f"--image-size is {size!r}, and the signals are {_in_words(original)}; write the most that "
+        f"--image-size is {size!r}, and the signals are {in_words(original)}; write the most that "
         f"any axis keeps, or a length for each, as in {'x'.join(map(str, original))}"
     )
 
@@ -123,7 +119,3 @@ def _resized(record: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
             sums = np.add.reduceat(record.swapaxes(axis, -1), starts, axis=-1, dtype=np.float64)
             record = (sums / np.diff(starts, append=old).clip(min=1)).swapaxes(axis, -1)
     return record
-
-
-def _in_words(shape: tuple[int, ...]) -> str:
-    return " × ".join(map(str, shape))

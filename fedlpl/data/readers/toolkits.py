@@ -9,7 +9,7 @@ import io
 import itertools
 import re
 from array import array
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,12 +18,19 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fedlpl.data.readers.base import Content, Grid, Options, check_size, column_names, damaged
-from fedlpl.data.readers.delimited import lines_of
+from fedlpl.data.readers.base import (
+    SEE_IT,
+    Content,
+    Grid,
+    Options,
+    check_size,
+    column_names,
+    damaged,
+)
+from fedlpl.data.readers.delimited import CHUNK_CELLS, lines_of
 from fedlpl.data.readers.layout import HEAD
 from fedlpl.errors import InputError
 
-_CHUNK_CELLS = 200_000
 ARFF_START = re.compile(r"(?:\s*+%[^\r\n]*+)*+\s*+@(?:relation|attribute)\s", re.I)
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _VALUE = rf"""{_QUOTED}|[^\s,{{}}'"]++"""
@@ -61,24 +68,24 @@ class _Attribute:
     pattern: str | None = None
 
 
-def read_arff(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+def read_arff(content: Content) -> Grid:
     """Read an ARFF file's rows, with the kinds that its header declares."""
     lines = _statements(content.text)
     attributes = _header(lines, content)
     check_size(content, content.text.count("\n") - len(attributes) - 1000, len(attributes))
-    grid = Grid(str(content), {}, array("q"), "line")
+    grid = Grid(str(content), content.options, unit="line")
     chunks: list[list[Any]] = [[] for _ in attributes]
-    types = [pa.float64() if each.kind == "number" else pa.string() for each in attributes]
-    rows = _rows(lines, attributes, grid, options)
-    while some := list(itertools.islice(rows, max(_CHUNK_CELLS // len(attributes), 256))):
+    types = [pa.float64() if column.kind == "number" else pa.string() for column in attributes]
+    rows = _rows(lines, attributes, grid)
+    while some := list(itertools.islice(rows, max(CHUNK_CELLS // len(attributes), 256))):
         check_size(content, len(grid.lines), len(attributes))
         for column, kind, cells in zip(chunks, types, zip(*some, strict=True), strict=True):
             column.append(pa.array(cells, kind))
-    names = column_names([each.name for each in attributes])
+    names = column_names([attribute.name for attribute in attributes])
     for name, attribute, column, kind in zip(names, attributes, chunks, types, strict=True):
         cells = pa.chunked_array(column, kind)
         if attribute.kind == "date":
-            cells = _dates(cells, attribute, grid, options)
+            cells = _dates(cells, attribute, grid)
         grid.columns[name] = cells
         if attribute.kind:
             grid.declared[name] = attribute.kind
@@ -140,7 +147,7 @@ def _python_pattern(java: str) -> str:
 
 
 def _rows(
-    lines: Iterator[tuple[int, str]], attributes: list[_Attribute], grid: Grid, options: Options
+    lines: Iterator[tuple[int, str]], attributes: list[_Attribute], grid: Grid
 ) -> Iterator[list[Any]]:
     numbers, weighted, last = array("q"), [], ""
     grid.lines = numbers
@@ -156,9 +163,9 @@ def _rows(
             yield last
 
     try:
-        yield from _parsed([each.plain for each in attributes], body())
+        yield from _parsed([column.plain for column in attributes], body())
     except (arff.BadNominalValue, arff.BadNumericalValue):
-        fault = _misfit(last, attributes, options)
+        fault = _misfit(last, attributes, grid.options)
         raise InputError(f"{grid.place(len(numbers) - 1)}: {fault}") from None
     except (arff.ArffException, ValueError, IndexError, OverflowError):
         if not numbers:
@@ -175,7 +182,7 @@ def _rows(
 
 def _parsed(types: Iterable[str], rows: Iterable[str]) -> Any:
     """Return liac-arff's generator of the rows' values."""
-    header = (f"@attribute a{place} {each}" for place, each in enumerate(types))
+    header = (f"@attribute a{place} {kind}" for place, kind in enumerate(types))
     document = itertools.chain(["@relation rows"], header, ["@data"], rows)
     return arff.load(document, return_type=arff.DENSE_GEN)["data"]
 
@@ -187,7 +194,7 @@ def _misfit(row: str, attributes: list[_Attribute], options: Options) -> str:
 
     def fails(count: int) -> bool:
         try:
-            next(_parsed([each.plain for each in attributes[:count]] + types[count:], [row]))
+            next(_parsed([column.plain for column in attributes[:count]] + types[count:], [row]))
         except arff.ArffException:
             return True
         return False
@@ -202,10 +209,10 @@ def _misfit(row: str, attributes: list[_Attribute], options: Options) -> str:
 def _has_value(attribute: _Attribute, value: str, options: Options) -> str:
     if options.examples:
         return f"{attribute.name} is {value[:40]!r}, which"
-    return f"{attribute.name} has a value (`fedlpl data show` prints it) that"
+    return f"{attribute.name} has a value ({SEE_IT}) that"
 
 
-def _dates(cells: Any, attribute: _Attribute, grid: Grid, options: Options) -> Any:
+def _dates(cells: Any, attribute: _Attribute, grid: Grid) -> Any:
     texts = cells.to_pandas()
     try:
         moments = pd.to_datetime(
@@ -219,7 +226,7 @@ def _dates(cells: Any, attribute: _Attribute, grid: Grid, options: Options) -> A
     if (unread := (moments.isna() & texts.notna()).to_numpy()).any():
         row = int(unread.argmax())
         raise InputError(
-            f"{grid.place(row)}: {_has_value(attribute, texts[row], options)} does not fit the "
+            f"{grid.place(row)}: {_has_value(attribute, texts[row], grid.options)} does not fit the "
             "pattern of its @attribute; correct either"
         )
     return pa.chunked_array([pa.array(moments.dt.tz_localize(None))])
@@ -232,14 +239,14 @@ def _libsvm_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def is_libsvm(text: str) -> bool:
-    """Whether most of the first lines are a label and INDEX:VALUE pairs, some with several."""
+    """Say whether most first lines are a label and INDEX:VALUE pairs, some with several."""
     lines = [line for _, line in itertools.islice(_libsvm_lines(text), HEAD)]
     fitting = [line for line in lines if _LIBSVM_LINE.fullmatch(line)]
     return 2 * len(fitting) > len(lines) and any(line.count(":") > 1 for line in fitting)
 
 
-def read_libsvm(content: Content, options: Options, wanted: Collection[str]) -> Grid:
-    """Call each feature x_INDEX by the file's own index, so that several files agree."""
+def read_libsvm(content: Content) -> Grid:
+    """Read a LIBSVM file. A feature is x_INDEX by the file's index, so that files agree."""
     from sklearn.datasets import load_svmlight_file
 
     lines, rows, has_tags = array("q"), io.BytesIO(), False
@@ -258,18 +265,18 @@ def read_libsvm(content: Content, options: Options, wanted: Collection[str]) -> 
     rows.seek(0)
     with damaged(content, "LIBSVM file", "give each line's indices in rising order"):
         features, labels = load_svmlight_file(rows, zero_based=True, multilabel=has_tags)
-    tags = sorted({tag for own in labels for tag in own}) if has_tags else []
+    tags = sorted({tag for row in labels for tag in row}) if has_tags else []
     start = 0 if (features.indices == 0).any() else 1
     check_size(content, len(lines), features.shape[1] - start + max(len(tags), 1))
     dense = features.tocsc().toarray()
     columns = {f"x_{index}": dense[:, index] for index in range(start, dense.shape[1])}
     if has_tags:
         columns |= {
-            f"label_{tag:g}": np.array([tag in own for own in labels], "i1") for tag in tags
+            f"label_{tag:g}": np.array([tag in row for row in labels], "i1") for tag in tags
         }
     else:
         columns["label"] = labels
-    grid = Grid(str(content), {}, lines, "line", sparse=True)
+    grid = Grid(str(content), content.options, {}, lines, "line", sparse=True)
     grid.declared = dict.fromkeys(columns, "number")
     if any(queries):
         columns["qid"], grid.declared["qid"] = queries, "identifier"

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedlpl.common.files import decode
-from fedlpl.common.words import choices, listed
+from fedlpl.common.words import listed
 from fedlpl.data.dataset import folded
 from fedlpl.data.readers import refusals
 from fedlpl.data.readers.base import (
@@ -27,6 +27,8 @@ from fedlpl.data.readers.base import (
     check_size,
     column_names,
     damaged,
+    numbered,
+    spelled_as_in,
 )
 from fedlpl.errors import InputError
 
@@ -36,7 +38,7 @@ _XPORT_ZERO = 16.0**-65  # what pandas makes of 0
 _Shape = tuple[int, ...]
 
 
-def read_parquet(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+def read_parquet(content: Content) -> Grid:
     """Read a Parquet file, with the types that it declares."""
     from pyarrow import parquet
 
@@ -46,7 +48,7 @@ def read_parquet(content: Content, options: Options, wanted: Collection[str]) ->
         return _from_arrow(file.read(use_threads=False), content)
 
 
-def read_arrow(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+def read_arrow(content: Content) -> Grid:
     """Read a Feather file, or an Arrow stream as Hugging Face's save_to_disk writes it."""
     from pyarrow import feather
 
@@ -61,20 +63,18 @@ def _from_arrow(table: Any, content: Content) -> Grid:
     check_size(content, *table.shape)
     table.validate(full=True)
     # Parquet has no type for categories of numbers, nor for periods; pandas notes them here.
-    notes = {
-        each.get("field_name"): "category"
-        if each["pandas_type"] == "categorical"
-        else str(each["numpy_type"])
-        for each in (table.schema.pandas_metadata or {}).get("columns", ())
-    }
+    notes = {}
+    for note in (table.schema.pandas_metadata or {}).get("columns", ()):
+        is_category = note["pandas_type"] == "categorical"
+        notes[note.get("field_name")] = "category" if is_category else str(note["numpy_type"])
     columns = dict(zip(column_names(table.column_names), table.columns, strict=True))
-    grid = Grid(str(content), columns, range(1, len(table) + 1))
-    _declare(grid, [notes.get(name, "") for name in table.column_names], options)
+    grid = Grid(str(content), options, columns, range(1, len(table) + 1))
+    _declare(grid, [notes.get(name, "") for name in table.column_names])
     if options.rules == "current" and options.types == "declared":
         _name_classes(grid, table.schema)
     grid.columns.pop("__index_level_0__", None)  # the row numbers of pandas
     if options.rules == "current":
-        flatten(grid, content)
+        flatten(grid)
     return grid
 
 
@@ -89,27 +89,27 @@ def _name_classes(grid: Grid, schema: Any) -> None:
         if pa.types.is_integer(stored.type):
             names = feature["names"]
             if len(set(names)) < len(names):  # ImageNet has two kinds of crane
-                names = [f"{each} ({number})" for number, each in enumerate(names)]
+                names = [f"{label} ({number})" for number, label in enumerate(names)]
             numbers = grid.columns[name].fill_null(-1).to_numpy()
             named = pa.array(names, pa.string()).take(pa.array(numbers, mask=numbers < 0))
             grid.columns[name], grid.declared[name] = pa.chunked_array([named]), "category"
 
 
-def read_stata(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+def read_stata(content: Content) -> Grid:
     """Read a Stata file, with its value labels unless `types=guessed`."""
-    labeled = options.types == "declared"
+    labeled = content.options.types == "declared"
     remedy = "if two values share a label, pass --read types=guessed, and else export it again"
     with damaged(content, "Stata file", remedy), content.open() as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about text that is Latin-1
         frame = pd.read_stata(file, convert_categoricals=labeled)
     for name, cells in frame.select_dtypes("category").items():
         # Labels on only some values, as on 99 among ages, do not make the column a category.
-        if not all(isinstance(each, str) for each in cells.cat.categories):
+        if not all(isinstance(label, str) for label in cells.cat.categories):
             frame[name] = cells.astype("string")
     return _from_frame(frame, content)
 
 
-def read_sas(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+def read_sas(content: Content) -> Grid:
     """Read a sas7bdat file."""
     with damaged(content, "SAS data set", "export it as CSV"), content.open() as file:
         frame = pd.read_sas(file, format="sas7bdat", encoding=None)
@@ -122,7 +122,7 @@ def read_sas(content: Content, options: Options, wanted: Collection[str]) -> Gri
     return _from_frame(frame, content)
 
 
-def read_xport(content: Content, options: Options, wanted: Collection[str]) -> Grid:
+def read_xport(content: Content) -> Grid:
     """Read a SAS transport file of one data set."""
     raw = content.read()
     if raw.count(_XPORT_MEMBER) > 1:
@@ -158,8 +158,8 @@ def read_frame(frame: pd.DataFrame, source: str, options: Options) -> Grid:
         frame = frame.reset_index(allow_duplicates=True)
     names = column_names([str(name) for name in frame.columns])
     columns = [pa.chunked_array([_arrow(cells)]) for _, cells in frame.items()]
-    grid = Grid(source, dict(zip(names, columns, strict=True)), range(len(frame)))
-    _declare(grid, [str(each) for each in frame.dtypes], options)
+    grid = Grid(source, options, dict(zip(names, columns, strict=True)), range(len(frame)))
+    _declare(grid, [str(dtype) for dtype in frame.dtypes])
     return grid
 
 
@@ -174,9 +174,9 @@ def _arrow(cells: pd.Series) -> Any:
         return pa.array(cells.astype("string"))
 
 
-def _declare(grid: Grid, pandas_types: Sequence[str], options: Options) -> None:
+def _declare(grid: Grid, pandas_types: Sequence[str]) -> None:
     """Note each column's kind, and make dates of periods and hours of durations."""
-    if options.types == "guessed":
+    if grid.options.types == "guessed":
         return
     for (name, cells), pandas_type in zip(grid.columns.items(), pandas_types, strict=True):
         stored = cells.type
@@ -198,16 +198,16 @@ def _starts(periods: Any, pandas_type: str) -> Any:
     return pa.chunked_array([pa.array(index.to_timestamp())])
 
 
-def flatten(grid: Grid, content: Content) -> None:
+def flatten(grid: Grid) -> None:
     """Make NAME.FIELD of a record, NAME_1 and so on of a list, and `pixels` of an array or image.
 
     Lists of several lengths stay as they are, and are dropped later with a notice.
     """
-    columns = dict(each for name, cells in grid.columns.items() for each in _fields(name, cells))
+    columns = dict(field for column in grid.columns.items() for field in _fields(*column))
     arrays = {name: regular for name, cells in columns.items() if (regular := _regular(cells))}
     files = {name: kind for name, cells in columns.items() if (kind := _kind_of_files(cells))}
     shapes = {name: shape for name, (_, shape) in arrays.items()}
-    chosen = chosen_input(content, shapes, files)
+    chosen = chosen_input(grid, shapes, files)
     if chosen in files:
         grid.pixels = _image_files(columns.pop(chosen), chosen, files[chosen], grid)
     elif chosen is not None:
@@ -218,43 +218,41 @@ def flatten(grid: Grid, content: Content) -> None:
     if others := [name for name in files if columns.pop(name, None) is not None]:
         grid.notices.append(f"the files in {listed(others, 4)} are left out")
     widths = {name: shapes[name][0] for name in columns if len(shapes.get(name, ())) == 1}
-    check_size(content, len(grid.lines), sum(widths.get(name, 1) for name in columns))
+    check_size(grid.source, len(grid.lines), sum(widths.get(name, 1) for name in columns))
     names, flat = [], []
     for name, cells in columns.items():
         parts = _entries(cells, arrays[name][0], widths[name]) if name in widths else [cells]
-        names += [f"{name}_{n}" for n in range(1, len(parts) + 1)] if len(parts) > 1 else [name]
+        names += numbered(name, len(parts))
         flat += parts
     grid.columns = dict(zip(column_names(names), flat, strict=True))
     if not grid.columns:
-        raise InputError(f"{content} holds no labels; add a column with one for each record")
+        raise InputError(f"{grid.source} holds no labels; add a column with one for each record")
 
 
 def chosen_input(
-    content: Content, shapes: Mapping[str, _Shape], files: Collection[str] = ()
+    grid: Grid, shapes: Mapping[str, _Shape], files: Collection[str] = ()
 ) -> str | None:
     """Return the name of what the model takes whole, if there is one.
 
     `shapes` has each array's shape for one record, and `files` are the columns of files.
     """
-    if (asked := content.options.input) is None:
-        inputs = [*files, *(name for name, shape in shapes.items() if len(shape) > 1)]
-        long = [name for name, shape in shapes.items() if math.prod(shape) > MAX_COLUMNS]
-        if long and not inputs:
-            raise InputError(
-                f"{content}: {long[0]} would make more than the limit of {MAX_COLUMNS:,} columns; "
-                f"keep fewer, or take it as a signal with --read input={long[0]}"
-            )
-        if len(inputs) > 1:
-            raise InputError(
-                f"{content}: {listed(inputs, 4)} could each be the model's input; choose one with "
-                "--read input=NAME"
-            )
-        return inputs[0] if inputs else None
-    names = [*files, *(name for name, shape in shapes.items() if shape)]
-    inputs = [name for name in names if folded(name) == folded(asked)]
-    if not inputs and asked != "none":
-        remedy = choices(asked, names) if names else "leave it out"
-        raise InputError(f"--read input: {content} has no array {asked!r}; {remedy}")
+    if (asked := grid.options.input) is not None:
+        names = [*files, *(name for name, shape in shapes.items() if shape)]
+        if asked == "none" and asked not in map(folded, names):
+            return None
+        return spelled_as_in(asked, names, f"--read input: {grid.source} has no array")
+    inputs = [*files, *(name for name, shape in shapes.items() if len(shape) > 1)]
+    long = [name for name, shape in shapes.items() if math.prod(shape) > MAX_COLUMNS]
+    if long and not inputs:
+        raise InputError(
+            f"{grid.source}: {long[0]} would make more than the limit of {MAX_COLUMNS:,} columns; "
+            f"keep fewer, or take it as a signal with --read input={long[0]}"
+        )
+    if len(inputs) > 1:
+        raise InputError(
+            f"{grid.source}: {listed(inputs, 4)} could each be the model's input; choose one with "
+            "--read input=NAME"
+        )
     return inputs[0] if inputs else None
 
 
@@ -267,11 +265,11 @@ def _fields(name: str, cells: Any) -> Iterator[tuple[str, Any]]:
             lists = pa.FixedSizeListArray.from_arrays(lists, length)
         cells = pa.chunked_array([lists])
     elif isinstance(cells.type, pa.BaseExtensionType) and _is_list(cells.type.storage_type):
-        cells = pa.chunked_array([each.storage for each in cells.chunks], cells.type.storage_type)
+        cells = pa.chunked_array([part.storage for part in cells.chunks], cells.type.storage_type)
     if not pa.types.is_struct(cells.type) or not cells.type.num_fields:
         yield name, cells
         return
-    fields = dict(zip((each.name for each in cells.type), cells.flatten(), strict=True))
+    fields = dict(zip((field.name for field in cells.type), cells.flatten(), strict=True))
     if set(fields) == {"bytes", "path"}:
         yield name, fields["bytes" if fields["bytes"].null_count < len(cells) else "path"]
         return
@@ -310,7 +308,7 @@ def _entries(lists: Any, values: Any, width: int) -> list[Any]:
     starts = (np.cumsum(~missing) - 1) * width
     values = values.combine_chunks()
     places = (pa.array(starts + place, mask=missing) for place in range(width))
-    return [pa.chunked_array([values.take(each)]) for each in places]
+    return [pa.chunked_array([values.take(rows)]) for rows in places]
 
 
 def _kind_of_files(cells: Any) -> str | None:

@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from fedlpl.common.arrays import Bools
 from fedlpl.common.words import counted, listed
 from fedlpl.data.dataset import Reading
-from fedlpl.data.readers.base import Grid, Options, parse_options
+from fedlpl.data.readers.base import SEE_IT, Grid
 from fedlpl.errors import InputError
 
 Texts = Any  # an Arrow array of strings
@@ -60,8 +60,6 @@ _DAY = r"\d\d?(st|nd|rd|th|\.)?"
 _NAMED = rf"^([a-z]+, )?({_DAY}[- ]{_MONTH}|{_MONTH} {_DAY}),?[- ](\d\d|\d{{4}}){_TIME}$"
 
 MAX_SHOWN = 4
-SEE_IT = "`fedlpl data show` prints it"
-_BUILT_IN = parse_options((), examples=True)
 _SAMPLE_TEXTS = 200
 # Words for "missing" that are answers where the file declares them as categories.
 _ANSWERS = frozenset({"none", "nil", "na"})
@@ -92,7 +90,7 @@ def matches(texts: Texts, pattern: str) -> Bools:
     return marks
 
 
-def tidy(texts: Texts) -> Texts:
+def _tidy(texts: Texts) -> Texts:
     """Return the texts with plain single spaces, none at the ends, and one form for each letter."""
     if not pc.all(pc.string_is_ascii(texts)).as_py():
         texts = pc.replace_substring_regex(texts, r"[\x{200b}\x{feff}]", "")
@@ -168,7 +166,7 @@ def times(texts: Texts, convention: str | None = None) -> Parsed:
 
 
 def year_of(date: str) -> float:
-    """An ISO date on the scale of `dates`, or NaN."""
+    """Return an ISO date on the scale of `dates`, or NaN."""
     return float(dates(pa.array([date])).values[0]) if re.match(r"\d{4}-", date) else np.nan
 
 
@@ -225,11 +223,12 @@ def _seconds(texts: pd.Series, form: str) -> Doubles:
 class Spellings:
     """A column as its distinct `texts`, which are not missing, and each row's place among them.
 
+    `codes` has those places, or -1 for a missing cell, and `counts` the rows that have each text.
     Of joined files each has its own texts, and `files` says whose each text is.
     """
 
-    def __init__(self, grid: Grid, name: str, options: Options = _BUILT_IN) -> None:
-        self.grid, self.name, self.options = grid, name, options
+    def __init__(self, grid: Grid, name: str) -> None:
+        self.grid, self.name, self.options = grid, name, grid.options
         self.declared = grid.declared.get(name)
         cells = grid.columns[name]
         stored = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
@@ -240,16 +239,19 @@ class Spellings:
             texts[start:end].dictionary_encode().combine_chunks()
             for start, end in itertools.pairwise(starts)
         ]
-        sizes = [len(each.dictionary) for each in coded]
+        sizes = [len(part.dictionary) for part in coded]
         offsets = itertools.accumulate(sizes, initial=0)
-        self.texts = tidy(pa.concat_arrays([each.dictionary for each in coded]))
-        self.codes = np.concatenate([each.indices.to_numpy() + next(offsets) for each in coded])
+        self.texts = _tidy(pa.concat_arrays([part.dictionary for part in coded]))
+        self.codes = np.concatenate([part.indices.to_numpy() + next(offsets) for part in coded])
         self.files = np.repeat(np.arange(len(sizes)), sizes)
-        self.missing_words: list[str] = []
         signs = {"-"} if self.texts.index("+").as_py() >= 0 else set()
         usual = MISSING - signs - (_ANSWERS if self.declared == "category" else set())
-        missing = (usual | {*options.missing}) - {*options.not_missing}
-        self.forget(self.among(frozenset({""}) if self.declared == "name" else missing))
+        missing = (usual | {*self.options.missing}) - {*self.options.not_missing}
+        gaps = self.among(frozenset({""}) if self.declared == "name" else missing)
+        self.missing_words = list(filter(None, self.texts.filter(gaps)[:MAX_SHOWN].to_pylist()))
+        self.codes = np.where(gaps, -1, np.cumsum(~gaps) - 1)[self.codes]
+        self.texts, self.files = self.texts.filter(~gaps), self.files[~gaps]
+        self.counts = np.bincount(self.codes + 1, minlength=len(self.texts) + 1)[1:]
 
     def among(self, words: frozenset[str]) -> Bools:
         """Mark the texts that are one of these lower-case words."""
@@ -264,14 +266,6 @@ class Spellings:
         """
         said = numbers(pa.array(self.options.missing, pa.string()))
         return np.isin(values, said.values[~said.doubtful])
-
-    def forget(self, missing: Bools) -> None:
-        """Take the marked texts for missing cells from now on."""
-        self.missing_words += filter(None, self.texts.filter(missing)[:MAX_SHOWN].to_pylist())
-        places = np.append(np.where(missing, -1, np.cumsum(~missing) - 1), -1)
-        self.texts, self.codes = self.texts.filter(~missing), places[self.codes]
-        self.files = self.files[~missing]
-        self.counts = np.bincount(self.codes + 1, minlength=len(self.texts) + 1)[1:]
 
     @cached_property
     def distinct(self) -> Texts:
@@ -330,14 +324,17 @@ class Spellings:
 
 
 def with_none_as_a_class(spellings: Spellings) -> Spellings:
-    """Beside Insomnia and Apnea, None is an answer. Beside numbers, or yes and no, it is a gap."""
+    """Return the column with None as a value, where that is an answer.
+
+    Beside Insomnia and Apnea it is one. Beside numbers, or yes and no, it is a gap.
+    """
     options = spellings.options
     if not {word.lower() for word in spellings.missing_words} & ({*_NONE} - {*options.missing}):
         return spellings
     if spellings.among(YES_OR_NO).all() or not matches(spellings.texts, r"^\pL").all():
         return spellings
     options = options.model_copy(update={"not_missing": (*options.not_missing, *_NONE)})
-    return Spellings(spellings.grid, spellings.name, options)
+    return Spellings(replace(spellings.grid, options=options), spellings.name)
 
 
 def read_categories(
@@ -364,9 +361,9 @@ def read_categories(
     for text, count in zip(texts, spellings.counts.tolist(), strict=True):
         uses[text] += count
     usual = {key(text): text for text, _ in reversed(uses.most_common())}
-    place = {each: index for index, each in enumerate(sorted(usual, key=_natural_order))}
+    place = {value: index for index, value in enumerate(sorted(usual, key=_natural_order))}
     codes = np.array([*(place[key(text)] for text in texts), -1])[spellings.codes]
-    names = pd.Index([usual[each] for each in place])
+    names = pd.Index([usual[value] for value in place])
     cells = pd.Series(pd.Categorical.from_codes(codes, names), name=spellings.name)
     if case is not None:
         return cells, ()
