@@ -16,7 +16,7 @@ from fedlpl.data.known import KnownDataset, Verification
 from fedlpl.data.known import fetch as fetch_archive
 from fedlpl.data.labels import only_labeled
 from fedlpl.data.people import grouped
-from fedlpl.data.readers.base import EARLIER_RULES, FORMAT_1_READING, readable
+from fedlpl.data.readers.base import readable
 from fedlpl.errors import InputError
 
 DATASETS: dict[str, KnownDataset] = {
@@ -46,26 +46,32 @@ def for_study(study: Study) -> Dataset:
     A known name wins over a file or folder that is called the same; `./adult` names that.
     """
     if study.data in DATASETS:
-        # An old trace is opened with its format's reading, whatever its data.
-        as_typed = study.model_copy(
-            update={"read": set(study.read) - {*FORMAT_1_READING, EARLIER_RULES}}
-        )
-        if given := [flag(name) for name in FileSettings.model_fields if getattr(as_typed, name)]:
-            raise InputError(f"{given[0]} is for a file of your own, not {study.data}; omit it")
-        dataset = grouped(load(study.data, study.data_dir), study.group)
-        if EARLIER_RULES in study.read:
-            return dataset
+        dataset = built_in(study)
         return only_labeled(dataset, study.task or (dataset.task,))
-    if not isinstance(study.data, Given) and not os.path.lexists(os.path.expanduser(study.data)):  # noqa: PTH111
-        if Path(study.data).suffix or os.sep in study.data:
-            raise InputError(f"--data: there is no file {study.data}; check the path")
-        raise InputError(
-            f"--data: no data set or file is called {study.data!r}; {choices(study.data, DATASETS)}"
-        )
     from fedlpl.data import own_data
 
-    with readable(study.data):
+    with reading(study.data):
         return own_data.load(study)
+
+
+def built_in(study: Study) -> Dataset:
+    """Load all the rows of the known data set that a study names."""
+    if given := [flag(name) for name in FileSettings.model_fields if getattr(study, name)]:
+        raise InputError(f"{given[0]} is for a file of your own, not {study.data}; omit it")
+    return grouped(load(study.data, study.data_dir), study.group)
+
+
+@contextmanager
+def reading(data: str) -> Iterator[None]:
+    """Check that the user's own data is there, and turn a failure to read it into an InputError."""
+    if not isinstance(data, Given) and not os.path.lexists(os.path.expanduser(data)):  # noqa: PTH111
+        if Path(data).suffix or os.sep in data:
+            raise InputError(f"--data: there is no file {data}; check the path")
+        raise InputError(
+            f"--data: no data set or file is called {data!r}; {choices(data, DATASETS)}"
+        )
+    with readable(data):
+        yield
 
 
 def load(name: str, data_dir: Path | None) -> Dataset:

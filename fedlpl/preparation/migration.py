@@ -2,18 +2,36 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePath
 from typing import Any
 
+import numpy as np
+
+from fedlpl.config.fields import Given
 from fedlpl.config.study import Study
-from fedlpl.data import catalog
+from fedlpl.data import catalog, own_data
 from fedlpl.data.dataset import Dataset
-from fedlpl.data.readers.base import EARLIER_RULES, FORMAT_1_READING
+from fedlpl.data.readers import folders, images, objects, typed
+from fedlpl.data.readers.base import Grid, Options, content_of, damaged, parse_options
+from fedlpl.data.readers.columns import check_rows
+from fedlpl.data.readers.folders import Opened
+from fedlpl.data.readers.formats import read_grid, stem
 from fedlpl.models.catalog import learning_rate_of
 
+# With these, a table is read as it was when traces and checkpoints had format 1.
+FORMAT_1_READING: tuple[str, ...] = (
+    *("row-names=no", "types=guessed", "case=merge", "personal=keep", "outliers=keep"),
+)
+# With this, a table means what it meant to the release that stored a trace of format 1.
+EARLIER_RULES = "rules=earlier"
 OLD_READING = (
     "this run began under an earlier fedlpl, so its data is read as it was then: "
     f"--read {','.join(FORMAT_1_READING)}"
 )
+_PACKED = re.compile(r"\.(gz|bz2|xz|zip)$", re.I)
+_OLD_TABLES = (r"\.(csv|tsv|parquet|xlsx)$", r"\.arff$", r"\.npz$|idx[34]-ubyte$", r"\.txt$")
+_NO_TABLE = re.compile(r"\.|~\$|(readme|licen[cs]e|citation|changelog)\b.*\.txt$", re.I)
 _FEWEST_NAMES = 8  # in a column that either list can take for names
 # Censoring then had a small adversary that stepped with the encoder, and trained by plain SGD.
 _OLD_CENSORING = {
@@ -60,8 +78,92 @@ def old_readings(read: Sequence[str]) -> list[list[str]]:
 
 
 def dataset_of(study: Study) -> Dataset:
-    """Load a study's data, with the meaning that it had when the study began."""
-    return catalog.for_study(study)
+    """Load a study's data, with the meaning that it had when the study began.
+
+    Under the earlier rules every row stays, and nobody looks for people, sites or classes.
+    """
+    if study.data in catalog.DATASETS:
+        # An old trace is opened with its format's reading, whatever its data.
+        read = tuple(item for item in study.read if item not in (*FORMAT_1_READING, EARLIER_RULES))
+        load = catalog.built_in if study.is_earlier else catalog.for_study
+        return load(study.model_copy(update={"read": read}))
+    if not study.is_earlier:
+        return catalog.for_study(study)
+    with catalog.reading(study.data):
+        opened = _opened(study, parse_options((*study.read, "arrays=images"), study.examples))
+        check_rows(opened.grid)
+        _scale_pixels(opened.grid)
+        opened = own_data.with_images(opened, study)
+        requests = {
+            name: replace(request, is_task=False, has_kinds=False)
+            for name, request in own_data.requests_of(study, opened).items()
+        }
+        table = own_data.read_table(study, opened, requests)
+    return table.dataset(table.group)
+
+
+def _opened(study: Study, options: Options) -> Opened:
+    """Return the cells. A folder's files were joined as they are, each under its own name."""
+    if isinstance(study.data, Given):
+        return objects.read(study.data.value, options, study.objective == "classification")
+    path, wanted = Path(study.data).expanduser(), own_data.names_in(study)
+    if not path.is_dir():
+        return Opened(_grid(path, options, wanted))
+    if not (names := _tables_among(file.name for file in path.iterdir() if not file.is_dir())):
+        return folders.read_classes(path, options)
+    parts = [_grid(path / name, options, wanted) for name in names]
+    if len(parts) == 1:
+        has_images = parts[0].pixels is None and any(images.files_in(path))
+        return Opened(parts[0], folder=path if has_images else None)
+    grid = folders.joined_rows(parts, folders.name_of(path))
+    column = folders.add_names(grid, parts, list(map(stem, names)), folders.SITE_COLUMNS)
+    grid.notices.append(
+        f"{len(parts):,} files are joined, and the column {column} names each row's"
+    )
+    return Opened(grid)
+
+
+def _tables_among(names: Iterable[str]) -> list[str]:
+    """Return the files of a folder or an archive that were then taken for tables."""
+    unpacked = {
+        _PACKED.sub("", name): name
+        for name in sorted(names, reverse=True)
+        if not _NO_TABLE.match(PurePath(name).name)
+    }
+    for kind in _OLD_TABLES:
+        if tables := [name for plain, name in unpacked.items() if re.search(kind, plain, re.I)]:
+            return sorted(tables)
+    return []
+
+
+def _grid(path: Path, options: Options, wanted: Sequence[str]) -> Grid:
+    """Return one file's cells. Parquet's lists were not spread out, nor its classes named."""
+    content = content_of(path, options, wanted)
+    members = content.members()
+    if "[Content_Types].xml" not in members:  # a workbook is a zip archive too
+        tables = members if len(members) == 1 else _tables_among(members)
+        if len(tables) == 1 and not tables[0].endswith(".npy"):
+            content = content.member(tables[0])
+    if not (content.read(4) == b"PAR1" and content.read().endswith(b"PAR1")):
+        return folders.without_folder(read_grid(content), path)
+    with damaged(content, "Parquet file"):
+        return folders.without_folder(
+            typed.declared_grid(typed.parquet_table(content), content), path
+        )
+
+
+def _scale_pixels(grid: Grid) -> None:
+    """Make bytes of an array of images, by its very ends unless they suggest 0 to 1 or to 255."""
+    array = grid.pixels
+    if array is None or array.dtype == np.uint8 or images.colors_last(array) is None:
+        return
+    black, white = float(array.min()), float(array.max())
+    if black >= 0 and (white <= 1 or 16 < white <= 255):
+        black, white = 0, 1 if white <= 1 else 255
+    else:
+        grid.notices.append("the pixels' range is scaled to 0 to 255")
+    if np.isfinite(white - black):
+        grid.pixels = images.scaled(array, black, white)
 
 
 def other_readings(study: Study, dataset: Dataset) -> Iterator[Study]:

@@ -11,7 +11,6 @@ from torch import nn
 from fedlpl.common.arrays import Ints
 from fedlpl.config.optimizers import parse_optimizer, parse_strategy
 from fedlpl.config.study import Study
-from fedlpl.data import catalog
 from fedlpl.data.bins import parse_bins, with_public_cuts
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.partition import parse_partition, partitioned, with_implied
@@ -34,6 +33,7 @@ from fedlpl.preparation import defaults, own_model
 from fedlpl.preparation.conflicts import conflicts, parse_window
 from fedlpl.preparation.local_layers import local_layers
 from fedlpl.preparation.memory import crawl_notices
+from fedlpl.preparation.migration import dataset_of
 from fedlpl.preparation.notices import data_notices, skipped_notices
 from fedlpl.preparation.people import with_people
 from fedlpl.preparation.problems import Problems
@@ -56,7 +56,7 @@ def prepare(
 def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Scenario:
     command = study.command()
     if dataset is None:
-        dataset = problems.attempt(catalog.for_study, study)
+        dataset = problems.attempt(dataset_of, study)
     if dataset is not None:
         dataset = problems.attempt(with_enough_records, dataset, study.min_records)
     if dataset is not None and (dataset := problems.attempt(partitioned, dataset, study)):

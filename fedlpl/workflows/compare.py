@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from fedlpl.config.fields import Given
 from fedlpl.config.study import Study, Sweep
-from fedlpl.data import catalog
 from fedlpl.data.partition import with_implied
 from fedlpl.defenses.registry import DEFENSES, joined
 from fedlpl.errors import InputError, RunError
@@ -19,6 +18,7 @@ from fedlpl.metrics.gate import gate
 from fedlpl.metrics.risks import recommend
 from fedlpl.preparation import defaults
 from fedlpl.preparation.memory import run_workers
+from fedlpl.preparation.migration import dataset_of
 from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.problems import Problems
 from fedlpl.preparation.summary import description
@@ -51,7 +51,7 @@ def plan(sweep: Sweep, known_problems: Sequence[str] = ()) -> SweepPlan:
     if sweep.sensitive == ("none",):
         problems.add(["--sensitive none leaves nothing to compare on; name an attribute"])
     specs, dataset = sweep.defense, None
-    if specs is None and (dataset := Problems().attempt(catalog.for_study, sweep)):
+    if specs is None and (dataset := Problems().attempt(dataset_of, sweep)):
         own = Problems().attempt(with_implied, sweep, dataset) or sweep
         filled = Problems().attempt(defaults.with_defaults, own, dataset)
         secrets = (filled and filled.sensitive) or ()

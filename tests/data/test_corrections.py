@@ -8,10 +8,9 @@ import pytest
 
 import fedlpl
 from fedlpl import InputError, Study
-from fedlpl.data import catalog
 from fedlpl.data.people import units_of
-from fedlpl.data.readers.base import FORMAT_1_READING
 from fedlpl.preparation.fingerprints import table_sha256
+from fedlpl.preparation.migration import FORMAT_1_READING, dataset_of
 from fedlpl.preparation.prepare import prepare
 
 ROWS = 60
@@ -20,7 +19,7 @@ TOWNS = ["Paris", "Austin", "Oslo", "Lima", "Cairo", "Sofia", "Quito", "Delhi", 
 
 
 def load(data, **settings):
-    return catalog.for_study(Study(data=data, examples=True, **settings))
+    return dataset_of(Study(data=data, examples=True, **settings))
 
 
 def frame(**columns):

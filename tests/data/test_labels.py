@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from fedlpl import InputError, Study
-from fedlpl.data import catalog
+from fedlpl.preparation.migration import dataset_of
 from fedlpl.preparation.prepare import prepare
 
 ROWS = 600
@@ -20,7 +20,7 @@ def table(**columns):
 
 
 def load(data, **settings):
-    return catalog.for_study(Study(data=data, **settings))
+    return dataset_of(Study(data=data, **settings))
 
 
 def labels(data, **settings):

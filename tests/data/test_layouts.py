@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from fedlpl import InputError, Study
 from fedlpl.data import catalog
 from fedlpl.data.readers.base import parse_options
 from fedlpl.data.readers.formats import open_grid, tables_among
+from fedlpl.preparation.migration import dataset_of
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 16, 16, 3), dtype=np.uint8)
 
@@ -88,7 +90,6 @@ def test_the_tables_of_a_folder_are_told_by_their_names():
     assert tables_among([*sites, "heart.names", "Index", "costs.txt"]) == sites
     assert tables_among(["data-0.arrow", "state.json", "dataset_info.json"]) == ["data-0.arrow"]
     assert tables_among(["a.json", "notes.txt", "dataset_info.json"]) == ["a.json"]
-    assert tables_among(["a.csv", "b.jsonl"], earlier=True) == ["a.csv"]
 
 
 def test_nested_records_become_columns(grid):
@@ -197,6 +198,18 @@ def test_lists_of_numbers_are_columns_or_signals(grid):
     np.testing.assert_array_equal(signal, values[:, :1])
 
 
-def test_stored_studies_keep_their_numbers_and_drop_their_lists(grid):
-    found = grid(hub_table(v=[[1, 2]] * 6), "rules=earlier")
-    assert cells(found) == {"v": [[1, 2]] * 6, "label": [1, 1, 1, 0, 0, -1]}
+def test_stored_studies_keep_their_numbers_and_drop_their_lists(tmp_path):
+    parquet.write_table(hub_table(v=[[1, 2]] * 6), tmp_path / "a.parquet")
+    dataset = dataset_of(Study(data=tmp_path / "a.parquet", read="rules=earlier"))
+    assert dataset.table.to_dict("list") == {"label": [1, 1, 1, 0, 0, -1]}
+    assert dataset.was_dropped("v").kind == "not cells"
+
+
+def test_stored_studies_keep_the_tables_that_they_found(tmp_path):
+    folder = tmp_path / "data"
+    folder.mkdir()
+    (folder / "a.csv").write_text("n,y\n1,a\n2,b\n")
+    (folder / "b.jsonl").write_text('{"n": 3, "y": "a"}\n{"n": 4, "y": "b"}\n')
+    for data in (folder, shutil.make_archive(tmp_path / "packed", "zip", folder)):
+        assert dataset_of(Study(data=data, read="rules=earlier")).table["n"].tolist() == [1, 2]
+    assert dataset_of(Study(data=folder)).table["n"].tolist() == [1, 2, 3, 4]

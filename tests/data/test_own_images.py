@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from fedlpl import InputError, Study
-from fedlpl.data import catalog
 from fedlpl.data.people import units_of
+from fedlpl.preparation.migration import dataset_of
 
 # Red above blue on the left, and white on the right: any turn or swap of colors shows.
 PICTURE = np.full((24, 32, 3), 255, np.uint8)
@@ -19,7 +19,7 @@ def load(tmp_path):
     def read(*names, **settings):
         rows = "".join(f"{row + 1},{name},cat\n" for row, name in enumerate(names))
         (tmp_path / "labels.csv").write_text(f"age,file,kind\n{rows}")
-        return catalog.for_study(Study(data=tmp_path, task="kind", examples=True, **settings))
+        return dataset_of(Study(data=tmp_path, task="kind", examples=True, **settings))
 
     return read
 

@@ -8,16 +8,16 @@ import pytest
 
 import fedlpl
 from fedlpl import Study
-from fedlpl.data import catalog
 from fedlpl.data.partition import with_implied
 from fedlpl.data.people import units_of
+from fedlpl.preparation.migration import dataset_of
 
 PEOPLE, VISITS = 60, 5
 WHO = np.random.default_rng(1).permutation(np.arange(PEOPLE).repeat(VISITS))
 
 
 def load(data, **settings):
-    return catalog.for_study(Study(data=data, **settings))
+    return dataset_of(Study(data=data, **settings))
 
 
 def records(rows=PEOPLE * VISITS, **columns):
@@ -136,7 +136,7 @@ def test_other_identifiers_of_the_same_people_are_no_inputs():
 
     def withheld(**settings):
         study = Study(data=table, **settings)
-        return with_implied(study, catalog.for_study(study)).drop
+        return with_implied(study, dataset_of(study)).drop
 
     assert withheld() == withheld(group="patient") == ("insured", "address")
     assert withheld(kinds="address=category") == ("insured",)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from fedlpl import InputError, Study
-from fedlpl.data import catalog
 from fedlpl.data.people import with_enough_records
+from fedlpl.preparation.migration import dataset_of
 
 ROWS = 24
 LABELS = np.arange(ROWS) % 2
@@ -20,7 +20,7 @@ def pixels(*shape):
 
 
 def load(array, **settings):
-    return catalog.for_study(Study(data=(array, LABELS), **settings))
+    return dataset_of(Study(data=(array, LABELS), **settings))
 
 
 SIGNALS = {
@@ -55,7 +55,7 @@ IMAGES = {
 @pytest.mark.parametrize("name", SIGNALS)
 def test_a_signal_keeps_its_shape_and_its_values(tmp_path, name):
     np.savez(tmp_path / "a.npz", x=SIGNALS[name], y=LABELS)
-    for dataset in (load(SIGNALS[name]), catalog.for_study(Study(data=tmp_path / "a.npz"))):
+    for dataset in (load(SIGNALS[name]), dataset_of(Study(data=tmp_path / "a.npz"))):
         assert (dataset.modality, dataset.model, dataset.images) == ("signal", "signalnet", None)
         np.testing.assert_array_equal(dataset.signals, SIGNALS[name].astype("f4"), strict=True)
         assert bytes(dataset.payload) == SIGNALS[name].astype("f4").tobytes()
@@ -94,10 +94,16 @@ def test_a_gap_in_a_signal_is_named():
 def test_signals_follow_their_rows():
     who = np.array([0] * 4 + list(range(1, 21)))
     data = (SIGNALS["leads"], LABELS, {"who": who})
-    kept = with_enough_records(catalog.for_study(Study(data=data, group="who")), 2)
+    kept = with_enough_records(dataset_of(Study(data=data, group="who")), 2)
     np.testing.assert_array_equal(kept.signals, SIGNALS["leads"][:4].astype("f4"))
 
 
 def test_a_stored_trace_keeps_its_images():
     assert load(SIGNALS["leads"], read="rules=earlier").images.shape == (ROWS, 1, 1, 64)
-    assert catalog.for_study(Study(data="adult", read="rules=earlier")).name == "adult"
+    assert dataset_of(Study(data="adult", read="rules=earlier")).name == "adult"
+
+
+@pytest.mark.parametrize(("white", "shade"), [(1.0, 64), (200.0, 50), (1000.0, 64)])
+def test_a_stored_trace_keeps_its_images_scale(white, shade):
+    images = np.broadcast_to(np.array([[0, 0.25], [1, 1]]) * white, (ROWS, 2, 2))
+    assert load(images, read="rules=earlier").images[0, 0, 0].tolist() == [0, shade]

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from fedlpl import InputError, Study
-from fedlpl.data import catalog
 from fedlpl.data.partition import with_implied
+from fedlpl.preparation.migration import dataset_of
 from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.summary import data_summary
 
@@ -30,7 +30,7 @@ def load(tmp_path):
         for name, table in tables.items():
             table.to_csv(tmp_path / f"{name}.csv", index=False)
         study = Study(data=tmp_path, **{"task": "y"} | settings)
-        dataset = catalog.for_study(study)
+        dataset = dataset_of(study)
         return dataset, with_implied(study, dataset)
 
     return read
@@ -223,10 +223,10 @@ def test_other_units_are_named(load):
 def test_labels_that_are_passed_for_each_client():
     x = site(0)[["x"]].to_numpy()
     zero_or_one = np.arange(ROWS) % 2
-    skewed = catalog.for_study(Study(data=[(x, zero_or_one), (-x, zero_or_one + 1)], task="label"))
+    skewed = dataset_of(Study(data=[(x, zero_or_one), (-x, zero_or_one + 1)], task="label"))
     assert "label has other values in" in skewed.notices[0]
     with pytest.raises(InputError, match="label has other values in"):
-        catalog.for_study(Study(data=[(x, zero_or_one), (-x, np.resize(["no", "yes"], ROWS))]))
+        dataset_of(Study(data=[(x, zero_or_one), (-x, np.resize(["no", "yes"], ROWS))]))
 
 
 @pytest.mark.parametrize("group", [None, "none"])
@@ -249,11 +249,11 @@ def test_each_of_leafs_users_is_a_client_whose_id_is_not_shown(tmp_path, group):
 def test_a_feature_that_a_sparse_file_never_has_is_zero_there(tmp_path):
     (tmp_path / "a.libsvm").write_text("1 1:0.5 2:1\n0 1:2 2:1\n")
     (tmp_path / "b.libsvm").write_text("1 1:3 5:7\n0 4:1\n")
-    table = catalog.for_study(Study(data=tmp_path)).table.drop(columns=["label", "site"])
+    table = dataset_of(Study(data=tmp_path)).table.drop(columns=["label", "site"])
     assert table.sum(skipna=False).tolist() == [5.5, 2, 0, 1, 7]
 
 
 def test_the_data_frames_of_clients_are_checked_too():
     clients = {"A": site(0, sex=["f", "m"]), "B": site(1, sex=[0, 1])}
     with pytest.raises(InputError, match="sex has other values in the data of A than"):
-        catalog.for_study(Study(data=clients, task="y"))
+        dataset_of(Study(data=clients, task="y"))

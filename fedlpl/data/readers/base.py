@@ -27,12 +27,6 @@ from fedlpl.data.dataset import folded
 from fedlpl.errors import InputError
 
 KINDS = ("number", "category", "date", "image", "skip")
-# With these, a table is read as it was when traces and checkpoints had format 1.
-FORMAT_1_READING: tuple[str, ...] = (
-    *("row-names=no", "types=guessed", "case=merge", "personal=keep", "outliers=keep"),
-)
-# With this, a table means what it meant to the release that stored a trace of format 1.
-EARLIER_RULES = "rules=earlier"
 _SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|", "space": " "}
 # Cut at its slash, n/a would make every N and every A missing.
 _WORD = re.compile(r"\s*#?n/a\s*(?=/|$)|[^/]+")
@@ -59,6 +53,7 @@ class Options(BaseModel):
 
     Without `case`, values that differ only in case are merged with a notice, except people's ids.
     `input` names the array or column of images or signals that the model takes, or is "none".
+    `rules` is for `preparation/migration.py`, which reads data as an earlier release did.
     `examples` is no key of `--read`. It says whether a message may quote a cell.
     """
 

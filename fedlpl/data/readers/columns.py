@@ -78,7 +78,8 @@ class Request:
     """What is asked of one column. With `keep`, it is neither dropped nor clipped.
 
     `is_person` if it says whose record a row is, and `is_task` if the labels come from it.
-    `has_kinds` if the command has --kinds, so that a remedy may name it.
+    `has_kinds` if the command has --kinds and --group, so that a remedy may name the one, and
+    people are looked for.
     """
 
     kind: str | None = None
@@ -99,7 +100,7 @@ def read_column(
     if spellings.declared == "identifier" and not keep:
         return dropped(name, "identifier", "the rows' names")
     personal = personal_data(name, spellings.distinct, int(spellings.counts.sum()))
-    guesses = spellings.options.rules != "earlier" and request.has_kinds and not request.is_person
+    guesses = request.has_kinds and not request.is_person
     sign = identifiers.sign_of_people(spellings, personal) if guesses else None
     if request.kind not in (None, "category", "skip"):
         sign = None
@@ -363,7 +364,7 @@ def read_columns(
         except pa.ArrowException:
             unread = dropped(name, "not cells", f"it holds {grid.columns[name].type}")
             return skipped(name) if request.kind == "skip" else unread
-        if request.is_task and grid.options.rules != "earlier":
+        if request.is_task:
             spellings = with_none_as_a_class(spellings)
         return read_column(spellings, request, conventions)
 

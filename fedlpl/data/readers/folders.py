@@ -20,7 +20,7 @@ from fedlpl.data.readers.base import SPLITS, Grid, Options, check_bytes, check_s
 from fedlpl.data.readers.formats import open_grid, refuse_folder, sites_of, stem, tables_among
 from fedlpl.errors import InputError
 
-_SITE_COLUMNS = ("site", "file", "site_file")
+SITE_COLUMNS = ("site", "file", "site_file")
 _SPLIT_COLUMNS = ("split", "file", "split_file")
 
 
@@ -59,8 +59,7 @@ def open_path(
     """
     if not path.is_dir():
         return Opened(_open_file(path, options, wanted))
-    earlier = options.rules == "earlier"
-    names = tables_among((file.name for file in path.iterdir() if not file.is_dir()), earlier)
+    names = tables_among(file.name for file in path.iterdir() if not file.is_dir())
     # JSON beside images mostly describes them, and is no table of their labels.
     if not names or (all(name.endswith(".json") for name in names) and any(images.files_in(path))):
         return read_classes(path, options)
@@ -69,18 +68,21 @@ def open_path(
         has_images = any(images.files_in(path))
     else:
         opened = _read_files([path / name for name in names], options, wanted, group)
-        has_images = not earlier and images.are_labeled_by(opened.grid, path)
+        has_images = images.are_labeled_by(opened.grid, path)
     return replace(opened, folder=path) if has_images and opened.grid.pixels is None else opened
 
 
 def _open_file(path: Path, options: Options, wanted: Collection[str]) -> Grid:
-    grid = open_grid(path, options, wanted)
-    # What is said of it may end up in a result, where this machine's folders do not belong.
-    grid.source = grid.source.replace(str(path), path.name)
-    return grid
+    return without_folder(open_grid(path, options, wanted), path)
 
 
-def _name_of(folder: Path) -> str:
+def without_folder(grid: Grid, path: Path) -> Grid:
+    """Call it by its file's name, since this machine's folders do not belong in a result."""
+    return replace(grid, source=grid.source.replace(str(path), path.name))
+
+
+def name_of(folder: Path) -> str:
+    """Return a folder's own name, even if it was given as `.`."""
     return Path(os.path.normpath(folder.absolute())).name
 
 
@@ -110,7 +112,7 @@ def read_classes(folder: Path, options: Options) -> Opened:
         )
     check_size(folder, len(paths), len(cells))
     columns = {name: pa.chunked_array([texts], pa.string()) for name, texts in cells.items()}
-    grid = Grid(_name_of(folder), options, columns, range(1, len(paths) + 1), "image")
+    grid = Grid(name_of(folder), options, columns, range(1, len(paths) + 1), "image")
     grid.declared = dict.fromkeys(columns, "name")
     if loose := len(every) - len(paths):
         grid.notices.append(f"{loose:,} images are in no class's folder, and are left out")
@@ -125,27 +127,22 @@ def _read_files(
     titles = [path.name if path.suffix[1:] in SPLITS else stem(path.name) for path in paths]
     if twice := [title for title, count in Counter(titles).items() if count > 1]:
         raise InputError(f"--data: {folder} holds {twice[0]} in two formats; keep one, or name it")
-    sites = titles if options.rules == "earlier" else sites_of(titles)
+    sites = sites_of(titles)
     named = dict(zip(paths, sites or titles, strict=True))
     check_bytes(folder, sum(path.stat().st_size for path in paths))
     used, parts = [path for path in paths if named[path]], list[Grid]()
     for path in used:
         parts.append(part := _open_file(path, options, wanted))
         check_size(folder, sum(len(read.lines) for read in parts), len(part.columns))
-    are_people = False
-    if options.rules != "earlier":
-        _spell_alike(parts)
-        are_people = _are_people([str(named[path]) for path in used], parts, group)
+    _spell_alike(parts)
+    are_people = _are_people([str(named[path]) for path in used], parts, group)
     if are_people and not options.examples:
         for number, part in enumerate(parts, start=1):
             part.source = f"file {number}"
-    grid = joined_rows(parts, _name_of(folder))
+    grid = joined_rows(parts, name_of(folder))
     are_sites = bool(sites) and grid.clients is None
-    choices, taken = _SITE_COLUMNS if are_sites else _SPLIT_COLUMNS, set(map(folded, grid.columns))
-    if (name := next((each for each in choices if each not in taken), None)) is None:
-        raise InputError(f"the files in {folder} use all of {', '.join(choices)}; rename one")
-    cells = (pa.repeat(named[path], len(x.lines)) for path, x in zip(used, parts, strict=True))
-    grid.columns[name], grid.declared[name] = pa.chunked_array(cells, pa.string()), "name"
+    choices = SITE_COLUMNS if are_sites else _SPLIT_COLUMNS
+    name = add_names(grid, parts, [str(named[path]) for path in used], choices)
     joined = f"{len(used):,} files are joined"
     if not are_sites:
         grid.notices.append(f"{joined} as parts of one data set, and the study makes its own split")
@@ -157,6 +154,18 @@ def _read_files(
             "the sites"
         )
     return Opened(grid, site=name, are_people=are_people)
+
+
+def add_names(
+    grid: Grid, parts: Sequence[Grid], titles: Sequence[str], choices: Sequence[str]
+) -> str:
+    """Add a column with the title of each row's part. Return its name, the first free choice."""
+    taken = set(map(folded, grid.columns))
+    if (name := next((choice for choice in choices if choice not in taken), None)) is None:
+        raise InputError(f"the files in {grid.source} use all of {', '.join(choices)}; rename one")
+    cells = map(pa.repeat, titles, (len(part.lines) for part in parts))
+    grid.columns[name], grid.declared[name] = pa.chunked_array(cells, pa.string()), "name"
+    return name
 
 
 def _are_people(sites: Sequence[str], parts: Sequence[Grid], group: str | None) -> bool:

@@ -28,11 +28,12 @@ _NOT_UNICODE = (
 )
 
 _PACKED = re.compile(r"\.(gz|bz2|xz|zip)$", re.I)
-# Of several kinds the earliest wins, since a .txt file beside a CSV is mostly a note.
-_EARLIER_KINDS = (r"\.(csv|tsv|parquet|xlsx)$", r"\.arff$", r"\.npz$|idx[34]-ubyte$", r"\.txt$")
 _ALWAYS_TABLES = r"\.(jsonl|ndjson|feather|arrow|dta|sas7bdat|xpt|libsvm|svm|svmlight)$"
+# Of several kinds the earliest wins, since a .txt file beside a CSV is mostly a note.
 _KINDS = (
-    *_EARLIER_KINDS[:-1],
+    r"\.(csv|tsv|parquet|xlsx)$",
+    r"\.arff$",
+    r"\.npz$|idx[34]-ubyte$",
     _ALWAYS_TABLES,
     r"(^|/)(data_batch_\d+|test_batch|train|test)\.bin$",
     r"\.(data|tab|psv)$",
@@ -128,9 +129,7 @@ def _reader_of_text(text: str, options: Options) -> Reader | Refusal:
 
 def _read_zip(content: Content) -> Grid:
     members = content.members()
-    tables = (
-        members if len(members) == 1 else tables_among(members, content.options.rules == "earlier")
-    )
+    tables = members if len(members) == 1 else tables_among(members)
     if len(tables) != 1 or content.unpacked is not None:
         # Images and recordings are often named for people.
         held = listed(members, 4) if content.options.examples else counted(len(members), "file")
@@ -141,10 +140,8 @@ def _read_zip(content: Content) -> Grid:
     return read_grid(content.member(tables[0]))
 
 
-def tables_among(names: Iterable[str], earlier: bool = False) -> list[str]:
+def tables_among(names: Iterable[str]) -> list[str]:
     """Return the tables, sorted. A compressed one is left out if it is there unpacked too.
-
-    With `earlier`, they are those that stored studies took for tables.
 
     >>> tables_among(["b.csv.gz", "a.csv", "a.csv.gz", "a.dta", "c.dta", "x.txt", "~$a.xlsx"])
     ['a.csv', 'b.csv.gz', 'c.dta']
@@ -158,11 +155,9 @@ def tables_among(names: Iterable[str], earlier: bool = False) -> list[str]:
     def of(kind: str) -> list[str]:
         return [name for plain, name in unpacked.items() if re.search(kind, plain, re.I)]
 
-    tables = next(filter(None, map(of, _EARLIER_KINDS if earlier else _KINDS)), [])
-    if not earlier:
-        stems = set(map(stem, tables))
-        tables += [name for name in of(_ALWAYS_TABLES) if stem(name) not in stems]
-    return sorted(tables)
+    tables = next(filter(None, map(of, _KINDS)), [])
+    stems = set(map(stem, tables))
+    return sorted(tables + [name for name in of(_ALWAYS_TABLES) if stem(name) not in stems])
 
 
 def stem(name: str) -> str:

@@ -183,19 +183,20 @@ def _as_bytes(array: NDArray[Any], grid: Grid) -> NDArray[np.uint8]:
     if array.dtype == np.uint8:
         return array
     lows, highs = (end(array, axis=(1, 2, 3)).astype(np.float64) for end in (np.min, np.max))
-    low, high = lows.min(), highs.max()
-    if not np.isfinite(high - low):
+    if not np.isfinite(highs.max() - lows.min()):
         raise InputError(f"{grid.source} has pixels that are NaN or infinite; replace them")
-    if grid.options.rules != "earlier":
-        low, high = _scale(lows, highs, grid)
-    elif low >= 0 and (high <= 1 or _MAX_UNLIKE_BITS < high <= 255):
-        low, high = 0, 1 if high <= 1 else 255
+    low, high = _scale(lows, highs, grid)
     if (low, high) not in ((0, 1), (0, 255)):
         ends = f", {low:g} to {high:g}," if grid.options.examples else ""
         grid.notices.append(f"the pixels' range{ends} is scaled to 0 to 255")
+    return scaled(array, low, high)
+
+
+def scaled(array: NDArray[Any], black: float, white: float) -> NDArray[np.uint8]:
+    """Return the images as bytes. One at a time, since all as floats may not fit in memory."""
     pixels = np.empty(array.shape, np.uint8)
-    for row, one in enumerate(array):
-        pixels[row] = _scaled(one, low, high)
+    for row, image in enumerate(array):
+        pixels[row] = _scaled(image, black, white)
     return pixels
 
 
@@ -387,8 +388,8 @@ def _power_of_two(least: float) -> float:
 
 
 def _scaled(values: NDArray[Any], black: float, white: float) -> NDArray[np.uint8]:
-    scaled = (values.astype(np.float64) - black) * (255 / (white - black or 1))
-    return scaled.round().clip(0, 255).astype(np.uint8)
+    shades = (values.astype(np.float64) - black) * (255 / (white - black or 1))
+    return shades.round().clip(0, 255).astype(np.uint8)
 
 
 def _own_scale(image: Image.Image, form: str | None) -> tuple[float, float]:

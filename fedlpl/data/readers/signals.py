@@ -23,7 +23,7 @@ def held_by(grid: Grid) -> bool:
     """Say whether the grid's array is signals. Where it could be either, a notice says so."""
     array = grid.pixels
     assert array is not None
-    if array.ndim == 1 or grid.options.rules == "earlier":  # image files have one axis
+    if array.ndim == 1:  # image files have one axis
         return False
     if grid.options.arrays is not None:
         return grid.options.arrays == "signals"

@@ -226,8 +226,8 @@ def _dates(cells: Any, attribute: _Attribute, grid: Grid) -> Any:
     if (unread := (moments.isna() & texts.notna()).to_numpy()).any():
         row = int(unread.argmax())
         raise InputError(
-            f"{grid.place(row)}: {_has_value(attribute, texts[row], grid.options)} does not fit the "
-            "pattern of its @attribute; correct either"
+            f"{grid.place(row)}: {_has_value(attribute, texts[row], grid.options)} does not fit "
+            "the pattern of its @attribute; correct either"
         )
     return pa.chunked_array([pa.array(moments.dt.tz_localize(None))])
 

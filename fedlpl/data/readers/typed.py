@@ -40,12 +40,18 @@ _Shape = tuple[int, ...]
 
 def read_parquet(content: Content) -> Grid:
     """Read a Parquet file, with the types that it declares."""
+    with damaged(content, "Parquet file"):
+        return _from_arrow(parquet_table(content), content)
+
+
+def parquet_table(content: Content) -> Any:
+    """Return the Arrow table that a Parquet file holds."""
     from pyarrow import parquet
 
-    with damaged(content, "Parquet file"), content.open() as stream:
+    with content.open() as stream:
         file = parquet.ParquetFile(stream)
         check_size(content, file.metadata.num_rows, len(file.schema_arrow))
-        return _from_arrow(file.read(use_threads=False), content)
+        return file.read(use_threads=False)
 
 
 def read_arrow(content: Content) -> Grid:
@@ -59,7 +65,15 @@ def read_arrow(content: Content) -> Grid:
 
 
 def _from_arrow(table: Any, content: Content) -> Grid:
-    options = content.options
+    grid = declared_grid(table, content)
+    if content.options.types == "declared":
+        _name_classes(grid, table.schema)
+    flatten(grid)
+    return grid
+
+
+def declared_grid(table: Any, content: Content) -> Grid:
+    """Return an Arrow table's cells as they are, with the kinds that it declares."""
     check_size(content, *table.shape)
     table.validate(full=True)
     # Parquet has no type for categories of numbers, nor for periods; pandas notes them here.
@@ -68,13 +82,9 @@ def _from_arrow(table: Any, content: Content) -> Grid:
         is_category = note["pandas_type"] == "categorical"
         notes[note.get("field_name")] = "category" if is_category else str(note["numpy_type"])
     columns = dict(zip(column_names(table.column_names), table.columns, strict=True))
-    grid = Grid(str(content), options, columns, range(1, len(table) + 1))
+    grid = Grid(str(content), content.options, columns, range(1, len(table) + 1))
     _declare(grid, [notes.get(name, "") for name in table.column_names])
-    if options.rules == "current" and options.types == "declared":
-        _name_classes(grid, table.schema)
     grid.columns.pop("__index_level_0__", None)  # the row numbers of pandas
-    if options.rules == "current":
-        flatten(grid)
     return grid
 
 
@@ -82,11 +92,9 @@ def _name_classes(grid: Grid, schema: Any) -> None:
     """Put the names of Hugging Face's ClassLabel in place of its numbers. -1 means no label."""
     about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = about.get("info", {}).get("features") or {}
-    for name, stored in zip(grid.columns, schema, strict=True):
+    for name, stored in zip(column_names(schema.names), schema, strict=True):
         feature = features.get(stored.name)
-        if not (isinstance(feature, dict) and "names" in feature):
-            continue
-        if pa.types.is_integer(stored.type):
+        if isinstance(feature, dict) and "names" in feature and pa.types.is_integer(stored.type):
             names = feature["names"]
             if len(set(names)) < len(names):  # ImageNet has two kinds of crane
                 names = [f"{label} ({number})" for number, label in enumerate(names)]

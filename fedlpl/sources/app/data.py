@@ -21,13 +21,13 @@ from fedlpl.config.attack import AttackSettings, holds_inputs
 from fedlpl.config.fields import Given
 from fedlpl.config.specs import IN_A_FILE
 from fedlpl.config.study import Study
-from fedlpl.data.catalog import for_study
 from fedlpl.data.dataset import Dataset, Reading, folded, is_numeric, rejoined
 from fedlpl.data.own_data import read_plain
 from fedlpl.data.properties import Property, parse_property
 from fedlpl.errors import InputError
 from fedlpl.models.network import Records
 from fedlpl.models.stages import withheld
+from fedlpl.preparation.migration import dataset_of
 from fedlpl.sources.app.calling import Calling, packed
 from fedlpl.sources.app.task import Grouping, class_numbers, objective_of, records_of
 
@@ -230,7 +230,7 @@ def _from_table(given: AttackSettings) -> Rows:
     if given.text is None:
         dataset = read_table(path, given)
     else:
-        dataset = for_study(
+        dataset = dataset_of(
             Study(
                 data=path,
                 text=given.text,
