@@ -28,7 +28,7 @@ DATASETS: dict[str, KnownDataset] = {
 
 @dataclass(frozen=True)
 class Status:
-    """Whether a known data set is there.
+    """The state of a known data set's files.
 
     `folder` is where the files are or belong; `lacks` says what to get.
     """

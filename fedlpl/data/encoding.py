@@ -188,9 +188,10 @@ def _category(cells: pd.Series, known: pd.Series, start: int, most: int) -> Cate
 
 def _most_categories(table: pd.DataFrame) -> int:
     """Return how many features a column may have: fewer if so many rows would fill the memory."""
-    widths = np.array(
-        [1 if is_numeric(c) else len(c.cat.categories) + int(c.hasnans) for _, c in table.items()]
-    )
+    widths = [
+        1 if is_numeric(cells) else len(cells.cat.categories) + int(cells.hasnans)
+        for _, cells in table.items()
+    ]
     fits = (
         most
         for most in range(MAX_CATEGORIES, 2, -1)

@@ -16,8 +16,7 @@ from fedlpl.data.readers import folders, images, objects, typed
 from fedlpl.data.readers.base import Grid, Options, content_of, damaged, parse_options
 from fedlpl.data.readers.columns import check_rows
 from fedlpl.data.readers.folders import Opened
-from fedlpl.data.readers.formats import read_grid, stem
-from fedlpl.models.catalog import learning_rate_of
+from fedlpl.data.readers.formats import of_first_kind, read_grid, stem
 
 # With these, a table is read as it was when traces and checkpoints had format 1.
 FORMAT_1_READING: tuple[str, ...] = (
@@ -29,7 +28,6 @@ OLD_READING = (
     "this run began under an earlier fedlpl, so its data is read as it was then: "
     f"--read {','.join(FORMAT_1_READING)}"
 )
-_PACKED = re.compile(r"\.(gz|bz2|xz|zip)$", re.I)
 _OLD_TABLES = (r"\.(csv|tsv|parquet|xlsx)$", r"\.arff$", r"\.npz$|idx[34]-ubyte$", r"\.txt$")
 _NO_TABLE = re.compile(r"\.|~\$|(readme|licen[cs]e|citation|changelog)\b.*\.txt$", re.I)
 _FEWEST_NAMES = 8  # in a column that either list can take for names
@@ -68,6 +66,8 @@ def as_it_began(stored: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(defenses, list) and any(_CENSORING_LINK.search(str(x)) for x in defenses):
         began |= {"defense": with_old_censoring(map(str, defenses)), "optimizer": "sgd"}
     if _kept_the_models_rate(stored):
+        from fedlpl.models.catalog import learning_rate_of  # `data show` needs no torch
+
         began["learning_rate"] = learning_rate_of(str(stored["model"]))
     return began
 
@@ -125,15 +125,8 @@ def _opened(study: Study, options: Options) -> Opened:
 
 def _tables_among(names: Iterable[str]) -> list[str]:
     """Return the files of a folder or an archive that were then taken for tables."""
-    unpacked = {
-        _PACKED.sub("", name): name
-        for name in sorted(names, reverse=True)
-        if not _NO_TABLE.match(PurePath(name).name)
-    }
-    for kind in _OLD_TABLES:
-        if tables := [name for plain, name in unpacked.items() if re.search(kind, plain, re.I)]:
-            return sorted(tables)
-    return []
+    names = [name for name in names if not _NO_TABLE.match(PurePath(name).name)]
+    return of_first_kind(names, _OLD_TABLES)
 
 
 def _grid(path: Path, options: Options, wanted: Sequence[str]) -> Grid:

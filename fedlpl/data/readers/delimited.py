@@ -95,10 +95,17 @@ def _filled(grid: Grid, names: Sequence[str], rows: Iterator[Record]) -> Grid:
     """Fill it in chunks, so that the cells are never all Python strings at once."""
     grid.lines = lines = array("q")
     chunks: dict[str, list[Any]] = {name: [] for name in names}
-    while chunk := list(itertools.islice(rows, max(CHUNK_CELLS // len(names), 256))):
-        lines.extend(line for line, _ in chunk)
+
+    def next_cells() -> list[str]:
+        """Flat, since many lists that stay alive keep Python's garbage collector busy."""
+        cells = []
+        for line, row in itertools.islice(rows, max(CHUNK_CELLS // len(names), 256)):
+            lines.append(line)
+            cells += row
+        return cells
+
+    while flat := pa.array(next_cells(), pa.string()):
         check_size(grid.source, len(lines), len(names))
-        flat = pa.array([cell for _, cells in chunk for cell in cells], pa.string())
         for place, column in enumerate(chunks.values()):
             column.append(flat.take(np.arange(place, len(flat), len(names))))
     grid.columns = {name: pa.chunked_array(column, pa.string()) for name, column in chunks.items()}

@@ -77,7 +77,7 @@ def _open_file(path: Path, options: Options, wanted: Collection[str]) -> Grid:
 
 
 def without_folder(grid: Grid, path: Path) -> Grid:
-    """Call it by its file's name, since this machine's folders do not belong in a result."""
+    """Call a grid by its file's name, since this machine's folders do not belong in a result."""
     return replace(grid, source=grid.source.replace(str(path), path.name))
 
 

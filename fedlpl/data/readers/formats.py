@@ -146,18 +146,20 @@ def tables_among(names: Iterable[str]) -> list[str]:
     >>> tables_among(["b.csv.gz", "a.csv", "a.csv.gz", "a.dta", "c.dta", "x.txt", "~$a.xlsx"])
     ['a.csv', 'b.csv.gz', 'c.dta']
     """
-    unpacked = {
-        _PACKED.sub("", name): name
-        for name in sorted(names, reverse=True)
-        if not _NO_TABLE.match(PurePath(name).name)
-    }
-
-    def of(kind: str) -> list[str]:
-        return [name for plain, name in unpacked.items() if re.search(kind, plain, re.I)]
-
-    tables = next(filter(None, map(of, _KINDS)), [])
+    names = [name for name in names if not _NO_TABLE.match(PurePath(name).name)]
+    tables = of_first_kind(names, _KINDS)
     stems = set(map(stem, tables))
-    return sorted(tables + [name for name in of(_ALWAYS_TABLES) if stem(name) not in stems])
+    others = [name for name in of_first_kind(names, [_ALWAYS_TABLES]) if stem(name) not in stems]
+    return sorted(tables + others)
+
+
+def of_first_kind(names: Iterable[str], kinds: Iterable[str]) -> list[str]:
+    """Return the files, packed or not, that match the first of these patterns that any does."""
+    unpacked = {_PACKED.sub("", name): name for name in sorted(names, reverse=True)}
+    for kind in kinds:
+        if files := [name for plain, name in unpacked.items() if re.search(kind, plain, re.I)]:
+            return sorted(files)
+    return []
 
 
 def stem(name: str) -> str:

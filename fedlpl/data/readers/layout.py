@@ -62,10 +62,12 @@ class _Cut:
 
     @property
     def merit(self) -> int:
+        """A score that is highest for the true separator."""
         return self.lines + self.even
 
     @staticmethod
     def of(lines: list[str], separator: str) -> "_Cut":
+        """Return how this separator cuts these lines."""
         rows: list[list[str]] = []
         with suppress(csv.Error):
             rows.extend(cells for cells in split(lines, separator) if len(cells) > 1)
@@ -85,7 +87,10 @@ def separator_of(text: Iterable[str]) -> str:
     lines = list(itertools.islice(text, HEAD))
     cuts = {separator: _Cut.of(lines, separator) for separator in _SEPARATORS}
     # Every cell may have a comma, so it must cut more of them to win a tie.
-    best = max(cuts, key=lambda mark: (cuts[mark].merit, cuts[mark].width - (mark in (",", "::"))))
+    widths = {
+        mark: cut.width - 1 if mark in (",", "::") else cut.width for mark, cut in cuts.items()
+    }
+    best = max(cuts, key=lambda mark: (cuts[mark].merit, widths[mark]))
     usual, spaces = cuts[best], _Cut.of(lines, " ")
     # As in R's tables, where a comma is in some cells, or in every row but not in the header.
     within_cells = (
@@ -112,9 +117,9 @@ def without_terminators(records: Iterator[Record]) -> Iterator[Record]:
 
 
 def cut_at_no_break_spaces(records: Iterator[Record]) -> Iterator[Record]:
-    """Part a record at those, as a web page writes them, if only that gives it the table's width.
+    """Part a record at no-break spaces, if only that gives it the table's width.
 
-    Anywhere else they belong to a cell, as in a number's thousands.
+    A web page writes them so. Anywhere else they belong to a cell, as in a number's thousands.
     """
 
     def cut(cells: list[str]) -> list[str]:
