@@ -106,7 +106,9 @@ class Exchange:
             "time": time.time(),
             "sent": _keys(self.sent),
             "sent_in": self.sent_in,
-            "replies": [{**asdict(sender), "keys": _keys(own)} for sender, own in self.replies],
+            "replies": [
+                {**asdict(sender), "keys": _keys(content)} for sender, content in self.replies
+            ],
             "failed": list(self.failed),
             "settings": dict(self.settings),
             "secure": self.secure,
@@ -230,7 +232,7 @@ class TraceWriter:
 
 def _content(arrays: Any) -> Content:
     several = isinstance(arrays, Mapping) and all(
-        isinstance(each, (Mapping, list, tuple)) for each in arrays.values()
+        isinstance(part, (Mapping, list, tuple)) for part in arrays.values()
     )
     records = arrays if several else {_RECORD: arrays}
     return {str(name): _record(record) for name, record in records.items()}

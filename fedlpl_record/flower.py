@@ -117,10 +117,11 @@ class _Hooks:
             return strategy.start(*arguments, **named)
 
     def configure_train(self, method: Method, *arguments: Any, **named: Any) -> list[Any]:
+        """Note what the Message API sends in a round."""
         messages, given = list(method(*arguments, **named)), [*arguments, *named.values()]
         self._asked = {}
         with harmless(f"round {self._number + 1}", self.folder):
-            self._run = next((x.run.run_id for x in given if hasattr(x, "run")), self._run)
+            self._run = next((grid.run.run_id for grid in given if hasattr(grid, "run")), self._run)
             sent = [
                 _Asked(x.metadata.dst_node_id, Payload.of_message(x), x.metadata) for x in messages
             ]
@@ -130,6 +131,7 @@ class _Hooks:
     def aggregate_train(
         self, method: Method, server_round: int, replies: Iterable[Any], *more: Any, **named: Any
     ) -> Any:
+        """Store the round's replies, on the Message API."""
         replies = list(replies)
         with harmless(f"round {server_round}", self.folder):
             good = [(x.metadata, Payload.of_message(x)) for x in replies if not x.has_error()]
@@ -137,6 +139,7 @@ class _Hooks:
         return method(server_round, replies, *more, **named)
 
     def configure_fit(self, method: Method, *arguments: Any, **named: Any) -> Any:
+        """Note what the older API sends in a round."""
         asked = method(*arguments, **named)
         self._asked = {}
         with harmless(f"round {self._number + 1}", self.folder):
@@ -148,14 +151,15 @@ class _Hooks:
         return asked
 
     def aggregate_fit(self, method: Method, *arguments: Any, **named: Any) -> Any:
+        """Store the round's replies, on the older API."""
         with harmless(f"round {self._number}", self.folder):
             results = named["results"] if "results" in named else arguments[1]
             replies = [
-                (_sender(proxy), Payload.of_list(x.parameters, _counted(x)), "")
-                for proxy, x in results
+                (_sender(proxy), Payload.of_list(result.parameters, _counted(result)), "")
+                for proxy, result in results
             ]
             # SecAgg+'s workflow puts one object, the unmasked mean, in every client's result.
-            summed = len(results) > 1 and len({id(x.parameters) for _, x in results}) == 1
+            summed = len(results) > 1 and len({id(result.parameters) for _, result in results}) == 1
             self._end(replies, summed)
         return method(*arguments, **named)
 

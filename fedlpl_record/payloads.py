@@ -48,9 +48,11 @@ class Payload:
         )
         every = (*configs.values(), *metrics.values())
         values = {key: value for record in every for key, value in record.items()}
-        apps_own = [x for name, x in configs.items() if name not in (_SECURE_CONFIG, _STATUS)]
+        from_the_app = [
+            record for name, record in configs.items() if name not in (_SECURE_CONFIG, _STATUS)
+        ]
         return cls(
-            tensors, values, _SECURE_CONFIG in configs, _unread([*apps_own, *metrics.values()])
+            tensors, values, _SECURE_CONFIG in configs, _unread([*from_the_app, *metrics.values()])
         )
 
     @classmethod
@@ -148,7 +150,7 @@ def _numbers_in(value: object) -> int:
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, (list, tuple)):
-        return sum(1 if isinstance(each, bool) else _numbers_in(each) for each in value)
+        return sum(1 if isinstance(item, bool) else _numbers_in(item) for item in value)
     if hasattr(value, "detach"):  # a tensor, which a simulation lets travel among the metrics
         return int(np.prod(np.shape(value)))  # type: ignore[call-overload]
     return int(_is_number(value))

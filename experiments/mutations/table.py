@@ -28,7 +28,7 @@ MUTATIONS = {
         ("metrics/leakage.py", "(contests, trials.dependence, family)", "(contests, trials.dependence, 1)", LEAKAGE),
         ("metrics/judge.py", "interval[0] > _ROUNDING", "interval[1] > _ROUNDING", SCORES),
         ("metrics/means.py", "best = max(blind", "best = min(blind", SCORES),
-        ("metrics/membership.py", "each[inside] > limit", "each[inside] >= limit", SCORES),
+        ("metrics/membership.py", "trial[inside] > limit", "trial[inside] >= limit", SCORES),
         ("metrics/gate.py", "leak.highest_gain()", "leak.gain_bits", CHOICE),
         ("metrics/gate.py", "passed := all(", "passed := any(", CHOICE),
         ("metrics/gate.py", "max(ceiling, leak.gain_ceiling_bits) <= limit", "False", CHOICE),

@@ -137,7 +137,9 @@ def _audit(spec: str, defense: Chain, settings: AuditSettings) -> Audit:
     quantities: list[Quantity] = ["epsilon", "separation"] if claim.separation else ["epsilon"]
     error = (1 - settings.confidence) / (len(contests) * len(quantities))
     rng = numpy_rng(settings.seed, "audit")
-    evidence = [item for each in contests for item in _play(each, quantities, claim, error, rng)]
+    evidence = []
+    for contest in contests:
+        evidence += _play(contest, quantities, claim, error, rng)
     unassuming, separation = _highest(evidence, "epsilon"), _highest(evidence, "separation")
     lower = _implied(claim, unassuming, separation)
     most = max(item.trials for item in evidence)
@@ -227,8 +229,9 @@ def _play(
     """Pick a game by the last quantity, then a rule for each, then count on fresh trials."""
     forecasts = {kind: _bound(kind, claim, _CHOOSING_ERROR) for kind in quantities}
     scorers = [Scorer(game, contest.trials // 20, rng) for game in contest.games]
-    heats = {each: each.play(max(contest.trials // 8, _MIN_TRIALS // 2), rng) for each in scorers}
-    scorer = max(heats, key=lambda each: best_rule(heats[each], forecasts[quantities[-1]]).promise)
+    few, forecast = max(contest.trials // 8, _MIN_TRIALS // 2), forecasts[quantities[-1]]
+    heats = {rival: rival.play(few, rng) for rival in scorers}
+    scorer = max(heats, key=lambda rival: best_rule(heats[rival], forecast).promise)
     practice = np.concatenate([heats[scorer], scorer.play(contest.trials // 4, rng)], axis=1)
     rules = {kind: best_rule(practice, forecasts[kind]) for kind in quantities}
 

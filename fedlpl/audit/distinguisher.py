@@ -87,7 +87,7 @@ class Rule:
         return _SCORES[self.score]
 
     def hits(self, scores: Floats) -> tuple[int, int]:
-        """How often it fires on its own side, and on the other."""
+        """Return how often it fires on its own side, and on the other."""
         fired = (self.sign * scores[:, :, self.score] > self.threshold).sum(axis=1)
         return int(fired[self.side]), int(fired[1 - self.side])
 
@@ -126,7 +126,7 @@ def _finite(outputs: Tensor) -> Tensor:
 
 
 def upper_limit(count: ArrayLike, trials: int, error: float) -> Floats:
-    """Clopper and Pearson's one-sided limit on a rate."""
+    """Return Clopper and Pearson's one-sided upper limit on a rate."""
     counts = np.asarray(count)
     limits = betaincinv(counts + 1, np.maximum(trials - counts, 1), 1 - error)
     return np.where(counts < trials, limits, 1.0)
@@ -146,7 +146,7 @@ def epsilon_lower(
 
 
 def separation_lower(hits: ArrayLike, false_hits: ArrayLike, trials: int, error: float) -> Floats:
-    """How many deviations apart two Gaussians would have to be, for a test to do this well."""
+    """Return the least μ of Gaussian DP at which a test could do this well."""
     rate, false_rate = _worst_rates(hits, false_hits, trials, error)
     bounds: Floats = ndtri(rate) - ndtri(false_rate)
     return bounds

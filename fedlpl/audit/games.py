@@ -92,7 +92,7 @@ def sum_games(defense: Chain, rules: TurnRules, size: int) -> list[CanaryGame]:
         sent = (
             checked_protect(defense, rows.flatten(0, 1).clone(), _fresh(rng)) for _ in range(trials)
         )
-        return torch.stack([each.sum(dim=0) for each in sent])
+        return torch.stack([messages.sum(dim=0) for messages in sent])
 
     return [
         CanaryGame(canary, (partial(release, one), partial(release, other)), one - other)

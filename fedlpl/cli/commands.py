@@ -143,7 +143,7 @@ def reproduce(
     with quiet_stdout():
         record = _stored(request, request.redraw) if request.redraw else _measured(request)
     _deliver(record, folder, request.force, as_json)
-    if any(each.failure and not each.diverged for each in record.measurements):
+    if any(measurement.failure and not measurement.diverged for measurement in record.measurements):
         raise typer.Exit(RUN_FAILED)
 
 

@@ -59,7 +59,7 @@ def data(
 def _list(name: str | None, data_dir: Path | None, as_json: bool) -> None:
     from fedlpl.data import catalog
 
-    statuses = [catalog.status(each, data_dir) for each in ([name] if name else catalog.DATASETS)]
+    statuses = [catalog.status(known, data_dir) for known in ([name] if name else catalog.DATASETS)]
     lines = []
     for status in statuses:
         where = "packaged with fedlpl" if status.packaged else status.folder or "no data folder"
@@ -86,7 +86,7 @@ def _read(name: str | None, settings: dict[str, Any], as_json: bool) -> None:
         for r in dataset.readings
     ]
     if not as_json:
-        rows = [[each[key] for key in ("name", "kind", "role", "detail")] for each in columns]
+        rows = [[column[key] for key in ("name", "kind", "role", "detail")] for column in columns]
         terminal.show([ReportTable.of(tables.READING_COLUMNS, rows)])
     people = None if dataset.person is None else dataset.table[dataset.person].nunique()
     sites = [] if dataset.site is None else list(dataset.table[dataset.site].cat.categories)

@@ -45,11 +45,11 @@ def replaced(value: T, folders: dict[str, str]) -> T:
 
     def within(part: Any) -> Any:
         if isinstance(part, str | Path):
-            return pattern.sub(lambda found: folders[found[0]], str(part))
+            return pattern.sub(lambda match: folders[match[0]], str(part))
         if isinstance(part, BaseModel):
-            return part.model_copy(update={name: within(own) for name, own in part})
+            return part.model_copy(update={name: within(inner) for name, inner in part})
         if isinstance(part, dict):
-            return {within(key): within(own) for key, own in part.items()}
+            return {within(key): within(inner) for key, inner in part.items()}
         return type(part)(map(within, part)) if isinstance(part, list | tuple) else part
 
     shown: T = within(value)

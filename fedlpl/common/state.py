@@ -30,7 +30,7 @@ def state_dict(value: Any, arrays: Arrays) -> Any:
     match value:
         case Stateful():
             known = {name: getattr(value, name) for name in value.STATE if hasattr(value, name)}
-            return {"object": {name: state_dict(each, arrays) for name, each in known.items()}}
+            return {"object": {name: state_dict(part, arrays) for name, part in known.items()}}
         case torch.Generator():
             return {"generator": kept(value.get_state().numpy())}
         case Tensor():  # its layout decides the order of sums, and so their last bits
@@ -43,7 +43,7 @@ def state_dict(value: Any, arrays: Arrays) -> Any:
         case list():
             return [state_dict(item, arrays) for item in value]
         case dict():
-            return {"dict": {name: state_dict(each, arrays) for name, each in value.items()}}
+            return {"dict": {name: state_dict(part, arrays) for name, part in value.items()}}
         case np.generic():
             return value.item()
         case None | bool() | int() | float():
@@ -52,7 +52,7 @@ def state_dict(value: Any, arrays: Arrays) -> Any:
 
 
 def load_state_dict(tree: Any, fresh: Any, arrays: Arrays, device: torch.device) -> Any:
-    """The value that `state_dict` was given. Objects and generators in `fresh` are filled in."""
+    """Return what `state_dict` was given. Objects and generators in `fresh` are filled in."""
     match tree:
         case {"object": known}:
             for name in known.keys() & set(fresh.STATE):
@@ -73,11 +73,11 @@ def load_state_dict(tree: Any, fresh: Any, arrays: Arrays, device: torch.device)
             return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
         case {"dict": known}:
             return {
-                name: load_state_dict(each, None, arrays, device) for name, each in known.items()
+                name: load_state_dict(part, None, arrays, device) for name, part in known.items()
             }
         case list():
             places = fresh or [None] * len(tree)
             return [
-                load_state_dict(*each, arrays, device) for each in zip(tree, places, strict=True)
+                load_state_dict(*pair, arrays, device) for pair in zip(tree, places, strict=True)
             ]
     return tree

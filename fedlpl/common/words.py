@@ -30,7 +30,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def choices(unknown: str, known: Iterable[str]) -> str:
-    """The remedy for an unknown name.
+    """Return the remedy for an unknown name.
 
     >>> choices("Sex", ["age", "sex"])
     "did you mean 'sex'?"

@@ -85,7 +85,7 @@ class Settings(BaseModel):
     @classmethod
     def declared(cls, name: str) -> Declared:
         """Return what `option` was told of this field."""
-        return next(x for x in cls.model_fields[name].metadata if isinstance(x, Declared))
+        return next(mark for mark in cls.model_fields[name].metadata if isinstance(mark, Declared))
 
     @classmethod
     def having(cls, trait: Trait) -> list[str]:
@@ -183,14 +183,14 @@ def _configured(value: object, as_text: ValidatorFunctionWrapHandler) -> object:
     if isinstance(value, type) and issubclass(value, BaseModel):
         value = _with_defaults(value)
     if isinstance(value, BaseModel):
-        settings = ",".join(f"{key}={own}" for key, own in value if key in value.model_fields_set)
+        settings = ",".join(f"{key}={v}" for key, v in value if key in value.model_fields_set)
         given = Given(type(value).__name__ + (f":{settings}" if settings else ""))
         given.value = (value,)
         return given
     if isinstance(value, tuple) and value:
-        links = [_configured(each, as_text) for each in value]
+        links = [_configured(link, as_text) for link in value]
         given = Given("+".join(map(str, links)))
-        given.value = tuple(x for each in links for x in getattr(each, "value", [each]))
+        given.value = tuple(part for link in links for part in getattr(link, "value", [link]))
         return given
     return value if isinstance(value, Given) else as_text(value)
 

@@ -37,6 +37,8 @@ Bits = Annotated[Real, Field(ge=0, allow_inf_nan=False)]
 
 
 class DataSettings(Settings):
+    """Which data is used, and which of its columns are the task and the secrets."""
+
     data: Annotated[str, OR_DATA] = option(
         "adult",
         "adult, lfwa or texas; or your own file (CSV, xlsx, Parquet, JSON, npz, ...) or folder.",
@@ -64,7 +66,7 @@ class DataSettings(Settings):
 
 
 class FileSettings(Settings):
-    """These are for the user's own files alone."""
+    """How the user's own files are read."""
 
     read: Names = option(
         (),
@@ -89,6 +91,8 @@ class FileSettings(Settings):
 
 
 class FederationSettings(Settings):
+    """How many clients train, for how long, and on what batches."""
+
     clients: Whole = option(
         10, "Number of clients. With --partition by:COLUMN or a folder of sites: one a site.", ge=1
     )
@@ -119,6 +123,8 @@ class FederationSettings(Settings):
 
 
 class TrainingSettings(Settings):
+    """What clients train, and what they send of it."""
+
     share: Annotated[str, *one_of(partial(values_of, "share"))] = option(
         "gradients", f"What clients send. One of: {', '.join(values_of('share'))}.", _LATER
     )
@@ -152,10 +158,13 @@ class TrainingSettings(Settings):
 
     @property
     def sharing(self) -> Sharing:
+        """The way of sharing that `share` and `setting` name."""
         return sharing_of(self.share, self.setting)
 
 
 class RecipeSettings(Settings):
+    """How clients and the server optimize, and what the model is judged by."""
+
     optimizer: str | None = option(
         None,
         "sgd, momentum, adam or adamw, as NAME or NAME:key=value. It runs on the clients under "
@@ -186,6 +195,8 @@ class RecipeSettings(Settings):
 
 
 class GameSettings(Settings):
+    """Who attacks, what is secret, and how hard the attacker tries."""
+
     game: str | None = option(
         None,
         "The secret: planted[:SHARE] (default for one gradient), matched[:SHARE] (default for "
@@ -242,6 +253,8 @@ class GameSettings(Settings):
 
 
 class PartitionSettings(Settings):
+    """How the records are dealt out among the clients."""
+
     split_by: Literal["person", "row"] | None = option(
         None, "person (default, where the data names people) or row."
     )
@@ -255,6 +268,8 @@ class PartitionSettings(Settings):
 
 
 class DefenseSettings(Settings):
+    """The defenses to try, and the limits that they are held to."""
+
     defense: Specs | None = option(
         None,
         "NAME or NAME:key=value,key=value; repeat it to compare. "
@@ -274,10 +289,13 @@ class DefenseSettings(Settings):
 
     @property
     def has_limit(self) -> bool:
+        """Whether the user gave a limit on any gain."""
         return (self.max_gain, self.max_run_gain) != (None, None)
 
 
 class RuntimeSettings(Settings):
+    """Where the work runs."""
+
     engine: Literal["ray", "local"] = option(
         "ray", "Where clients run.", Trait.MACHINE | Trait.OUR_ENGINES | Trait.WHOLE_SUITE
     )
@@ -300,6 +318,8 @@ class RuntimeSettings(Settings):
 
 
 class OutputSettings(Settings):
+    """What is stored, and where."""
+
     out: Path | None = option(
         None, "Folder for result.json and report.html.", _PRIVATE | Trait.WHOLE_SUITE
     )

@@ -132,7 +132,7 @@ def _module(file: str, source: str) -> ModuleType:
 def _find_neighbors_of(file: str) -> None:
     """Its folder, and that of its package, which it may import by name."""
     folders = Path(file).parents
-    root = next((x for x in folders if not (x / "__init__.py").exists()), folders[0])
+    root = next((above for above in folders if not (above / "__init__.py").exists()), folders[0])
     for folder in dict.fromkeys(map(str, (folders[0], root))):
         if folder not in sys.path:
             sys.path.append(folder)  # last, so that they hide nothing

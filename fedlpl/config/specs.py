@@ -49,22 +49,22 @@ HOMES = {
 
 
 def configured(
-    spec: str | M, noun: str, built_in: Mapping[str, type[M]], own: Kind[type[M]] | None = None
+    spec: str | M, noun: str, built_in: Mapping[str, type[M]], plug_ins: Kind[type[M]] | None = None
 ) -> M:
-    """Return the object that a spec names, built with its settings. `own` admits plug-ins."""
+    """Return the object that a spec names, built with its settings. It may be a plug-in."""
     if not isinstance(spec, str):  # made in Python
-        if own:
-            own.checked(type(spec), type(spec).__name__)
+        if plug_ins:
+            plug_ins.checked(type(spec), type(spec).__name__)
         return spec
     name, _, arguments = (part.strip() for part in spec.partition(":"))
     if name in built_in:
         kind = built_in[name]
-    elif own is None:
+    elif plug_ins is None:
         raise InputError(not_found(noun, name, list(built_in)))
-    elif name in (installed := own.installed_names()):
-        kind = own.installed(name)
+    elif name in (installed := plug_ins.installed_names()):
+        kind = plug_ins.installed(name)
     elif parts := IN_A_FILE.fullmatch(spec):
-        kind = own.in_file(Path(parts["file"]), (parts["name"] or "").strip())
+        kind = plug_ins.in_file(Path(parts["file"]), (parts["name"] or "").strip())
         arguments = parts["arguments"] or ""
     else:
         raise InputError(not_found(noun, name, [*built_in, *installed]))
@@ -94,7 +94,7 @@ def _validated(kind: type[M], settings: dict[str, str]) -> M:
 
 
 def complaints(error: ValidationError, fields: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Each fault as (field, what is wrong with it). A fault of no one field has the field ''."""
+    """Yield each fault as its field and what is wrong. One of no single field has the field ''."""
     known = list(fields)
     for fault in error.errors():
         field = str(fault["loc"][0]) if fault["loc"] else ""

@@ -49,7 +49,7 @@ class ServerNoise:
 
     @property
     def deviation(self) -> float:
-        """Of the noise on each coordinate of the sum."""
+        """The standard deviation of the noise on each coordinate of the sum."""
         return self.multiplier * self.clip
 
 
@@ -281,7 +281,7 @@ def probed_noise(
     noisy = (
         message + already * torch.randn(message.shape, generator=generator) for _ in range(PROBES)
     )
-    released = torch.cat([protect(each, generator) for each in noisy])
+    released = torch.cat([protect(rows, generator) for rows in noisy])
     return float(released.double().var(dim=0).mean().sqrt())
 
 

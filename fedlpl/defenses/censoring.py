@@ -33,9 +33,10 @@ _WIDEST = 4096  # the second moments of as many numbers take 134 MB
 
 
 class Narrow(LossDefense):
-    """Release `width` numbers: by default one for each class, and with 0 the whole layer.
+    """A narrow code: the cut layer gives only `width` bounded numbers.
 
-    By itself it is the control for censoring, which trains in the same way and adds an adversary.
+    The default is one for each class, and 0 is the whole layer. By itself it is the control for
+    censoring, which trains in the same way and adds an adversary.
     """
 
     usual_strengths = "width=16/4/2/1"
@@ -123,7 +124,7 @@ class Adversary(nn.Module):
         self.design = design
         self.columns = [attribute.column for attribute in attributes]
         self.sizes = [len(attribute.frequencies) for attribute in attributes]
-        priors = torch.cat([each.by_label.log() for each in attributes], dim=1)
+        priors = torch.cat([attribute.by_label.log() for attribute in attributes], dim=1)
         self.register_buffer("priors", priors if design.sees_label else torch.zeros_like(priors))
         inputs = design.inputs + len(priors) if design.sees_label else design.inputs
         widths = [inputs, *[design.units] * design.depth]
@@ -131,8 +132,8 @@ class Adversary(nn.Module):
         # Unbalanced, a head that is told nothing predicts the prior, not the uniform.
         weighs = balanced and not design.sees_label
         shares = [
-            balancing(each.frequencies) if weighs else torch.ones_like(each.frequencies)
-            for each in attributes
+            balancing(attribute.frequencies) if weighs else torch.ones_like(attribute.frequencies)
+            for attribute in attributes
         ]
         self.register_buffer("shares", torch.cat(shares))
 
@@ -149,7 +150,7 @@ class Adversary(nn.Module):
         return torch.split(self.priors[labels], self.sizes, dim=1)
 
     def errors(self, logits: Sequence[Tensor], codes: Tensor) -> Tensor:
-        """Cross-entropy, summed over the records and averaged over the attributes."""
+        """Return the cross-entropy, summed over the records and averaged over the attributes."""
         parts = zip(logits, self.columns, self.shares.split(self.sizes), strict=True)
         return mean([cross_entropy(x, codes[:, c], w, reduction="sum") for x, c, w in parts])
 
@@ -198,19 +199,22 @@ class Adversary(nn.Module):
 
 
 def standardized(features: Tensor) -> Tensor:
-    """Each record standardized, so that the encoder cannot win by growing or by shrinking."""
+    """Standardize each record, so that the encoder cannot win by growing or by shrinking."""
     rows = features.flatten(1)
     return layer_norm(rows, rows.shape[1:], eps=1e-3)
 
 
 def balancing(frequencies: Tensor) -> Tensor:
-    """Weights with a mean of one, under which every value that occurs counts the same."""
+    """Return weights with a mean of one, under which every value that occurs counts the same."""
     occurs = frequencies > 0
     return (frequencies * occurs.sum()).reciprocal().where(occurs, 0)
 
 
 def divergence(logits: Tensor, target: Tensor | None = None) -> Tensor:
-    """KL between the softmaxes of two logits, summed over the records. The default is uniform."""
+    """Return the KL divergence between two softmaxes, summed over the records.
+
+    Both are given as logits. The default `target` is uniform.
+    """
     logs = logits.log_softmax(dim=1)
     aim = -math.log(logits.shape[1]) if target is None else target.log_softmax(dim=1)
     return (logs.exp() * (logs - aim)).sum()
@@ -372,7 +376,7 @@ class Ceb(LossDefense):
 
 
 class Leace(Hiding):
-    """An eraser of an attribute's linear trace.
+    """LEACE (Belrose et al.): the least affine edit that leaves no linear trace of an attribute.
 
     Fitted after training, on moments that the clients send; applied to every activation.
     """

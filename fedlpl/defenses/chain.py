@@ -175,7 +175,8 @@ class Chain:
         """
         accounts = [x.privacy(plan, states) if x.is_built_in else Privacy() for x in self.links]
         unprotected = [what for account in accounts for what in account.unprotected]
-        if self.at_server.server_noise(plan) and any(each.guarantees for each in accounts[:-1]):
+        proved_earlier = any(account.guarantees for account in accounts[:-1])
+        if self.at_server.server_noise(plan) and proved_earlier:
             unprotected = [what for what in unprotected if what not in accounts[-1].unprotected]
         return Privacy([proof for account in accounts for proof in account.proofs], unprotected)
 
@@ -197,7 +198,7 @@ class _Sum(Objective):
         self.by_record = all(term.by_record for term in terms)
 
     def step_size(self, parameter: nn.Parameter) -> float:
-        (owner,) = (t for t in self.terms if any(parameter is own for own in t.parameters()))
+        (owner,) = (term for term in self.terms if parameter in set(term.parameters()))
         assert isinstance(owner, Objective)
         return owner.step_size(parameter)
 
@@ -240,8 +241,8 @@ def chain_problems(named: Sequence[tuple[str, Defense]]) -> Iterator[str]:
                 f"{second} would only add noise to what {first} has made private, and no tighter "
                 "bound is proved for the two; keep one, and lower its epsilon"
             )
-        elif any(isinstance(x, GradientDefense) for x in (one, other)) and any(
-            isinstance(x, LossDefense) and x.may_tie_records for x in (one, other)
+        elif any(isinstance(link, GradientDefense) for link in (one, other)) and any(
+            isinstance(link, LossDefense) and link.may_tie_records for link in (one, other)
         ):
             yield (
                 f"a penalty may tie a batch's records together, which voids the clipping of single "

@@ -56,7 +56,7 @@ class CustomDefense(MessageDefense):
     def _probed(self, plan: Plan, times: int) -> Tensor:
         message = normalize(torch.randn(1, plan.message_size, generator=torch_rng(0, "probe")))
         generators = (torch_rng(0, "probe", call) for call in range(times))
-        return torch.cat([checked_protect(self, message.clone(), each) for each in generators])
+        return torch.cat([checked_protect(self, message.clone(), rng) for rng in generators])
 
 
 class CustomLoss(LossDefense):

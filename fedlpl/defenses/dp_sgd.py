@@ -163,7 +163,7 @@ class DpSgd(GradientDefense):
         )
 
     def count(self, step: Step) -> None:
-        history = counted(_history(step.state), self.noise, step.sampling_rate)
+        history = _one_step_later(_history(step.state), self.noise, step.sampling_rate)
         step.state[_ACCOUNTANT] = torch.tensor(history, dtype=torch.float64)
 
     def message_noise(self, plan: Plan) -> float:
@@ -308,8 +308,8 @@ def private_optimizer(parameters: Sequence[torch.Tensor], noise: float, clip: fl
     )
 
 
-def counted(history: History, noise: float, rate: float) -> History:
-    """The history after one more step."""
+def _one_step_later(history: History, noise: float, rate: float) -> History:
+    """Return the history after one more step."""
     if history and history[-1][:2] == (noise, rate):
         return (*history[:-1], (noise, rate, history[-1][2] + 1))
     return (*history, (noise, rate, 1))
@@ -317,7 +317,7 @@ def counted(history: History, noise: float, rate: float) -> History:
 
 @functools.lru_cache(maxsize=256)
 def epsilon_spent(history: History, delta: float) -> float:
-    """The least of three valid bounds: PRV, RDP, and the exact curve with no subsampling."""
+    """Return the least of three valid epsilons: PRV's, RDP's, and that with no subsampling."""
     from opacus.accountants import PRVAccountant
 
     separation = sum(steps / noise**2 for noise, _, steps in history) ** 0.5
@@ -365,7 +365,7 @@ def _renyi(history: History, delta: float) -> float:
 
 
 def noise_for(epsilon: float, delta: float, rate: float, steps: int) -> float:
-    """The least noise, to within a half percent, that keeps the run within `epsilon`."""
+    """Return the least noise, to within a half percent, that keeps the run within `epsilon`."""
 
     def enough(noise: float) -> bool:
         return epsilon_spent(((noise, rate, steps),), delta) <= epsilon

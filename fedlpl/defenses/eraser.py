@@ -12,9 +12,9 @@ _NEGLIGIBLE = 1e-9  # of the largest eigenvalue; single-precision features leave
 
 
 def moments(features: Tensor, secrets: Tensor, erased: Sequence[Hidden]) -> Tensor:
-    """The sum of [1, z]' [1, z, one-hot secrets] over the records, which adds up over clients."""
+    """Return the sum of [1, z]' [1, z, one-hot secrets] over the records. Clients' sums add up."""
     left = torch.cat([torch.ones_like(features[:, :1]), features], dim=1).double()
-    values = [one_hot(secrets[:, each.column], len(each.frequencies)) for each in erased]
+    values = [one_hot(secrets[:, secret.column], len(secret.frequencies)) for secret in erased]
     return left.T @ torch.cat([left, *values], dim=1)
 
 

@@ -116,7 +116,7 @@ class Fork(AdversarialObjective):
         self.secret_head = nn.Linear(width, sum(self.adversary.sizes))
 
     def step_size(self, parameter: nn.Parameter) -> float:
-        is_residual = any(parameter is own for own in self.residual.parameters())
+        is_residual = parameter in set(self.residual.parameters())
         return _RESIDUAL_STEP_SIZE if is_residual else super().step_size(parameter)
 
     def forward(self, below: Tensor, features: Tensor, batch: Records) -> Tensor:
@@ -127,8 +127,8 @@ class Fork(AdversarialObjective):
         truths = batch.secrets[:, on_secrets.columns].T
         blind = zip(on_secrets.blind_logits(labels), scores, truths, self.groupings, strict=True)
         aims = [
-            prior + focal_target(similar(by, own, truth)).log() if by else prior
-            for prior, own, truth, by in blind
+            prior + focal_target(similar(grouping, guessed, truth)).log() if grouping else prior
+            for prior, guessed, truth, grouping in blind
         ]
         focal = list(map(divergence, on_secrets.frozen_logits(features, labels), aims))
         told = [cross_entropy(x, y, reduction="sum") for x, y in zip(scores, truths, strict=True)]
@@ -158,7 +158,7 @@ class SoftmaxForEach(nn.Module):
 
 
 def similar(grouping: SimilarValues, scores: Tensor, truth: Tensor) -> Tensor:
-    """[record, value]: the true value and those that are like it."""
+    """Mark each record's true value and those that are like it, as [record, value]."""
     if grouping.groups is not None:
         groups = torch.from_numpy(grouping.groups).to(truth)
         return groups[truth, None] == groups

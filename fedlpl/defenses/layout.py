@@ -52,10 +52,13 @@ class SimilarValues:
 class Layout:
     """What a defense that changes the training is told of the model and the data.
 
-    `label` is the `task`'s attributes joined. `secrets` go by the defense's names for them.
-
-    `steps` are those of an average client over the whole run. `stretch` widens a narrow code.
-    Frequencies are counted on the `public` rows, so that they tell of no client.
+    Attributes:
+        cut: How many layers lie up to `--layer`.
+        public: The rows on which frequencies are counted, so that those tell of no client.
+        label: The attributes of the `task`, joined.
+        secrets: The attributes to hide, by the defense's names for them.
+        steps: Those of an average client over the whole run.
+        stretch: Multiplies the bound of a narrow code.
     """
 
     model: nn.Sequential
@@ -76,7 +79,7 @@ class Layout:
         return cut_shape(self.model, layers, self._blank)
 
     def width(self, layers: int) -> int:
-        """How many numbers leave the first layers for one record."""
+        """Return how many numbers leave the first layers for one record."""
         return cut_width(self.model, layers, self._blank)
 
     @property
@@ -93,10 +96,10 @@ class Layout:
         return self._counted(list(self.secrets).index(name), self.secrets[name])
 
     def targets(self) -> tuple[Tensor, list[Hidden]]:
-        """[joint label, attribute]: the task's attributes one by one, and their frequencies."""
+        """Return the task's attributes as [joint label, attribute], and their frequencies."""
         table = np.zeros((self.label.values, len(self.task)), dtype=np.int64)
-        table[self.label.codes] = np.column_stack([each.codes for each in self.task])
-        attributes = [self._counted(at, each) for at, each in enumerate(self.task)]
+        table[self.label.codes] = np.column_stack([column.codes for column in self.task])
+        attributes = [self._counted(at, column) for at, column in enumerate(self.task)]
         return torch.from_numpy(table), attributes
 
     def _counted(self, place: int, column: Attribute) -> Hidden:

@@ -98,7 +98,7 @@ class PureLdp(MessageDefense):
 
     @abstractmethod
     def leakage_bits(self, size: int) -> float:
-        """The maximal leakage of one message of this many coordinates."""
+        """Return the maximal leakage of one message of this many coordinates."""
 
     @abstractmethod
     def _estimates(self, directions: Tensor, lengths: Tensor, generator: torch.Generator) -> Tensor:
@@ -144,12 +144,12 @@ class RandomizedResponse(PureLdp):
         size = directions.shape[1]
         cumulative = directions.abs().cumsum(dim=1, dtype=torch.float64)
         mark = _uniform(lengths, generator) * cumulative[:, -1:]
-        own_axis = torch.searchsorted(cumulative, mark, right=True).clamp(max=size - 1)
-        own_symbol = 2 * own_axis + (directions.gather(1, own_axis) < 0)
+        true_axis = torch.searchsorted(cumulative, mark, right=True).clamp(max=size - 1)
+        true_symbol = 2 * true_axis + (directions.gather(1, true_axis) < 0)
         any_symbol = (_uniform(lengths, generator) * 2 * size).long()
         # A uniform symbol has mean zero, so it serves both to round a short vector and to lie.
         honest = _uniform(lengths, generator) < lengths * self._honesty(size)
-        symbol = torch.where(honest, own_symbol, any_symbol)
+        symbol = torch.where(honest, true_symbol, any_symbol)
         value = (1 - 2 * (symbol % 2)).to(directions) / self._honesty(size)
         return torch.zeros_like(directions).scatter_(1, symbol // 2, value)
 
@@ -232,8 +232,8 @@ class PrivUnit(PureLdp):
         # An empty message has no pole; either way it gives noise alone.
         poles = _on_the_sphere(projection(messages) / norms.where(norms > 0, 1), lengths, generator)
         tilt = _privunit_parameters(self.epsilon, messages.shape[1])
-        noise, its_own = projection.noise_beside(poles, generator)
-        shift = _tilted(tilt, lengths, generator).to(poles) - its_own
+        noise, along_the_pole = projection.noise_beside(poles, generator)
+        shift = _tilted(tilt, lengths, generator).to(poles) - along_the_pole
         return (noise + shift * poles) * (self.clip / tilt.mean)
 
     def _deviation(self, size: int) -> float:

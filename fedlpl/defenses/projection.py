@@ -22,24 +22,24 @@ class Projection:
         return (self.directions @ messages.T).T  # twice as quick as the other way round
 
     def noise(self, count: int, deviation: float, generator: torch.Generator) -> Tensor:
-        """Return so many rows of what it shows of independent noise on every coordinate."""
+        """Return so many projections of independent noise on every coordinate."""
         return self._normal(count, len(self.directions), generator) @ (deviation * self._roots[0])
 
-    def noise_beside(self, shown: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        """Draw standard noise for each unit vector that it has `shown`.
+    def noise_beside(self, projected: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Draw standard noise for each unit vector, of which only the projection is given.
 
-        Returns what it shows of that noise, and as a column the noise's product with the vector.
+        Returns the noise's projection, and as a column the noise's product with the vector.
         """
         root, inverse = self._roots
-        draws = self._normal(len(shown), len(self.directions) + 1, generator)
-        within = shown @ inverse
+        draws = self._normal(len(projected), len(self.directions) + 1, generator)
+        within = projected @ inverse
         outside = (1 - within.square().sum(dim=1, keepdim=True)).clamp(min=0).sqrt()
         products = (draws * torch.cat([within, outside], dim=1)).sum(dim=1, keepdim=True)
         return draws[:, :-1] @ root, products
 
     @cached_property
     def _roots(self) -> tuple[Tensor, Tensor]:
-        """The maps from an orthonormal basis of the directions to what it shows, and back."""
+        """The maps from an orthonormal basis of the directions to projections, and back."""
         gram = self(self.directions).double().nan_to_num(0, 0, 0)
         lengths = gram.diagonal().sqrt().clamp(min=1e-30)  # so that a short one is not negligible
         values, vectors = torch.linalg.eigh(gram / lengths.outer(lengths))

@@ -37,7 +37,7 @@ class Footprint:
 
     @classmethod
     def of_messages(cls, count: int) -> "Footprint":
-        """Return that of something in so many messages of one client."""
+        """Return the footprint of something in so many messages of one client."""
         return cls(count, count)
 
 
@@ -116,7 +116,7 @@ def guarantee(
 def local_proof(
     plan: Plan, epsilon: float, delta: float, curve: Callable[[int], Curve], secrets: str
 ) -> Proof:
-    """Return that of a mechanism that randomizes each message, given its `curve` for so many."""
+    """Return the proof of a randomizer of each message, from its `curve` for so many."""
     covers: tuple[Traffic, ...] = ("releases",) if plan.sharing.activations else plan.traffic
     in_all = curve(plan.releases).epsilon(delta)
     guarantees = [
@@ -127,7 +127,7 @@ def local_proof(
 
 
 def proof_of_sums(stated: Guarantee, each_round: float) -> Proof:
-    """Return that of Gaussian noise on a sum, which one client moves by `each_round` deviations."""
+    """Return the proof of a Gaussian sum that a client moves by `each_round` deviations."""
     return Proof(
         [stated],
         lambda footprint: Gaussian(each_round * math.sqrt(footprint.overlap)),

@@ -37,7 +37,9 @@ def parse_defense(spec: str, built_in: Mapping[str, type[Defense]] = DEFENSES) -
     links: list[tuple[str, Defense]] = []
     faults: list[str] = []
     given = spec.value if isinstance(spec, Given) else [spec]
-    parts = [x for each in given for x in (_links(each) if isinstance(each, str) else [each])]
+    parts = [
+        link for piece in given for link in (_links(piece) if isinstance(piece, str) else [piece])
+    ]
     for link in parts:
         part = link if isinstance(link, str) else type(link).__name__
         try:

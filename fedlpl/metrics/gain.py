@@ -27,13 +27,18 @@ _MAX_COMPARED = 1000  # trials; their pairs give the mean overlap closely enough
 
 
 class Dependence(Protocol):
+    """How far trials repeat one another, which widens their intervals."""
+
     @property
-    def effective(self) -> float: ...
+    def effective(self) -> float:
+        """How many independent trials they are worth."""
+
     @property
-    def degrees_of_freedom(self) -> float: ...
+    def degrees_of_freedom(self) -> float:
+        """Those of Student's t, for an interval from `variance`."""
 
     def variance(self, influence: Floats, label_only: Floats, one_trial: float) -> float:
-        """Of the mean of `influence`, given how the label-only attacker fared on each trial.
+        """Return the variance of the mean of `influence`, given the label-only attacker's results.
 
         It includes half an unseen disagreement of size `one_trial` each way (Agresti and Min,
         2005), so that it is never zero.
@@ -42,6 +47,8 @@ class Dependence(Protocol):
 
 @dataclass(frozen=True)
 class Gain:
+    """Two attackers' accuracies, and their ratio in bits with its interval and its ceiling."""
+
     accuracy: float
     label_only_accuracy: float
     fundamental_bits: float
@@ -52,6 +59,8 @@ class Gain:
 
 @dataclass(frozen=True)
 class Excess:
+    """Two attackers' AUCs, and the interval of their difference."""
+
     auc: float
     label_only_auc: float
     interval: Interval
@@ -92,10 +101,12 @@ def gain_at_even_odds(
     shares = np.bincount(secrets) / len(secrets)
     weights = np.isin(secrets, values) / (len(values) * shares[secrets])
 
-    def hits(own: Floats) -> Floats:
-        tries = own[:, values], own[:, values] - np.log(shares[values])
-        found: list[Floats] = [weights * (values[x.argmax(axis=1)] == secrets) for x in tries]
-        return max(found, key=np.sum)
+    def hits(log_chances: Floats) -> Floats:
+        tries = log_chances[:, values], log_chances[:, values] - np.log(shares[values])
+        weighted: list[Floats] = [
+            weights * (values[tried.argmax(axis=1)] == secrets) for tried in tries
+        ]
+        return max(weighted, key=np.sum)
 
     by_label = max(hits(label_scores), weights * (secrets == values[0]), key=np.sum)
     return _gain(secrets, weights, hits(scores), by_label, 1 / len(values), dependence, family)
@@ -134,7 +145,10 @@ def _gain(
 
 
 def excess_auc(contests: Sequence[Contest], dependence: Dependence, family: int) -> Excess:
-    """Paired, by the placement values of DeLong et al. (1988), and averaged over the contests."""
+    """Return the AUC above the labels', by the placement values of DeLong et al. (1988).
+
+    It is paired, and averaged over the contests.
+    """
     trials = len(contests[0].truth)
     auc, label_auc, influence, by_label = 0.0, 0.0, np.zeros(trials), np.zeros(trials)
     total = sum(int(contest.truth.sum()) for contest in contests)
@@ -153,7 +167,7 @@ def excess_auc(contests: Sequence[Contest], dependence: Dependence, family: int)
 
 
 def majority_and_utility(accuracy: float, labels: Ints) -> tuple[float, float]:
-    """The accuracy of guessing these labels, and the bits that a model gains over it."""
+    """Return the accuracy of guessing these labels, and the bits that a model gains over it."""
     majority = int(np.bincount(labels).max()) / len(labels)
     return majority, math.log2(max(accuracy, 0.5 / len(labels)) / majority)
 
@@ -164,7 +178,7 @@ def delta_adv(gain_bits: float, utility_bits: float) -> float:
 
 
 def utility_margin(utility_bits: float, labels: Ints, dependence: Dependence) -> float:
-    """How far the utility may be off, either way, at 95%."""
+    """Return how far the utility may be off, either way, at 95%."""
     commonest = labels == np.bincount(labels).argmax()
     accuracy, majority = 2**utility_bits * commonest.mean(), commonest.mean()
     guessing = dependence.variance(commonest / majority, commonest.astype(float), 1.0)
@@ -174,7 +188,7 @@ def utility_margin(utility_bits: float, labels: Ints, dependence: Dependence) ->
 
 
 def the_better_way_round(positives: Bools, scores: Floats) -> Floats:
-    """For a label-only attacker that ranks clients.
+    """Return a label-only attacker's scores for clients, or their negatives if those do better.
 
     Between clients, labels may go with a property the other way round than within them. A baseline
     that was then reliably wrong would make even a blind attacker look like a leak.
@@ -183,7 +197,7 @@ def the_better_way_round(positives: Bools, scores: Floats) -> Floats:
 
 
 def placements(secrets: Bools, scores: Floats) -> Floats:
-    """For each trial, the share of the other outcome's trials that it is rightly ordered with."""
+    """Return the share of the other outcome's trials that each trial is rightly ordered with."""
     result = np.empty(len(scores))
     ranks = rankdata(scores)
     for side in (secrets, ~secrets):

@@ -13,21 +13,25 @@ def gate(
     run_limit: float | None = None,
     failures: Sequence[Failure] = (),
 ) -> Gate:
-    checks = [(False, f"the run under {each.defense} failed") for each in failures]
+    """Say whether every run keeps within the limits, in bits, and why not.
+
+    `limit` is for one message and `run_limit` for the whole run. A failed run does not pass.
+    """
+    checks = [(False, f"the run under {failure.defense} failed") for failure in failures]
     for run in runs:
         if limit is not None:
             checks += _checks(f"under {run.defense},", run.leakage, run.unscored, limit)
         if run_limit is not None:
             under = f"over the whole run under {run.defense},"
             checks += _checks(under, run.whole_run, run.whole_run_unscored, run_limit)
-        if own := run.own_attack:  # what it fails to find takes nothing from what ours did
-            under = f"to {own.attacker}, under {run.defense},"
+        if custom := run.own_attack:  # what it fails to find takes nothing from what ours did
+            under = f"to {custom.attacker}, under {run.defense},"
             for leaks, most, scope in (
-                (own.leakage, limit, ""),
-                (own.whole_run, run_limit, "over the whole run "),
+                (custom.leakage, limit, ""),
+                (custom.whole_run, run_limit, "over the whole run "),
             ):
-                found = [leak for leak in leaks if leak.verdict == "leaks"]
-                checks += [] if most is None else _checks(scope + under, found, [], most)
+                leaking = [leak for leak in leaks if leak.verdict == "leaks"]
+                checks += [] if most is None else _checks(scope + under, leaking, [], most)
     reasons = [reason for _, reason in checks]
     if passed := all(passed for passed, _ in checks):
         reasons += [note for run in runs for note in _left_open(run, run_limit is None)]
@@ -35,6 +39,7 @@ def gate(
 
 
 def is_proved(score: Leakage | Unscored, limit: float) -> bool:
+    """Say whether a proof keeps this secret's gain within the limit."""
     return score.gain_bound_bits is not None and score.gain_bound_bits <= limit
 
 
@@ -95,10 +100,12 @@ def _left_open(run: Run, one_message: bool) -> Iterator[str]:
 
 def _whole(run: Run) -> str:
     if leaks := [leak for leak in run.whole_run if leak.verdict == "leaks"]:
-        each = (f"{x.property} (AUC {x.auc:.2f}, {x.gain_bits:.2f} bits)" for x in leaks)
-        return f"the {leaks[0].observer.replace('aggregate', 'server')} learns {', '.join(each)}"
+        learned = (
+            f"{leak.property} (AUC {leak.auc:.2f}, {leak.gain_bits:.2f} bits)" for leak in leaks
+        )
+        return f"the {leaks[0].observer.replace('aggregate', 'server')} learns {', '.join(learned)}"
     if not run.whole_run:
         return "nothing was measured"
-    if run.whole_run_unscored or any(x.verdict == "inconclusive" for x in run.whole_run):
+    if run.whole_run_unscored or any(leak.verdict == "inconclusive" for leak in run.whole_run):
         return "the test was inconclusive"
     return "no leak was shown"

@@ -24,6 +24,7 @@ def ranking(
     scores: Iterable[float],
     label_scores: Iterable[float],
 ) -> Ranking:
+    """Return the clients in the attacker's order, each with its true share of the property."""
     ranked = [
         RankedClient(client=client, share=share, score=ours, label_only_score=theirs)
         for client, share, ours, theirs in zip(clients, shares, scores, label_scores, strict=True)
@@ -33,11 +34,15 @@ def ranking(
 
 
 def smoothing_for(window: range) -> int:
+    """Return how many rounds' scores are averaged, for a property that lasts this long."""
     return min(_MAX_SMOOTHING, max(1, len(window) // 4))
 
 
 def detection(scores: Floats, negatives: Floats, window: range) -> Detection:
-    """`scores` has one for each round. The attacker's own `negatives` alone set the threshold."""
+    """Return when an attacker notices a property that is present only in the `window`.
+
+    `scores` has one for each round. The attacker's own `negatives` alone set the threshold.
+    """
     smoothing = smoothing_for(window)
     smooth, quiet = _smoothed(scores, smoothing), _smoothed(negatives, smoothing)
     # The quantile rests on few stretches, and can be low by luck. The normal one ignores drift.
@@ -63,6 +68,7 @@ def _smoothed(scores: Floats, length: int) -> Floats:
 
 
 def in_two_dimensions(features: Floats, seed: int) -> list[tuple[float, float]]:
+    """Return a t-SNE picture of the features. It is for the eye only: no figure rests on it."""
     # t-SNE needs points that differ, and a collapsed representation has none.
     spread = float(features.std(axis=0).mean())
     jitter = np.random.default_rng(seed).normal(0, 1e-4 * spread or 1.0, features.shape)

@@ -16,19 +16,20 @@ ENOUGH_OUTSIDERS = round(_MIN_FALSE_POSITIVES / min(FALSE_POSITIVE_RATES.values(
 def membership(
     scores: Sequence[Floats], members: Sequence[Bools], least: int = _MIN_FALSE_POSITIVES
 ) -> list[dict[str, float]]:
-    """For each trial, by metric. One threshold serves all trials, as it would a real attacker.
+    """Return each trial's AUC and true-positive rates, by metric.
 
+    One threshold serves all trials, as it would a real attacker.
     A rate is left out unless at `least` so many non-members lie above its threshold.
     """
     trials = list(zip(scores, members, strict=True))
-    outsiders = np.concatenate([each[~inside] for each, inside in trials])
+    outsiders = np.concatenate([trial[~inside] for trial, inside in trials])
     thresholds = {
         metric: np.quantile(outsiders, 1 - rate, method="higher")
         for metric, rate in FALSE_POSITIVE_RATES.items()
         if len(outsiders) * rate >= least
     }
     return [
-        {metric: float((each[inside] > limit).mean()) for metric, limit in thresholds.items()}
-        | {"auc": float(placements(inside, each)[inside].mean())}
-        for each, inside in trials
+        {metric: float((trial[inside] > limit).mean()) for metric, limit in thresholds.items()}
+        | {"auc": float(placements(inside, trial)[inside].mean())}
+        for trial, inside in trials
     ]

@@ -42,12 +42,15 @@ def pooled(
     held_out_rows: int,
     first_seed: int = 0,
 ) -> Compared:
-    """Leakage comes from the `attacked` runs, and all else from those that a user would deploy."""
+    """Return one configuration's runs on several seeds as one.
+
+    Leakage comes from the `attacked` runs, and all else from those that a user would deploy.
+    """
     first, accuracies = attacked[0], [run.accuracy for run in unstaged]
     utility = fmean(run.utility_bits for run in unstaged)
     leakage, unscored = _pooled_scores([(run.leakage, run.unscored) for run in attacked], utility)
     whole, unprobed = _pooled_scores(
-        [(x.whole_run, x.whole_run_unscored) for x in attacked], utility
+        [(run.whole_run, run.whole_run_unscored) for run in attacked], utility
     )
     accuracy = fmean(accuracies)
     sampling = _quantile(math.inf) * math.sqrt(accuracy * (1 - accuracy) / held_out_rows)
@@ -62,7 +65,7 @@ def pooled(
         "other_leads": [run.lead() for run in unstaged[1:]],
         "client_metrics": unstaged[0].client_metrics,
         "membership_bound": first.membership_bound
-        and max(x.membership_bound or 1 for x in attacked),
+        and max(run.membership_bound or 1 for run in attacked),
         "model_sha256": unstaged[0].model_sha256,
         "updates_per_second": unstaged[0].updates_per_second,
         "learning_curve": unstaged[0].learning_curve,
@@ -70,7 +73,7 @@ def pooled(
         "unscored": unscored,
         "whole_run": whole,
         "whole_run_unscored": unprobed,
-        "own_attack": _pooled_own([x.own_attack for x in attacked if x.own_attack], utility),
+        "own_attack": _pooled_own([run.own_attack for run in attacked if run.own_attack], utility),
         "guarantees": _worst([guarantee for run in attacked for guarantee in run.guarantees]),
     }
     merits = [run.merit() for run in unstaged]
@@ -80,7 +83,7 @@ def pooled(
         accuracy_interval=(max(low, 0.0), min(high, 1.0)),
         metric_interval=None
         if first.metric == "accuracy"
-        else hull(merits, [(x, x) for x in merits]),
+        else hull(merits, [(merit, merit) for merit in merits]),
         worst_gain_bits=max((leak.gain_bits for leak in leakage), default=None),
         worst_gain_interval=tuple(map(max, limits)) or None,
         proved=bool(leakage) and all(leak.gain_bound_bits is not None for leak in leakage),
@@ -93,30 +96,31 @@ def pooled(
 
 
 def frontier(runs: Sequence[Compared]) -> list[str]:
-    """Those that no other beats on both its metric and worst gain, from least gain to most."""
+    """Return the defenses that no other beats on both metric and worst gain, least gain first."""
     # A gain below zero is chance, and no reason to prefer a worse model.
     points = [
         (max(run.worst_gain_bits, 0.0), -run.merit(), run.defense)
         for run in runs
         if run.worst_gain_bits is not None
     ]
-    return [
-        spec
-        for gain, loss, spec in sorted(points)
-        if not any(g <= gain and x <= loss and (g, x) != (gain, loss) for g, x, _ in points)
-    ]
+
+    def is_beaten(gain: float, loss: float) -> bool:
+        others = (point[:2] for point in points if point[:2] != (gain, loss))
+        return any(its_gain <= gain and its_loss <= loss for its_gain, its_loss in others)
+
+    return [spec for gain, loss, spec in sorted(points) if not is_beaten(gain, loss)]
 
 
 def _mean_metrics(seeds: Sequence[dict[str, float]]) -> dict[str, float]:
-    return {name: fmean(each[name] for each in seeds if name in each) for name in seeds[0]}
+    return {name: fmean(seed[name] for seed in seeds if name in seed) for name in seeds[0]}
 
 
 def _worst(guarantees: Sequence[Guarantee]) -> list[Guarantee]:
     """Return, of each kind, the largest epsilon of any seed."""
     kinds: dict[str, list[Guarantee]] = {}
-    for each in guarantees:
-        kinds.setdefault(each.model_dump_json(exclude={"epsilon"}), []).append(each)
-    return [max(alike, key=lambda each: each.epsilon) for alike in kinds.values()]
+    for guarantee in guarantees:
+        kinds.setdefault(guarantee.model_dump_json(exclude={"epsilon"}), []).append(guarantee)
+    return [max(alike, key=lambda guarantee: guarantee.epsilon) for alike in kinds.values()]
 
 
 def _pooled_own(seeds: Sequence[OwnAttack], utility_bits: float) -> OwnAttack | None:
@@ -124,8 +128,8 @@ def _pooled_own(seeds: Sequence[OwnAttack], utility_bits: float) -> OwnAttack | 
         return None
     return OwnAttack(
         attacker=seeds[0].attacker,
-        leakage=_pooled_scores([(x.leakage, []) for x in seeds], utility_bits)[0],
-        whole_run=_pooled_scores([(x.whole_run, []) for x in seeds], utility_bits)[0],
+        leakage=_pooled_scores([(seed.leakage, []) for seed in seeds], utility_bits)[0],
+        whole_run=_pooled_scores([(seed.whole_run, []) for seed in seeds], utility_bits)[0],
     )
 
 
@@ -135,8 +139,8 @@ def _pooled_scores(
     """A secret that any seed could not score has no score."""
     unscored = {entry.property: entry for _, entries in seeds for entry in entries}
     by_seed = [{leak.property: leak for leak in leaks} for leaks, _ in seeds]
-    rules = [rule for rule in by_seed[0] if all(rule in each for each in by_seed)]
-    return [_pooled_leakage([x[rule] for x in by_seed], utility_bits) for rule in rules], [
+    rules = [rule for rule in by_seed[0] if all(rule in seed for seed in by_seed)]
+    return [_pooled_leakage([seed[rule] for seed in by_seed], utility_bits) for rule in rules], [
         *unscored.values()
     ]
 
@@ -182,9 +186,10 @@ def _pooled_odds(seeds: Sequence[EvenOdds]) -> EvenOdds | None:
 
 
 def hull(values: Sequence[float], intervals: Sequence[Interval]) -> Interval:
-    """Seeds reshuffle the same records, so more of them cannot narrow a run's own interval.
+    """Return the interval of a mean over seeds, from each seed's value and interval.
 
-    They do show how much training varies, and the interval is widened to cover that too.
+    Seeds reshuffle the same records, so more of them cannot narrow a run's own interval. They do
+    show how much training varies, and the interval is widened to cover that too.
     """
     low, high = map(fmean, zip(*intervals, strict=True))
     if len(values) < 2:

@@ -15,6 +15,7 @@ _CHANCE = 1e-4
 
 
 def check_gains(leaks: Iterable[Leakage]) -> None:
+    """Raise RefutedError if a gain is clearly above its bound."""
     for leak in leaks:
         for bits, interval in leak.gains():
             if leak.gain_bound_bits is not None and _lowest(bits, interval) > leak.gain_bound_bits:
@@ -24,7 +25,10 @@ def check_gains(leaks: Iterable[Leakage]) -> None:
 
 
 def check_rebuilt(scores: Iterable[Score], bound: Callable[[float], float | None]) -> None:
-    """`bound` gives the most that a guess can succeed, from how often it does blind."""
+    """Raise RefutedError if clearly more records were rebuilt than the proof allows.
+
+    `bound` gives the most that a guess can succeed, from how often it does blind.
+    """
     for score in scores:
         if score.metric.startswith(WHOLE_RECORDS) and score.score and score.interval:
             most = bound(max(score.baseline or 0.0, 0.01))
@@ -39,9 +43,10 @@ def check_membership(
     outsiders: int,
     bound: Callable[[float], float | None],
 ) -> None:
-    """`found` is the share of so many independent `members`; `bound` goes by false positives.
+    """Raise RefutedError if clearly more members were found than the proof allows.
 
-    The threshold was set on so many `outsiders`, so its true rate of false positives may be higher.
+    `found` is the share of so many independent `members`, and `bound` goes by false positives.
+    The threshold was set on so many `outsiders`, so its true rate of those may be higher.
     """
     accused, caught = false_positives * outsiders, found * members
     most = bound(float(beta.isf(_CHANCE, accused + 1, outsiders - accused)))

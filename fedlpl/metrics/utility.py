@@ -30,8 +30,8 @@ def by_guessing(records: Records, classes: int) -> dict[str, float]:
     shares = records.labels.bincount(minlength=classes) / len(records)
     sure = one_hot(shares.topk(2).indices, classes).to(shares)
     answers = records.loss.outputs(torch.cat([shares[None], sure]))
-    tried = [utilities(each.expand(len(records), -1), records) for each in answers]
-    return {name: max(each[name] for each in tried if name in each) for name in tried[0]}
+    tried = [utilities(answer.expand(len(records), -1), records) for answer in answers]
+    return {name: max(scores[name] for scores in tried if name in scores) for name in tried[0]}
 
 
 def _accuracy(outputs: Tensor, records: Records) -> float:
@@ -48,29 +48,29 @@ def _questions(outputs: Tensor, records: Records) -> list[tuple[Bools, Floats, B
     if records.targets is not None:
         truth, scores, answers = records.targets > 0, outputs, outputs > 0
     else:
-        classes = records.labels.new_tensor(range(outputs.shape[1]))
-        truth, answers = (x[:, None] == classes for x in (records.labels, outputs.argmax(dim=1)))
+        truth = one_hot(records.labels, outputs.shape[1]).bool()
+        answers = one_hot(outputs.argmax(dim=1), outputs.shape[1]).bool()
         scores = outputs.double().log_softmax(dim=1)
-    first = records.targets is None and outputs.shape[1] == 2
-    return list(zip(*(x.T.numpy()[int(first) :] for x in (truth, scores, answers)), strict=True))
+    questions = list(zip(truth.T.numpy(), scores.T.numpy(), answers.T.numpy(), strict=True))
+    return questions[1:] if records.targets is None and len(questions) == 2 else questions
 
 
 def _auroc(outputs: Tensor, records: Records) -> float | None:
-    each = [
+    aucs = [
         roc_auc_score(truth, scores)
         for truth, scores, _ in _questions(outputs, records)
         if truth.any() and not truth.all()
     ]
-    return float(np.mean(each)) if each else None
+    return float(np.mean(aucs)) if aucs else None
 
 
 def _f1(outputs: Tensor, records: Records) -> float | None:
-    each = [
+    scores = [
         f1_score(truth, answers)
         for truth, _, answers in _questions(outputs, records)
         if (truth | answers).any()
     ]
-    return float(np.mean(each)) if each else None
+    return float(np.mean(scores)) if scores else None
 
 
 def _r2(outputs: Tensor, records: Records) -> float | None:
@@ -97,7 +97,8 @@ def chance_deviation(
     """
     count = max(_SHUFFLES // outputs.shape[1], _FEWEST_SHUFFLES)
     orders = (torch.from_numpy(rng.permutation(len(records))) for _ in range(count))
-    scores = [x for order in orders if (x := METRICS[metric](outputs[order], records)) is not None]
+    shuffled = (METRICS[metric](outputs[order], records) for order in orders)
+    scores = [score for score in shuffled if score is not None]
     if len(scores) < 2:
         return None
     return stdev(scores) * math.sqrt(len(units) / RecordTrials(units).effective)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.errors import InputError
-from fedlpl.models import architectures, tabnet
+from fedlpl.models import architectures
 from fedlpl.models.architectures import RESNET_MIN_SIDE, resnet18
 from fedlpl.models.network import Records
 from fedlpl.models.pretrained import is_pretrained, parts_of
@@ -59,7 +59,7 @@ def build_model(
     if name == "signalnet":
         return architectures.signalnet(input_shape, classes)
     if name == "tabnet":
-        return tabnet.tabnet(input_shape, classes, per_record)
+        return architectures.tabnet(input_shape, classes, per_record)
     return architectures.mlp(input_shape, classes)
 
 
@@ -124,7 +124,7 @@ def _misfit(name: str, input_shape: tuple[int, ...], tokens: int | None) -> str 
 
 
 def cut_after(model: nn.Sequential, layer: str | None, trained_apart: bool) -> int:
-    """How many layers lie on the client's side. By default, all the hidden ones."""
+    """Return how many layers lie on the client's side. By default, all the hidden ones."""
     hidden = layer_names(model)[:-1]
     if layer is None:
         return len(hidden)
@@ -149,7 +149,7 @@ def cut_after(model: nn.Sequential, layer: str | None, trained_apart: bool) -> i
 
 
 def cut_width(model: nn.Sequential, cut: int, blank: Tensor) -> int:
-    """How many numbers one record's activation has."""
+    """Return how many numbers one record's activation has."""
     return math.prod(cut_shape(model, cut, blank))
 
 

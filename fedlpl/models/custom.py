@@ -49,9 +49,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Needs:
-    """How many outputs it must have, and the flags, if any, that keep records apart.
+    """What a study asks of a user's model.
 
-    A run that an earlier release stored had `every_layer_training`, frozen or not.
+    Attributes:
+        classes: How many outputs it must have.
+        apart_in_training: The flags, if any, under which no record may depend on its batch.
+        apart_in_prediction: The same, for the trained model.
+        every_layer_training: Whether frozen layers train too, as in a run of an earlier release.
     """
 
     classes: int
@@ -62,7 +66,10 @@ class Needs:
 
 @full_precision()
 def adopt(given: nn.Module, sample: Records, needs: Needs) -> tuple[nn.Sequential, list[str]]:
-    """A checked copy, and what the user should hear of. Raises one InputError with every fault."""
+    """Return a checked copy as a chain of stages, and what the user should hear of it.
+
+    Raises one InputError with every fault.
+    """
     module, inputs = _copy_of(given), sample.inputs[: SIZES[0]].contiguous()
     try:
         if needs.every_layer_training:
@@ -118,7 +125,7 @@ def adopt(given: nn.Module, sample: Records, needs: Needs) -> tuple[nn.Sequentia
 def in_one_piece(
     given: nn.Module, sample: Records, classes: int, statistics: Sequence[str]
 ) -> tuple[nn.Sequential, Ending]:
-    """A copy for reading another system's updates, with its tensors in their order."""
+    """Return a copy for reading an app's updates, with its tensors in their order."""
     module = _copy_of(given).train()
     autocasts = uses_autocast(module, sample.inputs[: SIZES[0]].contiguous())
 
@@ -268,11 +275,11 @@ def _cut(module: nn.Module, sample: Records) -> tuple[nn.Module, dict[str, Stage
     inputs = sample.inputs.contiguous()
     probe, batch = perturbed(module), inputs[: SIZES[1]]
     passes = ((True, 0), (True, 1), (False, 0))
-    expected = [one_pass(probe, inputs, *each) for each in passes]
+    expected = [one_pass(probe, inputs, training, seed) for training, seed in passes]
     for clone, stages in tracings(module, batch):
         both = perturbed(nn.ModuleList([clone, nn.Sequential(*stages.values())]))
         assert isinstance(both, nn.ModuleList)
-        staged = (one_pass(both[0], inputs, *each, runs=both[1]) for each in passes)
+        staged = (one_pass(both[0], inputs, mode, seed, both[1]) for mode, seed in passes)
         try:
             if all(map(same, staged, expected)):
                 return clone, stages

@@ -25,7 +25,7 @@ from fedlpl.models.per_sample import (
     Omitted,
     Outer,
     PerSampleGradients,
-    joined,
+    concatenated,
     summed,
 )
 from fedlpl.models.recurrence import WrittenOut
@@ -51,7 +51,7 @@ def gradient_rows(network: Network, records: Records, wanted: Sequence[Tensor]) 
 
 
 def contributed(network: Network, batch: Records, contributions: Contributions) -> Tensor:
-    """The sum of what the records contribute, over all the parameters. The batch may be empty."""
+    """Return the sum of what the records contribute, for all parameters. A batch may be empty."""
     total = network.weights.new_zeros(len(network.weights) + len(network.private))
     size = max(1, MAX_VALUES // len(total))
     for start in range(0, len(batch), size):
@@ -111,7 +111,7 @@ def vectorized(network: Network, records: Records, wanted: Sequence[Tensor]) -> 
 
 
 def per_sample_gradients(network: Network, records: Records) -> PerSampleGradients:
-    """Compute them in one pass forwards and backwards; in two if some layer has no rule.
+    """Return the records' gradients, from one pass; from two if some layer has no rule.
 
     Long sequences go a few at a time, and only as many tensors are kept as fit in memory.
     """
@@ -121,8 +121,11 @@ def per_sample_gradients(network: Network, records: Records) -> PerSampleGradien
     for part in parts:
         some = _at_once(network, records.subset(part))
         pairs = zip((*some.blocks, *some.private), kept, strict=True)
-        by_part.append([x if fits else Omitted(x.width, 0 * some.scale) for x, fits in pairs])
-    blocks, shared = [joined(each) for each in zip(*by_part, strict=True)], len(network.parameters)
+        by_part.append(
+            [block if fits else Omitted(block.width, 0 * some.scale) for block, fits in pairs]
+        )
+    blocks = [concatenated(pieces) for pieces in zip(*by_part, strict=True)]
+    shared = len(network.parameters)
     ones = network.weights.new_ones(len(records))
     return PerSampleGradients(blocks[:shared], blocks[shared:], ones, some.exact)
 
@@ -142,16 +145,14 @@ def skipped_parameters(network: Network, sample: Records, records: int) -> list[
     """Name the parameters that read as zero among the gradients of so many records."""
     uses, zeros = by_rules(network, sample), network.weights.new_zeros(len(sample))
     mixes = any(stage.mixes for stage in stages_of(network.module))
-    alone = {id(x) for x in ([] if mixes else _affordable(network, records))}
-    parameters = zip(
-        network.module.named_parameters(), _fitting(network, sample, records), strict=False
-    )
-    return [
-        name.partition(".body.")[2] or name
-        for (name, x), fits in parameters
-        if not fits
-        or (id(x) not in alone and isinstance(_merged(uses[id(x)], x.numel(), zeros), Omitted))
-    ]
+    alone = {id(weight) for weight in ([] if mixes else _affordable(network, records))}
+    fitting, skipped = _fitting(network, sample, records), []
+    for (name, weight), fits in zip(network.module.named_parameters(), fitting, strict=False):
+        if fits and id(weight) in alone:
+            continue
+        if not fits or isinstance(_merged(uses[id(weight)], weight.numel(), zeros), Omitted):
+            skipped.append(name.partition(".body.")[2] or name)
+    return skipped
 
 
 def _parts(network: Network, records: Records) -> list[Ints]:
@@ -164,7 +165,7 @@ def _parts(network: Network, records: Records) -> list[Ints]:
 
 def _has_positions(network: Network) -> bool:
     tied = any(stage.mixes for stage in stages_of(network.module))
-    return not tied and any(isinstance(x, nn.Embedding) for x in network.module.modules())
+    return not tied and any(isinstance(layer, nn.Embedding) for layer in network.module.modules())
 
 
 def _fitting(network: Network, sample: Records, records: int) -> list[bool]:
@@ -193,7 +194,7 @@ def _at_once(network: Network, records: Records) -> PerSampleGradients:
         alone, alone and gradient_rows(network, records, alone), strict=True
     ):
         uses[id(parameter)] = [Dense(rows)]
-    merged = [_merged(uses[id(p)], p.numel(), zeros) for p in network.all_parameters]
+    merged = [_merged(uses[id(weight)], weight.numel(), zeros) for weight in network.all_parameters]
     # Two passes draw differently, so a sum of their blocks is not a message that could be sent.
     exact = not any(stage.mixes or (alone and stage.seeder) for stage in stages)
     shared = len(network.parameters)
@@ -201,7 +202,7 @@ def _at_once(network: Network, records: Records) -> PerSampleGradients:
 
 
 def by_rules(network: Network, records: Records) -> dict[int, list[Block]]:
-    """For each parameter, by its id, a block for each call of a layer that has a rule."""
+    """Return, by each parameter's id, a block for each call of its layer, if that has a rule."""
     irregular = irregular_parameters(network.trainable)
     ruled = {id(parameter) for parameter in network.all_parameters} - irregular
     layers = [

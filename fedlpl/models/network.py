@@ -30,7 +30,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Loss:
-    """Cross-entropy. With `weights`, each record's is multiplied by its class's."""
+    """The loss of `--objective classification`, and the base of the others: cross-entropy.
+
+    With `weights`, each record's is multiplied by its class's. Under every loss, a record also has
+    one label.
+    """
 
     metrics: ClassVar[tuple[str, ...]] = ("accuracy", "balanced-accuracy", "auroc", "f1")
     of_classes: ClassVar[bool] = True  # the model has an output for each label
@@ -42,7 +46,7 @@ class Loss:
         """Whether it is unweighted cross-entropy, which the fast paths assume."""
         return self.of_classes and self.weights is None
 
-    def each(self, outputs: Tensor, labels: Tensor, targets: Tensor | None) -> Tensor:
+    def per_record(self, outputs: Tensor, labels: Tensor, targets: Tensor | None) -> Tensor:
         """Return every record's loss."""
         return cross_entropy(outputs, labels, self._weights(outputs), reduction="none")
 
@@ -50,7 +54,7 @@ class Loss:
         """Return the sum of the records' losses."""
         if self.is_plain:
             return cross_entropy(outputs, labels, reduction="sum")
-        return self.each(outputs, labels, targets).sum()
+        return self.per_record(outputs, labels, targets).sum()
 
     def expected(self, outputs: Tensor, chances: Tensor) -> Tensor:
         """Return the total for an attacker that knows only each record's chance of each label."""
@@ -71,9 +75,9 @@ class Loss:
 
 @dataclass(frozen=True, kw_only=True)
 class TagLoss(Loss):
-    """The mean over tags of a binary cross-entropy. `patterns` is [label, tag].
+    """The loss of `--objective multilabel`: the mean over tags of a binary cross-entropy.
 
-    `weights` are for the records that have a tag.
+    `patterns` is [label, tag]. `weights` are for the records that have a tag.
     """
 
     metrics = ("auroc", "accuracy", "balanced-accuracy", "f1")
@@ -81,14 +85,14 @@ class TagLoss(Loss):
 
     patterns: Tensor
 
-    def each(self, outputs: Tensor, labels: Tensor, targets: Tensor | None) -> Tensor:
+    def per_record(self, outputs: Tensor, labels: Tensor, targets: Tensor | None) -> Tensor:
         assert targets is not None
         return binary_cross_entropy_with_logits(
             outputs, targets, pos_weight=self._weights(outputs), reduction="none"
         ).mean(dim=1)
 
     def expected(self, outputs: Tensor, chances: Tensor) -> Tensor:
-        return self.each(outputs, chances, chances @ self.patterns.to(outputs)).sum()
+        return self.per_record(outputs, chances, chances @ self.patterns.to(outputs)).sum()
 
     def labels(self, outputs: Tensor) -> Tensor:
         signs = 2 * self.patterns.to(outputs) - 1
@@ -101,9 +105,9 @@ class TagLoss(Loss):
 
 @dataclass(frozen=True, kw_only=True)
 class SquaredLoss(Loss):
-    """Half the squared error of a standardized target. A label is the bin between two `cuts`.
+    """The loss of `--objective regression`: half the squared error of a standardized target.
 
-    `means` is each bin's mean target.
+    A label is the bin between two `cuts`, and `means` is each bin's mean target.
     """
 
     metrics = ("r2", "accuracy", "balanced-accuracy")
@@ -112,12 +116,12 @@ class SquaredLoss(Loss):
     cuts: Tensor
     means: Tensor
 
-    def each(self, outputs: Tensor, labels: Tensor, targets: Tensor | None) -> Tensor:
+    def per_record(self, outputs: Tensor, labels: Tensor, targets: Tensor | None) -> Tensor:
         assert targets is not None
         return (outputs - targets).square().sum(dim=1) / 2
 
     def expected(self, outputs: Tensor, chances: Tensor) -> Tensor:
-        return self.each(outputs, chances, self.outputs(chances)).sum()
+        return self.per_record(outputs, chances, self.outputs(chances)).sum()
 
     def labels(self, outputs: Tensor) -> Tensor:
         return torch.bucketize(outputs[:, 0].contiguous(), self.cuts.to(outputs))
@@ -189,7 +193,7 @@ class Records:
 
     def losses(self, outputs: Tensor) -> Tensor:
         """Return each record's loss under these outputs."""
-        return self.loss.each(outputs, self.labels, self.targets)
+        return self.loss.per_record(outputs, self.labels, self.targets)
 
 
 def _rows(tensor: Tensor, index: Tensor) -> Tensor:
@@ -220,7 +224,7 @@ class Objective(nn.Module):
         """Train its own parameters further after a step. Its keys in `state` start with `name`."""
 
     def forward(self, below: Tensor, features: Tensor, batch: Records) -> Tensor:
-        """The sum over the batch. `features` left the cut layer, and `below` went into it."""
+        """Return its sum over the batch. `below` went into the cut layer, and `features` left."""
         raise NotImplementedError
 
 
@@ -313,10 +317,10 @@ class Network:
     def embedding(self) -> int | None:
         """Return the position of the tokens' embedding among the parameters, if it is one."""
         table = token_table(self.module)
-        return next((at for at, x in enumerate(self.parameters) if x is table), None)
+        return next((at for at, weight in enumerate(self.parameters) if weight is table), None)
 
     def encode(self, batch: Records) -> tuple[Tensor, Tensor | float]:
-        """The cut layer's output, and the objective's term."""
+        """Return the cut layer's output, and the objective's term."""
         below = self._trunk(batch.inputs)
         features = self._cut_layer(below)
         if self.objective is None or not self.module.training:

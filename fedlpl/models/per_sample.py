@@ -21,7 +21,7 @@ _MIN_WEIGHTS_TO_LOOP = 100_000  # weights in a layer
 
 @dataclass(frozen=True)
 class Shares:
-    """[mixture, record]: how much of each record's gradient goes into each sum."""
+    """How much of each record's gradient goes into each sum, as [mixture, record]."""
 
     values: Tensor
 
@@ -179,7 +179,7 @@ class PerSampleGradients:
         return replace(self, scale=self.scale * factor)
 
     def gram(self) -> Tensor:
-        """[record, record]: the inner products of the shared parts."""
+        """Return the inner products of the shared parts, as [record, record]."""
         first, *others = (block.gram() for block in self.blocks)
         return sum(others, first) * self.scale.outer(self.scale)
 
@@ -193,13 +193,13 @@ class PerSampleGradients:
         return replace(self, blocks=blocks)
 
     def dot(self, vectors: Tensor) -> Tensor:
-        """[record, vector]: each gradient's inner product with each vector."""
+        """Return each gradient's inner product with each vector, as [record, vector]."""
         pieces = vectors.split([block.width for block in self.blocks], dim=1)
         products = [block.dot(piece) for block, piece in zip(self.blocks, pieces, strict=True)]
         return torch.stack(products).sum(dim=0) * self.scale[:, None]
 
     def mix(self, shares: Tensor, out: Tensor | None = None) -> Tensor:
-        """[mixture, weight]: the sums of the gradients, weighted by each row of `shares`."""
+        """Return the gradients' sums, weighted by each row of `shares`, as [mixture, weight]."""
         widths, scaled = [block.width for block in self.blocks], Shares(shares * self.scale)
         out = shares.new_empty(len(shares), sum(widths)) if out is None else out
         for block, columns in zip(self.blocks, out.split(widths, dim=1), strict=True):
@@ -325,7 +325,7 @@ def summed(errors: Tensor, inputs: Tensor) -> Block:
     return Summed(errors, inputs)
 
 
-def joined(parts: Sequence[Block]) -> Block:
+def concatenated(parts: Sequence[Block]) -> Block:
     """Return one block for the records of all the parts, in their order."""
     first = parts[0]
     if any(isinstance(part, Omitted) for part in parts):
@@ -335,12 +335,12 @@ def joined(parts: Sequence[Block]) -> Block:
         owners = torch.cat([x.owners + start for x, start in zip(lookups, ends, strict=False)])
         rows, values = torch.cat([x.rows for x in lookups]), torch.cat([x.values for x in lookups])
         return Lookup(owners, rows, values, ends[-1], lookups[0].height)
-    if len(outers := [x for x in parts if isinstance(x, Outer)]) == len(parts):
-        errors = torch.cat([x.errors for x in outers])
-        return type(outers[0])(errors, torch.cat([x.inputs for x in outers]))
-    if len(sums := [x for x in parts if isinstance(x, Summed)]) == len(parts):
-        errors = _padded([x.errors for x in sums])
-        return Summed(errors, _padded([x.inputs for x in sums]))
+    if len(outers := [part for part in parts if isinstance(part, Outer)]) == len(parts):
+        errors = torch.cat([part.errors for part in outers])
+        return type(outers[0])(errors, torch.cat([part.inputs for part in outers]))
+    if len(sums := [part for part in parts if isinstance(part, Summed)]) == len(parts):
+        errors = _padded([part.errors for part in sums])
+        return Summed(errors, _padded([part.inputs for part in sums]))
     return Dense(torch.cat([_spelled_out(part) for part in parts]))
 
 

@@ -73,7 +73,7 @@ def config_in(folder: Path) -> Any:
     with _opening(folder, "config.json"):
         config = AutoConfig.from_pretrained(folder, **_AS_DATA)
     unusual = ("is_encoder_decoder", "quantization_config")
-    if any(getattr(config, x, None) for x in unusual) or not hasattr(config, "vocab_size"):
+    if any(getattr(config, name, None) for name in unusual) or not hasattr(config, "vocab_size"):
         raise InputError(
             f"--model: {config.model_type} in {folder} is an encoder-decoder, quantized, or not "
             "for text alone; choose a plain encoder or a causal model"

@@ -13,7 +13,7 @@ _GLOBAL_GENERATOR = threading.RLock()
 
 @contextmanager
 def global_seed(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Torch's global generator, seeded and for this thread alone; then left as it was."""
+    """Seed torch's global generator for this thread alone, and then leave it as it was."""
     gpus = [device] if device is not None and device.type == "cuda" else []
     with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(seed)
@@ -52,7 +52,7 @@ class Sampled(RandomLayer):
 
 
 def followed_by(model: nn.Sequential, position: int, extra: nn.Module) -> nn.Sequential:
-    """The model with `extra` at the end of one layer, so that names and cuts stay as they are."""
+    """Return the model with `extra` at the end of one layer. Names and cuts stay as they are."""
     layers = OrderedDict(model.named_children())
     name = list(layers)[position]
     layers[name] = nn.Sequential(layers[name], extra)

@@ -91,7 +91,7 @@ def _layers(cell: _Cell, inputs: Tensor, *rest: Any) -> tuple[Tensor, ...]:
         for place in range(layer * ways, (layer + 1) * ways):
             its_weights, state = (
                 weights[place * per_sweep :][:per_sweep],
-                [x[place] for x in starts],
+                [part[place] for part in starts],
             )
             output, end = _sweep(cell, rows, sizes, state, its_weights, biased, place % ways == 1)
             outputs.append(output)
@@ -117,7 +117,7 @@ def _sweep(
     steps, outputs = functional.linear(rows, weights[0], biases[0]).split(sizes), []
     for given in steps[:: -1 if backwards else 1]:
         waiting = len(given) < len(state[0])
-        now = [x[: len(given)] for x in state] if waiting else state
+        now = [part[: len(given)] for part in state] if waiting else state
         hidden, *cells = cell(given, functional.linear(now[0], weights[1], biases[1]), now)
         if len(weights) % 2:  # an LSTM's projection
             hidden = functional.linear(hidden, weights[-1])

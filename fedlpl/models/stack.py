@@ -98,7 +98,7 @@ class Stack:
     def gradients(
         self, weights: Tensor, batch: Records, shares: Tensor, contributions: Contributions | None
     ) -> Tensor:
-        """[client, weight]: the sum of what each client's records contribute, times their shares.
+        """Return a row for each client: what its records contribute, times their shares.
 
         `shares` is [client, record], and `batch` holds those records client after client.
         `weights` is one vector for all, or a row for each client. Without `contributions`, a

@@ -137,7 +137,7 @@ class Seeder(RandomLayer):
 
 @dataclass(frozen=True)
 class Ending:
-    """Makes one logit a class of a model's output, so that the loss is the one it was built for."""
+    """Turns a model's output into one logit a class, so that the loss is the one it expects."""
 
     # Whether it gives probabilities. Some models apply their softmax only to predict.
     in_training: bool = False
@@ -172,11 +172,14 @@ class TokenStage(nn.Module):
 class Stage(nn.Module):
     """Some of the user's layers, with what trials showed of them.
 
-    `statistics` are the buffers that training changes; the others are constants, and are not sent.
-    `irregular` are the parameters that the rules for per-sample gradients get wrong or do not
-    cover, and those `on_sequences` are applied at each position of a record.
-    `mixes` if a record's output depends on its batch. `vectorizes` if vmap can run it.
-    `autocasts` if the model asks for half precision, which it does not get.
+    Attributes:
+        aliases: The names of the user's modules that end where it does.
+        statistics: The buffers that training changes. The others are constants, and are not sent.
+        irregular: The parameters that the rules for per-sample gradients get wrong or do not cover.
+        on_sequences: The parameters that are applied at each position of a record.
+        mixes: Whether a record's output depends on its batch.
+        vectorizes: Whether vmap can run it.
+        autocasts: Whether the model asks for half precision, which it does not get.
     """
 
     def __init__(self, body: nn.Module, aliases: Sequence[str] = ()) -> None:
@@ -218,6 +221,10 @@ def stages_of(model: nn.Module) -> list[Stage]:
     return [layer for layer in model.modules() if isinstance(layer, Stage)]
 
 
+def _token_stages(model: nn.Module) -> list[TokenStage]:
+    return [layer for layer in model.modules() if isinstance(layer, TokenStage)]
+
+
 def has_hidden_layers(model: nn.Sequential) -> bool:
     """Say whether the model can be cut, which one that runs in one piece cannot."""
     return not isinstance(model[-1], nn.Identity)
@@ -225,31 +232,37 @@ def has_hidden_layers(model: nn.Sequential) -> bool:
 
 def irregular_parameters(model: nn.Module) -> set[int]:
     """Return the ids of the parameters whose per-sample gradients have no sound rule."""
-    return {id(s.get_parameter(name)) for s in stages_of(model) for name in s.irregular}
+    return {id(stage.get_parameter(name)) for stage in stages_of(model) for name in stage.irregular}
 
 
 def takes_tokens(model: nn.Module) -> bool:
     """Say whether it is one of our models for text."""
-    return any(isinstance(layer, TokenStage) for layer in model.modules())
+    return bool(_token_stages(model))
 
 
 def sequence_parameters(model: nn.Module) -> set[int]:
     """Return the ids of the parameters that are applied at each position of a record."""
-    ours = (layer for layer in model.modules() if isinstance(layer, TokenStage))
-    users = {id(s.get_parameter(name)) for s in stages_of(model) for name in s.on_sequences}
-    return users | {id(x) for layer in ours for x in layer.parameters()}
+    weights = [weight for stage in _token_stages(model) for weight in stage.parameters()]
+    for stage in stages_of(model):
+        weights += map(stage.get_parameter, stage.on_sequences)
+    return set(map(id, weights))
 
 
 def constant_buffers(model: nn.Module) -> set[int]:
     """Return the ids of the buffers that training does not change."""
-    stages, ours = stages_of(model), (x for x in model.modules() if isinstance(x, TokenStage))
-    users = {id(x) for s in stages for name, x in s.named_buffers() if name not in s.statistics}
-    return users | {id(x) for layer in ours for x in layer.buffers()}
+    buffers = [buffer for stage in _token_stages(model) for buffer in stage.buffers()]
+    for stage in stages_of(model):
+        buffers += [
+            buffer for name, buffer in stage.named_buffers() if name not in stage.statistics
+        ]
+    return set(map(id, buffers))
 
 
 def freeze_constants(model: nn.Module, changing: Sequence[Tensor]) -> None:
-    """Frozen parameters become buffers, and all buffers but the `changing` ones constants."""
-    frozen = {id(x): x.detach() for x in model.parameters() if not x.requires_grad}
+    """Turn frozen parameters into buffers, and mark all but the `changing` buffers constant."""
+    frozen = {
+        id(tensor): tensor.detach() for tensor in model.parameters() if not tensor.requires_grad
+    }
     for layer in model.modules():
         for name, weight in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
             if id(weight) in frozen:

@@ -52,7 +52,7 @@ class _Tracer(fx.Tracer):
 
 
 def tracings(module: nn.Module, inputs: Tensor) -> Iterator[tuple[nn.Module, dict[str, Stage]]]:
-    """Copies of the module, each with stages made of its layers. A trace can be wrong, so check."""
+    """Yield copies of the module, each with stages of its layers. A trace can be wrong."""
     with global_seed(0):
         unpacks = not isinstance(copy.deepcopy(module)(inputs.clone()), Tensor)
     for deep in (True, False):
@@ -102,7 +102,7 @@ def _has_weights(root: nn.Module, node: fx.Node) -> bool:
         list(root.get_submodule(str(node.target)).parameters()) if node.op == "call_module" else []
     )
     named = dict(root.named_parameters(remove_duplicate=False))
-    weights += [named[x.target] for x in node.all_input_nodes if x.target in named]
+    weights += [named[given.target] for given in node.all_input_nodes if given.target in named]
     return any(weight.dim() > 1 for weight in weights)
 
 

@@ -29,7 +29,7 @@ class Pass:
 
 
 def perturbed(module: nn.Module) -> nn.Module:
-    """A copy with other weights, since one that starts at zero would hide what lies behind it."""
+    """Return a copy with other weights, since one that is zero would hide what lies behind it."""
     probe, generator = copy.deepcopy(module), torch.Generator().manual_seed(0)
     with torch.no_grad():
         for weight in probe.parameters():
@@ -50,7 +50,7 @@ def one_pass(
     """
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
     before = {name: tensor.detach().clone() for name, tensor in tensors.items()}
-    weights = {name: x for name, x in module.named_parameters() if x.requires_grad}
+    weights = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
     with global_seed(seed):
         state = torch.get_rng_state()
         running = (module if runs is None else runs).eval().train(training)
@@ -89,8 +89,8 @@ def same(one: Pass, other: Pass) -> bool:
     """Say whether two passes agree but for rounding, in outputs, gradients and changed floats."""
     ours, theirs = (
         {"": trial.outputs}
-        | {f"gradient {name}": x for name, x in trial.gradients.items()}
-        | {name: x for name, x in trial.changed.items() if x.is_floating_point()}
+        | {f"gradient {name}": tensor for name, tensor in trial.gradients.items()}
+        | {name: tensor for name, tensor in trial.changed.items() if tensor.is_floating_point()}
         for trial in (one, other)
     )
     return ours.keys() == theirs.keys() and all(
@@ -99,7 +99,7 @@ def same(one: Pass, other: Pass) -> bool:
 
 
 def mixes_records(probe: nn.Module, inputs: Tensor, training: bool) -> bool:
-    """Whether a record's output, from the same draws, changes with the others in its batch."""
+    """Say whether a record's output, from the same draws, changes with the others in its batch."""
     size = SIZES[0]
     usual = one_pass(probe, inputs, training).outputs
     for kept in (0, size - 1):
@@ -125,8 +125,8 @@ def mark(model: nn.Sequential, sample: Records, mixes: bool) -> None:
     uses = by_rules(network, sample.subset(np.arange(SIZES[0])))
     on_sequences = {
         id(weight)
-        for weight, own in zip(model.parameters(), network.parameters, strict=True)
-        if weight.dim() == 2 and not any(isinstance(use, Outer) for use in uses[id(own)])
+        for weight, probed in zip(model.parameters(), network.parameters, strict=True)
+        if weight.dim() == 2 and not any(isinstance(use, Outer) for use in uses[id(probed)])
     }
     vectorizes = not mixes and _vectorizes(network, sample.subset(np.arange(3)))
     for stage in stages_of(model):
@@ -149,8 +149,8 @@ def _misruled(network: Network, records: Records) -> Iterator[int]:
     network.draw_from(torch.Generator().manual_seed(0))
     uses = by_rules(network, records)
     blocks = [
-        calls[0] if len(calls := uses[id(x)]) == 1 else Omitted(x.numel(), shares * 0)
-        for x in network.parameters
+        calls[0] if len(calls := uses[id(weight)]) == 1 else Omitted(weight.numel(), shares * 0)
+        for weight in network.parameters
     ]
     ruled = [PerSampleGradients([b], [], shares * 0 + 1).mix(shares[None])[0] for b in blocks]
     for place, (block, alike) in enumerate(zip(blocks, all_alike(ruled, expected), strict=True)):

@@ -1,12 +1,16 @@
 """Measurements pooled over repeats, with intervals, and answers of yes, no or cannot tell."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import TypeVar
 
 from fedlpl.metrics.pooling import hull
 from fedlpl.results.reproduction import Measurement, Scored, SecretScore
+
+Key = TypeVar("Key")
 
 _Z_95 = 1.96  # standard deviations on each side of a 95% interval
 
@@ -25,6 +29,7 @@ class Estimate:
 
     @staticmethod
     def around(value: float, margin: float) -> "Estimate":
+        """Return the value with this margin on each side."""
         return Estimate(value, value - margin, value + margin)
 
     def __add__(self, other: "Estimate") -> "Estimate":
@@ -42,17 +47,21 @@ class Estimate:
         return f"{number(self.value)} ({number(self.low)} to {number(self.high)})"
 
     def above(self, limit: float = 0.0) -> bool | None:
-        return True if self.low > limit else False if self.high <= limit else None
+        """Say whether it is above the limit, or None if its interval has both sides."""
+        if self.low > limit:
+            return True
+        return False if self.high <= limit else None
 
 
 def number(value: float, digits: int = 2) -> str:
+    """Format a number, with a true minus sign."""
     return f"{value:z.{digits}f}".replace("-", "−")
 
 
 def mean(estimates: Iterable[Estimate]) -> Estimate:
     """Average values and intervals. They share their rows, so the mean's is no narrower."""
-    each = [(estimate.value, estimate.low, estimate.high) for estimate in estimates]
-    return Estimate(*map(fmean, zip(*each, strict=True)))
+    triples = [(estimate.value, estimate.low, estimate.high) for estimate in estimates]
+    return Estimate(*map(fmean, zip(*triples, strict=True)))
 
 
 def over_seeds(estimates: Iterable[Estimate]) -> Estimate:
@@ -62,23 +71,23 @@ def over_seeds(estimates: Iterable[Estimate]) -> Estimate:
     0.70 (0.45 to 0.95)
     """
     seeds = list(estimates)
-    values = [each.value for each in seeds]
-    return Estimate(fmean(values), *hull(values, [(each.low, each.high) for each in seeds]))
+    values = [seed.value for seed in seeds]
+    return Estimate(fmean(values), *hull(values, [(seed.low, seed.high) for seed in seeds]))
 
 
 def proportion(share: float, trials: int) -> Estimate:
-    """The interval of Agresti and Coull."""
+    """Return a share with the interval of Agresti and Coull."""
     middle = (share * trials + 2) / (trials + 4)
     margin = _Z_95 * math.sqrt(middle * (1 - middle) / (trials + 4))
     return Estimate(share, max(middle - margin, 0), min(middle + margin, 1))
 
 
 def auc(area: float, trials: int) -> Estimate:
-    """Add Hanley and McNeil's interval, for independent trials with a fair coin's outcomes."""
-    each = trials / 2
-    middle = (area * each + 1) / (each + 2)
+    """Return an AUC with Hanley and McNeil's interval, for independent trials at even odds."""
+    per_outcome = trials / 2
+    middle = (area * per_outcome + 1) / (per_outcome + 2)
     pairs = middle / (2 - middle) + 2 * middle**2 / (1 + middle) - 2 * middle**2
-    margin = _Z_95 * math.sqrt(middle * (1 - middle) + (each - 1) * pairs) / each
+    margin = _Z_95 * math.sqrt(middle * (1 - middle) + (per_outcome - 1) * pairs) / per_outcome
     return Estimate(area, max(area - margin, 0), min(area + margin, 1))
 
 
@@ -88,20 +97,26 @@ def every(answers: Iterable[bool | None]) -> bool | None:
     >>> every([True, True]), every([True, None]), every([None, False]), every([])
     (True, None, False, None)
     """
-    found = set(answers)
-    return False if False in found else True if found == {True} else None
+    given = set(answers)
+    if False in given:
+        return False
+    return True if given == {True} else None
 
 
 def some(answers: Iterable[bool | None]) -> bool | None:
-    """
+    """Like `any`, with None as in `every`.
+
     >>> some([None, True]), some([False, None]), some([False]), some([])
     (True, None, False, None)
     """
-    found = set(answers)
-    return True if True in found else False if found == {False} else None
+    given = set(answers)
+    if True in given:
+        return True
+    return False if given == {False} else None
 
 
 def gain_of(score: SecretScore) -> Estimate:
+    """Return the gain with its interval."""
     return Estimate(score.gain_bits, *score.gain_interval)
 
 
@@ -120,6 +135,7 @@ class Pooled:
 
     @property
     def utility(self) -> Estimate:
+        """The utility in bits, over the seeds."""
         return over_seeds(map(utility_of, self.runs))
 
     @property
@@ -129,59 +145,67 @@ class Pooled:
 
     @property
     def accuracy(self) -> Estimate:
+        """The model's accuracy, over the seeds."""
         return over_seeds(proportion(run.accuracy, run.held_out_rows) for run in self.runs)
 
     @property
-    def scores(self) -> dict[str, list[SecretScore]]:
-        found: dict[str, list[SecretScore]] = {}
-        for score in (score for run in self.runs for score in run.scores):
-            found.setdefault(score.attribute, []).append(score)
-        return found
-
-    @property
     def gains(self) -> dict[str, Estimate]:
-        return {name: over_seeds(map(gain_of, scores)) for name, scores in self.scores.items()}
+        """The gain on each attribute, over the seeds."""
+        return self._by_attribute(lambda run, score: gain_of(score))
 
     @property
     def deltas(self) -> dict[str, Estimate]:
-        found: dict[str, list[Estimate]] = {}
-        for run in self.runs:
-            for score in run.scores:
-                found.setdefault(score.attribute, []).append(gain_of(score) - utility_of(run))
-        return {name: over_seeds(deltas) for name, deltas in found.items()}
+        """Each attribute's Δ_Adv, the gain less the utility, over the seeds."""
+        return self._by_attribute(lambda run, score: gain_of(score) - utility_of(run))
 
     @property
     def worst(self) -> str:
+        """The attribute with the largest gain."""
         gains = self.gains
         return max(gains, key=lambda name: gains[name].value)
 
     @property
+    def worst_gain(self) -> Estimate:
+        """The gain on that attribute."""
+        return self.gains[self.worst]
+
+    @property
     def exceeded(self) -> bool | None:
         """Whether an attribute has Δ_Adv > 0. Of a model that learned nothing, that is no news."""
-        return some(x.above() for x in self.deltas.values()) if self.learned else None
+        return some(delta.above() for delta in self.deltas.values()) if self.learned else None
 
-
-def pooled(measurements: Iterable[Measurement]) -> Pooled | None:
-    """Pool the repeats, or return None if one failed, since the others would flatter them."""
-    runs = [measurement.run for measurement in measurements]
-    scored = [run for run in runs if run and run.scores]
-    return Pooled(scored) if scored and len(scored) == len(runs) else None
+    def _by_attribute(
+        self, figure: Callable[[Scored, SecretScore], Estimate]
+    ) -> dict[str, Estimate]:
+        by_seed = defaultdict(list)
+        for run in self.runs:
+            for score in run.scores:
+                by_seed[score.attribute].append(figure(run, score))
+        return {name: over_seeds(estimates) for name, estimates in by_seed.items()}
 
 
 def by_task(measurements: Sequence[Measurement], arm: str) -> dict[str, Pooled]:
-    own = [each for each in measurements if (each.arm, each.level) == (arm, None)]
-    tasks = dict.fromkeys(each.task for each in own)
-    return {task: found for task in tasks if (found := pooled(x for x in own if x.task == task))}
+    """Pool an arm's repeats for each task, where it sweeps no setting."""
+    return _pooled((m.task, m.run) for m in measurements if m.arm == arm and m.level is None)
 
 
 def by_level(measurements: Sequence[Measurement], arm: str) -> dict[float, Pooled]:
-    own = [each for each in measurements if each.arm == arm]
-    levels = sorted({each.level for each in own if each.level is not None})
-    return {at: found for at in levels if (found := pooled(x for x in own if x.level == at))}
+    """Pool an arm's repeats for each level of the setting that it sweeps, the lowest first."""
+    levels = _pooled((m.level, m.run) for m in measurements if m.arm == arm and m.level is not None)
+    return dict(sorted(levels.items()))
 
 
 def by_arm(measurements: Sequence[Measurement]) -> dict[str, Pooled]:
-    arms = dict.fromkeys(each.arm for each in measurements)
-    return {
-        arm: found for arm in arms if (found := pooled(x for x in measurements if x.arm == arm))
-    }
+    """Pool all the runs of each arm."""
+    return _pooled((m.arm, m.run) for m in measurements)
+
+
+def _pooled(keyed: Iterable[tuple[Key, Scored | None]]) -> dict[Key, Pooled]:
+    """A key is left out if one of its repeats failed, since the others would flatter it."""
+    finished, failed = defaultdict(list), set()
+    for key, run in keyed:
+        if run and run.scores:
+            finished[key].append(run)
+        else:
+            failed.add(key)
+    return {key: Pooled(runs) for key, runs in finished.items() if key not in failed}

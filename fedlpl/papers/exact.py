@@ -25,9 +25,13 @@ _PUBLISHED_CORRELATION = -0.3094
 
 
 def _point(joint: ArrayLike, channel: ArrayLike) -> list[float]:
-    found = theory.analyze(joint, channel)
-    bits = found.conditional_maximal_leakage_bits, found.utility_bits, found.shannon_utility_bits
-    return [round(each, 9) for each in bits]
+    analysis = theory.analyze(joint, channel)
+    bits = (
+        analysis.conditional_maximal_leakage_bits,
+        analysis.utility_bits,
+        analysis.shannon_utility_bits,
+    )
+    return [round(value, 9) for value in bits]
 
 
 def _region(size: Size, data_dir: Path | None) -> Tables:

@@ -26,9 +26,16 @@ class PlannedRun:
 
 @dataclass(frozen=True)
 class Experiment:
-    """It trains `trials`, then those that `follow_up` picks by their outcome; or it computes.
+    """One published experiment: what to run, and how to judge and draw it.
 
-    With under `min_rounds`, or on fewer photos than the full size, no claim is judged.
+    Attributes:
+        source: The paper and its figure.
+        full: The default size. No claim is judged on fewer photos than it has.
+        quick: The size under `--quick`.
+        trials: Plans the studies to train.
+        follow_up: Plans further studies, by the outcome of those.
+        compute: Gives the tables of an experiment that trains nothing.
+        min_rounds: No claim is judged after fewer.
     """
 
     source: str
@@ -58,11 +65,12 @@ def study_file(name: str) -> Path:
 
 
 def read_study(name: str) -> Study:
+    """Return the study in one of the papers' files."""
     return Study(**read_settings(study_file(name)), probes=0)  # the papers attack one message
 
 
 def full_size(study: Study, tasks: Sequence[str] = ()) -> Size:
-    """Five repeats of the study as it is written; or with each of `tasks` in turn as its task."""
+    """Return five repeats of the study as written, or with each of `tasks` as its task."""
     assert study.task
     assert study.sensitive
     assert study.rounds
@@ -77,13 +85,14 @@ def full_size(study: Study, tasks: Sequence[str] = ()) -> Size:
 
 
 def smaller(size: Size, **changes: Any) -> Size:
+    """Return a size for `--quick`: one repeat, and these changes."""
     return size.model_copy(update={"repeats": 1, "quick": True} | changes)
 
 
 def repeated(
     study: Study, size: Size, arm: str, level: float | None = None, **changes: Any
 ) -> Iterator[PlannedRun]:
-    """The study for each task and seed. It is a Sweep if `changes` has `seeds`."""
+    """Yield the study for each task and seed. It is a Sweep if `changes` has `seeds`."""
     for seed in range(size.repeats):
         for task in size.tasks:
             settings = study.model_dump(exclude_unset=True) | {

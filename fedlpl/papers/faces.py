@@ -60,45 +60,48 @@ _DOUBTED = ("Oval_Face", "Smiling")  # the tasks whose utility is hardest to exc
 
 
 def every_task_exceeded(
-    found: Mapping[str, Pooled], size: Size, full: Size, how: str
+    pooled: Mapping[str, Pooled], size: Size, full: Size, how: str
 ) -> PaperClaim:
     """Judge the claim that every task has an attribute with Δ_Adv > 0.
 
     Only all tasks can bear the claim out, and only all secrets can refute it.
     """
-    answers = {task: found[task].exceeded if task in found else None for task in size.tasks}
+    answers = {task: pooled[task].exceeded if task in pooled else None for task in size.tasks}
     if set(size.sensitive) | set(size.tasks[:1]) < set(full.sensitive):
         answers = {task: answer or None for task, answer in answers.items()}
 
     def described(task: str) -> str:
-        if task not in found:
+        if task not in pooled:
             return f"{task}: the run failed"
-        each = found[task]
-        idle = "" if each.learned else ", but the model is no better than guessing"
-        return f"{task}: {each.worst} {each.deltas[each.worst]}{idle}"
+        repeats = pooled[task]
+        idle = "" if repeats.learned else ", but the model is no better than guessing"
+        return f"{task}: {repeats.worst} {repeats.deltas[repeats.worst]}{idle}"
 
     if len(answers) <= _MAX_SPELLED_OUT:
         measured = f"Largest Δ_Adv for {'; '.join(map(described, answers))}."
     else:
         measured = f"Shown for {list(answers.values()).count(True)} of {len(answers)} tasks."
-        idle = [task for task in found if not found[task].learned]
+        idle = [task for task in pooled if not pooled[task].learned]
         for words, tasks in (
             ("None has for", [described(task) for task in answers if answers[task] is False]),
-            ("Undecided for", [t for t in found if answers[t] is None and t not in idle]),
+            ("Undecided for", [t for t in pooled if answers[t] is None and t not in idle]),
             ("No better than guessing at", idle),
-            ("Failed for", [task for task in answers if task not in found]),
+            ("Failed for", [task for task in answers if task not in pooled]),
         ):
-            measured += f" {words} {', '.join(tasks)}." * bool(tasks)
+            if tasks:
+                measured += f" {words} {', '.join(tasks)}."
     unrun = [None] * (len(full.tasks) - len(size.tasks))
+    if unrun:
+        measured += f" {len(unrun)} of {len(full.tasks)} tasks were not run."
     return PaperClaim(
         claim=f"{how}, every task has a listed attribute with Δ_Adv > 0.",
-        measured=measured + f" {len(unrun)} of {len(full.tasks)} tasks were not run." * bool(unrun),
+        measured=measured,
         agrees=every([*answers.values(), *unrun]),
     )
 
 
 def _only(size: Size, *tasks: str) -> Size:
-    return size.model_copy(update={"tasks": tuple(x for x in size.tasks if x in tasks)})
+    return size.model_copy(update={"tasks": tuple(task for task in size.tasks if task in tasks)})
 
 
 def _trials(size: Size) -> list[PlannedRun]:
@@ -134,49 +137,52 @@ def _findings(record: Reproduction) -> list[PaperClaim]:
 
 
 def _under_grad(record: Reproduction) -> list[PaperClaim]:
-    if not any(each.arm in _SPECS for each in record.measurements):
+    if not any(measurement.arm in _SPECS for measurement in record.measurements):
         claim = "GRAD lowers the gain on one attribute, and raises that on another."
         return [PaperClaim(claim=claim, measured="This was not run.", agrees=None)]
-    found = {arm: by_task(record.measurements, arm) for arm in (_PLAIN, *_SPECS)}
+    arms = {arm: by_task(record.measurements, arm) for arm in (_PLAIN, *_SPECS)}
     fewer = _only(record.size, *record.size.censored)
 
     def exceeded(arm: str) -> PaperClaim:
-        return every_task_exceeded(found[arm], fewer, FULL, f"After {arm}")
+        return every_task_exceeded(arms[arm], fewer, FULL, f"After {arm}")
 
-    best = [exceeded(_CENSORED), *_moles(found, _CENSORED, _NARROW)]
+    best = [exceeded(_CENSORED), *_moles(arms, _CENSORED, _NARROW)]
     return [
         exceeded(_AS_PUBLISHED),
         _trains(record),
-        *_moles(found, _AS_PUBLISHED, _PLAIN),
+        *_moles(arms, _AS_PUBLISHED, _PLAIN),
         *(finding.model_copy(update={"ours": True}) for finding in best),
     ]
 
 
 def _trains(record: Reproduction) -> PaperClaim:
-    tried = [each for each in record.measurements if each.arm == _AS_PUBLISHED]
-    diverged = sum(each.diverged for each in tried)
-    useful = [utility_of(each.run).above() for each in tried if each.run]
+    tried = [measurement for measurement in record.measurements if measurement.arm == _AS_PUBLISHED]
+    diverged = sum(measurement.diverged for measurement in tried)
+    useful = [utility_of(measurement.run).above() for measurement in tried if measurement.run]
+    all_finished = len(useful) == len(tried) or None
     return PaperClaim(
         claim=f"Under {_AS_PUBLISHED}, as in the paper, the model learns its task.",
         measured=f"Of {len(tried)} runs, {diverged} diverged and {useful.count(True)} beat "
         "guessing. The weight may act otherwise in the paper's code.",
-        agrees=False
-        if 2 * diverged > len(tried)
-        else every([*useful, len(useful) == len(tried) or None]),
+        agrees=False if 2 * diverged > len(tried) else every([*useful, all_finished]),
     )
 
 
-def _moles(found: dict[str, dict[str, Pooled]], arm: str, control: str) -> Iterator[PaperClaim]:
+def _learned(tasks: dict[str, Pooled]) -> dict[str, Pooled]:
+    return {task: pooled for task, pooled in tasks.items() if pooled.learned}
+
+
+def _moles(arms: dict[str, dict[str, Pooled]], arm: str, control: str) -> Iterator[PaperClaim]:
     """Set an arm against the same training without an adversary."""
     # A model that learned nothing says nothing of what censoring trades.
-    plain, censored = ({t: x for t, x in found[a].items() if x.learned} for a in (control, arm))
+    plain, censored = _learned(arms[control]), _learned(arms[arm])
     lowers = f"{arm} lowers the gain on the attribute that it censors."
     raises = f"{arm} raises the gain on another."
     lowered, raised = {}, {}
-    for task in (task for task in found[_PLAIN] if task in plain and task in censored):
-        before, hidden = plain[task].gains, found[_PLAIN][task].worst
-        changes = {s: x - before[s] for s, x in censored[task].gains.items() if s in before}
-        lowered[task] = before[hidden] - censored[task].gains[hidden]
+    for task in (task for task in arms[_PLAIN] if task in plain and task in censored):
+        before, after, hidden = plain[task].gains, censored[task].gains, arms[_PLAIN][task].worst
+        changes = {name: gain - before[name] for name, gain in after.items() if name in before}
+        lowered[task] = before[hidden] - after[hidden]
         del changes[hidden]
         raised[task] = some(change.above() for change in changes.values())
     if not lowered:
@@ -192,23 +198,27 @@ def _moles(found: dict[str, dict[str, Pooled]], arm: str, control: str) -> Itera
         agrees=fall.above(),
     )
     shown = [task for task, answer in raised.items() if answer]
+    which = f": {', '.join(shown)}" if shown else ""
     yield PaperClaim(
         claim=raises,
-        measured=f"A rise is shown for {len(shown)} of {len(raised)} tasks"
-        + f": {', '.join(shown)}" * bool(shown)
-        + ".",
+        measured=f"A rise is shown for {len(shown)} of {len(raised)} tasks{which}.",
         agrees=some(raised.get(task) for task in ATTRIBUTES),
     )
 
 
 def _lengths(record: Reproduction) -> dict[str, dict[float, Pooled]]:
-    return {task: found for task in _DOUBTED if (found := by_level(record.measurements, task))}
+    return {
+        task: by_rounds for task in _DOUBTED if (by_rounds := by_level(record.measurements, task))
+    }
 
 
 def _by_length(record: Reproduction) -> Iterator[PaperClaim]:
-    for task, found in _lengths(record).items():
-        steps = (f"{x.deltas[x.worst]} after {rounds:,.0f}" for rounds, x in found.items())
-        longest = found[max(found)]
+    for task, by_rounds in _lengths(record).items():
+        steps = (
+            f"{pooled.deltas[pooled.worst]} after {rounds:,.0f}"
+            for rounds, pooled in by_rounds.items()
+        )
+        longest = by_rounds[max(by_rounds)]
         complete = set(longest.gains) | {task} == set(ATTRIBUTES)
         yield PaperClaim(
             claim=f"Trained for longest, {task} has a listed attribute with Δ_Adv > 0.",
@@ -218,15 +228,15 @@ def _by_length(record: Reproduction) -> Iterator[PaperClaim]:
         )
 
 
-def _witness(found: Pooled) -> Estimate | None:
+def _witness(pooled: Pooled) -> Estimate | None:
     """The Δ_Adv of each repeat's best rule."""
-    deltas = [gain_of(run.witness) - utility_of(run) for run in found.runs if run.witness]
+    deltas = [gain_of(run.witness) - utility_of(run) for run in pooled.runs if run.witness]
     return over_seeds(deltas) if deltas else None
 
 
-def _rule(found: Pooled) -> str:
-    rules = [run.witness.property for run in found.runs if run.witness]
-    return f"{max(rules, key=rules.count)}, {_witness(found)}" if rules else "no rule"
+def _rule(pooled: Pooled) -> str:
+    rules = [run.witness.property for run in pooled.runs if run.witness]
+    return f"{max(rules, key=rules.count)}, {_witness(pooled)}" if rules else "no rule"
 
 
 def _witnesses(plain: dict[str, Pooled]) -> PaperClaim:
@@ -234,13 +244,14 @@ def _witnesses(plain: dict[str, Pooled]) -> PaperClaim:
 
     The search tries few of all attributes, so it can bear the theorem out but not refute it.
     """
-    useful = {task: found for task, found in plain.items() if found.learned}
-    shown = [task for task, x in useful.items() if (delta := _witness(x)) and delta.above()]
-    rest = [f"{task}: {_rule(found)}" for task, found in useful.items() if task not in shown]
+    useful = _learned(plain)
+    shown = [task for task in useful if (delta := _witness(useful[task])) and delta.above()]
+    rest = [f"{task}: {_rule(pooled)}" for task, pooled in useful.items() if task not in shown]
+    best = f" Its best for {'; '.join(rest)}." if rest else ""
     return PaperClaim(
         claim="A short rule over all of LFWA+'s attributes has Δ_Adv > 0 for each task.",
         measured=f"The search confirms one for {len(shown)} of the {len(useful)} tasks whose "
-        "model beats guessing." + f" Its best for {'; '.join(rest)}." * bool(rest),
+        f"model beats guessing.{best}",
         agrees=every(task in shown or None for task in ATTRIBUTES),
         ours=True,
     )
@@ -249,11 +260,11 @@ def _witnesses(plain: dict[str, Pooled]) -> PaperClaim:
 def _figures(record: Reproduction) -> dict[str, Figure]:
     plain = by_task(record.measurements, _PLAIN)
     arms = {_PLAIN: plain} | {
-        x: found for x in _SPECS if (found := by_task(record.measurements, x))
+        arm: tasks for arm in _SPECS if (tasks := by_task(record.measurements, arm))
     }
     boxed = {
-        (arm, task): found.worst
-        for task, found in plain.items()
+        (arm, task): pooled.worst
+        for task, pooled in plain.items()
         for arm in arms
         if task in arms[arm]
     }
@@ -266,15 +277,19 @@ def _figures(record: Reproduction) -> dict[str, Figure]:
 def _length_figure(lengths: dict[str, dict[float, Pooled]]) -> Figure:
     figure = Figure(figsize=(9, 4.4))
     grid = figure.subplots(1, len(lengths), sharey=True, squeeze=False)
-    for (task, found), axes in zip(lengths.items(), grid.flat, strict=True):
-        listed = {rounds: x.gains[x.worst] for rounds, x in found.items()}
+    for (task, by_rounds), axes in zip(lengths.items(), grid.flat, strict=True):
+        listed = {rounds: pooled.worst_gain for rounds, pooled in by_rounds.items()}
         curve(axes, listed, color(0), "largest gain on a listed attribute")
-        rules = {r: [gain_of(y.witness) for y in x.runs if y.witness] for r, x in found.items()}
+        rules = {
+            rounds: [gain_of(run.witness) for run in pooled.runs if run.witness]
+            for rounds, pooled in by_rounds.items()
+        }
         witness = {rounds * 1.08: over_seeds(gains) for rounds, gains in rules.items() if gains}
         curve(axes, witness, color(2), "gain on the witness search's rule")
-        curve(axes, {rounds / 1.08: x.utility for rounds, x in found.items()}, color(1), "utility")
+        utility = {rounds / 1.08: pooled.utility for rounds, pooled in by_rounds.items()}
+        curve(axes, utility, color(1), "utility")
         axes.set(title=f"Task {task}", xlabel="rounds of plain training", xscale="log")
-        axes.set_xticks(list(found), [f"{rounds:,.0f}" for rounds in found])
+        axes.set_xticks(list(by_rounds), [f"{rounds:,.0f}" for rounds in by_rounds])
         axes.minorticks_off()
     grid[0, 0].set(ylabel="bits", ylim=(0, None))
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)

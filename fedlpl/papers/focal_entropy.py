@@ -36,27 +36,27 @@ def _trials(size: Size) -> list[PlannedRun]:
     return trials
 
 
-def _gain(found: Pooled) -> Estimate:
-    return found.gains["identity"]
+def _gain(pooled: Pooled) -> Estimate:
+    return pooled.gains["identity"]
 
 
-def _keeps_accuracy(found: dict[str, Pooled]) -> PaperClaim:
+def _keeps_accuracy(arms: dict[str, Pooled]) -> PaperClaim:
     claim = f"Focal entropy keeps the target's accuracy (we ask for within {_TOLERATED_LOSS})."
-    if not found.keys() >= {_FOCAL, _PLAIN}:
+    if not arms.keys() >= {_FOCAL, _PLAIN}:
         return PaperClaim(claim=claim, measured="A run is missing.", agrees=None)
-    focal, plain = found[_FOCAL].accuracy, found[_PLAIN].accuracy
+    focal, plain = arms[_FOCAL].accuracy, arms[_PLAIN].accuracy
     return PaperClaim(
         claim=claim,
         measured=f"{focal}, against {plain} with no defense.",
-        agrees=(focal - plain).above(-_TOLERATED_LOSS) if found[_PLAIN].learned else None,
+        agrees=(focal - plain).above(-_TOLERATED_LOSS) if arms[_PLAIN].learned else None,
     )
 
 
-def _leaks_less(found: dict[str, Pooled], arm: str, than: str, ours: bool = False) -> PaperClaim:
+def _leaks_less(arms: dict[str, Pooled], arm: str, than: str, ours: bool = False) -> PaperClaim:
     claim = f"The gain on identity is lower under {arm} than under {than}."
-    if not found.keys() >= {arm, than}:
+    if not arms.keys() >= {arm, than}:
         return PaperClaim(claim=claim, measured="A run is missing.", agrees=None, ours=ours)
-    one, other = found[arm], found[than]
+    one, other = arms[arm], arms[than]
     learned = one.learned and other.learned
     return PaperClaim(
         claim=claim,
@@ -69,29 +69,32 @@ def _leaks_less(found: dict[str, Pooled], arm: str, than: str, ours: bool = Fals
 
 
 def _findings(record: Reproduction) -> list[PaperClaim]:
-    found = by_arm(record.measurements)
+    arms = by_arm(record.measurements)
     return [
-        _keeps_accuracy(found),
-        *(_leaks_less(found, _FOCAL, rival) for rival in (_PLAIN, _MAXENT, _GRAD)),
-        _leaks_less(found, _FOCAL, _CONTROL, ours=True),
-        _leaks_less(found, _INFORMED, _PLAIN, ours=True),
+        _keeps_accuracy(arms),
+        *(_leaks_less(arms, _FOCAL, rival) for rival in (_PLAIN, _MAXENT, _GRAD)),
+        _leaks_less(arms, _FOCAL, _CONTROL, ours=True),
+        _leaks_less(arms, _INFORMED, _PLAIN, ours=True),
     ]
 
 
-def _trade_off(found: dict[str, Pooled]) -> Figure:
+def _trade_off(arms: dict[str, Pooled]) -> Figure:
     figure = Figure(figsize=(8, 4.6))
     axes = figure.subplots()
-    for index, (arm, each) in enumerate(found.items()):
-        x, y = _gain(each), each.accuracy
-        axes.errorbar(x.value, y.value, spreads([y]), spreads([x]), "o", c=color(index), label=arm)
+    for index, (arm, pooled) in enumerate(arms.items()):
+        gain, accuracy = _gain(pooled), pooled.accuracy
+        bars = spreads([accuracy]), spreads([gain])
+        axes.errorbar(gain.value, accuracy.value, *bars, "o", c=color(index), label=arm)
     axes.axvline(0, color="0.4", linestyle=":", label="the label alone")
     axes.set(xlabel="gain on identity, in bits", ylabel="target accuracy")
     figure.legend(loc="outside right center")
     return figure
 
 
-def _embeddings(found: dict[str, Pooled]) -> Figure:
-    pictures = {arm: x for arm in _MAIN if arm in found and (x := found[arm].runs[0].embedding)}
+def _embeddings(arms: dict[str, Pooled]) -> Figure:
+    pictures = {
+        arm: drawn for arm in _MAIN if arm in arms and (drawn := arms[arm].runs[0].embedding)
+    }
     figure = Figure(figsize=(9, 6.2))
     grid = figure.subplots(2, max(len(pictures), 1), squeeze=False)
     for (arm, picture), (top, bottom) in zip(pictures.items(), grid.T, strict=False):
@@ -109,8 +112,8 @@ def _embeddings(found: dict[str, Pooled]) -> Figure:
 
 
 def _figures(record: Reproduction) -> dict[str, Figure]:
-    found = by_arm(record.measurements)
-    return {"figure": _trade_off(found), "embedding": _embeddings(found)}
+    arms = by_arm(record.measurements)
+    return {"figure": _trade_off(arms), "embedding": _embeddings(arms)}
 
 
 FOCAL_ENTROPY = Experiment(

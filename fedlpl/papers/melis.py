@@ -1,7 +1,6 @@
 """Melis et al.: property inference on batches, beside the attacker that has only the labels."""
 
 from collections.abc import Mapping, Sequence
-from statistics import fmean
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -64,26 +63,26 @@ def _trials(size: Size) -> list[PlannedRun]:
     return trials
 
 
-def _scores(found: Pooled) -> list[SecretScore]:
-    return [score for run in found.runs for score in run.scores]
+def _scores(pooled: Pooled) -> list[SecretScore]:
+    return [score for run in pooled.runs for score in run.scores]
 
 
-def _attack(found: Pooled) -> Estimate:
+def _attack(pooled: Pooled) -> Estimate:
     """Return the labels' AUC plus the excess, whose interval allows for batches that share records.
 
     Only the labels' part varies as in independent trials: that attacker knows the pools' labels.
     """
     # Added within a seed: one that flatters the labels leaves that much less excess.
-    total = over_seeds(_labels_of(score) + _excess_of(score) for score in _scores(found))
+    total = over_seeds(_labels_of(score) + _excess_of(score) for score in _scores(pooled))
     return Estimate(total.value, max(total.low, 0.0), min(total.high, 1.0))
 
 
-def _labels(found: Pooled) -> Estimate:
-    return over_seeds(map(_labels_of, _scores(found)))
+def _labels(pooled: Pooled) -> Estimate:
+    return over_seeds(map(_labels_of, _scores(pooled)))
 
 
-def _excess(found: Pooled) -> Estimate:
-    return over_seeds(map(_excess_of, _scores(found)))
+def _excess(pooled: Pooled) -> Estimate:
+    return over_seeds(map(_excess_of, _scores(pooled)))
 
 
 def _labels_of(score: SecretScore) -> Estimate:
@@ -99,14 +98,14 @@ def _properties(record: Reproduction) -> dict[str, Pooled]:
     return {secret: arms[secret] for secret in record.size.sensitive if secret in arms}
 
 
-def _rises(found: Mapping[float, Pooled], sign: int, claim: str) -> PaperClaim:
+def _rises(sweep: Mapping[float, Pooled], sign: int, claim: str) -> PaperClaim:
     """Judge whether the AUC rises between the two ends of a sweep; with `sign` -1, falls."""
-    if len(found) < 2:
+    if len(sweep) < 2:
         return PaperClaim(claim=claim, measured="Too few runs finished.", agrees=None)
-    low, high = (found[min(found)], found[max(found)])[::sign]
+    low, high = (sweep[min(sweep)], sweep[max(sweep)])[::sign]
     steps = (
-        f"{number(_attack(x).value)} ({number(_labels(x).value)}) at {level:g}"
-        for level, x in found.items()
+        f"{number(_attack(pooled).value)} ({number(_labels(pooled).value)}) at {level:g}"
+        for level, pooled in sweep.items()
     )
     return PaperClaim(
         claim=claim,
@@ -116,25 +115,28 @@ def _rises(found: Mapping[float, Pooled], sign: int, claim: str) -> PaperClaim:
 
 
 def _findings(record: Reproduction) -> list[PaperClaim]:
-    found, secrets = _properties(record), record.size.sensitive
-    share, parties, active = (by_level(record.measurements, x) for x in (_SHARE, _PARTIES, _ACTIVE))
-    missing = [None] * (len(secrets) - len(found))
+    properties, secrets = _properties(record), record.size.sensitive
+    share, parties, active = (
+        by_level(record.measurements, arm) for arm in (_SHARE, _PARTIES, _ACTIVE)
+    )
+    missing = [None] * (len(secrets) - len(properties))
+    aucs = {name: _attack(pooled) for name, pooled in properties.items()}
+    excesses = {name: _excess(pooled) for name, pooled in properties.items()}
     return [
         PaperClaim(
             claim="A party infers a property of the other's batch with a high AUC (we ask for "
             f"{_PUBLISHED_AUC}).",
-            measured="; ".join(f"{name} {_attack(x)}" for name, x in found.items()) + ".",
-            agrees=every([*(_attack(x).above(_PUBLISHED_AUC) for x in found.values()), *missing]),
+            measured="; ".join(f"{name} {area}" for name, area in aucs.items()) + ".",
+            agrees=every([*(area.above(_PUBLISHED_AUC) for area in aucs.values()), *missing]),
         ),
         PaperClaim(
             claim="That AUC is above what the batch's labels give away.",
             measured="; ".join(
-                f"{name}: labels alone {number(fmean(s.label_only_auc for s in _scores(x)))}, "
-                f"excess {_excess(x)}"
-                for name, x in found.items()
+                f"{name}: labels alone {number(_labels(pooled).value)}, excess {excesses[name]}"
+                for name, pooled in properties.items()
             )
             + ".",
-            agrees=every([*(_excess(x).above() for x in found.values()), *missing]),
+            agrees=every([*(excess.above() for excess in excesses.values()), *missing]),
             ours=True,
         ),
         _rises(share, 1, "The AUC rises with the property's share of the batch."),
@@ -143,14 +145,14 @@ def _findings(record: Reproduction) -> list[PaperClaim]:
     ]
 
 
-def _panel(axes: Axes, found: Mapping[str, Pooled], title: str) -> None:
+def _panel(axes: Axes, bars: Mapping[str, Pooled], title: str) -> None:
     for index, (label, score) in enumerate((("attacker", _attack), ("labels alone", _labels))):
-        each = [score(x) for x in found.values()]
-        places = [place + 0.4 * index - 0.2 for place in range(len(each))]
-        heights = [x.value for x in each]
-        axes.bar(places, heights, 0.4, yerr=spreads(each), color=color(index), label=label)
+        aucs = [score(pooled) for pooled in bars.values()]
+        places = [place + 0.4 * index - 0.2 for place in range(len(aucs))]
+        heights = [estimate.value for estimate in aucs]
+        axes.bar(places, heights, 0.4, yerr=spreads(aucs), color=color(index), label=label)
     axes.axhline(0.5, color="0.3", linestyle=":", label="guessing")
-    axes.set_xticks(range(len(found)), list(found))
+    axes.set_xticks(range(len(bars)), list(bars))
     axes.set(xlabel=title, ylim=(0.3, 1.02))
 
 

@@ -116,13 +116,14 @@ def heat(
 def spreads(estimates: Sequence[Estimate]) -> list[list[float]]:
     """Return the intervals as matplotlib's error bars take them."""
     return [
-        [max(each.value - each.low, 0) for each in estimates],
-        [max(each.high - each.value, 0) for each in estimates],
+        [max(estimate.value - estimate.low, 0) for estimate in estimates],
+        [max(estimate.high - estimate.value, 0) for estimate in estimates],
     ]
 
 
 def curve(axes: Axes, points: Mapping[float, Estimate], shade: str, label: str) -> None:
-    values, spread = [each.value for each in points.values()], spreads(list(points.values()))
+    """Draw estimates with their intervals, joined by a line."""
+    values, spread = [point.value for point in points.values()], spreads(list(points.values()))
     axes.errorbar(list(points), values, spread, fmt="o-", color=shade, capsize=3, label=label)
 
 
@@ -133,26 +134,26 @@ def gains_by_arm(
     if len(size.tasks) <= _MAX_TASKS_AS_BARS:
         return _bars(arms, size)
     tried = {
-        arm: [task for task in size.tasks if task in found] or [*size.tasks]
-        for arm, found in arms.items()
+        arm: [task for task in size.tasks if task in by_task] or [*size.tasks]
+        for arm, by_task in arms.items()
     }
     rows = [len(tasks) for tasks in tried.values()]
     figure = Figure(figsize=(13, 0.4 + 1.6 * len(arms) + 0.27 * sum(rows)))
     grid = figure.subplots(
         len(arms), 3, sharey="row", squeeze=False, width_ratios=(1, 4, 4), height_ratios=rows
     )
-    for (arm, found), (bars, gains, deltas) in zip(arms.items(), grid, strict=True):
+    for (arm, by_task), (bars, gains, deltas) in zip(arms.items(), grid, strict=True):
         nothing, tasks = Estimate(np.nan, np.nan, np.nan), tried[arm]
-        useful = [found[task].utility if task in found else nothing for task in tasks]
-        widths = [each.value for each in useful]
+        useful = [by_task[task].utility if task in by_task else nothing for task in tasks]
+        widths = [utility.value for utility in useful]
         bars.barh(range(len(useful)), widths, xerr=spreads(useful), color=color(1))
         bars.set(title="utility", xlabel="bits", ylabel="task")
         bars.sharex(grid[0, 0])
         # Any gain exceeds a utility of nothing, so such a row would be red for no reason.
-        learned = {task: each for task, each in found.items() if each.learned}
+        learned = {task: pooled for task, pooled in by_task.items() if pooled.learned}
         for axes, title, cells in (
-            (gains, "gain", {task: each.gains for task, each in found.items()}),
-            (deltas, "Δ_Adv", {task: each.deltas for task, each in learned.items()}),
+            (gains, "gain", {task: pooled.gains for task, pooled in by_task.items()}),
+            (deltas, "Δ_Adv", {task: pooled.deltas for task, pooled in learned.items()}),
         ):
             table = [
                 [cells.get(task, {}).get(name, nothing).value for name in size.sensitive]
@@ -162,7 +163,7 @@ def gains_by_arm(
             axes.set_title(f"{arm}: {title}, in bits")
             for row, task in enumerate(tasks):
                 if task not in cells:
-                    why = "no better than guessing" if task in found else "no result"
+                    why = "no better than guessing" if task in by_task else "no result"
                     axes.text(-0.3, row, why, va="center", size=8, color="0.3")
                 elif secret := (boxed or {}).get((arm, task)):
                     corner = size.sensitive.index(secret) - 0.5, row - 0.5
@@ -176,14 +177,14 @@ def _bars(arms: Arms, size: Size) -> Figure:
     width = 0.8 / len(arms)
     for task, axes in zip(size.tasks, grid.flat, strict=True):
         secrets = [name for name in size.sensitive if name != task]
-        for index, (arm, found) in enumerate(arms.items()):
-            if task not in found:
+        for index, (arm, by_task) in enumerate(arms.items()):
+            if task not in by_task:
                 continue
-            gains, shade = found[task].gains, color(index)
+            gains, shade = by_task[task].gains, color(index)
             places = [secrets.index(name) + (index + 0.5) * width - 0.4 for name in gains]
-            heights, spread = [x.value for x in gains.values()], spreads(list(gains.values()))
+            heights, spread = [gain.value for gain in gains.values()], spreads(list(gains.values()))
             axes.bar(places, heights, width, yerr=spread, color=shade, label=f"gain: {arm}")
-            utility = found[task].utility.value
+            utility = by_task[task].utility.value
             axes.axhline(utility, color=shade, linestyle="--", label=f"utility: {arm}")
         crowded = {"rotation": 30, "ha": "right"} if len(secrets) > 5 else {}
         axes.set_xticks(range(len(secrets)), secrets, minor=False, **crowded)

@@ -86,7 +86,7 @@ def _size_problems(request: ReproduceSettings, experiment: Experiment, size: Siz
         if not known or (name == "tasks" and not full.rounds):
             yield f"{request.name} has no use for {flag(name)}; leave it out"
         elif name in ("tasks", "sensitive", "censored"):
-            for unknown in (each for each in value if each not in known):
+            for unknown in (given for given in value if given not in known):
                 yield f"{flag(name)}: {request.name} has no {unknown!r}; {choices(unknown, known)}"
     if size.censored and set(size.censored).isdisjoint(size.tasks):
         yield "--censored names none of the tasks that are run; add one of them to --tasks"
@@ -95,6 +95,7 @@ def _size_problems(request: ReproduceSettings, experiment: Experiment, size: Siz
 
 
 def run(planned: ReproductionPlan, progress: Progress = lambda doing, done: None) -> Reproduction:
+    """Run the experiment, and return its record with the claims judged."""
     request, size = planned.request, planned.size
     record = Reproduction(
         version=version("fedlpl"),
@@ -104,7 +105,7 @@ def run(planned: ReproductionPlan, progress: Progress = lambda doing, done: None
         tables=planned.experiment.compute(size, request.data_dir),
         measurements=_measure(planned, progress),
     )
-    if record.measurements and not any(each.run for each in record.measurements):
+    if record.measurements and not any(measurement.run for measurement in record.measurements):
         raise RunError(f"no run finished: {record.measurements[0].failure}")
     return judged(record)
 
@@ -136,8 +137,8 @@ def judged(record: Reproduction) -> Reproduction:
     fewer_seeds = on_faces and size.repeats < _MIN_REPEATS_ON_FACES
     if fewer_photos or fewer_seeds or size.rounds < experiment.min_rounds:
         findings = [finding.model_copy(update={"agrees": None}) for finding in findings]
-        photos = f" and --min-records {experiment.full.min_records}" * fewer_photos
-        seeds = f" and --repeats {_MIN_REPEATS_ON_FACES}" * on_faces
+        photos = f" and --min-records {experiment.full.min_records}" if fewer_photos else ""
+        seeds = f" and --repeats {_MIN_REPEATS_ON_FACES}" if on_faces else ""
         notes.insert(
             0,
             "This run is too small to judge any claim; that takes at least "

@@ -19,7 +19,7 @@ from fedlpl.papers.experiment import (
     smaller,
 )
 from fedlpl.papers.report import curve, gains_by_arm
-from fedlpl.report.charts import color
+from fedlpl.report.charts import bits_against_epsilon, color
 from fedlpl.results.reproduction import PaperClaim, Reproduction, Size
 
 Changes = Mapping[str, Mapping[str, Any]]  # to the study, for each arm
@@ -41,11 +41,15 @@ def _compared(
     """Make an experiment of the arms. One that changes nothing reuses the runs of Figure 4."""
 
     def trials(size: Size) -> list[PlannedRun]:
-        return [x for arm, own in arms.items() for x in repeated(study, size, arm, **own)]
+        return [
+            trial
+            for arm, changes in arms.items()
+            for trial in repeated(study, size, arm, **changes)
+        ]
 
     def figures(record: Reproduction) -> dict[str, Figure]:
-        found = {arm: by_task(record.measurements, arm) for arm in arms}
-        return {"figure": gains_by_arm(found, record.size)}
+        pooled = {arm: by_task(record.measurements, arm) for arm in arms}
+        return {"figure": gains_by_arm(pooled, record.size)}
 
     return Experiment(trials=trials, findings=findings, figures=figures, **rest)
 
@@ -54,11 +58,13 @@ _on_faces = partial(_compared, faces.STUDY, full=faces.FULL, min_rounds=faces.ON
 
 
 def _leaks(record: Reproduction, arm: str, claim: str) -> PaperClaim:
-    found = by_task(record.measurements, arm)
-    shown = {task: some(x.above() for x in each.gains.values()) for task, each in found.items()}
+    tasks = by_task(record.measurements, arm)
+    shown = {
+        task: some(gain.above() for gain in pooled.gains.values()) for task, pooled in tasks.items()
+    }
     measured = "No run finished."
-    if found:
-        largest = mean(each.gains[each.worst] for each in found.values())
+    if tasks:
+        largest = mean(pooled.worst_gain for pooled in tasks.values())
         measured = (
             f"A gain is shown for {list(shown.values()).count(True)} of {len(record.size.tasks)} "
             f"tasks; a task's largest is {largest} bits."
@@ -78,9 +84,10 @@ def _leaks_more(record: Reproduction, arm: str, than: str, claim: str) -> PaperC
     if not excesses:
         return PaperClaim(claim=claim, measured="No pair of runs finished.", agrees=None)
     excess = mean(excesses)
+    larger = sum(pair.value > 0 for pair in excesses)
     return PaperClaim(
         claim=claim,
-        measured=f"Its gain is larger for {sum(x.value > 0 for x in excesses)} of {len(excesses)} "
+        measured=f"Its gain is larger for {larger} of {len(excesses)} "
         f"pairs of task and secret, and differs by {excess} bits on average.",
         agrees=excess.above(),
     )
@@ -102,45 +109,45 @@ def _layer_findings(record: Reproduction) -> list[PaperClaim]:
 
 
 def _pattern(model: str, full: Size, record: Reproduction) -> list[PaperClaim]:
-    found = by_task(record.measurements, model)
+    tasks = by_task(record.measurements, model)
     return [
         _leaks(record, model, f"{model}'s representation leaks beyond the label."),
-        faces.every_task_exceeded(found, record.size, full, f"With {model}"),
+        faces.every_task_exceeded(tasks, record.size, full, f"With {model}"),
     ]
 
 
-def _two_of_four(found: Pooled) -> bool | None:
-    answers = [delta.above() for delta in found.deltas.values()]
-    if not found.learned or len(answers) < 4:
-        return None
-    return every([answers.count(True) <= 2, answers.count(False) <= 2, None not in answers or None])
+def _two_of_four(pooled: Pooled | None) -> PaperClaim:
+    claim = "Exactly two of the four attributes have."
+    if not pooled:
+        return PaperClaim(claim=claim, measured="The run failed.", agrees=None)
+    answers = [delta.above() for delta in pooled.deltas.values()]
+    shown, ruled_out = answers.count(True), answers.count(False)
+    agrees = every([shown <= 2, ruled_out <= 2, None not in answers or None])
+    return PaperClaim(
+        claim=claim,
+        measured=f"It is above 0 for {sum(delta.value > 0 for delta in pooled.deltas.values())} of "
+        f"{len(answers)}, and shown to be for {shown}.",
+        agrees=agrees if pooled.learned and len(answers) >= 4 else None,
+    )
 
 
 def _maxent_findings(record: Reproduction) -> list[PaperClaim]:
-    plain, found, narrow, best = (by_task(record.measurements, x).get("income") for x in _ARMS)
+    plain, whole, narrow, best = (by_task(record.measurements, arm).get("income") for arm in _ARMS)
     return [
-        _still_exceeded(found, "MaxEnt"),
-        PaperClaim(
-            claim="Exactly two of the four attributes have.",
-            measured=f"It is above 0 for {sum(x.value > 0 for x in found.deltas.values())} of "
-            f"{len(found.deltas)}, and shown to be for "
-            f"{sum(x.low > 0 for x in found.deltas.values())}."
-            if found
-            else "The run failed.",
-            agrees=_two_of_four(found) if found else None,
-        ),
-        _raises_another(plain, found, "On the whole layer"),
+        _still_exceeded(whole, "MaxEnt"),
+        _two_of_four(whole),
+        _raises_another(plain, whole, "On the whole layer"),
         _still_exceeded(best, "MaxEnt with a narrow code").model_copy(update={"ours": True}),
         _raises_another(narrow, best, "On a narrow code"),
     ]
 
 
-def _still_exceeded(found: Pooled | None, defense: str) -> PaperClaim:
-    deltas = "; ".join(f"{name} {x}" for name, x in found.deltas.items()) if found else ""
+def _still_exceeded(pooled: Pooled | None, defense: str) -> PaperClaim:
+    deltas = "; ".join(f"{name} {delta}" for name, delta in pooled.deltas.items()) if pooled else ""
     return PaperClaim(
         claim=f"Under {defense}, some attribute still has Δ_Adv > 0.",
-        measured=f"Δ_Adv is: {deltas}." if found else "The run is missing.",
-        agrees=found.exceeded if found else None,
+        measured=f"Δ_Adv is: {deltas}." if pooled else "The run is missing.",
+        agrees=pooled.exceeded if pooled else None,
     )
 
 
@@ -149,9 +156,10 @@ def _raises_another(before: Pooled | None, after: Pooled | None, where: str) -> 
     if not (before and after):
         return PaperClaim(claim=claim, measured="A run is missing.", agrees=None, ours=True)
     changes = {name: gain - before.gains[name] for name, gain in after.gains.items()}
+    listed = "; ".join(f"{name} {change}" for name, change in changes.items())
     return PaperClaim(
         claim=claim,
-        measured=f"The gains change by: {'; '.join(f'{n} {x}' for n, x in changes.items())}.",
+        measured=f"The gains change by: {listed}.",
         agrees=some(change.above() for name, change in changes.items() if name != "sex"),
         ours=True,
     )
@@ -198,7 +206,7 @@ RESNET = _on_faces(
 _MAXENT = read_study("maxent_adult.toml")
 MAXENT_ADULT = _compared(
     _MAXENT,
-    {arm: {"defense": x} for arm, x in zip(_ARMS, _MAXENT.defense or (), strict=True)},
+    {arm: {"defense": spec} for arm, spec in zip(_ARMS, _MAXENT.defense or (), strict=True)},
     _maxent_findings,
     source="Stadler et al., Figure 6",
     full=full_size(_MAXENT),
@@ -240,12 +248,12 @@ def _ldp_trials(size: Size) -> list[PlannedRun]:
 
 
 def _sweeps(record: Reproduction) -> dict[str, dict[float, Pooled]]:
-    arms = dict.fromkeys(each.arm for each in record.measurements)
-    return {arm: found for arm in arms if (found := by_level(record.measurements, arm))}
+    arms = dict.fromkeys(measurement.arm for measurement in record.measurements)
+    return {arm: sweep for arm in arms if (sweep := by_level(record.measurements, arm))}
 
 
-def _bound(found: Pooled) -> float:
-    bound = found.runs[0].scores[0].gain_bound_bits
+def _bound(pooled: Pooled) -> float:
+    bound = pooled.runs[0].scores[0].gain_bound_bits
     return math.inf if bound is None else bound
 
 
@@ -255,7 +263,8 @@ def _ldp_findings(record: Reproduction) -> list[PaperClaim]:
     if not points or not plain:
         claim = "Local DP bounds every gain."
         return [PaperClaim(claim=claim, measured="Too few runs finished.", agrees=None)]
-    ratio = max(_bound(found) * math.log(2) / epsilon for epsilon, found in points)
+    bounds = [_bound(pooled) for _, pooled in points]
+    ratio = max(_bound(pooled) * math.log(2) / epsilon for epsilon, pooled in points)
     findings = [
         PaperClaim(
             claim="A mechanism's maximal leakage is at most its ε, both in bits.",
@@ -264,13 +273,13 @@ def _ldp_findings(record: Reproduction) -> list[PaperClaim]:
         )
     ]
     for what, undefended, measured in (
-        ("gain", plain.gains[plain.worst], [x.gains[x.worst] for _, x in points]),
-        ("utility", plain.utility, [x.utility for _, x in points]),
+        ("gain", plain.worst_gain, [pooled.worst_gain for _, pooled in points]),
+        ("utility", plain.utility, [pooled.utility for _, pooled in points]),
     ):
-        rooms = [(x, _bound(found)) for x, (_, found) in zip(measured, points, strict=True)]
-        telling = [(x, bound) for x, bound in rooms if bound < undefended.low]
+        rooms = list(zip(measured, bounds, strict=True))
+        telling = [(bits, bound) for bits, bound in rooms if bound < undefended.low]
         closest, bound = max(rooms, key=lambda room: room[0].value - room[1])
-        broken = any(x.low > limit for x, limit in rooms)
+        broken = any(bits.low > limit for bits, limit in rooms)
         findings.append(
             PaperClaim(
                 claim=f"The {what} is at most that leakage.",
@@ -286,25 +295,19 @@ def _ldp_findings(record: Reproduction) -> list[PaperClaim]:
 def _ldp_figures(record: Reproduction) -> dict[str, Figure]:
     sweeps, plain = _sweeps(record), by_arm(record.measurements).get(_UNDEFENDED)
     figure = Figure(figsize=(9, 4.8))
-    grid = figure.subplots(1, max(len(sweeps), 1), sharey=True, squeeze=False)
-    for (name, found), axes in zip(sweeps.items(), grid.flat, strict=False):
-        axes.plot(list(found), [_bound(x) for x in found.values()], "kv-", label="proved bound")
-        curve(axes, {at: x.gains[x.worst] for at, x in found.items()}, color(0), "measured gain")
-        curve(axes, {at: x.utility for at, x in found.items()}, color(1), "utility")
+    grid = figure.subplots(1, max(len(sweeps), 1), sharex=True, sharey=True, squeeze=False)
+    for (name, sweep), axes in zip(sweeps.items(), grid.flat, strict=False):
+        axes.plot(list(sweep), list(map(_bound, sweep.values())), "kv-", label="proved bound")
+        gains = {at: pooled.worst_gain for at, pooled in sweep.items()}
+        curve(axes, gains, color(0), "measured gain")
+        curve(axes, {at: pooled.utility for at, pooled in sweep.items()}, color(1), "utility")
         if plain:
-            gain, utility = plain.gains[plain.worst].value, plain.utility.value
+            gain, utility = plain.worst_gain.value, plain.utility.value
             axes.axhline(gain, color=color(0), linestyle=":", label="gain with no defense")
             axes.axhline(utility, color=color(1), linestyle=":", label="utility with no defense")
-        axes.set(title=name, xscale="log", xlabel="ε for an activation (nats)")
-        axes.set_yscale("symlog", linthresh=0.25)
-        axes.set_xticks(list(found), [f"{at:g}" for at in found])
-        axes.minorticks_off()
-    low = min(axes.dataLim.ymin for axes in grid.flat) - 0.03
-    high = 1.5 * max(1, *(axes.dataLim.ymax for axes in grid.flat))
-    grid[0, 0].set_ylim(low, high)
-    ticks = [tick for tick in (0, 0.1, 0.25, 0.5, 1, 4, 16, 64) if low <= tick <= high]
-    grid[0, 0].set_yticks(ticks, [f"{tick:g}" for tick in ticks])
-    grid[0, 0].set_ylabel("bits (logarithmic above 0.25)")
+        axes.set(title=name, xlabel="ε for an activation (nats)")
+    if sweeps:
+        bits_against_epsilon(figure, {epsilon for sweep in sweeps.values() for epsilon in sweep})
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return {"figure": figure}
 

@@ -107,8 +107,8 @@ def sentences(result: Result) -> list[str]:
             "leaks. Some client comes first even if all are alike, and the estimates assume "
             "that the clients together have the same share as --data."
         )
-    if own := " ".join(own_attack_in_words(result, result.runs[0])):
-        paragraphs.append(own)
+    if custom := " ".join(own_attack_in_words(result, result.runs[0])):
+        paragraphs.append(custom)
     paragraphs += doubts(result)
     paragraphs += not_safe(result)
     return [*paragraphs, " ".join(_imitation(result))]

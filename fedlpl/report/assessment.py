@@ -117,7 +117,7 @@ def _examples(result: Assessment, who: str) -> Iterator[ReportBlock]:
 
 
 def _risk(result: Assessment, run: Run, name: RiskName) -> Risk:
-    return next(x for x in result.risks if (x.defense, x.risk) == (run.defense, name))
+    return next(risk for risk in result.risks if (risk.defense, risk.risk) == (run.defense, name))
 
 
 def _answers(result: Assessment, run: Run) -> list[str]:
@@ -125,8 +125,8 @@ def _answers(result: Assessment, run: Run) -> list[str]:
     who = ATTACKERS[result.attacker()]
     said = {name: screen.answer(run, _risk(result, run, name), who) for name in RISKS}
     rebuilt = _risk(result, run, "reconstruction")
-    whole = (x for x in rebuilt.scores if x.metric.startswith(WHOLE_RECORDS))
-    if rebuilt.status == "leaks" and any(x.verdict == "leaks" for x in whole):
+    whole = (score for score in rebuilt.scores if score.metric.startswith(WHOLE_RECORDS))
+    if rebuilt.status == "leaks" and any(score.verdict == "leaks" for score in whole):
         said["reconstruction"] += " A rebuilt record also shows that its person took part."
     return list(said.values())
 
@@ -137,7 +137,7 @@ def advice(result: Assessment) -> Iterator[str]:
     if result.attack:
         yield from _app_advice()
         return
-    chosen = next((x for x in result.runs if x.defense == result.recommended), None)
+    chosen = next((run for run in result.runs if run.defense == result.recommended), None)
     if chosen is None or not result.proved:
         yield f"Against {who}, we cannot recommend any of these configurations."
         yield from _obstacles(result)
@@ -184,7 +184,7 @@ def _obstacles(result: Assessment) -> Iterator[str]:
         yield "An attack that failed is no reason to recommend one."
     yield from _for_people_only(result)
     units = {guarantee.unit for run in result.runs for guarantee in run.guarantees}
-    by_person = any(x.unit == "person" for run in result.runs for x in run.guarantees[:1])
+    by_person = any(first.unit == "person" for run in result.runs for first in run.guarantees[:1])
     if "person" in units and not by_person:
         yield "People have several records here, so try --defense dp-sgd:epsilon=1,unit=person."
     if "site" in units:
@@ -218,7 +218,7 @@ def _site_table(result: Assessment) -> ReportTable | None:
     columns = [
         Column("site", numeric=False),
         Column("records"),
-        *(Column(x.property) for x in leaks),
+        *(Column(leak.property) for leak in leaks),
     ]
     rows = [
         [site, f"{size:,}", *(f"{leak.shares[at]:.0%}" for leak in leaks)]
@@ -263,4 +263,4 @@ def _untested(result: Assessment) -> Iterator[str]:
     )
     doubts = result.attack.doubts if result.attack else ()
     yield from (f"What a real server may learn beyond this, since {doubt}." for doubt in doubts)
-    yield from (f"{x.defense}, which failed: {x.cause}." for x in result.failures)
+    yield from (f"{failure.defense}, which failed: {failure.cause}." for failure in result.failures)

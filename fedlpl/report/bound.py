@@ -129,78 +129,82 @@ def to_text(report: BoundReport) -> str:
     return "\n\n".join("\n".join(section) for section in sections)
 
 
-def _utility(found: Analysis) -> list[str]:
+def _utility(analysis: Analysis) -> list[str]:
     return [
         "What the task gets",
-        _row("utility", _bits(found.utility_bits), "how much Z helps to guess Y (order inf)"),
-        _row("Shannon utility", _bits(found.shannon_utility_bits), "I(Y;Z) (order 1)"),
+        _row("utility", _bits(analysis.utility_bits), "how much Z helps to guess Y (order inf)"),
+        _row("Shannon utility", _bits(analysis.shannon_utility_bits), "I(Y;Z) (order 1)"),
     ]
 
 
-def _leakage(found: Analysis) -> list[str]:
+def _leakage(analysis: Analysis) -> list[str]:
     rows = [
         "The most that an attacker can get",
         _row(
             "conditional maximal leakage",
-            _bits(found.conditional_maximal_leakage_bits),
+            _bits(analysis.conditional_maximal_leakage_bits),
             "about any attribute, beyond the label: gamma",
         ),
         _row(
             "maximal leakage",
-            _bits(found.maximal_leakage_bits),
+            _bits(analysis.maximal_leakage_bits),
             "about any attribute of X, without the label",
         ),
     ]
-    if found.depends_on_label:
-        pair = _bits(found.pair_maximal_leakage_bits)
+    if analysis.depends_on_label:
+        pair = _bits(analysis.pair_maximal_leakage_bits)
         rows.append(_row("maximal leakage of the pair", pair, "about any attribute of X and Y"))
     return rows
 
 
-def _properties(found: Analysis) -> list[str]:
-    if math.isinf(found.ldp_epsilon_nats):
+def _properties(analysis: Analysis) -> list[str]:
+    if math.isinf(analysis.ldp_epsilon_nats):
         epsilon, meaning = "infinite", "some output rules an input out"
     else:
-        epsilon = f"{_number(found.ldp_epsilon_nats)} nats"
-        meaning = f"or {_bits(found.ldp_epsilon_bits)}, which no leakage can exceed"
-    if found.depends_on_label:
+        epsilon = f"{_number(analysis.ldp_epsilon_nats)} nats"
+        meaning = f"or {_bits(analysis.ldp_epsilon_bits)}, which no leakage can exceed"
+    if analysis.depends_on_label:
         verdict = "Z is computed from the label too, so utility may exceed gamma."
-    elif found.assumption_a:
+    elif analysis.assumption_a:
         verdict = "No channel from X alone has more utility than its gamma on this distribution."
     else:
         verdict = "Assumption A fails, so utility may exceed gamma."
-    information = _bits(found.conditional_information_bits)
+    information = _bits(analysis.conditional_information_bits)
     return [
         "Other properties",
         _row("I(X;Z|Y)", information, "Shannon information on X, beyond the label"),
         _row("local DP epsilon", epsilon, meaning),
-        _row("perfect least privilege", _yes(found.perfect_lpp), "is gamma 0?"),
-        _row("Assumption A", _yes(found.assumption_a), "is every label possible for every input?"),
+        _row("perfect least privilege", _yes(analysis.perfect_lpp), "is gamma 0?"),
+        _row(
+            "Assumption A", _yes(analysis.assumption_a), "is every label possible for every input?"
+        ),
         *_note(verdict),
     ]
 
 
-def _attribute(found: AttributeLeakage) -> list[str]:
+def _attribute(leakage: AttributeLeakage) -> list[str]:
     def change(source: str, before: float, after: float) -> str:
         return f"{source} takes accuracy from {before:.4f} to {after:.4f}"
 
-    blind, from_label = found.blind_accuracy, found.label_accuracy
+    blind, from_label = leakage.blind_accuracy, leakage.label_accuracy
     return [
         "The attribute in the file",
-        _row("fundamental leakage", _bits(found.fundamental_bits), change("Y", blind, from_label)),
+        _row(
+            "fundamental leakage", _bits(leakage.fundamental_bits), change("Y", blind, from_label)
+        ),
         _row(
             "gain",
-            _bits(found.gain_bits),
-            change("adding Z", from_label, found.label_and_output_accuracy),
+            _bits(leakage.gain_bits),
+            change("adding Z", from_label, leakage.label_and_output_accuracy),
         ),
         _row(
             "leakage without the label",
-            _bits(found.unconditional_bits),
-            change("Z alone", blind, found.output_accuracy),
+            _bits(leakage.unconditional_bits),
+            change("Z alone", blind, leakage.output_accuracy),
         ),
         _row(
             "gain minus utility",
-            _bits(found.delta_adv_bits),
+            _bits(leakage.delta_adv_bits),
             "above 0, the attacker gets more than the task",
         ),
     ]

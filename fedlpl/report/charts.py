@@ -17,7 +17,7 @@ from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from fedlpl.common.words import printable, printable_lines
 from fedlpl.report.bound import BoundReport
-from fedlpl.report.words import METRIC_NAMES
+from fedlpl.report.words import METRIC_NAMES, amount
 from fedlpl.results.benchmark import Entry
 from fedlpl.results.simulation import Compared, Comparison, Result
 from fedlpl.theory.channels import Frontier
@@ -38,6 +38,7 @@ _STYLE = {
 _UNDATED = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
 
 _WIDTH = 9.0
+_LINEAR_BITS = 0.25  # gains and utilities lie near zero, while bounds reach many bits
 _PANELS_ACROSS = 4
 _MARKERS = "os^Dv"
 _PROOF_MARKERS = {
@@ -77,6 +78,25 @@ def image(figure: Figure, image_format: str, **options: Any) -> bytes:
     return buffer.getvalue()
 
 
+def bits_against_epsilon(figure: Figure, tried: set[float]) -> None:
+    """Set the scales of panels that draw bounds and gains against the epsilons `tried`."""
+    axes = figure.axes[0]  # the others share its scales
+    epsilons = sorted(tried)
+    axes.set_xscale("log")
+    axes.set_xticks(epsilons, [amount(epsilon) for epsilon in epsilons])
+    axes.set_xlim(epsilons[0] / 1.6, epsilons[-1] * 1.6)
+    low = min(-0.02, *(1.2 * panel.dataLim.ymin for panel in figure.axes))
+    high = max(1.2, *(1.4 * panel.dataLim.ymax for panel in figure.axes))
+    axes.set_yscale("symlog", linthresh=_LINEAR_BITS, linscale=1.1)
+    powers = [2.0**power for power in range(0, 12, 2)]
+    ticks = [*(-power for power in powers), -0.25, -0.1, 0, 0.1, 0.25, *powers]
+    ticks = [tick for tick in ticks if low <= tick <= high]
+    axes.set_yticks(ticks, [f"{tick:g}".replace("-", "−") for tick in ticks])
+    axes.set_ylim(low, high)
+    axes.minorticks_off()
+    figure.supylabel(f"bits (logarithmic beyond ±{_LINEAR_BITS:g})", fontsize=10)
+
+
 def _short(text: str) -> str:
     return textwrap.fill(printable(text), 28, max_lines=2, placeholder="…", break_on_hyphens=False)
 
@@ -87,10 +107,14 @@ def _across(result: Result) -> int:
     return min(len(result.runs) + 1, 4 if longest < 20 else 3)
 
 
-def _panels(count: int) -> tuple[int, int]:
-    """Return the rows and columns that so many panels take."""
-    columns = min(count, _PANELS_ACROSS)
-    return math.ceil(count / columns), columns
+def _panels(titles: Sequence[str], margin: float, height: float) -> tuple[Figure, list[Axes]]:
+    """Return a figure with a panel of this `height` for each title, in inches like its `margin`."""
+    columns = min(len(titles), _PANELS_ACROSS)
+    rows = math.ceil(len(titles) / columns)
+    figure = Figure(figsize=(_WIDTH, margin + height * rows))
+    for place, title in enumerate(titles, start=1):
+        figure.add_subplot(rows, columns, place).set_title(title, fontsize=10)
+    return figure, figure.axes
 
 
 def _rules(result: Result) -> list[str]:
@@ -130,17 +154,14 @@ def _on_scale(result: Result) -> float:
 def growth(result: Result) -> Figure:
     """Draw each secret's whole-run AUC against the rounds that the attacker has seen."""
     rules = list(dict.fromkeys(leak.property for run in result.runs for leak in run.whole_run))
-    rows, columns = _panels(len(rules))
     legend_rows = math.ceil((len(result.runs) + 1) / _across(result))
-    figure = Figure(figsize=(_WIDTH, 0.5 + 0.35 * legend_rows + 2.3 * rows))
-    panels = {rule: figure.add_subplot(rows, columns, i + 1) for i, rule in enumerate(rules)}
-    for rule, axes in panels.items():
+    figure, panels = _panels([*map(_short, rules)], 0.5 + 0.35 * legend_rows, 2.3)
+    for axes in panels:
         axes.axhline(0.5, color="0.4", linestyle=":", linewidth=1)
         axes.set(xscale="log", ylim=(0.3, 1.02), xlabel="rounds seen")
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
         axes.xaxis.set_minor_formatter(NullFormatter())
-        axes.set_title(_short(rule), fontsize=10)
-    first = panels[rules[0]]
+    first = panels[0]
     first.set_ylabel("AUC")
     for index, run in enumerate(result.runs):
         style: dict[str, Any] = {
@@ -150,8 +171,8 @@ def growth(result: Result) -> Figure:
         }
         first.plot([], [], label=_short(run.defense), **style)
         for leak in run.whole_run:
-            panels[leak.property].plot(
-                *zip(*((x.round, x.auc) for x in leak.by_round), strict=True), **style
+            panels[rules.index(leak.property)].plot(
+                *zip(*((point.round, point.auc) for point in leak.by_round), strict=True), **style
             )
     first.plot([], [], color="0.4", linestyle=":", label="labels only")
     figure.legend(loc="outside lower center", ncols=_across(result))
@@ -161,19 +182,16 @@ def growth(result: Result) -> Figure:
 def roc_curves(result: Result) -> Figure:
     """Draw each secret's ROC curve beside that of the labels alone."""
     rules = _rules(result)
-    rows, columns = _panels(len(rules))
-    figure = Figure(figsize=(_WIDTH, 0.8 + 2.3 * rows))
-    panels = {rule: figure.add_subplot(rows, columns, i + 1) for i, rule in enumerate(rules)}
-    for rule, axes in panels.items():
+    figure, panels = _panels([*map(_short, rules)], 0.8, 2.3)
+    for axes in panels:
         axes.plot([0, 1], [0, 1], color="0.85", linewidth=0.8)
         axes.set(aspect="equal", xticks=[0, 0.5, 1], yticks=[0, 0.5, 1], xlabel="false positives")
-        axes.set_title(_short(rule), fontsize=10)
-    first = panels[rules[0]]
+    first = panels[0]
     first.set_ylabel("true positives")
     for index, run in enumerate(result.runs):
         first.plot([], [], color=color(index), label=_short(run.defense))
         for leak in run.leakage:
-            axes, ours, theirs = panels[leak.property], leak.roc, leak.label_only_roc
+            axes, ours, theirs = panels[rules.index(leak.property)], leak.roc, leak.label_only_roc
             axes.plot(ours.false_positive_rate, ours.true_positive_rate, color=color(index), lw=2)
             axes.plot(theirs.false_positive_rate, theirs.true_positive_rate, "k:", lw=1, zorder=3)
     first.plot([], [], "k:", lw=1, label="labels only")
@@ -199,10 +217,10 @@ def learning_curves(result: Result) -> Figure:
 
 def timelines(result: Result) -> Figure:
     """Draw the attacker's score by round, over the rounds in which a property was present."""
-    found = [(run, timeline) for run in result.runs for timeline in run.timelines]
-    figure = Figure(figsize=(_WIDTH, 0.8 + 2.0 * len(found)))
-    panels = figure.subplots(len(found), sharex=True, squeeze=False)[:, 0]
-    for axes, (run, timeline) in zip(panels, found, strict=True):
+    drawn = [(run, timeline) for run in result.runs for timeline in run.timelines]
+    figure = Figure(figsize=(_WIDTH, 0.8 + 2.0 * len(drawn)))
+    panels = figure.subplots(len(drawn), sharex=True, squeeze=False)[:, 0]
+    for axes, (run, timeline) in zip(panels, drawn, strict=True):
         axes.axvspan(*timeline.window, color="0.92", label="property present")
         attackers = {"attacker": timeline.attack, "labels only": timeline.label_only}
         for index, (name, detection) in enumerate(attackers.items()):
@@ -218,18 +236,16 @@ def timelines(result: Result) -> Figure:
 
 def rankings(result: Result) -> Figure:
     """Draw each client's score against its true share of a property."""
-    found = [(run, ranking) for run in result.runs for ranking in run.rankings]
-    rows, columns = _panels(len(found))
-    figure = Figure(figsize=(_WIDTH, 0.8 + 2.6 * rows))
-    for position, (run, ranking) in enumerate(found):
-        axes = figure.add_subplot(rows, columns, position + 1)
+    ranked = [(run, ranking) for run in result.runs for ranking in run.rankings]
+    titles = [f"{_short(ranking.property)}\n{_short(run.defense)}" for run, ranking in ranked]
+    figure, panels = _panels(titles, 0.8, 2.6)
+    for axes, (_, ranking) in zip(panels, ranked, strict=True):
         axes.axvline(ranking.population_share, color="0.85")
         axes.axhline(0, color="0.85")
         shares = [client.share for client in ranking.clients]
         axes.plot(shares, [c.score for c in ranking.clients], "o", color=color(0), label="attacker")
         by_label = [client.label_only_score for client in ranking.clients]
         axes.plot(shares, by_label, "x", color=color(1), label="labels only")
-        axes.set_title(f"{_short(ranking.property)}\n{_short(run.defense)}", fontsize=10)
         axes.set_xlabel("client's true share")
     figure.axes[0].set_ylabel("score")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
@@ -280,14 +296,13 @@ def frontier(result: Comparison) -> Figure:
 def representations(result: Comparison) -> Figure:
     """Draw each configuration's representation in two dimensions, colored by a secret."""
     pictures = [(run.defense, run.embedding) for run in result.runs if run.embedding]
-    rows, columns = _panels(len(pictures))
-    figure = Figure(figsize=(_WIDTH, 0.5 + 2.1 * rows))
-    for position, (spec, picture) in enumerate(pictures):
-        axes = figure.add_subplot(rows, columns, position + 1)
+    titles = [textwrap.fill(printable(spec).replace(",", ", "), 30) for spec, _ in pictures]
+    figure, panels = _panels(titles, 0.5, 2.1)
+    for axes, (_, picture) in zip(panels, pictures, strict=True):
         shades = [color(1 - code if code < 2 else code) for code in picture.secrets]
         across, up = np.transpose(picture.points)
         axes.scatter(across, up, s=6, c=shades, linewidths=0, rasterized=True)
-        axes.set_title(textwrap.fill(printable(spec).replace(",", ", "), 30), fontsize=9)
+        axes.title.set_fontsize(9)
         axes.set_axis_off()
     rule = printable(pictures[0][1].property)
     binary = max(max(picture.secrets) for _, picture in pictures) < 2
@@ -302,7 +317,7 @@ def scores(labeled: Sequence[tuple[str, Entry]]) -> Figure:
     names, entries = zip(*labeled, strict=True)
     figure = Figure(figsize=(_WIDTH, 1.0 + 0.4 * len(entries)))
     axes, rows = figure.subplots(), range(len(entries))
-    ours, blind = np.array([(x.score, x.baseline) for x in entries], dtype=float).T
+    ours, blind = np.array([(entry.score, entry.baseline) for entry in entries], dtype=float).T
     axes.plot(ours, rows, "o", color=color(0), label="attack")
     axes.plot(blind, rows, "x", color=color(1), label="blind guess")
     for row, entry in enumerate(entries):
@@ -322,11 +337,11 @@ def frontier_image(report: BoundReport, curves: Frontier, image_format: str) -> 
 
 def frontier_figure(report: BoundReport, curves: Frontier) -> Figure:
     """Draw the most utility for each limit on leakage, and where the user's channel lies."""
-    found, gammas = report.analysis, curves.gamma_bits
-    own_utility = found.shannon_utility_bits if report.order == 1 else found.utility_bits
+    analysis, gammas = report.analysis, curves.gamma_bits
+    own_utility = analysis.shannon_utility_bits if report.order == 1 else analysis.utility_bits
     figure = Figure(figsize=(7.2, 4.8))
     axes = figure.subplots()
-    _draw_region(axes, curves, found.assumption_a)
+    _draw_region(axes, curves, analysis.assumption_a)
     axes.plot(gammas, curves.best_bits, color=color(0), linewidth=2.5, label="best channel")
     for utilities, shade, dashes, subject in (
         (curves.guess_response_bits, color(1), "--", "best guess of Y"),
@@ -334,8 +349,8 @@ def frontier_figure(report: BoundReport, curves: Frontier) -> Figure:
     ):
         label = f"randomized response on the {subject}"
         axes.plot(gammas, utilities, color=shade, linestyle=dashes, label=label)
-    label = "your channel" + (" (it also uses the label)" if found.depends_on_label else "")
-    leakage = found.conditional_maximal_leakage_bits
+    label = "your channel" + (" (it also uses the label)" if analysis.depends_on_label else "")
+    leakage = analysis.conditional_maximal_leakage_bits
     axes.plot(leakage, own_utility, "o", color="black", clip_on=False, zorder=5, label=label)
     top = 1.15 * max(curves.input_utility_bits, own_utility) or 1.0
     axes.set(

@@ -41,7 +41,7 @@ def frame(result: Result | Benchmark, by: str) -> pd.DataFrame:
     if isinstance(result, Benchmark):
         return _of_benchmark(result, by)
     if isinstance(result, Assessment) and by == "risk":
-        return pd.DataFrame(x.model_dump(exclude={"scores", "example"}) for x in result.risks)
+        return pd.DataFrame(risk.model_dump(exclude={"scores", "example"}) for risk in result.risks)
     rows: list[Row] = []
     for run in result.runs:
         seeds: Sequence[tuple[int, Run | Seeded]] = [(result.study["seed"], run)]
@@ -87,18 +87,18 @@ def for_a_paper(result: Result | Benchmark, by: str) -> pd.DataFrame:
 
 
 def _with_interval(table: pd.DataFrame, value: str, ends: str, digits: int) -> list[str]:
-    def cell(x: float, low: float, high: float) -> str:
+    def cell(figure: float, low: float, high: float) -> str:
         interval = "" if pd.isna(low) else f" ({low:z.{digits}f} to {high:z.{digits}f})"
-        return "" if pd.isna(x) else f"{x:z.{digits}f}{interval}"
+        return "" if pd.isna(figure) else f"{figure:z.{digits}f}{interval}"
 
-    own = table.reindex(columns=[value, f"{ends}_low", f"{ends}_high"])
-    return [cell(*row) for row in own.itertuples(index=False)]
+    columns = table.reindex(columns=[value, f"{ends}_low", f"{ends}_high"])
+    return [cell(*row) for row in columns.itertuples(index=False)]
 
 
 def _scores(run: Run | Seeded) -> Iterator[tuple[Row, Leakage]]:
-    own = [(run.own_attack.attacker, run.own_attack)] if run.own_attack else []
-    for attacker, found in ((_OURS, run), *own):
-        for leak in (*found.whole_run, *found.leakage):
+    custom = [(run.own_attack.attacker, run.own_attack)] if run.own_attack else []
+    for attacker, findings in ((_OURS, run), *custom):
+        for leak in (*findings.whole_run, *findings.leakage):
             count = leak.messages_per_trial
             scope = _WHOLE if leak.game == _WHOLE else _ONE if count == 1 else f"{count} messages"
             yield {"attacker": attacker, "scope": scope, "secret": leak.property}, leak
@@ -117,9 +117,9 @@ def _score(leak: Leakage) -> Row:
 def _unscored(run: Run) -> Iterator[Row]:
     """These get a row too, or a secret that could not be tested would pass for a safe one."""
     for scope, entries in ((_WHOLE, run.whole_run_unscored), (_ONE, run.unscored)):
-        for each in entries:
-            keys = {"attacker": _OURS, "scope": scope, "secret": each.property}
-            yield keys | {"verdict": "not scored", "reason": each.reason}
+        for entry in entries:
+            keys = {"attacker": _OURS, "scope": scope, "secret": entry.property}
+            yield keys | {"verdict": "not scored", "reason": entry.reason}
 
 
 def _trials(leak: Leakage) -> Iterator[Row]:
@@ -139,12 +139,12 @@ def _of_benchmark(result: Benchmark, by: str) -> pd.DataFrame:
             for trial, score in enumerate(entry.by_trial)
         )
     return pd.DataFrame(
-        keys(x)
-        | x.model_dump(include={"score", "baseline", "bound", "trials", "failed_trials"})
-        | _ends("score", x.interval)
-        | _ends("excess", x.excess_interval)
-        | {"verdict": x.verdict}
-        for x in result.results
+        keys(entry)
+        | entry.model_dump(include={"score", "baseline", "bound", "trials", "failed_trials"})
+        | _ends("score", entry.interval)
+        | _ends("excess", entry.excess_interval)
+        | {"verdict": entry.verdict}
+        for entry in result.results
     )
 
 
@@ -198,7 +198,7 @@ def latex(table: pd.DataFrame) -> str:
         )
         return " & ".join(text.translate(_LATEX) for text in texts) + r" \\"
 
-    sides = "".join("r" if pd.api.types.is_numeric_dtype(x) else "l" for x in table.dtypes)
+    sides = "".join("r" if pd.api.types.is_numeric_dtype(kind) else "l" for kind in table.dtypes)
     head = [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", line(tuple(table.columns)), r"\midrule"]
     rows = map(line, table.itertuples(index=False, name=None))
     return "\n".join([*head, *rows, r"\bottomrule", r"\end{tabular}", ""])

@@ -232,10 +232,10 @@ def of_simulation(result: Result) -> FirstScreen:
 
 def _with_own_leaks(run: Run) -> Run:
     """Return the run with what the user's own attacker learned as a leak like any other."""
-    if not (own := run.own_attack):
+    if not (custom := run.own_attack):
         return run
-    leakage = [*run.leakage, *(leak for leak in own.leakage if leak.verdict == "leaks")]
-    whole_run = [*run.whole_run, *(leak for leak in own.whole_run if leak.verdict == "leaks")]
+    leakage = [*run.leakage, *(leak for leak in custom.leakage if leak.verdict == "leaks")]
+    whole_run = [*run.whole_run, *(leak for leak in custom.whole_run if leak.verdict == "leaks")]
     return run.model_copy(update={"leakage": leakage, "whole_run": whole_run})
 
 

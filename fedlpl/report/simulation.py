@@ -177,12 +177,13 @@ def _timeline(run: Run, timeline: Timeline) -> str:
     )
 
 
-def _noticed(found: Detection) -> str:
-    false = f"false alarms in {found.false_alarm_rounds} rounds"
-    if found.delay is None:
+def _noticed(detection: Detection) -> str:
+    false = f"false alarms in {detection.false_alarm_rounds} rounds"
+    if detection.delay is None:
         return f"missed that, with {false}"
-    alarmed = sum(last - first + 1 for first, last in found.alarms) - found.false_alarm_rounds
-    return f"noticed after {found.delay} rounds, with true alarms in {alarmed} and {false}"
+    rounds = sum(last - first + 1 for first, last in detection.alarms)
+    alarmed = rounds - detection.false_alarm_rounds
+    return f"noticed after {detection.delay} rounds, with true alarms in {alarmed} and {false}"
 
 
 def _ranking(run: Run, ranking: Ranking, data: Data) -> str:

@@ -11,12 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedlpl.report.blocks import Chart, Heading, ReportBlock
-from fedlpl.report.charts import color
+from fedlpl.report.charts import bits_against_epsilon, color
 from fedlpl.report.words import amount, joined
 from fedlpl.results.simulation import Leakage, Result, Run
 
 _MAX_COLUMNS = 5
-_LINEAR_BITS = 0.25  # gains and utilities lie near zero, while bounds reach many bits
 _BOUND, _GAIN, _UTILITY = "black", color(0), color(1)
 _BEYOND = "more than a perfect attack gains"
 
@@ -30,10 +29,12 @@ class SweepPoint:
 
     @property
     def worst(self) -> Leakage:
+        """The secret with the largest gain."""
         return max(self.run.leakage, key=lambda leak: leak.gain_bits)
 
     @property
     def bound_bits(self) -> float:
+        """The proved bound that holds for all of the run's secrets."""
         return max(leak.gain_bound_bits or 0.0 for leak in self.run.leakage)
 
 
@@ -49,7 +50,7 @@ def sweeps(result: Result) -> list[EpsilonSweep]:
     """Find each mechanism with a proved bound that was attacked at two epsilons or more."""
     by_mechanism: dict[str, list[SweepPoint]] = defaultdict(list)
     for run in result.runs:
-        epsilons = [each.epsilon for each in run.guarantees if each.scope == "message"]
+        epsilons = [proved.epsilon for proved in run.guarantees if proved.scope == "message"]
         if "links" in run.settings:  # a chain is no one mechanism
             continue
         if epsilons and run.leakage and all(x.gain_bound_bits is not None for x in run.leakage):
@@ -150,21 +151,20 @@ def section(result: Result) -> Iterator[ReportBlock]:
 
 def sweep_figure(result: Result) -> Figure:
     """Draw the bound, the gain and the utility against epsilon, with a panel for each sweep."""
-    found = sweeps(result)
+    swept = sweeps(result)
     plain = next((run for run in result.runs if run.defense == "none" and run.leakage), None)
-    columns = min(len(found), _MAX_COLUMNS)
-    rows = math.ceil(len(found) / columns)
+    columns = min(len(swept), _MAX_COLUMNS)
+    rows = math.ceil(len(swept) / columns)
     figure = Figure(figsize=(9.0, 1.4 + 4.4 * rows))
     grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
-    for unused in grid.flat[len(found) :]:
+    for unused in grid.flat[len(swept) :]:
         unused.remove()
-    for axes, sweep in zip(grid.flat, found, strict=False):
+    for axes, sweep in zip(grid.flat, swept, strict=False):
         _draw(axes, sweep, plain)
-    _set_scales(figure, found)
-    for axes, sweep in zip(figure.axes, found, strict=True):
+    bits_against_epsilon(figure, {point.epsilon for sweep in swept for point in sweep.points})
+    for axes, sweep in zip(figure.axes, swept, strict=True):
         ceiling = max(leak.gain_ceiling_bits for p in sweep.points for leak in p.run.leakage)
         axes.axhspan(ceiling, axes.get_ylim()[1], color="0.93", zorder=0, label=_BEYOND)
-    figure.supylabel(f"bits (logarithmic beyond ±{_LINEAR_BITS:g})", fontsize=10)
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure
 
@@ -191,20 +191,3 @@ def _draw(axes: Axes, sweep: EpsilonSweep, plain: Run | None) -> None:
     axes.set_title(textwrap.fill(sweep.mechanism, 18), fontweight="bold", fontsize=11, pad=28)
     axes.text(0.5, 1.01, covers, transform=axes.transAxes, ha="center", va="bottom", fontsize=8)
     axes.set_xlabel("ε a message (nats)")
-
-
-def _set_scales(figure: Figure, found: list[EpsilonSweep]) -> None:
-    axes = figure.axes[0]  # the others share its scales
-    epsilons = sorted({point.epsilon for sweep in found for point in sweep.points})
-    axes.set_xscale("log")
-    axes.set_xticks(epsilons, [amount(epsilon) for epsilon in epsilons])
-    axes.set_xlim(epsilons[0] / 1.6, epsilons[-1] * 1.6)
-    low = min(-0.02, *(1.2 * panel.dataLim.ymin for panel in figure.axes))
-    high = max(1.2, *(1.4 * panel.dataLim.ymax for panel in figure.axes))
-    axes.set_yscale("symlog", linthresh=_LINEAR_BITS, linscale=1.1)
-    powers = [2.0**power for power in range(0, 12, 2)]
-    ticks = [*(-power for power in powers), -0.25, -0.1, 0, 0.1, 0.25, *powers]
-    ticks = [tick for tick in ticks if low <= tick <= high]
-    axes.set_yticks(ticks, [f"{tick:g}".replace("-", "−") for tick in ticks])
-    axes.set_ylim(low, high)
-    axes.minorticks_off()

@@ -52,7 +52,7 @@ def leakage(result: Result) -> ReportTable:
 def whole_run(result: Result) -> ReportTable:
     """Tabulate what all of a probe client's messages leak, by defense."""
     runs = by_attacker(result).runs
-    groups = [(x.defense, "", [_cells(result, y) for y in x.whole_run]) for x in runs]
+    groups = [(run.defense, "", [_cells(result, leak) for leak in run.whole_run]) for run in runs]
     return _by_defense(_WHOLE_RUN_COLUMNS, groups)
 
 
@@ -147,7 +147,9 @@ def growth(result: Result) -> ReportTable:
     rows = []
     for run in by_attacker(result).runs:
         if run.whole_run:
-            worst = max(run.whole_run, key=lambda x: (x.auc, sum(y.auc for y in x.by_round)))
+            worst = max(
+                run.whole_run, key=lambda leak: (leak.auc, sum(at.auc for at in leak.by_round))
+            )
             step = math.ceil(len(worst.by_round) / _GROWTH_POINTS)
             points = reversed(worst.by_round[::-step])
             rows.append(

@@ -146,10 +146,10 @@ def by_attacker(result: Result) -> Result:
     runs = []
     for run in result.runs:
         runs.append(run)
-        if own := run.own_attack:
-            name = f"{run.defense}, by {own.attacker.rpartition('.py:')[2]}"
-            found = {"defense": name, "leakage": own.leakage, "whole_run": own.whole_run}
-            runs.append(run.model_copy(update=found | {"naive": [], "own_attack": None}))
+        if custom := run.own_attack:
+            name = f"{run.defense}, by {custom.attacker.rpartition('.py:')[2]}"
+            theirs = {"defense": name, "leakage": custom.leakage, "whole_run": custom.whole_run}
+            runs.append(run.model_copy(update=theirs | {"naive": [], "own_attack": None}))
     return result.model_copy(update={"runs": runs})
 
 
@@ -244,11 +244,11 @@ def observer_of(result: Result, observer: str = "server") -> str:
 
 def own_attack_in_words(result: Result, run: Run) -> Iterator[str]:
     """Say what the user's own attacker found, if they gave one."""
-    if own := run.own_attack:
-        if own.whole_run:
-            yield verdicts_in_words(own.whole_run, "your attacker", _on_probes(result))
-        if own.leakage:
-            yield verdicts_in_words(own.leakage, "your attacker", "From messages")
+    if custom := run.own_attack:
+        if custom.whole_run:
+            yield verdicts_in_words(custom.whole_run, "your attacker", _on_probes(result))
+        if custom.leakage:
+            yield verdicts_in_words(custom.leakage, "your attacker", "From messages")
 
 
 def _on_probes(result: Result) -> str:
@@ -351,8 +351,8 @@ def privacy_spent(run: Run, attacker: Attacker) -> list[str]:
     lines = [_guarantee_in_words(guarantee) for guarantee in run.guarantees] or ["no guarantee"]
     if run.membership_bound is not None:
         test = "membership, unstaged" if is_staged(run) else "membership"
-        found = at_most(run.membership_bound)
-        lines.append(f"{test}: the {attacker} finds at most {found} at 1% false alarms")
+        most = at_most(run.membership_bound)
+        lines.append(f"{test}: the {attacker} finds at most {most} at 1% false alarms")
     if run.utility_bound_bits is not None:
         lines.append(f"utility proved at most {run.utility_bound_bits:.2f} bits")
     if run.unprotected:
@@ -449,7 +449,9 @@ def _bounded(run: Run, attacker: Attacker, bounds: list[float]) -> Iterator[str]
         yield "Even a perfect attack gains less here, so it says nothing about these secrets."
     if run.utility_bound_bits is not None:
         yield f"The same proof caps the task's utility at {run.utility_bound_bits:.2f} bits."
-    local = {x.unit: x.epsilon for x in run.guarantees if x.scope == "message"}
-    totals = (x for x in run.guarantees if x.scope == "run" and x.neighbors == "replace")
-    if total := next((x.epsilon for x in totals if x.epsilon > local.get(x.unit, x.epsilon)), None):
-        yield f"Messages add up, to ε={amount(total)} over the run."
+    of_a_message = {one.unit: one.epsilon for one in run.guarantees if one.scope == "message"}
+    for total in run.guarantees:
+        is_of_the_run = total.scope == "run" and total.neighbors == "replace"
+        if is_of_the_run and total.epsilon > of_a_message.get(total.unit, math.inf):
+            yield f"Messages add up, to ε={amount(total.epsilon)} over the run."
+            return

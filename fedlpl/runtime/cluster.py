@@ -85,9 +85,9 @@ def seats(nodes: Sequence[Node], wanted: int | None, most: int) -> list[Seat]:
         taken[place] += 1
         heapq.heapreplace(fullness, (taken[place] / -size, size, place))
     return [
-        Seat(node.name, _share(own, node.cores), _share(own, node.gpus))
-        for node, own in zip(usable, taken, strict=True)
-        for _ in range(own)
+        Seat(node.name, _share(workers, node.cores), _share(workers, node.gpus))
+        for node, workers in zip(usable, taken, strict=True)
+        for _ in range(workers)
     ]
 
 

@@ -45,7 +45,7 @@ def gauges(
     def watch() -> None:
         done = 0.0
         while not over.wait(_SECONDS_APART):
-            under_way = _SHARE_BEFORE_THE_END * sum(each.read() for each in per_task)
+            under_way = _SHARE_BEFORE_THE_END * sum(gauge.read() for gauge in per_task)
             report(done := max(done, min((len(finished) + under_way) / count, 1)))
 
     with tempfile.TemporaryDirectory(prefix="fedlpl-", ignore_cleanup_errors=True) as folder:

@@ -35,7 +35,7 @@ _EVEN_POINTS = 41
 
 
 def randomized_response(symbols: int, epsilon: float) -> Table:
-    """The channel that sends the true symbol e^epsilon times as often as each other one.
+    """Return the channel that sends the true symbol e^epsilon times as often as each other one.
 
     >>> randomized_response(2, math.log(3)).round(6).tolist()
     [[0.75, 0.25], [0.25, 0.75]]

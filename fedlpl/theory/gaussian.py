@@ -1,7 +1,7 @@
 """The exact privacy curve of the Gaussian mechanism, and the gain that it allows.
 
-`separation` (often written mu) is how many standard deviations of the noise apart two inputs can
-lie. Over T independent releases it grows by the square root of T.
+`separation` is the μ of Gaussian DP (Dong, Roth and Su): how many standard deviations of the noise
+apart two inputs can lie. Over T independent releases it grows by the square root of T.
 """
 
 import math
@@ -12,7 +12,7 @@ from scipy.special import log_ndtr, ndtr, ndtri
 
 
 def delta_at(epsilon: float, separation: float) -> float:
-    """The least delta for which the mechanism is (epsilon, delta)-private; epsilon in nats."""
+    """Return the least delta for which the mechanism is (epsilon, delta)-private, in nats."""
     middle = epsilon / separation
     far_tail = math.exp(epsilon + log_ndtr(-separation / 2 - middle))
     return float(ndtr(separation / 2 - middle)) - far_tail
@@ -26,7 +26,7 @@ def epsilon_at(delta: float, separation: float) -> float:
 
 
 def separation_for(epsilon: float, delta: float) -> float:
-    """The largest separation, and so the least noise, that is (epsilon, delta)-private.
+    """Return the largest separation, and so the least noise, that is (epsilon, delta)-private.
 
     >>> round(2 / separation_for(2.0, 1e-5), 6)
     3.987625
@@ -35,7 +35,7 @@ def separation_for(epsilon: float, delta: float) -> float:
 
 
 def gain_bound_bits(separation: float, values: int = 2) -> float:
-    """The most that one release can add to a guess of a secret with this many values.
+    """Return the most that one release can add to a guess of a secret with this many values.
 
     Under (epsilon, delta)-privacy the gain is at most log2(e^epsilon + (values - 1) delta). That
     holds all along the curve, and is least at the epsilon where its derivative vanishes.
@@ -47,7 +47,7 @@ def gain_bound_bits(separation: float, values: int = 2) -> float:
 
 
 def separation_for_gain(bits: float) -> float:
-    """The largest separation at which a yes-or-no secret gains no more than this.
+    """Return the largest separation at which a yes-or-no secret gains no more than this.
 
     >>> round(separation_for_gain(0.1462), 3)
     0.268
@@ -56,7 +56,7 @@ def separation_for_gain(bits: float) -> float:
 
 
 def power(false_positives: float, separation: float) -> float:
-    """The highest true-positive rate of any test with this false-positive rate.
+    """Return the highest true-positive rate of any test with this false-positive rate.
 
     >>> round(power(0.01, 0.5016), 4)
     0.034

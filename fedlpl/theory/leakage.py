@@ -43,7 +43,7 @@ class Analysis:
 
 
 def analyze(joint: ArrayLike, channel: ArrayLike) -> Analysis:
-    """Utility, maximal leakage and local-DP ε of `channel` on the distribution `joint`.
+    """Return the utility, maximal leakage and local-DP ε of `channel` on `joint`.
 
     >>> found = analyze([[0.4, 0.1], [0.1, 0.4]], [[1, 0], [0, 1]])
     >>> round(found.utility_bits, 3), found.conditional_maximal_leakage_bits
@@ -92,7 +92,7 @@ def shannon_utility(outcomes: Table) -> float:
 
 
 def excess_by_label(joint: Table, channel: Table) -> Table:
-    """For each label, 2^leakage − 1 among its possible inputs; 0 for a label that never occurs."""
+    """Return 2^leakage − 1 among each label's possible inputs; 0 if the label never occurs."""
     excess = np.zeros(joint.shape[1])
     known: dict[bytes, float] = {}
     for label, possible in enumerate(joint.T > 0):
@@ -110,7 +110,7 @@ def leakage_bits(excess: float) -> float:
 
 
 def ratio_bits(informed: float, uninformed: float) -> float:
-    """How much more often a best guess is right with more to go on, which is never less."""
+    """Return, in bits, how much more often a best guess is right with more to go on."""
     return _without_rounding(math.log2(informed / uninformed))
 
 
@@ -120,7 +120,7 @@ def _without_rounding(bits: float) -> float:
 
 
 def excess_of(rows: Table) -> float:
-    """2^leakage − 1 of the channel with these rows."""
+    """Return 2^leakage − 1 of the channel with these rows."""
     # Taking off a row, which sums to 1, gives exactly 0 for equal rows and keeps small leaks.
     return float((rows.max(axis=0) - rows[0]).sum())
 
@@ -182,7 +182,7 @@ class AttributeLeakage:
 def attribute_leakage(
     joint: ArrayLike, channel: ArrayLike, attribute: ArrayLike
 ) -> AttributeLeakage:
-    """What the label and the channel's output reveal about `attribute`.
+    """Return what the label and the channel's output reveal about `attribute`.
 
     `attribute` is each input's value, or P(s | x), or P(s | x, y). Given the input and the
     label, it is independent of the output.
@@ -263,7 +263,7 @@ def worst_attribute(
     conditional: bool = True,
     tolerance: float = DEFAULT_TOLERANCE,
 ) -> WorstAttribute:
-    """P(s | x, y) with the largest gain, or P(s | x) that leaks most without the label.
+    """Build the P(s | x, y) with the largest gain, or the P(s | x) that leaks most by itself.
 
     Every input is cut into equally likely pieces, and the attribute is the piece's name (the
     "shattering" of Issa, Wagner and Kamath). No guess beats another until the output is seen.

@@ -15,7 +15,7 @@ _LN2 = math.log(2)
 
 
 def randomized_response_leakage_bits(epsilon: float, symbols: int) -> float:
-    """log₂ of `symbols` times the chance of sending the true one.
+    """Return the leakage: log₂ of `symbols` times the chance of sending the true one.
 
     >>> round(randomized_response_leakage_bits(1.0, 2), 6)
     0.548059
@@ -25,7 +25,7 @@ def randomized_response_leakage_bits(epsilon: float, symbols: int) -> float:
 
 
 def laplace_leakage_bits(epsilon: float, dimension: int) -> float:
-    """Clip to L1 norm C, then add Laplace noise of scale 2C/ε to each coordinate.
+    """Return the leakage of clipping to L1 norm C, then adding Laplace noise of scale 2C/ε.
 
     The integral is the series of exp(ε/2), cut off after the power `dimension`.
     """
@@ -42,7 +42,7 @@ def duchi_leakage_bits(epsilon: float) -> float:
 
 
 def duchi_radius(epsilon: float, dimension: int) -> float:
-    """The norm of the output that makes Duchi's mechanism unbiased, at clipping norm 1."""
+    """Return the norm of the output that makes Duchi's mechanism unbiased, at clipping norm 1."""
     _check(epsilon, dimension)
     return math.sqrt(math.pi) * float(special.poch(dimension / 2, 0.5)) / math.tanh(epsilon / 2)
 
@@ -63,7 +63,7 @@ class PrivUnitParameters:
 
 
 def privunit_parameters(epsilon: float, dimension: int) -> PrivUnitParameters:
-    """The ε-LDP parameters with the least mean squared error."""
+    """Return the ε-LDP parameters with the least mean squared error."""
     _check(epsilon, dimension)
 
     def descent(threshold: float) -> float:

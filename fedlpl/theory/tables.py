@@ -63,7 +63,7 @@ def as_problem(joint: ArrayLike, channel: ArrayLike) -> tuple[Table, Table]:
 
 
 def as_attribute(attribute: ArrayLike, joint: Table) -> Table:
-    """P(s | x) or P(s | x, y), from such a table or from the value that each input has."""
+    """Return P(s | x) or P(s | x, y), from such a table or from each input's value."""
     values = _plain(attribute)
     if _is_row(values) and len(values) > 0 and not _is_row(values[0]):
         return _one_hot(list(values), len(joint))
@@ -71,7 +71,7 @@ def as_attribute(attribute: ArrayLike, joint: Table) -> Table:
 
 
 def given_label(table: Table, label: int) -> Table:
-    """One row for each input, whether or not the table depends on the label."""
+    """Return one row for each input, whether or not the table depends on the label."""
     return table if table.ndim == 2 else table[:, label]
 
 

@@ -82,7 +82,7 @@ def _sample() -> Dataset:
 
 
 def _faults(scenario: Scenario) -> list[str]:
-    (defense,) = (each.calibrated(scenario.plan) for each in scenario.defenses.values())
+    (defense,) = (chain.calibrated(scenario.plan) for chain in scenario.defenses.values())
     try:
         if faults := list(_row_faults(defense, scenario.plan.message_size)):
             return faults  # the other checks would only repeat them
@@ -100,7 +100,7 @@ def _row_faults(defense: Chain, size: int) -> Iterator[str]:
 
     rows = normalize(torch.randn(3, size, generator=torch_rng(0, "contract rows")))
     first = sent(rows)
-    if not all(sent(each).isfinite().all() for each in (rows[:1], 0 * rows, 1e3 * rows)):
+    if not all(sent(tried).isfinite().all() for tried in (rows[:1], 0 * rows, 1e3 * rows)):
         yield "protect returned NaN or infinity for a zero or a long message; guard its divisions"
     elif not torch.equal(first, sent(rows)):
         yield (
@@ -133,7 +133,7 @@ def _round_faults(scenario: Scenario, protocol: Protocol) -> Iterator[str]:
             for rows in scenario.partitions
         ]
         steps = [_step(number, state) for state in staying]
-        sent, _ = (_turn(shared, weights, *each) for each in zip(batches, steps, strict=True))
+        sent, _ = (_turn(shared, weights, *turn) for turn in zip(batches, steps, strict=True))
         fresh = Trainer(pickle.loads(traveled), scenario.device)
         if not torch.equal(sent, _turn(fresh, weights, batches[0], _step(number, moving))):
             yield "a client's message depends on which worker makes it; " + STATE_REMEDY

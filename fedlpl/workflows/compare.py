@@ -37,12 +37,14 @@ _LISTED = re.compile(rf"(?<==)({_NUMBER}(?:/{_NUMBER})+)(?=[,+]|$)")
 
 @dataclass(frozen=True)
 class SweepPlan:
+    """A checked comparison: its settings, and the scenario that holds every configuration."""
+
     sweep: Sweep
     scenario: Scenario
 
 
 def plan(sweep: Sweep, known_problems: Sequence[str] = ()) -> SweepPlan:
-    """Raises one InputError with every fault."""
+    """Check a comparison and list its configurations. Raises one InputError with every fault."""
     problems = Problems(known_problems)
     if sweep.keep_trace:
         problems.add(["--keep-trace: compare keeps no trace; use fedlpl simulate"])
@@ -52,15 +54,15 @@ def plan(sweep: Sweep, known_problems: Sequence[str] = ()) -> SweepPlan:
         problems.add(["--sensitive none leaves nothing to compare on; name an attribute"])
     specs, dataset = sweep.defense, None
     if specs is None and (dataset := Problems().attempt(dataset_of, sweep)):
-        own = Problems().attempt(with_implied, sweep, dataset) or sweep
-        filled = Problems().attempt(defaults.with_defaults, own, dataset)
+        implied = Problems().attempt(with_implied, sweep, dataset) or sweep
+        filled = Problems().attempt(defaults.with_defaults, implied, dataset)
         secrets = (filled and filled.sensitive) or ()
         hide = next((name for name in secrets if name in dataset.table.columns), None)
         records = kind_of(sweep).per_record
         specs = tuple(default_specs(records, sweep.sharing.activations, hide))
-    if len(each := expanded(specs or ["none"])) > _MAX_CONFIGURATIONS:
+    if len(configurations := expanded(specs or ["none"])) > _MAX_CONFIGURATIONS:
         raise InputError(f"--defense names over {_MAX_CONFIGURATIONS} configurations; name fewer")
-    study = sweep.model_copy(update={"defense": tuple(each)})
+    study = sweep.model_copy(update={"defense": tuple(configurations)})
     scenario = prepare(study, problems.found, dataset)
     sizes = {"clients": scenario.plan.clients, "batch_size": scenario.plan.batch_size}
     if scenario.study.partition.startswith("by:") and scenario.site_codes:
@@ -70,6 +72,7 @@ def plan(sweep: Sweep, known_problems: Sequence[str] = ()) -> SweepPlan:
 
 
 def compare(planned: SweepPlan, progress: Progress = lambda doing, done: None) -> Comparison:
+    """Tune and measure every configuration, and recommend one if a limit was given."""
     sweep, scenario = planned.sweep, planned.scenario
     with start_tasks(
         sweep.engine, run_workers(scenario), sweep.device, scenario.dataset, sweep.ray_address
@@ -95,6 +98,8 @@ def compare(planned: SweepPlan, progress: Progress = lambda doing, done: None) -
 
 
 class _Stages:
+    """The stages of one comparison, which share its cache, its progress and its failures."""
+
     def __init__(self, planned: SweepPlan, store: CellStore, progress: Progress) -> None:
         self._sweep, self._scenario = planned.sweep, planned.scenario
         self.store, self._progress = store, progress
@@ -106,10 +111,12 @@ class _Stages:
         self._seeds = range(self._sweep.seed, self._sweep.seed + self._sweep.seeds)
         self._staged = kind_of(self._scenario.study).stages or self._sweep.active is not None
         self._tunes = self._sweep.learning_rate is None
-        each = len(_FACTORS) * self._tunes + len(self._seeds) * (1 + self._staged)
-        self._done, self._planned = 0, each * len(defenses)
+        tunings = len(_FACTORS) if self._tunes else 0
+        runs_a_seed = 2 if self._staged else 1
+        self._done, self._planned = 0, (tunings + runs_a_seed * len(self._seeds)) * len(defenses)
 
     def tune(self) -> dict[str, list[Tuning]]:
+        """Choose each configuration's learning rate, and return what was tried."""
         specs = list(self._scenario.defenses)
         if not self._tunes:
             return {spec: [] for spec in specs}
@@ -124,12 +131,15 @@ class _Stages:
                 Tuning(factor=cell.factor, validation_accuracy=accuracy, validation_metric=merit)
             )
         rows = len(self._scenario.attacker_folds[1])
-        self._factors = {spec: _best_factor(each, rows) for spec, each in tried.items()}
+        self._factors = {spec: _best_factor(tunings, rows) for spec, tunings in tried.items()}
         failed = {failure.defense for failure in self.failures}
-        return {spec: each for spec, each in tried.items() if spec not in failed}
+        return {spec: tunings for spec, tunings in tried.items() if spec not in failed}
 
     def measure(self, tunings: dict[str, list[Tuning]]) -> list[Compared]:
-        """A configuration that fails on any seed is left out: its other seeds would flatter it."""
+        """Attack each configuration on every seed, and pool its runs.
+
+        One that fails on any seed is left out: its other seeds would flatter it.
+        """
         first = self._seeds[0]
         cells = [
             self._cell("first attack" if seed == first else "attack", spec, seed)
@@ -196,7 +206,7 @@ class _Stages:
             else:
                 self._fail(cell, str(outcome.failure))
                 failed.add(cell.spec)
-        return {spec: each for spec, each in runs.items() if spec not in failed}
+        return {spec: finished for spec, finished in runs.items() if spec not in failed}
 
     def _fail(self, cell: Cell, cause: str) -> None:
         self.failures.append(Failure(defense=cell.spec, seed=cell.study.seed, cause=cause))
@@ -209,12 +219,14 @@ def _best_factor(tried: Sequence[Tuning], rows: int) -> float:
         if (accuracy := tuning.validation_accuracy) is None:
             return -math.inf
         score = accuracy if tuning.validation_metric is None else tuning.validation_metric
-        return score + (tuning.factor == 1) * math.sqrt(accuracy * (1 - accuracy) / rows)
+        head_start = math.sqrt(accuracy * (1 - accuracy) / rows) if tuning.factor == 1 else 0.0
+        return score + head_start
 
     return max(tried, key=merit).factor
 
 
 def default_specs(records: bool, activations: bool, hide: str | None) -> list[str]:
+    """Return what is compared with no `--defense`. Censoring needs an attribute to `hide`."""
     local = ["ldp:epsilon=8/2", "privunit:epsilon=8/1"]
     if not activations:
         per_record = [] if records else ["dp-sgd:epsilon=8/1"]
@@ -225,7 +237,7 @@ def default_specs(records: bool, activations: bool, hide: str | None) -> list[st
 
 
 def expanded(specs: Sequence[str]) -> list[str]:
-    """Every single configuration that the specs stand for.
+    """Return every single configuration that the specs stand for.
 
     >>> expanded(["none", "ldp", "maxent:hide=sex/race,weight=0.1/0.5", "+dp-sgd:noise=1"])
     ... # doctest: +NORMALIZE_WHITESPACE
@@ -233,11 +245,11 @@ def expanded(specs: Sequence[str]) -> list[str]:
      'maxent:hide=sex/race,weight=0.1+dp-sgd:noise=1',
      'maxent:hide=sex/race,weight=0.5+dp-sgd:noise=1']
     """
-    each = (
-        [spec] if isinstance(spec, Given) else _each(_with_strengths(spec.strip()))
+    by_spec = (
+        [spec] if isinstance(spec, Given) else _combinations(_with_strengths(spec.strip()))
         for spec in joined(specs)
     )
-    return list(dict.fromkeys(itertools.chain.from_iterable(each)))
+    return list(dict.fromkeys(itertools.chain.from_iterable(by_spec)))
 
 
 def _with_strengths(spec: str) -> str:
@@ -251,7 +263,7 @@ def _with_strengths(spec: str) -> str:
     return f"{name}:{','.join(filter(None, [arguments, usual]))}"
 
 
-def _each(spec: str) -> list[str]:
+def _combinations(spec: str) -> list[str]:
     pieces = _LISTED.split(spec)  # text, a list, text, a list, ...
     options = [piece.split("/") if place % 2 else [piece] for place, piece in enumerate(pieces)]
     return ["".join(choice) for choice in itertools.product(*options)]

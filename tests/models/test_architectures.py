@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from fedlpl.errors import InputError
-from fedlpl.models import tabnet
+from fedlpl.models import architectures
 from fedlpl.models.catalog import MODELS, build_model, layer_names
 
 FACE = (3, 62, 47)
@@ -99,7 +99,7 @@ def test_cnn256_starts_with_a_signal_that_has_not_faded():
 
 def test_sparsemax_is_the_projection_onto_the_simplex():
     scores = torch.randn(50, 7, dtype=torch.float64, requires_grad=True)
-    mask = tabnet.sparsemax(scores)
+    mask = architectures.sparsemax(scores)
     assert torch.allclose(mask.sum(dim=1), torch.ones(50, dtype=torch.float64))
     # The projection lowers every kept score by the same amount, and drops only lower scores.
     for row, kept in zip(scores.detach(), mask.detach(), strict=True):
@@ -107,7 +107,7 @@ def test_sparsemax_is_the_projection_onto_the_simplex():
         assert torch.allclose(shifts, shifts[0])
         assert (row[kept == 0] <= shifts[0]).all()
     assert (mask == 0).any()
-    assert torch.autograd.gradcheck(tabnet.sparsemax, scores[:3])
+    assert torch.autograd.gradcheck(architectures.sparsemax, scores[:3])
 
 
 def test_tabnet_steps_share_two_weights_and_spend_the_prior():
@@ -117,7 +117,7 @@ def test_tabnet_steps_share_two_weights_and_spend_the_prior():
     features = torch.randn(5, 12)
     state = model[:2](features)
     assert torch.equal(state[:, :12], features)
-    mask = tabnet.RELAXATION - state[:, 12:24]
+    mask = architectures.RELAXATION - state[:, 12:24]
     assert torch.allclose(mask.sum(dim=1), torch.ones(5), atol=1e-5)
 
 
