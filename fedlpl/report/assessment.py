@@ -23,6 +23,7 @@ from fedlpl.report.words import (
     ATTACKERS,
     METRIC_NAMES,
     QUESTIONS,
+    SERVER_NOT_BOUND,
     failures,
     few_clients,
     in_metric,
@@ -145,7 +146,7 @@ def advice(result: Assessment) -> Iterator[str]:
     yield f"Against {who}, use {chosen.defense}."
     yield "It is the most useful configuration that is proved to be within your limits."
     if spares_the_server(chosen):
-        yield "Nothing binds the server, which sees every message before the noise is added."
+        yield SERVER_NOT_BOUND
     if chosen is not first:
         yield (
             f"The model's {METRIC_NAMES[first.metric]} is then "

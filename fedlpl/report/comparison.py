@@ -21,7 +21,9 @@ from fedlpl.report.blocks import (
 )
 from fedlpl.report.words import (
     ATTACKERS,
+    LIMIT_NOT_PROVED,
     METRIC_NAMES,
+    SERVER_NOT_BOUND,
     amount,
     doubts,
     failures,
@@ -265,9 +267,9 @@ def _recommendation(result: Comparison, chosen: Compared, within: str) -> Iterat
         yield f"That is not clearly better than guessing, at {in_metric(chosen, guessing)}."
     yield from membership_in_words(chosen, result.attacker())
     if not is_limit_proved(result, chosen):
-        yield "That limit is measured, not proved."
+        yield LIMIT_NOT_PROVED
     if spares_the_server(chosen):
-        yield "It does not bind the server, which sees each message first."
+        yield SERVER_NOT_BOUND
 
 
 def _excess_over_limits(result: Comparison, run: Compared) -> float:

@@ -8,6 +8,7 @@ from fedlpl.metrics import risks
 from fedlpl.report.blocks import FirstScreen, Legend, ReportTable, Term, text_column
 from fedlpl.report.words import (
     ATTACKERS,
+    LIMIT_NOT_PROVED,
     METRIC_NAMES,
     QUESTIONS,
     bound_in_words,
@@ -278,7 +279,7 @@ def _choice(result: Result, who: str) -> Iterator[str]:
             f"{in_metric(run, run.merit())}. That limit covers {covers}."
         )
         if not is_limit_proved(result, run):
-            yield "It is measured, not proved, so a better attack may break it."
+            yield LIMIT_NOT_PROVED
     elif result.gate:
         yield f"For {who}, the limit that you gave is {'met' if result.gate.passed else 'NOT met'}."
     else:

@@ -28,6 +28,10 @@ METRIC_NAMES = {
     "r2": "R²",
 }
 
+# The two warnings that any advice may need.
+SERVER_NOT_BOUND = "Its guarantee does not hold against the server, which sees each message first."
+LIMIT_NOT_PROVED = "That limit is measured, not proved, so a better attack may break it."
+
 _CLEARLY_LESS = 0.8
 _TOO_WIDE_BITS = 0.5
 _MANY_CLIENTS = 50  # in a round
@@ -428,7 +432,7 @@ def proofs_in_words(run: Run, attacker: Attacker) -> Iterator[str]:
     if bounds:
         yield from _bounded(run, attacker, bounds)
     if spares_the_server(run):
-        yield "Its guarantee does not hold against the server, which sees each message first."
+        yield SERVER_NOT_BOUND
     elif bounds or not run.guarantees:
         return
     elif any(item in run.unprotected for item in ("activations", "single-record gradients")):
