@@ -5,8 +5,9 @@ Classifiers are fitted on shadow messages, and weighted on the attacker's own va
 """
 
 import itertools
+import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
+from sklearn.base import clone
 from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neural_network import MLPClassifier
@@ -22,7 +24,7 @@ from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 
 from fedlpl.attacks.base import Attack
-from fedlpl.attacks.magnitudes import pooled_magnitudes
+from fedlpl.attacks.property.features import pooled_magnitudes
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.common.state import Stateful
 from fedlpl.data.split import deal
@@ -40,17 +42,11 @@ _PRICE_OF_LEARNING = 3.0  # nats of validation likelihood, below which the label
 
 # With fewer rows a direction, the small ones are mostly sampling noise, which whitening blows up.
 _ENOUGH_TO_WHITEN = 4
+_PASSES, _TREES = 12, 50  # at the usual effort
+_MAX_EFFORT = 16.0  # which bounds its memory
+_MAX_SHADOW_VALUES = 2**27
 _UNWHITENED = "logistic regression without whitening"
 
-_LEARNERS: dict[str, Callable[[int], Any]] = {
-    "logistic regression": lambda seed: LogisticRegression(C=1.0, max_iter=100, tol=1e-3),
-    "shrunk logistic regression": lambda seed: LogisticRegression(C=0.01, max_iter=50, tol=1e-3),
-    "perceptron": lambda seed: MLPClassifier(
-        (128,), alpha=0.05, learning_rate_init=0.005, max_iter=12, batch_size=128, random_state=seed
-    ),
-    "forest": lambda seed: ExtraTreesClassifier(50, min_samples_leaf=3, random_state=seed),
-    _UNWHITENED: lambda seed: LogisticRegression(C=0.3, max_iter=100, tol=1e-3),
-}
 
 _MAX_VALUES_AT_ONCE = 2**24
 _MAX_LAYERS_DIVIDED_OUT = 3
@@ -85,7 +81,8 @@ class Whitening:
 class Examples:
     """The attacker's features and labels, the victims', and which of its rows it validates on.
 
-    `spreads` are the features' relative sizes before whitening.
+    `spreads` are the features' relative sizes before whitening. Each of the attacker's records
+    gives so many `copies` in a row, under different noise.
     """
 
     features: Floats
@@ -96,6 +93,7 @@ class Examples:
     fitting: Ints
     validating: Ints
     spreads: Floats | None = None
+    copies: int = 1
 
     @classmethod
     def of(
@@ -115,9 +113,8 @@ class Examples:
 
     def without_labels(self) -> "Examples":
         """Return a copy in which every record has the same label."""
-        return replace(
-            self, labels=0 * self.labels, victim_labels=0 * self.victim_labels, classes=1
-        )
+        labels, victim_labels = np.zeros_like(self.labels), np.zeros_like(self.victim_labels)
+        return replace(self, labels=labels, victim_labels=victim_labels, classes=1)
 
     def design(self, features: Floats, labels: Ints) -> Floats:
         """Return the design matrix: the features, and then the one-hot label."""
@@ -126,11 +123,10 @@ class Examples:
 
 
 def log_frequencies(labels: Ints, secrets: Ints, classes: int, values: int) -> Floats:
-    """[label, value]: log P(secret | label). A hair of the overall rates breaks ties."""
+    """Return [label, value]: log P(secret | label). A hair of the overall rates breaks ties."""
     counts = np.bincount(labels * values + secrets, minlength=classes * values)
-    table = counts.reshape(classes, values) + 0.5 * (np.bincount(secrets, minlength=values) + 1) / (
-        len(secrets) + values
-    )
+    smoothing = 0.5 * (np.bincount(secrets, minlength=values) + 1) / (len(secrets) + values)
+    table = counts.reshape(classes, values) + smoothing
     result: Floats = np.log(table / table.sum(axis=1, keepdims=True))
     return result
 
@@ -142,8 +138,23 @@ def probabilities(model: Any, design: Floats, values: int) -> Floats:
     return chances
 
 
+def _learners(seed: int, effort: float) -> dict[str, Any]:
+    """Return the classifiers, unfitted, by name."""
+    passes, trees = math.ceil(_PASSES * effort), math.ceil(_TREES * effort)
+    perceptron = MLPClassifier(
+        (128,), alpha=0.05, learning_rate_init=0.005, max_iter=passes, batch_size=128
+    )
+    return {
+        "logistic regression": LogisticRegression(C=1.0, max_iter=100, tol=1e-3),
+        "shrunk logistic regression": LogisticRegression(C=0.01, max_iter=50, tol=1e-3),
+        "perceptron": perceptron.set_params(random_state=seed),
+        "forest": ExtraTreesClassifier(trees, min_samples_leaf=3, random_state=seed),
+        _UNWHITENED: LogisticRegression(C=0.3, max_iter=100, tol=1e-3),
+    }
+
+
 def evidence(
-    examples: Examples, secrets: Ints, granted: Floats, seed: int
+    examples: Examples, secrets: Ints, granted: Floats, seed: int, effort: float = 1.0
 ) -> tuple[Floats, list[str]]:
     """Fit the learners, and return the evidence that they find in the victims' messages.
 
@@ -152,7 +163,7 @@ def evidence(
     They must beat the `granted` table. One that only beat the attacker's own, by smoothing its rare
     labels, would add that table's errors to the granted one.
     """
-    values = granted.shape[1]
+    values, learners = granted.shape[1], _learners(seed, effort)
     design, labels = examples.design(examples.features, examples.labels), examples.labels
     victims = examples.design(examples.victim_features, examples.victim_labels)
     nothing: tuple[Floats, list[str]] = np.zeros((len(victims), values)), []
@@ -167,7 +178,7 @@ def evidence(
             known, asked = known * sizes, asked * sizes
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # stopping early is meant
-            model = _LEARNERS[name](seed).fit(known, secrets[rows])
+            model = clone(learners[name]).fit(known, secrets[rows])
         prior = log_frequencies(labels[rows], secrets[rows], examples.classes, values)[asked_labels]
         # A little of the prior is mixed in, so that one confident mistake cannot cost everything.
         log_ratios: Floats = np.log(
@@ -176,7 +187,7 @@ def evidence(
         return log_ratios
 
     few_rows = len(secrets) < _ENOUGH_TO_WHITEN * examples.features.shape[1]
-    names = [name for name in _LEARNERS if few_rows or name != _UNWHITENED]
+    names = [name for name in learners if few_rows or name != _UNWHITENED]
     tried = np.stack([added(n, fitting, design[validating], labels[validating]) for n in names])
     weights = _weights(granted[labels[validating]], tried, secrets[validating])
     chosen = {name: w for name, w in zip(names, weights, strict=True) if w >= _LEAST_WEIGHT}
@@ -190,7 +201,7 @@ def evidence(
 
 
 def _weights(prior: Floats, tried: Floats, secrets: Ints) -> Floats:
-    """The non-negative weights that make the validation secrets likeliest."""
+    """Return the non-negative weights that make the validation secrets likeliest."""
     trials = np.arange(len(secrets))
 
     def objective(weights: Floats) -> tuple[float, Floats]:
@@ -209,7 +220,12 @@ def _weights(prior: Floats, tried: Floats, secrets: Ints) -> Floats:
 class AttributeKnowledge:
     """What an attribute attacker is given besides the messages.
 
-    The attacker's records, in `views` shares: one for each view that it will be shown.
+    Attributes:
+        records: The attacker's own, of which each view that it is shown gets an equal share.
+        units: Whose each of them is.
+        views: How many views it will be shown.
+        effort: What its budget is multiplied by. Under a defense it buys more shadow messages of
+            each record, and otherwise more trees and more passes of the perceptron.
     """
 
     protocol: Protocol
@@ -220,6 +236,7 @@ class AttributeKnowledge:
     batch_size: int
     seed: int
     device: torch.device
+    effort: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -245,7 +262,6 @@ class AttributeInference(Stateful):
         self.knowledge = knowledge
         self._trainer = Trainer(knowledge.protocol, knowledge.device)
         self._state: State = {}
-        self._shares = np.array_split(np.arange(len(knowledge.records)), knowledge.views)
         self._shadows: list[Floats] = []
         self._victims: list[Floats] = []
         self._labels: list[Ints] = []
@@ -257,7 +273,7 @@ class AttributeInference(Stateful):
         rows = rng.permutation(len(knowledge.records))[: knowledge.batch_size]
         generator = torch_rng(knowledge.seed, "shadow heads", view.number, device=knowledge.device)
         step = Step(len(rows), 1.0, generator, self._state)
-        self._trainer.message(view.weights, [knowledge.records.take(rows, knowledge.device)], step)
+        self._trainer.replies(view.weights, view.statistics, knowledge.records, [[rows]], [step])
 
     def observe(self, view: RecordView) -> None:
         """Keep the features of a view's messages, and of as many shadow messages.
@@ -270,7 +286,8 @@ class AttributeInference(Stateful):
         trainer.network.load(view.weights, view.statistics)
         generator = torch_rng(knowledge.seed, "shadow noise", view.number, device=knowledge.device)
         step = Step(1, 1.0, generator, self._state)
-        rows = self._shares[len(self._victims) - 1]
+        shares = np.array_split(np.arange(len(knowledge.records)), knowledge.views)
+        rows = shares[len(self._victims) - 1].repeat(self._copies)
         at_once = min(max(1, _MAX_VALUES_AT_ONCE // view.messages.shape[1]), 256)
         for start in range(0, len(rows), at_once):
             batch = knowledge.records.take(rows[start : start + at_once], knowledge.device)
@@ -286,17 +303,17 @@ class AttributeInference(Stateful):
         whitening = Whitening(self._shadows, integer_seed(self.knowledge.seed, "whitening"))
         examples = Examples.of(
             whitening(self._shadows),
-            self.knowledge.records.labels.numpy(),
-            self.knowledge.units,
+            self.knowledge.records.labels.numpy().repeat(self._copies),
+            self.knowledge.units.repeat(self._copies),
             whitening(self._victims),
             np.concatenate(self._labels),
             self.knowledge.classes,
             numpy_rng(self.knowledge.seed, "validation"),
         )
-        return replace(examples, spreads=whitening.spreads)
+        return replace(examples, spreads=whitening.spreads, copies=self._copies)
 
     def victims(self, count: int) -> Floats:
-        """The first messages that it saw."""
+        """Return the features of the first messages that it saw."""
         return np.array(list(itertools.islice(itertools.chain(*self._victims), count)))
 
     def guess(self, own_secrets: Ints, by_label: Floats) -> AttributeGuesses:
@@ -305,17 +322,33 @@ class AttributeInference(Stateful):
         `by_label` is the granted log P(secret | label), which learners can only add to.
         """
         seed = integer_seed(self.knowledge.seed, "learners")
-        added, learners = evidence(self.examples, own_secrets, by_label, seed)
+        secrets = own_secrets.repeat(self._copies)
+        added, learners = evidence(self.examples, secrets, by_label, seed, self._effort)
         return AttributeGuesses(by_label[self.examples.victim_labels] + added, learners, True)
 
     def label_chances(self) -> Floats:
-        """The task, as a server would do it that refits its head to the defended messages."""
+        """Return the task's predictions by a server that refits its head to defended messages."""
         examples = self.examples.without_labels()
         labels, classes, fitting = self.examples.labels, self.knowledge.classes, examples.fitting
         prior = log_frequencies(examples.labels[fitting], labels[fitting], 1, classes)
-        added, _ = evidence(examples, labels, prior, integer_seed(self.knowledge.seed, "head"))
+        seed = integer_seed(self.knowledge.seed, "head")
+        added, _ = evidence(examples, labels, prior, seed, self._effort)
         chances: Floats = softmax(np.log(np.bincount(labels, minlength=classes) + 0.5) + added, 1)
         return chances
+
+    @property
+    def _copies(self) -> int:
+        """How many shadow messages it makes of each record. Only noise makes them differ."""
+        defense, sharing = self.knowledge.protocol.defense, self.knowledge.protocol.sharing
+        if not (defense.on_message or (defense.on_gradient and not sharing.activations)):
+            return 1
+        room = _MAX_SHADOW_VALUES // (len(self.knowledge.records) * self._victims[0].shape[1])
+        return max(1, int(min(self.knowledge.effort, _MAX_EFFORT, room)))
+
+    @property
+    def _effort(self) -> float:
+        """What is left for the learners, once the copies are paid for."""
+        return min(self.knowledge.effort, _MAX_EFFORT) / self._copies
 
     def _features(self, messages: Tensor) -> Floats:
         if self.knowledge.protocol.sharing.activations:
@@ -337,7 +370,8 @@ class _Forest(AttributeInference):
 
     def guess(self, own_secrets: Ints, by_label: Floats) -> AttributeGuesses:
         forest = RandomForestClassifier(50, random_state=integer_seed(self.knowledge.seed, "trees"))
-        forest.fit(_beside(self._shadows, [self.knowledge.records.labels.numpy()]), own_secrets)
+        labels = self.knowledge.records.labels.numpy().repeat(self._copies)
+        forest.fit(_beside(self._shadows, [labels]), own_secrets.repeat(self._copies))
         chances = probabilities(forest, _beside(self._victims, self._labels), by_label.shape[1])
         return AttributeGuesses(np.log(chances + 1e-6), ["forest of 50 trees"])
 
@@ -407,9 +441,9 @@ class _Screen:
         self._known, self._asked = design[examples.fitting], design[examples.validating]
 
     def score(self, candidates: list[Bools]) -> tuple[Floats, Floats]:
-        """For each: the gain in bits on the validation rows, and the share of variance left."""
+        """Return each one's gain in bits on the validation rows, and the share of variance left."""
         examples = self._examples
-        holds = np.array(candidates).T
+        holds = np.array(candidates).T.repeat(examples.copies, axis=0)
         truth, labels = holds[examples.validating], examples.labels[examples.validating]
         ridge = Ridge(_SCREEN_RIDGE, fit_intercept=False).fit(self._known, holds[examples.fitting])
         predicted = ridge.predict(self._asked).reshape(truth.shape)

@@ -86,12 +86,12 @@ class Attack(BaseModel):
         return usual if "steps" in self.model_fields_set else known.affordable(usual)
 
     def tampered(self, model: nn.Sequential, known: MessageKnowledge) -> nn.Sequential:
-        """What a malicious server sends in the model's place. `model` is its own to change."""
+        """Return what a malicious server sends in the model's place. It may change `model`."""
         return model
 
 
 class MessageAttack(Attack):
-    """Guesses from one message alone. What it prepares for all trials goes in `known.once`."""
+    """An attack on one message alone. What it prepares for all trials goes in `known.once`."""
 
     finds = "records"
 

@@ -67,19 +67,18 @@ class ClientModel:
         uses = Counter(id(w) for _, w in self.model.named_parameters(remove_duplicate=False))
         for name, layer in self.model.named_modules():
             weight_ids = [id(weight) for weight in layer.parameters(recurse=False)]
-            alone = [uses[each] for each in weight_ids] == [1, 1] and irregular.isdisjoint(
-                weight_ids
-            )
-            if type(layer) is nn.Linear and alone:
+            unshared = [uses[weight_id] for weight_id in weight_ids] == [1, 1]
+            if type(layer) is nn.Linear and unshared and irregular.isdisjoint(weight_ids):
                 layer.register_forward_hook(partial(self._remember, name))
         other = -example if example.is_floating_point() else example
         self._run(self.model, pair := torch.stack([example, other]))
         calls = Counter(name for name, _, _ in self._calls)
-        self.dense = [
-            name for name, x, _ in self._calls if calls[name] == 1 and x.shape[:-1] == (2,)
-        ]
+        one_row_a_record = [name for name, inputs, _ in self._calls if inputs.shape[:-1] == (2,)]
+        self.dense = [name for name in one_row_a_record if calls[name] == 1]
         self.rest = {
-            n: w for n, w in self.weights.items() if n.rpartition(".")[0] not in self.dense
+            name: weight
+            for name, weight in self.weights.items()
+            if name.rpartition(".")[0] not in self.dense
         }
         self._overwritten = {name for name, _, output in self._calls if output._version}
         self._first_input = self.layer_inputs(pair)[self.dense[0]] if self.dense else None
@@ -103,12 +102,12 @@ class ClientModel:
         return {name: x.view(*x.shape[:-1], *weight.shape) for (name, weight), x in shapes}
 
     def matrix(self, messages: Tensor, layer: str) -> Tensor:
-        """[..., output, input] of one dense layer, with the bias as a last input."""
+        """Return [..., output, input] of one dense layer, with the bias as a last input."""
         named = self.named(messages)
         return torch.cat([named[f"{layer}.weight"], named[f"{layer}.bias"][..., None]], dim=-1)
 
     def factored(self, records: Tensor, targets: Tensor) -> tuple[list[Factors], list[Tensor]]:
-        """The summed loss's gradient: the factors of `dense`, and that of `rest` in full.
+        """Return the summed loss's gradient: the factors of `dense`, and that of `rest` in full.
 
         All of [restart, record, ...] run as one batch, so only the factors tell restarts apart.
         """
@@ -139,21 +138,15 @@ class ClientModel:
     def gradient(
         self, records: Tensor, targets: Tensor, recipe: MessageModel, mapped: bool = False
     ) -> Tensor:
-        """One restart's whole message, before noise or compression. `mapped`: under `vmap`."""
+        """Return one restart's message, before noise or compression. `mapped`: under `vmap`."""
         sent = []
-        for of_sender in zip(
-            _interleaved(records, recipe.senders),
-            _interleaved(targets, recipe.senders),
-            strict=True,
-        ):
+        for of_sender in _interleaved(records, targets, recipe.senders):
             weights, steps = self.weights, list[Tensor]()
-            for batch in zip(
-                *(_interleaved(each, recipe.steps) for each in of_sender), strict=True
-            ):
+            for batch in _interleaved(*of_sender, recipe.steps):
                 if steps:
                     last = self.named(steps[-1] * recipe.learning_rate)
                     weights = {name: weight - last[name] for name, weight in weights.items()}
-                steps.append(self._step(weights, batch[0], batch[1], recipe.record_clip, mapped))
+                steps.append(self._step(weights, *batch, recipe.record_clip, mapped))
             total = sum(steps[1:], steps[0])
             sent.append(recipe.message_clip(total[None])[0] if recipe.message_clip else total)
         return sum(sent[1:], sent[0]) / (recipe.senders * recipe.steps)
@@ -200,7 +193,7 @@ class ClientModel:
 
 
 def without_draws(model: M) -> M:
-    """A copy whose random layers pass their input on. That is the mean of the client's draws."""
+    """Return a copy whose random layers pass their input on: the mean of the client's draws."""
     model = copy.deepcopy(model)
     for layer in list(model.modules()):
         for name, child in layer.named_children():
@@ -219,9 +212,9 @@ def _softmax(logits: Tensor) -> Tensor:
     return logits.T.softmax(dim=0).T
 
 
-def _interleaved(records: Tensor, count: int) -> list[Tensor]:
+def _interleaved(records: Tensor, targets: Tensor, count: int) -> list[tuple[Tensor, Tensor]]:
     """Split the records in turn, so that if sorted by label every part has its share of each."""
-    return [records[start::count] for start in range(count)]
+    return [(records[start::count], targets[start::count]) for start in range(count)]
 
 
 def layers_of(model: nn.Module) -> list[tuple[Tensor, Tensor]] | None:

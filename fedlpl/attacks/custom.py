@@ -56,11 +56,13 @@ class CustomAttack(MessageAttack):
         auxiliary = known.sample(_MAX_OWN_VALUES // known.own.inputs[0].numel())
         network = known.protocol.network(known.device)
         network.draw_from(seen.generator)
-        given = (
+        view = ServerView(
             seen.message.clone(),
             network.module,
             known.records,
             auxiliary.inputs,
             auxiliary.labels,
+            seen.generator,
+            known,
         )
-        return Guess(self.recover(ServerView(*given, seen.generator, known)))
+        return Guess(self.recover(view))

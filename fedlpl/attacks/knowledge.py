@@ -29,9 +29,12 @@ _MAX_PRECISE_MISFIT = 0.01
 class MessageKnowledge:
     """What an attack on one message knows: the protocol, and some auxiliary records.
 
-    `protocol.model` holds the weights that the clients got. `own` are the attacker's records.
-
-    A message is about `records` of the clients' records; under Poisson sampling, on average.
+    Attributes:
+        protocol: Its `model` holds the weights that the clients got.
+        space: The valid records, and how to search among them.
+        own: The attacker's records, in a random order.
+        senders: How many clients' messages are averaged in the one that it sees.
+        client_records: How many records a typical client holds.
     """
 
     protocol: Protocol
@@ -43,14 +46,14 @@ class MessageKnowledge:
     device: torch.device
     steps: int = 1
     senders: int = 1
-    client_records: int = 1  # that a typical client holds
+    client_records: int = 1
     eraser: Tensor | None = None
     effort: float = 1.0
     _remembered: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def records(self) -> int:
-        """How many records lie behind one message."""
+        """How many records lie behind one message; under Poisson sampling, on average."""
         return self.batch_size * self.steps * self.senders
 
     @cached_property
@@ -98,9 +101,9 @@ class MessageKnowledge:
         for number in range(_SHADOWS_FOR_NOISE):
             message, records = self.shadow(number)
             order = torch.arange(len(records), device=self.device).view(self.steps, -1).T.flatten()
-            targets = nn.functional.one_hot(records.labels[order], self.classes).to(message)
+            targets = self.targets(records.labels[order])
             matcher = GradientMatcher(self.client, message, recipe)
-            losses.append(matcher.cosine(records.inputs[order][None], targets[None]).detach())
+            losses.append(matcher.cosine(records.inputs[order][None], targets).detach())
         return float(torch.cat(losses).mean().clamp(min=0))
 
     @property
@@ -125,8 +128,16 @@ class MessageKnowledge:
         return torch_rng(self.seed, f"attacker's {purpose}", device=self.device)
 
     def sample(self, most: int) -> Records:
-        """The first of the attacker's records, which are in a random order, ready for the model."""
+        """Return the first of the attacker's records, which are in a random order, as a batch."""
         return self.own.take(np.arange(min(most, len(self.own))), self.device)
+
+    def other_records(self) -> Tensor:
+        """Return as many of the attacker's own inputs as a message has records: a blind guess."""
+        return self.own.take(np.arange(self.records) % len(self.own), self.device).inputs
+
+    def targets(self, labels: Tensor, restarts: int = 1) -> Tensor:
+        """Return labels as gradient matching takes them: one-hot, as [restart, record, class]."""
+        return nn.functional.one_hot(labels, self.classes).float().expand(restarts, -1, -1)
 
     def shadow(
         self,
@@ -135,18 +146,28 @@ class MessageKnowledge:
         weights: Tensor | None = None,
         state: State | None = None,
     ) -> tuple[Tensor, Records]:
-        """One client's defended message about some of the attacker's records, and those records."""
+        """Return a client's defended message about the attacker's records, and those records.
+
+        Args:
+            number: Which shadow it is. One number always gives the same draws.
+            rows: Those of the attacker's records that it may draw; by default all.
+            weights: Those that it answers; by default the model's.
+            state: What it keeps between its turns; by default it is a new client.
+        """
         rng, pool = numpy_rng(self.seed, "shadow", number), np.array(rows or range(len(self.own)))
         short = len(pool) < self.batch_size
-        drawn = [rng.choice(pool, self.batch_size, replace=short) for _ in range(self.steps)]
+        batches = [rng.choice(pool, self.batch_size, replace=short) for _ in range(self.steps)]
         noise = torch_rng(self.seed, "shadow noise", number, device=self.device)
-        batches = [self.own.take(batch, self.device) for batch in drawn]
         step = Step(self.batch_size, 1.0, noise, {} if state is None else state)
         start = self.network.weights if weights is None else weights
-        if self.protocol.sharing.split:
-            return self.trainer.split_message(start, batches[0], step), batches[0]
-        message = self.trainer.message(start, batches, step) / self.steps
-        return message, self.own.take(np.concatenate(drawn), self.device)
+        sent = self.trainer.replies(start, None, self.own, [batches], [step])
+        return sent.messages[0] / self.steps, self.own.take(np.concatenate(batches), self.device)
+
+    def shadow_sum(self, number: int, rows: range) -> tuple[Tensor, list[Records]]:
+        """Return the mean message of as many shadows as there are senders, and their records."""
+        numbers = range(number * self.senders, (number + 1) * self.senders)
+        messages, records = zip(*(self.shadow(shadow, rows) for shadow in numbers), strict=True)
+        return sum(messages[1:], messages[0]) / self.senders, list(records)
 
     @cached_property
     def trainer(self) -> Trainer:
@@ -154,7 +175,7 @@ class MessageKnowledge:
         return Trainer(self.protocol, self.device)
 
     def _distortions(self, defense: Chain) -> tuple[bool, bool, bool]:
-        """Whether it drops coordinates, sends signs, and clips. Probed, so plug-ins count too."""
+        """Say whether it drops coordinates, sends signs, and clips. A probe covers plug-ins too."""
         generator = self.generator("probe")
         probe = torch.randn(1, len(self.network.weights), generator=generator, device=self.device)
         probe = probe.where(probe != 0, 1.0)  # a million draws do hold zeros

@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.knowledge import MessageKnowledge
@@ -44,14 +43,8 @@ def recovered_labels(message: Tensor, known: MessageKnowledge) -> Tensor:
     return classes.repeat_interleave(label_counts(message, known))
 
 
-def recovered_targets(message: Tensor, known: MessageKnowledge, restarts: int) -> Tensor:
-    """Return the recovered labels, one-hot, as [restart, record, class]."""
-    targets = one_hot(recovered_labels(message, known), known.classes).to(message.dtype)
-    return targets.expand(restarts, -1, -1)
-
-
 def rounded(shares: Tensor, total: int) -> Tensor:
-    """The nearest whole counts with this total.
+    """Return the nearest whole counts with this total.
 
     >>> rounded(torch.tensor([0.65, -0.2, 0.55]), 4).tolist()
     [2, 0, 2]
@@ -61,7 +54,7 @@ def rounded(shares: Tensor, total: int) -> Tensor:
 
 
 def _estimator(known: MessageKnowledge) -> Estimator:
-    """The method that does best on the attacker's own defended messages."""
+    """Return the method that does best on the attacker's own defended messages."""
     formula, size = _formula(known), known.batch_size * known.steps
     first = known.affordable(_FIRST_SHADOWS)
     messages, shares = _shadows(known, range(first))
@@ -129,5 +122,5 @@ def _linear(center: Tensor, coefficients: Tensor, usual: Tensor, messages: Tenso
 
 
 def _overlap(estimates: Tensor, shares: Tensor, size: int) -> float:
-    counts = torch.stack([rounded(each, size) for each in estimates])
+    counts = torch.stack([rounded(estimate, size) for estimate in estimates])
     return float(torch.minimum(counts / size, shares).sum(dim=1).mean())

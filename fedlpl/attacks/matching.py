@@ -38,8 +38,8 @@ class GradientMatcher:
 
     Scores candidates of [restart, record, ...], with targets of [restart, record, class].
 
-    `lenses` reweigh dense layers in `cosine`: a gradient g is compared as `left.T @ g @ right`. A
-    vector stands for a diagonal. They need a message that kept every coordinate's value.
+    `weightings` reweigh dense layers in `cosine`: a gradient g is compared as `left.T @ g @ right`.
+    A vector stands for a diagonal. They need a message that kept every coordinate's value.
     """
 
     def __init__(
@@ -47,20 +47,20 @@ class GradientMatcher:
         client: ClientModel,
         message: Tensor,
         recipe: MessageModel,
-        lenses: dict[str, Factors] | None = None,
+        weightings: dict[str, Factors] | None = None,
     ) -> None:
-        self._client, self._recipe, self._lenses = client, recipe, lenses or {}
+        self._client, self._recipe, self._weightings = client, recipe, weightings or {}
         self._factors = _factorable(client, recipe) and _quicker_factored(client)
         self._plain = self._factors and not (recipe.kept or recipe.signs)
         self._matrices = self._weighed(message)
         self._rest = [client.named(message)[name] for name in client.rest]
-        self._message = self._by_layer(message) if self._factors or self._lenses else message
+        self._message = self._by_layer(message) if self._factors or self._weightings else message
         self._square = self._message.square().sum() + _TINY
         self._sent = (self._message != 0).to(message.dtype)
         self._maps = True
 
     def cosine(self, records: Tensor, targets: Tensor) -> Tensor:
-        """One minus the cosine, which no clipping of the message can change."""
+        """Return one minus the cosine, which no clipping of the message can change."""
         if self._plain and records.shape[1] <= _MAX_RECORDS_FOR_PRODUCTS:
             dot, square = self._restarts(self._products, records, targets).T
         else:
@@ -70,7 +70,7 @@ class GradientMatcher:
         return 1 - cosines
 
     def squared_distance(self, records: Tensor, targets: Tensor) -> Tensor:
-        """Return it over the message's squared length. Built in full, to resolve tiny values."""
+        """Return the squared distance over the message's square, in full to resolve tiny values."""
         ours = self._as_sent(records, targets)
         if self._recipe.signs:
             ours = ours * self._message.abs().max()
@@ -83,7 +83,7 @@ class GradientMatcher:
             ours = recipe.message_clip(ours) if recipe.message_clip else ours
         else:
             ours = self._mapped(records, targets)
-            ours = self._by_layer(ours) if self._lenses else ours
+            ours = self._by_layer(ours) if self._weightings else ours
         if recipe.kept:
             ours = ours * self._sent
         if recipe.signs:
@@ -93,7 +93,7 @@ class GradientMatcher:
 
     def _weighed(self, messages: Tensor) -> list[Tensor]:
         matrices = {layer: self._client.matrix(messages, layer) for layer in self._client.dense}
-        for layer, (left, right) in self._lenses.items():
+        for layer, (left, right) in self._weightings.items():
             matrices[layer] = _through(_through(matrices[layer], right).mT, left).mT.contiguous()
         return list(matrices.values())
 
@@ -126,27 +126,29 @@ class GradientMatcher:
         factors, rest = self._client.factored(records, targets)
         if (clip := self._recipe.record_clip) is None:
             return factors, rest
-        squares = [d.square().sum(dim=2) * a.square().sum(dim=2) for d, a in factors]
+        squares = [left.square().sum(dim=2) * right.square().sum(dim=2) for left, right in factors]
         scale = clipping(torch.stack(squares).sum(dim=0), clip)[..., None]
         return [(errors * scale, inputs) for errors, inputs in factors], rest
 
     def _full_gradients(self, records: Tensor, targets: Tensor) -> Tensor:
         factors, rest = self._factored(records, targets)
         count = records.shape[1]
-        pieces = (*((d / count).mT @ a for d, a in factors), *(each / count for each in rest))
+        pieces = [(errors / count).mT @ inputs for errors, inputs in factors]
+        pieces += [whole / count for whole in rest]
         return torch.cat([piece.flatten(1) for piece in pieces], dim=1)
 
     def _products(self, records: Tensor, targets: Tensor) -> Tensor:
-        """[restart, 2]: the candidate's gradient times the message, and times itself."""
+        """Return [restart, 2]: the candidate's gradient times the message, and times itself."""
         factors, rest = self._factored(records, targets)
         terms = [
             torch.stack([(ours * theirs).sum(), ours.square().sum()])[None]
             for ours, theirs in zip(rest, self._rest, strict=True)
         ]
-        for layer, (d, a), matrix in zip(self._client.dense, factors, self._matrices, strict=True):
-            if layer in self._lenses:
-                d, a = map(_through, (d, a), self._lenses[layer])
-            terms.append(_Products.apply(d, a, matrix))  # type: ignore[no-untyped-call]
+        dense = zip(self._client.dense, factors, self._matrices, strict=True)
+        for layer, (errors, inputs), matrix in dense:
+            if layer in self._weightings:
+                errors, inputs = map(_through, (errors, inputs), self._weightings[layer])
+            terms.append(_Products.apply(errors, inputs, matrix))  # type: ignore[no-untyped-call]
         return sum(terms[1:], terms[0])
 
 
@@ -170,19 +172,19 @@ class _Products(torch.autograd.Function):
         return for_d, (d @ matrix).mul_(of_dot).baddbmm_(d_gram * of_square, a), None
 
 
-def _through(rows: Tensor, lens: Tensor) -> Tensor:
-    return rows @ lens if lens.dim() == 2 else rows * lens
+def _through(rows: Tensor, weighting: Tensor) -> Tensor:
+    return rows @ weighting if weighting.dim() == 2 else rows * weighting
 
 
 def _factorable(client: ClientModel, recipe: MessageModel) -> bool:
-    """Whether the message began as one sum of each record's outer products, to scale."""
+    """Say whether the message began as one sum of each record's outer products, to scale."""
     apart = recipe.senders > 1 and (client.ties_records or recipe.message_clip is not None)
     clipped = recipe.record_clip is not None and bool(client.rest)
     return bool(client.dense) and not (recipe.steps > 1 or apart or clipped)
 
 
 def _quicker_factored(client: ClientModel) -> bool:
-    """Whether factors are quicker than `vmap`. On a CPU one image keeps a core busy anyway."""
+    """Say whether factors are quicker than `vmap`. On a CPU one image keeps a core busy."""
     pair = client.pair
     return not (client.rest or client.ties_records) or (pair.is_cpu and pair.dim() > 2)
 
@@ -195,7 +197,7 @@ class Descent(NamedTuple):
     first_losses: Tensor
 
     def sound(self) -> "Descent":
-        """The restarts that got somewhere. With none, a low score would pass for privacy."""
+        """Return the restarts that got somewhere. With none, a low score would pass for privacy."""
         kept = self.losses.isfinite() & ~(self.losses >= self.first_losses)
         if not kept.any():
             raise DivergenceError(
@@ -300,8 +302,8 @@ def _dot(one: Tensor, other: Tensor) -> Tensor:
 
 def aligned(table: Table, restarts: Tensor, reference: int) -> Tensor:
     """Reorder each restart's records to pair with those of the `reference` restart."""
-    orders = [assignment(table.costs(restarts[reference], each))[1] for each in restarts]
-    return torch.stack([each[order] for each, order in zip(restarts, orders, strict=True)])
+    orders = [assignment(table.costs(restarts[reference], rows))[1] for rows in restarts]
+    return torch.stack([rows[order] for rows, order in zip(restarts, orders, strict=True)])
 
 
 def pooled(table: Table, restarts: Tensor) -> tuple[Tensor, Tensor]:

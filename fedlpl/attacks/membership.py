@@ -4,10 +4,8 @@ Both attacks ask how like a message the record's gradient is, by plain and white
 Whitening plays down what all records' gradients share, which says nothing of any one of them.
 """
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -16,7 +14,7 @@ from torch import Tensor
 from fedlpl.attacks.base import Follower, Guess, Intercept, MessageAttack, RunAttack, Suspects
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.models.grad_samplers import per_sample_gradients
-from fedlpl.models.network import Network, Records
+from fedlpl.models.network import Records
 from fedlpl.models.per_sample import Outer, PerSampleGradients
 from fedlpl.sharing.view import RoundView
 
@@ -35,75 +33,83 @@ _PASSES_TO_FIT = 25
 _LEAST_SHIFT = 0.05
 
 
-@dataclass(frozen=True)
-class _Spread:
-    """The second moments of one factor of a dense layer's gradients."""
+class _Whitener:
+    """Whitens one factor of a dense layer's gradients, by the second moments of some samples."""
 
-    directions: Tensor
-    variances: Tensor
-
-    @staticmethod
-    def of(samples: Tensor) -> "_Spread":
-        _, values, directions = torch.linalg.svd(samples, full_matrices=False)
+    def __init__(self, samples: Tensor) -> None:
+        _, values, self._directions = torch.linalg.svd(samples, full_matrices=False)
         squares = values.square()
-        return _Spread(directions, squares * samples.shape[1] / squares.sum().clamp(min=1e-30))
+        self._variances = squares * samples.shape[1] / squares.sum().clamp(min=1e-30)
 
-    def whitening(self, damping: float) -> Callable[[Tensor], Tensor]:
-        gains = (self.variances + damping).rsqrt() - damping**-0.5
-        return lambda x: x * damping**-0.5 + ((x @ self.directions.T) * gains) @ self.directions
+    def __call__(self, rows: Tensor, damping: float) -> Tensor:
+        gains = (self._variances + damping).rsqrt() - damping**-0.5
+        change: Tensor = ((rows @ self._directions.T) * gains) @ self._directions
+        return change.add_(rows * damping**-0.5)
 
 
-class Similarity:
-    """Cosines between records' gradients and messages, plain and whitened.
+class _Similarity:
+    """Cosines between records' gradients and messages: plain, and under each whitening.
 
-    The whitening is fitted to the `own` records, at the network's weights of that moment.
+    Each third of the attacker's records has one use: to whiten, to standardize, and as the
+    `shadow_rows`. The whitening is fitted at the network's weights of that moment.
     """
 
-    def __init__(self, network: Network, own: Records) -> None:
-        self._network = network
-        fitted = self.gradients(own)
-        self._spreads = {
-            place: [
-                _Spread.of(torch.cat([getattr(part.blocks[place], side) for part in fitted]))
-                for side in ("errors", "inputs")
-            ]
+    def __init__(self, known: MessageKnowledge, most: int) -> None:
+        self._network, size = known.network, min(most, len(known.own) // 3)
+        self._reference = known.own.take(np.arange(size, 2 * size), known.device)
+        self.shadow_rows = range(2 * size, len(known.own))
+        fitted = self._gradients(known.sample(size))
+        self._whiteners = {
+            place: [*map(_Whitener, _factors(fitted, place))]
             for place, block in enumerate(fitted[0].blocks)
             if isinstance(block, Outer)
         }
+        self.follow()
 
-    def gradients(self, records: Records) -> list[PerSampleGradients]:
-        """Return the records' per-sample gradients.
+    def follow(self) -> None:
+        """Take the reference records' gradients at the network's present weights."""
+        self._usual = self._gradients(self._reference)
 
-        In parts of even sizes, so that BatchNorm is never left with one record.
-        """
-        parts = np.array_split(np.arange(len(records)), -(-len(records) // _AT_ONCE))
-        taken = (records.take(rows, self._network.device) for rows in parts)
-        return [per_sample_gradients(self._network, each) for each in taken]
+    def scores(self, records: Records, messages: Tensor, only: int | None = None) -> Tensor:
+        """Return [variant, record, message], standardized; or `only` that of one variant."""
+        cosines = self._cosines(self._gradients(records), messages, only)
+        usual = self._cosines(self._usual, messages, only)
+        return _standardized(cosines, records.labels, usual, self._reference.labels)
 
-    def cosines(
-        self, parts: Sequence[PerSampleGradients], messages: Tensor, only: int | None = None
+    def _gradients(self, records: Records) -> list[PerSampleGradients]:
+        """Return them in parts of even sizes, so that BatchNorm is never left with one record."""
+        parts = np.array_split(np.arange(len(records)), math.ceil(len(records) / _AT_ONCE))
+        batches = (records.take(rows, self._network.device) for rows in parts)
+        return [per_sample_gradients(self._network, batch) for batch in batches]
+
+    def _cosines(
+        self, parts: Sequence[PerSampleGradients], messages: Tensor, only: int | None
     ) -> Tensor:
-        """Return [variant, record, message], each times its message's length; or `only` one."""
+        """Return [variant, record, message], each times its message's length."""
         variants, count = [], sum(map(len, parts))
         if not only:
-            variants.append(
-                torch.cat([x.dot(messages) / (x.norms()[:, None] + 1e-20) for x in parts])
-            )
-        matrices, dampings = self._network.unflatten(messages), _DAMPINGS if self._spreads else ()
+            plain = [part.dot(messages) / (part.norms()[:, None] + 1e-20) for part in parts]
+            variants.append(torch.cat(plain))
+        matrices, dampings = self._network.unflatten(messages), _DAMPINGS if self._whiteners else ()
         for damping in dampings if only is None else dampings[:only][-1:]:
             dots, squares = messages.new_zeros(count, len(messages)), messages.new_zeros(count)
-            for place, spreads in self._spreads.items():
-                left, right = (spread.whitening(damping) for spread in spreads)
-                blocks = [block for x in parts if isinstance(block := x.blocks[place], Outer)]
-                errors = left(torch.cat([block.errors for block in blocks]))
-                white = Outer(errors, right(torch.cat([block.inputs for block in blocks])))
-                dots += white.dot(left(right(matrices[place]).mT).mT.flatten(1))
+            for place, (left, right) in self._whiteners.items():
+                errors, inputs = _factors(parts, place)
+                white = Outer(left(errors, damping), right(inputs, damping))
+                dots += white.dot(left(right(matrices[place], damping).mT, damping).mT.flatten(1))
                 squares += white.squared_norms()
             variants.append(dots / (squares.sqrt()[:, None] + 1e-20))
         return torch.stack(variants)
 
 
-def standardized(scores: Tensor, labels: Tensor, usual: Tensor, own_labels: Tensor) -> Tensor:
+def _factors(parts: Sequence[PerSampleGradients], place: int) -> tuple[Tensor, Tensor]:
+    """Return all the records' errors and inputs at one dense layer."""
+    blocks = [block for part in parts if isinstance(block := part.blocks[place], Outer)]
+    errors = torch.cat([block.errors for block in blocks])
+    return errors, torch.cat([block.inputs for block in blocks])
+
+
+def _standardized(scores: Tensor, labels: Tensor, usual: Tensor, own_labels: Tensor) -> Tensor:
     """Scale [variant, record, ...] by the `usual` scores of the attacker's, label by label."""
     standard = torch.empty_like(scores)
     for label in labels.unique():
@@ -115,7 +121,7 @@ def standardized(scores: Tensor, labels: Tensor, usual: Tensor, own_labels: Tens
 
 
 class Membership(MessageAttack):
-    """The cosine between a suspect's gradient and the message, plain or whitened.
+    """Membership inference from one message, by its cosine with a suspect's gradient.
 
     Shadow messages choose how much to whiten, and scores are standardized on the attacker's own
     records of the suspect's class.
@@ -125,49 +131,28 @@ class Membership(MessageAttack):
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         assert seen.suspects is not None
-        judge = known.once(_Judge)
-        return Guess(judge.scores(seen.suspects, seen.message)[judge.best])
+        similarity, best = known.once(_best_similarity)
+        return Guess(similarity.scores(seen.suspects, seen.message[None], best)[0, :, 0])
 
 
 def by_loss(suspects: Records, known: MessageKnowledge) -> Tensor:
-    """The baseline, which sees no message: how well the model already fits each suspect."""
+    """Return the baseline, which sees no message: how well the model already fits each suspect."""
 
     def fits(records: Records) -> Tensor:
         return -records.losses(known.network.outputs(records).to(known.device))[None]
 
     auxiliary = known.sample(known.space.reference_records)
-    return standardized(fits(suspects), suspects.labels, fits(auxiliary), auxiliary.labels)[0]
+    return _standardized(fits(suspects), suspects.labels, fits(auxiliary), auxiliary.labels)[0]
 
 
-class _Judge:
-    """Scores suspects under each whitening, and knows which did `best` on shadow messages.
-
-    Each third of the attacker's records has one use: to whiten, to standardize, to shadow.
-    """
-
-    def __init__(self, known: MessageKnowledge) -> None:
-        self._known = known
-        size = min(known.space.reference_records, len(known.own) // 3)
-        self._similarity = Similarity(known.network, known.sample(size))
-        reference = known.own.take(np.arange(size, 2 * size), known.device)
-        self._reference, self._labels = self._similarity.gradients(reference), reference.labels
-        self.best = self._best(range(2 * size, len(known.own)))
-
-    def scores(self, suspects: Records, message: Tensor) -> Tensor:
-        """[variant, suspect]"""
-        both = self._similarity.gradients(suspects), self._reference
-        ours, usual = (self._similarity.cosines(each, message[None])[..., 0] for each in both)
-        return standardized(ours, suspects.labels, usual, self._labels)
-
-    def _best(self, rows: range) -> int:
-        known, numbers = self._known, itertools.count()
-        merits = []
-        usual = min(_MAX_SHADOWS, max(4, _SHADOW_MEMBERS // known.batch_size))
-        for _ in range(known.affordable(usual)):
-            shadows = [known.shadow(next(numbers), rows) for _ in range(known.senders)]
-            message = torch.stack([sent for sent, _ in shadows]).mean(dim=0)
-            merits.append(self.scores(shadows[0][1], message).tanh().mean(dim=1))
-        return int(torch.stack(merits).mean(dim=0).argmax())
+def _best_similarity(known: MessageKnowledge) -> tuple[_Similarity, int]:
+    """Return the similarity, and which variant of it does best on shadow messages."""
+    similarity, merits = _Similarity(known, known.space.reference_records), []
+    usual = min(_MAX_SHADOWS, max(4, _SHADOW_MEMBERS // known.batch_size))
+    for number in range(known.affordable(usual)):
+        message, records = known.shadow_sum(number, similarity.shadow_rows)
+        merits.append(similarity.scores(records[0], message[None])[..., 0].tanh().mean(dim=1))
+    return similarity, int(torch.stack(merits).mean(dim=0).argmax())
 
 
 class FedMia(RunAttack):
@@ -186,15 +171,10 @@ class FedMia(RunAttack):
 
 
 class _MembershipFollower(Follower):
-    """Adds up each round's evidence that a suspect was in its client's batches.
-
-    Each third of the attacker's records has one use: to whiten, to standardize, to shadow.
-    """
+    """Adds up each round's evidence that a suspect was in its client's batches."""
 
     def __init__(self, known: MessageKnowledge, suspects: Suspects) -> None:
         self._known, self._suspects, self._fitted_at = known, suspects, 0
-        self._size = min(_REFERENCE_RECORDS, len(known.own) // 3)
-        self._reference = known.own.take(np.arange(self._size, 2 * self._size), known.device)
         self._evidence = torch.zeros(len(suspects.clients), device=known.device)
         self._turns = torch.zeros_like(self._evidence)
 
@@ -205,14 +185,12 @@ class _MembershipFollower(Follower):
         known.network.load(view.weights)
         if view.number > _REFIT * self._fitted_at:
             self._fit(view)
+        else:
+            self._similarity.follow()
         summed = len(view.messages) < len(view.clients)
-        rows = (
-            np.zeros(len(asked), int) if summed else np.searchsorted(view.clients, clients[asked])
-        )
+        rows = np.zeros_like(asked) if summed else np.searchsorted(view.clients, clients[asked])
         records = self._suspects.records.take(asked, known.device)
-        scores = self._scores(
-            self._similarity.gradients(records), records.labels, view.messages, self._variant
-        )
+        scores = self._similarity.scores(records, view.messages, self._variant)
         unusual = _beyond_the_others(scores[0], torch.from_numpy(rows).to(known.device))
         # A member is in this round's batches with that chance, and then scores `shift` higher.
         passes = known.records / known.senders / known.client_records
@@ -229,11 +207,11 @@ class _MembershipFollower(Follower):
     def _fit(self, view: RoundView) -> None:
         """Choose the whitening under which shadow messages show their own records most plainly."""
         known, self._fitted_at = self._known, view.number
-        self._similarity = Similarity(known.network, known.sample(self._size))
+        self._similarity = _Similarity(known, _REFERENCE_RECORDS)
         others: Tensor | float = 0.0  # what the other clients add, if only their sum is seen
         if len(view.messages) < len(view.clients):
             others = view.messages[0] * (1 - 1 / len(view.clients))
-        shifts, rows = [], range(2 * self._size, len(known.own))
+        shifts, rows = [], self._similarity.shadow_rows
         usual = min(
             _MAX_SHADOWS_A_FIT, math.ceil(_SHADOW_MEMBERS / (known.batch_size * known.steps))
         )
@@ -242,22 +220,9 @@ class _MembershipFollower(Follower):
             message, members = known.shadow(first + number, rows)
             members = members.subset(np.arange(min(len(members), _SHADOW_MEMBERS)))
             seen = (message * known.steps + others)[None]
-            scores = self._scores(self._similarity.gradients(members), members.labels, seen)
-            shifts.append(scores[..., 0].median(dim=1).values)
+            shifts.append(self._similarity.scores(members, seen)[..., 0].median(dim=1).values)
         best = torch.stack(shifts).mean(dim=0).max(dim=0)
         self._variant, self._shift = int(best.indices), max(float(best.values), _LEAST_SHIFT)
-
-    def _scores(
-        self,
-        gradients: list[PerSampleGradients],
-        labels: Tensor,
-        messages: Tensor,
-        only: int | None = None,
-    ) -> Tensor:
-        """Return [variant, record, message], in standard deviations of the attacker's records'."""
-        both = gradients, self._similarity.gradients(self._reference)
-        ours, usual = (self._similarity.cosines(each, messages, only) for each in both)
-        return standardized(ours, labels, usual, self._reference.labels)
 
 
 def _beyond_the_others(scores: Tensor, rows: Tensor) -> Tensor:

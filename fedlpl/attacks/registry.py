@@ -66,7 +66,7 @@ _OWN_ATTACKER = plugins.Kind(
 
 
 def attack_for(goal: str, attacker: str) -> Attack:
-    """Return ours that `--attacker` names. The default for each goal goes by the goal's name."""
+    """Return the built-in attack that `--attacker` names, or else the one named after the goal."""
     return ATTACKS[attacker if attacker in ATTACKS else goal]()
 
 
@@ -82,6 +82,7 @@ def own_attacker(spec: str) -> Attack | None:
 
 
 def parse_attack(spec: str) -> Attack:
+    """Return the attack that `--attack` names. Raises InputError if it cannot be used."""
     try:
         offered = {name: kind for name, kind in ATTACKS.items() if kind.in_bench}
         attack = _complete(configured(_given(spec), "attack", offered, _OWN))

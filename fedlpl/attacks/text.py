@@ -1,6 +1,5 @@
 """Attacks that recover texts or their tokens, from gradients or from hidden states."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -68,17 +67,17 @@ def _lengths(message: Tensor, known: MessageKnowledge) -> Tensor:
 
 def _reader(known: MessageKnowledge) -> Callable[[Tensor], Tensor]:
     """Return what gives each token's chance, from the rows' lengths."""
-    space, half, numbers = known.space, len(known.own) // 2, itertools.count()
+    space, half = known.space, len(known.own) // 2
     assert isinstance(space, Tokens)
 
-    def shadow() -> tuple[Tensor, Tensor]:
-        sent = [known.shadow(next(numbers), range(half)) for _ in range(known.senders)]
-        lengths = _lengths(sum((x for x, _ in sent[1:]), sent[0][0]) / known.senders, known)
+    def shadow(number: int) -> tuple[Tensor, Tensor]:
+        message, batches = known.shadow_sum(number, range(half))
+        lengths = _lengths(message, known)
         occurs = torch.zeros_like(lengths, dtype=torch.bool)
-        occurs[space.distinct(torch.cat([own.inputs.long() for _, own in sent]))] = True
+        occurs[space.distinct(torch.cat([batch.inputs.long() for batch in batches]))] = True
         return lengths, occurs
 
-    lengths, occurs = shadow()
+    lengths, occurs = shadow(0)
     is_text = space.is_text(torch.arange(len(lengths), device=known.device))
     if torch.equal((lengths > 0) & is_text, occurs) and not known.protocol.defense.on_message:
         return lambda lengths: (lengths > 0).float()
@@ -94,13 +93,13 @@ def _reader(known: MessageKnowledge) -> Callable[[Tensor], Tensor]:
         return torch.stack(columns, dim=1).nan_to_num(0).cpu()
 
     count = max(_MIN_SHADOWS, known.affordable(_SHADOW_ROWS) // len(lengths) // known.senders)
-    shadows = [(lengths, occurs), *(shadow() for _ in range(count - 1))]
+    shadows = [(lengths, occurs), *map(shadow, range(1, count))]
     truth = torch.cat([occurs[is_text] for _, occurs in shadows]).cpu()
     if truth.all() or not truth.any():
         return lambda lengths: usual.clone()
     given = torch.cat([features(lengths)[is_text.cpu()] for lengths, _ in shadows])
     fitted = LogisticRegression(C=1e3, solver="newton-cholesky").fit(given.double(), truth)
-    return lambda x: torch.from_numpy(fitted.predict_proba(features(x).double())[:, 1]).to(x)
+    return lambda rows: torch.tensor(fitted.predict_proba(features(rows).double())[:, 1]).to(rows)
 
 
 @dataclass(frozen=True)
@@ -152,13 +151,12 @@ class Dager(MessageAttack):
         auxiliary = known.sample(space.blind_records).inputs
         lengths = (auxiliary != space.padding).sum(dim=1).clamp(min=1).float()
         usual = round(float(lengths.mean()) * known.records)
-        spare = auxiliary[torch.arange(known.records, device=known.device) % len(auxiliary)]
         with torch.no_grad():
             read = [_gradient(known.network, seen.message, block) for block in blocks[:2]]
             spans = [_span(gradient, adapter, usual) for gradient, adapter in read]
             rank, clear = min(read[1][0].shape), all(span.clear for span in spans)
             if not clear and usual >= rank - _LOST_TO_NORMS:
-                return Guess(spare, doubt=_outnumbered(usual, rank))
+                return Guess(known.other_records(), doubt=_outnumbered(usual, rank))
             most = space.shape[0] if clear else int(lengths.median())
             texts = _PrefixSearch(frame, blocks, spans, known.records).texts(most)
         blurred = not (
@@ -169,7 +167,8 @@ class Dager(MessageAttack):
             "more in a message; dager then fails, which is no privacy"
         )
         # Fewer texts than records means that some are alike, or that one begins another.
-        recovered = space.rows((texts * known.records)[: known.records]) if texts else spare
+        rows = (texts * known.records)[: known.records]
+        recovered = space.rows(rows) if rows else known.other_records()
         return Guess(recovered, doubt=doubt if blurred else None)
 
 
@@ -256,8 +255,10 @@ class _PrefixSearch:
         """Return those in the first span. Tokens and positions add, so other positions' are too."""
         span = self._spans[0]
         sketch, most = span.sketch(), len(span.outside) - span.outside.shape[1]
-        parts = (self._inputs(position, x) for x in self._vocabulary.split(_ROWS_AT_ONCE))
-        rough = torch.cat([(x @ sketch).norm(dim=1) / (x.norm(dim=1) + 1e-30) for x in parts])
+        parts = (self._inputs(position, some) for some in self._vocabulary.split(_ROWS_AT_ONCE))
+        rough = torch.cat(
+            [(inputs @ sketch).norm(dim=1) / (inputs.norm(dim=1) + 1e-30) for inputs in parts]
+        )
         shortlist = rough.argsort()[: _SHORTLIST * most]
         distances, order = span.distances(self._inputs(position, shortlist)).sort()
         return shortlist[order[distances < span.tolerance][:most]]
@@ -269,7 +270,8 @@ class _PrefixSearch:
         if not len(tried):
             return places, tried
         first, second = self._blocks[:2]
-        inputs = torch.cat([second.attended(first.continued(x, tokens))[:, 0] for x in prefixes])
+        states = (first.continued(prefix, tokens) for prefix in prefixes)
+        inputs = torch.cat([second.attended(state)[:, 0] for state in states])
         distances, order = self._spans[1].distances(inputs).sort()
         near = order[distances < self._spans[1].tolerance]
         echoes = self._echoes(tried[near])

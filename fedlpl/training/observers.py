@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedlpl.common.arrays import Ints
 from fedlpl.defenses.base import ServerNoise, clipped
 from fedlpl.defenses.projection import Projection
 from fedlpl.sharing.view import RoundView
 from fedlpl.training.step import Protocol
+from fedlpl.training.virtual import Answers
 
 ObserverName = Literal["server", "aggregate", "participant"]
 
@@ -34,7 +36,7 @@ class Observer:
         return self.name != "server"
 
     def other_clients(self, clients: int) -> int:
-        """How many other clients' messages are summed with the victim's."""
+        """Return how many other clients' messages are summed with the victim's."""
         if not self.sees_sums:
             return 0
         return max(clients - (1 if self.own_client is None else 2), 0)
@@ -63,6 +65,38 @@ class Observer:
             view, clients=others, messages=total[None], moved_statistics=None, shares=None
         )
 
+    def in_sum(
+        self,
+        answers: Answers,
+        view: RoundView,
+        rng: np.random.Generator,
+        in_place_of: Ints | None = None,
+        scale: float = 1.0,
+    ) -> Answers:
+        """Return shadows' or probes' answers as it sees them: each in a round's sum, if need be.
+
+        Args:
+            answers: Each replaces one client's message, in a sum of its own.
+            view: The round as this observer sees it; or, with `in_place_of`, as the server does.
+            rng: For the noise of each sum.
+            in_place_of: The client that each replaces. By default, an average one.
+            scale: The size of the server's messages over that of the gradients in them.
+        """
+        if not self.sees_sums:
+            return answers
+        replacements = self.as_summed(answers.messages)
+        if in_place_of is None:
+            others = max(len(view.clients) - 1, 0)
+            sums = replacements + answers.alike(view.messages[:1]) * (others / (others + 1))
+        else:
+            real = answers.alike(self.as_summed(view.messages / scale))
+            rows = [row for row, client in enumerate(view.clients) if client != self.own_client]
+            places = [view.clients.index(client) for client in in_place_of]
+            total = view.weighted(real[rows], rows).sum(dim=0)
+            sums = total + view.weighted(replacements - real[places], places)
+        sums = self.renoised(sums, rng, answers.lens)
+        return answers._replace(messages=sums, moved_statistics=None)
+
     def renoised(
         self, sums: Tensor, rng: np.random.Generator, lens: Projection | None = None
     ) -> Tensor:
@@ -76,5 +110,5 @@ class Observer:
         return torch.empty_like(sums).normal_(0, deviation, generator=generator).add_(sums)
 
     def as_summed(self, messages: Tensor) -> Tensor:
-        """What the server makes of messages before it adds them up."""
+        """Return what the server makes of messages before it adds them up."""
         return clipped(messages, self.server_noise.clip) if self.server_noise else messages

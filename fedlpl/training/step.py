@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -34,7 +34,11 @@ _PRIVATE = "private"
 class Protocol:
     """How every client trains. It is public: the attacker follows it too.
 
-    Where the clients are not ours, a `surrogate` stands in for their training.
+    Attributes:
+        cut: How many layers lie below the activations that are sent or censored.
+        objective: A term that clients add to the task's loss.
+        erased: The secrets that an eraser takes out of the activations.
+        surrogate: Stands in for the clients' training, where the clients are not ours.
     """
 
     model: nn.Sequential
@@ -68,8 +72,24 @@ class Protocol:
         return Network(self.model, device, self.cut, self.objective)
 
 
+class Sent(NamedTuple):
+    """A row for each client: its message in units of a gradient, and what else it sends."""
+
+    messages: Tensor
+    moved_statistics: Tensor | None = None
+
+
 class Trainer:
-    """Does a client's work under a protocol: weights and batches in, messages out."""
+    """A client's work under a protocol: weights and batches in, messages out.
+
+    It serves real clients, shadows, probes and controls alike. Given an app's protocol, the
+    constructor returns a `SurrogateTrainer`, so that no caller need ask whose clients they are.
+    """
+
+    cuts_batches = False  # out of all a client's records, so that it is given none that are drawn
+
+    def __new__(cls, protocol: Protocol, device: torch.device, stacking: bool = True) -> "Trainer":
+        return super().__new__(SurrogateTrainer if protocol.surrogate else cls)
 
     def __init__(self, protocol: Protocol, device: torch.device, stacking: bool = True) -> None:
         """Without `stacking` it takes the plain path, which the fast one is tested against."""
@@ -81,11 +101,51 @@ class Trainer:
         self._step_sizes = _step_sizes(self.network)
         self._stacks: dict[torch.Size, Stack | None] = {}
 
+    @property
+    def sums_records(self) -> bool:
+        """Whether a step is a sum over its records, each of which adds the same in any batch."""
+        protocol = self.protocol
+        if protocol.recipe.optimizer or protocol.defense.is_stateful:
+            return False
+        by_record = protocol.objective is None or protocol.objective.by_record
+        return by_record and not (protocol.sharing.split or len(self.network.statistics))
+
     def stack(self, example: Records) -> Stack | None:
-        """The way to take many clients' steps at once, if this model and defense have one."""
+        """Return the way to take many clients' steps at once, if model and defense have one."""
         if (shape := example.inputs.shape[1:]) not in self._stacks:
             self._stacks[shape] = stack_of(self.network, example) if self._stacking else None
         return self._stacks[shape]
+
+    def replies(
+        self,
+        weights: Tensor,
+        statistics: Tensor | None,
+        records: Records,
+        batches: Sequence[Sequence[Ints]],
+        steps: Sequence[Step],
+    ) -> Sent:
+        """Return what some clients send, who take their turns one after another.
+
+        Args:
+            weights: Those that the server sent out.
+            statistics: BatchNorm's, as they were sent out, or None to leave them unwatched.
+            records: What the batches are rows of.
+            batches: For each client, the batch of each local step.
+            steps: Each client's batch size, generator and state.
+        """
+        messages, moved = [], []
+        for local_batches, step in zip(batches, steps, strict=True):
+            if statistics is not None:
+                self.network.load(weights, statistics)
+            taken = [records.take(rows, weights.device) for rows in local_batches]
+            if self.protocol.sharing.split:
+                messages.append(self._split_message(weights, taken[0], step))
+            else:
+                messages.append(self.message(weights, taken, step))
+            if statistics is not None:
+                moved.append(self.network.statistics - statistics)
+        rows = torch.stack(messages) if len(messages) > 1 else messages[0][None]
+        return Sent(rows, torch.stack(moved) if moved else None)
 
     def messages(
         self,
@@ -95,14 +155,12 @@ class Trainer:
         steps: Sequence[Step],
         together: bool = False,
     ) -> Tensor:
-        """[client, weight]: `message` for each client, whose batches are rows of `records`.
+        """Return [client, weight]: the messages of `replies`, stacked if the model allows.
 
         Clients that are `together` share one generator and keep no account, which is quicker.
         """
-        if self.protocol.surrogate or (stack := self.stack(records)) is None:
-            taken = ([records.take(rows, weights.device) for rows in own] for own in batches)
-            sent = [self.message(weights, *each) for each in zip(taken, steps, strict=True)]
-            return torch.stack(sent) if len(sent) > 1 else sent[0][None]
+        if (stack := self.stack(records)) is None:
+            return self.replies(weights, None, records, batches, steps).messages
         order = sorted(range(len(steps)), key=lambda client: -len(batches[client]))
         steps = [steps[client] for client in order]
         local = (
@@ -114,32 +172,32 @@ class Trainer:
         rows = self._stacked(stack, weights, local, steps, together)
         return rows if order == sorted(order) else rows[np.argsort(order).tolist()]
 
-    def readings(
+    def projected(
         self,
-        lens: Projection,
+        projection: Projection,
         weights: Tensor,
         records: Records,
         batches: Sequence[Sequence[Ints]],
         steps: Sequence[Step],
     ) -> Tensor:
-        """Return what the lens shows of `messages` of clients that are together.
+        """Return the projected `messages` of clients that are together.
 
-        Noise that nothing follows is drawn only along the lens, which is far quicker.
+        Noise that nothing follows is drawn only along the projection, which is far quicker.
         """
         defense, recipe, clipping = self.protocol.defense, self.protocol.recipe, self._clipping
-        stack, generator = self.stack(records), steps[0].generator
+        stack, generator, size = self.stack(records), steps[0].generator, steps[0].expected_size
         plain = not (recipe.local or recipe.optimizer or defense.is_stateful)
-        plain &= not (self.protocol.surrogate or self.protocol.sharing.activations)
-        alike = {(len(own), x.expected_size) for own, x in zip(batches, steps, strict=True)}
-        if not (stack and plain and alike == {(1, size := steps[0].expected_size)}):
-            return lens(self.messages(weights, records, batches, steps, together=True))
-        batch, shares = self._side_by_side(records, [own[0] for own in batches], steps)
+        one_step = all(len(local) == 1 for local in batches)
+        alike = one_step and all(step.expected_size == size for step in steps)
+        if not (stack and plain and alike) or self.protocol.sharing.activations:
+            return projection(self.messages(weights, records, batches, steps, together=True))
+        batch, shares = self._side_by_side(records, [local[0] for local in batches], steps)
         contributions = clipping.contributions_in(batch, shares) if clipping else None
         means = stack.gradients(weights, batch, shares, contributions)
         if clipping and clipping.is_built_in and not defense.on_message:
-            return _finite(clipping.noised_projected(lens, means, size, generator))
+            return _finite(clipping.noised_projected(projection, means, size, generator))
         means = clipping.noised(means, size, generator) if clipping else means
-        return defense.protect_projected(lens, _finite(means), generator)
+        return defense.protect_projected(projection, _finite(means), generator)
 
     def message(
         self, weights: Tensor, batches: Sequence[Records], step: Step, replay: bool = True
@@ -148,9 +206,6 @@ class Trainer:
 
         A lone step whose state is thrown away needs no `replay`, which only later ones would show.
         """
-        if surrogate := self.protocol.surrogate:
-            seed = int(torch.randint(2**31, (), generator=step.generator))
-            return surrogate.reply(weights, None, batches[0], seed).update / self.protocol.scale
         # Clipping records is far quicker in a stack, even of one.
         clips = self._clipping and all(map(len, batches))
         if clips and (stack := self.stack(batches[0])):
@@ -158,7 +213,7 @@ class Trainer:
                 (b, weights.new_full((1, len(b)), 1 / step.expected_size)) for b in batches
             )
             return self._stacked(stack, weights, with_shares, [step])[0]
-        with self._own(weights, step) as start:
+        with self._as_client(weights, step) as start:
             local = LocalSteps(self.protocol.recipe, start, self.protocol.step_size)
             for batch in batches:
                 self.network.load(local.weights())
@@ -169,9 +224,9 @@ class Trainer:
     def release(
         self, weights: Tensor, batch: Records, step: Step, eraser: Tensor | None = None
     ) -> Tensor:
-        """A row for each record, after training: its activation, or its own gradient."""
+        """Return a row for each record, after training: its activation, or its own gradient."""
         if self.protocol.sharing.activations:
-            with self._own(weights, step):
+            with self._as_client(weights, step):
                 features = self._predicted(batch)
             if self.protocol.erased:
                 assert eraser is not None
@@ -188,24 +243,24 @@ class Trainer:
         )
 
     def moments(self, weights: Tensor, records: Records, step: Step) -> Tensor:
-        """What the server fits an eraser to."""
+        """Return the moments of the activations, to which the server fits an eraser."""
         total = torch.zeros((), dtype=torch.float64, device=weights.device)
-        with self._own(weights, step):
+        with self._as_client(weights, step):
             for batch in records.batches(weights.device):
                 assert batch.secrets is not None
                 total = total + moments(self._predicted(batch), batch.secrets, self.protocol.erased)
         return total
 
     def forward(self, weights: Tensor, batch: Records, step: Step) -> Tensor:
-        """The first half of a step of split learning."""
-        with self._own(weights, step), torch.no_grad():
+        """Return the defended activations: the first half of a step of split learning."""
+        with self._as_client(weights, step), torch.no_grad():
             features = self.network.encode(batch)[0]
         return at_cut(self.protocol.defense, features, step.generator, step.state)
 
     def backward(self, weights: Tensor, batch: Records, error: Tensor, step: Step) -> Tensor:
-        """The second half: the gradient of the client's layers, from the server's at the cut."""
+        """Return the gradient of the client's layers, from the server's `error` at the cut."""
         network = self.network
-        with self._own(weights, step) as start:
+        with self._as_client(weights, step) as start:
             features, extra = network.encode(batch)
         # The noise has no gradient, so the error passes through it and meets only the clipping.
         task = (self.protocol.defense.expected(features.flatten(1)) * error.flatten(1)).sum()
@@ -215,11 +270,6 @@ class Trainer:
         gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
         shared = self._shared(flatten(gradients), step.state, batch)
         return self._sent(start, shared[None], [step])[0]
-
-    def split_message(self, weights: Tensor, batch: Records, step: Step) -> Tensor:
-        """Return the whole model's gradient, as the server has it after a split step."""
-        error, top = at_the_server(self.network, self.forward(weights, batch, step), batch)
-        return torch.cat([self.backward(weights[: -len(top)], batch, error, step), top])
 
     def load_own(self, network: Network, weights: Tensor, state: State) -> Tensor:
         """Give a network these weights and a client's own, and return the model's."""
@@ -238,6 +288,11 @@ class Trainer:
         if self._clipping:
             return self._clipping.gradient_function(network)
         return lambda batch, step: network.gradient(network.loss(batch) / self._size(batch, step))
+
+    def _split_message(self, weights: Tensor, batch: Records, step: Step) -> Tensor:
+        """Return the whole model's gradient, as the server has it after a split step."""
+        error, top = at_the_server(self.network, self.forward(weights, batch, step), batch)
+        return torch.cat([self.backward(weights[: -len(top)], batch, error, step), top])
 
     def _stacked(
         self,
@@ -288,7 +343,7 @@ class Trainer:
     def _side_by_side(
         self, records: Records, batches: Sequence[Ints], steps: Sequence[Step]
     ) -> tuple[Records, Tensor]:
-        """One batch for each client, padded to one size with records that have no share."""
+        """Return a batch for each client, padded to one size with records that have no share."""
         lengths, device = np.array([*map(len, batches)]), self.network.device
         held = np.arange(max(1, lengths.max())) < lengths[:, None]
         rows = np.zeros(held.shape, dtype=np.int64)
@@ -303,7 +358,7 @@ class Trainer:
         return max(len(batch), 1) if by_real_size else step.expected_size
 
     @contextmanager
-    def _own(self, weights: Tensor, step: Step) -> Iterator[Tensor]:
+    def _as_client(self, weights: Tensor, step: Step) -> Iterator[Tensor]:
         """Make the network this client's, and yield its weights."""
         network, local = self.network, self.protocol.recipe.local
         network.draw_from(step.generator)
@@ -332,6 +387,43 @@ class Trainer:
         return gradient[: -len(private)]
 
 
+class SurrogateTrainer(Trainer):
+    """The trainer that imitates an app's clients. One batch is all of a client's records."""
+
+    sums_records, cuts_batches = False, True
+
+    def stack(self, example: Records) -> None:
+        return None
+
+    def replies(
+        self,
+        weights: Tensor,
+        statistics: Tensor | None,
+        records: Records,
+        batches: Sequence[Sequence[Ints]],
+        steps: Sequence[Step],
+    ) -> Sent:
+        replies = [
+            self._reply(weights, statistics, records.subset(rows), step)
+            for (rows, *_), step in zip(batches, steps, strict=True)
+        ]
+        messages, beside = map(torch.stack, zip(*replies, strict=True))
+        return Sent(messages, beside if beside.shape[1] else None)
+
+    def message(
+        self, weights: Tensor, batches: Sequence[Records], step: Step, replay: bool = True
+    ) -> Tensor:
+        return self._reply(weights, None, batches[0], step)[0]
+
+    def _reply(
+        self, weights: Tensor, statistics: Tensor | None, records: Records, step: Step
+    ) -> tuple[Tensor, Tensor]:
+        assert self.protocol.surrogate is not None
+        seed = int(torch.randint(2**31, (), generator=step.generator))
+        reply = self.protocol.surrogate.reply(weights, statistics, records, seed, step.state)
+        return reply.update / self.protocol.scale, reply.beside
+
+
 def at_the_server(network: Network, features: Tensor, batch: Records) -> tuple[Tensor, Tensor]:
     """Return the gradient at the cut, and that of the layers past it."""
     features = features.detach().requires_grad_()
@@ -344,19 +436,19 @@ def at_the_server(network: Network, features: Tensor, batch: Records) -> tuple[T
 def at_cut(
     defense: "Chain", features: Tensor, generator: torch.Generator, state: State | None = None
 ) -> Tensor:
-    """The features as the server gets them."""
+    """Return the features as the server gets them."""
     return defense.protect(_finite(features.flatten(1)), generator, state).view(features.shape)
 
 
 def _step_sizes(network: Network) -> Tensor:
-    """One for each private weight."""
+    """Return the step size of each private weight."""
     if (objective := network.objective) is None or not len(network.private):
         return network.private
     return flatten(torch.full_like(p, objective.step_size(p)) for p in objective.parameters())
 
 
 def _finite(values: Tensor) -> Tensor:
-    """Checked before the defense, which could clip or round a divergence out of sight."""
+    """Return the values if finite. The defense could clip or round a divergence out of sight."""
     if not math.isfinite(torch.linalg.vector_norm(values)):
         raise DivergenceError(
             "its loss diverged (the values are not finite); lower --learning-rate"

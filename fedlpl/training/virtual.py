@@ -16,21 +16,21 @@ from fedlpl.models.network import Records
 from fedlpl.models.per_sample import PerSampleGradients
 from fedlpl.sharing.view import RoundView
 from fedlpl.training.batching import Batching
-from fedlpl.training.step import Trainer
+from fedlpl.training.step import Sent, Trainer
 
 _MAX_CHUNK = 32  # more at once fall out of the cache
 _MAX_VALUES_AT_ONCE = 2**23
 
 
 class Answers(NamedTuple):
-    """A row for each of `who`: its message in units of a gradient, and what else is sent."""
+    """Some clients' messages in units of a gradient, with a row for each of `who`."""
 
     who: Ints
     messages: Tensor
     label_counts: Floats | Ints
     moved_statistics: Tensor | None
     other_counts: Floats | None = None  # of the labels in the rest of a sum
-    lens: Projection | None = None  # given one, the `messages` are only what it shows of them
+    lens: Projection | None = None  # given one, the `messages` are projected by it
 
     def alike(self, messages: Tensor) -> Tensor:
         """Return other messages in the form that its own have."""
@@ -38,9 +38,10 @@ class Answers(NamedTuple):
 
 
 class VirtualClients(Stateful):
-    """Client i holds `rows[i]` of `records`, and has its own state.
+    """Shadows or probes that keep their records and their state throughout a run.
 
-    Its batches are as large and as many as those of a client with `like[i]` records.
+    Client i holds `rows[i]` of `records`. Its batches are as large and as many as those of a client
+    with `like[i]` records.
     """
 
     STATE = ("states",)
@@ -56,9 +57,10 @@ class VirtualClients(Stateful):
     ) -> None:
         self._trainer, self._records, self._classes = trainer, records, classes
         self._batching, self._rows = batching, rows
-        held = [len(own) for own in rows] if like is None else like
-        self._sizes = [min(batching.size, n, len(own)) for n, own in zip(held, rows, strict=True)]
-        self._steps = [batching.steps_for(records) for records in held]
+        held = [*map(len, rows)]
+        imitated = held if like is None else like
+        self._sizes = [min(batching.size, *sizes) for sizes in zip(imitated, held, strict=True)]
+        self._steps = [batching.steps_for(size) for size in imitated]
         self.states: list[State] = [{} for _ in rows]
 
     def answers(
@@ -66,22 +68,23 @@ class VirtualClients(Stateful):
     ) -> Iterator[Answers]:
         """Yield their answers to the weights that this round sent out, a few at a time.
 
-        Given a lens, it yields at once all that the lens shows of them.
+        Given a projection as `lens`, it yields all of them at once, projected.
         """
         if not len(who):
             return
         generator = torch.Generator(view.weights.device).manual_seed(int(rng.integers(2**62)))
         batches = self._batches(who.tolist(), rng)
         steps = [Step(self._sizes[c], 1.0, generator, self.states[c]) for c in who.tolist()]
-        for each in answer(self._trainer, view, self._records, self._classes, batches, steps, lens):
-            yield each._replace(who=who[each.who])
+        given = self._trainer, view, self._records, self._classes, batches, steps, lens
+        for answers in answer(*given):
+            yield answers._replace(who=who[answers.who])
 
     def _batches(self, who: list[int], rng: np.random.Generator) -> list[list[Ints]]:
         rows = [self._rows[client] for client in who]
-        if self._trainer.protocol.surrogate:  # it cuts its own batches
-            return [[own] for own in rows]
-        sizes, steps = [self._sizes[x] for x in who], [self._steps[x] for x in who]
-        return self._batching.for_each(rows, sizes, steps, rng)
+        if self._trainer.cuts_batches:
+            return [[held] for held in rows]
+        sizes = [self._sizes[client] for client in who]
+        return self._batching.for_each(rows, sizes, [self._steps[client] for client in who], rng)
 
 
 def answer(
@@ -91,7 +94,7 @@ def answer(
     classes: int,
     batches: Sequence[Sequence[Ints]],
     steps: Sequence[Step],
-    lens: Projection | None = None,
+    projection: Projection | None = None,
     gradients: PerSampleGradients | None = None,
 ) -> Iterator[Answers]:
     """Yield the messages of shadows or probes, a few at a time.
@@ -103,32 +106,33 @@ def answer(
         classes: How many labels there are.
         batches: For each client, the batch of each local step. `who` numbers them in this order.
         steps: Each client's batch size and state, and the generator that they share.
-        lens: Given one, it yields at once all that the lens shows of the messages.
+        projection: Given one, it yields all of the messages at once, projected.
         gradients: Those of the `records` at these weights, if they are at hand.
     """
-    weights, statistics = view.weights, view.statistics
     counts = _label_counts(records, classes, batches)
     at_once = min(_MAX_CHUNK, max(1, _MAX_VALUES_AT_ONCE // len(view.weights)))
     # A stack is padded to its largest batch, so those of like size go together.
-    order = counts.sum(axis=1).argsort(kind="stable") if lens else np.arange(len(batches))
-    shown = []
+    order = counts.sum(axis=1).argsort(kind="stable") if projection else np.arange(len(batches))
+    projected = []
     for chunk in np.array_split(order, math.ceil(len(batches) / at_once)):
-        own = [batches[at] for at in chunk], [steps[at] for at in chunk]
-        if lens is None:
-            sent, moved = messages(trainer, weights, statistics, records, *own, gradients)
-            yield Answers(chunk, sent, counts[chunk], moved)
-        elif is_stacked(trainer, records):
-            shown.append(trainer.readings(lens, view.weights, records, *own))
+        turns = [batches[at] for at in chunk], [steps[at] for at in chunk]
+        if projection and is_stacked(trainer, records):
+            projected.append(trainer.projected(projection, view.weights, records, *turns))
+            continue
+        sent = messages(trainer, view.weights, view.statistics, records, *turns, gradients)
+        if projection:
+            projected.append(projection(sent.messages))
         else:
-            shown.append(lens(messages(trainer, weights, statistics, records, *own, gradients)[0]))
-    if lens:
-        yield Answers(order, torch.cat(shown), counts[order], None, lens=lens)
+            yield Answers(chunk, sent.messages, counts[chunk], sent.moved_statistics)
+    if projection:
+        yield Answers(order, torch.cat(projected), counts[order], None, lens=projection)
 
 
 def _label_counts(records: Records, classes: int, batches: Sequence[Sequence[Ints]]) -> Ints:
-    owners = np.arange(len(batches)).repeat([sum(map(len, own)) for own in batches])
-    labels = records.labels.cpu().numpy()[np.concatenate([rows for own in batches for rows in own])]
-    return np.bincount(owners * classes + labels, None, len(batches) * classes).reshape(-1, classes)
+    sizes = [sum(map(len, local)) for local in batches]
+    rows = np.concatenate([batch for local in batches for batch in local])
+    cells = np.arange(len(batches)).repeat(sizes) * classes + records.labels.cpu().numpy()[rows]
+    return np.bincount(cells, minlength=len(batches) * classes).reshape(-1, classes)
 
 
 def messages(
@@ -139,41 +143,14 @@ def messages(
     batches: Sequence[Sequence[Ints]],
     steps: Sequence[Step],
     gradients: PerSampleGradients | None,
-) -> tuple[Tensor, Tensor | None]:
-    """Return what `answer` sends all at once, and how each moved BatchNorm's statistics."""
-    one_step = all(len(own) == 1 for own in batches)
-    if gradients is not None and gradients.complete and one_step and _sums_records(trainer):
-        return _mixed(trainer, gradients, [own[0] for own in batches], steps[0]), None
+) -> Sent:
+    """Return the trainer's `replies` for clients that share a generator, by the quickest way."""
+    one_step = all(len(local) == 1 for local in batches)
+    if gradients is not None and gradients.complete and one_step and trainer.sums_records:
+        return Sent(_mixed(trainer, gradients, [local[0] for local in batches], steps[0]))
     if is_stacked(trainer, records):
-        return trainer.messages(weights, records, batches, steps, together=True), None
-    if surrogate := trainer.protocol.surrogate:
-        seeds = torch.randint(2**31, (len(steps),), generator=steps[0].generator).tolist()
-        replies = [
-            surrogate.reply(weights, statistics, records.subset(own[0]), seed, x.state)
-            for own, seed, x in zip(batches, seeds, steps, strict=True)
-        ]
-        updates, beside = (torch.stack(each) for each in zip(*replies, strict=True))
-        return updates / trainer.protocol.scale, beside if beside.shape[1] else None
-    sent, moved = [], []
-    for own, step in zip(batches, steps, strict=True):
-        trainer.network.load(weights, statistics)
-        taken = [records.take(rows, weights.device) for rows in own]
-        if trainer.protocol.sharing.split:
-            sent.append(trainer.split_message(weights, taken[0], step))
-        else:
-            sent.append(trainer.message(weights, taken, step))
-        if statistics is not None:
-            moved.append(trainer.network.statistics - statistics)
-    return torch.stack(sent), torch.stack(moved) if moved else None
-
-
-def _sums_records(trainer: Trainer) -> bool:
-    """Say whether a step is a sum over its records, each of which adds the same in any batch."""
-    protocol = trainer.protocol
-    if protocol.surrogate or protocol.recipe.optimizer or protocol.defense.is_stateful:
-        return False
-    by_record = protocol.objective is None or protocol.objective.by_record
-    return by_record and not (protocol.sharing.split or len(trainer.network.statistics))
+        return Sent(trainer.messages(weights, records, batches, steps, together=True))
+    return trainer.replies(weights, statistics, records, batches, steps)
 
 
 def _mixed(
@@ -189,7 +166,7 @@ def _mixed(
 
 
 def is_stacked(trainer: Trainer, records: Records) -> bool:
-    """Say whether many of them can take their steps at once."""
+    """Say whether many shadows or probes can take their steps at once."""
     protocol = trainer.protocol
     noised_at_cut = protocol.sharing.split and protocol.defense.on_message
-    return not (noised_at_cut or protocol.surrogate) and trainer.stack(records) is not None
+    return not noised_at_cut and trainer.stack(records) is not None

@@ -7,7 +7,7 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 from torch.testing import assert_close
 
-from fedlpl.attacks.magnitudes import pooled_magnitudes
+from fedlpl.attacks.property.features import pooled_magnitudes
 from fedlpl.attacks.property.learners import fit_likelihood_ratio, stack
 from fedlpl.attacks.property.priors import LabelOnly, PlantedPrior, Population, Prior
 from fedlpl.training.batching import Batching

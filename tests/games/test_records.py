@@ -75,7 +75,7 @@ def test_noise_adds_nothing_where_labels_are_many(seed):
 
 
 def test_misleading_learners_are_dropped_but_leave_their_doubt(simulate, monkeypatch):
-    def misleading(examples, secrets, granted, seed):
+    def misleading(examples, secrets, granted, seed, effort):
         shape = len(examples.victim_labels), granted.shape[1]
         return np.random.default_rng(0).normal(0, 3, shape), ["noise"]
 

@@ -9,7 +9,7 @@ _LENGTH = 4.0
 
 
 class PropertyHead(Objective):
-    """Trains the shared layers to tell the properties apart, so that every gradient shows them."""
+    """A loss that trains the shared layers to tell properties apart, so gradients show them."""
 
     def __init__(self, width: int, properties: int, weight: float) -> None:
         super().__init__()

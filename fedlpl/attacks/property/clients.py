@@ -18,7 +18,7 @@ _QUIRK = 1.0  # and of its taste for one input, by which real clients differ too
 
 @dataclass(frozen=True)
 class Stock:
-    """Records to draw from. `holds` is [property, record], and a unit is, say, one person."""
+    """A pool of records to deal out. `holds` is [property, record]; a unit is, say, a person."""
 
     labels: Ints
     holds: Bools
@@ -26,6 +26,7 @@ class Stock:
     classes: int
 
     def of(self, rows: Ints, properties: Sequence[int]) -> "Stock":
+        """Return these rows, with these properties alone."""
         return Stock(
             self.labels[rows], self.holds[list(properties)][:, rows], self.units[rows], self.classes
         )
@@ -40,22 +41,22 @@ def _distinct(holds: Bools) -> tuple[Bools, Ints]:
 
 
 class Design:
-    """Clients with one mix of labels, and an independent coin for each property.
+    """A probe design: clients with one mix of labels, and an independent coin for each property.
 
     Where a coin says yes, `share` of each label's records have the property, as far as the data
     allows. Where it says no, none has.
     """
 
-    def __init__(self, table: Stock, clients: int, share: float, rng: np.random.Generator) -> None:
-        self._table, self._rng = table, rng
+    def __init__(self, stock: Stock, clients: int, share: float, rng: np.random.Generator) -> None:
+        self._stock, self._rng = stock, rng
         coins = np.arange(clients) < clients // 2
-        self.secrets: Bools = np.stack([rng.permutation(coins) for _ in table.holds], axis=1)
-        self._patterns, self._pattern_of = _distinct(table.holds)
-        self._supply = np.zeros((len(self._patterns), table.classes))
-        np.add.at(self._supply, (self._pattern_of, table.labels), 1)
+        self.secrets: Bools = np.stack([rng.permutation(coins) for _ in stock.holds], axis=1)
+        self._patterns, self._pattern_of = _distinct(stock.holds)
+        self._supply = np.zeros((len(self._patterns), stock.classes))
+        np.add.at(self._supply, (self._pattern_of, stock.labels), 1)
         # A label can be matched only if some record of it has none of the properties.
         usable = self._supply[~self._patterns.any(axis=1)].sum(axis=0) > 0
-        self.mix: Floats = self._supply.sum(axis=0) * usable / len(table.labels)
+        self.mix: Floats = np.where(usable, self._supply.sum(axis=0), 0) / len(stock.labels)
         self.coverage = float(self.mix.sum())
         self.mix /= self.coverage or 1.0
         kinds, self._kind_of = np.unique(self.secrets, axis=0, return_inverse=True)
@@ -80,23 +81,22 @@ class Design:
         """Return each one's records. None is dealt twice until all of its kind have been."""
         counts, queues = self._rounded(self.mix, size), self._queues()
         dealt = np.zeros(self._supply.shape, dtype=np.int64)
-        found = []
+        clients = []
         for kind in self._kind_of:
-            own = []
+            rows = []
             for label in np.flatnonzero(counts):
                 wanted = self._rounded(self._chances[kind, :, label], counts[label])
                 for pattern in np.flatnonzero(wanted):
                     places = dealt[pattern, label] + np.arange(wanted[pattern])
-                    own.append(queues[int(pattern), int(label)].take(places, mode="wrap"))
+                    rows.append(queues[int(pattern), int(label)].take(places, mode="wrap"))
                 dealt[:, label] += wanted
-            found.append(np.concatenate(own))
-        return found
+            clients.append(np.concatenate(rows))
+        return clients
 
     def _raked(self, secrets: Bools, share: float) -> Floats:
         """Return P(pattern | label): the data's own, tilted until each share is met."""
-        chances: Floats = self._supply * np.logical_not(
-            self._patterns[:, ~secrets].sum(1, keepdims=True)
-        )
+        forbidden = self._patterns[:, ~secrets].any(axis=1, keepdims=True)
+        chances: Floats = np.where(forbidden, 0.0, self._supply)
         for has in [*self._patterns.T[secrets]] * _RAKING_PASSES:
             for side, wanted in ((has, share), (~has, max(1 - share, 1e-9))):
                 chances[side] *= wanted / chances[side].sum(axis=0).clip(min=1e-300)
@@ -111,11 +111,11 @@ class Design:
 
     def _queues(self) -> dict[tuple[int, int], Ints]:
         """Shuffle each kind of record, with a unit's side by side so that few clients share it."""
-        units = np.unique(self._table.units, return_inverse=True)[1]
+        units = np.unique(self._stock.units, return_inverse=True)[1]
         order = np.argsort(self._rng.permutation(units.max() + 1)[units], kind="stable")
-        cells = (self._pattern_of * self._table.classes + self._table.labels)[order]
+        cells = (self._pattern_of * self._stock.classes + self._stock.labels)[order]
         return {
-            divmod(int(cell), self._table.classes): order[cells == cell]
+            divmod(int(cell), self._stock.classes): order[cells == cell]
             for cell in np.unique(cells)
         }
 
@@ -130,9 +130,9 @@ class ClientPrior(ABC):
 
     @abstractmethod
     def shadows(
-        self, table: Stock, inputs: Tensor, count: int, rng: np.random.Generator
+        self, stock: Stock, inputs: Tensor, count: int, rng: np.random.Generator
     ) -> list[Ints]:
-        """Return so many clients' positions in the table, whose records' `inputs` these are."""
+        """Return so many clients' positions in the stock, whose records' `inputs` these are."""
 
     @abstractmethod
     def tilt(self, rates: Floats) -> Floats:
@@ -141,19 +141,19 @@ class ClientPrior(ABC):
 
 @dataclass(frozen=True)
 class StagedClients(ClientPrior):
-    """Those of a `Design` on these properties."""
+    """Clients that are dealt by a `Design` on these properties."""
 
     size: int
     share: float = 0.5
 
     def shadows(
-        self, table: Stock, inputs: Tensor, count: int, rng: np.random.Generator
+        self, stock: Stock, inputs: Tensor, count: int, rng: np.random.Generator
     ) -> list[Ints]:
         design = Design(
-            table.of(np.arange(len(table.labels)), self.properties), count, self.share, rng
+            stock.of(np.arange(len(stock.labels)), self.properties), count, self.share, rng
         )
         if not design.coverage:
-            return [rng.choice(len(table.labels), self.size) for _ in range(count)]
+            return [rng.choice(len(stock.labels), self.size) for _ in range(count)]
         return design.clients(self.size)
 
     def tilt(self, rates: Floats) -> Floats:
@@ -162,7 +162,7 @@ class StagedClients(ClientPrior):
 
 @dataclass(frozen=True)
 class GradedClients(ClientPrior):
-    """Real ones, of these `sizes` and `mixes` of labels, whose shares may be anything.
+    """Clients like real ones, of these `sizes` and `mixes` of labels, with any shares.
 
     With `by_label`, a client may be rich in a property under one label and poor under another.
     """
@@ -174,21 +174,21 @@ class GradedClients(ClientPrior):
     by_label: bool = False
 
     def shadows(
-        self, table: Stock, inputs: Tensor, count: int, rng: np.random.Generator
+        self, stock: Stock, inputs: Tensor, count: int, rng: np.random.Generator
     ) -> list[Ints]:
-        found = []
+        clients = []
         for like in rng.integers(len(self.sizes), size=count):
-            odds = rng.normal(0, _TILT, len(table.holds)) @ table.holds
+            odds = rng.normal(0, _TILT, len(stock.holds)) @ stock.holds
             if self.by_label:  # half of the variance
-                own = rng.normal(0, _TILT, (len(table.holds), table.classes))[:, table.labels]
-                odds = (odds + (own * table.holds).sum(axis=0)) / np.sqrt(2)
+                tilts = rng.normal(0, _TILT, (len(stock.holds), stock.classes))[:, stock.labels]
+                odds = (odds + (tilts * stock.holds).sum(axis=0)) / np.sqrt(2)
             values = inputs.flatten(1)[:, rng.integers(inputs[0].numel())].float()
             quirk = ((values - values.mean()) / (values.std() + 1e-9)).clamp(-4, 4).numpy()
             chances = np.exp(odds + rng.normal(0, _QUIRK) * quirk)
-            by_label = np.bincount(table.labels, chances, table.classes)
-            chances *= (self.mixes[like] + 1e-9)[table.labels] / by_label[table.labels]
-            found.append(rng.choice(len(chances), self.sizes[like], p=chances / chances.sum()))
-        return found
+            by_label = np.bincount(stock.labels, chances, stock.classes)
+            chances *= (self.mixes[like] + 1e-9)[stock.labels] / by_label[stock.labels]
+            clients.append(rng.choice(len(chances), self.sizes[like], p=chances / chances.sum()))
+        return clients
 
     def tilt(self, rates: Floats) -> Floats:
         return odds_tilt(rates)
@@ -204,7 +204,9 @@ def odds_tilt(rates: Floats) -> Floats:
 def planted_pair(
     labels: Ints, holds: Bools, rows: Ints, size: int, rng: np.random.Generator
 ) -> tuple[Ints, Ints]:
-    """Two clients' rows, without the property and with it in half, and with the very same labels.
+    """Return the rows of a positive control: two clients that a sound attacker tells apart.
+
+    They have the very same labels. The first lacks the property, and the second has it in half.
 
     >>> labels, holds = np.arange(40) % 2, np.arange(40) < 12
     >>> no, yes = planted_pair(labels, holds, np.arange(40), 10, np.random.default_rng(0))

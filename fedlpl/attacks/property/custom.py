@@ -20,7 +20,7 @@ from fedlpl.attacks.property.features import (
     as_taught,
 )
 from fedlpl.attacks.property.inference import PropertyInference
-from fedlpl.attacks.property.knowledge import FOLDS, Pool, PropertyKnowledge, Sample
+from fedlpl.attacks.property.knowledge import FOLDS, AttackRound, Pool, PropertyKnowledge
 from fedlpl.attacks.property.learners import cross_fitted
 from fedlpl.attacks.property.shadows import Family
 from fedlpl.common.arrays import Floats, Ints
@@ -28,7 +28,6 @@ from fedlpl.errors import RunError
 from fedlpl.models.network import Network, Records
 from fedlpl.models.random_layers import global_seed
 from fedlpl.runtime.randomness import integer_seed, numpy_rng, torch_rng
-from fedlpl.sharing.view import RoundView
 from fedlpl.training.virtual import Answers
 
 MAX_FEATURES = 2048
@@ -49,19 +48,22 @@ class RoundKnowledge:
 
     @property
     def model(self) -> nn.Module:
+        """The model, with the weights of this round."""
         return self._network.module
 
     @property
     def own_inputs(self) -> Tensor:
+        """The inputs of the attacker's records."""
         return self._own.inputs
 
     @property
     def own_labels(self) -> Tensor:
+        """Their labels."""
         return self._own.labels
 
     def gradient(self, chosen: Tensor) -> Tensor:
         """Return the mean gradient of the own records that a mask picks, flat like a message."""
-        picked = {name: each[chosen] for name, each in self._own.tensors().items()}
+        picked = {name: rows[chosen] for name, rows in self._own.tensors().items()}
         if not len(records := Records(**picked, loss=self._own.loss)):
             return self._network.weights * 0
         return self._network.gradient(self._network.loss(records) / len(records)).clone()
@@ -73,9 +75,10 @@ class RoundKnowledge:
 
 
 class CustomPropertyAttack(Attack):
-    """Subclass this and override `read`. Annotated attributes are the settings.
+    """The base of a user's own property attacker.
 
-    fedlpl has it read shadow messages too, whose secrets it knows, and so calibrates its readings.
+    Subclass this and override `read`. Annotated attributes are the settings. fedlpl has it read
+    shadow messages too, whose secrets it knows, and so calibrates its readings.
     """
 
     finds = "property"
@@ -99,16 +102,12 @@ class CustomPropertyAttack(Attack):
     def prepare(
         self, knowledge: PropertyKnowledge, families: Sequence[Family]
     ) -> PropertyInference:
-        def learn(*known: Any) -> Any:
-            return self.learn(RoundKnowledge(*known))
-
-        name = type(self).__name__
-        extractor = CustomExtractor(knowledge, families, name, learn, self.read, self.learner)
-        return PropertyInference(knowledge, families, extractor)
+        """Return a fresh attacker, with this class in the place of our extractor."""
+        return PropertyInference(knowledge, families, CustomExtractor(self, knowledge, families))
 
 
 class CustomExtractor(Extractor):
-    """Calls the user's `learn`, `read` and `learner`, and checks what they return.
+    """The extractor that calls a user's `learn`, `read` and `learner`, and checks what they return.
 
     What the user's code learned cannot be stored, so it is learned again after a resume.
     """
@@ -118,26 +117,17 @@ class CustomExtractor(Extractor):
     min_shadow_clients = 64  # a learner has nothing else to go on
 
     def __init__(
-        self,
-        knowledge: PropertyKnowledge,
-        families: Sequence[Family],
-        name: str,
-        learn: Callable[..., Any],
-        read: Callable[[Tensor, Tensor, Any], Any],
-        learner: Callable[[], Any],
+        self, attack: CustomPropertyAttack, knowledge: PropertyKnowledge, families: Sequence[Family]
     ) -> None:
-        self._knowledge, self.name = knowledge, name
-        self._learn, self._read, self._learner = learn, read, learner
+        self._attack, self._knowledge, self.name = attack, knowledge, type(attack).__name__
         self._network = knowledge.protocol.network(knowledge.device)
         self._number, self._weights = 0, self._network.weights
         self._learned: dict[tuple[int, int], Any] = {}
         self._width = 0
-        self._properties = [x.properties(len(knowledge.auxiliary.holds)) for x in families]
+        self._properties = [kind.properties(len(knowledge.auxiliary.holds)) for kind in families]
 
-    def learn(
-        self, view: RoundView, samples: Callable[[], list[Sample]], sample: Callable[[Pool], Sample]
-    ) -> None:
-        self._number, self._weights, self._learned = view.number, view.weights, {}
+    def learn(self, round: AttackRound) -> None:
+        self._number, self._weights, self._learned = round.view.number, round.view.weights, {}
 
     def averaged(self, family: int, answers: Answers, teacher: Ints | None) -> Floats:
         """Return each property's features, side by side."""
@@ -160,21 +150,22 @@ class CustomExtractor(Extractor):
         if not known.means.shape[1]:  # no one was heard
             return [Learner(self.name, np.zeros(len(known.means)), np.zeros(len(asked.means)))]
         ours, theirs = (
-            np.split(each.means, len(properties), axis=1)[properties.index(index)]
-            for each in (known, asked)
+            np.split(trials.means, len(properties), axis=1)[properties.index(index)]
+            for trials in (known, asked)
         )
         if ours.shape[1] > 1:
-            given = self._learner, ours, shares, theirs, shadows.folds
+            given = self._attack.learner, ours, shares, theirs, shadows.folds
             return [Learner(self.name, *self._called("learner", cross_fitted, *given))]
-        own, wanted = ours[:, 0] - ours.mean(), shares - shares.mean()
-        backwards = own @ wanted < -_CLEARLY * own.std() * wanted.std() * len(own) ** 0.5
+        scores, wanted = ours[:, 0] - ours.mean(), shares - shares.mean()
+        backwards = scores @ wanted < -_CLEARLY * scores.std() * wanted.std() * len(scores) ** 0.5
         sign = -1 if backwards else 1
         return [Learner(self.name, sign * ours[:, 0], sign * theirs[:, 0])]
 
     def _features(self, fold: int, index: int, answers: Answers) -> Floats:
         messages = answers.messages.clone()
         counts = torch.from_numpy(answers.label_counts).to(messages, copy=True)
-        read = self._called("read", self._read, messages, counts, self._learned_on(fold, index))
+        learned = self._learned_on(fold, index)
+        read = self._called("read", self._attack.read, messages, counts, learned)
         return self._checked(read, len(messages))
 
     def _learned_on(self, fold: int, index: int) -> Any:
@@ -185,8 +176,8 @@ class CustomExtractor(Extractor):
             self._network.load(self._weights)
             self._network.draw_from(torch_rng(known.seed, "own layers", device=known.device))
             holds = torch.from_numpy(pool.holds[index]).to(known.device)
-            given = number, holds, pool.records, self._network
-            self._learned[fold, index] = self._called("learn", self._learn, *given)
+            shown = RoundKnowledge(number, holds, pool.records, self._network)
+            self._learned[fold, index] = self._called("learn", self._attack.learn, shown)
         return self._learned[fold, index]
 
     def _called(self, method: str, call: Callable[..., Any], *given: Any) -> Any:

@@ -1,7 +1,7 @@
 """The features that our own attacker reads, and the learners that it makes of them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,6 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
-from fedlpl.attacks.magnitudes import pooled_magnitudes
 from fedlpl.attacks.property.features import (
     Extractor,
     Learner,
@@ -20,17 +19,12 @@ from fedlpl.attacks.property.features import (
     Trial,
     TrialFeatures,
     as_taught,
+    pooled_magnitudes,
 )
 from fedlpl.attacks.property.filter import AccumulatingFilter, Level, Unmixing, solved
-from fedlpl.attacks.property.knowledge import FOLDS, Pool, PropertyKnowledge, Sample
+from fedlpl.attacks.property.knowledge import FOLDS, AttackRound, Pool, PropertyKnowledge
 from fedlpl.attacks.property.layer_readers import (
-    AdapterSpans,
-    ColumnRatio,
-    ColumnRule,
-    InputSpan,
-    TokenCounts,
-    ZeroColumn,
-    adapters_of,
+    layer_readers,
 )
 from fedlpl.attacks.property.learners import Spread, cross_fitted, ridge_by_folds, ridge_by_trials
 from fedlpl.attacks.property.shadows import Family
@@ -38,20 +32,16 @@ from fedlpl.common.arrays import Floats, Ints
 from fedlpl.defenses.projection import Projection
 from fedlpl.models.network import Network
 from fedlpl.runtime.randomness import integer_seed, numpy_rng
-from fedlpl.sharing.view import RoundView
 from fedlpl.training.virtual import Answers
 
-_MAX_SPANS = 2
 _MAX_KEPT = 4096  # coordinates of a message, for a learner on every weight
 _MOSTLY_NOISE = 0.95  # of a message's length; no single layer can be read then
 _FEW_OTHERS = 10  # in a larger sum, only the filter has anything to read of a client
 _EARLY = 20  # rounds; gradients say less as the model converges
 
-LayerReader = InputSpan | ColumnRule | TokenCounts | AdapterSpans
-
 
 class BuiltInExtractor(Extractor):
-    """The filter's readings are summed. Those of single layers, and magnitudes, are averaged."""
+    """Our extractor. It sums the filter's readings, and averages those of layers and magnitudes."""
 
     STATE = ("_filter", "_readers", "_levels", "_unmixing", "_rounds", "_legible", "_ever_legible")
 
@@ -59,7 +49,7 @@ class BuiltInExtractor(Extractor):
         self._knowledge, self._families = knowledge, families
         self._network = network = knowledge.protocol.network(knowledge.device)
         self._filter = AccumulatingFilter(knowledge)
-        self._readers = _layer_readers(network, knowledge)
+        self._readers = layer_readers(network, knowledge)
         self._usual, rates = knowledge.population.pooled()
         self._count = len(rates)
         self._tilts = [self._tensor(family.tilt(rates)) for family in families]
@@ -77,29 +67,29 @@ class BuiltInExtractor(Extractor):
             [Pool(knowledge, rows, size, rng) for rows in folds] if summed and size else []
         )
 
-    def begin(self, view: RoundView, detailed: bool) -> None:
+    def begin(self, round: AttackRound) -> None:
         self._rounds += 1
-        self._others = max(len(view.clients) - 1, 0) if self._knowledge.observer.sees_sums else 0
+        in_sum = self._knowledge.observer.sees_sums
+        self._others = max(len(round.view.clients) - 1, 0) if in_sum else 0
         of_batches = not self._families[0].prior
-        self.detailed = detailed and (of_batches or self._others <= _FEW_OTHERS)
+        self.detailed = round.detailed and (of_batches or self._others <= _FEW_OTHERS)
         for levels in self._levels:
             for level in levels:
                 level.next_round()
 
-    def learn(
-        self, view: RoundView, samples: Callable[[], list[Sample]], sample: Callable[[Pool], Sample]
-    ) -> None:
-        self._filter.learn(samples(), [sample(crowd) for crowd in self._crowds])
-        typical = float(view.messages.square().mean().sqrt()) if len(view.messages) else math.inf
+    def learn(self, round: AttackRound) -> None:
+        self._filter.learn(round.samples, [round.sample(crowd) for crowd in self._crowds])
+        messages = round.view.messages
+        typical = float(messages.square().mean().sqrt()) if len(messages) else math.inf
         self._legible = self._knowledge.seen_noise < _MOSTLY_NOISE * typical
         if self.detailed and self._legible:
             self._ever_legible = True
             for reader in self._readers:
-                reader.learn(samples())
+                reader.learn(round.samples)
 
-    def lens(self, family: int) -> Projection | None:
+    def projection(self, family: int) -> Projection | None:
         whole = self.detailed or self._knowledge.observer.server_noise  # which clips them first
-        return None if whole else self._filter.lens(self._properties[family])
+        return None if whole else self._filter.projection(self._properties[family])
 
     def summed(
         self, family: int, answers: Answers, teacher: Ints | None, together: bool = False
@@ -110,8 +100,11 @@ class BuiltInExtractor(Extractor):
         if others is None:
             others = np.outer([self._others * batching.size * batching.steps], self._usual)
         of_clients = self._families[family].prior is not None
+        projected = answers.messages
+        if not answers.lens:
+            projected = self._filter.projection(properties)(projected)
         by_fold = self._filter.read(
-            answers.messages if answers.lens else self._filter.lens(properties)(answers.messages),
+            projected,
             self._tensor(answers.label_counts),
             properties,
             self._tilts[family],
@@ -152,7 +145,7 @@ class BuiltInExtractor(Extractor):
         known: TrialFeatures,
         asked: TrialFeatures,
     ) -> list[Learner]:
-        ours, theirs = (self._filtered(family, index, each.sums) for each in (known, asked))
+        ours, theirs = (self._filtered(family, index, sums) for sums in (known.sums, asked.sums))
         learners = [
             Learner("accumulating filter", ours[:, 0], theirs[:, 0]),
             Learner("filter on the early rounds", ours[:, 1], theirs[:, 1]),
@@ -161,8 +154,7 @@ class BuiltInExtractor(Extractor):
             return learners
         for column, reader in enumerate(self._readers, start=index * len(self._readers)):
             scores = known.means[:, column], asked.means[:, column]
-            of_texts = isinstance(reader, TokenCounts | AdapterSpans)  # where the filter is weak
-            learners.append(Learner(reader.name, *scores, of_texts and bool(scores[0].any())))
+            learners.append(Learner(reader.name, *scores, reader.trusted and bool(scores[0].any())))
         kind, trusted = self._families[family], any(learner.trusted for learner in learners)
         learners += self._fitted(kind, index, shadows, known.means, asked.means, trusted)
         if kind.thorough:
@@ -170,7 +162,8 @@ class BuiltInExtractor(Extractor):
         return learners
 
     def unmixed(self, family: int, index: int, trials: Sequence[Trial]) -> Learner | None:
-        owners, place = np.array([x for x, _ in trials]), self._properties[family].index(index)
+        owners = np.array([owner for owner, _ in trials])
+        place = self._properties[family].index(index)
         if (deviations := self._unmixing[family].deviations(place, owners.max() + 1)) is None:
             return None
         return Learner("regression on who took part", np.zeros(0), deviations[owners])
@@ -246,7 +239,7 @@ class BuiltInExtractor(Extractor):
         A client that trains on the same records again meets the same luck of their labels, so how
         its messages differ from its first shows the inputs alone.
         """
-        mean, first = (x[:, -len(self._kept) :] for x in (features.means, features.first()))
+        mean, first = features.means[:, -len(self._kept) :], features.first()[:, -len(self._kept) :]
         counts = features.label_counts
         return np.hstack([mean, mean - first, counts / counts.sum(axis=1)[:, None].clip(min=1)])
 
@@ -260,23 +253,6 @@ def _ridge(features: int) -> Pipeline:
 
 def _forest(seed: int) -> RandomForestRegressor:
     return RandomForestRegressor(50, min_samples_leaf=5, max_features="sqrt", random_state=seed)
-
-
-def _layer_readers(network: Network, knowledge: PropertyKnowledge) -> list[LayerReader]:
-    """Return those that read one layer's gradient exactly, which much noise defeats."""
-    layers, batch_size = network.dense_layers(), knowledge.batching.size
-    wide = [layer for layer in layers if layer.outputs > batch_size // 4]
-    records = batch_size * knowledge.batching.steps
-    readers: list[LayerReader] = [InputSpan(x.name, x.position, records) for x in wide[:_MAX_SPANS]]
-    if layers:
-        readers += [ZeroColumn(layers[0].position), ColumnRatio(layers[0].position)]
-    takes_ids = not knowledge.auxiliary.records.blank.is_floating_point()
-    if takes_ids and (at := network.embedding()) is not None:
-        readers.append(TokenCounts(at, len(network.parameters[at])))
-    if adapters := adapters_of(network):
-        optimizer = knowledge.protocol.recipe.optimizer
-        readers.append(AdapterSpans(network, adapters, bool(optimizer and optimizer.adapts)))
-    return readers
 
 
 def _kept_coordinates(network: Network, rng: np.random.Generator) -> Tensor:

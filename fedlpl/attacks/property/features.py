@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from fedlpl.attacks.property.knowledge import Pool, Sample
+from fedlpl.attacks.property.knowledge import AttackRound
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.common.state import Stateful
 from fedlpl.defenses.projection import Projection
-from fedlpl.sharing.view import RoundView
 from fedlpl.training.virtual import Answers
+
+_MAX_UNPOOLED = 5000
 
 # An owner of messages, and the periods whose messages count.
 Trial = tuple[int, Sequence[int]]
@@ -41,7 +44,10 @@ class Learner(NamedTuple):
 
 @dataclass(frozen=True)
 class TrialFeatures:
-    """Each array is [trial, value]. `first` gives the `means` of a trial's first period alone."""
+    """The features of some trials, each as [trial, value].
+
+    `first` gives the `means` of a trial's first period alone.
+    """
 
     label_counts: Floats
     sums: Floats
@@ -63,17 +69,15 @@ class Extractor(Stateful, ABC):
     detailed = True
     min_shadow_clients = 0
 
-    def begin(self, view: RoundView, detailed: bool) -> None:
-        """Turn to a round. In a `detailed` one, costly features can be afforded."""
+    def begin(self, round: AttackRound) -> None:
+        """Turn to a round, whether or not it learns in it."""
 
     @abstractmethod
-    def learn(
-        self, view: RoundView, samples: Callable[[], list[Sample]], sample: Callable[[Pool], Sample]
-    ) -> None:
-        """Learn at this round's weights, from each fold's sample or a `sample` of another pool."""
+    def learn(self, round: AttackRound) -> None:
+        """Learn at this round's weights."""
 
-    def lens(self, family: int) -> Projection | None:
-        """Return the lens that shows all it reads of this round's messages, if there is one."""
+    def projection(self, family: int) -> Projection | None:
+        """Return the projection that keeps all it reads of this round's messages, if any does."""
         return None
 
     def summed(
@@ -105,6 +109,25 @@ class Extractor(Stateful, ABC):
         return None
 
 
+def pooled_magnitudes(tensors: Sequence[Tensor]) -> Tensor:
+    """Return the features of Melis et al. (2019): pooled magnitudes of messages' weights.
+
+    They are [message, feature], of unit length. Each tensor is [message, *a parameter's shape].
+    """
+    features = []
+    for tensor in tensors:
+        if tensor.dim() < 3:  # a bias
+            continue
+        large = tensor.shape[1] * tensor.shape[2] > _MAX_UNPOOLED
+        if tensor.dim() == 3:
+            features.append(tensor.abs().amax(dim=1) if large else tensor.abs().flatten(1))
+        elif not large:
+            features.append(tensor.abs().flatten(3).amax(dim=3).flatten(1))
+    if not features:  # a model that trains only its biases, say
+        features = [tensor.abs().flatten(1)[:, :_MAX_UNPOOLED] for tensor in tensors]
+    return torch.nn.functional.normalize(torch.cat(features, dim=1), dim=1)
+
+
 def as_taught(by_fold: Floats, teacher: Ints | None) -> Floats:
     """Flatten [fold, message, ...]. A shadow is read by its teacher, and a victim by both folds."""
     values = by_fold.reshape(*by_fold.shape[:2], -1)
@@ -125,12 +148,15 @@ class FeatureSums(Stateful):
         self._averaged = _Sums()  # a row starts with the number of messages
 
     def add(self, owners: Ints, period: int, label_counts: Floats | Ints, rows: Floats) -> None:
+        """Add messages' label counts and summed features to their owners'."""
         self._summed.add(owners, period, np.hstack([label_counts, rows], dtype=float))
 
     def add_averaged(self, owners: Ints, period: int, rows: Floats) -> None:
+        """Add messages' averaged features to their owners'."""
         self._averaged.add(owners, period, np.hstack([np.ones((len(rows), 1), np.float32), rows]))
 
     def label_counts(self, trials: Sequence[Trial]) -> Floats:
+        """Return [trial, label]: how many records each trial's messages were about."""
         return self._summed.totals(trials, self._classes)[:, : self._classes]
 
     def totals(self, trials: Sequence[Trial], like: "FeatureSums") -> TrialFeatures:
@@ -142,8 +168,7 @@ class FeatureSums(Stateful):
             return averages
 
         def first() -> Floats:
-            heard = self._averaged.has
-            return means([(x, [p for p in periods if heard(x, p)][:1]) for x, periods in trials])
+            return means([self._averaged.first_period(trial) for trial in trials])
 
         summed = self._summed.totals(trials, max(like._summed.width, self._classes))
         counts, sums = np.split(summed, [self._classes], axis=1)
@@ -175,8 +200,9 @@ class _Sums(Stateful):
                 self._periods.append(period)
                 self._rows.append(row.copy())
 
-    def has(self, owner: int, period: int) -> bool:
-        return (owner, period) in self._index()
+    def first_period(self, trial: Trial) -> Trial:
+        owner, periods = trial
+        return owner, [period for period in periods if (owner, period) in self._index()][:1]
 
     def totals(self, trials: Sequence[Trial], width_if_empty: int) -> Floats:
         places = self._index()

@@ -7,7 +7,7 @@ solved for together, since one property's shift can look much like another's.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +38,7 @@ _MAX_ENTRIES = 2 * 10**7  # rounds times clients
 class _Part(NamedTuple):
     """What a round taught of some properties, for each fold."""
 
-    lens: Projection
+    projection: Projection
     means: Tensor  # [fold, label, direction]
     partial: Tensor  # [fold, property, group, property]: undoes the properties' overlaps
     alone: Tensor  # the same, as if they had none
@@ -46,9 +46,9 @@ class _Part(NamedTuple):
 
 
 class AccumulatingFilter(Stateful):
-    """Each fold of the attacker's rows gives directions, and the other fold all else about them.
+    """The linear filter. A direction of it is that of one property within one group of labels.
 
-    A direction is that of one property within one group of labels.
+    Each fold of the attacker's rows gives directions, and the other fold all else about them.
     """
 
     STATE = (
@@ -58,7 +58,7 @@ class AccumulatingFilter(Stateful):
 
     def __init__(self, knowledge: PropertyKnowledge) -> None:
         self._knowledge, self._defense = knowledge, knowledge.protocol.defense
-        classes = knowledge.population.frequencies.shape[-1]
+        classes = knowledge.classes
         self._apart, self._rounds = classes <= _MAX_LABELS_APART, 0
         groups = torch.eye(classes) if self._apart else torch.ones(classes, 1)
         self._groups = groups.to(knowledge.device)  # [label, group]
@@ -70,47 +70,52 @@ class AccumulatingFilter(Stateful):
         self._whitens = knowledge.other_clients > 0 and not self._defense.on_message
 
     def learn(self, samples: Sequence[Sample], crowds: Sequence[Sample] = ()) -> None:
-        """`crowds` are larger samples, the same in every round, that say what is usual in a sum."""
+        """Learn from each fold's sample at one round's weights.
+
+        `crowds` are larger samples, the same in every round, that say what is usual in a sum.
+        """
         shifts, whitened, overlaps, usual = [], [], [], []
-        for each in samples:
+        for sample in samples:
             # [group, property, record]
-            contrasts = self._groups[each.pool.records.labels].T[:, None] * each.contrasts
+            contrasts = self._groups[sample.pool.records.labels].T[:, None] * sample.contrasts
             if self._apart:  # each label's mean gradient comes with its shifts, for one more row
-                rows = torch.cat([contrasts, _averaging(each)[:, None]], dim=1)
-                mixed = torch.stack([each.gradients.mix(own) for own in rows])
+                rows = torch.cat([contrasts, _averaging(sample)[:, None]], dim=1)
+                mixed = torch.stack([sample.gradients.mix(of_label) for of_label in rows])
                 shifts.append(mixed[:, :-1].flatten(0, 1))
                 usual.append(mixed[:, -1])
             else:
-                shifts.append(each.gradients.mix(contrasts[0]))
+                shifts.append(sample.gradients.mix(contrasts[0]))
             overlaps.append(contrasts @ contrasts.mT)
             if self._whitens:
-                whitened.append(self._whitened(each, contrasts.flatten(0, 1), shifts[-1]))
-        self._shifts = plain = torch.stack(shifts).add_(self._shifts, alpha=_MEMORY)
-        self._directions = every = (
-            torch.stack(whitened).add_(self._directions, alpha=_MEMORY) if whitened else plain
-        )
+                whitened.append(self._whitened(sample, contrasts.flatten(0, 1), shifts[-1]))
+        self._shifts = directions = torch.stack(shifts).add_(self._shifts, alpha=_MEMORY)
+        if whitened:
+            directions = torch.stack(whitened).add_(self._directions, alpha=_MEMORY)
+        self._directions, self._parts = directions, {}
         self._overlaps = _MEMORY * self._overlaps + torch.stack(overlaps)
-        self._parts = {}
         # Against the other fold's, so that a direction's own error does not pass for signal.
-        self._signal = torch.stack([x @ y.T for x, y in zip(every, reversed(plain), strict=True)])
+        self._signal = _products(directions, reversed(self._shifts))
         if crowds and self._apart:
-            usual = [torch.cat([*map(x.gradients.mix, _averaging(x).split(1))]) for x in crowds]
+            usual = [
+                torch.cat([*map(crowd.gradients.mix, _averaging(crowd).split(1))])
+                for crowd in crowds
+            ]
         others, self._rounds = (crowds or samples)[::-1], self._rounds + 1
         if not self._apart or self._rounds <= _SETTLING or self._rounds % _RESCATTER == 0:
-            along = [x.gradients.dot(own) for own, x in zip(every, others, strict=True)]
-            apart = [x.labels.centered(own) for own, x in zip(along, others, strict=True)]
-            self._covariances = torch.stack([own.T @ own / len(own) for own in apart])
-            self._energies = every @ every.mT
+            along = [other.gradients.dot(directions[fold]) for fold, other in enumerate(others)]
+            scatter = [other.labels.centered(along[fold]) for fold, other in enumerate(others)]
+            self._covariances = torch.stack([rows.T @ rows / len(rows) for rows in scatter])
+            self._energies = directions @ directions.mT
         if self._apart:
-            means = [x @ own.T for own, x in zip(every, reversed(usual), strict=True)]
+            self._means = _products(reversed(usual), directions)
         else:
-            means = [_averaging(x) @ own for own, x in zip(along, others, strict=True)]
-        self._means = torch.stack(means)
+            means = [_averaging(other) @ along[fold] for fold, other in enumerate(others)]
+            self._means = torch.stack(means)
         self._learn_scale(others[-1], usual[0] if usual else None)
 
-    def lens(self, properties: list[int]) -> Projection:
+    def projection(self, properties: list[int]) -> Projection:
         """Return both folds' directions for these properties, which are all that it reads."""
-        return self._about(properties).lens
+        return self._about(properties).projection
 
     def read(
         self,
@@ -123,7 +128,7 @@ class AccumulatingFilter(Stateful):
     ) -> Tensor:
         """Return [fold, message, property, 1 + property]: the normal equations' two sides.
 
-        `along` is what the properties' lens shows of the messages. `tilt` is [property, label].
+        `along` is the messages under the properties' `projection`. `tilt` is [property, label].
         `others` is [message, label]: the records of the rest of a sum. Unless they are solved
         for `jointly`, each property is read as if no other were asked about.
         """
@@ -152,14 +157,14 @@ class AccumulatingFilter(Stateful):
         assert isinstance(self._overlaps, Tensor)
         if (key := tuple(properties)) not in self._parts:
             _, groups, count, _ = self._overlaps.shape
-            own = torch.tensor(properties, device=self._groups.device)
-            used = (count * torch.arange(groups, device=own.device)[:, None] + own).flatten()
-            overlaps = self._overlaps.index_select(2, own).index_select(3, own)
+            asked = torch.tensor(properties, device=self._groups.device)
+            used = (count * torch.arange(groups, device=asked.device)[:, None] + asked).flatten()
+            overlaps = self._overlaps.index_select(2, asked).index_select(3, asked)
             matrices = torch.stack([self._energies, self._covariances, self._signal])
             self._parts[key] = _Part(
                 Projection(self._directions.index_select(1, used).flatten(0, 1)),
                 self._means.index_select(2, used),
-                torch.linalg.inv(overlaps + torch.eye(len(own)).to(overlaps)).transpose(1, 2),
+                torch.linalg.inv(overlaps + torch.eye(len(asked)).to(overlaps)).transpose(1, 2),
                 torch.diag_embed(1 / (overlaps.diagonal(dim1=2, dim2=3) + 1)).transpose(1, 2),
                 matrices.index_select(2, used).index_select(3, used),
             )
@@ -172,9 +177,9 @@ class AccumulatingFilter(Stateful):
         records = batching.size * batching.steps * (1 + knowledge.other_clients)
         noise = len(gram) * (knowledge.seen_noise * batching.size) ** 2 / records
         gram.diagonal().add_(_RIDGE * records * gram.diagonal().mean() + noise + _TINY)
-        found = sample.gradients.mix(torch.linalg.solve(gram, contrasts.T).T)
+        directions = sample.gradients.mix(torch.linalg.solve(gram, contrasts.T).T)
         # As long as the part of the shift along it, which a matched filter's direction is too.
-        return found * ((found * shifts).sum() / (found.square().sum() + _TINY))
+        return directions * ((directions * shifts).sum() / (directions.square().sum() + _TINY))
 
     def _learn_scale(self, sample: Sample, usual: Tensor | None) -> None:
         """Find how the defense scales a message, by its length. Clipping divides by it.
@@ -186,12 +191,12 @@ class AccumulatingFilter(Stateful):
         self._label_gram, self._scatter = None, 0.0
         if not self._defense.on_message or self._knowledge.protocol.sharing.activations:
             return
-        shares = torch.zeros(1, len(gradients)).to(sample.weights)
+        shares = torch.zeros(1, len(gradients)).to(sample.contrasts)
         shares[0, :: max(1, len(gradients) // batching.size)] = batching.steps / batching.size
         typical = gradients.mix(shares)
         first, second = (
-            float((self._defense.expected(x) * x).sum() / (x.square().sum() + _TINY))
-            for x in (typical, 2 * typical)
+            float((self._defense.expected(sent) * sent).sum() / (sent.square().sum() + _TINY))
+            for sent in (typical, 2 * typical)
         )
         power = math.log2(first / second) if min(first, second) > 0 else 0.0
         self._transfer = [first, float(typical.norm()), power]
@@ -203,20 +208,25 @@ class AccumulatingFilter(Stateful):
         self._label_gram, self._scatter = means @ means.T, float(gradients.norms().square().mean())
 
     def _scale(self, label_counts: Tensor) -> Tensor:
+        """Return the factor by which the defense scales a message with these labels."""
         factor, length, power = self._transfer
         if self._label_gram is None:
             return label_counts.new_ones(len(label_counts))
         counts = label_counts[:, self._commonest]
-        energy = ((counts @ self._label_gram) * counts).sum(dim=1) + label_counts.sum(
-            dim=1
-        ) * self._scatter
-        own = energy.sqrt() / self._knowledge.batching.size
-        scale: Tensor = (factor * (length / (own + _TINY)) ** power).clamp(max=max(factor, 1.0))
+        scatter = label_counts.sum(dim=1) * self._scatter
+        energy = ((counts @ self._label_gram) * counts).sum(dim=1) + scatter
+        norms = energy.sqrt() / self._knowledge.batching.size
+        scale: Tensor = (factor * (length / (norms + _TINY)) ** power).clamp(max=max(factor, 1.0))
         return scale
 
 
+def _products(first: Iterable[Tensor], second: Iterable[Tensor]) -> Tensor:
+    """Return [fold, row of the first, row of the second]: their inner products."""
+    return torch.stack([rows @ others.T for rows, others in zip(first, second, strict=True)])
+
+
 def _averaging(sample: Sample) -> Tensor:
-    """[label, record]: the weights of a mean over the records that were drawn at random."""
+    """Return [label, record]: the weights of a mean over the records that were drawn at random."""
     members = sample.labels.averaging.sign()
     members *= torch.from_numpy(sample.pool.random).to(members)
     return members / members.sum(dim=1, keepdim=True).clamp(min=1)
@@ -232,10 +242,9 @@ def solved(sides: Floats) -> Floats:
 
 
 class Level(Stateful):
-    """What the filter reads in recent sums whoever is in them, which is its own drifting error.
+    """The filter's own drifting error: what it reads in recent sums, whoever is in them.
 
-    Clients have their turns in different rounds, so left in, it would pass for a difference in
-    them.
+    Clients have their turns in different rounds, so it would pass for a difference between them.
     """
 
     STATE = ("_earlier", "_latest")
@@ -245,6 +254,7 @@ class Level(Stateful):
         self._latest: list[Floats] = []
 
     def next_round(self) -> None:
+        """Take the latest round's readings into the level."""
         if self._latest:
             mean, self._latest = np.concatenate(self._latest).mean(axis=0), []
             self._earlier = mean if self._earlier is None else _LEVEL_MEMORY * self._earlier + mean
@@ -279,13 +289,13 @@ class Unmixing(Stateful):
 
     def deviations(self, index: int, clients: int) -> Floats | None:
         """Return each client's share less what its labels suggest, if who took part varied."""
-        varied = len({tuple(each) for each in self._clients}) > 1
+        varied = len({tuple(present) for present in self._clients}) > 1
         if not varied or len(self._clients) * clients > _MAX_ENTRIES:
             return None
-        clients = max(clients, *(int(each.max()) + 1 for each in self._clients))
+        clients = max(clients, *(int(present.max()) + 1 for present in self._clients))
         sides = np.stack(self._sides).astype(float)
         values, vectors = np.linalg.eigh((sides[..., 1:] + sides[..., 1:].mT) / 2)
-        sizes = np.array([len(each) for each in self._clients])
+        sizes = np.array([len(present) for present in self._clients])
         prior = 1 / (SHARE_VARIANCE * sizes[:, None])
         inverse = (vectors / (values.clip(min=0) + prior)[:, None]) @ vectors.mT
         # What the round says of this property's sum, with the other properties solved for.

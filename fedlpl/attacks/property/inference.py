@@ -6,16 +6,22 @@ one stacker on those.
 """
 
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from fedlpl.attacks.base import Attack
 from fedlpl.attacks.property.extractors import BuiltInExtractor
 from fedlpl.attacks.property.features import Extractor, FeatureSums, Trial
-from fedlpl.attacks.property.knowledge import FOLDS, Pool, PropertyKnowledge, Sample, Sampler
+from fedlpl.attacks.property.knowledge import (
+    FOLDS,
+    AttackRound,
+    PropertyKnowledge,
+    Sampler,
+)
 from fedlpl.attacks.property.learners import fit_likelihood_ratio, stack
+from fedlpl.attacks.property.priors import LabelOnly
 from fedlpl.attacks.property.shadows import BatchShadows, ClientShadows, Family, Shadows
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.common.state import Stateful
@@ -77,6 +83,7 @@ class PropertyInference(Stateful):
             for place, family in enumerate(families)
         ]
         self._usual, self._rates = knowledge.population.pooled()
+        self._label_only = LabelOnly(knowledge.prior, knowledge.batching, knowledge.population)
         self._known = [FeatureSums(len(self._usual)) for _ in families]  # of the shadows
         self._asked = [FeatureSums(len(self._usual)) for _ in families]  # of the victims
         self._centers: list[Floats | float | None] = [None for _ in families]
@@ -99,33 +106,28 @@ class PropertyInference(Stateful):
             attend: Says which of so many shadow clients have their turn.
             resting: The families that it will not be asked about in this round.
         """
-        knowledge, budget = self._knowledge, self._knowledge.budget
+        knowledge, stride = self._knowledge, self._knowledge.budget.stride
         self._period, self._rounds = period, self._rounds + 1
         rng = numpy_rng(knowledge.seed, "shadow turns", view.number)
         sample = partial(self._sampler.sample, view.weights, state=self._shadows[0].state)
-
-        @cache
-        def samples() -> list[Sample]:
-            folds = knowledge.auxiliary.folds
-            return [sample(Pool(knowledge, rows, budget.pool_size, rng)) for rows in folds]
-
-        self._extractor.begin(view, detailed)
-        if (self._rounds - 1) % budget.stride == 0:
+        round = AttackRound(knowledge, view, detailed, attend, sample, rng)
+        self._extractor.begin(round)
+        if (self._rounds - 1) % stride == 0:
             # Where victims meet what was learned some rounds ago, shadows must not meet better.
-            learns_first = budget.stride == 1 or self._rounds == 1
+            learns_first = stride == 1 or self._rounds == 1
             if learns_first:
-                self._extractor.learn(view, samples, sample)
+                self._extractor.learn(round)
             for family in range(len(self._shadows)):
                 if family not in resting:
-                    self._read_shadows(view, family, samples, detailed, attend, rng)
+                    self._read_shadows(round, family)
             if not learns_first:
-                self._extractor.learn(view, samples, sample)
+                self._extractor.learn(round)
         for shadows in self._shadows:
             shadows.keep_up(view)
 
     def lens(self, family: int) -> Projection | None:
-        """Return the lens that shows all it reads of this round's messages, if there is one."""
-        return self._extractor.lens(family)
+        """Return the projection that keeps all it reads of this round's messages, if any does."""
+        return self._extractor.projection(family)
 
     def observe(self, family: int, answers: Answers, together: bool = False) -> None:
         """Take messages of the round that was begun, `together` if all are in one real sum."""
@@ -154,7 +156,8 @@ class PropertyInference(Stateful):
         known = self._known[family].totals(made.trials, self._asked[family])
         asked = self._asked[family].totals(trials, self._known[family])
         learners = self._extractor.learners(family, index, made, known, asked)
-        by_labels, label_only = (self._by_labels(index, x.label_counts) for x in (known, asked))
+        by_labels = self._by_labels(index, known.label_counts)
+        label_only = self._by_labels(index, asked.label_counts)
         if not shadows.labels_differ:  # only by chance, which would teach nothing true
             by_labels = np.zeros(len(by_labels))
         stacked = stack(
@@ -166,24 +169,21 @@ class PropertyInference(Stateful):
             made.worth,
         )
         names = [learners[place - 1].name for place in stacked.chosen]
-        found = Estimates(
-            stacked.victims, label_only, stacked.shadows, by_labels, made.shares, names
-        )
+        shares = stacked.victims
         if unmixed := self._extractor.unmixed(family, index, trials):
-            return replace(found, shares=label_only + unmixed.victims, learners=[unmixed.name])
-        return found
+            shares, names = label_only + unmixed.victims, [unmixed.name]
+        return Estimates(shares, label_only, stacked.shadows, by_labels, made.shares, names)
 
     def guess(self, family: int, index: int, messages: Sequence[Trial]) -> Guesses:
         """Guess the secrets of batches: their labels' log odds, plus what the messages add."""
         shadows = self._shadows[family]
         assert isinstance(shadows, BatchShadows)
         estimates, made = self.estimate(family, index, messages), shadows.trials(index)
-        secrets, shadow_odds = shadows.secrets(index), shadows.label_only_log_odds(index)
-        counts = self._asked[family].label_counts(messages).round().astype(np.int64)
+        secrets, shadow_strata = shadows.secrets_and_strata(index)
         strata = self._knowledge.population.stratum_of_client[[owner for owner, _ in messages]]
-        odds = np.array(
-            [shadows.log_odds(x, index, own) for x, own in zip(strata, counts, strict=True)]
-        )
+        odds = self._label_odds(index, strata, self._asked[family].label_counts(messages))
+        shadow_counts = self._known[family].label_counts(made.trials)
+        shadow_odds = self._label_odds(index, shadow_strata, shadow_counts)
         known = estimates.shadow_estimates, estimates.shadow_label_only_shares, shadow_odds
         ratio = fit_likelihood_ratio(*known, secrets, made.worth)
         return Guesses(
@@ -194,20 +194,11 @@ class PropertyInference(Stateful):
             label_only_negatives=shadow_odds[~secrets],
         )
 
-    def _read_shadows(
-        self,
-        view: RoundView,
-        family: int,
-        samples: Callable[[], list[Sample]],
-        detailed: bool,
-        attend: Callable[[int], Bools],
-        rng: np.random.Generator,
-    ) -> None:
+    def _read_shadows(self, round: AttackRound, family: int) -> None:
         shadows, sums, extractor = self._shadows[family], self._known[family], self._extractor
         owners, turns, rows = list[Ints](), list[Bools](), list[Floats]()
-        every = shadows.answers(view, samples, attend, detailed, rng, self.lens(family))
-        for made, turn in every:
-            answers = self._as_told(_as_seen(self._knowledge, view, made, rng))
+        for sent, turn in shadows.answers(round, extractor.projection(family)):
+            answers = self._as_told(self._knowledge.observer.in_sum(sent, round.view, round.rng))
             teacher = FOLDS - 1 - shadows.folds[answers.who]
             summed = extractor.summed(family, answers, teacher)
             sums.add(answers.who[turn], self._period, answers.label_counts[turn], summed[turn])
@@ -232,17 +223,14 @@ class PropertyInference(Stateful):
         shares: Floats = counts @ self._rates[index] / counts.sum(axis=1)
         return shares
 
-
-def _as_seen(
-    knowledge: PropertyKnowledge, view: RoundView, answers: Answers, rng: np.random.Generator
-) -> Answers:
-    """Return shadows' answers as they are seen. In a sum, the real one stands in for the rest."""
-    if not (observer := knowledge.observer).sees_sums:
-        return answers
-    count = max(len(view.clients) - 1, 0)
-    others = answers.alike(view.messages[:1]) * (count / (count + 1))
-    sums = observer.renoised(observer.as_summed(answers.messages) + others, rng, answers.lens)
-    return answers._replace(messages=sums, moved_statistics=None)
+    def _label_odds(self, index: int, strata: Ints, label_counts: Floats) -> Floats:
+        """Return the log odds of batches' secrets, from their labels alone."""
+        if self._knowledge.labels_matched:
+            return np.zeros(len(strata))
+        batches = zip(strata, label_counts.round().astype(np.int64), strict=True)
+        return np.array(
+            [self._label_only.log_odds(stratum, index, counts) for stratum, counts in batches]
+        )
 
 
 class PropertyAttack(Attack):
@@ -253,4 +241,5 @@ class PropertyAttack(Attack):
     def prepare(
         self, knowledge: PropertyKnowledge, families: Sequence[Family]
     ) -> PropertyInference:
+        """Return a fresh attacker, to be asked about these families of victims."""
         return PropertyInference(knowledge, families, BuiltInExtractor(knowledge, families))

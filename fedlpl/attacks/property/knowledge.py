@@ -1,6 +1,8 @@
 """What a property attacker has besides the messages, and each round's sample of its records."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from fedlpl.models.grad_samplers import per_sample_gradients
 from fedlpl.models.network import Records
 from fedlpl.models.per_sample import Outer, PerSampleGradients
 from fedlpl.runtime.randomness import torch_rng
+from fedlpl.sharing.view import RoundView
 from fedlpl.training.batching import Batching
 from fedlpl.training.observers import Observer
 from fedlpl.training.step import Protocol, Trainer
@@ -54,6 +57,14 @@ class AttackBudget(NamedTuple):
 
 @dataclass(frozen=True)
 class PropertyKnowledge:
+    """All that the threat model grants a property attacker, besides the messages.
+
+    Attributes:
+        prior: The rule by which a batch's secret is drawn.
+        message_noise: The deviation of the defense's noise on each coordinate of a message.
+        other_clients: How many other clients' messages are summed with the victim's.
+    """
+
     protocol: Protocol
     prior: Prior
     batching: Batching
@@ -72,25 +83,37 @@ class PropertyKnowledge:
     rebuilding: MessageKnowledge | None = None  # given, it may rebuild the records of a sample
 
     @property
+    def classes(self) -> int:
+        """How many labels there are."""
+        return int(self.population.frequencies.shape[-1])
+
+    @cached_property
+    def trainer(self) -> Trainer:
+        """The clients' own training code, which makes all the shadow messages."""
+        return Trainer(self.protocol, self.device)
+
+    @property
     def seen_noise(self) -> float:
-        """On each coordinate of what the observer sees."""
+        """The deviation of the noise on each coordinate of what the observer sees."""
         return self.observer.seen_noise(self.message_noise, self.other_clients)
 
 
 @dataclass(frozen=True)
 class ShadowBatch:
-    """`steps` holds positions in the pool; `share` of its records have property `index`."""
+    """One shadow's records: `steps` holds their positions in the pool, for each local step.
+
+    A `share` of them have property `index`, and their labels are like those of `stratum`.
+    """
 
     index: int
     stratum: int
     secret: bool
     share: float
-    label_counts: Ints
     steps: list[Ints]
 
 
 class Pool:
-    """So many of these rows at random, and more of any property that is rare among them."""
+    """A random sample of the attacker's `rows`, topped up with any property that is rare."""
 
     def __init__(
         self, knowledge: PropertyKnowledge, rows: Ints, size: int, rng: np.random.Generator
@@ -113,12 +136,12 @@ class Pool:
         self._by_label: dict[tuple[int, int], tuple[Ints, list[Ints]]] = {}
 
     def ordinary(self) -> ShadowBatch:
-        """A batch of any client, with nothing staged."""
+        """Return a batch of any client, with nothing staged."""
         stratum = self._rng.choice(self._knowledge.population.stratum_of_client)
         return self.draw(0, stratum, Prior())
 
     def draw(self, index: int, stratum: int, prior: Prior) -> ShadowBatch:
-        """A batch as a client of this stratum would draw it, with the same mix of labels."""
+        """Return a batch as a client of this stratum would draw it, with the same mix of labels."""
         population = self._knowledge.population
         table = population.frequencies[stratum, index]
         secret, sizes = prior.shadow(
@@ -128,9 +151,8 @@ class Pool:
             np.concatenate([self._pick(index, has, table[has], step[has]) for has in (0, 1)])
             for step in sizes
         ]
-        counts = np.bincount(self._labels[np.concatenate(steps)], minlength=table.shape[1])
         share = sizes[:, 1].sum() / max(sizes.sum(), 1)
-        return ShadowBatch(index, stratum, secret, share, counts, steps)
+        return ShadowBatch(index, stratum, secret, share, steps)
 
     def _pick(self, index: int, has: int, frequencies: Floats, count: int) -> Ints:
         if count == 0:
@@ -138,10 +160,10 @@ class Pool:
         if (index, has) not in self._by_label:
             eligible = np.flatnonzero(self.holds[index] == has)
             labels = self._labels[eligible]
-            there: Ints = np.bincount(labels).nonzero()[0]
-            self._by_label[index, has] = there, [eligible[labels == label] for label in there]
-        there, groups = self._by_label[index, has]
-        chances = frequencies[there] + 1e-12
+            present: Ints = np.bincount(labels).nonzero()[0]
+            self._by_label[index, has] = present, [eligible[labels == y] for y in present]
+        present, groups = self._by_label[index, has]
+        chances = frequencies[present] + 1e-12
         wanted = self._rng.multinomial(count, chances / chances.sum()).tolist()
         # A record repeats only when the pool is short of its kind.
         return np.concatenate(
@@ -163,6 +185,7 @@ class LabelMeans:
         self.averaging = members / self.counts.clamp(min=1)[:, None]
 
     def centered(self, rows: Tensor) -> Tensor:
+        """Return each row less the mean of its label's."""
         return rows - (self.averaging @ rows)[self._labels]
 
 
@@ -175,7 +198,6 @@ class Sample:
     """
 
     pool: Pool
-    weights: Tensor
     gradients: PerSampleGradients
     labels: LabelMeans
     contrasts: Tensor
@@ -189,17 +211,17 @@ class Sampler(Stateful):
 
     def __init__(self, knowledge: PropertyKnowledge) -> None:
         self._knowledge = knowledge
-        self._trainer = Trainer(knowledge.protocol, knowledge.device)
         self._network = knowledge.protocol.network(knowledge.device)
         self._generator = torch_rng(knowledge.seed, "shadow layers", device=knowledge.device)
         self._network.draw_from(self._generator)
 
     def sample(self, weights: Tensor, pool: Pool, state: State) -> Sample:
-        self._trainer.load_own(self._network, weights, state)
+        """Return the pool at these weights, after any clipping by the defense."""
+        self._knowledge.trainer.load_own(self._network, weights, state)
         gradients = per_sample_gradients(self._network, pool.records)
         if clipping := self._knowledge.protocol.defense.on_gradient:
             gradients = clipping.contributions(gradients)
-        labels = LabelMeans(pool.records.labels, self._knowledge.population.frequencies.shape[-1])
+        labels = LabelMeans(pool.records.labels, self._knowledge.classes)
         contrasts = labels.centered(torch.from_numpy(pool.holds.T).to(weights)).T
         inputs = {
             position: block.inputs
@@ -208,4 +230,29 @@ class Sampler(Stateful):
         }
         if local := self._knowledge.protocol.recipe.local:
             gradients = gradients.without(local.weights)
-        return Sample(pool, weights, gradients, labels, contrasts, inputs)
+        return Sample(pool, gradients, labels, contrasts, inputs)
+
+
+@dataclass(frozen=True)
+class AttackRound:
+    """One round as the attacker works through it.
+
+    Attributes:
+        view: What the observer sees of the round.
+        detailed: Whether the costly features can be afforded in it.
+        attend: Says which of so many shadow clients have their turn.
+        sample: Takes the gradients of a pool at its weights.
+    """
+
+    knowledge: PropertyKnowledge
+    view: RoundView
+    detailed: bool
+    attend: Callable[[int], Bools]
+    sample: Callable[[Pool], Sample]
+    rng: np.random.Generator
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        """A fresh sample of each fold of the attacker's records."""
+        folds, size = self.knowledge.auxiliary.folds, self.knowledge.budget.pool_size
+        return [self.sample(Pool(self.knowledge, rows, size, self.rng)) for rows in folds]

@@ -1,20 +1,20 @@
-"""Readers of a property in one layer's gradient. They are exact, so much noise defeats them.
+"""Readers of a property in one layer's gradient. They are exact, so much noise defeats them."""
 
-Each learns on every fold of the attacker's records apart.
-"""
-
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedlpl.attacks.property.knowledge import Sample
+from fedlpl.attacks.linalg import add_ridge, whitening
+from fedlpl.attacks.property.knowledge import PropertyKnowledge, Sample
 from fedlpl.common.state import Stateful
 from fedlpl.models.network import Network
 from fedlpl.models.per_sample import Bag, Lookup, Shares
 from fedlpl.models.stages import sequence_parameters
 
+_MAX_SPANS = 2
 _SPAN_MEMORY = 0.8
 _SHRINKAGE = 0.1  # of the mean variance, so that rare inputs are not blown up
 _RIDGE = 1e-3
@@ -36,7 +36,39 @@ _MAX_FEATURES = 768  # of the long side; the last are kept, which in GPT-2 are t
 _RANK_DAMPING, _FEATURE_DAMPING, _RECORD_DAMPING, _MESSAGE_DAMPING = 0.01, 0.2, 0.3, 0.1
 
 
-class InputSpan(Stateful):
+class LayerReader(Stateful, ABC):
+    """A score of each property from one kind of layer, learned on each fold apart."""
+
+    name: str
+    trusted = False  # without shadows, as on texts, where the filter is weak
+
+    @abstractmethod
+    def learn(self, samples: Sequence[Sample]) -> None:
+        """Learn from each fold's sample, at one round's weights."""
+
+    @abstractmethod
+    def read(self, parameters: Sequence[Tensor]) -> Tensor:
+        """Return [fold, message, property], from messages shaped like the parameters."""
+
+
+def layer_readers(network: Network, knowledge: PropertyKnowledge) -> list[LayerReader]:
+    """Return the readers that suit this network."""
+    layers, batch_size = network.dense_layers(), knowledge.batching.size
+    wide = [layer for layer in layers if layer.outputs > batch_size // 4][:_MAX_SPANS]
+    records = batch_size * knowledge.batching.steps
+    readers: list[LayerReader] = [InputSpan(layer.name, layer.position, records) for layer in wide]
+    if layers:
+        readers += [ColumnRule(name, layers[0].position) for name in _COLUMN_RULES]
+    takes_ids = not knowledge.auxiliary.records.blank.is_floating_point()
+    if takes_ids and (position := network.embedding()) is not None:
+        readers.append(TokenCounts(position, len(network.parameters[position])))
+    if adapters := _adapters_of(network):
+        optimizer = knowledge.protocol.recipe.optimizer
+        readers.append(AdapterSpans(network, adapters, bool(optimizer and optimizer.adapts)))
+    return readers
+
+
+class InputSpan(LayerReader):
     """Reads a batch's average input to a dense layer out of that layer's gradient.
 
     The weight gradient is the sum of error_i * input_i, and the bias gradient the sum of error_i.
@@ -45,8 +77,6 @@ class InputSpan(Stateful):
     gradient) satisfies input_i . u = 1 for every record, whatever its error. In whitened
     coordinates that u points at about the plain mean of the inputs, so a linear probe on it counts
     the records with a property.
-
-    One dense layer's extractor. Each fold of the attacker's rows has a probe of its own.
     """
 
     STATE = ("_covariance", "_shifts", "_mean", "_whitening", "_probes")
@@ -71,7 +101,7 @@ class InputSpan(Stateful):
         fresh = centered.T @ centered if narrow else centered.square().sum(dim=0)
         self._covariance = covariance = _SPAN_MEMORY * self._covariance + fresh
         if narrow:
-            shrunk = _plus_ridge(covariance.clone(), _SHRINKAGE)
+            shrunk = add_ridge(covariance.clone(), _SHRINKAGE)
             factor = torch.linalg.cholesky_ex(shrunk).L
             identity = torch.eye(len(factor), device=factor.device)
             self._whitening = torch.linalg.solve_triangular(factor, identity, upper=False).T
@@ -82,7 +112,6 @@ class InputSpan(Stateful):
         self._probes = normalize(self._whitened(self._shifts), dim=2, eps=_TINY)
 
     def read(self, parameters: Sequence[Tensor]) -> Tensor:
-        """[fold, message, property], from messages shaped like the parameters."""
         weight, bias = parameters[self._position], parameters[self._position + 1][:, :, None]
         if weight.shape[2] > self._units:  # the cost is the cube of the shorter side
             weight, bias = weight[:, : self._units], bias[:, : self._units]
@@ -100,23 +129,25 @@ def _shortest(system: Tensor, wanted: Tensor) -> Tensor:
     """Solve each system by ridge, on whichever of its two sides is shorter."""
     _, rows, columns = system.shape
     if rows <= columns:
-        mixture = torch.linalg.solve_ex(_plus_ridge(system @ system.mT, _RIDGE), wanted).result
-        found: Tensor = (mixture.mT @ system)[:, 0]
+        mixture = torch.linalg.solve_ex(add_ridge(system @ system.mT, _RIDGE), wanted).result
+        shortest: Tensor = (mixture.mT @ system)[:, 0]
     else:
         # The same ridge as above, until it would be lost in rounding.
-        gram = _plus_ridge(system.mT @ system, _RIDGE * columns / min(rows, _ENOUGH_UNITS))
-        found = torch.linalg.solve_ex(gram, system.mT @ wanted).result[..., 0]
-    return found
+        gram = add_ridge(system.mT @ system, _RIDGE * columns / min(rows, _ENOUGH_UNITS))
+        shortest = torch.linalg.solve_ex(gram, system.mT @ wanted).result[..., 0]
+    return shortest
 
 
-def _plus_ridge(matrices: Tensor, share: float) -> Tensor:
-    """In place."""
-    diagonal = matrices.diagonal(dim1=-2, dim2=-1)
-    diagonal += share * diagonal.mean(dim=-1, keepdim=True) + _TINY
-    return matrices
+# From the lengths of the column that goes with a property, and of the one that goes against it.
+_COLUMN_RULES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "zero column": lambda column, sibling: (column > _ZERO).to(column),
+    "column length over its sibling's": lambda column, sibling: (
+        (column + _FLOOR) / (column + sibling + 2 * _FLOOR)
+    ),
+}
 
 
-class ColumnRule(Stateful):
+class ColumnRule(LayerReader):
     """Plain rules on the first dense layer, whose gradient has one column for each input.
 
     An input that no record has leaves its column exactly zero, however many steps were taken. And
@@ -126,12 +157,10 @@ class ColumnRule(Stateful):
     For each fold and property, it learns the input that goes most with it, and most against.
     """
 
-    name: str
-
     STATE = ("_correlations",)
 
-    def __init__(self, position: int) -> None:
-        self._position = position
+    def __init__(self, name: str, position: int) -> None:
+        self.name, self._position = name, position
         self._correlations: Tensor | float = 0.0
 
     def learn(self, samples: Sequence[Sample]) -> None:
@@ -142,43 +171,23 @@ class ColumnRule(Stateful):
         self._correlations = _MEMORY * self._correlations + torch.stack(fresh)
 
     def read(self, parameters: Sequence[Tensor]) -> Tensor:
-        """Return [fold, message, property], from messages shaped like the parameters."""
         assert isinstance(self._correlations, Tensor)
         lengths = parameters[self._position].square().sum(dim=1).sqrt()  # quicker than a norm
         lengths = lengths / (lengths.amax(dim=1, keepdim=True) + 1e-30)
-        own, sibling = self._correlations.argmax(dim=2), self._correlations.argmin(dim=2)
-        return self._score(lengths[:, own], lengths[:, sibling]).transpose(0, 1)
-
-    def _score(self, own: Tensor, sibling: Tensor) -> Tensor:
-        raise NotImplementedError
+        column, sibling = self._correlations.argmax(dim=2), self._correlations.argmin(dim=2)
+        return _COLUMN_RULES[self.name](lengths[:, column], lengths[:, sibling]).transpose(0, 1)
 
 
-class ZeroColumn(ColumnRule):
-    name = "zero column"
-
-    def _score(self, own: Tensor, sibling: Tensor) -> Tensor:
-        return (own > _ZERO).to(own)
-
-
-class ColumnRatio(ColumnRule):
-    name = "column length over its sibling's"
-
-    def _score(self, own: Tensor, sibling: Tensor) -> Tensor:
-        return (own + _FLOOR) / (own + sibling + 2 * _FLOOR)
-
-
-class TokenCounts(Stateful):
+class TokenCounts(LayerReader):
     """Reads how many of a batch's texts have each token, out of the embedding's gradient.
 
     A token's row is a sum of the errors of the texts that have it. Errors differ wildly in size and
     sign, but once they are whitened each text's has the same length and they are at right angles.
     The row's squared length then counts the texts, and a linear score of the counts tells the
     property.
-
-    Each fold of the attacker's rows has a score of its own.
     """
 
-    name = "token counts in the embedding"
+    name, trusted = "token counts in the embedding", True
 
     STATE = ("_shifts", "_uses", "_texts", "_scales", "_probes")
 
@@ -201,7 +210,7 @@ class TokenCounts(Stateful):
             uses.append(torch.bincount(tokens, minlength=self._height))
         self._shifts = _MEMORY * self._shifts + torch.stack(shifts)
         self._uses = _MEMORY * self._uses + torch.stack(uses).sum(dim=0)
-        self._texts = _MEMORY * self._texts + sum(len(x.gradients) for x in samples)
+        self._texts = _MEMORY * self._texts + sum(len(sample.gradients) for sample in samples)
         shares = self._uses / self._texts
         # The commonest tokens are in every text, and would decide the whitening alone.
         self._scales = (1 - shares).clamp(min=0.05)
@@ -210,7 +219,6 @@ class TokenCounts(Stateful):
         )
 
     def read(self, parameters: Sequence[Tensor]) -> Tensor:
-        """[fold, message, property], from messages shaped like the parameters."""
         rows = parameters[self._position][..., :_MAX_EMBEDDING_WIDTH] * self._scales[:, None]
         rows = rows / (torch.linalg.vector_norm(rows, dim=(1, 2), keepdim=True) + _TINY)
         gram = rows.mT @ rows
@@ -220,7 +228,7 @@ class TokenCounts(Stateful):
         return torch.nan_to_num(self._height * shares @ self._probes.mT, 0, 0, 0)
 
 
-def adapters_of(network: Network) -> list[int]:
+def _adapters_of(network: Network) -> list[int]:
     """Return the positions of the thin matrices of linear layers that see every token."""
     linear = sequence_parameters(network.module) & {
         id(layer.weight)
@@ -234,18 +242,16 @@ def adapters_of(network: Network) -> list[int]:
     ]
 
 
-class AdapterSpans(Stateful):
+class AdapterSpans(LayerReader):
     """Reads a property out of the directions that a LoRA adapter's update spans.
 
     Errors have opposite signs for the two labels, so a property's shift cancels in a batch's
     gradient, and a linear filter finds little. But an adapter of rank r sends r mixtures of its
     tokens' features, and their span has no sign. This asks whether the span lies nearer to those of
     the attacker's texts that have the property, or of those that do not.
-
-    Each fold of the attacker's rows has a quadratic form of its own for each matrix.
     """
 
-    name = "spans of the adapters"
+    name, trusted = "spans of the adapters", True
 
     STATE = ("_scales", "_left", "_right", "_forms")
 
@@ -262,34 +268,36 @@ class AdapterSpans(Stateful):
         for kept in (self._scales, self._left, self._right, self._forms):
             kept.clear()
         for position, shape in self._shapes.items():
-            spans = _wide(torch.cat([_spelled_out(x, position) for x in samples]).view(-1, *shape))
+            gradients = torch.cat([_spelled_out(sample, position) for sample in samples])
+            spans = _wide(gradients.view(-1, *shape))
             usual = spans.square().mean(dim=0).sqrt()
             spans = _unit(spans)
-            left = _whitening(spans.mT.flatten(0, 1), _RANK_DAMPING).T
+            columns = spans.mT.flatten(0, 1)
+            left = whitening(columns.T @ columns, _RANK_DAMPING).T
             spans = _orthonormal(left @ spans, _RECORD_DAMPING)
-            right = _whitening(spans.flatten(0, 1), _FEATURE_DAMPING)
+            rows = spans.flatten(0, 1)
+            right = whitening(rows.T @ rows, _FEATURE_DAMPING)
             spans = _orthonormal(spans @ right, _RECORD_DAMPING)
-            by_fold = zip(samples, spans.split([len(x.gradients) for x in samples]), strict=True)
-            forms = [
-                [
-                    (own * x[:, None, None]).flatten(0, 1).T @ own.flatten(0, 1)
-                    for x in each.contrasts
-                ]
-                for each, own in by_fold
-            ]
+            by_fold = spans.split([len(sample.gradients) for sample in samples])
+            forms = [*map(_quadratic_forms, samples, by_fold)]
             self._scales.append(usual if self._adapts else usual.new_ones(1))
             self._left.append(left)
             self._right.append(right)
-            self._forms.append(_unit(torch.stack([torch.stack(own) for own in forms])))
+            self._forms.append(_unit(torch.stack(forms)))
 
     def read(self, parameters: Sequence[Tensor]) -> Tensor:
-        """[fold, message, property], from messages shaped like the parameters."""
         scores = []
         for at, position in enumerate(self._shapes):
             scaled = _unit(_wide(parameters[position]) * self._scales[at])
             spans = _orthonormal(self._left[at] @ scaled @ self._right[at], _MESSAGE_DAMPING)
             scores.append(torch.einsum("mab,fpab->fmp", spans.mT @ spans, self._forms[at]))
         return torch.stack(scores).nan_to_num(0, 0, 0).sum(dim=0) * spans.shape[2]
+
+
+def _quadratic_forms(sample: Sample, spans: Tensor) -> Tensor:
+    """Return [property, feature, feature]: the holders' projectors less the others'."""
+    weighted = (spans * contrast[:, None, None] for contrast in sample.contrasts)
+    return torch.stack([rows.flatten(0, 1).T @ spans.flatten(0, 1) for rows in weighted])
 
 
 def _spelled_out(sample: Sample, position: int) -> Tensor:
@@ -307,13 +315,6 @@ def _wide(matrices: Tensor) -> Tensor:
 
 def _unit(matrices: Tensor) -> Tensor:
     return normalize(matrices.flatten(-2), dim=-1, eps=_TINY).view(matrices.shape)
-
-
-def _whitening(rows: Tensor, damping: float) -> Tensor:
-    variances, directions = torch.linalg.eigh(rows.T @ rows)
-    sizes = variances.clamp(min=0) / (variances.mean() + _TINY)
-    whitening: Tensor = directions * (sizes + damping).rsqrt()
-    return whitening
 
 
 def _orthonormal(matrices: Tensor, damping: float) -> Tensor:

@@ -37,7 +37,7 @@ _LABEL_RANGE = 8.0  # log odds
 
 
 def ridge_by_trials(shadows: Floats, targets: Floats, victims: Floats) -> tuple[Floats, Floats]:
-    """Ridge regression for a few shadows that share no records. One is left out at a time."""
+    """Score by ridge regression on a few shadows that share no records, leaving out each."""
     known, asked, length = _scaled(shadows, victims)
     ridges = length * np.array(_RIDGES)
     model = RidgeCV(ridges, scoring="neg_mean_squared_error", store_cv_results=True)
@@ -48,18 +48,18 @@ def ridge_by_trials(shadows: Floats, targets: Floats, victims: Floats) -> tuple[
 def ridge_by_folds(
     shadows: Floats, targets: Floats, victims: Floats, folds: Ints
 ) -> tuple[Floats, Floats]:
-    """Ridge regression for shadows that share records with the others of their fold.
+    """Score by ridge regression on shadows that share records with the others of their fold.
 
     Hundreds can teach even the directions in which they hardly differ, so it tries small ridges.
     """
     known, asked, length = _scaled(shadows, victims)
     ridges, wanted = length * np.array(_SMALL_RIDGES + _RIDGES), targets - targets.mean()
     left_out = np.zeros((len(targets), len(ridges)))
-    for own in (folds == fold for fold in np.unique(folds)):
-        for_each_ridge = np.tile(wanted[~own, None], len(ridges))
-        model = Ridge(ridges, fit_intercept=False).fit(known[~own], for_each_ridge)
-        left_out[own] = model.predict(known[own])
-        left_out[own] += wanted[own].mean() - left_out[own].mean(axis=0)
+    for in_fold in (folds == fold for fold in np.unique(folds)):
+        for_each_ridge = np.tile(wanted[~in_fold, None], len(ridges))
+        model = Ridge(ridges, fit_intercept=False).fit(known[~in_fold], for_each_ridge)
+        left_out[in_fold] = model.predict(known[in_fold])
+        left_out[in_fold] += wanted[in_fold].mean() - left_out[in_fold].mean(axis=0)
     best = int((wanted @ left_out / (np.linalg.norm(left_out, axis=0) + 1e-30)).argmax())
     model = Ridge(ridges[best], fit_intercept=False).fit(known, wanted)
     return targets.mean() + left_out[:, best], targets.mean() + model.predict(asked)
@@ -68,11 +68,11 @@ def ridge_by_folds(
 def cross_fitted(
     regressor: Callable[[], Any], shadows: Floats, targets: Floats, victims: Floats, folds: Ints
 ) -> tuple[Floats, Floats]:
-    """Any scikit-learn regressor. It is fitted on each fold, and victims get the mean of those."""
+    """Score by any regressor, fitted on each fold. Victims get the mean of the folds' scores."""
     left_out, votes = np.zeros(len(shadows)), []
-    for own in (folds == fold for fold in np.unique(folds)):
-        model = regressor().fit(shadows[own], targets[own])
-        left_out[~own] = model.predict(shadows[~own])
+    for in_fold in (folds == fold for fold in np.unique(folds)):
+        model = regressor().fit(shadows[in_fold], targets[in_fold])
+        left_out[~in_fold] = model.predict(shadows[~in_fold])
         votes.append(model.predict(victims))
     return left_out, np.mean(votes, axis=0)
 
@@ -98,8 +98,8 @@ class Spread:
     name = "spread along the property's shift"
 
     def __init__(self, knowledge: PropertyKnowledge, network: Network, kept: Tensor) -> None:
-        self._own, self._kept = knowledge.auxiliary, len(kept)
-        inputs, first = self._own.records.inputs, network.parameters[0]
+        self._auxiliary, self._kept = knowledge.auxiliary, len(kept)
+        inputs, first = self._auxiliary.records.inputs, network.parameters[0]
         width, places = inputs[0].numel(), kept.cpu().numpy()
         self._places = np.flatnonzero(places < min(len(first), _MAX_UNITS) * width)
         self._units, self._columns = np.divmod(places[self._places], width)
@@ -111,21 +111,21 @@ class Spread:
     ) -> tuple[Floats, Floats]:
         """Return the shadows' scores and the victims'. A shadow's shift is the other fold's."""
         known, asked = np.zeros(len(shadows)), np.zeros(len(victims))
-        for fold, rows in enumerate(reversed(self._own.folds)):
+        for fold, rows in enumerate(reversed(self._auxiliary.folds)):
             shift = self._shift(index, rows)
-            ours, theirs = (self._along(shift, each) for each in (shadows, victims))
+            ours, theirs = (self._along(shift, means) for means in (shadows, victims))
             # The victims are whitened as the shadows are, which have all kinds of share.
             center = ours.mean(axis=0)
             values, vectors = np.linalg.eigh(np.atleast_2d(np.cov(ours.T)))
             white = vectors / np.sqrt(values.clip(min=0) + _FLOOR * values.max() + 1e-300)
-            one, other = (np.square((x - center) @ white).sum(axis=1) for x in (ours, theirs))
-            known[folds == fold] = np.log1p(one[folds == fold])
-            asked += np.log1p(other) / len(self._own.folds)
+            distances = [np.square((rows - center) @ white).sum(axis=1) for rows in (ours, theirs)]
+            known[folds == fold] = np.log1p(distances[0][folds == fold])
+            asked += np.log1p(distances[1]) / len(self._auxiliary.folds)
         return known, asked
 
     def _shift(self, index: int, rows: Ints) -> Floats:
         """Compare holders with others of the same label."""
-        records, holds = self._own.records.subset(rows), self._own.holds[index, rows]
+        records, holds = self._auxiliary.records.subset(rows), self._auxiliary.holds[index, rows]
         labels = records.labels.numpy()
         usual = np.bincount(labels, holds) / np.bincount(labels).clip(min=1)
         shift: Floats = (holds - usual[labels]) @ records.inputs.flatten(1).numpy() / len(rows)
@@ -161,8 +161,9 @@ def stack(
     """
     center, spread = shadows.mean(axis=0), shadows.std(axis=0)
     spread = np.where(spread > 1e-9 * (abs(center) + 1e-9), spread, np.inf)
-    known, asked = ((each - center) / spread for each in (shadows, victims))
-    asked[:, 2:] -= relative * asked[:, 2:].mean(axis=0)
+    known, asked = (shadows - center) / spread, (victims - center) / spread
+    if relative:
+        asked[:, 2:] -= asked[:, 2:].mean(axis=0)
     asked[:, 2:] = _FARTHEST * np.tanh(asked[:, 2:] / _FARTHEST)
     target = shares - shares.mean()
 
@@ -173,7 +174,8 @@ def stack(
 
     chosen = [0, *(trusted or [1])]
     error, weights = fit(chosen)
-    while fits := {x: fit([*chosen, x]) for x in range(known.shape[1]) if x not in chosen}:
+    while unused := [learner for learner in range(known.shape[1]) if learner not in chosen]:
+        fits = {learner: fit([*chosen, learner]) for learner in unused}
         new = min(fits, key=lambda learner: fits[learner][0])
         count = min((len(target) - len(chosen) - 2) / _WORTH_ADDING, worth / _WORTH_BELIEVING)
         if trusted and new > 1:  # shadows of texts share many records, so luck looks like skill
@@ -190,13 +192,13 @@ def stack(
         vote, full = known[:, peers].sum(axis=1), np.zeros(known.shape[1])
         full[chosen] = weights / 2
         full[peers] += vote @ target / (vote @ vote) / 2
-        chosen = [*chosen, *(int(x) for x in peers if x not in chosen)]
+        chosen = [*chosen, *(int(peer) for peer in peers if peer not in chosen)]
         weights = full[chosen]
     if not weights[1:].any():  # few shadows can miss what many victims would show
         weights[1] = 0.1 * shares.std() + 1e-6
     used = [learner for learner, weight in zip(chosen[1:], weights[1:], strict=True) if weight > 0]
-    ours, own = (shares.mean() + each[:, chosen] @ weights for each in (asked, known))
-    return Stacked(ours, own, used)
+    of_victims, of_shadows = (shares.mean() + rows[:, chosen] @ weights for rows in (asked, known))
+    return Stacked(of_victims, of_shadows, used)
 
 
 @dataclass(frozen=True)
@@ -211,6 +213,7 @@ class LikelihoodRatio:
     slope: float
 
     def log_odds(self, estimates: Floats, label_shares: Floats, label_odds: Floats) -> Floats:
+        """Return each secret's log odds: the labels' own, plus what the estimate adds."""
         beyond = estimates - _label_columns(label_shares, label_odds) @ self.middle
         odds: Floats = label_odds + CERTAIN * np.tanh(self.slope * beyond / CERTAIN)
         return odds
@@ -219,7 +222,7 @@ class LikelihoodRatio:
 def fit_likelihood_ratio(
     estimates: Floats, label_shares: Floats, label_odds: Floats, secrets: Bools, worth: float
 ) -> LikelihoodRatio:
-    """Fit it on shadows that are `worth` so many independent trials.
+    """Fit the likelihood ratio on shadows that are `worth` so many independent trials.
 
     It is believed only as far as it is more than chance, so that an estimate that drowns in noise
     does not drag the attacker below the labels alone.

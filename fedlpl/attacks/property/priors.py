@@ -20,14 +20,14 @@ _NEVER = 1e-9  # stands for a frequency of zero
 
 @lru_cache(maxsize=256)
 def log_binomials(count: int) -> Floats:
-    """The ways to pick each number of things out of `count`."""
+    """Return the log of the ways to pick each number of things out of `count`."""
     picked = np.arange(count + 1)
     values: Floats = gammaln(count + 1) - gammaln(picked + 1) - gammaln(count - picked + 1)
     return values
 
 
 def _log_binomial(trials: int, chance: float) -> Floats:
-    """For each number of successes. `scipy.stats` would take every worker a second to import."""
+    """Return its log chances. `scipy.stats` would take every worker a second to import."""
     won, chance = np.arange(trials + 1), min(chance, 1.0)
     table: Floats = log_binomials(trials) + xlogy(won, chance) + xlog1py(trials - won, -chance)
     return table
@@ -55,7 +55,10 @@ class Population:
 
 @dataclass(frozen=True)
 class Prior:
-    """Nothing is staged: does an ordinary batch hold more of the property than the population?"""
+    """The rule by which a batch's secret is drawn.
+
+    In this base nothing is staged: does a batch hold more of the property than the population?
+    """
 
     def planted(self, batch_size: int) -> int:
         """Return how many records with the property a batch is given when its secret is yes."""
@@ -86,7 +89,7 @@ class Prior:
 
 @dataclass(frozen=True)
 class PlantedPrior(Prior):
-    """A coin decides whether a batch holds `share` of records with the property, or none."""
+    """The prior in which a coin decides whether a batch holds a `share` of a property, or none."""
 
     share: float = 0.5
 
@@ -94,7 +97,7 @@ class PlantedPrior(Prior):
         return math.floor(self.share * batch_size + 1e-9)
 
     def fits(self, holders: int, others: int, batch_size: int) -> bool:
-        """Whether a client with these records can stage both outcomes."""
+        """Say whether a client with these records can stage both outcomes."""
         return holders >= self.planted(batch_size) and others >= batch_size
 
     def joint(self, records: int, batching: Batching, local: float, overall: float) -> Floats:
@@ -112,7 +115,7 @@ class PlantedPrior(Prior):
         self, batching: Batching, local: float, overall: float, rng: np.random.Generator
     ) -> tuple[bool, Ints]:
         secret = bool(rng.integers(2))
-        planted = self.planted(batching.size) * secret
+        planted = self.planted(batching.size) if secret else 0
         return secret, batching.sizes([batching.size - planted, planted], rng)
 
     def worth(self, holders: int, others: int, batch_size: int) -> float:
@@ -133,7 +136,7 @@ class LabelOnly:
         self._known: dict[tuple[int, int, bytes], float] = {}
 
     def log_odds(self, stratum: int, index: int, label_counts: Ints) -> float:
-        """For the secret of property `index` being yes."""
+        """Return the log odds that the secret of property `index` is yes."""
         key = stratum, index, label_counts.tobytes()
         if key not in self._known:
             self._known[key] = self._work_out(stratum, index, label_counts)
@@ -154,7 +157,7 @@ class LabelOnly:
 
 
 def _likelihood(label_counts: Ints, log_ratios: Floats) -> Floats:
-    """log P(labels | m records have the property) - log P(labels | none has), for each m.
+    """Return log P(labels | m records have the property) - log P(labels | none has), for each m.
 
     That is the mean, over the ways to pick the m records, of the product of their ratios.
     """

@@ -25,25 +25,25 @@ _ENOUGH_EXACT = 0.9
 
 
 class RebuiltCounts(Stateful):
-    """For each property and sampled message, the count less what the population would have."""
+    """The count of each property in sampled messages, less what the population would have."""
 
     STATE = ("_margins", "_works", "_taken")
 
     def __init__(self, knowledge: PropertyKnowledge, known: MessageKnowledge) -> None:
         self._known, self._prevalence = known, knowledge.population.prevalence
-        self._stride, own = knowledge.rounds / _STOPS, knowledge.auxiliary
+        self._stride, auxiliary = knowledge.rounds / _STOPS, knowledge.auxiliary
         self._trees = {}
-        for index, holds in enumerate(own.holds):
-            fitting, checking = (fold[:_OWN_RECORDS] for fold in own.folds)
+        for index, holds in enumerate(auxiliary.holds):
+            fitting, checking = (fold[:_OWN_RECORDS] for fold in auxiliary.folds)
             tree = DecisionTreeClassifier(max_depth=8, random_state=0)
-            tree.fit(own.records.inputs[fitting], holds[fitting])
-            if tree.score(own.records.inputs[checking], holds[checking]) >= _READABLE:
+            tree.fit(auxiliary.records.inputs[fitting], holds[fitting])
+            if tree.score(auxiliary.records.inputs[checking], holds[checking]) >= _READABLE:
                 self._trees[index] = tree
-        self._margins: list[dict[str, float]] = [{} for _ in own.holds]
+        self._margins: list[dict[str, float]] = [{} for _ in auxiliary.holds]
         self._works, self._taken = bool(self._trees), 0
 
     def margin(self, index: int, client: int, number: int) -> float | None:
-        """Return that of a client's message in a round, if it was sampled."""
+        """Return the count of a client's message in a round, if it was sampled."""
         return self._margins[index].get(f"{client} {number}")
 
     def observe(self, view: RoundView, asked: Sequence[int]) -> None:

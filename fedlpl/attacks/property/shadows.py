@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,15 +10,19 @@ import torch
 
 from fedlpl.attacks.property.clients import ClientPrior, Stock, odds_tilt
 from fedlpl.attacks.property.features import ShadowTrials, Trial
-from fedlpl.attacks.property.knowledge import FOLDS, Pool, PropertyKnowledge, Sample, ShadowBatch
-from fedlpl.attacks.property.priors import LabelOnly
+from fedlpl.attacks.property.knowledge import (
+    FOLDS,
+    AttackRound,
+    Pool,
+    PropertyKnowledge,
+    ShadowBatch,
+)
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.common.state import Stateful
 from fedlpl.defenses.projection import Projection
 from fedlpl.defenses.turn import State, Step
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
 from fedlpl.sharing.view import RoundView
-from fedlpl.training.step import Trainer
 from fedlpl.training.virtual import Answers, VirtualClients, answer
 
 _FOR_A_MEAN = 32  # shadows
@@ -56,7 +60,6 @@ class Shadows(Stateful, ABC):
     """A family's shadows. Shadow i draws its records from fold `folds[i]` of the attacker's.
 
     Attributes:
-        state: What a client keeps between rounds, such as a censoring defense's heads.
         labels_differ: Whether their labels say anything of their shares.
     """
 
@@ -65,17 +68,12 @@ class Shadows(Stateful, ABC):
 
     @property
     @abstractmethod
-    def state(self) -> State: ...
+    def state(self) -> State:
+        """What a client keeps between rounds, such as a censoring defense's heads."""
 
     @abstractmethod
     def answers(
-        self,
-        view: RoundView,
-        samples: Callable[[], list[Sample]],
-        attend: Callable[[int], Bools],
-        detailed: bool,
-        rng: np.random.Generator,
-        lens: Projection | None,
+        self, round: AttackRound, projection: Projection | None
     ) -> Iterator[tuple[Answers, Bools]]:
         """Yield their answers to a round, and for each whether it is part of a trial."""
 
@@ -92,7 +90,7 @@ class Shadows(Stateful, ABC):
 
 
 class ClientShadows(Shadows):
-    """Each holds the same records throughout the run, and takes a real client's turns."""
+    """Shadow clients, which hold the same records throughout a run and take real ones' turns."""
 
     STATE = ("_clients",)
 
@@ -100,26 +98,25 @@ class ClientShadows(Shadows):
         self, knowledge: PropertyKnowledge, family: Family, place: int, at_least: int
     ) -> None:
         assert family.prior is not None
-        own, classes = knowledge.auxiliary, knowledge.population.frequencies.shape[-1]
-        stock = Stock(own.records.labels.numpy(), own.holds, own.units, classes)
-        rng, every = numpy_rng(knowledge.seed, "shadow clients", place), range(len(own.holds))
+        auxiliary, records = knowledge.auxiliary, knowledge.auxiliary.records
+        stock = Stock(records.labels.numpy(), auxiliary.holds, auxiliary.units, knowledge.classes)
+        rng, every = numpy_rng(knowledge.seed, "shadow clients", place), range(len(stock.holds))
         usual = max(family.shadows, at_least)
         fewest = min(usual, _FEWEST_THOROUGH if family.thorough else _FEWEST)
         count = max(round(usual * knowledge.budget.effort), fewest) // FOLDS
         rows = [
             fold[positions]
-            for fold in own.folds
+            for fold in auxiliary.folds
             for positions in family.prior.shadows(
-                stock.of(fold, every), own.records.inputs[fold], count, rng
+                stock.of(fold, every), records.inputs[fold], count, rng
             )
         ]
         self.folds = np.arange(len(rows)) * FOLDS // len(rows)
         self.labels_differ, self._thorough = family.prior.labels_differ, family.thorough
-        self._shares = np.stack([own.holds[:, each].mean(axis=1) for each in rows])
+        self._shares = np.stack([stock.holds[:, held].mean(axis=1) for held in rows])
         like = np.resize(rng.permutation(knowledge.sizes), len(rows)) if knowledge.sizes else None
-        trainer = Trainer(knowledge.protocol, knowledge.device)
         self._clients = VirtualClients(
-            trainer, own.records, classes, knowledge.batching, rows, like
+            knowledge.trainer, records, knowledge.classes, knowledge.batching, rows, like
         )
 
     @property
@@ -127,26 +124,22 @@ class ClientShadows(Shadows):
         return self._clients.states[0]
 
     def answers(
-        self,
-        view: RoundView,
-        samples: Callable[[], list[Sample]],
-        attend: Callable[[int], Bools],
-        detailed: bool,
-        rng: np.random.Generator,
-        lens: Projection | None,
+        self, round: AttackRound, projection: Projection | None
     ) -> Iterator[tuple[Answers, Bools]]:
         """Where the round is read in detail, more answer than have their turn, for `center`."""
         count = len(self.folds)
-        present = answering = attend(count)
-        if lens is None and detailed and not self._thorough:
+        present = answering = round.attend(count)
+        if projection is None and round.detailed and not self._thorough:
             answering = np.ones(count, dtype=bool)
-        elif lens is None and (detailed or present.any()):
+        elif projection is None and (round.detailed or present.any()):
             answering = present | (np.arange(count) % math.ceil(count / _FOR_A_MEAN) == 0)
-        for answers in self._clients.answers(view, np.flatnonzero(answering), rng, lens):
+        who = np.flatnonzero(answering)
+        for answers in self._clients.answers(round.view, who, round.rng, projection):
             yield answers, present[answers.who]
 
     def trials(self, index: int, lasting: Sequence[Sequence[int]] = ()) -> ShadowTrials:
-        trials: list[Trial] = [(x, periods) for periods in lasting for x in range(len(self.folds))]
+        clients = range(len(self.folds))
+        trials: list[Trial] = [(client, periods) for periods in lasting for client in clients]
         owners = np.array([owner for owner, _ in trials])
         return ShadowTrials(trials, self.folds[owners], self._shares[owners, index], len(trials))
 
@@ -157,51 +150,46 @@ class ClientShadows(Shadows):
 
 
 class BatchShadows(Shadows):
-    """Each is one batch, drawn from a round's sample by the game's own rule, and one trial."""
+    """Shadow batches, drawn from a round's sample by the game's own rule. Each is one trial.
 
-    STATE = ("folds", "_state", "_rounds", "_about", "_secrets", "_shares", "_label_odds")
+    All start from the `state` of one shadow client, which takes a turn in every round.
+    """
+
+    STATE = ("folds", "_state", "_rounds", "_about", "_strata", "_secrets", "_shares")
 
     def __init__(self, knowledge: PropertyKnowledge, family: Family) -> None:
         self._knowledge = knowledge
         self._count = max(math.ceil(family.shadows * knowledge.budget.effort), _FEWEST_BATCHES)
-        self._trainer = Trainer(knowledge.protocol, knowledge.device)
-        self._label_only = LabelOnly(knowledge.prior, knowledge.batching, knowledge.population)
         self._state: State = {}
         self.folds = np.zeros(0, dtype=np.int64)
-        self._rounds, self._about = list[int](), list[int]()
-        self._secrets, self._shares, self._label_odds = list[bool](), list[float](), list[float]()
+        self._rounds, self._about, self._strata = list[int](), list[int](), list[int]()
+        self._secrets, self._shares = list[bool](), list[float]()
 
     @property
     def state(self) -> State:
         return self._state
 
     def answers(
-        self,
-        view: RoundView,
-        samples: Callable[[], list[Sample]],
-        attend: Callable[[int], Bools],
-        detailed: bool,
-        rng: np.random.Generator,
-        lens: Projection | None,
+        self, round: AttackRound, projection: Projection | None
     ) -> Iterator[tuple[Answers, Bools]]:
-        knowledge, population = self._knowledge, self._knowledge.population
+        knowledge, rng = self._knowledge, round.rng
         generator = torch.Generator(knowledge.device).manual_seed(int(rng.integers(2**62)))
-        for fold, sample in enumerate(samples()):
+        for fold, sample in enumerate(round.samples):
             first = len(self.folds)
             batches = [
                 sample.pool.draw(index, stratum, knowledge.prior)
-                for index, players in enumerate(population.players)
+                for index, players in enumerate(knowledge.population.players)
                 for stratum in rng.choice(players, self._count)
             ]
-            self._remember(view.number, fold, batches)
+            self._remember(round.view.number, fold, batches)
             for answers in answer(
-                self._trainer,
-                view,
+                knowledge.trainer,
+                round.view,
                 sample.pool.records,
-                population.frequencies.shape[-1],
+                knowledge.classes,
                 [batch.steps for batch in batches],
                 [Step(knowledge.batching.size, 1.0, generator, dict(self._state)) for _ in batches],
-                lens,
+                projection,
                 sample.gradients,
             ):
                 yield answers._replace(who=first + answers.who), np.ones(len(answers.who), bool)
@@ -220,37 +208,29 @@ class BatchShadows(Shadows):
             max(worth, _LEAST_WORTH),
         )
 
-    def secrets(self, index: int) -> Bools:
-        return np.array(self._secrets)[self._of(index)]
-
-    def label_only_log_odds(self, index: int) -> Floats:
-        return np.array(self._label_odds)[self._of(index)]
-
-    def log_odds(self, stratum: int, index: int, label_counts: Ints) -> float:
-        """Return the log odds of any batch's secret, from its labels alone."""
-        if self._knowledge.labels_matched:
-            return 0.0
-        return self._label_only.log_odds(stratum, index, label_counts)
+    def secrets_and_strata(self, index: int) -> tuple[Bools, Ints]:
+        """Return the secret and the stratum of each trial about this property."""
+        owners = self._of(index)
+        return np.array(self._secrets)[owners], np.array(self._strata)[owners]
 
     def keep_up(self, view: RoundView) -> None:
         """Take a turn on a batch like the clients', which is staged unless they take turns."""
-        knowledge = self._knowledge
+        knowledge, players = self._knowledge, self._knowledge.population.players
         if not knowledge.protocol.state_shapes_messages:
             return
         rng = numpy_rng(knowledge.seed, "shadow heads", view.number)
         rows = np.concatenate(knowledge.auxiliary.folds)
         pool = Pool(knowledge, rows, knowledge.budget.pool_size, rng)
-        index = int(rng.integers(len(knowledge.population.players)))
+        index = int(rng.integers(len(players)))
         if rng.integers(knowledge.other_clients + 1):
             batch = pool.ordinary()
         else:
-            batch = pool.draw(
-                index, rng.choice(knowledge.population.players[index]), knowledge.prior
-            )
+            batch = pool.draw(index, rng.choice(players[index]), knowledge.prior)
         generator = torch_rng(knowledge.seed, "shadow heads", view.number, device=knowledge.device)
-        records = [pool.records.take(step, knowledge.device) for step in batch.steps]
         step = Step(knowledge.batching.size, 1.0, generator, self._state)
-        self._trainer.message(view.weights, records, step)
+        knowledge.trainer.replies(
+            view.weights, view.statistics, pool.records, [batch.steps], [step]
+        )
 
     def _of(self, index: int) -> Ints:
         return np.flatnonzero(np.array(self._about) == index)
@@ -260,6 +240,6 @@ class BatchShadows(Shadows):
         for batch in batches:
             self._rounds.append(number)
             self._about.append(batch.index)
+            self._strata.append(batch.stratum)
             self._secrets.append(batch.secret)
             self._shares.append(batch.share)
-            self._label_odds.append(self.log_odds(batch.stratum, batch.index, batch.label_counts))

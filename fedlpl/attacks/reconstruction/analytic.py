@@ -24,8 +24,11 @@ _SAME_FEATURE = 0.02
 
 
 class Analytic(MessageAttack):
-    """Phong et al. (2018): a unit's weight gradient over its bias gradient mixes the records that
-    fire it, and is one record where only one does."""
+    """The attack of Phong et al. (2018), which reads records off a first dense layer.
+
+    A unit's weight gradient over its bias gradient mixes the records that fire it, and is one
+    record where only one does.
+    """
 
     needs: ClassVar[tuple[str, ...]] = ("gradients", "dense input")
 
@@ -101,7 +104,7 @@ class _Bins(nn.Module):
 
 
 def _purest(mixtures: Tensor, known: MessageKnowledge) -> Tensor:
-    """As many distinct readings as there are records, those nearest to a valid record first."""
+    """Return a distinct reading for each record, those nearest to a valid record first."""
     space, weights = known.space, mixtures[:, -1].abs()
     heard = weights > _SILENT * weights.max()
     readings = (mixtures[heard, :-1] / mixtures[heard, -1:]).float().unflatten(1, space.shape)
@@ -113,9 +116,7 @@ def _purest(mixtures: Tensor, known: MessageKnowledge) -> Tensor:
     valid = valid[order[faults[order].clamp(min=_SAME / 100).argsort(stable=True)]]
     flat = space.standardized(valid).flatten(1).double()
     repeats = (torch.cdist(flat, flat) < _SAME * math.sqrt(flat.shape[1])).tril(-1).any(dim=1)
-    spare = known.sample(known.records).inputs
-    spare = spare[torch.arange(known.records, device=known.device) % len(spare)]
-    return torch.cat([valid[~repeats], spare])[: known.records]
+    return torch.cat([valid[~repeats], known.other_records()])[: known.records]
 
 
 class Sratta(RunAttack):
@@ -137,7 +138,7 @@ class _RecordCollector(Follower):
 
     def __init__(self, known: MessageKnowledge) -> None:
         self._known = known
-        self._found = torch.zeros(0, *known.space.shape, device=known.device)
+        self._records = torch.zeros(0, *known.space.shape, device=known.device)
 
     def observe(self, view: RoundView) -> None:
         client = self._known.client
@@ -146,9 +147,10 @@ class _RecordCollector(Follower):
         readings = (units[:, :-1] / units[:, -1:]).float()
         valid = self._known.space.rounded(readings)
         valid = valid[(readings - valid).abs().amax(dim=1) < _ON_THE_GRID]
-        every = torch.cat([self._found, valid])
+        every = torch.cat([self._records, valid])
         same = torch.cdist(valid, every, p=float("inf")) < _SAME_FEATURE
-        self._found = torch.cat([self._found, valid[~same.tril(len(self._found) - 1).any(dim=1)]])
+        repeats = same.tril(len(self._records) - 1).any(dim=1)
+        self._records = torch.cat([self._records, valid[~repeats]])
 
     def guess(self) -> Guess:
-        return Guess(self._found)
+        return Guess(self._records)

@@ -28,7 +28,7 @@ def blind_guesses(known: MessageKnowledge, generator: torch.Generator) -> dict[s
         | {"other records": auxiliary[drawn()]}
         | space.recombined(auxiliary, drawn)
     )
-    return {name: Guess(each, space.commonness(each, auxiliary)) for name, each in guesses.items()}
+    return {name: Guess(rows, space.commonness(rows, auxiliary)) for name, rows in guesses.items()}
 
 
 def _auxiliary(known: MessageKnowledge) -> Tensor:
@@ -43,11 +43,8 @@ def _fixed(known: MessageKnowledge) -> dict[str, Tensor]:
 
 def _fitted(known: MessageKnowledge) -> Tensor:
     """In turn, pair it with batches of the attacker's own and center each record on its pairs."""
-    space, auxiliary, generator = (
-        known.space,
-        known.once(_auxiliary),
-        known.generator("fitted batch"),
-    )
+    space, auxiliary = known.space, known.once(_auxiliary)
+    generator = known.generator("fitted batch")
     shape = max(4, min(_RECORDS_IN_A_PASS, len(auxiliary)) // known.records), known.records
     guess = auxiliary[torch.arange(known.records, device=auxiliary.device) % len(auxiliary)]
     for _ in range(_PASSES):

@@ -11,7 +11,7 @@ from torch import Tensor
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.client_model import Factors
 from fedlpl.attacks.knowledge import MessageKnowledge
-from fedlpl.attacks.labels import recovered_targets
+from fedlpl.attacks.labels import recovered_labels
 from fedlpl.attacks.matching import GradientMatcher, lbfgs, signed_adam, stepped
 from fedlpl.modalities.spaces import Space
 
@@ -34,6 +34,9 @@ class Search(MessageAttack):
     steps: Steps = 1500
     restarts: Restarts = 1
 
+    def _recovered_targets(self, seen: Intercept, known: MessageKnowledge) -> Tensor:
+        return known.targets(recovered_labels(seen.message, known), self.restarts)
+
     def _normal(self, seen: Intercept, *shape: int) -> Tensor:
         device = seen.message.device
         return torch.randn(self.restarts, *shape, generator=seen.generator, device=device)
@@ -46,11 +49,8 @@ class Dlg(Search):
     restarts: Restarts = 4
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
-        matcher, shape = (
-            GradientMatcher(known.client, seen.message, known.recipe),
-            known.space.shape,
-        )
-        targets = self._targets(seen, known)
+        matcher = GradientMatcher(known.client, seen.message, known.recipe)
+        targets, shape = self._fixed_targets(seen, known), known.space.shape
         features = math.prod(shape)
         width = features + (known.classes if targets is None else 0)
 
@@ -66,15 +66,15 @@ class Dlg(Search):
         descent = lbfgs(loss, self._normal(seen, known.records * width), steps)
         return Guess(known.space.nearest(records(descent.best())))
 
-    def _targets(self, seen: Intercept, known: MessageKnowledge) -> Tensor | None:
+    def _fixed_targets(self, seen: Intercept, known: MessageKnowledge) -> Tensor | None:
         return None
 
 
 class Idlg(Dlg):
     """Zhao et al. (2020): DLG with the labels read from the gradient first."""
 
-    def _targets(self, seen: Intercept, known: MessageKnowledge) -> Tensor:
-        return recovered_targets(seen.message, known, self.restarts)
+    def _fixed_targets(self, seen: Intercept, known: MessageKnowledge) -> Tensor:
+        return self._recovered_targets(seen, known)
 
 
 class InvertingGradients(Search):
@@ -86,9 +86,9 @@ class InvertingGradients(Search):
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         space = known.space
-        lenses = known.once(_louder_biases) if space.smooth and known.precise else None
-        matcher = GradientMatcher(known.client, seen.message, known.recipe, lenses)
-        targets = recovered_targets(seen.message, known, self.restarts)
+        weightings = known.once(_louder_biases) if space.smooth and known.precise else None
+        matcher = GradientMatcher(known.client, seen.message, known.recipe, weightings)
+        targets = self._recovered_targets(seen, known)
 
         def loss(records: Tensor) -> Tensor:
             return matcher.cosine(records, targets) + self.tv * space.roughness(records)
@@ -103,18 +103,23 @@ def best_records(
 ) -> Tensor:
     """Return the records of least loss that signed Adam finds. It steps in standard units."""
     bounds = space.standardized(space.low), space.standardized(space.high)
-    descent = signed_adam(
-        lambda x: loss(space.unstandardized(x)), start, steps, rate, bounds, stepped, keep_best=True
-    )
+
+    def in_units(points: Tensor) -> Tensor:
+        return loss(space.unstandardized(points))
+
+    descent = signed_adam(in_units, start, steps, rate, bounds, stepped, keep_best=True)
     return space.nearest(space.unstandardized(descent.best()))
 
 
 def _louder_biases(known: MessageKnowledge) -> dict[str, Factors]:
-    """Under ReLU, a paler image has nearly the same gradient but for its length, so the prior
-    would fade it. Only the biases' gradients tell the two apart, and they are faint."""
-    inputs, lenses = known.client.layer_inputs(known.sample(32).inputs), {}
+    """Return weights for the dense layers' gradients that make their biases count for more.
+
+    Under ReLU, a paler image has nearly the same gradient but for its length, so the prior would
+    fade it. Only the biases' gradients tell the two apart, and they are faint.
+    """
+    inputs, weightings = known.client.layer_inputs(known.sample(32).inputs), {}
     for layer in known.client.dense:
         right = inputs[layer].new_ones(inputs[layer].shape[1] + 1)
         right[-1] = (_BIAS_LOUDNESS * inputs[layer].norm(dim=1).mean()).clamp(min=1)
-        lenses[layer] = right.new_ones(1), right
-    return lenses
+        weightings[layer] = right.new_ones(1), right
+    return weightings

@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot, pad
+from torch.nn.functional import normalize, pad
 
 from fedlpl.attacks.base import Guess, Intercept
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import recovered_labels
+from fedlpl.attacks.linalg import add_ridge
 from fedlpl.attacks.matching import GradientMatcher, aligned, annealed, signed_adam
 from fedlpl.attacks.reconstruction.searches import Restarts, Search, Steps, best_records
-from fedlpl.attacks.reconstruction.tableak_plus import TablePrior, whitening
+from fedlpl.attacks.reconstruction.tableak_plus import TablePrior, layer_whitening
 from fedlpl.modalities.spaces import MAX_LOGIT, Table
 from fedlpl.models.network import Records, with_weights
 from fedlpl.training.recipe import Recipe
@@ -43,7 +44,7 @@ class Sme(Search):
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         fit, labels = known.once(_fit), recovered_labels(seen.message, known)
-        surrogate = _Surrogate(known, seen.message, fit.position)
+        surrogate = _OneStep(known, seen.message, fit.position)
         if not (isinstance(table := known.space, Table) and surrogate.by_first_layer):
             return self._plainly(seen, known, surrogate, labels)
         prior = TablePrior(seen, known, labels, self.restarts)
@@ -62,13 +63,12 @@ class Sme(Search):
         restarts = table.nearest(table.relaxed(descent.sound().points[..., :-1].contiguous()))
         guess = restarts[0]
         for _ in range(_POOLING_PASSES):
-            guess = table.centers(
-                aligned(table, torch.cat([guess[None], restarts]), 0)[1:].transpose(0, 1)
-            )
+            paired = aligned(table, torch.cat([guess[None], restarts]), 0)[1:]
+            guess = table.centers(paired.transpose(0, 1))
         return Guess(guess)
 
     def _plainly(
-        self, seen: Intercept, known: MessageKnowledge, surrogate: "_Surrogate", labels: Tensor
+        self, seen: Intercept, known: MessageKnowledge, surrogate: "_OneStep", labels: Tensor
     ) -> Guess:
         space = known.space
         start = torch.randn(
@@ -82,11 +82,11 @@ class Sme(Search):
         return Guess(best_records(loss, space, start, steps, space.search_rate))
 
 
-class _Surrogate:
-    """A client that takes one step, from that far along the update."""
+class _OneStep:
+    """The paper's surrogate model: a client that takes one step, at a `position` in the update."""
 
     def __init__(self, known: MessageKnowledge, message: Tensor, position: float) -> None:
-        protocol, self._classes = known.protocol, known.classes
+        protocol, self._targets = known.protocol, known.targets
         several = known.steps > 1 or bool(protocol.surrogate)
         moved = known.steps * protocol.step_size * message if several else 0.0
         model = with_weights(protocol.model, known.network.weights - position * moved, None)
@@ -100,13 +100,13 @@ class _Surrogate:
             and not (client.ties_records or known.recipe.kept)
         )
         if self.by_first_layer:
-            self._left, self._right = whitening(one, _DAMPING)[client.dense[0]]
+            self._left, self._right = layer_whitening(one, _DAMPING)[client.dense[0]]
             white = self._left.T @ client.matrix(message, client.dense[0]) @ self._right
             self._target = normalize(white.flatten(), dim=0).view_as(white)
 
     def misfit(self, records: Tensor, labels: Tensor, sizes: Tensor | float = 1.0) -> Tensor:
         """Return one minus the cosine, for each of [restart, record, ...]."""
-        targets = one_hot(labels, self._classes).to(records).expand(len(records), -1, -1)
+        targets = self._targets(labels, len(records))
         if not self.by_first_layer:
             return self._matcher.cosine(records, targets)
         errors, inputs = self._client.factored(records, targets)[0][0]
@@ -114,14 +114,13 @@ class _Surrogate:
         return 1 - normalize(ours.flatten(1)) @ self._target.flatten()
 
     def least_misfit(self, records: Records) -> float:
-        """Return that of these records, at their best sizes."""
+        """Return the misfit of these records, at their best sizes."""
         sizes: Tensor | float = 1.0
         if self.by_first_layer:
-            targets = one_hot(records.labels, self._classes).to(records.inputs)
-            errors, inputs = self._client.factored(records.inputs[None], targets[None])[0][0]
+            targets = self._targets(records.labels)
+            errors, inputs = self._client.factored(records.inputs[None], targets)[0][0]
             errors, inputs = errors[0].detach() @ self._left, inputs[0].detach() @ self._right
-            gram = ((errors @ errors.T) * (inputs @ inputs.T)).double()
-            gram.diagonal().add_(1e-6 * gram.diagonal().mean() + 1e-30)
+            gram = add_ridge(((errors @ errors.T) * (inputs @ inputs.T)).double(), 1e-6)
             along = ((errors @ self._target) * inputs).sum(dim=1, keepdim=True)
             sizes = torch.linalg.solve(gram, along.double()).to(errors)
         return float(self.misfit(records.inputs[None], records.labels, sizes).detach())
@@ -137,7 +136,7 @@ class _Fit(NamedTuple):
 def _fit(known: MessageKnowledge) -> _Fit:
     shadows, tried = [known.shadow(number) for number in range(_SHADOWS)], []
     for position in _POSITIONS:
-        misfits = [_Surrogate(known, sent, position).least_misfit(own) for sent, own in shadows]
+        misfits = [_OneStep(known, sent, position).least_misfit(batch) for sent, batch in shadows]
         tried.append(_Fit(1 - (1 - sum(misfits) / _SHADOWS) ** 2, position))
     return min(tried)
 
@@ -149,7 +148,6 @@ def _adams_divisors(known: MessageKnowledge) -> Tensor | float:
         return 1.0
     auxiliary = known.sample(_BATCHES_FOR_ADAM * known.batch_size)
     parts = torch.arange(len(auxiliary)).split(known.batch_size)
-    gradients = [
-        network.gradient(network.loss(auxiliary.subset(x.numpy())) / len(x)) for x in parts
-    ]
+    batches = (auxiliary.subset(rows.numpy()) for rows in parts)
+    gradients = [network.gradient(network.loss(batch) / len(batch)) for batch in batches]
     return torch.stack(gradients)[:, : len(network.weights)].square().mean(dim=0).sqrt()

@@ -54,15 +54,15 @@ class SubspaceTest:
         """Whether all is explained, perhaps by fewer records since some occur twice."""
         return bool(self.labels) and not len(self._spans(1)[0])
 
-    def run(self, own: Tensor, classes: int, generator: torch.Generator) -> None:
-        """Search, starting from the attacker's `own` records."""
-        idle = 0
+    def run(self, auxiliary: Tensor, classes: int, generator: torch.Generator) -> None:
+        """Search, starting from the attacker's `auxiliary` records."""
+        idle, device = 0, auxiliary.device
         while idle < _PATIENCE and len(self.records) < self._count:
             inside, outside = self._spans(0)[0], self._spans(1)[1]
             if not len(inside):
                 return
-            drawn = torch.randint(len(own), [_STARTS], generator=generator, device=own.device)
-            near = self._table.nearest(self._solved(own[drawn], inside, outside))
+            drawn = torch.randint(len(auxiliary), [_STARTS], generator=generator, device=device)
+            near = self._table.nearest(self._solved(auxiliary[drawn], inside, outside))
             before = len(self.records)
             for record in self._passing(self._solved(near, inside, outside), outside):
                 room = len(self.records) < self._count
@@ -71,7 +71,7 @@ class SubspaceTest:
             idle = 0 if len(self.records) > before else idle + 1
 
     def _spans(self, layer: int) -> tuple[Tensor, Tensor]:
-        """Bases of the span of the inputs still unexplained, and of what lies outside it."""
+        """Return bases of the span of the inputs still unexplained, and of what lies outside it."""
         matrix, known = self._matrices[layer], torch.linalg.qr(self._errors[layer]).Q
         _, values, rows = torch.linalg.svd(matrix - known @ (known.T @ matrix))
         rank = min(int((values > self._floors[layer]).sum()), self._count - len(self.labels))
@@ -110,7 +110,7 @@ class SubspaceTest:
         """Keep a record. Its label's error lies in the errors' span at a weight above 0."""
         targets = one_hot(torch.arange(classes, device=record.device)).to(record)
         factors = self._client.factored(record.expand(1, classes, -1), targets[None])[0][:2]
-        errors, inputs = (each[0].detach().double() for each in factors[1])
+        errors, inputs = (factor[0].detach().double() for factor in factors[1])
         columns, values, rows = torch.linalg.svd(self._matrices[1], full_matrices=False)
         rank = int((values > self._floors[1]).sum())
         inverse_weights = (errors @ columns[:, :rank] / values[:rank]) @ (rows[:rank] @ inputs[0])

@@ -4,6 +4,9 @@ The paper's network takes every feature standardized, one-hot ones too, and ours
 and 1. The two are one network in other units, so gradients are compared in the paper's units.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -11,7 +14,6 @@ from torch.nn.functional import pad
 from fedlpl.attacks.base import Guess, Intercept
 from fedlpl.attacks.client_model import Factors
 from fedlpl.attacks.knowledge import MessageKnowledge
-from fedlpl.attacks.labels import recovered_targets
 from fedlpl.attacks.matching import GradientMatcher, aligned, pooled, signed_adam
 from fedlpl.attacks.reconstruction.searches import Rate, Restarts, Search
 from fedlpl.modalities.spaces import MAX_LOGIT, Table
@@ -28,9 +30,18 @@ class TableSearch(Search):
     restarts: Restarts = 30
     rate: Rate = 0.06
 
-    def _uniform(self, seen: Intercept, known: MessageKnowledge) -> Tensor:
+    def _descend(
+        self,
+        loss: Callable[[Tensor], Tensor],
+        seen: Intercept,
+        known: MessageKnowledge,
+        bounds: tuple[Tensor, Tensor],
+    ) -> Tensor:
+        """Return where the sound restarts end, from starts that are uniform in [-1, 1]."""
         shape = self.restarts, known.records, *known.space.shape
-        return 2 * torch.rand(shape, generator=seen.generator, device=known.device) - 1
+        start = 2 * torch.rand(shape, generator=seen.generator, device=known.device) - 1
+        steps = self.affordable_steps(self.steps, known)
+        return signed_adam(loss, start, steps, self.rate, bounds).sound().points
 
 
 class TabLeak(TableSearch):
@@ -41,23 +52,18 @@ class TabLeak(TableSearch):
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         table, matcher = table_of(known), _matcher(seen, known)
-        targets = recovered_targets(seen.message, known, self.restarts)
+        targets = self._recovered_targets(seen, known)
         spread, mean = known.once(_moments)
         spread, mean = spread.where(~table.numeric, 1), mean.where(~table.numeric, 0)
 
         def relaxed(free: Tensor) -> Tensor:
             return table.relaxed((free * spread).add_(mean))
 
-        descent = signed_adam(
-            lambda free: matcher.cosine(relaxed(free), targets),
-            self._uniform(seen, known),
-            self.affordable_steps(self.steps, known),
-            self.rate,
-            (-MAX_LOGIT / spread, MAX_LOGIT / spread),
-        )
-        restarts = relaxed(descent.sound().points)
-        reference = best_when_rounded(table, matcher, restarts, targets)
-        return Guess(*pooled(table, aligned(table, restarts, reference)))
+        def loss(free: Tensor) -> Tensor:
+            return matcher.cosine(relaxed(free), targets)
+
+        points = self._descend(loss, seen, known, (-MAX_LOGIT / spread, MAX_LOGIT / spread))
+        return Guess(*voted(table, matcher, relaxed(points), targets))
 
 
 class Cosine(TableSearch):
@@ -67,23 +73,17 @@ class Cosine(TableSearch):
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         table, matcher = table_of(known), _matcher(seen, known)
-        targets = recovered_targets(seen.message, known, self.restarts)
-        descent = signed_adam(
-            lambda records: matcher.cosine(records, targets),
-            self._uniform(seen, known),
-            self.affordable_steps(self.steps, known),
-            self.rate,
-            (table.low, table.high),
-        )
-        restarts = descent.sound().points
-        return Guess(table.nearest(restarts[best_when_rounded(table, matcher, restarts, targets)]))
+        targets = self._recovered_targets(seen, known)
+        loss = partial(matcher.cosine, targets=targets)
+        restarts = self._descend(loss, seen, known, (table.low, table.high))
+        return Guess(table.nearest(restarts[_best_rounded(table, matcher, restarts, targets)]))
 
 
 def _matcher(seen: Intercept, known: MessageKnowledge) -> GradientMatcher:
-    """Those units magnify a rare category's coordinates, and would magnify noise on them too."""
+    """The paper's units magnify a rare category's coordinates, and any noise on them too."""
     exact = known.client.starts_dense and known.precise and known.misfit < _EXACT
-    lenses = {known.client.dense[0]: known.once(_standardizing)} if exact else None
-    return GradientMatcher(known.client, seen.message, known.recipe, lenses)
+    weightings = {known.client.dense[0]: known.once(_standardizing)} if exact else None
+    return GradientMatcher(known.client, seen.message, known.recipe, weightings)
 
 
 def _moments(known: MessageKnowledge) -> tuple[Tensor, Tensor]:
@@ -105,8 +105,13 @@ def table_of(known: MessageKnowledge) -> Table:
     return known.space
 
 
-def best_when_rounded(
+def voted(
     table: Table, matcher: GradientMatcher, restarts: Tensor, targets: Tensor
-) -> int:
+) -> tuple[Tensor, Tensor]:
+    """Return the restarts' pooled records and confidence, once aligned with the best restart."""
+    return pooled(table, aligned(table, restarts, _best_rounded(table, matcher, restarts, targets)))
+
+
+def _best_rounded(table: Table, matcher: GradientMatcher, restarts: Tensor, targets: Tensor) -> int:
     """Return the restart that matches best once its cells are made valid."""
     return int(matcher.cosine(table.nearest(restarts), targets[: len(restarts)]).argmin())

@@ -4,24 +4,24 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from fedlpl.attacks.base import Guess, Intercept
 from fedlpl.attacks.client_model import Factors
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import label_counts, rounded
-from fedlpl.attacks.matching import GradientMatcher, aligned, annealed, pooled, signed_adam
+from fedlpl.attacks.linalg import whitening
+from fedlpl.attacks.matching import GradientMatcher, annealed, signed_adam
 from fedlpl.attacks.reconstruction.searches import Rate, Restarts, Steps
 from fedlpl.attacks.reconstruction.subspace import SubspaceTest
 from fedlpl.attacks.reconstruction.tableak import (
     OWN_RECORDS,
     TableSearch,
-    best_when_rounded,
     table_of,
+    voted,
 )
 from fedlpl.modalities.spaces import MAX_LOGIT, assignment
 
-_RECORDS_FOR_LENSES = 2000
+_RECORDS_FOR_WHITENING = 2000
 _DAMPING = 0.03  # of a factor's mean variance
 _DAMPING_BY_MISFIT = 3000.0
 _LEAST_PRIOR = 0.03
@@ -70,15 +70,15 @@ class TabLeakPlus(TableSearch):
         self, seen: Intercept, known: MessageKnowledge, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
         table = table_of(known)
-        lenses = known.once(_suited_whitening) if known.precise else None
-        matcher = GradientMatcher(known.client, seen.message, known.recipe, lenses)
-        targets = one_hot(labels, known.classes).to(seen.message).expand(self.restarts, -1, -1)
+        weightings = known.once(_suited_whitening) if known.precise else None
+        matcher = GradientMatcher(known.client, seen.message, known.recipe, weightings)
+        targets = known.targets(labels, self.restarts)
         prior = TablePrior(seen, known, labels, self.restarts)
         # The weight that makes the loss a log posterior, if the misfit is Gaussian noise.
         cosine = max(1 - known.misfit, 1e-3)
         heard = max(int(seen.message.count_nonzero()), 1)
         weight = len(labels) * table.shape[0] * (1 - cosine**2) / (2 * cosine * heard)
-        if lenses:
+        if weightings:
             weight += _LEAST_PRIOR
 
         def loss(free: Tensor) -> Tensor:
@@ -87,9 +87,7 @@ class TabLeakPlus(TableSearch):
 
         steps = self.affordable_steps(self.steps, known)
         descent = signed_adam(loss, prior.start, steps, self.rate, prior.bounds, annealed)
-        restarts = table.relaxed(descent.sound().points)
-        reference = best_when_rounded(table, matcher, restarts, targets)
-        return pooled(table, aligned(table, restarts, reference))
+        return voted(table, matcher, table.relaxed(descent.sound().points), targets)
 
 
 class TablePrior:
@@ -107,12 +105,12 @@ class TablePrior:
         self.start = table.unrelaxed(self._centers, _DOUBT).clamp(*self.bounds)
 
     def surprise(self, records: Tensor) -> Tensor:
-        """A Gaussian around each start, so that the restarts spread as a posterior would."""
+        """Return the loss of a Gaussian around each start, which spreads them as a posterior."""
         return ((records - self._centers) @ self._unmixing).square().mean(dim=(1, 2))
 
 
 def _absent(message: Tensor, known: MessageKnowledge) -> Tensor:
-    """The categories that no record has: the first layer's gradient is exactly 0 for them."""
+    """Return the categories that no record has, whose first layer's gradient is exactly 0."""
     numeric = table_of(known).numeric
     if not (known.client.starts_dense and known.once(_zeros_mean_absence)):
         return torch.zeros_like(numeric)
@@ -126,36 +124,31 @@ def _silent(message: Tensor, known: MessageKnowledge) -> Tensor:
 def _zeros_mean_absence(known: MessageKnowledge) -> bool:
     """Not if the defense makes zeros of its own."""
     shadows = (known.shadow(number) for number in range(8))
-    return not any(own.inputs[:, _silent(message, known)].any() for message, own in shadows)
+    return not any(batch.inputs[:, _silent(sent, known)].any() for sent, batch in shadows)
 
 
 def _suited_whitening(known: MessageKnowledge) -> dict[str, Factors]:
-    return whitening(known, _DAMPING + _DAMPING_BY_MISFIT * known.misfit)
+    return layer_whitening(known, _DAMPING + _DAMPING_BY_MISFIT * known.misfit)
 
 
-def whitening(known: MessageKnowledge, damping: float) -> dict[str, Factors]:
+def layer_whitening(known: MessageKnowledge, damping: float) -> dict[str, Factors]:
     """Return two whitening matrices for each dense layer: its errors', and its inputs'.
 
     A few directions carry most of every record's gradient, and say least about which it is.
     """
-    auxiliary = known.sample(_RECORDS_FOR_LENSES)
-    targets = one_hot(auxiliary.labels, known.classes).to(auxiliary.inputs)
-    factors = known.client.factored(auxiliary.inputs[None], targets[None])[0]
+    auxiliary = known.sample(_RECORDS_FOR_WHITENING)
+    factors = known.client.factored(auxiliary.inputs[None], known.targets(auxiliary.labels))[0]
 
-    def lens(samples: Tensor) -> Tensor:
-        variances, directions = torch.linalg.eigh(samples.T @ samples / len(samples))
-        floor = damping * variances.mean() + 1e-20
-        scaled: Tensor = directions * (variances.clamp(min=0) + floor).rsqrt()
-        return scaled
+    def whitened(factor: Tensor) -> Tensor:
+        samples = factor[0].detach()
+        return whitening(samples.T @ samples / len(samples), damping)
 
     return {
-        layer: (lens(errors[0].detach()), lens(inputs[0].detach()))
+        layer: (whitened(errors), whitened(inputs))
         for layer, (errors, inputs) in zip(known.client.dense, factors, strict=True)
     }
 
 
 def _unmixing(known: MessageKnowledge) -> Tensor:
-    auxiliary = known.sample(OWN_RECORDS).inputs
-    variances, directions = torch.linalg.eigh(torch.atleast_2d(torch.cov(auxiliary.T)))
-    scaled: Tensor = directions * (variances.clamp(min=0) + _PRIOR_FLOOR).rsqrt()
-    return scaled
+    covariance = torch.cov(known.sample(OWN_RECORDS).inputs.T)
+    return whitening(torch.atleast_2d(covariance), floor=_PRIOR_FLOOR)
