@@ -188,16 +188,15 @@ def evidence(
 
     few_rows = len(secrets) < _ENOUGH_TO_WHITEN * examples.features.shape[1]
     names = [name for name in learners if few_rows or name != _UNWHITENED]
-    tried = np.stack([added(n, fitting, design[validating], labels[validating]) for n in names])
+    held_out = design[validating], labels[validating]
+    tried = np.stack([added(name, fitting, *held_out) for name in names])
     weights = _weights(granted[labels[validating]], tried, secrets[validating])
-    chosen = {name: w for name, w in zip(names, weights, strict=True) if w >= _LEAST_WEIGHT}
-    if not chosen:
+    chosen = np.flatnonzero(weights >= _LEAST_WEIGHT)
+    if not len(chosen):
         return nothing
-    everything = np.arange(len(secrets))
-    refitted = [
-        w * added(n, everything, victims, examples.victim_labels) for n, w in chosen.items()
-    ]
-    return np.sum(refitted, axis=0), list(chosen)
+    everything, asked = np.arange(len(secrets)), (victims, examples.victim_labels)
+    refitted = [weights[at] * added(names[at], everything, *asked) for at in chosen]
+    return np.sum(refitted, axis=0), [names[at] for at in chosen]
 
 
 def _weights(prior: Floats, tried: Floats, secrets: Ints) -> Floats:
@@ -433,7 +432,7 @@ def best_rule(examples: Examples, conditions: Sequence[Clause]) -> str | None:
 
 
 class _Screen:
-    """Ranks candidate rules quickly, by ridge regression on the messages' features."""
+    """A quick ranking of candidate rules, by ridge regression on the messages' features."""
 
     def __init__(self, examples: Examples) -> None:
         self._examples = examples

@@ -44,7 +44,7 @@ class Intercept:
 
 @dataclass(frozen=True)
 class Guess:
-    """Records in the model's features, counts of labels, or a score for each suspect.
+    """An attack's answer: records in the model's features, label counts, or suspects' scores.
 
     `confidence` is [record, column], from 0 to 1. A `pooled` guess names the parts of a batch, and
     not whose they are. `doubt` says why it would prove nothing if this guess were wrong.

@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from fedlpl.models.network import Loss
+from fedlpl.models.network import Loss, flatten
 from fedlpl.models.random_layers import RandomLayer
 from fedlpl.models.recurrence import RECURRENT
 from fedlpl.models.stages import Seeder, irregular_parameters, stages_of
@@ -99,7 +99,7 @@ class ClientModel:
         """Return views of messages, shaped like the weights and keeping any leading dimensions."""
         pieces = messages.split([weight.numel() for weight in self.weights.values()], dim=-1)
         shapes = zip(self.weights.items(), pieces, strict=True)
-        return {name: x.view(*x.shape[:-1], *weight.shape) for (name, weight), x in shapes}
+        return {name: flat.view(*flat.shape[:-1], *weight.shape) for (name, weight), flat in shapes}
 
     def matrix(self, messages: Tensor, layer: str) -> Tensor:
         """Return [..., output, input] of one dense layer, with the bias as a last input."""
@@ -160,15 +160,16 @@ class ClientModel:
             return self._loss.expected(logits, targets)
 
         def summed(records: Tensor, targets: Tensor) -> Tensor:
-            return torch.cat([x.flatten() for x in grad(loss)(weights, records, targets).values()])
+            return flatten(grad(loss)(weights, records, targets).values())
 
         if clip is None and not mapped:  # quicker, and open to any model
             weights = {
-                n: w if w.grad_fn else w.detach().requires_grad_() for n, w in weights.items()
+                name: weight if weight.grad_fn else weight.detach().requires_grad_()
+                for name, weight in weights.items()
             }
             mean, wanted = loss(weights, records, targets) / len(records), [*weights.values()]
             gradients = torch.autograd.grad(mean, wanted, create_graph=True, materialize_grads=True)
-            return torch.cat([gradient.flatten() for gradient in gradients])
+            return flatten(gradients)
         if clip is None:
             return summed(records, targets) / len(records)
         per_record: Tensor = vmap(summed)(records[:, None], targets[:, None])
@@ -220,10 +221,14 @@ def _interleaved(records: Tensor, targets: Tensor, count: int) -> list[tuple[Ten
 def layers_of(model: nn.Module) -> list[tuple[Tensor, Tensor]] | None:
     """For a ReLU MLP, return each layer's weights, and the same with its bias, passing a 1 on."""
     modules = [module for _, module in model.named_modules(remove_duplicate=False)]
-    leaves = [x for x in modules if type(x) not in (nn.Sequential, nn.Flatten, nn.Identity)]
-    dense = [x for x in leaves[::2] if isinstance(x, nn.Linear) and x.bias is not None]
+    leaves = [
+        layer for layer in modules if type(layer) not in (nn.Sequential, nn.Flatten, nn.Identity)
+    ]
+    dense = [
+        layer for layer in leaves[::2] if isinstance(layer, nn.Linear) and layer.bias is not None
+    ]
     kinds = [nn.Linear, nn.ReLU] * len(dense)
-    if not dense or [type(x) for x in leaves] != kinds[:-1] or len(set(dense)) < len(dense):
+    if not dense or [type(layer) for layer in leaves] != kinds[:-1] or len(set(dense)) < len(dense):
         return None
     layers = []
     for layer in dense:

@@ -21,7 +21,7 @@ Estimator = Callable[[Tensor], Tensor]
 
 
 class LabelInference(MessageAttack):
-    """Counts the records of each class behind a message.
+    """The attack that counts the records of each class behind a message.
 
     From the last bias's gradient, or by regression on shadow messages if that does better.
     """

@@ -153,7 +153,7 @@ class GradientMatcher:
 
 
 class _Products(torch.autograd.Function):
-    """Of errors d, inputs a and a matrix m: dᵀa times m, and times itself.
+    """The product of a gradient dᵀa, of errors d and inputs a, with a matrix and with itself.
 
     Autograd's backward pass takes twice the work: it cannot see that a Gram matrix is symmetric.
     """

@@ -34,7 +34,7 @@ _LEAST_SHIFT = 0.05
 
 
 class _Whitener:
-    """Whitens one factor of a dense layer's gradients, by the second moments of some samples."""
+    """A whitening of one factor of a dense layer's gradients, by some samples' second moments."""
 
     def __init__(self, samples: Tensor) -> None:
         _, values, self._directions = torch.linalg.svd(samples, full_matrices=False)
@@ -171,7 +171,7 @@ class FedMia(RunAttack):
 
 
 class _MembershipFollower(Follower):
-    """Adds up each round's evidence that a suspect was in its client's batches."""
+    """The sum of each round's evidence that a suspect was in its client's batches."""
 
     def __init__(self, known: MessageKnowledge, suspects: Suspects) -> None:
         self._known, self._suspects, self._fitted_at = known, suspects, 0

@@ -38,7 +38,7 @@ _ROUNDING = 1e-3  # of the distance between two tokens
 
 
 class TokenRecovery(MessageAttack):
-    """Names the tokens of a batch, from the rows of the embedding's gradient (Melis et al., 2019).
+    """The attack of Melis et al. (2019) that names a batch's tokens, from the embedding's rows.
 
     A token that does not occur leaves its row at zero.
 
@@ -208,7 +208,7 @@ def _span(gradient: Tensor, adapter: Tensor | None, usual_rank: int) -> _Span:
 
 
 class _PrefixSearch:
-    """Grows texts a token at a time, keeping the prefixes that lie in both spans."""
+    """A search that grows texts a token at a time, keeping the prefixes that lie in both spans."""
 
     def __init__(
         self, frame: Frame, blocks: list[TransformerBlock], spans: list[_Span], records: int
@@ -303,7 +303,7 @@ class HiddenStates(MessageAttack):
 
 
 class _StateInverter:
-    """Maps hidden states back to tokens.
+    """A map from hidden states back to tokens.
 
     Its own states go through the defense too, so it learns what that lets through.
     """

@@ -46,7 +46,7 @@ class Batching:
         """Return `batches` for each of many clients. Small ones draw all at once."""
         lengths = np.array([*map(len, rows)])
         if (self.epochs and not self.poisson) or lengths.max() > _MAX_SHUFFLED:
-            return [self.batches(*each, rng) for each in zip(rows, sizes, steps, strict=True)]
+            return [self.batches(*client, rng) for client in zip(rows, sizes, steps, strict=True)]
         held = np.arange(lengths.max()) < lengths[:, None]
         table, by_client = np.zeros(held.shape, dtype=np.int64), [list[Ints]() for _ in rows]
         table[held] = np.concatenate(rows)
@@ -67,6 +67,6 @@ class Batching:
         return rng.choice(pool, count, replace=False)
 
     def sizes(self, expected: list[int], rng: np.random.Generator) -> Ints:
-        """[step, pool]: how many records each step takes from pools of unlimited size."""
+        """Return [step, pool]: how many records each step takes from pools of unlimited size."""
         sizes = np.array([expected] * self.steps)
         return rng.poisson(sizes) if self.poisson else sizes

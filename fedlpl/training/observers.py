@@ -98,15 +98,15 @@ class Observer:
         return answers._replace(messages=sums, moved_statistics=None)
 
     def renoised(
-        self, sums: Tensor, rng: np.random.Generator, lens: Projection | None = None
+        self, sums: Tensor, rng: np.random.Generator, projection: Projection | None = None
     ) -> Tensor:
         """Give each made-up sum noise of its own. What they all share would hide nothing."""
         server = self.server_noise.deviation if self.server_noise else 0
         if not (deviation := math.hypot(server, self.shared_noise)):
             return sums
         generator = torch.Generator(sums.device).manual_seed(int(rng.integers(2**62)))
-        if lens:
-            return sums + lens.noise(len(sums), deviation, generator)
+        if projection:
+            return sums + projection.noise(len(sums), deviation, generator)
         return torch.empty_like(sums).normal_(0, deviation, generator=generator).add_(sums)
 
     def as_summed(self, messages: Tensor) -> Tensor:

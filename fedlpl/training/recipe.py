@@ -98,7 +98,7 @@ class LocalSteps:
             self.total = gradient / optimizer.step_scale if optimizer else gradient
 
 
-def _with(shared: Tensor, places: Tensor, own: Tensor | None) -> Tensor:
-    if own is None:
+def _with(shared: Tensor, places: Tensor, local: Tensor | None) -> Tensor:
+    if local is None:
         return shared
-    return shared.index_copy(0, places.to(shared.device), own.to(shared.device))
+    return shared.index_copy(0, places.to(shared.device), local.to(shared.device))

@@ -72,8 +72,8 @@ class Protocol:
         return Network(self.model, device, self.cut, self.objective)
 
 
-class Sent(NamedTuple):
-    """A row for each client: its message in units of a gradient, and what else it sends."""
+class Uploads(NamedTuple):
+    """What some clients send, a row for each: a message in units of a gradient, and the rest."""
 
     messages: Tensor
     moved_statistics: Tensor | None = None
@@ -123,7 +123,7 @@ class Trainer:
         records: Records,
         batches: Sequence[Sequence[Ints]],
         steps: Sequence[Step],
-    ) -> Sent:
+    ) -> Uploads:
         """Return what some clients send, who take their turns one after another.
 
         Args:
@@ -145,7 +145,7 @@ class Trainer:
             if statistics is not None:
                 moved.append(self.network.statistics - statistics)
         rows = torch.stack(messages) if len(messages) > 1 else messages[0][None]
-        return Sent(rows, torch.stack(moved) if moved else None)
+        return Uploads(rows, torch.stack(moved) if moved else None)
 
     def messages(
         self,
@@ -210,7 +210,8 @@ class Trainer:
         clips = self._clipping and all(map(len, batches))
         if clips and (stack := self.stack(batches[0])):
             with_shares = (
-                (b, weights.new_full((1, len(b)), 1 / step.expected_size)) for b in batches
+                (batch, weights.new_full((1, len(batch)), 1 / step.expected_size))
+                for batch in batches
             )
             return self._stacked(stack, weights, with_shares, [step])[0]
         with self._as_client(weights, step) as start:
@@ -402,13 +403,13 @@ class SurrogateTrainer(Trainer):
         records: Records,
         batches: Sequence[Sequence[Ints]],
         steps: Sequence[Step],
-    ) -> Sent:
+    ) -> Uploads:
         replies = [
             self._reply(weights, statistics, records.subset(rows), step)
             for (rows, *_), step in zip(batches, steps, strict=True)
         ]
         messages, beside = map(torch.stack, zip(*replies, strict=True))
-        return Sent(messages, beside if beside.shape[1] else None)
+        return Uploads(messages, beside if beside.shape[1] else None)
 
     def message(
         self, weights: Tensor, batches: Sequence[Records], step: Step, replay: bool = True

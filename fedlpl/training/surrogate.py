@@ -45,8 +45,8 @@ class LocalTraining:
         return self.steps or self.epochs * math.ceil(records / (self.batch_size or records))
 
     def __call__(self, model: nn.Module, records: Records) -> Sequence[Tensor]:
-        trained = [x for x in model.parameters() if x.requires_grad]
-        weights = flatten(x.detach() for x in trained)
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        weights = flatten(weight.detach() for weight in trained)
         nn.utils.vector_to_parameters(weights, trained)
         step_size = self.rate * self.optimizer.step_scale
         local = LocalSteps(Recipe(self.optimizer, self.prox), weights.clone(), step_size)
@@ -114,7 +114,8 @@ class SurrogateClient:
 
     def updates(self, weights: Tensor, clients: Sequence[Records]) -> Tensor:
         """Return a row for each of these new clients, from the same draws whatever the training."""
-        return torch.stack([self.reply(weights, None, x, n).update for n, x in enumerate(clients)])
+        replies = (self.reply(weights, None, records, seed) for seed, records in enumerate(clients))
+        return torch.stack([reply.update for reply in replies])
 
     def trained_by(self, **changes: object) -> "SurrogateClient":
         """Return a copy with these fields of its `LocalTraining` changed."""
@@ -131,9 +132,8 @@ class SurrogateClient:
         if statistics is None:
             statistics = _joined(tensors, self.statistics)
         for names, vector in ((self.shared, weights), (self.statistics, statistics)):
-            for name, piece in zip(
-                names, vector.split([tensors[x].numel() for x in names]), strict=False
-            ):
+            pieces = vector.split([tensors[name].numel() for name in names])
+            for name, piece in zip(names, pieces, strict=False):
                 tensors[name].view(-1).copy_(piece)
         for name in first:
             tensors[name].copy_(state[name])
@@ -148,7 +148,8 @@ class SurrogateClient:
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return {name: x.data for name, x in (*model.named_parameters(), *model.named_buffers())}
+    named = *model.named_parameters(), *model.named_buffers()
+    return {name: tensor.data for name, tensor in named}
 
 
 def _joined(tensors: Mapping[str, Tensor], names: Sequence[str]) -> Tensor:

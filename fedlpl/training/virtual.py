@@ -16,7 +16,7 @@ from fedlpl.models.network import Records
 from fedlpl.models.per_sample import PerSampleGradients
 from fedlpl.sharing.view import RoundView
 from fedlpl.training.batching import Batching
-from fedlpl.training.step import Sent, Trainer
+from fedlpl.training.step import Trainer, Uploads
 
 _MAX_CHUNK = 32  # more at once fall out of the cache
 _MAX_VALUES_AT_ONCE = 2**23
@@ -143,13 +143,13 @@ def messages(
     batches: Sequence[Sequence[Ints]],
     steps: Sequence[Step],
     gradients: PerSampleGradients | None,
-) -> Sent:
+) -> Uploads:
     """Return the trainer's `replies` for clients that share a generator, by the quickest way."""
     one_step = all(len(local) == 1 for local in batches)
     if gradients is not None and gradients.complete and one_step and trainer.sums_records:
-        return Sent(_mixed(trainer, gradients, [local[0] for local in batches], steps[0]))
+        return Uploads(_mixed(trainer, gradients, [local[0] for local in batches], steps[0]))
     if is_stacked(trainer, records):
-        return Sent(trainer.messages(weights, records, batches, steps, together=True))
+        return Uploads(trainer.messages(weights, records, batches, steps, together=True))
     return trainer.replies(weights, statistics, records, batches, steps)
 
 

@@ -56,7 +56,7 @@ class TrialFeatures:
 
 
 class Extractor(Stateful, ABC):
-    """Turns messages into features, and the features of trials into learners' scores.
+    """An extractor of features from messages, and of learners' scores from trials' features.
 
     It learns on each fold of the attacker's records apart. Where a method takes a `teacher`, that
     is the fold by which each shadow is to be read; a victim has none, and is read by both.

@@ -270,7 +270,7 @@ class Level(Stateful):
 
 
 class Unmixing(Stateful):
-    """Undoes a sum by a regression on who took part, after Kerkouche et al. (2023).
+    """A regression on who took part, which undoes a sum (after Kerkouche et al., 2023).
 
     A linear score of a sum is the sum of its clients' scores. So where the clients vary from round
     to round, each round is one equation in their shares.
@@ -315,7 +315,11 @@ class Unmixing(Stateful):
 
 
 def _ridge(design: Floats, target: Floats) -> Floats:
-    """Regress with the ridge that makes the target likeliest, so that noise gives next to zero."""
+    """Regress with the ridge that makes the target likeliest, so that noise gives next to zero.
+
+    scikit-learn's `BayesianRidge` cannot be told the rank that taking out the levels has cost, and
+    overfits where there are no more rounds than clients.
+    """
     left, values, right = np.linalg.svd(design, full_matrices=False)
     along, squares = left.T @ target, values**2
     rank = len(target) - math.ceil(len(target) / _ROUNDS_A_LEVEL)

@@ -176,7 +176,7 @@ class Pool:
 
 
 class LabelMeans:
-    """Averages and centers rows within each label."""
+    """The means of rows within each label."""
 
     def __init__(self, labels: Tensor, classes: int) -> None:
         self._labels = labels
@@ -205,7 +205,7 @@ class Sample:
 
 
 class Sampler(Stateful):
-    """Takes the gradient of each record in a pool, as a client with some `state` would."""
+    """The maker of samples: each record's gradient, as a client with some `state` would take it."""
 
     STATE = ("_generator",)
 

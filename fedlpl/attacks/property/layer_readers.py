@@ -69,7 +69,7 @@ def layer_readers(network: Network, knowledge: PropertyKnowledge) -> list[LayerR
 
 
 class InputSpan(LayerReader):
-    """Reads a batch's average input to a dense layer out of that layer's gradient.
+    """A reader of a batch's average input to a dense layer, from that layer's gradient.
 
     The weight gradient is the sum of error_i * input_i, and the bias gradient the sum of error_i.
     The errors differ wildly in size and sign, which is what makes a gradient a poor average. But
@@ -148,7 +148,7 @@ _COLUMN_RULES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 class ColumnRule(LayerReader):
-    """Plain rules on the first dense layer, whose gradient has one column for each input.
+    """A plain rule on the first dense layer, whose gradient has one column for each input.
 
     An input that no record has leaves its column exactly zero, however many steps were taken. And
     the more records have it, the longer its column is beside that of the input which they then
@@ -179,7 +179,7 @@ class ColumnRule(LayerReader):
 
 
 class TokenCounts(LayerReader):
-    """Reads how many of a batch's texts have each token, out of the embedding's gradient.
+    """A reader of how many of a batch's texts have each token, from the embedding's gradient.
 
     A token's row is a sum of the errors of the texts that have it. Errors differ wildly in size and
     sign, but once they are whitened each text's has the same length and they are at right angles.
@@ -243,7 +243,7 @@ def _adapters_of(network: Network) -> list[int]:
 
 
 class AdapterSpans(LayerReader):
-    """Reads a property out of the directions that a LoRA adapter's update spans.
+    """A reader of the directions that a LoRA adapter's update spans.
 
     Errors have opposite signs for the two labels, so a property's shift cancels in a batch's
     gradient, and a linear filter finds little. But an adapter of rank r sends r mixtures of its

@@ -86,7 +86,7 @@ def _scaled(shadows: Floats, victims: Floats) -> tuple[Floats, Floats, float]:
 
 
 class Spread:
-    """Reads how widely a client's inputs are spread along the way that a property moves them.
+    """A learner from how widely a client's inputs spread along the way a property moves them.
 
     BatchNorm takes out a batch's mean, and so does a client that standardizes its own records. A
     mix of records with and without the property still has more variance along its shift, and the

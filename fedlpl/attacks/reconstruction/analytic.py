@@ -40,7 +40,7 @@ class Analytic(MessageAttack):
 
 
 class TrapWeights(Analytic):
-    """Boenisch et al. (2023): first-layer weights under which each unit fires on about one record.
+    """The attack of Boenisch et al. (2023): weights under which a unit fires on about one record.
 
     The bias moves the inputs' origin to their lowest values, since centered inputs defeat the trap.
     """
@@ -63,7 +63,7 @@ class TrapWeights(Analytic):
 
 
 class Imprint(Analytic):
-    """Fowl et al. (2022): a layer put before the model, which sorts the records into `bins`."""
+    """The attack of Fowl et al. (2022): a layer before the model sorts the records into `bins`."""
 
     needs = ("gradients", "numbers")
 
@@ -120,7 +120,7 @@ def _purest(mixtures: Tensor, known: MessageKnowledge) -> Tensor:
 
 
 class Sratta(RunAttack):
-    """Records read from sums of updates over a whole run, after SRATTA (Marchand et al., 2023).
+    """SRATTA (Marchand et al., 2023), which reads records from sums of updates over a whole run.
 
     A first-layer unit that one record alone switched on in a round gives that record away, however
     many clients and steps are summed. A reading is believed if it lies on the table's grid.
@@ -134,7 +134,7 @@ class Sratta(RunAttack):
 
 
 class _RecordCollector(Follower):
-    """Keeps each distinct reading that lies on the table's grid."""
+    """A follower that keeps each distinct reading that lies on the table's grid."""
 
     def __init__(self, known: MessageKnowledge) -> None:
         self._known = known

@@ -32,7 +32,7 @@ _LAYERS: dict[int, tuple[Callable[..., nn.Module], ...]] = {
 
 
 class Decoder(MessageAttack):
-    """Recovers records from their activations, by training a decoder.
+    """The attack that recovers records from their activations, by training a decoder.
 
     Its own activations go through the defense too, so it learns whatever that lets through.
     """

@@ -43,7 +43,7 @@ class Search(MessageAttack):
 
 
 class Dlg(Search):
-    """Zhu et al. (2019): L-BFGS on the squared distance, over the records and their labels."""
+    """DLG (Zhu et al., 2019): L-BFGS on the squared distance, over the records and their labels."""
 
     steps: Steps = 600
     restarts: Restarts = 4
@@ -71,14 +71,14 @@ class Dlg(Search):
 
 
 class Idlg(Dlg):
-    """Zhao et al. (2020): DLG with the labels read from the gradient first."""
+    """iDLG (Zhao et al., 2020): DLG with the labels read from the gradient first."""
 
     def _fixed_targets(self, seen: Intercept, known: MessageKnowledge) -> Tensor:
         return self._recovered_targets(seen, known)
 
 
 class InvertingGradients(Search):
-    """Geiping et al. (2020): signed Adam on the cosine, plus `tv` times the total variation."""
+    """The attack of Geiping et al. (2020): signed Adam on the cosine plus `tv` total variation."""
 
     steps: Steps = 1000
     rate: Rate | None = None  # theirs, but higher for images: they take 24,000 steps

@@ -23,7 +23,7 @@ _PATIENCE = 6  # rounds in a row that find nothing
 
 
 class SubspaceTest:
-    """Searches one message for records that pass the test.
+    """A search of one message for records that pass the test.
 
     After `run`, `remainder` is the message without the gradients of the `explained` records.
 
