@@ -9,12 +9,12 @@ if TYPE_CHECKING:
     from fedlpl.api import assess, attack, compare, run, run_bench
     from fedlpl.attacks.custom import CustomAttack
     from fedlpl.attacks.property.custom import CustomPropertyAttack
+    from fedlpl.commands.check_defense import check_defense
     from fedlpl.config.bench import Bench
     from fedlpl.config.study import Assess, Study, Sweep
     from fedlpl.defenses.custom import CustomAggregation, CustomDefense, CustomLoss
     from fedlpl.results.benchmark import Benchmark
     from fedlpl.results.simulation import Result
-    from fedlpl.workflows.check_defense import check_defense
 
 __all__ = [
     "Assess",
@@ -55,7 +55,7 @@ _HOMES = {
     "Study": "fedlpl.config.study",
     "Sweep": "fedlpl.config.study",
     "compare": "fedlpl.api",
-    "check_defense": "fedlpl.workflows.check_defense",
+    "check_defense": "fedlpl.commands.check_defense",
     "run": "fedlpl.api",
     "run_bench": "fedlpl.api",
 }

@@ -4,6 +4,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fedlpl.commands import compare as stages
+from fedlpl.commands.checkpoints import resumed
+from fedlpl.commands.simulate import simulate
 from fedlpl.common.words import check_type
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.bench import Bench
@@ -15,9 +18,6 @@ from fedlpl.results.assessment import Assessment
 from fedlpl.results.benchmark import Benchmark
 from fedlpl.results.simulation import Comparison, Result
 from fedlpl.runtime.memory import exhaustion_named
-from fedlpl.workflows import compare as stages
-from fedlpl.workflows.checkpoints import resumed
-from fedlpl.workflows.simulate import simulate
 
 R = TypeVar("R", bound=Result | Benchmark)
 
@@ -48,12 +48,11 @@ def assess(study: Study | str | Path, **settings: Any) -> Assessment:
 
     The `settings` are further flags, such as the limits.
     """
-    from fedlpl.workflows import assess as workflow
-    from fedlpl.workflows.assess_app import assess_app
+    from fedlpl.commands import assess as workflow
 
     check_type(study, Study | str | PathLike, "assess takes a Study, or a recorded app's folder")
     if not isinstance(study, Study):
-        return _saved(assess_app(app := AssessApp(folder=study, **settings)), app)
+        return _saved(workflow.assess_app(app := AssessApp(folder=study, **settings)), app)
     _check_command(study, "assess", Study, Assess)
     own = Assess(**study.given() | settings)
     return _saved(workflow.assess(workflow.plan(own)), own)
@@ -62,10 +61,11 @@ def assess(study: Study | str | Path, **settings: Any) -> Assessment:
 @exhaustion_named()
 def run_bench(bench: Bench) -> Benchmark:
     """As `run`, for `fedlpl bench`. An attack that fails is listed as failed, with no score."""
-    from fedlpl.workflows.bench import plan, run
+    from fedlpl.commands.bench import run
+    from fedlpl.commands.bench_plan import plan
 
     check_type(bench, Bench, "run_bench takes a Bench, as in run_bench(Bench(data=...))")
-    return _saved(run.run(plan.plan(bench)), bench)
+    return _saved(run(plan(bench)), bench)
 
 
 @exhaustion_named()
@@ -74,11 +74,11 @@ def attack(folder: str | Path, **settings: Any) -> Any:
 
     Returns a `Result`, or a `Benchmark` if `attack` is set.
     """
-    from fedlpl.workflows import attack as workflow
+    from fedlpl.commands import attack as workflow
 
     check_type(folder, str | PathLike, "attack takes the folder of a trace")
     given = AttackSettings(folder=folder, **settings)
-    found = _saved(workflow.attack_trace(given), given)
+    found = _saved(workflow.attack(workflow.open_trace(given), given), given)
     return _whole(found) if isinstance(found, Result) else found
 
 

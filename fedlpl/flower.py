@@ -5,10 +5,10 @@ Recording needs neither torch nor a study, so those are imported only when our o
 
 from importlib import import_module
 
-from fedlpl.federation.apps import StudyClient, study_server
-from fedlpl.federation.recording import Recording, RecordingMod
+from fedlpl.federation.apps import Recording, StudyClient, study_server
+from fedlpl_record import RecordingMod
 
 __all__ = ["Recording", "RecordingMod", "client_app", "server_app"]
 
-server_app = study_server(lambda *given: import_module("fedlpl.workflows.hosted").serve(*given))
-client_app = StudyClient(lambda *given: import_module("fedlpl.workflows.hosted").client_for(*given))
+server_app = study_server(lambda *given: import_module("fedlpl.commands.hosted").serve(*given))
+client_app = StudyClient(lambda *given: import_module("fedlpl.commands.hosted").client_for(*given))

@@ -17,20 +17,19 @@ import fedlpl.federation  # noqa: F401  (turns off Flower's telemetry before a t
 from fedlpl import Study
 from fedlpl.attacks.base import Guess, MessageAttack
 from fedlpl.cli import app
+from fedlpl.commands.attack import open_trace
+from fedlpl.commands.bench import attacked
+from fedlpl.commands.simulate import simulate as run_scenario
 from fedlpl.config.attack import AttackSettings
+from fedlpl.core import Question
 from fedlpl.data import adult as adult_data
 from fedlpl.data.catalog import for_study
 from fedlpl.data.people import grouped
 from fedlpl.games.messages import MessageChallenger, MessageGame
-from fedlpl.metrics.leakage import References
-from fedlpl.metrics.means import leakage_scores, means
+from fedlpl.measure import measure
 from fedlpl.models.network import seeded
 from fedlpl.preparation.prepare import prepare
-from fedlpl.sources.frozen import Frozen
-from fedlpl.sources.live import Live
-from fedlpl.workflows.attack import open_trace
-from fedlpl.workflows.pipeline import Pipeline
-from fedlpl.workflows.simulate import simulate as run_scenario
+from fedlpl.sources.live import Frozen, Simulation
 from fedlpl_record import TraceWriter
 
 ROOT = Path(__file__).parent.parent
@@ -200,34 +199,23 @@ def recorded_app(task, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def found():
-    """The findings of any attack, in any game, on any source."""
-    return lambda *parts: Pipeline(*parts).play(lambda x: x.challenger.score(References(x.family)))
+def scored():
+    """The scores of any attack, in any game, on any source, by metric."""
 
-
-@pytest.fixture(scope="session")
-def scored(found):
-    """The same as scores, by metric."""
-
-    def score(*parts):
-        findings = found(*parts)
-        return {
-            x.metric: x
-            for x in leakage_scores([*findings.leakage, *findings.whole_run])
-            or means(findings.trials, "secret")
-        }
+    def score(source, game, attack):
+        return {x.metric: x for x in attacked(source, Question(game, attack), 0).scores}
 
     return score
 
 
 @pytest.fixture(scope="session")
 def federate():
-    """Trains under the scenario's only defense, with no attacker: the job, its end, its views."""
+    """Trains under the only defense, with no attacker: the federation, its end, and its views."""
 
-    def train(scenario, game=None):
-        source, views = Live(scenario), []
-        job = source.job(*scenario.defenses, game or source.game)
-        return job, source.rounds(job, views.append), views
+    def train(scenario):
+        source = Simulation(scenario).source(*scenario.defenses)
+        views = list(source.rounds())
+        return source.federation, source.trained, views
 
     return train
 
@@ -238,13 +226,13 @@ class _Listener(MessageAttack):
 
 
 class _Collector(MessageChallenger):
-    def _judge(self, sent, guess):
+    def _score(self, sent, guess):
         self._scored.append(sent)
 
 
 class _Intercepting(MessageGame):
-    def challenger(self, job, attack):
-        return _Collector(job, attack, self.trials)
+    def start(self, source, attack):
+        return _Collector(source, self, attack)
 
 
 @pytest.fixture(scope="session")
@@ -252,9 +240,9 @@ def intercepted():
     """What clients send at fixed weights, trial by trial, and what an attacker then knows."""
 
     def listen(scenario, trials=(0,), snapshot=None):
-        source = Frozen(scenario, snapshot, attack := _Listener())
-        pipeline = Pipeline(source, _Intercepting(trials=trials), attack)
-        return pipeline.play(lambda played: (played.challenger._scored, played.challenger._known))
+        question = Question(_Intercepting(trials=trials), _Listener())
+        (challenger,) = measure(Frozen(scenario, question, snapshot), [question]).challengers
+        return challenger._scored, challenger._known
 
     return listen
 

@@ -71,33 +71,35 @@ def test_every_public_name_is_listed_and_found():
 )
 def test_every_form_of_the_same_records_gives_the_same_study(data):
     scenario = prepared(data)
-    public = X[scenario.split.attacker]
+    public = X[scenario.data.split.attacker]
     expected = (X - public.mean(axis=0)) / public.std(axis=0)
-    assert scenario.records.inputs.numpy() == pytest.approx(expected, abs=0.01)  # and no secret
-    assert (scenario.labels.codes == Y).all()
-    assert (scenario.properties[0].holds == SEX).all()
+    assert scenario.data.records.inputs.numpy() == pytest.approx(
+        expected, abs=0.01
+    )  # and no secret
+    assert (scenario.data.labels.codes == Y).all()
+    assert (scenario.game.secrets[0].holds == SEX).all()
 
 
 def test_named_arrays_are_columns_like_any_other():
     scenario = prepared({"x": X, "y": Y, "sex": SEX}, task="y", sensitive="sex")
-    assert scenario.inputs == ("x_1", "x_2", "x_3", "x_4", "sex")
+    assert scenario.data.inputs == ("x_1", "x_2", "x_3", "x_4", "sex")
 
 
 def test_a_secret_may_be_one_of_the_inputs():
     scenario = prepared((pd.DataFrame({"a": X[:, 1], "sex": SEX}), Y, {"sex": SEX}))
-    assert (scenario.inputs, scenario.study.sensitive) == (("a", "sex"), ("sex",))
+    assert (scenario.data.inputs, scenario.study.sensitive) == (("a", "sex"), ("sex",))
 
 
 @pytest.mark.parametrize("inputs", [X > 0, torch.tensor(X).bfloat16()], ids=["bool", "bfloat16"])
 def test_an_array_keeps_its_width(inputs):
-    assert prepared((inputs, Y, SEX)).records.inputs.shape == X.shape
+    assert prepared((inputs, Y, SEX)).data.records.inputs.shape == X.shape
 
 
 def test_images_keep_their_pixels_and_many_classes_stay_classes():
     images = torch.randint(256, (600, 3, 8, 8), generator=torch.Generator().manual_seed(0))
     scenario = prepared(TensorDataset(images / 255, torch.arange(600) % 20), sensitive="none")
-    assert (scenario.records.inputs == images).all()
-    assert len(scenario.labels.classes) == 20
+    assert (scenario.data.records.inputs == images).all()
+    assert len(scenario.data.labels.classes) == 20
 
 
 @pytest.mark.parametrize("names", [None, ["b", "c", "a"]])
@@ -106,7 +108,7 @@ def test_each_client_trains_on_its_own_data_set_in_the_order_given(names):
     data = [(X[rows], Y[rows], {"sex": SEX[rows]}) for rows in parts]
     data = dict(zip(names, data, strict=True)) if names else data
     scenario = prepared(data)
-    assert all(np.isin(*pair).all() for pair in zip(scenario.partitions, parts, strict=True))
+    assert all(np.isin(*pair).all() for pair in zip(scenario.data.partitions, parts, strict=True))
     result = fedlpl.run(fedlpl.Study(data=data, **QUICK | {"rounds": 1, "sensitive": "none"}))
     assert result.data.sites == (names or ["client 0", "client 1", "client 2"])
 
@@ -119,7 +121,7 @@ def test_a_flower_partitioner_lays_out_the_clients(tmp_path):
     frame = pd.DataFrame({"a": X[:, 0], "y": Y, "sex": SEX, "ward": np.arange(ROWS) % 3})
     named = {"task": "y", "sensitive": "sex"}
     scenario = prepared(frame, partition=NaturalIdPartitioner("ward"), **named)
-    assert sorted(tuple(set(rows % 3)) for rows in scenario.partitions) == [(0,), (1,), (2,)]
+    assert sorted(tuple(set(rows % 3)) for rows in scenario.data.partitions) == [(0,), (1,), (2,)]
 
     (assigned := NaturalIdPartitioner("ward")).dataset = Dataset.from_pandas(frame)
     assert prepared(assigned, **named).study.clients == 3

@@ -10,11 +10,13 @@ import tempfile
 import clinics
 import pandas as pd
 
+from fedlpl.commands.attack import open_trace
 from fedlpl.config.attack import AttackSettings
+from fedlpl.measure import measure
 from fedlpl.metrics.gain import TESTS_PER_ATTRIBUTE
+from fedlpl.metrics.judge import judge
 from fedlpl.metrics.leakage import References
-from fedlpl.workflows.attack import open_trace
-from fedlpl.workflows.pipeline import Pipeline
+from fedlpl.results.simulation import Leakage, Sought, WholeRun
 
 
 def attacked(name, seed, secrets):
@@ -22,10 +24,11 @@ def attacked(name, seed, secrets):
     with tempfile.TemporaryDirectory() as folder:
         clinics.record(clinics.KINDS[name], folder, seed)
         flags = clinics.flags(name, folder) | {"sensitive": ",".join(secrets), "seed": seed}
-        source = open_trace(AttackSettings(**flags))
-        alone = References(TESTS_PER_ATTRIBUTE)
-        found = Pipeline.of(source).play(lambda played: played.challenger.score(alone))
-    for leak, sought in zip(found.leakage or found.whole_run, found.sought, strict=True):
+        app = open_trace(AttackSettings(**flags))
+        (challenger,) = measure(app.source(*app.defenses), app.questions()).challengers
+        found = challenger.answer(References(TESTS_PER_ATTRIBUTE))
+    leaks = [judge(leak, *app.doubts) for leak in found.of(Leakage) or found.of(WholeRun)]
+    for leak, sought in zip(leaks, found.of(Sought), strict=True):
         yield {
             "kind": name,
             "tests": 1,

@@ -8,7 +8,7 @@ from pathlib import Path
 from fedlpl.audit.auditor import audit
 from fedlpl.config.commands import AuditSettings
 
-FAULTS = Path(__file__).parents[2] / "tests" / "workflows" / "faulty_defenses.py"
+FAULTS = Path(__file__).parents[2] / "tests" / "commands" / "faulty_defenses.py"
 
 # With the number of seeds. `share` is how much of the needed noise is added.
 CASES = {

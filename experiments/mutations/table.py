@@ -2,7 +2,7 @@
 # ruff: noqa: E501
 
 GAIN, LEAKAGE, SCORES = "metrics/test_gain.py", "metrics/test_leakage.py", "metrics/test_scores.py"
-CHOICE, SCORING = "workflows/test_compare_choice.py", "workflows/test_scoring.py"
+CHOICE, SCORING = "commands/test_compare_choice.py", "commands/test_scoring.py"
 OPACUS, CENTRAL = "defenses/test_opacus.py", "defenses/test_central_dp.py"
 PURE, STACK = "defenses/test_pure_ldp.py", "models/test_stack.py"
 ACCOUNTS, ATTENDANCE = "defenses/test_accounting.py", "federation/test_attendance.py"
@@ -32,8 +32,8 @@ MUTATIONS = {
         ("metrics/gate.py", "leak.highest_gain()", "leak.gain_bits", CHOICE),
         ("metrics/gate.py", "passed := all(", "passed := any(", CHOICE),
         ("metrics/gate.py", "max(ceiling, leak.gain_ceiling_bits) <= limit", "False", CHOICE),
-        ("workflows/scoring.py", "TESTS_PER_ATTRIBUTE * secrets", "TESTS_PER_ATTRIBUTE", SCORING),
-        ("workflows/scoring.py", "References(self.family, ", "References(1, ", SCORING),
+        ("measure.py", "TESTS_PER_ATTRIBUTE * max(tests, 1)", "TESTS_PER_ATTRIBUTE", SCORING),
+        ("measure.py", "TESTS_PER_ATTRIBUTE * max(tests, 1)", "1", SCORING),
     ],
     "noise": [
         ("defenses/dp_sgd.py", "return self.noise * self.clip * ", "return self.noise * ", STACK),
@@ -63,11 +63,11 @@ MUTATIONS = {
         ("defenses/plan.py", "self.turns * self.epochs * steps", "self.turns * self.epochs", DISTRIBUTED),
         ("defenses/aggregation.py", "2 * self.clip / (", "self.clip / (", DISTRIBUTED),
         ("defenses/aggregation.py", " / math.sqrt(self.turn_rules().most)", "", DISTRIBUTED),
-        ("federation/attendance.py", "len(stayed) >= self.fewest", "True", DISTRIBUTED),
+        ("federation/schedule.py", "len(stayed) >= self.fewest", "True", DISTRIBUTED),
         ("defenses/ldp.py", " * math.sqrt(messages)", "", ACCOUNTS),
         ("theory/curves.py", "self.each_epsilon * self.releases", "self.each_epsilon", PURE),
         ("defenses/aggregation.py", " / math.sqrt(plan.turns)", "", CENTRAL),
-        ("sources/base.py", "schedule(defense.on_gradient)", "schedule()", ACCOUNTS),
+        ("preparation/prepared.py", "plan.steps, bool(clipping), ", "plan.steps, False, ", ACCOUNTS),
         ("federation/bounds.py", "plan.turns + max(map(len, releases.rows))", "plan.turns", SCORING),
     ],
 }  # fmt: skip

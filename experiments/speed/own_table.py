@@ -40,7 +40,7 @@ def load(path):
     started = time.process_time()
     scenario = prepare(Study(data=path, task="label", sensitive="c0", defense="none"))
     seconds = time.process_time() - started
-    rows, features = scenario.records.inputs.shape
+    rows, features = scenario.data.records.inputs.shape
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts KiB
     size = path.stat().st_size
     print(

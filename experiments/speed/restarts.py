@@ -16,12 +16,12 @@ from torch.nn.functional import cosine_similarity, cross_entropy, one_hot
 from fedlpl import Study
 from fedlpl.attacks.matching import GradientMatcher, signed_adam
 from fedlpl.attacks.reconstruction.tableak import TabLeak
-from fedlpl.games.messages import message_knowledge
-from fedlpl.games.reconstruction import Reconstruction
+from fedlpl.core import Question
+from fedlpl.games.messages import Reconstruction
 from fedlpl.modalities.spaces import MAX_LOGIT
 from fedlpl.models.network import flatten
 from fedlpl.preparation.prepare import prepare
-from fedlpl.sources.frozen import Frozen
+from fedlpl.sources.live import Frozen
 
 ATTACK, STEPS, REPEATS = TabLeak(), 20, 3
 
@@ -67,11 +67,11 @@ def main():
     for size in (1, 8, 32):
         study = Study(batch_size=size, sensitive="none", game="natural", defense="none")
         scenario = prepare(study.model_copy(update={"device": "cpu"}))
-        source, game, views = Frozen(scenario, None, ATTACK), Reconstruction(trials=range(1)), []
-        source.rounds(job := source.job("none", game), views.append)
-        known, rows = message_knowledge(job), job.clients.rows(views[0], views[0].clients[0])
+        source = Frozen(scenario, Question(Reconstruction(trials=range(1)), ATTACK))
+        views, known = list(source.rounds()), source.knowledge.before_training
+        rows = source.truth.rows(views[0], views[0].clients[0])
         starts = 2 * torch.rand(ATTACK.restarts, size, *known.space.shape) - 1
-        given = known, views[0].messages[0], scenario.records.labels[rows], starts
+        given = known, views[0].messages[0], scenario.data.records.labels[rows], starts
         ways = [partial(way, *given) for way in (ours, looped, usual)]
         times, losses = np.median([[timed(way) for way in ways] for _ in range(REPEATS)], axis=0).T
         print(f"{size:5}  {times.round(1)}  {(times[1:] / times[0]).round(1)}  {losses.round(3)}")

@@ -24,7 +24,6 @@ from fedlpl import InputError, Study
 from fedlpl.models.network import flatten
 from fedlpl.preparation.prepare import prepare
 from fedlpl.runtime.cluster import usable_cores
-from fedlpl.sources.base import job_for
 
 CONTENDERS = Path(__file__).parent / "contenders"
 OURS = "fedlpl"
@@ -56,19 +55,19 @@ SAME_ACCURACY = {"none": 0.005, "dp-sgd": 0.015}  # the noise differs between co
 
 def write_workload(settings, path):
     study = Study(**settings)
-    job = job_for(scenario := prepare(study), settings["defense"])
+    schedule = (scenario := prepare(study)).federation(settings["defense"]).schedule
     draws = [
-        [job.clients.schedule.draw(client, number + 1).rows for client in range(study.clients)]
+        [schedule.draw(client, number + 1).rows for client in range(study.clients)]
         for number in range(study.rounds)
     ]
     width = max(len(rows) for each in draws for rows in each)
     padded = [[np.pad(r, (0, width - len(r)), constant_values=-1) for r in each] for each in draws]
     np.savez(
         path,
-        inputs=scenario.records.inputs.contiguous(),
-        labels=scenario.records.labels,
+        inputs=scenario.data.records.inputs.contiguous(),
+        labels=scenario.data.records.labels,
         rows=np.array(padded),
-        held_out=scenario.split.held_out,
+        held_out=scenario.data.split.held_out,
         weights=flatten(scenario.model.parameters()).detach(),
         learning_rate=job.clients.protocol.learning_rate,
         batch_size=study.batch_size,

@@ -15,10 +15,8 @@ import torch
 from fedlpl import Study
 from fedlpl.attacks.property.knowledge import Pool, Sampler
 from fedlpl.defenses.turn import Step
-from fedlpl.games.knowledge import batch_family
-from fedlpl.games.registry import parse_game
 from fedlpl.preparation.prepare import prepare
-from fedlpl.sources.base import job_for
+from fedlpl.sources.live import Simulation
 from fedlpl.training.step import Trainer
 from fedlpl.training.virtual import messages
 
@@ -33,10 +31,9 @@ AT_ONCE = 9
 def rehearsal(sensitive):
     """A function that makes one fold's shadow gradients for one round, as the attack does."""
     scenario = prepare(Study(data="lfwa", sensitive=sensitive, defense="none", clients=2))
-    game = parse_game(scenario.study)
-    job = game.staged(job_for(scenario, "none"))
-    knowledge, shadows = game.knowledge(job), batch_family(job).shadows
-    trainer, sampler = Trainer(job.protocol, scenario.device), Sampler(knowledge)
+    source, game = Simulation(scenario).source("none"), scenario.game
+    knowledge, shadows = game.knowledge(source), game.shadow_plan(source).family.shadows
+    trainer, sampler = Trainer(knowledge.protocol, scenario.device), Sampler(knowledge)
     weights, rng = trainer.network.weights.clone(), np.random.default_rng(0)
     steps = [Step(knowledge.batching.size, 1.0, torch.Generator(), {})]
 
@@ -46,7 +43,7 @@ def rehearsal(sensitive):
         gradients = sampler.sample(weights, pool, {}).gradients
         batches = [
             pool.draw(index, 0, knowledge.prior).steps
-            for index in range(len(scenario.properties))
+            for index in range(len(scenario.game.secrets))
             for _ in range(shadows)
         ]
         for start in range(0, len(batches), AT_ONCE):

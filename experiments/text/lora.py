@@ -19,15 +19,14 @@ from sklearn.metrics import roc_auc_score
 from fedlpl import Study
 from fedlpl.attacks.property.extractors import BuiltInExtractor
 from fedlpl.attacks.registry import parse_attack
-from fedlpl.games import following, over_rounds, whole_run
-from fedlpl.games.control import control_of
-from fedlpl.games.probes import probe_sets
+from fedlpl.core import Question
+from fedlpl.games import over_rounds
 from fedlpl.games.registry import GAMES
+from fedlpl.measure import measure
+from fedlpl.metrics.gain import TESTS_PER_ATTRIBUTE
 from fedlpl.metrics.leakage import References
-from fedlpl.metrics.means import means
 from fedlpl.preparation.prepare import prepare
-from fedlpl.sources.live import Live
-from fedlpl.workflows.pipeline import Pipeline
+from fedlpl.sources import budget, live
 
 FROZEN = 6  # layers: the embedding and five blocks
 PROBE_TEXTS = 32
@@ -48,14 +47,17 @@ SETTINGS = {
 }
 
 
-def larger_probes(scenario):
+def with_larger_probes(*given):
     """A probe holds one batch unless records are plentiful, and four texts would say little."""
-    return probe_sets(replace(scenario, plan=replace(scenario.plan, batch_size=PROBE_TEXTS)))
+    plan = budget.simulation_plan(*given)
+    return replace(plan, probes=replace(plan.probes, fewest=PROBE_TEXTS))
 
 
 def lower_states(scenario):
     with torch.no_grad():
-        return torch.cat([scenario.model[:FROZEN](x) for x in scenario.records.inputs.split(32)])
+        return torch.cat(
+            [scenario.model[:FROZEN](x) for x in scenario.data.records.inputs.split(32)]
+        )
 
 
 def on_top(scenario, states):
@@ -63,57 +65,52 @@ def on_top(scenario, states):
     model = scenario.model[FROZEN:]
     weights = sum(x.numel() for x in model.parameters())
     return replace(
-        scenario,
+        scenario.with_data(records=replace(scenario.data.records, inputs=states)),
         model=model,
         cut=scenario.cut - FROZEN,
-        records=replace(scenario.records, inputs=states),
         plan=replace(scenario.plan, weights=weights, message_size=weights),
-        properties=[],
     )
 
 
 def secrets(scenario):
     """Return each secret's AUC for the attacker, and for each of its learners alone."""
     scores, learners = {}, BuiltInExtractor.learners
+    game = scenario.probes if scenario.probes.secrets else scenario.game
 
     def noting(self, family, index, *features):
         found = learners(self, family, index, *features)
-        if family == 0:
+        if family == index:  # each secret's probes are a family, in order
             scores[index] = {learner.name: learner.victims for learner in found}
         return found
 
-    def finish(played):
-        found = played.challenger.score(References(played.family)).whole_run
-        (probes,) = whole_run.probe_sets(replace(scenario, properties=list(scenario.probed)))
-        return {
-            leak.property: {
-                "auc": leak.auc,
-                "excess": leak.excess_auc_interval,
-                "verdict": leak.verdict,
-                "texts": leak.probe_records,
-                "by round": {x.round: round(x.auc, 3) for x in leak.by_round},
-                "alone": {
-                    name: round(roc_auc_score(truth, x), 3) for name, x in scores[at].items()
-                },
-            }
-            for at, (leak, truth) in enumerate(zip(found, probes.secrets.T, strict=True))
-        }
-
     BuiltInExtractor.learners = noting
     try:
-        return Pipeline.of(Live(scenario)).play(finish)
+        source = live.Simulation(scenario.unstaged()).source("none")
+        (challenger,) = measure(source, [Question(game, parse_attack("property"))]).challengers
+        leaks = challenger.answer(References(TESTS_PER_ATTRIBUTE * challenger.tests)).findings
     finally:
         BuiltInExtractor.learners = learners
+    return {
+        leak.property: {
+            "auc": leak.auc,
+            "excess": leak.excess_auc_interval,
+            "verdict": leak.verdict,
+            "texts": leak.probe_records,
+            "by round": {x.round: round(x.auc, 3) for x in leak.by_round},
+            "alone": {
+                name: round(roc_auc_score(leak.by_trial.truth, guesses), 3)
+                for name, guesses in scores[index].items()
+            },
+        }
+        for index, leak in enumerate(leaks)
+    }
 
 
 def members(scenario):
     """Return how well `fedmia` tells which texts a client trained on."""
-    game = GAMES["membership of the run"]()
-    pipeline = Pipeline(Live(scenario.unstaged()), game, parse_attack("fedmia"))
-    found = pipeline.play(lambda played: played.challenger.score(References()))
-    return {
-        x.metric: [x.score, x.interval, x.baseline] for x in means(found.trials, "reconstruction")
-    }
+    question = Question(GAMES["membership of the run"](), parse_attack("fedmia"))
+    (answer,) = measure(live.Simulation(scenario.unstaged()).source("none"), [question]).answers
+    return {x.metric: [x.score, x.interval, x.baseline] for x in answer.findings}
 
 
 def main():
@@ -125,8 +122,8 @@ def main():
     parser.add_argument("--parts", nargs="+", default=["secrets", "members", "control"])
     given = parser.parse_args()
     torch.set_num_threads(1)
-    following._WORK = np.finfo(np.float32).max  # so that the probes answer every round
-    whole_run.probe_sets, whole_run._GRADED_SHADOWS = larger_probes, 8
+    budget._WORK = np.finfo(np.float32).max  # so that the probes answer every round
+    live.simulation_plan, budget._SHADOWS = with_larger_probes, 8
     over_rounds._MEMBERS = over_rounds._OUTSIDERS = 400
     table = pd.read_csv(given.data)
     table["coin"] = np.random.default_rng(0).choice(["heads", "tails"], len(table))
@@ -137,7 +134,7 @@ def main():
             own = {"lora": rank, "rounds": given.rounds, "seed": given.seed}
             scenario = prepare(Study(data=table, **SETTINGS, **own))
             if planted := part == "control":
-                scenario = control_of(scenario, None, lasting=True)[0]
+                scenario = scenario.control(scenario.probes)
                 scenario = replace(scenario, plan=replace(scenario.plan, rounds=2))
             if planted not in states:
                 states[planted] = lower_states(scenario)

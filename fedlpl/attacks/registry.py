@@ -65,9 +65,10 @@ _OWN_ATTACKER = plugins.Kind(
 )
 
 
-def attack_for(goal: str, attacker: str) -> Attack:
-    """Return the built-in attack that `--attacker` names, or else the one named after the goal."""
-    return ATTACKS[attacker if attacker in ATTACKS else goal]()
+def attack_for(goal: str, attacker: str = "stack") -> Attack:
+    """Return ours for a goal: the one that `--attacker` names if it fits, or else the default."""
+    fits = attacker in ATTACKS and ATTACKS[attacker].finds == goal
+    return ATTACKS[attacker if fits else goal]()
 
 
 def own_attacker(spec: str) -> Attack | None:

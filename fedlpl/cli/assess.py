@@ -36,12 +36,12 @@ def assess(
         return
     study, problems = salvaged(settings, Assess)
 
+    from fedlpl.commands import assess as workflow
     from fedlpl.report.terminal import progress_bar
-    from fedlpl.workflows import assess as workflow
 
     with quiet_stdout():
         planned = workflow.plan(study, problems)
-    shown = show_reading(planned.scenario, as_json)
+    shown = show_reading(planned.prepared, as_json)
     with quiet_stdout(), progress_bar(total=1) as progress:
         result = workflow.assess(planned, progress)
     deliver(result, study, as_json, shown)
@@ -52,8 +52,8 @@ def assess(
 def _assess_app(settings: AssessApp, as_json: bool) -> None:
     check_trace(settings)
 
+    from fedlpl.commands.assess import assess_app
     from fedlpl.report.terminal import progress_bar
-    from fedlpl.workflows.assess_app import assess_app
 
     with quiet_stdout():
         result = assess_app(settings, progress_bar)

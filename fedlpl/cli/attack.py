@@ -19,13 +19,16 @@ def attack(
     """Attack stored rounds: a simulation's, or those of your own app."""
     check_trace(settings := AttackSettings(folder=folder, **flags))
 
+    from fedlpl.commands import attack as workflow
+    from fedlpl.commands.checkpoints import folder_for
     from fedlpl.report.terminal import progress_bar
     from fedlpl.results.benchmark import Benchmark
-    from fedlpl.workflows import attack as workflow
 
     with quiet_stdout():
-        result = workflow.attack_trace(settings, progress_bar)
-    deliver(result, settings, as_json)
+        system = workflow.open_trace(settings)
+        out = folder_for(system, settings.out, settings.resume and not settings.attack)
+        result = workflow.attack(system, settings, progress_bar, out)
+    deliver(result, settings.model_copy(update={"out": out}), as_json)
     if isinstance(result, Benchmark):
         if any(entry.failed_trials for entry in result.results):
             raise typer.Exit(RUN_FAILED)

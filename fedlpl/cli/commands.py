@@ -34,12 +34,12 @@ def compare(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
     """Sweep defenses over strengths and seeds, and find which to ship and what it costs."""
     study, problems = salvaged(settings, Sweep)
 
+    from fedlpl.commands import compare as workflow
     from fedlpl.report.terminal import progress_bar
-    from fedlpl.workflows import compare as workflow
 
     with quiet_stdout():
         planned = workflow.plan(study, problems)
-    shown = show_reading(planned.scenario, as_json)
+    shown = show_reading(planned.prepared, as_json)
     with quiet_stdout(), progress_bar(total=1) as progress:
         result = workflow.compare(planned, progress)
     deliver(result, study, as_json, shown)
@@ -54,13 +54,15 @@ def bench(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
     if problems or study.refusals():  # what is left of the settings may mean another suite
         raise InputError([*problems, *study.refusals()])
 
+    from fedlpl.commands.bench import run
+    from fedlpl.commands.bench_plan import plan
     from fedlpl.report.terminal import progress_bar
-    from fedlpl.workflows.bench.plan import plan
-    from fedlpl.workflows.bench.run import run
 
     with quiet_stdout():
         planned = plan(study)
-    shown = [note for scenario in planned.scenarios for note in show_reading(scenario, as_json)]
+    shown = [
+        note for prepared in planned.prepared_studies for note in show_reading(prepared, as_json)
+    ]
     with quiet_stdout(), progress_bar(total=1) as progress:
         result = run(planned, progress)
     deliver(result, study, as_json, shown)

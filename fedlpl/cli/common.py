@@ -13,7 +13,7 @@ from fedlpl.errors import InputError, RunError
 from fedlpl.runtime.memory import exhaustion_named
 
 if TYPE_CHECKING:
-    from fedlpl.federation.scenario import Scenario
+    from fedlpl.preparation.prepared import PreparedStudy
 
 RUN_FAILED = 1
 BAD_INPUT = 2
@@ -47,19 +47,19 @@ def exit_statuses() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def show_reading(scenario: "Scenario", as_json: bool) -> tuple[str, ...]:
+def show_reading(prepared: "PreparedStudy", as_json: bool) -> tuple[str, ...]:
     """Print how the user's data was read.
 
     Before the long work, so that the user can stop it. Returns the notices that it printed.
     """
-    if scenario.dataset.readings:
+    if prepared.data.dataset.readings:
         from fedlpl.preparation.summary import data_summary
         from fedlpl.report import tables, terminal
 
-        terminal.show([tables.reading(data_summary(scenario))], stderr=as_json)
-    for notice in scenario.dataset.notices:
+        terminal.show([tables.reading(data_summary(prepared))], stderr=as_json)
+    for notice in prepared.data.dataset.notices:
         print(f"note: {printable(notice)}", file=sys.stderr)
-    return tuple(scenario.dataset.notices)
+    return tuple(prepared.data.dataset.notices)
 
 
 def quiet_stdout() -> AbstractContextManager[object]:

@@ -9,7 +9,6 @@ from fedlpl.cli.common import LIMIT_EXCEEDED, RUN_FAILED, JsonFlag, quiet_stdout
 from fedlpl.cli.flags import deliver, salvaged, with_flags
 from fedlpl.common.words import printable
 from fedlpl.config.study import Study
-from fedlpl.storage import output
 
 
 @with_flags(Study)
@@ -17,29 +16,29 @@ def simulate(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
     """Train a federation under each defense, attack it, and report what leaks beyond the label."""
     study, problems = salvaged(settings, Study)
 
+    from fedlpl.commands.checkpoints import resumed
     from fedlpl.preparation.prepare import prepare
-    from fedlpl.workflows.checkpoints import resumed
 
     with quiet_stdout():
-        scenario = prepare(resumed(study), problems)
-    shown = show_reading(scenario, as_json)
+        prepared = prepare(resumed(study), problems)
+    shown = show_reading(prepared, as_json)
 
+    from fedlpl.commands import checkpoints
+    from fedlpl.commands import simulate as workflow
     from fedlpl.report.terminal import progress_bar
     from fedlpl.sources import writer
+    from fedlpl.sources.live import Simulation
     from fedlpl.storage.checkpoints import FOLDER
-    from fedlpl.workflows import checkpoints
-    from fedlpl.workflows import simulate as workflow
 
-    stopped = checkpoints.stopped_run(scenario) if study.resume and not study.out else None
-    folder = study.out or stopped or output.new_folder_name()
+    folder = checkpoints.folder_for(Simulation(prepared), study.out, study.resume)
     if study.keep_trace:
-        print(f"note: {printable(writer.announcement(scenario, folder))}", file=sys.stderr)
+        print(f"note: {printable(writer.announcement(prepared, folder))}", file=sys.stderr)
     try:
         with (
             quiet_stdout(),
-            progress_bar(scenario.plan.rounds * len(scenario.defenses)) as progress,
+            progress_bar(prepared.plan.rounds * len(prepared.defenses)) as progress,
         ):
-            result = workflow.simulate(scenario, progress, folder)
+            result = workflow.simulate(prepared, progress, folder)
     except KeyboardInterrupt:
         if (folder / FOLDER).exists():
             print("note: to go on from here, repeat the command with --resume", file=sys.stderr)

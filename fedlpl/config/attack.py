@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator
 
@@ -21,11 +21,12 @@ from fedlpl.config.fields import (
     or_object,
 )
 from fedlpl.config.optimizers import parse_optimizer
-from fedlpl.config.parts import EFFORT, Effort
+from fedlpl.config.parts import EFFORT, Bits, Effort, Metric
 from fedlpl.config.specs import IN_A_FILE
 from fedlpl.errors import InputError
 
 _APP, _SIMULATION = Trait.APP, Trait.SIMULATION
+_WHERE = Trait.UNREPEATED | Trait.UNKEYED
 _RECIPE = ("optimizer", "learning_rate", "local_epochs", "local_steps", "batch_size", "prox")
 _MIN_PROBES = 10
 _NEEDED_FOR_APPS = {
@@ -59,6 +60,9 @@ class AttackSettings(Settings):
     >>> AttackSettings(folder="my run", defense=["a.py:A", "b.py:B"], seed=0).command()
     "fedlpl attack 'my run' --defense a.py:A --defense b.py:B --seed 0"
     """
+
+    # With others, the same rounds get the same scores.
+    FREE: ClassVar[set[str]] = {"folder", "out", "force", "resume", "timeout"}
 
     folder: Path = option(..., "The trace, or the run that holds it.", Trait.UNREPEATED)
     attack: AnySpecs = option(
@@ -124,22 +128,27 @@ class AttackSettings(Settings):
     class_weights: Literal["none", "balanced"] | None = option(None, "In the loss.", _APP)
     probes: Whole | None = option(
         None,
-        "Probe clients. Default: 100, unless enough real ones are scored.",
-        _APP,
-        "N",
+        "Probe clients. Default: a simulation's own; for an app 100, unless enough real ones are "
+        "scored.",
+        metavar="N",
         ge=0,
         le=1000,
     )
+    metric: Metric | None = option(None, "What to judge the model by, as for simulate.")
+    max_gain: Bits | None = option(None, "A limit in bits for one message, as for simulate.")
+    max_run_gain: Bits | None = option(None, "The same for the whole run.")
     train: Annotated[str | None, or_object("function", "partial", "method")] = option(
         None, "The clients' training, in place of a recipe.", _APP, "FILE.py:NAME"
     )
     run: int | None = option(None, "Which Flower run. Default: the latest.", _APP, "ID")
     seed: int = option(0, "The attacker's seed.", _APP, "N", ge=0, le=2**32)
     timeout: Positive | None = option(
-        None, "Seconds for one call of your code. Default: 600.", Trait.UNREPEATED
+        None, "Seconds for one call of your code. Default: 600.", _WHERE
     )
-    out: Path | None = option(None, "For result.json and report.html.", Trait.UNREPEATED, "FOLDER")
-    force: bool = option(False, "Overwrite a result in --out.", Trait.UNREPEATED)
+    out: Path | None = option(None, "For result.json and report.html.", _WHERE, "FOLDER")
+    force: bool = option(False, "Overwrite a result in --out.", _WHERE)
+
+    resume: bool = option(False, "Continue from the checkpoint in --out.", _WHERE)
 
     def refused(self, names: Iterable[str], why: str) -> list[str]:
         """Return a complaint, saying `why`, for each of these settings that was given."""
@@ -152,13 +161,13 @@ class AttackSettings(Settings):
     def simulation_problems(self) -> list[str]:
         """Return what is wrong with these settings for a simulation's trace."""
         why = "is for an app's trace, not a simulation's"
-        return [*self.refused(self.having(_APP), why), *self._bench_problems()]
+        return [*self.refused(self.having(_APP), why), *self._common_problems()]
 
     def app_problems(self) -> list[str]:
         """Return what is wrong with these settings for an app's trace."""
         why = "is for a simulation's trace, not an app's"
         problems = self.refused(self.having(_SIMULATION), why)
-        problems += self._bench_problems()
+        problems += self._common_problems()
         needed = [x for x in _NEEDED_FOR_APPS if x != "sensitive" or self._seeks_properties()]
         missing = (name for name in needed if not getattr(self, name))
         problems += [f"{flag(name)} is missing; {_NEEDED_FOR_APPS[name]}" for name in missing]
@@ -175,8 +184,6 @@ class AttackSettings(Settings):
             problems += self.refused(_RECIPE, "is part of the recipe, which --train replaces")
         elif self.local_epochs:
             problems += self.refused(["local_steps"], "cannot go with --local-epochs")
-        if 0 < (self.probes or 0) < _MIN_PROBES:
-            problems.append(f"--probes is too few to score; give {_MIN_PROBES} or more, or 0")
         try:
             parse_optimizer(self.optimizer or "sgd")
         except InputError as error:
@@ -186,10 +193,19 @@ class AttackSettings(Settings):
     def _seeks_properties(self) -> bool:
         return not self.attack or "property" in self.attack
 
-    def _bench_problems(self) -> list[str]:
+    def _common_problems(self) -> list[str]:
         if self.attack:
-            return self.refused(["attacker"], "cannot go with --attack, which takes a class too")
-        return self.refused(["trials", "no_examples"], "is for --attack")
+            problems = self.refused(
+                ["attacker"], "cannot go with --attack, which takes a class too"
+            )
+            problems += self.refused(
+                ["metric", "max_gain", "max_run_gain"], "cannot go with --attack"
+            )
+        else:
+            problems = self.refused(["trials", "no_examples"], "is for --attack")
+        if 0 < (self.probes or 0) < _MIN_PROBES:
+            problems.append(f"--probes is too few to score; give {_MIN_PROBES} or more, or 0")
+        return problems
 
     def _arguments(self) -> list[str]:
         return ["attack", str(self.folder)]

@@ -33,6 +33,7 @@ EFFORT = "Multiplies every attacker's budget: its shadows, rounds and steps."
 
 Effort = Annotated[Positive, Field(ge=0.01, le=100)]
 Share = Annotated[str | None, *one_of(partial(values_of, "share"))]
+Metric = Literal["accuracy", "balanced-accuracy", "auroc", "f1", "r2"]
 Bits = Annotated[Real, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -186,7 +187,7 @@ class RecipeSettings(Settings):
     class_weights: Literal["none", "balanced"] = option(
         "none", "balanced gives each class the same weight in the loss."
     )
-    metric: Literal["accuracy", "balanced-accuracy", "auroc", "f1", "r2"] | None = option(
+    metric: Metric | None = option(
         None,
         "What to judge the model by. Default: accuracy; r2 for regression, auroc for multilabel.",
         _LATER | Trait.SAME_ROUNDS,

@@ -108,7 +108,7 @@ class Assess(Limits, Study):
 class AssessApp(Limits, AttackSettings):
     """The settings of `assess` for a recorded app: those of `attack`, and the limits."""
 
-    REFUSED: ClassVar[tuple[str, ...]] = ("attack", "attacker", "trials", "no_examples")
+    REFUSED: ClassVar[tuple[str, ...]] = ("attack", "attacker", "trials", "no_examples", "max_gain")
 
     def _arguments(self) -> list[str]:
         return ["assess", str(self.folder)]

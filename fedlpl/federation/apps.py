@@ -1,10 +1,17 @@
-"""The two apps that `flwr run` loads. They build nothing until a run's config reaches them."""
+"""What stock `flwr run` loads: our two apps, and the recorder for a user's own.
+
+They build nothing until a run's config reaches them, and import no torch.
+"""
 
 from collections.abc import Callable, Mapping
+from operator import methodcaller
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp.strategy import Strategy
+
+import fedlpl_record
 
 ROLL = "fedlpl-roll"
 
@@ -36,3 +43,19 @@ def study_server(serve: Serve) -> ServerApp:
     app = ServerApp()
     app.main()(lambda grid, context: serve(grid, context.run_config))
     return app
+
+
+# `Strategy`'s own methods would otherwise hide those of the strategy that is wrapped.
+_Delegating = type(
+    "_Delegating",
+    (fedlpl_record.Recording, Strategy),
+    {
+        name: property(methodcaller("__getattr__", name))
+        for name in vars(Strategy)
+        if not name.startswith("_")
+    },
+)
+
+
+class Recording(_Delegating):  # type: ignore[misc, valid-type]
+    """A Flower `strategy`, with each round of training stored in `folder` for `fedlpl attack`."""

@@ -10,8 +10,8 @@ from scipy.sparse import csr_array
 from fedlpl.common.arrays import Ints
 from fedlpl.defenses.proofs import FALSE_POSITIVES, Footprint, Privacy
 from fedlpl.defenses.turn import State
-from fedlpl.federation.job import Job
-from fedlpl.results.guarantees import Guarantee, PrivacyQuestion, Unit
+from fedlpl.federation.base import Federation
+from fedlpl.results.guarantees import Attacker, Guarantee, PrivacyQuestion, Unit
 
 _MAX_VALUES_AT_ONCE = 2**22
 _FITTED = "the scales, bins and frequencies of the clients' rows, which this run was begun with"
@@ -20,13 +20,16 @@ _FITTED = "the scales, bins and frequencies of the clients' rows, which this run
 class Bounds:
     """Every proved figure of a result comes from here. None means that no proof answers."""
 
-    def __init__(self, job: Job, states: Sequence[State] = ()) -> None:
-        self._job, plan = job, job.plan
-        if releases := job.clients.releases:
+    def __init__(self, federation: Federation, states: Sequence[State] = ()) -> None:
+        self._data, self._schedule, plan = federation.data, federation.schedule, federation.plan
+        if releases := federation.clients.releases:
             sent = 1 if plan.sharing.activations else plan.turns + max(map(len, releases.rows))
             plan = replace(plan, counted_releases=sent)
-        self._plan, self._attacker = plan, job.scenario.study.observer
-        self.privacy = job.protocol.defense.privacy(plan, states)
+        self._plan = plan
+        self._attacker: Attacker = (
+            "participant" if federation.observer.name == "participant" else "server"
+        )
+        self.privacy = federation.protocol.defense.privacy(plan, states)
         self.covers_releases = any("releases" in x.covers for x in self.privacy.guarantees)
         # In split learning, the encoder's gradients rebuild the very records whose activations go.
         if plan.sharing.split:
@@ -42,7 +45,7 @@ class Bounds:
 
     def of_labels(self) -> float | None:
         """Return the same about labels: those that a client holds, and a person's own."""
-        classes = len(self._job.scenario.labels.classes)
+        classes = self._data.classes
         of_client, of_person = self._of_run("client", classes), self._of_run("person", classes)
         if of_client is None or of_person is None or not self._speaks_of_people:
             return None
@@ -69,7 +72,7 @@ class Bounds:
 
     def guarantees(self) -> list[Guarantee]:
         """Return all that the result states."""
-        also = (_FITTED,) if self._job.scenario.study.is_earlier else ()
+        also = (_FITTED,) if self._data.is_earlier else ()
         return [x.model_copy(update={"public": (*x.public, *also)}) for x in self._guarantees()]
 
     def _guarantees(self) -> Iterator[Guarantee]:
@@ -90,15 +93,15 @@ class Bounds:
     @property
     def _speaks_of_people(self) -> bool:
         """Whether all that the attacker has of a person came through the defense."""
-        scenario = self._job.scenario
+        data = self._data
         if self._plan.per_record:  # a record that is sent alone goes with its label
             return False
-        if scenario.dataset.possible_people:  # the user has not said whether rows go together
+        if data.dataset.possible_people:  # the user has not said whether rows go together
             return False
-        if scenario.people is not None:  # split by row, it holds some of their rows itself
-            return np.array_equal(scenario.people, scenario.units)
+        if data.people is not None:  # split by row, it holds some of their rows itself
+            return np.array_equal(data.people, data.units)
         # Earlier releases looked for no people, so a table's rows may or may not each be one.
-        return not (scenario.study.is_earlier and scenario.dataset.readings)
+        return not (data.is_earlier and data.dataset.readings)
 
     @property
     def _of_a_message(self) -> PrivacyQuestion:
@@ -116,17 +119,17 @@ class Bounds:
 
     @cached_property
     def _footprints(self) -> dict[Unit, Footprint]:
-        scenario, plan = self._job.scenario, self._plan
-        people = [] if scenario.people is None else [scenario.people]
+        data, plan = self._data, self._plan
+        people = [] if data.people is None else [data.people]
         return {
             "client": self._footprint([]),
             "person": replace(self._footprint(people), holdings=plan.holdings),
-            "site": self._footprint(scenario.site_codes),
+            "site": self._footprint(data.sites),
         }
 
     def _footprint(self, groupings: Sequence[Ints]) -> Footprint:
         """Return the largest of any one client, and of any group of rows that lies at several."""
-        plan, schedule = self._plan, self._job.schedule
+        plan, schedule = self._plan, self._schedule
         messages, overlap = plan.releases, plan.turns
         released = plan.releases - plan.turns  # by each client, after the training
         honest = [c for c in range(plan.clients) if c != schedule.attacker]
@@ -148,7 +151,7 @@ class Bounds:
     @cached_property
     def _attendance(self) -> csr_array:
         """[client, round]: 1 where it sent a message."""
-        plan, schedule = self._plan, self._job.schedule
+        plan, schedule = self._plan, self._schedule
         present = [schedule.present(number) for number in range(1, plan.rounds + 1)]
         rounds = np.repeat(np.arange(plan.rounds), [len(clients) for clients in present])
         clients = np.concatenate(present).astype(np.int64)

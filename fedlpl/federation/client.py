@@ -12,7 +12,7 @@ from flwr.clientapp import ClientApp
 from torch import Tensor
 
 from fedlpl.defenses.turn import State, Step
-from fedlpl.federation.job import Clients
+from fedlpl.federation.base import Clients
 from fedlpl.federation.wire import (
     ARRAYS,
     ERASER,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedlpl.defenses.base import Delta, Epsilon, MessageDefense, Norm, ServerNoise
 from fedlpl.federation.grid import server_identity
-from fedlpl.federation.strategy import Aggregate, Wrapper
+from fedlpl.federation.server import Aggregate, Wrapper
 from fedlpl.federation.wire import ARRAYS, WEIGHTS, arrays_of, pack, vector
 from fedlpl.runtime.randomness import integer_seed
 

@@ -1,23 +1,25 @@
-"""A Flower Grid over our workers. It waits on their answers, where Flower's own runtime polls."""
+"""The Grids that carry a federation's messages: one over our workers, and Flower's own."""
 
 import itertools
 import logging
 import math
 import random
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import torch
-from flwr.app import Context, Error, Message, MessageType, RecordDict, UserConfig
+from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict, UserConfig
 from flwr.serverapp import Grid
 
 from fedlpl.defenses.turn import State
-from fedlpl.errors import DivergenceError
+from fedlpl.errors import DivergenceError, RunError
+from fedlpl.federation.apps import ROLL
 from fedlpl.federation.client import CohortApp, remember, state_of
-from fedlpl.federation.flower_internals import Run, task_identity
+from fedlpl.federation.flower_internals import Run, set_source_node, task_identity
 from fedlpl.federation.wire import Replies
 from fedlpl.runtime.cluster import WorkerLostError
 from fedlpl.runtime.devices import cause_of
@@ -29,6 +31,7 @@ DIVERGED = 100  # the code of a reply whose client diverged; Flower's own are fa
 _RUN_ID = 1
 _SERVER_NODE = 1
 _FIRST_CLIENT_NODE = 2
+_POLL_SECONDS = 0.2
 
 T = TypeVar("T")
 _BuildApp = Callable[[torch.device | None], CohortApp]
@@ -89,7 +92,15 @@ class _Host:
         return [_Answer(reply, {own.node_id: own.state or None for own in contexts})]
 
 
-class WorkerGrid(Grid):
+class NumberedGrid(Grid):
+    """A Grid whose nodes are numbered as `node_of` says."""
+
+    def send(self, messages: Iterable[Message]) -> Callable[[], Iterable[Message]]:
+        """Start an exchange, and return what waits for its replies."""
+        return partial(self.send_and_receive, messages)
+
+
+class WorkerGrid(NumberedGrid):
     """Delivers messages to workers. It keeps the nodes' states, so a lost worker loses nothing.
 
     Training messages are cut into cohorts by their nodes alone. A stack's last bits depend on who
@@ -160,10 +171,13 @@ class WorkerGrid(Grid):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         return [replies()[position] for replies, position in map(self._pending.pop, message_ids)]
 
+    def send(self, messages: Iterable[Message]) -> Callable[[], Iterable[Message]]:
+        return partial(self.pull_messages, self.push_messages(messages))
+
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        return self.pull_messages(self.push_messages(messages))
+        return self.send(messages)()
 
     def _cohorts(self, messages: list[Message]) -> list[list[Message]]:
         alike: dict[int, list[Message]] = defaultdict(list)
@@ -195,6 +209,79 @@ class WorkerGrid(Grid):
             else:
                 replies += reply.to(asked) if isinstance(reply, Replies) else [reply]
             self._states |= {node: state for node, state in states.items() if state is not None}
+        return replies
+
+
+class Renumbered(NumberedGrid):
+    """Flower's Grid, with its nodes numbered by their partition-id as ours are.
+
+    Making it calls the roll, which also tells each client to start afresh under `defense`.
+    """
+
+    def __init__(self, grid: Grid, clients: int, defense: str, timeout: float) -> None:
+        self._grid, self._timeout = grid, timeout
+        deadline = time.monotonic() + timeout
+        while len(nodes := list(grid.get_node_ids())) < clients and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        call = RecordDict({ROLL: ConfigRecord({"defense": defense})})
+        calls = [Message(call, node, "query") for node in nodes]
+        self._theirs: dict[int, int] = {}
+        for reply in grid.send_and_receive(calls, timeout=timeout):
+            if reply.has_error():
+                raise RunError(f"node {reply.metadata.src_node_id} failed: {reply.error.reason}")
+            if (client := cast(int, reply.content[ROLL]["client"])) < clients:
+                self._theirs[node_of(client)] = reply.metadata.src_node_id
+        self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
+        if len(self._theirs) < clients:
+            raise RunError(
+                f"the study has {clients} clients, but only {len(self._theirs)} nodes with a "
+                f"partition-id below that answered; set num-supernodes={clients}"
+            )
+
+    def set_run(self, run: Run) -> None:
+        self._grid.set_run(run)
+
+    @property
+    def run(self) -> Run:
+        return self._grid.run
+
+    def create_message(self, *arguments: object, **named: object) -> Message:
+        return self._grid.create_message(*arguments, **named)  # type: ignore[arg-type]
+
+    def get_node_ids(self) -> Iterable[int]:
+        return sorted(self._theirs)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        return self._grid.push_messages(self._outgoing(messages))
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return self._incoming(self._grid.pull_messages(message_ids))
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        sent = self._outgoing(messages)
+        replies = self._incoming(self._grid.send_and_receive(sent, timeout=self._timeout))
+        if len(replies) < len(sent):  # a smaller average would pass for the study's own
+            raise RunError(
+                f"{len(sent) - len(replies)} clients sent nothing in {self._timeout:g} s; "
+                "raise timeout"
+            )
+        return replies
+
+    def _outgoing(self, messages: Iterable[Message]) -> list[Message]:
+        return [
+            Message(each.content, self._theirs[about.dst_node_id], about.message_type)
+            for each in messages
+            for about in [each.metadata]
+        ]
+
+    def _incoming(self, replies: Iterable[Message]) -> list[Message]:
+        replies = list(replies)
+        for reply in replies:
+            if (theirs := reply.metadata.src_node_id) not in self._ours:  # the SuperLink's own
+                raise RunError(f"a client was lost: {reply.error.reason}")
+            set_source_node(reply, self._ours[theirs])
         return replies
 
 

@@ -1,34 +1,40 @@
-"""What the games share in which a trial is one message: reconstruction, labels and membership."""
+"""The games in which a trial is one message: its records, their labels, and who is among them."""
 
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
-from fedlpl.attacks.client_model import ClientModel
 from fedlpl.attacks.knowledge import MessageKnowledge
-from fedlpl.common.arrays import Ints
-from fedlpl.defenses.turn import State
+from fedlpl.attacks.labels import rounded
+from fedlpl.attacks.membership import by_loss
+from fedlpl.attacks.reconstruction.blind import blind_guesses
+from fedlpl.attacks.threat_model import sized
+from fedlpl.common.arrays import Bools, Floats, Ints
+from fedlpl.core import Answer, Challenger, Game, Source, Truth
+from fedlpl.data.encoding import Encoding
+from fedlpl.defenses.plan import Plan
 from fedlpl.errors import DivergenceError, RunError
-from fedlpl.federation.job import Job
-from fedlpl.federation.scenario import Scenario
-from fedlpl.games.base import Challenger, Findings, Game
-from fedlpl.games.threat_model import any_hides_messages
+from fedlpl.federation.base import Federation
+from fedlpl.federation.data import FederatedData
 from fedlpl.metrics.leakage import References
-from fedlpl.metrics.means import Trial
-from fedlpl.models.catalog import cut_shape
-from fedlpl.models.network import Records, token_table, with_weights
-from fedlpl.models.pretrained import parts_of
+from fedlpl.metrics.means import Trial, TrialLog
+from fedlpl.metrics.membership import CHANCE, ENOUGH_OUTSIDERS, membership
+from fedlpl.modalities.base import Paired, paired
+from fedlpl.models.network import Records
+from fedlpl.results.benchmark import Pairs
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
 from fedlpl.sharing.view import RecordView, View
+from fedlpl.training.observers import Observer
 
-_STEPS_FOR_LOCAL_LAYERS = 200
+MAX_RECORDS = 1024  # to recover from one message
+_MIN_OUTSIDERS = 500  # in a trial of membership
 _NEVER_REACHED = 10**7  # a round
 
 
@@ -43,56 +49,89 @@ class Sent:
 
 
 class MessageGame(Game):
-    def problems(self, scenario: Scenario) -> Iterator[str]:
-        if not _attacked_clients(scenario):
+    """The base of these games. They take the first messages of a run, one for each trial."""
+
+    def problems(self, truth: Truth, plan: Plan, observer: Observer) -> Iterator[str]:
+        if observer.name == "participant":
+            yield "it reads single messages, and this run's attacker is a site, which sees none"
+        if not _with_more_than(truth.data, plan.batch_size):
             yield "no client holds more records than one message is about; lower --batch-size"
 
-    def turns(self, job: Job) -> Iterator[tuple[int, Sequence[int]]]:
+    def turns(self, federation: Federation) -> Iterator[tuple[int, Sequence[int]]]:
         """Clients take turns. Every trial has a round, and so a batch and noise, of its own."""
-        able = _attacked_clients(job.scenario)
+        plan, schedule = federation.plan, federation.schedule
+        able = _with_more_than(federation.data, plan.batch_size)
         for trial in self.trials:
-            senders = able if job.observer.sees_sums else [able[trial % len(able)]]
-            number = trial if job.clients.releases else job.plan.rounds + 1 + trial
-            while not any(len(job.schedule.draw(each, number).rows) for each in senders):
+            alone = [able[trial % len(able)]]
+            senders = range(plan.clients) if federation.observer.sees_sums else alone
+            number = trial if federation.clients.releases else plan.rounds + 1 + trial
+            while not any(len(schedule.draw(client, number).rows) for client in senders):
                 number += _NEVER_REACHED  # a Poisson batch can be empty
             yield number, senders
 
 
 class MessageChallenger(Challenger, ABC):
-    """Takes a trial from each message of a view, and scores it at once."""
+    """Takes a trial from each message of a view, until the game has enough, and scores it."""
 
-    def __init__(self, job: Job, attack: MessageAttack, trials: range) -> None:
-        self._job, self._attack, self._left = job, attack, list(trials)
-        self._scenario, self._trials = job.scenario, trials
+    def __init__(self, source: Source, game: Game, attack: MessageAttack) -> None:
+        self._knowledge, self._truth, self._data = source.knowledge, source.truth, source.truth.data
+        self._game, self._attack, self._left = game, attack, list(game.trials)
+        least = 0 if self._knowledge.imitates else self._knowledge.plan.batch_size
+        self._full = {c for c, rows in enumerate(self._data.partitions) if len(rows) >= least}
         self._weights: Tensor | None = None
         self._scored: list[Trial] = []
         self._rounds: list[int] = []
         self._doubt: str | None = None  # why it would prove nothing to find no leak
-        if job.schedule.people is not None and job.plan.records_a_person != 1:
+        if self._truth.schedule.people is not None and self._knowledge.plan.records_a_person != 1:
             self._doubt = "our attack expects batches of records, and these are of whole people"
 
-    def wants(self, view: View) -> bool:
-        sharing = self._job.plan.sharing  # split learning sends both kinds
-        rows = "activations" in self._attack.needs if sharing.split else sharing.activations
-        return bool(view.clients) and isinstance(view, RecordView) == rows
-
     def observe(self, view: View) -> None:
-        messages = 1 if self._job.observer.sees_sums else len(view.clients)
-        for _ in range(min(messages, len(self._left))):
-            sent = self._sent(view, self._left.pop(0))
+        sharing = self._knowledge.plan.sharing  # split learning sends both kinds
+        by_record = "activations" in self._attack.needs if sharing.split else sharing.activations
+        if not (self._left and view.clients and isinstance(view, RecordView) == by_record):
+            return
+        # The attacks expect a full batch, so smaller clients are passed over where there is one.
+        places = [at for at, client in enumerate(view.clients) if client in self._full]
+        places = places or list(range(len(view.clients)))
+        messages = 1 if self._knowledge.observer.sees_sums else len(places)
+        trials, self._left = self._left[:messages], self._left[messages:]
+        for trial in trials:
+            sent = self._sent(view, trial, places[trial % len(places)])
             if len(sent.rows):  # a Poisson batch can be empty
                 self._rounds.append(view.number)
                 self._play(view, sent)
 
+    def answer(self, against: References) -> Answer:
+        log = self._log()
+        return Answer(log.scores(), trials=log)
+
+    def _log(self) -> TrialLog:
+        return TrialLog(
+            risk=self._game.risk, trials=self._scored, rounds=self._rounds, doubt=self._doubt
+        )
+
+    def _sent(self, view: View, trial: int, at: int) -> Sent:
+        """Return the message at this place in the view, or the mean of all where that is seen."""
+        known, size = self._knowledge, self._knowledge.plan.batch_size
+        rows = [self._truth.rows(view, client) for client in view.clients]
+        if isinstance(view, RecordView):
+            own = view.messages.split([len(each) for each in rows])[at]
+            return Sent(trial, own[:size], view.clients[at : at + 1], rows[at][:size])
+        seen, sent = slice(at, at + 1), view.messages[at : at + 1]
+        if known.observer.sees_sums:
+            seen, sent = slice(None), view.weighted(view.messages, list(range(len(rows))))
+        mean = sent.mean(dim=0) / (known.plan.steps * known.protocol.scale)
+        return Sent(trial, mean, view.clients[seen], np.concatenate(rows[seen]))
+
     def _play(self, view: View, sent: Sent) -> None:
         if self._weights is None or not torch.equal(view.weights, self._weights):
-            self._weights, self._known = view.weights, self._knowledge(view)
+            self._weights, self._known = view.weights, self._knowledge_at(view)
             self._by_size: dict[tuple[int, int], MessageKnowledge] = {}
-        if self._job.protocol.surrogate:
+        if self._knowledge.imitates:
             if (size := (len(sent.rows), len(sent.senders))) not in self._by_size:
                 self._by_size[size] = sized(self._known, *size)
             self._known = self._by_size[size]
-            scale = self._job.protocol.scale / self._known.protocol.scale
+            scale = self._knowledge.protocol.scale / self._known.protocol.scale
             sent = replace(sent, message=sent.message * scale)
         generator = torch_rng(self._known.seed, "attack", sent.trial, device=self._known.device)
         seen = Intercept(sent.message, generator, self._suspects(sent))
@@ -103,145 +142,194 @@ class MessageChallenger(Challenger, ABC):
         except RunError as error:
             self._scored.append(Trial(failure=str(error)))
         else:
-            self._judge(sent, guess)
+            self._score(sent, guess)
 
-    def score(self, against: References) -> Findings:
-        return Findings(trials=self._scored, rounds=self._rounds, doubt=self._doubt)
+    def _knowledge_at(self, view: View) -> MessageKnowledge:
+        if isinstance(view, RecordView):
+            return replace(self._knowledge.at(view.weights, view.statistics), eraser=view.eraser)
+        return self._knowledge.at(view.weights)
 
     @abstractmethod
-    def _judge(self, sent: Sent, guess: Guess) -> None: ...
+    def _score(self, sent: Sent, guess: Guess) -> None:
+        """Set a guess against the truth."""
 
     def _shape(self) -> tuple[int, ...] | None:
         """Return the shape that a guess must have."""
         return None
 
     def _suspects(self, sent: Sent) -> Records | None:
+        """Return the records that the attack is asked about."""
         return None
 
-    def _knowledge(self, view: View) -> MessageKnowledge:
-        statistics, eraser = (
-            (view.statistics, view.eraser) if isinstance(view, RecordView) else (None, None)
+
+class Reconstruction(MessageGame):
+    """Rebuild the records behind a message, better than a blind guess does."""
+
+    name, asks, risk = "reconstruction", "records", "reconstruction"
+
+    def problems(self, truth: Truth, plan: Plan, observer: Observer) -> Iterator[str]:
+        senders = plan.clients if observer.sees_sums else 1
+        if (records := plan.batch_size * plan.steps * senders) > MAX_RECORDS:
+            yield (
+                f"a message holds {records:,} records, over the limit of {MAX_RECORDS:,} to "
+                "recover; lower --batch-size"
+            )
+        yield from super().problems(truth, plan, observer)
+
+    def headline(self, data: FederatedData) -> str:
+        return data.modality.headline
+
+    def start(self, source: Source, attack: MessageAttack) -> Challenger:
+        return _ReconstructionChallenger(source, self, attack)
+
+
+class _ReconstructionChallenger(MessageChallenger):
+    _example: Pairs | None = None
+
+    def answer(self, against: References) -> Answer:
+        noised = self._knowledge.is_noised("activations" in self._attack.needs)
+        log = self._log().model_copy(update={"noiseless": not noised})
+        notices = [
+            f"{name} is not an input of the model, so no recovered record holds it"
+            for name, place in self._secret_columns.items()
+            if place is None
+        ]
+        return Answer(log.scores(), [self._example] if self._example else [], notices, log)
+
+    @cached_property
+    def _secret_columns(self) -> dict[str, int | None]:
+        """Each one's place among the inputs, if it is one."""
+        encoding = self._data.encoding
+        columns = encoding.columns if isinstance(encoding, Encoding) else ()
+        places = {column.name: place for place, column in enumerate(columns)}
+        return {name: places.get(name) for about in self._game.secrets for name in about.columns}
+
+    def _shape(self) -> tuple[int, ...]:
+        return self._known.records, *self._known.space.shape
+
+    def _score(self, sent: Sent, guess: Guess) -> None:
+        known, data = self._known, self._data
+        true = data.records.take(sent.rows, known.device).inputs
+        columns = {name: place for name, place in self._secret_columns.items() if place is not None}
+
+        def scores(pairs: Paired) -> dict[str, float]:
+            recovered = data.modality.recovery(known.space, pairs, columns)
+            return {metric: float(values.double().mean()) for metric, values in recovered.items()}
+
+        def partners(each: Guess) -> Paired:
+            if guess.pooled:
+                return Paired(true, known.space.nearest(each.values), None, pooled=True)
+            return paired(known.space, true, each.values, each.confidence)
+
+        blind = blind_guesses(
+            known, torch_rng(known.seed, "blind", sent.trial, device=known.device)
         )
-        return replace(knowledge_at(self._job, view.weights, statistics), eraser=eraser)
-
-    def _sent(self, view: View, trial: int) -> Sent:
-        job, size = self._job, self._job.plan.batch_size
-        rows = [job.clients.rows(view, client) for client in view.clients]
-        at = trial % len(rows)
-        if isinstance(view, RecordView):
-            own = view.messages.split([len(each) for each in rows])[at]
-            return Sent(trial, own[:size], view.clients[at : at + 1], rows[at][:size])
-        seen = slice(None) if job.observer.sees_sums else slice(at, at + 1)
-        sent = view.messages[seen]
-        sent = view.weighted(sent, list(range(len(sent)))) if job.observer.sees_sums else sent
-        mean = sent.mean(dim=0) / (job.plan.steps * job.protocol.scale)
-        return Sent(trial, mean, view.clients[seen], np.concatenate(rows[seen]))
+        theirs = {name: scores(partners(each)) for name, each in blind.items()}
+        self._scored.append(Trial(scores=scores(ours := partners(guess)), blind=theirs))
+        self._doubt = self._doubt or guess.doubt
+        if self._example is None and self._game.trials.start == 0 and data.shows_records:
+            self._example = data.modality.example(known.space, data.encoding, ours)
 
 
-def is_noised(job: Job, activations: bool) -> bool:
-    """Say whether noise protects the activations that the attacker gets, or else the gradients."""
-    protocol, plan = job.protocol, job.plan
-    if protocol.surrogate:
-        return protocol.surrogate.noise > 0
-    if plan.sharing.activations and not activations:
-        return protocol.defense.gradient_noise(plan) > 0
-    links = protocol.defense.on_message
-    if any(link.message_noise(plan) > 0 or link.relative_variance(plan) > 0 for link in links):
-        return True
-    return not activations and bool(protocol.defense.on_gradient or job.observer.server_noise)
+class LabelCounts(MessageGame):
+    """Count the records of each class behind a message."""
+
+    name, asks, risk = "labels", "labels", "labels"
+
+    def headline(self, data: FederatedData) -> str:
+        return "label_accuracy"
+
+    def start(self, source: Source, attack: MessageAttack) -> Challenger:
+        return _LabelChallenger(source, self, attack)
 
 
-def message_knowledge(job: Job) -> MessageKnowledge:
-    scenario, seed = job.scenario, job.scenario.study.seed
-    own = scenario.records.subset(numpy_rng(seed, "own rows").permutation(scenario.split.attacker))
-    return MessageKnowledge(
-        protocol=job.protocol,
-        space=scenario.modality.space(scenario.encoding, own, scenario.device),
-        own=own,
-        classes=len(scenario.labels.classes),
-        batch_size=job.plan.batch_size,
-        seed=seed,
-        device=scenario.device,
-        steps=job.plan.steps,
-        senders=_senders(scenario),
-        client_records=int(np.median([len(rows) for rows in scenario.partitions])),
-        effort=scenario.study.effort,
-    )
+class _LabelChallenger(MessageChallenger):
+    def _shape(self) -> tuple[int, ...]:
+        return (self._known.classes,)
+
+    def _score(self, sent: Sent, guess: Guess) -> None:
+        known, labels = self._known, torch.from_numpy(self._data.labels.codes[sent.rows])
+        true, own = (torch.bincount(x, minlength=known.classes) for x in (labels, known.own.labels))
+        usual = rounded(own / own.sum(), known.records)
+        ours, theirs = (
+            {"label_accuracy": label_accuracy(true, counts.cpu())}
+            for counts in (guess.values, usual)
+        )
+        self._scored.append(Trial(scores=ours, blind={"usual counts": theirs}))
 
 
-def knowledge_at(job: Job, weights: Tensor, statistics: Tensor | None = None) -> MessageKnowledge:
-    """Return it at these weights. Once training has begun, it fits local layers of its own."""
-    model, local = job.protocol.model, job.protocol.recipe.local
-    if local and not torch.equal(weights, job.protocol.network(weights.device).weights):
-        known, state = message_knowledge(job), State()
-        for turn in range(math.ceil(_STEPS_FOR_LOCAL_LAYERS / known.steps)):
-            known.shadow(turn, weights=weights, state=state)
-        weights = local.own(weights, state)
-    return message_knowledge(job.with_model(with_weights(model, weights, statistics)))
+def label_accuracy(true: Tensor, guessed: Tensor) -> float:
+    """Return the share of a batch's labels that two sets of counts have in common.
 
-
-def sized(known: MessageKnowledge, records: int, senders: int) -> MessageKnowledge:
-    """Return it for an app's message, which is about all of its senders' records.
-
-    A shadow of that size says how many times their mean gradient an update is.
+    >>> label_accuracy(torch.tensor([3, 1]), torch.tensor([2, 2]))
+    0.75
     """
-    size, surrogate = max(round(records / senders), 1), known.protocol.surrogate
-    assert surrogate is not None
-    protocol = replace(known.protocol, surrogate=replace(surrogate, stretch=1.0, noise=0.0))
-    known = replace(known, protocol=protocol, batch_size=size, senders=senders, client_records=size)
-    (message, own), network = known.shadow(0), known.network
-    gradient = sum(network.gradient(network.loss(x)) for x in own.batches(known.device)) / size
-    assert isinstance(gradient, Tensor)
-    rate = protocol.learning_rate * float(message.norm() / (gradient.norm() + 1e-30)) or 1.0
-    return replace(
-        known,
-        protocol=replace(protocol, learning_rate=rate, surrogate=replace(surrogate, stretch=1.0)),
-    )
+    return float(torch.minimum(true, guessed).sum() / max(int(true.sum()), int(guessed.sum())))
 
 
-def granted(scenario: Scenario) -> frozenset[str]:
-    """Return what the threat model lets an attack count on."""
-    example = scenario.records.take(np.arange(1), torch.device("cpu")).inputs[0]
-    facts = {
-        "activations": scenario.plan.sharing.activations,
-        "gradients": scenario.plan.sharing.split or not scenario.plan.sharing.activations,
-        scenario.dataset.modality: True,
-        "numbers": (numbers := example.is_floating_point()),
-        "dense input": numbers and ClientModel(scenario.model, example).starts_dense,
-        "single messages": _senders(scenario) == 1,
-    } | ({} if numbers else _of_a_text_model(scenario))
-    return frozenset(need for need, holds in facts.items() if holds)
+class MembershipGame(MessageGame):
+    """Say which of some suspects are among the records behind a message."""
+
+    name, asks, risk = "membership", "members", "membership"
+
+    def headline(self, data: FederatedData) -> str:
+        return "tpr_at_1%_fpr"
+
+    def start(self, source: Source, attack: MessageAttack) -> Challenger:
+        return _MembershipChallenger(source, self, attack)
 
 
-def _of_a_text_model(scenario: Scenario) -> dict[str, bool]:
-    model, blank = scenario.model, scenario.records.blank
-    kept = scenario.local.weights if scenario.local else ()
-    starts = itertools.accumulate((x.numel() for x in model.parameters()), initial=0)
-    sent = {
-        id(x) for x, start in zip(model.parameters(), starts, strict=False) if start not in kept
-    }
-    (frame, blocks), table = parts_of(model), token_table(model)
-    two_sent = len(blocks) > 1 and all(id(x) in sent for b in blocks[:2] for x in b.parameters())
-    shape = cut_shape(model, scenario.cut, blank) if scenario.plan.sharing.activations else ()
-    return {
-        "trained embedding": id(table) in sent,
-        "causal model": bool(frame and frame.causal and two_sent),
-        "token states": table is not None and shape[:-1] == blank.shape[1:],
-    }
+class _MembershipChallenger(MessageChallenger):
+    """One threshold serves all trials, so they are scored at the end."""
+
+    def __init__(self, source: Source, game: Game, attack: MessageAttack) -> None:
+        super().__init__(source, game, attack)
+        self._answers: list[tuple[Bools, Floats, Floats]] = []
+
+    def answer(self, against: References) -> Answer:
+        if not self._answers:
+            return super().answer(against)
+        truth, scores, losses = zip(*self._answers, strict=True)
+        trials = membership_trials(truth, scores, losses)
+        log = self._log().model_copy(update={"trials": self._scored + trials})
+        notices = [
+            f"membership has too few non-members to measure {metric}; raise --trials"
+            for metric in CHANCE
+            if metric not in trials[0].scores
+        ]
+        return Answer(log.scores(), notices=notices, trials=log)
+
+    def _suspects(self, sent: Sent) -> Records:
+        data, rng = self._data, numpy_rng(self._known.seed, "suspects", sent.trial)
+        # Non-members must be like members, so they are the same clients' other records.
+        alike = data.iid and data.dataset.person is None
+        held = np.concatenate([data.partitions[client] for client in sent.senders])
+        if not len(others := np.setdiff1d(data.split.training if alike else held, sent.rows)):
+            others = data.split.held_out  # a pass over a client's records leaves it no others
+        wanted = max(_MIN_OUTSIDERS, math.ceil(ENOUGH_OUTSIDERS / len(self._game.trials)))
+        rows = rng.permutation(np.union1d(sent.rows, rng.permutation(others)[:wanted]))
+        self._asked = np.isin(rows, sent.rows), data.records.take(rows, self._known.device)
+        return self._asked[1]
+
+    def _score(self, sent: Sent, guess: Guess) -> None:
+        members, suspects = self._asked
+        losses = by_loss(suspects, self._known)
+        self._answers.append((members, guess.values.cpu().numpy(), losses.cpu().numpy()))
 
 
-def records_in_a_message(scenario: Scenario) -> int:
-    return scenario.plan.batch_size * scenario.plan.steps * _senders(scenario)
+def membership_trials(
+    truth: Sequence[Bools], scores: Sequence[Floats], losses: Sequence[Floats], **how: int
+) -> list[Trial]:
+    """Return the attack's trials, beside chance and beside the model's loss alone."""
+    ours, theirs = membership(scores, truth, **how), membership(losses, truth, **how)
+    return [
+        Trial(scores=own, blind={"chance": CHANCE, "the model's loss": blind})
+        for own, blind in zip(ours, theirs, strict=True)
+    ]
 
 
-def _senders(scenario: Scenario) -> int:
-    return scenario.plan.clients if any_hides_messages(scenario) else 1
-
-
-def _attacked_clients(scenario: Scenario) -> list[int]:
-    """All that are in a sum. Otherwise those that can fill a batch, as the attacker expects."""
-    full = [c for c, rows in enumerate(scenario.partitions) if len(rows) > scenario.plan.batch_size]
-    return list(range(scenario.plan.clients)) if any_hides_messages(scenario) and full else full
+def _with_more_than(data: FederatedData, size: int) -> list[int]:
+    return [client for client, rows in enumerate(data.partitions) if len(rows) > size]
 
 
 def _checked(guess: Guess, shape: tuple[int, ...] | None, message: Tensor) -> Guess:

@@ -1,5 +1,7 @@
 """The games about real clients' records over a whole training: who took part, and with what."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,16 +9,13 @@ from torch import Tensor
 from fedlpl.attacks.base import RunAttack, Suspects
 from fedlpl.attacks.membership import by_loss
 from fedlpl.common.arrays import Bools, Ints
-from fedlpl.data.partition import owners_like
-from fedlpl.federation.bounds import Bounds
-from fedlpl.federation.job import Job
-from fedlpl.federation.scenario import Scenario
-from fedlpl.games.base import Challenger, Findings, Game
-from fedlpl.games.messages import is_noised, knowledge_at, message_knowledge
+from fedlpl.core import Answer, Challenger, Game, Source
+from fedlpl.federation.data import FederatedData
+from fedlpl.games.messages import membership_trials
 from fedlpl.games.staging import PlantedSchedule
 from fedlpl.metrics.leakage import References
-from fedlpl.metrics.means import Trial
-from fedlpl.metrics.membership import CHANCE, membership
+from fedlpl.metrics.means import Trial, TrialLog
+from fedlpl.metrics.membership import CHANCE
 from fedlpl.metrics.refutation import check_membership
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.sharing.view import RoundView, View
@@ -35,10 +34,10 @@ class RunMembership(Game):
     risk = "membership"
     follows_training = True
 
-    def challenger(self, job: Job, attack: RunAttack) -> Challenger:
-        return _RunMembershipChallenger(job, attack)
+    def start(self, source: Source, attack: RunAttack) -> Challenger:
+        return _RunMembershipChallenger(source, attack)
 
-    def headline(self, scenario: Scenario) -> str:
+    def headline(self, data: FederatedData) -> str:
         return _HEADLINE
 
 
@@ -49,93 +48,96 @@ class RunReconstruction(Game):
     risk = "reconstruction"
     follows_training = True
 
-    def challenger(self, job: Job, attack: RunAttack) -> Challenger:
-        return _ReconstructionChallenger(job, attack)
+    def start(self, source: Source, attack: RunAttack) -> Challenger:
+        return _RunReconstructionChallenger(source, attack)
 
-    def headline(self, scenario: Scenario) -> str:
+    def headline(self, data: FederatedData) -> str:
         return "rebuilt_rows"
 
 
 class _Following(Challenger):
-    def __init__(self, job: Job, attack: RunAttack, suspects: Suspects | None = None) -> None:
-        self._job, self._follower = job, attack.prepare(message_knowledge(job), suspects)
-        self._weights = job.protocol.network(job.clients.device).weights
+    """Shows an attacker every round, as its observer sees it."""
 
-    def wants(self, view: View) -> bool:
-        return isinstance(view, RoundView)
+    def __init__(self, source: Source, attack: RunAttack, suspects: Suspects | None = None) -> None:
+        self._source, self._known, self._data = source, source.knowledge, source.truth.data
+        # A copy, since it moves its own network from round to round.
+        self._follower = attack.prepare(replace(self._known.before_training), suspects)
+        self._weights = self._known.protocol.network(self._known.device).weights
 
     def observe(self, view: View) -> None:
-        assert isinstance(view, RoundView)
-        self._follower.observe(self._job.observer.see(view, self._job.protocol))
-        self._weights = view.next_weights
+        if isinstance(view, RoundView):
+            self._follower.observe(self._known.observer.see(view, self._known.protocol))
+            self._weights = view.next_weights
 
 
 class _RunMembershipChallenger(_Following):
-    def __init__(self, job: Job, attack: RunAttack) -> None:
-        self._rows, self._clients, self._members = suspects_of(job.scenario)
-        records = job.scenario.records.subset(self._rows)
-        super().__init__(job, attack, Suspects(records, self._clients))
+    def __init__(self, source: Source, attack: RunAttack) -> None:
+        data = source.truth.data
+        self._rows, self._clients, self._members = suspects_of(data, source.knowledge.seed)
+        super().__init__(source, attack, Suspects(data.records.subset(self._rows), self._clients))
 
-    def score(self, against: References) -> Findings:
-        job = self._job
-        suspects = job.scenario.records.take(self._rows, job.clients.device)
-        both = self._follower.guess().values, by_loss(suspects, knowledge_at(job, self._weights))
+    def answer(self, against: References) -> Answer:
+        suspects = self._data.records.take(self._rows, self._known.device)
+        scores = self._follower.guess().values.cpu().numpy()
+        losses = by_loss(suspects, self._known.at(self._weights)).cpu().numpy()
         # A person's records, and a record's questions, stay in one fold.
-        folds = np.unique(job.scenario.units[self._rows], return_inverse=True)[1] % _FOLDS
+        folds = np.unique(self._data.units[self._rows], return_inverse=True)[1] % _FOLDS
         parts = [folds == x for x in range(_FOLDS) if len(set(self._members[folds == x])) == 2]
-        truth = [self._members[part] for part in parts]
-        ours, theirs = (
-            membership([each.cpu().numpy()[x] for x in parts], truth, _MIN_FALSE_POSITIVES)
-            for each in both
-        )
-        trials = [
-            Trial(scores=own, blind={"chance": CHANCE, "the model's loss": blind})
-            for own, blind in zip(ours, theirs, strict=True)
-        ]
-        bounds = Bounds(job)
+        by_fold = ([values[part] for part in parts] for values in (self._members, scores, losses))
+        trials = membership_trials(*by_fold, least=_MIN_FALSE_POSITIVES)
+        log = TrialLog(risk="membership", trials=trials, bounds=self._checked_bounds(trials))
+        return Answer(log.scores(), trials=log)
+
+    def _checked_bounds(self, trials: list[Trial]) -> dict[str, float]:
+        """Return what is proved of the headline, and raise if the trials are clearly above it."""
+        schedule, bounds = self._source.truth.schedule, self._source.bounds
         # A proof that rests on sampling is for unstaged batches.
-        staged = isinstance(job.schedule, PlantedSchedule) and job.schedule.batching.poisson
+        staged = isinstance(schedule, PlantedSchedule) and schedule.batching.poisson
         if staged or (bound := bounds.membership()) is None:
-            return Findings(trials=trials)
-        if trials and _HEADLINE in ours[0]:
-            units = job.scenario.units[self._rows]
+            return {}
+        if trials and _HEADLINE in trials[0].scores:
+            units = self._data.units[self._rows]
             asked = np.column_stack([units, self._clients])[~self._members]
             check_membership(
-                np.mean([each[_HEADLINE] for each in ours]).item(),
+                np.mean([trial.scores[_HEADLINE] for trial in trials]).item(),
                 len(np.unique(units[self._members])),
                 CHANCE[_HEADLINE],
                 len(np.unique(asked, axis=0)),
                 bounds.membership,
             )
-        return Findings(trials=trials, bounds={_HEADLINE: bound})
+        return {_HEADLINE: bound}
 
 
-class _ReconstructionChallenger(_Following):
-    def score(self, against: References) -> Findings:
-        scenario, named = self._job.scenario, self._follower.guess().values.cpu()
-        blind = scenario.records.inputs[scenario.split.attacker[: len(named)]]
+class _RunReconstructionChallenger(_Following):
+    def answer(self, against: References) -> Answer:
+        data, named = self._data, self._follower.guess().values.cpu()
+        blind = data.records.inputs[data.split.attacker[: len(named)]]
         trials, real = [], torch.zeros(len(named), dtype=torch.bool)
-        for rows in filter(len, scenario.partitions):
-            ours, theirs = (_same(scenario.records.inputs[rows], x) for x in (named, blind))
+        for rows in filter(len, data.partitions):
+            ours, theirs = (_same(data.records.inputs[rows], guess) for guess in (named, blind))
             real |= ours.any(dim=0)
             found = [{"rebuilt_rows": float(x.any(dim=1).double().mean())} for x in (ours, theirs)]
             trials.append(Trial(scores=found[0], blind={"the attacker's own rows": found[1]}))
         notice = (
-            f"over the run under {self._job.spec}, the attacker named {len(named):,} records, and "
-            f"{int(real.sum()):,} of them are the clients'"
+            f"over the run under {self._source.defense}, the attacker named {len(named):,} "
+            f"records, and {int(real.sum()):,} of them are the clients'"
         )
-        return Findings(trials=trials, notices=[notice], noiseless=not is_noised(self._job, False))
+        noiseless = not self._known.is_noised(activations=False)
+        log = TrialLog(risk="reconstruction", trials=trials, noiseless=noiseless)
+        return Answer(log.scores(), notices=[notice], trials=log)
 
 
-def suspects_of(scenario: Scenario) -> tuple[Ints, Ints, Bools]:
+def suspects_of(data: FederatedData, seed: int) -> tuple[Ints, Ints, Bools]:
     """Return rows, the client that each is asked about, and whether it holds it, shuffled."""
-    rng, partitions = numpy_rng(scenario.study.seed, "suspects of the run"), scenario.partitions
-    held = np.vstack([np.column_stack([rows, 0 * rows + c]) for c, rows in enumerate(partitions)])
-    members = rng.permutation(held)[:_MEMBERS]
+    rng = numpy_rng(seed, "suspects of the run")
+    clients = np.repeat(np.arange(len(data.partitions)), [*map(len, data.partitions)])
+    members = rng.permutation(np.column_stack([np.concatenate(data.partitions), clients]))[
+        :_MEMBERS
+    ]
     # Where few rows are held out, each is asked about several clients that might have held it.
-    unseen = np.resize(rng.permutation(scenario.split.held_out), _OUTSIDERS)
-    owners = owners_like(unseen, partitions, scenario.kinds, rng)
-    pairs = np.vstack([members, np.unique(np.column_stack([unseen, owners]), axis=0)])
+    unseen = np.resize(rng.permutation(data.split.held_out), _OUTSIDERS)
+    outsiders = np.unique(np.column_stack([unseen, data.likely_owners(unseen, rng)]), axis=0)
+    pairs = np.vstack([members, outsiders])
     order = rng.permutation(len(pairs))
     return pairs[order, 0], pairs[order, 1], order < len(members)
 

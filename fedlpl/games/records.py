@@ -1,8 +1,8 @@
 """The record game: one record's secret, from its own activation or gradient."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,13 +14,15 @@ from fedlpl.attacks.attribute import (
     log_frequencies,
 )
 from fedlpl.common.arrays import Floats, Ints
+from fedlpl.core import Answer, Challenger, Game, Source
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.properties import Property, parse_property, parse_secret, simple_rules
+from fedlpl.defenses.layout import SimilarValues
+from fedlpl.defenses.plan import Plan
 from fedlpl.errors import RunError
-from fedlpl.federation.job import Job
-from fedlpl.federation.scenario import Scenario
-from fedlpl.games.base import Challenger, Findings, Game, secret_of
-from fedlpl.games.threat_model import knowledge_in_words
+from fedlpl.federation.data import FederatedData
+from fedlpl.federation.schedule import some_of
+from fedlpl.games.property import knowledge_in_words, secret_of
 from fedlpl.metrics.gain import TESTS_PER_ATTRIBUTE, RecordTrials, delta_adv, utility_margin
 from fedlpl.metrics.illustrations import POINTS
 from fedlpl.metrics.leakage import References, Trials, group_score, leakage, too_few
@@ -33,28 +35,43 @@ _TRIALS_FOR_EACH_LABEL = 20
 _MATERIAL = 0.01  # of AUC or of accuracy
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Record(Game):
+    """Guess one record's attribute, which may have many values, from its own message.
+
+    Attributes:
+        witness: Whether to search for any rule on the other columns that leaks.
+        groupings: Values that some defense treats as similar, so that all runs are scored on them.
+    """
+
     name, asks, usage, takes = "record", "attribute", ("record",), ("witness", "reuse_model")
     per_record = True
 
-    def secrets(self, spec: str, dataset: Dataset) -> list[Property]:
+    witness: bool = False
+    groupings: Sequence[SimilarValues] = ()
+
+    @classmethod
+    def read_secrets(cls, spec: str, dataset: Dataset) -> list[Property]:
         return [parse_secret(spec, dataset)]
 
-    def challenger(self, job: Job, attack: AttributeAttack) -> Challenger:
-        return RecordChallenger(job, attack)
-
-    def threat_model(self, scenario: Scenario) -> Iterator[str]:
+    def threat_model(self, data: FederatedData, plan: Plan) -> Iterator[str]:
         yield "The secret is one record's attribute, to be guessed from that record's own message."
-        yield from knowledge_in_words(scenario, "record's task label", pooled=True)
+        yield from knowledge_in_words(data, "record's task label", pooled=True)
+
+    def start(self, source: Source, attack: AttributeAttack) -> Challenger:
+        return RecordChallenger(source, self, attack)
 
 
 class RecordChallenger(Challenger):
+    """Shows the attacker the records sent after training, or in split learning the last ones."""
+
     STATE = ("_attacker",)
 
-    def __init__(self, job: Job, attack: AttributeAttack) -> None:
-        self._job, self._scenario, self._protocol = job, job.scenario, job.protocol
-        scenario, schedule, plan = job.scenario, job.schedule, job.plan
-        if releases := job.clients.releases:
+    def __init__(self, source: Source, game: Record, attack: AttributeAttack) -> None:
+        known, schedule, plan = source.knowledge, source.truth.schedule, source.knowledge.plan
+        self._source, self._game, self._data = source, game, source.truth.data
+        self._protocol, self.tests = known.protocol, len(game.secrets)
+        if releases := source.truth.releases:
             self._numbers = list(range(releases.parts))
             sent = [releases.of(c, part) for part in self._numbers for c in range(plan.clients)]
         else:
@@ -66,28 +83,26 @@ class RecordChallenger(Challenger):
             if not sent:
                 raise RunError("no client took part in the last rounds; lower --drop-out")
         self._rows = np.concatenate(sent)
-        self._own_rows = scenario.at_most_records(scenario.split.attacker)
+        own = some_of(np.arange(len(known.records)), plan.max_records, known.seed)
+        self._own_rows = self._data.split.attacker[own]
         knowledge = AttributeKnowledge(
-            protocol=job.protocol,
-            records=scenario.records.subset(self._own_rows),
-            units=scenario.units[self._own_rows],
-            classes=len(scenario.labels.classes),
+            protocol=known.protocol,
+            records=known.records.subset(own),
+            units=known.units[own],
+            classes=known.classes,
             views=len(self._numbers),
             batch_size=plan.batch_size,
-            seed=scenario.study.seed,
-            device=scenario.device,
+            seed=known.seed,
+            device=known.device,
+            effort=known.effort,
         )
         self._attacker = attack.prepare(knowledge)
 
-    def wants(self, view: View) -> bool:
-        if isinstance(view, RoundView):
-            return self._protocol.state_shapes_messages
-        return view.number in self._numbers
-
     def observe(self, view: View) -> None:
         if isinstance(view, RoundView):
-            self._attacker.train_heads(view)
-        else:
+            if self._protocol.state_shapes_messages:
+                self._attacker.train_heads(view)
+        elif view.number in self._numbers:
             self._attacker.observe(view)
 
     def predictions(self) -> tuple[Floats, Ints] | None:
@@ -103,29 +118,23 @@ class RecordChallenger(Challenger):
             return None
         return self._attacker.victims(POINTS), self._rows[:POINTS]
 
-    def score(self, against: References) -> Findings:
-        scored = (self._score(about, against) for about in self._scenario.properties)
-        scores = [*self._scenario.unscored, *scored]
-        wanted = self._scenario.properties and self._scenario.study.witness == "search"
-        return Findings(
-            leakage=[score for score in scores if isinstance(score, Leakage)],
-            unscored=[score for score in scores if isinstance(score, Unscored)],
-            witness=self._witness(against) if wanted else None,
-        )
+    def answer(self, against: References) -> Answer:
+        findings = [self._score(about, against) for about in self._game.secrets]
+        return Answer(findings, [self._witness(against)] if findings and self._game.witness else [])
 
     def _score(self, about: Property, against: References) -> Leakage | Unscored:
-        scenario = self._scenario
-        secret, truth = secret_of(self._job, about, Record.name), about.codes[self._rows]
+        data = self._data
+        secret, truth = secret_of(self._source, about, Record.name), about.codes[self._rows]
         if unscored := too_few(secret, truth, "choose a commoner property, or use more data"):
             return unscored
         # The best rule on the trials themselves, unless that could simply memorize them.
-        classes, known = len(scenario.labels.classes), self._rows
+        classes, known = data.classes, self._rows
         if len(known) < _TRIALS_FOR_EACH_LABEL * classes:
-            known = np.concatenate([scenario.split.training, scenario.split.held_out])
-        labels = scenario.labels.codes
+            known = np.concatenate([data.split.training, data.split.held_out])
+        labels = data.labels.codes
         by_label = log_frequencies(labels[known], about.codes[known], classes, about.values)
         guesses = self._attacker.guess(about.codes[self._own_rows], by_label)
-        units = RecordTrials(scenario.units[self._rows])
+        units = RecordTrials(data.units[self._rows])
         trials = Trials(
             truth, guesses.scores, by_label[labels[self._rows]], guesses.learners, units
         )
@@ -135,19 +144,19 @@ class RecordChallenger(Challenger):
             leak = _no_surer_than(leak, leakage(secret, trials, against))
         groups = [
             group_score(each.name, trials, each.size, each.groups)
-            for each in scenario.groupings
+            for each in self._game.groupings
             if each.rule == about.rule
         ]
         return leak.model_copy(update={"groups": groups})
 
     def _witness(self, against: References) -> Witness:
         """One rule is chosen on the attacker's rows, and tested once on rows that it never saw."""
-        scenario, dataset = self._scenario, self._scenario.dataset
+        data, dataset = self._data, self._data.dataset
         own = replace(dataset, table=dataset.table.iloc[self._own_rows], images=None, signals=None)
         conditions = [
             Clause(name, rule, parse_property(rule, own).holds)
             for name in dataset.table.columns
-            if name not in (*(scenario.study.task or ()), dataset.person)
+            if name not in (*data.task, dataset.person)
             for rule in simple_rules(own.table[name])
         ]
         rule = best_rule(self._attacker.examples, conditions)
@@ -155,11 +164,11 @@ class RecordChallenger(Challenger):
         scored = self._score(parse_property(rule, dataset), alone) if rule else None
         if not isinstance(scored, Leakage):
             return Witness(confirmed=False, leakage=None, delta_adv_interval=None)
-        held_out = scenario.split.held_out
+        held_out = data.split.held_out
         margin = utility_margin(
             against.utility_bits,
-            scenario.labels.codes[held_out],
-            RecordTrials(scenario.units[held_out]),
+            data.labels.codes[held_out],
+            RecordTrials(data.units[held_out]),
         )
         low, high = (delta_adv(limit, against.utility_bits) for limit in scored.gain_interval)
         return Witness(

@@ -1,226 +1,384 @@
-"""The whole-run game: probe clients hold a secret throughout, and the attacker sees every round."""
+"""The property game where a client keeps its secret, and the attacker adds up the whole run."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import log_ndtr
 
-from fedlpl.attacks.property.clients import StagedClients
+from fedlpl.attacks.property.budget import ShadowPlan
 from fedlpl.attacks.property.inference import Estimates, PropertyAttack
-from fedlpl.attacks.property.priors import Prior
-from fedlpl.attacks.property.shadows import Family
-from fedlpl.common.arrays import Bools, Ints
-from fedlpl.federation.job import Job
-from fedlpl.federation.scenario import Scenario
-from fedlpl.games.base import Challenger, Findings, Game, secret_of
-from fedlpl.games.computed import ComputedLeak
-from fedlpl.games.following import (
-    following,
-    graded_family,
-    other_counts,
+from fedlpl.attacks.property.knowledge import PropertyKnowledge
+from fedlpl.attacks.property.priors import LabelOnly, Population, Prior
+from fedlpl.common.arrays import Bools, Floats, Ints
+from fedlpl.core import Answer, Source, Truth
+from fedlpl.data.properties import Property
+from fedlpl.defenses.plan import Plan
+from fedlpl.federation.base import Federation
+from fedlpl.federation.data import FederatedData
+from fedlpl.games import probes
+from fedlpl.games.probes import NAME, ControlClients, ProbeClients
+from fedlpl.games.property import (
+    ObservedRound,
+    PropertyGame,
+    Victims,
+    in_place_of,
+    knowledge_in_words,
     real_answers,
-    settled_shares,
-    with_rounds_read,
+    secret_of,
 )
-from fedlpl.games.knowledge import pooled_population, property_knowledge
-from fedlpl.games.probes import probe_sets, unstageable
-from fedlpl.metrics.gain import BatchTrials, Drawn
-from fedlpl.metrics.leakage import References, Trials, leakage, round_score, yes_or_no
-from fedlpl.results.simulation import WholeRun
-from fedlpl.runtime.randomness import numpy_rng
-from fedlpl.sharing.view import RoundView, View
-from fedlpl.training.step import Trainer
-from fedlpl.training.virtual import Answers, VirtualClients
+from fedlpl.games.staging import HoldersSchedule, PlantedSchedule
+from fedlpl.metrics.gain import BatchTrials, Drawn, RecordTrials, the_better_way_round
+from fedlpl.metrics.illustrations import ranking
+from fedlpl.metrics.judge import CONTROL_AUC, judge
+from fedlpl.metrics.leakage import (
+    MIN_TRIALS,
+    References,
+    Secret,
+    Trials,
+    leakage,
+    too_few,
+    yes_or_no,
+)
+from fedlpl.results.base import Part
+from fedlpl.results.finding import Finding
+from fedlpl.results.simulation import ClientGuess, Leakage, Sought, Unscored
+from fedlpl.training.batching import Batching
+from fedlpl.training.observers import Observer
 
-_STAGED_SHADOWS, _GRADED_SHADOWS = 32, 32
-_ENOUGH_TO_SETTLE = 40  # probes, which no luck sorts without fault
-_POINTS = 8  # on the curve of the leak against the rounds
+_NO_TRUTH = "no --truth was given, so there is nothing to check the guesses against"
+_MORE_CLIENTS = "that takes a run with more clients"
+_AHEAD = 0.1  # in AUC
+_MAX_EXACT = 500  # records; the exact rule costs their square, and the normal law is close by then
 
 
-@dataclass(frozen=True)
-class WholeRunGame(Game):
-    """It rides along with another game, since probes change nothing in the training.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Probes(PropertyGame):
+    """Made-up clients with the same labels answer the real weights, and are never aggregated.
 
-    If that one is `staged_beside`, real messages are not ordinary, so each client gets a twin.
+    They change nothing in the training, so it can be played beside any other game.
+
+    Attributes:
+        probes: How many there are for each secret.
     """
 
-    name, asks = "whole run", "property"
+    name, risk = NAME, "make-up"
     whole_run = True
 
-    staged_beside: bool = False
+    probes: int = 0
 
-    def shortage(self, scenario: Scenario, holds: Bools) -> str | None:
-        return super().shortage(scenario, holds) or unstageable(scenario, holds)
+    @property
+    def ranks_clients(self) -> bool:
+        """Whether the real clients are trials too. Their shares are estimated in any case."""
+        return False
 
-    def challenger(self, job: Job, attack: PropertyAttack) -> Challenger:
-        scenario = job.scenario
-        if not scenario.probed:
-            return Challenger(Findings(whole_run_unscored=list(scenario.unprobed)))
-        own = replace(scenario, properties=list(scenario.probed))
-        return _WholeRunChallenger(replace(job, scenario=own), self, attack)
+    def shortage(self, truth: Truth, holds: Bools) -> str | None:
+        return super().shortage(truth, holds) or probes.unstageable(truth, holds, self.probes)
 
-    def threat_model(self, scenario: Scenario) -> Iterator[str]:
-        if scenario.probed:
-            sent = "gradients of the training" if scenario.plan.per_record else "messages"
-            yield (
-                f"For the whole run, {scenario.study.probes:,} probe clients with the same labels "
-                "each stand in for a real client. Half of them have the property in half their "
-                f"records, and the rest in none. The attacker adds up their {sent} over the rounds."
-            )
-
-
-class _WholeRunChallenger(Challenger):
-    STATE = ("_attacker", "_probes", "_twins", "_answered", "_settled", "_computed")
-
-    def __init__(self, job: Job, game: WholeRunGame, attack: PropertyAttack) -> None:
-        super().__init__()
-        scenario, seed = job.scenario, job.scenario.study.seed
-        self._job, self._sets = job, probe_sets(scenario)
-        self._following = following(job, scenario.study.probes * len(self._sets))
-        steps = np.geomspace(1, len(self._following.rounds), _POINTS).round().astype(int)
-        self._ends = np.array([*self._following.rounds])[np.unique(steps) - 1]
-        trainer, batching = Trainer(job.protocol, scenario.device), job.schedule.batching
-        virtual = partial(
-            VirtualClients, trainer, scenario.records, len(scenario.labels.classes), batching
+    def threat_model(self, data: FederatedData, plan: Plan) -> Iterator[str]:
+        sent = "gradients of the training" if plan.per_record else "messages"
+        yield (
+            f"For the whole run, {self.probes:,} probe clients with the same labels each stand in "
+            "for a real client. Half of them have the property in half their records, and the rest "
+            f"in none. The attacker adds up their {sent} over the rounds."
         )
-        sizes = [
-            len(scenario.partitions[c]) for c in self._following.clients(scenario.study.probes)
-        ]
-        self._probes = [virtual(each.rows, sizes) for each in self._sets]
-        rounds = list(self._following.rounds)
-        self._computed = [ComputedLeak(job, each, sizes, rounds) for each in self._sets]
-        self._twins = [virtual(scenario.partitions)] * game.staged_beside
-        families = [
-            Family(StagedClients(len(x.rows[0]), properties=x.properties), _STAGED_SHADOWS)
-            for x in self._sets
-        ]
-        families.append(graded_family(scenario, _GRADED_SHADOWS))
-        knowledge = property_knowledge(job, Prior(), pooled_population(scenario))
-        self._attacker = attack.prepare(knowledge, families)
-        self._seed = seed
-        # A set of probes whose secrets are all told apart without fault has no more to show.
-        self._answered, self._settled = [0] * len(self._sets), [False] * len(self._sets)
 
-    def wants(self, view: View) -> bool:
-        return isinstance(view, RoundView) and view.number in self._following.rounds
+    def shadow_plan(self, source: Source) -> ShadowPlan:
+        return source.shadow_plan(self.probes, self.ranks_clients)
 
-    def observe(self, view: View) -> None:
-        assert isinstance(view, RoundView)
-        job, attacker, rng = (
-            self._job,
-            self._attacker,
-            numpy_rng(self._seed, "probe turns", view.number),
-        )
-        seen, attend = job.observer.see(view, job.protocol), partial(self._following.attend, view)
-        if not (honest := [client for client in view.clients if client != job.schedule.attacker]):
-            return
-        for computed in self._computed:
-            computed.observe(view)
-        period = int(np.searchsorted(self._ends, view.number))
-        resting = np.flatnonzero(self._settled).tolist()
-        attacker.begin(seen, period, view.number in self._following.detailed, attend, resting)
-        places = self._following.clients(job.scenario.study.probes)
-        for family, probes in enumerate(self._probes):
-            if family in resting:
+    def victims(
+        self, source: Source, plan: ShadowPlan, known: PropertyKnowledge, attack: PropertyAttack
+    ) -> list[Victims]:
+        controls = probes.control_clients(source, plan, self.secrets)
+        real = RealClients(source, self, plan, known.population, controls)
+        if not self.probes:
+            return [*controls, real]
+        # Where they share the real clients' shadows, made-up clients are numbered after those.
+        first = source.knowledge.plan.clients + sum(len(each.rows) for each in controls)
+        made_up: list[Victims] = []
+        for index, about in enumerate(self.secrets):
+            if reason := probes.unstageable(source.truth, about.holds, self.probes):
+                real.left_out.append((about, reason))
                 continue
-            self._answered[family] += 1
-            present = np.flatnonzero(attend(len(places)))
-            for answers in probes.answers(view, present, rng, attacker.lens(family)):
-                attacker.observe(family, self._in_place_of(places[answers.who], answers, view, rng))
-            if view.number in self._ends:
-                self._settled[family] = self._is_flawless(family, period)
-        for twins in self._twins:
-            for answers in twins.answers(
-                view, np.array(honest), rng, attacker.lens(len(self._sets))
-            ):
-                attacker.observe(
-                    len(self._sets), self._in_place_of(answers.who, answers, view, rng)
+            control = controls[index] if controls else None
+            staged = probes.staged(source.truth, plan, about, index, self.probes)
+            made_up.append(ProbeClients(source, plan, staged, first, control, real.share_fields))
+            first += self.probes
+        return [*made_up, *controls, real]
+
+
+class Holders(Probes):
+    """Nothing is staged: does a real client hold more of the property than the population?"""
+
+    name, usage = "holders", ("holders",)
+
+    @property
+    def ranks_clients(self) -> bool:
+        return True
+
+    def shortage(self, truth: Truth, holds: Bools) -> str | None:
+        return PropertyGame.shortage(self, truth, holds)
+
+    def notices(self, truth: Truth, plan: Plan, observer: Observer) -> Iterator[str]:
+        for about in self.secrets:
+            usual = about.holds[truth.data.split.training].mean()
+            counts = truth.victims_counts(about.holds)
+            above = sum(has > usual * (has + lacks) for has, lacks in counts)
+            if min(above, len(counts) - above) < MIN_TRIALS:
+                yield (
+                    f"{about.rule} will not be scored in this game, which needs {MIN_TRIALS} "
+                    "clients on each side of the population's share; raise --clients"
                 )
-        if not self._twins:
-            attacker.observe(len(self._sets), real_answers(job, seen, honest), together=True)
 
-    def score(self, against: References) -> Findings:
-        against = replace(against, gain_bound=against.run_bound)
-        found = {
-            index: self._score(family, place, against)
-            for family, each in enumerate(self._sets)
-            for place, index in enumerate(each.properties)
-        }
-        unscored = list(self._job.scenario.unprobed)
-        return Findings(whole_run=[found[x] for x in sorted(found)], whole_run_unscored=unscored)
+    def threat_model(self, data: FederatedData, plan: Plan) -> Iterator[str]:
+        yield "The secret is whether a client holds more of the property than the population does."
+        yield from knowledge_in_words(data, "batch's task labels", pooled=True)
 
-    def _in_place_of(
-        self, clients: Ints, answers: Answers, view: RoundView, rng: np.random.Generator
-    ) -> Answers:
-        """Where the observer sees sums, put each message in the sum in place of its client's."""
-        observer = self._job.observer
-        if not observer.sees_sums:
-            return answers
-        rows = [row for row, client in enumerate(view.clients) if client != observer.own_client]
-        real = answers.alike(observer.as_summed(view.messages / self._job.protocol.scale))
-        places = [view.clients.index(client) for client in clients]
-        changes = observer.as_summed(answers.messages) - real[places]
-        sums = view.weighted(real[rows], rows).sum(dim=0) + view.weighted(changes, places)
-        return answers._replace(
-            messages=observer.renoised(sums, rng, answers.lens),
-            moved_statistics=None,
-            other_counts=other_counts(self._job, view, clients),
-        )
+    def staged(self, federation: Federation) -> Federation:
+        """The batches stay as they are. The schedule only tells a trace each one's secrets."""
+        if not self.secrets:
+            return federation
+        sums = federation.observer.sees_sums
+        schedule = HoldersSchedule(**vars(federation.schedule), holds=self.holds, one_victim=sums)
+        return super().staged(federation.with_clients(schedule=schedule))
 
-    def _estimates(self, family: int, index: int, period: int) -> Estimates:
-        periods = range(period + 1)
-        episodes = [(probe, periods) for probe in range(len(self._sets[family].rows))]
-        return self._attacker.estimate(family, index, episodes, [periods])
 
-    def _is_flawless(self, family: int, period: int) -> bool:
-        probes = self._sets[family]
-        guesses = (self._estimates(family, index, period).shares for index in probes.properties)
-        return len(probes.rows) >= _ENOUGH_TO_SETTLE and all(
-            each[truth].min() > each[~truth].max()
-            for each, truth in zip(guesses, probes.secrets.T, strict=True)
-        )
+class ClientTrial(NamedTuple):
+    """So many `updates` of a client, which were trained on the same `rows` in these `periods`."""
 
-    def _score(self, family: int, place: int, against: References) -> WholeRun:
-        job, scenario, probes = self._job, self._job.scenario, self._sets[family]
-        index, truth = probes.properties[place], probes.secrets[:, place].astype(np.int64)
-        about = scenario.properties[index]
-        # Probes that share records share their chance differences, however many rounds there are.
-        drawn = BatchTrials(truth, [Drawn(scenario.units[x], about.holds[x]) for x in probes.rows])
-        secret = secret_of(job, about, WholeRunGame.name, job.plan.turns)
-        remedy = "raise --probes" if drawn.effective > len(truth) / 2 else "use more data"
+    client: int
+    rows: Ints
+    updates: int
+    periods: Sequence[int]
 
-        def after(period: int) -> Trials:
-            found, blind = self._estimates(family, index, period), np.zeros((len(truth), 2))
-            # The attacker knows that half of the probes have the property.
-            ours = yes_or_no(found.shares - np.median(found.shares))
-            return Trials(truth, ours, blind, found.learners, drawn, remedy)
 
-        trials = [after(period) for period in range(len(self._ends))]
-        leak = leakage(secret, trials[-1], against)
-        leak = with_rounds_read(leak, len(self._following.rounds), job.plan.rounds)
-        return WholeRun(
-            **dict(leak),
-            rounds_answered=self._answered[family],
-            probe_records=len(probes.rows[0]),
-            by_round=[
-                round_score(number, each) for number, each in zip(self._ends, trials, strict=True)
-            ],
-            **self._shares(index),
-            **self._computed[family].fields(place),
-        )
+class ClientScores(NamedTuple):
+    """For each trial, the attacker's `scores` above the average, and its estimated `shares`."""
 
-    def _shares(self, index: int) -> dict[str, Any]:
-        scenario, every = self._job.scenario, range(len(self._ends))
-        episodes = [(client, every) for client in range(len(scenario.partitions))]
-        found = self._attacker.estimate(len(self._sets), index, episodes, [every])
-        true = np.array([scenario.holds[index, rows].mean() for rows in scenario.partitions])
-        sizes = [len(rows) for rows in scenario.partitions]
-        shares = settled_shares(found, sizes, np.average(true, weights=sizes))
-        honest = np.arange(len(true)) != self._job.schedule.attacker
+    estimates: Estimates
+    scores: Floats
+    shares: Floats
+
+
+class RealClients(Victims):
+    """The real clients, each judged on all its messages, or on one where its records change.
+
+    If a game stages their batches, an unstaged twin of each answers in its place.
+
+    Attributes:
+        left_out: The secrets that no probes can differ in, each with the reason.
+    """
+
+    STATE = ("_twins", "_updates", "_read")
+
+    def __init__(
+        self,
+        source: Source,
+        game: Probes,
+        plan: ShadowPlan,
+        population: Population,
+        controls: Sequence[ControlClients],
+    ) -> None:
+        truth = source.truth
+        self._source, self._truth, self._game, self._plan = source, truth, game, plan
+        self.family, self._population, self._controls = plan.family, population, controls
+        self.left_out: list[tuple[Property, str]] = []
+        self._honest = [client for client in truth.names if client != truth.schedule.attacker]
+        enough = truth.by_round or len(self._honest) >= 2 * MIN_TRIALS
+        if game.ranks_clients and truth.known and enough:
+            self.tests = len(game.secrets)
+        self._twins = None
+        if isinstance(truth.schedule, PlantedSchedule):
+            self._twins = probes.virtual_clients(source, truth.data.partitions)
+        self._updates = np.zeros(source.knowledge.plan.clients, dtype=np.int64)
+        self._read: list[Ints] = []  # by round, the number, client and period of each update
+        self._scores = cache(self._estimated)
+
+    def observe(self, current: ObservedRound) -> None:
+        source, view, attacker = self._source, current.view, self.attacker
+        honest = [client for client in view.clients if client != self._truth.schedule.attacker]
+        self._updates[honest] += 1
+        if self._truth.by_round:
+            self._read += [np.array([view.number, client, current.period]) for client in honest]
+        if self._twins is None:
+            attacker.observe(self.place, real_answers(source, current.seen, honest), together=True)
+            return
+        projection = attacker.lens(self.place)
+        for answers in self._twins.answers(view, np.array(honest), current.rng, projection):
+            attacker.observe(self.place, in_place_of(source, answers.who, answers, current))
+
+    def answer(self, against: References) -> Answer:
+        findings: list[Finding] = [
+            Unscored(
+                risk="make-up", attribute=about.attribute, about=about.rule, inconclusive_reason=why
+            )
+            for about, why in self.left_out
+        ]
+        exhibits: list[Part] = [self._sought(index) for index in range(len(self._controls))]
+        for index, about in enumerate(self._game.secrets if self._game.ranks_clients else ()):
+            if not self._truth.known:
+                findings.append(
+                    Unscored(
+                        attribute=about.attribute, about=about.rule, inconclusive_reason=_NO_TRUTH
+                    )
+                )
+                continue
+            trials, usual = self._trials(), float(self._population.prevalence[index])
+            shares, labels = self._true_shares(index), self._truth.data.labels.codes
+            odds = np.array(
+                [label_only_odds(self._population, index, labels[x.rows]) for x in trials]
+            )
+            findings.append(self._scored(index, shares > usual, odds, against))
+            if not self._truth.by_round:
+                ids = [self._truth.names[trial.client][0] for trial in trials]
+                scores = self._scores(index).scores
+                exhibits.append(ranking(about.rule, usual, ids, shares, scores, odds))
+        return Answer(findings, exhibits)
+
+    def share_fields(self, index: int) -> dict[str, Any]:
+        """Return each client's estimated share of a property, and how far off those are."""
+        truth, scores = self._truth, self._scores(index)
+        clients = np.array([trial.client for trial in self._trials()])
+        shares = {client: scores.shares[clients == client].mean() for client in self._honest}
+        if (own := truth.schedule.attacker) is not None:
+            shares[own] = self._game.holds[index, truth.data.partitions[own]].mean()
+        errors: list[float | None] = [None, None]
+        if truth.known:
+            both = scores.shares, scores.estimates.label_only_shares
+            errors = [abs(estimated - self._true_shares(index)).mean() for estimated in both]
         return {
-            "shares": np.where(honest, shares, true).round(4).tolist(),
-            "share_error": abs(shares - true)[honest].mean(),
-            "label_only_share_error": abs(found.label_only_shares - true)[honest].mean(),
+            "shares": [shares[client].round(4) for client in sorted(shares)],
+            "share_error": errors[0],
+            "label_only_share_error": errors[1],
         }
+
+    def _trials(self) -> list[ClientTrial]:
+        truth = self._truth
+        if not truth.by_round:
+            every = range(len(self._plan.ends))
+            return [
+                ClientTrial(
+                    client, truth.data.partitions[client], int(self._updates[client]), every
+                )
+                for client in self._honest
+            ]
+        updates = sorted((client, number, period) for number, client, period in self._read)
+        return [
+            ClientTrial(int(client), truth.schedule.draw(client, number).rows, 1, [int(period)])
+            for client, number, period in updates
+        ]
+
+    def _true_shares(self, index: int) -> Floats:
+        return np.array([self._game.holds[index, trial.rows].mean() for trial in self._trials()])
+
+    def _estimated(self, index: int) -> ClientScores:
+        """The population is the clients together, which takes out any error common to them all."""
+        truth, trials = self._truth, self._trials()
+        asked = [(trial.client, trial.periods) for trial in trials]
+        found = probes.estimate(self._source, self, index, asked, len(self._plan.ends))
+        sizes = [len(trial.rows) or truth.size(trial.client) for trial in trials]
+        ours = found.shares - np.average(found.shares, weights=sizes)
+        theirs = found.label_only_shares - np.average(found.label_only_shares, weights=sizes)
+        together = self._population.prevalence[index]
+        if truth.known:
+            together = np.average(self._true_shares(index), weights=sizes)
+        shares = together + theirs + _trust(found, ours - theirs) * (ours - theirs)
+        return ClientScores(found, ours, np.clip(shares, 0, 1))
+
+    def _scored(
+        self, index: int, above: Bools, label_odds: Floats, against: References
+    ) -> Leakage | Unscored:
+        source, trials, about = self._source, self._trials(), self._game.secrets[index]
+        secret = secret_of(source, about, "natural")
+        if not self._truth.by_round:
+            secret = secret_of(source, about, Holders.name, source.knowledge.plan.turns)
+            secret = replace(secret, risk="make-up")
+        scores, units = self._scores(index), self._truth.data.units
+        drawn = [Drawn(units[trial.rows], about.holds[trial.rows]) for trial in trials]
+        owners, learners = [trial.client for trial in trials], scores.estimates.learners
+        found = ranked(secret, owners, drawn, above, scores.scores, label_odds, learners, against)
+        if isinstance(found, Unscored):
+            return found
+        failed = self._controls[index].doubt if self._controls else None
+        return judge(found, probes.rounds_missed(source, self._plan.real_rounds), failed)
+
+    def _sought(self, index: int) -> Sought:
+        """Return how the positive control fared, and the guesses, the likeliest holder first."""
+        control, holds, scores = self._controls[index], self._game.holds[index], self._scores(index)
+        trials, guesses = self._trials(), []
+        for client in dict.fromkeys(trial.client for trial in trials):
+            own = [place for place, trial in enumerate(trials) if trial.client == client]
+            rows = np.concatenate([trials[place].rows for place in own])
+            guesses.append(
+                ClientGuess(
+                    client=self._truth.names[client][1],
+                    updates=sum(trials[place].updates for place in own),
+                    score=scores.scores[own].mean(),
+                    share=holds[rows].mean() if len(rows) else None,
+                    estimated_share=scores.shares[own].mean().round(4),
+                )
+            )
+        return Sought(
+            property=self._game.secrets[index].rule,
+            population_share=self._population.prevalence[index],
+            control_auc=control.auc,
+            control_updates=len(control.rows),
+            control_passed=control.doubt is None,
+            guesses=sorted(guesses, key=lambda guess: -guess.score),
+        )
+
+
+def ranked(
+    secret: Secret,
+    owners: Sequence[int],
+    drawn: Sequence[Drawn],
+    above: Bools,
+    scores: Floats,
+    label_odds: Floats,
+    learners: list[str],
+    against: References,
+) -> Leakage | Unscored:
+    """Score the attacker's order of real clients' trials, against the order by their labels.
+
+    Each trial has one of the `owners`, its `drawn` records, and whether those are `above` the
+    population's share.
+    """
+    secrets, clients = above.astype(np.int64), len(set(owners))
+    if unscored := too_few(secret, secrets, _MORE_CLIENTS):
+        return unscored
+    # A client's trials may be on the same records under other numbers, so it is their unit.
+    repeats = clients < len(owners)
+    dependence = RecordTrials(np.array(owners)) if repeats else BatchTrials(secrets, drawn)
+    both = yes_or_no(scores), yes_or_no(the_better_way_round(above, label_odds))
+    apart = "see the whole run, whose probes have the same labels"
+    leak = leakage(
+        secret, Trials(secrets, *both, learners, dependence, _MORE_CLIENTS, apart), against
+    )
+    if leak.auc < max(CONTROL_AUC, leak.label_only_auc + _AHEAD):
+        return leak
+    why = f"the attacker is well ahead, but {clients:,} clients are too few to rule out luck"
+    return judge(leak, f"{why}; {_MORE_CLIENTS}, or see the verdict of --probes")
+
+
+def _trust(estimates: Estimates, added: Floats) -> float:
+    """Return how far to believe what the messages add to the labels: as far as it is no noise."""
+    errors = (estimates.shadow_estimates - estimates.shadow_shares).var()
+    # The regression has shrunk its estimates already, so this much of their spread is error.
+    noise = errors * (1 - errors / max(estimates.shadow_shares.var(), errors, 1e-12))
+    by_chance = noise * (1 + 2 * math.sqrt(2 / max(len(added) - 1, 1)))
+    return max(0.0, 1 - float(by_chance / max(added.var(), 1e-12)))
+
+
+def label_only_odds(population: Population, index: int, labels: Ints) -> float:
+    """Return Bayes' log odds that records with these labels hold more than the population."""
+    size, counts = len(labels), np.bincount(labels, minlength=population.frequencies.shape[-1])
+    if size <= _MAX_EXACT:
+        return LabelOnly(Prior(), Batching(size), population).log_odds(0, index, counts)
+    table = population.frequencies[0, index]
+    rates = table[1] / np.maximum(table.sum(axis=0), 1e-300)
+    threshold = np.floor(population.prevalence[index] * size) + 0.5
+    margin = (counts @ rates - threshold) / np.sqrt(counts @ (rates * (1 - rates)) + 1e-9)
+    return float(log_ndtr(margin) - log_ndtr(-margin))

@@ -20,6 +20,7 @@ from fedlpl.metrics.gain import (
     gain_at_even_odds,
 )
 from fedlpl.metrics.judge import judge, lack_of_power
+from fedlpl.results.finding import Topic
 from fedlpl.results.simulation import (
     EvenOdds,
     GroupScore,
@@ -32,10 +33,6 @@ from fedlpl.results.simulation import (
 
 MIN_TRIALS = 5  # for a value of the secret to be scored
 _ROC_POINTS = 41
-_LASTING_GAMES = ("whole run", "holders")
-
-# The bits that are proved, from a secret's values and messages; or None.
-GainBound = Callable[[int, int], float | None]
 
 
 @dataclass(frozen=True)
@@ -48,6 +45,7 @@ class Secret:
     game: str
     observer: str
     messages_per_trial: int = 1
+    risk: Topic = "secret"
 
 
 @dataclass(frozen=True)
@@ -66,12 +64,22 @@ class Trials:
 
 @dataclass(frozen=True)
 class References:
-    """What a run's gains are set against. `family` counts all the tests under its defense."""
+    """What a run's gains are set against.
+
+    Attributes:
+        family: How many tests are made under its defense.
+        of_messages: The bits that are proved of a secret of so many values, in so many messages.
+        of_site: The same of a site's secret, over the whole run.
+    """
 
     family: int = TESTS_PER_ATTRIBUTE
     utility_bits: float = 0.0
-    gain_bound: GainBound | None = None
-    run_bound: GainBound | None = None  # the same for a site's secret, over the whole run
+    of_messages: Callable[[int, int], float | None] = lambda values, messages: None
+    of_site: Callable[[int], float | None] = lambda values: None
+
+    def bound(self, risk: Topic, values: int, messages: int) -> float | None:
+        """Return the bits that are proved of a secret, if any."""
+        return self.of_site(values) if risk == "make-up" else self.of_messages(values, messages)
 
 
 def too_few(secret: Secret, truth: Ints, remedy: str) -> Unscored | None:
@@ -87,10 +95,9 @@ def yes_or_no(log_odds: Floats) -> Floats:
 
 def leakage(secret: Secret, trials: Trials, against: References) -> Leakage:
     found, excess, contests = _scored(trials, trials.scores, against.family)
-    values, bound = trials.scores.shape[1], against.gain_bound
+    values = trials.scores.shape[1]
     leak = Leakage(
         **asdict(secret),
-        risk="make-up" if secret.game in _LASTING_GAMES else "secret",
         values=values,
         trials=len(trials.truth),
         effective_trials=trials.dependence.effective,
@@ -103,7 +110,7 @@ def leakage(secret: Secret, trials: Trials, against: References) -> Leakage:
         gain_bits=found.bits,
         gain_interval=found.interval,
         gain_ceiling_bits=found.ceiling_bits,
-        gain_bound_bits=bound(values, secret.messages_per_trial) if bound else None,
+        gain_bound_bits=against.bound(secret.risk, values, secret.messages_per_trial),
         delta_adv_bits=delta_adv(found.bits, against.utility_bits),
         learners=trials.learners,
         roc=_roc([(contest.truth, contest.scores) for contest in contests]),

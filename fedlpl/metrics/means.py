@@ -33,6 +33,29 @@ class Trial(Part):
     failure: str | None = None
 
 
+class TrialLog(Part):
+    """The trials of a game that is scored by their means. Logs of the same game can be joined.
+
+    Attributes:
+        rounds: Those that the trials were taken from.
+        bounds: What is proved, by the trials' metrics.
+        doubt: Why it proves nothing if the trials show no leak.
+        noiseless: Whether they rebuild records from messages that no noise protects.
+    """
+
+    risk: Topic
+    trials: list[Trial]
+    rounds: list[int] = []
+    bounds: dict[str, float] = {}
+    doubt: str | None = None
+    noiseless: bool = False
+
+    def scores(self) -> list[Score]:
+        """Return a mean for each metric."""
+        scores = means(self.trials, self.risk, self.bounds, self.noiseless)
+        return [judge(score, self.doubt) for score in scores]
+
+
 def means(
     trials: Sequence[Trial],
     risk: Topic,

@@ -110,8 +110,3 @@ def recommend(runs: Sequence[Run], is_acceptable: Callable[[Run], bool]) -> str 
     """
     best_first = sorted(runs, key=Run.merit, reverse=True)
     return next((run.defense for run in best_first if is_acceptable(run)), None)
-
-
-def recommendation(useful: Sequence[Run], risks: Sequence[Risk]) -> str | None:
-    """Return the best defense that is proved. An attack that failed acquits none of the others."""
-    return recommend(useful, lambda run: is_proved(run, risks))

@@ -6,6 +6,7 @@ from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
+from fedlpl.commands.runner import Progress
 from fedlpl.common.words import choices
 from fedlpl.config.commands import ReproduceSettings
 from fedlpl.config.fields import flag
@@ -16,7 +17,6 @@ from fedlpl.preparation import fingerprints
 from fedlpl.preparation.prepare import prepare
 from fedlpl.results.reproduction import Measurement, Reproduction, Size
 from fedlpl.runtime.tasks import Tasks, start_tasks
-from fedlpl.workflows.pipeline import Progress
 
 # On faces the training varies much with the seed, and only repeats can show by how much.
 _MIN_REPEATS_ON_FACES = 3
@@ -69,8 +69,8 @@ def plan(request: ReproduceSettings) -> ReproductionPlan:
     others = tuple(name for name in (*size.sensitive, *size.tasks) if name != size.tasks[0])
     # This machine needs no GPU of its own to check a study that a cluster will run.
     here = {"sensitive": others} | ({"device": "auto"} if request.ray_address else {})
-    scenario = prepare(trials[0].study.model_copy(update=_where(request) | here))
-    return ReproductionPlan(request, experiment, size, fingerprints.of_scenario(scenario))
+    prepared = prepare(trials[0].study.model_copy(update=_where(request) | here))
+    return ReproductionPlan(request, experiment, size, fingerprints.of_inputs(prepared))
 
 
 def _where(request: ReproduceSettings) -> dict[str, Any]:

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fedlpl.commands.compare import compare, plan
+from fedlpl.commands.runner import Outcome, Runner
+from fedlpl.commands.simulate import simulate
 from fedlpl.config.study import Study, Sweep
 from fedlpl.papers.experiment import PlannedRun
 from fedlpl.preparation import fingerprints
 from fedlpl.preparation.prepare import prepare
 from fedlpl.results.reproduction import Measurement, Scored
 from fedlpl.runtime.tasks import Tasks
-from fedlpl.workflows.compare import compare, plan
-from fedlpl.workflows.simulate import simulate
-from fedlpl.workflows.tasks import CachedTasks, Outcome
 
 
 class ExperimentRunner:
@@ -21,7 +21,7 @@ class ExperimentRunner:
     """
 
     def __init__(self, tasks: Tasks, data: str, where: dict[str, Any]) -> None:
-        self._store, self._data, self._where = CachedTasks(tasks), data, where
+        self._runner, self._data, self._where = Runner(tasks), data, where
 
     def measure(
         self, trials: Sequence[PlannedRun], finished: Callable[[], None]
@@ -31,13 +31,13 @@ class ExperimentRunner:
         jobs = {
             k: t.study.model_copy(update=self._where) for k, t in zip(keys, trials, strict=True)
         }
-        answers = self._store.answers(_work, Outcome[Scored], list(jobs.items()), finished)
+        answers = self._runner.outcomes(_work, Outcome[Scored], list(jobs.items()), finished)
         outcomes = dict(zip(jobs, answers, strict=True))
         return [_measurement(t, outcomes[key]) for key, t in zip(keys, trials, strict=True)]
 
     def recall(self, trial: PlannedRun) -> Measurement | None:
         """Return the trial's measurement if it is in the cache."""
-        outcome = self._store.recall(self._key(trial.study), Outcome[Scored])
+        outcome = self._runner.recall(self._key(trial.study), Outcome[Scored])
         return _measurement(trial, outcome) if outcome else None
 
     def _key(self, study: Study) -> str:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from fedlpl.attacks.registry import ATTACKS, own_attacker
 from fedlpl.common.words import not_found
 from fedlpl.config.study import Study
+from fedlpl.core import Game
 from fedlpl.errors import InputError
-from fedlpl.games.base import Game
 from fedlpl.games.probes import MIN_PROBES
-from fedlpl.games.registry import GAMES, game_spec, kind_of
+from fedlpl.games.registry import GAMES
 from fedlpl.models.network import LOSSES
 from fedlpl.models.pretrained import is_pretrained
+from fedlpl.preparation.secrets import game_spec, kind_of
 from fedlpl.sharing.ways import SHARINGS, Sharing
 
 _EVERY_ROUND = "no --clients-per-round and no --drop-out"

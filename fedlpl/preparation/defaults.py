@@ -1,29 +1,21 @@
 """What a study means where it is silent."""
 
-import math
 from collections.abc import Iterator
 
 from fedlpl.common.arrays import Ints
-from fedlpl.config.optimizers import parse_optimizer
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset, rejoined
 from fedlpl.data.partition import Partition
-from fedlpl.defenses.chain import Chain
 from fedlpl.errors import InputError
-from fedlpl.federation.scenario import Scenario
-from fedlpl.games.registry import game_spec, kind_of
 from fedlpl.modalities.base import Modality
 from fedlpl.modalities.registry import MODALITIES
-from fedlpl.models.catalog import learning_rate_of
+from fedlpl.preparation.secrets import game_spec, kind_of
 
 _BATCHES_A_CLIENT = (
     4  # that its rows should fill, so that a property of one in eight can be planted
 )
 _SMALLEST_BATCH = 4
 _MAX_LISTED = 30
-_TOLERATED_DRIFT = 0.15  # how far noise alone may move each weight over the whole run
-_TOLERATED_RELATIVE_NOISE = 2.0  # its length in the clients' average, over the gradient's
-_TOLERATED_INPUT_NOISE = 0.2  # the rate times its squared length in a round's mean activation
 
 
 def rounds_of(study: Study, dataset: Dataset | None) -> int:
@@ -98,28 +90,3 @@ def for_few_rows(study: Study, rows: int, units: int) -> dict[str, int]:
             size //= 2
     fitted = {"clients": clients, "batch_size": size}
     return {name: value for name, value in fitted.items() if value != getattr(study, name)}
-
-
-def learning_rate(scenario: Scenario, defense: Chain) -> float:
-    """Return the model's default rate, suited to the optimizer and to a defense's noise.
-
-    The user's rate is for the study's optimizer, and is converted where a defense has its own.
-    """
-    given, scenario = scenario.study, scenario.with_optimizer_of(defense)
-    step_scale = parse_optimizer(scenario.study.optimizer).step_scale
-    if given.learning_rate is not None:
-        return given.learning_rate if given.optimizer else given.learning_rate / step_scale
-    plan, usual = scenario.plan, learning_rate_of(str(given.model), given.lora)
-    if not plan.sharing.activations:
-        # Noise that grows with the gradient feeds on itself, and ends in divergence.
-        relative = math.sqrt(defense.relative_variance(plan) / plan.senders)
-        usual /= max(1.0, relative / _TOLERATED_RELATIVE_NOISE)
-    elif plan.sharing.split and (deviation := defense.message_noise(plan)):
-        # The server's layers train on the noise itself, and their loss grows with its energy.
-        energy = deviation**2 * plan.message_size / (plan.senders * plan.batch_size)
-        usual = min(usual, _TOLERATED_INPUT_NOISE / energy)
-    drift = defense.gradient_noise(plan) * math.sqrt(plan.rounds / plan.senders)
-    if noise := defense.at_server.server_noise(plan):
-        drift += noise.deviation / plan.senders * math.sqrt(plan.rounds)
-    rate = min(usual, _TOLERATED_DRIFT / drift) if drift else usual
-    return rate if step_scale == 1 else float(f"{rate / step_scale:.3g}")

@@ -16,15 +16,20 @@ import cloudpickle
 import numpy as np
 from pydantic import BaseModel
 
+from fedlpl.attacks.registry import own_attacker
+from fedlpl.config.attack import AttackSettings
 from fedlpl.config.fields import Given, Trait
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import is_numeric
 from fedlpl.defenses.chain import Chain
-from fedlpl.federation.scenario import Scenario
+from fedlpl.federation.data import FederatedData
 from fedlpl.models.pretrained import is_pretrained
 from fedlpl.preparation import own_model
+from fedlpl.preparation.prepared import PreparedStudy
 from fedlpl.runtime.shipping import of_source
+from fedlpl.storage.container import SERVER, TRUTH
 
+SOURCES = "sources"  # the digest of data and code, among the settings that identify a study
 _NOT_USERS = ("fedlpl", "pydantic")
 _LIBRARIES = ("fedlpl", "flwr", "numpy", "opacus", "pandas", "scikit-learn", "scipy", "torch")
 _FIRST_SEEN: dict[ModuleType, bytes] = {}
@@ -41,12 +46,12 @@ def of_software() -> str:
     return digest([*map(version, _LIBRARIES), of_source()])
 
 
-def of_study(study: Study, but: Iterable[str] = ()) -> str:
+def of_study(study: Study | AttackSettings, but: Iterable[str] = ()) -> str:
     settings = study.model_dump_json(exclude={*study.having(Trait.UNKEYED), *but})
     return settings + of_objects(study)
 
 
-def of_objects(study: Study) -> str:
+def of_objects(study: Study | AttackSettings) -> str:
     """Of defenses and attacks that were made in Python, whose classes may be in no file."""
     specs = (*(study.defense or ()), study.attacker, *(getattr(study, "attack", None) or ()))
     given = [*_parts([spec.value for spec in specs if isinstance(spec, Given)])]
@@ -72,22 +77,42 @@ def _users_classes(part: BaseModel) -> list[type]:
     return [kind for kind in kinds if _package(kind.__module__) not in _NOT_USERS]
 
 
-def of_scenario(scenario: Scenario) -> str:
+def of_inputs(prepared: PreparedStudy) -> str:
     """What the study's settings only name."""
-    device = "cuda" if scenario.study.device == "cuda" else scenario.device.type  # the workers'
-    data = table_sha256(scenario), scenario.dataset.payload, of_owners(scenario)
-    return digest([*data, device, of_model(scenario)])
+    device = "cuda" if prepared.study.device == "cuda" else prepared.device.type  # the workers'
+    data = table_sha256(prepared.data), prepared.data.dataset.payload, of_owners(prepared)
+    return digest([*data, device, of_model(prepared)])
 
 
-def of_owners(scenario: Scenario) -> str:
-    owners = scenario.dataset.owners
+class TaskKeys:
+    """Makes the cache's key for any task on one study's data and model."""
+
+    def __init__(self, prepared: PreparedStudy) -> None:
+        self._defenses = prepared.defenses
+        self._inputs = of_inputs(prepared) + own_model.version_of(prepared.study.model)
+
+    def of(self, study: Study, *parts: str | bytes, but: Iterable[str] = ()) -> str:
+        """Return it for this variant of the study, and the `parts` that tell its tasks apart."""
+        defenses = (self._defenses[spec] for spec in study.defense or ())
+        code = of_plug_ins(*defenses, *filter(None, [own_attacker(study.attacker)]))
+        return digest([self._inputs, code, of_study(study, but), *parts])
+
+
+def of_trace(folder: Path) -> str:
+    """Return a digest that changes when any of a trace's files does."""
+    files = sorted(path for part in (SERVER, TRUTH) for path in (folder / part).rglob("*"))
+    return digest(f"{x.resolve()} {x.stat().st_size} {x.stat().st_mtime_ns}" for x in files)
+
+
+def of_owners(prepared: PreparedStudy) -> str:
+    owners = prepared.data.dataset.owners
     return "" if owners is None else digest([owners.cat.codes.to_numpy().tobytes()])
 
 
-def table_sha256(scenario: Scenario) -> str:
+def table_sha256(data: FederatedData) -> str:
     """Return the table's digest. Traces store it, so it must never change."""
     whole = hashlib.sha256()
-    for name, column in scenario.dataset.table.items():
+    for name, column in data.dataset.table.items():
         if is_numeric(column):
             values = column.to_numpy(np.float64, na_value=np.nan)
             whole.update(f"{name}\n".encode() + np.nan_to_num(values, nan=np.inf).tobytes())
@@ -97,24 +122,24 @@ def table_sha256(scenario: Scenario) -> str:
     return whole.hexdigest()
 
 
-def inputs_sha256(scenario: Scenario) -> str:
+def inputs_sha256(data: FederatedData) -> str:
     whole = hashlib.sha256()
-    for tensor in (scenario.records.inputs, scenario.records.labels):
+    for tensor in (data.records.inputs, data.records.labels):
         whole.update(tensor.contiguous().numpy().data)
     return whole.hexdigest()
 
 
-def of_model(scenario: Scenario) -> str:
+def of_model(prepared: PreparedStudy) -> str:
     """A user's: its source and weights, and what it computes, since a notebook leaves no source."""
-    if is_pretrained(spec := scenario.study.model or ""):  # its folder's files may change
-        tensors = (*scenario.model.state_dict().values(), scenario.records.inputs)
+    if is_pretrained(spec := prepared.study.model or ""):  # its folder's files may change
+        tensors = (*prepared.model.state_dict().values(), prepared.data.records.inputs)
         return digest(x.contiguous().numpy().data for x in tensors)
     if not own_model.is_own(spec):
         return ""
     found: dict[str, bytes] = {}
     for module in own_model.modules_of(spec):
         _gather(module, found)
-    return digest([*found.values(), *own_model.behavior(scenario)])
+    return digest([*found.values(), *own_model.behavior(prepared)])
 
 
 def of_plug_ins(*chosen: BaseModel | Chain) -> str:

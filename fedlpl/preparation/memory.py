@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fedlpl.errors import InputError
-from fedlpl.federation.scenario import Scenario
 from fedlpl.models.catalog import weights_used
+from fedlpl.preparation.prepared import PreparedStudy
 from fedlpl.runtime import memory
 from fedlpl.runtime.cluster import default_workers
 from fedlpl_record.files import in_units
@@ -36,67 +36,69 @@ class _Need:
         return self.fixed + self.clients * self.a_client
 
 
-def check_memory(scenario: Scenario) -> None:
+def check_memory(prepared: PreparedStudy) -> None:
     """Raise InputError if one run of it cannot fit, even with no worker beside it."""
-    need, left = _need(scenario), min(memory.room())
+    need, left = _need(prepared), min(memory.room())
     if need.total <= left:
         return
     remedy = "use a smaller --model, or a machine with more memory"
     if (fitting := int(0.9 * (left - need.fixed) / need.a_client)) >= 2:
-        flag = "--clients-per-round" if scenario.study.clients_per_round else "--clients"
+        flag = "--clients-per-round" if prepared.study.clients_per_round else "--clients"
         sample = f" (or pass --clients-per-round {fitting:,})" * (flag == "--clients")
         remedy = f"lower {flag} to {fitting:,}{sample}, or use a smaller --model"
-    elif _secrets(scenario) > 1:
+    elif _secrets(prepared) > 1:
         remedy = f"name fewer secrets in --sensitive, or {remedy}"
     raise InputError(
-        f"{need.clients:,} clients a round with a model of {_weights(scenario):,} weights need "
+        f"{need.clients:,} clients a round with a model of {_weights(prepared):,} weights need "
         f"about {in_units(need.total)} of memory, and {in_units(left)} is free here; {remedy}"
     )
 
 
-def client_workers(scenario: Scenario) -> int | None:
+def client_workers(prepared: PreparedStudy) -> int | None:
     """Return how many workers fit beside the server, to compute its clients' messages."""
-    check_memory(scenario)
-    need = _need(scenario)
-    each = _IDLE_WORKER + _FOR_TRAINING * _BYTES_A_WEIGHT * _weights(scenario)
-    return _fitted(scenario, (memory.room().together - need.total) / each)
+    check_memory(prepared)
+    need = _need(prepared)
+    each = _IDLE_WORKER + _FOR_TRAINING * _BYTES_A_WEIGHT * _weights(prepared)
+    return _fitted(prepared, (memory.room().together - need.total) / each)
 
 
-def run_workers(*scenarios: Scenario) -> int | None:
+def run_workers(*prepared_studies: PreparedStudy) -> int | None:
     """Return how many workers fit if each may do a whole run of any of these."""
-    largest = max(scenarios, key=lambda scenario: _need(scenario).total)
+    largest = max(prepared_studies, key=lambda prepared: _need(prepared).total)
     check_memory(largest)
     return _fitted(largest, memory.room().together / (_IDLE_WORKER + _need(largest).total))
 
 
-def runs_beside(scenario: Scenario) -> int:
+def runs_beside(prepared: PreparedStudy) -> int:
     """Return how many whole runs fit on workers while this process does one."""
-    need = _need(scenario).total
+    need = _need(prepared).total
     return math.floor((memory.room().together - need) / (_IDLE_WORKER + need))
 
 
-def in_transit(scenario: Scenario) -> int:
+def in_transit(prepared: PreparedStudy) -> int:
     """Return the bytes on their way at once: the records, and a round's messages and states."""
-    records = sum(each.nbytes for each in scenario.records.tensors().values())
-    return records + _BYTES_A_WEIGHT * _weights(scenario) * (2 + 3 * scenario.study.sampled)
+    records = sum(each.nbytes for each in prepared.data.records.tensors().values())
+    return records + _BYTES_A_WEIGHT * _weights(prepared) * (2 + 3 * prepared.study.sampled)
 
 
-def crawl_notices(scenario: Scenario) -> Iterator[str]:
-    if _secrets(scenario) and (weights := _weights(scenario)) >= _CRAWLING_WEIGHTS:
+def crawl_notices(prepared: PreparedStudy) -> Iterator[str]:
+    if _secrets(prepared) and (weights := _weights(prepared)) >= _CRAWLING_WEIGHTS:
         yield (
             f"the model has {weights:,} weights, and the attacker's work grows with them, so this "
             "will be slow; lower --rounds, name fewer secrets, or try a smaller --model first"
         )
-    elif _secrets(scenario) and weights_used(scenario.model, scenario.records) >= _CRAWLING_USES:
+    elif (
+        _secrets(prepared) and weights_used(prepared.model, prepared.data.records) >= _CRAWLING_USES
+    ):
         yield (
             "every token of every probe passes through the whole model, so this will be slow on a "
             "CPU; lower --rounds, --probes or --max-tokens first"
         )
 
 
-def _fitted(scenario: Scenario, fitting: float) -> int | None:
+def _fitted(prepared: PreparedStudy, fitting: float) -> int | None:
     """Return `--workers`, lowered if need be. Their number changes no result."""
-    study, most = scenario.study, max(math.floor(fitting), 1)
+    study, most = prepared.study, max(math.floor(fitting), 1)
     if study.engine != "ray" or study.ray_address or most >= (study.workers or default_workers()):
         return study.workers
     logging.getLogger("fedlpl").warning(
@@ -105,25 +107,25 @@ def _fitted(scenario: Scenario, fitting: float) -> int | None:
     return most
 
 
-def _need(scenario: Scenario) -> _Need:
-    plan, model = scenario.plan, _BYTES_A_WEIGHT * _weights(scenario)
+def _need(prepared: PreparedStudy) -> _Need:
+    plan, model = prepared.plan, _BYTES_A_WEIGHT * _weights(prepared)
     fixed = _FOR_TRAINING * model
-    if scenario.properties and not plan.per_record:
-        fixed += _SCRATCH + _FOR_A_SECRET * len(scenario.properties) * model
-    if scenario.probed:
-        fixed += _PROBES_SCRATCH + _FOR_A_SECRET * len(scenario.probed) * model
+    if prepared.game.secrets and not plan.per_record:
+        fixed += _SCRATCH + _FOR_A_SECRET * len(prepared.game.secrets) * model
+    if prepared.probes.secrets:
+        fixed += _PROBES_SCRATCH + _FOR_A_SECRET * len(prepared.probes.secrets) * model
     # What clients keep lasts, so all of them hold it, and so do the probes and the shadows.
-    kept = model * any(each.is_stateful for each in scenario.defenses.values())
-    kept += _BYTES_A_WEIGHT * len(scenario.local.weights) if scenario.local else 0
-    fixed += kept * (2 * plan.clients + 2 * scenario.study.probes * bool(scenario.probed))
-    noised = any(x.at_server.server_noise(plan) for x in scenario.defenses.values())
-    uses = sum(map(bool, (plan.sharing.local_steps, noised, scenario.probed)))
-    return _Need(fixed, (_FOR_A_REPLY + _FOR_ANOTHER_USE * uses) * model, scenario.study.sampled)
+    kept = model * any(each.is_stateful for each in prepared.defenses.values())
+    kept += _BYTES_A_WEIGHT * len(prepared.local.weights) if prepared.local else 0
+    fixed += kept * (2 * plan.clients + 2 * prepared.study.probes * bool(prepared.probes.secrets))
+    noised = any(x.at_server.server_noise(plan) for x in prepared.defenses.values())
+    uses = sum(map(bool, (plan.sharing.local_steps, noised, prepared.probes.secrets)))
+    return _Need(fixed, (_FOR_A_REPLY + _FOR_ANOTHER_USE * uses) * model, prepared.study.sampled)
 
 
-def _weights(scenario: Scenario) -> int:
-    return sum(parameter.numel() for parameter in scenario.model.parameters())
+def _weights(prepared: PreparedStudy) -> int:
+    return sum(parameter.numel() for parameter in prepared.model.parameters())
 
 
-def _secrets(scenario: Scenario) -> int:
-    return max(len(scenario.properties), len(scenario.probed))
+def _secrets(prepared: PreparedStudy) -> int:
+    return max(len(prepared.game.secrets), len(prepared.probes.secrets))

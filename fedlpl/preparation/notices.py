@@ -10,11 +10,11 @@ from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.encoding import Category, Encoding, Labels
 from fedlpl.data.labels import restating
-from fedlpl.federation.scenario import Scenario
 from fedlpl.modalities.base import AnyEncoding
 from fedlpl.models.grad_samplers import skipped_parameters
 from fedlpl.models.network import Network
 from fedlpl.models.stages import stages_of, takes_tokens
+from fedlpl.preparation.prepared import PreparedStudy
 
 _MAX_POOL = 512  # of the attacker's records, whose gradients it holds at once
 _MAX_NAMED = 12
@@ -50,16 +50,16 @@ def data_notices(
         )
 
 
-def skipped_notices(scenario: Scenario) -> Iterator[str]:
+def skipped_notices(prepared: PreparedStudy) -> Iterator[str]:
     """Name the tensors that the attacker has no per-sample gradients for."""
-    model, own, cpu = scenario.model, scenario.split.attacker, torch.device("cpu")
-    reads = scenario.probed or (scenario.properties and not scenario.plan.per_record)
+    model, own, cpu = prepared.model, prepared.data.split.attacker, torch.device("cpu")
+    reads = prepared.probes.secrets or (prepared.game.secrets and not prepared.plan.per_record)
     if not (reads and (stages_of(model) or takes_tokens(model))):
         return
     network = Network(model, cpu)
     network.draw_from(torch.Generator().manual_seed(0))
-    pool = min(max(map(len, scenario.attacker_folds)), _MAX_POOL)
-    if names := skipped_parameters(network, scenario.records.take(own[:2], cpu), pool):
+    pool = min(max(map(len, prepared.data.attacker_folds)), _MAX_POOL)
+    if names := skipped_parameters(network, prepared.data.records.take(own[:2], cpu), pool):
         yield (
             f"the attacker's filter skips {listed(names, _MAX_NAMED)}, whose gradients it cannot "
             "work out record by record; leaks through them may be understated"

@@ -18,11 +18,11 @@ from fedlpl.config.fields import Given
 from fedlpl.config.plugins import Kind, module_in
 from fedlpl.defenses.turn import Step
 from fedlpl.errors import InputError
-from fedlpl.federation.scenario import Scenario
 from fedlpl.models.catalog import NO_CUT
 from fedlpl.models.custom import RECORDS, Needs, adopt, failure, tried
 from fedlpl.models.network import Network, Records
 from fedlpl.models.stages import has_hidden_layers, stages_of
+from fedlpl.preparation.prepared import PreparedStudy
 from fedlpl.runtime.cluster import has_ray
 from fedlpl.runtime.memory import is_exhaustion
 from fedlpl.training.step import Protocol, Trainer
@@ -114,37 +114,37 @@ def version_of(spec: str | None) -> str:
     return "" if isinstance(spec, Given) else "".join(m.__name__ for m in modules_of(spec or ""))
 
 
-def behavior(scenario: Scenario) -> Iterator[str | bytes]:
+def behavior(prepared: PreparedStudy) -> Iterator[str | bytes]:
     """The model's layers and tensors, and a gradient and a prediction of it."""
-    network = Network(scenario.model, cpu := torch.device("cpu"))
+    network = Network(prepared.model, cpu := torch.device("cpu"))
     network.draw_from(torch.Generator().manual_seed(0))
-    batch = scenario.records.take(scenario.split.attacker[:RECORDS], cpu)
+    batch = prepared.data.records.take(prepared.data.split.attacker[:RECORDS], cpu)
     gradient = network.gradient(network.loss(batch))
     with network.predicting():
         prediction = network.module(batch.inputs)
-    yield str(scenario.model)
-    for tensor in (network.weights, *scenario.model.buffers(), gradient, prediction):
+    yield str(prepared.model)
+    for tensor in (network.weights, *prepared.model.buffers(), gradient, prediction):
         yield tensor.numpy().tobytes()
 
 
-def run_problems(scenario: Scenario) -> Iterator[str]:
+def run_problems(prepared: PreparedStudy) -> Iterator[str]:
     """What would stop the run: a client takes one step under each kind of defense."""
-    if stages_of(scenario.model):
-        faults = dict.fromkeys((*_travel_faults(scenario), *_step_faults(scenario)))
-        yield from (f"--model {scenario.study.model}: {fault}" for fault in faults)
+    if stages_of(prepared.model):
+        faults = dict.fromkeys((*_travel_faults(prepared), *_step_faults(prepared)))
+        yield from (f"--model {prepared.study.model}: {fault}" for fault in faults)
 
 
-def weak_attack_notices(scenario: Scenario) -> Iterator[str]:
-    reads_gradients = scenario.probed or (
-        scenario.properties and not scenario.plan.sharing.activations
+def weak_attack_notices(prepared: PreparedStudy) -> Iterator[str]:
+    reads_gradients = prepared.probes.secrets or (
+        prepared.game.secrets and not prepared.plan.sharing.activations
     )
-    if reads_gradients and stages_of(scenario.model):
-        network = Network(scenario.model, torch.device("cpu"))
-        if not scenario.records.inputs.is_floating_point() and network.embedding() is not None:
+    if reads_gradients and stages_of(prepared.model):
+        network = Network(prepared.model, torch.device("cpu"))
+        if not prepared.data.records.inputs.is_floating_point() and network.embedding() is not None:
             return
         matrices = [at for at, weight in enumerate(network.parameters) if weight.dim() > 1]
         readable = [layer.position for layer in network.dense_layers()]
-        if not readable or (scenario.encoding and readable[0] != matrices[0]):
+        if not readable or (prepared.data.encoding and readable[0] != matrices[0]):
             yield (
                 "the attacker's sharpest reader needs an nn.Linear with a bias that is applied "
                 "once to each record, and the first layer is not one; leaks may be understated"
@@ -192,36 +192,36 @@ def _with_arguments(
     return partial(build, **given)
 
 
-def _travel_faults(scenario: Scenario) -> Iterator[str]:
-    if scenario.study.engine == "ray" and has_ray():
+def _travel_faults(prepared: PreparedStudy) -> Iterator[str]:
+    if prepared.study.engine == "ray" and has_ray():
         import cloudpickle
 
         try:
-            arrived = pickle.loads(cloudpickle.dumps(scenario.model))
+            arrived = pickle.loads(cloudpickle.dumps(prepared.model))
             if list(dict(arrived.named_parameters())) != list(
-                dict(scenario.model.named_parameters())
+                dict(prepared.model.named_parameters())
             ):
                 raise pickle.PicklingError("its parameters arrive in another order")
         except Exception as error:
             yield f"{failure('sending it to a worker', error)}, or use --engine local"
 
 
-def _step_faults(scenario: Scenario) -> Iterator[str]:
-    study, plan, cpu = scenario.study, scenario.plan, torch.device("cpu")
-    uncut = not has_hidden_layers(scenario.model)
+def _step_faults(prepared: PreparedStudy) -> Iterator[str]:
+    study, plan, cpu = prepared.study, prepared.plan, torch.device("cpu")
+    uncut = not has_hidden_layers(prepared.model)
     if uncut and (plan.sharing.activations or study.active is not None):
         yield f"{'--active' if study.active else '--share activations'} needs a layer, but {NO_CUT}"
         return
-    kinds = {re.sub(r":[^+]*", "", spec): spec for spec in scenario.defenses}
+    kinds = {re.sub(r":[^+]*", "", spec): spec for spec in prepared.defenses}
     for spec in kinds.values():
-        defense = scenario.defenses[spec].calibrated(plan)
         doing = f"a trial step under --defense {spec}"
         try:
-            under, protocol = scenario.under(defense, learning_rate=1.0)
-            if uncut and (protocol.objective is not None or protocol.model is not scenario.model):
+            clients = prepared.federation(spec, learning_rate=1.0).clients
+            protocol = clients.protocol
+            if uncut and (protocol.objective is not None or protocol.model is not prepared.model):
                 yield f"--defense {spec} needs a layer, but {NO_CUT}"
                 continue
-            batch = under.records.take(scenario.split.attacker[: plan.batch_size], cpu)
+            batch = clients.records.take(prepared.data.split.attacker[: plan.batch_size], cpu)
             tried(doing, partial(_one_step, protocol), batch)
         except InputError as error:
             yield from error.problems

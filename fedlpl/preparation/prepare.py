@@ -1,4 +1,4 @@
-"""Checks a study against its data and this machine, and lays out its scenario."""
+"""Checks a study against its data and this machine, and lays it out."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,9 +11,10 @@ from torch import nn
 from fedlpl.common.arrays import Ints
 from fedlpl.config.optimizers import parse_optimizer, parse_strategy
 from fedlpl.config.study import Study
+from fedlpl.core import Game
 from fedlpl.data.bins import parse_bins, with_public_cuts
 from fedlpl.data.dataset import Dataset
-from fedlpl.data.partition import parse_partition, partitioned, with_implied
+from fedlpl.data.partition import parse_partition, partitioned, sites_in, with_implied
 from fedlpl.data.people import labeled_by_person, units_of, with_enough_records
 from fedlpl.data.properties import parse_secret
 from fedlpl.data.split import deal, equal_sizes, split_rows
@@ -21,9 +22,7 @@ from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.plan import Plan, steps_an_epoch
 from fedlpl.defenses.registry import joined, parse_defense
 from fedlpl.errors import DefenseError, InputError
-from fedlpl.federation.scenario import Scenario, attendance_of, on_clients, read_column
-from fedlpl.games.base import Game
-from fedlpl.games.registry import kind_of, parse_game
+from fedlpl.federation.data import FederatedData
 from fedlpl.modalities.registry import MODALITIES
 from fedlpl.models.catalog import build_model, cut_after, cut_width, layer_names
 from fedlpl.models.custom import RECORDS, Needs
@@ -36,8 +35,9 @@ from fedlpl.preparation.memory import crawl_notices
 from fedlpl.preparation.migration import dataset_of
 from fedlpl.preparation.notices import data_notices, skipped_notices
 from fedlpl.preparation.people import with_people
+from fedlpl.preparation.prepared import PreparedStudy, on_clients, read_column, sampler_of
 from fedlpl.preparation.problems import Problems
-from fedlpl.preparation.secrets import playable, read_secrets, secret_notices
+from fedlpl.preparation.secrets import kind_of, parse_game, read_secrets, secret_notices, with_games
 from fedlpl.preparation.task import labels_of, records_of, with_rules, with_target_bins
 from fedlpl.runtime.devices import device_here
 from fedlpl.runtime.hangs import watched
@@ -47,13 +47,13 @@ from fedlpl.storage.output import folder_problems
 
 def prepare(
     study: Study, known_problems: Sequence[str] = (), dataset: Dataset | None = None
-) -> Scenario:
-    """Return the study's scenario, or raise all its faults. `dataset` stands in for its own."""
+) -> PreparedStudy:
+    """Return the study laid out, or raise all its faults. `dataset` stands in for its own."""
     with watched(study.timeout, InputError):
         return _prepare(study, Problems(known_problems), dataset)
 
 
-def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Scenario:
+def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> PreparedStudy:
     command = study.command()
     if dataset is None:
         dataset = problems.attempt(dataset_of, study)
@@ -144,9 +144,7 @@ def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Scena
     folds = deal(
         units[split.attacker], equal_sizes(len(split.attacker), 2), numpy_rng(study.seed, "folds")
     )
-    scenario = Scenario(
-        study=study.model_copy(update={"layer": layer_names(model)[cut - 1]}),
-        command=command,
+    data = FederatedData(
         dataset=dataset,
         records=records,
         labels=labels,
@@ -155,40 +153,38 @@ def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Scena
         units=units,
         split=split,
         partitions=partitions,
-        iid=partition.is_iid,
         attacker_folds=folds,
-        properties=properties,
-        unscored=[],
-        window=window,
-        model=model,
-        cut=cut,
-        defenses=defenses,
-        plan=_plan(study, game, model, cut_width(model, cut, records.blank), partitions),
-        device=device,
-        local=local,
+        task=study.task or (),
+        iid=partition.is_iid,
         strata=partition.strata,
+        sites=sites_in(dataset, study),
+        # Our own public sets are nobody's secret.
+        shows_records=study.examples or (study.data == dataset.name and not dataset.readings),
+        is_earlier=study.is_earlier,
     )
-    if scenario.people is not None or study.group == "none":
-        people = units if scenario.people is None else scenario.people
-        scenario = replace(scenario, plan=with_people(scenario.plan, people, partitions))
-    scenario = _with_message_norm(playable(scenario, game, problems))
+    plan = _plan(study, game, model, cut_width(model, cut, records.blank), partitions)
+    if data.people is not None or study.group == "none":
+        plan = with_people(plan, units if data.people is None else data.people, partitions)
+    plan = _with_message_norm(plan, model, data)
+    study = study.model_copy(update={"layer": layer_names(model)[cut - 1]})
+    prepared = PreparedStudy(study, command, data, model, cut, local, defenses, plan, device, game)
+    prepared = with_games(prepared, properties, window, problems)
     for spec, defense in defenses.items():
-        faults = defense.problems(scenario.plan)
+        faults = defense.problems(prepared.plan)
         problems.add((f"--defense {spec}: {fault}" for fault in faults), DefenseError)
-    problems.add(game.problems(scenario))
-    if problems.found or (problems := Problems(own_model.run_problems(scenario))).found:
+    if problems.found or (problems := Problems(own_model.run_problems(prepared))).found:
         raise problems.error()
     notices = (
         *dataset.notices,
         *modality.notices(dataset, encoding),
         *data_notices(study, dataset, labels, encoding, fitted),
-        *secret_notices(scenario, game),
+        *secret_notices(prepared),
         *of_the_model,
-        *own_model.weak_attack_notices(scenario),
-        *skipped_notices(scenario),
-        *crawl_notices(scenario),
+        *own_model.weak_attack_notices(prepared),
+        *skipped_notices(prepared),
+        *crawl_notices(prepared),
     )
-    return replace(scenario, dataset=replace(dataset, notices=tuple(dict.fromkeys(notices))))
+    return prepared.with_data(dataset=replace(dataset, notices=tuple(dict.fromkeys(notices))))
 
 
 def _defense(spec: str, study: Study, dataset: Dataset) -> Chain:
@@ -263,7 +259,7 @@ def _plan(
 ) -> Plan:
     weights = sum(parameter.numel() for parameter in model.parameters())
     rounds = defaults.rounds_of(study, None)
-    turns = attendance_of(study).turns(rounds)
+    turns = sampler_of(study).turns(rounds)
     if not turns.any():
         raise InputError("--drop-out leaves no client in any round; lower it, or raise --rounds")
     sizes = sorted(map(len, partitions))
@@ -293,12 +289,11 @@ def _plan(
     )
 
 
-def _with_message_norm(scenario: Scenario) -> Scenario:
+def _with_message_norm(plan: Plan, model: nn.Sequential, data: FederatedData) -> Plan:
     """Measured on the attacker's rows, and rounded so that no machine's last bits matter."""
-    plan, cpu = scenario.plan, torch.device("cpu")
     if plan.sharing.activations:  # nothing is sized by their noise
-        return scenario
-    network = Network(scenario.model, cpu)
-    batch = scenario.records.take(scenario.split.attacker[: plan.batch_size], cpu)
+        return plan
+    network = Network(model, cpu := torch.device("cpu"))
+    batch = data.records.take(data.split.attacker[: plan.batch_size], cpu)
     norm = float(network.gradient(network.loss(batch) / len(batch)).norm()) * plan.steps**0.5
-    return replace(scenario, plan=replace(plan, message_norm=float(f"{norm:.2g}")))
+    return replace(plan, message_norm=float(f"{norm:.2g}"))

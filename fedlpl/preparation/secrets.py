@@ -1,24 +1,53 @@
-"""Reads a study's secrets, and sorts out those that its data is too scarce to play for."""
+"""Reads a study's game and its secrets, and sorts out those that the data is too scarce for."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, replace
 from functools import partial
+from typing import Any, TypeVar
 
 from fedlpl.config.study import Study
+from fedlpl.core import Game, Truth
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.properties import Property
 from fedlpl.errors import GameError
-from fedlpl.federation.scenario import Scenario
-from fedlpl.games.base import Game
-from fedlpl.games.whole_run import WholeRunGame
+from fedlpl.games.batches import Matched, Planted
+from fedlpl.games.registry import GAMES, usages
+from fedlpl.games.whole_run import Probes
+from fedlpl.preparation.prepared import PreparedStudy, read_column
 from fedlpl.preparation.problems import Problems
+from fedlpl.results.finding import Topic
 from fedlpl.results.simulation import Unscored
 
 _VERY_FEW_ROWS = 300
 
+G = TypeVar("G", bound=Game)
+
+
+def game_spec(study: Study) -> str:
+    """Return the study's game. Over a span, the labels alone would give a planted secret away."""
+    lasting = study.span > 1 and study.sharing.game == Planted.name
+    return study.game or (Matched.name if lasting else study.sharing.game)
+
+
+def kind_of(study: Study) -> type[Game]:
+    """Return the class of the study's game. For an unknown one, `parse_game` has the message."""
+    kind = GAMES.get(game_spec(study).partition(":")[0], Game)
+    return kind if kind.usage else Game
+
+
+def parse_game(study: Study) -> Game:
+    """Return the game that the study names, as yet with no secrets."""
+    spec, kind = game_spec(study), kind_of(study)
+    _, colon, argument = spec.partition(":")
+    size = None if study.sensitive in ((), ("none",)) else study.batch_size
+    if kind.usage and (game := kind.parse(argument if colon else None, size)):
+        return game
+    raise GameError(f"--game is {spec!r}; choose {usages(GAMES.values())}")
+
 
 def read_secrets(study: Study, dataset: Dataset, game: Game, problems: Problems) -> list[Property]:
-    parsed = problems.each(partial(game.secrets, dataset=dataset), study.sensitive)
+    """Return the secrets in `--sensitive`, as this game reads them."""
+    parsed = problems.each(partial(game.read_secrets, dataset=dataset), study.sensitive)
     problems.add(
         f"--sensitive {spec} is the task's label, which leaks are measured beyond; "
         "choose another attribute"
@@ -28,38 +57,57 @@ def read_secrets(study: Study, dataset: Dataset, game: Game, problems: Problems)
     return list({secret.rule: secret for each in parsed.values() for secret in each}.values())
 
 
-def playable(scenario: Scenario, game: Game, problems: Problems) -> Scenario:
-    """Return the scenario with the secrets of both games. It is a fault if neither has any."""
-    study, whole = scenario.study, WholeRunGame()
-    properties, unscored = _sorted(scenario, game, scenario.properties)
-    wanted = read_secrets(study, scenario.dataset, whole, Problems()) if study.probes else []
-    probed, unprobed = _sorted(scenario, whole, wanted)
-    if not properties and (not probed or study.active or study.window):
-        rows = len(scenario.dataset)
-        few = f", or add rows: {rows} are very few" * (rows < _VERY_FEW_ROWS)
-        problems.add((f"--sensitive {x.property}: {x.reason}{few}" for x in unscored), GameError)
-    return replace(
-        scenario, properties=properties, unscored=unscored, probed=probed, unprobed=unprobed
+def with_games(
+    prepared: PreparedStudy, secrets: list[Property], window: range | None, problems: Problems
+) -> PreparedStudy:
+    """Give both games their settings and secrets. It is a fault if neither can play for any."""
+    study, dataset, truth = prepared.study, prepared.data.dataset, prepared.truth
+    columns = partial(read_column, dataset)
+    similar = (
+        each for defense in prepared.defenses.values() for each in defense.groupings(columns)
     )
+    settings: dict[str, Any] = {
+        "span": study.span,
+        "window": window,
+        "active": study.active,
+        "witness": study.witness == "search",
+        "groupings": list({(each.rule, each.name): each for each in similar}.values()),
+    }
+    taken = {
+        each.name: settings[each.name] for each in fields(prepared.game) if each.name in settings
+    }
+    game = _playing_for(replace(prepared.game, **taken), secrets, truth, "secret")
+    probes = Probes(probes=study.probes)
+    if study.probes:
+        wanted = read_secrets(study, dataset, probes, Problems())
+        probes = _playing_for(probes, wanted, truth, "make-up")
+    if not game.secrets and (not probes.secrets or study.active or study.window):
+        few = f", or add rows: {len(dataset)} are very few" if len(dataset) < _VERY_FEW_ROWS else ""
+        faults = (f"--sensitive {entry.property}: {entry.reason}{few}" for entry in game.unscored)
+        problems.add(faults, GameError)
+    if study.window and not (game.secrets or game.unscored):
+        problems.add(["--window needs a client for each property; change --clients or --sensitive"])
+    problems.add(game.problems(truth, prepared.plan, prepared.observer))
+    return replace(prepared, game=game, probes=probes)
 
 
-def secret_notices(scenario: Scenario, game: Game) -> Iterator[str]:
+def secret_notices(prepared: PreparedStudy) -> Iterator[str]:
     """Warn, before any training, of what will not be scored."""
-    for entry in scenario.unscored:
+    game = prepared.game
+    for entry in game.unscored:
         yield f"{entry.property} will not be scored in the {game.name} game: {entry.reason}"
-    for entry in scenario.unprobed:
+    for entry in prepared.probes.unscored:
         yield f"{entry.property} will not be scored for the whole run: {entry.reason}"
-    if scenario.properties:
-        yield from game.notices(scenario)
+    if game.secrets:
+        yield from game.notices(prepared.truth, prepared.plan, prepared.observer)
 
 
-def _sorted(
-    scenario: Scenario, game: Game, secrets: list[Property]
-) -> tuple[list[Property], list[Unscored]]:
+def _playing_for(game: G, secrets: Sequence[Property], truth: Truth, risk: Topic) -> G:
     unscored = [
-        Unscored(attribute=about.attribute, about=about.rule, inconclusive_reason=reason)
+        Unscored(risk=risk, attribute=about.attribute, about=about.rule, inconclusive_reason=reason)
         for about in secrets
-        if about.values == 2 and (reason := game.shortage(scenario, about.holds))
+        if about.values == 2 and (reason := game.shortage(truth, about.holds))
     ]
     scarce = {entry.property for entry in unscored}
-    return [about for about in secrets if about.rule not in scarce], unscored
+    playable = [about for about in secrets if about.rule not in scarce]
+    return replace(game, secrets=playable, unscored=unscored)

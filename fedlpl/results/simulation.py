@@ -367,6 +367,13 @@ class AppAttack(Part):
     doubts: list[str] = []
 
 
+class Measured(Part):
+    """What one defense's measurement gives a result: its run and, for an app, the guesses."""
+
+    run: Run
+    sought: list[Sought] = []
+
+
 class Failure(Part):
     defense: str
     seed: int

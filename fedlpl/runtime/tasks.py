@@ -13,6 +13,7 @@ from fedlpl.runtime.shipping import Shipped, size_of
 
 K = TypeVar("K")
 T = TypeVar("T")
+Here = Callable[[Any, Callable[[], None]], T]
 
 
 class Tasks:
@@ -22,11 +23,18 @@ class Tasks:
         self._shared = shared
 
     def map(
-        self, work: Callable[[Any, Any], T], jobs: Mapping[int, Any]
+        self, work: Callable[[Any, Any], T], jobs: Mapping[int, Any], here: Here[T] | None = None
     ) -> Iterator[tuple[int, T | Exception]]:
-        """Each job's key as it ends, with its answer or with what it raised."""
+        """Yield each job's key as it ends, with its answer or with what it raised.
+
+        Given `here`, this process does the first job and any that no worker has begun, as
+        `here(job, tend)`. It must call `tend` now and then, which keeps the workers busy.
+        """
         for key, job in jobs.items():
-            yield key, _caught(work, self._shared, job)
+            yield (
+                key,
+                _caught(here, job, lambda: None) if here else _caught(work, self._shared, job),
+            )
 
 
 class RayTasks(Tasks):
@@ -44,12 +52,25 @@ class RayTasks(Tasks):
         return seats, ray.put(Shipped(self._shared))
 
     def map(
-        self, work: Callable[[Any, Any], T], jobs: Mapping[int, Any]
+        self, work: Callable[[Any, Any], T], jobs: Mapping[int, Any], here: Here[T] | None = None
     ) -> Iterator[tuple[int, T | Exception]]:
-        if jobs:
-            queue = self.queue(work, jobs)
-            while queue.running:
-                yield from queue.ended()
+        if not jobs:
+            return
+        keys, ended = list(jobs), list[tuple[int, T | Exception]]()
+        # Where this process starts on the first job, the workers start on the last.
+        queue = self.queue(work, {key: jobs[key] for key in (keys[:0:-1] if here else keys)})
+
+        def tend() -> None:
+            if queue.waiting:
+                ended.extend(queue.ended(wait=False))
+
+        for key in keys:
+            if here and (key == keys[0] or key in queue.waiting):
+                queue.waiting.pop(key, None)
+                yield key, _caught(here, jobs[key], tend)
+        yield from ended
+        while queue.running:
+            yield from queue.ended()
 
     def queue(self, work: Callable[[Any, Any], T], jobs: Mapping[K, Any]) -> "Queue[K, T]":
         """Start the first jobs, and return at once."""

@@ -41,28 +41,6 @@ def load(modules: Sequence[str]) -> None:
         importlib.import_module(module)
 
 
-class Overlapped:
-    """Workers whose caller does something else before it waits for each answer."""
-
-    def __init__(self, workers: Workers, meanwhile: Callable[[], None]) -> None:
-        self._workers, self._meanwhile = workers, meanwhile
-
-    def __len__(self) -> int:
-        return len(self._workers)
-
-    def install(self, build: Build) -> None:
-        self._workers.install(build)
-
-    def submit(self, worker: int, request: Any) -> Callable[[], Any]:
-        wait = self._workers.submit(worker, request)
-
-        def answer() -> Any:
-            self._meanwhile()
-            return wait()
-
-        return answer
-
-
 class LocalWorkers:
     """This process as the only worker. A request runs when its answer is asked for."""
 

@@ -15,6 +15,8 @@ from fedlpl.models.pretrained import is_pretrained
 from fedlpl.preparation.migration import as_it_began, is_early, with_old_censoring
 from fedlpl.storage.traces import Setup
 
+# They change no round, so `fedlpl attack` may be given others than the run had.
+CHOSEN_ANEW = {"effort", "probes", "metric", "max_gain", "max_run_gain"}
 _PLUS_OUTSIDE_A_NUMBER = re.compile(r"(?<![\d.][eE])\+|\+(?!\d)")
 _NAMES_CODE = re.compile(r"\.py\s*(:|$)")
 _NEVER_RUN = "A trace never runs the code that it names; if you trust it, add"
@@ -43,7 +45,8 @@ def study_of(file: Path, setup: Setup, given: AttackSettings) -> Study:
         "attacker": given.attacker or (stored.attacker if stored.attacker in ATTACKS else "stack"),
         # The trace has each client's rows, so this says only that they differ.
         "partition": "dirichlet:1" if stored.partition.startswith("<") else stored.partition,
-        "effort": given.effort or stored.effort,
+        **given.model_dump(include=CHOSEN_ANEW, exclude_none=True),
+        "timeout": given.timeout,
         "examples": given.examples,
         "device": "cpu" if stored.device == "cpu" else "auto",
         "engine": "local",  # nothing is trained, so the model need not suit Ray

@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,14 +13,14 @@ import numpy as np
 
 from fedlpl.config.fields import Trait
 from fedlpl.config.study import Study
+from fedlpl.core import Source
 from fedlpl.data.catalog import DATASETS
 from fedlpl.errors import InputError, RunError
-from fedlpl.federation.job import Job, Trained
-from fedlpl.federation.scenario import Scenario
+from fedlpl.federation.rounds import TrainingLoop
 from fedlpl.preparation.fingerprints import inputs_sha256, table_sha256
 from fedlpl.preparation.migration import as_it_began
+from fedlpl.preparation.prepared import PreparedStudy
 from fedlpl.sharing.view import RoundView, View
-from fedlpl.sources.base import Observe, Source
 from fedlpl.storage import container, earlier, output
 from fedlpl.storage.container import HEADER, NEW_TRACE, SERVER, TRACE, TRUTH, Header
 from fedlpl.storage.traces import (
@@ -37,36 +37,38 @@ from fedlpl_record.files import free_bytes, in_units, private_folder
 _BLOCK = 4096  # a disk spends at least this on a file
 
 
-def estimated_bytes(scenario: Scenario) -> int:
-    plan, releases = scenario.plan, scenario.releases
-    weights = 4 * sum(parameter.numel() for parameter in scenario.model.parameters())
+def estimated_bytes(prepared: PreparedStudy) -> int:
+    plan, releases = prepared.plan, prepared.releases
+    weights = 4 * sum(parameter.numel() for parameter in prepared.model.parameters())
     senders = plan.senders
     rows, record = senders * plan.batch_size * plan.steps, 4 * plan.message_size + 8
     if plan.epochs:
-        rows = plan.epochs * len(scenario.split.training) * senders / plan.clients
-    study = scenario.study
-    optimizers = {study.optimizer or x.optimizer or "sgd" for x in scenario.defenses.values()}
+        rows = plan.epochs * len(prepared.data.split.training) * senders / plan.clients
+    study = prepared.study
+    optimizers = {study.optimizer or x.optimizer or "sgd" for x in prepared.defenses.values()}
     steps_on = study.strategy != "fedavg" or (optimizers != {"sgd"} and not plan.optimizer)
     each_round = (senders + 2 + steps_on) * weights + 8 * rows + _BLOCK
     if plan.sharing.split:
         each_round += weights + rows * record
     released = sum(map(len, releases.rows)) * record + releases.parts * weights if releases else 0
-    local = 4 * plan.clients * len(scenario.local.weights) if scenario.local else 0
+    local = 4 * plan.clients * len(prepared.local.weights) if prepared.local else 0
     each_run = plan.rounds * each_round + released + weights + local
-    return round(len(scenario.defenses) * each_run) + 16 * len(scenario.dataset)
+    return round(len(prepared.defenses) * each_run) + 16 * len(prepared.data.dataset)
 
 
-def announcement(scenario: Scenario, out: Path) -> str:
-    return f"the trace in {out / TRACE} will take about {in_units(estimated_bytes(scenario))}"
+def announcement(prepared: PreparedStudy, out: Path) -> str:
+    return f"the trace in {out / TRACE} will take about {in_units(estimated_bytes(prepared))}"
 
 
-def start_trace(scenario: Scenario, out: Path | None, going_on: bool = False) -> TraceFiles | None:
+def start_trace(
+    prepared: PreparedStudy, out: Path | None, going_on: bool = False
+) -> TraceFiles | None:
     """Check the disk and begin the trace, if the study keeps one.
 
     Where `out` holds an earlier result or trace, it waits beside them until its result is saved.
     """
-    force = scenario.study.force
-    if not scenario.study.keep_trace:
+    force = prepared.study.force
+    if not prepared.study.keep_trace:
         if out and not force and earlier.is_simulated(out / TRACE):
             raise InputError(
                 f"{out / TRACE} holds an earlier run's trace; choose another --out, or add --force"
@@ -74,7 +76,7 @@ def start_trace(scenario: Scenario, out: Path | None, going_on: bool = False) ->
         return None
     if out is None:
         raise InputError("--keep-trace needs a folder for the trace; set --out")
-    setup, size = _setup(scenario), estimated_bytes(scenario)
+    setup, size = _setup(prepared), estimated_bytes(prepared)
     usual, waiting = out / TRACE, out / NEW_TRACE
     begun = {folder: _begun(folder, setup, force) for folder in (usual, waiting)}
     if going_on and begun[usual] and not begun[waiting]:
@@ -107,55 +109,57 @@ def start_trace(scenario: Scenario, out: Path | None, going_on: bool = False) ->
         for own in (folder, *parts):
             private_folder(own)
         container.write_json(folder / STUDY, setup.model_copy(update={"id": files.id}))
-        files.write_rows(_rows(scenario))
+        files.write_rows(_rows(prepared))
     return files
 
 
-def recorded_rounds(files: TraceFiles, source: Source, job: Job, observe: Observe) -> Trained:
-    """Do as `source.rounds`, and store each view on its way."""
-    run = StoredRun(files, list(job.scenario.defenses).index(job.spec) + 1)
-    properties = 0 if job.plan.per_record else len(job.scenario.properties)
-    protocol, schedule, folder = job.protocol, job.schedule, run.files.folder
-
-    def store(view: View) -> None:
-        with _writing(folder):
-            if isinstance(view, RoundView):  # first, so that no view is left without its truth
-                draws = {client: schedule.draw(client, view.number) for client in view.clients}
-                run.write_draws(view.number, draws, properties)
-            run.write_view(view)
-        observe(view)
-
-    with _writing(folder):
-        run.files.write(
+def stored(
+    files: TraceFiles, prepared: PreparedStudy, source: Source, loop: TrainingLoop
+) -> Iterator[View]:
+    """Yield the loop's views, and store each on its way."""
+    run = StoredRun(files, list(prepared.defenses).index(source.defense) + 1)
+    properties = 0 if prepared.plan.per_record else len(prepared.game.secrets)
+    protocol, schedule, rounds = (
+        source.federation.protocol,
+        source.truth.schedule,
+        prepared.plan.rounds,
+    )
+    with _writing(files.folder):
+        files.write(
             run.settings,
             RunSettings,
             {},
-            defense=job.spec,
+            defense=source.defense,
             settings=protocol.defense.settings,
             learning_rate=protocol.learning_rate,
             parameters={name: list(p.shape) for name, p in protocol.model.named_parameters()},
-            empty_rounds=job.scenario.empty_rounds() if job.scenario.fewest else None,
+            empty_rounds=schedule.empty_rounds(rounds) if schedule.attendance.fewest else None,
         )
-    trained = source.rounds(job, store)
-    with _writing(folder):
+    with closing(loop.views()) as views:
+        for view in views:
+            with _writing(files.folder):
+                if isinstance(view, RoundView):  # first, so that no view is left without its truth
+                    draws = {client: schedule.draw(client, view.number) for client in view.clients}
+                    run.write_draws(view.number, draws, properties)
+                run.write_view(view)
+            yield view
+    trained = loop.trained()
+    with _writing(files.folder):
         speed = trained.updates_per_second
-        run.files.write(
-            run.end, End, trained.arrays(), curve=trained.curve, updates_per_second=speed
-        )
-    return trained
+        files.write(run.end, End, trained.arrays(), curve=trained.curve, updates_per_second=speed)
 
 
-def _setup(scenario: Scenario) -> Setup:
-    data = scenario.study.data
+def _setup(prepared: PreparedStudy) -> Setup:
+    data = prepared.study.data
     is_path = data not in DATASETS and os.path.exists(data)  # noqa: PTH110 (it never raises)
     return Setup(
         id=secrets.token_hex(8),
         version=version("fedlpl"),
-        study=scenario.study.model_dump(mode="json"),
+        study=prepared.study.model_dump(mode="json"),
         data_path=str(Path(data).absolute()) if is_path else None,
-        images_path=scenario.study.images and scenario.study.images.expanduser().absolute(),
-        table_sha256=table_sha256(scenario),
-        inputs_sha256=inputs_sha256(scenario),
+        images_path=prepared.study.images and prepared.study.images.expanduser().absolute(),
+        table_sha256=table_sha256(prepared.data),
+        inputs_sha256=inputs_sha256(prepared.data),
     )
 
 
@@ -181,14 +185,16 @@ def _begun(folder: Path, setup: Setup, force: bool) -> str | None:
     return None
 
 
-def _rows(scenario: Scenario) -> StoredRows:
-    releases = scenario.releases
+def _rows(prepared: PreparedStudy) -> StoredRows:
+    releases = prepared.releases
     return StoredRows(
-        **vars(scenario.split),
+        **vars(prepared.data.split),
         released_at_once=releases.size if releases else 0,
-        empty_rounds=np.array(scenario.empty_rounds(), dtype=np.int64),
-        clients=scenario.partitions,
-        folds=scenario.attacker_folds,
+        empty_rounds=np.array(
+            prepared.truth.schedule.empty_rounds(prepared.plan.rounds), dtype=np.int64
+        ),
+        clients=prepared.data.partitions,
+        folds=prepared.data.attacker_folds,
         released=releases.rows if releases else [],
     )
 

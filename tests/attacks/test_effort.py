@@ -47,7 +47,7 @@ def test_it_multiplies_the_steps_of_a_search_unless_they_are_set(scenario_of, in
 
 
 def test_it_reaches_the_attacker_of_an_app(recorded_app):
-    assert recorded_app(clients=4, rounds=1, effort=0.2).scenario.study.effort == 0.2
+    assert recorded_app(clients=4, rounds=1, effort=0.2).settings.effort == 0.2
 
 
 @pytest.mark.parametrize("effort", [0, -1, 1e9, float("nan")])

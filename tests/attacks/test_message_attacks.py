@@ -13,15 +13,14 @@ from fedlpl import Study
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.matching import GradientMatcher
 from fedlpl.attacks.registry import ATTACKS, parse_attack
-from fedlpl.federation.job import Trained
+from fedlpl.commands.bench import attacked
+from fedlpl.commands.bench_plan import question_for
+from fedlpl.federation.base import Trained
 from fedlpl.games import batches
-from fedlpl.games.messages import granted
-from fedlpl.games.registry import GAMES, parse_game
-from fedlpl.metrics.means import leakage_scores, means
+from fedlpl.games.registry import GAMES
+from fedlpl.measure import measure
 from fedlpl.preparation.prepare import prepare
-from fedlpl.sources.frozen import Snapshot
-from fedlpl.sources.live import Live
-from fedlpl.workflows.bench.trials import AttackTask, attacked, trained
+from fedlpl.sources.live import Frozen, Simulation, Snapshot
 
 # Short searches, which suffice for so few records.
 SETTINGS = {
@@ -60,19 +59,18 @@ def study(**settings):
 
 
 def findings(dataset, spec, trials, **settings):
-    attack, own = parse_attack(spec), study(**settings)
-    kind = next(game for game in GAMES.values() if game.asks == attack.finds)
-    game = dataclasses.replace(parse_game(own) if kind.usage else kind(), trials=trials)
-    return attacked([dataset], AttackTask(own, 0, game, attack, None))
+    prepared = prepare(study(**settings), dataset=dataset)
+    system = Simulation(prepared)
+    question = question_for(system, parse_attack(spec), trials)
+    if question.game.follows_training:
+        return attacked(system.source(*system.defenses), question, 0)
+    return attacked(Frozen(prepared, question), question, 0)
 
 
 def scores(dataset, spec, trials=3, **settings):
     found = findings(dataset, spec, range(trials), **settings)
-    assert not [trial.failure for trial in found.trials if trial.failure]
-    return {
-        score.metric: score
-        for score in leakage_scores(found.leakage) or means(found.trials, "secret")
-    }
+    assert not (found.log and [trial.failure for trial in found.log.trials if trial.failure])
+    return {score.metric: score for score in found.scores}
 
 
 @pytest.mark.parametrize("name", [*ATTACKS, "attacks/plugin.py:Lookalikes"])
@@ -102,8 +100,8 @@ def test_every_attack_finds_a_real_leak_and_none_in_noise(
         game = next(game for game in GAMES.values() if game.asks == attack.finds)
         live = {"share": "activations" if game.per_record else "gradients", "rounds": 20}
         own = study(game=game.name, sensitive="sex", defense=defense, probes=0, **live)
-        source = Live(prepare(own, dataset=rows))
-        return scored(source, source.game, attack)["auc"]
+        system = Simulation(prepare(own, dataset=rows))
+        return scored(system.source(defense), system.games[0], attack)["auc"]
 
     # Relative noise shows a row's length, and one record's length tells of its attributes.
     held_still = attack.in_bench and name not in OF_THE_RUN
@@ -134,11 +132,11 @@ def test_an_attack_from_outside_runs(fedlpl_command, monkeypatch):
 
 @pytest.mark.parametrize("name", [name for name in IN_BENCH if name != "property"])
 def test_every_attack_keeps_to_its_device(name, pictures, root, monkeypatch, request):
-    def there(*args, **kwargs):
+    def there(*args, prepare=prepare, **kwargs):
         return dataclasses.replace(prepare(*args, **kwargs), device=gpu["DEVICE"])
 
     gpu = runpy.run_path(str(root / "tests/runtime/pretend_gpu.py"))
-    monkeypatch.setattr("fedlpl.workflows.bench.trials.prepare", there)
+    monkeypatch.setitem(globals(), "prepare", there)
     monkeypatch.setattr("fedlpl.attacks.reconstruction.blind._PASSES", 1)
     monkeypatch.setattr("fedlpl.attacks.reconstruction.blind._RECORDS_IN_A_PASS", 8)
     monkeypatch.setattr(torch, "Generator", gpu["Generator"])
@@ -160,7 +158,7 @@ def test_every_attack_keeps_to_its_device(name, pictures, root, monkeypatch, req
 def test_a_trial_is_the_same_whichever_job_it_falls_in(rows):
     spec, settings = "tableak:steps=5,restarts=2", {"batch_size": 3, "defense": "qsgd"}
     whole, last = (findings(rows, spec, span, **settings) for span in (range(2), range(1, 2)))
-    assert whole.trials[1] == last.trials[0] != whole.trials[0]
+    assert whole.log.trials[1] == last.log.trials[0] != whole.log.trials[0]
 
 
 @pytest.mark.parametrize(
@@ -221,7 +219,7 @@ def test_the_true_batch_explains_what_the_flower_client_sent(rows, intercepted, 
     scenario = prepare(study(batch_size=6, **settings), dataset=rows)
     (sent,), known = intercepted(scenario)
     dealt = sent.rows.reshape(known.senders, known.steps, -1).T.flatten()
-    true = scenario.records.take(dealt, known.device)
+    true = scenario.data.records.take(dealt, known.device)
     given = true.inputs[None], one_hot(true.labels, 2).float()[None]
     adapted, naive = (
         GradientMatcher(known.client, sent.message, recipe).cosine(*given).item()
@@ -242,16 +240,29 @@ def test_the_attacker_holds_no_record_of_a_client_and_knows_its_needs(rows, pict
     (sent,), known = intercepted(scenario)
     own = known.own.inputs
     assert len(sent.rows) == 4 * 32
-    assert torch.cdist(own.double(), scenario.records.inputs[sent.rows].double()).min() > 1e-3
-    assert granted(scenario) == {"gradients", "table", "numbers", "dense input"}
+    assert torch.cdist(own.double(), scenario.data.records.inputs[sent.rows].double()).min() > 1e-3
+    assert Simulation(scenario).source(*scenario.defenses).knowledge.granted == {
+        "gradients",
+        "table",
+        "numbers",
+        "dense input",
+    }
     faces = prepare(study(model="cnn256", batch_size=2), dataset=pictures)
-    assert granted(faces) == {"gradients", "image", "numbers", "single messages"}
+    assert Simulation(faces).source(*faces.defenses).knowledge.granted == {
+        "gradients",
+        "image",
+        "numbers",
+        "single messages",
+    }
 
 
 def test_a_trained_client_keeps_its_private_head(rows, intercepted):
     own = study(defense="maxent:hide=sex", rounds=5)
     scenario = prepare(own, dataset=rows)
-    stored = Snapshot.model_validate_json(trained([rows], (own, 0)).model_dump_json())
+    trained = measure(
+        Simulation(prepare(own, dataset=rows)).source(*own.defense), []
+    ).source.trained
+    stored = Snapshot.model_validate_json(Snapshot.of(trained).model_dump_json())
     (first, again), known = intercepted(scenario, trials=(0, 0), snapshot=stored)
     assert not torch.equal(known.model[-1].weight, scenario.model[-1].weight)
     assert all(Trained.of(safetensors.numpy.load(stored.arrays), 4, [], 0.0).states)
@@ -269,8 +280,8 @@ def test_membership_adds_no_draws_of_its_own_to_the_clients(rows, intercepted, d
 
 def test_a_rare_secret_has_its_column_scored_too(rows):
     settings = {"sensitive": "sex,age>=85", "batch_size": 1}
-    assert prepare(study(**settings), dataset=rows).unscored
-    (trial,) = findings(rows, "analytic", range(1), **settings).trials
+    assert prepare(study(**settings), dataset=rows).game.unscored
+    (trial,) = findings(rows, "analytic", range(1), **settings).log.trials
     assert trial.scores["column_accuracy:age"] == 1
 
 
@@ -291,7 +302,7 @@ def test_sratta_reads_records_from_sums_and_names_no_false_ones(rows):
 def test_membership_under_dp_stays_within_its_bound(rows):
     settings = OF_THE_RUN["fedmia"] | {"defense": "dp-sgd:epsilon=1"}
     found = findings(rows, "fedmia", range(1), **settings)
-    (caught, *_) = means(found.trials, "membership", found.bounds)
+    (caught, *_) = found.scores
     assert (
         caught.interval[0] <= caught.bound == pytest.approx(0.0367, abs=5e-4)
     )  # to replace a record

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 import fedlpl
+from fedlpl.commands.attack import open_trace
+from fedlpl.commands.simulate import measure_system
 from fedlpl.config.attack import AttackSettings
 from fedlpl.metrics.gate import gate
 from fedlpl.report import screen
-from fedlpl.workflows.attack import open_trace
-from fedlpl.workflows.pipeline import Pipeline
 
 ROWS = 6000
 RNG = np.random.default_rng(0)
@@ -66,7 +66,8 @@ def test_it_finds_the_leak_and_none_in_a_coin_on_the_trials_of_ours(traced):
 @pytest.mark.slow
 def test_a_trace_runs_it_only_when_it_is_named_again(traced, columns):
     folder, live = traced
-    assert Pipeline.of(open_trace(AttackSettings(folder=folder, data=DATA))).beside is None
+    questions = open_trace(AttackSettings(folder=folder, data=DATA)).questions()
+    assert not any(attack.beside_ours for _, attack in questions)
     assert (
         fedlpl.attack(folder, data=DATA, attacker=columns).runs[0].own_attack
         == live.runs[0].own_attack
@@ -107,7 +108,7 @@ def test_it_plays_the_other_games(columns, settings):
 
 @pytest.mark.slow
 def test_it_plays_on_a_recorded_app(recorded_app, columns):
-    found = Pipeline.of(recorded_app(rounds=2, attacker=columns)).measure().runs[0]
+    found = measure_system(recorded_app(rounds=2, attacker=columns)).runs[0]
     assert found.own_attack.leakage[0].auc > 0.8
 
 

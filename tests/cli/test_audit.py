@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from fedlpl.cli import app
 
-FAULTS = Path(__file__).parents[1] / "workflows" / "faulty_defenses.py"
+FAULTS = Path(__file__).parents[1] / "commands" / "faulty_defenses.py"
 EXAMPLE = Path(__file__).parents[2] / "strategies" / "plugin.py"
 QUICK = ("--trials", 1000, "--size", 32)
 

@@ -230,7 +230,7 @@ def test_the_model_gets_the_same_bits_from_every_format(tmp_path):
     for save in SAVERS.values():
         (tmp_path / "file").write_bytes(save(table))
         study = Study(data=tmp_path / "file", task="y", sensitive="none", defense="none")
-        digests.add(inputs_sha256(prepare(study)))
+        digests.add(inputs_sha256(prepare(study).data))
     assert len(digests) == 1
 
 
@@ -305,7 +305,7 @@ def test_libsvm_gives_the_model_the_bits_of_its_csv(tmp_path):
     table.map(lambda value: f"{value:.16g}").to_csv(tmp_path / "clean", index=False)
     settings = {"task": "label", "sensitive": "none", "defense": "none"}
     studies = [Study(data=tmp_path / name, **settings) for name in ("sparse", "clean")]
-    assert len({inputs_sha256(prepare(study)) for study in studies}) == 1
+    assert len({inputs_sha256(prepare(study).data) for study in studies}) == 1
 
 
 def test_stata_labels_make_classes_only_where_every_value_has_one(load):

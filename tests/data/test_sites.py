@@ -240,9 +240,9 @@ def test_each_of_leafs_users_is_a_client_whose_id_is_not_shown(tmp_path, group):
     scenario = prepare(
         Study(data=tmp_path, task="y", sensitive="none", group=group, clients=clients)
     )
-    assert scenario.dataset.person == (None if group else "user")
-    assert [len(set(rows // ROWS)) for rows in scenario.partitions] == [1] * clients
-    assert scenario.dataset.site == ("user" if group else None)
+    assert scenario.data.dataset.person == (None if group else "user")
+    assert [len(set(rows // ROWS)) for rows in scenario.data.partitions] == [1] * clients
+    assert scenario.data.dataset.site == ("user" if group else None)
     assert "zorvan" not in data_summary(scenario).model_dump_json()
 
 

@@ -9,7 +9,6 @@ from fedlpl.defenses.dp_sgd import epsilon_spent
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.registry import parse_defense
 from fedlpl.sharing.ways import Updates
-from fedlpl.sources.base import job_for
 
 UNIT_GAUSSIAN = 4.377178  # epsilon at a delta of 1e-5, where the noise equals the sensitivity
 
@@ -36,9 +35,9 @@ def test_dp_sgd_speaks_for_the_client_that_took_the_most_steps():
 
 def test_dp_sgd_gets_the_poisson_batches_that_its_accountant_assumes(scenario_of):
     scenario = scenario_of(rows=2000, clients=2, sensitive="none", defense="dp-sgd")
-    schedule = job_for(scenario, "dp-sgd").schedule
+    schedule = scenario.federation("dp-sgd").schedule
     sizes = [len(schedule.draw(0, number).rows) for number in range(2000)]
-    rate = 32 / len(scenario.partitions[0])
+    rate = 32 / len(scenario.data.partitions[0])
     assert (np.mean(sizes), np.var(sizes)) == pytest.approx((32, 32 * (1 - rate)), rel=0.1)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from fedlpl.commands.pipeline import _changes_shadows
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
@@ -13,6 +14,7 @@ import fedlpl
 from fedlpl import InputError
 from fedlpl.attacks.attribute import AttributeInference
 from fedlpl.attacks.property.shadows import BatchShadows
+from fedlpl.commands.compare import expanded
 from fedlpl.defenses.censoring import Bottleneck, Narrow, divergence
 from fedlpl.defenses.eraser import erase, fit_eraser, moments
 from fedlpl.defenses.focal import SoftmaxForEach, focal_target, similar
@@ -23,8 +25,6 @@ from fedlpl.models.grad_samplers import per_sample_gradients
 from fedlpl.models.network import Records, seeded
 from fedlpl.report import tables
 from fedlpl.training.step import Trainer
-from fedlpl.workflows.compare import expanded
-from fedlpl.workflows.pipeline import _changes_shadows
 
 CPU = torch.device("cpu")
 TWO_VALUES = [Hidden(0, torch.tensor([0.5, 0.5]), torch.tensor([[0.5, 0.5]]))]
@@ -41,9 +41,9 @@ def client(scenario_of):
 
     def make(spec, records=32, **settings):
         scenario = scenario_of(rows=3000, defense=spec, sensitive="none", **settings)
-        scenario, protocol = scenario.under(scenario.defenses[spec], 0.1)
-        trainer = Trainer(protocol, CPU)
-        batch = scenario.records.take(np.arange(records), CPU)
+        clients = scenario.federation(spec, 0.1).clients
+        trainer = Trainer(clients.protocol, CPU)
+        batch = clients.records.take(np.arange(records), CPU)
         return trainer, trainer.network.weights.clone(), batch
 
     return make
@@ -369,7 +369,7 @@ def test_a_group_is_guessed_by_its_total_chance():
 def test_a_group_may_join_several_columns(scenario_of):
     def groups(by):
         scenario = scenario_of(rows=3000, defense=f"focal:hide=occupation,group={by}")
-        return len(set(scenario.groupings[0].groups))
+        return len(set(scenario.game.groupings[0].groups))
 
     assert groups("sex") == 2 < groups("sex/education")
 

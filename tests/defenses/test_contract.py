@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from fedlpl import InputError, check_defense
+from fedlpl.commands.simulate import simulate
 from fedlpl.defenses.base import Hiding, MessageDefense
 from fedlpl.defenses.dp_sgd import DpSgd
 from fedlpl.defenses.proofs import Privacy, local_proof
 from fedlpl.defenses.registry import DEFENSES
 from fedlpl.theory.curves import Pure
-from fedlpl.workflows.simulate import simulate
 
 EVERYWHERE = ["gradients", "updates", "inference", "split"]
 ONLY = {

@@ -13,7 +13,7 @@ from fedlpl.config.commands import AuditSettings
 from fedlpl.defenses.aggregation import DistributedDp
 from fedlpl.defenses.proofs import Footprint
 from fedlpl.errors import InputError
-from fedlpl.federation.attendance import ClientSampler
+from fedlpl.federation.schedule import ClientSampler
 from fedlpl.report.simulation import sentences
 from fedlpl.results.guarantees import PrivacyQuestion
 

@@ -113,8 +113,8 @@ def test_a_penalty_changes_what_is_learned(scenario_of, federate, own):
         network = job.protocol.network(torch.device("cpu"))
         network.load(trained.weights)
         with network.predicting():
-            features = network.encode(job.scenario.records)[0]
-        women = torch.tensor((job.scenario.dataset.table["sex"] == "Female").to_numpy())
+            features = network.encode(job.data.records)[0]
+        women = torch.tensor((job.data.dataset.table["sex"] == "Female").to_numpy())
         return features[women].mean(dim=0).dist(features[~women].mean(dim=0))
 
     assert gap(f"{own}:Decorrelates") < gap("none") / 3

@@ -10,7 +10,6 @@ from fedlpl.defenses.ldp import GaussianLdp
 from fedlpl.defenses.projection import Projection
 from fedlpl.defenses.registry import parse_defense
 from fedlpl.sharing.view import RoundView
-from fedlpl.sources.base import job_for
 from fedlpl.training.batching import Batching
 from fedlpl.training.step import Trainer
 from fedlpl.training.virtual import VirtualClients
@@ -75,10 +74,10 @@ def test_a_subclass_that_protects_in_its_own_way_is_run():
 def test_made_up_clients(scenario_of, settings):
     small = torch.nn.Sequential(torch.nn.LazyLinear(3), torch.nn.Tanh(), torch.nn.Linear(3, 2))
     scenario = scenario_of(rows=1000, sensitive="none", batch_size=8, model=small, **settings)
-    job = job_for(scenario, settings["defense"])
+    job = scenario.federation(settings["defense"])
     trainer = Trainer(job.protocol, scenario.device)
     rows, who = [np.arange(30), np.arange(50, 70)] * 600, np.arange(1200)
-    clients = VirtualClients(trainer, scenario.records, 2, job.schedule.batching, rows)
+    clients = VirtualClients(trainer, scenario.data.records, 2, job.schedule.batching, rows)
     weights = trainer.network.weights.clone()
     view, projection = RoundView(1, weights, (), weights[None], weights), awkward(len(weights))
     (ours,) = clients.answers(view, who, np.random.default_rng(0), projection)

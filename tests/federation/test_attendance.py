@@ -6,7 +6,7 @@ import torch
 
 from fedlpl import InputError
 from fedlpl.defenses.dp_sgd import epsilon_spent
-from fedlpl.federation.attendance import ClientSampler
+from fedlpl.federation.schedule import ClientSampler
 
 
 def test_every_client_is_as_likely_and_the_attacker_is_always_there():

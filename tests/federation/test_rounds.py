@@ -11,7 +11,7 @@ from fedlpl import RunError
 from fedlpl.defenses.base import MessageDefense
 from fedlpl.defenses.chain import Chain
 from fedlpl.federation import rounds
-from fedlpl.federation.strategy import GradientSteps
+from fedlpl.federation.server import GradientSteps
 from fedlpl.federation.wire import to_array, to_tensor
 from fedlpl.models.network import Network, flatten
 
@@ -33,7 +33,7 @@ def train(scenario_of, federate):
 @pytest.mark.parametrize("share", ["gradients", "updates"])
 def test_the_federation_equals_a_plain_pytorch_loop(train, share):
     scenario, trained, views = train(share=share)
-    model, schedule = scenario.model, scenario.schedule()
+    model, schedule = scenario.model, scenario.truth.schedule
     weights = flatten(model.parameters()).detach()
     for view in views:
         local = []
@@ -42,8 +42,10 @@ def test_the_federation_equals_a_plain_pytorch_loop(train, share):
             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
             for rows in schedule.draw(client, view.number).batches:
                 optimizer.zero_grad()
-                logits = model(scenario.records.inputs[rows])
-                torch.nn.functional.cross_entropy(logits, scenario.records.labels[rows]).backward()
+                logits = model(scenario.data.records.inputs[rows])
+                torch.nn.functional.cross_entropy(
+                    logits, scenario.data.records.labels[rows]
+                ).backward()
                 optimizer.step()
             local.append(flatten(model.parameters()).detach())
         change = weights - torch.stack(local)
@@ -79,8 +81,8 @@ def test_split_learning_trains_as_the_whole_model_does(train, layer):
     _, whole, _ = train(sensitive="none")
     scenario, split, views = train(share="activations", setting="split", layer=layer)
     assert_close(split.weights, whole.weights)
-    rows = np.concatenate([scenario.schedule().draw(c, 1).rows for c in range(3)])
-    expected = scenario.model[: scenario.cut](scenario.records.inputs[rows])
+    rows = np.concatenate([scenario.truth.schedule.draw(c, 1).rows for c in range(3)])
+    expected = scenario.model[: scenario.cut](scenario.data.records.inputs[rows])
     assert_close(views[0].messages, expected)
 
 

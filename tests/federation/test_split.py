@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedlpl.federation import split
-from fedlpl.sources.base import job_for
+from fedlpl.federation import server
 
 SPLIT = {"share": "activations", "setting": "split", "sensitive": "none", "clients": 2}
 
@@ -20,7 +19,7 @@ def test_heavy_noise_on_activations_does_not_wreck_training(simulate, defense):
 
 def test_light_noise_keeps_the_models_rate(scenario_of):
     scenario = scenario_of(rows=3000, defense="privunit", **SPLIT)
-    assert job_for(scenario, "privunit").protocol.learning_rate == 0.4
+    assert scenario.federation("privunit").protocol.learning_rate == 0.4
 
 
 def test_the_servers_dropout_follows_the_seed(simulate, monkeypatch):
@@ -30,10 +29,10 @@ def test_the_servers_dropout_follows_the_seed(simulate, monkeypatch):
             return real(network, features, labels)
 
         kept = []
-        monkeypatch.setattr(split, "at_the_server", noting)
+        monkeypatch.setattr(server, "at_the_server", noting)
         model = nn.Sequential(nn.LazyLinear(8), nn.ReLU(), nn.Linear(8, 2), nn.Dropout())
         simulate(rows=2000, rounds=8, model=model, layer="1", seed=seed, **SPLIT)
         return torch.cat(kept).tolist()
 
-    real = split.at_the_server
+    real = server.at_the_server
     assert masks(0) == masks(0) != masks(1)

@@ -44,7 +44,9 @@ def test_it_agrees_with_flowers(scenario_of, federate, spec, weighting):
                     ),
                     reply_to=ask,
                 )
-                for ask, message, rows in zip(asks, view.messages, scenario.partitions, strict=True)
+                for ask, message, rows in zip(
+                    asks, view.messages, scenario.data.partitions, strict=True
+                )
             ]
             theirs = flowers.aggregate_train(view.number, replies)[0].to_torch_state_dict()["w"]
             moved = view.weights - theirs.float()

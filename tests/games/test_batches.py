@@ -10,7 +10,7 @@ from fedlpl.defenses.chain import Chain
 from fedlpl.metrics.illustrations import detection
 from fedlpl.sharing.view import RoundView
 from fedlpl.sharing.ways import Gradients
-from fedlpl.sources.live import Live
+from fedlpl.sources.live import Simulation
 from fedlpl.training.observers import Observer
 from fedlpl.training.step import Protocol
 
@@ -40,10 +40,9 @@ def test_sums_leak_too(simulate, settings, observer):
 )
 def test_a_baseline_knows_the_people_that_a_batch_is_planted_from(scenario_of, settings, own):
     scenario = scenario_of(sensitive="race", clients=2, observer="participant", **settings)
-    game = (source := Live(scenario)).game
-    told = game.knowledge(source.job("none", game)).population
-    rows = scenario.partitions[1] if own else scenario.split.training
-    has, rich = scenario.properties[0].holds[rows], scenario.labels.codes[rows] == 1
+    told = scenario.game.knowledge(Simulation(scenario).source("none")).population
+    rows = scenario.data.partitions[1] if own else scenario.data.split.training
+    has, rich = scenario.game.secrets[0].holds[rows], scenario.data.labels.codes[rows] == 1
     table = told.frequencies[told.stratum_of_client[1], 0]
     assert table[1, 1] / table[1].sum() == pytest.approx(rich[has].mean())
 
@@ -78,11 +77,11 @@ def test_the_active_attacker_makes_a_property_easier_to_read(scenario_of, federa
         """How far apart the last hidden layer puts the two groups, in their own spread."""
         settings = {"sensitive": "race", "clients": 2, "rounds": 60, "learning_rate": 0.4}
         job, trained, _ = federate(scenario := scenario_of(active=active, **settings))
-        rows, held_out = scenario.split.held_out, job.held_out
+        held_out = scenario.data.records.subset(rows := scenario.data.split.held_out)
         network = job.protocol.network(scenario.device)
         network.load(trained.weights)
         features = network.encode(held_out)[0].detach()
-        holds = torch.from_numpy(scenario.properties[0].holds[rows])
+        holds = torch.from_numpy(scenario.game.secrets[0].holds[rows])
         return (features[holds].mean(0) - features[~holds].mean(0)).norm() / features.std(0).norm()
 
     assert separation(0.7) > 1.5 * separation(None)

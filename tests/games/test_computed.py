@@ -7,19 +7,23 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
+from fedlpl.commands.simulate import simulate as run_scenario
 from fedlpl.defenses.ldp import GaussianLdp
 from fedlpl.metrics.gate import gate
 from fedlpl.training.virtual import VirtualClients
-from fedlpl.workflows.simulate import simulate as run_scenario
 
 ROUNDS = 15
+
+
+def only_probed(scenario):
+    return replace(scenario, game=replace(scenario.game, secrets=()))
 
 
 @pytest.fixture
 def whole_run(scenario_of):
     def play(**settings):
         usual = {"sensitive": "sex", "probes": 40, "rounds": ROUNDS, "rows": 8000}
-        return run_scenario(replace(scenario_of(**usual | settings), properties=[])).runs[0]
+        return run_scenario(only_probed(scenario_of(**usual | settings))).runs[0]
 
     return play
 
@@ -36,7 +40,9 @@ def test_a_planted_difference_gives_the_separation_of_the_formula(
             for answers in super().answers(view, who, rng):
                 answers.messages.zero_()
                 for row, probe in enumerate(answers.who):
-                    answers.messages[row, 0] = 0.1 * scenario.holds[0, self._rows[probe]].mean()
+                    answers.messages[row, 0] = (
+                        0.1 * scenario.game.holds[0, self._rows[probe]].mean()
+                    )
                 yield answers
 
     monkeypatch.setattr("fedlpl.games.computed.VirtualClients", Planted)
@@ -48,10 +54,13 @@ def test_a_planted_difference_gives_the_separation_of_the_formula(
 
 
 def test_it_agrees_with_the_attack_and_finds_nothing_in_a_noisy_copy_of_the_label(whole_run):
-    sex, echo = whole_run(defense="dp-sgd:noise=6", sensitive="sex,echo", probes=100).whole_run
-    assert sex.computed_auc > 0.6
-    assert sex.computed_auc == pytest.approx(sex.auc, abs=0.1)
-    assert echo.computed_auc < 0.56
+    settings = {"defense": "dp-sgd:noise=6", "sensitive": "sex,echo", "probes": 100}
+    # From so few rounds, one seed's estimate of no leak is good to about 0.05.
+    sexes, echoes = zip(*(whole_run(**settings, seed=n).whole_run for n in range(3)), strict=True)
+    for sex in sexes:
+        assert sex.computed_auc > 0.6
+        assert sex.computed_auc == pytest.approx(sex.auc, abs=0.1)
+    assert np.mean([echo.computed_auc for echo in echoes]) < 0.56
 
 
 @pytest.mark.parametrize("defense", ["none", "dp-sgd:noise=0.5", "laplace", "topk+ldp"])

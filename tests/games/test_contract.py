@@ -1,58 +1,31 @@
-"""One contract, for every registered game, and for one from outside."""
+"""What every game that --game names keeps to, and one from outside."""
 
 import json
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
-from fedlpl.attacks.registry import ATTACKS
+from fedlpl.core import Answer, Challenger, Game
 from fedlpl.federation.schedule import Schedule
-from fedlpl.games.base import Challenger, Findings, Game
 from fedlpl.games.registry import GAMES
 from fedlpl.results.simulation import Unscored
-from fedlpl.sources.live import Live
 
 
-def on_a_source(kind, small, recorded_app):
-    """A game is named by --game, or needs no settings, or else comes with an app's trace."""
-    if any(each.default is each.default_factory is MISSING for each in fields(kind)):
-        return (source := recorded_app()), source.game
-    if kind.whole_run and not kind.usage:  # it rides along with another game
-        return Live(small(game="natural", probes=20)), kind()
-    if kind.follows_training:
-        settings = {"rows": 600, "share": "updates", "local_epochs": 1, "batch_size": 8}
-        settings["clients"] = 16
-        return Live(small(game="natural", sensitive="none", optimizer="sgd", **settings)), kind()
-    if not kind.usage:
-        return Live(small(game="natural", batch_size=2)), kind(trials=range(25))
-    # Where a trial is a client it takes many, which differ in what their labels do not tell.
-    apart = {"clients": 20, "partition": "by:fnlwgt", "sensitive": "fnlwgt", "rounds": 10}
-    settings = apart if kind.whole_run else {}
-    settings |= {"witness": "skip"} if "witness" in kind.takes else {}
-    return (source := Live(small(game=kind.name, **settings))), source.game
-
-
-@pytest.mark.parametrize("name", GAMES)
-def test_every_game_keeps_it(name, small, recorded_app, scored):
-    source, game = on_a_source(GAMES[name], small, recorded_app)
+@pytest.mark.parametrize("name", [name for name, kind in GAMES.items() if kind.usage])
+def test_a_game_stages_only_batches_and_only_if_it_says_so(name, small):
+    scenario = small(game=name)
+    game, plain = scenario.game, scenario.federation("none")
+    staged = game.staged(plain)
     assert (type(game), game.name) == (GAMES[name], name)
-    assert list(game.problems(source.scenario)) == []
-    assert not game.usage or "secret" in " ".join(game.threat_model(source.scenario))
-
-    (spec,) = source.scenario.defenses
-    plain, staged = (source.job(spec, each) for each in (Game(), game))
-    assert staged.protocol.defense == plain.protocol.defense
-    assert staged.protocol.learning_rate == plain.protocol.learning_rate
+    assert "secret" in " ".join(game.threat_model(scenario.data, scenario.plan))
+    assert staged.protocol is plain.protocol
     first, again, unstaged = (
-        np.concatenate([job.schedule.draw(client, 1).rows for client in job.schedule.present(1)])
-        for job in (staged, staged, plain)
+        np.concatenate([each.schedule.draw(client, 1).rows for client in each.schedule.present(1)])
+        for each in (staged, staged, plain)
     )
     assert np.array_equal(first, again)
     assert np.array_equal(first, unstaged) != game.stages
-
-    attack = next(kind for kind in ATTACKS.values() if kind.finds == game.asks)()
-    assert scored(source, game, attack)[game.headline(source.scenario)].verdict == "leaks"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,17 +40,14 @@ class Counter(Challenger):
     def __init__(self):
         self.distinct = []
 
-    def wants(self, view):
-        return True
-
     def observe(self, view):
         self.distinct.append(len(view.messages.round(decimals=3).unique(dim=0)))
 
-    def score(self, against):
-        return Findings(unscored=[Unscored(attribute="", property="", reason=str(self.distinct))])
+    def answer(self, against):
+        return Answer([Unscored(attribute="", property="", reason=str(self.distinct))])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Copying(Game):
     """All clients copy the batches of the first few."""
 
@@ -89,14 +59,14 @@ class Copying(Game):
     def parse(cls, argument, batch_size):
         return cls(int(argument))
 
-    def staged(self, job):
-        schedule = CopyingSchedule(**vars(job.schedule), originals=self.originals)
-        return job.with_clients(schedule=schedule)
+    def staged(self, federation):
+        schedule = CopyingSchedule(**vars(federation.schedule), originals=self.originals)
+        return federation.with_clients(schedule=schedule)
 
-    def challenger(self, job, attack):
+    def start(self, source, attack):
         return Counter()
 
-    def threat_model(self, scenario):
+    def threat_model(self, data, plan):
         yield "The secret is who copies."
 
 

@@ -9,10 +9,10 @@ import pandas as pd
 import pytest
 
 from fedlpl import InputError, Study
+from fedlpl.commands import simulate
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.people import labeled_by_person
 from fedlpl.preparation.prepare import prepare
-from fedlpl.workflows import simulate
 
 
 @pytest.fixture(scope="module")
@@ -39,16 +39,16 @@ def scenario(pictures, **settings):
 
 
 def people(scenario, rows):
-    return set(scenario.dataset.table["identity"].iloc[rows])
+    return set(scenario.data.dataset.table["identity"].iloc[rows])
 
 
 def test_attacker_and_victims_share_nobody_unless_asked(pictures):
     apart = scenario(pictures)
-    parts = [apart.split.attacker, apart.split.held_out, *apart.partitions]
+    parts = [apart.data.split.attacker, apart.data.split.held_out, *apart.data.partitions]
     assert sum(len(people(apart, rows)) for rows in parts) == pictures.table["identity"].nunique()
     for together in (scenario(pictures, split_by="row"), scenario(pictures, sensitive="identity")):
-        assert "person-0" in people(together, together.split.attacker)
-        assert "person-0" in people(together, together.split.training)
+        assert "person-0" in people(together, together.data.split.attacker)
+        assert "person-0" in people(together, together.data.split.training)
     with pytest.raises(InputError, match="must recognize"):
         scenario(pictures, sensitive="identity", split_by="person")
 
@@ -77,15 +77,15 @@ def test_one_persons_presence(pictures):
 def test_few_people_can_be_the_secrets_values(pictures):
     kept = scenario(pictures, share="activations", sensitive="identity", min_records=7)
     counts = pictures.table["identity"].value_counts()
-    assert kept.properties[0].values == (counts >= 7).sum()
-    assert len(kept.records) == counts[counts >= 7].sum()
+    assert kept.game.secrets[0].values == (counts >= 7).sum()
+    assert len(kept.data.records) == counts[counts >= 7].sum()
 
 
 def test_the_task_can_be_a_group_of_people(pictures):
     made = scenario(pictures, task="lit,red", label_by="person", sensitive="noise")
-    labels = pd.Series(made.labels.codes).groupby(pictures.table["identity"], observed=True)
+    labels = pd.Series(made.data.labels.codes).groupby(pictures.table["identity"], observed=True)
     assert (labels.nunique() == 1).all()
-    assert len(made.labels.classes) == 4
+    assert len(made.data.labels.classes) == 4
 
 
 def test_a_person_gets_their_commonest_labels_together():
@@ -123,9 +123,9 @@ def test_the_real_faces_are_split_by_person():
     if not (Path(os.environ.get("FEDLPL_DATA_DIR", "/nowhere")) / "lfw").is_dir():
         pytest.skip("FEDLPL_DATA_DIR holds no lfw folder")
     real = prepare(Study(data="lfwa"))
-    assert not people(real, real.split.attacker) & people(real, real.split.training)
+    assert not people(real, real.data.split.attacker) & people(real, real.data.split.training)
     assert (real.study.task, real.study.model, real.plan.rounds) == (("Smiling",), "cnn256", 200)
-    assert [about.rule for about in real.properties] == ["Male=yes", "White=yes", "Pale_Skin=yes"]
+    assert [about.rule for about in real.game.secrets] == ["Male=yes", "White=yes", "Pale_Skin=yes"]
     assert list(real.defenses) == ["none", "ldp:epsilon=2"]
 
 

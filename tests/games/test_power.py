@@ -14,7 +14,7 @@ UPDATES = {"share": "updates", "local_steps": 25, "rounds": 4, "sensitive": "sex
 
 def women_column(scenario, views):
     """[message, (women, men)]: the lengths of the first layer's two columns for sex."""
-    (column,) = (x for x in scenario.encoding.columns if x.name == "sex")
+    (column,) = (x for x in scenario.data.encoding.columns if x.name == "sex")
     weight = next(scenario.model.parameters())
     first = np.vstack([view.messages[:, : weight.numel()].numpy() for view in views])
     return np.linalg.norm(first.reshape(-1, *weight.shape), axis=1)[:, column.features]
@@ -38,9 +38,12 @@ def test_holders_is_no_worse_than_one_column_over_its_sibling(scenario_of, feder
         settings = {"game": "holders", "partition": "by:occupation", "clients": 20, "seed": seed}
         _, _, views = federate(scenario := scenario_of(**UPDATES | settings))
         women, men = women_column(scenario, views).reshape(len(views), 20, 2).mean(axis=0).T
-        holds, usual = scenario.holds[0], scenario.holds[0, scenario.split.training].mean()
+        holds, usual = (
+            scenario.game.holds[0],
+            scenario.game.holds[0, scenario.data.split.training].mean(),
+        )
         plain.append(
-            roc_auc_score([holds[x].mean() > usual for x in scenario.partitions], women / men)
+            roc_auc_score([holds[x].mean() > usual for x in scenario.data.partitions], women / men)
         )
         ours.append(simulate(**UPDATES | settings).runs[0].leakage[0].auc)
     assert np.mean(ours) + 0.01 >= np.mean(plain) > 0.85
@@ -59,7 +62,7 @@ def test_matched_labels_do_not_depend_on_the_coin(scenario_of, federate):
     secrets = np.array([draw.secrets[0] for draw in draws])
     rich, women = (
         np.array([x[d.rows].mean() for d in draws])
-        for x in (scenario.labels.codes, scenario.holds[0])
+        for x in (scenario.data.labels.codes, scenario.game.holds[0])
     )
     assert rich[secrets].mean() == pytest.approx(rich[~secrets].mean(), abs=0.012)
     assert (set(women[secrets]), set(women[~secrets])) == ({0.5}, {0})

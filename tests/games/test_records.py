@@ -15,8 +15,8 @@ from fedlpl.attacks.attribute import (
     evidence,
     log_frequencies,
 )
+from fedlpl.commands import simulate as pipeline
 from fedlpl.data.properties import parse_property
-from fedlpl.workflows import simulate as pipeline
 
 SMALL = {"rows": 8000, "clients": 4, "witness": "skip"}
 
@@ -126,9 +126,11 @@ def test_the_witness_is_readable_and_confirmed(simulate, adult):
 
 def test_no_witness_is_found_in_noise(scenario_of):
     scenario = scenario_of(share="activations", sensitive="sex", **SMALL | {"witness": "search"})
-    noise = torch.randn(scenario.records.inputs.shape, generator=torch.Generator().manual_seed(0))
-    records = dataclasses.replace(scenario.records, inputs=noise)
-    (run,) = pipeline.simulate(dataclasses.replace(scenario, records=records)).runs
+    noise = torch.randn(
+        scenario.data.records.inputs.shape, generator=torch.Generator().manual_seed(0)
+    )
+    records = dataclasses.replace(scenario.data.records, inputs=noise)
+    (run,) = pipeline.simulate(scenario.with_data(records=records)).runs
     assert not run.witness.confirmed
 
 

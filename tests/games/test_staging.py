@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from fedlpl.attacks.property.priors import PlantedPrior
-from fedlpl.federation.attendance import ClientSampler
-from fedlpl.federation.schedule import Schedule
+from fedlpl.federation.schedule import ClientSampler, Schedule
 from fedlpl.games.staging import NaturalSchedule, PlantedSchedule
 from fedlpl.training.batching import Batching
 

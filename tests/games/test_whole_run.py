@@ -8,9 +8,10 @@ import torch
 
 from fedlpl import Study
 from fedlpl.attacks.property.inference import PropertyInference
-from fedlpl.games.probes import probe_sets
+from fedlpl.commands.simulate import simulate as run_scenario
+from fedlpl.games.probes import staged
 from fedlpl.preparation.prepare import prepare
-from fedlpl.workflows.simulate import simulate as run_scenario
+from fedlpl.sources.live import Simulation
 
 SUMS = {"defense": "secagg", "clients": 4}
 WAYS = {
@@ -23,8 +24,17 @@ WAYS = {
     "sampled": {"clients": 200, "clients_per_round": 50, "batch_size": 16, "rounds": 16},
     "split": {"share": "activations", "setting": "split", "defense": "ldp", "rounds": 4},
     "local head": {"keep_local": "output"},
-    "regression": {"task": "hours-per-week", "objective": "regression", "sensitive": "sex,noise"},
+    "regression": {
+        "task": "hours-per-week",
+        "objective": "regression",
+        "sensitive": "sex,noise",
+        "seed": 1,
+    },
 }
+
+
+def only_probed(scenario):
+    return replace(scenario, game=replace(scenario.game, secrets=()))
 
 
 @pytest.fixture
@@ -33,7 +43,7 @@ def whole_run(scenario_of):
 
     def play(**settings):
         usual = {"sensitive": "sex,echo", "probes": 40, "rounds": 8, "rows": 16_000}
-        return run_scenario(replace(scenario_of(**usual | settings), properties=[])).runs[0]
+        return run_scenario(only_probed(scenario_of(**usual | settings))).runs[0]
 
     return play
 
@@ -47,18 +57,34 @@ def test_it_finds_sex_and_not_a_noisy_copy_of_the_label(whole_run, way):
     assert sex.by_round[-1].auc == sex.auc
 
 
+def probes_of(scenario):
+    source = Simulation(scenario).source("none")
+    plan, secrets = source.shadow_plan(100, False), enumerate(scenario.probes.secrets)
+    return plan, [staged(source.truth, plan, about, index, 100) for index, about in secrets]
+
+
 def test_probes_have_the_same_labels_share_no_records_and_hold_half_or_none(scenario_of):
     scenario = scenario_of(sensitive="sex,race", probes=100)
-    for probes in probe_sets(scenario):
-        assert len({tuple(np.bincount(scenario.labels.codes[x])) for x in probes.rows}) == 1
+    for probes in probes_of(scenario)[1]:
+        assert len({tuple(np.bincount(scenario.data.labels.codes[x])) for x in probes.rows}) == 1
         every = np.concatenate(probes.rows)
         assert len(np.unique(every)) > 0.95 * len(every)
-        assert np.isin(every, scenario.split.training).all()
-        for index, secrets in zip(probes.properties, probes.secrets.T, strict=True):
-            shares = np.array([scenario.holds[index, rows].mean() for rows in probes.rows])
-            assert secrets.sum() == 50
-            assert not shares[~secrets].any()
-            assert shares[secrets] == pytest.approx(0.5, abs=0.08)
+        assert np.isin(every, scenario.data.split.training).all()
+        shares = np.array([probes.about.holds[rows].mean() for rows in probes.rows])
+        assert probes.secrets.sum() == 50
+        assert not shares[~probes.secrets].any()
+        assert shares[probes.secrets] == pytest.approx(0.5, abs=0.08)
+
+
+def test_another_secret_takes_no_record_and_no_round_from_a_secrets_probes(scenario_of):
+    costly = {"share": "updates", "local_steps": 20, "rounds": 300, "probes": 100}
+    (alone, (sex,)), (beside, (same, *_)) = (
+        probes_of(scenario_of(sensitive=secrets, **costly))
+        for secrets in ("sex", "sex,race,age>=45,relationship=Wife")
+    )
+    assert np.array_equal(sex.rows, same.rows)
+    assert alone.rounds == beside.rounds
+    assert len(alone.rounds) < 300
 
 
 def test_probes_leave_the_training_as_it_was(simulate):
@@ -128,5 +154,7 @@ def test_a_regression_on_who_took_part_undoes_secure_aggregation(adult):
     )
     planted, echo = run_scenario(prepare(study, dataset=adult)).runs[0].leakage
     assert (planted.observer, planted.learners) == ("aggregate", ["regression on who took part"])
-    assert (planted.verdict, echo.verdict) == ("leaks", "not shown")
+    # The labels give so much of the echo away that 24 clients could not show any more.
+    assert (planted.verdict, echo.verdict) == ("leaks", "inconclusive")
+    assert echo.auc < 0.6 < echo.label_only_auc
     assert planted.auc > 0.95

@@ -23,7 +23,7 @@ def line(ours, theirs, **against):
 
 def test_every_figure_has_its_known_value():
     found = line(
-        right_on(360), right_on(240), utility_bits=0.25, gain_bound=lambda n, messages: n / 8
+        right_on(360), right_on(240), utility_bits=0.25, of_messages=lambda n, messages: n / 8
     )
     known = {"attack_accuracy": 0.9, "label_only_accuracy": 0.6, "auc": 0.9, "label_only_auc": 0.6}
     known |= {"gain_bits": 0.584963, "delta_adv_bits": 0.334963, "gain_bound_bits": 0.25}

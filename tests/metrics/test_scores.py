@@ -58,7 +58,7 @@ def test_blind_guesses_on_adult_score_as_is_known(scenario_of, intercepted):
     messages, attacker = intercepted(scenario, range(20))
     generator, found = torch.Generator().manual_seed(0), {}
     for sent in messages:
-        true = scenario.records.inputs[sent.rows]
+        true = scenario.data.records.inputs[sent.rows]
         for name, guess in blind_guesses(attacker, generator).items():
             score = recovery("table", attacker.space, true, guess.values)["cell_accuracy"]
             found[name] = found.get(name, 0) + score / 20

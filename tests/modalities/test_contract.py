@@ -6,13 +6,12 @@ import pytest
 import torch
 
 import fedlpl
-from fedlpl.games.messages import message_knowledge
 from fedlpl.modalities.base import Modality, paired
 from fedlpl.modalities.registry import MODALITIES
 from fedlpl.modalities.spaces import Table
 from fedlpl.preparation.prepare import prepare
 from fedlpl.results.benchmark import Pairs
-from fedlpl.sources.base import job_for
+from fedlpl.sources.live import Simulation
 
 
 @pytest.mark.parametrize("name", MODALITIES)
@@ -20,21 +19,21 @@ def test_every_modality_keeps_it(name, samples, federate):
     modality, dataset = MODALITIES[name], samples[name]
     quick = {"clients": 2, "rounds": 1, "batch_size": 4, "device": "cpu"}
     scenario = prepare(fedlpl.Study(sensitive="none", defense="none", **quick), dataset=dataset)
-    assert scenario.modality is modality
-    assert len(scenario.records) == len(dataset)
+    assert scenario.data.modality is modality
+    assert len(scenario.data.records) == len(dataset)
     (view,) = federate(scenario)[2]
     assert not torch.equal(view.weights, view.next_weights)
 
     # Only the attacker's rows and the schema leave a mark on the encoding.
-    split = scenario.split
+    split = scenario.data.split
     other = replace(split, training=split.training[:10], held_out=split.training[10:])
-    encoded = modality.encoded(dataset, scenario.inputs, other, scenario.study)[0]
-    assert torch.equal(encoded, scenario.records.inputs)
+    encoded = modality.encoded(dataset, scenario.data.inputs, other, scenario.study)[0]
+    assert torch.equal(encoded, scenario.data.records.inputs)
 
-    space = message_knowledge(job_for(scenario, "none")).space
-    true, others = scenario.records.take(scenario.split.attacker[:8], scenario.device).inputs.split(
-        4
-    )
+    space = Simulation(scenario).source("none").knowledge.before_training.space
+    true, others = scenario.data.records.take(
+        scenario.data.split.attacker[:8], scenario.device
+    ).inputs.split(4)
     right, wrong = (paired(space, true, guess) for guess in (true.flip(0), others))
     torch.testing.assert_close(right.guessed, right.true)
     perfect, blind = (modality.recovery(space, pairs, {}) for pairs in (right, wrong))
@@ -42,7 +41,7 @@ def test_every_modality_keeps_it(name, samples, federate):
     assert all(
         perfect[metric].double().mean() > blind[metric].double().mean() for metric in perfect
     )
-    shown = [modality.example(space, scenario.encoding, pairs) for pairs in (right, wrong)]
+    shown = [modality.example(space, scenario.data.encoding, pairs) for pairs in (right, wrong)]
     assert shown[0] != shown[1]
 
 

@@ -14,20 +14,25 @@ from torch import nn
 
 from fedlpl import Study
 from fedlpl.attacks.registry import parse_attack
+from fedlpl.commands.simulate import simulate
+from fedlpl.core import Question
 from fedlpl.games.registry import game_played_by
-from fedlpl.metrics.means import means
 from fedlpl.modalities.base import Paired
 from fedlpl.modalities.registry import MODALITIES
 from fedlpl.modalities.spaces import Signals
 from fedlpl.models.grad_samplers import looped, per_sample_gradients
 from fedlpl.models.network import Network, seeded
 from fedlpl.preparation.prepare import prepare
-from fedlpl.workflows.bench.trials import AttackTask, attacked
-from fedlpl.workflows.simulate import simulate
+from fedlpl.sources.live import Frozen
 
 SIGNAL = MODALITIES["signal"]
 CPU = torch.device("cpu")
 SHAPES = [(40,), (3, 50), (50, 3), (20, 20), (2, 9, 30), (7, 8, 9), (6, 6, 6, 2), (2, 2, 3, 3, 3)]
+
+
+def headline(scored, own, dataset, game, attack):
+    source = Frozen(prepare(own, dataset=dataset), Question(game, attack))
+    return next(iter(scored(source, game, attack).values()))
 
 
 def study(**settings):
@@ -70,7 +75,7 @@ def test_signalnet_learns_in_any_layout_and_at_any_scale(
     scenario = prepare(study(rounds=40), dataset=dataset)
     network = Network(scenario.model, CPU)
     network.load(federate(scenario)[2][-1].next_weights)
-    assert network.evaluate(scenario.records.subset(scenario.split.held_out))[0] > 0.9
+    assert network.evaluate(scenario.data.records.subset(scenario.data.split.held_out))[0] > 0.9
 
 
 @pytest.mark.parametrize("steps_first", [True, False])
@@ -84,20 +89,20 @@ def test_each_channel_gets_its_own_scale_though_there_are_more_than_steps(steps_
 def test_the_scale_comes_from_the_attackers_rows_alone(samples):
     dataset = samples["signal"]
     scenario = prepare(study(), dataset=dataset)
-    own = scenario.split.attacker
-    spread, mean = torch.std_mean(scenario.records.inputs[own], (0, 2))
+    own = scenario.data.split.attacker
+    spread, mean = torch.std_mean(scenario.data.records.inputs[own], (0, 2))
     torch.testing.assert_close(spread, torch.ones(3), atol=1e-3, rtol=0)
     torch.testing.assert_close(mean, torch.zeros(3), atol=1e-3, rtol=0)
     others = 7 * dataset.signals
     others[own] = dataset.signals[own]
     again = prepare(study(), dataset=dataclasses.replace(dataset, signals=others))
-    assert torch.equal(again.records.inputs[own], scenario.records.inputs[own])
+    assert torch.equal(again.records.inputs[own], scenario.data.records.inputs[own])
 
 
 def test_a_users_model_gets_the_array_as_it_is(samples):
     model = nn.Sequential(nn.Conv1d(3, 2, 32), nn.Flatten())
     scenario = prepare(study(model=model), dataset=samples["signal"])
-    given = scenario.records.take(np.arange(1200), CPU).inputs
+    given = scenario.data.records.take(np.arange(1200), CPU).inputs
     assert np.array_equal(given.numpy(), samples["signal"].signals)
 
 
@@ -105,18 +110,18 @@ def test_a_users_model_gets_the_array_as_it_is(samples):
 def test_every_shape_has_exact_gradients_a_control_and_a_picture(shape, samples):
     dataset = with_signals(samples, noise(200, *shape).numpy(), np.arange(200) % 2)
     scenario = prepare(study(batch_size=4), dataset=dataset)
-    network, batch = Network(scenario.model, CPU), scenario.records.take(np.arange(6), CPU)
+    network, batch = Network(scenario.model, CPU), scenario.data.records.take(np.arange(6), CPU)
     found = per_sample_gradients(network, batch)
     assert found.complete
     alone = torch.cat(looped(network, batch, network.parameters), dim=1)
     torch.testing.assert_close(found.mix(torch.eye(6)), alone, rtol=1e-3, atol=1e-5)
 
     holds = torch.arange(200) % 2
-    planted = SIGNAL.planted(scenario.records.inputs, holds)
+    planted = SIGNAL.planted(scenario.data.records.inputs, holds)
     assert torch.equal(planted.flatten(1)[:, -1] > 0, holds == 1)
-    assert torch.equal(planted.flatten(1)[:, 0], scenario.records.inputs.flatten(1)[:, 0])
+    assert torch.equal(planted.flatten(1)[:, 0], scenario.data.records.inputs.flatten(1)[:, 0])
 
-    space, true = Signals.of(scenario.records.inputs), batch.inputs[:2]
+    space, true = Signals.of(scenario.data.records.inputs), batch.inputs[:2]
     guessed = torch.stack([true[0], batch.inputs[2]])
     right, wrong = SIGNAL.example(space, None, Paired(true, guessed, None)).images
     assert (right.recovered, right.psnr) == (right.true, 100)
@@ -182,7 +187,7 @@ class Scaling(nn.Module):
         ("imprint", "signalnet"),
     ],
 )
-def test_a_signal_is_rebuilt_from_its_message_and_not_from_noise(spec, model, samples):
+def test_a_signal_is_rebuilt_from_its_message_and_not_from_noise(spec, model, samples, scored):
     attack = parse_attack(spec)
     game = game_played_by(attack.finds)(trials=range(3))
     model = model if isinstance(model, str) else seeded(model, 0)
@@ -192,8 +197,7 @@ def test_a_signal_is_rebuilt_from_its_message_and_not_from_noise(spec, model, sa
         settings |= {"layer": "conv1"} if model == "signalnet" else {}
 
     def correlation(defense):
-        task = AttackTask(study(defense=defense, **settings), 0, game, attack, None)
-        return means(attacked([samples["signal"]], task).trials, "reconstruction")[0]
+        return headline(scored, study(defense=defense, **settings), samples["signal"], game, attack)
 
     plain, drowned = correlation("none"), correlation("noise:scale=1000")
     assert (plain.verdict, drowned.verdict) == ("leaks", "not shown")
@@ -218,12 +222,13 @@ class Recurrent(nn.Module):
         ((8, 9, 10), "signalnet", "conv1"),
     ],
 )
-def test_maps_give_back_a_record_too_large_for_a_dense_decoder(shape, model, layer, samples):
+def test_maps_give_back_a_record_too_large_for_a_dense_decoder(
+    shape, model, layer, samples, scored
+):
     dataset = with_signals(samples, noise(400, *shape).numpy(), np.arange(400) % 2)
     model = model if isinstance(model, str) else seeded(model, 0)
     own = study(model=model, layer=layer, share="activations", game="record", batch_size=4)
     attack = parse_attack("decoder:steps=100")
-    task = AttackTask(own, 0, game_played_by("records")(trials=range(3)), attack, None)
-    score = means(attacked([dataset], task).trials, "reconstruction")[0]
+    score = headline(scored, own, dataset, game_played_by("records")(trials=range(3)), attack)
     assert score.baseline < 0.1
     assert score.score > 0.8

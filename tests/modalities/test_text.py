@@ -36,10 +36,10 @@ def test_any_script_and_length_is_read_and_what_is_cut_gets_a_notice(notes, tmp_
     odd.loc[: len(ODD) - 1, "note"] = ODD
     odd.to_csv(file := tmp_path / "odd.csv", index=False)
     scenario = prepare(study(file, max_tokens=64))
-    rows, vocabulary = scenario.records.inputs, scenario.encoding.vocabulary
+    rows, vocabulary = scenario.data.records.inputs, scenario.data.encoding.vocabulary
     assert [vocabulary.text(row.tolist()) for row in rows[: len(ODD) - 1]] == ODD[:-1]
     assert scenario.model(rows[: len(ODD)]).isfinite().all()
-    said = "\n".join(scenario.dataset.notices)
+    said = "\n".join(scenario.data.dataset.notices)
     assert "1 of the 1,000 texts are cut to their first 64 tokens" in said
     assert "1 of the 1,000 texts are empty" in said
 
@@ -99,9 +99,9 @@ def test_a_rule_makes_the_label_and_its_columns_are_no_inputs(notes):
     scenario = prepare(study(table, text=None, task="TONE >= 7 | coin=heads"))
     holds = (table["tone"] >= 7) | (table["coin"] == "heads")
     expected = np.where(holds, "yes", "no")[holds | table["tone"].notna()]
-    assert (np.array(scenario.labels.classes)[scenario.labels.codes] == expected).all()
-    assert scenario.inputs == ("side",)
-    assert prepare(scenario.study, dataset=scenario.dataset).inputs == ("side",)
+    assert (np.array(scenario.data.labels.classes)[scenario.data.labels.codes] == expected).all()
+    assert scenario.data.inputs == ("side",)
+    assert prepare(scenario.study, dataset=scenario.data.dataset).inputs == ("side",)
 
 
 @pytest.mark.parametrize(

@@ -63,9 +63,11 @@ def test_a_text_is_cut_to_what_the_model_takes_and_a_special_token_in_it_stays_t
     changed.loc[:1, "note"] = [" ".join([notes["note"][0]] * 9), f"[END] {notes['note'][1]}"]
     settings = {"text": "note", "task": "tone>=7", "sensitive": "none", "model": tiny("gpt2")}
     scenario = prepare(Study(data=changed, **settings))
-    assert scenario.records.inputs.shape == (1000, 16)
-    assert scenario.records.inputs[1, 0] != scenario.encoding.vocabulary.padding
-    assert any("1 of the 1,000" in x and "takes no more" in x for x in scenario.dataset.notices)
+    assert scenario.data.records.inputs.shape == (1000, 16)
+    assert scenario.data.records.inputs[1, 0] != scenario.data.encoding.vocabulary.padding
+    assert any(
+        "1 of the 1,000" in x and "takes no more" in x for x in scenario.data.dataset.notices
+    )
 
 
 def test_other_weights_in_the_folder_make_another_fingerprint(folder, prepared):

@@ -10,9 +10,9 @@ from torch import nn
 
 import fedlpl
 from fedlpl import InputError, RunError
+from fedlpl.commands.simulate import simulate
 from fedlpl.preparation import memory as estimate
 from fedlpl.runtime import memory
-from fedlpl.workflows.simulate import simulate
 
 GB = 10**9
 
@@ -57,7 +57,7 @@ def test_ray_is_not_started_where_it_would_abort(scenario_of, monkeypatch, caplo
 
 def test_only_an_attacked_large_model_gets_a_notice(scenario_of, monkeypatch):
     def said(**settings):
-        return "will be slow" in " ".join(scenario_of(rows=2000, **settings).dataset.notices)
+        return "will be slow" in " ".join(scenario_of(rows=2000, **settings).data.dataset.notices)
 
     assert not said(sensitive="sex")
     monkeypatch.setattr(estimate, "_CRAWLING_WEIGHTS", 10_000)

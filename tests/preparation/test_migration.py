@@ -9,10 +9,10 @@ import shutil
 import pytest
 
 from fedlpl import Result, Study
+from fedlpl.commands.checkpoints import resumed
 from fedlpl.preparation.migration import OLD_READING, as_it_began, with_old_censoring
 from fedlpl.storage import container
 from fedlpl.storage.checkpoints import StoredCheckpoint
-from fedlpl.workflows.checkpoints import resumed
 
 BEGAN = "--data own.csv --task y --sensitive none --defense none --rounds 6 --clients 2"
 

@@ -103,7 +103,7 @@ def test_an_unsound_model_is_refused_before_the_run(file, name, settings, words)
 
 def test_what_weakens_the_attack_or_cannot_travel_is_said():
     bare = prepare(Study(**QUICK | {"model": nn.Linear(5, 2, bias=False)}))
-    assert "leaks may be understated" in bare.dataset.notices[-1]
+    assert "leaks may be understated" in bare.data.dataset.notices[-1]
     normed = nn.utils.parametrizations.weight_norm(nn.Linear(5, 2))
     with pytest.raises(InputError, match=r"sending it to a worker.*--engine local"):
         prepare(Study(**QUICK | {"model": normed, "engine": "ray"}))
@@ -120,7 +120,7 @@ def test_compare_notices_a_changed_model(file):
     given = Gated()
 
     def fingerprint():
-        return fingerprints.of_scenario(prepare(Study(**QUICK | {"model": given})))
+        return fingerprints.of_inputs(prepare(Study(**QUICK | {"model": given})))
 
     first = fingerprint()
     assert fingerprint() == first

@@ -29,15 +29,15 @@ def test_a_study_with_nothing_to_score_is_refused(scenario_of):
 
 def test_nobody_shares_a_row(scenario_of):
     scenario = scenario_of()
-    parts = [scenario.split.attacker, scenario.split.held_out, *scenario.partitions]
+    parts = [scenario.data.split.attacker, scenario.data.split.held_out, *scenario.data.partitions]
     assert sorted(row for part in parts for row in part) == list(range(48_842))
     assert [len(part) for part in parts[:2]] == [9768, 7815]
 
 
 def test_dropped_columns_and_the_label_never_reach_the_model(scenario_of):
     full, dropped = scenario_of(), scenario_of(drop=["sex"])
-    assert not {"sex", "income"} & set(dropped.inputs)
-    assert full.records.inputs.shape[1] - dropped.records.inputs.shape[1] == 2
+    assert not {"sex", "income"} & set(dropped.data.inputs)
+    assert full.data.records.inputs.shape[1] - dropped.data.records.inputs.shape[1] == 2
 
 
 def test_the_task_leaves_the_default_secrets(scenario_of):

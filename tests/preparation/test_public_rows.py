@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from fedlpl import Study
-from fedlpl.defenses.registry import parse_defense
 from fedlpl.preparation.prepare import prepare
-from fedlpl.preparation.sites import site_names
+from fedlpl.preparation.summary import site_names
 
 
 def table(rows=900):
@@ -22,11 +21,11 @@ def table(rows=900):
     "settings", [{}, {"bins": "4"}, {"objective": "regression"}, {"class_weights": "balanced"}]
 )
 def test_other_rows_at_the_clients_change_no_other_input_label_or_frequency(settings):
-    def prepared(data):
+    def prepared(data, spec="maxent:hide=sex/b"):
         named = {"task": "amount", "sensitive": "sex", "group": "none", "kinds": "town=category"}
-        scenario = prepare(Study(data=data, defense="none", **named | settings))
-        scenario, protocol = scenario.under(parse_defense("maxent:hide=sex/b"), 0.1)
-        return scenario, protocol.objective.state_dict()
+        scenario = prepare(Study(data=data, defense=spec, **named | settings))
+        federation = scenario.federation(spec, 0.1)
+        return federation.data, federation.protocol.objective.state_dict()
 
     before, heads = prepared(data := table())
     changed = before.split.training[:200]
@@ -54,9 +53,9 @@ def test_a_folder_of_sites_gives_a_client_each_and_no_input(tmp_path):
     settings = {"data": tmp_path, "task": "amount", "sensitive": "none", "group": "none"}
     scenario = prepare(Study(**settings))
     assert sorted(site_names(scenario)) == ["east", "north", "west"]
-    assert scenario.inputs == ("a", "b", "sex")
+    assert scenario.data.inputs == ("a", "b", "sex")
     mixed = prepare(Study(**settings, partition="iid", clients=4))
-    assert (mixed.plan.clients, mixed.inputs) == (4, scenario.inputs)
+    assert (mixed.plan.clients, mixed.inputs) == (4, scenario.data.inputs)
     assert "--partition iid" in mixed.command
 
 
@@ -74,4 +73,4 @@ def test_files_of_single_people_give_clients_with_no_names(tmp_path, people):
         rows = table(1200)[30 * person :].head(30).drop(columns="town")
         rows.assign(patient_id=f"zq{person}").to_csv(tmp_path / f"zq{person}.csv", index=False)
     scenario = prepare(Study(data=tmp_path, task="amount", sensitive="none"))
-    assert "zq" not in " ".join([*site_names(scenario), *scenario.dataset.notices])
+    assert "zq" not in " ".join([*site_names(scenario), *scenario.data.dataset.notices])

@@ -24,7 +24,6 @@ from fedlpl.report import delivery
 from fedlpl.report.words import proofs_in_words
 from fedlpl.results.benchmark import Score
 from fedlpl.results.guarantees import PrivacyQuestion
-from fedlpl.sources.base import job_for
 from fedlpl.theory.curves import Gaussian, sampled_gaussian
 from fedlpl.training.step import Trainer
 
@@ -44,7 +43,7 @@ def visits(people=60, each=5, sites=1):
 
 
 def job_of(table, defense, **settings):
-    return job_for(prepare(Study(data=table, defense=defense, **QUICK | settings)), defense)
+    return prepare(Study(data=table, defense=defense, **QUICK | settings)).federation(defense)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +111,7 @@ def test_parts_of_a_sum_add_and_messages_that_are_noised_apart_compose(defense, 
 def test_a_sites_bound_is_for_all_its_clients_in_each_round():
     settings = {"partition": "by:ward", "clients": 12, "clients_per_round": 4, "rounds": 9}
     job = job_of(visits(each=1, people=600), "distributed-dp:epsilon=1", **settings)
-    wards = [job.scenario.dataset.table["ward"][rows[0]] for rows in job.scenario.partitions]
+    wards = [job.data.dataset.table["ward"][rows[0]] for rows in job.data.partitions]
     present = [[wards[c] for c in job.schedule.present(number)] for number in range(1, 10)]
     overlap = max(sum(each.count(ward) ** 2 for each in present) for ward in "abc")
     expected = Gaussian(0.2681 * math.sqrt(overlap / 3)).gain_bits(2)
@@ -122,7 +121,7 @@ def test_a_sites_bound_is_for_all_its_clients_in_each_round():
 
 def test_by_person_a_batch_holds_whole_people_at_the_accounted_rate():
     job = job_of(visits(), "dp-sgd:unit=person", clients=2, batch_size=20)
-    people, rows = job.scenario.people, job.scenario.partitions[0]
+    people, rows = job.data.people, job.data.partitions[0]
     counts = [np.bincount(people[job.schedule.draw(0, n).rows]) for n in range(1500)]
     assert set(np.concatenate(counts)) == {0, 5}
     assert np.mean([sum(each) for each in counts]) == pytest.approx(20, rel=0.05)
@@ -140,7 +139,7 @@ def test_by_person_each_ones_mean_gradient_is_clipped(stacking):
     sent = trainer.messages(network.weights, records, batches, steps)
     norms = []
     for (rows,), message in zip(batches, sent, strict=True):
-        own = [rows[job.scenario.people[rows] == x] for x in set(job.scenario.people[rows])]
+        own = [rows[job.data.people[rows] == x] for x in set(job.data.people[rows])]
         means = [network.gradient(network.loss(records.subset(x))) / len(x) for x in own]
         norms += [x.norm() for x in means]
         expected = sum(x * min(1, 1.5 / x.norm()) for x in means) * weight / 40

@@ -13,15 +13,14 @@ import pytest
 import torch
 
 from fedlpl import Study
+from fedlpl.commands.simulate import simulate
 from fedlpl.defenses.proofs import Footprint
 from fedlpl.defenses.registry import DEFENSES
 from fedlpl.defenses.turn import Step
 from fedlpl.federation.bounds import Bounds
 from fedlpl.federation.flower_dp import noised_averages
 from fedlpl.preparation.prepare import prepare
-from fedlpl.sources.base import job_for
 from fedlpl.training.step import Trainer
-from fedlpl.workflows.simulate import simulate
 
 TRIALS, ROUNDS, SITES, VISITS = 1000, 2, 3, 4
 SPECS = [
@@ -66,7 +65,7 @@ def scenario_for(spec, people, sites):
 def worst_off(job, groups):
     """Return the rows of the group that lies at most honest clients, and those clients."""
     honest = [c for c in range(job.plan.clients) if c != job.schedule.attacker]
-    held = {c: groups[job.scenario.partitions[c]] for c in honest}
+    held = {c: groups[job.data.partitions[c]] for c in honest}
 
     def reach(group):
         counts = [(own == group).sum() for own in held.values()]
@@ -109,13 +108,13 @@ def measured(job, groups):
 def excesses(spec, people, sites):
     """Return, in standard errors, how far a person's and a site's canary get past their bounds."""
     scenario = scenario_for(spec, people, sites)
-    job, (run,) = job_for(scenario, spec), simulate(scenario).runs
-    everyone = scenario.units if scenario.people is None else scenario.people
+    job, (run,) = scenario.federation(spec), simulate(scenario).runs
+    everyone = scenario.data.units if scenario.data.people is None else scenario.data.people
     found, bound = measured(job, everyone)[0], run.membership_bound
     # The threshold rests on ten false positives, and its error moves the rate by a part of it.
     over = [(found - bound) / math.sqrt(bound * (1 - bound) * (1 / TRIALS + bound / 10) + 1e-6)]
     if (bits := Bounds(job).of_site()) is not None:
-        right = measured(job, scenario.site_codes[0])[1]
+        right = measured(job, scenario.data.sites[0])[1]
         over.append((right - 2**bits / 2) / math.sqrt(0.25 / (2 * TRIALS)))
     assert (bits is None) == ("dp-sgd" in spec)
     return over

@@ -16,6 +16,7 @@ from torch import nn
 
 from fedlpl import RunError
 from fedlpl.attacks.property.knowledge import Pool
+from fedlpl.commands import simulate as pipeline
 from fedlpl.defenses.heuristics import Sign
 from fedlpl.models import stack
 from fedlpl.models.catalog import build_model, layer_names
@@ -23,7 +24,6 @@ from fedlpl.models.custom import Needs, adopt
 from fedlpl.models.grad_samplers import per_sample_gradients
 from fedlpl.models.network import Network, Records, seeded
 from fedlpl.runtime.devices import full_precision
-from fedlpl.workflows import simulate as pipeline
 
 _spec = importlib.util.spec_from_file_location("gpu", Path(__file__).with_name("pretend_gpu.py"))
 gpu = importlib.util.module_from_spec(_spec)

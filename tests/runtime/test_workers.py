@@ -18,13 +18,13 @@ from packaging.requirements import Requirement
 from torch import nn
 
 from fedlpl import InputError, RunError
+from fedlpl.commands import simulate as workflow
 from fedlpl.preparation.memory import in_transit
-from fedlpl.runtime import cluster, memory, threads
+from fedlpl.runtime import cluster, memory
 from fedlpl.runtime.shipping import size_of
 from fedlpl.runtime.tasks import start_tasks
 from fedlpl.runtime.workers import start_workers
 from fedlpl.storage.checkpoints import checkpoints_in
-from fedlpl.workflows import simulate as workflow
 
 # The kernel counts every packet that it finds no route for. Loopback is down at first, which shows
 # that the count works without aiming at any other address.
@@ -39,7 +39,7 @@ control = unroutable()
 fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 0x41))
 from fedlpl import Study
 from fedlpl.preparation.prepare import prepare
-from fedlpl.workflows.simulate import simulate
+from fedlpl.commands.simulate import simulate
 seen = {"listening": set(), "commands": set()}
 def look(doing, done):
     seen["listening"] |= {c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"}
@@ -313,9 +313,3 @@ def test_ray_is_required_only_where_it_has_a_wheel(root, machine, expected):
     listed = tomllib.loads((root / "pyproject.toml").read_text())["project"]["dependencies"]
     markers = [each.marker for each in map(Requirement, listed) if each.name == "ray"]
     assert any(x.evaluate({"python_version": "3.12"} | machine) for x in markers) == expected
-
-
-@pytest.mark.parametrize("threaded", [False, True])
-def test_a_background_failure_reaches_the_caller(threaded):
-    with pytest.raises(ZeroDivisionError), threads.background(threaded) as jobs:
-        jobs.submit(lambda: 1 / 0, backlog=5)

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from fedlpl.commands.simulate import simulate
 from fedlpl.games.registry import GAMES
 from fedlpl.sharing.ways import SHARINGS, Sharing
-from fedlpl.workflows.simulate import simulate
 
 
 @pytest.mark.parametrize("name", SHARINGS)

@@ -11,23 +11,27 @@ from flwr.serverapp.strategy import FedAvg
 
 from fedlpl import InputError, Result
 from fedlpl.attacks.property.priors import Population
+from fedlpl.commands.attack import open_trace
+from fedlpl.commands.simulate import measure_system as attack
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.optimizers import Adam
 from fedlpl.flower import Recording, RecordingMod
-from fedlpl.games import recorded_budget, recorded_scores
+from fedlpl.games import whole_run
+from fedlpl.metrics.gain import Drawn
 from fedlpl.metrics.judge import GOOD_AGREEMENT
 from fedlpl.metrics.leakage import References, Secret
 from fedlpl.modalities.registry import MODALITIES
 from fedlpl.report import delivery
-from fedlpl.sources.app import scenario as app_scenario
 from fedlpl.sources.app.rounds import Rounds
 from fedlpl.sources.app.run import choose_run
-from fedlpl.workflows.attack import attack, open_trace
+from fedlpl.sources.budget import ImitationBudget
 from fedlpl_record import TraceWriter, exchanges
 
 TASK = Path(__file__).with_name("their_task.py")
 CLIENTS = 40
+HOLDERS = Secret("a", "a=1", True, "holders", "server")
 FLAGS = {"model": f"{TASK}:Net", "data": f"{TASK}:auxiliary", "sensitive": "shown"}
+HOLDERS = Secret("a", "a=1", True, "holders", "server")
 FLAGS |= {"effort": 0.15}
 
 
@@ -132,16 +136,14 @@ def test_shadows_take_the_buffers_that_were_sent(run_app, task, opened, tmp_path
     assert opened(tmp_path, **flags).imitation.agreement > GOOD_AGREEMENT
 
 
-def test_accuracy_does_not_depend_on_the_order_of_the_rows(opened, monkeypatch):
-    monkeypatch.setattr(app_scenario, "_MAX_EVALUATED", 500)
-    scenario = opened(data=f"{TASK}:sorted_by_label", train=f"{TASK}:train").scenario
-    labels = scenario.records.labels[scenario.split.held_out]
-    assert len(labels) == 500
+def test_accuracy_does_not_depend_on_the_order_of_the_rows(opened):
+    data = opened(data=f"{TASK}:sorted_by_label", train=f"{TASK}:train").data
+    labels = data.records.labels[data.split.held_out[:500]]
     assert float(labels.float().mean()) == pytest.approx(0.3, abs=0.06)
 
 
 def test_label_counts_keep_their_sum_when_they_shrink():
-    spend = recorded_budget.budget([3000], MODALITIES["table"], weights=1)
+    spend = ImitationBudget.of([3000], MODALITIES["table"], weights=1)
     assert spend.shrunk(np.array([2400, 0, 600])).tolist() == [800, 0, 200]
     assert spend.shrunk(np.ones(900)).sum() == 300
 
@@ -149,7 +151,7 @@ def test_label_counts_keep_their_sum_when_they_shrink():
 def test_the_rate_is_the_apps_though_shadows_are_smaller(opened, monkeypatch):
     monkeypatch.setattr(type(MODALITIES["table"]), "surrogate_records", 20)
     found = opened(train=f"{TASK}:train")
-    assert found.game.budget.stretch > 2.5
+    assert found.budget.stretch > 2.5
     assert attack(found).runs[0].learning_rate == pytest.approx(0.05, rel=0.3)
 
 
@@ -172,7 +174,7 @@ def test_a_stray_cell_gets_a_remedy_that_this_command_has(opened, task, tmp_path
     with pytest.raises(InputError, match=r"with --read missing=TEXT$") as caught:
         opened(**flags)
     assert "'old'" not in str(caught.value)
-    assert len(opened(**flags, read="missing=old").scenario.split.training) == len(truth)
+    assert len(opened(**flags, read="missing=old").data.split.training) == len(truth)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +199,7 @@ def test_arrays_without_names_are_matched_by_shape(task, tmp_path, chosen, share
 def test_a_model_keeps_its_own_number_of_classes(run_app, task, opened, tmp_path):
     run_app(Recording(FedAvg(fraction_evaluate=0.0), tmp_path), rounds=1, model=task.of_ten)
     found = opened(tmp_path, model=f"{TASK}:of_ten", train=f"{TASK}:train")
-    assert len(found.scenario.labels.classes) == 10
+    assert len(found.data.labels.classes) == 10
 
 
 def test_one_flat_vector_is_split_and_the_latest_run_is_taken(task, tmp_path):
@@ -223,14 +225,9 @@ def test_layers_of_the_same_shape_are_told_apart_by_keep_local(tmp_path):
 def test_an_attacker_that_is_well_ahead_on_too_few_clients_is_inconclusive():
     above = np.arange(20) % 2 == 1
     scores = above + np.linspace(-0.8, 0.8, 20)
-    leak = recorded_scores.scored(
-        Secret("a", "a=1", True, "holders", "server"),
-        [recorded_scores.ClientTrial(n, np.array([n]), 1, x, 0.5) for n, x in enumerate(scores)],
-        above,
-        np.random.default_rng(0).normal(size=20),
-        [],
-        References(12),
-    )
+    drawn = [Drawn(np.array([client]), above[[client]]) for client in range(20)]
+    odds = np.random.default_rng(0).normal(size=20)
+    leak = whole_run.ranked(HOLDERS, range(20), drawn, above, scores, odds, [], References(12))
     assert leak.auc > 0.9
     assert "too few to rule out luck" in leak.inconclusive_reason
 
@@ -240,9 +237,9 @@ def test_the_normal_law_carries_on_from_the_exact_baseline(monkeypatch):
     labels = rng.integers(3, size=5000)
     population = population_of(labels, rng.random(5000) < 0.2 + labels / 5, 3)
     own = np.repeat([0, 1, 2], [150, 160, 190])
-    exact = recorded_scores.label_only_odds(population, 0, own)
-    monkeypatch.setattr(recorded_scores, "_MAX_EXACT", 0)
-    assert recorded_scores.label_only_odds(population, 0, own) == pytest.approx(exact, rel=0.02)
+    exact = whole_run.label_only_odds(population, 0, own)
+    monkeypatch.setattr(whole_run, "_MAX_EXACT", 0)
+    assert whole_run.label_only_odds(population, 0, own) == pytest.approx(exact, rel=0.02)
     assert exact > 0.5
 
 
@@ -252,13 +249,15 @@ def test_labels_that_mislead_do_not_make_a_blind_attacker_a_leak():
     labels = (rng.random(6000) < 0.65 - 0.3 * lean).astype(np.int64)
     holds = rng.random(6000) < 0.05 + 0.4 * lean + 0.4 * labels
     rows, population = np.arange(6000).reshape(60, -1), population_of(labels, holds, 2)
-    leak = recorded_scores.scored(
-        Secret("a", "a=1", True, "holders", "server"),
-        [recorded_scores.ClientTrial(n, own, 1, rng.normal(), 0.5) for n, own in enumerate(rows)],
+    leak = whole_run.ranked(
+        HOLDERS,
+        range(60),
+        [Drawn(own, holds[own]) for own in rows],
         holds[rows].mean(axis=1) > holds.mean(),
-        np.array([recorded_scores.label_only_odds(population, 0, labels[own]) for own in rows]),
+        rng.normal(size=60),
+        np.array([whole_run.label_only_odds(population, 0, labels[own]) for own in rows]),
         [],
-        References(2, 0.0, None),
+        References(2),
     )
     assert leak.label_only_auc > 0.8
     assert leak.verdict == "not shown"
@@ -291,7 +290,7 @@ def test_a_truth_that_does_not_fit_is_refused(opened, task, tmp_path):
     truth, file = task.truth(3), tmp_path / "truth.csv"
     truth.replace({"client": {2: "two"}}).to_csv(file, index=False)
     shown = opened(truth=file, task="outcome", examples=True)
-    assert "never met, such as 'two'" in " ".join(shown.data().notices)
+    assert "never met, such as 'two'" in " ".join(shown.data_summary().notices)
     for table, complaint in (
         (truth.assign(client=truth["client"] + 100), "no client of .* is in the trace"),
         (truth.assign(outcome="Fair"), "values have no one class"),

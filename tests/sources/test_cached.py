@@ -3,7 +3,7 @@
 import pytest
 
 from fedlpl import InputError
-from fedlpl.workflows import simulate
+from fedlpl.commands import simulate
 
 SMALL = {"rows": 600, "clients": 2, "rounds": 4, "sensitive": "sex", "share": "activations"}
 SMALL |= {"attacker": "forest", "witness": "skip"}

@@ -1,106 +1,193 @@
-"""One contract, for every registered source and for one from outside; any attack runs on any."""
+"""Every game on every source, and a source from outside."""
 
 import json
 from dataclasses import replace
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
-from fedlpl.attacks.registry import ATTACKS
+from fedlpl.attacks.registry import ATTACKS, parse_attack
+from fedlpl.commands.attack import OPENERS, open_trace
+from fedlpl.commands.bench import attacked
+from fedlpl.commands.simulate import simulate
 from fedlpl.config.attack import AttackSettings
+from fedlpl.core import Question
 from fedlpl.flower import client_app
 from fedlpl.games.registry import GAMES
-from fedlpl.metrics.means import means
-from fedlpl.sources.frozen import Frozen
-from fedlpl.sources.live import Hosted, Live
-from fedlpl.sources.registry import SOURCES
+from fedlpl.measure import measure
+from fedlpl.models.network import with_weights
+from fedlpl.sources.live import Frozen, Live, Simulation
 from fedlpl.storage import container
-from fedlpl.workflows.attack import open_trace
-from fedlpl.workflows.simulate import simulate
+from fedlpl_record import TraceWriter
 
 UNSTAGED = {"sensitive": "none", "game": "natural", "clients": 3, "rounds": 6, "batch_size": 4}
+EPOCHS = {"share": "updates", "local_epochs": 1, "optimizer": "sgd"}
+# Real clients that differ in what their labels do not tell.
+APART = {"clients": 24, "partition": "by:fnlwgt", "sensitive": "fnlwgt", "rows": 4000}
+OF_THE_RUN = UNSTAGED | EPOCHS | {"rows": 600, "clients": 16, "batch_size": 8, "rounds": 12}
+# For each game: an attack, and a study in which it finds a leak.
+PLAYS = {
+    "planted": ("property", {"game": "planted", "rounds": 12}),
+    "matched": ("property", {"game": "matched", "rounds": 12}),
+    "natural": ("property", {"game": "natural", "rounds": 12}),
+    "holders": ("property", APART | EPOCHS | {"game": "holders", "rounds": 2}),
+    "whole run": (
+        "property",
+        EPOCHS | {"game": "natural", "probes": 20, "rounds": 2, "clients": 60},
+    ),
+    "record": ("attribute", {"game": "record", "witness": "skip", "rounds": 2, "rows": 2000}),
+    "reconstruction": ("analytic", UNSTAGED | {"batch_size": 1}),
+    "labels": ("labels", UNSTAGED),
+    "membership": ("membership", UNSTAGED | {"rounds": 40, "batch_size": 8}),
+    "membership of the run": ("fedmia", OF_THE_RUN),
+    "reconstruction of the run": ("sratta", OF_THE_RUN),
+}
+# An app's clients cannot be made to stage a secret, or to send their records one by one.
+PAST = [(game, "app") for game in ("planted", "matched", "natural", "record")]
+
+
+def question_to(system, name):
+    """The system's own game of that name, or else a new one about the same secrets."""
+    new = GAMES[name](secrets=system.games[0].secrets)
+    game = {game.name: game for game in (new, *system.games)}[name]
+    chosen = {"probes": 20} if name == "whole run" else {}
+    return Question(replace(game, trials=range(12), **chosen), ATTACKS[PLAYS[name][0]]())
 
 
 @pytest.fixture
-def stored(small, tmp_path, monkeypatch):
-    """A scenario, and its trace as a source."""
+def sources(small, plain_grid, tmp_path, monkeypatch):
+    """Each makes a source of the study that suits a game, and the question. A new one goes here."""
 
-    def record(**settings):
-        scenario = small(**UNSTAGED | settings, keep_trace=True, out=tmp_path)
-        monkeypatch.setattr("fedlpl.data.catalog.load", lambda *_, **__: scenario.dataset)
+    def asked(system, name):
+        return system.source(system.defenses[0]), question_to(system, name)
+
+    def live(name):
+        return asked(Simulation(small(**PLAYS[name][1])), name)
+
+    def hosted(name):
+        scenario = small(**PLAYS[name][1])
+        monkeypatch.setattr("fedlpl.commands.hosted.prepare", lambda study: scenario)
+        grid = plain_grid(client_app, scenario.plan.clients, {"game": name})
+        return asked(Simulation(scenario, grid=grid), name)
+
+    def frozen(name):
+        scenario = small(**PLAYS[name][1])
+        question = question_to(Simulation(scenario), name)
+        return Frozen(scenario, question), question
+
+    def stored(name):
+        scenario = small(**PLAYS[name][1], keep_trace=True, out=tmp_path)
+        monkeypatch.setattr("fedlpl.data.catalog.load", lambda *_, **__: scenario.data.dataset)
         simulate(scenario)
-        return scenario, open_trace(AttackSettings(folder=tmp_path))
+        return asked(open_trace(AttackSettings(folder=tmp_path)), name)
 
-    return record
+    def app(name):
+        scenario = small(**PLAYS[name][1] | {"game": "natural", "witness": None})
+        return asked(open_trace(as_an_app(scenario, tmp_path)), name)
 
-
-@pytest.fixture
-def examples(small, stored, recorded_app, plain_grid, monkeypatch):
-    """How to make each source. A new one needs a line here."""
-
-    def hosted():
-        scenario = small(**UNSTAGED)
-        monkeypatch.setattr("fedlpl.workflows.hosted.prepare", lambda study: scenario)
-        return Hosted(scenario, plain_grid(client_app, 3, UNSTAGED))
-
-    return {
-        "live": lambda: Live(small(**UNSTAGED)),
-        "hosted": hosted,
-        "frozen": lambda: Frozen(small(**UNSTAGED), None, ATTACKS["labels"]()),
-        "simulation": lambda: stored()[1],
-        "flower": recorded_app,
-    }
+    return {"live": live, "hosted": hosted, "frozen": frozen, "stored": stored, "app": app}
 
 
-@pytest.mark.parametrize("name", SOURCES)
-def test_every_source_keeps_it(name, examples, found):
-    source, game = examples[name](), GAMES["labels"](trials=range(6))
-    assert type(source) is SOURCES[name]
-    (spec,) = source.scenario.defenses
-    job, views, again = source.job(spec, game), [], []
-    trained = source.rounds(job, views.append)
-    source.rounds(source.job(spec, game), again.append)
-    assert len(views) == job.plan.rounds
-    assert [view.number for view in views] == sorted({view.number for view in views})
-    for view, same in zip(views, again, strict=True):
-        assert view.messages.shape == (len(view.clients), len(trained.weights))
-        assert torch.equal(view.messages, same.messages)
+def as_an_app(scenario, folder):
+    """Record a simulation as a user would their own app, and return what they would bring to it."""
+    source, data, trace = Simulation(scenario).source("none"), scenario.data, TraceWriter(folder)
+    protocol, drawn = source.knowledge.protocol, []
+    for view in source.rounds():
+        trace.sent(view.number, with_weights(scenario.model, view.weights, None))
+        for client, message in zip(view.clients, view.messages, strict=True):
+            reached = view.weights - message * protocol.step_size / protocol.scale
+            trace.received(client, with_weights(scenario.model, reached, None))
+            drawn += [(row, client, view.number) for row in source.truth.rows(view, client)]
+    whose = pd.DataFrame(drawn, columns=["row", "client", "round"])
+    if scenario.plan.epochs:  # each client trains on the same records in every round
+        whose = whose.drop(columns="round").drop_duplicates()
 
-    # Only if the truth is that of the messages can the labels come out right.
-    (labels,) = means(found(source, game, ATTACKS["labels"]()).trials, "labels")
-    assert labels.trials == 6
-    assert labels.score > max(0.9, labels.baseline)
+    def records(rows, **columns):
+        secret = (
+            scenario.game.holds[:1, rows].any(axis=0) if scenario.game.secrets else rows % 2 == 0
+        )
+        table = pd.DataFrame({"secret": np.where(secret, "yes", "no"), **columns})
+        return data.records.inputs[rows], data.labels.codes[rows], table
+
+    rows = whose.pop("row").to_numpy()
+    recipe = {"local_epochs": 1} if scenario.plan.epochs else {"local_steps": 1}
+    return AttackSettings(
+        folder=folder,
+        model=scenario.model,
+        data=records(np.concatenate([data.split.attacker, data.split.held_out])),
+        truth=records(rows, **{name: column.to_numpy() for name, column in whose.items()}),
+        sensitive="secret=yes",
+        optimizer="sgd",
+        learning_rate=protocol.learning_rate,
+        batch_size=scenario.plan.batch_size,
+        effort=0.15,
+        probes=0,
+        **recipe,
+    )
+
+
+SOURCES = ["live", "hosted", "frozen", "stored", "app"]
 
 
 @pytest.mark.parametrize(
-    ("game", "attack", "settings"),
-    [
-        ("reconstruction", "analytic", {"batch_size": 1}),
-        ("labels", "labels", {"share": "updates", "local_steps": 2, "rounds": 30}),
-        ("membership", "membership", {"defense": "dp-sgd:noise=0.01"}),
-    ],
+    ("game", "kind"),
+    [(game, kind) for game in GAMES for kind in SOURCES if (game, kind) not in PAST],
 )
-def test_a_trace_gives_the_findings_of_its_live_run(stored, found, game, attack, settings):
-    scenario, trace = stored(**settings)
-    game, attack = GAMES[game](trials=range(scenario.plan.rounds)), ATTACKS[attack]()
-    live, replayed = (found(source, game, attack) for source in (Live(scenario), trace))
-    assert replayed == live
-    headline = means(live.trials, game.risk)[0]
-    assert (headline.trials, headline.verdict) == (scenario.plan.rounds, "leaks")
+def test_every_game_finds_its_leak_on_every_source(game, kind, sources):
+    source, question = sources[kind](game)
+    assert list(source.obstacles(question)) == []
+    headline = question.game.headline(source.truth.data)
+    scores = {score.metric: score for score in attacked(source, question, 0).scores}
+    assert (scores[headline].verdict, scores[headline].risk) == ("leaks", question.game.risk)
+
+
+@pytest.mark.parametrize(("game", "kind"), PAST)
+def test_the_rest_are_refused_with_the_reason(game, kind, sources):
+    source, question = sources[kind](game)
+    assert "staged no secret" in next(source.obstacles(question))
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_a_source_gives_the_same_rounds_in_order_each_time(kind, sources):
+    source, _ = sources[kind]("labels")
+    views, again = list(source.rounds()), list(source.rounds())
+    assert len(views) == source.knowledge.plan.rounds
+    assert [view.number for view in views] == sorted({view.number for view in views})
+    for view, same in zip(views, again, strict=True):
+        assert view.messages.shape == (len(view.clients), len(source.trained.weights))
+        assert torch.equal(view.messages, same.messages)
+
+
+@pytest.mark.parametrize("game", ["matched", "whole run", "reconstruction", "labels", "membership"])
+def test_a_trace_gives_the_answers_of_its_live_run(game, sources):
+    live, stored = (sources[kind](game) for kind in ("live", "stored"))
+    assert measure(stored[0], [stored[1]]).answers == measure(live[0], [live[1]]).answers
+
+
+def test_no_message_is_a_trial_twice(small):
+    source = Simulation(small(**UNSTAGED)).source("none")
+    question = Question(GAMES["labels"](trials=range(30)), parse_attack("labels"))
+    (answer,) = measure(source, [question]).answers
+    assert answer.trials.rounds == [number for number in range(1, 7) for _ in range(3)]
 
 
 def test_one_from_outside_opens_its_own_trace(small, fedlpl_command, tmp_path, monkeypatch):
     class Blanked(Live):
         """Its trace kept the models, and none of the messages."""
 
-        @classmethod
-        def open(cls, folder, header, settings):
-            return cls(small(seed=int(header.id)))
+        def rounds(self, start=None):
+            for view in super().rounds(start):
+                yield replace(view, messages=0 * view.messages)
 
-        def rounds(self, job, observe):
-            return super().rounds(job, lambda x: observe(replace(x, messages=0 * x.messages)))
+    class Blanking(Simulation):
+        def source(self, defense):
+            return Blanked(self, defense, super().source(defense).federation)
 
-    monkeypatch.setitem(SOURCES, "blanked", Blanked)
+    monkeypatch.setitem(
+        OPENERS, "blanked", lambda _, header, __: Blanking(small(seed=int(header.id)))
+    )
     container.write_json(tmp_path / "own/trace.json", container.Header(origin="blanked", id="7"))
     (run,) = json.loads(fedlpl_command("attack", "own", "--json").stdout)["runs"]
     (live,) = simulate(small(seed=7)).runs

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import fedlpl
+from fedlpl.commands.attack import open_trace
 from fedlpl.config.attack import AttackSettings
 from fedlpl.report import delivery
-from fedlpl.workflows.attack import open_trace
 
 PLANTED = "Quimby"
 FAILING = """

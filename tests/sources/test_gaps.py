@@ -11,11 +11,11 @@ from flwr.common import ndarrays_to_parameters
 from flwr.serverapp.strategy import FedAvg
 
 import fedlpl
+from fedlpl.commands.attack import open_trace
 from fedlpl.config.attack import AttackSettings
 from fedlpl.sources.app.gaps import unread_numbers
 from fedlpl.sources.app.run import choose_run
 from fedlpl.storage import exchanges
-from fedlpl.workflows.attack import open_trace
 from fedlpl_record import Recording, RecordingMod, TraceWriter
 
 pytestmark = pytest.mark.usefixtures("plain_grid")

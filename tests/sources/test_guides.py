@@ -14,10 +14,10 @@ import torch
 from safetensors.torch import load_file
 
 from fedlpl import Result, Study
+from fedlpl.commands import hosted, simulate
 from fedlpl.preparation.prepare import prepare
 from fedlpl.report import delivery
 from fedlpl.sources.app.run import choose_run
-from fedlpl.workflows import hosted, simulate
 
 
 def blocks(page, language):

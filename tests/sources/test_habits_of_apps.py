@@ -15,12 +15,13 @@ from torch import nn
 from fedlpl import InputError
 from fedlpl.attacks.property.clients import GradedClients, Stock
 from fedlpl.attacks.property.learners import Spread
+from fedlpl.commands.attack import attack as bench
+from fedlpl.commands.attack import open_trace
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.plugins import module_in
 from fedlpl.models.network import Records, seeded
 from fedlpl.sources.app.rounds import Rounds
 from fedlpl.sources.app.run import choose_run
-from fedlpl.workflows.attack import bench, open_trace
 from fedlpl_record import TraceWriter
 
 RECIPE = {"optimizer": "sgd", "local_epochs": 1, "batch_size": 32}
@@ -105,13 +106,13 @@ def own(tmp_path):
 
 
 def notices(source):
-    return " ".join(source.data().notices)
+    return " ".join(source.data_summary().notices)
 
 
 def test_a_count_of_batches_is_told_from_one_of_records(opened):
     batches = {"patients": 256, "examples": lambda targets: len(targets) // 32}
     guessed = opened(batches, truth=None)
-    assert guessed.game.budget.records == 256
+    assert guessed.budget.records == 256
     assert guessed.imitation.surrogate.training.rate == pytest.approx(0.08, rel=0.25)
     assert "taken to count batches of 32" in notices(guessed)
     assert "num-examples" not in notices(opened(batches))
@@ -120,12 +121,12 @@ def test_a_count_of_batches_is_told_from_one_of_records(opened):
 @pytest.mark.parametrize("records", [8, 96])
 def test_a_true_count_stands(opened, records):
     source = opened({"patients": records}, truth=None)
-    assert (source.game.budget.records, "batches" in notices(source)) == (records, False)
+    assert (source.budget.records, "batches" in notices(source)) == (records, False)
 
 
 def test_client_records_replaces_a_count_that_is_made_up(opened):
     constant = {"examples": lambda targets: 55_000}
-    assert opened(constant, truth=None, client_records=96).game.budget.records == 96
+    assert opened(constant, truth=None, client_records=96).budget.records == 96
     assert "num-examples is not the number of rows" in notices(opened(constant))
     with pytest.raises(InputError, match="--client-records is known from --truth"):
         opened(constant, client_records=96)
@@ -151,7 +152,7 @@ def test_a_control_variate_that_outgrows_the_model_is_not_taken_for_it(tmp_path)
 
 def test_the_trace_gives_the_classes_that_the_data_lacks(own):
     source = open_trace(own("Sized", "classify", "rows", 7, sensitive="odd"))
-    assert len(source.scenario.labels.classes) == 7
+    assert len(source.data.labels.classes) == 7
 
 
 def test_an_autoencoder_with_more_labels_than_outputs_opens_and_gives_no_comfort(own):

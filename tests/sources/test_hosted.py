@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file
 
 from fedlpl import RunError, Study
+from fedlpl.commands import hosted, simulate
 from fedlpl.flower import client_app
 from fedlpl.preparation.prepare import prepare
 from fedlpl.report import delivery
-from fedlpl.workflows import hosted, simulate
 
 ROWS = str(Path(__file__).parents[1] / "fixtures/trace-format-1/rows.csv")
 SMALL = {"data": ROWS, "task": "label", "sensitive": "none", "clients": 3, "rounds": 3}

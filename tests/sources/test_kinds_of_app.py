@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from fedlpl import InputError
+from fedlpl.commands.attack import open_trace
+from fedlpl.commands.simulate import measure_system as attack
 from fedlpl.config.attack import AttackSettings
 from fedlpl.report import app as report
-from fedlpl.workflows.attack import attack, open_trace
 
 RECIPE = {"optimizer": "sgd", "local_epochs": 1, "batch_size": 32}  # which spares the search
 

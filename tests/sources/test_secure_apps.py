@@ -13,11 +13,12 @@ from flwr.server import LegacyContext, ServerConfig
 from flwr.server.strategy import FedAvg
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 
+from fedlpl.commands.attack import open_trace
+from fedlpl.commands.simulate import measure_system as attack
 from fedlpl.config.attack import AttackSettings
 from fedlpl.flower import Recording, RecordingMod
 from fedlpl.models.network import seeded
 from fedlpl.report import app as report
-from fedlpl.workflows.attack import attack, open_trace
 from fedlpl_record.exchanges import Exchange, Sender
 
 TASK = Path(__file__).with_name("their_task.py")

@@ -11,14 +11,15 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from fedlpl import InputError, RunError
+from fedlpl.commands import simulate
+from fedlpl.commands.attack import open_trace
+from fedlpl.commands.simulate import measure_system as attack
 from fedlpl.config.attack import AttackSettings
 from fedlpl.data import catalog
 from fedlpl.federation import schedule
 from fedlpl.report import delivery
 from fedlpl.sources import writer
 from fedlpl.storage import container
-from fedlpl.workflows import simulate
-from fedlpl.workflows.attack import attack, open_trace
 
 SMALL = {"rows": 1500, "clients": 3, "rounds": 8, "sensitive": "sex", "keep_trace": True}
 SMALL |= {"effort": 0.1}  # strength is not at issue
@@ -30,7 +31,7 @@ def record(scenario_of, tmp_path, monkeypatch):
 
     def run(**settings):
         scenario = scenario_of(**SMALL | {"out": tmp_path / "run"} | settings)
-        monkeypatch.setattr(catalog, "load", lambda *_, **__: scenario.dataset)
+        monkeypatch.setattr(catalog, "load", lambda *_, **__: scenario.data.dataset)
         run.scenario = scenario
         return simulate.simulate(scenario)
 
@@ -203,7 +204,7 @@ def test_a_harmed_file_is_refused_by_name(record, replay, tmp_path):
 
 def test_changed_data_is_noticed(record, opened, monkeypatch):
     record(sensitive="none", rounds=1)
-    dataset = record.scenario.dataset
+    dataset = record.scenario.data.dataset
     table = dataset.table.copy()
     table.loc[700, "age"] += 1
     changed = dataclasses.replace(dataset, table=table)
@@ -258,7 +259,7 @@ def test_a_defense_whose_defaults_changed_is_noticed(record, replay, tmp_path):
 
 def test_a_replay_asks_nothing_of_ray(record, opened):
     record(sensitive="none", rounds=1)
-    assert opened().scenario.study.engine == "local"
+    assert opened().settings.engine == "local"
 
 
 def test_a_stopped_run_is_scored_under_the_live_noise(record, replay, tmp_path):

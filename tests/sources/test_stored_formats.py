@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 
 from fedlpl import InputError
+from fedlpl.commands.attack import open_trace
+from fedlpl.commands.simulate import measure_system as attack
 from fedlpl.config.attack import AttackSettings
 from fedlpl.sources.app.run import choose_run
 from fedlpl.storage import container, exchanges
-from fedlpl.workflows.attack import attack, open_trace
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/trace-format-1"
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import fedlpl
+from fedlpl.commands import checkpoints as resuming
 from fedlpl.report import delivery
 from fedlpl.storage import cache, checkpoints
-from fedlpl.workflows import checkpoints as resuming
 from fedlpl_record import TraceWriter, files
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes")

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import fedlpl
+from fedlpl.commands import simulate
 from fedlpl.preparation.prepare import prepare
 from fedlpl.report import delivery
+from fedlpl.storage import checkpoints as stored_checkpoints
 from fedlpl.storage import container, earlier, output
-from fedlpl.workflows import checkpoints, simulate
 from fedlpl_record import TraceWriter
 
 FILES = {"result.json": "new", "report.html": "new page"}
@@ -51,8 +52,8 @@ def interrupted(study, after=2):
 
 @pytest.fixture
 def checkpointing(monkeypatch):
-    monkeypatch.setattr(checkpoints, "_MIN_SECONDS_APART", 0.0)
-    monkeypatch.setattr(checkpoints, "_MAX_SHARE_OF_TIME", float("inf"))
+    monkeypatch.setattr(stored_checkpoints, "_MIN_SECONDS_APART", 0.0)
+    monkeypatch.setattr(stored_checkpoints, "_MAX_SHARE_OF_TIME", float("inf"))
 
 
 def test_force_removes_an_old_trace_and_checkpoint_and_no_file_of_the_users(study, checkpointing):

@@ -82,7 +82,7 @@ def test_where_clients_send_gradients_the_server_runs_the_optimizer(scenario_of,
 
 def test_an_epoch_passes_over_each_record_once(scenario_of):
     schedule = (scenario := scenario_of(**EPOCHS)).schedule()
-    for client, rows in enumerate(scenario.partitions):
+    for client, rows in enumerate(scenario.data.partitions):
         first, second = np.split(schedule.draw(client, 1).rows, 2)
         assert sorted(first) == sorted(second) == sorted(rows)
         assert not np.array_equal(first, second)
@@ -90,7 +90,7 @@ def test_an_epoch_passes_over_each_record_once(scenario_of):
 
 def test_balanced_class_weights(scenario_of, federate):
     job, _, views = federate(scenario := scenario_of(**EPOCHS, class_weights="balanced"))
-    counts = torch.from_numpy(scenario.labels.codes[scenario.split.attacker]).bincount()
+    counts = torch.from_numpy(scenario.data.labels.codes[scenario.data.split.attacker]).bincount()
 
     def loss(outputs, batch):
         weights = counts.sum() / (2 * counts)
@@ -103,12 +103,13 @@ def test_balanced_class_weights(scenario_of, federate):
 
 def test_regression_is_on_the_target_and_its_label_is_the_quartile(scenario_of, federate):
     scenario = scenario_of(**EPOCHS, task="age", objective="regression", learning_rate=0.05)
-    ages = scenario.dataset.table["age"].to_numpy()
-    assert np.corrcoef(ages, scenario.records.targets[:, 0])[0, 1] == pytest.approx(1)
-    public = scenario.labels.codes[scenario.split.attacker]
+    ages = scenario.data.dataset.table["age"].to_numpy()
+    assert np.corrcoef(ages, scenario.data.records.targets[:, 0])[0, 1] == pytest.approx(1)
+    public = scenario.data.labels.codes[scenario.data.split.attacker]
     assert np.bincount(public) / len(public) == pytest.approx([0.25] * 4, abs=0.04)
     assert torch.equal(
-        scenario.records.loss.labels(scenario.records.targets), scenario.records.labels
+        scenario.data.records.loss.labels(scenario.data.records.targets),
+        scenario.data.records.labels,
     )
     job, _, views = federate(scenario)
     assert_agrees(job, views[0], loss=lambda x, batch: functional.mse_loss(x, batch.targets) / 2)
@@ -116,7 +117,7 @@ def test_regression_is_on_the_target_and_its_label_is_the_quartile(scenario_of, 
 
 def test_multilabel_has_an_output_for_each_tag_and_its_label_is_the_pattern(scenario_of, federate):
     scenario = scenario_of(**EPOCHS, task="income,sex", objective="multilabel")
-    records, table = scenario.records, scenario.dataset.table
+    records, table = scenario.data.records, scenario.data.dataset.table
     assert np.array_equal(records.targets[:, 0], table["income"] == ">50K")
     assert torch.equal(records.loss.labels(2 * records.targets - 1), records.labels)
     job, _, views = federate(scenario)

@@ -8,9 +8,9 @@ import time
 from workload import WARM_UP_ROUNDS, report
 
 from fedlpl import Study
+from fedlpl.commands import simulate
 from fedlpl.preparation.prepare import prepare
 from fedlpl.runtime.memory import tune_process
-from fedlpl.workflows import simulate
 
 tune_process()  # as the command does
 ends = {}

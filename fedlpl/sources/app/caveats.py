@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from fedlpl.common.words import listed
 from fedlpl.config.attack import AttackSettings
-from fedlpl.federation.scenario import Scenario
-from fedlpl.games.base import Game
-from fedlpl.games.reconstruction import MAX_RECORDS
+from fedlpl.core import Game, Truth
+from fedlpl.federation.data import FederatedData
+from fedlpl.games.messages import MAX_RECORDS
 from fedlpl.metrics.judge import GOOD_AGREEMENT
 from fedlpl.sources.app.data import Rows
 from fedlpl.sources.app.gaps import uneven_arrays, unread_numbers
@@ -49,11 +49,35 @@ def assumptions(run: AppRun, model: AppModel, rounds: Rounds) -> Iterator[str]:
         )
 
 
-def on_records(game: Game, scenario: Scenario, imitation: Imitation) -> Iterator[str]:
+def on_properties(truth: Truth, probes: int) -> Iterator[str]:
+    """Say what the secret is, and what an attacker on the clients' make-up has."""
+    holder = "a client's records in one round hold" if truth.by_round else "a client holds"
+    yield f"The secret is whether {holder} more of the property than the clients do together."
+    yield (
+        "The attacker knows the model and the encoding of its inputs. It trains shadow clients on "
+        f"{len(truth.data.split.attacker):,} records of its own, which are taken to be no client's."
+    )
+    if truth.known:
+        yield (
+            "It is also told each client's task labels, and how labels and secrets go together at "
+            "all clients. The label-only attacker makes the best guess from that alone; a leak is "
+            "only what the updates add."
+        )
+    else:
+        yield "It is told nothing of the clients' labels, so its guesses may rest on them."
+    if probes:
+        yield (
+            f"{probes:,} probe clients with the same labels answer the recorded weights, and train "
+            "as the shadows do. Half of them have the property in half their records, and the rest "
+            "in none."
+        )
+
+
+def on_records(game: Game, data: FederatedData, imitation: Imitation) -> Iterator[str]:
     """Say what an attacker on labels, members or records has."""
     yield (
         "It knows the model, the encoding of its inputs, and how many records are behind a "
-        f"message. It has {len(scenario.split.attacker):,} records of its own, as the blind "
+        f"message. It has {len(data.split.attacker):,} records of its own, as the blind "
         f"guesses do, and its shadows train by {imitation.description}."
     )
     if game.asks.startswith("members"):
@@ -63,11 +87,11 @@ def on_records(game: Game, scenario: Scenario, imitation: Imitation) -> Iterator
         )
 
 
-def obstacles(game: Game, scenario: Scenario, rows: Rows, records: int) -> Iterator[str]:
+def obstacles(game: Game, data: FederatedData, rows: Rows, records: int) -> Iterator[str]:
     """Say why this game cannot be played on an app's messages of so many `records`."""
-    if not len(scenario.split.training):
+    if not len(data.split.training):
         yield "it is scored on the clients' records; add --truth"
-    if game.asks != "labels" and len(scenario.records) < len(scenario.units):
+    if game.asks != "labels" and len(data.records) < len(data.units):
         yield (
             "it is scored on the clients' inputs, and --truth has none; pass --truth "
             "FILE.py:function, which returns them as --data does, with a column client"

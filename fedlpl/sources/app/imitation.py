@@ -15,13 +15,13 @@ from fedlpl.common.words import listed
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.optimizers import Adam, AdamW, Momentum, Optimizer, parse_optimizer
 from fedlpl.errors import InputError
-from fedlpl.games.recorded_budget import Budget
 from fedlpl.models.network import Records
 from fedlpl.sources.app.data import OwnRows, function_in, users_code
 from fedlpl.sources.app.likeness import Likeness, is_noise
 from fedlpl.sources.app.model import AppModel
 from fedlpl.sources.app.rounds import Rounds
 from fedlpl.sources.app.run import AppRun
+from fedlpl.sources.budget import ImitationBudget
 from fedlpl.training.surrogate import BATCH_SIZE, LocalTraining, SurrogateClient, Training
 
 _FIRST_RATE = 0.03  # for SGD
@@ -73,7 +73,7 @@ def imitate(
     rounds: Rounds,
     own: OwnRows,
     stand_ins: Sequence[Records],
-    budget: Budget,
+    budget: ImitationBudget,
     run: AppRun,
 ) -> Imitation:
     """`stand_ins` are like some real clients in size and labels. No secret is used."""
@@ -149,7 +149,7 @@ class _Search:
         start: SurrogateClient,
         likeness: Likeness,
         stand_ins: Sequence[Records],
-        budget: Budget,
+        budget: ImitationBudget,
         labels: int,
         differences: bool,
     ) -> None:

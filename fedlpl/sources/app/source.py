@@ -1,50 +1,60 @@
-"""The trace of a user's own app, as a source of rounds."""
+"""The trace of a user's own app: the system, and its one source of rounds."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.metadata import version
+from itertools import groupby
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from fedlpl.attacks.base import Attack
-from fedlpl.attacks.property.knowledge import FOLDS
+from fedlpl.attacks.property.budget import ProbeBudget, ShadowPlan
+from fedlpl.attacks.property.clients import GradedClients
+from fedlpl.attacks.property.shadows import Family
+from fedlpl.attacks.registry import own_attacker
 from fedlpl.common.arrays import Ints
 from fedlpl.config.attack import AttackSettings
+from fedlpl.core import Game, Question, Source
+from fedlpl.data.encoding import Encoding
 from fedlpl.errors import InputError
-from fedlpl.federation.job import Job, Trained
-from fedlpl.federation.scenario import Scenario
-from fedlpl.federation.schedule import Draw, Recorded
-from fedlpl.games.base import Findings, Game
-from fedlpl.games.messages import granted
-from fedlpl.games.recorded import RecordedHolders
-from fedlpl.games.recorded_budget import Budget, budget
+from fedlpl.federation.base import Trained
+from fedlpl.federation.schedule import Draw
+from fedlpl.games.whole_run import Holders
 from fedlpl.metrics.leakage import MIN_TRIALS
 from fedlpl.modalities.registry import MODALITIES
 from fedlpl.models.network import Records
-from fedlpl.results.simulation import AppAttack, CurvePoint, Data, OwnAttack, Result, Run
+from fedlpl.preparation import fingerprints
+from fedlpl.results.simulation import AppAttack, CurvePoint, Data, Measured, OwnAttack, Run
 from fedlpl.runtime.randomness import numpy_rng
-from fedlpl.sharing.view import RoundView
+from fedlpl.sharing.view import RoundView, View
 from fedlpl.sources.app import caveats
 from fedlpl.sources.app.data import OwnRows, own_rows
+from fedlpl.sources.app.federation import (
+    AppTruth,
+    Draws,
+    Sizes,
+    app_data,
+    app_federation,
+    is_standardized,
+)
 from fedlpl.sources.app.imitation import Imitation, imitate, usual_batch
 from fedlpl.sources.app.model import open_model
 from fedlpl.sources.app.run import AppRun, choose_run
-from fedlpl.sources.app.scenario import app_scenario, for_records
-from fedlpl.sources.app.truth import Truth, read_truth
-from fedlpl.sources.base import Observe, Source, job_for
+from fedlpl.sources.app.truth import ClientRecords, read_truth
+from fedlpl.sources.base import System, past_obstacles
+from fedlpl.sources.budget import ImitationBudget
+from fedlpl.storage.checkpoints import TrainingState
 from fedlpl.storage.container import Header
-from fedlpl.training.batching import Batching
-from fedlpl.training.observers import Observer
-from fedlpl.training.recipe import Recipe
-from fedlpl.training.surrogate import BATCH_SIZE, LocalTraining
 
+_AS_RECORDED = "as recorded"  # its only defense
 _MIN_OF_A_KIND = 5  # auxiliary records with a property, and without, in each part
 _SIZE_IF_UNKNOWN = 100
 _CURVE_POINTS = 15
+_MAX_EVALUATED = 10_000
 _STAND_INS = 16
 _LABELS_TELL = 0.85  # an AUC
 _PROBES = 100
@@ -52,18 +62,29 @@ _MOST_BATCHES = 500  # that a count of examples is suspected to be
 _TOO_SCATTERED = 2.0  # times the real clients' variance
 _ENOUGH_TRIALS = 20  # of real clients, for a verdict without probes
 _FEWEST_SHOWN = 5  # records at a client, for its share to be no record's secret
+_MIXES = 64
+_LABEL_CONCENTRATION = 20.0  # a quarter, say, give or take a tenth
+_CONTROL_PAIRS = 20
+_APART = 24  # probes whose records the spare ones should suffice for, so that a verdict has power
+_MIN_PROBE_RECORDS = 16
 
-Sizes = dict[tuple[int, int], int]  # the records behind each update, by round and client
-Imitated = tuple[Sizes, Budget, Imitation]
+Imitated = tuple[Sizes, ImitationBudget, Imitation]
 
 
-class RecordedApp(Source):
-    """Clients are numbered in the order of their names. The truth's rows follow the attacker's."""
+class RecordedApp(System):
+    """A user's app, with the code and records that they bring to its trace.
 
-    simulates = False
+    Clients are numbered in the order of their names.
+    """
+
+    settings: AttackSettings
 
     def __init__(self, run: AppRun, settings: AttackSettings) -> None:
         own, rng = own_rows(settings), numpy_rng(settings.seed, "parts")
+        if settings.metric and settings.metric not in (metrics := own.records.loss.metrics):
+            raise InputError(
+                f"--metric {settings.metric} does not fit the app's task; use {metrics[0]}"
+            )
         parts = _parts(own, rng)
         model, rounds = open_model(settings, own, run)
         truth = read_truth(settings, own, run) if settings.truth else None
@@ -71,24 +92,24 @@ class RecordedApp(Source):
             raise InputError(
                 f"--truth has labels past the model's {model.labels} classes; check --task"
             )
-        self._run, self._model, self._rounds, self._settings = run, model, rounds, settings
-        self._own = own
-        self._draws: dict[int, dict[int, Draw]] = {}
-        sizes = {}
-        for (number, client), reply in run.replies.items():
-            rows = truth.rows_of(client, number) if truth else np.zeros(0, dtype=np.int64)
-            if rows is not None:
-                self._draws.setdefault(number, {})[client] = Draw([rows + len(own.records)], {})
-                told = len(rows) or settings.client_records or reply.examples
-                sizes[number, client] = max(told or _SIZE_IF_UNKNOWN, 1)
-        known = own.records.subset(np.concatenate(parts[:FOLDS]))
-        imitated = partial(self._imitated, known, truth, rng)
-        sizes, spend, self.imitation = (
+        self.settings, self.defenses, self.rounds = settings, [_AS_RECORDED], len(run.numbers)
+        self.run, self.model, self._rounds, self.own = run, model, rounds, own
+        draws, sizes = _updates(run, truth, len(own.records), settings.client_records)
+        imitated = partial(
+            self._imitated, own.records.subset(np.concatenate(parts[:-1])), truth, rng
+        )
+        sizes, self.budget, self.imitation = (
             imitated(sizes) if truth or settings.client_records else self._counted(imitated, sizes)
         )
-        super().__init__(app_scenario(settings, run, model, own, truth, parts, spend.typical))
-        self._game = self._holders(truth, sizes, spend)
-        self._sizes: dict[int, int] = {}  # of each client's last update that was finite
+        data = app_data(own, truth, parts, model, len(run.names))
+        self.data = replace(data, shows_records=settings.examples)
+        self.federation = app_federation(
+            self.data, run, model, self.imitation, draws, self.budget.typical, settings.seed
+        )
+        self.draws, self.sizes, self._client_records = draws, sizes, truth
+        self.game = self._holders(truth)
+        self.games = [self.game]
+        self.doubts = list(caveats.doubts(settings, run, model, rounds, self.imitation))
         few = bool(truth) and min(sizes.values()) < _FEWEST_SHOWN
         self._hides_clients = few and not settings.examples
         if self._hides_clients:
@@ -98,160 +119,193 @@ class RecordedApp(Source):
             )
 
     @classmethod
-    def open(cls, folder: Path, header: Header, settings: AttackSettings) -> Source:
+    def open(cls, folder: Path, header: Header, settings: AttackSettings) -> Self:
+        """Check a trace and the user's code, before any long work."""
         if problems := settings.app_problems():
             raise InputError(problems)
         return cls(choose_run(folder, settings.run), settings)
 
     @property
-    def game(self) -> Game:
-        return self._game
-
-    @property
     def trials(self) -> int:
         """A client that trains on the same records again is no new trial."""
-        game = self._game
-        if self._run.secure == "mean":
-            return min(super().trials, len(self._draws))
-        return min(super().trials, len({(n * game.by_round, c) for n, c in game.sizes}))
+        truth = self._client_records
+        if self.run.secure == "mean":
+            return min(super().trials, len(self.draws))
+        distinct = self.sizes if truth and truth.by_round else {client for _, client in self.sizes}
+        return min(super().trials, len(distinct))
 
-    @property
-    def local_steps(self) -> int:
-        return self.imitation.steps
+    def source(self, defense: str) -> Source:
+        return AppRounds(self)
 
-    @property
-    def doubts(self) -> Sequence[str]:
-        return self._game.doubts
-
-    def doing(self, spec: str) -> str:
-        return "attacking the rounds"
-
-    def job(self, spec: str, game: Game) -> Job:
-        own = self.scenario if game is self._game else self._for_records
-        job = job_for(own, spec, self.imitation.scale)
-        surrogate = self.imitation.surrogate
-        training = surrogate.training
-        recipe = Recipe(training.optimizer if isinstance(training, LocalTraining) else None)
-        senders = {number: list(draws) for number, draws in self._draws.items()}
-        recorded = Recorded(senders, self._draws.__getitem__)
-        job = job.with_clients(
-            protocol=replace(job.protocol, surrogate=surrogate, recipe=recipe),
-            schedule=replace(job.schedule, batching=Batching(BATCH_SIZE), recorded=recorded),
+    def identity(self) -> dict[str, Any]:
+        """The user's functions count by what they return, since they may read any file."""
+        data, first = self.data, self._rounds.first
+        sample = data.records.subset(data.split.attacker[: self.budget.typical])
+        update = self.imitation.surrogate.updates(first.weights, [sample])
+        tensors = *data.records.tensors().values(), *self.model.raw.state_dict().values(), update
+        arrays = (
+            data.labels.codes,
+            self.game.holds,
+            *data.partitions,
+            *(x.numpy() for x in tensors),
         )
-        return replace(
-            job, observer=Observer("aggregate" if self._run.secure == "mean" else "server")
+        own = filter(None, [own_attacker(self.settings.attacker or "stack")])
+        digests = (
+            fingerprints.of_trace(self.run.files[0].path.parents[2]),
+            fingerprints.of_plug_ins(*own) + fingerprints.of_objects(self.settings),
+            repr(self.sizes),
+            *(array.tobytes() for array in arrays),
         )
+        settings = self.settings.model_dump(mode="json", exclude=AttackSettings.FREE)
+        return settings | {fingerprints.SOURCES: fingerprints.digest(digests)}
 
-    def rounds(self, job: Job, observe: Observe) -> Trained:
-        run, curve = self._run, dict[int, CurvePoint]()
-        on_the_curve = set(run.numbers[:: math.ceil(len(run.numbers) / _CURVE_POINTS)])
-        for sent in self._rounds:
-            known = self._draws.get(sent.number, {})
-            rows = [row for row, client in enumerate(sent.clients) if client in known]
-            clients = tuple(sent.clients[row] for row in rows)
-            self._sizes |= {client: self._game.sizes[sent.number, client] for client in clients}
-            view = RoundView(sent.number, sent.weights, clients, sent.updates[rows], sent.weights)
-            if sent.beside.shape[1]:
-                view = replace(view, statistics=sent.statistics, moved_statistics=sent.beside[rows])
-            observe(view)
-            if sent.number in on_the_curve or not curve:
-                curve[sent.number] = self._model.curve_point(sent, job.held_out)
-        curve[sent.number] = self._model.curve_point(sent, job.held_out)
-        return Trained(sent.weights, sent.statistics, [*curve.values()], [], run.updates_per_second)
-
-    def threat_model(self, game: Game) -> Iterator[str]:
-        yield from caveats.assumptions(self._run, self._model, self._rounds)
-        if game is self._game:
-            yield from game.threat_model(self.scenario)
-        else:
-            yield from caveats.on_records(game, self._for_records, self.imitation)
-
-    def data(self) -> Data:
-        scenario = self.scenario
-        *learned_from, spare = map(len, scenario.attacker_folds)
-        return Data(
-            name=scenario.dataset.name,
-            credit=scenario.dataset.credit,
-            rows=len(scenario.dataset),
-            attacker_rows=sum(learned_from),
-            held_out_rows=spare,
-            client_rows=[size for _, size in sorted(self._sizes.items())],
-            sites=[] if self._hides_clients else [self._run.names[x] for x in sorted(self._sizes)],
-            classes=list(scenario.labels.classes),
-            notices=self._run.notices,
-        )
-
-    def result(self, game: Game, runs: list[Run], findings: list[Findings]) -> Result:
-        settings, sought, model = self._settings, findings[0].sought, self._model
-        study = {"share": "updates", "clients": len(self._run.names), "rounds": self.steps}
+    def description(self, measured: Sequence[Measured] = ()) -> dict[str, Any]:
+        settings, run, model, truth = self.settings, self.run, self.model, self.truth
+        study = {"share": "updates", "clients": len(run.names), "rounds": self.rounds}
         study |= {"task": [settings.task or "label"], "seed": settings.seed}
         study |= {name: settings.shown()[name] for name in ("model", "data", "examples")}
+        read = AppRounds(self).shadow_plan(0, ranks_clients=True).reads
+        attack = AppAttack(
+            run=str(run.id),
+            with_truth=truth.known,
+            by_round=truth.by_round,
+            updates=sum(read(number) for number, _ in self.survey[0]),
+            imitation=self.imitation.description,
+            agreement=self.imitation.agreement,
+            properties=[sought for each in measured for sought in each.sought],
+            view={"mean": "sums", "plain": "before masking"}.get(run.secure or "", "server"),
+            whole_model=not model.local[0] and self.imitation.of_predictions,
+            assumptions=list(caveats.assumptions(run, model, self._rounds)),
+            doubts=self.doubts,
+        )
+        return {
+            "version": version("fedlpl"),
+            "command": settings.command(),
+            "study": study,
+            "data": self.data_summary(),
+            "threat_model": list(self.threat_model(self.game)),
+            "attack": attack,
+        }
+
+    def data_summary(self, games: Sequence[Game] = ()) -> Data:
+        data, heard, notices = self.data, self.truth.names, list(self.run.notices)
+        if any(game.asks != "property" for game in games):
+            if self.run.secure:
+                notices.append(caveats.VIEWS[self.run.secure])
+            inputs = data.records.inputs[data.split.attacker]
+            if isinstance(data.encoding, Encoding) and not is_standardized(inputs, data.encoding):
+                notices.append(
+                    "the inputs are not standardized, so a rebuilt number counts as right within "
+                    "so many of its own units, and not standard deviations"
+                )
+        return Data(
+            name=data.dataset.name,
+            credit=data.dataset.credit,
+            rows=len(data.dataset),
+            attacker_rows=len(data.split.attacker),
+            held_out_rows=len(data.split.held_out),
+            client_rows=[self.truth.size(client) for client in heard],
+            sites=[] if self._hides_clients else [name for _, name in heard.values()],
+            classes=list(data.labels.classes),
+            notices=notices,
+        )
+
+    def doing(self, defense: str) -> str:
+        return "attacking the rounds"
+
+    def threat_model(self, game: Game) -> Iterator[str]:
+        yield from caveats.assumptions(self.run, self.model, self._rounds)
+        if game.asks == "property":
+            yield from caveats.on_properties(self.truth, self.game.probes)
+        else:
+            yield from caveats.on_records(game, self.data, self.imitation)
+
+    def redacted(self, measured: Measured) -> Measured:
         # The scale is fitted on stand-ins that use each of their records `stretch` times.
-        rate = self.imitation.scale / self._game.budget.stretch
-        run = runs[0].model_copy(update={"learning_rate": rate, "client_metrics": []})
-        updates = sum(guess.updates for guess in sought[0].guesses)
+        rate = self.imitation.scale / self.budget.stretch
+        run, sought = super().redacted(measured).run, measured.sought
+        run = run.model_copy(update={"learning_rate": rate, "client_metrics": []})
         if self._hides_clients:
             run = _without_clients(run)
             sought = [each.model_copy(update={"guesses": []}) for each in sought]
-        return Result(
-            version=version("fedlpl"),
-            command=settings.command(),
-            study=study,
-            data=self.data(),
-            threat_model=list(self.threat_model(game)),
-            runs=[run],
-            attack=AppAttack(
-                run=str(self._run.id),
-                with_truth=self._game.with_truth,
-                by_round=self._game.by_round,
-                updates=updates,
-                imitation=self.imitation.description,
-                agreement=self.imitation.agreement,
-                properties=sought,
-                view={"mean": "sums", "plain": "before masking"}.get(
-                    self._run.secure or "", "server"
-                ),
-                whole_model=not model.local[0] and self.imitation.of_predictions,
-                assumptions=list(caveats.assumptions(self._run, model, self._rounds)),
-                doubts=list(self._game.doubts),
-            ),
-        )
+        return Measured(run=run, sought=sought)
+
+    def views(self) -> Iterator[RoundView]:
+        """Yield the updates whose records are known, or all where none are."""
+        for sent in self._rounds:
+            known = self.draws.get(sent.number, {})
+            rows = [row for row, client in enumerate(sent.clients) if client in known]
+            clients = tuple(sent.clients[row] for row in rows)
+            view = RoundView(sent.number, sent.weights, clients, sent.updates[rows], sent.weights)
+            if sent.beside.shape[1]:
+                view = replace(view, statistics=sent.statistics, moved_statistics=sent.beside[rows])
+            yield view
 
     @cached_property
-    def _for_records(self) -> Scenario:
-        return for_records(self.scenario, self._own.rows.columns, self._run)
+    def survey(self) -> tuple[list[tuple[int, int]], Trained]:
+        """The round and client of each update that can be attacked, and the last model sent.
 
-    def _unmet(self, game: Game, attack: Attack) -> Iterator[str]:
-        if game is self._game:
-            return
-        sums, sizes = self._run.secure == "mean", self._game.sizes
-        first = [size for (number, _), size in sizes.items() if number == min(self._draws)]
-        records = sum(first) if sums else max(first)
-        yield from caveats.obstacles(game, self.scenario, self._own.rows, records)
-        facts = granted(self._for_records) - ({"single messages"} if sums else set())
-        # Their remedies are for a simulation.
-        yield from (reason.partition(";")[0] for reason in attack.unmet(facts))
+        It is one pass ahead of any attack, which also finds a harmed file before the long work.
+        """
+        run, data, curve, heard = self.run, self.data, dict[int, CurvePoint](), []
+        evaluated = data.records.subset(data.split.held_out[:_MAX_EVALUATED])
+        on_the_curve = set(run.numbers[:: math.ceil(len(run.numbers) / _CURVE_POINTS)])
+        for sent in self._rounds:
+            heard += [(sent.number, x) for x in sent.clients if (sent.number, x) in self.sizes]
+            if sent.number in on_the_curve or not curve:
+                curve[sent.number] = self.model.curve_point(sent, evaluated)
+        curve[sent.number] = self.model.curve_point(sent, evaluated)
+        speed = run.updates_per_second
+        return heard, Trained(sent.weights, sent.statistics, [*curve.values()], [], speed)
+
+    @cached_property
+    def truth(self) -> AppTruth:
+        run, data, given, (updates, _) = self.run, self.data, self._client_records, self.survey
+        heard = sorted({client for _, client in updates})
+        labels = np.bincount(data.labels.codes[data.split.attacker], minlength=data.classes)
+        return AppTruth(
+            data,
+            self.federation.schedule,
+            known=bool(given),
+            by_round=bool(given and given.by_round),
+            knows_parts=False,
+            heard={client: (run.ids[run.nodes[client]], run.names[client]) for client in heard},
+            sizes={update: self.sizes[update] for update in updates},
+            budget=self.budget,
+            usual=labels / labels.sum(),
+        )
+
+    def _holders(self, truth: ClientRecords | None) -> Holders:
+        """Probes are played too, unless the real clients are enough for a verdict."""
+        own, probes = self.own, self.settings.probes
+        if probes is None:
+            clients = len({client for _, client in self.sizes})
+            enough = truth and clients >= _ENOUGH_TRIALS and not _powerless(truth)
+            probes = 0 if enough and self.settings.max_run_gain is None else _PROBES
+        holds = np.hstack([own.holds, *([truth.holds] if truth else [])]).astype(np.int64)
+        secrets = [replace(about, codes=x) for about, x in zip(own.properties, holds, strict=True)]
+        return Holders(secrets=secrets, probes=probes)
 
     def _imitated(
-        self, known: Records, truth: Truth | None, rng: np.random.Generator, sizes: Sizes
+        self, known: Records, truth: ClientRecords | None, rng: np.random.Generator, sizes: Sizes
     ) -> Imitated:
-        model, own, modality = self._model, self._own, MODALITIES[self._own.rows.dataset.modality]
+        model, own, modality = self.model, self.own, MODALITIES[self.own.rows.dataset.modality]
         weights = sum(parameter.numel() for parameter in model.raw.parameters())
-        spend = budget([*sizes.values()], modality, weights, model.centers_unseen)
+        spend = ImitationBudget.of([*sizes.values()], modality, weights, model.centers_unseen)
         stand_ins = _stand_ins(known, truth, sizes, spend, rng)
-        found = imitate(self._settings, model, self._rounds, own, stand_ins, spend, self._run)
+        found = imitate(self.settings, model, self._rounds, own, stand_ins, spend, self.run)
         return sizes, spend, found
 
     def _counted(self, imitated: Callable[[Sizes], Imitated], sizes: Sizes) -> Imitated:
         """Many apps count batches in num-examples, and so few records could not agree so well."""
-        run, (_, spend, first) = self._run, (as_told := imitated(sizes))
+        run, (_, spend, first) = self.run, (as_told := imitated(sizes))
         if not all(reply.examples for reply in run.replies.values()):
             run.note(
                 f"replies without num-examples are taken to be of {_SIZE_IF_UNKNOWN} records; "
                 "--client-records gives their number"
             )
         elif first.scatter > _TOO_SCATTERED and spend.records <= _MOST_BATCHES:
-            batch = usual_batch(self._settings, run)
+            batch = usual_batch(self.settings, run)
             other = imitated({key: size * batch for key, size in sizes.items()})
             if other[2].agreement > first.agreement:
                 run.note(
@@ -262,25 +316,92 @@ class RecordedApp(Source):
                 return other
         return as_told
 
-    def _holders(self, truth: Truth | None, sizes: Sizes, spend: Budget) -> RecordedHolders:
-        run, given, by_round = self._run, self._settings, bool(truth and truth.by_round)
-        numbers, clients = sorted(self._draws), len({client for _, client in sizes})
-        attendance = len(sizes) / len(numbers) / clients
-        few = not truth or clients < _ENOUGH_TRIALS or _powerless(truth)
-        return RecordedHolders(
-            sizes=sizes,
-            budget=spend,
-            following=spend.following(
-                numbers, self.imitation.steps, attendance, by_round, run.secure == "mean"
-            ),
-            with_truth=bool(truth),
-            by_round=by_round,
-            ids=[run.ids[node] for node in run.nodes],
-            names=run.names,
-            probes=_PROBES * few if given.probes is None else given.probes,
-            doubts=list(caveats.doubts(given, run, self._model, self._rounds, self.imitation)),
-            advice=caveats.advice(given, run, self._model, self.imitation),
+
+class AppRounds(Source):
+    """An app's recorded rounds. Its positive control rides among the probes."""
+
+    truth: AppTruth
+
+    def __init__(self, app: RecordedApp) -> None:
+        super().__init__(_AS_RECORDED, app.federation, app.settings.effort or 1)
+        self._app, self.truth, self.trained = app, app.truth, app.survey[1]
+        self.caveats = app.doubts
+        self.advice = caveats.advice(app.settings, app.run, app.model, app.imitation)
+        self._done: int | None = None
+
+    @property
+    def local_steps(self) -> int:
+        return self._app.imitation.steps
+
+    def rounds(self, start: TrainingState | None = None) -> Generator[View]:
+        for number, alike in groupby(self._app.views(), lambda view: view.number):
+            if start is None or number > start.round:
+                *others, last = alike  # several, if clients were sent different weights
+                self._done = None
+                yield from others
+                self._done = number
+                yield last
+
+    def state(self) -> TrainingState | None:
+        return None if self._done is None else TrainingState(self._done, {}, [], 0.0, {})
+
+    def obstacles(self, question: Question) -> Iterator[str]:
+        app, game = self._app, question.game
+        yield from past_obstacles(question, app.game)
+        if game.usage or game.whole_run:
+            return
+        first = [size for (number, _), size in app.sizes.items() if number == min(app.draws)]
+        records = sum(first) if self.knowledge.observer.sees_sums else max(first)
+        yield from caveats.obstacles(game, app.data, app.own.rows, records)
+        # Their remedies are for a simulation.
+        yield from (why.partition(";")[0] for why in question.attack.unmet(self.knowledge.granted))
+
+    def shadow_plan(self, probes: int, ranks_clients: bool) -> ShadowPlan:
+        """Hundreds of shadows can be afforded only once, so probes are read through the same."""
+        app, truth, sums = self._app, self.truth, self.knowledge.observer.sees_sums
+        numbers, clients = sorted(app.draws), list(truth.names)
+        attendance = len(app.sizes) / len(numbers) / len({client for _, client in app.sizes})
+        shadows, rounds, read = truth.budget.affordable(self, numbers, self.local_steps, attendance)
+        rng = numpy_rng(self.knowledge.seed, "mixes")
+        family = Family(self._like_the_clients(rng), shadows, thorough=not sums)
+        # Sums are undone for a whole family at once, so made-up ones need their own.
+        made_up = replace(family) if sums else family
+        curve = sorted({len(rounds) - 1, *([] if truth.by_round else [0])})
+        typical = truth.budget.typical
+        return ShadowPlan(
+            family=family,
+            rounds=rounds,
+            real_rounds=read,
+            detailed=set(rounds),
+            ends=[*(number - 1 for number in rounds[1:]), numbers[-1]],
+            stand_ins=None if truth.by_round else rng.permutation(clients),
+            probes=ProbeBudget(_MIN_PROBE_RECORDS, typical, _APART, made_up, curve, _CONTROL_PAIRS),
         )
+
+    def _like_the_clients(self, rng: np.random.Generator) -> GradedClients:
+        """Shadows that did not differ in labels as real clients do would teach it to read those."""
+        truth, data, sizes = self.truth, self.truth.data, self.truth.budget.sizes
+        if not truth.known:
+            mixes = rng.dirichlet(_LABEL_CONCENTRATION * truth.usual + 1e-3, _MIXES)
+            return GradedClients(rng.choice(sizes, _MIXES).tolist(), mixes, True)
+        updates, some = list(self._app.sizes), rng.permutation(len(sizes))[:_MIXES]
+        rows = (truth.schedule.draw(updates[at][1], updates[at][0]).rows for at in some)
+        counts = [np.bincount(data.labels.codes[own], minlength=data.classes) for own in rows]
+        mixes = np.array([(own + truth.usual) / (own.sum() + 1) for own in counts])
+        return GradedClients([sizes[at] for at in some], mixes, True)
+
+
+def _updates(
+    run: AppRun, truth: ClientRecords | None, first_row: int, told: int | None
+) -> tuple[Draws, Sizes]:
+    """Return each update's rows, which follow `first_row`, and how many records it was about."""
+    draws, sizes = Draws(), Sizes()
+    for (number, client), reply in run.replies.items():
+        rows = truth.rows_of(client, number) if truth else np.zeros(0, dtype=np.int64)
+        if rows is not None:
+            draws.setdefault(number, {})[client] = Draw([rows + first_row], {})
+            sizes[number, client] = max(len(rows) or told or reply.examples or _SIZE_IF_UNKNOWN, 1)
+    return draws, sizes
 
 
 def _without_clients(run: Run) -> Run:
@@ -296,7 +417,7 @@ def _without_clients(run: Run) -> Run:
     return run.model_copy(update=scores(run) | {"rankings": [], "own_attack": theirs})
 
 
-def _powerless(truth: Truth) -> bool:
+def _powerless(truth: ClientRecords) -> bool:
     """Say whether, for some property, few clients are on one side, or their labels show which."""
     held = [rows for (client, _), rows in truth.rows.items() if client >= 0]
     for holds in truth.holds:
@@ -328,9 +449,9 @@ def _parts(own: OwnRows, rng: np.random.Generator) -> list[Ints]:
 
 def _stand_ins(
     known: Records,
-    truth: Truth | None,
+    truth: ClientRecords | None,
     sizes: Sizes,
-    spend: Budget,
+    spend: ImitationBudget,
     rng: np.random.Generator,
 ) -> list[Records]:
     """Return clients of the attacker's records, like the first real ones in size and labels."""

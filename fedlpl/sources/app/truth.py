@@ -29,7 +29,7 @@ _NAME_PARTITIONS = (
 
 
 @dataclass(frozen=True)
-class Truth:
+class ClientRecords:
     """`holds` is [property, record]. `records` are there if the inputs were given too.
 
     `rows` are by client and round; the round is 0 if a client trains on the same ones in all.
@@ -45,7 +45,7 @@ class Truth:
         return self.rows.get((client, number * self.by_round))
 
 
-def read_truth(given: AttackSettings, own: OwnRows, run: AppRun) -> Truth:
+def read_truth(given: AttackSettings, own: OwnRows, run: AppRun) -> ClientRecords:
     assert given.truth is not None
     if holds_inputs(spec := given.truth):
         dataset = (theirs := data.from_function(spec, "--truth", given.examples)).dataset
@@ -63,7 +63,9 @@ def read_truth(given: AttackSettings, own: OwnRows, run: AppRun) -> Truth:
     groups = pd.DataFrame({"client": clients, "round": numbers}).groupby(["client", "round"])
     holds = [parse_property(about.rule, dataset, "--truth").holds for about in own.properties]
     rows = {(int(c), int(n)): np.asarray(rows) for (c, n), rows in groups.indices.items()}  # type: ignore
-    truth = Truth(labels, np.array(holds, bool).reshape(-1, len(labels)), rows, by_round, records)
+    truth = ClientRecords(
+        labels, np.array(holds, bool).reshape(-1, len(labels)), rows, by_round, records
+    )
     _check_cover(truth, run, dataset.name)
     _check_replies(truth, run, dataset.name)
     return truth
@@ -176,7 +178,7 @@ def _are_batches(counts: list[tuple[int, int]]) -> bool:
     return size > 1 and all(math.ceil(records / size) == told for records, told in counts)
 
 
-def _check_replies(truth: Truth, run: AppRun, file: str) -> None:
+def _check_replies(truth: ClientRecords, run: AppRun, file: str) -> None:
     """A truth by round says who trained when, so it shows which replies are missing."""
     trained = (key for key in truth.rows if truth.by_round and key[0] != _STRANGER)
     if absent := [
@@ -185,7 +187,7 @@ def _check_replies(truth: Truth, run: AppRun, file: str) -> None:
         run.lacks(f"{file} has rows, and the trace no reply, of {in_words(absent)}")
 
 
-def _check_cover(truth: Truth, run: AppRun, file: str) -> None:
+def _check_cover(truth: ClientRecords, run: AppRun, file: str) -> None:
     known = {
         (number, client): len(rows)
         for number, client in run.replies

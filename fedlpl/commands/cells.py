@@ -1,0 +1,140 @@
+"""A cell: one training run of a comparison, small enough to cache and to send to a worker."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from fedlpl.attacks.registry import own_attacker
+from fedlpl.commands.scoring import scored
+from fedlpl.config import plugins
+from fedlpl.config.fields import Given
+from fedlpl.config.study import Study
+from fedlpl.core import Challenger, Game, Question, Source
+from fedlpl.data.dataset import Dataset
+from fedlpl.defenses.chain import Chain
+from fedlpl.errors import RunError
+from fedlpl.federation.schedule import some_of
+from fedlpl.measure import Measurement, measure
+from fedlpl.metrics.illustrations import POINTS, in_two_dimensions
+from fedlpl.metrics.leakage import References
+from fedlpl.models.random_layers import RandomLayer
+from fedlpl.preparation import fingerprints
+from fedlpl.preparation.own_model import version_of
+from fedlpl.preparation.prepare import prepare
+from fedlpl.preparation.prepared import PreparedStudy
+from fedlpl.results.simulation import Embedding, Leakage, Naive, Run
+from fedlpl.runtime.randomness import integer_seed, torch_rng
+from fedlpl.sources.live import Simulation
+from fedlpl.training.step import Protocol
+
+Purpose = Literal["tuning", "accuracy", "attack", "first attack"]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One run of a comparison.
+
+    Attributes:
+        purpose: `tuning` and `accuracy` train with nothing staged, and are scored on the attacker's
+            rows and on the held-out ones. `first attack` adds the naive attacker and the picture.
+        study: It names one defense and one seed.
+        plug_ins: The digest of the user's files behind it.
+        factor: Of the automatic learning rate.
+    """
+
+    purpose: Purpose
+    study: Study
+    plug_ins: str
+    factor: float = 1.0
+
+    @property
+    def spec(self) -> str:
+        """Its defense."""
+        assert self.study.defense is not None
+        return self.study.defense[0]
+
+
+@dataclass(frozen=True, eq=False)
+class _Unaware(Game):
+    """A game against an attacker that takes the clients to follow another `protocol`."""
+
+    game: Game
+    protocol: Protocol
+
+    def start(self, source: Source, attack: Any) -> Challenger:
+        source = copy.copy(source)
+        source.knowledge = replace(source.knowledge, protocol=self.protocol)
+        return self.game.start(source, attack)
+
+
+def code_of(prepared: PreparedStudy, spec: str) -> str:
+    """Return the digest of the user's files behind a configuration. Objects are in its study's."""
+    study = prepared.study
+    named = {spec: prepared.defenses[spec], study.attacker: own_attacker(study.attacker)}
+    in_files = (own for name, own in named.items() if own and not isinstance(name, Given))
+    return fingerprints.of_plug_ins(*in_files) + version_of(study.model)
+
+
+def compute(dataset: Dataset, cell: Cell) -> Run:
+    """Train and attack as the cell says."""
+    prepared = prepare(cell.study, dataset=dataset)
+    # A worker was sent the very source that the key was made from, and may lack the file.
+    if code_of(prepared, cell.spec) != cell.plug_ins and not plugins.were_brought():
+        raise RunError("its source changed after it was loaded; start the comparison afresh")
+    rate = cell.factor * prepared.learning_rate(
+        prepared.defenses[cell.spec].calibrated(prepared.plan)
+    )
+    if cell.purpose in ("tuning", "accuracy"):
+        prepared = prepared.unstaged()
+    if cell.purpose == "tuning":
+        # Half of the attacker's rows validate, so that no choice is made on the held-out ones.
+        split = prepared.data.split
+        own, validation = (split.attacker[fold] for fold in prepared.data.attacker_folds)
+        prepared = prepared.with_data(split=replace(split, attacker=own, held_out=validation))
+    system = Simulation(prepared)
+    source, questions = system.source(cell.spec, rate), system.questions()
+    if cell.purpose != "first attack":
+        return scored(system, measure(source, questions)).run
+    unaware = []
+    if _changes_shadows(source.federation.protocol):
+        plain = prepared.protocol(Chain(), rate)
+        unaware.append(Question(_Unaware(prepared.game, plain), questions[0].attack))
+    # The naive attacker sees the same rounds, but it is given no verdict.
+    challengers = measure(source, [*questions, *unaware]).challengers
+    measurement = Measurement(source, questions, challengers[: len(questions)])
+    run = scored(system, measurement).run
+    leaks = challengers[-1].answer(References()).of(Leakage) if unaware else run.leakage
+    naive = [Naive(property=x.property, auc=x.auc, gain_bits=x.gain_bits) for x in leaks]
+    embedding = _embedding(measurement) if prepared.data.shows_records else None
+    return run.model_copy(update={"embedding": embedding, "naive": naive})
+
+
+def _changes_shadows(protocol: Protocol) -> bool:
+    """Otherwise the defense lies wholly in the shared weights, which any attacker has."""
+    defense = protocol.defense
+    draws = any(isinstance(layer, RandomLayer) for layer in protocol.model.modules())
+    in_the_gradient = defense.on_gradient and not protocol.sharing.activations
+    in_the_rows = defense.on_message or protocol.erased
+    return bool(draws or in_the_gradient or in_the_rows or protocol.state_shapes_messages)
+
+
+def _embedding(measurement: Measurement) -> Embedding | None:
+    """Picture what was sent; or, where that is gradients, the trained model's own features."""
+    source, secrets = measurement.source, measurement.questions[0].game.secrets
+    data, known = source.truth.data, source.knowledge
+    if not secrets:
+        return None
+    if (sent := measurement.challengers[0].representation()) is None:
+        rows = some_of(data.split.held_out, known.plan.max_records, known.seed)[:POINTS]
+        network = known.protocol.network(known.device)
+        network.load(source.trained.weights, source.trained.statistics)
+        network.draw_from(torch_rng(known.seed, "embedding", device=known.device))
+        with network.predicting():
+            features = network.encode(data.records.take(rows, known.device))[0]
+        sent = features.flatten(1).cpu().numpy(), rows
+    return Embedding(
+        points=in_two_dimensions(sent[0], integer_seed(known.seed, "embedding")),
+        labels=data.labels.codes[sent[1]].tolist(),
+        property=secrets[0].rule,
+        secrets=secrets[0].codes[sent[1]].tolist(),
+    )

@@ -1,1 +1,0 @@
-"""`fedlpl bench`: attacks on real clients' messages, scored beside blind guesses."""
