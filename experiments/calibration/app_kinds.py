@@ -40,7 +40,7 @@ def attacked(name, seed, secrets):
             .abs()
             .mean(),
         }
-    print(f"{name}, seed {seed}: {source.imitation.description}", flush=True)
+    print(f"{name}, seed {seed}: {app.imitation.description}", flush=True)
 
 
 def main():

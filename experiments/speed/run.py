@@ -55,9 +55,9 @@ SAME_ACCURACY = {"none": 0.005, "dp-sgd": 0.015}  # the noise differs between co
 
 def write_workload(settings, path):
     study = Study(**settings)
-    schedule = (scenario := prepare(study)).federation(settings["defense"]).schedule
+    federation = (scenario := prepare(study)).federation(settings["defense"])
     draws = [
-        [schedule.draw(client, number + 1).rows for client in range(study.clients)]
+        [federation.schedule.draw(client, number + 1).rows for client in range(study.clients)]
         for number in range(study.rounds)
     ]
     width = max(len(rows) for each in draws for rows in each)
