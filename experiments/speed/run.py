@@ -69,7 +69,7 @@ def write_workload(settings, path):
         rows=np.array(padded),
         held_out=scenario.data.split.held_out,
         weights=flatten(scenario.model.parameters()).detach(),
-        learning_rate=job.clients.protocol.learning_rate,
+        learning_rate=federation.protocol.learning_rate,
         batch_size=study.batch_size,
     )
 
