@@ -32,7 +32,8 @@ MIN_PROBES = 2 * MIN_TRIALS
 _SHARE = 0.5  # of a probe's records that have the property, if any do
 _MIN_SHARE = 0.1
 _STAGED_SHADOWS = 32
-_ENOUGH_TO_SETTLE = 40  # probes, which no luck sorts without fault
+_ENOUGH_TO_SETTLE = 40  # probes, which no luck sorts as well as `_DECIDED`
+_DECIDED = 0.99  # AUC; more rounds could add less than a tenth of a bit
 
 
 @dataclass(frozen=True)
@@ -205,7 +206,7 @@ def control_clients(
 
 
 class ProbeClients(MadeUpClients):
-    """One secret's probes. They stop answering once the attacker sorts them without fault.
+    """One secret's probes. They stop answering once the attacker all but sorts them.
 
     `real_shares` gives the fields of its finding that are about the real clients.
     """
@@ -238,8 +239,8 @@ class ProbeClients(MadeUpClients):
             return
         super().observe(current)
         if self._may_settle and current.view.number == self._plan.ends[current.period]:
-            shares, secrets = self._estimates(current.period + 1).shares, self._staged.secrets
-            self.settled = bool(shares[secrets].min() > shares[~secrets].max())
+            shares = self._estimates(current.period + 1).shares
+            self.settled = bool(roc_auc_score(self._staged.secrets, shares) >= _DECIDED)
 
     def answer(self, against: References) -> Answer:
         source, staged, plan = self._source, self._staged, self._plan
