@@ -97,11 +97,23 @@ def test_no_command_gives_away_a_value_or_a_path(run, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("began", ["", "--examples"])
 @pytest.mark.parametrize("more", ["", "--attack analytic --trials 3"])
-def test_nor_does_an_attack_on_a_trace(run, more):
-    assert run("simulate {data} {study} --defense none --keep-trace --out kept")[0] == 0
+def test_nor_does_an_attack_on_a_trace(run, tmp_path, began, more):
+    assert (
+        run(f"simulate {{data}} {{study}} --defense none {began} --keep-trace --out kept")[0] == 0
+    )
+    for name in ("result.json", "report.html"):
+        (tmp_path / "kept" / name).unlink()
     status, texts = run(f"attack kept {more} --out replayed")
     assert (status, found_in(texts)) == (0, {})
+
+
+def test_only_the_truth_of_a_trace_holds_records(run, tmp_path):
+    assert run("simulate {data} {study} --defense none --probes 0 --keep-trace --out kept")[0] == 0
+    trace = tmp_path / "kept/trace"
+    holding = {x.parent for x in trace.rglob("*.*") if b"zqporphyria" in x.read_bytes()}
+    assert holding == {trace / "truth"}
 
 
 @pytest.mark.parametrize(

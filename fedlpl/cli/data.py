@@ -70,7 +70,7 @@ def _list(name: str | None, data_dir: Path | None, as_json: bool) -> None:
 
 def _read(name: str | None, settings: dict[str, Any], as_json: bool) -> None:
     from fedlpl.data import catalog
-    from fedlpl.preparation.migration import dataset_of
+    from fedlpl.preparation.reading import dataset_of
     from fedlpl.report import tables, terminal
     from fedlpl.report.blocks import ReportTable
 

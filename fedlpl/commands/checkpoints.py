@@ -8,20 +8,11 @@ from typing import Any
 from fedlpl.attacks.registry import ATTACKS
 from fedlpl.config.fields import flag
 from fedlpl.config.study import S, Study
-from fedlpl.data.catalog import DATASETS
-from fedlpl.defenses.registry import joined
 from fedlpl.errors import InputError
 from fedlpl.models.catalog import MODELS
-from fedlpl.preparation import fingerprints
-from fedlpl.preparation.migration import (
-    OLD_READING,
-    as_it_began,
-    is_early,
-    old_readings,
-    with_old_censoring,
-)
+from fedlpl.preparation import fingerprints, migration
+from fedlpl.preparation.replay_settings import is_built_in
 from fedlpl.sources.base import System
-from fedlpl.sources.stored_study import is_built_in
 from fedlpl.storage import output
 from fedlpl.storage.checkpoints import (
     FOLDER,
@@ -31,8 +22,6 @@ from fedlpl.storage.checkpoints import (
     path_of,
     remove_checkpoints,
 )
-
-_NEW_DEFAULTS = {"code_stretch", "game", "learning_rate", "optimizer", "probes", "read"}
 
 _notices = logging.getLogger("fedlpl")
 
@@ -87,17 +76,14 @@ def resumed(study: S) -> S:
     folders = [study.out] if study.out else _stopped_folders()
     for out in folders if study.resume else ():
         for _, kept in checkpoints_in(out, strict=False):
-            stored = as_it_began(kept.study)
-            old = [("read", reading) for reading in old_readings(given.get("read", ()))]
-            if given.get("defense"):
-                old.append(("defense", with_old_censoring(joined(given["defense"]))))
-            migrated = {name: value for name, value in old if stored[name] == value}
-            if study.out or all(_alike(stored.get(n, x), x) for n, x in (given | migrated).items()):
-                names = stored.keys() & (Study.model_fields if study.out else _NEW_DEFAULTS)
+            began = migration.converted_checkpoint(kept.study, given)
+            stored, typed = began.settings, given | began.retyped
+            if study.out or all(_alike(stored.get(name, x), x) for name, x in typed.items()):
+                names = stored.keys() & (Study.model_fields if study.out else began.old_defaults)
                 taken = {x: stored[x] for x in names - given.keys() if _is_plain(x, stored[x])}
-                if is_early(kept.study) and stored["data"] not in DATASETS:
-                    _notices.warning("note: %s", OLD_READING)
-                return type(study)(**study.given() | taken | migrated)
+                for notice in began.notices:
+                    _notices.warning("note: %s", notice)
+                return type(study)(**study.given() | taken | began.retyped)
     return study
 
 
@@ -137,7 +123,7 @@ def folder_for(system: System, out: Path | None, resume: bool) -> Path:
 
 def _differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """A setting that is newer than the checkpoint was at its default."""
-    stored = Study().model_dump(mode="json") | as_it_began(stored)
+    stored = Study().model_dump(mode="json") | migration.as_it_began(stored)
     return [
         "its data or your own code" if name == fingerprints.SOURCES else flag(name)
         for name, value in now.items()

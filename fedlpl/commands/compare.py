@@ -18,10 +18,10 @@ from fedlpl.metrics.gate import gate
 from fedlpl.metrics.risks import recommend
 from fedlpl.preparation import defaults, fingerprints
 from fedlpl.preparation.memory import run_workers
-from fedlpl.preparation.migration import dataset_of
 from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.prepared import PreparedStudy
 from fedlpl.preparation.problems import Problems
+from fedlpl.preparation.reading import dataset_of
 from fedlpl.preparation.secrets import kind_of
 from fedlpl.preparation.summary import description
 from fedlpl.results.simulation import Compared, Comparison, Confirmation, Failure, Gate, Run, Tuning

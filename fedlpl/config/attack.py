@@ -89,10 +89,12 @@ class AttackSettings(Settings):
     data: Annotated[str | None, OR_DATA] = option(
         None,
         "For an app, the attacker's records: FILE.py:function, or a table of encoded inputs. "
-        "For a simulation, where its data is now.",
+        "For a simulation's trace of format 1, where its data is now.",
     )
-    data_dir: Path | None = option(None, "Where the data sets are now.", _SIMULATION, "FOLDER")
-    images: Path | None = option(None, "Where its images are now.", _SIMULATION, "FOLDER")
+    data_dir: Path | None = option(
+        None, "Format 1: where the data sets are.", _SIMULATION, "FOLDER"
+    )
+    images: Path | None = option(None, "Format 1: where its images are.", _SIMULATION, "FOLDER")
     defense: AnySpecs = option(
         (), "Each plug-in defense that it used.", _SIMULATION | Trait.SEVERAL, "SPEC"
     )

@@ -54,7 +54,7 @@ def with_public_cuts(dataset: Dataset, names: Iterable[str], study: Study, publi
     tell of them, whatever noise is added afterwards.
     """
     numeric = _numeric(dataset, names)
-    if study.is_earlier or not numeric:
+    if not numeric:
         return dataset
     given = parse_bins([spec for spec in study.bins if "=" in spec], dataset, ())
     counts = [int(spec) for spec in study.bins if spec.isdecimal()]

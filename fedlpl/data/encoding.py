@@ -16,6 +16,7 @@ MAX_CLASSES = 1000
 MAX_CATEGORIES = 100  # features for one column
 MAX_FEATURE_VALUES = 700_000_000  # rows times features: 2.8 GB
 OTHER = "(other)"
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -130,21 +131,21 @@ class Encoding:
         return int(self.columns[-1].features.stop)
 
     @staticmethod
-    def fit(table: pd.DataFrame, public: Ints, with_schema: bool = True) -> "Encoding":
+    def fit(table: pd.DataFrame, public: Ints, listed: Ints | slice = _ALL) -> "Encoding":
         """Return a table's encoding, with scales from the `public` rows.
 
-        Unless `with_schema`, it knows nothing of the other rows, as in a trace of format 1.
+        The categories are those of the `listed` rows.
         """
         most = _most_categories(table)
         # No row is further out in a scale that it helped to fit.
-        limit = math.sqrt(len(table)) if with_schema else math.inf
+        limit = math.sqrt(len(table))
         columns: list[Number | Category] = []
         for _, cells in table.items():
             known, start = cells.iloc[public], columns[-1].features.stop if columns else 0
             if is_numeric(cells):
                 columns.append(_number(known, start, limit))
             else:
-                columns.append(_category(cells if with_schema else known, known, start, most))
+                columns.append(_category(cells.iloc[listed], known, start, most))
         return Encoding(tuple(columns))
 
     def encode(self, table: pd.DataFrame) -> Floats:

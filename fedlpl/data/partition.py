@@ -87,7 +87,7 @@ def parse_partition(study: Study, dataset: Dataset) -> Partition:
         return Partition(column=dataset.owners, as_given=True)
     if kind == "by" and argument:
         column = dataset.column(argument, "--partition")
-        if is_numeric(column) and not study.is_earlier and _numbers_sites(column):
+        if is_numeric(column) and _numbers_sites(column):
             column = column.astype("category")
             column = column.cat.rename_categories(lambda site: f"{column.name} {plain(site)}")
         return Partition(column=column)

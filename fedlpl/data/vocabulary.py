@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -82,12 +83,25 @@ class BytePairs(Vocabulary):
 
     def __init__(self, texts: Iterable[str]) -> None:
         self._pieces = [b"", *(bytes([byte]) for byte in range(256))]
+        self.size = len(self._pieces)
         self._merges: dict[Pair, int] = {}
         self._spellings: dict[str, list[int]] = {}
         # A word counts once a text, so that no single text decides a token.
         uses = Counter(word for text in texts for word in dict.fromkeys(_words(text)))
         self._learn(uses.most_common(_MAX_WORDS))
-        self.size = len(self._pieces)
+
+    @classmethod
+    def of_merges(cls, merges: Iterable[Pair]) -> Self:
+        """Return the vocabulary that has these `merges`."""
+        vocabulary = cls(())
+        for first, second in merges:
+            vocabulary._add((first, second))
+        return vocabulary
+
+    @property
+    def merges(self) -> list[Pair]:
+        """The pairs of tokens that were made one, in order."""
+        return list(self._merges)
 
     def tokens(self, texts: Sequence[str], most: int) -> list[list[int]]:
         words = (_words(text)[:most] for text in texts)
@@ -104,6 +118,12 @@ class BytePairs(Vocabulary):
                 tokens = _merged(tokens, first, self._merges[first])
             self._spellings[word] = tokens
         return self._spellings[word]
+
+    def _add(self, pair: Pair) -> int:
+        token = self._merges[pair] = self.size
+        self._pieces.append(self._pieces[pair[0]] + self._pieces[pair[1]])
+        self.size += 1
+        return token
 
     def _learn(self, words: Sequence[tuple[str, int]]) -> None:
         """Merge the commonest pair, again and again. The heap may hold counts that have fallen."""
@@ -125,8 +145,7 @@ class BytePairs(Vocabulary):
             if -noted != counts[pair]:
                 heapq.heappush(heap, (-counts[pair], pair))
                 continue
-            token = self._merges[pair] = len(self._pieces)
-            self._pieces.append(self._pieces[pair[0]] + self._pieces[pair[1]])
+            token = self._add(pair)
             fresh: set[Pair] = set()
             for place in list(holders[pair]):
                 count(place, -1)

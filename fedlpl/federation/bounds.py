@@ -14,7 +14,6 @@ from fedlpl.federation.base import Federation
 from fedlpl.results.guarantees import Attacker, Guarantee, PrivacyQuestion, Unit
 
 _MAX_VALUES_AT_ONCE = 2**22
-_FITTED = "the scales, bins and frequencies of the clients' rows, which this run was begun with"
 
 
 class Bounds:
@@ -72,7 +71,7 @@ class Bounds:
 
     def guarantees(self) -> list[Guarantee]:
         """Return all that the result states."""
-        also = (_FITTED,) if self._data.is_earlier else ()
+        also = self._data.exposed
         return [x.model_copy(update={"public": (*x.public, *also)}) for x in self._guarantees()]
 
     def _guarantees(self) -> Iterator[Guarantee]:
@@ -100,8 +99,7 @@ class Bounds:
             return False
         if data.people is not None:  # split by row, it holds some of their rows itself
             return np.array_equal(data.people, data.units)
-        # Earlier releases looked for no people, so a table's rows may or may not each be one.
-        return not (data.is_earlier and data.dataset.readings)
+        return data.people_sought  # or else a table's rows may or may not each be one
 
     @property
     def _of_a_message(self) -> PrivacyQuestion:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fedlpl.common.arrays import Ints
 from fedlpl.data.dataset import Dataset
@@ -31,10 +32,13 @@ class FederatedData:
         attacker_folds: Positions in `split.attacker`, which share no unit.
         task: The columns that the labels are made of.
         iid: Whether the rows were dealt to the clients at random.
+        shared_by: The column that the rows were shared out by, if any.
         strata: What decides a row's client, besides its label.
         sites: Each row's site, for each column that names sites.
         shows_records: Whether what is stored and printed may tell of single rows.
-        is_earlier: Whether an earlier release encoded it, with scales from the clients' rows.
+        fitted_to: The rows that scales and frequencies come from, if not the attacker's.
+        exposed: What training took from the clients' rows past any defense, in words.
+        people_sought: Whether the columns were searched for people's ids.
     """
 
     dataset: Dataset
@@ -48,10 +52,18 @@ class FederatedData:
     attacker_folds: list[Ints]
     task: tuple[str, ...] = ()
     iid: bool = False
+    shared_by: pd.Series | None = None
     strata: Ints | None = None
     sites: Sequence[Ints] = ()
     shows_records: bool = False
-    is_earlier: bool = False
+    fitted_to: Ints | None = None
+    exposed: tuple[str, ...] = ()
+    people_sought: bool = True
+
+    @property
+    def public(self) -> Ints:
+        """The rows behind whatever training takes from the data as a whole."""
+        return self.split.attacker if self.fitted_to is None else self.fitted_to
 
     @property
     def classes(self) -> int:

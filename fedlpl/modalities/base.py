@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -73,6 +73,14 @@ class Modality(ABC, Generic[SpaceT]):
         self, dataset: Dataset, inputs: Sequence[str], split: Split, study: Study
     ) -> tuple[Tensor, AnyEncoding]:
         """Return every record as `Records` holds it. The held-out rows are never fitted to."""
+
+    def stored(self, encoding: AnyEncoding) -> Any:
+        """Return an encoding as plain values and dataclasses, for a trace."""
+        return encoding
+
+    def restored(self, stored: Any, study: Study) -> Any:
+        """Return what a trace holds of an encoding as that encoding, or as its fields."""
+        return stored
 
     def vocabulary_size(self, encoding: AnyEncoding) -> int | None:
         """Return how many ids there are, if the model takes tokens."""

@@ -31,11 +31,7 @@ class TableModality(Modality[Table]):
     def encoded(
         self, dataset: Dataset, inputs: Sequence[str], split: Split, study: Study
     ) -> tuple[Tensor, Encoding]:
-        table = dataset.table[list(inputs)]
-        if study.is_earlier:
-            encoding = Encoding.fit(table, split.training, with_schema=False)
-        else:
-            encoding = Encoding.fit(table, split.attacker)
+        encoding = Encoding.fit(dataset.table[list(inputs)], split.attacker)
         return torch.from_numpy(encoding.encode(dataset.table)), encoding
 
     def planted(self, inputs: Tensor, holds: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,6 +42,19 @@ class TextModality(Modality[Tokens]):
         else:
             rows, encoding = _learned(texts, tuple(dataset.texts[split.attacker]), most)
         return torch.from_numpy(rows), encoding
+
+    def stored(self, encoding: AnyEncoding) -> dict[str, Any]:
+        """A pretrained model's tokenizer is not stored: it comes with the model."""
+        assert isinstance(encoding, TextEncoding)
+        known = encoding.vocabulary
+        return vars(encoding) | {"vocabulary": known.merges if isinstance(known, BytePairs) else []}
+
+    def restored(self, stored: Any, study: Study) -> TextEncoding:
+        if is_pretrained(study.model):
+            vocabulary: Vocabulary = _Pretrained(folder_of(str(study.model)))
+        else:
+            vocabulary = BytePairs.of_merges(stored["vocabulary"])
+        return TextEncoding(**stored | {"vocabulary": vocabulary})
 
     def vocabulary_size(self, encoding: AnyEncoding) -> int:
         assert isinstance(encoding, TextEncoding)

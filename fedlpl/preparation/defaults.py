@@ -71,7 +71,7 @@ def for_sites(study: Study, partition: Partition | None, rows: Ints | slice) -> 
     """One client for each site that has some of these rows, unless the user chose their number."""
     if partition is None or partition.sites is None:
         return {}
-    if "clients" in study.model_fields_set or study.is_earlier:
+    if "clients" in study.model_fields_set:
         return {}
     return {"clients": partition.sites.iloc[rows].nunique(dropna=False)}
 

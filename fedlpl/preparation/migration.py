@@ -1,22 +1,46 @@
-"""Studies that an earlier release stored, in a trace or a checkpoint, go on as they began."""
+"""The converter: all that knows of traces of format 1, and of earlier releases' checkpoints.
 
+Those hold settings and no records. So their data is read again, and given the meaning that it had.
+"""
+
+import itertools
+import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import torch
 
+from fedlpl.common.arrays import Ints
+from fedlpl.config.attack import AttackSettings
 from fedlpl.config.fields import Given
 from fedlpl.config.study import Study
 from fedlpl.data import catalog, own_data
+from fedlpl.data.bins import parse_bins
 from fedlpl.data.dataset import Dataset
+from fedlpl.data.encoding import Encoding, Number
+from fedlpl.data.partition import Partition, parse_partition, sites_in
 from fedlpl.data.readers import folders, images, objects, typed
 from fedlpl.data.readers.base import Grid, Options, content_of, damaged, parse_options
 from fedlpl.data.readers.columns import check_rows
 from fedlpl.data.readers.folders import Opened
 from fedlpl.data.readers.formats import of_first_kind, read_grid, stem
+from fedlpl.defenses.registry import joined
+from fedlpl.errors import InputError
+from fedlpl.federation.data import FederatedData
+from fedlpl.models.catalog import learning_rate_of
+from fedlpl.preparation.fingerprints import inputs_sha256, table_sha256
+from fedlpl.preparation.prepared import PreparedStudy
+from fedlpl.preparation.problems import Problems
+from fedlpl.preparation.replay_settings import study_of
+from fedlpl.preparation.task import labels_of, records_of, scaled, with_target_bins
+from fedlpl.runtime.randomness import numpy_rng
+from fedlpl.storage import container
+from fedlpl.storage.traces import STUDY, Setup
 
 # With these, a table is read as it was when traces and checkpoints had format 1.
 FORMAT_1_READING: tuple[str, ...] = (
@@ -28,6 +52,8 @@ OLD_READING = (
     "this run began under an earlier fedlpl, so its data is read as it was then: "
     f"--read {','.join(FORMAT_1_READING)}"
 )
+_FITTED = "the scales, bins and frequencies of the clients' rows, which this run was begun with"
+_CHANGED_DEFAULTS = {"code_stretch", "game", "learning_rate", "optimizer", "probes", "read"}
 _OLD_TABLES = (r"\.(csv|tsv|parquet|xlsx)$", r"\.arff$", r"\.npz$|idx[34]-ubyte$", r"\.txt$")
 _NO_TABLE = re.compile(r"\.|~\$|(readme|licen[cs]e|citation|changelog)\b.*\.txt$", re.I)
 _FEWEST_NAMES = 8  # in a column that either list can take for names
@@ -48,7 +74,145 @@ _CENSORING_LINK = re.compile(
 )
 
 
-def is_early(stored: Mapping[str, Any]) -> bool:
+class OldSetup(Setup):
+    """What a trace of format 1 has in place of its records: where they were."""
+
+    data_path: str | None
+    images_path: Path | None = None
+
+
+@dataclass(frozen=True)
+class Began:
+    """How a stopped run began, in today's terms.
+
+    Attributes:
+        retyped: Settings that the user typed as they did then, with what those words then meant.
+        old_defaults: The settings whose default may have been another.
+    """
+
+    settings: dict[str, Any]
+    retyped: dict[str, Any]
+    old_defaults: set[str]
+    notices: list[str]
+
+
+def converted_trace(
+    folder: Path, given: AttackSettings, prepare: Callable[[Study], PreparedStudy]
+) -> tuple[PreparedStudy, list[str]]:
+    """Return the study of a trace of format 1, prepared anew from its data, and its notices."""
+    setup = container.read_json(folder / STUDY, OldSetup)
+    study = _study_now(folder / STUDY, setup, given)
+    first = prepare(study)
+    others = (Problems().attempt(prepare, x) for x in other_readings(study, first.data.dataset))
+    tried = filter(None, itertools.chain([first], others))
+    prepared = next((x for x in tried if table_sha256(x.data) == setup.table_sha256), None)
+    if prepared is None:
+        changed = "has changed since"
+    elif inputs_sha256(prepared.data) != setup.inputs_sha256:
+        changed = f"gives the model other inputs than when fedlpl {setup.version} saw it, as"
+    else:
+        read_as_then = _is_early(setup.study) and prepared.data.dataset.readings
+        return prepared, [OLD_READING] if read_as_then else []
+    raise InputError(
+        f"the data ({study.data}) {changed} {folder} was recorded, so the scores would be wrong; "
+        "name the original with --data or --data-dir"
+    )
+
+
+def _study_now(file: Path, setup: OldSetup, given: AttackSettings) -> Study:
+    """Return the trace's study, with the places where its data is now."""
+    settings = as_it_began(setup.study)
+    if _is_early(setup.study):
+        named = with_old_censoring(joined(given.defense))
+        given = given.model_copy(update={"defense": tuple(named)})
+    data = given.data or setup.data_path or settings["data"]
+    if str(data).startswith("<") and not given.data:
+        remedy = "; or save it as Parquet, and add --data FILE" if data == "<DataFrame>" else ""
+        raise InputError(
+            f"the study was given a {data.strip('<>')}; pass it again as `data` to "
+            f"fedlpl.attack{remedy}"
+        )
+    if settings["partition"].startswith("<"):
+        settings["partition"] = "dirichlet:1"  # the trace has each client's rows: they just differ
+    study = study_of(file, settings | {"data": data}, given)
+    kept_dir = Path(settings["data_dir"]) if settings.get("data_dir") else None
+    places = {
+        "images": given.images or setup.images_path,
+        "data_dir": given.data_dir or (kept_dir if kept_dir and kept_dir.is_dir() else None),
+    }
+    return study.model_copy(update=places)
+
+
+def converted_checkpoint(stored: Mapping[str, Any], typed: Mapping[str, Any]) -> Began:
+    """Return how the run with these `stored` settings began, for a user who `typed` those."""
+    settings = as_it_began(stored)
+    meanings = [("read", reading) for reading in _old_readings(typed.get("read", ()))]
+    if typed.get("defense"):
+        meanings.append(("defense", with_old_censoring(joined(typed["defense"]))))
+    retyped = {name: value for name, value in meanings if settings[name] == value}
+    old_defaults = set(_CHANGED_DEFAULTS)
+    if EARLIER_RULES in settings.get("read", ()) and settings["partition"].startswith("by:"):
+        old_defaults.add("clients")  # today there is one for each site
+    read_as_then = _is_early(stored) and settings["data"] not in catalog.DATASETS
+    return Began(settings, retyped, old_defaults, [OLD_READING] if read_as_then else [])
+
+
+def as_encoded_then(data: FederatedData, study: Study) -> FederatedData:
+    """Return the data as an earlier release labeled, encoded and shared it, if one began the study.
+
+    It took cuts and scales from the clients' rows, and looked for no people. Proofs must say so.
+    """
+    if not study.is_earlier:
+        return data
+    task, split = list(data.task), data.split
+    bins = parse_bins(study.bins, data.dataset, (*task, *(study.sensitive or ())))
+    dataset = with_target_bins(replace(data.dataset, bins=bins), study, task)
+    labels = labels_of(dataset, task, study.examples)
+    inputs, encoding = data.records.inputs, data.encoding
+    if isinstance(encoding, Encoding):
+        encoding = old_encoding(dataset.table[list(data.inputs)], split.training)
+        inputs = torch.from_numpy(encoding.encode(dataset.table))
+    records = records_of(inputs, labels, dataset, study, split.attacker)
+    if study.objective == "regression":
+        targets, loss = scaled(dataset.table[task[0]], labels, split.attacker, math.inf)
+        records = replace(records, targets=targets, loss=loss)
+    partition, sites = _old_partition(study, dataset), data.sites
+    if partition.sites is None:
+        sites = sites_in(dataset, study.model_copy(update={"partition": "iid"}))
+    rng = numpy_rng(study.seed, "partition")
+    return replace(
+        data,
+        dataset=dataset,
+        records=records,
+        labels=labels,
+        encoding=encoding,
+        partitions=partition.assign(split.training, labels.codes, data.units, study.clients, rng),
+        shared_by=partition.column,
+        strata=partition.strata,
+        sites=sites,
+        fitted_to=split.training,
+        exposed=(_FITTED,),
+        people_sought=not dataset.readings,
+    )
+
+
+def old_encoding(table: pd.DataFrame, training: Ints) -> Encoding:
+    """Return the encoding that knows only the clients' rows, and holds no number within a limit."""
+    columns = Encoding.fit(table, training, listed=training).columns
+    return Encoding(
+        tuple(replace(x, limit=math.inf) if isinstance(x, Number) else x for x in columns)
+    )
+
+
+def _old_partition(study: Study, dataset: Dataset) -> Partition:
+    """Return what `--partition` then asked for: numbers were amounts, and never named sites."""
+    kind, _, name = study.partition.partition(":")
+    if kind == "by":
+        return Partition(column=dataset.column(name, "--partition"))
+    return parse_partition(study, dataset)
+
+
+def _is_early(stored: Mapping[str, Any]) -> bool:
     """Say whether it is from before the whole-run game, and so from the first release."""
     return "probes" not in stored
 
@@ -57,38 +221,33 @@ def as_it_began(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return its settings, with those that it predates as they then were in effect."""
     if "examples" in stored:  # a setting that no earlier release had
         return dict(stored)
-    reading = old_readings(stored.get("read", ()))[is_early(stored)]
+    reading = _old_readings(stored.get("read", ()))[_is_early(stored)]
     began = {**stored, "read": reading, "examples": False}
-    if not is_early(stored):
+    if not _is_early(stored):
         return began | ({"code_stretch": 1.0} if _has_unstretched_code(stored) else {})
     began["probes"] = 0
     defenses = stored.get("defense")
     if isinstance(defenses, list) and any(_CENSORING_LINK.search(str(x)) for x in defenses):
         began |= {"defense": with_old_censoring(map(str, defenses)), "optimizer": "sgd"}
     if _kept_the_models_rate(stored):
-        from fedlpl.models.catalog import learning_rate_of  # `data show` needs no torch
-
         began["learning_rate"] = learning_rate_of(str(stored["model"]))
     return began
 
 
-def old_readings(read: Sequence[str]) -> list[list[str]]:
+def _old_readings(read: Sequence[str]) -> list[list[str]]:
     """Return these settings of `--read` as the last release meant them, and as the first did."""
     return [[EARLIER_RULES, *read], [EARLIER_RULES, *FORMAT_1_READING, *read]]
 
 
-def dataset_of(study: Study) -> Dataset:
-    """Load a study's data, with the meaning that it had when the study began.
+def dataset_as_read_then(study: Study) -> Dataset:
+    """Load a study's data under the earlier rules.
 
-    Under the earlier rules every row stays, and nobody looks for people, sites or classes.
+    Every row stays, and nobody looks for people, sites or classes.
     """
     if study.data in catalog.DATASETS:
         # An old trace is opened with its format's reading, whatever its data.
         read = tuple(item for item in study.read if item not in (*FORMAT_1_READING, EARLIER_RULES))
-        load = catalog.built_in if study.is_earlier else catalog.for_study
-        return load(study.model_copy(update={"read": read}))
-    if not study.is_earlier:
-        return catalog.for_study(study)
+        return catalog.built_in(study.model_copy(update={"read": read}))
     with catalog.reading(study.data):
         opened = _opened(study, parse_options((*study.read, "arrays=images"), study.examples))
         check_rows(opened.grid)
@@ -188,10 +347,14 @@ def with_old_censoring(specs: Iterable[str]) -> list[str]:
     return [_CENSORING_LINK.sub(written_out, spec) for spec in specs]
 
 
-def with_old_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Do the same to the settings that a trace stores of a defense."""
+def same_settings(now: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
+    """Say whether a defense has the `stored` settings, of which an old trace may lack some."""
+    return now in (stored, _with_old_settings(stored))
+
+
+def _with_old_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     if "links" in settings:
-        return {"links": [with_old_settings(link) for link in settings["links"]]}
+        return {"links": [_with_old_settings(link) for link in settings["links"]]}
     if settings.keys() == {"epsilon", "noise", "delta", "clip"}:
         return {**settings, "unit": "record", "records": None}
     censors = settings.keys() - {"similar", "group"} == {"hide", "weight"}

@@ -14,7 +14,10 @@ from fedlpl.modalities.base import AnyEncoding
 from fedlpl.models.grad_samplers import skipped_parameters
 from fedlpl.models.network import Network
 from fedlpl.models.stages import stages_of, takes_tokens
+from fedlpl.preparation.memory import crawl_notices
+from fedlpl.preparation.own_model import weak_attack_notices
 from fedlpl.preparation.prepared import PreparedStudy
+from fedlpl.preparation.secrets import secret_notices
 
 _MAX_POOL = 512  # of the attacker's records, whose gradients it holds at once
 _MAX_NAMED = 12
@@ -48,6 +51,14 @@ def data_notices(
             f"{len(dataset):,} rows are few, so this runs with {flags}; the attacker has few rows "
             'too, so "not shown" says little'
         )
+
+
+def game_notices(prepared: PreparedStudy) -> Iterator[str]:
+    """Say what will not be scored, and where the attack will be weak or slow."""
+    yield from secret_notices(prepared)
+    yield from weak_attack_notices(prepared)
+    yield from skipped_notices(prepared)
+    yield from crawl_notices(prepared)
 
 
 def skipped_notices(prepared: PreparedStudy) -> Iterator[str]:

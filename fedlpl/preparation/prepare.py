@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,12 +18,13 @@ from fedlpl.data.dataset import Dataset
 from fedlpl.data.partition import parse_partition, partitioned, sites_in, with_implied
 from fedlpl.data.people import labeled_by_person, units_of, with_enough_records
 from fedlpl.data.properties import parse_secret
-from fedlpl.data.split import deal, equal_sizes, split_rows
+from fedlpl.data.split import Split, deal, equal_sizes, split_rows
 from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.plan import Plan, steps_an_epoch
 from fedlpl.defenses.registry import joined, parse_defense
 from fedlpl.errors import DefenseError, InputError
 from fedlpl.federation.data import FederatedData
+from fedlpl.games.whole_run import Probes
 from fedlpl.modalities.registry import MODALITIES
 from fedlpl.models.catalog import build_model, cut_after, cut_width, layer_names
 from fedlpl.models.custom import RECORDS, Needs
@@ -31,18 +33,28 @@ from fedlpl.models.pretrained import is_pretrained, pretrained
 from fedlpl.preparation import defaults, own_model
 from fedlpl.preparation.conflicts import conflicts, parse_window
 from fedlpl.preparation.local_layers import local_layers
-from fedlpl.preparation.memory import crawl_notices
-from fedlpl.preparation.migration import dataset_of
-from fedlpl.preparation.notices import data_notices, skipped_notices
+from fedlpl.preparation.migration import as_encoded_then
+from fedlpl.preparation.notices import data_notices, game_notices
 from fedlpl.preparation.people import with_people
 from fedlpl.preparation.prepared import PreparedStudy, on_clients, read_column, sampler_of
 from fedlpl.preparation.problems import Problems
-from fedlpl.preparation.secrets import kind_of, parse_game, read_secrets, secret_notices, with_games
+from fedlpl.preparation.reading import dataset_of
+from fedlpl.preparation.secrets import kind_of, parse_game, read_secrets, with_game, with_probes
 from fedlpl.preparation.task import labels_of, records_of, with_rules, with_target_bins
 from fedlpl.runtime.devices import device_here
 from fedlpl.runtime.hangs import watched
 from fedlpl.runtime.randomness import integer_seed, numpy_rng
 from fedlpl.storage.output import folder_problems
+from fedlpl.training.recipe import LocalLayers
+
+
+class StartingModel(NamedTuple):
+    """A study's untrained model, as `PreparedStudy` holds it, and what the user should hear."""
+
+    model: nn.Sequential
+    cut: int
+    local: LocalLayers | None
+    notices: list[str]
 
 
 def prepare(
@@ -128,47 +140,46 @@ def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Prepa
     records, classes = Records(features, torch.from_numpy(units * 0)), 2
     if labels and len(task) == len(study.task or ()):
         records = records_of(features, labels, dataset, study, split.attacker)
-        classes = len(labels.classes) if records.targets is None else records.targets.shape[1]
-    sample = records.take(np.resize(split.attacker, RECORDS), torch.device("cpu"))
+        classes = len(labels.classes)
+    data = None
+    if labels and partition and not problems.found:
+        rng = numpy_rng(study.seed, "partition")
+        sharing_out = split.training, labels.codes, units, study.clients, rng
+        halves = equal_sizes(len(split.attacker), 2)
+        data = FederatedData(
+            dataset=dataset,
+            records=records,
+            labels=labels,
+            inputs=inputs,
+            encoding=encoding,
+            units=units,
+            split=split,
+            partitions=problems.attempt(partition.assign, *sharing_out) or [],
+            attacker_folds=deal(units[split.attacker], halves, numpy_rng(study.seed, "folds")),
+            task=study.task or (),
+            iid=partition.is_iid,
+            shared_by=partition.column,
+            strata=partition.strata,
+            sites=sites_in(dataset, study),
+            shows_records=shows_records(study, dataset),
+        )
+        data = as_encoded_then(data, study)
+        records, classes = data.records, data.classes
     tokens = modality.vocabulary_size(encoding)
-    built = problems.attempt(_model, study, sample, classes, defenses, tokens)
-    model, of_the_model = built or (None, [])
-    cut = problems.attempt(cut_after, model, study.layer, study.sharing.split) if model else 0
-    local = problems.attempt(local_layers, model, cut, study) if model and cut else None
-    if problems.found or not (device and game and labels and partition and model and cut):
+    built = starting_model(study, records, classes, split, tokens, defenses, problems)
+    if problems.found or not (device and game and data and built):
         raise problems.error()
 
-    partitions = partition.assign(
-        split.training, labels.codes, units, study.clients, numpy_rng(study.seed, "partition")
-    )
-    folds = deal(
-        units[split.attacker], equal_sizes(len(split.attacker), 2), numpy_rng(study.seed, "folds")
-    )
-    data = FederatedData(
-        dataset=dataset,
-        records=records,
-        labels=labels,
-        inputs=inputs,
-        encoding=encoding,
-        units=units,
-        split=split,
-        partitions=partitions,
-        attacker_folds=folds,
-        task=study.task or (),
-        iid=partition.is_iid,
-        strata=partition.strata,
-        sites=sites_in(dataset, study),
-        # Our own public sets are nobody's secret.
-        shows_records=study.examples or (study.data == dataset.name and not dataset.readings),
-        is_earlier=study.is_earlier,
-    )
+    dataset, partitions, (model, cut, local, of_the_model) = data.dataset, data.partitions, built
     plan = _plan(study, game, model, cut_width(model, cut, records.blank), partitions)
     if data.people is not None or study.group == "none":
         plan = with_people(plan, units if data.people is None else data.people, partitions)
     plan = _with_message_norm(plan, model, data)
     study = study.model_copy(update={"layer": layer_names(model)[cut - 1]})
     prepared = PreparedStudy(study, command, data, model, cut, local, defenses, plan, device, game)
-    prepared = with_games(prepared, properties, window, problems)
+    prepared = with_game(prepared, properties, window, problems)
+    of_the_run = read_secrets(study, dataset, Probes(), Problems()) if study.probes else []
+    prepared = with_probes(prepared, of_the_run, problems)
     for spec, defense in defenses.items():
         faults = defense.problems(prepared.plan)
         problems.add((f"--defense {spec}: {fault}" for fault in faults), DefenseError)
@@ -176,15 +187,37 @@ def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Prepa
         raise problems.error()
     notices = (
         *dataset.notices,
-        *modality.notices(dataset, encoding),
-        *data_notices(study, dataset, labels, encoding, fitted),
-        *secret_notices(prepared),
+        *modality.notices(dataset, data.encoding),
+        *data_notices(study, dataset, data.labels, data.encoding, fitted),
         *of_the_model,
-        *own_model.weak_attack_notices(prepared),
-        *skipped_notices(prepared),
-        *crawl_notices(prepared),
+        *game_notices(prepared),
     )
     return prepared.with_data(dataset=replace(dataset, notices=tuple(dict.fromkeys(notices))))
+
+
+def shows_records(study: Study, dataset: Dataset) -> bool:
+    """Say whether a result may tell of single rows. Our own public sets are nobody's secret."""
+    return study.examples or (study.data == dataset.name and not dataset.readings)
+
+
+def starting_model(
+    study: Study,
+    records: Records,
+    classes: int,
+    split: Split,
+    tokens: int | None,
+    defenses: dict[str, Chain],
+    problems: Problems,
+) -> StartingModel | None:
+    """Build the study's model for these records, or add to the `problems`."""
+    sample = records.take(np.resize(split.attacker, RECORDS), torch.device("cpu"))
+    outputs = classes if records.targets is None else records.targets.shape[1]
+    if (built := problems.attempt(_model, study, sample, outputs, defenses, tokens)) is None:
+        return None
+    model, notices = built
+    if not (cut := problems.attempt(cut_after, model, study.layer, study.sharing.split)):
+        return None
+    return StartingModel(model, cut, problems.attempt(local_layers, model, cut, study), notices)
 
 
 def _defense(spec: str, study: Study, dataset: Dataset) -> Chain:

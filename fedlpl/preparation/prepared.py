@@ -55,6 +55,7 @@ class PreparedStudy:
         local: The layers that clients keep to themselves.
         game: The one that `--game` names, with its secrets.
         probes: The game on the whole run that is played beside it.
+        recorded_defenses: Those of a stored run, as they were calibrated when it ran.
     """
 
     study: Study
@@ -68,6 +69,7 @@ class PreparedStudy:
     device: torch.device
     game: Game
     probes: Probes = field(default_factory=Probes)
+    recorded_defenses: dict[str, Chain] = field(default_factory=dict)
     control_aucs: dict[Any, float] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -92,9 +94,13 @@ class PreparedStudy:
         rows = some_of(self.data.split.held_out, plan.max_records, self.study.seed)
         return Releases(np.array_split(rows, plan.clients), min(max(size, 1), _MAX_RELEASED_BY_ONE))
 
+    def calibrated(self, spec: str) -> Chain:
+        """Return a defense with all that depends on the run worked out."""
+        return self.recorded_defenses.get(spec) or self.defenses[spec].calibrated(self.plan)
+
     def federation(self, spec: str, learning_rate: float | None = None) -> Federation:
         """Return the unstaged federation under a defense, by default at its usual rate."""
-        defense = self.defenses[spec].calibrated(self.plan)
+        defense = self.calibrated(spec)
         optimizer = self.study.optimizer or defense.optimizer
         plan, schedule = self._plan(defense), self._schedule(defense)
         layout = self._layout(defense)
@@ -229,17 +235,14 @@ class PreparedStudy:
         study, plan, data = self.study, self.plan, self.data
         task = {name: encode_labels([binned(data.dataset, name)]) for name in data.task}
         names = map(data.dataset.spelled, defense.hidden)
-        columns = partial(
-            read_column, with_public_cuts(data.dataset, names, study, data.split.attacker)
-        )
+        columns = partial(read_column, with_public_cuts(data.dataset, names, study, data.public))
         return Layout(
             model=self.model,
             cut=self.cut,
             input_shape=tuple(data.records.inputs.shape[1:]),
             input_type=data.records.blank.dtype,
             sends_activations=plan.sharing.activations,
-            # Whatever training takes from the data as a whole comes from the attacker's rows.
-            public=data.split.training if data.is_earlier else data.split.attacker,
+            public=data.public,
             label=Attribute(",".join(task), data.labels.codes, data.classes),
             task=[Attribute(name, own.codes, len(own.classes)) for name, own in task.items()],
             secrets={name: columns(name, "hide") for name in defense.hidden},

@@ -57,10 +57,10 @@ def read_secrets(study: Study, dataset: Dataset, game: Game, problems: Problems)
     return list({secret.rule: secret for each in parsed.values() for secret in each}.values())
 
 
-def with_games(
+def with_game(
     prepared: PreparedStudy, secrets: list[Property], window: range | None, problems: Problems
 ) -> PreparedStudy:
-    """Give both games their settings and secrets. It is a fault if neither can play for any."""
+    """Give the game that `--game` names its settings and its secrets."""
     study, dataset, truth = prepared.study, prepared.data.dataset, prepared.truth
     columns = partial(read_column, dataset)
     similar = (
@@ -77,18 +77,25 @@ def with_games(
         each.name: settings[each.name] for each in fields(prepared.game) if each.name in settings
     }
     game = _playing_for(replace(prepared.game, **taken), secrets, truth, "secret")
-    probes = Probes(probes=study.probes)
-    if study.probes:
-        wanted = read_secrets(study, dataset, probes, Problems())
-        probes = _playing_for(probes, wanted, truth, "make-up")
-    if not game.secrets and (not probes.secrets or study.active or study.window):
-        few = f", or add rows: {len(dataset)} are very few" if len(dataset) < _VERY_FEW_ROWS else ""
-        faults = (f"--sensitive {entry.property}: {entry.reason}{few}" for entry in game.unscored)
-        problems.add(faults, GameError)
     if study.window and not (game.secrets or game.unscored):
         problems.add(["--window needs a client for each property; change --clients or --sensitive"])
     problems.add(game.problems(truth, prepared.plan, prepared.observer))
-    return replace(prepared, game=game, probes=probes)
+    return replace(prepared, game=game)
+
+
+def with_probes(
+    prepared: PreparedStudy, secrets: list[Property], problems: Problems
+) -> PreparedStudy:
+    """Add the game on the whole run. It is a fault if neither game can play for any secret."""
+    study, game, rows = prepared.study, prepared.game, len(prepared.data.dataset)
+    probes = Probes(probes=study.probes)
+    if study.probes:
+        probes = _playing_for(probes, secrets, prepared.truth, "make-up")
+    if not game.secrets and (not probes.secrets or study.active or study.window):
+        few = f", or add rows: {rows} are very few" if rows < _VERY_FEW_ROWS else ""
+        faults = (f"--sensitive {entry.property}: {entry.reason}{few}" for entry in game.unscored)
+        problems.add(faults, GameError)
+    return replace(prepared, probes=probes)
 
 
 def secret_notices(prepared: PreparedStudy) -> Iterator[str]:

@@ -11,7 +11,6 @@ from fedlpl.config.fields import flag
 from fedlpl.config.parts import RecipeSettings
 from fedlpl.data.bins import classes_of
 from fedlpl.data.dataset import FEW, Reading, is_numeric
-from fedlpl.data.partition import parse_partition
 from fedlpl.games.property import knowledge_in_words
 from fedlpl.preparation.people import names_people
 from fedlpl.preparation.prepared import PreparedStudy
@@ -89,7 +88,7 @@ def site_names(prepared: PreparedStudy) -> Iterator[str]:
     if kind.startswith("<") and (owners := prepared.data.dataset.owners) is not None:
         yield from owners.cat.categories
         return
-    column = parse_partition(prepared.study, prepared.data.dataset).column if kind == "by" else None
+    column = prepared.data.shared_by
     # People's ids are never shown, and the ends of a range are some people's values.
     if (
         column is None
@@ -143,7 +142,7 @@ def _traffic(prepared: PreparedStudy) -> str:
 
 
 def _recipe(prepared: PreparedStudy) -> Iterator[str]:
-    study, plan = prepared.study, prepared.plan
+    study = prepared.study
     chosen = study.model_dump(
         mode="json", include=set(RecipeSettings.model_fields), exclude_defaults=True
     )
@@ -160,7 +159,7 @@ def _recipe(prepared: PreparedStudy) -> Iterator[str]:
             yield f"Under {spec}, the optimizer is {defense.optimizer}."
         for words in dict.fromkeys(each for link in defense.links for each in link.in_words()):
             yield f"Under {spec}, {words}."
-        if rules := defense.calibrated(plan).at_server.turn_rules():
+        if rules := prepared.calibrated(spec).at_server.turn_rules():
             yield (
                 f"Under {spec}, clients take turns, so that none has more than {rules.most:,}, and "
                 f"a round with under {rules.fewest:,} honest clients is abandoned."

@@ -81,10 +81,8 @@ def records_of(
     balanced = study.class_weights == "balanced"
     if study.objective == "regression":
         # As for an input: no row is further out in a scale that it helped to fit.
-        limit = math.inf if study.is_earlier else math.sqrt(len(dataset))
-        return Records(
-            inputs, codes, None, *_numbers(dataset.table[task[0]], labels, public, limit)
-        )
+        targets, loss = scaled(dataset.table[task[0]], labels, public, math.sqrt(len(dataset)))
+        return Records(inputs, codes, None, targets, loss)
     if study.objective == "multilabel":
         columns = [encode_labels([binned(dataset, name)]).codes for name in task]
         tags = torch.from_numpy(np.column_stack(columns)).float()
@@ -98,9 +96,10 @@ def records_of(
     )
 
 
-def _numbers(
+def scaled(
     column: pd.Series, labels: Labels, public: Ints, limit: float
 ) -> tuple[Tensor, SquaredLoss]:
+    """Return a regression's targets, within `limit` deviations of the public mean, and its loss."""
     values = column.to_numpy(np.float64)
     standard = pd.Series((values - values[public].mean()) / (values[public].std() or 1.0))
     standard = standard.clip(-limit, limit)

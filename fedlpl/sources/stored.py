@@ -1,7 +1,6 @@
 """A simulation's trace, replayed."""
 
 import functools
-import itertools
 import math
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
@@ -11,10 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from pydantic import ValidationError
 
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.fields import passed_around
-from fedlpl.config.study import Study
 from fedlpl.core import Game, Question, Source
 from fedlpl.data.split import Split
 from fedlpl.defenses.plan import Plan
@@ -24,21 +23,29 @@ from fedlpl.federation.base import Federation, Trained
 from fedlpl.federation.evaluation import HeldOut
 from fedlpl.federation.schedule import Draw, Recorded, Releases
 from fedlpl.models.network import Network
-from fedlpl.preparation import fingerprints, summary
-from fedlpl.preparation.migration import OLD_READING, is_early, other_readings, with_old_settings
+from fedlpl.preparation import fingerprints, migration, summary
 from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.prepared import PreparedStudy
-from fedlpl.preparation.problems import Problems
+from fedlpl.preparation.replay_settings import CHOSEN_ANEW, study_of
 from fedlpl.results.simulation import CurvePoint, Data, Measured
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
 from fedlpl.sharing.view import View
 from fedlpl.sources.base import past_obstacles
 from fedlpl.sources.live import Simulated, Simulation
-from fedlpl.sources.stored_study import CHOSEN_ANEW, study_of
+from fedlpl.sources.stored_study import restored
 from fedlpl.storage import container
 from fedlpl.storage.checkpoints import TrainingState
 from fedlpl.storage.container import TRUTH, Header
-from fedlpl.storage.traces import STUDY, End, Numbered, RunSettings, Setup, StoredRun, TraceFiles
+from fedlpl.storage.traces import (
+    PARTS,
+    STUDY,
+    End,
+    Numbered,
+    RunSettings,
+    Setup,
+    StoredRun,
+    TraceFiles,
+)
 
 _BATCHES_FOR_STATISTICS = 40
 _CURVE_POINTS = 5
@@ -68,10 +75,10 @@ class StoredSimulation(Simulation):
 
     command = "attack"
 
-    def __init__(self, prepared: PreparedStudy, files: TraceFiles, study: dict[str, Any]) -> None:
-        rows, self._files, self._study, self._notices = files.read_rows(), files, study, list[str]()
-        if is_early(study) and prepared.data.dataset.readings:
-            self._notices.append(OLD_READING)
+    def __init__(
+        self, prepared: PreparedStudy, files: TraceFiles, study: dict[str, Any], notices: list[str]
+    ) -> None:
+        rows, self._files, self._study, self._notices = files.read_rows(), files, study, notices
         self._empty = set(rows.empty_rounds.tolist())
         self._releases = Releases(rows.released, n) if (n := rows.released_at_once) else None
         self.prepared = prepared.with_data(
@@ -92,7 +99,7 @@ class StoredSimulation(Simulation):
 
     @classmethod
     def open(cls, folder: Path, header: Header, settings: AttackSettings) -> Self:
-        """Check a trace and its data, before any long work."""
+        """Check a trace, before any long work."""
         if problems := settings.simulation_problems():
             raise InputError(problems)
         if not (folder / TRUTH).is_dir():
@@ -102,10 +109,12 @@ class StoredSimulation(Simulation):
             )
         if (setup := container.read_json(folder / STUDY, Setup)).id != header.id:
             raise container.damaged(folder / STUDY, "it belongs to another trace")
-        prepared = _as_recorded(study_of(folder / STUDY, setup, settings), setup)
-        _check_data(prepared, setup, folder)
-        prepared = replace(prepared, command=settings.command())
-        return cls(prepared, TraceFiles(folder, header.id), setup.study)
+        files, notices = TraceFiles(folder, header.id), list[str]()
+        if setup.format == 1:
+            prepared, notices = migration.converted_trace(folder, settings, prepare)
+        else:
+            prepared = _restored(files, setup, settings)
+        return cls(replace(prepared, command=settings.command()), files, setup.study, notices)
 
     def source(self, defense: str, learning_rate: float | None = None) -> Source:
         run = self._runs[defense]
@@ -245,29 +254,12 @@ class Replay(Simulated):
             raise InputError(f"under {self.defense}, {error} and record it again") from None
 
 
-def _as_recorded(study: Study, setup: Setup) -> PreparedStudy:
-    """Return the study whose table has the stored digest, if any reading gives that."""
-    first = prepare(study)
-    others = (
-        Problems().attempt(prepare, each) for each in other_readings(study, first.data.dataset)
-    )
-    tried = filter(None, itertools.chain([first], others))
-    return next(
-        (x for x in tried if fingerprints.table_sha256(x.data) == setup.table_sha256), first
-    )
-
-
-def _check_data(prepared: PreparedStudy, setup: Setup, folder: Path) -> None:
-    if fingerprints.table_sha256(prepared.data) != setup.table_sha256:
-        changed = "has changed since"
-    elif fingerprints.inputs_sha256(prepared.data) != setup.inputs_sha256:
-        changed = f"gives the model other inputs than when fedlpl {setup.version} saw it, as"
-    else:
-        return
-    raise InputError(
-        f"the data ({prepared.study.data}) {changed} {folder} was recorded, so the scores would "
-        "be wrong; name the original with --data or --data-dir"
-    )
+def _restored(files: TraceFiles, setup: Setup, given: AttackSettings) -> PreparedStudy:
+    study = study_of(files.folder / STUDY, setup.study, given)
+    try:
+        return restored(study, files.read_parts())
+    except ValidationError:
+        raise container.damaged(files.folder / PARTS, "this fedlpl knows other fields") from None
 
 
 def _check_given_again(
@@ -279,15 +271,15 @@ def _check_given_again(
             f"--model {prepared.study.model} has parameters of shapes {shapes}, but the trace's "
             f"are {list(settings.parameters.values())}; give the model that was trained"
         )
-    now = prepared.defenses[spec].calibrated(prepared.plan).settings
-    if now in (settings.settings, with_old_settings(settings.settings)):
+    now = prepared.calibrated(spec).settings
+    if migration.same_settings(now, settings.settings):
         return
     if spec != settings.defense:
         raise InputError(
             f"--defense {spec} has the settings {now}, but the trace's run under "
             f"{settings.defense} had {settings.settings}; give the same defense"
         )
-    # Not refused, since a later release may give one of its own defenses a new setting.
+    # Not refused, since a later release of its code may give a defense a new setting.
     notices.append(
         f"{spec} was recorded with the settings {settings.settings}, and now has {now}. The "
         "attacker and any ε go by the latter, so they may not fit the stored rounds"

@@ -1,104 +1,136 @@
-"""The study that a trace stores, made safe to prepare: code is run only if the user names it."""
+"""A prepared study as a trace stores it, so that a replay reads no data and fills in no default."""
 
-import re
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
-from fedlpl.attacks.registry import ATTACKS
-from fedlpl.config.attack import AttackSettings
-from fedlpl.config.fields import SettingsError, Trait, flag
 from fedlpl.config.study import Study
-from fedlpl.defenses.registry import DEFENSES, joined
-from fedlpl.errors import InputError
-from fedlpl.models.catalog import MODELS
-from fedlpl.models.pretrained import is_pretrained
-from fedlpl.preparation.migration import as_it_began, is_early, with_old_censoring
-from fedlpl.storage.traces import Setup
+from fedlpl.data.dataset import Reading
+from fedlpl.data.encoding import Labels
+from fedlpl.data.properties import Property
+from fedlpl.defenses.chain import Chain
+from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.registry import parse_defense
+from fedlpl.federation.data import FederatedData
+from fedlpl.games.whole_run import Probes
+from fedlpl.modalities.registry import MODALITIES
+from fedlpl.models.network import LOSSES
+from fedlpl.preparation import own_model
+from fedlpl.preparation.conflicts import conflicts
+from fedlpl.preparation.notices import game_notices
+from fedlpl.preparation.prepare import prepare, shows_records, starting_model
+from fedlpl.preparation.prepared import PreparedStudy, on_clients
+from fedlpl.preparation.problems import Problems
+from fedlpl.preparation.replay_settings import is_built_in
+from fedlpl.preparation.secrets import kind_of, read_secrets, with_probes
+from fedlpl.runtime.devices import device_here
+from fedlpl.storage.values import typed
 
-# They change no round, so `fedlpl attack` may be given others than the run had.
-CHOSEN_ANEW = {"effort", "probes", "metric", "max_gain", "max_run_gain"}
-_PLUS_OUTSIDE_A_NUMBER = re.compile(r"(?<![\d.][eE])\+|\+(?!\d)")
-_NAMES_CODE = re.compile(r"\.py\s*(:|$)")
-_NEVER_RUN = "A trace never runs the code that it names; if you trust it, add"
+
+@dataclass(frozen=True)
+class Wording:
+    """What a result says of the data. With `--examples` it may quote cells and people's ids."""
+
+    readings: tuple[Reading, ...]
+    notices: tuple[str, ...]
+    classes: tuple[str, ...]
 
 
-def study_of(file: Path, setup: Setup, given: AttackSettings) -> Study:
-    if is_early(setup.study):
-        named = with_old_censoring(joined(given.defense))
-        given = given.model_copy(update={"defense": tuple(named)})
-    unstored = Study.having(Trait.UNSTORED)
-    settings = {name: x for name, x in as_it_began(setup.study).items() if name not in unstored}
-    stored = _study(file, settings)
-    if stored.data.startswith("<") and not (given.data or setup.data_path):
-        remedy = "; or save it as Parquet, and add --data FILE" * (stored.data == "<DataFrame>")
-        raise InputError(
-            f"the study was given a {stored.data.strip('<>')}; pass it again as `data` to "
-            f"fedlpl.attack{remedy}"
-        )
-    kept_dir = stored.data_dir if stored.data_dir and stored.data_dir.is_dir() else None
-    anew = {
-        "data": given.data or setup.data_path or stored.data,
-        "images": given.images or setup.images_path,
-        "data_dir": given.data_dir or kept_dir,
-        "model": _model(stored, given),
-        "defense": _defenses(stored, given),
-        "attacker": given.attacker or (stored.attacker if stored.attacker in ATTACKS else "stack"),
-        # The trace has each client's rows, so this says only that they differ.
-        "partition": "dirichlet:1" if stored.partition.startswith("<") else stored.partition,
-        **given.model_dump(include=CHOSEN_ANEW, exclude_none=True),
-        "timeout": given.timeout,
-        "examples": given.examples,
-        "device": "cpu" if stored.device == "cpu" else "auto",
-        "engine": "local",  # nothing is trained, so the model need not suit Ray
+def parts_of(prepared: PreparedStudy) -> dict[str, Any]:
+    """Return what a study is made of, but for its code and what its settings spell out."""
+    study, data = prepared.study, prepared.data
+    # The encoded records stand for the images, signals and texts.
+    dataset = replace(data.dataset, images=None, signals=None, texts=None, implied={})
+    plan = vars(prepared.plan)
+    return {
+        "data": replace(data, dataset=dataset, encoding=data.modality.stored(data.encoding)),
+        "plan": {name: plan[name] for name in plan if name not in ("sharing", "optimizer")},
+        "game": prepared.game,
+        # Also where it had no probes, since a replay may ask for some.
+        "run_secrets": read_secrets(study, data.dataset, Probes(), Problems()),
+        "defenses": {
+            spec: {"given": _links(defense), "calibrated": _links(prepared.calibrated(spec))}
+            for spec, defense in prepared.defenses.items()
+            if is_built_in(spec)
+        },
     }
-    for name, value in (settings | anew).items():
-        names_code = isinstance(value, str) and _NAMES_CODE.search(value)
-        if names_code and not getattr(given, name, None):
-            raise InputError(f"{file} names code in {flag(name)}, and a trace never runs any")
-    return _study(file, settings | anew)
 
 
-def _study(file: Path, settings: dict[str, Any]) -> Study:
-    try:
-        return Study(**settings)
-    except SettingsError as error:
-        raise InputError(
-            f"{file} is damaged, or is from a newer fedlpl: {error.problems[0]}"
-        ) from None
+def wordings_of(prepared: PreparedStudy) -> dict[str, Wording]:
+    """Return what a replay says of the data, without `--examples` and with it."""
+    own = plain = _wording(prepared)
+    if prepared.study.examples and prepared.data.dataset.readings:
+        changes = {"examples": False, "out": None, "engine": "local", "ray_address": None}
+        plain = _wording(prepare(prepared.study.model_copy(update=changes)))
+    return {"plain": plain, "examples": own}
 
 
-def _model(stored: Study, given: AttackSettings) -> str | None:
-    if stored.model in MODELS:
-        if given.model not in (None, stored.model):
-            raise InputError(f"--model: the trace is of {stored.model}; leave the flag out")
-        return stored.model
-    if given.model is None and is_pretrained(stored.model):
-        raise InputError(
-            f"a trace never opens or downloads the model that it names; add --model {stored.model}"
-        )
-    if given.model is None:
-        named = "FILE.py:function" if str(stored.model).startswith("<") else stored.model
-        raise InputError(f"the trace is of a model of your own. {_NEVER_RUN} --model {named}")
-    return given.model
+def restored(study: Study, parts: dict[str, Any]) -> PreparedStudy:
+    """Return the study that had these parts. Its model and plug-ins are built from their code."""
+    problems = Problems(conflicts(study))
+    defenses, recorded = problems.each(parse_defense, study.defense), {}
+    if problems.found:
+        raise problems.error()
+    for spec, links in parts["defenses"].items():
+        recorded[spec] = _with_settings(defenses[spec], links["calibrated"])
+        defenses[spec] = _with_settings(defenses[spec], links["given"])
+    data = _data(study, parts)
+    tokens = data.modality.vocabulary_size(data.encoding)
+    built = starting_model(
+        study, data.records, data.classes, data.split, tokens, defenses, problems
+    )
+    if built is None:
+        raise problems.error()
+    plan = typed(Plan, parts["plan"] | {"sharing": study.sharing, "optimizer": on_clients(study)})
+    prepared = PreparedStudy(
+        study=study,
+        command=study.command(),
+        data=data,
+        model=built.model,
+        cut=built.cut,
+        local=built.local,
+        defenses=defenses,
+        plan=plan,
+        device=device_here(study.device, True),
+        game=typed(kind_of(study), parts["game"]),
+        recorded_defenses=recorded,
+    )
+    prepared = with_probes(prepared, typed(list[Property], parts["run_secrets"]), problems)
+    if problems.found or (problems := Problems(own_model.run_problems(prepared))).found:
+        raise problems.error()
+    return prepared.with_data(dataset=data.dataset.noting(*game_notices(prepared)))
 
 
-def _defenses(stored: Study, given: AttackSettings) -> list[str]:
-    """Those that plug in are given again in their order, from wherever their files are now."""
-    specs, named = stored.defense or (), joined(given.defense)
-    own = [spec for spec in dict.fromkeys(specs) if not is_built_in(spec)]
-    if named and not own:
-        raise InputError("--defense: the trace already says what its defenses were; leave it out")
-    if len(named) != len(own):
-        flags = " ".join(f"--defense {spec}" for spec in own)
-        raise InputError(f"the trace is under a defense of your own. {_NEVER_RUN} {flags}")
-    again = dict(zip(own, named, strict=True))
-    return [again.get(spec, spec) for spec in specs]
+def _wording(prepared: PreparedStudy) -> Wording:
+    """The games' notices are left out, since they follow from settings that a replay may change."""
+    dataset, of_games = prepared.data.dataset, set(game_notices(prepared))
+    notices = tuple(notice for notice in dataset.notices if notice not in of_games)
+    return Wording(dataset.readings, notices, prepared.data.labels.classes)
 
 
-def is_built_in(spec: str) -> bool:
-    """
-    >>> [is_built_in(s) for s in ("topk+ldp:clip=1e+2", "topk+mine", "ldp:clip=1e+a.py:B")]
-    [True, False, False]
-    """
-    names = (link.partition(":")[0].strip() for link in _PLUS_OUTSIDE_A_NUMBER.split(spec))
-    return all(name in DEFENSES for name in names) and not _NAMES_CODE.search(spec)
+def _data(study: Study, parts: dict[str, Any]) -> FederatedData:
+    fields = parts["data"]
+    modality, records = MODALITIES[fields["dataset"]["modality"]], fields["records"]
+    polymorphic = {
+        "records": records | {"loss": typed(LOSSES[study.objective], records["loss"])},
+        "encoding": modality.restored(fields["encoding"], study),
+    }
+    data = typed(FederatedData, fields | polymorphic)
+    said = typed(Wording, parts["wordings"]["examples" if study.examples else "plain"])
+    return replace(
+        data,
+        dataset=replace(data.dataset, readings=said.readings, notices=said.notices),
+        labels=Labels(data.labels.codes, said.classes),
+        shows_records=shows_records(study, data.dataset),
+    )
+
+
+def _links(defense: Chain) -> list[dict[str, Any]]:
+    return [link.model_dump(mode="json") for link in defense.links]
+
+
+def _with_settings(defense: Chain, stored: list[dict[str, Any]]) -> Chain:
+    """Give each link the settings that it had, where today's defaults differ."""
+    links = []
+    for link, now, then in zip(defense.links, _links(defense), stored, strict=True):
+        links.append(link.model_copy(update={x: then[x] for x in then if then[x] != now.get(x)}))
+    return Chain(tuple(links))

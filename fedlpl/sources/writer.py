@@ -1,5 +1,6 @@
 """`--keep-trace`: stores every view on its way to the attacker, and the truth apart from it."""
 
+import json
 import logging
 import os
 import secrets
@@ -14,13 +15,13 @@ import numpy as np
 from fedlpl.config.fields import Trait
 from fedlpl.config.study import Study
 from fedlpl.core import Source
-from fedlpl.data.catalog import DATASETS
 from fedlpl.errors import InputError, RunError
 from fedlpl.federation.rounds import TrainingLoop
 from fedlpl.preparation.fingerprints import inputs_sha256, table_sha256
 from fedlpl.preparation.migration import as_it_began
 from fedlpl.preparation.prepared import PreparedStudy
 from fedlpl.sharing.view import RoundView, View
+from fedlpl.sources.stored_study import parts_of, wordings_of
 from fedlpl.storage import container, earlier, output
 from fedlpl.storage.container import HEADER, NEW_TRACE, SERVER, TRACE, TRUTH, Header
 from fedlpl.storage.traces import (
@@ -32,12 +33,14 @@ from fedlpl.storage.traces import (
     StoredRun,
     TraceFiles,
 )
+from fedlpl.storage.values import packed
 from fedlpl_record.files import free_bytes, in_units, private_folder
 
 _BLOCK = 4096  # a disk spends at least this on a file
 
 
 def estimated_bytes(prepared: PreparedStudy) -> int:
+    """Return about how much room a study's trace takes, with its copy of the records."""
     plan, releases = prepared.plan, prepared.releases
     weights = 4 * sum(parameter.numel() for parameter in prepared.model.parameters())
     senders = plan.senders
@@ -53,11 +56,15 @@ def estimated_bytes(prepared: PreparedStudy) -> int:
     released = sum(map(len, releases.rows)) * record + releases.parts * weights if releases else 0
     local = 4 * plan.clients * len(prepared.local.weights) if prepared.local else 0
     each_run = plan.rounds * each_round + released + weights + local
-    return round(len(prepared.defenses) * each_run) + 16 * len(prepared.data.dataset)
+    tree, arrays = packed(parts_of(prepared))
+    copy = len(json.dumps(tree, indent=1)) + sum(array.nbytes for array in arrays.values())
+    return round(len(prepared.defenses) * each_run) + 16 * len(prepared.data.dataset) + copy
 
 
 def announcement(prepared: PreparedStudy, out: Path) -> str:
-    return f"the trace in {out / TRACE} will take about {in_units(estimated_bytes(prepared))}"
+    """Return what the user is told before a trace is begun."""
+    size = in_units(estimated_bytes(prepared))
+    return f"the trace in {out / TRACE} will take about {size}, with a copy of the records"
 
 
 def start_trace(
@@ -86,7 +93,7 @@ def start_trace(
     else:
         folder = usual
     parts = [folder / SERVER, folder / TRUTH]
-    reusable = sum(path.stat().st_size for part in parts for path in part.glob("*/*"))
+    reusable = sum(x.stat().st_size for part in parts for x in part.rglob("*") if x.is_file())
     if size > (free := free_bytes(folder)) + reusable:
         raise InputError(
             f"--keep-trace would store about {in_units(size)}, and {folder} has room for "
@@ -99,6 +106,7 @@ def start_trace(
             "will lack them; for a whole trace, start afresh with --force and without --resume"
         )
     files = TraceFiles(folder, begun[folder] or setup.id)
+    made_of = parts_of(prepared) | {"wordings": wordings_of(prepared)}
     with _writing(folder):
         if folder == usual:
             earlier.remove_trace(waiting)  # or it would be taken for this run's
@@ -108,6 +116,7 @@ def start_trace(
         container.write_json(folder / HEADER, Header(origin="simulation", id=files.id))
         for own in (folder, *parts):
             private_folder(own)
+        files.write_parts(made_of)
         container.write_json(folder / STUDY, setup.model_copy(update={"id": files.id}))
         files.write_rows(_rows(prepared))
     return files
@@ -150,14 +159,10 @@ def stored(
 
 
 def _setup(prepared: PreparedStudy) -> Setup:
-    data = prepared.study.data
-    is_path = data not in DATASETS and os.path.exists(data)  # noqa: PTH110 (it never raises)
     return Setup(
         id=secrets.token_hex(8),
         version=version("fedlpl"),
         study=prepared.study.model_dump(mode="json"),
-        data_path=str(Path(data).absolute()) if is_path else None,
-        images_path=prepared.study.images and prepared.study.images.expanduser().absolute(),
         table_sha256=table_sha256(prepared.data),
         inputs_sha256=inputs_sha256(prepared.data),
     )

@@ -16,9 +16,11 @@ from fedlpl.sharing.view import RecordView, RoundView, View
 from fedlpl.storage import container
 from fedlpl.storage.container import SERVER, SUFFIX, TRUTH, Arrays, Stored
 from fedlpl.storage.tensors import as_arrays, as_tensors
+from fedlpl.storage.values import packed, unpacked
 
 STUDY = Path(TRUTH, "study.json")
 _ROWS = Path(TRUTH, f"rows{SUFFIX}")
+PARTS, _RECORDS = Path(TRUTH, "prepared.json"), Path(TRUTH, f"prepared{SUFFIX}")
 _NOT_IN_PLAY = _NO_STEP = -1
 _LISTS = ("clients", "folds", "released")
 
@@ -31,11 +33,10 @@ class Setup(Stored):
     It lies with the truth, since the seed gives away every draw and all the noise.
     """
 
+    format: int = 2
     id: str
     version: str
     study: dict[str, Any]
-    data_path: str | None
-    images_path: Path | None = None
     table_sha256: str
     inputs_sha256: str
 
@@ -48,6 +49,13 @@ class Owned(Stored):
 
     id: str
     place: str
+
+
+class PackedParts(Owned):
+    """What the study was made of. It names arrays, which lie in a file of their own."""
+
+    format: int = 2
+    parts: dict[str, Any]
 
 
 class RunSettings(Owned):
@@ -116,6 +124,17 @@ class TraceFiles:
         """Read what a file says of itself, and its arrays."""
         about, arrays = container.read_arrays(self.folder / place, kind)
         return self._own(place, about), arrays
+
+    def write_parts(self, parts: Mapping[str, object]) -> None:
+        """Store what the study is made of, its records included, with the truth."""
+        tree, arrays = packed(parts)
+        self.write(_RECORDS, Owned, arrays)
+        self.write(PARTS, PackedParts, {}, parts=tree)
+
+    def read_parts(self) -> Any:
+        """Undo `write_parts`, but leave each dataclass a dict."""
+        tree, (_, arrays) = self.about(PARTS, PackedParts).parts, self.read(_RECORDS, Owned)
+        return unpacked(tree, dict(arrays))
 
     def write_rows(self, rows: StoredRows) -> None:
         """Store who held which rows, with the truth."""

@@ -10,8 +10,9 @@ import fedlpl
 from fedlpl import InputError, Study
 from fedlpl.data.people import units_of
 from fedlpl.preparation.fingerprints import table_sha256
-from fedlpl.preparation.migration import FORMAT_1_READING, dataset_of
+from fedlpl.preparation.migration import EARLIER_RULES, FORMAT_1_READING
 from fedlpl.preparation.prepare import prepare
+from fedlpl.preparation.reading import dataset_of
 
 ROWS = 60
 GIVEN = ["Anna", "Peter", "Maria", "James", "Sophie", "David", "Laura", "Pierre", "Julia", "Marco"]
@@ -189,10 +190,10 @@ def test_a_table_with_a_huge_cell_trains():
     data = data.assign(y=data["x"] > 0, sex=rng.choice(["f", "m"], 400))
     settings = {"task": "y", "sensitive": "sex", "defense": "none", "engine": "local", "rounds": 30}
     # Among the attacker's rows it would only set the scale.
-    data.loc[prepare(Study(data=data, **settings)).split.held_out[0], "z"] = 1e30
+    data.loc[prepare(Study(data=data, **settings)).data.split.held_out[0], "z"] = 1e30
     kept = prepare(Study(data=data, read="outliers=keep", **settings))
-    assert kept.dataset.table["z"].max() == 1e30
-    assert kept.records.inputs.max() == 20  # the root of the number of rows
+    assert kept.data.dataset.table["z"].max() == 1e30
+    assert kept.data.records.inputs.max() == 20  # the root of the number of rows
     assert "z is so far from all" in fedlpl.run(Study(data=data, **settings)).data.notices[0]
 
 
@@ -221,4 +222,4 @@ def test_the_reading_of_format_1_gives_the_digests_of_its_release(tmp_path):
     assert [digest(**each, read=FORMAT_1_READING) for each in studies] == released
     assert not {digest(**each) for each in studies} & set(released)
     assert digest(**studies[3], read=(*FORMAT_1_READING, "case=merge")) == released[3]
-    assert load("adult", read=FORMAT_1_READING).name == "adult"
+    assert load("adult", read=(EARLIER_RULES, *FORMAT_1_READING)).name == "adult"

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from fedlpl import InputError, Study
-from fedlpl.preparation.migration import dataset_of
 from fedlpl.preparation.prepare import prepare
+from fedlpl.preparation.reading import dataset_of
 
 ROWS = 600
 RNG = np.random.default_rng(0)
@@ -24,7 +24,7 @@ def load(data, **settings):
 
 
 def labels(data, **settings):
-    return prepare(Study(data=data, sensitive="none", defense="none", **settings)).labels
+    return prepare(Study(data=data, sensitive="none", defense="none", **settings)).data.labels
 
 
 @pytest.mark.parametrize(

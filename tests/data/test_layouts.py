@@ -14,7 +14,7 @@ from fedlpl import InputError, Study
 from fedlpl.data import catalog
 from fedlpl.data.readers.base import parse_options
 from fedlpl.data.readers.formats import open_grid, tables_among
-from fedlpl.preparation.migration import dataset_of
+from fedlpl.preparation.reading import dataset_of
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 16, 16, 3), dtype=np.uint8)
 

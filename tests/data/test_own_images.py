@@ -6,7 +6,7 @@ from PIL import Image
 
 from fedlpl import InputError, Study
 from fedlpl.data.people import units_of
-from fedlpl.preparation.migration import dataset_of
+from fedlpl.preparation.reading import dataset_of
 
 # Red above blue on the left, and white on the right: any turn or swap of colors shows.
 PICTURE = np.full((24, 32, 3), 255, np.uint8)

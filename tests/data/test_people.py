@@ -10,7 +10,7 @@ import fedlpl
 from fedlpl import Study
 from fedlpl.data.partition import with_implied
 from fedlpl.data.people import units_of
-from fedlpl.preparation.migration import dataset_of
+from fedlpl.preparation.reading import dataset_of
 
 PEOPLE, VISITS = 60, 5
 WHO = np.random.default_rng(1).permutation(np.arange(PEOPLE).repeat(VISITS))

@@ -11,6 +11,7 @@ from fedlpl.data.encoding import OTHER, Encoding, encode_labels
 from fedlpl.data.partition import parse_partition
 from fedlpl.data.properties import parse_property
 from fedlpl.data.split import deal, equal_sizes
+from fedlpl.preparation.migration import old_encoding
 
 
 def assign(adult, spec, clients):
@@ -53,7 +54,7 @@ def test_scales_are_the_public_rows_and_categories_are_all_rows():
     table = pd.DataFrame({"n": [0.0, 2.0, 101.0, np.nan], "c": pd.Categorical(list("aabc"))})
     features = Encoding.fit(table, np.array([0, 1])).encode(table)
     assert features.tolist() == [[-1, 1, 0, 0], [1, 1, 0, 0], [2, 0, 1, 0], [0, 0, 0, 1]]
-    as_stored = Encoding.fit(table, np.array([0, 1]), with_schema=False).encode(table)
+    as_stored = old_encoding(table, np.array([0, 1])).encode(table)
     assert as_stored.tolist() == [[-1, 1], [1, 1], [100, 0], [0, 0]]
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from fedlpl import InputError, Study
 from fedlpl.data.people import with_enough_records
-from fedlpl.preparation.migration import dataset_of
+from fedlpl.preparation.reading import dataset_of
 
 ROWS = 24
 LABELS = np.arange(ROWS) % 2

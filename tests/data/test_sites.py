@@ -9,8 +9,8 @@ from PIL import Image
 
 from fedlpl import InputError, Study
 from fedlpl.data.partition import with_implied
-from fedlpl.preparation.migration import dataset_of
 from fedlpl.preparation.prepare import prepare
+from fedlpl.preparation.reading import dataset_of
 from fedlpl.preparation.summary import data_summary
 
 ROWS = 60

@@ -8,7 +8,8 @@ import shutil
 
 import pytest
 
-from fedlpl import Result, Study
+from fedlpl import InputError, Result, Study, attack
+from fedlpl import run as run_study
 from fedlpl.commands.checkpoints import resumed
 from fedlpl.preparation.migration import OLD_READING, as_it_began, with_old_censoring
 from fedlpl.storage import container
@@ -142,3 +143,52 @@ def test_a_checkpoint_on_sites_goes_on_and_its_old_bound_does_not(fedlpl_command
     losses = [run["learning_curve"][-1]["loss"] for run in runs]
     assert losses == pytest.approx([1.0915196, 1.0784737], abs=1e-6)  # as they ended then
     assert runs[0]["guarantees"][0]["neighbors"] == "zero-out"
+
+
+@pytest.fixture
+def regression(root, tmp_path):
+    """Written by b6a3ec4. Today its target would have other bins, and its clinics be sites."""
+    shutil.rmtree("stopped")
+    shutil.copytree(root / "tests/fixtures/regression-format-1", tmp_path, dirs_exist_ok=True)
+
+
+def test_a_trace_of_a_regression_keeps_its_bins_and_clients(regression):
+    then = Result.load("traced")
+    now = attack("traced", model="model.py:net", data="rows.csv", examples=True)
+    (stored,), (run,) = then.runs, now.runs
+    assert (now.data.classes, now.data.sites) == (then.data.classes, then.data.sites)
+    assert (run.accuracy, run.model_sha256) == (stored.accuracy, stored.model_sha256)
+    assert run.guarantees
+    assert all("clients' rows" in each.public[-1] for each in run.guarantees)
+
+
+def test_a_trace_of_format_1_refuses_data_that_changed(regression, tmp_path):
+    file = tmp_path / "rows.csv"
+    file.write_text(file.read_text().replace(",f,", ",m,", 1))
+    with pytest.raises(InputError, match="has changed since"):
+        attack("traced", model="model.py:net", data="rows.csv")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--out runs/stopped",
+        "--data rows.csv --task stay --objective regression --partition by:clinic --rounds 6 "
+        "--sensitive none --defense none --batch-size 8 --device cpu",
+    ],
+)
+def test_a_checkpoint_of_a_regression_goes_on(fedlpl_command, regression, caplog, words):
+    shutil.copytree("stopped", "runs/stopped")
+    more = "--model model.py:net --resume --engine local --json"
+    (run,) = json.loads(fedlpl_command("simulate", *words.split(), *more.split()).stdout)["runs"]
+    assert "going on from the checkpoint" in caplog.text
+    assert run["learning_curve"][-1]["loss"] == pytest.approx(0.3668709, abs=1e-6)  # as then
+
+
+def test_an_old_run_that_is_traced_anew_claims_no_more(regression):
+    old = {"data": "rows.csv", "task": "stay", "read": "rules=earlier", "defense": "dp-sgd"}
+    small = {"sensitive": "none", "rounds": 2, "engine": "local", "keep_trace": True}
+    live = run_study(Study(**old, **small, out="again"))
+    (guarantee,) = attack("again").runs[0].guarantees
+    assert [guarantee] == live.runs[0].guarantees
+    assert "clients' rows" in guarantee.public[-1]

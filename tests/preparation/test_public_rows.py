@@ -44,7 +44,7 @@ def test_a_value_that_one_row_has_keeps_its_feature_wherever_that_row_goes():
     data = table(200).drop(columns="town")
     data.loc[7, "sex"] = "x"
     studies = (Study(data=data, task="amount", sensitive="none", seed=seed) for seed in range(8))
-    assert {prepare(study).encoding.width for study in studies} == {5}
+    assert {prepare(study).data.encoding.width for study in studies} == {5}
 
 
 def test_a_folder_of_sites_gives_a_client_each_and_no_input(tmp_path):
@@ -55,7 +55,7 @@ def test_a_folder_of_sites_gives_a_client_each_and_no_input(tmp_path):
     assert sorted(site_names(scenario)) == ["east", "north", "west"]
     assert scenario.data.inputs == ("a", "b", "sex")
     mixed = prepare(Study(**settings, partition="iid", clients=4))
-    assert (mixed.plan.clients, mixed.inputs) == (4, scenario.data.inputs)
+    assert (mixed.plan.clients, mixed.data.inputs) == (4, scenario.data.inputs)
     assert "--partition iid" in mixed.command
 
 

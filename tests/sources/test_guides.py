@@ -28,7 +28,7 @@ def test_the_guide_to_traces(root, fedlpl_command, capsys):
     page = root / "docs/traces.md"
     lines = blocks(page, "sh")[0].splitlines()
     simulated, attacked = (fedlpl_command(*shlex.split(line)[1:], "--json") for line in lines)
-    assert "will take about 6.0 MB" in simulated.stderr
+    assert "will take about 33 MB, with a copy of the records" in simulated.stderr
     live, again = json.loads(simulated.stdout), json.loads(attacked.stdout)
     assert again == live | {"command": "fedlpl attack runs/kept"}
     assert again["runs"][0]["leakage"][0]["trials"] == 40

@@ -1,4 +1,3 @@
-import dataclasses
 import errno
 import json
 import os
@@ -15,7 +14,6 @@ from fedlpl.commands import simulate
 from fedlpl.commands.attack import open_trace
 from fedlpl.commands.simulate import measure_system as attack
 from fedlpl.config.attack import AttackSettings
-from fedlpl.data import catalog
 from fedlpl.federation import schedule
 from fedlpl.report import delivery
 from fedlpl.sources import writer
@@ -26,12 +24,11 @@ SMALL |= {"effort": 0.1}  # strength is not at issue
 
 
 @pytest.fixture
-def record(scenario_of, tmp_path, monkeypatch):
-    """Runs a small study with a trace, whose data a replay then finds as `adult`."""
+def record(scenario_of, tmp_path):
+    """Runs a small study with a trace."""
 
     def run(**settings):
         scenario = scenario_of(**SMALL | {"out": tmp_path / "run"} | settings)
-        monkeypatch.setattr(catalog, "load", lambda *_, **__: scenario.data.dataset)
         run.scenario = scenario
         return simulate.simulate(scenario)
 
@@ -140,7 +137,7 @@ def test_records_that_were_never_sent_are_not_attacked(record, opened, monkeypat
 
 def test_too_large_a_trace_is_refused_before_anything_is_written(record, tmp_path, monkeypatch):
     monkeypatch.setattr("fedlpl.sources.writer.free_bytes", lambda folder: 2_000_000)
-    with pytest.raises(InputError, match=r"would store about 3\.\d MB, .* has room for 2\.0 MB"):
+    with pytest.raises(InputError, match=r"would store about 4\.\d MB, .* has room for 2\.0 MB"):
         record()
     assert not (tmp_path / "run").exists()
 
@@ -165,7 +162,7 @@ def flip_a_bit(path):
 
 def from_the_future(path):
     if path.suffix == ".json":
-        path.write_text(json.dumps({"format": 2}))
+        path.write_text(json.dumps({"format": 3}))
         return
     with safe_open(path, "numpy") as file:
         metadata = file.metadata() | {"about": '{"format": 2}'}
@@ -184,9 +181,12 @@ HARM = [
     ("truth/1/round-0000003.safetensors", os.remove, "missing"),
     ("truth/1/end.safetensors", flip_a_bit, "checksum"),
     ("truth/rows.safetensors", flip_a_bit, "checksum"),
+    ("truth/prepared.safetensors", flip_a_bit, "checksum"),
+    ("truth/prepared.json", lambda path: os.truncate(path, 20), "damaged"),
     ("truth/study.json", lambda path: path.write_text("[]"), "damaged"),
     ("server/1/run.json", lambda path: os.truncate(path, 20), "damaged"),
-    ("trace.json", from_the_future, "format 2.*upgrade"),
+    ("trace.json", from_the_future, "format 3.*upgrade"),
+    ("truth/study.json", from_the_future, "format 3.*upgrade"),
     ("truth", shutil.rmtree, "nothing can be scored"),
 ]
 
@@ -200,17 +200,6 @@ def test_a_harmed_file_is_refused_by_name(record, replay, tmp_path):
         harm(trace / name)
         with pytest.raises(InputError, match=f"{name} .*{complaint}"):
             replay()
-
-
-def test_changed_data_is_noticed(record, opened, monkeypatch):
-    record(sensitive="none", rounds=1)
-    dataset = record.scenario.data.dataset
-    table = dataset.table.copy()
-    table.loc[700, "age"] += 1
-    changed = dataclasses.replace(dataset, table=table)
-    monkeypatch.setattr(catalog, "load", lambda *_, **__: changed)
-    with pytest.raises(InputError, match="has changed since"):
-        opened()
 
 
 def test_an_edited_study_is_noticed(record, opened, tmp_path):

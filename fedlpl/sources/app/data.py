@@ -27,7 +27,7 @@ from fedlpl.data.properties import Property, parse_property
 from fedlpl.errors import InputError
 from fedlpl.models.network import Records
 from fedlpl.models.stages import withheld
-from fedlpl.preparation.migration import dataset_of
+from fedlpl.preparation.reading import dataset_of
 from fedlpl.sources.app.calling import Calling, packed
 from fedlpl.sources.app.task import Grouping, class_numbers, objective_of, records_of
 
