@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fedlpl.commands.pipeline import _changes_shadows
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
@@ -14,6 +13,7 @@ import fedlpl
 from fedlpl import InputError
 from fedlpl.attacks.attribute import AttributeInference
 from fedlpl.attacks.property.shadows import BatchShadows
+from fedlpl.commands.cells import _changes_shadows
 from fedlpl.commands.compare import expanded
 from fedlpl.defenses.censoring import Bottleneck, Narrow, divergence
 from fedlpl.defenses.eraser import erase, fit_eraser, moments

@@ -29,7 +29,6 @@ from fedlpl_record import TraceWriter, exchanges
 
 TASK = Path(__file__).with_name("their_task.py")
 CLIENTS = 40
-HOLDERS = Secret("a", "a=1", True, "holders", "server")
 FLAGS = {"model": f"{TASK}:Net", "data": f"{TASK}:auxiliary", "sensitive": "shown"}
 HOLDERS = Secret("a", "a=1", True, "holders", "server")
 FLAGS |= {"effort": 0.15}
