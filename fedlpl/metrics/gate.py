@@ -31,7 +31,8 @@ def gate(
                 (custom.whole_run, run_limit, "over the whole run "),
             ):
                 leaking = [leak for leak in leaks if leak.verdict == "leaks"]
-                checks += [] if most is None else _checks(scope + under, leaking, [], most)
+                if leaking and most is not None:
+                    checks += _checks(scope + under, leaking, [], most)
     reasons = [reason for _, reason in checks]
     if passed := all(passed for passed, _ in checks):
         reasons += [note for run in runs for note in _left_open(run, run_limit is None)]
@@ -46,6 +47,8 @@ def is_proved(score: Leakage | Unscored, limit: float) -> bool:
 def _checks(
     under: str, leaks: Sequence[Leakage], unscored: Sequence[Unscored], limit: float
 ) -> Iterator[_Check]:
+    if not leaks and not unscored:
+        yield False, f"{under} nothing was measured"
     for entry in unscored:
         if not is_proved(entry, limit):
             yield False, f"{under} {entry.property} has no score to hold to the limit"

@@ -21,10 +21,11 @@ _AMONG_CLIENTS = "an attacker among the clients"
 
 
 def conflicts(study: Study) -> Iterator[str]:
+    """Say which settings cannot go together, each with its remedy."""
     game, sharing = kind_of(study), study.sharing
     named, own_client = f"--game {game_spec(study)}", study.own_client is not None
     full = study.sampled >= study.clients and not study.drop_out
-    secret = study.sensitive != ("none",)
+    secret = study.sensitive not in ((), ("none",))
 
     def in_games(fits: Callable[[type[Game]], bool]) -> tuple[str, bool]:
         names = [name for name, each in GAMES.items() if each.usage and fits(each)]
@@ -104,7 +105,8 @@ def conflicts(study: Study) -> Iterator[str]:
 
 
 def parse_window(spec: str, rounds: int) -> range:
-    """
+    """Return the rounds that `--window` names.
+
     >>> parse_window("100-200", 300)
     range(100, 201)
     """

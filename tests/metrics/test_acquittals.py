@@ -44,6 +44,12 @@ def test_a_rare_secret_that_leaks_fails_a_limit_and_one_that_does_not_passes():
     assert passes(scored(0.14, 0.1), 0.2)
 
 
+@pytest.mark.parametrize("limits", [(0.2, None), (None, 0.2)])
+def test_a_limit_is_not_passed_where_nothing_was_measured(limits):
+    run = Run.model_construct(defense="d", leakage=[], unscored=[], accuracy=1, majority_accuracy=0)
+    assert not gate([run], *limits).passed
+
+
 @pytest.mark.parametrize(
     ("ours", "blind", "noiseless", "shown"),
     [
