@@ -17,6 +17,7 @@ from fedlpl.preparation.prepare import prepare
 from fedlpl.storage import checkpoints as stored_checkpoints
 from fedlpl.storage import container
 
+DROPS_OUT = f"{Path(__file__).parents[2]}/strategies/own_model.py:build"
 FEEDBACK = f"{Path(__file__).parents[2]}/strategies/error_feedback.py:ErrorFeedback"
 
 
@@ -69,6 +70,7 @@ def continued(scenario):
     [
         {"defense": "dp-sgd", "clients_per_round": 3, "drop_out": 0.2},
         {"defense": "dropout+maxent:hide=sex", "active": 0.5},
+        {"model": DROPS_OUT, "defense": "none", "rounds": 4},
         {"defense": "central-dp", "observer": "participant"},
         {"share": "activations", "setting": "split", "witness": "skip", "rounds": 30},
         {"model": "tabnet", "sensitive": "none", "share": "updates", "rounds": 5},

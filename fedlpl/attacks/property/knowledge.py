@@ -213,11 +213,12 @@ class Sampler(Stateful):
         self._knowledge = knowledge
         self._network = knowledge.protocol.network(knowledge.device)
         self._generator = torch_rng(knowledge.seed, "shadow layers", device=knowledge.device)
-        self._network.draw_from(self._generator)
 
     def sample(self, weights: Tensor, pool: Pool, state: State) -> Sample:
         """Return the pool at these weights, after any clipping by the defense."""
         self._knowledge.trainer.load_own(self._network, weights, state)
+        # Anew each time, since a checkpoint holds the generator and not what layers drew from it.
+        self._network.draw_from(self._generator)
         gradients = per_sample_gradients(self._network, pool.records)
         if clipping := self._knowledge.protocol.defense.on_gradient:
             gradients = clipping.contributions(gradients)
