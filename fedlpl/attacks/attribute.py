@@ -44,6 +44,7 @@ _PRICE_OF_LEARNING = 3.0  # nats of validation likelihood, below which the label
 _ENOUGH_TO_WHITEN = 4
 _PASSES, _TREES = 12, 50  # at the usual effort
 _MAX_EFFORT = 16.0  # which bounds its memory
+_ENOUGH_UNDER_NOISE, _MAX_FOR_FEW = 4000, 4  # shadow messages; and copies of a record to reach them
 _MAX_SHADOW_VALUES = 2**27
 _UNWHITENED = "logistic regression without whitening"
 
@@ -336,18 +337,28 @@ class AttributeInference(Stateful):
         return chances
 
     @property
+    def _is_noised(self) -> bool:
+        defense, sharing = self.knowledge.protocol.defense, self.knowledge.protocol.sharing
+        return bool(defense.on_message or (defense.on_gradient and not sharing.activations))
+
+    @property
+    def _budget(self) -> float:
+        """The effort, and more where its records are too few to see through the noise."""
+        more = _ENOUGH_UNDER_NOISE // len(self.knowledge.records) if self._is_noised else 1
+        return min(self.knowledge.effort * min(max(more, 1), _MAX_FOR_FEW), _MAX_EFFORT)
+
+    @property
     def _copies(self) -> int:
         """How many shadow messages it makes of each record. Only noise makes them differ."""
-        defense, sharing = self.knowledge.protocol.defense, self.knowledge.protocol.sharing
-        if not (defense.on_message or (defense.on_gradient and not sharing.activations)):
+        if not self._is_noised:
             return 1
         room = _MAX_SHADOW_VALUES // (len(self.knowledge.records) * self._victims[0].shape[1])
-        return max(1, int(min(self.knowledge.effort, _MAX_EFFORT, room)))
+        return max(1, int(min(self._budget, room)))
 
     @property
     def _effort(self) -> float:
         """What is left for the learners, once the copies are paid for."""
-        return min(self.knowledge.effort, _MAX_EFFORT) / self._copies
+        return self._budget / self._copies
 
     def _features(self, messages: Tensor) -> Floats:
         if self.knowledge.protocol.sharing.activations:

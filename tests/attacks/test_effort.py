@@ -80,4 +80,6 @@ def test_it_buys_a_stronger_attack_on_noisy_records():
         return roc_auc_score(secrets[150:], scores[:, 1] - scores[:, 0])
 
     best = roc_auc_score(secrets[150:], sent[:, 0])
-    assert auc(16) > max(auc(1) + 0.05, best - 0.04)
+    one_each, usual, most = map(auc, (0.25, 1, 16))
+    assert most > max(one_each + 0.05, best - 0.04)
+    assert one_each + 0.02 < usual < most  # with so few records, it takes several of each unasked
