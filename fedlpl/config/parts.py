@@ -337,7 +337,7 @@ class OutputSettings(Settings):
     )
     keep_trace: bool = option(
         False,
-        "Store what the server saw, for fedlpl attack.",
+        "Store what the server saw, and a copy of the records, for fedlpl attack.",
         Trait.MACHINE,
         not_in_bench="bench keeps no trace; use fedlpl simulate",
     )

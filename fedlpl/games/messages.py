@@ -184,6 +184,8 @@ class Reconstruction(MessageGame):
 
 
 class _ReconstructionChallenger(MessageChallenger):
+    """Scores the records that an attack rebuilds from each message."""
+
     _example: Pairs | None = None
 
     def answer(self, against: References) -> Answer:
@@ -244,6 +246,8 @@ class LabelCounts(MessageGame):
 
 
 class _LabelChallenger(MessageChallenger):
+    """Scores an attack's count of each label behind a message."""
+
     def _shape(self) -> tuple[int, ...]:
         return (self._known.classes,)
 

@@ -71,6 +71,8 @@ class _Following(Challenger):
 
 
 class _RunMembershipChallenger(_Following):
+    """Scores an attack's guesses of which suspects trained, after the whole run."""
+
     def __init__(self, source: Source, attack: RunAttack) -> None:
         data = source.truth.data
         self._rows, self._clients, self._members = suspects_of(data, source.knowledge.seed)
@@ -109,6 +111,8 @@ class _RunMembershipChallenger(_Following):
 
 
 class _RunReconstructionChallenger(_Following):
+    """Counts the clients' records among those that an attack names after the whole run."""
+
     def answer(self, against: References) -> Answer:
         data, named = self._data, self._follower.guess().values.cpu()
         blind = data.records.inputs[data.split.attacker[: len(named)]]

@@ -83,6 +83,7 @@ class References:
 
 
 def too_few(secret: Secret, truth: Ints, remedy: str) -> Unscored | None:
+    """Return the secret as unscored, unless two of its outcomes have trials enough."""
     if (np.bincount(truth) >= MIN_TRIALS).sum() >= 2:
         return None
     reason = f"its {len(truth)} trials do not hold {MIN_TRIALS} each of two outcomes; {remedy}"
@@ -90,10 +91,12 @@ def too_few(secret: Secret, truth: Ints, remedy: str) -> Unscored | None:
 
 
 def yes_or_no(log_odds: Floats) -> Floats:
+    """Return [trial, (no, yes)]: the scores that these log odds amount to."""
     return np.column_stack([np.zeros(len(log_odds)), log_odds])
 
 
 def leakage(secret: Secret, trials: Trials, against: References) -> Leakage:
+    """Score the trials against the label-only attacker, and judge the finding."""
     found, excess, contests = _scored(trials, trials.scores, against.family)
     values = trials.scores.shape[1]
     leak = Leakage(
@@ -125,6 +128,7 @@ def leakage(secret: Secret, trials: Trials, against: References) -> Leakage:
 
 
 def round_score(number: int, trials: Trials) -> RoundScore:
+    """Return a point on the curve of the leak against the rounds."""
     found, excess, _ = _scored(trials, trials.scores, 1)
     return RoundScore(round=number, auc=excess.auc, gain_bits=found.bits)
 

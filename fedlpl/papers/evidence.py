@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import TypeVar
 
 from fedlpl.metrics.pooling import hull
-from fedlpl.results.reproduction import Measurement, Scored, SecretScore
+from fedlpl.results.reproduction import ArmRun, Scored, SecretScore
 
 Key = TypeVar("Key")
 
@@ -184,18 +184,18 @@ class Pooled:
         return {name: over_seeds(estimates) for name, estimates in by_seed.items()}
 
 
-def by_task(measurements: Sequence[Measurement], arm: str) -> dict[str, Pooled]:
+def by_task(measurements: Sequence[ArmRun], arm: str) -> dict[str, Pooled]:
     """Pool an arm's repeats for each task, where it sweeps no setting."""
     return _pooled((m.task, m.run) for m in measurements if m.arm == arm and m.level is None)
 
 
-def by_level(measurements: Sequence[Measurement], arm: str) -> dict[float, Pooled]:
+def by_level(measurements: Sequence[ArmRun], arm: str) -> dict[float, Pooled]:
     """Pool an arm's repeats for each level of the setting that it sweeps, the lowest first."""
     levels = _pooled((m.level, m.run) for m in measurements if m.arm == arm and m.level is not None)
     return dict(sorted(levels.items()))
 
 
-def by_arm(measurements: Sequence[Measurement]) -> dict[str, Pooled]:
+def by_arm(measurements: Sequence[ArmRun]) -> dict[str, Pooled]:
     """Pool all the runs of each arm."""
     return _pooled((m.arm, m.run) for m in measurements)
 

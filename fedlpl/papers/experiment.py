@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from fedlpl.config.commands import EXPERIMENTS
 from fedlpl.config.study import Study, Sweep, read_settings
-from fedlpl.results.reproduction import Measurement, PaperClaim, Reproduction, Size
+from fedlpl.results.reproduction import ArmRun, PaperClaim, Reproduction, Size
 
 Tables = dict[str, list[list[float]]]
 
@@ -44,7 +44,7 @@ class Experiment:
     findings: Callable[[Reproduction], list[PaperClaim]]
     figures: Callable[[Reproduction], dict[str, Figure]]
     trials: Callable[[Size], list[PlannedRun]] = lambda size: []
-    follow_up: Callable[[Size, Sequence[Measurement]], list[PlannedRun]] = lambda size, measured: []
+    follow_up: Callable[[Size, Sequence[ArmRun]], list[PlannedRun]] = lambda size, measured: []
     compute: Callable[[Size, Path | None], Tables] = lambda size, data_dir: {}
     min_rounds: int = 0
     notes: tuple[str, ...] = ()

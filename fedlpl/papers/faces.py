@@ -29,7 +29,7 @@ from fedlpl.papers.experiment import (
 )
 from fedlpl.papers.report import curve, gains_by_arm
 from fedlpl.report.charts import color
-from fedlpl.results.reproduction import Measurement, PaperClaim, Reproduction, Size
+from fedlpl.results.reproduction import ArmRun, PaperClaim, Reproduction, Size
 
 STUDY = read_study("faces.toml")
 ATTRIBUTES = tuple(sorted((*(STUDY.task or ()), *(STUDY.sensitive or ()))))
@@ -112,7 +112,7 @@ def _trials(size: Size) -> list[PlannedRun]:
     return trials
 
 
-def _censored(size: Size, measured: Sequence[Measurement]) -> list[PlannedRun]:
+def _censored(size: Size, measured: Sequence[ArmRun]) -> list[PlannedRun]:
     plain = by_task(measured, _PLAIN)
     trials: list[PlannedRun] = []
     for task in _only(size, *size.censored).tasks:

@@ -15,7 +15,7 @@ from fedlpl.papers.experiment import Experiment, experiment_called
 from fedlpl.papers.runner import ExperimentRunner
 from fedlpl.preparation import fingerprints
 from fedlpl.preparation.prepare import prepare
-from fedlpl.results.reproduction import Measurement, Reproduction, Size
+from fedlpl.results.reproduction import ArmRun, Reproduction, Size
 from fedlpl.runtime.tasks import Tasks, start_tasks
 
 # On faces the training varies much with the seed, and only repeats can show by how much.
@@ -110,7 +110,7 @@ def run(planned: ReproductionPlan, progress: Progress = lambda doing, done: None
     return judged(record)
 
 
-def _measure(planned: ReproductionPlan, progress: Progress) -> list[Measurement]:
+def _measure(planned: ReproductionPlan, progress: Progress) -> list[ArmRun]:
     request, experiment, size = planned.request, planned.experiment, planned.size
     if not planned.data:
         return []

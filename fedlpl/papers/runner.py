@@ -10,7 +10,7 @@ from fedlpl.config.study import Study, Sweep
 from fedlpl.papers.experiment import PlannedRun
 from fedlpl.preparation import fingerprints
 from fedlpl.preparation.prepare import prepare
-from fedlpl.results.reproduction import Measurement, Scored
+from fedlpl.results.reproduction import ArmRun, Scored
 from fedlpl.runtime.tasks import Tasks
 
 
@@ -23,9 +23,7 @@ class ExperimentRunner:
     def __init__(self, tasks: Tasks, data: str, where: dict[str, Any]) -> None:
         self._runner, self._data, self._where = Runner(tasks), data, where
 
-    def measure(
-        self, trials: Sequence[PlannedRun], finished: Callable[[], None]
-    ) -> list[Measurement]:
+    def measure(self, trials: Sequence[PlannedRun], finished: Callable[[], None]) -> list[ArmRun]:
         """Return a measurement for each trial. A study that serves two arms is run once."""
         keys = [self._key(trial.study) for trial in trials]
         jobs = {
@@ -35,7 +33,7 @@ class ExperimentRunner:
         outcomes = dict(zip(jobs, answers, strict=True))
         return [_measurement(t, outcomes[key]) for key, t in zip(keys, trials, strict=True)]
 
-    def recall(self, trial: PlannedRun) -> Measurement | None:
+    def recall(self, trial: PlannedRun) -> ArmRun | None:
         """Return the trial's measurement if it is in the cache."""
         outcome = self._runner.recall(self._key(trial.study), Outcome[Scored])
         return _measurement(trial, outcome) if outcome else None
@@ -50,9 +48,9 @@ def _work(_: None, study: Study) -> Scored:
     return Scored.of(simulate(prepare(study)))
 
 
-def _measurement(trial: PlannedRun, outcome: Outcome[Scored]) -> Measurement:
+def _measurement(trial: PlannedRun, outcome: Outcome[Scored]) -> ArmRun:
     study = trial.study
-    return Measurement(
+    return ArmRun(
         arm=trial.arm,
         level=trial.level,
         task=",".join(study.task or ()),

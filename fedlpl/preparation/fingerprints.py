@@ -36,6 +36,7 @@ _FIRST_SEEN: dict[ModuleType, bytes] = {}
 
 
 def digest(parts: Iterable[str | bytes | memoryview]) -> str:
+    """Return a SHA-256 of the parts, which also tells where each ends."""
     whole = hashlib.sha256()
     for part in parts:
         whole.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
@@ -43,10 +44,12 @@ def digest(parts: Iterable[str | bytes | memoryview]) -> str:
 
 
 def of_software() -> str:
+    """Return a digest of our source and of the libraries' versions."""
     return digest([*map(version, _LIBRARIES), of_source()])
 
 
 def of_study(study: Study | AttackSettings, but: Iterable[str] = ()) -> str:
+    """Return the settings that decide a result, with a digest of any objects among them."""
     settings = study.model_dump_json(exclude={*study.having(Trait.UNKEYED), *but})
     return settings + of_objects(study)
 
@@ -105,6 +108,7 @@ def of_trace(folder: Path) -> str:
 
 
 def of_owners(prepared: PreparedStudy) -> str:
+    """Return a digest of which client holds each row, where the user said so."""
     owners = prepared.data.dataset.owners
     return "" if owners is None else digest([owners.cat.codes.to_numpy().tobytes()])
 
@@ -123,6 +127,7 @@ def table_sha256(data: FederatedData) -> str:
 
 
 def inputs_sha256(data: FederatedData) -> str:
+    """Return a digest of the records as the model takes them."""
     whole = hashlib.sha256()
     for tensor in (data.records.inputs, data.records.labels):
         whole.update(tensor.contiguous().numpy().data)

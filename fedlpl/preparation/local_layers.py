@@ -15,6 +15,7 @@ _BATCH_NORM = "batchnorm"
 
 
 def local_layers(model: nn.Sequential, cut: int, study: Study) -> LocalLayers | None:
+    """Return the layers that `--keep-local` names, if any."""
     if not study.keep_local:
         return None
     network = Network(model, torch.device("cpu"), cut)

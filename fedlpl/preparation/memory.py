@@ -82,6 +82,7 @@ def in_transit(prepared: PreparedStudy) -> int:
 
 
 def crawl_notices(prepared: PreparedStudy) -> Iterator[str]:
+    """Warn of a model so large that attacking it will be slow."""
     if _secrets(prepared) and (weights := _weights(prepared)) >= _CRAWLING_WEIGHTS:
         yield (
             f"the model has {weights:,} weights, and the attacker's work grows with them, so this "

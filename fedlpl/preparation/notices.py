@@ -30,6 +30,7 @@ def data_notices(
     encoding: AnyEncoding,
     fitted: dict[str, int],
 ) -> Iterator[str]:
+    """Say what the user should know of how their task and inputs were read."""
     for name in study.task or ():
         if blank := int(dataset.table[name].isna().sum()):
             yield f"{name} is missing in {blank:,} rows, which are kept as a class of their own"

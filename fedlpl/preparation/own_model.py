@@ -55,6 +55,7 @@ _MODEL = Kind(
 
 
 def is_own(spec: str) -> bool:
+    """Say whether `--model` names the user's code, or is their object."""
     return isinstance(spec, Given) or bool(_SPEC.fullmatch(spec))
 
 
@@ -91,6 +92,7 @@ def raw_module(
 def own_model(
     spec: str, sample: Records, needs: Needs, tokens: int | None = None
 ) -> tuple[nn.Sequential, list[str]]:
+    """Return the user's model, built and checked, and what they should hear of it."""
     try:
         raw = raw_module(spec, tuple(sample.inputs.shape[1:]), needs.classes, tokens=tokens)
         return adopt(raw, sample, needs)
@@ -135,6 +137,7 @@ def run_problems(prepared: PreparedStudy) -> Iterator[str]:
 
 
 def weak_attack_notices(prepared: PreparedStudy) -> Iterator[str]:
+    """Say where the user's model leaves our attacker less to read than usual."""
     reads_gradients = prepared.probes.secrets or (
         prepared.game.secrets and not prepared.plan.sharing.activations
     )

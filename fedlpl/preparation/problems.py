@@ -9,6 +9,8 @@ T = TypeVar("T")
 
 
 class Problems:
+    """The faults of an input, gathered so that the user hears of all of them at once."""
+
     def __init__(self, found: Iterable[str] = ()) -> None:
         self.found: list[str] = []
         self._kinds: set[type[InputError]] = set()

@@ -61,6 +61,7 @@ def with_target_bins(dataset: Dataset, study: Study, task: Sequence[str]) -> Dat
 
 
 def labels_of(dataset: Dataset, task: Sequence[str], examples: bool) -> Labels:
+    """Return the task's labels, or refuse a task with too many values to learn."""
     labels = encode_labels([binned(dataset, name) for name in task])
     if len(labels.classes) > max(MIN_UNITS, len(dataset) / 2) and dataset.readings:
         raise InputError(

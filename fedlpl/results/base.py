@@ -19,6 +19,8 @@ Interval = tuple[float, float]
 
 
 class Part(BaseModel):
+    """A piece of a result. It cannot change, and holds no NaN or infinity."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 

@@ -47,6 +47,8 @@ class Entry(Score, Condition):
 
 
 class Skipped(Part):
+    """An attack that could not be run on some data or under some defense, and why."""
+
     attack: str
     defense: str | None = None
     data: str
@@ -54,6 +56,8 @@ class Skipped(Part):
 
 
 class RowPair(Part):
+    """A table's true row beside the one that was rebuilt, cell by cell."""
+
     true: list[str]
     recovered: list[str]
     right: list[bool]
@@ -77,6 +81,8 @@ class TextPair(Part):
 
 
 class Pairs(Part):
+    """Examples of true records beside those that an attack rebuilt."""
+
     columns: list[str] = Field(default_factory=list)
     rows: list[RowPair] = Field(default_factory=list)
     images: list[ImagePair] = Field(default_factory=list)
@@ -90,6 +96,8 @@ class Example(Pairs):
 
 
 class Benchmark(Exported):
+    """The result of `fedlpl bench`, and of `fedlpl attack --attack`."""
+
     MARK: ClassVar[str] = "results"
     OTHERS = {"runs": "is not a benchmark; open it with fedlpl.Result.load"}
 

@@ -98,8 +98,8 @@ class Scored(Part):
         )
 
 
-class Measurement(Part):
-    """`arm` is what is being compared, and `level` where a swept setting stood."""
+class ArmRun(Part):
+    """One run of a paper's experiment: of an `arm` that is compared, at a swept `level`."""
 
     arm: str
     level: float | None
@@ -139,5 +139,5 @@ class Reproduction(StoredResult):
     size: Size
     findings: Sequence[PaperClaim] = ()
     notes: Sequence[str] = ()
-    measurements: Sequence[Measurement]
+    measurements: Sequence[ArmRun]
     tables: dict[str, list[list[float]]]

@@ -13,6 +13,8 @@ from fedlpl.results.guarantees import Guarantee
 
 
 class Roc(Part):
+    """A ROC curve, as its points."""
+
     false_positive_rate: list[float]
     true_positive_rate: list[float]
 
@@ -184,6 +186,8 @@ class Detection(Part):
 
 
 class Timeline(Part):
+    """When each attacker's alarm went off, for a property that one client had in a `window`."""
+
     property: str
     client: int
     window: tuple[int, int]
@@ -193,6 +197,8 @@ class Timeline(Part):
 
 
 class RankedClient(Part):
+    """A real client's true share of a property, beside each attacker's score for it."""
+
     client: int
     share: float
     score: float
@@ -234,6 +240,8 @@ class Gate(Part):
 
 
 class CurvePoint(Part):
+    """The model's accuracy and loss on held-out rows after a round."""
+
     round: int
     accuracy: float
     loss: float
@@ -375,12 +383,16 @@ class Measured(Part):
 
 
 class Failure(Part):
+    """A run that did not finish, and why."""
+
     defense: str
     seed: int
     cause: str
 
 
 class Result(Exported):
+    """The result of `fedlpl simulate` or `fedlpl attack`: a run for each defense."""
+
     MARK: ClassVar[str] = "runs"
     OTHERS = {
         "results": "is from fedlpl bench; open it with fedlpl.Benchmark.load",
@@ -427,6 +439,8 @@ class Compared(Run):
 
 
 class Confirmation(Part):
+    """A candidate's test against the limits, on seeds that did not choose it."""
+
     defense: str
     seeds: list[int]
     worst_gain_interval: Interval | None
@@ -434,6 +448,8 @@ class Confirmation(Part):
 
 
 class Comparison(Result):
+    """The result of `fedlpl compare`."""
+
     MARK: ClassVar[str] = "frontier"
 
     runs: Sequence[Compared]

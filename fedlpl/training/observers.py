@@ -94,10 +94,10 @@ class Observer:
             places = [view.clients.index(client) for client in in_place_of]
             total = view.weighted(real[rows], rows).sum(dim=0)
             sums = total + view.weighted(replacements - real[places], places)
-        sums = self.renoised(sums, rng, answers.lens)
+        sums = self._renoised(sums, rng, answers.lens)
         return answers._replace(messages=sums, moved_statistics=None)
 
-    def renoised(
+    def _renoised(
         self, sums: Tensor, rng: np.random.Generator, projection: Projection | None = None
     ) -> Tensor:
         """Give each made-up sum noise of its own. What they all share would hide nothing."""

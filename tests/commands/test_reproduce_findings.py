@@ -8,7 +8,7 @@ from fedlpl.config.commands import EXPERIMENTS
 from fedlpl.papers import evidence
 from fedlpl.papers.experiment import experiment_called
 from fedlpl.papers.run import judged
-from fedlpl.results.reproduction import Measurement, Reproduction, Scored, SecretScore
+from fedlpl.results.reproduction import ArmRun, Reproduction, Scored, SecretScore
 
 
 def scored(gains, utility=0.3, margin=0.05, auc=0.8, guessed=0.5, bound=None):
@@ -47,7 +47,7 @@ def made_up(name, outcome, **sizes):
 
     def measured(trials):
         return [
-            Measurement(
+            ArmRun(
                 arm=trial.arm,
                 level=trial.level,
                 task=",".join(trial.study.task),

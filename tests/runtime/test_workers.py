@@ -99,7 +99,7 @@ def test_the_same_bits_on_any_engine(simulate, root):
     ids=str,
 )
 def test_ray_gets_the_work_that_is_worth_sending(
-    scenario_of, monkeypatch, cores, settings, expected
+    scenario_of, monkeypatch, tmp_path, cores, settings, expected
 ):
     asked = [None]
 
@@ -107,14 +107,14 @@ def test_ray_gets_the_work_that_is_worth_sending(
         return lambda engine, count, *_, **__: nullcontext(asked.append((kind, count)))
 
     monkeypatch.setattr(workflow, "usable_cores", lambda: cores)
+    monkeypatch.setattr(workflow, "measure_system", lambda *_: None)
     monkeypatch.setattr(workflow, "start_tasks", noting("runs"))
     monkeypatch.setattr(workflow, "start_workers", noting("clients"))
     monkeypatch.setattr(memory, "room", lambda: memory.Room(1e11, math.inf))
     usual = {"rows": 2000, "engine": "ray", "sensitive": "sex", "batch_size": 2}
     usual |= {"defense": ["none", "sign", "topk"]}
-    scenario = scenario_of(**usual | settings)
-    with workflow._processes(scenario, {}, traced=scenario.study.keep_trace):
-        assert asked[-1] == expected
+    workflow.simulate(scenario_of(**usual | settings, out=tmp_path))
+    assert asked[-1] == expected
 
 
 @pytest.mark.slow

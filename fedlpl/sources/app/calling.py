@@ -69,6 +69,8 @@ class Calling:
 
 
 class Called(nn.Module):
+    """An app's model that takes one tensor, however the app itself calls it."""
+
     def __init__(self, model: nn.Module, calling: Calling) -> None:
         super().__init__()
         self.model, self._calling = model, calling

@@ -77,6 +77,7 @@ class OwnRows:
 
 
 def function_in(spec: str, asked_by: str) -> Callable[..., Any]:
+    """Return the user's function that `FILE.py:function` names."""
     if isinstance(spec, Given):
         return cast(Callable[..., Any], spec.value)
     if not (parts := IN_A_FILE.fullmatch(spec)) or parts["arguments"]:
@@ -87,6 +88,7 @@ def function_in(spec: str, asked_by: str) -> Callable[..., Any]:
 
 @contextmanager
 def blaming(flag: str) -> Iterator[None]:
+    """Put a flag's name before each fault that the block raises."""
     try:
         yield
     except InputError as error:
@@ -112,6 +114,7 @@ def with_remedy(fault: str, remedy: str) -> str:
 
 
 def own_rows(given: AttackSettings) -> OwnRows:
+    """Read the attacker's records from `--data`."""
     if holds_inputs(spec := given.data or ""):
         if faults := given.refused(
             ["drop", "text", "tokenizer"], "is for a table; your function chooses the inputs"
@@ -136,14 +139,17 @@ def own_rows(given: AttackSettings) -> OwnRows:
 
 
 def columns_of(targets: Floats) -> list[pd.Series]:
+    """Return each target as a column."""
     return [pd.Series(column) for column in targets.T]
 
 
 def names_in(text: str | None) -> list[str]:
+    """Return the names in a list with commas."""
     return [name.strip() for name in (text or "").split(",") if name.strip()]
 
 
 def read_table(spec: str, given: AttackSettings, as_text: Sequence[str] = ()) -> Dataset:
+    """Read a file or a DataFrame as it is, with no encoding."""
     if isinstance(spec, Given) and not isinstance(spec.value, pd.DataFrame):
         raise InputError(
             f"an app's records cannot be a {spec}; pass a DataFrame, or (inputs, labels, table)"
@@ -154,6 +160,7 @@ def read_table(spec: str, given: AttackSettings, as_text: Sequence[str] = ()) ->
 
 
 def from_function(spec: str, flag: str, examples: bool) -> Rows:
+    """Return the inputs, targets and attributes that the user's function gives."""
     function = function_in(spec, flag)
     with users_code(f"{flag} {spec}", "it must run with no argument", examples):
         returned = spec.value if isinstance(spec, Given) else function()
@@ -175,6 +182,7 @@ def from_function(spec: str, flag: str, examples: bool) -> Rows:
 
 
 def numbers_in(dataset: Dataset, names: Sequence[str], asked_by: str, remedy: str) -> Floats:
+    """Return these columns as numbers, or refuse any with text or blanks."""
     table = pd.DataFrame({name: dataset.column(name, asked_by) for name in names})
     if raw := [str(n) for n, column in table.items() if not is_numeric(column) or column.hasnans]:
         raise InputError(

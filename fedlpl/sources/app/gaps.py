@@ -20,6 +20,7 @@ _MAX_USUAL_METRICS = 6
 
 
 def turns_in(files: Iterable[Listed]) -> set[Turn]:
+    """Return the round and node of each reply in these files."""
     return {(file.about.round, reply.node) for file in files for reply in file.about.replies}
 
 
@@ -80,7 +81,8 @@ def uneven_arrays(replies: Iterable[StoredReply]) -> str:
 
 
 def in_words(turns: Iterable[tuple[int, str]]) -> str:
-    """
+    """Name some turns, the earliest first.
+
     >>> in_words([(2, "York"), (1, "7")])
     'client 7 in round 1, client York in round 2'
     """

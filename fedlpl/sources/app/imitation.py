@@ -132,6 +132,8 @@ def usual_batch(given: AttackSettings, run: AppRun) -> int:
 
 @dataclass(frozen=True)
 class _Tried:
+    """A recipe that was tried, and how far its updates are from the real clients'."""
+
     surrogate: SurrogateClient
     misfit: float
     needs_noise: bool = False

@@ -89,6 +89,7 @@ class AppModel:
 
 
 def open_model(given: AttackSettings, own: OwnRows, run: AppRun) -> tuple[AppModel, Rounds]:
+    """Build the app's model, and match the trace's arrays to it."""
     records, spec = own.records, given.model or ""
     sample, highest = records.subset(np.arange(RECORDS) % len(records)), int(records.labels.max())
     wanted = highest + 1 if records.targets is None else records.targets.shape[1]

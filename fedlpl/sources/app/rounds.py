@@ -45,6 +45,8 @@ class Channel:
 
 @dataclass(frozen=True)
 class _Exchange:
+    """The arrays that were sent in a round, and the replies to just those."""
+
     number: int
     sent: Arrays
     replies: dict[int, MatchedArrays]

@@ -99,6 +99,7 @@ class AppRun:
 
 
 def choose_run(trace: Path, wanted: int | None) -> AppRun:
+    """Return the wanted run of a trace, or else its latest with a reply."""
     runs = {
         run: files
         for run, files in exchanges.runs_in(trace).items()

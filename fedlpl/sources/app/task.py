@@ -86,12 +86,14 @@ def objective_of(targets: Floats, given: str | None) -> str:
 
 
 def class_numbers(targets: Floats) -> Ints:
+    """Return the classes that targets name, by number or one-hot."""
     return (targets.argmax(axis=1) if targets.shape[1] > 1 else targets[:, 0]).astype(np.int64)
 
 
 def records_of(
     inputs: Tensor, labels: Ints, targets: Floats, objective: str, balanced: bool
 ) -> Records:
+    """Return the records with the loss of the app's objective."""
     codes, values = torch.from_numpy(labels), torch.tensor(targets, dtype=torch.float32)
     if objective == "classification":
         counts = codes.bincount().clamp(min=1)

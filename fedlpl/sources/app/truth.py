@@ -46,6 +46,7 @@ class ClientRecords:
 
 
 def read_truth(given: AttackSettings, own: OwnRows, run: AppRun) -> ClientRecords:
+    """Read the clients' records from `--truth`, and match them to the trace's clients."""
     assert given.truth is not None
     if holds_inputs(spec := given.truth):
         dataset = (theirs := data.from_function(spec, "--truth", given.examples)).dataset
