@@ -83,16 +83,20 @@ class Runner:
         missing = {place: job for place, (_, job) in enumerate(jobs) if place not in known}
         guarded = partial(_guarded, self._timeout)
         ended = self._tasks.map(partial(guarded, work), missing, here and partial(guarded, here))
+        fatal: dict[int, Exception] = {}
         for place, answer in ended:
             if isinstance(answer, self._fails_on):
                 diverged = isinstance(answer, DivergenceError)
                 known[place] = kind(failure=cause_of(answer), diverged=diverged, error=answer)
             elif isinstance(answer, Exception):
-                raise answer
+                fatal[place] = answer
             else:
                 known[place] = kind(run=answer)
-            if (key := jobs[place][0]) and known[place].lasts:
+            if (key := jobs[place][0]) and place in known and known[place].lasts:
                 cache.keep(_SHELF, self._digest(key), known[place], {})
+            # The jobs before it may finish, as they would in one process, so their work is kept.
+            if fatal and known.keys() >= set(range(min(fatal))):
+                raise fatal[min(fatal)]
             self.computed += 1
             finished()
         return [known[place] for place in range(len(jobs))]

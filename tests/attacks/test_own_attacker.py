@@ -78,8 +78,10 @@ def test_a_trace_runs_it_only_when_it_is_named_again(traced, columns):
 def test_a_leak_that_only_it_finds_fails_the_gate_and_shows_first(traced):
     found = traced[1].runs[0]
     missed = found.model_copy(update={"leakage": [], "whole_run": []})
-    assert not gate([missed], None, 0.2).passed
-    assert gate([missed.model_copy(update={"own_attack": None})], None, 0.2).passed
+    proved = [x.model_copy(update={"gain_bound_bits": 0.1}) for x in found.whole_run]
+    ours_pass = missed.model_copy(update={"whole_run": proved})
+    assert not gate([ours_pass], None, 0.2).passed
+    assert gate([ours_pass.model_copy(update={"own_attack": None})], None, 0.2).passed
     first = screen.of_simulation(traced[1].model_copy(update={"runs": [missed]}))
     assert ["A site's make-up", "✗ leaks to the server"] in first.grid.rows
 

@@ -44,8 +44,8 @@ def test_sites_give_the_table_of_one_clean_file(tmp_path, seed):
     settings = {"task": "y", "sensitive": "none", "defense": "none", "clients": 3}
     joined = prepare(Study(data=tmp_path, partition="by:site", **settings))
     clean = catalog.for_study(Study(data=table, read="not-missing=na")).table
-    pd.testing.assert_frame_equal(joined.dataset.table, clean, check_exact=True)
-    assert [table["site"][rows].nunique() for rows in joined.partitions] == [1, 1, 1]
+    pd.testing.assert_frame_equal(joined.data.dataset.table, clean, check_exact=True)
+    assert [table["site"][rows].nunique() for rows in joined.data.partitions] == [1, 1, 1]
 
 
 def test_each_site_keeps_its_own_way_of_writing_numbers_and_dates(load):

@@ -42,22 +42,22 @@ def scenario(table=None, **settings):
 
 def test_names_may_be_typed_in_any_case_and_hold_commas():
     found = scenario(task="DEFAULT", sensitive="Sex=F,age, years>=45", drop="AGE, YEARS")
-    assert [about.rule for about in found.properties] == ["sex=f", "Age, years>=45"]
-    assert found.inputs == ("sex", "income", "region", "family")
+    assert [about.rule for about in found.game.secrets] == ["sex=f", "Age, years>=45"]
+    assert found.data.inputs == ("sex", "income", "region", "family")
 
 
 def test_numeric_tasks_and_secrets_are_binned_and_the_bins_are_shown():
     table = people().assign(income=np.arange(600) % 100 + 1)
     halves, quarters = scenario(table, task="income"), scenario(table, task="income", bins=4)
-    median = table["income"][halves.split.attacker].median()
+    median = table["income"][halves.data.split.attacker].median()
     assert data_summary(halves).bins == {"income": [f"<={median:g}", f">{median:g}"]}
-    public = np.bincount(quarters.labels.codes[quarters.split.attacker])
+    public = np.bincount(quarters.data.labels.codes[quarters.data.split.attacker])
     assert public.tolist() == pytest.approx([30] * 4, abs=3)
     asked = {"table": table, "sensitive": "income,region", "bins": "income=30/60"}
-    rules = [about.rule for about in scenario(**asked).properties]
+    rules = [about.rule for about in scenario(**asked).game.secrets]
     assert rules == ["income<=30", "income>30 & income<=60", "income>60", "region>3"]
     records = scenario(**asked, game="record")
-    assert [about.values for about in records.properties] == [3, 5]
+    assert [about.values for about in records.game.secrets] == [3, 5]
     assert data_summary(records).bins == {"income": ["<=30", "(30, 60]", ">60"]}
 
 
@@ -65,9 +65,9 @@ def test_numeric_tasks_and_secrets_are_binned_and_the_bins_are_shown():
 def test_a_group_stays_together(partition):
     table = people()
     found = scenario(table, group="family", partition=partition)
-    parts = [found.split.attacker, found.split.held_out, *found.partitions]
+    parts = [found.data.split.attacker, found.data.split.held_out, *found.data.partitions]
     assert sum(table["family"][rows].nunique() for rows in parts) == table["family"].nunique()
-    assert "family" not in found.inputs
+    assert "family" not in found.data.inputs
 
 
 def test_only_a_column_that_restates_the_label_is_warned_of():
@@ -76,7 +76,7 @@ def test_only_a_column_that_restates_the_label_is_warned_of():
     table = table.assign(
         status=np.where(yes, "lost", np.resize(["open", "paid"], 600)), loss=yes * table["income"]
     )
-    warned = [n.split()[0] for n in scenario(table).dataset.notices if "restates" in n]
+    warned = [n.split()[0] for n in scenario(table).data.dataset.notices if "restates" in n]
     assert warned == ["status", "loss"]
 
 
@@ -103,7 +103,7 @@ def test_unsound_data_gets_its_cause(table, settings, words):
 def test_a_small_table_gets_fewer_clients_unless_the_user_chose():
     small = scenario(people(300))
     assert (small.plan.clients, small.plan.batch_size) == (2, 16)
-    assert "--clients 2 --batch-size 16" in small.dataset.notices[-1]
+    assert "--clients 2 --batch-size 16" in small.data.dataset.notices[-1]
     chosen = scenario(people(300), clients=10)
     assert (chosen.plan.clients, chosen.plan.batch_size) == (10, 4)
     assert "--clients 10" in chosen.command

@@ -368,7 +368,8 @@ def test_a_group_is_guessed_by_its_total_chance():
 
 def test_a_group_may_join_several_columns(scenario_of):
     def groups(by):
-        scenario = scenario_of(rows=3000, defense=f"focal:hide=occupation,group={by}")
+        defense = f"focal:hide=occupation,group={by}"
+        scenario = scenario_of(rows=3000, defense=defense, game="record")
         return len(set(scenario.game.groupings[0].groups))
 
     assert groups("sex") == 2 < groups("sex/education")

@@ -96,7 +96,7 @@ def test_the_scale_comes_from_the_attackers_rows_alone(samples):
     others = 7 * dataset.signals
     others[own] = dataset.signals[own]
     again = prepare(study(), dataset=dataclasses.replace(dataset, signals=others))
-    assert torch.equal(again.records.inputs[own], scenario.data.records.inputs[own])
+    assert torch.equal(again.data.records.inputs[own], scenario.data.records.inputs[own])
 
 
 def test_a_users_model_gets_the_array_as_it_is(samples):

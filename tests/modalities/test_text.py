@@ -56,10 +56,10 @@ def test_paragraphs_with_commas_are_no_rows(tmp_path):
 def test_the_vocabulary_owes_nothing_to_the_clients_rows(notes):
     first = prepare(study(notes))
     changed = notes.copy()
-    changed.loc[first.split.training, "note"] = "confidential " * 3
+    changed.loc[first.data.split.training, "note"] = "confidential " * 3
     second = prepare(study(changed))
-    assert torch.equal(*(x.records.inputs[first.split.attacker] for x in (first, second)))
-    assert len(second.encoding.vocabulary.tokens(["confidential"], 99)[0]) > 3
+    assert torch.equal(*(x.data.records.inputs[first.data.split.attacker] for x in (first, second)))
+    assert len(second.data.encoding.vocabulary.tokens(["confidential"], 99)[0]) > 3
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)
@@ -101,7 +101,7 @@ def test_a_rule_makes_the_label_and_its_columns_are_no_inputs(notes):
     expected = np.where(holds, "yes", "no")[holds | table["tone"].notna()]
     assert (np.array(scenario.data.labels.classes)[scenario.data.labels.codes] == expected).all()
     assert scenario.data.inputs == ("side",)
-    assert prepare(scenario.study, dataset=scenario.data.dataset).inputs == ("side",)
+    assert prepare(scenario.study, dataset=scenario.data.dataset).data.inputs == ("side",)
 
 
 @pytest.mark.parametrize(

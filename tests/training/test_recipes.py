@@ -81,7 +81,7 @@ def test_where_clients_send_gradients_the_server_runs_the_optimizer(scenario_of,
 
 
 def test_an_epoch_passes_over_each_record_once(scenario_of):
-    schedule = (scenario := scenario_of(**EPOCHS)).schedule()
+    schedule = (scenario := scenario_of(**EPOCHS)).truth.schedule
     for client, rows in enumerate(scenario.data.partitions):
         first, second = np.split(schedule.draw(client, 1).rows, 2)
         assert sorted(first) == sorted(second) == sorted(rows)
