@@ -38,6 +38,12 @@ _MAX_KEPT = 4096  # coordinates of a message, for a learner on every weight
 _MOSTLY_NOISE = 0.95  # of a message's length; no single layer can be read then
 _FEW_OTHERS = 10  # in a larger sum, only the filter has anything to read of a client
 _EARLY = 20  # rounds; gradients say less as the model converges
+# Each weighs a round by this power of how early it is.
+_FILTERS = {
+    "accumulating filter": 0,
+    "filter on the early rounds": 1,
+    "filter on the first rounds": 4,
+}
 
 
 class BuiltInExtractor(Extractor):
@@ -94,7 +100,7 @@ class BuiltInExtractor(Extractor):
     def summed(
         self, family: int, answers: Answers, teacher: Ints | None, together: bool = False
     ) -> Floats:
-        """Return the two sides of the filter's normal equations, plain and for the early rounds."""
+        """Return the two sides of the filter's normal equations, under each weighing of rounds."""
         batching, properties = self._knowledge.batching, self._properties[family]
         others = answers.other_counts
         if others is None:
@@ -118,7 +124,8 @@ class BuiltInExtractor(Extractor):
                 self._unmixing[family].add(answers.who, sides.mean(axis=0))
             else:
                 read = self._levels[family][teacher is not None].removed(sides).reshape(read.shape)
-        return np.hstack([read, read * _EARLY / (_EARLY + self._rounds)])
+        early = _EARLY / (_EARLY + self._rounds)
+        return np.hstack([read * early**power for power in _FILTERS.values()])
 
     def averaged(self, family: int, answers: Answers, teacher: Ints | None) -> Floats:
         """Return the layer readers' scores, log magnitudes, statistics and kept coordinates."""
@@ -147,8 +154,8 @@ class BuiltInExtractor(Extractor):
     ) -> list[Learner]:
         ours, theirs = (self._filtered(family, index, sums) for sums in (known.sums, asked.sums))
         learners = [
-            Learner("accumulating filter", ours[:, 0], theirs[:, 0]),
-            Learner("filter on the early rounds", ours[:, 1], theirs[:, 1]),
+            Learner(name, ours[:, at], theirs[:, at], is_variant=at > 0)
+            for at, name in enumerate(_FILTERS)
         ]
         if not known.means.shape[1]:
             return learners
@@ -169,11 +176,11 @@ class BuiltInExtractor(Extractor):
         return Learner("regression on who took part", np.zeros(0), deviations[owners])
 
     def _filtered(self, family: int, index: int, sums: Floats) -> Floats:
-        """Return [trial, (plain, early)]: the share less the population's, by the filter."""
+        """Return [trial, filter]: the share less the population's, by the filter."""
         properties = self._properties[family]
         if not sums.shape[1]:  # no one was heard
-            return np.zeros((len(sums), 2))
-        sides = sums.reshape(len(sums), 2, len(properties), 1 + len(properties))
+            return np.zeros((len(sums), len(_FILTERS)))
+        sides = sums.reshape(len(sums), len(_FILTERS), len(properties), 1 + len(properties))
         return solved(sides)[..., properties.index(index)]
 
     def _fitted(

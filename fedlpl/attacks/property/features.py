@@ -40,6 +40,7 @@ class Learner(NamedTuple):
     shadows: Floats
     victims: Floats
     trusted: bool = False
+    is_variant: bool = False  # of the first learner, so that it reads much the same
 
 
 @dataclass(frozen=True)

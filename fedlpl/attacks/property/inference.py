@@ -167,6 +167,7 @@ class PropertyInference(Stateful):
             relative,
             [place for place, learner in enumerate(learners, start=1) if learner.trusted],
             made.worth,
+            [place for place, learner in enumerate(learners, start=1) if learner.is_variant],
         )
         names = [learners[place - 1].name for place in stacked.chosen]
         shares = stacked.victims

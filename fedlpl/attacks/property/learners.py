@@ -152,12 +152,14 @@ def stack(
     relative: bool = False,
     trusted: Sequence[int] = (),
     worth: float = math.inf,
+    variants: Sequence[int] = (),
 ) -> Stacked:
     """Regress shares on the columns: the label-only share, the filter, and the other learners.
 
     If `relative`, only the victims' differences count, so an error common to them all is harmless.
     Any `trusted` columns are believed in the filter's place, without shadows. The shadows are
-    `worth` so many independent trials.
+    `worth` so many independent trials. The filter's `variants` cost little if they are taken
+    wrongly, so they need less evidence than the other learners.
     """
     center, spread = shadows.mean(axis=0), shadows.std(axis=0)
     spread = np.where(spread > 1e-9 * (abs(center) + 1e-9), spread, np.inf)
@@ -174,11 +176,15 @@ def stack(
 
     chosen = [0, *(trusted or [1])]
     error, weights = fit(chosen)
+    for variant in () if trusted else variants:
+        less, others = fit([*chosen, variant])
+        if (error - less) * min(len(target), worth) / _WORTH_BELIEVING > less + 1e-10:
+            chosen, error, weights = [*chosen, variant], less, others
     while unused := [learner for learner in range(known.shape[1]) if learner not in chosen]:
         fits = {learner: fit([*chosen, learner]) for learner in unused}
         new = min(fits, key=lambda learner: fits[learner][0])
         count = min((len(target) - len(chosen) - 2) / _WORTH_ADDING, worth / _WORTH_BELIEVING)
-        if trusted and new > 1:  # shadows of texts share many records, so luck looks like skill
+        if trusted:  # shadows of texts share many records, so luck looks like skill
             count /= 2
         if (error - fits[new][0]) * count <= fits[new][0] + 1e-10:
             break
