@@ -1,9 +1,9 @@
 """The Attack contract. What an attack `finds` says which games it plays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from pydantic import BaseModel, ConfigDict
@@ -26,6 +26,7 @@ NEEDS = {
     "hf:distilbert/distilgpt2 or the like",
     "token states": "it needs a state for each token; use --model hf:NAME with --layer block1",
     "dense input": "it needs a model that starts with a dense layer and its bias; use --model mlp",
+    "few labels": "it weighs every label, and there are too many; choose a coarser --task",
     "single messages": "it needs one client's own message, and secagg shows only the sum",
 }
 
@@ -42,18 +43,31 @@ class Intercept:
     suspects: Records | None = None
 
 
+class Origin(NamedTuple):
+    """One message of a run: its round, and the clients behind it."""
+
+    number: int
+    clients: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Guess:
     """An attack's answer: records in the model's features, label counts, or suspects' scores.
 
     `confidence` is [record, column], from 0 to 1. A `pooled` guess names the parts of a batch, and
     not whose they are. `doubt` says why it would prove nothing if this guess were wrong.
+
+    Records from a whole run come with their `origins`, and perhaps `labels`. An attack that
+    chooses among others says `by` which.
     """
 
     values: Tensor
     confidence: Tensor | None = None
     pooled: bool = False
     doubt: str | None = None
+    origins: Sequence[Origin] = ()
+    labels: Ints | None = None
+    by: str | None = None
 
 
 class Attack(BaseModel):
@@ -81,6 +95,10 @@ class Attack(BaseModel):
         implied = ["numbers"] if {"table", "dense input"} & {*self.needs} else []
         return (NEEDS[need] for need in (*implied, *self.needs) if need not in granted)
 
+    def reading(self, activations: bool) -> "Attack":
+        """Return its form for a run that sends activations, or for one that does not."""
+        return self
+
     def affordable_steps(self, usual: int, known: MessageKnowledge) -> int:
         """Return the steps of a search: as the user set them, or else as the effort buys."""
         return usual if "steps" in self.model_fields_set else known.affordable(usual)
@@ -101,11 +119,26 @@ class MessageAttack(Attack):
 
 
 @dataclass(frozen=True)
+class Withheld:
+    """A secret that is left out of the suspects' records: some `features`, or else the label.
+
+    Attributes:
+        own: Its value in each of the attacker's own records, as a code.
+        prior: [suspect, code]: the log-chance of each, from the rest of the record alone.
+    """
+
+    features: Tensor | None
+    own: Ints
+    prior: Tensor
+
+
+@dataclass(frozen=True)
 class Suspects:
-    """The questions of a membership game: did `clients[i]` train on record i?"""
+    """The people whom a game asks about: did `clients[i]` train on record i, or with what secret?"""
 
     records: Records
     clients: Ints
+    withheld: Withheld | None = None
 
 
 class Follower(ABC):

@@ -1,6 +1,7 @@
 """All that an attack on one message is given besides the message."""
 
 import math
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from fedlpl.attacks.client_model import ClientModel, MessageModel, without_draws
 from fedlpl.attacks.matching import GradientMatcher
+from fedlpl.common.arrays import Ints
 from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.turn import State, Step
 from fedlpl.modalities.spaces import Space
@@ -34,7 +36,9 @@ class MessageKnowledge:
         space: The valid records, and how to search among them.
         own: The attacker's records, in a random order.
         senders: How many clients' messages are averaged in the one that it sees.
-        client_records: How many records a typical client holds.
+        client_sizes: How many records each client holds.
+        noised: Whether noise protects the gradients.
+        granted: What an attack can count on, in the words of `Attack.needs`.
     """
 
     protocol: Protocol
@@ -46,15 +50,33 @@ class MessageKnowledge:
     device: torch.device
     steps: int = 1
     senders: int = 1
-    client_records: int = 1
+    client_sizes: tuple[int, ...] = (1,)
     eraser: Tensor | None = None
     effort: float = 1.0
+    noised: bool = False
+    granted: frozenset[str] = frozenset()
     _remembered: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def records(self) -> int:
         """How many records lie behind one message; under Poisson sampling, on average."""
         return self.batch_size * self.steps * self.senders
+
+    @property
+    def local_steps(self) -> int:
+        """How many steps a client takes for a message. An app's `steps` are 1, whatever it does."""
+        surrogate = self.protocol.surrogate
+        return surrogate.steps_for(self.batch_size) if surrogate else self.steps
+
+    @property
+    def client_records(self) -> int:
+        """How many records a typical client holds."""
+        return int(statistics.median(self.client_sizes))
+
+    @cached_property
+    def one_of_each_label(self) -> Ints:
+        """Places among its own records, about in the order of how common their labels are."""
+        return np.sort(np.unique(self.own.labels.numpy(), return_index=True)[1])
 
     @cached_property
     def network(self) -> Network:
@@ -142,7 +164,7 @@ class MessageKnowledge:
     def shadow(
         self,
         number: int,
-        rows: range | None = None,
+        rows: range | Ints | None = None,
         weights: Tensor | None = None,
         state: State | None = None,
     ) -> tuple[Tensor, Records]:
@@ -154,7 +176,8 @@ class MessageKnowledge:
             weights: Those that it answers; by default the model's.
             state: What it keeps between its turns; by default it is a new client.
         """
-        rng, pool = numpy_rng(self.seed, "shadow", number), np.array(rows or range(len(self.own)))
+        rng = numpy_rng(self.seed, "shadow", number)
+        pool = np.arange(len(self.own)) if rows is None or not len(rows) else np.array(rows)
         short = len(pool) < self.batch_size
         batches = [rng.choice(pool, self.batch_size, replace=short) for _ in range(self.steps)]
         noise = torch_rng(self.seed, "shadow noise", number, device=self.device)

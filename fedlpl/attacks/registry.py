@@ -2,15 +2,20 @@
 
 from typing import TypeGuard
 
+from fedlpl.attacks.absence import Absence
 from fedlpl.attacks.attribute import AttributeAttack, ForestAttack
 from fedlpl.attacks.base import NEEDS, Attack
 from fedlpl.attacks.custom import CustomAttack
+from fedlpl.attacks.label_rate import LabelRate
 from fedlpl.attacks.labels import LabelInference
-from fedlpl.attacks.membership import FedMia, Membership
+from fedlpl.attacks.membership import FedMia, Membership, PersonMember
+from fedlpl.attacks.person import PersonAttribute, PersonLabel
 from fedlpl.attacks.property.custom import CustomPropertyAttack
 from fedlpl.attacks.property.inference import PropertyAttack
 from fedlpl.attacks.reconstruction.analytic import Analytic, Imprint, Sratta, TrapWeights
+from fedlpl.attacks.reconstruction.best import Best
 from fedlpl.attacks.reconstruction.decoder import Decoder
+from fedlpl.attacks.reconstruction.rare_holder import RareHolder
 from fedlpl.attacks.reconstruction.searches import Dlg, Idlg, InvertingGradients
 from fedlpl.attacks.reconstruction.sme import Sme
 from fedlpl.attacks.reconstruction.tableak import Cosine, TabLeak
@@ -27,6 +32,7 @@ ATTACKS: dict[str, type[Attack]] = {
     "attribute": AttributeAttack,
     "forest": ForestAttack,
     "labels": LabelInference,
+    "best": Best,
     "analytic": Analytic,
     "dlg": Dlg,
     "idlg": Idlg,
@@ -37,8 +43,14 @@ ATTACKS: dict[str, type[Attack]] = {
     "decoder": Decoder,
     "sme": Sme,
     "sratta": Sratta,
+    "rare-holder": RareHolder,
     "membership": Membership,
     "fedmia": FedMia,
+    "person-member": PersonMember,
+    "person-label": PersonLabel,
+    "person-attribute": PersonAttribute,
+    "label-rate": LabelRate,
+    "absence": Absence,
     "imprint": Imprint,
     "trap-weights": TrapWeights,
     "tokens": TokenRecovery,

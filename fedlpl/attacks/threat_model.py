@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,6 +25,7 @@ from fedlpl.training.observers import Observer
 from fedlpl.training.step import Protocol
 
 _STEPS_FOR_LOCAL_LAYERS = 200
+_FEW_LABELS = 64
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,7 @@ class Knowledge:
             self.modality: True,
             "numbers": numbers,
             "dense input": numbers and ClientModel(model, example).starts_dense,
+            "few labels": self.classes <= _FEW_LABELS,
             "single messages": self.senders == 1,
         }
         if not numbers:
@@ -104,9 +105,14 @@ class Knowledge:
         return not activations and bool(protocol.defense.on_gradient or self.observer.server_noise)
 
     @cached_property
+    def order(self) -> Ints:
+        """The random order in which an attack on messages is given the `records`."""
+        return numpy_rng(self.seed, "own rows").permutation(len(self.records))
+
+    @cached_property
     def before_training(self) -> MessageKnowledge:
         """What an attack on single messages is given, at the first weights."""
-        own = self.records.subset(numpy_rng(self.seed, "own rows").permutation(len(self.records)))
+        own = self.records.subset(self.order)
         return MessageKnowledge(
             protocol=self.protocol,
             space=self.space(own, self.device),
@@ -117,9 +123,16 @@ class Knowledge:
             device=self.device,
             steps=self.plan.steps,
             senders=self.senders,
-            client_records=int(statistics.median(self.client_sizes)),
+            client_sizes=tuple(size or self.plan.batch_size for size in self.client_sizes),
             effort=self.effort,
+            noised=self.is_noised(activations=False),
+            granted=self.granted,
         )
+
+    @cached_property
+    def following(self) -> MessageKnowledge:
+        """The same for the attackers that follow a run, which move its network round by round."""
+        return replace(self.before_training)
 
     def at(self, weights: Tensor, batch_norm: Tensor | None = None) -> MessageKnowledge:
         """Return the same at these weights. After the first, it fits local layers of its own."""
@@ -159,7 +172,9 @@ def sized(known: MessageKnowledge, records: int, senders: int) -> MessageKnowled
     size, surrogate = max(round(records / senders), 1), known.protocol.surrogate
     assert surrogate is not None
     protocol = replace(known.protocol, surrogate=replace(surrogate, stretch=1.0, noise=0.0))
-    known = replace(known, protocol=protocol, batch_size=size, senders=senders, client_records=size)
+    known = replace(
+        known, protocol=protocol, batch_size=size, senders=senders, client_sizes=(size,)
+    )
     (message, own), network = known.shadow(0), known.network
     gradient = sum(network.gradient(network.loss(x)) for x in own.batches(known.device)) / size
     assert isinstance(gradient, Tensor)

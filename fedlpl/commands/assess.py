@@ -1,26 +1,21 @@
-"""`fedlpl assess`: four questions, put to one run under each defense, or to a recorded app."""
+"""`fedlpl assess`: five questions, put to one run under each defense, or to a recorded app."""
 
-import math
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from fedlpl.attacks.registry import parse_attack
+from fedlpl.commands.assess_risks import Assessed, assessed, held_to
 from fedlpl.commands.attack import Showing, open_trace, unshown
 from fedlpl.commands.runner import Outcome, Progress, Runner, unheard
 from fedlpl.commands.scoring import scored
 from fedlpl.common.words import counted, listed
 from fedlpl.config.fields import flag
-from fedlpl.config.study import Assess, AssessApp, Limits, Study
-from fedlpl.core import Question, Source
+from fedlpl.config.study import Assess, AssessApp, Study
 from fedlpl.data.dataset import Dataset
 from fedlpl.errors import DivergenceError, InputError, RunError
-from fedlpl.games.messages import MAX_RECORDS
-from fedlpl.games.registry import game_played_by
 from fedlpl.measure import measure
 from fedlpl.metrics import risks as risk_rules
-from fedlpl.metrics.refutation import check_rebuilt
 from fedlpl.models.random_layers import global_seed
 from fedlpl.preparation import fingerprints
 from fedlpl.preparation.memory import run_workers
@@ -28,19 +23,15 @@ from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.prepared import PreparedStudy
 from fedlpl.preparation.problems import Problems
 from fedlpl.preparation.secrets import secret_notices
-from fedlpl.results.assessment import Assessment, Risk, RiskName
-from fedlpl.results.benchmark import Pairs, Score
-from fedlpl.results.simulation import Failure, Measured
+from fedlpl.results.assessment import Assessment
+from fedlpl.results.simulation import Failure
 from fedlpl.runtime.gauges import Gauge, gauges
 from fedlpl.runtime.tasks import Tasks, start_tasks
 from fedlpl.sources.base import System
 from fedlpl.sources.live import Simulation
 from fedlpl.storage import container
 
-MESSAGES = {"records": 8, "labels": 30}  # that are attacked one by one
 _OTHER_SEEDS = 3  # that a noisy training is repeated on
-# An attack prepares anew at each round's weights, which many local steps make slow.
-_MAX_ROUNDS, _QUICK_STEPS, _FEW_MESSAGES = 10, 25, 8
 
 
 @dataclass(frozen=True)
@@ -50,13 +41,6 @@ class AssessPlan:
     assess: Assess
     study: Study
     prepared: PreparedStudy
-
-
-class Assessed(Measured):
-    """One defense's run and its evidence, before any limit is applied. `bound` is in bits."""
-
-    risks: list[Risk]
-    bound: float | None
 
 
 def plan(assess: Assess, known_problems: Sequence[str] = ()) -> AssessPlan:
@@ -138,75 +122,6 @@ def assess_app(settings: AssessApp, showing: Showing = unshown) -> Assessment:
     return _concluded(app, outcomes, settings)
 
 
-def assessed(system: System, round_over: Callable[[int], None]) -> Assessed:
-    """Ask about every risk in one pass over the rounds of a system with one defense."""
-    source = system.source(defense := system.defenses[0])
-    risks, asked, questions = dict[RiskName, Risk](), dict[RiskName, str](), list[Question]()
-    for name, specs in (attacks := _attacks(source)).items():
-        fitting = {spec: _question(system, source, spec) for spec in specs}
-        reasons = {spec: next(source.obstacles(each), None) for spec, each in fitting.items()}
-        if name in source.knowledge.plan.sharing.unprotected:
-            risks[name] = risk_rules.in_the_clear(defense, name)
-        elif spec := next((spec for spec in specs if reasons[spec] is None), None):
-            asked[name] = spec.partition(":")[0]
-            questions.append(fitting[spec])
-        else:
-            risks[name] = risk_rules.untested(
-                defense, name, _why_unasked(source, [*reasons.values()])
-            )
-    measurement = measure(source, [*questions, *system.questions()], round_over)
-    for (name, attack), answer in zip(asked.items(), measurement.answers, strict=False):
-        check_rebuilt(scores := answer.of(Score), source.bounds.membership)
-        example = next(iter(answer.of(Pairs)), None) if system.settings.examples else None
-        risk = risk_rules.of_scores(defense, name, attack, scores)
-        risks[name] = risk.model_copy(update={"example": example})
-    evidence = [risks[name] for name in attacks]
-    measured = scored(system, measurement)
-    return Assessed(**dict(measured), risks=evidence, bound=source.bounds.of_labels())
-
-
-def _attacks(source: Source) -> dict[RiskName, list[str]]:
-    """Return, for each risk, the attacks that may fit such messages, the strongest first."""
-    known = source.knowledge
-    is_large = not known.imitates and known.records_in_a_message > MAX_RECORDS
-    of_texts = ["hidden-states", "tokens", "dager"]
-    if known.observer.sees_sums or is_large:
-        rebuilding = ["sratta"]
-    elif source.local_steps > 1:
-        rebuilding = ["sme", "sratta", *of_texts]
-    else:
-        rebuilding = [
-            "tableak-plus:steps=200,restarts=6",
-            "inverting-gradients",
-            "decoder",
-            *of_texts,
-        ]
-    labels = [] if known.observer.sees_sums else ["labels"]
-    return {"membership": ["fedmia"], "reconstruction": rebuilding, "labels": labels}
-
-
-def _question(system: System, source: Source, spec: str) -> Question:
-    """Return an attack with its game, on as many messages as are affordable and distinct."""
-    attack, senders = parse_attack(spec), source.knowledge.plan.senders
-    rounds = (
-        _MAX_ROUNDS if source.local_steps <= _QUICK_STEPS else math.ceil(_FEW_MESSAGES / senders)
-    )
-    trials = min(MESSAGES.get(attack.finds, 1), math.ceil(rounds * senders))
-    if source.knowledge.imitates:
-        trials = min(trials, system.trials)
-    return Question(game_played_by(attack.finds)(trials=range(trials)), attack)
-
-
-def _why_unasked(source: Source, reasons: Sequence[str | None]) -> str:
-    """For an app, the user can often bring what is lacking."""
-    if source.knowledge.imitates and reasons:
-        return f"our attack cannot be run, as {reasons[0]}"
-    sent = (
-        "sums of these messages" if source.knowledge.observer.sees_sums else "messages like these"
-    )
-    return f"fedlpl has no attack that asks this of {sent}"
-
-
 def _on_the_whole_run(prepared: PreparedStudy) -> PreparedStudy:
     """Return the study with its secrets played for by the probes alone."""
     return replace(prepared, game=replace(prepared.game, secrets=(), unscored=()))
@@ -251,7 +166,7 @@ def _concluded(
         )
     runs, risks = (
         [each.run for each in found],
-        [x for each in found for x in _risks(each, settings)],
+        [x for each in found for x in held_to(each, settings)],
     )
     useful = [
         run for run in runs if risk_rules.beats_guessing(run, len(system.data.split.held_out))
@@ -273,14 +188,3 @@ def _concluded(
             "software": fingerprints.of_software(),
         },
     )
-
-
-def _risks(found: Assessed, settings: Limits) -> Iterator[Risk]:
-    """A proof about a whole record covers its value as well as its presence."""
-    yield risk_rules.make_up(found.run, settings.bits)
-    for risk in found.risks:
-        if risk.risk == "labels":
-            risk = risk_rules.with_bound(risk, found.bound, settings.bits)
-        else:
-            risk = risk_rules.with_bound(risk, found.run.membership_bound, settings.max_membership)
-        yield risk if risk.status == "leaks" else risk.model_copy(update={"example": None})

@@ -21,6 +21,7 @@ from fedlpl.core import Game, Question, Source
 from fedlpl.data.dataset import Dataset
 from fedlpl.errors import InputError, RunError
 from fedlpl.federation.data import FederatedData
+from fedlpl.games.people import scores_of
 from fedlpl.measure import measure
 from fedlpl.metrics.judge import judge
 from fedlpl.metrics.means import Trial, TrialLog, leakage_scores
@@ -70,14 +71,15 @@ class _Sheet:
         if len(logs) > 1:
             doubt = next((log.doubt for log in logs if log.doubt), None)
             finished = next((log for log in logs if log.noiseless or log.bounds), logs[0])
-            scores = finished.model_copy(update={"trials": trials, "doubt": doubt}).scores()
+            void = next((log.void for log in logs if log.void), None)
+            joined = finished.model_copy(update={"trials": trials, "doubt": doubt, "void": void})
+            scores = scores_of(joined, data)
         causes = [trial.failure for trial in trials if trial.failure]
         failed = Score(risk=game.risk, metric=game.headline(data))
         scores = scores or [judge(failed, next(iter(causes), "nothing was scored"))]
         self.results += [
             Entry(
-                **dict(condition),
-                **dict(score),
+                **dict(score) | dict(condition),
                 headline=score.metric == scores[0].metric,
                 failed_trials=len(causes),
                 cause=causes[0] if causes else None,
@@ -163,7 +165,8 @@ def of_trace(system: System, settings: AttackSettings, progress: Progress = unhe
         system.data.dataset.name,
     )
     sources, attacks = [system.source(x) for x in system.defenses], attacks_of(settings)
-    for (spec, attack), source in itertools.product(attacks.items(), sources):
+    for (spec, named), source in itertools.product(attacks.items(), sources):
+        attack = named.reading(source.knowledge.plan.sharing.activations)
         question = question_for(system, attack, range(settings.trials or system.trials))
         if reason := next(source.obstacles(question), None):
             defense = source.defense if len(sources) > 1 else None

@@ -220,9 +220,11 @@ class _Planner:
         ):
             return
         sizes = part.batch_size or (modality.bench_batch_size,)
-        for (spec, attack), size, rounds in itertools.product(
+        sends_activations = part.share == "activations" or part.setting == "split"
+        for (spec, named), size, rounds in itertools.product(
             attacks.items(), sizes, part.rounds or (0,)
         ):
+            attack = named.reading(sends_activations)
             own = next(need for need in attack.needs if need in ("gradients", "activations"))
             share = part.share or ("activations" if part.setting == "split" else own)
             settings = common | {"share": share, "rounds": rounds or None}

@@ -88,7 +88,7 @@ class Limits(Settings):
 
 
 class Assess(Limits, Study):
-    """A study for `assess`, which answers four questions about the whole run for each defense."""
+    """A study for `assess`, which answers five questions about the whole run for each defense."""
 
     COMMAND: ClassVar[str] = "assess"
 

@@ -42,13 +42,9 @@ class Bounds:
         """Return the bits that the whole run can add about a site, beyond what the others imply."""
         return self._of_run("site", values)
 
-    def of_labels(self) -> float | None:
-        """Return the same about labels: those that a client holds, and a person's own."""
-        classes = self._data.classes
-        of_client, of_person = self._of_run("client", classes), self._of_run("person", classes)
-        if of_client is None or of_person is None or not self._speaks_of_people:
-            return None
-        return max(of_client, of_person)
+    def of_person(self, values: int = 2) -> float | None:
+        """Return the same about one person's attribute or label, beyond the rest of their record."""
+        return self._of_run("person", values) if self._speaks_of_people else None
 
     def membership(self, false_positives: float = FALSE_POSITIVES) -> float | None:
         """Return the most that a test for one person can find over the whole run."""

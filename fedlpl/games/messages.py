@@ -23,18 +23,22 @@ from fedlpl.defenses.plan import Plan
 from fedlpl.errors import DivergenceError, RunError
 from fedlpl.federation.base import Federation
 from fedlpl.federation.data import FederatedData
+from fedlpl.games.people import found_people, outsiders_of, scores_of, unlike
+from fedlpl.metrics.counts import Control
 from fedlpl.metrics.leakage import References
-from fedlpl.metrics.means import Trial, TrialLog
-from fedlpl.metrics.membership import CHANCE, ENOUGH_OUTSIDERS, membership
+from fedlpl.metrics.means import Tally, Trial, TrialLog
+from fedlpl.metrics.membership import CHANCE, ENOUGH_OUTSIDERS, HEADLINE, membership
 from fedlpl.modalities.base import Paired, paired
 from fedlpl.models.network import Records
-from fedlpl.results.benchmark import Pairs
+from fedlpl.results.benchmark import WHOLE_RECORDS, Pairs
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
 from fedlpl.sharing.view import RecordView, View
 from fedlpl.training.observers import Observer
 
 MAX_RECORDS = 1024  # to recover from one message
 _MIN_OUTSIDERS = 500  # in a trial of membership
+_OUTSIDERS_FOR_A_RECORD = 400  # so that a single rebuilt one is beyond chance
+_MAX_COMPARED = 3000  # members and outsiders
 _NEVER_REACHED = 10**7  # a round
 
 
@@ -76,6 +80,7 @@ class MessageChallenger(Challenger, ABC):
     def __init__(self, source: Source, game: Game, attack: MessageAttack) -> None:
         self._knowledge, self._truth, self._data = source.knowledge, source.truth, source.truth.data
         self._game, self._attack, self._left = game, attack, list(game.trials)
+        self._defense = source.defense
         least = 0 if self._knowledge.imitates else self._knowledge.plan.batch_size
         self._full = {c for c, rows in enumerate(self._data.partitions) if len(rows) >= least}
         self._weights: Tensor | None = None
@@ -103,7 +108,7 @@ class MessageChallenger(Challenger, ABC):
 
     def answer(self, against: References) -> Answer:
         log = self._log()
-        return Answer(log.scores(), trials=log)
+        return Answer(scores_of(log, self._data), trials=log)
 
     def _log(self) -> TrialLog:
         return TrialLog(
@@ -172,7 +177,7 @@ class Reconstruction(MessageGame):
         if (records := plan.batch_size * plan.steps * senders) > MAX_RECORDS:
             yield (
                 f"a message holds {records:,} records, over the limit of {MAX_RECORDS:,} to "
-                "recover; lower --batch-size"
+                "recover; lower --batch-size, or try rare-holder"
             )
         yield from super().problems(truth, plan, observer)
 
@@ -187,6 +192,7 @@ class _ReconstructionChallenger(MessageChallenger):
     """Scores the records that an attack rebuilds from each message."""
 
     _example: Pairs | None = None
+    _chosen: tuple[str, ...] = ()
 
     def answer(self, against: References) -> Answer:
         noised = self._knowledge.is_noised("activations" in self._attack.needs)
@@ -196,7 +202,10 @@ class _ReconstructionChallenger(MessageChallenger):
             for name, place in self._secret_columns.items()
             if place is None
         ]
-        return Answer(log.scores(), [self._example] if self._example else [], notices, log)
+        at = f"under {self._defense}, for messages of {self._knowledge.records_in_a_message:,}"
+        notices += [f"{at} records, best chose {name}" for name in self._chosen]
+        examples = [self._example] if self._example else []
+        return Answer(scores_of(log, self._data), examples, notices, log)
 
     @cached_property
     def _secret_columns(self) -> dict[str, int | None]:
@@ -219,24 +228,37 @@ class _ReconstructionChallenger(MessageChallenger):
             return {metric: float(values.double().mean()) for metric, values in recovered.items()}
 
         def partners(each: Guess) -> Paired:
-            if guess.pooled:
-                return Paired(true, known.space.nearest(each.values), None, pooled=True)
-            return paired(known.space, true, each.values, each.confidence)
+            return paired(known.space, true, each.values, each.confidence, guess.pooled)
 
         blind = blind_guesses(
             known, torch_rng(known.seed, "blind", sent.trial, device=known.device)
         )
         theirs = {name: scores(partners(each)) for name, each in blind.items()}
-        self._scored.append(Trial(scores=scores(ours := partners(guess)), blind=theirs))
+        own = scores(ours := partners(guess))
+        # The last of the metrics of whole records is the most lenient.
+        whole = [metric for metric in own if metric.startswith(WHOLE_RECORDS)][-1:]
+        people = {metric: self._rebuilt(sent, true, ours.guessed) for metric in whole}
+        self._scored.append(Trial(scores=own, blind=theirs, people=people))
         self._doubt = self._doubt or guess.doubt
+        self._chosen += (guess.by,) if guess.by and guess.by not in self._chosen else ()
         if self._example is None and self._game.trials.start == 0 and data.shows_records:
             self._example = data.modality.example(known.space, data.encoding, ours)
 
+    def _rebuilt(self, sent: Sent, true: Tensor, guessed: Tensor) -> Tally:
+        """Return who was rebuilt whole, and how many others the same guesses are."""
+        known, rng = self._known, numpy_rng(self._known.seed, "outsiders", sent.trial)
+        hits = sent.rows[known.space.same(guessed, true).any(dim=0).cpu().numpy()]
+        others = rng.permutation(outsiders_of(self._data, sent.senders, sent.rows))
+        others = others[: _OUTSIDERS_FOR_A_RECORD * len(true)][: 2 * known.space.blind_records]
+        same = known.space.same(guessed, self._data.records.take(others, known.device).inputs)
+        control = Control(len(np.unique(sent.rows)), len(others), int(same.any(dim=0).sum()))
+        return Tally(rows=sent.rows.tolist(), hits=hits.tolist(), control=control)
+
 
 class LabelCounts(MessageGame):
-    """Count the records of each class behind a message."""
+    """Count the records of each class behind a message, which is a secret of no one person."""
 
-    name, asks, risk = "labels", "labels", "labels"
+    name, asks = "labels", "labels"
 
     def headline(self, data: FederatedData) -> str:
         return "label_accuracy"
@@ -277,7 +299,7 @@ class MembershipGame(MessageGame):
     name, asks, risk = "membership", "members", "membership"
 
     def headline(self, data: FederatedData) -> str:
-        return "tpr_at_1%_fpr"
+        return HEADLINE
 
     def start(self, source: Source, attack: MessageAttack) -> Challenger:
         return _MembershipChallenger(source, self, attack)
@@ -288,48 +310,48 @@ class _MembershipChallenger(MessageChallenger):
 
     def __init__(self, source: Source, game: Game, attack: MessageAttack) -> None:
         super().__init__(source, game, attack)
-        self._answers: list[tuple[Bools, Floats, Floats]] = []
+        self._answers: list[tuple[Ints, Bools, Floats, Floats]] = []
+        self._senders: list[int] = []
 
     def answer(self, against: References) -> Answer:
         if not self._answers:
             return super().answer(against)
-        truth, scores, losses = zip(*self._answers, strict=True)
-        trials = membership_trials(truth, scores, losses)
-        log = self._log().model_copy(update={"trials": self._scored + trials})
+        rows, truth, scores, losses = zip(*self._answers, strict=True)
+        means = (membership(each, truth) for each in (scores, losses))
+        trials = [
+            Trial(scores=own, blind={"chance": CHANCE, "the model's loss": blind}, people=people)
+            for own, blind, people in zip(*means, found_people(rows, truth, scores), strict=True)
+        ]
+        log = self._log().model_copy(update={"trials": self._scored + trials, "void": self._void()})
         notices = [
             f"membership has too few non-members to measure {metric}; raise --trials"
             for metric in CHANCE
             if metric not in trials[0].scores
         ]
-        return Answer(log.scores(), notices=notices, trials=log)
+        return Answer(scores_of(log, self._data), notices=notices, trials=log)
+
+    def _void(self) -> str | None:
+        """An app's client trains on all its records, so its outsiders are someone else's."""
+        if not self._knowledge.imitates:
+            return None
+        rows, members = (np.concatenate([each[at] for each in self._answers]) for at in (0, 1))
+        clients = np.repeat(self._senders, [len(each[0]) for each in self._answers])
+        some = numpy_rng(self._known.seed, "compared").permutation(len(rows))[:_MAX_COMPARED]
+        return unlike(self._data, self._known, rows[some], members[some], clients[some])
 
     def _suspects(self, sent: Sent) -> Records:
         data, rng = self._data, numpy_rng(self._known.seed, "suspects", sent.trial)
-        # Non-members must be like members, so they are the same clients' other records.
-        alike = data.iid and data.dataset.person is None
-        held = np.concatenate([data.partitions[client] for client in sent.senders])
-        if not len(others := np.setdiff1d(data.split.training if alike else held, sent.rows)):
-            others = data.split.held_out  # a pass over a client's records leaves it no others
+        others = outsiders_of(data, sent.senders, sent.rows)
         wanted = max(_MIN_OUTSIDERS, math.ceil(ENOUGH_OUTSIDERS / len(self._game.trials)))
         rows = rng.permutation(np.union1d(sent.rows, rng.permutation(others)[:wanted]))
-        self._asked = np.isin(rows, sent.rows), data.records.take(rows, self._known.device)
+        self._asked = rows, data.records.take(rows, self._known.device)
         return self._asked[1]
 
     def _score(self, sent: Sent, guess: Guess) -> None:
-        members, suspects = self._asked
-        losses = by_loss(suspects, self._known)
-        self._answers.append((members, guess.values.cpu().numpy(), losses.cpu().numpy()))
-
-
-def membership_trials(
-    truth: Sequence[Bools], scores: Sequence[Floats], losses: Sequence[Floats], **how: int
-) -> list[Trial]:
-    """Return the attack's trials, beside chance and beside the model's loss alone."""
-    ours, theirs = membership(scores, truth, **how), membership(losses, truth, **how)
-    return [
-        Trial(scores=own, blind={"chance": CHANCE, "the model's loss": blind})
-        for own, blind in zip(ours, theirs, strict=True)
-    ]
+        rows, suspects = self._asked
+        scores, losses = (x.cpu().numpy() for x in (guess.values, by_loss(suspects, self._known)))
+        self._answers.append((rows, np.isin(rows, sent.rows), scores, losses))
+        self._senders.append(sent.senders[0])
 
 
 def _with_more_than(data: FederatedData, size: int) -> list[int]:

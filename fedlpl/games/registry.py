@@ -5,8 +5,11 @@ from collections.abc import Iterable
 from fedlpl.core import Game
 from fedlpl.games.batches import Matched, Natural, Planted
 from fedlpl.games.messages import LabelCounts, MembershipGame, Reconstruction
-from fedlpl.games.over_rounds import RunMembership, RunReconstruction
+from fedlpl.games.person import PersonAttribute, PersonLabel
 from fedlpl.games.records import Record
+from fedlpl.games.run_membership import RunMembership
+from fedlpl.games.run_records import RunReconstruction
+from fedlpl.games.sites import AbsentValues, LabelRates
 from fedlpl.games.whole_run import Holders, Probes
 
 GAMES: dict[str, type[Game]] = {
@@ -14,6 +17,7 @@ GAMES: dict[str, type[Game]] = {
     for game in (
         *(Planted, Matched, Natural, Holders, Record, Probes),
         *(Reconstruction, LabelCounts, MembershipGame, RunMembership, RunReconstruction),
+        *(PersonAttribute, PersonLabel, LabelRates, AbsentValues),
     )
 }
 

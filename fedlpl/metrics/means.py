@@ -9,6 +9,7 @@ from pydantic import Field
 from scipy.stats import t
 
 from fedlpl.common.arrays import Floats
+from fedlpl.metrics.counts import Control
 from fedlpl.metrics.gain import CONFIDENCE
 from fedlpl.metrics.judge import judge, lack_of_power
 from fedlpl.results.base import Interval, Part
@@ -25,11 +26,20 @@ _FAILED = (
 _RANGES = {"psnr": (0.0, 100.0), "ssim": (-1.0, 1.0), "correlation": (-1.0, 1.0)}
 
 
+class Tally(Part):
+    """The `rows` that an attack could have rebuilt or found, and its `hits` among them."""
+
+    rows: list[int]
+    hits: list[int]
+    control: Control | None = None
+
+
 class Trial(Part):
     """Values by metric, where `METRIC:NAME` is about one column. `blind` has each guess's."""
 
     scores: dict[str, float] = Field(default_factory=dict)
     blind: dict[str, dict[str, float]] = Field(default_factory=dict)
+    people: dict[str, Tally] = Field(default_factory=dict)
     failure: str | None = None
 
 
@@ -40,6 +50,7 @@ class TrialLog(Part):
         rounds: Those that the trials were taken from.
         bounds: What is proved, by the trials' metrics.
         doubt: Why it proves nothing if the trials show no leak.
+        void: Why they prove nothing whatever they show.
         noiseless: Whether they rebuild records from messages that no noise protects.
     """
 
@@ -48,12 +59,16 @@ class TrialLog(Part):
     rounds: list[int] = []
     bounds: dict[str, float] = {}
     doubt: str | None = None
+    void: str | None = None
     noiseless: bool = False
 
     def scores(self) -> list[Score]:
         """Return a mean for each metric."""
         scores = means(self.trials, self.risk, self.bounds, self.noiseless)
-        return [judge(score, self.doubt) for score in scores]
+        if self.void:
+            untested = {"excess_interval": None, "verdict": "inconclusive"}
+            scores = [score.model_copy(update=untested) for score in scores]
+        return [judge(score, self.void, self.doubt) for score in scores]
 
 
 def means(

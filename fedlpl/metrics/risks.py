@@ -10,6 +10,8 @@ from fedlpl.results.benchmark import Entry, Score
 from fedlpl.results.finding import Finding
 from fedlpl.results.simulation import Leakage, Run, Unscored
 
+NO_SECRET = "no secret was named in --sensitive"
+
 _STANDARD_ERRORS = 2
 _HEADLINE = ("metric", "about", "score", "interval", "baseline", "baseline_name", "trials")
 
@@ -19,13 +21,21 @@ def lasting(run: Run) -> list[Leakage]:
     return [leak for leak in (*run.whole_run, *run.leakage) if leak.risk == "make-up"]
 
 
-def make_up(run: Run, limit: float) -> Risk:
-    """A site's make-up is as exposed as its worst secret. Real sites add only their leaks."""
+def make_up(
+    run: Run, limit: float, others: Sequence[Score] = (), site_bound: float | None = None
+) -> Risk:
+    """A site's make-up is as exposed as its worst secret.
+
+    Real sites add only their leaks, and so do the `others`: its label rates, and its gaps.
+    """
     real = [x for x in lasting(run)[len(run.whole_run) :] if x.verdict == "leaks"]
     probed: list[Leakage | Unscored] = [*run.whole_run, *run.whole_run_unscored]
-    return of_secrets(
-        run.defense, [*probed, *real] if probed else [*run.leakage, *run.unscored], limit
-    )
+    secrets = [*probed, *real] if probed else [*run.leakage, *run.unscored]
+    risk = of_secrets(run.defense, secrets, limit)
+    if risk.verdict != "leaks" and any(score.verdict == "leaks" for score in others):
+        risk = of_scores(run.defense, "make-up", others).model_copy(update={"bound": risk.bound})
+    risk = risk.model_copy(update={"scores": list(others)})
+    return with_bound(risk, risk.bound if secrets else site_bound, limit)
 
 
 def weakest(bounds: Sequence[float | None]) -> float | None:
@@ -36,24 +46,30 @@ def weakest(bounds: Sequence[float | None]) -> float | None:
 
 def of_secrets(defense: str, secrets: Sequence[Leakage | Unscored], limit: float) -> Risk:
     """Return the risk that any of these secrets leaks."""
-    doubts = [x.inconclusive_reason for x in secrets] or ["no secret was named in --sensitive"]
+    doubts = [x.inconclusive_reason for x in secrets] or [NO_SECRET]
     worst = max(secrets, key=lambda x: (x.score or 0) - (x.baseline or 0), default=None)
     risk = _of_parts(defense, "make-up", "property", worst)
     bound = weakest([each.gain_bound_bits for each in secrets])
     return with_bound(judge(risk, *doubts, parts=secrets), bound, limit)
 
 
-def of_scores(defense: str, name: RiskName, attack: str, scores: Sequence[Score]) -> Risk:
-    """Return what one attack found. Any score can show a leak, and the first says if none is."""
-    risk = _of_parts(defense, name, attack, scores[0] if scores else None)
-    doubt = scores[0].inconclusive_reason if scores else "none of its trials finished"
-    return judge(risk.model_copy(update={"scores": list(scores)}), doubt, parts=scores)
+def of_scores(defense: str, name: RiskName, scores: Sequence[Score]) -> Risk:
+    """Return what some attacks found. Any score can show a leak, and the first says if none is.
+
+    Scores that differ from the first only in what they are about have the same say.
+    """
+    if not scores:
+        return untested(defense, name, "none of its trials finished")
+    first = next((score for score in scores if score.verdict == "leaks"), scores[0])
+    risk = _of_parts(defense, name, first.attack, first).model_copy(update={"scores": [*scores]})
+    alike = (x for x in scores if (x.attack, x.metric) == (first.attack, first.metric))
+    return judge(risk, *(score.inconclusive_reason for score in alike), parts=scores)
 
 
 def of_entries(name: RiskName, entries: Sequence[Entry]) -> Risk:
-    """Return the same of a benchmark's rows, which may be of several attacks."""
+    """Return the same of a benchmark's rows, where every attack's headline has a say."""
     scores = [Score(**{field: getattr(x, field) for field in Score.model_fields}) for x in entries]
-    risk = of_scores(entries[0].defense, name, entries[0].attack.partition(":")[0], scores)
+    risk = of_scores(entries[0].defense, name, scores)
     return judge(risk, *(entry.inconclusive_reason for entry in entries if entry.headline))
 
 
@@ -76,7 +92,7 @@ def with_bound(risk: Risk, bound: float | None, limit: float) -> Risk:
     return risk.model_copy(update={"status": status, "bound": bound, "reason": reason})
 
 
-def _of_parts(defense: str, name: RiskName, attack: str, headline: Finding | None) -> Risk:
+def _of_parts(defense: str, name: RiskName, attack: str | None, headline: Finding | None) -> Risk:
     figures = {field: getattr(headline, field) for field in _HEADLINE} if headline else {}
     return Risk(defense=defense, risk=name, attack=attack, **figures)
 
@@ -93,14 +109,15 @@ def beats_guessing(run: Run, held_out_rows: int) -> bool:
 
 
 def is_proved(run: Run, risks: Sequence[Risk]) -> bool:
-    """Say whether every risk that was asked about is bounded.
+    """Say whether every risk that was asked about is bounded, and no make-up leaks unasked.
 
     The labels do not count against it: leaks are measured beyond them.
     """
     asked = {"membership", "reconstruction"}
     if run.whole_run or run.whole_run_unscored or run.leakage or run.unscored:
-        asked.add("make-up")
-    return all(x.status == "bounded" for x in risks if x.defense == run.defense and x.risk in asked)
+        asked |= {"make-up", "attribute"}
+    own = (risk for risk in risks if risk.defense == run.defense and risk.risk != "labels")
+    return all(x.status == "bounded" for x in own if x.risk in asked or x.status == "leaks")
 
 
 def recommend(runs: Sequence[Run], is_acceptable: Callable[[Run], bool]) -> str | None:

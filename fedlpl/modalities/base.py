@@ -43,9 +43,17 @@ class Paired:
         return self.true[:_EXAMPLE_RECORDS], self.guessed[:_EXAMPLE_RECORDS]
 
 
-def paired(space: Space, true: Tensor, values: Tensor, confidence: Tensor | None = None) -> Paired:
-    """Pair guessed records with true ones, as well as can be done."""
+def paired(
+    space: Space,
+    true: Tensor,
+    values: Tensor,
+    confidence: Tensor | None = None,
+    pooled: bool = False,
+) -> Paired:
+    """Pair guessed records with true ones, as well as can be done, unless they are `pooled`."""
     guessed = space.nearest(values)
+    if pooled:
+        return Paired(true, guessed, None, pooled=True)
     rows, partners = assignment(space.costs(true, guessed).double() + space.ties(true, guessed))
     return Paired(
         true[rows], guessed[partners], None if confidence is None else confidence[partners]

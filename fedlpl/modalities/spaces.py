@@ -16,6 +16,7 @@ from fedlpl.models.architectures import channel_axis, channels_first
 
 TOLERANCE = 0.319  # standard deviations within which a number is right (Vero et al., 2023)
 MAX_LOGIT = 14.0  # beyond it, rounding would leave a saturated sigmoid no gradient to come back by
+_SAME = 0.01  # standard deviations, which is under one shade of a pixel
 
 
 class Space(ABC):
@@ -44,6 +45,11 @@ class Space(ABC):
     @abstractmethod
     def centers(self, groups: Tensor) -> Tensor:
         """Return, for each of [group, record, ...], the record that is right about most of it."""
+
+    def same(self, some: Tensor, others: Tensor) -> Tensor:
+        """Mark each pair that is one record, as nearly as a whole record must be rebuilt."""
+        ours, theirs = (self.standardized(x).flatten(1).float() for x in (some, others))
+        return torch.cdist(ours, theirs, p=float("inf")) < _SAME
 
     def standardized(self, records: Tensor) -> Tensor:
         """Return them in units in which values are about 1, which searches and decoders need."""
@@ -141,6 +147,9 @@ class Table(Space):
         columns = zip(self.cells(some).T, self.cells(others).T, strict=True)
         wrong = ((a[:, None] - b).abs() > TOLERANCE for a, b in columns)
         return sum(wrong, some.new_zeros(len(some), len(others)))
+
+    def same(self, some: Tensor, others: Tensor) -> Tensor:
+        return self.costs(some, others) == 0
 
     def ties(self, true: Tensor, guessed: Tensor) -> Tensor:
         return torch.cdist(true.double(), guessed.double()).tanh() / (2 * len(true))

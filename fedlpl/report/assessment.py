@@ -19,6 +19,7 @@ from fedlpl.report.blocks import (
     note,
     on_the_page,
 )
+from fedlpl.report.people import people_table
 from fedlpl.report.words import (
     ATTACKERS,
     METRIC_NAMES,
@@ -27,6 +28,7 @@ from fedlpl.report.words import (
     failures,
     few_clients,
     in_metric,
+    joined,
     name_of,
     spares_the_server,
 )
@@ -37,6 +39,7 @@ from fedlpl.results.simulation import AppAttack, Run
 _MAX_SITES = 30
 _LITTLE = 0.5
 _AUC_MARGIN = 1.13  # over the root of the trials, it is the 95% margin of an AUC at chance
+_PARTS = {"label_rate": "its label rates", "absent_values": "the values that it lacks"}
 _CHEAPER = (
     "Noise that hides a whole site costs less with more sites in a round (a hundred or more), "
     "fewer rounds, or a looser limit, which lets more leak."
@@ -63,9 +66,8 @@ def blocks(result: Assessment) -> list[ReportBlock]:
 
 def _first_screen(result: Assessment) -> FirstScreen:
     runs, study = result.runs, result.study
-    statuses = {
-        QUESTIONS[name]: [_risk(result, run, name).status for run in runs] for name in RISKS
-    }
+    names = _asked(result)
+    statuses = {QUESTIONS[x]: [_risk(result, run, x).status for run in runs] for x in names}
     limits = screen.limits_in_words(study["max_run_gain"], study["max_membership"])
     return screen.first_screen(result, statuses, _answers(result, runs[0]), advice(result), limits)
 
@@ -93,6 +95,7 @@ def _details(result: Assessment, who: str) -> Iterator[ReportBlock]:
             f"What {who} takes each site's make-up to be, with {name_of(first.defense)}", 3
         )
         yield sites
+    yield from people_table([(x.defense, score) for x in result.risks for score in x.scores])
     yield from _examples(result, who)
     yield from sections.threat_model(result)
     yield note(
@@ -117,6 +120,11 @@ def _examples(result: Assessment, who: str) -> Iterator[ReportBlock]:
         yield RebuiltRecords(pairs, brief=True)
 
 
+def _asked(result: Assessment) -> list[RiskName]:
+    """An earlier release asked fewer."""
+    return [name for name in RISKS if any(risk.risk == name for risk in result.risks)]
+
+
 def _risk(result: Assessment, run: Run, name: RiskName) -> Risk:
     return next(risk for risk in result.risks if (risk.defense, risk.risk) == (run.defense, name))
 
@@ -124,7 +132,7 @@ def _risk(result: Assessment, run: Run, name: RiskName) -> Risk:
 def _answers(result: Assessment, run: Run) -> list[str]:
     """Return a sentence for each question."""
     who = ATTACKERS[result.attacker()]
-    said = {name: screen.answer(run, _risk(result, run, name), who) for name in RISKS}
+    said = {name: screen.answer(run, _risk(result, run, name), who) for name in _asked(result)}
     rebuilt = _risk(result, run, "reconstruction")
     whole = (score for score in rebuilt.scores if score.metric.startswith(WHOLE_RECORDS))
     if rebuilt.status == "leaks" and any(score.verdict == "leaks" for score in whole):
@@ -201,7 +209,7 @@ def _for_people_only(result: Assessment) -> Iterator[str]:
         hides_people = _risk(result, run, "membership").status == "bounded"
         if hides_people and not is_proved(run, result.risks) and run.defense in result.useful:
             labels_leak = _risk(result, run, "labels").status == "leaks"
-            labels = ", nor how many have each label" if labels_leak else ""
+            labels = ", nor their labels" if labels_leak else ""
             yield (
                 f"{run.defense} hides each person from {ATTACKERS[result.attacker()]}, but not a "
                 f"site's make-up{labels}."
@@ -243,13 +251,16 @@ def _app_sites(attack: AppAttack) -> ReportTable:
 
 def _untested(result: Assessment) -> Iterator[str]:
     asked = list(dict.fromkeys(leak.property for run in result.runs for leak in lasting(run)))
-    yield f"Any part of a site's make-up but {', '.join(asked)}." if asked else "A site's make-up."
+    asked += dict.fromkeys(
+        _PARTS[x.metric] for risk in result.risks for x in risk.scores if x.metric in _PARTS
+    )
+    yield f"Any part of a site's make-up but {joined(asked)}." if asked else "A site's make-up."
     yield (
         "A server that breaks the protocol, sites that collude, and anything outside the messages."
     )
     yield (
-        "Most single messages. Unless an attack follows the whole run, it rebuilds records from "
-        "about 8 of them, and counts the labels in about 30."
+        "Most people. The search for all of a message's records takes about 8 messages, and the "
+        "tests of who took part and of one person's secret take some hundreds of people."
     )
     if result.attacker() != "server":
         yield "What the server learns."

@@ -20,6 +20,7 @@ from fedlpl.report.blocks import (
     note,
     text_column,
 )
+from fedlpl.report.people import people_in_words, people_table
 from fedlpl.report.words import ATTACKERS, QUESTIONS, leak_in_words
 from fedlpl.results.assessment import RISKS
 from fedlpl.results.base import Interval
@@ -49,6 +50,11 @@ _MEANINGS = {
     "confident_cell_accuracy": "cell accuracy on the quarter of cells that the guess is surest of",
     "column_accuracy": "cell accuracy in one column",
     "rebuilt_rows": "the share of a client's rows rebuilt at some time in the run",
+    "right_guesses": "the share of the records named over the run that are right in every cell",
+    "rebuilt_labels": "the share of the rebuilt records whose label is right too",
+    "balanced_accuracy": "how often a person's secret or label is guessed right, at even odds",
+    "label_rate": "one less the error in a site's label rates",
+    "absent_values": "the share of the claims that nobody at a site has a value that are right",
     "correlation": "of a signal with the true one, each channel without its mean; at most 1",
     "psnr": "peak signal-to-noise ratio in dB, at most 100",
     "ssim": "structural similarity, at most 1",
@@ -114,19 +120,23 @@ def _status(entries: Sequence[Entry]) -> str:
     if not entries:
         return screen.NOT_ASKED
     bound = risks.weakest([entry.bound for entry in entries if entry.headline])
-    return risks.with_bound(risks.of_entries("membership", entries), bound, MAX_MEMBERSHIP).status
+    limit = MAX_MEMBERSHIP
+    if entries[0].risk in ("labels", "attribute"):  # their bound is on a guess at even odds
+        limit = 2**MAX_RUN_GAIN / 2
+    return risks.with_bound(risks.of_entries("membership", entries), bound, limit).status
 
 
 def _answer(question: str, entries: Sequence[Entry], who: str) -> str:
     if (status := _status(entries)) != "leaks":
         return f"{question}: {'bounded by proof' if status == 'bounded' else status}."
-    leak = leak_in_words(entries, who)
+    leak = " ".join([leak_in_words(entries, who), *people_in_words(entries)])
     return f"If it tampers with the model: {leak}" if question == _TAMPERING else leak
 
 
 def _evidence(result: Benchmark) -> Iterator[ReportBlock]:
     yield from _boards(result, [entry for entry in result.results if entry.headline])
     yield _legend([entry for entry in result.results if entry.headline])
+    yield from people_table([(entry.defense, entry) for entry in result.results])
     yield Folded("Every metric", [*_boards(result, result.results), _legend(result.results)])
     if result.examples:
         yield Heading("True and recovered records", only="page")

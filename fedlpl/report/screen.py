@@ -6,6 +6,7 @@ from fedlpl.common.words import listed
 from fedlpl.config.study import MAX_MEMBERSHIP, MAX_RUN_GAIN
 from fedlpl.metrics import risks
 from fedlpl.report.blocks import FirstScreen, Legend, ReportTable, Term, text_column
+from fedlpl.report.people import people_in_words
 from fedlpl.report.words import (
     ATTACKERS,
     LIMIT_NOT_PROVED,
@@ -23,6 +24,7 @@ from fedlpl.report.words import (
 )
 from fedlpl.results.assessment import RISKS, Assessment, Risk, RiskName
 from fedlpl.results.benchmark import Benchmark
+from fedlpl.results.finding import Finding
 from fedlpl.results.simulation import Comparison, Leakage, Result, Run
 
 Statuses = Mapping[str, Sequence[str]]  # for each question, its status under each defense
@@ -100,7 +102,7 @@ def _grid(result: Result | Benchmark, statuses: Statuses, who: str) -> ReportTab
 def limits_in_words(bits: float, membership: float) -> str:
     """Say how much a proof may let through, for a risk to count as bounded."""
     return (
-        f"The limits: a yes-or-no guess about a site or a label may rise from 50% to "
+        f"The limits: a yes-or-no guess about a site or a person may rise from 50% to "
         f"{coin_at_most(bits)} right (--max-run-gain {bits:g}). A test for who took "
         f"part, or a guess at their record, may rise from 1% to {100 * membership:g}%."
     )
@@ -135,10 +137,13 @@ def answer(run: Run, risk: Risk, who: str) -> str:
             "rules that out."
         )
     if risk.risk == "make-up":
-        return leak_in_words(risks.lasting(run) or run.leakage, who)
+        secrets = risks.lasting(run) or run.leakage
+        kinds: list[Sequence[Finding]] = [secrets, *([score] for score in risk.scores)]
+        leaking = (x for x in kinds if any(each.verdict == "leaks" for each in x))
+        return " ".join(leak_in_words(findings, who) for findings in leaking)
     if not risk.scores:
         return f"{capitalized(who)} knows {question.lower()}: {risk.reason}."
-    return leak_in_words(risk.scores, who)
+    return " ".join([leak_in_words(risk.scores, who), *people_in_words(risk.scores)])
 
 
 def _lead(result: Result | Benchmark) -> str:
@@ -222,7 +227,7 @@ def of_simulation(result: Result) -> FirstScreen:
     if any(is_staged(run) and run.membership_bound for run in runs):
         answers.append("A bound on a person is for ordinary training, not for staged batches.")
     if unasked := "; ".join(QUESTIONS[name].lower() for name in RISKS if name not in asked[0]):
-        answers.append(f"Not asked here: {unasked}. fedlpl assess asks all four questions.")
+        answers.append(f"Not asked here: {unasked}. fedlpl assess asks them all.")
     advice = [*where_it_leaks(result, statuses), *_choice(result, who)]
     advice += [f"The run under {failure.defense} failed." for failure in result.failures]
     limits = limits_in_words(run_limit, MAX_MEMBERSHIP)
@@ -241,7 +246,7 @@ def _with_own_leaks(run: Run) -> Run:
 
 
 def _risks_asked(run: Run, limit: float) -> dict[RiskName, Risk]:
-    """Return those of an assessment's four risks that a simulation can answer."""
+    """Return those of an assessment's risks that a simulation can answer."""
     asked: dict[RiskName, Risk] = {}
     if risks.lasting(run) or run.whole_run_unscored:
         asked["make-up"] = risks.make_up(run, limit)

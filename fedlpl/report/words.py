@@ -18,6 +18,7 @@ QUESTIONS: dict[Topic, str] = {
     "membership": "Whether one person took part",
     "reconstruction": "Their record",
     "labels": "Their labels",
+    "attribute": "Their secret, given the rest",
 }
 ATTACKERS: dict[Attacker, str] = {"server": "the server", "participant": "a curious site"}
 METRIC_NAMES = {
@@ -46,6 +47,7 @@ _SCORES = {
     "exact_signals": "{who} rebuilds {score:.0%} of the signals behind a message exactly.",
     "exact_texts": "{who} rebuilds {score:.0%} of the texts behind a message exactly.",
     "rebuilt_rows": "over the run, {who} rebuilds {score:.1%} of a site's records.",
+    "right_guesses": "of the records that {who} names over the run, {score:.0%} are wholly right.",
     "cell_accuracy": (
         "{who} gets {score:.0%} of a record's values right; a blind guess gets {baseline:.0%}."
     ),
@@ -57,6 +59,19 @@ _SCORES = {
         "{who}'s list of the words behind a message is {score:.0%} right; a blind guess is "
         "{baseline:.0%}."
     ),
+    "balanced_accuracy": (
+        "given the rest of a person's record, {who} tells {secret} rightly {score:.0%} of the time, "
+        "at even odds; without their messages, {baseline:.0%}."
+    ),
+    "rebuilt_labels": (
+        "{who} reads the label of {score:.0%} of the records that it rebuilds; the record alone "
+        "gives {baseline:.0%}."
+    ),
+    "label_rate": (
+        "{who} can estimate how common each label is at a site to within {error:.0f} points; "
+        "without the messages, {blind_error:.0f}."
+    ),
+    "absent_values": "{who} can tell that nobody at a site has certain values, such as {about}.",
     "label_accuracy": (
         "{who} counts how many records behind a message have each label, and gets {score:.0%} "
         "right; without the message, {baseline:.0%}."
@@ -65,6 +80,8 @@ _SCORES = {
     "gain_bits": "{who} guesses {about} better than from the labels alone.",
 }
 _ANY_SCORE = "{who}'s guess at a record is clearly closer to it than a blind guess."
+
+_BEYOND_LABELS = ("secret", "make-up")
 
 _NEARLY_ALL = 0.995
 _HIDDEN = {
@@ -182,8 +199,13 @@ def leak_in_words(findings: Sequence[Finding], who: str) -> str:
             about=leak.about,
             score=leak.score,
             baseline=leak.baseline,
+            error=100 * (1 - (leak.score or 0)),
+            blind_error=100 * (1 - (leak.baseline or 0)),
+            secret=f"whether {leak.about}" if leak.about else "their label",
             pair=_pair(leak),
-            blind="without the messages" if leak.risk == "membership" else "from the labels alone",
+            blind="from the labels alone"
+            if leak.risk in _BEYOND_LABELS
+            else "without the messages",
         )
     return capitalized(sentence)
 
@@ -209,6 +231,8 @@ def _pair(leak: Finding) -> str:
     """Name the two cases that its AUC is the chance of telling apart."""
     if leak.risk == "membership":
         return "one who took part and one who did not"
+    if leak.risk in ("labels", "attribute"):
+        return f"one person with {leak.about or 'one label'} and one without"
     if leak.risk == "make-up":
         return f"one site that holds more than others of {leak.about} and one that holds less"
     count = leak.messages_per_trial if isinstance(leak, Leakage) else 1
@@ -395,9 +419,10 @@ def bound_in_words(risk: Risk, who: str) -> str:
             f"the time, is right at most {coin_at_most(risk.bound)} of the time. That is beyond "
             "what the other sites imply: what all sites have in common can be learned."
         )
-    if risk.risk == "labels":
+    if risk.risk in ("labels", "attribute"):
+        what = "a label" if risk.risk == "labels" else "one secret of a person"
         return (
-            f"It is proved that a guess by {who} at a label, which would be right half the time, "
+            f"It is proved that a guess by {who} at {what}, which would be right half the time, "
             f"is right at most {coin_at_most(risk.bound)} of the time."
         )
     if risk.risk == "membership":

@@ -10,15 +10,15 @@ __all__ = ["RISKS", "Assessment", "Result", "Risk", "RiskName", "Status"]
 
 Status = Literal["leaks", "bounded", "not shown", "inconclusive"]
 
-RISKS: tuple[RiskName, ...] = ("make-up", "membership", "reconstruction", "labels")
+RISKS: tuple[RiskName, ...] = ("make-up", "membership", "reconstruction", "labels", "attribute")
 
 
 class Risk(Finding):
-    """One question under one defense. The make-up's evidence is in the run's `whole_run`.
+    """One question under one defense. The make-up has more evidence in the run's `whole_run`.
 
     Attributes:
         status: `bounded` if the bound is within the user's limit, and else the verdict.
-        bound: In bits for the make-up and the labels, and else a rate at 1% false positives.
+        bound: A rate at 1% false positives for membership and reconstruction, and else in bits.
         reason: Why the status is inconclusive, or why no test was needed.
     """
 

@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from fedlpl.results.base import Part
+from fedlpl.results.base import Interval, Part
 from fedlpl.results.exported import Exported
 from fedlpl.results.finding import Finding
 from fedlpl.results.simulation import Data
@@ -29,16 +29,44 @@ class Condition(Part):
     server: Literal["honest", "malicious"]
 
 
+class WorstOff(Part):
+    """The group that fares worst. It is scored on so many `people`, and was chosen on others."""
+
+    group: str
+    score: float
+    interval: Interval
+    people: int
+
+
+class People(Part):
+    """How many were rebuilt or found, `among` those who could have been.
+
+    `excess_interval` is of the count less what the same guesses give on people who were not there.
+    """
+
+    count: int
+    among: int
+    by_chance: float
+    excess_interval: Interval | None = None
+    worst_off: WorstOff | None = None
+
+
 class Score(Finding):
     """A mean over its trials, beside the best blind guess. Intervals are 95%, and need two."""
 
     metric: str
     by_trial: list[float] = []
+    attack: str | None = None
+    people: People | None = None
+
+    def excesses(self) -> list[Interval | None]:
+        return [self.excess_interval, self.people.excess_interval if self.people else None]
 
 
 class Entry(Score, Condition):
     """Failed trials are left out of the score, and `cause` is the first one's."""
 
+    attack: str
     headline: bool
     failed_trials: int = 0
     cause: str | None = None

@@ -8,7 +8,7 @@ from fedlpl.results.base import Interval, Part
 from fedlpl.results.format_1 import finding_of_format_1
 
 Verdict = Literal["leaks", "not shown", "inconclusive"]
-RiskName = Literal["make-up", "membership", "reconstruction", "labels"]
+RiskName = Literal["make-up", "membership", "reconstruction", "labels", "attribute"]
 # `secret` is one that lies in a single message or record, and not in all that a site sends.
 Topic = RiskName | Literal["secret"]
 

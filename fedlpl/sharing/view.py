@@ -24,6 +24,14 @@ class RoundView:
     shares: Tensor | None = None  # each message's weight in the average, if not all are 1
     average: Tensor | None = None  # of the clients' models, if the server steps on from there
 
+    def senders(self, row: int) -> tuple[int, ...]:
+        """Return the clients behind one of the messages."""
+        return self.clients if len(self.messages) < len(self.clients) else (self.clients[row],)
+
+    def is_same(self, other: "RoundView | None") -> bool:
+        """Say whether the other is of the same round and clients."""
+        return other is not None and (self.number, self.clients) == (other.number, other.clients)
+
     def weighted(self, messages: Tensor, rows: list[int]) -> Tensor:
         """Return what these would add to the sum, in the places of those `rows`."""
         return messages if self.shares is None else messages * self.shares[rows, None]

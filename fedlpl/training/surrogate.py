@@ -117,6 +117,13 @@ class SurrogateClient:
         replies = (self.reply(weights, None, records, seed) for seed, records in enumerate(clients))
         return torch.stack([reply.update for reply in replies])
 
+    def steps_for(self, records: int) -> int:
+        """Return its local steps on so many records. The user's own training is taken for a pass."""
+        records = round(records * self.stretch)
+        if isinstance(self.training, LocalTraining):
+            return self.training.steps_for(records)
+        return math.ceil(records / BATCH_SIZE)
+
     def trained_by(self, **changes: object) -> "SurrogateClient":
         """Return a copy with these fields of its `LocalTraining` changed."""
         assert isinstance(self.training, LocalTraining)

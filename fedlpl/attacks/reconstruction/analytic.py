@@ -8,7 +8,15 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fedlpl.attacks.base import Follower, Guess, Intercept, MessageAttack, RunAttack, Suspects
+from fedlpl.attacks.base import (
+    Follower,
+    Guess,
+    Intercept,
+    MessageAttack,
+    Origin,
+    RunAttack,
+    Suspects,
+)
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.sharing.view import RoundView
 
@@ -139,18 +147,21 @@ class _RecordCollector(Follower):
     def __init__(self, known: MessageKnowledge) -> None:
         self._known = known
         self._records = torch.zeros(0, *known.space.shape, device=known.device)
+        self._origins: list[Origin] = []
 
     def observe(self, view: RoundView) -> None:
         client = self._known.client
-        units = client.matrix(view.messages, client.dense[0]).flatten(0, 1).double()
-        units = units[units[:, -1] != 0]
-        readings = (units[:, :-1] / units[:, -1:]).float()
+        units = client.matrix(view.messages, client.dense[0]).double()
+        messages, heard = (units[..., -1] != 0).nonzero().T
+        readings = (units[messages, heard, :-1] / units[messages, heard, -1:]).float()
         valid = self._known.space.rounded(readings)
-        valid = valid[(readings - valid).abs().amax(dim=1) < _ON_THE_GRID]
+        on_the_grid = (readings - valid).abs().amax(dim=1) < _ON_THE_GRID
+        valid, messages = valid[on_the_grid], messages[on_the_grid]
         every = torch.cat([self._records, valid])
         same = torch.cdist(valid, every, p=float("inf")) < _SAME_FEATURE
-        repeats = same.tril(len(self._records) - 1).any(dim=1)
-        self._records = torch.cat([self._records, valid[~repeats]])
+        new = ~same.tril(len(self._records) - 1).any(dim=1)
+        self._records = torch.cat([self._records, valid[new]])
+        self._origins += [Origin(view.number, view.senders(x)) for x in messages[new].tolist()]
 
     def guess(self) -> Guess:
-        return Guess(self._records)
+        return Guess(self._records, origins=self._origins)

@@ -1,0 +1,128 @@
+"""Adds up, over the rounds, the evidence that a record was in its client's batches."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedlpl.attacks import zeros
+from fedlpl.attacks.base import Follower, Guess, Suspects
+from fedlpl.attacks.knowledge import MessageKnowledge
+from fedlpl.attacks.similarity import SHADOW_MEMBERS, Similarity
+from fedlpl.attacks.witnesses import RowSpan, SilentUnits
+from fedlpl.common.arrays import Ints
+from fedlpl.models.network import Records
+from fedlpl.sharing.view import RoundView
+
+_REFERENCE_RECORDS = 512
+_MAX_SHADOWS_A_FIT = 8
+_REFIT = 1.25  # times as many rounds as at the last fit
+_MIN_OTHERS = 2
+_PASSES_TO_FIT = 25
+_LEAST_SHIFT = 0.05
+
+
+class Presence(Follower):
+    """A follower whose guess is each suspect's log-likelihood ratio of having been trained on."""
+
+    def __init__(self, known: MessageKnowledge, suspects: Suspects, witnesses: bool = True) -> None:
+        self._known, self._suspects, self._cosines = known, suspects, known.once(_Cosines)
+        self._witnesses: list[RowSpan | SilentUnits] = []
+        if witnesses and known.granted.issuperset(zeros.NEEDS):
+            self._witnesses = [known.once(RowSpan), known.once(SilentUnits)]
+        self._evidence = torch.zeros(len(suspects.clients), device=known.device)
+        self._turns = torch.zeros_like(self._evidence)
+
+    def observe(self, view: RoundView) -> None:
+        known, clients = self._known, self._suspects.clients
+        if not len(asked := np.flatnonzero(np.isin(clients, view.clients))):
+            return
+        summed = len(view.messages) < len(view.clients)
+        places = np.zeros_like(asked) if summed else np.searchsorted(view.clients, clients[asked])
+        rows = torch.from_numpy(places).to(known.device)
+        for each in (self._cosines, *self._witnesses):
+            each.follow(view)
+        records = self._records(asked, rows)
+        odds = self._cosines.odds(records, rows)
+        for witness in filter(lambda each: each.tells, self._witnesses):
+            for row, own in by_message(rows):
+                odds[own] += witness.odds(records.inputs[own], row)
+        # A member is in this round's batches with that chance.
+        passes = known.records / known.senders / known.client_records
+        chance = min(passes, 1.0)
+        odds = (odds + math.log(chance)).logaddexp(odds.new_tensor(1 - chance).log())
+        # The more often a record has been trained on, the better it fits and the less it adds.
+        self._evidence[asked] += odds / (1 + passes * self._turns[asked] / _PASSES_TO_FIT)
+        self._turns[asked] += 1
+
+    def guess(self) -> Guess:
+        return Guess(self._evidence)
+
+    def _records(self, asked: Ints, rows: Tensor) -> Records:
+        """Return these suspects, each to be held against that row of the round's messages."""
+        return self._suspects.records.take(asked, self._known.device)
+
+
+def by_message(rows: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Yield each message's row, and the places of the suspects that are held against it."""
+    ordered, order = rows.sort(stable=True)
+    distinct, counts = ordered.unique_consecutive(return_counts=True)
+    return zip(distinct.tolist(), order.split(counts.tolist()), strict=True)
+
+
+class _Cosines:
+    """The evidence of a record's cosine with a message. All of a run's followers share one."""
+
+    def __init__(self, known: MessageKnowledge) -> None:
+        self._known, self._fitted_at = known, 0
+        self._view: RoundView | None = None
+
+    def follow(self, view: RoundView) -> None:
+        self._known.network.load(view.weights)
+        if view.is_same(self._view):
+            return
+        self._view = view
+        if self._fitted_at <= view.number <= _REFIT * self._fitted_at:
+            self._similarity.follow()
+        else:
+            self._fit(view)
+
+    def odds(self, records: Records, rows: Tensor) -> Tensor:
+        """A record that is in a message scores `shift` higher than one that is not."""
+        assert self._view is not None
+        scores = self._similarity.scores(records, self._view.messages, self._variant)
+        return self._shift * _beyond_the_others(scores[0], rows) - self._shift**2 / 2
+
+    def _fit(self, view: RoundView) -> None:
+        """Choose the whitening under which shadow messages show their own records most plainly."""
+        known, self._fitted_at = self._known, view.number
+        self._similarity = Similarity(known, _REFERENCE_RECORDS)
+        others: Tensor | float = 0.0  # what the other clients add, if only their sum is seen
+        if len(view.messages) < len(view.clients):
+            others = view.messages[0] * (1 - 1 / len(view.clients))
+        shifts, rows = [], self._similarity.shadow_rows
+        usual = min(
+            _MAX_SHADOWS_A_FIT, math.ceil(SHADOW_MEMBERS / (known.batch_size * known.steps))
+        )
+        first = view.number * known.affordable(_MAX_SHADOWS_A_FIT)
+        for number in range(known.affordable(usual)):
+            message, members = known.shadow(first + number, rows)
+            members = members.subset(np.arange(min(len(members), SHADOW_MEMBERS)))
+            seen = (message * known.steps + others)[None]
+            shifts.append(self._similarity.scores(members, seen)[..., 0].median(dim=1).values)
+        best = torch.stack(shifts).mean(dim=0).max(dim=0)
+        self._variant, self._shift = int(best.indices), max(float(best.values), _LEAST_SHIFT)
+
+
+def _beyond_the_others(scores: Tensor, rows: Tensor) -> Tensor:
+    """From [record, message], take out what the other messages say is usual for the record."""
+    at_client, others = scores.gather(1, rows[:, None])[:, 0], scores.shape[1] - 1
+    if others < _MIN_OTHERS:
+        return at_client
+    usual = (scores.sum(dim=1) - at_client) / others
+    # Least squares on the others says how far they foretell one another, and so the client's.
+    spread = scores.scatter(1, rows[:, None], usual[:, None]).var(dim=1).mean()
+    trust = (1 - spread / others / usual.var().nan_to_num().clamp(min=1e-12)).clamp(0, 1)
+    return at_client - trust * usual

@@ -1,0 +1,106 @@
+"""The choice of the strongest attack on a message, by rehearsing each on the attacker's records."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedlpl.attacks.base import Attack, Guess, Intercept, MessageAttack
+from fedlpl.attacks.knowledge import MessageKnowledge
+from fedlpl.attacks.reconstruction.analytic import Analytic
+from fedlpl.attacks.reconstruction.decoder import Decoder
+from fedlpl.attacks.reconstruction.searches import InvertingGradients
+from fedlpl.attacks.reconstruction.sme import Sme
+from fedlpl.attacks.reconstruction.tableak_plus import TabLeakPlus
+from fedlpl.attacks.text import Dager, HiddenStates, TokenRecovery
+from fedlpl.errors import RunError
+from fedlpl.modalities.base import paired
+from fedlpl.modalities.registry import MODALITIES
+from fedlpl.results.benchmark import WHOLE_RECORDS
+
+_REHEARSED_RECORDS, _MAX_REHEARSALS = 24, 3
+_HELD_APART = 0.2  # of the attacker's records, which the rehearsed attacks do not have
+
+
+class Best(MessageAttack):
+    """Whichever attack on records does best on shadow messages, of those that fit.
+
+    The quickest are rehearsed first, and one that rebuilds every record whole ends the search.
+    `quick` shortens the search on a table.
+    """
+
+    searches = True
+
+    quick: bool = False
+
+    def reading(self, activations: bool) -> Attack:
+        return _BestOnActivations(quick=self.quick) if activations else self
+
+    def unmet(self, granted: frozenset[str]) -> Iterator[str]:
+        complaints = [next(each.unmet(granted), None) for each in self._all(granted, 1).values()]
+        if all(complaints):
+            yield f"no attack on records fits; of the likeliest, {complaints[-1]}"
+
+    def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
+        name, attack = known.once(self._chosen)
+        return replace(attack.guess(seen, known), by=name)
+
+    def _all(self, granted: frozenset[str], steps: int) -> dict[str, MessageAttack]:
+        """Return the candidates, the quickest first."""
+        if "text" in granted:
+            return {"dager": Dager(), "tokens": TokenRecovery()}
+        if steps > 1:
+            return {"analytic": Analytic(), "sme": Sme()}
+        if "table" in granted:
+            search = TabLeakPlus(steps=200, restarts=6) if self.quick else TabLeakPlus()
+            return {"analytic": Analytic(), "tableak-plus": search}
+        return {"analytic": Analytic(), "inverting-gradients": InvertingGradients()}
+
+    def _chosen(self, known: MessageKnowledge) -> tuple[str, MessageAttack]:
+        every = self._all(known.granted, known.local_steps).items()
+        fitting = [(name, each) for name, each in every if not any(each.unmet(known.granted))]
+        if len(fitting) == 1:
+            return fitting[0]
+        kept = len(known.own) - math.ceil(_HELD_APART * len(known.own))
+        count = min(_MAX_REHEARSALS, math.ceil(_REHEARSED_RECORDS / known.records))
+        shadows = [known.shadow_sum(at, range(kept, len(known.own))) for at in range(count)]
+        cases = [(sent, torch.cat([x.inputs for x in records])) for sent, records in shadows]
+        apart, merits = replace(known, own=known.own.subset(np.arange(kept))), []
+        for _, attack in fitting:
+            merits.append(_merit(attack, apart, cases))
+            if merits[-1][0] == 1:
+                break
+        return fitting[merits.index(max(merits))]
+
+
+class _BestOnActivations(Best):
+    """The same where records' activations are sent. One attack fits each kind of record."""
+
+    needs: ClassVar[tuple[str, ...]] = ("activations",)
+    searches = False
+
+    def _all(self, granted: frozenset[str], steps: int) -> dict[str, MessageAttack]:
+        return {"hidden-states": HiddenStates()} if "text" in granted else {"decoder": Decoder()}
+
+
+def _merit(
+    attack: MessageAttack, known: MessageKnowledge, cases: Sequence[tuple[Tensor, Tensor]]
+) -> tuple[float, float]:
+    """Return the share of these messages' records that it rebuilds whole, and its headline."""
+    modality = next(each for name, each in MODALITIES.items() if name in known.granted)
+    wholes, headlines = [], []
+    for message, true in cases:
+        try:
+            guess = attack.guess(Intercept(message, known.generator("rehearsal")), known)
+        except RunError:
+            return -1.0, 0.0
+        pairs = paired(known.space, true, guess.values.detach(), guess.confidence, guess.pooled)
+        scores = modality.recovery(known.space, pairs, {})
+        whole = [x for metric, x in scores.items() if metric.startswith(WHOLE_RECORDS)][-1:]
+        wholes.append(sum(float(x.double().mean()) for x in whole))
+        headlines.append(float(scores[modality.headline].double().mean()))
+    return float(np.mean(wholes)), float(np.mean(headlines))
