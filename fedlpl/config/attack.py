@@ -29,6 +29,7 @@ _APP, _SIMULATION = Trait.APP, Trait.SIMULATION
 _WHERE = Trait.UNREPEATED | Trait.UNKEYED
 _RECIPE = ("optimizer", "learning_rate", "local_epochs", "local_steps", "batch_size", "prox")
 _MIN_PROBES = 10
+NEEDS_TASK = "--truth needs --task, to say which of its columns is the label"
 _NEEDED_FOR_APPS = {
     "model": "name the app's model, as in --model task.py:Net",
     "data": "name a function that returns records like the clients', as in task.py:auxiliary",
@@ -173,8 +174,9 @@ class AttackSettings(Settings):
         needed = [x for x in _NEEDED_FOR_APPS if x != "sensitive" or self._seeks_properties()]
         missing = (name for name in needed if not getattr(self, name))
         problems += [f"{flag(name)} is missing; {_NEEDED_FOR_APPS[name]}" for name in missing]
-        if self.truth and not self.task and not holds_inputs(self.truth):
-            problems.append("--truth needs --task, to say which of its columns is the label")
+        # Only the targets that a function returns can show that there is no label.
+        if self.truth and not (self.task or any(map(holds_inputs, (self.truth, self.data or "")))):
+            problems.append(NEEDS_TASK)
         if (self.text is None) != (self.tokenizer is None):
             problems.append(
                 "--text and --tokenizer go together, since only the app's own code encodes texts "

@@ -28,7 +28,7 @@ def utilities(outputs: Tensor, records: Records) -> dict[str, float]:
 def by_guessing(records: Records, classes: int) -> dict[str, float]:
     """Return, by metric, the most that a model scores which gives every record the same answer."""
     shares = records.labels.bincount(minlength=classes) / len(records)
-    sure = one_hot(shares.topk(2).indices, classes).to(shares)
+    sure = one_hot(shares.topk(min(2, classes)).indices, classes).to(shares)
     answers = records.loss.outputs(torch.cat([shares[None], sure]))
     tried = [utilities(answer.expand(len(records), -1), records) for answer in answers]
     return {name: max(scores[name] for scores in tried if name in scores) for name in tried[0]}

@@ -158,7 +158,7 @@ def _copy_of(given: nn.Module) -> nn.Module:
 
 def _ending_of(module: nn.Module, sample: Records, classes: int) -> Ending:
     """Return how to read its output. This also builds its lazy layers."""
-    of_classes = sample.loss.of_classes
+    of_classes = sample.loss.takes_softmax
 
     def outputs(size: int, training: bool, in_place: bool = False) -> object:
         def run(records: Records) -> object:

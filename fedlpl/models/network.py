@@ -38,6 +38,7 @@ class Loss:
 
     metrics: ClassVar[tuple[str, ...]] = ("accuracy", "balanced-accuracy", "auroc", "f1")
     of_classes: ClassVar[bool] = True  # the model has an output for each label
+    predicts_labels: ClassVar[bool] = True  # or else its metrics say nothing of the model
 
     weights: Tensor | None = None
 
@@ -45,6 +46,11 @@ class Loss:
     def is_plain(self) -> bool:
         """Whether it is unweighted cross-entropy, which the fast paths assume."""
         return self.of_classes and self.weights is None
+
+    @property
+    def takes_softmax(self) -> bool:
+        """Whether the outputs are logits of classes that exclude one another."""
+        return self.of_classes
 
     def per_record(self, outputs: Tensor, labels: Tensor, targets: Tensor | None) -> Tensor:
         """Return every record's loss."""
@@ -55,6 +61,18 @@ class Loss:
         if self.is_plain:
             return cross_entropy(outputs, labels, reduction="sum")
         return self.per_record(outputs, labels, targets).sum()
+
+    def mean(self, outputs: Tensor, batch: "Records") -> Tensor:
+        """Return a batch's loss as apps take it, by PyTorch's defaults."""
+        return batch.losses(outputs).mean()
+
+    def outputs_held(self) -> int:
+        """Return how many outputs a record has, where they may outnumber its inputs."""
+        return 1
+
+    def condensed(self, outputs: Tensor, batch: "Records") -> Tensor:
+        """Return what `labels` and `per_record` need of a batch's outputs."""
+        return outputs
 
     def expected(self, outputs: Tensor, chances: Tensor) -> Tensor:
         """Return the total for an attacker that knows only each record's chance of each label."""
@@ -107,7 +125,7 @@ class TagLoss(Loss):
 class SquaredLoss(Loss):
     """The loss of `--objective regression`: half the squared error of a standardized target.
 
-    A label is the bin between two `cuts`, and `means` is each bin's mean target.
+    A label is the bin between two `cuts`, and `means` is each bin's mean target or targets.
     """
 
     metrics = ("r2", "accuracy", "balanced-accuracy")
@@ -120,6 +138,9 @@ class SquaredLoss(Loss):
         assert targets is not None
         return (outputs - targets).square().sum(dim=1) / 2
 
+    def mean(self, outputs: Tensor, batch: "Records") -> Tensor:
+        return batch.losses(outputs).mean() * (2 / outputs.shape[1])
+
     def expected(self, outputs: Tensor, chances: Tensor) -> Tensor:
         return self.per_record(outputs, chances, self.outputs(chances)).sum()
 
@@ -127,7 +148,7 @@ class SquaredLoss(Loss):
         return torch.bucketize(outputs[:, 0].contiguous(), self.cuts.to(outputs))
 
     def outputs(self, chances: Tensor) -> Tensor:
-        return chances @ self.means.to(chances)[:, None]
+        return chances @ self.means.to(chances).reshape(len(self.means), -1)
 
 
 LOSSES: dict[str, type[Loss]] = {
@@ -187,7 +208,7 @@ class Records:
 
     def batches(self, device: torch.device) -> Iterator["Records"]:
         """Yield all the records, ready for the model, in parts that fit the cache."""
-        size = max(1, _VALUES_IN_A_BATCH // self.inputs[0].numel())
+        size = max(1, _VALUES_IN_A_BATCH // max(self.inputs[0].numel(), self.loss.outputs_held()))
         for start in range(0, len(self), size):
             yield self.take(np.arange(start, min(start + size, len(self))), device)
 
@@ -355,8 +376,12 @@ class Network:
     def outputs(self, records: Records, at_cut: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """Return its predictions on the CPU, with the features passed through `at_cut`."""
         with self.predicting():
-            features = (self.encode(part)[0] for part in records.batches(self.device))
-            return torch.cat([self.top(at_cut(x) if at_cut else x) for x in features]).cpu()
+            kept = []
+            for part in records.batches(self.device):
+                features = self.encode(part)[0]
+                outputs = self.top(at_cut(features) if at_cut else features)
+                kept.append(part.loss.condensed(outputs, part))
+            return torch.cat(kept).cpu()
 
     def evaluate(self, records: Records) -> tuple[float, float]:
         """Return its accuracy and its mean loss on the records."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.defenses.turn import State
-from fedlpl.models.network import Records, SquaredLoss, flatten, seeded
+from fedlpl.models.network import Records, flatten, seeded
 from fedlpl.training.recipe import LocalSteps, Recipe
 
 if TYPE_CHECKING:
@@ -50,13 +50,10 @@ class LocalTraining:
         nn.utils.vector_to_parameters(weights, trained)
         step_size = self.rate * self.optimizer.step_scale
         local = LocalSteps(Recipe(self.optimizer, self.prox), weights.clone(), step_size)
-        # Apps take the mean squared error, and ours is half of its sum.
-        squared = isinstance(records.loss, SquaredLoss) and records.targets is not None
         for rows in itertools.islice(self._batches(records.labels), self.steps_for(len(records))):
             weights.copy_(local.weights())
             batch = records.subset(rows.numpy())
-            outputs = self.outputs(model, batch.inputs)
-            loss = batch.losses(outputs).mean() * (2 / outputs.shape[1] if squared else 1)
+            loss = batch.loss.mean(self.outputs(model, batch.inputs), batch)
             local.take(flatten(torch.autograd.grad(loss, trained, materialize_grads=True)))
         weights.copy_(local.weights())
         return ()

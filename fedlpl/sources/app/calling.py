@@ -19,14 +19,15 @@ _LARGEST_EXACT = 2**24  # whole number in a float of 32 bits
 class Calling:
     """`fields` are a dict's entries, which lie side by side in a row: key, shape and type.
 
-    `output` is the key or the place of the predictions among what the model returns. So many
-    zeros are `padding` after them, where they are a code that is narrower than the labels.
+    `output` is the key or the place of the predictions among what the model returns. With a
+    `padding`, each record's are put in one row, and so many zeros follow them, as where they are
+    a code that is narrower than the labels.
     """
 
     fields: tuple[tuple[str, tuple[int, ...], torch.dtype], ...] = ()
     as_keywords: bool = False
     output: str | int | None = None
-    padding: int = 0
+    padding: int | None = None
 
     def unpacked(self, inputs: Tensor) -> Tensor | dict[str, Tensor]:
         """Return the inputs as the app has them."""
@@ -42,7 +43,7 @@ class Calling:
         given = self.unpacked(inputs)
         returned = model(**given) if isinstance(given, dict) and self.as_keywords else model(given)
         chosen = returned if self.output is None else returned[self.output]
-        if not self.padding:
+        if self.padding is None:
             return chosen
         return nn.functional.pad(chosen.reshape(len(inputs), -1), (0, self.padding))
 
@@ -58,7 +59,11 @@ class Calling:
         if torch.is_tensor(returned):
             return calling
         # Features come beside the predictions in some models, and are wider.
-        widths = {key: x[0].numel() for key, x in _tensors_in(returned) if len(x) == len(inputs)}
+        widths = {
+            k: x.numel() // len(inputs)
+            for k, x in _tensors_in(returned)
+            if not len(x) % len(inputs)
+        }
         if not widths:
             raise InputError(
                 f"it returns a {type(returned).__name__} with no tensor of predictions; return "

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+from fedlpl.attacks.reconstruction.searches import Search
 from fedlpl.common.words import listed
 from fedlpl.config.attack import AttackSettings
-from fedlpl.core import Game, Truth
+from fedlpl.core import Game, Question, Truth
 from fedlpl.federation.data import FederatedData
 from fedlpl.games.messages import MAX_RECORDS
 from fedlpl.metrics.judge import GOOD_AGREEMENT
+from fedlpl.models.app_losses import NO_TARGETS, PositionLoss
 from fedlpl.sources.app.data import Rows
 from fedlpl.sources.app.gaps import uneven_arrays, unread_numbers
 from fedlpl.sources.app.imitation import Imitation
@@ -87,8 +89,13 @@ def on_records(game: Game, data: FederatedData, imitation: Imitation) -> Iterato
         )
 
 
-def obstacles(game: Game, data: FederatedData, rows: Rows, records: int) -> Iterator[str]:
-    """Say why this game cannot be played on an app's messages of so many `records`."""
+def obstacles(question: Question, data: FederatedData, rows: Rows, records: int) -> Iterator[str]:
+    """Say why this cannot be asked of an app's messages of so many `records`."""
+    game = question.game
+    if game.asks == "labels" and isinstance(data.records.loss, PositionLoss):
+        yield "it counts one label for each record, and this app has one for each pixel or token"
+    if isinstance(question.attack, Search) and not data.records.loss.predicts_labels:
+        yield NO_TARGETS
     if not len(data.split.training):
         yield "it is scored on the clients' records; add --truth"
     if game.asks != "labels" and len(data.records) < len(data.units):
@@ -144,6 +151,8 @@ def doubts(
             "the clients' loss is not one on the model's predictions, whose gradients the attacker "
             "looks for; only what it learns from the shadows of --train applies"
         )
+    if model.doubt:
+        yield model.doubt
     if rounds.others and not rounds.reads_others:
         how = "have --train return them" if given.train else "pass a --train that returns them"
         yield (

@@ -4,7 +4,8 @@ We never encode inputs for an app. Any encoding but its own would blind the atta
 looks like privacy. So inputs come through the user's function, or as the numbers in their table.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,23 +14,36 @@ from typing import Any, TypeGuard, cast
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedlpl.common.arrays import Bools, Floats
+from fedlpl.common.words import listed
 from fedlpl.config import plugins
 from fedlpl.config.attack import AttackSettings, holds_inputs
 from fedlpl.config.fields import Given
 from fedlpl.config.specs import IN_A_FILE
 from fedlpl.config.study import Study
 from fedlpl.data.dataset import Dataset, Reading, folded, is_numeric, rejoined
+from fedlpl.data.encoding import MAX_CLASSES
 from fedlpl.data.own_data import read_plain
 from fedlpl.data.properties import Property, parse_property
 from fedlpl.errors import InputError
+from fedlpl.models.app_losses import FittedLoss, PositionLoss, TargetLoss
 from fedlpl.models.network import Records
 from fedlpl.models.stages import withheld
 from fedlpl.preparation.reading import dataset_of
 from fedlpl.sources.app.calling import Calling, packed
-from fedlpl.sources.app.task import Grouping, class_numbers, objective_of, records_of
+from fedlpl.sources.app.task import (
+    NO_LABEL,
+    Grouping,
+    Summary,
+    class_numbers,
+    classes_at_positions,
+    objective_of,
+    position_loss,
+    records_of,
+)
+from fedlpl.training.surrogate import Training
 
 _RETURNS = "return inputs, labels, table: the model's inputs, its targets, and a DataFrame"
 _BY_FUNCTION = "pass --data FILE.py:function, which encodes the rows with the app's own code"
@@ -46,7 +60,8 @@ _FUNCTIONS = plugins.Kind("a function", "a function", _is_callable, placeholder=
 class Rows:
     """`targets` is [record, output], and the app has each record's in `target_shape`.
 
-    `columns` names the model's inputs, if they come from a table.
+    `columns` names the model's inputs, if they come from a table. `target_type` is that of the
+    app's targets, if the user's function shows it.
     """
 
     dataset: Dataset
@@ -55,13 +70,31 @@ class Rows:
     calling: Calling
     target_shape: tuple[int, ...]
     columns: tuple[str, ...] | None = None
+    target_type: torch.dtype | None = None
+
+    @property
+    def texts(self) -> list[Tensor]:
+        """Those of the inputs that hold whole numbers, as tokens do."""
+        given = self.calling.unpacked(self.inputs)
+        every = given.values() if isinstance(given, dict) else [given]
+        return [each for each in every if not each.is_floating_point()]
+
+    def as_in_the_app(self, records: Records) -> Tensor:
+        """Return these records' targets in the shape and type that the app has them in."""
+        targets = records.labels if records.targets is None else records.targets
+        if self.targets.shape[1] > 1 and records.targets is None:
+            targets = nn.functional.one_hot(targets, self.targets.shape[1]).float()
+        return targets.reshape(len(records), *self.target_shape).to(
+            self.target_type or targets.dtype
+        )
 
 
 @dataclass(frozen=True)
 class OwnRows:
     """The auxiliary records. Unless they have classes, `grouping` makes their labels.
 
-    It does so from their columns `task`, or from their targets if they have no such columns.
+    It does so from their columns `task`, or from a `summary` of their targets if they have no such
+    columns.
     """
 
     rows: Rows
@@ -69,11 +102,26 @@ class OwnRows:
     properties: list[Property]
     task: Sequence[str]
     grouping: Grouping | None
+    summary: Summary | None
 
     @property
     def holds(self) -> Bools:
         holds = np.array([about.holds for about in self.properties], dtype=bool)
         return holds.reshape(-1, len(self.records))
+
+    def label_in_words(self) -> Iterator[str]:
+        """Say what a leak must go beyond, where the model does not predict a label."""
+        if self.summary and self.summary.is_empty:
+            yield (
+                "A record's target is the text itself, so it has no label, and all that the "
+                "attacker finds counts as a leak. --task can name a column to go beyond."
+            )
+        elif not self.records.loss.predicts_labels:
+            label = self.summary.words if self.summary else f"its {listed(self.task, None)}"
+            yield (
+                f"A record's label is taken to be {label}. What the rest of its targets give away "
+                "counts as a leak."
+            )
 
 
 def function_in(spec: str, asked_by: str) -> Callable[..., Any]:
@@ -113,34 +161,90 @@ def with_remedy(fault: str, remedy: str) -> str:
     return fault.replace("; fix the model", f"; {remedy}")
 
 
-def own_rows(given: AttackSettings) -> OwnRows:
+def read_rows(given: AttackSettings) -> Rows:
     """Read the attacker's records from `--data`."""
-    if holds_inputs(spec := given.data or ""):
-        if faults := given.refused(
-            ["drop", "text", "tokenizer"], "is for a table; your function chooses the inputs"
-        ):
-            raise InputError(faults)
-        rows = from_function(spec, "--data", given.examples)
-    else:
-        rows = _from_table(given)
-    dataset, grouping = rows.dataset, None
+    if not holds_inputs(spec := given.data or ""):
+        return _from_table(given)
+    if faults := given.refused(
+        ["drop", "text", "tokenizer"], "is for a table; your function chooses the inputs"
+    ):
+        raise InputError(faults)
+    return from_function(spec, "--data", given.examples)
+
+
+def own_rows(given: AttackSettings, rows: Rows, outputs: Sequence[int]) -> OwnRows:
+    """Give the rows labels, and the loss that suits a model with outputs of this shape."""
+    dataset, grouping, summary = rows.dataset, None, None
     task = rejoined(names_in(given.task), dataset.table.columns)
-    with blaming(f"--data {spec}"):
-        objective = objective_of(rows.targets, given.objective)
+    objective = _objective(given, rows, outputs)
     if objective == "classification":
         labels = class_numbers(rows.targets)
     else:
         known = task and all(dataset.spelled(name) in dataset.table.columns for name in task)
-        columns = [dataset.column(x, "--task") for x in task] if known else columns_of(rows.targets)
+        if known or (task and isinstance(objective, PositionLoss)):
+            columns = [dataset.column(name, "--task") for name in task]
+        else:
+            columns = (summary := _summary(rows, objective)).columns(rows.targets)
         labels = (grouping := Grouping.of(columns)).codes(columns)
     balanced = given.class_weights == "balanced"
     records = records_of(rows.inputs, labels, rows.targets, objective, balanced)
-    return OwnRows(rows, records, _properties(given, dataset, task), task, grouping)
+    return OwnRows(rows, records, _properties(given, dataset, task), task, grouping, summary)
 
 
-def columns_of(targets: Floats) -> list[pd.Series]:
-    """Return each target as a column."""
-    return [pd.Series(column) for column in targets.T]
+def own_training(given: AttackSettings, rows: Rows) -> Training:
+    """Return `--train`, as a training that returns the arrays that the user's function does."""
+    function = function_in(spec := given.train or "", "--train")
+
+    @users_code(f"--train {spec}", "it must take a model, inputs and labels", given.examples)
+    def train(module: nn.Module, records: Records) -> list[Tensor]:
+        inputs = rows.calling.unpacked(records.inputs)
+        return list(_arrays_in(function(module, inputs, rows.as_in_the_app(records))))
+
+    return train
+
+
+def _arrays_in(returned: object) -> Iterator[Tensor]:
+    if isinstance(returned, Tensor | np.ndarray):
+        yield torch.as_tensor(returned).detach().float()
+    elif isinstance(returned, Mapping | list | tuple):
+        for each in returned.values() if isinstance(returned, Mapping) else returned:
+            yield from _arrays_in(each)
+
+
+def _objective(given: AttackSettings, rows: Rows, outputs: Sequence[int]) -> str | TargetLoss:
+    """Return the loss that the shapes show. Failing that, it is one still to be fitted."""
+    targets, width = rows.targets, math.prod(outputs)
+    if given.objective != "regression" and (
+        loss := position_loss(targets, rows.target_shape, outputs, rows.texts)
+    ):
+        return loss
+    with blaming(f"--data {given.data}"):
+        objective = objective_of(targets, given.objective)
+    unclear = objective == "regression" and not given.objective and classes_at_positions(targets)
+    if objective == "classification" or (
+        width == targets.shape[1] and (given.train or not unclear)
+    ):
+        return objective
+    if given.train:
+        return FittedLoss.of_sum(width, targets.shape[1])
+    shapes = f"a record has targets of shape {[*rows.target_shape] or [1]} and outputs of "
+    shapes += f"shape {[*outputs]}"
+    cause = "so the shapes do not show the loss"
+    if unclear:
+        cause = "and not a logit for each class of each target, as in a language model"
+    remedy = "pass the app's training with --train FILE.py:function"
+    if width == targets.shape[1]:
+        remedy += ", or if the targets are amounts add --objective regression"
+    raise InputError(f"--data and --model: {shapes}, {cause}; {remedy}")
+
+
+def _summary(rows: Rows, objective: str | TargetLoss) -> Summary:
+    """Where the classes are the words that the model reads, the target is the text itself."""
+    logits = objective.logits if isinstance(objective, PositionLoss) else 0
+    highest = max((int(text.max()) for text in rows.texts), default=MAX_CLASSES)
+    if logits > min(highest, MAX_CLASSES):
+        return NO_LABEL
+    return Summary.of(rows.targets, rows.target_shape, logits)
 
 
 def names_in(text: str | None) -> list[str]:
@@ -178,7 +282,7 @@ def from_function(spec: str, flag: str, examples: bool) -> Rows:
     if not (inputs.isfinite().all() and np.isfinite(targets).all()):
         raise InputError(f"{flag} {spec}: some values are not finite; fill them as the app does")
     dataset = replace(_dataset(Path(spec).name, table), modality=_modality_of(inputs))
-    return Rows(dataset, inputs, targets, calling, shape)
+    return Rows(dataset, inputs, targets, calling, shape, None, _type_of(labels))
 
 
 def numbers_in(dataset: Dataset, names: Sequence[str], asked_by: str, remedy: str) -> Floats:
@@ -190,6 +294,19 @@ def numbers_in(dataset: Dataset, names: Sequence[str], asked_by: str, remedy: st
             f"blanks are in {', '.join(raw[:10])}. {remedy}"
         )
     return np.ascontiguousarray(table.to_numpy(np.float64))
+
+
+def _type_of(targets: Any) -> torch.dtype | None:
+    """The model runs in 32-bit floats. Floats that are no tensor may well be class numbers.
+
+    >>> [_type_of(x) for x in (np.uint8([1]), torch.ones(1).double(), [1.0])]
+    [torch.int64, torch.float32, None]
+    """
+    if torch.is_tensor(targets) and targets.is_floating_point():
+        return torch.float32
+    if torch.is_tensor(targets) and targets.dtype == torch.bool:
+        return torch.bool
+    return torch.int64 if np.asarray(targets).dtype.kind in "iu" else None
 
 
 def _modality_of(inputs: Tensor) -> str:

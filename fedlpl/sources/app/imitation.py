@@ -2,21 +2,21 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedlpl.common.words import listed
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.optimizers import Adam, AdamW, Momentum, Optimizer, parse_optimizer
 from fedlpl.errors import InputError
 from fedlpl.models.network import Records
-from fedlpl.sources.app.data import OwnRows, function_in, users_code
+from fedlpl.sources.app.data import OwnRows, own_training, users_code
 from fedlpl.sources.app.likeness import Likeness, is_noise
 from fedlpl.sources.app.model import AppModel
 from fedlpl.sources.app.rounds import Rounds
@@ -52,7 +52,8 @@ class Imitation:
     `length` is how many times as long the real updates are, and `scale` an update over a gradient.
     If `noisy`, updates are mostly noise. `scatter` is the stand-ins' variance over the real one.
     A perfect imitation's agreement would be about `attainable`. The clients' loss is one
-    `of_predictions`, unless they train layers that those do not depend on.
+    `of_predictions`, unless they train layers that those do not depend on, or there are fewer
+    outputs than classes.
     """
 
     surrogate: SurrogateClient
@@ -111,6 +112,7 @@ def imitate(
     twins = [stand_ins[0]] * 2  # the user's own training may add its noise itself
     noisy = bool(noise or (given.train and is_noise(ours, surrogate.updates(first.weights, twins))))
     surrogate = replace(surrogate, noise=noise)
+    beyond = given.train and _beyond(gradient[None], rounds, parameters)
     return Imitation(
         surrogate=surrogate,
         scale=scale,
@@ -121,7 +123,7 @@ def imitate(
         description=description,
         scatter=likeness.scatter(ours),
         attainable=likeness.attainable(ours),
-        of_predictions=noisy or not (given.train and _beyond(gradient[None], rounds, parameters)),
+        of_predictions=(noisy or not beyond) and not model.calling.padding,
     )
 
 
@@ -342,17 +344,7 @@ def _described(training: LocalTraining) -> str:
 
 def _own_training(given: AttackSettings, model: AppModel, own: OwnRows, rounds: Rounds) -> Training:
     """If the function returns the other arrays that a reply holds, the attacker reads them too."""
-    function = function_in(spec := given.train or "", "--train")
-    guard = users_code(f"--train {spec}", "it must take a model, inputs and labels", given.examples)
-
-    @guard
-    def train(module: nn.Module, records: Records) -> list[Tensor]:
-        targets = records.labels if records.targets is None else records.targets
-        if own.rows.targets.shape[1] > 1 and records.targets is None:
-            targets = nn.functional.one_hot(targets, own.rows.targets.shape[1]).float()
-        shaped = targets.reshape(len(records), *own.rows.target_shape)
-        return list(_arrays_in(function(module, model.calling.unpacked(records.inputs), shaped)))
-
+    train = own_training(given, own.rows)
     sample = own.records.subset(np.arange(min(BATCH_SIZE, len(own.records))))
     trial = SurrogateClient(model.raw, train, rounds.shared)
     returned = len(trial.reply(rounds.first.weights, None, sample, 0).beside)
@@ -360,11 +352,3 @@ def _own_training(given: AttackSettings, model: AppModel, own: OwnRows, rounds: 
         return lambda module, records: train(module, records)[:0]
     rounds.read_others()
     return train
-
-
-def _arrays_in(returned: object) -> Iterator[Tensor]:
-    if isinstance(returned, Tensor | np.ndarray):
-        yield torch.as_tensor(returned).detach().float()
-    elif isinstance(returned, Mapping | list | tuple):
-        for each in returned.values() if isinstance(returned, Mapping) else returned:
-            yield from _arrays_in(each)

@@ -1,6 +1,7 @@
 """The model of a user's app, checked against its trace, and the part of it that is never sent."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,20 +13,33 @@ from torch import Tensor, nn
 from fedlpl.common.words import listed
 from fedlpl.config.attack import AttackSettings
 from fedlpl.errors import InputError
+from fedlpl.models.app_losses import PositionLoss
 from fedlpl.models.custom import RECORDS, in_one_piece, return_self_from_train, tried
 from fedlpl.models.network import Network, Records, seeded
 from fedlpl.models.stages import Ending
 from fedlpl.preparation.own_model import raw_module
 from fedlpl.results.simulation import CurvePoint
 from fedlpl.sources.app.calling import Called, Calling
-from fedlpl.sources.app.data import OwnRows, blaming, with_remedy
+from fedlpl.sources.app.data import (
+    OwnRows,
+    Rows,
+    blaming,
+    own_rows,
+    own_training,
+    read_rows,
+    with_remedy,
+)
 from fedlpl.sources.app.rounds import Round, Rounds
 from fedlpl.sources.app.run import AppRun
+from fedlpl.sources.app.task import class_numbers, classes_at_positions, objective_of
+from fedlpl.sources.app.watching import as_trained, watched
+from fedlpl.training.surrogate import SurrogateClient
 
 CPU = torch.device("cpu")
 _LARGEST_LOSS = 1e30  # also stands for one that is not a number
 _MAX_DRAWS, _MAX_DRAWN_VALUES = 200, 2**26  # of models built, for their local layers
-_RECORDS_FOR_A_GRADIENT = 256
+_RECORDS_FOR_A_GRADIENT, _OUTPUTS_FOR_A_GRADIENT = 256, 2**26
+_WATCHED_ROUNDS = 6
 _MAX_NAMED = 4
 
 Tensors = dict[str, Tensor]
@@ -36,6 +50,7 @@ class AppModel:
     """`raw` is as the app has it. In `readable`, only what the clients send is a parameter.
 
     `local` are some starts for what the clients train and keep. `unseen` is never trained or sent.
+    `doubt` says why its loss may not be the clients', and `label` what a leak must go beyond.
     """
 
     raw: nn.Module
@@ -45,6 +60,8 @@ class AppModel:
     labels: int
     local: Sequence[Tensors]
     unseen: Sequence[str]
+    doubt: str | None = None
+    label: Sequence[str] = ()
 
     @property
     def centers_unseen(self) -> bool:
@@ -63,7 +80,8 @@ class AppModel:
 
     def gradient(self, sent: Round, records: Records) -> Tensor:
         """Return the mean over some of these records."""
-        network, step = self.network(sent), max(1, len(records) // _RECORDS_FOR_A_GRADIENT)
+        most = min(_RECORDS_FOR_A_GRADIENT, _OUTPUTS_FOR_A_GRADIENT // records.loss.outputs_held())
+        network, step = self.network(sent), max(1, len(records) // max(most, 1))
         some = records.subset(np.arange(0, len(records), step))
         return network.gradient(network.loss(some)) / len(some)
 
@@ -86,35 +104,40 @@ class AppModel:
                 f"The trace does not hold {names}. The attacker assumes that they are frozen, "
                 "with the values that --model gives them."
             )
+        yield from self.label
 
 
-def open_model(given: AttackSettings, own: OwnRows, run: AppRun) -> tuple[AppModel, Rounds]:
-    """Build the app's model, and match the trace's arrays to it."""
-    records, spec = own.records, given.model or ""
-    sample, highest = records.subset(np.arange(RECORDS) % len(records)), int(records.labels.max())
-    wanted = highest + 1 if records.targets is None else records.targets.shape[1]
-    faults = []
+def open_model(given: AttackSettings, run: AppRun) -> tuple[OwnRows, AppModel, Rounds]:
+    """Build the app's model, match the trace's arrays to it, and find its loss on `--data`."""
+    rows, spec, faults = read_rows(given), given.model or "", []
+    trial = np.arange(RECORDS) % len(rows.inputs)
+    unlabeled = Records(rows.inputs[trial], torch.zeros(RECORDS, dtype=torch.int64))
+    wanted, fewest = _usual_outputs(given, rows)
     # Its own defaults are tried first, since --data may lack some of the app's classes.
-    tries = [(wanted, True), (wanted, False)]
-    tries += [(x, False) for x in _last_widths(run) if x > wanted and records.targets is None]
+    tries = [(wanted, True), (wanted, False), *((x, False) for x in _last_widths(run) - {wanted})]
     for classes, as_it_is in tries:
-        build = partial(_built, spec, own.rows.calling, sample, classes, as_it_is)
+        build = partial(_built, spec, rows.calling, unlabeled, classes, fewest, as_it_is)
         try:
-            raw, calling, width = build()
+            raw, calling, shape = build()
             rounds = Rounds(run, raw, _kept(raw, given.keep_local), given.sends)
             break
         except InputError as error:
             faults.append(error)
     else:
         raise faults[0]
-    outputs = max(width, 2) if records.targets is None else wanted
-    if given.train and highest >= outputs and records.targets is None:  # its loss needs no labels
-        calling, outputs = replace(calling, padding=wanted - width), wanted
-    if highest >= outputs and records.targets is None:
+    records = (own := own_rows(given, rows, shape)).records
+    sample, highest, outputs = records.subset(trial), int(records.labels.max()), math.prod(shape)
+    if records.targets is not None:
+        calling = replace(calling, padding=0)
+    elif highest < max(outputs, 2):
+        outputs = max(outputs, 2)
+    elif given.train:  # its loss needs no labels
+        calling, outputs = replace(calling, padding=highest + 1 - outputs), highest + 1
+    else:
         raise InputError(
-            f"--data has the label {highest}, but the model tells {outputs} classes; number them "
-            "from 0, as the app does, or for amounts add --objective regression. If the "
-            "app's loss takes no labels, pass its training with --train"
+            f"--data has the label {highest}, but the model tells {max(outputs, 2)} classes; "
+            "number them from 0, as the app does, or for amounts add --objective regression. If "
+            "the app's loss takes no labels, pass its training with --train"
         )
     # A buffer may be a constant that the app drew or set.
     sent = {name: torch.from_numpy(np.array(x)) for name, x in rounds.first_sent.items()}
@@ -126,13 +149,55 @@ def open_model(given: AttackSettings, own: OwnRows, run: AppRun) -> tuple[AppMod
     labels = outputs if records.targets is None else highest + 1
     draws = _draws(raw, [name for name in local if name not in sent], local, lambda: build()[0])
     model = AppModel(raw, readable, calling, ending, labels, draws, unseen)
+    records = _past_padding(model, rounds.first, records)
+    if given.train and records.targets is not None:
+        training = own_training(given, rows)
+        client = SurrogateClient(raw, training, rounds.shared, rounds.statistics, draws)
+        errors = watched(client, calling, ending, records, rounds.spread(_WATCHED_ROUNDS))
+        records, doubt = as_trained(records, errors)
+        model = replace(model, doubt=doubt)
+    own = replace(own, records=records)
+    model = replace(model, label=tuple(own.label_in_words()))
     rounds.weigh(model.gradient(rounds.first, records).double())
     if rounds.guessed:
         run.note(
             f"the arrays have no names, and were taken for {_layers(rounds.shared)} by their "
             "shapes; if they are other layers, name those that are not sent in --keep-local"
         )
-    return model, rounds
+    return own, model, rounds
+
+
+def _usual_outputs(given: AttackSettings, rows: Rows) -> tuple[int, int]:
+    """Return the classes or outputs that the targets suggest, and all of a record's outputs."""
+    targets, count = rows.targets, rows.targets.shape[1]
+    classes = classes_at_positions(targets) * (given.objective != "regression")
+    if classes > 2:
+        return classes, classes * count
+    if classes and len(rows.target_shape) > 1:
+        return classes, count
+    with blaming(f"--data {given.data}"):
+        if objective_of(targets, given.objective) == "classification":
+            count = int(class_numbers(targets).max()) + 1
+    return count, count
+
+
+def _past_padding(model: AppModel, first: Round, records: Records) -> Records:
+    """Leave the class that most records end in out of the loss, if the first updates do."""
+    loss, targets = records.loss, records.targets
+    if not isinstance(loss, PositionLoss) or targets is None or not loss.takes_softmax:
+        return records
+    if not 0 <= (padding := int(targets[:, -1].mode().values)) < loss.logits:
+        return records
+    weights = torch.ones(loss.logits) if loss.weights is None else loss.weights.clone()
+    weights[padding] = 0
+    usual = max(float(replace(loss, weights=weights).counted(targets).sum(dim=1).mean()), 1.0)
+    without = replace(records, loss=replace(loss, weights=weights, usual=usual))
+    real = first.updates.mean(dim=0)  # whose sign is not yet known
+    plain, other = (
+        abs(float(torch.cosine_similarity(model.gradient(first, each), real, dim=0)))
+        for each in (records, without)
+    )
+    return without if other > plain else records
 
 
 def _last_widths(run: AppRun) -> set[int]:
@@ -142,15 +207,23 @@ def _last_widths(run: AppRun) -> set[int]:
 
 
 def _built(
-    spec: str, calling: Calling, sample: Records, wanted: int, as_it_is: bool
-) -> tuple[nn.Module, Calling, int]:
-    """Return a new model, how to call it, and how many outputs it has."""
+    spec: str, calling: Calling, sample: Records, wanted: int, fewest: int, as_it_is: bool
+) -> tuple[nn.Module, Calling, tuple[int, ...]]:
+    """Return a new model, how to call it, and the shape of its outputs for one record."""
     doing = f"running it on inputs of shape {list(sample.inputs.shape)}"
 
-    def run(records: Records) -> tuple[nn.Module, Calling, int]:
+    def run(records: Records) -> tuple[nn.Module, Calling, tuple[int, ...]]:
         return_self_from_train(model := copy.deepcopy(raw).float().cpu())
-        fitted = calling.fitted(model.eval(), records.inputs, wanted)  # which builds lazy layers
-        return model, fitted, fitted(model, records.inputs.clone())[0].numel()
+        fitted = calling.fitted(model.eval(), records.inputs, fewest)  # which builds lazy layers
+        outputs = fitted(model, records.inputs.clone())
+        # Some models put the positions of all records along their first axis.
+        positions, left = divmod(len(outputs), len(records))
+        if left or (positions > 1 and outputs.dim() > 2):
+            raise InputError(
+                f"its output for {len(records)} records has shape {list(outputs.shape)}; return "
+                "one whose first axis is the batch"
+            )
+        return model, fitted, (*[positions] * (positions > 1), *outputs.shape[1:]) or (1,)
 
     with blaming(f"--model {spec}"):
         raw = raw_module(spec, tuple(sample.inputs.shape[1:]), wanted, as_it_is)

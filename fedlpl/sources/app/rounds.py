@@ -1,6 +1,7 @@
 """The rounds of a user's app, read as updates of their model, in whatever form they were sent."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -102,7 +103,16 @@ class Rounds:
 
     def __iter__(self) -> Iterator[Round]:
         """Clients that were sent other weights than the rest make a `Round` of their own."""
-        for number in self._run.numbers:
+        return self._among(self._run.numbers)
+
+    def spread(self, most: int) -> list[Round]:
+        """Return the first and some later rounds, evenly apart, for their weights alone."""
+        numbers = self._run.numbers[:: math.ceil(len(self._run.numbers) / most)]
+        later = (next(self._among([number]), None) for number in numbers[1:])
+        return [self.first, *(replace(x, updates=x.updates[:0].clone()) for x in later if x)]
+
+    def _among(self, numbers: Sequence[int]) -> Iterator[Round]:
+        for number in numbers:
             yield from filter(None, map(self._round, self._exchanges(number)))
 
     def weigh(self, gradient: Tensor) -> None:

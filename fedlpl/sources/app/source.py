@@ -32,7 +32,7 @@ from fedlpl.results.simulation import AppAttack, CurvePoint, Data, Measured, Own
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.sharing.view import RoundView, View
 from fedlpl.sources.app import caveats
-from fedlpl.sources.app.data import OwnRows, own_rows
+from fedlpl.sources.app.data import OwnRows
 from fedlpl.sources.app.federation import (
     AppTruth,
     Draws,
@@ -80,13 +80,14 @@ class RecordedApp(System):
     settings: AttackSettings
 
     def __init__(self, run: AppRun, settings: AttackSettings) -> None:
-        own, rng = own_rows(settings), numpy_rng(settings.seed, "parts")
+        (own, model, rounds), rng = open_model(settings, run), numpy_rng(settings.seed, "parts")
+        if settings.metric and not own.records.loss.predicts_labels:
+            raise InputError("--metric does not fit a model that predicts no label; leave it out")
         if settings.metric and settings.metric not in (metrics := own.records.loss.metrics):
             raise InputError(
                 f"--metric {settings.metric} does not fit the app's task; use {metrics[0]}"
             )
         parts = _parts(own, rng)
-        model, rounds = open_model(settings, own, run)
         truth = read_truth(settings, own, run) if settings.truth else None
         if truth and truth.labels.max() >= model.labels:
             raise InputError(
@@ -174,7 +175,9 @@ class RecordedApp(System):
             agreement=self.imitation.agreement,
             properties=[sought for each in measured for sought in each.sought],
             view={"mean": "sums", "plain": "before masking"}.get(run.secure or "", "server"),
-            whole_model=not model.local[0] and self.imitation.of_predictions,
+            whole_model=not model.local[0]
+            and self.imitation.of_predictions
+            and self.own.records.loss.predicts_labels,
             assumptions=list(caveats.assumptions(run, model, self._rounds)),
             doubts=self.doubts,
         )
@@ -352,7 +355,7 @@ class AppRounds(Source):
             return
         first = [size for (number, _), size in app.sizes.items() if number == min(app.draws)]
         records = sum(first) if self.knowledge.observer.sees_sums else max(first)
-        yield from caveats.obstacles(game, app.data, app.own.rows, records)
+        yield from caveats.obstacles(question, app.data, app.own.rows, records)
         # Their remedies are for a simulation.
         yield from (why.partition(";")[0] for why in question.attack.unmet(self.knowledge.granted))
 

@@ -1,7 +1,8 @@
 """An app's task: its loss, and one label for each record, which a leak must go beyond."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -12,10 +13,58 @@ from fedlpl.common.arrays import Floats, Ints
 from fedlpl.data.dataset import folded, is_numeric
 from fedlpl.data.encoding import MAX_CLASSES
 from fedlpl.errors import InputError
+from fedlpl.models.app_losses import PositionLoss, TargetLoss
 from fedlpl.models.network import Loss, Records, SquaredLoss, TagLoss
 
 _BINS = 8
 _MAX_GROUPS = 32
+_MAX_SHARES = 3  # that sum up a mask, which at two bins each makes `_BINS` labels
+_VOID = 255  # the usual target of a pixel that does not count
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The columns that a label is made of, where it must come from a record's targets.
+
+    They are the targets themselves; or the share of its positions that each of some `classes`
+    has; or the mean of some of its `channels`. A text has none. `words` say so to the user.
+    """
+
+    words: str = "a bin of its targets"
+    classes: Sequence[int] | None = None
+    channels: int = 0
+    chosen: Sequence[int] | None = None
+
+    @classmethod
+    def of(cls, targets: Floats, shape: Sequence[int], logits: int) -> "Summary":
+        """`shape` is that of a record's targets, and the model has `logits` for each of them."""
+        if logits > 1:  # the shares add up, so that of the first says nothing more
+            words = "a bin of the shares of its targets that the most variable classes cover"
+            every = cls(words, classes=range(1, logits))
+        elif len(shape) > 1:
+            channels = shape[0] if len(shape) > 2 else 1
+            every = cls("a bin of its targets' mean", [1] if logits else None, channels)
+        else:
+            return cls()
+        spreads = np.array([column.std() for column in every.columns(targets)])
+        return replace(every, chosen=(-spreads).argsort(kind="stable")[:_MAX_SHARES].tolist())
+
+    @property
+    def is_empty(self) -> bool:
+        return self.chosen is not None and not self.chosen
+
+    def columns(self, targets: Floats) -> list[pd.Series]:
+        """Return the columns for these targets, which are [record, target]."""
+        if self.is_empty:
+            return [pd.Series(np.zeros(len(targets)))]
+        if self.classes or self.channels:
+            maps = targets.reshape(len(targets), self.channels or 1, -1)
+            parts = (maps == each for each in self.classes) if self.classes else [maps]
+            targets = np.hstack([part.mean(axis=2) for part in parts])
+        return [pd.Series(targets[:, at]) for at in self.chosen or range(targets.shape[1])]
+
+
+NO_LABEL = Summary(chosen=())
 
 
 @dataclass(frozen=True)
@@ -69,11 +118,6 @@ def objective_of(targets: Floats, given: str | None) -> str:
     whole, tags = ((targets >= 0) & (targets % 1 == 0)).all(), np.isin(targets, (0, 1)).all()
     several = targets.shape[1] > 1
     classes = (targets.sum(axis=1) == 1).all() and tags if several else whole
-    if given is None and whole and several and not tags:
-        raise InputError(
-            "each record has several class numbers, as in a language model or in segmentation, "
-            "which fedlpl cannot attack; if they are amounts, add --objective regression"
-        )
     found = given or ("classification" if classes else "multilabel" if tags else "regression")
     if found == "classification" and not (classes and targets.max() < MAX_CLASSES):
         raise InputError(
@@ -85,16 +129,65 @@ def objective_of(targets: Floats, given: str | None) -> str:
     return found
 
 
+def classes_at_positions(targets: Floats) -> int:
+    """Return how many classes the targets name, if each record has several class numbers; else 0.
+
+    >>> [classes_at_positions(np.array(x)) for x in ([[2, -100]], [[1, 255]], [[0.5, 1]], [[2]])]
+    [3, 2, 0, 0]
+    """
+    values = pd.unique(targets.ravel())
+    if targets.shape[1] == 1 or (values % 1 != 0).any() or (values < 0).sum() > 1:
+        return 0
+    return int(values[values != _VOID].max(initial=0)) + 1
+
+
+def position_loss(
+    targets: Floats, shape: Sequence[int], outputs: Sequence[int], texts: Sequence[Tensor]
+) -> PositionLoss | None:
+    """Return the cross-entropy at each pixel or token, if the shapes of a record's show that one.
+
+    `texts` are the inputs that hold whole numbers.
+
+    >>> loss = position_loss(np.array([[0, 2, 255, 1]]), (2, 2), (3, 2, 2), [])
+    >>> loss.logits, loss.classes_first
+    (3, True)
+    """
+    places, axes = ([size for size in each if size > 1] for each in (shape, outputs))
+    count, values = targets.shape[1], pd.unique(targets.ravel())
+    first, last = axes[1:] in (places, [count]), axes[:-1] in (places, [count])
+    binary = axes == places and len(shape) > 1 and 1 in values
+    if not classes_at_positions(targets) or not (first or last or binary):
+        return None
+    logits = math.prod(outputs) // count
+    others = values[(values < 0) | (values >= max(logits, 2))]
+    if len(others) > 1 or (binary and not np.isin(others, (-100, -1, _VOID)).all()):
+        return None
+    # Hugging Face's models take the text itself as labels, and shift it in their loss.
+    given = (x.flatten(1).numpy() for x in texts if x[0].numel() == count)
+    shifted = any(((text == targets) | (targets < 0)).all() for text in given)
+    # Where both fit, images have their classes first, and sequences last.
+    first = first and (not last or len(places) > 1)
+    return PositionLoss(width=logits * count, logits=logits, classes_first=first, shifted=shifted)
+
+
 def class_numbers(targets: Floats) -> Ints:
     """Return the classes that targets name, by number or one-hot."""
     return (targets.argmax(axis=1) if targets.shape[1] > 1 else targets[:, 0]).astype(np.int64)
 
 
 def records_of(
-    inputs: Tensor, labels: Ints, targets: Floats, objective: str, balanced: bool
+    inputs: Tensor, labels: Ints, targets: Floats, objective: str | TargetLoss, balanced: bool
 ) -> Records:
     """Return the records with the loss of the app's objective."""
     codes, values = torch.from_numpy(labels), torch.tensor(targets, dtype=torch.float32)
+    if isinstance(objective, PositionLoss):
+        classes = values[objective.counted(values) > 0].long()
+        counts = classes.bincount(minlength=max(objective.logits, 2)).clamp(min=1)
+        weights = len(classes) / len(counts) / counts if balanced else None
+        objective = replace(objective, weights=weights, usual=max(len(classes) / len(values), 1))
+    if isinstance(objective, TargetLoss):
+        loss = replace(objective, commonest=int(codes.mode().values))
+        return Records(inputs, codes, None, values, loss)
     if objective == "classification":
         counts = codes.bincount().clamp(min=1)
         return Records(
@@ -106,7 +199,7 @@ def records_of(
         odds = (len(values) - having).clamp(min=1) / having if balanced else None
         return Records(inputs, codes, None, values, TagLoss(odds, patterns=means.round()))
     cuts = ((means[1:, 0] + means[:-1, 0]) / 2).sort().values
-    return Records(inputs, codes, None, values, SquaredLoss(cuts=cuts, means=means[:, 0]))
+    return Records(inputs, codes, None, values, SquaredLoss(cuts=cuts, means=means))
 
 
 def _numbers(column: pd.Series) -> Floats:

@@ -10,7 +10,7 @@ import torch
 
 from fedlpl.common.arrays import Bools, Ints
 from fedlpl.common.words import counted
-from fedlpl.config.attack import AttackSettings, holds_inputs
+from fedlpl.config.attack import NEEDS_TASK, AttackSettings, holds_inputs
 from fedlpl.data.dataset import Dataset, folded, is_numeric
 from fedlpl.data.properties import parse_property
 from fedlpl.errors import InputError
@@ -50,6 +50,7 @@ def read_truth(given: AttackSettings, own: OwnRows, run: AppRun) -> ClientRecord
     assert given.truth is not None
     if holds_inputs(spec := given.truth):
         dataset = (theirs := data.from_function(spec, "--truth", given.examples)).dataset
+        _check_alike(theirs, own.rows)
         labels = _labels(dataset, own, theirs)
         records: Records | None = _records(theirs, labels, own)
     else:
@@ -73,16 +74,21 @@ def read_truth(given: AttackSettings, own: OwnRows, run: AppRun) -> ClientRecord
 
 
 def _labels(dataset: Dataset, own: OwnRows, theirs: Rows | None) -> Ints:
+    if own.summary and own.summary.is_empty:
+        return np.zeros(len(dataset), dtype=np.int64)
+    if not (theirs or own.task):
+        raise InputError(
+            f"{NEEDS_TASK}; or pass --truth FILE.py:function, which returns the clients' targets "
+            "as --data does"
+        )
     if not own.grouping:
         if theirs:
             return class_numbers(theirs.targets)
         if len(own.task) != 1:
             raise InputError("--task names several columns; name the one that holds the class")
         return _class_numbers(dataset.column(own.task[0], "--task"), own, dataset.name)
-    ours = own.rows.dataset
-    by_column = own.task and all(ours.spelled(name) in ours.table.columns for name in own.task)
-    if theirs and not by_column:
-        return own.grouping.codes(data.columns_of(theirs.targets))
+    if theirs and own.summary:
+        return own.grouping.codes(own.summary.columns(theirs.targets))
     if len(own.task) != len(own.grouping.cuts):
         raise InputError(
             f"--task must name the {len(own.grouping.cuts)} columns of {dataset.name} that hold "
@@ -92,10 +98,13 @@ def _labels(dataset: Dataset, own: OwnRows, theirs: Rows | None) -> Ints:
         return own.grouping.codes([dataset.column(name, "--task") for name in own.task])
 
 
-def _records(theirs: Rows, labels: Ints, own: OwnRows) -> Records:
-    shapes = [(x.inputs.shape[1:], x.inputs.dtype, x.targets.shape[1]) for x in (theirs, own.rows)]
-    if shapes[0] != shapes[1] or theirs.calling != own.rows.calling:
+def _check_alike(theirs: Rows, ours: Rows) -> None:
+    shapes = [(x.inputs.shape[1:], x.inputs.dtype, x.targets.shape[1]) for x in (theirs, ours)]
+    if shapes[0] != shapes[1] or theirs.calling != ours.calling:
         raise InputError("--truth and --data have other inputs or targets; encode both alike")
+
+
+def _records(theirs: Rows, labels: Ints, own: OwnRows) -> Records:
     targets = torch.tensor(theirs.targets, dtype=torch.float32) if own.grouping else None
     return replace(
         own.records, inputs=theirs.inputs, labels=torch.from_numpy(labels), targets=targets
