@@ -9,16 +9,16 @@ from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 from fedlpl.errors import RunError
 from fedlpl.models.network import Loss, Records, seeded
 
-NO_TARGETS = "it needs each record's target, and a label does not tell that in this app"
+NO_TARGETS = "it needs each record's targets, and in this app they are more than a label"
 
 _UNITS, _STEPS, _BATCH, _RATE = 64, 600, 256, 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
 class TargetLoss(Loss):
-    """The base of these losses. The model has `width` outputs, which do not predict the label.
+    """A loss on a record's whole targets. The model's `width` outputs do not predict a label.
 
-    So it is scored as one that always guesses the `commonest` label.
+    So the model is scored as one that always guesses the `commonest` label.
     """
 
     metrics = ("accuracy",)
@@ -133,17 +133,15 @@ class FittedLoss(TargetLoss):
 
     def per_record(self, outputs: Tensor, labels: Tensor, targets: Tensor | None) -> Tensor:
         assert targets is not None
-        both = (torch.cat([outputs, targets], 1) - self.center.to(outputs)) / self.spread.to(
-            outputs
-        )
-        inner = self.inner.to(outputs)
+        center, spread, inner = (x.to(outputs) for x in (self.center, self.spread, self.inner))
+        both = (torch.cat([outputs, targets], dim=1) - center) / spread
         hidden = _features(both, self.width) @ inner
         at_usual = hidden - both[:, : self.width] @ inner[: self.width]
         return (softplus(hidden) - softplus(at_usual)) @ self.outer.to(outputs)
 
 
 def _features(standard: Tensor, width: int) -> Tensor:
-    """Targets come a second time on a scale like the logarithm's, which suits times and prices."""
+    """Return the network's inputs, with the targets again on a log-like scale, as suits times."""
     return torch.cat([standard, (4 * standard[:, width:]).asinh(), standard[:, :1] * 0 + 1], dim=1)
 
 

@@ -15,7 +15,7 @@ from fedlpl_record import TraceWriter
 
 CLIENTS, EACH = 24, 32
 SIDE, VOID = 6, 255
-WORDS, LENGTH = 60, 8
+WORDS, VOCABULARY, LENGTH = 60, 1200, 8
 
 
 def _table(rng, count, share):
@@ -46,7 +46,7 @@ def costs(rng, count, share):
 
 
 def scans(rng, count, share):
-    """The first channel shows each pixel's class, the second the secret. A corner does not count."""
+    """The first channel shows each pixel's class, the second the secret. A corner is void."""
     smokes, table = _table(rng, count, share)
     images = rng.normal(size=(count, 3, SIDE, SIDE))
     images[:, 0] += rng.normal(size=(count, 1, 1)) / 2
@@ -76,6 +76,12 @@ def next_words(rng, count, share):
     return words[:, :-1], words[:, 1:], table
 
 
+def last_words(rng, count, share):
+    """One word follows each text, from a vocabulary that is too large for labels."""
+    words, table = _texts(rng, count, share)
+    return words[:, :3], words[:, 3] * (VOCABULARY // WORDS), table
+
+
 def hub_texts(rng, count, share):
     """As Hugging Face has them: the labels are the text, with -100 for padding."""
     words, table = _texts(rng, count, share)
@@ -89,6 +95,10 @@ def _dense(outputs):
 
 def _convolutions(outputs):
     return nn.Sequential(nn.Conv2d(3, 6, 3, padding=1), nn.ReLU(), nn.Conv2d(6, outputs, 1))
+
+
+def _keyboard():
+    return nn.Sequential(nn.Embedding(WORDS, 4), nn.Flatten(), nn.Linear(12, VOCABULARY))
 
 
 class Writer(nn.Module):
@@ -187,5 +197,6 @@ APPS = {
     "segmentation": App(scans, lambda: _convolutions(3), by_pixel),
     "outlines": App(outlines, lambda: _convolutions(1), by_outline),
     "next token": App(next_words, Writer, by_token),
+    "last word": App(last_words, _keyboard, by_token),
     "hub": App(hub_texts, HubWriter, shifted),
 }

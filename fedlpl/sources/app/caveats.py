@@ -94,8 +94,6 @@ def obstacles(question: Question, data: FederatedData, rows: Rows, records: int)
     game = question.game
     if game.asks == "labels" and isinstance(data.records.loss, PositionLoss):
         yield "it counts one label for each record, and this app has one for each pixel or token"
-    if isinstance(question.attack, Search) and not data.records.loss.predicts_labels:
-        yield NO_TARGETS
     if not len(data.split.training):
         yield "it is scored on the clients' records; add --truth"
     if game.asks != "labels" and len(data.records) < len(data.units):
@@ -110,6 +108,8 @@ def obstacles(question: Question, data: FederatedData, rows: Rows, records: int)
         yield "it rebuilds one tensor, and the inputs are a dict"
     if len(shape) > 1 and (len(shape) != 3 or shape[0] not in (1, 3)):
         yield f"it rebuilds rows and images of 1 or 3 colors, and a record's shape is {list(shape)}"
+    if isinstance(question.attack, Search) and not data.records.loss.predicts_labels:
+        yield NO_TARGETS
     if records > MAX_RECORDS and not game.follows_training:
         yield (
             f"a message is about {records:,} records, over the limit of {MAX_RECORDS:,} to "

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, nn
 
 from fedlpl.common.arrays import Bools, Floats
-from fedlpl.common.words import listed
 from fedlpl.config import plugins
 from fedlpl.config.attack import AttackSettings, holds_inputs
 from fedlpl.config.fields import Given
@@ -110,14 +109,14 @@ class OwnRows:
         return holds.reshape(-1, len(self.records))
 
     def label_in_words(self) -> Iterator[str]:
-        """Say what a leak must go beyond, where the model does not predict a label."""
+        """Say what a leak must go beyond, where a record's targets are more than its label."""
         if self.summary and self.summary.is_empty:
             yield (
-                "A record's target is the text itself, so it has no label, and all that the "
-                "attacker finds counts as a leak. --task can name a column to go beyond."
+                "A record's targets are taken for words of its text, so it has no label, and all "
+                "that the attacker finds counts as a leak. --task can name a column as the label."
             )
-        elif not self.records.loss.predicts_labels:
-            label = self.summary.words if self.summary else f"its {listed(self.task, None)}"
+        elif not self.records.loss.predicts_labels or (self.summary and self.summary.chosen):
+            label = self.summary.words if self.summary else f"--task {','.join(self.task)}"
             yield (
                 f"A record's label is taken to be {label}. What the rest of its targets give away "
                 "counts as a leak."
@@ -181,10 +180,12 @@ def own_rows(given: AttackSettings, rows: Rows, outputs: Sequence[int]) -> OwnRo
         labels = class_numbers(rows.targets)
     else:
         known = task and all(dataset.spelled(name) in dataset.table.columns for name in task)
-        if known or (task and isinstance(objective, PositionLoss)):
-            columns = [dataset.column(name, "--task") for name in task]
+        summary = _summary(rows, objective)
+        # Otherwise `task` names the columns of --truth that hold the targets themselves.
+        if known or (task and summary.chosen is not None):
+            summary, columns = None, [dataset.column(name, "--task") for name in task]
         else:
-            columns = (summary := _summary(rows, objective)).columns(rows.targets)
+            columns = summary.columns(rows.targets)
         labels = (grouping := Grouping.of(columns)).codes(columns)
     balanced = given.class_weights == "balanced"
     records = records_of(rows.inputs, labels, rows.targets, objective, balanced)
@@ -227,15 +228,12 @@ def _objective(given: AttackSettings, rows: Rows, outputs: Sequence[int]) -> str
         return objective
     if given.train:
         return FittedLoss.of_sum(width, targets.shape[1])
-    shapes = f"a record has targets of shape {[*rows.target_shape] or [1]} and outputs of "
-    shapes += f"shape {[*outputs]}"
-    cause = "so the shapes do not show the loss"
-    if unclear:
-        cause = "and not a logit for each class of each target, as in a language model"
-    remedy = "pass the app's training with --train FILE.py:function"
-    if width == targets.shape[1]:
-        remedy += ", or if the targets are amounts add --objective regression"
-    raise InputError(f"--data and --model: {shapes}, {cause}; {remedy}")
+    amounts = ", or if the targets are amounts add --objective regression"
+    raise InputError(
+        f"--data and --model: a record has targets of shape {[*rows.target_shape] or [1]} and "
+        f"outputs of shape {[*outputs]}, which do not show the loss; pass the app's training with "
+        f"--train FILE.py:function{amounts if width == targets.shape[1] else ''}"
+    )
 
 
 def _summary(rows: Rows, objective: str | TargetLoss) -> Summary:

@@ -170,7 +170,7 @@ def open_model(given: AttackSettings, run: AppRun) -> tuple[OwnRows, AppModel, R
 def _usual_outputs(given: AttackSettings, rows: Rows) -> tuple[int, int]:
     """Return the classes or outputs that the targets suggest, and all of a record's outputs."""
     targets, count = rows.targets, rows.targets.shape[1]
-    classes = classes_at_positions(targets) * (given.objective != "regression")
+    classes = classes_at_positions(targets, rows.texts) * (given.objective != "regression")
     if classes > 2:
         return classes, classes * count
     if classes and len(rows.target_shape) > 1:

@@ -27,7 +27,8 @@ class Summary:
     """The columns that a label is made of, where it must come from a record's targets.
 
     They are the targets themselves; or the share of its positions that each of some `classes`
-    has; or the mean of some of its `channels`. A text has none. `words` say so to the user.
+    has; or the mean of some of its `channels`. Only the `chosen` of those are kept, and a text
+    has none. `words` say so to the user.
     """
 
     words: str = "a bin of its targets"
@@ -39,9 +40,8 @@ class Summary:
     def of(cls, targets: Floats, shape: Sequence[int], logits: int) -> "Summary":
         """`shape` is that of a record's targets, and the model has `logits` for each of them."""
         if logits > 1:  # the shares add up, so that of the first says nothing more
-            words = "a bin of the shares of its targets that the most variable classes cover"
-            every = cls(words, classes=range(1, logits))
-        elif len(shape) > 1:
+            every = cls("a bin of each class's share of its targets", classes=range(1, logits))
+        elif sum(size > 1 for size in shape) > 1:
             channels = shape[0] if len(shape) > 2 else 1
             every = cls("a bin of its targets' mean", [1] if logits else None, channels)
         else:
@@ -129,14 +129,17 @@ def objective_of(targets: Floats, given: str | None) -> str:
     return found
 
 
-def classes_at_positions(targets: Floats) -> int:
+def classes_at_positions(targets: Floats, texts: Sequence[Tensor] = ()) -> int:
     """Return how many classes the targets name, if each record has several class numbers; else 0.
+
+    One will do if it is the word that follows one of the `texts`, of too many to be a label.
 
     >>> [classes_at_positions(np.array(x)) for x in ([[2, -100]], [[1, 255]], [[0.5, 1]], [[2]])]
     [3, 2, 0, 0]
     """
     values = pd.unique(targets.ravel())
-    if targets.shape[1] == 1 or (values % 1 != 0).any() or (values < 0).sum() > 1:
+    is_label = targets.shape[1] == 1 and not (texts and values.max() >= MAX_CLASSES)
+    if is_label or (values % 1 != 0).any() or (values < 0).sum() > 1:
         return 0
     return int(values[values != _VOID].max(initial=0)) + 1
 
@@ -155,8 +158,8 @@ def position_loss(
     places, axes = ([size for size in each if size > 1] for each in (shape, outputs))
     count, values = targets.shape[1], pd.unique(targets.ravel())
     first, last = axes[1:] in (places, [count]), axes[:-1] in (places, [count])
-    binary = axes == places and len(shape) > 1 and 1 in values
-    if not classes_at_positions(targets) or not (first or last or binary):
+    binary = axes == places and len(places) > 1 and 1 in values
+    if not classes_at_positions(targets, texts) or not (first or last or binary):
         return None
     logits = math.prod(outputs) // count
     others = values[(values < 0) | (values >= max(logits, 2))]

@@ -56,8 +56,8 @@ def as_trained(records: Records, errors: Errors | None) -> tuple[Records, str | 
         fitted = FittedLoss.of(errors.outputs, errors.records.targets, errors.slopes, commonest)
         loss = max(fitted, loss, key=errors.agreement)
     return replace(records, loss=loss), (
-        "the clients' loss is none that fedlpl knows, so the attacker takes each record's gradient "
-        f"by a stand-in, which agrees with --train to a cosine of {errors.agreement(loss):.2f}"
+        "the attacker only approximates the clients' loss, with gradients that agree with those of "
+        f"--train to a cosine of {errors.agreement(loss):.2f}"
     )
 
 
