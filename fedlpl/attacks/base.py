@@ -134,7 +134,7 @@ class Withheld:
 
 @dataclass(frozen=True)
 class Suspects:
-    """The people whom a game asks about: did `clients[i]` train on record i, or with what secret?"""
+    """The people who are asked about: did `clients[i]` train on record i, or with what secret?"""
 
     records: Records
     clients: Ints

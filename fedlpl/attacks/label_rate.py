@@ -41,6 +41,20 @@ class LabelRate(RunAttack):
 
 
 @dataclass(frozen=True)
+class _Fit:
+    """Each label's usual message, as a `basis`, and how single records scatter about theirs.
+
+    Attributes:
+        within: Their mean squared distance, for each label.
+        along: The covariance of their products with the basis.
+    """
+
+    basis: Tensor
+    within: Tensor
+    along: Tensor
+
+
+@dataclass(frozen=True)
 class _Round:
     """One round's evidence: the log-likelihood of a message's mix q is q·pull − q·precision·q / 2.
 
@@ -74,6 +88,7 @@ class _RateFollower(Follower):
         labels = known.own.labels.numpy()
         self._by_label = [np.flatnonzero(labels == code) for code in range(known.classes)]
         self._each = max(_RECORDS // known.classes, _FEWEST_OF_A_LABEL)
+        self._counts = (counts - 1.5).clamp(1, self._each - 1)
 
     def observe(self, view: RoundView) -> None:
         known, messages = self._known, view.messages / self._known.steps
@@ -83,19 +98,21 @@ class _RateFollower(Follower):
         is_cheap = self._is_a_mean and isinstance(known.space, Table)
         if is_cheap or view.number > _REFIT * self._fitted_at:
             self._fitted_at = view.number
-            self._basis, self._scatter = self._means(view) if self._is_a_mean else self._tilts(view)
+            self._fit = self._means(view) if self._is_a_mean else self._tilts(view)
         if not self._is_a_mean:  # shadows show only how a site differs from the others
             messages = messages - messages.mean(dim=0)
-        gram, along = (self._basis @ self._basis.T).double(), (messages @ self._basis.T).double()
-        eye = torch.eye(len(gram)).to(gram)
-        noise = float(messages.square().mean()) + 1e-30
-        length = float(self._usual @ gram @ self._usual) + self._scatter
-        shrunk = min(1.0, self._clip**2 / max(length, 1e-30)) * len(view.senders(0))
-        luck = shrunk * (0.25 / (known.batch_size * known.steps) + _MODEL_ERROR**2)
-        weights = torch.linalg.inv(noise * eye + luck * gram)
-        self._rounds.append(
-            _Round(view.clients, along @ weights, weights @ gram, gram, self._scatter)
-        )
+        usual, summed = self._usual, len(view.senders(0))
+        fit, noise = self._fit, float(messages.square().mean()) + 1e-30
+        seen_gram = (fit.basis @ fit.basis.T).double()
+        # Our own records' luck lengthens the means, which would pull every rate towards a half.
+        gram = seen_gram - torch.diag(fit.within / self._counts)
+        scatter = float(usual @ fit.within) / known.batch_size
+        shrunk = min(1.0, self._clip**2 / max(float(usual @ gram @ usual) + scatter, 1e-30))
+        mixed = 0.25 / (known.batch_size * known.steps) + _MODEL_ERROR**2
+        luck = mixed * gram @ gram + fit.along / known.batch_size
+        weights = torch.linalg.pinv(noise * seen_gram + shrunk * summed * luck, hermitian=True)
+        pulls = (messages @ fit.basis.T).double() @ weights @ gram
+        self._rounds.append(_Round(view.clients, pulls, gram @ weights @ gram, gram, scatter))
 
     def guess(self) -> Guess:
         shape = len(self._known.client_sizes), self._known.classes
@@ -107,17 +124,17 @@ class _RateFollower(Follower):
             def loss() -> Tensor:
                 search.zero_grad()
                 prior = shifts.square().sum() / _PRIOR**2
-                (total := prior - likelihood(self._rates(shifts))).backward()  # type: ignore[no-untyped-call]
+                (total := prior - likelihood(self._rates(shifts))).backward()
                 return total
 
-            search.step(loss)  # type: ignore[no-untyped-call]
+            search.step(loss)
         return Guess(self._rates(shifts.detach()))
 
     def _rates(self, shifts: Tensor) -> Tensor:
         return (self._usual.log() + shifts).softmax(dim=1)
 
-    def _means(self, view: RoundView) -> tuple[Tensor, float]:
-        """Return each label's mean gradient, and a batch's scatter. Each round has other records."""
+    def _means(self, view: RoundView) -> _Fit:
+        """Return each label's mean gradient. Each round takes other records for it."""
         known, rng = self._known, numpy_rng(self._known.seed, "label means", view.number)
         rows = np.concatenate([rng.permutation(own)[: self._each] for own in self._by_label])
         records = known.own.take(rows, known.device)
@@ -130,10 +147,12 @@ class _RateFollower(Follower):
         shares = shares / shares.sum(dim=1, keepdim=True).clamp(min=1)
         means = gradients.mix(shares * scales)
         within = shares @ (squares * scales.square()) - means.square().sum(dim=1)
-        return means, float(self._usual.float() @ within) / known.batch_size
+        apart = gradients.dot(means) * scales[:, None] - (means @ means.T)[records.labels]
+        along = apart.T @ (apart * (self._usual.float() @ shares)[:, None])
+        return _Fit(means, within.double(), along.double())
 
-    def _tilts(self, view: RoundView) -> tuple[Tensor, float]:
-        """Return what more of each label adds to a shadow. All have the same noise, which cancels."""
+    def _tilts(self, view: RoundView) -> _Fit:
+        """Return what more of each label adds to a shadow. Their noise is the same, and cancels."""
         known, rng = self._known, numpy_rng(self._known.seed, "tilts", view.number)
         usual = rng.choice(len(known.own), round(_POOL * (1 - _TILT)))
         tilted = []
@@ -141,7 +160,8 @@ class _RateFollower(Follower):
             added = rng.choice(own if len(own) else usual, round(_POOL * _TILT))
             tilted.append(known.shadow(view.number, np.concatenate([usual, added]))[0])
         shadows = torch.stack(tilted)
-        return (shadows - self._usual.float() @ shadows) / _TILT, 0.0
+        none = torch.zeros_like(self._usual)
+        return _Fit((shadows - self._usual.float() @ shadows) / _TILT, none, none.diag())
 
 
 class _Likelihood:

@@ -24,7 +24,7 @@ class Membership(MessageAttack):
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         assert seen.suspects is not None
         similarity, best = known.once(_best_similarity)
-        return Guess(similarity.scores(seen.suspects, seen.message[None], best)[0, :, 0])
+        return Guess(similarity.to(seen.message[None], best)(seen.suspects).scores[0, :, 0])
 
 
 def by_loss(suspects: Records, known: MessageKnowledge) -> Tensor:
@@ -43,7 +43,8 @@ def _best_similarity(known: MessageKnowledge) -> tuple[Similarity, int]:
     usual = min(_MAX_SHADOWS, max(4, SHADOW_MEMBERS // known.batch_size))
     for number in range(known.affordable(usual)):
         message, records = known.shadow_sum(number, similarity.shadow_rows)
-        merits.append(similarity.scores(records[0], message[None])[..., 0].tanh().mean(dim=1))
+        scores = similarity.to(message[None])(records[0]).scores
+        merits.append(scores[..., 0].tanh().mean(dim=1))
     return similarity, int(torch.stack(merits).mean(dim=0).argmax())
 
 

@@ -29,7 +29,8 @@ class PersonAttribute(RunAttack):
     needs: ClassVar[tuple[str, ...]] = ("gradients", "table")
 
     def prepare(self, known: MessageKnowledge, suspects: Suspects | None) -> Follower:
-        assert suspects is not None and suspects.withheld is not None
+        assert suspects is not None
+        assert suspects.withheld is not None
         return _AttributeVersions(known, suspects, suspects.withheld)
 
 
@@ -39,7 +40,8 @@ class PersonLabel(RunAttack):
     finds = "labels of people"
 
     def prepare(self, known: MessageKnowledge, suspects: Suspects | None) -> Follower:
-        assert suspects is not None and suspects.withheld is not None
+        assert suspects is not None
+        assert suspects.withheld is not None
         prior, places = suspects.withheld.prior, known.one_of_each_label
         likeliest = prior[:, known.own.labels[places]].topk(min(_MAX_LABELS, len(places))).indices
         # A record of the attacker's with that label brings the targets that go with it.
@@ -104,4 +106,4 @@ class _AttributeVersions(_Versions):
 
 
 def _quantiles(places: Ints, counts: Ints) -> Ints:
-    return places[np.searchsorted(counts.cumsum(), np.multiply(_QUANTILES, counts.sum()))]
+    return np.take(places, np.searchsorted(counts.cumsum(), np.array(_QUANTILES) * counts.sum()))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from scipy.optimize import nnls
 from torch import Tensor
 
 from fedlpl.attacks import zeros
@@ -22,6 +23,7 @@ _REFIT = 1.25  # times as many rounds as at the last fit
 _MIN_OTHERS = 2
 _PASSES_TO_FIT = 25
 _LEAST_SHIFT = 0.05
+_USUAL_ROUNDS = 2  # that a record is taken to have scattered in as all do
 
 
 class Presence(Follower):
@@ -33,7 +35,7 @@ class Presence(Follower):
         if witnesses and known.granted.issuperset(zeros.NEEDS):
             self._witnesses = [known.once(RowSpan), known.once(SilentUnits)]
         self._evidence = torch.zeros(len(suspects.clients), device=known.device)
-        self._turns = torch.zeros_like(self._evidence)
+        self._turns, self._scatter = (torch.zeros_like(self._evidence) for _ in range(2))
 
     def observe(self, view: RoundView) -> None:
         known, clients = self._known, self._suspects.clients
@@ -45,10 +47,16 @@ class Presence(Follower):
         for each in (self._cosines, *self._witnesses):
             each.follow(view)
         records = self._records(asked, rows)
-        odds = self._cosines.odds(records, rows)
+        scores, shifts, scatter = self._cosines.of(records, rows)
+        # Some records are like every message now and then, such as those with a rare value.
+        self._scatter[asked] += scatter
+        variances = (self._scatter[asked] + _USUAL_ROUNDS) / (
+            self._turns[asked] + 1 + _USUAL_ROUNDS
+        )
+        odds = shifts * (scores - shifts / 2) / variances
         for witness in filter(lambda each: each.tells, self._witnesses):
             for row, own in by_message(rows):
-                odds[own] += witness.odds(records.inputs[own], row)
+                odds[own] += witness.odds(records.subset(own.cpu().numpy()), row)
         # A member is in this round's batches with that chance.
         passes = known.records / known.senders / known.client_records
         chance = min(passes, 1.0)
@@ -88,12 +96,14 @@ class _Cosines:
             self._similarity.follow()
         else:
             self._fit(view)
+        self._likeness = self._similarity.to(view.messages, self._variant)
 
-    def odds(self, records: Records, rows: Tensor) -> Tensor:
-        """A record that is in a message scores `shift` higher than one that is not."""
-        assert self._view is not None
-        scores = self._similarity.scores(records, self._view.messages, self._variant)
-        return self._shift * _beyond_the_others(scores[0], rows) - self._shift**2 / 2
+    def of(self, records: Records, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each one's score in its row, what being there adds, and its variance elsewhere."""
+        (scores,), (lengths,) = self._likeness(records)
+        shifts = (_powers(lengths) @ self._weights).clamp(min=_LEAST_SHIFT)
+        beyond, scatter = _beyond_the_others(scores, rows)
+        return beyond, shifts, scatter
 
     def _fit(self, view: RoundView) -> None:
         """Choose the whitening under which shadow messages show their own records most plainly."""
@@ -102,7 +112,7 @@ class _Cosines:
         others: Tensor | float = 0.0  # what the other clients add, if only their sum is seen
         if len(view.messages) < len(view.clients):
             others = view.messages[0] * (1 - 1 / len(view.clients))
-        shifts, rows = [], self._similarity.shadow_rows
+        found, rows = [], self._similarity.shadow_rows
         usual = min(
             _MAX_SHADOWS_A_FIT, math.ceil(SHADOW_MEMBERS / (known.batch_size * known.steps))
         )
@@ -111,18 +121,34 @@ class _Cosines:
             message, members = known.shadow(first + number, rows)
             members = members.subset(np.arange(min(len(members), SHADOW_MEMBERS)))
             seen = (message * known.steps + others)[None]
-            shifts.append(self._similarity.scores(members, seen)[..., 0].median(dim=1).values)
-        best = torch.stack(shifts).mean(dim=0).max(dim=0)
-        self._variant, self._shift = int(best.indices), max(float(best.values), _LEAST_SHIFT)
+            found.append(self._similarity.to(seen)(members))
+        scores = torch.cat([each.scores[..., 0] for each in found], dim=1)
+        self._variant = int(scores.median(dim=1).values.argmax())
+        lengths = torch.cat([each.lengths[self._variant] for each in found])
+        self._weights = _by_length(lengths, scores[self._variant])
 
 
-def _beyond_the_others(scores: Tensor, rows: Tensor) -> Tensor:
-    """From [record, message], take out what the other messages say is usual for the record."""
+def _powers(lengths: Tensor) -> Tensor:
+    return torch.stack([torch.ones_like(lengths), lengths.sqrt(), lengths], dim=1)
+
+
+def _by_length(lengths: Tensor, scores: Tensor) -> Tensor:
+    """Fit members' scores to the powers of their lengths. A long gradient shows, unless clipped."""
+    table = torch.column_stack([_powers(lengths), scores]) / (1 + lengths[:, None]).sqrt()
+    rows = table.nan_to_num(0, 0, 0).cpu().numpy()
+    return scores.new_tensor(nnls(rows[:, :-1], rows[:, -1])[0])
+
+
+def _beyond_the_others(scores: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """From [record, message], take out what the other messages say is usual for the record.
+
+    Their variance about that is returned too.
+    """
     at_client, others = scores.gather(1, rows[:, None])[:, 0], scores.shape[1] - 1
     if others < _MIN_OTHERS:
-        return at_client
+        return at_client, torch.ones_like(at_client)
     usual = (scores.sum(dim=1) - at_client) / others
+    scatter = scores.scatter(1, rows[:, None], usual[:, None]).var(dim=1) * others / (others - 1)
     # Least squares on the others says how far they foretell one another, and so the client's.
-    spread = scores.scatter(1, rows[:, None], usual[:, None]).var(dim=1).mean()
-    trust = (1 - spread / others / usual.var().nan_to_num().clamp(min=1e-12)).clamp(0, 1)
-    return at_client - trust * usual
+    trust = 1 - scatter.mean() / others / usual.var().nan_to_num().clamp(min=1e-12)
+    return at_client - trust.clamp(0, 1) * usual, scatter

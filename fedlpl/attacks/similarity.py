@@ -4,7 +4,8 @@ Whitening plays down what all records' gradients share, which says nothing of an
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,16 @@ SHADOW_MEMBERS = 256  # on which a whitening is chosen
 _DAMPINGS = (1e-4, 1e-2, 1.0)  # of the mean variance
 _AT_ONCE = 256
 _MIN_OF_A_CLASS = 20
+
+
+class Likeness(NamedTuple):
+    """Some records' standardized cosines, and their gradients' lengths beside the usual one.
+
+    `scores` are [variant, record, message], and `lengths` are [variant, record].
+    """
+
+    scores: Tensor
+    lengths: Tensor
 
 
 class _Whitener:
@@ -59,11 +70,27 @@ class Similarity:
         """Take the reference records' gradients at the network's present weights."""
         self._usual = self._gradients(self._reference)
 
-    def scores(self, records: Records, messages: Tensor, only: int | None = None) -> Tensor:
-        """Return [variant, record, message], standardized; or `only` that of one variant."""
-        cosines = self._cosines(self._gradients(records), messages, only)
-        usual = self._cosines(self._usual, messages, only)
-        return standardized(cosines, records.labels, usual, self._reference.labels)
+    def to(self, messages: Tensor, only: int | None = None) -> Callable[[Records], Likeness]:
+        """Return what gives records' likeness to these messages: in all variants, or `only` one."""
+        dampings = [None, *(_DAMPINGS if self._whiteners else ())]
+        dampings = dampings if only is None else [dampings[only]]
+        white = [(damping, self._whitened(messages, damping)) for damping in dampings]
+
+        def cosines(parts: Sequence[PerSampleGradients]) -> tuple[Tensor, Tensor]:
+            dots, lengths = zip(*(self._products(parts, *each) for each in white), strict=True)
+            return torch.stack(dots) / (torch.stack(lengths)[..., None] + 1e-20), torch.stack(
+                lengths
+            )
+
+        usual, usual_lengths = cosines(self._usual)
+        typical = usual_lengths.square().mean(dim=1, keepdim=True).sqrt() + 1e-20
+
+        def likeness(records: Records) -> Likeness:
+            scores, lengths = cosines(self._gradients(records))
+            scores = standardized(scores, records.labels, usual, self._reference.labels)
+            return Likeness(scores, lengths / typical)
+
+        return likeness
 
     def _gradients(self, records: Records) -> list[PerSampleGradients]:
         """Return them in parts of even sizes, so that BatchNorm is never left with one record."""
@@ -71,24 +98,30 @@ class Similarity:
         batches = (records.take(rows, self._network.device) for rows in parts)
         return [per_sample_gradients(self._network, batch) for batch in batches]
 
-    def _cosines(
-        self, parts: Sequence[PerSampleGradients], messages: Tensor, only: int | None
-    ) -> Tensor:
-        """Return [variant, record, message], each times its message's length."""
-        variants, count = [], sum(map(len, parts))
-        if not only:
-            plain = [part.dot(messages) / (part.norms()[:, None] + 1e-20) for part in parts]
-            variants.append(torch.cat(plain))
-        matrices, dampings = self._network.unflatten(messages), _DAMPINGS if self._whiteners else ()
-        for damping in dampings if only is None else dampings[:only][-1:]:
-            dots, squares = messages.new_zeros(count, len(messages)), messages.new_zeros(count)
-            for place, (left, right) in self._whiteners.items():
-                errors, inputs = _factors(parts, place)
-                white = Outer(left(errors, damping), right(inputs, damping))
-                dots += white.dot(left(right(matrices[place], damping).mT, damping).mT.flatten(1))
-                squares += white.squared_norms()
-            variants.append(dots / (squares.sqrt()[:, None] + 1e-20))
-        return torch.stack(variants)
+    def _whitened(self, messages: Tensor, damping: float | None) -> list[Tensor]:
+        """Return the messages at each dense layer; or whole and as they are, with no damping."""
+        if damping is None:
+            return [messages]
+        matrices = self._network.unflatten(messages)
+        return [
+            left(right(matrices[place], damping).mT, damping).mT.flatten(1)
+            for place, (left, right) in self._whiteners.items()
+        ]
+
+    def _products(
+        self, parts: Sequence[PerSampleGradients], damping: float | None, messages: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Return the gradients' products with those messages, and their lengths."""
+        if damping is None:
+            dots = torch.cat([part.dot(messages[0]) for part in parts])
+            return dots, torch.cat([part.norms() for part in parts])
+        white = []
+        for place, (left, right) in self._whiteners.items():
+            errors, inputs = _factors(parts, place)
+            white.append(Outer(left(errors, damping), right(inputs, damping)))
+        products = [block.dot(own) for block, own in zip(white, messages, strict=True)]
+        squares = [block.squared_norms() for block in white]
+        return torch.stack(products).sum(dim=0), torch.stack(squares).sum(dim=0).sqrt()
 
 
 def _factors(parts: Sequence[PerSampleGradients], place: int) -> tuple[Tensor, Tensor]:

@@ -29,6 +29,7 @@ _STRAY_UNITS, _STRAY_COLUMNS = (
     0.15,
 )  # a column so sparse is no record's, and so many a defense's
 _RECORDS_FOR_DROPOUT = 16
+_WANDER = 0.5  # the variance about a way's middle over its squared length; a straight one has 1/12
 _LEAST_BLUR = 0.04  # of the spread of a unit's input, since numbers are tried at a few values
 
 
@@ -87,10 +88,13 @@ class RareValues:
         weights = known.client.matrix(view.weights, self._layer)
         moved = known.client.matrix(view.messages, self._layer) / len(view.senders(0))
         moved = moved * known.protocol.step_size * (1 - 1 / known.local_steps)
+        # A rare value's weights mostly move after its holder's step, and because of it.
+        others = self.holders(view) / len(view.senders(0))
+        moved[..., self.features] *= torch.where(self._usual == 0, others / (1 + others), 1.0)
         inputs = torch.cat([self.reference, ones], dim=1)
         moments = inputs.T @ inputs / len(inputs)
         least = _LEAST_BLUR**2 * (inputs @ weights.T).var(dim=0).mean()
-        drift = ((moved @ moments) * moved).sum(dim=2) / 12  # along a straight way, from its middle
+        drift = ((moved @ moments) * moved).sum(dim=2) * _WANDER
         return weights - moved / 2, (least + drift).sqrt()
 
     def _columns(self, view: RoundView) -> Tensor:

@@ -1,4 +1,4 @@
-"""Puts each risk to every attack that fits a source, and weighs what they find against the limits."""
+"""Puts each risk to every attack that fits a source, and holds what they find to the limits."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -277,7 +277,8 @@ def _effort(case: Case, data: Sequence[FederatedData]) -> int:
 
 def _or_failed(outcome: Outcome[Attacked], game: Game, span: range) -> Attacked:
     """A job that failed is so many failed trials."""
-    failed = TrialLog(risk=game.risk, trials=[Trial(failure=outcome.failure)] * len(span))
+    count = 1 if game.follows_training else len(span)
+    failed = TrialLog(risk=game.risk, trials=[Trial(failure=outcome.failure)] * count)
     return outcome.run or Attacked(log=failed)
 
 

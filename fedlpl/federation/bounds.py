@@ -43,7 +43,7 @@ class Bounds:
         return self._of_run("site", values)
 
     def of_person(self, values: int = 2) -> float | None:
-        """Return the same about one person's attribute or label, beyond the rest of their record."""
+        """Return the same about one person's attribute or label, beyond their other cells."""
         return self._of_run("person", values) if self._speaks_of_people else None
 
     def membership(self, false_positives: float = FALSE_POSITIVES) -> float | None:

@@ -334,7 +334,8 @@ class _MembershipChallenger(MessageChallenger):
         """An app's client trains on all its records, so its outsiders are someone else's."""
         if not self._knowledge.imitates:
             return None
-        rows, members = (np.concatenate([each[at] for each in self._answers]) for at in (0, 1))
+        rows = np.concatenate([each[0] for each in self._answers])
+        members = np.concatenate([each[1] for each in self._answers])
         clients = np.repeat(self._senders, [len(each[0]) for each in self._answers])
         some = numpy_rng(self._known.seed, "compared").permutation(len(rows))[:_MAX_COMPARED]
         return unlike(self._data, self._known, rows[some], members[some], clients[some])

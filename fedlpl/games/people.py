@@ -138,7 +138,7 @@ def _table(data: FederatedData) -> pd.DataFrame:
     inputs, encoding = data.records.inputs.numpy(), data.encoding
     return pd.DataFrame(
         {
-            column.name: pd.Categorical.from_codes(block.argmax(axis=1), column.categories)  # type: ignore[arg-type]
+            column.name: np.array(column.categories, dtype=object)[block.argmax(axis=1)]
             if isinstance(column, Category)
             else block[:, 0].astype(float)
             for column in (encoding.columns if isinstance(encoding, Encoding) else ())

@@ -35,7 +35,7 @@ from fedlpl.training.observers import Observer
 
 METRIC = "balanced_accuracy"
 
-_MEMBERS, _OUTSIDERS = 300, 150
+_MEMBERS, _OUTSIDERS = 400, 300
 _MAX_VALUES = 10  # of a secret; the commonest are asked about
 _MIN_OF_A_VALUE = 3  # people, among members and among outsiders
 _IMPUTED, _NOT_TRAINED = "the rest of the record", "people who did not train"
@@ -52,6 +52,9 @@ class _Asked(NamedTuple):
     suspects: Suspects
 
 
+_Questions = dict[str | None, _Asked | str]  # by secret; a text says why it cannot be asked
+
+
 class PersonAttribute(RunGame):
     """Given the rest of a person's record and their label, does a secret hold of them?"""
 
@@ -63,7 +66,9 @@ class PersonAttribute(RunGame):
             yield "it needs a secret; name one in --sensitive"
 
     def start(self, source: Source, attack: RunAttack) -> Challenger:
-        asked = {about.rule: _about_an_attribute(source, about) for about in self.secrets}
+        asked: _Questions = {
+            about.rule: _about_an_attribute(source, about) for about in self.secrets
+        }
         return _PersonChallenger(source, attack, self.risk, asked)
 
 
@@ -93,7 +98,8 @@ def _about_an_attribute(source: Source, about: Property) -> _Asked | str:
 
 def _features(known: MessageKnowledge, encoding: object, about: Property, own: Ints) -> Tensor:
     """Return the inputs that state a secret. An app's have no names, or other names."""
-    assert isinstance(known.space, Table) and isinstance(encoding, Encoding)
+    assert isinstance(known.space, Table)
+    assert isinstance(encoding, Encoding)
     columns = [at for at, column in enumerate(encoding.columns) if column.name in about.columns]
     if known.protocol.surrogate and not columns:
         columns = restating(known, own)
@@ -104,7 +110,7 @@ def _features(known: MessageKnowledge, encoding: object, about: Property, own: I
 def _people(source: Source, about: str | None, codes: Ints, hidden: Tensor | None) -> _Asked | str:
     """Draw members and outsiders at even odds, and take the secret out of their records."""
     data, known = source.truth.data, source.knowledge.following
-    rng = numpy_rng(known.seed, "people asked about", about or "the label")
+    rng = numpy_rng(known.seed, f"people asked about {about or 'the label'}")
     (held, holders), unseen = victims(source), data.split.held_out
     pools = [_one_row_each(data.units, rows, rng) for rows in (held, unseen)]
     counts = np.array([np.bincount(codes[x], minlength=codes.max() + 1) for x in pools])
@@ -145,9 +151,7 @@ def _one_row_each(units: Ints, rows: Ints, rng: np.random.Generator) -> Ints:
 class _PersonChallenger(Following):
     """Scores each secret that could be asked about, and says why the others could not."""
 
-    def __init__(
-        self, source: Source, attack: RunAttack, risk: Topic, asked: dict[str | None, _Asked | str]
-    ) -> None:
+    def __init__(self, source: Source, attack: RunAttack, risk: Topic, asked: _Questions) -> None:
         self._risk, self._asked = risk, [x for x in asked.values() if isinstance(x, _Asked)]
         self._unasked = [
             judge(Score(risk=risk, metric=METRIC, about=about), why)

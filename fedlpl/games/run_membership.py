@@ -43,9 +43,8 @@ class _RunMembershipChallenger(Following):
     def answer(self, against: References) -> Answer:
         data, scores = self._data, self._followers[0].guess().values.cpu().numpy()
         parts = [x for x in folds_of(data.units[self._rows]) if len(set(self._members[x])) == 2]
-        rows, members, by_fold = (
-            [values[part] for part in parts] for values in (self._rows, self._members, scores)
-        )
+        rows, members = [self._rows[x] for x in parts], [self._members[x] for x in parts]
+        by_fold = [scores[x] for x in parts]
         means = membership(by_fold, members, _MIN_FALSE_POSITIVES)
         trials = [
             Trial(scores=own, blind={"chance": CHANCE}, people=people)

@@ -56,8 +56,8 @@ class _Checked(NamedTuple):
 
     @property
     def tally(self) -> Tally:
-        elsewhere = self.outsiders.any(axis=0)
-        control = Control(len(self.rows), len(elsewhere), int(elsewhere.sum()))
+        elsewhere = int(self.outsiders.any(axis=0).sum())
+        control = Control(len(self.rows), self.outsiders.shape[1], elsewhere)
         return Tally(rows=[], hits=self.rows[self.same.any(axis=0)].tolist(), control=control)
 
 

@@ -30,6 +30,7 @@ def make_up(
     """
     real = [x for x in lasting(run)[len(run.whole_run) :] if x.verdict == "leaks"]
     probed: list[Leakage | Unscored] = [*run.whole_run, *run.whole_run_unscored]
+    secrets: list[Leakage | Unscored]
     secrets = [*probed, *real] if probed else [*run.leakage, *run.unscored]
     risk = of_secrets(run.defense, secrets, limit)
     if risk.verdict != "leaks" and any(score.verdict == "leaks" for score in others):

@@ -63,7 +63,7 @@ def people_table(scores: Sequence[tuple[str, Score]]) -> Iterator[ReportBlock]:
         yield Heading("The people behind the means", 3)
         yield ReportTable.of(_COLUMNS, rows)
         yield note(
-            "People who were rebuilt whole, found at 1% false alarms, or guessed rightly though the "
-            "rest of their record does not give them away. The worst-off group is chosen on half of "
-            "them, and scored on the other half."
+            "People who were rebuilt whole, found at 1% false alarms, or guessed rightly though "
+            "the rest of their record does not give them away. The worst-off group is chosen on "
+            "half of them, and scored on the other half."
         )

@@ -60,8 +60,8 @@ _SCORES = {
         "{baseline:.0%}."
     ),
     "balanced_accuracy": (
-        "given the rest of a person's record, {who} tells {secret} rightly {score:.0%} of the time, "
-        "at even odds; without their messages, {baseline:.0%}."
+        "given the rest of a person's record, {who} tells {secret} rightly {score:.0%} of the "
+        "time, at even odds; without their messages, {baseline:.0%}."
     ),
     "rebuilt_labels": (
         "{who} reads the label of {score:.0%} of the records that it rebuilds; the record alone "

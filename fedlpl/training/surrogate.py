@@ -115,7 +115,7 @@ class SurrogateClient:
         return torch.stack([reply.update for reply in replies])
 
     def steps_for(self, records: int) -> int:
-        """Return its local steps on so many records. The user's own training is taken for a pass."""
+        """Return its local steps on so many records. The user's training is taken for a pass."""
         records = round(records * self.stretch)
         if isinstance(self.training, LocalTraining):
             return self.training.steps_for(records)

@@ -65,7 +65,7 @@ class RowSampler:
             self._pairs = _PAIRS * ratios.log() * ~same_column
 
     def sample(self, known: Evidence, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        """Return [row, sample, feature], and the cost in nats of the constraints that each breaks."""
+        """Return [row, sample, feature], and what the constraints that each breaks cost it."""
         effects = self.values @ known.margins[..., :-1].mT  # [row, value, constraint]
         short = 1 - known.margins[:, None, :, -1]
         caps, alone = known.caps[:, None], self._alone - known.costs

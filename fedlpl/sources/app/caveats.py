@@ -85,18 +85,20 @@ def on_records(game: Game, data: FederatedData, imitation: Imitation) -> Iterato
     if game.asks.startswith("members"):
         yield (
             "Non-members are records of --data that the attacker does not have. Where a client's "
-            "records are unlike those, the score also counts telling the two kinds apart."
+            "records can be told from those without any message, the result is inconclusive."
         )
 
 
 def obstacles(question: Question, data: FederatedData, rows: Rows, records: int) -> Iterator[str]:
     """Say why this cannot be asked of an app's messages of so many `records`."""
     game = question.game
-    if game.asks == "labels" and isinstance(data.records.loss, PositionLoss):
-        yield "it counts one label for each record, and this app has one for each pixel or token"
+    if game.asks == "absent values":  # weights that stand still speak for themselves
+        return
+    if game.asks.startswith("label") and isinstance(data.records.loss, PositionLoss):
+        yield "it looks for one label a record, and this app has one for each pixel or token"
     if not len(data.split.training):
         yield "it is scored on the clients' records; add --truth"
-    if game.asks != "labels" and len(data.records) < len(data.units):
+    if game.asks not in ("labels", "label rates") and len(data.records) < len(data.units):
         yield (
             "it is scored on the clients' inputs, and --truth has none; pass --truth "
             "FILE.py:function, which returns them as --data does, with a column client"
@@ -113,7 +115,7 @@ def obstacles(question: Question, data: FederatedData, rows: Rows, records: int)
     if records > MAX_RECORDS and not game.follows_training:
         yield (
             f"a message is about {records:,} records, over the limit of {MAX_RECORDS:,} to "
-            "rebuild; try membership or sratta"
+            "rebuild; try membership or rare-holder"
         )
 
 
