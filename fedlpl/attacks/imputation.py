@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,28 +26,34 @@ def imputed(known: MessageKnowledge, own: Ints, asked: Records, hidden: Tensor |
     It is the mean of a linear model and boosted trees, which learn from the attacker's records and
     their `own` codes. They get the label and all but the `hidden` features, or else every feature.
     """
+    learners = known.once(_label_learners) if hidden is None else _learners(known, own, hidden)
+    chances = np.full((len(asked), known.classes if hidden is None else 2), _NEVER)
+    for learner in learners:
+        chances[:, learner.classes_] += learner.predict_proba(features_of(known, asked, hidden))
+    shares = torch.from_numpy(chances / chances.sum(axis=1, keepdims=True))
+    return shares.log().to(known.device, torch.float32)
+
+
+def _label_learners(known: MessageKnowledge) -> list[Any]:
+    return _learners(known, known.own.labels.numpy(), None)
+
+
+def _learners(known: MessageKnowledge, own: Ints, hidden: Tensor | None) -> list[Any]:
     from sklearn.ensemble import HistGradientBoostingClassifier
     from sklearn.linear_model import LogisticRegression
 
     taught = known.sample(known.space.blind_records)
-    codes, count = own[: len(taught)], known.classes if hidden is None else 2
-    ours, theirs = (features_of(known, each, hidden) for each in (taught, asked))
-    learners = [LogisticRegression(class_weight="balanced", solver="newton-cholesky")]
-    if count > 2:
-        learners = [LogisticRegression(class_weight="balanced")]
+    codes, features = own[: len(taught)], features_of(known, taught, hidden)
+    if (count := len(np.unique(codes))) < 2:
+        return []
+    solver = "newton-cholesky" if count == 2 else "lbfgs"
+    learners = [LogisticRegression(class_weight="balanced", solver=solver)]
     if len(taught) >= _MIN_FOR_TREES and count <= _MAX_CODES_FOR_TREES:
         how = {"max_iter": _TREES, "learning_rate": _TREE_RATE, "early_stopping": False}
         learners.append(HistGradientBoostingClassifier(class_weight="balanced", **how))
-    chances, seen = np.full((len(asked), count), _NEVER), np.unique(codes)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a search stopped early
-        for learner in learners if len(seen) > 1 else ():
-            chances[:, seen] += learner.fit(ours, codes).predict_proba(theirs)
-    return (
-        torch.from_numpy(chances / chances.sum(axis=1, keepdims=True))
-        .log()
-        .to(taught.labels.device, torch.float32)
-    )
+        return [learner.fit(features, codes) for learner in learners]
 
 
 def features_of(known: MessageKnowledge, records: Records, hidden: Tensor | None = None) -> Floats:

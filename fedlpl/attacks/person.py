@@ -9,8 +9,7 @@ from torch import Tensor
 
 from fedlpl.attacks.base import Follower, Guess, RunAttack, Suspects, Withheld
 from fedlpl.attacks.knowledge import MessageKnowledge
-from fedlpl.attacks.presence import Presence, by_message
-from fedlpl.attacks.witnesses import RowSpan
+from fedlpl.attacks.presence import Presence
 from fedlpl.common.arrays import Ints
 from fedlpl.models.network import Records
 
@@ -92,16 +91,13 @@ class _AttributeVersions(_Versions):
 
     def _records(self, asked: Ints, rows: Tensor) -> Records:
         records = super()._records(asked, rows)
-        span = next((x for x in self._witnesses if isinstance(x, RowSpan) and x.tells), None)
-        if span is None or len(self._distinct) <= self._codes.shape[1]:
+        if not (self._span and self._span.tells) or len(self._distinct) <= self._codes.shape[1]:
             return records
-        codes = self._codes.flatten()[asked]
-        for row, own in by_message(rows):
-            inputs, found = span.completed(records.inputs[own], row, self._features)
-            if found.any():
-                apart = torch.cdist(inputs[:, self._features], self._distinct[:, 1:])
-                found &= self._distinct[apart.argmin(dim=1), 0] == codes[own]
-                records.inputs[own[found]] = inputs[found]
+        inputs, found = self._span.completed(records.inputs, rows, self._features)
+        if len(places := found.nonzero()[:, 0]):
+            apart = torch.cdist(inputs[places][:, self._features], self._distinct[:, 1:])
+            fits = self._distinct[apart.argmin(dim=1), 0] == self._codes.flatten()[asked][places]
+            records.inputs[places[fits]] = inputs[places[fits]]
         return records
 
 

@@ -1,7 +1,7 @@
 """Adds up, over the rounds, the evidence that a record was in its client's batches."""
 
+import itertools
 import math
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ _REFERENCE_RECORDS = 512
 _MAX_SHADOWS_A_FIT = 8
 _REFIT = 1.25  # times as many rounds as at the last fit
 _MIN_OTHERS = 2
+_IN_A_BLOCK, _RECORDS_FOR_A_BLOCK = 3, 200
+_PLAIN_FIRST = 0.1  # under much noise the plain cosine is best, and another wins only by luck
 _PASSES_TO_FIT = 25
 _LEAST_SHIFT = 0.05
 _USUAL_ROUNDS = 2  # that a record is taken to have scattered in as all do
@@ -31,11 +33,12 @@ class Presence(Follower):
 
     def __init__(self, known: MessageKnowledge, suspects: Suspects, witnesses: bool = True) -> None:
         self._known, self._suspects, self._cosines = known, suspects, known.once(_Cosines)
-        self._witnesses: list[RowSpan | SilentUnits] = []
-        if witnesses and known.granted.issuperset(zeros.NEEDS):
-            self._witnesses = [known.once(RowSpan), known.once(SilentUnits)]
+        witnesses = witnesses and known.granted.issuperset(zeros.NEEDS)
+        self._span = known.once(RowSpan) if witnesses else None
+        self._units = known.once(SilentUnits) if witnesses else None
         self._evidence = torch.zeros(len(suspects.clients), device=known.device)
-        self._turns, self._scatter = (torch.zeros_like(self._evidence) for _ in range(2))
+        self._turns = torch.zeros_like(self._evidence)
+        self._scatter = self._evidence.new_full((2, len(self._evidence)), _USUAL_ROUNDS)
 
     def observe(self, view: RoundView) -> None:
         known, clients = self._known, self._suspects.clients
@@ -44,19 +47,15 @@ class Presence(Follower):
         summed = len(view.messages) < len(view.clients)
         places = np.zeros_like(asked) if summed else np.searchsorted(view.clients, clients[asked])
         rows = torch.from_numpy(places).to(known.device)
-        for each in (self._cosines, *self._witnesses):
-            each.follow(view)
+        known.network.load(view.weights)
+        spans = self._span is not None and self._span.follow(view)
         records = self._records(asked, rows)
-        scores, shifts, scatter = self._cosines.of(records, rows)
-        # Some records are like every message now and then, such as those with a rare value.
-        self._scatter[asked] += scatter
-        variances = (self._scatter[asked] + _USUAL_ROUNDS) / (
-            self._turns[asked] + 1 + _USUAL_ROUNDS
-        )
-        odds = shifts * (scores - shifts / 2) / variances
-        for witness in filter(lambda each: each.tells, self._witnesses):
-            for row, own in by_message(rows):
-                odds[own] += witness.odds(records.subset(own.cpu().numpy()), row)
+        odds, left = torch.zeros(len(asked), device=known.device), np.arange(len(asked))
+        if self._span and spans:
+            odds, settled = self._span.odds(records, rows)
+            left = left[~settled.cpu().numpy()]
+        if len(left):
+            odds[left] += self._softly(view, asked[left], records.subset(left), rows[left])
         # A member is in this round's batches with that chance.
         passes = known.records / known.senders / known.client_records
         chance = min(passes, 1.0)
@@ -72,12 +71,17 @@ class Presence(Follower):
         """Return these suspects, each to be held against that row of the round's messages."""
         return self._suspects.records.take(asked, self._known.device)
 
-
-def by_message(rows: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Yield each message's row, and the places of the suspects that are held against it."""
-    ordered, order = rows.sort(stable=True)
-    distinct, counts = ordered.unique_consecutive(return_counts=True)
-    return zip(distinct.tolist(), order.split(counts.tolist()), strict=True)
+    def _softly(self, view: RoundView, asked: Ints, records: Records, rows: Tensor) -> Tensor:
+        """Return the evidence of their cosines, and of their rare values' silent units."""
+        self._cosines.follow(view)
+        scores, shifts, scatter = self._cosines.of(records, rows)
+        # Some records are like every message now and then, such as those with a rare value.
+        self._scatter[:, asked] += torch.stack([scatter, torch.ones_like(scatter)])
+        squares, rounds = self._scatter[:, asked]
+        odds = shifts * (scores - shifts / 2) * rounds / squares
+        if self._units and self._units.follow(view):
+            odds += self._units.odds(records.inputs, rows)
+        return odds
 
 
 class _Cosines:
@@ -88,7 +92,6 @@ class _Cosines:
         self._view: RoundView | None = None
 
     def follow(self, view: RoundView) -> None:
-        self._known.network.load(view.weights)
         if view.is_same(self._view):
             return
         self._view = view
@@ -100,10 +103,16 @@ class _Cosines:
 
     def of(self, records: Records, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return each one's score in its row, what being there adds, and its variance elsewhere."""
-        (scores,), (lengths,) = self._likeness(records)
-        shifts = (_powers(lengths) @ self._weights).clamp(min=_LEAST_SHIFT)
-        beyond, scatter = _beyond_the_others(scores, rows)
-        return beyond, shifts, scatter
+        assert self._view is not None
+        # A record is held against a few messages besides its own, since all would take long.
+        count, found = len(self._view.messages), torch.zeros(3, len(rows), device=rows.device)
+        blocks = max(1, min(count // _IN_A_BLOCK, len(rows) // _RECORDS_FOR_A_BLOCK))
+        for start, end in itertools.pairwise(count * at // blocks for at in range(blocks + 1)):
+            if len(own := np.flatnonzero(((rows >= start) & (rows < end)).cpu())):
+                (scores,), (lengths,) = self._likeness(records.subset(own), slice(start, end))
+                beyond, scatter = _beyond_the_others(scores, rows[own] - start)
+                found[:, own] = torch.stack([beyond, _powers(lengths) @ self._weights, scatter])
+        return found[0], found[1].clamp(min=_LEAST_SHIFT), found[2]
 
     def _fit(self, view: RoundView) -> None:
         """Choose the whitening under which shadow messages show their own records most plainly."""
@@ -123,7 +132,9 @@ class _Cosines:
             seen = (message * known.steps + others)[None]
             found.append(self._similarity.to(seen)(members))
         scores = torch.cat([each.scores[..., 0] for each in found], dim=1)
-        self._variant = int(scores.median(dim=1).values.argmax())
+        merits = scores.median(dim=1).values
+        merits[0] += _PLAIN_FIRST
+        self._variant = int(merits.argmax())
         lengths = torch.cat([each.lengths[self._variant] for each in found])
         self._weights = _by_length(lengths, scores[self._variant])
 

@@ -19,7 +19,8 @@ from fedlpl.models.per_sample import Outer, PerSampleGradients
 SHADOW_MEMBERS = 256  # on which a whitening is chosen
 
 _DAMPINGS = (1e-4, 1e-2, 1.0)  # of the mean variance
-_AT_ONCE = 256
+_AT_ONCE, _ROWS_AT_ONCE = 256, 2048  # records, and those of a table
+_ALL = slice(None)
 _MIN_OF_A_CLASS = 20
 
 
@@ -40,8 +41,16 @@ class _Whitener:
         _, values, self._directions = torch.linalg.svd(samples, full_matrices=False)
         squares = values.square()
         self._variances = squares * samples.shape[1] / squares.sum().clamp(min=1e-30)
+        self._matrices: dict[float, Tensor] = {}
 
     def __call__(self, rows: Tensor, damping: float) -> Tensor:
+        if (width := rows.shape[-1]) > len(self._directions):
+            return self._by_directions(rows, damping)
+        if damping not in self._matrices:  # a narrow factor is quicker in one product
+            self._matrices[damping] = self._by_directions(torch.eye(width).to(rows), damping)
+        return rows @ self._matrices[damping]
+
+    def _by_directions(self, rows: Tensor, damping: float) -> Tensor:
         gains = (self._variances + damping).rsqrt() - damping**-0.5
         change: Tensor = ((rows @ self._directions.T) * gains) @ self._directions
         return change.add_(rows * damping**-0.5)
@@ -56,6 +65,7 @@ class Similarity:
 
     def __init__(self, known: MessageKnowledge, most: int) -> None:
         self._network, size = known.network, min(most, len(known.own) // 3)
+        self._at_once = _ROWS_AT_ONCE if known.granted >= {"table", "dense input"} else _AT_ONCE
         self._reference = known.own.take(np.arange(size, 2 * size), known.device)
         self.shadow_rows = range(2 * size, len(known.own))
         fitted = self._gradients(known.sample(size))
@@ -70,31 +80,33 @@ class Similarity:
         """Take the reference records' gradients at the network's present weights."""
         self._usual = self._gradients(self._reference)
 
-    def to(self, messages: Tensor, only: int | None = None) -> Callable[[Records], Likeness]:
-        """Return what gives records' likeness to these messages: in all variants, or `only` one."""
+    def to(self, messages: Tensor, only: int | None = None) -> Callable[..., Likeness]:
+        """Return what gives records' likeness to these messages, or to a slice of them.
+
+        It does so in every variant, or `only` in one.
+        """
         dampings = [None, *(_DAMPINGS if self._whiteners else ())]
         dampings = dampings if only is None else [dampings[only]]
-        white = [(damping, self._whitened(messages, damping)) for damping in dampings]
+        white = {damping: self._whitened(messages, damping) for damping in dampings}
 
-        def cosines(parts: Sequence[PerSampleGradients]) -> tuple[Tensor, Tensor]:
-            dots, lengths = zip(*(self._products(parts, *each) for each in white), strict=True)
-            return torch.stack(dots) / (torch.stack(lengths)[..., None] + 1e-20), torch.stack(
-                lengths
-            )
+        def cosines(parts: Sequence[PerSampleGradients], some: slice) -> tuple[Tensor, Tensor]:
+            each = (self._products(parts, x, [own[some] for own in white[x]]) for x in white)
+            dots, lengths = map(torch.stack, zip(*each, strict=True))
+            return dots / (lengths[..., None] + 1e-20), lengths
 
-        usual, usual_lengths = cosines(self._usual)
+        usual, usual_lengths = cosines(self._usual, _ALL)
         typical = usual_lengths.square().mean(dim=1, keepdim=True).sqrt() + 1e-20
 
-        def likeness(records: Records) -> Likeness:
-            scores, lengths = cosines(self._gradients(records))
-            scores = standardized(scores, records.labels, usual, self._reference.labels)
+        def likeness(records: Records, some: slice = _ALL) -> Likeness:
+            scores, lengths = cosines(self._gradients(records), some)
+            scores = standardized(scores, records.labels, usual[..., some], self._reference.labels)
             return Likeness(scores, lengths / typical)
 
         return likeness
 
     def _gradients(self, records: Records) -> list[PerSampleGradients]:
         """Return them in parts of even sizes, so that BatchNorm is never left with one record."""
-        parts = np.array_split(np.arange(len(records)), math.ceil(len(records) / _AT_ONCE))
+        parts = np.array_split(np.arange(len(records)), math.ceil(len(records) / self._at_once))
         batches = (records.take(rows, self._network.device) for rows in parts)
         return [per_sample_gradients(self._network, batch) for batch in batches]
 

@@ -85,6 +85,7 @@ class Knowledge:
             self.modality: True,
             "numbers": numbers,
             "dense input": numbers and ClientModel(model, example).starts_dense,
+            "predicted labels": self.records.loss.predicts_labels,
             "few labels": self.classes <= _FEW_LABELS,
             "single messages": self.senders == 1,
         }

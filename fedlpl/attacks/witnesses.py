@@ -1,10 +1,12 @@
 """Two exact tests of whether a row of a table lies behind an update of a first dense layer.
 
-Each gives a log-likelihood ratio for one message, and says whether it `tells` anything this round.
+Each gives a log-likelihood ratio for one message, and says whether a round tells it anything.
 """
 
 import math
+from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,11 +21,10 @@ _AT_WORST = math.log(0.02)  # against a suspect, since the clients may not do as
 
 _MAX_FEATURES = 1024
 _ROUNDING = 3e-6  # of a message's length: what is shorter in it is no record's
-_IN_THE_SPAN = 1e-3  # a squared distance
+_IN_THE_SPAN, _EXACT = 1e-3, 1e-9  # squared distances
+_RULED_OUT = -20.0
 _FOUND_IN_A_SHADOW = 0.5
 _SURE, _WHOLE = 0.9, 0.02  # so many of a shadow's records must be so near to one whole part of it
-_NEAR = 0.02  # the chance that another record in the span is so near
-_RULED_OUT = -50.0
 _BY_ACCIDENT = 1e-4  # the least chance that another record lies in the span
 
 
@@ -42,38 +43,53 @@ class RowSpan:
             self._take(message[None])
             found = _distances(members[0].inputs, self._projections[0]) < _IN_THE_SPAN
             self.tells = bool(found.float().mean() >= _FOUND_IN_A_SHADOW)
-            parts = self._parts(members[0], 0)[found] * known.records
+            parts = (
+                self._parts(members[0], torch.zeros_like(members[0].labels))[found] * known.records
+            )
             self._signs_tell = bool((parts > 0).float().mean() >= _SURE)
             self._sizes_tell = bool(((parts - 1).abs() < _WHOLE).float().mean() >= _SURE)
 
-    def follow(self, view: RoundView) -> None:
-        """Take the next round."""
+    def follow(self, view: RoundView) -> bool:
+        """Take the next round, and say whether it tells anything."""
         if self.tells and not view.is_same(self._view):
             self._view = view
             self._take(view.messages)
             inside = _distances(self._reference, self._projections) < _IN_THE_SPAN
-            self._by_chance = inside.float().mean(dim=1) * (_NEAR if self._sizes_tell else 1)
+            by_chance = inside.float().mean(dim=1).clamp(min=_BY_ACCIDENT)
             # No more rows than records shows that the clients do as we think.
             spanned = (1 - self._projections.diagonal(dim1=1, dim2=2)).sum(dim=1)
-            self._against = torch.where(spanned < self._known.records + 1, _RULED_OUT, _AT_WORST)
+            self._certain, self._for = spanned < self._known.records + 1, -by_chance.log()
+        return self.tells
 
-    def odds(self, records: Records, row: int) -> Tensor:
-        """Return the evidence that each of these records is behind one message, with its label."""
-        inside = _distances(records.inputs, self._projections[row]) < _IN_THE_SPAN
-        if self._signs_tell and len(places := inside.nonzero()[:, 0]):
-            parts = self._parts(records.subset(places.cpu().numpy()), row) * self._known.batch_size
-            whole = (parts - parts.round().clamp(min=1)).abs() < _WHOLE
+    def odds(self, records: Records, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the evidence that each record, with its label, is behind that row's message.
+
+        It also marks those that are settled, so that no other test can add anything.
+        """
+        distances, certain = records.inputs.new_zeros(len(rows)), self._certain[rows]
+        for row, own in _by_message(rows):
+            distances[own] = _distances(records.inputs[own], self._projections[row]).float()
+        inside = distances < _IN_THE_SPAN
+        if self._signs_tell and len(places := np.flatnonzero(inside.cpu())):
+            parts = self._parts(records.subset(places), rows[places]) * self._known.batch_size
+            whole = (parts - parts.round().clamp(1, 2)).abs() < _WHOLE
             inside[places] = whole if self._sizes_tell else parts > 0
-        for_it = -self._by_chance[row].clamp(min=_BY_ACCIDENT).log()
-        return torch.where(inside, for_it, self._against[row])
+        # Someone who differs a little in one number is near the span, and not quite in it.
+        nearness = (_IN_THE_SPAN / distances.clamp(min=_EXACT)).log() / 2
+        against = torch.where(certain, _RULED_OUT, _AT_WORST)
+        odds = (self._for[rows] + nearness).where(inside, against)
+        return odds, certain & (~inside | self._sizes_tell)
 
-    def completed(self, inputs: Tensor, row: int, free: Tensor) -> tuple[Tensor, Tensor]:
-        """Move the `free` features to put each record in the span, and mark where that works."""
-        outside = self._projections[row]
-        block = outside[free][:, free] + _IN_THE_SPAN**2 * torch.eye(len(free)).to(outside)
-        moves = torch.linalg.solve(block, outside[free] @ _with_ones(inputs).T).T
-        moved = inputs.index_add(1, free, moves.to(inputs), alpha=-1)
-        return moved, _distances(moved, outside) < _IN_THE_SPAN
+    def completed(self, inputs: Tensor, rows: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
+        """Move the `free` features to put each record in its span, and mark where that works."""
+        moved, found = inputs.clone(), torch.zeros_like(rows, dtype=torch.bool)
+        for row, own in _by_message(rows):
+            outside = self._projections[row]
+            block = outside[free][:, free] + _IN_THE_SPAN**2 * torch.eye(len(free)).to(outside)
+            moves = torch.linalg.solve(block, outside[free] @ _with_ones(inputs[own]).T).T
+            moved[own] = inputs[own].index_add(1, free, moves.to(inputs), alpha=-1)
+            found[own] = _distances(moved[own], outside) < _IN_THE_SPAN
+        return moved, found
 
     def _take(self, messages: Tensor) -> None:
         """Keep, for each message, the projection on what its rows do not span, and its inverse."""
@@ -84,14 +100,23 @@ class RowSpan:
         self._roots, self._rows = torch.linalg.cholesky(moments), rows / floors
         self._projections = torch.cholesky_inverse(self._roots)
 
-    def _parts(self, records: Records, row: int) -> Tensor:
+    def _parts(self, records: Records, rows: Tensor) -> Tensor:
         """Return how much of each record's gradient a message holds, if its inputs are in the span.
 
         The message is the sum of errors times inputs, so that its inverse picks out one term.
         """
         errors = zeros.first_errors(self._known, records, self._known.network).double()
-        duals = torch.cholesky_solve(_with_ones(records.inputs).T, self._roots[row])
-        return 1 / ((self._rows[row] @ duals).T * errors).sum(dim=1)
+        for row, own in _by_message(rows):
+            duals = torch.cholesky_solve(_with_ones(records.inputs[own]).T, self._roots[row])
+            errors[own] *= (self._rows[row] @ duals).T
+        return errors.sum(dim=1).reciprocal()
+
+
+def _by_message(rows: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Yield each message's row, and the places of the records that are held against it."""
+    ordered, order = rows.sort(stable=True)
+    distinct, counts = ordered.unique_consecutive(return_counts=True)
+    return zip(distinct.tolist(), order.split(counts.tolist()), strict=True)
 
 
 def _with_ones(inputs: Tensor) -> Tensor:
@@ -113,10 +138,10 @@ class SilentUnits:
         self._reference = self._values.reference[:_REFERENCE_RECORDS]
         self._view: RoundView | None = None
 
-    def follow(self, view: RoundView) -> None:
-        """Take the next round."""
+    def follow(self, view: RoundView) -> bool:
+        """Take the next round, and say whether it tells anything."""
         if view.is_same(self._view):
-            return
+            return self.tells
         self._view, values = view, self._values
         columns, holders = values.columns(view), values.holders(view)
         self._rare = holders <= zeros.MAX_HOLDERS
@@ -126,16 +151,20 @@ class SilentUnits:
             self._others = (-(-holders[self._rare]).expm1()).log()  # that someone else has it
             self._layers, self._blurs = values.layer(view)
             self._usual: dict[int, Tensor] = {}
+        return self.tells
 
-    def odds(self, records: Records, row: int) -> Tensor:
-        """Return the evidence that each of these records is behind one message."""
-        inputs = records.inputs
-        if row not in self._usual:
-            # Some record did fit, so one perfect fit is counted among the attacker's own.
-            fits = torch.nn.functional.pad(self._fits(self._reference, row), (0, 0, 0, 1))
-            self._usual[row] = fits.logsumexp(dim=0) - math.log(len(fits)) + self._others
-        odds = (self._fits(inputs, row) - self._usual[row]).clamp(min=_AT_WORST)
-        return (odds * self._values.held_by(inputs)[:, self._rare]).sum(dim=1)
+    def odds(self, inputs: Tensor, rows: Tensor) -> Tensor:
+        """Return the evidence that each of these records is behind that row's message."""
+        held, odds = self._values.held_by(inputs)[:, self._rare], inputs.new_zeros(len(inputs))
+        holders = held.any(dim=1).nonzero()[:, 0]
+        for row, own in _by_message(rows[holders]):
+            if row not in self._usual:
+                # Some record did fit, so one perfect fit is counted among the attacker's own.
+                fits = torch.nn.functional.pad(self._fits(self._reference, row), (0, 0, 0, 1))
+                self._usual[row] = fits.logsumexp(dim=0) - math.log(len(fits)) + self._others
+            by_value = self._fits(inputs[holders[own]], row) - self._usual[row]
+            odds[holders[own]] = (by_value.clamp(min=_AT_WORST) * held[holders[own]]).sum(dim=1)
+        return odds
 
     def _fits(self, inputs: Tensor, row: int) -> Tensor:
         """Return [record, value]: the log-chance of a column's zeros, if the record is in it.

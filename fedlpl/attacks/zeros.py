@@ -65,7 +65,7 @@ class RareValues:
 
         It is None where there are no zeros, or where they are a defense's and not the records'.
         """
-        if not view.is_same(self._last[0]):
+        if len(self.features) and not view.is_same(self._last[0]):
             columns = self._columns(view)
             counts = (columns != 0).sum(dim=2)
             strays = (counts > 0) & (counts < _STRAY_UNITS * counts.max())

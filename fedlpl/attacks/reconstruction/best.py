@@ -53,6 +53,8 @@ class Best(MessageAttack):
         """Return the candidates, the quickest first."""
         if "text" in granted:
             return {"dager": Dager(), "tokens": TokenRecovery()}
+        if "predicted labels" not in granted:  # a search would have to find the targets too
+            return {"analytic": Analytic()}
         if steps > 1:
             return {"analytic": Analytic(), "sme": Sme()}
         if "table" in granted:
