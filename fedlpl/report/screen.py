@@ -157,11 +157,13 @@ def _lead(result: Result | Benchmark) -> str:
     if result.attack and result.attack.view != "server":
         seen = result.attack.assumptions[0]
     where = "your app" if result.attack else f"a simulation on the data “{result.data.name}”"
+    task = f"It predicts “{', '.join(study['task'])}”, which is a record's label."
+    if result.attack and result.attack.label:
+        task = result.attack.label
     return (
         f"In {where}, {study['clients']:,} sites train a model together for {study['rounds']:,} "
-        f"rounds. It predicts “{', '.join(study['task'])}”, which is a record's label. In each "
-        f"round, sites send the server messages about how to improve it. {seen} A site's make-up "
-        "is what kinds of people it holds."
+        f"rounds. {task} In each round, sites send the server messages about how to improve the "
+        f"model. {seen} A site's make-up is what kinds of people it holds."
     )
 
 

@@ -184,7 +184,10 @@ def training(result: Result) -> ReportTable:
     rows = []
     for run in result.runs:
         spent = "\n".join(privacy_spent(run, result.attacker()))
-        rows.append([run.defense, f"{run.accuracy:.3f}", f"{run.utility_bits:.2f}", spent])
+        merits = [f"{run.accuracy:.3f}", f"{run.utility_bits:.2f}"]
+        if result.attack and not result.attack.whole_model:
+            merits = ["-", "-"]
+        rows.append([run.defense, *merits, spent])
     return ReportTable.of(columns, rows)
 
 

@@ -360,7 +360,10 @@ class Sought(Part):
 
 
 class AppAttack(Part):
-    """`agreement` is the cosine between the real clients' first updates and their imitation's."""
+    """`agreement` is the cosine between the real clients' first updates and their imitation's.
+
+    `label` says what a leak must go beyond, where a record's targets are more than a label.
+    """
 
     run: str
     with_truth: bool
@@ -371,6 +374,7 @@ class AppAttack(Part):
     properties: list[Sought]
     view: str = "server"
     whole_model: bool = True
+    label: str | None = None
     assumptions: list[str] = []
     doubts: list[str] = []
 

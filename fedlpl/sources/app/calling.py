@@ -95,7 +95,7 @@ def packed(inputs: Any) -> tuple[Tensor, Calling]:
         tensor = _tensor(inputs)
         return tensor if tensor.dtype in (torch.int32, torch.int64) else tensor.float(), Calling()
     parts = {str(key): _tensor(value) for key, value in inputs.items()}
-    if any(not x.is_floating_point() and x.max() > _LARGEST_EXACT for x in parts.values()):
+    if any(not x.is_floating_point() and int(x.max()) > _LARGEST_EXACT for x in parts.values()):
         raise ValueError(f"ids in a dict must stay below {_LARGEST_EXACT:,}")
     fields = tuple(
         (key, tuple(x.shape[1:]), torch.float32 if x.is_floating_point() else x.dtype)

@@ -48,6 +48,9 @@ _RETURNS = "return inputs, labels, table: the model's inputs, its targets, and a
 _BY_FUNCTION = "pass --data FILE.py:function, which encodes the rows with the app's own code"
 
 
+Parts = Callable[[Tensor], object]  # from a row for each record to the app's dict or tuple
+
+
 def _is_callable(value: object) -> TypeGuard[Callable[..., Any]]:
     return callable(value)
 
@@ -60,7 +63,7 @@ class Rows:
     """`targets` is [record, output], and the app has each record's in `target_shape`.
 
     `columns` names the model's inputs, if they come from a table. `target_type` is that of the
-    app's targets, if the user's function shows it.
+    app's targets, if the user's function shows it. Targets in several `parts` lie side by side.
     """
 
     dataset: Dataset
@@ -70,6 +73,7 @@ class Rows:
     target_shape: tuple[int, ...]
     columns: tuple[str, ...] | None = None
     target_type: torch.dtype | None = None
+    parts: Parts | None = None
 
     @property
     def texts(self) -> list[Tensor]:
@@ -78,14 +82,13 @@ class Rows:
         every = given.values() if isinstance(given, dict) else [given]
         return [each for each in every if not each.is_floating_point()]
 
-    def as_in_the_app(self, records: Records) -> Tensor:
+    def as_in_the_app(self, records: Records) -> object:
         """Return these records' targets in the shape and type that the app has them in."""
         targets = records.labels if records.targets is None else records.targets
         if self.targets.shape[1] > 1 and records.targets is None:
             targets = nn.functional.one_hot(targets, self.targets.shape[1]).float()
-        return targets.reshape(len(records), *self.target_shape).to(
-            self.target_type or targets.dtype
-        )
+        targets = targets.reshape(len(records), *self.target_shape)
+        return self.parts(targets) if self.parts else targets.to(self.target_type or targets.dtype)
 
 
 @dataclass(frozen=True)
@@ -108,19 +111,20 @@ class OwnRows:
         holds = np.array([about.holds for about in self.properties], dtype=bool)
         return holds.reshape(-1, len(self.records))
 
-    def label_in_words(self) -> Iterator[str]:
+    def label_in_words(self) -> str | None:
         """Say what a leak must go beyond, where a record's targets are more than its label."""
         if self.summary and self.summary.is_empty:
-            yield (
-                "A record's targets are taken for words of its text, so it has no label, and all "
-                "that the attacker finds counts as a leak. --task can name a column as the label."
+            return (
+                "The model predicts the words of texts, so a record has no label, and all that the "
+                "attacker finds counts as a leak. --task can name a column as the label."
             )
-        elif not self.records.loss.predicts_labels or (self.summary and self.summary.chosen):
-            label = self.summary.words if self.summary else f"--task {','.join(self.task)}"
-            yield (
-                f"A record's label is taken to be {label}. What the rest of its targets give away "
-                "counts as a leak."
-            )
+        if self.records.loss.predicts_labels and not (self.summary and self.summary.chosen):
+            return None
+        label = self.summary.words if self.summary else f"its “{', '.join(self.task)}”"
+        return (
+            f"The model learns more of a record than one label, so the label is taken to be {label}. "
+            "What the rest of its targets give away counts as a leak."
+        )
 
 
 def function_in(spec: str, asked_by: str) -> Callable[..., Any]:
@@ -268,7 +272,9 @@ def from_function(spec: str, flag: str, examples: bool) -> Rows:
         returned = spec.value if isinstance(spec, Given) else function()
     with users_code(f"reading what {flag} {spec} returned", f"it must {_RETURNS}", examples):
         features, labels, attributes = returned
-        (inputs, calling), targets = packed(features), np.asarray(labels, dtype=float)
+        inputs, calling = packed(features)
+        labels, parts = _side_by_side(labels, len(inputs))
+        targets = np.asarray(labels, dtype=float)
         shape, targets = targets.shape[1:], targets.reshape(len(targets), -1)
         table = pd.DataFrame(attributes).reset_index(drop=True).rename(columns=str)
         table = pd.DataFrame({name: _typed(column) for name, column in table.items()}, table.index)
@@ -280,7 +286,7 @@ def from_function(spec: str, flag: str, examples: bool) -> Rows:
     if not (inputs.isfinite().all() and np.isfinite(targets).all()):
         raise InputError(f"{flag} {spec}: some values are not finite; fill them as the app does")
     dataset = replace(_dataset(Path(spec).name, table), modality=_modality_of(inputs))
-    return Rows(dataset, inputs, targets, calling, shape, None, _type_of(labels))
+    return Rows(dataset, inputs, targets, calling, shape, None, _type_of(labels), parts)
 
 
 def numbers_in(dataset: Dataset, names: Sequence[str], asked_by: str, remedy: str) -> Floats:
@@ -292,6 +298,22 @@ def numbers_in(dataset: Dataset, names: Sequence[str], asked_by: str, remedy: st
             f"blanks are in {', '.join(raw[:10])}. {remedy}"
         )
     return np.ascontiguousarray(table.to_numpy(np.float64))
+
+
+def _side_by_side(targets: Any, records: int) -> tuple[Any, Parts | None]:
+    """Return targets that are a dict or a tuple of arrays as one array, and the way back.
+
+    >>> joined, parts = _side_by_side((torch.tensor([7.5, 2.0]), torch.tensor([1, 0])), 2)
+    >>> joined.tolist(), parts(joined)
+    ([[7.5, 1.0], [2.0, 0.0]], (tensor([7.5000, 2.0000]), tensor([1, 0])))
+    """
+    if isinstance(targets, Mapping):
+        joined, calling = packed(targets)
+        return joined, calling.unpacked
+    if isinstance(targets, tuple) and all(np.shape(x)[:1] == (records,) for x in targets):
+        joined, calling = packed(dict(enumerate(targets)))
+        return joined, lambda rows: tuple(cast(dict[str, Tensor], calling.unpacked(rows)).values())
+    return targets, None
 
 
 def _type_of(targets: Any) -> torch.dtype | None:

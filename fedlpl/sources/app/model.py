@@ -61,7 +61,7 @@ class AppModel:
     local: Sequence[Tensors]
     unseen: Sequence[str]
     doubt: str | None = None
-    label: Sequence[str] = ()
+    label: str | None = None
 
     @property
     def centers_unseen(self) -> bool:
@@ -104,7 +104,8 @@ class AppModel:
                 f"The trace does not hold {names}. The attacker assumes that they are frozen, "
                 "with the values that --model gives them."
             )
-        yield from self.label
+        if self.label:
+            yield self.label
 
 
 def open_model(given: AttackSettings, run: AppRun) -> tuple[OwnRows, AppModel, Rounds]:
@@ -157,7 +158,7 @@ def open_model(given: AttackSettings, run: AppRun) -> tuple[OwnRows, AppModel, R
         records, doubt = as_trained(records, errors)
         model = replace(model, doubt=doubt)
     own = replace(own, records=records)
-    model = replace(model, label=tuple(own.label_in_words()))
+    model = replace(model, label=own.label_in_words())
     rounds.weigh(model.gradient(rounds.first, records).double())
     if rounds.guessed:
         run.note(

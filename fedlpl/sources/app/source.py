@@ -178,6 +178,7 @@ class RecordedApp(System):
             whole_model=not model.local[0]
             and self.imitation.of_predictions
             and self.own.records.loss.predicts_labels,
+            label=model.label,
             assumptions=list(caveats.assumptions(run, model, self._rounds)),
             doubts=self.doubts,
         )

@@ -31,7 +31,7 @@ class Summary:
     has none. `words` say so to the user.
     """
 
-    words: str = "a bin of its targets"
+    words: str = "its targets, in bins"
     classes: Sequence[int] | None = None
     channels: int = 0
     chosen: Sequence[int] | None = None
@@ -40,10 +40,10 @@ class Summary:
     def of(cls, targets: Floats, shape: Sequence[int], logits: int) -> "Summary":
         """`shape` is that of a record's targets, and the model has `logits` for each of them."""
         if logits > 1:  # the shares add up, so that of the first says nothing more
-            every = cls("a bin of each class's share of its targets", classes=range(1, logits))
+            every = cls("each class's share of its targets, in bins", classes=range(1, logits))
         elif sum(size > 1 for size in shape) > 1:
             channels = shape[0] if len(shape) > 2 else 1
-            every = cls("a bin of its targets' mean", [1] if logits else None, channels)
+            every = cls("the mean of its targets, in bins", [1] if logits else None, channels)
         else:
             return cls()
         spreads = np.array([column.std() for column in every.columns(targets)])
