@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 sys.path += [str(ROOT / "strategies/flower_app"), str(ROOT / "experiments/calibration")]
 
 import clinics  # noqa: E402
+import targets  # noqa: E402
 from income import task  # noqa: E402
 
 
@@ -70,3 +71,14 @@ def auxiliary():
 def clinic_app(seed, kind):
     """Write the recording and the truth of this kind of made-up app to app/."""
     clinics.record(clinics.KINDS[kind], "app", seed)
+
+
+def target_app(seed, name):
+    """Write the recording of an app whose targets are more than a label, and its truth, to app/."""
+    targets.APPS[name].record("app", seed)
+    torch.save(targets.APPS[name].clients(seed), "app/truth.pt")
+
+
+def target_truth():
+    """Return the clients' records as `target_app` wrote them."""
+    return torch.load("app/truth.pt", weights_only=False)

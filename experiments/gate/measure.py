@@ -22,6 +22,7 @@ LIBRARIES = ("torch", "numpy", "pandas", "scipy", "scikit-learn", "opacus")
 MAKERS = (
     "experiments/gate/inputs.py",
     "experiments/calibration/clinics.py",
+    "experiments/calibration/targets.py",
     "strategies/flower_app/income/task.py",
 )
 

@@ -13,8 +13,6 @@ from flwr.supercore.run import Run
 
 from fedlpl.federation.grid import server_identity
 
-CLINICS = "experiments/calibration/clinics.py"
-
 
 class PlainGrid:
     """As Flower's: node ids are 64 random bits, replies are out of order,
@@ -81,10 +79,20 @@ def run_app(task):
     return run
 
 
+def _calibration(root, name):
+    spec = importlib.util.spec_from_file_location(name, root / f"experiments/calibration/{name}.py")
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 @pytest.fixture(scope="session")
 def clinics(root):
     """Made-up apps of every kind."""
-    spec = importlib.util.spec_from_file_location("clinics", root / CLINICS)
-    sys.modules["clinics"] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return _calibration(root, "clinics")
+
+
+@pytest.fixture(scope="session")
+def targets(root):
+    """Made-up apps whose targets are more than a label."""
+    return _calibration(root, "targets")

@@ -122,8 +122,8 @@ class OwnRows:
             return None
         label = self.summary.words if self.summary else f"its “{', '.join(self.task)}”"
         return (
-            f"The model learns more of a record than one label, so the label is taken to be {label}. "
-            "What the rest of its targets give away counts as a leak."
+            f"The model learns more of a record than one label, so the label is taken to be "
+            f"{label}. What the rest of its targets give away counts as a leak."
         )
 
 

@@ -1,4 +1,8 @@
-"""Made-up apps whose targets are more than a label. In each, the inputs show who smokes."""
+"""Made-up apps whose targets are more than a label.
+
+`smoker` is the secret: the inputs show it, and clients have few smokers or many. `coin` differs
+between clients in the same way, and has nothing to do with the inputs or the targets.
+"""
 
 import copy
 from collections.abc import Callable
@@ -14,29 +18,32 @@ from fedlpl.models.network import seeded
 from fedlpl_record import TraceWriter
 
 CLIENTS, EACH = 24, 32
+COLUMNS = ["smoker", "coin", "frail"]
 SIDE, VOID = 6, 255
 WORDS, VOCABULARY, LENGTH = 60, 1200, 8
 
 
 def _table(rng, count, share):
-    smokes = rng.random(count) < share
-    columns = {"smoker": smokes, "coin": rng.random(count) < 0.5}
-    return smokes, pd.DataFrame({name: np.where(x, "yes", "no") for name, x in columns.items()})
+    """`share` is the chance of each column, for all records or for each."""
+    drawn = rng.random((count, len(COLUMNS))) < share
+    return drawn[:, 0], pd.DataFrame(np.where(drawn, "yes", "no"), columns=COLUMNS)
 
 
 def _patients(rng, count, share):
     smokes, table = _table(rng, count, share)
     inputs = rng.normal(size=(count, 6))
+    inputs[:, 0] += (table["frail"] == "yes") * 2 - 1
     inputs[:, 2] += 3 * smokes
     return torch.tensor(inputs).float(), table
 
 
 def lifetimes(rng, count, share):
-    """Whole days, and whether they ended in a death."""
+    """Whole days, and whether they ended in a death. `echo` is a noisy copy of that."""
     inputs, table = _patients(rng, count, share)
     days = np.ceil(300 * rng.exponential(np.exp(-inputs[:, 0].numpy())))
     targets = np.c_[days.clip(max=400), days <= 400].astype(np.int64)
-    return inputs, torch.tensor(targets), table.assign(days=targets[:, 0], died=targets[:, 1])
+    echo = np.where(targets[:, 1] ^ (rng.random(count) < 0.1), "yes", "no")
+    return inputs, torch.tensor(targets), table.assign(died=targets[:, 1], echo=echo)
 
 
 def costs(rng, count, share):
@@ -53,7 +60,7 @@ def scans(rng, count, share):
     images[:, 1] += smokes[:, None, None]
     masks = np.digitize(images[:, 0], [0.3, 1.2]).astype(np.uint8)
     masks[:, :2, :2] = VOID
-    return torch.tensor(images).float(), masks, table.assign(large=(masks == 2).mean((1, 2)) > 0.1)
+    return torch.tensor(images).float(), masks, table
 
 
 def outlines(rng, count, share):
@@ -136,8 +143,9 @@ def by_pixel(model, inputs, targets):
     return functional.cross_entropy(model(inputs), targets.long(), ignore_index=VOID)
 
 
-def by_outline(model, inputs, targets):
-    return functional.binary_cross_entropy_with_logits(model(inputs), targets)
+def dice(model, inputs, targets):
+    chances = model(inputs).sigmoid()
+    return 1 - (2 * (chances * targets).sum((2, 3)) / (chances + targets).sum((2, 3))).mean()
 
 
 def by_token(model, inputs, targets):
@@ -169,10 +177,10 @@ class App:
         return self.records(np.random.default_rng([seed, CLIENTS]), 1200, 0.5)
 
     def clients(self, seed=0):
-        """Return the records of all clients. Every other one has mostly smokers."""
-        client = np.arange(CLIENTS).repeat(EACH)
-        shares = np.where(client % 2, 0.8, 0.2)
-        inputs, targets, table = self.records(np.random.default_rng(seed), len(client), shares)
+        """Return the records of all clients. For each column, half of them have mostly yes."""
+        client, rng = np.arange(CLIENTS).repeat(EACH), np.random.default_rng(seed)
+        many = np.stack([rng.permutation(CLIENTS) % 2 for _ in COLUMNS], axis=1)
+        inputs, targets, table = self.records(rng, len(client), 0.2 + 0.6 * many[client])
         return inputs, targets, table.assign(client=client)
 
     def record(self, folder, seed=0):
@@ -195,8 +203,13 @@ APPS = {
     "survival": App(lifetimes, lambda: _dense(1), cox),
     "quantiles": App(costs, lambda: _dense(3), pinball),
     "segmentation": App(scans, lambda: _convolutions(3), by_pixel),
-    "outlines": App(outlines, lambda: _convolutions(1), by_outline),
-    "next token": App(next_words, Writer, by_token),
-    "last word": App(last_words, _keyboard, by_token),
+    "outlines": App(outlines, lambda: _convolutions(1), dice),
+    "next_token": App(next_words, Writer, by_token),
+    "last_word": App(last_words, _keyboard, by_token),
     "hub": App(hub_texts, HubWriter, shifted),
 }
+
+# These are for flags such as `--train targets.py:survival_train`.
+for name, app in APPS.items():
+    parts = {"model": app.model, "records": app.auxiliary, "train": app.train}
+    globals().update({f"{name}_{part}": function for part, function in parts.items()})
