@@ -80,7 +80,7 @@ class PositionLoss(TargetLoss):
             losses = -logits.log_softmax(dim=2).gather(2, classes)[..., 0]
         else:
             losses = binary_cross_entropy_with_logits(logits[..., 0], targets, reduction="none")
-        return (losses * self.counted(targets)).sum(dim=1) / self.usual
+        return torch.sum(losses * self.counted(targets), dim=1) / self.usual
 
     def mean(self, outputs: Tensor, batch: Records) -> Tensor:
         assert batch.targets is not None

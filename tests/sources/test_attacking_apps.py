@@ -275,7 +275,7 @@ def test_labels_that_mislead_do_not_make_a_blind_attacker_a_leak():
         ({"optimizer": "adm"}, "did you mean 'adam'"),
         ({"keep_local": "tail"}, "no layer 'tail'.*body.0, head"),
         ({"objective": "multilabel", "data": f"{TASK}:per_token"}, "needs targets of 0 and 1"),
-        ({"data": f"{TASK}:per_token"}, "as in a language model"),
+        ({"data": f"{TASK}:per_token"}, "do not show the loss; .* with --train"),
         ({"trials": 3}, "--trials is for --attack"),
         ({"run": 3}, "holds no run 3"),
     ],

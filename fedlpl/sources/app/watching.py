@@ -91,7 +91,7 @@ def watched(
         return list(client.training(model, own))
 
     def note(whose: Tensor, given: Tensor, slopes: Tensor) -> None:
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             outputs = ending(given.requires_grad_(), len(whose))
             (stretch,) = torch.autograd.grad(outputs.sum(), given)
         # A batch's loss is taken to be a mean.
