@@ -162,9 +162,12 @@ def _rows(inputs, rows):
 
 @dataclass(frozen=True)
 class App:
+    """`shares` are those of each column at the clients with few, and at those with many."""
+
     records: Callable
     model: Callable
     loss: Callable
+    shares: tuple = (0.2, 0.8)
 
     def train(self, model, inputs, targets):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -177,10 +180,10 @@ class App:
         return self.records(np.random.default_rng([seed, CLIENTS]), 1200, 0.5)
 
     def clients(self, seed=0):
-        """Return the records of all clients. For each column, half of them have mostly yes."""
+        """Return the records of all clients. For each column, half of them have many."""
         client, rng = np.arange(CLIENTS).repeat(EACH), np.random.default_rng(seed)
         many = np.stack([rng.permutation(CLIENTS) % 2 for _ in COLUMNS], axis=1)
-        inputs, targets, table = self.records(rng, len(client), 0.2 + 0.6 * many[client])
+        inputs, targets, table = self.records(rng, len(client), np.take(self.shares, many[client]))
         return inputs, targets, table.assign(client=client)
 
     def record(self, folder, seed=0):

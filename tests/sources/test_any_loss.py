@@ -114,18 +114,19 @@ def test_a_training_that_cannot_be_watched_leaves_a_doubt(opened, targets):
     assert attack(app).runs[0].leakage[0].verdict == "leaks"
 
 
-def test_assess_finds_members_but_no_strangers(flags, targets):
-    def risks(**changes):
-        settings = flags("next_token", sensitive="smoker", **changes)
-        found = assess_app(AssessApp(**settings))
+def test_assess_finds_members_but_no_strangers(flags, targets, monkeypatch):
+    app = replace(targets.APPS["next_token"], shares=(0.5, 0.5))  # as among the non-members
+    monkeypatch.setitem(targets.APPS, "next_token", app)
+
+    def risks(truth):
+        found = assess_app(AssessApp(**flags("next_token", sensitive="smoker", truth=truth)))
         assert tables.training(found).rows[0][1:3] == ["-", "-"]
         return {risk.risk: risk for risk in found.risks}
 
-    found = risks()
-    assert (found["make-up"].status, found["membership"].status) == ("leaks", "leaks")
-    assert found["labels"].status == "inconclusive"
+    found = risks(app.clients())
+    assert (found["membership"].status, found["labels"].status) == ("leaks", "inconclusive")
     assert "one for each pixel or token" in found["labels"].reason
-    assert risks(truth=targets.APPS["next_token"].clients(seed=1))["membership"].status != "leaks"
+    assert risks(app.clients(seed=1))["membership"].status != "leaks"
 
 
 @pytest.mark.parametrize(
