@@ -20,7 +20,7 @@ from fedlpl import Study
 from fedlpl.attacks.property.extractors import BuiltInExtractor
 from fedlpl.attacks.registry import parse_attack
 from fedlpl.core import Question
-from fedlpl.games import over_rounds
+from fedlpl.games import run_membership
 from fedlpl.games.registry import GAMES
 from fedlpl.measure import measure
 from fedlpl.metrics.gain import TESTS_PER_ATTRIBUTE
@@ -124,7 +124,7 @@ def main():
     torch.set_num_threads(1)
     budget._WORK = np.finfo(np.float32).max  # so that the probes answer every round
     live.simulation_plan, budget._SHADOWS = with_larger_probes, 8
-    over_rounds._MEMBERS = over_rounds._OUTSIDERS = 400
+    run_membership._MEMBERS = run_membership._OUTSIDERS = 400
     table = pd.read_csv(given.data)
     table["coin"] = np.random.default_rng(0).choice(["heads", "tails"], len(table))
     states = {}

@@ -38,6 +38,9 @@ OF_THE_RUN = {
     "sratta": {"rounds": 40, "batch_size": 1, "clients": 20},
     "fedmia": {"rounds": 2, "clients": 60, "share": "updates", "local_epochs": 1},
 }
+OF_THE_RUN["person-member"] = OF_THE_RUN["fedmia"]
+# These have their controls in test_people.py, on data that has rare values and unlike sites.
+OF_PEOPLE = ("rare-holder", "person-label", "person-attribute", "label-rate", "absence")
 DROWNED = "noise:scale=1000"
 IN_BENCH = [name for name, attack in ATTACKS.items() if attack.in_bench]
 
@@ -73,13 +76,16 @@ def scores(dataset, spec, trials=3, **settings):
     return {score.metric: score for score in found.scores}
 
 
-@pytest.mark.parametrize("name", [*ATTACKS, "attacks/plugin.py:Lookalikes"])
+@pytest.mark.parametrize(
+    "name", [*(x for x in ATTACKS if x not in OF_PEOPLE), "attacks/plugin.py:Lookalikes"]
+)
 def test_every_attack_finds_a_real_leak_and_none_in_noise(
     name, rows, scored, root, monkeypatch, request
 ):
     monkeypatch.chdir(root)
     monkeypatch.setattr(batches, "_MIN_ROUNDS_HELD_STILL", 10)
     spec = f"{name}:{SETTINGS.get(name, '' if name in ATTACKS else 'pool=150')}"
+    spec += "quick=true" * (name == "best")
     attack = parse_attack(spec) if name in IN_BENCH or ":" in name else ATTACKS[name]()
     settings = {"batch_size": 1 if attack.finds == "records" else 16}
     settings |= {"share": "activations"} if "activations" in attack.needs else {}
@@ -145,6 +151,7 @@ def test_every_attack_keeps_to_its_device(name, pictures, root, monkeypatch, req
     dataset = pictures if images else dataclasses.replace(pictures, images=None, modality="table")
     needs, settings = ATTACKS[name]().needs, {"batch_size": 2, "rounds": 2, "effort": 0.02}
     settings |= {"share": "activations" if "activations" in needs else "gradients"}
+    settings |= {"sensitive": "sex", "data": "adult"} if name == "person-attribute" else {}
     if "text" in needs:
         dataset, model = request.getfixturevalue("samples")["text"], request.getfixturevalue("tiny")
         settings |= {"model": model("gpt2"), "layer": "block1", "text": "note", "max_tokens": 8}
@@ -153,6 +160,29 @@ def test_every_attack_keeps_to_its_device(name, pictures, root, monkeypatch, req
     for defense in defenses:
         with gpu["PretendGpu"]():
             assert scores(dataset, spec, 1, defense=defense, **settings)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "chosen", "metric", "least"),
+    [
+        ("table", {"batch_size": 1}, "analytic", "exact_rows", 1),
+        ("table", {"batch_size": 16}, "tableak-plus", "exact_rows", 0.9),
+        ("image", {"batch_size": 1, "model": "mlp"}, "analytic", "exact_images", 1),
+        ("text", {"batch_size": 2, "text": "note", "max_tokens": 12}, "dager", "exact_texts", 1),
+    ],
+)
+def test_best_chooses_the_attack_that_wins(samples, tiny, kind, settings, chosen, metric, least):
+    settings = settings | ({"model": tiny("gpt2")} if kind == "text" else {})
+    found = findings(samples[kind], "best:quick=true", range(2), **settings)
+    assert [x.rpartition(" ")[2] for x in found.notices] == [chosen]
+    assert {score.metric: score.score for score in found.scores}[metric] >= least
+
+
+def test_best_reads_activations_where_those_are_sent(fedlpl_command):
+    words = "bench --attack best --share activations --trials 3 --effort 0.2 --engine local --json"
+    result = json.loads(fedlpl_command(*words.split()).stdout)
+    assert result["notices"][0].endswith("best chose decoder")
+    assert result["results"][0]["verdict"] == "leaks"
 
 
 def test_a_trial_is_the_same_whichever_job_it_falls_in(rows):

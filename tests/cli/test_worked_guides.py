@@ -19,7 +19,7 @@ def blocks(root, guide, language):
 
 
 def test_from_a_file_for_each_site_to_a_page(root, tmp_path, fedlpl_command, monkeypatch):
-    monkeypatch.setattr("fedlpl.commands.assess.MESSAGES", {"records": 1, "labels": 3})
+    monkeypatch.setattr("fedlpl.commands.assess_risks.MESSAGES", 1)
     (tmp_path / "strategies").symlink_to(root / "strategies")
     assert blocks(root, "cross-silo", "toml") == [(root / "strategies/hospitals.toml").read_text()]
     short = ["--rounds=3", "--local-steps=2", "--probes=40", "--engine=local"]

@@ -1,4 +1,4 @@
-"""`fedlpl assess`: its four answers, its advice and its page."""
+"""`fedlpl assess`: its five answers, its advice and its page."""
 
 import json
 from functools import partial
@@ -45,10 +45,10 @@ def statuses(result, spec):
 
 @pytest.mark.slow
 def test_each_defense_bounds_what_it_proves_and_no_more(found):
-    assert [x.risk for x in found.risks[:4]] == list(RISKS)
-    assert statuses(found, "none") == ["leaks"] * 4
+    assert [x.risk for x in found.risks[:5]] == list(RISKS)
+    assert statuses(found, "none") == ["leaks"] * 5
     assert statuses(found, "dp-sgd:epsilon=1")[:3] == ["leaks", "bounded", "bounded"]
-    assert statuses(found, "distributed-dp:gain=0.2") == ["bounded"] * 4
+    assert statuses(found, "distributed-dp:gain=0.2") == ["bounded"] * 5
     assert found.recommended not in ("none", "dp-sgd:epsilon=1")
     assert sorted(found.sites) == sorted(SITES)
 
@@ -94,7 +94,7 @@ def test_the_advice_names_the_attacker_and_rests_on_a_proof(found):
 def test_only_what_is_proved_is_recommended(found):
     plain, _, proved = (run.model_copy(update={"whole_run": []}) for run in found.runs)
     quiet = [Risk(defense="none", risk=name, status="not shown") for name in RISKS]
-    risks = [*quiet, *found.risks[8:]]
+    risks = [*quiet, *found.risks[10:]]
     assert recommend([plain, proved], partial(is_proved, risks=risks)) == proved.defense
     assert recommend([plain], partial(is_proved, risks=risks)) is None
 
@@ -112,7 +112,7 @@ def test_a_bound_within_the_limit_wins(ours, trials, bound, status):
     scores = means(
         [Trial(scores={"auc": ours}, blind={"coin": {"auc": 0.5}})] * trials, "membership"
     )
-    assert with_bound(of_scores("d", "membership", "a", scores), bound, 0.05).status == status
+    assert with_bound(of_scores("d", "membership", scores), bound, 0.05).status == status
 
 
 def test_flags_of_other_games_are_refused(fedlpl_command):

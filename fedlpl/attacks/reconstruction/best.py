@@ -43,7 +43,7 @@ class Best(MessageAttack):
     def unmet(self, granted: frozenset[str]) -> Iterator[str]:
         complaints = [next(each.unmet(granted), None) for each in self._all(granted, 1).values()]
         if all(complaints):
-            yield f"no attack on records fits; of the likeliest, {complaints[-1]}"
+            yield f"no attack on records fits, and of the likeliest {complaints[-1]}"
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         name, attack = known.once(self._chosen)
