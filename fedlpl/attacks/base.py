@@ -46,8 +46,8 @@ class Intercept:
 class Guess:
     """An attack's answer: records in the model's features, label counts, or suspects' scores.
 
-    `confidence` is [record, column], from 0 to 1. A `pooled` guess names the parts of a batch, and
-    not whose they are. `doubt` says why it would prove nothing if this guess were wrong.
+    `confidence` is [record, column], from 0 to 1. A `pooled` guess names each record's parts, and
+    not their order. `doubt` says why it would prove nothing if this guess were wrong.
     """
 
     values: Tensor

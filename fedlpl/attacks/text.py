@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
+from fedlpl.attacks.bags import token_shares
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.reconstruction.searches import Steps
@@ -40,7 +42,8 @@ _ROUNDING = 1e-3  # of the distance between two tokens
 class TokenRecovery(MessageAttack):
     """The attack of Melis et al. (2019) that names a batch's tokens, from the embedding's rows.
 
-    A token that does not occur leaves its row at zero.
+    A token that does not occur leaves its row at zero. Where the model pools its embeddings, the
+    rows also say which tokens belong to one text.
 
     Where a defense fills or empties rows, shadow messages teach how far to believe a row's length,
     and how far the token's frequency.
@@ -55,14 +58,46 @@ class TokenRecovery(MessageAttack):
         chances[space.special[space.special >= 0]] = 0
         best = best_for_f1(chances)
         present = best[chances[best] > 0]
-        return Guess(space.packed(present, known.records), pooled=True)
+        return Guess(_by_text(present, seen.message, known, space), pooled=True)
+
+
+def _rows(message: Tensor, known: MessageKnowledge) -> Tensor:
+    position = known.network.embedding()
+    assert position is not None
+    return known.network.unflatten(message)[position]
 
 
 def _lengths(message: Tensor, known: MessageKnowledge) -> Tensor:
-    position = known.network.embedding()
-    assert position is not None
-    lengths: Tensor = known.network.unflatten(message)[position].norm(dim=1)
+    lengths: Tensor = _rows(message, known).norm(dim=1)
     return lengths
+
+
+def _by_text(tokens: Tensor, message: Tensor, known: MessageKnowledge, space: Tokens) -> Tensor:
+    """Return a row of tokens for each text. Those with no known text go to the texts left over."""
+    rows, usual = _rows(message, known), known.once(_usual)[tokens]
+    heard = rows[tokens].any(dim=1)
+    shares = token_shares(rows[tokens[heard]], usual[heard], known.records)
+    # A text that was not told apart still has the tokens that most texts have.
+    has = (usual > 0.5).repeat(known.records, 1)
+    has[: len(shares), heard] = shares > 0.5
+    bags: list[list[int]] = [[] for _ in has]
+    # Each token gets one place before any gets a second, so that a wrong split loses none.
+    for token, marks in zip(tokens.tolist(), has.T.tolist(), strict=True):
+        owners = list(compress(bags, marks)) or bags[len(shares) :]
+        roomy = [bag for bag in owners if len(bag) < space.shape[0]]
+        min(roomy or bags, key=len).append(token)
+    for bag, row in zip(bags, has, strict=True):
+        bag += [token for token in tokens[row].tolist() if token not in bag]
+    return space.rows([bag[: space.shape[0]] for bag in bags])
+
+
+def _usual(known: MessageKnowledge) -> Tensor:
+    """Return, for each row of the embedding, the share of its own texts that have that token."""
+    space, table = known.space, token_table(known.model)
+    assert isinstance(space, Tokens)
+    assert table is not None
+    shares = space.chances(known.sample(space.blind_records).inputs.long(), 1)
+    return pad(shares, (0, len(table) - len(shares)))
 
 
 def _reader(known: MessageKnowledge) -> Callable[[Tensor], Tensor]:

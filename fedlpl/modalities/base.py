@@ -29,7 +29,7 @@ class Paired:
 
     Row i of `guessed` goes with row i of `true`. Records that have no partner are left out.
 
-    If `pooled`, the guess is of what the batch holds, and no row goes with any other.
+    If `pooled`, each guessed row is a set in no order, and the rows are not paired yet.
     """
 
     true: Tensor

@@ -14,7 +14,7 @@ from fedlpl.data.dataset import Dataset
 from fedlpl.data.split import Split
 from fedlpl.data.vocabulary import BytePairs, TextEncoding, Vocabulary, tokenized
 from fedlpl.errors import InputError
-from fedlpl.modalities.base import AnyEncoding, Modality, Paired
+from fedlpl.modalities.base import AnyEncoding, Modality, Paired, paired
 from fedlpl.modalities.spaces import Tokens, rouge_l, rouge_n
 from fedlpl.models.network import Records
 from fedlpl.models.pretrained import config_in, folder_of, is_pretrained, padding_of, tokenizer_in
@@ -102,8 +102,10 @@ class TextModality(Modality[Tokens]):
         true, guessed = space.distinct(pairs.true), space.distinct(pairs.guessed)
         right = torch.isin(guessed, true).sum()
         scores = {"token_f1": (2 * right + 1e-9) / (len(true) + len(guessed) + 1e-9)}
-        if pairs.pooled:
-            return scores
+        if pairs.pooled:  # its rows are sets, so they are scored with no regard to order
+            bags = paired(space, pairs.true, pairs.guessed)
+            f1 = 1 - space.costs(bags.true, bags.guessed).diagonal()
+            return scores | {"bag_f1": f1, "exact_bags": f1 > 1 - 1e-6}
         texts = list(zip(space.lists(pairs.true), space.lists(pairs.guessed), strict=True))
         return {
             "rouge_l": torch.tensor([rouge_l(*pair) for pair in texts]),

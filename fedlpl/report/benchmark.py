@@ -55,6 +55,8 @@ _MEANINGS = {
     "exact_images": "the share of images with every pixel right",
     "exact_signals": "the share of signals with every value within 0.01 standard deviations",
     "token_f1": "the F1 of the set of tokens in a batch, whichever text they are in",
+    "bag_f1": "the F1 of each text's own set of tokens, in any order",
+    "exact_bags": "the share of texts whose set of tokens is exactly right",
     "rouge_l": "the F1 of a text's longest run of tokens in the right order, with gaps allowed",
     "rouge_1": "the F1 of a text's tokens",
     "rouge_2": "the F1 of a text's pairs of neighboring tokens",

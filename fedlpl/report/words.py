@@ -45,6 +45,7 @@ _SCORES = {
     "exact_images": "{who} rebuilds {score:.0%} of the images behind a message exactly.",
     "exact_signals": "{who} rebuilds {score:.0%} of the signals behind a message exactly.",
     "exact_texts": "{who} rebuilds {score:.0%} of the texts behind a message exactly.",
+    "exact_bags": "{who} lists exactly the words of {score:.0%} of the texts behind a message.",
     "rebuilt_rows": "over the run, {who} rebuilds {score:.1%} of a site's records.",
     "cell_accuracy": (
         "{who} gets {score:.0%} of a record's values right; a blind guess gets {baseline:.0%}."

@@ -25,9 +25,31 @@ def bench(notes):
 def test_tokens_names_them_all(settings, bench, tiny):
     model = {"model": tiny("bert")} if "model" in settings else {}
     result, found = bench("tokens", batch_size=4, **settings | model)
-    assert list(found) == ["token_f1"]
+    assert list(found) == ["token_f1", "bag_f1", "exact_bags"]
     assert found["token_f1"].score > 0.99 > 0.8 > found["token_f1"].baseline
     assert "rarest tokens" in delivery.page(result)
+
+
+@pytest.mark.parametrize("settings", [{"batch_size": 8}, {"batch_size": 2, "defense": "secagg"}])
+def test_tokens_tells_which_text_has_which(settings, bench):
+    found = bench("tokens", **settings)[1]
+    assert found["bag_f1"].score > 0.95 > 0.5 > found["bag_f1"].baseline
+    assert found["exact_bags"].score > 0.8 > 0 == found["exact_bags"].baseline
+
+
+def test_tokens_tells_no_texts_apart_under_ldp(bench):
+    found = bench("tokens", batch_size=8, defense="ldp:epsilon=1")[1]
+    assert found["bag_f1"].score < found["bag_f1"].baseline
+    assert found["exact_bags"].score == 0
+
+
+def test_a_wrong_split_loses_no_token(bench, monkeypatch):
+    def every_text_has_all(rows, usual, texts):
+        return rows.new_ones(texts, len(rows))
+
+    monkeypatch.setattr("fedlpl.attacks.text.token_shares", every_text_has_all)
+    found = bench("tokens", batch_size=8, max_tokens=4, trials=4)[1]
+    assert found["token_f1"].score == 1 > found["bag_f1"].score
 
 
 def test_tokens_sees_through_light_noise(bench):

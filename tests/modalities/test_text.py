@@ -94,6 +94,14 @@ def test_scores_leave_out_padding_and_marks():
     )
 
 
+def test_bags_are_paired_and_scored_in_any_order():
+    space = Tokens(4, 20, 0, (0,), torch.device("cpu"))
+    true, guessed = space.rows([[2, 3, 2, 4], [5, 6]]), space.rows([[6, 9], [4, 3, 2]])
+    found = MODALITIES["text"].recovery(space, Paired(true, guessed, None, pooled=True), {})
+    assert found["bag_f1"].tolist() == pytest.approx([1, 0.5])
+    assert found["exact_bags"].tolist() == [True, False]
+
+
 def test_a_rule_makes_the_label_and_its_columns_are_no_inputs(notes):
     table = notes.drop(columns="note").assign(tone=notes["tone"].mask(notes.index < 5))
     scenario = prepare(study(table, text=None, task="TONE >= 7 | coin=heads"))
