@@ -8,6 +8,9 @@ from torch import Tensor
 
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.knowledge import MessageKnowledge
+from fedlpl.attacks.reconstruction.subspace import SubspaceTest
+from fedlpl.modalities.spaces import Table
+from fedlpl.models.network import SquaredLoss
 
 _SHADOWS = 400
 _FIRST_SHADOWS = 32
@@ -24,12 +27,40 @@ class LabelInference(MessageAttack):
     """The attack that counts the records of each class behind a message.
 
     From the last bias's gradient, or by regression on shadow messages if that does better.
+    Under regression, records that can be found exactly give their own targets.
     """
 
     finds = "labels"
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
-        return Guess(label_counts(seen.message, known))
+        counts, exact = label_counts(seen.message, known), _solved_labels(seen, known)
+        if not len(exact):
+            return Guess(counts)
+        found = torch.bincount(exact, minlength=known.classes)
+        return Guess(found + rounded(counts / known.records, known.records - len(exact)))
+
+
+def _solved_labels(seen: Intercept, known: MessageKnowledge) -> Tensor:
+    """Return the bins of the records that the subspace test finds under regression.
+
+    The last bias shows only the mean residual, but a record's weight in the message is its own.
+    """
+    loss, table, none = known.own.loss, known.space, seen.message.new_zeros(0)
+    if not (isinstance(loss, SquaredLoss) and isinstance(table, Table)):
+        return none
+    # Weights are residuals only in one gradient of a known scale, which an app's update is not.
+    clipped = known.recipe.record_clip or known.recipe.message_clip
+    if known.steps > 1 or clipped or known.protocol.surrogate:
+        return none
+    subspace = SubspaceTest(known.client, table, seen.message, known.records)
+    if subspace.applies:
+        subspace.run(known.sample(_RECORDS_FOR_THE_MEAN).inputs, known.classes, seen.generator)
+    if not subspace.labels:
+        return none
+    outputs = known.client.model(subspace.records[subspace.explained])[:, 0]
+    assumed = outputs - loss.means.to(outputs)[subspace.labels]
+    residuals = assumed * outputs.new_tensor(subspace.weights) * known.records
+    return loss.labels((outputs - residuals)[:, None])
 
 
 def label_counts(message: Tensor, known: MessageKnowledge) -> Tensor:

@@ -39,6 +39,7 @@ OF_THE_RUN = {
     "fedmia": {"rounds": 2, "clients": 60, "share": "updates", "local_epochs": 1},
 }
 DROWNED = "noise:scale=1000"
+REGRESSION = {"task": "age", "objective": "regression", "batch_size": 8, "effort": 0.15}
 IN_BENCH = [name for name, attack in ATTACKS.items() if attack.in_bench]
 
 
@@ -168,10 +169,34 @@ def test_a_trial_is_the_same_whichever_job_it_falls_in(rows):
         ("tableak-plus", {"batch_size": 32, "seed": 1}),
         ("tableak-plus", {"batch_size": 4, "defense": "secagg"}),
         ("tableak-plus", {"batch_size": 8, "defense": "dropout"}),
+        ("decoder:steps=200", {"batch_size": 8, "share": "activations"}),
     ],
 )
 def test_rows_come_back_exactly(rows, spec, settings):
     assert scores(rows, spec, trials=2, **settings)["exact_rows"].score == 1
+
+
+def test_the_decoder_keeps_its_rows_where_solving_would_fit_the_noise(rows, monkeypatch):
+    settings = {"batch_size": 8, "share": "activations", "defense": "ldp:epsilon=1"}
+    found = scores(rows, "decoder:steps=100", **settings)
+    assert {score.verdict for score in found.values()} == {"not shown"}
+    monkeypatch.setattr("fedlpl.attacks.reconstruction.decoder._MAX_FEATURES_TO_SOLVE", 0)
+    unsolved = scores(rows, "decoder:steps=100", **settings)
+    assert found["cell_accuracy"].score == unsolved["cell_accuracy"].score
+
+
+@pytest.mark.parametrize(
+    ("spec", "defense", "least"),
+    [("labels", "none", 0.99), ("tableak-plus:steps=200,restarts=6", "noise:scale=0.1", 0.8)],
+)
+def test_a_regression_leaks_beyond_its_bins_but_not_in_noise(rows, spec, defense, least):
+    plain, drowned = (
+        next(iter(scores(rows, spec, 4, defense=each, **REGRESSION).values()))
+        for each in (defense, DROWNED)
+    )
+    assert plain.score > least > plain.baseline
+    assert drowned.verdict == "not shown"
+    assert drowned.score < drowned.baseline + 0.04
 
 
 def test_a_row_that_occurs_twice_comes_back_twice(rows):

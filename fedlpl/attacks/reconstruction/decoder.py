@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.knowledge import MessageKnowledge
+from fedlpl.attacks.reconstruction.preimage import Preimage
 from fedlpl.attacks.reconstruction.searches import Steps
 from fedlpl.defenses.turn import Step
 from fedlpl.errors import RunError
+from fedlpl.modalities.spaces import Table
 from fedlpl.models.architectures import channel_axis, channels_first
 from fedlpl.models.network import Records, seeded
 from fedlpl.runtime.randomness import integer_seed
@@ -23,6 +25,9 @@ _WIDTH = 256
 _CHANNELS = 32
 _RATE = 3e-3
 _CHECKS = 20
+_SPARE = 0.1  # of its records, which it never trains on
+_ROWS_TO_CHECK = 128
+_MAX_FEATURES_TO_SOLVE = 1024  # the cost grows with their square
 # By the number of axes beside the channels.
 _LAYERS: dict[int, tuple[Callable[..., nn.Module], ...]] = {
     1: (nn.Conv1d, nn.ConvTranspose1d, nn.AdaptiveAvgPool1d),
@@ -35,6 +40,7 @@ class Decoder(MessageAttack):
     """The attack that recovers records from their activations, by training a decoder.
 
     Its own activations go through the defense too, so it learns whatever that lets through.
+    A table's rows are then solved for, from where the decoder left them.
     """
 
     needs = ("activations", "numbers")
@@ -42,8 +48,37 @@ class Decoder(MessageAttack):
     steps: Steps = 1500
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
-        decoded = known.once(self._trained)(seen.message).detach()
-        return Guess(known.space.nearest(known.space.unstandardized(decoded)))
+        records = self._decoded(seen.message, known)
+        if solve := known.once(self._solver):
+            with known.network.predicting():
+                records = solve(records, seen.message)
+        return Guess(records)
+
+    def _decoded(self, activations: Tensor, known: MessageKnowledge) -> Tensor:
+        decoded = known.once(self._trained)(activations).detach()
+        return known.space.nearest(known.space.unstandardized(decoded))
+
+    def _solver(self, known: MessageKnowledge) -> Callable[[Tensor, Tensor], Tensor] | None:
+        """Return the search for a table's rows, if it helps on rows that the decoder never saw.
+
+        Under much noise it does not: it fits the noise, where the decoder knows the usual rows.
+        """
+        if not isinstance(table := known.space, Table) or table.shape[0] > _MAX_FEATURES_TO_SOLVE:
+            return None
+        own = known.sample(min(_ROWS_TO_CHECK, math.ceil(len(known.own) * _SPARE)))
+        sent = _released(own, known)
+        decoded = self._decoded(sent, known)
+
+        def encode(rows: Tensor) -> Tensor:
+            return known.network.encode(Records(rows, own.labels.new_zeros(len(rows))))[0]
+
+        with known.network.predicting():
+            search = Preimage(encode, table)
+            noise = float(search.misfits(own.inputs, sent).max())
+            solve = partial(search.rows, tolerance=noise)
+            tried = decoded, solve(decoded, sent)
+        before, after = (float(table.costs(own.inputs, rows).diagonal().sum()) for rows in tried)
+        return solve if after <= before else None
 
     def _trained(self, known: MessageKnowledge) -> nn.Module:
         """Kept as it was when it did best on a tenth of the records, which it never trains on."""
@@ -57,7 +92,7 @@ class Decoder(MessageAttack):
         optimizer = torch.optim.Adam(network.parameters(), _RATE, fused=True)
         steps = self.affordable_steps(self.steps, known)
         decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-        spare, size = math.ceil(len(rows) / 10), known.space.decoder_batch
+        spare, size = math.ceil(len(rows) * _SPARE), known.space.decoder_batch
         lowest, best = math.inf, network
         for step in range(steps, 0, -1):
             some = torch.randint(spare, len(rows), [size], generator=generator, device=known.device)

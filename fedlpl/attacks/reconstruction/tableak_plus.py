@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fedlpl.attacks.base import Guess, Intercept
 from fedlpl.attacks.client_model import Factors
@@ -20,6 +21,7 @@ from fedlpl.attacks.reconstruction.tableak import (
     voted,
 )
 from fedlpl.modalities.spaces import MAX_LOGIT, assignment
+from fedlpl.models.network import SquaredLoss
 
 _RECORDS_FOR_WHITENING = 2000
 _DAMPING = 0.03  # of a factor's mean variance
@@ -69,10 +71,10 @@ class TabLeakPlus(TableSearch):
     def _search(
         self, seen: Intercept, known: MessageKnowledge, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
-        table = table_of(known)
+        table, known = table_of(known), known.once(_without_binning)
         weightings = known.once(_suited_whitening) if known.precise else None
         matcher = GradientMatcher(known.client, seen.message, known.recipe, weightings)
-        targets = known.targets(labels, self.restarts)
+        targets = _FreeTargets(known, labels, self.restarts)
         prior = TablePrior(seen, known, labels, self.restarts)
         # The weight that makes the loss a log posterior, if the misfit is Gaussian noise.
         cosine = max(1 - known.misfit, 1e-3)
@@ -81,13 +83,51 @@ class TabLeakPlus(TableSearch):
         if weightings:
             weight += _LEAST_PRIOR
 
-        def loss(free: Tensor) -> Tensor:
-            records = table.relaxed(free)
-            return matcher.cosine(records, targets) + weight * prior.surprise(records)
+        def parts(free: Tensor) -> tuple[Tensor, Tensor]:
+            records, shifts = free.split([table.shape[0], targets.width], dim=-1)
+            return table.relaxed(records.contiguous()), shifts
 
-        steps = self.affordable_steps(self.steps, known)
-        descent = signed_adam(loss, prior.start, steps, self.rate, prior.bounds, annealed)
-        return voted(table, matcher, table.relaxed(descent.sound().points), targets)
+        def loss(free: Tensor) -> Tensor:
+            records, shifts = parts(free)
+            surprise = (
+                prior.surprise(records) + shifts.square().sum(dim=(1, 2)) / records[0].numel()
+            )
+            return matcher.cosine(records, targets.shifted(shifts)) + weight * surprise
+
+        steps, more = self.affordable_steps(self.steps, known), (0, targets.width)
+        low, high = prior.bounds
+        bounds = pad(low, more, value=-MAX_LOGIT), pad(high, more, value=MAX_LOGIT)
+        descent = signed_adam(loss, pad(prior.start, more), steps, self.rate, bounds, annealed)
+        records, shifts = parts(descent.sound().points)
+        return voted(table, matcher, records, targets.shifted(shifts))
+
+
+class _FreeTargets:
+    """The targets of a search. Under regression, each record's may leave its bin's mean.
+
+    A record's gradient is its residual times that of the output, so a bin's mean gives it the
+    wrong size and often the wrong sign. `width` is how many values a record adds to the search.
+    """
+
+    def __init__(self, known: MessageKnowledge, labels: Tensor, restarts: int) -> None:
+        self._targets, loss = known.targets(labels, restarts), known.own.loss
+        self._directions = self._targets.new_zeros(0, known.classes)
+        if isinstance(loss, SquaredLoss):
+            self._directions = torch.linalg.pinv(loss.means[:, None]).to(self._targets)
+        self.width = len(self._directions)
+
+    def shifted(self, shifts: Tensor) -> Tensor:
+        """Return targets as matching takes them, moved by `shifts` of [restart, record, width]."""
+        targets = self._targets[: len(shifts)]
+        return targets + shifts @ self._directions if self.width else targets
+
+
+def _without_binning(known: MessageKnowledge) -> MessageKnowledge:
+    """Return `known` with targets on their bins' means, or `misfit` takes binning for noise."""
+    own = known.own
+    if not isinstance(own.loss, SquaredLoss):
+        return known
+    return replace(known, own=replace(own, targets=own.loss.outputs(known.targets(own.labels)[0])))
 
 
 class TablePrior:

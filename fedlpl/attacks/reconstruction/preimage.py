@@ -1,0 +1,76 @@
+"""Finds the rows of a table that give these activations exactly, from rows that are near them.
+
+Each active unit is an equation in the row. A row has few numbers, so once they are solved for, the
+equations that are left over tell the right categories from the wrong.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fedlpl.attacks.linalg import add_ridge
+from fedlpl.modalities.spaces import Table
+
+_MOVES = 10
+_FINITE_DIFFERENCE = 1e-2
+_RIDGE = 1e-5
+_ROUNDING = 1e-4  # of the activations' length
+_VALUES_AT_ONCE = 2**22
+
+
+class Preimage:
+    """A search for the rows behind activations. `encode` is the model up to the cut.
+
+    Only activations that are not zero count, since a defense may have dropped the others.
+    """
+
+    def __init__(self, encode: Callable[[Tensor], Tensor], table: Table) -> None:
+        self._encode, self._table = encode, table
+        self._features = torch.eye(len(table.numeric), device=table.numeric.device)
+        self._numbers = self._features[table.numeric]
+        self._other_columns = 1 - table.members @ table.members.T
+
+    def misfits(self, rows: Tensor, activations: Tensor) -> Tensor:
+        """Return how far each row's activations are from those given, over their length."""
+        errors = self._errors(rows[:, None], activations)[:, 0]
+        misfits: Tensor = errors.norm(dim=1) / activations.norm(dim=1).clamp(min=1e-30)
+        return misfits
+
+    def rows(self, starts: Tensor, activations: Tensor, tolerance: float) -> Tensor:
+        """Return `starts`, each replaced by the best row found if its misfit is tolerable."""
+        rows, points = starts.clone(), starts.clone()
+        least = starts.new_full([len(starts)], max(tolerance, _ROUNDING))
+        # With no equation to spare, any categories would fit.
+        unsolved = activations.count_nonzero(dim=1) > len(self._numbers)
+        width = max(starts.shape[1], activations.shape[1])
+        at_once = max(1, _VALUES_AT_ONCE // (starts.shape[1] * width))
+        for _ in range(_MOVES):
+            if not unsolved.any():
+                break
+            for some in unsolved.nonzero()[:, 0].split(at_once):
+                points[some] = self._moved(points[some], activations[some])
+            misfits = self.misfits(points, activations)
+            better = unsolved & (misfits < least)
+            rows[better], least[better] = points[better], misfits[better]
+            unsolved &= misfits >= _ROUNDING
+        return rows
+
+    def _moved(self, points: Tensor, activations: Tensor) -> Tensor:
+        """Change the one category that fits best after a Gauss-Newton step in the numbers."""
+        changed = points[:, None] * self._other_columns + self._features
+        tried = torch.cat([points[:, None], changed[:, ~self._table.numeric]], dim=1)
+        nudged = points[:, None] + _FINITE_DIFFERENCE * self._numbers
+        errors = self._errors(torch.cat([tried, nudged], dim=1), activations)
+        errors, near = errors.split([tried.shape[1], nudged.shape[1]], dim=1)
+        jacobian = (near - errors[:, :1]) / _FINITE_DIFFERENCE
+        gram = add_ridge(jacobian @ jacobian.mT, _RIDGE)
+        steps = torch.linalg.solve_ex(gram, jacobian @ errors.mT)[0].mT.nan_to_num(0, 0, 0)
+        best = (errors - steps @ jacobian).norm(dim=2).argmin(dim=1)
+        moved: Tensor = tried - steps @ self._numbers
+        return moved[torch.arange(len(best), device=best.device), best]
+
+    def _errors(self, rows: Tensor, activations: Tensor) -> Tensor:
+        """Return [message, row, unit] for rows of [message, row, feature]."""
+        given = self._encode(rows.flatten(0, 1)).reshape(*rows.shape[:2], -1)
+        return (given - activations[:, None]) * (activations[:, None] != 0)
