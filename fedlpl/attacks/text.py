@@ -76,7 +76,8 @@ def _by_text(tokens: Tensor, message: Tensor, known: MessageKnowledge, space: To
     """Return a row of tokens for each text. Those with no known text go to the texts left over."""
     rows, usual = _rows(message, known), known.once(_usual)[tokens]
     heard = rows[tokens].any(dim=1)
-    shares = token_shares(rows[tokens[heard]], usual[heard], known.records)
+    noise = float(rows.norm(dim=1).index_fill(0, tokens, torch.nan).nanmedian().nan_to_num(0))
+    shares = token_shares(rows[tokens[heard]], usual[heard], known.records, noise)
     # A text that was not told apart still has the tokens that most texts have.
     has = (usual > 0.5).repeat(known.records, 1)
     has[: len(shares), heard] = shares > 0.5

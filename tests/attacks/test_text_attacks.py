@@ -44,7 +44,7 @@ def test_tokens_tells_no_texts_apart_under_ldp(bench):
 
 
 def test_a_wrong_split_loses_no_token(bench, monkeypatch):
-    def every_text_has_all(rows, usual, texts):
+    def every_text_has_all(rows, usual, texts, noise):
         return rows.new_ones(texts, len(rows))
 
     monkeypatch.setattr("fedlpl.attacks.text.token_shares", every_text_has_all)

@@ -73,9 +73,7 @@ class Decoder(MessageAttack):
             return known.network.encode(Records(rows, own.labels.new_zeros(len(rows))))[0]
 
         with known.network.predicting():
-            search = Preimage(encode, table)
-            noise = float(search.misfits(own.inputs, sent).max())
-            solve = partial(search.rows, tolerance=noise)
+            solve = Preimage(encode, table, own.inputs, sent).rows
             tried = decoded, solve(decoded, sent)
         before, after = (float(table.costs(own.inputs, rows).diagonal().sum()) for rows in tried)
         return solve if after <= before else None

@@ -22,25 +22,28 @@ _VALUES_AT_ONCE = 2**22
 class Preimage:
     """A search for the rows behind activations. `encode` is the model up to the cut.
 
-    Only activations that are not zero count, since a defense may have dropped the others.
+    The attacker's `own` rows, and what was `sent` for them, show what the defense does: how it
+    scales the units that it keeps, whether it drops only the smallest, and how much noise it adds.
     """
 
-    def __init__(self, encode: Callable[[Tensor], Tensor], table: Table) -> None:
+    def __init__(
+        self, encode: Callable[[Tensor], Tensor], table: Table, own: Tensor, sent: Tensor
+    ) -> None:
         self._encode, self._table = encode, table
         self._features = torch.eye(len(table.numeric), device=table.numeric.device)
         self._numbers = self._features[table.numeric]
         self._other_columns = 1 - table.members @ table.members.T
+        plain = encode(own).flatten(1)
+        kept = plain.where(sent != 0, 0)
+        self._gain = (kept * sent).sum() / kept.square().sum().clamp(min=1e-30)
+        dropped = self._gain * (plain - kept).abs()
+        self._drops_smallest = bool((dropped <= (1 + _ROUNDING) * _smallest(sent)).all())
+        self._tolerance = max(float(self._misfits(own, sent).max()), _ROUNDING)
 
-    def misfits(self, rows: Tensor, activations: Tensor) -> Tensor:
-        """Return how far each row's activations are from those given, over their length."""
-        errors = self._errors(rows[:, None], activations)[:, 0]
-        misfits: Tensor = errors.norm(dim=1) / activations.norm(dim=1).clamp(min=1e-30)
-        return misfits
-
-    def rows(self, starts: Tensor, activations: Tensor, tolerance: float) -> Tensor:
+    def rows(self, starts: Tensor, activations: Tensor) -> Tensor:
         """Return `starts`, each replaced by the best row found if its misfit is tolerable."""
         rows, points = starts.clone(), starts.clone()
-        least = starts.new_full([len(starts)], max(tolerance, _ROUNDING))
+        least = starts.new_full([len(starts)], self._tolerance)
         # With no equation to spare, any categories would fit.
         unsolved = activations.count_nonzero(dim=1) > len(self._numbers)
         width = max(starts.shape[1], activations.shape[1])
@@ -50,11 +53,17 @@ class Preimage:
                 break
             for some in unsolved.nonzero()[:, 0].split(at_once):
                 points[some] = self._moved(points[some], activations[some])
-            misfits = self.misfits(points, activations)
+            misfits = self._misfits(points, activations)
             better = unsolved & (misfits < least)
             rows[better], least[better] = points[better], misfits[better]
             unsolved &= misfits >= _ROUNDING
         return rows
+
+    def _misfits(self, rows: Tensor, activations: Tensor) -> Tensor:
+        """Return how far each row's activations are from those given, over their length."""
+        errors = self._errors(rows[:, None], activations)[:, 0]
+        misfits: Tensor = errors.norm(dim=1) / activations.norm(dim=1).clamp(min=1e-30)
+        return misfits
 
     def _moved(self, points: Tensor, activations: Tensor) -> Tensor:
         """Change the one category that fits best after a Gauss-Newton step in the numbers."""
@@ -72,5 +81,12 @@ class Preimage:
 
     def _errors(self, rows: Tensor, activations: Tensor) -> Tensor:
         """Return [message, row, unit] for rows of [message, row, feature]."""
-        given = self._encode(rows.flatten(0, 1)).reshape(*rows.shape[:2], -1)
-        return (given - activations[:, None]) * (activations[:, None] != 0)
+        given = self._gain * self._encode(rows.flatten(0, 1)).reshape(*rows.shape[:2], -1)
+        most = _smallest(activations)[:, None]
+        excess = given - given.clamp(-most, most) if self._drops_smallest else 0
+        return (given - activations[:, None]).where(activations[:, None] != 0, excess)
+
+
+def _smallest(activations: Tensor) -> Tensor:
+    """Return [message, 1]: the size of the smallest activation that is not zero."""
+    return activations.abs().where(activations != 0, torch.inf).amin(dim=1, keepdim=True)
