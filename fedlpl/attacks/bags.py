@@ -13,6 +13,7 @@ _MAX_ROWS = 2048  # the rarest tokens', which are compared in pairs
 _LEAST_NOISE = 1e-3  # allows for rounding
 _LOOSEST_SUM = 0.2  # beyond it, nearly any row passes for a sum of two others
 _ALIKE = 1.55  # times the noise's length; two noisy copies lie about the root of 2 apart
+_SHARE_VARIANCE = 0.06  # of whether a text has a token
 _STEPS = 200
 _PRIOR = 0.1  # how far a token's frequency moves the point between 0 and 1
 _SHARPENING = 0.3  # by the last step, toward 0 or 1
@@ -39,10 +40,12 @@ def _errors(rows: Tensor, alone: Tensor, texts: int, noise: float) -> Tensor:
     A row counts by its token's chance to be in one text `alone`.
     """
     members = _groups(rows, alone, _ALIKE * noise)
-    uses, weights = members.sum(dim=1), members @ alone
-    means, support = members @ rows / uses[:, None], weights.clone()
-    squares, is_sum = torch.cdist(means, means).square(), torch.zeros_like(uses, dtype=torch.bool)
-    tolerance = min(noise, _LOOSEST_SUM)
+    means, tolerance = members @ rows / members.sum(dim=1, keepdim=True), min(noise, _LOOSEST_SUM)
+    # A row of noise alone would make every row the sum of itself and that one.
+    heard = means.norm(dim=1) > 2 * tolerance
+    means, uses, weights = means[heard], members[heard].sum(dim=1), members[heard] @ alone
+    squares, support = torch.cdist(means, means).square(), weights.clone()
+    is_sum = torch.zeros_like(uses, dtype=torch.bool)
 
     def commonest(most: int) -> Tensor:
         order = support.argsort(descending=True, stable=True)
@@ -77,8 +80,8 @@ def _shares(rows: Tensor, usual: Tensor, errors: Tensor, noise: float) -> Tensor
     splitting finds the solutions between 0 and 1, for all rows at once.
     """
     left, values, right = torch.linalg.svd(errors, full_matrices=False)
-    # The ridge is a coordinate's noise over the variance of a share, which is at most a quarter.
-    inverse = (right.T * values / (values.square() + 4 * noise**2 / rows.shape[1])) @ left.T
+    ridge = noise**2 / rows.shape[1] / _SHARE_VARIANCE
+    inverse = (right.T * values / (values.square() + ridge)) @ left.T
     shortest, spanned = rows @ inverse, errors @ inverse
     point, middle = shortest, 0.5 + _PRIOR * (1 - 2 * usual[:, None])
     for step in range(_STEPS):

@@ -49,16 +49,16 @@ class Decoder(MessageAttack):
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         records = self._decoded(seen.message, known)
-        if solve := known.once(self._solver):
+        if search := known.once(self._preimage):
             with known.network.predicting():
-                records = solve(records, seen.message)
+                records = search.rows(records, seen.message, seen.generator)
         return Guess(records)
 
     def _decoded(self, activations: Tensor, known: MessageKnowledge) -> Tensor:
         decoded = known.once(self._trained)(activations).detach()
         return known.space.nearest(known.space.unstandardized(decoded))
 
-    def _solver(self, known: MessageKnowledge) -> Callable[[Tensor, Tensor], Tensor] | None:
+    def _preimage(self, known: MessageKnowledge) -> Preimage | None:
         """Return the search for a table's rows, if it helps on rows that the decoder never saw.
 
         Under much noise it does not: it fits the noise, where the decoder knows the usual rows.
@@ -73,10 +73,10 @@ class Decoder(MessageAttack):
             return known.network.encode(Records(rows, own.labels.new_zeros(len(rows))))[0]
 
         with known.network.predicting():
-            solve = Preimage(encode, table, own.inputs, sent).rows
-            tried = decoded, solve(decoded, sent)
+            search = Preimage(encode, table, own.inputs, sent)
+            tried = decoded, search.rows(decoded, sent, known.generator("preimage"))
         before, after = (float(table.costs(own.inputs, rows).diagonal().sum()) for rows in tried)
-        return solve if after <= before else None
+        return search if after <= before else None
 
     def _trained(self, known: MessageKnowledge) -> nn.Module:
         """Kept as it was when it did best on a tenth of the records, which it never trains on."""

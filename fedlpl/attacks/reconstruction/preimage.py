@@ -13,6 +13,8 @@ from fedlpl.attacks.linalg import add_ridge
 from fedlpl.modalities.spaces import Table
 
 _MOVES = 10
+_RESTARTS = 12
+_REDRAWN = 0.4  # of the columns, at a restart
 _FINITE_DIFFERENCE = 1e-2
 _RIDGE = 1e-5
 _ROUNDING = 1e-4  # of the activations' length
@@ -29,7 +31,7 @@ class Preimage:
     def __init__(
         self, encode: Callable[[Tensor], Tensor], table: Table, own: Tensor, sent: Tensor
     ) -> None:
-        self._encode, self._table = encode, table
+        self._encode, self._table, self._own = encode, table, own
         self._features = torch.eye(len(table.numeric), device=table.numeric.device)
         self._numbers = self._features[table.numeric]
         self._other_columns = 1 - table.members @ table.members.T
@@ -40,24 +42,42 @@ class Preimage:
         self._drops_smallest = bool((dropped <= (1 + _ROUNDING) * _smallest(sent)).all())
         self._tolerance = max(float(self._misfits(own, sent).max()), _ROUNDING)
 
-    def rows(self, starts: Tensor, activations: Tensor) -> Tensor:
-        """Return `starts`, each replaced by the best row found if its misfit is tolerable."""
-        rows, points = starts.clone(), starts.clone()
-        least = starts.new_full([len(starts)], self._tolerance)
+    def rows(self, starts: Tensor, activations: Tensor, generator: torch.Generator) -> Tensor:
+        """Return `starts`, each replaced by a row that fits as well as true ones do, if any does.
+
+        A search that fails begins again, with some cells taken from one of its own rows.
+        """
+        rows, device, columns = starts.clone(), starts.device, len(self._table.widths)
         # With no equation to spare, any categories would fit.
-        unsolved = activations.count_nonzero(dim=1) > len(self._numbers)
+        left = (activations.count_nonzero(dim=1) > len(self._numbers)).nonzero()[:, 0]
+        points = starts[left]
+        for _ in range(_RESTARTS):
+            if not len(left):
+                break
+            found, misfits = self._searched(points, activations[left])
+            fits = misfits < self._tolerance
+            rows[left[fits]], left = found[fits], left[~fits]
+            others = torch.randint(len(self._own), left.shape, generator=generator, device=device)
+            redrawn = torch.rand(len(left), columns, generator=generator, device=device) < _REDRAWN
+            points = self._own[others].where(redrawn[:, self._table.column_of], starts[left])
+        return rows
+
+    def _searched(self, starts: Tensor, activations: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the best row that each start leads to, and its misfit."""
+        rows, points = starts.clone(), starts.clone()
+        least = starts.new_full([len(starts)], torch.inf)
         width = max(starts.shape[1], activations.shape[1])
         at_once = max(1, _VALUES_AT_ONCE // (starts.shape[1] * width))
         for _ in range(_MOVES):
-            if not unsolved.any():
+            unsolved = (least >= _ROUNDING).nonzero()[:, 0]
+            if not len(unsolved):
                 break
-            for some in unsolved.nonzero()[:, 0].split(at_once):
+            for some in unsolved.split(at_once):
                 points[some] = self._moved(points[some], activations[some])
             misfits = self._misfits(points, activations)
-            better = unsolved & (misfits < least)
+            better = misfits < least
             rows[better], least[better] = points[better], misfits[better]
-            unsolved &= misfits >= _ROUNDING
-        return rows
+        return rows, least
 
     def _misfits(self, rows: Tensor, activations: Tensor) -> Tensor:
         """Return how far each row's activations are from those given, over their length."""
