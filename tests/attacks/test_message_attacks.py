@@ -176,6 +176,12 @@ def test_rows_come_back_exactly(rows, spec, settings):
     assert scores(rows, spec, trials=2, **settings)["exact_rows"].score == 1
 
 
+@pytest.mark.parametrize("defense", ["dropout:rate=0.2", "topk:keep=0.2"])
+def test_most_rows_come_back_exactly_from_the_activations_that_are_kept(rows, defense):
+    found = scores(rows, "decoder:steps=200", 2, share="activations", defense=defense)
+    assert found["exact_rows"].score > 0.9 > 0.1 > found["exact_rows"].baseline
+
+
 def test_the_decoder_keeps_its_rows_where_solving_would_fit_the_noise(rows, monkeypatch):
     settings = {"batch_size": 8, "share": "activations", "defense": "ldp:epsilon=1"}
     found = scores(rows, "decoder:steps=100", **settings)

@@ -30,7 +30,14 @@ def test_tokens_names_them_all(settings, bench, tiny):
     assert "rarest tokens" in delivery.page(result)
 
 
-@pytest.mark.parametrize("settings", [{"batch_size": 8}, {"batch_size": 2, "defense": "secagg"}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"batch_size": 8},
+        {"batch_size": 2, "defense": "secagg"},
+        {"batch_size": 4, "defense": "noise:scale=0.1"},
+    ],
+)
 def test_tokens_tells_which_text_has_which(settings, bench):
     found = bench("tokens", **settings)[1]
     assert found["bag_f1"].score > 0.95 > 0.5 > found["bag_f1"].baseline
