@@ -85,6 +85,6 @@ def _shares(rows: Tensor, usual: Tensor, errors: Tensor, noise: float) -> Tensor
     shortest, spanned = rows @ inverse, errors @ inverse
     point, middle = shortest, 0.5 + _PRIOR * (1 - 2 * usual[:, None])
     for step in range(_STEPS):
-        shares = (0.5 + (point - middle) * (1 + _SHARPENING * step / _STEPS)).clamp(0, 1)
+        shares: Tensor = (0.5 + (point - middle) * (1 + _SHARPENING * step / _STEPS)).clamp(0, 1)
         point = shares + shortest - (2 * shares - point) @ spanned
     return shares
