@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.knowledge import MessageKnowledge
-from fedlpl.attacks.reconstruction.subspace import SubspaceTest
+from fedlpl.attacks.subspace import SubspaceTest
 from fedlpl.modalities.spaces import Table
 from fedlpl.models.network import SquaredLoss
 

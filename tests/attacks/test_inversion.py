@@ -101,7 +101,7 @@ def test_no_tensor_is_left_on_the_cpu_or_read_back(name, recipe):
 
 
 def test_the_core_imports_with_torch_alone():
-    modules = ", ".join(f"fedlpl.attacks.{x}" for x in ("matching", "reconstruction.subspace"))
+    modules = ", ".join(f"fedlpl.attacks.{x}" for x in ("matching", "subspace"))
     heavy = "{'flwr', 'ray', 'pydantic', 'pandas', 'sklearn', 'scipy'}"
     code = f"import sys, {modules}; print(*{heavy} & set(sys.modules))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)

@@ -13,13 +13,13 @@ from fedlpl.attacks.labels import label_counts, rounded
 from fedlpl.attacks.linalg import whitening
 from fedlpl.attacks.matching import GradientMatcher, annealed, signed_adam
 from fedlpl.attacks.reconstruction.searches import Rate, Restarts, Steps
-from fedlpl.attacks.reconstruction.subspace import SubspaceTest
 from fedlpl.attacks.reconstruction.tableak import (
     OWN_RECORDS,
     TableSearch,
     table_of,
     voted,
 )
+from fedlpl.attacks.subspace import SubspaceTest
 from fedlpl.modalities.spaces import MAX_LOGIT, assignment
 from fedlpl.models.network import SquaredLoss
 
