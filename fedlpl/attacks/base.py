@@ -54,8 +54,8 @@ class Origin(NamedTuple):
 class Guess:
     """An attack's answer: records in the model's features, label counts, or suspects' scores.
 
-    `confidence` is [record, column], from 0 to 1. A `pooled` guess names the parts of a batch, and
-    not whose they are. `doubt` says why it would prove nothing if this guess were wrong.
+    `confidence` is [record, column], from 0 to 1. A `pooled` guess names each record's parts, and
+    not their order. `doubt` says why it would prove nothing if this guess were wrong.
 
     Records from a whole run come with their `origins`, and perhaps `labels`. An attack that
     chooses among others says `by` which.

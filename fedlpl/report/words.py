@@ -46,6 +46,7 @@ _SCORES = {
     "exact_images": "{who} rebuilds {score:.0%} of the images behind a message exactly.",
     "exact_signals": "{who} rebuilds {score:.0%} of the signals behind a message exactly.",
     "exact_texts": "{who} rebuilds {score:.0%} of the texts behind a message exactly.",
+    "exact_bags": "{who} lists exactly the words of {score:.0%} of the texts behind a message.",
     "rebuilt_rows": "over the run, {who} rebuilds {score:.1%} of a site's records.",
     "right_guesses": "of the records that {who} names over the run, {score:.0%} are wholly right.",
     "cell_accuracy": (
