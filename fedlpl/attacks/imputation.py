@@ -81,8 +81,9 @@ def restating(known: MessageKnowledge, own: Ints) -> list[int]:
     assert isinstance(known.space, Table)
     inputs = known.sample(known.space.blind_records).inputs.cpu().numpy()
     tree = DecisionTreeClassifier(max_depth=_DEPTH, class_weight="balanced", random_state=0)
-    codes = own[: len(inputs)]
-    right = tree.fit(inputs, codes).predict(inputs) == codes
-    if min(right[codes == code].mean() for code in np.unique(codes)) < _RESTATED:
-        return []
-    return sorted(set(known.space.column_of[tree.feature_importances_ > 0].tolist()))
+    codes, column_of, found = own[: len(inputs)], known.space.column_of.cpu().numpy(), list[int]()
+    while True:  # a category's two flags each restate it
+        right = tree.fit(inputs * ~np.isin(column_of, found), codes).predict(inputs) == codes
+        if min(right[codes == code].mean() for code in np.unique(codes)) < _RESTATED:
+            return sorted(set(found))
+        found += column_of[tree.feature_importances_ > 0].tolist()

@@ -21,7 +21,7 @@ SLIP = 0.002  # the chance that a unit is not as a record would have it
 
 _ULP = 6e-8  # of a float of 32 bits, relative to its size
 _ROUNDINGS = 8  # by which a weight can be off after one step
-_CANCELLED = 1e-5  # of the bias's gradient, that is left where two sums should cancel
+_CANCELLED, _CANCELLED_BY_ADAM = 1e-5, 3e-3  # of the bias's gradient, left where sums should cancel
 _SAME = 1e-4
 _RAREST = 5  # values, whose weights show any decay
 _STRAY_UNITS, _STRAY_COLUMNS = (
@@ -109,11 +109,19 @@ class RareValues:
         decay = self._decay(moved, weights)
         moved = moved - decay[:, None, None] * weights
         bias, usual = moved[..., -1:], self._usual
-        columns = moved[..., self.features] - bias * usual
-        cancelled = _CANCELLED * bias.abs().amax(dim=1, keepdim=True) + rounding[:, -1:]
-        inexact = (usual != 0) | (decay != 0)[:, None, None]
-        slack = (rounding[:, self.features] + cancelled * usual.abs()) * inexact
-        return columns.where(columns.abs() > slack, 0.0).mT
+        largest, inexact = bias.abs().amax(dim=1, keepdim=True), (decay != 0)[:, None, None]
+        candidates = []
+        # Adam and signs move a standardized flag's weights as far as the bias, whatever its size.
+        for factors, cancelled in ((usual, _CANCELLED), (usual.sign(), _CANCELLED_BY_ADAM)):
+            columns = moved[..., self.features] - bias * factors
+            slack = (
+                rounding[:, self.features]
+                + (cancelled * largest + rounding[:, -1:]) * factors.abs()
+            )
+            candidates.append(columns.where(columns.abs() > slack * (inexact | (usual != 0)), 0.0))
+            if not usual.any():
+                break
+        return min(candidates, key=lambda each: int(each.count_nonzero())).mT
 
     def _decay(self, moved: Tensor, weights: Tensor) -> Tensor:
         """Return the share by which each message shrinks the weights that no record moved."""

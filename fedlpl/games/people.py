@@ -1,5 +1,6 @@
 """Counts the people behind a mean, and finds the group of them that fares worst."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -19,6 +20,7 @@ from fedlpl.results.benchmark import People, Score, WorstOff
 
 _RARE = 0.01  # the share of rows under which a value is pooled with its column's other rare ones
 _TAIL = 0.1
+_MAX_TO_LEARN_OWNERS = 10_000  # records
 _MIN_GROUP = 10  # people, in each half
 
 
@@ -87,15 +89,40 @@ def unlike(
     """Say so if members and outsiders can be told apart with no message, at all or at a client."""
     if data.iid and data.dataset.person is None:  # they were dealt from one pack
         return None
-    records = data.records.take(rows, known.device)
-    labels = np.eye(data.classes)[data.labels.codes[rows]]
-    features = np.hstack([features_of(known, records), labels])
-    if not two_samples_differ(features, members, data.units[rows], clients):
+    if not two_samples_differ(_described(data, known, rows), members, data.units[rows], clients):
         return None
     return (
         "the clients' records are unlike the held-out ones, so a test of who took part would "
         "also count telling the two kinds apart; bring records of the same population"
     )
+
+
+def owners_of(
+    data: FederatedData, known: MessageKnowledge, rows: Ints, rng: np.random.Generator
+) -> Ints:
+    """Return a client that might have held each of these outsiders.
+
+    A simulation knows how it dealt its records. For an app, a model learns who holds which kind.
+    """
+    from sklearn.linear_model import LogisticRegression
+
+    clients = np.repeat(np.arange(len(data.partitions)), [*map(len, data.partitions)])
+    if not known.protocol.surrogate or len(np.unique(clients)) < 2:
+        return data.likely_owners(rows, rng)
+    some = rng.permutation(len(clients))[:_MAX_TO_LEARN_OWNERS]
+    held = _described(data, known, np.concatenate(data.partitions)[some])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the search stopped early
+        model = LogisticRegression().fit(held, clients[some])
+    distinct, places = np.unique(rows, return_inverse=True)
+    odds = model.predict_log_proba(_described(data, known, distinct))[places]
+    owners: Ints = model.classes_[(odds + rng.gumbel(size=odds.shape)).argmax(axis=1)]
+    return owners
+
+
+def _described(data: FederatedData, known: MessageKnowledge, rows: Ints) -> Floats:
+    labels = np.eye(data.classes)[data.labels.codes[rows]]
+    return np.hstack([features_of(known, data.records.take(rows, known.device)), labels])
 
 
 def outsiders_of(data: FederatedData, clients: Sequence[int], rows: Ints) -> Ints:
@@ -138,7 +165,9 @@ def _table(data: FederatedData) -> pd.DataFrame:
     inputs, encoding = data.records.inputs.numpy(), data.encoding
     return pd.DataFrame(
         {
-            column.name: np.array(column.categories, dtype=object)[block.argmax(axis=1)]
+            column.name: pd.Categorical(
+                np.array(column.categories, dtype=object)[block.argmax(axis=1)]
+            )
             if isinstance(column, Category)
             else block[:, 0].astype(float)
             for column in (encoding.columns if isinstance(encoding, Encoding) else ())

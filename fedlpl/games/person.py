@@ -21,7 +21,7 @@ from fedlpl.data.encoding import Encoding
 from fedlpl.data.properties import Property
 from fedlpl.defenses.plan import Plan
 from fedlpl.games.over_rounds import FOLDS, Following, RunGame, victims
-from fedlpl.games.people import with_people
+from fedlpl.games.people import owners_of, with_people
 from fedlpl.metrics.counts import Control
 from fedlpl.metrics.gain import placements
 from fedlpl.metrics.judge import judge
@@ -124,7 +124,7 @@ def _people(source: Source, about: str | None, codes: Ints, hidden: Tensor | Non
     ]
     members, outsiders = (np.concatenate(each) for each in drawn)
     client_of = np.zeros(len(codes), dtype=np.int64)
-    client_of[held], client_of[outsiders] = holders, data.likely_owners(outsiders, rng)
+    client_of[held], client_of[outsiders] = holders, owners_of(data, known, outsiders, rng)
     fold_of = np.concatenate([np.arange(len(x)) % folds for each in drawn for x in each])
     order = rng.permutation(len(fold_of))
     rows = np.concatenate([members, outsiders])[order]

@@ -3,11 +3,12 @@
 import numpy as np
 
 from fedlpl.attacks.base import RunAttack, Suspects
+from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.common.arrays import Bools, Ints
 from fedlpl.core import Answer, Challenger, Source
 from fedlpl.federation.data import FederatedData
 from fedlpl.games.over_rounds import Following, RunGame, folds_of
-from fedlpl.games.people import found_people, scores_of, unlike
+from fedlpl.games.people import found_people, owners_of, scores_of, unlike
 from fedlpl.games.staging import PlantedSchedule
 from fedlpl.metrics.leakage import References
 from fedlpl.metrics.means import Trial, TrialLog
@@ -37,7 +38,7 @@ class _RunMembershipChallenger(Following):
 
     def __init__(self, source: Source, attack: RunAttack) -> None:
         data = source.truth.data
-        self._rows, self._clients, self._members = suspects_of(data, source.knowledge.seed)
+        self._rows, self._clients, self._members = _suspects(data, source.knowledge.following)
         super().__init__(source, attack, Suspects(data.records.subset(self._rows), self._clients))
 
     def answer(self, against: References) -> Answer:
@@ -75,16 +76,16 @@ class _RunMembershipChallenger(Following):
         return {HEADLINE: bound}
 
 
-def suspects_of(data: FederatedData, seed: int) -> tuple[Ints, Ints, Bools]:
+def _suspects(data: FederatedData, known: MessageKnowledge) -> tuple[Ints, Ints, Bools]:
     """Return rows, the client that each is asked about, and whether it holds it, shuffled."""
-    rng = numpy_rng(seed, "suspects of the run")
+    rng = numpy_rng(known.seed, "suspects of the run")
     clients = np.repeat(np.arange(len(data.partitions)), [*map(len, data.partitions)])
     members = rng.permutation(np.column_stack([np.concatenate(data.partitions), clients]))[
         :_MEMBERS
     ]
     # Where few rows are held out, each is asked about several clients that might have held it.
     unseen = np.resize(rng.permutation(data.split.held_out), _OUTSIDERS)
-    outsiders = np.unique(np.column_stack([unseen, data.likely_owners(unseen, rng)]), axis=0)
+    outsiders = np.unique(np.column_stack([unseen, owners_of(data, known, unseen, rng)]), axis=0)
     pairs = np.vstack([members, outsiders])
     order = rng.permutation(len(pairs))
     return pairs[order, 0], pairs[order, 1], order < len(members)
