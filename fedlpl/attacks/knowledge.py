@@ -24,6 +24,7 @@ from fedlpl.training.step import Protocol, Trainer
 T = TypeVar("T")
 
 _SHADOWS_FOR_NOISE = 4
+_NEARLY_ALL = 0.9
 _MAX_PRECISE_MISFIT = 0.01
 
 
@@ -72,6 +73,11 @@ class MessageKnowledge:
     def client_records(self) -> int:
         """How many records a typical client holds."""
         return int(statistics.median(self.client_sizes))
+
+    @property
+    def sends_all(self) -> bool:
+        """Whether a message is about nearly all the records of a typical client."""
+        return self.batch_size * self.steps >= _NEARLY_ALL * self.client_records
 
     @cached_property
     def one_of_each_label(self) -> Ints:

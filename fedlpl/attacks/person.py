@@ -15,6 +15,7 @@ from fedlpl.models.network import Records
 
 _QUANTILES = (0.25, 0.75)  # of a secret's columns, at which a record is tried on either side
 _MAX_LABELS = 8  # that are tried for one person, the likeliest first
+_TRUST = 0.25  # in the cosines, which take a record's likeness to others for the record itself
 _MAX_DISTINCT = 2048
 
 
@@ -64,7 +65,12 @@ class _Versions(Presence):
         self._prior, self._codes = suspects.withheld.prior, codes.to(known.device)
 
     def guess(self) -> Guess:
-        evidence = super().guess().values.view(self._codes.shape).double()
+        evidence = super().guess().values
+        if not (self._span and self._span.tells):
+            # The same records in every round bring the same noise, which does not average out.
+            repeats = self._turns.clamp(min=1) if self._known.sends_all else 1
+            evidence = evidence * _TRUST / repeats**0.5
+        evidence = evidence.view(self._codes.shape).double()
         odds = (evidence - evidence.amax(dim=1, keepdim=True)).exp()
         none = torch.zeros_like(self._prior, dtype=torch.float64)
         means = none.scatter_reduce(1, self._codes, odds, "mean", include_self=False)

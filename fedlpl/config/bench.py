@@ -45,9 +45,10 @@ class Bench(Study):
 
     attack: Specs | None = option(
         None,
-        "NAME, NAME:key=value or FILE.py:Class; repeat it. labels, analytic, dlg, "
+        "NAME, NAME:key=value or FILE.py:Class; repeat it. best, labels, analytic, dlg, "
         "idlg, inverting-gradients, cosine, tableak, tableak-plus, sme, sratta, decoder, "
-        "membership, fedmia, property, imprint, trap-weights, tokens, dager, hidden-states. "
+        "membership, fedmia, property, imprint, trap-weights, tokens, dager, hidden-states, "
+        "rare-holder, person-member, person-label, person-attribute, label-rate, absence. "
         "Default: the quick suite.",
         Trait.SEVERAL,
     )

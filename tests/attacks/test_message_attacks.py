@@ -307,6 +307,8 @@ def test_the_attacker_holds_no_record_of_a_client_and_knows_its_needs(rows, pict
         "table",
         "numbers",
         "dense input",
+        "few labels",
+        "predicted labels",
     }
     faces = prepare(study(model="cnn256", batch_size=2), dataset=pictures)
     assert Simulation(faces).source(*faces.defenses).knowledge.granted == {
@@ -314,6 +316,8 @@ def test_the_attacker_holds_no_record_of_a_client_and_knows_its_needs(rows, pict
         "image",
         "numbers",
         "single messages",
+        "few labels",
+        "predicted labels",
     }
 
 

@@ -46,7 +46,8 @@ def statuses(result, spec):
 @pytest.mark.slow
 def test_each_defense_bounds_what_it_proves_and_no_more(found):
     assert [x.risk for x in found.risks[:5]] == list(RISKS)
-    assert statuses(found, "none") == ["leaks"] * 5
+    # The inputs decide the label here, which leaves the messages nothing to add.
+    assert statuses(found, "none") == ["leaks", "leaks", "leaks", "inconclusive", "leaks"]
     assert statuses(found, "dp-sgd:epsilon=1")[:3] == ["leaks", "bounded", "bounded"]
     assert statuses(found, "distributed-dp:gain=0.2") == ["bounded"] * 5
     assert found.recommended not in ("none", "dp-sgd:epsilon=1")
@@ -130,8 +131,8 @@ def test_a_recorded_app_is_asked_all_that_its_truth_allows(recorded_app, task, f
     assert done.exit_code == 0, done.output
     risks = {x["risk"]: x for x in json.loads(done.stdout)["risks"]}
     assert risks["make-up"]["status"] == "leaks"
-    assert risks["labels"]["scores"]
-    for name in ("membership", "reconstruction"):
+    assert [x["attack"] for x in risks["make-up"]["scores"]] == ["label-rate", "absence"]
+    for name in ("membership", "reconstruction", "labels", "attribute"):
         assert risks[name]["status"] == "inconclusive"
         assert "--truth has none" in risks[name]["reason"]
 

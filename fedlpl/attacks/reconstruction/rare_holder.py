@@ -22,7 +22,6 @@ _OF_ONE_RECORD = (0.02, 0.8)  # quantiles of how many units a single record swit
 _MIN_UNITS = 6
 _EQUAL, _EQUAL_UNITS = 1e-4, 3  # errors so alike, on so many units, are one record's
 _SAME_PERSON = 0.12  # the share of its units on which two sightings of a record differ at most
-_NEARLY_ALL = 0.9
 _MAX_SIGHTINGS = 8  # of one record
 _MAX_WEIGHTS_KEPT = 2**27
 _AT_ONCE = 24  # sightings
@@ -127,11 +126,9 @@ class _HolderCollector(Follower):
         return Guess(torch.stack(rows), origins=[x.origin for x in named], labels=np.array(labels))
 
     def _seen_before(self, value: int, errors: Tensor, clients: Sequence[int]) -> _Person | None:
-        known = self._known
-        # Where a message is about all of a client's records, its only holder stays the same.
-        is_whole = known.batch_size * known.steps >= _NEARLY_ALL * known.client_records
         for person in self._by_value.get(value, ()):
-            if is_whole and person.origin.clients == clients:
+            # Where a message is about all of a client's records, its only holder stays the same.
+            if self._known.sends_all and person.origin.clients == clients:
                 return person
             if not {*person.origin.clients}.isdisjoint(clients):
                 earlier, now = person.sightings[-1].errors != 0, errors != 0
