@@ -1,6 +1,5 @@
 """The property game where a client keeps its secret, and the attacker adds up the whole run."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -13,6 +12,7 @@ from fedlpl.attacks.property.budget import ShadowPlan
 from fedlpl.attacks.property.inference import Estimates, PropertyAttack
 from fedlpl.attacks.property.knowledge import PropertyKnowledge
 from fedlpl.attacks.property.priors import LabelOnly, Population, Prior
+from fedlpl.attacks.property.shares import Measured, Shares, posterior
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.core import Answer, Source, Truth
 from fedlpl.data.properties import Property
@@ -51,6 +51,7 @@ from fedlpl.training.observers import Observer
 
 _NO_TRUTH = "no --truth was given, so there is nothing to check the guesses against"
 _MORE_CLIENTS = "that takes a run with more clients"
+_NEXT_TO_NONE = 1e-9
 _AHEAD = 0.1  # in AUC
 _MAX_EXACT = 500  # records; the exact rule costs their square, and the normal law is close by then
 
@@ -160,7 +161,7 @@ class ClientScores(NamedTuple):
 
     estimates: Estimates
     scores: Floats
-    shares: Floats
+    shares: Shares
 
 
 class RealClients(Victims):
@@ -241,18 +242,29 @@ class RealClients(Victims):
     def share_fields(self, index: int) -> dict[str, Any]:
         """Return each client's estimated share of a property, and how far off those are."""
         truth, scores = self._truth, self._scores(index)
-        clients = np.array([trial.client for trial in self._trials()])
-        shares = {client: scores.shares[clients == client].mean() for client in self._honest}
+        shares = self._by_client(index)
         if (own := truth.schedule.attacker) is not None:
-            shares[own] = self._game.holds[index, truth.data.partitions[own]].mean()
-        errors: list[float | None] = [None, None]
+            shares[own] = (self._game.holds[index, truth.data.partitions[own]].mean().round(4),) * 3
+        fields: dict[str, Any] = {
+            "shares": [shares[client][0] for client in sorted(shares)],
+            "share_intervals": [shares[client][1:] for client in sorted(shares)],
+            "share_error": None,
+            "label_only_share_error": None,
+        }
         if truth.known:
-            both = scores.shares, scores.estimates.label_only_shares
-            errors = [abs(estimated - self._true_shares(index)).mean() for estimated in both]
+            true, (estimated, lows, highs) = self._true_shares(index), scores.shares
+            fields["share_error"] = abs(estimated - true).mean()
+            fields["label_only_share_error"] = abs(scores.estimates.label_only_shares - true).mean()
+            fields["share_coverage"] = ((lows <= true) & (true <= highs)).mean()
+        return fields
+
+    def _by_client(self, index: int) -> dict[int, tuple[float, float, float]]:
+        """Return each one's estimate and the ends of its interval, as means over its trials."""
+        clients = np.array([trial.client for trial in self._trials()])
+        shares = np.column_stack(self._scores(index).shares)
         return {
-            "shares": [shares[client].round(4) for client in sorted(shares)],
-            "share_error": errors[0],
-            "label_only_share_error": errors[1],
+            client: tuple(shares[clients == client].mean(axis=0).round(4).tolist())
+            for client in self._honest
         }
 
     def _trials(self) -> list[ClientTrial]:
@@ -275,18 +287,32 @@ class RealClients(Victims):
         return np.array([self._game.holds[index, trial.rows].mean() for trial in self._trials()])
 
     def _estimated(self, index: int) -> ClientScores:
-        """The population is the clients together, which takes out any error common to them all."""
-        truth, trials = self._truth, self._trials()
+        trials, known = self._trials(), self._source.knowledge
         asked = [(trial.client, trial.periods) for trial in trials]
         found = probes.estimate(self._source, self, index, asked, len(self._plan.ends))
-        sizes = [len(trial.rows) or truth.size(trial.client) for trial in trials]
-        ours = found.shares - np.average(found.shares, weights=sizes)
-        theirs = found.label_only_shares - np.average(found.label_only_shares, weights=sizes)
-        together = self._population.prevalence[index]
-        if truth.known:
-            together = np.average(self._true_shares(index), weights=sizes)
-        shares = together + theirs + _trust(found, ours - theirs) * (ours - theirs)
-        return ClientScores(found, ours, np.clip(shares, 0, 1))
+        sizes = np.array([len(x.rows) or self._truth.size(x.client) for x in trials], dtype=float)
+        values, errors = found.measured()
+        turns = np.array([trial.updates for trial in trials]).clip(min=_NEXT_TO_NONE)
+        errors = errors * np.sqrt(turns.mean() / turns).clip(min=1)
+        if known.observer.sees_sums and found.unmixed is None:
+            # A shadow has a sum of its own. Real clients share theirs, and differ only when absent.
+            absent = max(1 - known.plan.senders / known.plan.clients, _NEXT_TO_NONE)
+            values, errors = values / absent, errors / absent
+        given = found.label_only_shares, sizes, *self._together(index, sizes.sum())
+        scores = found.shares - np.average(found.shares, weights=sizes)
+        return ClientScores(found, scores, posterior(Measured(values, errors), *given))
+
+    def _together(self, index: int, records: float) -> tuple[float, float]:
+        """Return the share in the honest clients' so many records, and its standard error.
+
+        The attacker is told the population's, or else takes that of its own records.
+        """
+        share, truth = float(self._population.prevalence[index]), self._truth
+        if not truth.known:
+            return share, (share * (1 - share) / len(truth.data.split.attacker)) ** 0.5
+        if (own := truth.schedule.attacker) is not None:
+            share -= (self._game.holds[index, truth.data.partitions[own]] - share).sum() / records
+        return share, 0.0
 
     def _scored(
         self, index: int, above: Bools, label_odds: Floats, against: References
@@ -308,7 +334,7 @@ class RealClients(Victims):
     def _sought(self, index: int) -> Sought:
         """Return how the positive control fared, and the guesses, the likeliest holder first."""
         control, holds, scores = self._controls[index], self._game.holds[index], self._scores(index)
-        trials, guesses = self._trials(), []
+        trials, shares, guesses = self._trials(), self._by_client(index), []
         for client in dict.fromkeys(trial.client for trial in trials):
             own = [place for place, trial in enumerate(trials) if trial.client == client]
             rows = np.concatenate([trials[place].rows for place in own])
@@ -318,7 +344,8 @@ class RealClients(Victims):
                     updates=sum(trials[place].updates for place in own),
                     score=scores.scores[own].mean(),
                     share=holds[rows].mean() if len(rows) else None,
-                    estimated_share=scores.shares[own].mean().round(4),
+                    estimated_share=shares[client][0],
+                    interval=shares[client][1:],
                 )
             )
         return Sought(
@@ -361,15 +388,6 @@ def ranked(
         return leak
     why = f"the attacker is well ahead, but {clients:,} clients are too few to rule out luck"
     return judge(leak, f"{why}; {_MORE_CLIENTS}, or see the verdict of --probes")
-
-
-def _trust(estimates: Estimates, added: Floats) -> float:
-    """Return how far to believe what the messages add to the labels: as far as it is no noise."""
-    errors = (estimates.shadow_estimates - estimates.shadow_shares).var()
-    # The regression has shrunk its estimates already, so this much of their spread is error.
-    noise = errors * (1 - errors / max(estimates.shadow_shares.var(), errors, 1e-12))
-    by_chance = noise * (1 + 2 * math.sqrt(2 / max(len(added) - 1, 1)))
-    return max(0.0, 1 - float(by_chance / max(added.var(), 1e-12)))
 
 
 def label_only_odds(population: Population, index: int, labels: Ints) -> float:

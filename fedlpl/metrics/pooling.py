@@ -30,7 +30,7 @@ L = TypeVar("L", bound=Leakage)
 _AVERAGED = (
     *("score", "baseline", "attack_accuracy", "label_only_accuracy", "effective_trials"),
     *("fundamental_bits", "gain_bits", "gain_ceiling_bits"),
-    *("share_error", "label_only_share_error"),
+    *("share_error", "label_only_share_error", "share_coverage"),
 )
 _BY_SEED = ("leakage", "whole_run", "own_attack")
 

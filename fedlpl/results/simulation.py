@@ -127,9 +127,10 @@ class RoundScore(Part):
 class WholeRun(Leakage):
     """One secret, measured on probe clients. `shares` estimates each real client's share of it.
 
-    The errors are the mean distances of those estimates from the truth. Where Gaussian noise
-    dominates, `computed_auc` is what the best linear attacker would reach on the probes, and
-    `computed_gain_bits` what it would gain where a client has the property in all records or none.
+    The errors are the mean distances of those estimates from the truth, and `share_coverage` is the
+    part of their 95% intervals that hold it. Where Gaussian noise dominates, `computed_auc` is what
+    the best linear attacker would reach on the probes, and `computed_gain_bits` what it would gain
+    where a client has the property in all records or none.
     """
 
     rounds_answered: int
@@ -138,6 +139,8 @@ class WholeRun(Leakage):
     shares: list[float]
     share_error: float | None
     label_only_share_error: float | None
+    share_intervals: list[Interval] | None = None
+    share_coverage: float | None = None
     computed_auc: float | None = None
     computed_gain_bits: float | None = None
 
@@ -346,6 +349,7 @@ class ClientGuess(Part):
     score: float
     share: float | None
     estimated_share: float | None = None
+    interval: Interval | None = None  # of the estimate, at 95%
 
 
 class Sought(Part):

@@ -12,22 +12,26 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
+from fedlpl.attacks.property.clients import GradedClients
 from fedlpl.attacks.property.features import (
     Extractor,
     Learner,
     ShadowTrials,
     Trial,
     TrialFeatures,
+    Unmixed,
     as_taught,
     pooled_magnitudes,
 )
 from fedlpl.attacks.property.filter import AccumulatingFilter, Level, Unmixing, solved
+from fedlpl.attacks.property.input_means import InputMeans
 from fedlpl.attacks.property.knowledge import FOLDS, AttackRound, Pool, PropertyKnowledge
 from fedlpl.attacks.property.layer_readers import (
     layer_readers,
 )
 from fedlpl.attacks.property.learners import Spread, cross_fitted, ridge_by_folds, ridge_by_trials
 from fedlpl.attacks.property.shadows import Family
+from fedlpl.attacks.property.shares import Measured, Reading
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.defenses.projection import Projection
 from fedlpl.models.network import Network
@@ -37,6 +41,7 @@ from fedlpl.training.virtual import Answers
 _MAX_KEPT = 4096  # coordinates of a message, for a learner on every weight
 _MOSTLY_NOISE = 0.95  # of a message's length; no single layer can be read then
 _FEW_OTHERS = 10  # in a larger sum, only the filter has anything to read of a client
+_MAX_COUNTED = 10_000  # of the real clients' messages in a run
 _EARLY = 20  # rounds; gradients say less as the model converges
 # Each weighs a round by this power of how early it is.
 _FILTERS = {
@@ -56,6 +61,11 @@ class BuiltInExtractor(Extractor):
         self._network = network = knowledge.protocol.network(knowledge.device)
         self._filter = AccumulatingFilter(knowledge)
         self._readers = layer_readers(network, knowledge)
+        self._like_real = [isinstance(family.prior, GradedClients) for family in families]
+        self._input_means = None
+        apart = any(self._like_real) and not knowledge.observer.sees_sums
+        if apart and InputMeans.suits(network, knowledge.auxiliary):
+            self._input_means = InputMeans(knowledge.auxiliary, knowledge.device)
         self._usual, rates = knowledge.population.pooled()
         self._count = len(rates)
         self._tilts = [self._tensor(family.tilt(rates)) for family in families]
@@ -79,6 +89,8 @@ class BuiltInExtractor(Extractor):
         self._others = max(len(round.view.clients) - 1, 0) if in_sum else 0
         of_batches = not self._families[0].prior
         self.detailed = round.detailed and (of_batches or self._others <= _FEW_OTHERS)
+        stride = math.ceil(self._knowledge.rounds * len(round.view.clients) / _MAX_COUNTED)
+        self._affordable = self.detailed or self._rounds % max(stride, 1) == 0
         for levels in self._levels:
             for level in levels:
                 level.next_round()
@@ -95,7 +107,9 @@ class BuiltInExtractor(Extractor):
 
     def projection(self, family: int) -> Projection | None:
         whole = self.detailed or self._knowledge.observer.server_noise  # which clips them first
-        return None if whole else self._filter.projection(self._properties[family])
+        if whole or self._counts(family):
+            return None
+        return self._filter.projection(self._properties[family])
 
     def summed(
         self, family: int, answers: Answers, teacher: Ints | None, together: bool = False
@@ -168,12 +182,28 @@ class BuiltInExtractor(Extractor):
             learners += self._on_whole_messages(index, shadows, known, asked)
         return learners
 
-    def unmixed(self, family: int, index: int, trials: Sequence[Trial]) -> Learner | None:
+    def counted(self, family: int, answers: Answers, teacher: Ints | None) -> Floats | None:
+        if not (self._input_means and self._counts(family)):
+            return None
+        weight, bias, *_ = self._network.unflatten(answers.messages)
+        return self._input_means.read(weight, bias, teacher)
+
+    def reading(self, index: int, known: Floats, asked: Floats) -> Reading | None:
+        return self._input_means.reading(index, known, asked) if self._input_means else None
+
+    def unmixed(self, family: int, index: int, trials: Sequence[Trial]) -> Unmixed | None:
         owners = np.array([owner for owner, _ in trials])
         place = self._properties[family].index(index)
         if (deviations := self._unmixing[family].deviations(place, owners.max() + 1)) is None:
             return None
-        return Learner("regression on who took part", np.zeros(0), deviations[owners])
+        shrunk, (values, errors) = deviations
+        measured = Measured(values[owners], errors[owners])
+        return Unmixed("regression on who took part", shrunk[owners], measured)
+
+    def _counts(self, family: int) -> bool:
+        """Say whether it reads this family's mean inputs in this round."""
+        wanted = self._input_means is not None and self._like_real[family]
+        return wanted and self._legible and self._affordable
 
     def _filtered(self, family: int, index: int, sums: Floats) -> Floats:
         """Return [trial, filter]: the share less the population's, by the filter."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fedlpl.attacks.property.knowledge import AttackRound
+from fedlpl.attacks.property.shares import Measured, Reading
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.common.state import Stateful
 from fedlpl.defenses.projection import Projection
@@ -41,6 +42,14 @@ class Learner(NamedTuple):
     victims: Floats
     trusted: bool = False
     is_variant: bool = False  # of the first learner, so that it reads much the same
+
+
+class Unmixed(NamedTuple):
+    """Real clients' shares less what their labels suggest: the best guess, and before shrinking."""
+
+    name: str
+    victims: Floats
+    measured: Measured
 
 
 @dataclass(frozen=True)
@@ -105,8 +114,16 @@ class Extractor(Stateful, ABC):
         The first learner is believed unless another is `trusted`.
         """
 
-    def unmixed(self, family: int, index: int, trials: Sequence[Trial]) -> Learner | None:
-        """Return real clients' shares less what their labels suggest, if sums can be undone."""
+    def counted(self, family: int, answers: Answers, teacher: Ints | None) -> Floats | None:
+        """Return [message, feature]: those that tell real clients' shares finely, if it has any."""
+        return None
+
+    def reading(self, index: int, known: Floats, asked: Floats) -> Reading | None:
+        """Return one property's shares, from the shadows' and the victims' mean `counted`."""
+        return None
+
+    def unmixed(self, family: int, index: int, trials: Sequence[Trial]) -> Unmixed | None:
+        """Return what it makes of real clients, if sums can be undone."""
         return None
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fedlpl.attacks.property.knowledge import PropertyKnowledge, Sample
+from fedlpl.attacks.property.shares import Measured
 from fedlpl.common.arrays import Floats, Ints
 from fedlpl.common.state import Stateful
 from fedlpl.defenses.projection import Projection
@@ -287,8 +288,11 @@ class Unmixing(Stateful):
         self._clients.append(clients)
         self._sides.append(sides)
 
-    def deviations(self, index: int, clients: int) -> Floats | None:
-        """Return each client's share less what its labels suggest, if who took part varied."""
+    def deviations(self, index: int, clients: int) -> tuple[Floats, Measured] | None:
+        """Return each client's share less what its labels suggest, if who took part varied.
+
+        It is given twice: shrunk by the ridge, and not.
+        """
         varied = len({tuple(present) for present in self._clients}) > 1
         if not varied or len(self._clients) * clients > _MAX_ENTRIES:
             return None
@@ -314,7 +318,7 @@ class Unmixing(Stateful):
         return _ridge(both[:, :-1], both[:, -1])
 
 
-def _ridge(design: Floats, target: Floats) -> Floats:
+def _ridge(design: Floats, target: Floats) -> tuple[Floats, Measured]:
     """Regress with the ridge that makes the target likeliest, so that noise gives next to zero.
 
     scikit-learn's `BayesianRidge` cannot be told the rank that taking out the levels has cost, and
@@ -324,10 +328,14 @@ def _ridge(design: Floats, target: Floats) -> Floats:
     along, squares = left.T @ target, values**2
     rank = len(target) - math.ceil(len(target) / _ROUNDS_A_LEVEL)
 
+    def left_over(ridge: float) -> float:
+        return max(float(target @ target - along**2 @ (squares / (squares + ridge))), 1e-30)
+
     def surprise(ridge: float) -> float:
-        left_over = target @ target - along**2 @ (squares / (squares + ridge))
-        return float(rank * np.log(left_over + 1e-30) + np.log1p(squares / ridge).sum())
+        return float(rank * np.log(left_over(ridge)) + np.log1p(squares / ridge).sum())
 
     ridge = min((squares.mean() + 1e-30) * np.logspace(-3, 3, 25), key=surprise)
     solution: Floats = (along * values / (squares + ridge)) @ right
-    return solution
+    kept = (squares / (squares + ridge) @ right**2).clip(1e-12, 1)  # of each client's own value
+    prior = left_over(ridge) / max(rank, 1) / ridge
+    return solution, Measured(solution / kept, np.sqrt(prior * (1 - kept) / kept))

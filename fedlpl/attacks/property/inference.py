@@ -23,6 +23,7 @@ from fedlpl.attacks.property.knowledge import (
 from fedlpl.attacks.property.learners import fit_likelihood_ratio, stack
 from fedlpl.attacks.property.priors import LabelOnly
 from fedlpl.attacks.property.shadows import BatchShadows, ClientShadows, Family, Shadows
+from fedlpl.attacks.property.shares import Measured, Reading, calibrated, combined
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.common.state import Stateful
 from fedlpl.defenses.projection import Projection
@@ -35,7 +36,8 @@ from fedlpl.training.virtual import Answers
 class Estimates:
     """Each trial's share of a property, by the attacker and from its labels alone.
 
-    The `shadow_` fields hold the same for the shadows' trials, and their true shares.
+    The `shadow_` fields hold the same for the shadows' trials, and their true shares. A `finer`
+    reading and what was `unmixed` from sums serve only to measure real clients.
     """
 
     shares: Floats
@@ -44,6 +46,18 @@ class Estimates:
     shadow_label_only_shares: Floats
     shadow_shares: Floats
     learners: list[str]
+    finer: Reading | None = None
+    unmixed: Measured | None = None
+
+    def measured(self) -> Measured:
+        """Return the trials' shares less their labels', with the errors that the shadows show."""
+        if self.unmixed:
+            return self.unmixed
+        # Clients that are odder than the shadows in their other inputs trip the learners too.
+        scale = np.sqrt(np.maximum(self.finer.scale, 1)) if self.finer else 1.0
+        stacked = Reading(self.shadow_estimates, self.shares, scale, len(self.learners))
+        known = self.shadow_shares, self.shadow_label_only_shares, self.label_only_shares
+        return combined([calibrated(each, *known) for each in (stacked, self.finer) if each])
 
 
 @dataclass(frozen=True)
@@ -70,7 +84,10 @@ class PropertyInference(Stateful):
     At the end, `estimate` gives shares, and `guess` the odds of batches' secrets.
     """
 
-    STATE = ("_sampler", "_extractor", "_shadows", "_known", "_asked", "_centers", "_rounds")
+    STATE = (
+        *("_sampler", "_extractor", "_shadows", "_known", "_asked", "_centers", "_rounds"),
+        *("_known_counts", "_asked_counts"),
+    )
 
     def __init__(
         self, knowledge: PropertyKnowledge, families: Sequence[Family], extractor: Extractor
@@ -86,6 +103,8 @@ class PropertyInference(Stateful):
         self._label_only = LabelOnly(knowledge.prior, knowledge.batching, knowledge.population)
         self._known = [FeatureSums(len(self._usual)) for _ in families]  # of the shadows
         self._asked = [FeatureSums(len(self._usual)) for _ in families]  # of the victims
+        self._known_counts = [FeatureSums(0) for _ in families]
+        self._asked_counts = [FeatureSums(0) for _ in families]
         self._centers: list[Floats | float | None] = [None for _ in families]
         self._rounds = 0
 
@@ -134,6 +153,8 @@ class PropertyInference(Stateful):
         answers, sums = self._as_told(answers), self._asked[family]
         summed = self._extractor.summed(family, answers, None, together)
         sums.add(answers.who, self._period, answers.label_counts, summed)
+        if (counted := self._extractor.counted(family, answers, None)) is not None:
+            self._asked_counts[family].add_averaged(answers.who, self._period, counted)
         if self._extractor.detailed and (center := self._centers[family]) is not None:
             averaged = self._extractor.averaged(family, answers, None)
             sums.add_averaged(answers.who, self._period, averaged - center)
@@ -170,10 +191,14 @@ class PropertyInference(Stateful):
             [place for place, learner in enumerate(learners, start=1) if learner.is_variant],
         )
         names = [learners[place - 1].name for place in stacked.chosen]
-        shares = stacked.victims
+        shares, measured = stacked.victims, None
         if unmixed := self._extractor.unmixed(family, index, trials):
-            shares, names = label_only + unmixed.victims, [unmixed.name]
-        return Estimates(shares, label_only, stacked.shadows, by_labels, made.shares, names)
+            shares, names, measured = label_only + unmixed.victims, [unmixed.name], unmixed.measured
+        ours, theirs = self._known_counts[family], self._asked_counts[family]
+        counts = ours.totals(made.trials, theirs).means, theirs.totals(trials, ours).means
+        finer = self._extractor.reading(index, *counts) if counts[0].size else None
+        of_shadows = stacked.shadows, by_labels, made.shares
+        return Estimates(shares, label_only, *of_shadows, names, finer, measured)
 
     def guess(self, family: int, index: int, messages: Sequence[Trial]) -> Guesses:
         """Guess the secrets of batches: their labels' log odds, plus what the messages add."""
@@ -203,6 +228,9 @@ class PropertyInference(Stateful):
             teacher = FOLDS - 1 - shadows.folds[answers.who]
             summed = extractor.summed(family, answers, teacher)
             sums.add(answers.who[turn], self._period, answers.label_counts[turn], summed[turn])
+            if (counted := extractor.counted(family, answers, teacher)) is not None:
+                counts = self._known_counts[family]
+                counts.add_averaged(answers.who[turn], self._period, counted[turn])
             if extractor.detailed:
                 owners.append(answers.who)
                 turns.append(turn)

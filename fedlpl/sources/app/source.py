@@ -406,11 +406,12 @@ def _updates(
 
 def _without_clients(run: Run) -> Run:
     """Return it with no figure of any one real client."""
+    unnamed: dict[str, object] = {"shares": [], "share_intervals": None}
 
     def scores(own: Run | OwnAttack) -> dict[str, object]:
         return {
             "leakage": [leak.model_copy(update={"by_trial": None}) for leak in own.leakage],
-            "whole_run": [leak.model_copy(update={"shares": []}) for leak in own.whole_run],
+            "whole_run": [leak.model_copy(update=unnamed) for leak in own.whole_run],
         }
 
     theirs = run.own_attack and run.own_attack.model_copy(update=scores(run.own_attack))
