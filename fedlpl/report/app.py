@@ -18,6 +18,7 @@ from fedlpl.report.words import (
     not_safe,
     observer_of,
     own_attack_in_words,
+    share_within,
     signed,
     verdicts_in_words,
 )
@@ -66,7 +67,7 @@ def _evidence(result: Result, attack: AppAttack) -> Iterator[ReportBlock]:
         yield Heading("Who holds the most, by the attacker")
         yield note(
             "A score above 0 is the guess that the client holds more of the property than the "
-            "average client does."
+            "average client does. In brackets is the attacker's own 95% interval for the share."
         )
     for sought in guessed:
         yield from _guesses(sought, attack)
@@ -79,7 +80,7 @@ def _guesses(sought: Sought, attack: AppAttack) -> Iterator[ReportBlock]:
             guess.client,
             f"{guess.updates:,}",
             signed(guess.score),
-            "" if guess.estimated_share is None else f"{guess.estimated_share:.0%}",
+            "" if (share := guess.estimated_share) is None else share_within(share, guess.interval),
             "unknown" if guess.share is None else f"{guess.share:.0%}",
         ]
         for guess in sought.guesses

@@ -28,11 +28,13 @@ from fedlpl.report.words import (
     few_clients,
     in_metric,
     name_of,
+    points,
+    share_within,
     spares_the_server,
 )
 from fedlpl.results.assessment import RISKS, Assessment, Risk, RiskName
 from fedlpl.results.benchmark import WHOLE_RECORDS
-from fedlpl.results.simulation import AppAttack, Run
+from fedlpl.results.simulation import AppAttack, Run, WholeRun
 
 _MAX_SITES = 30
 _LITTLE = 0.5
@@ -93,6 +95,10 @@ def _details(result: Assessment, who: str) -> Iterator[ReportBlock]:
             f"What {who} takes each site's make-up to be, with {name_of(first.defense)}", 3
         )
         yield sites
+        yield note(
+            "In brackets is the attacker's own 95% interval. Where the messages say little, its "
+            "estimates stay near what the labels suggest."
+        )
     yield from _examples(result, who)
     yield from sections.threat_model(result)
     yield note(
@@ -221,14 +227,18 @@ def _site_table(result: Assessment) -> ReportTable | None:
         Column("records"),
         *(Column(leak.property) for leak in leaks),
     ]
-    rows = [
-        [site, f"{size:,}", *(f"{leak.shares[at]:.0%}" for leak in leaks)]
-        for at, (site, size) in enumerate(zip(result.sites, result.data.client_rows, strict=True))
-    ]
-    blind = [f"{100 * leak.errors()[1]:.1f} points" for leak in leaks]
-    errors = [f"{100 * leak.errors()[0]:.1f} points" for leak in leaks]
-    rows += [["off on average by", "", *errors], ["without the messages, off by", "", *blind]]
-    return ReportTable.of(columns, rows)
+    sizes = [f"{size:,}" for size in result.data.client_rows]
+    titles = ["off on average by", "without the messages, off by", "intervals that hold the truth"]
+    by_column = [*result.sites, *titles], [*sizes, *[""] * len(titles)], *map(_site_cells, leaks)
+    # An older result has no intervals, and so lacks the last row.
+    return ReportTable.of(columns, map(list, zip(*by_column, strict=False)))
+
+
+def _site_cells(leak: WholeRun) -> list[str]:
+    """Return each site's estimate, and then how good those are."""
+    intervals = leak.share_intervals or [None] * len(leak.shares)
+    covered = [] if leak.share_coverage is None else [f"{leak.share_coverage:.0%}"]
+    return [*map(share_within, leak.shares, intervals), *map(points, leak.errors()), *covered]
 
 
 def _app_sites(attack: AppAttack) -> ReportTable:
@@ -236,7 +246,8 @@ def _app_sites(attack: AppAttack) -> ReportTable:
     for sought in attack.properties:
         for guess in sought.guesses:
             true = "" if guess.share is None else f" (truly {guess.share:.0%})"
-            cells.setdefault(guess.client, []).append(f"{guess.estimated_share or 0:.0%}{true}")
+            estimate = share_within(guess.estimated_share or 0, guess.interval)
+            cells.setdefault(guess.client, []).append(estimate + true)
     columns = [Column("site", numeric=False), *(Column(x.property) for x in attack.properties)]
     return ReportTable.of(columns, ([site, *shares] for site, shares in cells.items()))
 

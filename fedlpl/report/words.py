@@ -5,9 +5,11 @@ Verdicts are only read here, and `Guarantee.answers` decides what a sentence may
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import fmean
 
 from fedlpl.metrics.gate import is_proved
 from fedlpl.results.assessment import Risk
+from fedlpl.results.base import Interval
 from fedlpl.results.finding import Finding, Topic
 from fedlpl.results.guarantees import Attacker, Guarantee, PrivacyQuestion
 from fedlpl.results.simulation import Comparison, Leakage, Result, Run, WholeRun
@@ -114,6 +116,21 @@ def coin_at_most(bits: float) -> str:
     return at_most(min(2**bits / 2, 1))
 
 
+def points(difference: float) -> str:
+    """Format a difference between two shares."""
+    return f"{100 * difference:.1f} points"
+
+
+def share_within(share: float, interval: Interval | None) -> str:
+    """Format an estimated share, with its interval if it has one.
+
+    >>> share_within(0.25, (0.218, 0.29)), share_within(0.25, None)
+    ('25% (22 to 29)', '25%')
+    """
+    ends = "" if interval is None else f" ({100 * interval[0]:.0f} to {100 * interval[1]:.0f})"
+    return f"{share:.0%}{ends}"
+
+
 def signed(bits: float) -> str:
     """Format a gain, with its sign."""
     return f"{bits:+z.2f}"
@@ -160,16 +177,8 @@ def by_attacker(result: Result) -> Result:
 def leak_in_words(findings: Sequence[Finding], who: str) -> str:
     """Say what the attacker achieved in the plainest of these findings that leaks."""
     leak = min((finding for finding in findings if finding.verdict == "leaks"), key=_plainness)
-    if errors := _telling_share_errors(leak):
-        sentence = (
-            f"{who} can estimate each site's share of {leak.about} to within "
-            f"{100 * errors[0]:.0f} points; from the labels alone, {100 * errors[1]:.0f}."
-        )
-    elif isinstance(leak, WholeRun):
-        sentence = (
-            f"{who} can tell a site where half the people have {leak.about} from one where none "
-            f"do, {leak.attack_accuracy:.0%} of the time; guessing is right 50% of the time."
-        )
+    if isinstance(leak, WholeRun):
+        sentence = _sites_in_words(leak, who)
     elif isinstance(leak, Leakage) and leak.values > 2:
         sentence = (
             f"{who} guesses {leak.about} right in {leak.attack_accuracy:.0%} of trials, with an "
@@ -191,18 +200,48 @@ def leak_in_words(findings: Sequence[Finding], who: str) -> str:
 def _plainness(leak: Finding) -> tuple[int, float]:
     """Return its place in a sort: first by what is easiest to picture, then the largest."""
     if isinstance(leak, WholeRun):
-        place = -2 if _telling_share_errors(leak) else -1
+        place = -2 if _tells_shares(leak) else -1
     else:
         place = list(_SCORES).index(leak.metric) if leak.metric in _SCORES else len(_SCORES)
     return place, (leak.baseline or 0) - (leak.score or 0)
 
 
-def _telling_share_errors(leak: Finding) -> tuple[float, float] | None:
-    """Return the attacker's and the labels' errors on real sites, if the attacker's is less."""
-    if not isinstance(leak, WholeRun) or leak.share_error is None:
-        return None
-    error, blind_error = leak.errors()
-    return (error, blind_error) if error < _CLEARLY_LESS * blind_error else None
+def _sites_in_words(leak: WholeRun, who: str) -> str:
+    """Say how well the real sites' shares are told. The probes come in only where those are not."""
+    shares = f"each site's share of {leak.about}"
+    on_probes = (
+        f"tell a made-up site where half the people have {leak.about} from one where none do, "
+        f"{leak.attack_accuracy:.0%} of the time; guessing is right 50% of the time."
+    )
+    if leak.share_error is None:
+        if not leak.share_intervals:
+            return f"{who} can {on_probes}"
+        margin = fmean(high - low for low, high in leak.share_intervals) / 2
+        return (
+            f"{who} estimates {shares}{_span(leak)}, give or take {points(margin)}, with no truth "
+            f"to check that against. It can {on_probes}"
+        )
+    error, blind_error = map(points, leak.errors())
+    if _tells_shares(leak):
+        return (
+            f"{who} can estimate {shares}{_span(leak)}, and is off by {error} on average; from the "
+            f"labels alone, by {blind_error}."
+        )
+    return (
+        f"{who} did not tell {shares} much better than from the labels alone: it is off by {error} "
+        f"on average, against {blind_error}. But it can {on_probes}"
+    )
+
+
+def _span(leak: WholeRun) -> str:
+    """Name the least and the greatest of its estimates, if they differ and may be shown."""
+    least, most = (f"{pick(leak.shares, default=0):.0%}" for pick in (min, max))
+    return "" if least == most else f" (from {least} to {most})"
+
+
+def _tells_shares(leak: WholeRun) -> bool:
+    """Say whether the attacker's error on the real sites is clearly less than the labels'."""
+    return leak.share_error is not None and leak.share_error < _CLEARLY_LESS * leak.errors()[1]
 
 
 def _pair(leak: Finding) -> str:

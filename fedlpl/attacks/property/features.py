@@ -119,7 +119,7 @@ class Extractor(Stateful, ABC):
         return None
 
     def reading(self, index: int, known: Floats, asked: Floats) -> Reading | None:
-        """Return one property's shares, from the shadows' and the victims' mean `counted`."""
+        """Return one property's shares, from the shadows' and the victims' summed `counted`."""
         return None
 
     def unmixed(self, family: int, index: int, trials: Sequence[Trial]) -> Unmixed | None:

@@ -53,9 +53,7 @@ class Estimates:
         """Return the trials' shares less their labels', with the errors that the shadows show."""
         if self.unmixed:
             return self.unmixed
-        # Clients that are odder than the shadows in their other inputs trip the learners too.
-        scale = np.sqrt(np.maximum(self.finer.scale, 1)) if self.finer else 1.0
-        stacked = Reading(self.shadow_estimates, self.shares, scale, len(self.learners))
+        stacked = Reading(self.shadow_estimates, self.shares, fitted=len(self.learners))
         known = self.shadow_shares, self.shadow_label_only_shares, self.label_only_shares
         return combined([calibrated(each, *known) for each in (stacked, self.finer) if each])
 
@@ -103,8 +101,8 @@ class PropertyInference(Stateful):
         self._label_only = LabelOnly(knowledge.prior, knowledge.batching, knowledge.population)
         self._known = [FeatureSums(len(self._usual)) for _ in families]  # of the shadows
         self._asked = [FeatureSums(len(self._usual)) for _ in families]  # of the victims
-        self._known_counts = [FeatureSums(0) for _ in families]
-        self._asked_counts = [FeatureSums(0) for _ in families]
+        self._known_counts = [FeatureSums(len(self._usual)) for _ in families]
+        self._asked_counts = [FeatureSums(len(self._usual)) for _ in families]
         self._centers: list[Floats | float | None] = [None for _ in families]
         self._rounds = 0
 
@@ -154,7 +152,7 @@ class PropertyInference(Stateful):
         summed = self._extractor.summed(family, answers, None, together)
         sums.add(answers.who, self._period, answers.label_counts, summed)
         if (counted := self._extractor.counted(family, answers, None)) is not None:
-            self._asked_counts[family].add_averaged(answers.who, self._period, counted)
+            self._asked_counts[family].add(answers.who, self._period, answers.label_counts, counted)
         if self._extractor.detailed and (center := self._centers[family]) is not None:
             averaged = self._extractor.averaged(family, answers, None)
             sums.add_averaged(answers.who, self._period, averaged - center)
@@ -195,7 +193,7 @@ class PropertyInference(Stateful):
         if unmixed := self._extractor.unmixed(family, index, trials):
             shares, names, measured = label_only + unmixed.victims, [unmixed.name], unmixed.measured
         ours, theirs = self._known_counts[family], self._asked_counts[family]
-        counts = ours.totals(made.trials, theirs).means, theirs.totals(trials, ours).means
+        counts = ours.totals(made.trials, theirs).sums, theirs.totals(trials, ours).sums
         finer = self._extractor.reading(index, *counts) if counts[0].size else None
         of_shadows = stacked.shadows, by_labels, made.shares
         return Estimates(shares, label_only, *of_shadows, names, finer, measured)
@@ -229,8 +227,8 @@ class PropertyInference(Stateful):
             summed = extractor.summed(family, answers, teacher)
             sums.add(answers.who[turn], self._period, answers.label_counts[turn], summed[turn])
             if (counted := extractor.counted(family, answers, teacher)) is not None:
-                counts = self._known_counts[family]
-                counts.add_averaged(answers.who[turn], self._period, counted[turn])
+                heard = answers.who[turn], self._period, answers.label_counts[turn], counted[turn]
+                self._known_counts[family].add(*heard)
             if extractor.detailed:
                 owners.append(answers.who)
                 turns.append(turn)

@@ -54,7 +54,7 @@ class InputMeans:
         return network.parameters[0].shape[1] == inputs[0].numel() <= _MAX_INPUTS
 
     def read(self, weight: Tensor, bias: Tensor, teacher: Ints | None) -> Floats:
-        """Return [message, value]: a 1, the properties' shares, and the other inputs' means.
+        """Return [message, value]: a 1, the shares, their squares, and the other inputs' means.
 
         The shares and the whitened means are less the population's. `weight` and `bias` are the
         messages' first layer.
@@ -70,32 +70,35 @@ class InputMeans:
         mixed = (mixture.mT @ rows / (mixture.mT @ bias))[:, 0].nan_to_num(0, 0, 0)
         means = mixed.clamp(-_FARTHEST, _FARTHEST).cpu().numpy()
         by_fold = means[:, :probed].reshape(len(means), FOLDS, -1).swapaxes(0, 1)
-        heard = np.ones_like(means[:, :1])
-        return np.hstack([heard, as_taught(by_fold, teacher), means[:, probed:]])
+        shares = as_taught(by_fold, teacher)
+        return np.hstack([np.ones((len(means), 1)), shares, shares**2, means[:, probed:]])
 
     def reading(self, index: int, shadows: Floats, victims: Floats) -> Reading | None:
-        """Return what the means of trials' `read` say of one property, if any was heard.
+        """Return what the sums of trials' `read` say of one property, if any was heard.
 
-        It errs as far as a client's other inputs are unlike the rest's, be that by noise, by few
-        records or by a real difference. So its error on the shadows is scaled by that.
+        It errs as far as clients differ in their other inputs, be that by noise, by few records or
+        in earnest. So its error on the shadows is scaled to how far the victims do.
         """
-        heard = shadows[:, 0] > 0, victims[:, 0] > 0
-        if not (heard[0].any() and heard[1].any()):
+        if not (shadows[:, 0].any() and victims[:, 0].any()):
             return None
-        ours, theirs = (
-            np.square(rows - rows[seen].mean(axis=0))[:, 1 + len(self._usual) :].sum(axis=1)
-            for rows, seen in zip((shadows, victims), heard, strict=True)
-        )
-        # Differences from the mean of a few understate them, and one client's may be luck.
-        theirs = (theirs + theirs[heard[1]].mean()) / 2 / (1 - 1 / max(heard[1].sum(), 2))
-        unlike = np.sqrt((theirs + _TINY) / (ours[heard[0]].mean() + _TINY))
-        if not self._spelled_out[index]:  # sites may differ in just the inputs that suggest it
-            unlike = unlike.clip(min=1)
-        shares = (
-            np.where(seen, self._usual[index] + rows[:, 1 + index], np.nan)
-            for rows, seen in zip((shadows, victims), heard, strict=True)
-        )
-        return Reading(next(shares), next(shares), unlike)
+        count, usual = len(self._usual), self._usual[index]
+        turns = [np.where(sums[:, :1] > 0, sums[:, :1], np.nan) for sums in (shadows, victims)]
+        ours, theirs = shadows[:, 1:] / turns[0], victims[:, 1:] / turns[1]
+        spreads = [_variance(means[:, 2 * count :]) for means in (ours, theirs)]
+        unlike = (spreads[1] / spreads[0]) ** 0.5
+        if unlike > 1:  # most of such a difference has nothing to do with the property
+            unlike **= 0.5
+        elif not self._spelled_out[index]:  # sites may differ in just the inputs that suggest it
+            unlike = 1.0
+        within = np.nansum(turns[1][:, 0] * (theirs[:, count + index] - theirs[:, index] ** 2))
+        by_luck = np.sqrt(max(within, 0) / max(np.nansum(turns[1] - 1), 1) / turns[1][:, 0])
+        return Reading(usual + ours[:, index], usual + theirs[:, index], unlike, by_luck)
+
+
+def _variance(rows: Floats) -> float:
+    """Return the total variance of those rows that are not NaN."""
+    rows = rows[np.isfinite(rows).all(axis=1)]
+    return float(np.square(rows - rows.mean(axis=0)).sum()) / max(len(rows) - 1, 1) + _TINY
 
 
 def _probes(inputs: Tensor, holds: Tensor) -> Tensor:

@@ -18,23 +18,27 @@ _BENDS = np.linspace(-0.8, 0.8, 9)  # a reader may weigh holders more than other
 _MIN_SHADOWS = 8
 _LEAST_ERROR, _NO_IDEA = 1e-3, 1e3  # in shares
 _ALIKE = 0.5  # how two readings' errors are taken to correlate; they read the same records
+_UNEVEN = 0.1  # of a sample's variance: no reader weighs a client's records quite evenly
 _SLOPE_ERROR = 0.15  # real clients are not shadows, so even an exact reading may be stretched
 # The prior: how far clients differ beyond their labels, as a part of the most that they can.
 _SPREADS = np.geomspace(0.005, 1, 24)
-# And by what factor the errors are misjudged, in steps of a standard deviation.
-_STEPS, _MISJUDGED = np.arange(-2, 3), 1.4
+_WIDE = 0.3  # all spreads well below it are equally likely, and those above it less so
+# By what factor the errors are misjudged, in steps of a standard deviation.
+_STEPS, _MISJUDGED = np.arange(-2, 3), 1.5
 _HALVINGS = 16
 
 
 class Reading(NamedTuple):
     """One reader's shares for the shadows and the victims, NaN where it has none.
 
-    A victim's error is `scale` times a shadow's. So many weights were `fitted` on these shadows.
+    A victim's error is `scale` times a shadow's, and at least what its batches' `luck` gives. So
+    many weights were `fitted` on these shadows.
     """
 
     shadows: Floats
     victims: Floats
-    scale: Floats | float = 1.0
+    scale: float = 1.0
+    luck: Floats | float = 0.0
     fitted: int = 0
 
 
@@ -74,11 +78,12 @@ def calibrated(
         miss = np.sqrt(np.square(ours - ours.mean() - columns @ weights).sum() / free)
         # A slope may be luck, and a weak one that is taken at its word makes noise into shares.
         sure = slope - miss / (np.linalg.norm(columns[:, 0]) + 1e-12)
-        if sure > 1e-9 and (error := max(miss / sure, _LEAST_ERROR)) < least:
+        if sure > 1e-9 and (error := miss / sure) < least:
             values = (theirs - ours.mean() - of_labels * (by_labels - usual)) / slope
             values += shares[heard].mean() - by_labels
-            errors = np.where(np.isfinite(values), error * reading.scale, _NO_IDEA)
-            best, least = Measured(np.nan_to_num(values), errors.clip(min=_LEAST_ERROR)), error
+            errors = np.maximum(error * reading.scale, reading.luck / sure)
+            errors = np.where(np.isfinite(values), errors, _NO_IDEA)
+            best, least = Measured(np.nan_to_num(values), errors), error
     return best
 
 
@@ -88,12 +93,13 @@ def _bent(shares: Floats, bend: float) -> Floats:
 
 
 def combined(measures: Sequence[Measured]) -> Measured:
-    """Return their mean, weighed by precision. Their errors are partly the same ones."""
+    """Return the best mean of one or two. As they err alike, a far worse one gets no weight."""
     values, errors = (np.stack(each) for each in zip(*measures, strict=True))
     errors = errors.clip(_LEAST_ERROR, _NO_IDEA)
     precisions = errors**-2
     values = values - np.average(values, axis=1, weights=precisions)[:, None]
-    weights = precisions / precisions.sum(axis=0)
+    weights = (precisions - _ALIKE / errors * ((1 / errors).sum(axis=0) - 1 / errors)).clip(min=0)
+    weights /= weights.sum(axis=0)
     parts = weights * errors
     variances = _ALIKE * parts.sum(axis=0) ** 2 + (1 - _ALIKE) * np.square(parts).sum(axis=0)
     return Measured((weights * values).sum(axis=0), np.sqrt(variances))
@@ -116,12 +122,13 @@ def posterior(
     # Each of these is [hypothesis, client].
     prior = most * (spreads**2 + 1 / sizes)
     noise = np.square(_MISJUDGED**steps * measured.errors.clip(_LEAST_ERROR, _NO_IDEA))
+    noise += _UNEVEN * most / sizes
     precision = 1 / (prior + noise)
     total = precision.sum(axis=1, keepdims=True)
     values = np.where(measured.errors < _NO_IDEA, measured.values, 0)
     apart = values - (precision * values).sum(axis=1, keepdims=True) / total
     fit = (np.log(precision) - precision * apart**2).sum(axis=1, keepdims=True) - np.log(total)
-    chances = softmax((fit - steps**2) / 2)
+    chances = softmax((fit - steps**2) / 2 + np.log(spreads / (spreads + _WIDE)))
     added = prior * precision * apart
     means = by_labels + added
     means += together - np.average(means, axis=1, weights=sizes)[:, None]
