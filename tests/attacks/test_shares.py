@@ -69,8 +69,8 @@ def clinics():
     rng = np.random.default_rng(1)
     site = np.arange(len(SITES)).repeat(1200)
     smoker, coin = rng.random((2, len(site))) < SITES[np.stack([site, site * 3 % len(SITES)])]
-    numbers = rng.normal(size=(len(site), 8))
-    table = pd.DataFrame(numbers, columns=[f"x{at}" for at in range(8)])
+    numbers = rng.normal(size=(len(site), 20))
+    table = pd.DataFrame(numbers, columns=[f"x{at}" for at in range(20)])
     return table.assign(
         site=[f"clinic {at}" for at in site],
         smoker=np.where(smoker, "yes", "no"),
@@ -80,18 +80,20 @@ def clinics():
 
 
 def whole_run(table, **settings):
+    """Return the finding, and the sites' true shares."""
     usual = {"task": "ill", "sensitive": "smoker=yes", "partition": "by:site", "drop": "coin,site"}
     quick = {"engine": "local", "device": "cpu", "defense": "none", "rounds": 40, "probes": 20}
     prepared = prepare(Study(data=table, **usual | quick | settings))
     unstaged = replace(prepared, game=replace(prepared.game, secrets=()))
-    return simulate(unstaged).runs[0].whole_run[0]
+    true = [prepared.probes.holds[0, rows].mean() for rows in prepared.data.partitions]
+    return simulate(unstaged).runs[0].whole_run[0], true
 
 
 @pytest.mark.parametrize("way", [{}, {"share": "updates", "local_steps": 5, "rounds": 20}])
 def test_sites_that_differ_a_little_are_told_apart(clinics, way):
-    leak = whole_run(clinics, **way)
+    leak, true = whole_run(clinics, **way)
     assert leak.share_error < leak.label_only_share_error / 2
-    assert np.corrcoef(leak.shares, SITES)[0, 1] > 0.85
+    assert np.corrcoef(leak.shares, true)[0, 1] > 0.85
     assert leak.share_coverage >= 0.9
     assert np.diff(leak.share_intervals).mean() < 0.12
     said = leak_in_words([leak], "the server")
@@ -108,7 +110,7 @@ def test_sites_that_differ_a_little_are_told_apart(clinics, way):
     ],
 )
 def test_hidden_shares_stay_at_the_prior_and_within_their_intervals(clinics, hidden):
-    leak = whole_run(clinics, **hidden)
+    leak, _ = whole_run(clinics, **hidden)
     assert np.std(leak.shares) < 0.02
     assert leak.share_error < 1.15 * leak.label_only_share_error
     assert leak.share_coverage >= 0.9

@@ -17,12 +17,12 @@ _TAIL = 0.025  # on each side of an interval
 _BENDS = np.linspace(-0.8, 0.8, 9)  # a reader may weigh holders more than others, or less
 _MIN_SHADOWS = 8
 _LEAST_ERROR, _NO_IDEA = 1e-3, 1e3  # in shares
-_ALIKE = 0.5  # how two readings' errors are taken to correlate; they read the same records
+_ALIKE = 0.25  # how two readings' errors are taken to correlate; they read the same records
 _UNEVEN = 0.1  # of a sample's variance: no reader weighs a client's records quite evenly
 _SLOPE_ERROR = 0.15  # real clients are not shadows, so even an exact reading may be stretched
 # The prior: how far clients differ beyond their labels, as a part of the most that they can.
 _SPREADS = np.geomspace(0.005, 1, 24)
-_WIDE = 0.3  # all spreads well below it are equally likely, and those above it less so
+_WIDE = 0.2  # the median of their half-Cauchy law
 # By what factor the errors are misjudged, in steps of a standard deviation.
 _STEPS, _MISJUDGED = np.arange(-2, 3), 1.5
 _HALVINGS = 16
@@ -128,7 +128,7 @@ def posterior(
     values = np.where(measured.errors < _NO_IDEA, measured.values, 0)
     apart = values - (precision * values).sum(axis=1, keepdims=True) / total
     fit = (np.log(precision) - precision * apart**2).sum(axis=1, keepdims=True) - np.log(total)
-    chances = softmax((fit - steps**2) / 2 + np.log(spreads / (spreads + _WIDE)))
+    chances = softmax((fit - steps**2) / 2 + np.log(spreads / (spreads**2 + _WIDE**2)))
     added = prior * precision * apart
     means = by_labels + added
     means += together - np.average(means, axis=1, weights=sizes)[:, None]
