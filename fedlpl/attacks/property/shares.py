@@ -16,6 +16,7 @@ from fedlpl.common.arrays import Floats
 _TAIL = 0.025  # on each side of an interval
 _BENDS = np.linspace(-0.8, 0.8, 9)  # a reader may weigh holders more than others, or less
 _MIN_SHADOWS = 8
+_LUCKY = 4.0  # standard errors of a slope; the best of many learners reaches that on a coin
 _LEAST_ERROR, _NO_IDEA = 1e-3, 1e3  # in shares
 _ALIKE = 0.25  # how two readings' errors are taken to correlate; they read the same records
 _UNEVEN = 0.1  # of a sample's variance: no reader weighs a client's records quite evenly
@@ -77,9 +78,10 @@ def calibrated(
         slope, of_labels = weights = np.linalg.lstsq(columns, ours - ours.mean(), rcond=1e-3)[0]
         miss = np.sqrt(np.square(ours - ours.mean() - columns @ weights).sum() / free)
         # A slope may be luck, and a weak one that is taken at its word makes noise into shares.
-        sure = slope - miss / (np.linalg.norm(columns[:, 0]) + 1e-12)
+        by_luck = _LUCKY * miss / (np.linalg.norm(columns[:, 0]) + 1e-12)
+        sure = slope - by_luck**2 / max(slope, 1e-9)
         if sure > 1e-9 and (error := miss / sure) < least:
-            values = (theirs - ours.mean() - of_labels * (by_labels - usual)) / slope
+            values = (theirs - ours.mean() - of_labels * (by_labels - usual)) / sure
             values += shares[heard].mean() - by_labels
             errors = np.maximum(error * reading.scale, reading.luck / sure)
             errors = np.where(np.isfinite(values), errors, _NO_IDEA)
