@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import starmap, zip_longest
 
 from fedlpl.metrics.risks import is_proved, lasting
 from fedlpl.report import charts, screen, sections
@@ -236,9 +237,9 @@ def _site_table(result: Assessment) -> ReportTable | None:
 
 def _site_cells(leak: WholeRun) -> list[str]:
     """Return each site's estimate, and then how good those are."""
-    intervals = leak.share_intervals or [None] * len(leak.shares)
+    sites = starmap(share_within, zip_longest(leak.shares, leak.share_intervals or ()))
     covered = [] if leak.share_coverage is None else [f"{leak.share_coverage:.0%}"]
-    return [*map(share_within, leak.shares, intervals), *map(points, leak.errors()), *covered]
+    return [*sites, *map(points, leak.errors()), *covered]
 
 
 def _app_sites(attack: AppAttack) -> ReportTable:

@@ -16,6 +16,7 @@ from fedlpl.common.arrays import Floats
 _TAIL = 0.025  # on each side of an interval
 _BENDS = np.linspace(-0.8, 0.8, 9)  # a reader may weigh holders more than others, or less
 _MIN_SHADOWS = 8
+_CALIBRATING = 4  # numbers that are fitted on them: a level, a bend and two slopes
 _LUCKY = 4.0  # standard errors of a slope; the best of many learners reaches that on a coin
 _LEAST_ERROR, _NO_IDEA = 1e-3, 1e3  # in shares
 _ALIKE = 0.25  # how two readings' errors are taken to correlate; they read the same records
@@ -70,20 +71,23 @@ def calibrated(
     if heard.sum() < _MIN_SHADOWS:
         return best
     usual, least = shadows_by_labels[heard].mean(), _NO_IDEA
-    columns = np.column_stack([shares, shadows_by_labels])[heard]
+    columns = np.column_stack([shares - shadows_by_labels, shadows_by_labels])[heard]
     columns -= columns.mean(axis=0)
-    free = max(len(columns) - 4 - reading.fitted, 2)
+    beyond_labels, among_labels = np.linalg.norm(columns, axis=0)
+    free = max(len(columns) - _CALIBRATING - reading.fitted, 2)
     for bend in _BENDS:
         ours, theirs = _bent(reading.shadows[heard], bend), _bent(reading.victims, bend)
         slope, of_labels = weights = np.linalg.lstsq(columns, ours - ours.mean(), rcond=1e-3)[0]
         miss = np.sqrt(np.square(ours - ours.mean() - columns @ weights).sum() / free)
         # A slope may be luck, and a weak one that is taken at its word makes noise into shares.
-        by_luck = _LUCKY * miss / (np.linalg.norm(columns[:, 0]) + 1e-12)
+        by_luck = _LUCKY * miss / (beyond_labels + 1e-12)
         sure = slope - by_luck**2 / max(slope, 1e-9)
         if sure > 1e-9 and (error := miss / sure) < least:
             values = (theirs - ours.mean() - of_labels * (by_labels - usual)) / sure
-            values += shares[heard].mean() - by_labels
             errors = np.maximum(error * reading.scale, reading.luck / sure)
+            # The part that the labels explain is taken off again, but may have been stretched.
+            stretch = _SLOPE_ERROR + error / (among_labels + _SLOPE_ERROR)
+            errors = np.hypot(errors, stretch * (by_labels - usual))
             errors = np.where(np.isfinite(values), errors, _NO_IDEA)
             best, least = Measured(np.nan_to_num(values), errors), error
     return best
@@ -91,7 +95,8 @@ def calibrated(
 
 def _bent(shares: Floats, bend: float) -> Floats:
     within = shares.clip(0, 1)
-    return shares + bend * within * (1 - within)
+    bent: Floats = shares + bend * within * (1 - within)
+    return bent
 
 
 def combined(measures: Sequence[Measured]) -> Measured:
