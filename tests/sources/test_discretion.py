@@ -83,4 +83,5 @@ def test_the_share_at_a_client_of_one_record_is_that_records_secret(recorded_app
     assert run.leakage[0].auc == shown.runs[0].leakage[0].auc
     assert run.leakage[0].by_trial is None
     assert run.rankings == run.whole_run[0].shares == hidden.attack.properties[0].guesses == []
+    assert run.whole_run[0].share_intervals is None
     assert "figures of single clients are left out" in delivery.page(hidden)

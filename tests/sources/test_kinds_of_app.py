@@ -79,6 +79,8 @@ def test_three_sites_get_a_verdict_from_probes_and_their_shares(opened):
     assert (probes.verdict, probes.auc >= 0.95, result.runs[0].leakage) == ("leaks", True, [])
     by_name = {guess.client: guess for guess in guesses}
     assert probes.shares == [by_name[f"clinic 0{n}"].estimated_share for n in range(3)]
+    assert probes.share_intervals == [by_name[f"clinic 0{n}"].interval for n in range(3)]
+    assert all(x.interval[0] <= x.share <= x.interval[1] for x in guesses)
     assert probes.share_error < 0.1 < probes.label_only_share_error
     assert "That rests on the imitation" in report.sentences(result)[0]
     coin = attack(opened("three", sensitive="coin0", **RECIPE)).runs[0].whole_run[0]
