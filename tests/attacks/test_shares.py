@@ -43,7 +43,8 @@ def test_exact_readings_are_followed_and_noise_is_not():
 
 def test_shadows_undo_a_readers_bend_and_its_taste_for_labels():
     rng = np.random.default_rng(0)
-    (shares, labels), (true, by_labels) = rng.random((2, 40)), rng.uniform(0.2, 0.4, (2, 10))
+    shares, labels = rng.random(40), rng.uniform(0.2, 0.4, 40)
+    true, by_labels = rng.uniform(0.2, 0.4, (2, 10))
     bent = [share - 0.4 * share * (1 - share) for share in (shares, true)]
     reading = Reading(0.8 * bent[0] + 0.05 * labels, 0.8 * bent[1] + 0.05 * by_labels)
     values, errors = calibrated(reading, shares, labels, by_labels)
