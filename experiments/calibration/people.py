@@ -61,7 +61,7 @@ def main():
         for case in (("dp-sgd:epsilon=1", False), ("none", True))
         for row in verdicts(dataset, seed, *case)
     ]
-    print(pd.DataFrame(rows).groupby(["case", "attack"], sort=False).mean().round(3))
+    print(pd.DataFrame(rows).groupby(["case", "attack"], sort=False).mean().round(3).to_string())
 
 
 if __name__ == "__main__":

@@ -161,5 +161,5 @@ def _beyond_the_others(scores: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     usual = (scores.sum(dim=1) - at_client) / others
     scatter = scores.scatter(1, rows[:, None], usual[:, None]).var(dim=1) * others / (others - 1)
     # Least squares on the others says how far they foretell one another, and so the client's.
-    trust = 1 - scatter.mean() / others / usual.var().nan_to_num().clamp(min=1e-12)
+    trust = 1 - scatter.mean() / others / usual.var(correction=0).clamp(min=1e-12)
     return at_client - trust.clamp(0, 1) * usual, scatter
