@@ -15,6 +15,7 @@ nav:
       - index.md
       - reading.md
       - whole-run.md
+      - people.md
       - proofs.md
       - games.md
       - limits.md

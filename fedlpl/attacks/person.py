@@ -108,4 +108,4 @@ class _AttributeVersions(_Versions):
 
 
 def _quantiles(places: Ints, counts: Ints) -> Ints:
-    return np.take(places, np.searchsorted(counts.cumsum(), np.array(_QUANTILES) * counts.sum()))
+    return places[[counts.cumsum().searchsorted(share * counts.sum()) for share in _QUANTILES]]

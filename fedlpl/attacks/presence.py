@@ -78,7 +78,7 @@ class Presence(Follower):
         # Some records are like every message now and then, such as those with a rare value.
         self._scatter[:, asked] += torch.stack([scatter, torch.ones_like(scatter)])
         squares, rounds = self._scatter[:, asked]
-        odds = shifts * (scores - shifts / 2) * rounds / squares
+        odds: Tensor = shifts * (scores - shifts / 2) * rounds / squares
         if self._units and self._units.follow(view):
             odds += self._units.odds(records.inputs, rows)
         return odds

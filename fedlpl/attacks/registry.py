@@ -5,6 +5,7 @@ from typing import TypeGuard
 from fedlpl.attacks.absence import Absence
 from fedlpl.attacks.attribute import AttributeAttack, ForestAttack
 from fedlpl.attacks.base import NEEDS, Attack
+from fedlpl.attacks.best import Best
 from fedlpl.attacks.custom import CustomAttack
 from fedlpl.attacks.label_rate import LabelRate
 from fedlpl.attacks.labels import LabelInference
@@ -13,7 +14,6 @@ from fedlpl.attacks.person import PersonAttribute, PersonLabel
 from fedlpl.attacks.property.custom import CustomPropertyAttack
 from fedlpl.attacks.property.inference import PropertyAttack
 from fedlpl.attacks.reconstruction.analytic import Analytic, Imprint, Sratta, TrapWeights
-from fedlpl.attacks.reconstruction.best import Best
 from fedlpl.attacks.reconstruction.decoder import Decoder
 from fedlpl.attacks.reconstruction.rare_holder import RareHolder
 from fedlpl.attacks.reconstruction.searches import Dlg, Idlg, InvertingGradients

@@ -18,9 +18,7 @@ from fedlpl.attacks.reconstruction.sme import Sme
 from fedlpl.attacks.reconstruction.tableak_plus import TabLeakPlus
 from fedlpl.attacks.text import Dager, HiddenStates, TokenRecovery
 from fedlpl.errors import RunError
-from fedlpl.modalities.base import paired
-from fedlpl.modalities.registry import MODALITIES
-from fedlpl.results.benchmark import WHOLE_RECORDS
+from fedlpl.modalities.spaces import assignment
 
 _REHEARSED_RECORDS, _MAX_REHEARSALS = 24, 3
 _HELD_APART = 0.2  # of the attacker's records, which the rehearsed attacks do not have
@@ -92,17 +90,15 @@ class _BestOnActivations(Best):
 def _merit(
     attack: MessageAttack, known: MessageKnowledge, cases: Sequence[tuple[Tensor, Tensor]]
 ) -> tuple[float, float]:
-    """Return the share of these messages' records that it rebuilds whole, and its headline."""
-    modality = next(each for name, each in MODALITIES.items() if name in known.granted)
-    wholes, headlines = [], []
+    """Return the share of these messages' records that it rebuilds whole, and how near it comes."""
+    space, wholes, costs = known.space, [], []
     for message, true in cases:
         try:
             guess = attack.guess(Intercept(message, known.generator("rehearsal")), known)
         except RunError:
             return -1.0, 0.0
-        pairs = paired(known.space, true, guess.values.detach(), guess.confidence, guess.pooled)
-        scores = modality.recovery(known.space, pairs, {})
-        whole = [x for metric, x in scores.items() if metric.startswith(WHOLE_RECORDS)][-1:]
-        wholes.append(sum(float(x.double().mean()) for x in whole))
-        headlines.append(float(scores[modality.headline].double().mean()))
-    return float(np.mean(wholes)), float(np.mean(headlines))
+        guessed = space.nearest(guess.values.detach().nan_to_num())
+        wholes.append(float(space.same(guessed, true).any(dim=0).float().mean()))
+        apart = space.costs(true, guessed)
+        costs.append(float(apart[assignment(apart)].mean()))
+    return float(np.mean(wholes)), -float(np.mean(costs))
