@@ -20,6 +20,8 @@ NEEDS = {
     "activations": "it reads activations; use --share activations",
     "numbers": "it searches for numbers, and the data is texts; use tokens, dager or hidden-states",
     "table": "it recovers rows of a table, and the data is no table; use inverting-gradients",
+    "image": "it rebuilds images, and the data has none; use tableak-plus or inverting-gradients",
+    "dense layer": "it needs a dense layer that takes the image, or what convolutions make of it",
     "text": "it recovers texts; name their column with --text",
     "trained embedding": "the embedding is not trained or not sent, so it has no gradient",
     "causal model": "it needs a causal transformer that trains and sends two blocks; use --model "
@@ -112,6 +114,10 @@ class MessageAttack(Attack):
     """An attack on one message alone. What it prepares for all trials goes in `known.once`."""
 
     finds = "records"
+
+    def is_certain(self, seen: Intercept, known: MessageKnowledge) -> bool:
+        """Say whether the message itself shows that this attack tells its records apart exactly."""
+        return False
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         """Return what one message gives away. Raises RunError if the search diverges."""

@@ -16,6 +16,7 @@ from fedlpl.attacks.reconstruction.decoder import Decoder
 from fedlpl.attacks.reconstruction.searches import InvertingGradients
 from fedlpl.attacks.reconstruction.sme import Sme
 from fedlpl.attacks.reconstruction.tableak_plus import TabLeakPlus
+from fedlpl.attacks.reconstruction.unmix import Unmix
 from fedlpl.attacks.text import Dager, HiddenStates, TokenRecovery
 from fedlpl.errors import RunError
 from fedlpl.modalities.spaces import assignment
@@ -25,7 +26,7 @@ _HELD_APART = 0.2  # of the attacker's records, which the rehearsed attacks do n
 
 
 class Best(MessageAttack):
-    """Whichever attack on records does best on shadow messages, of those that fit.
+    """The attack on records that the message certifies, or else that does best on shadow messages.
 
     The quickest are rehearsed first, and one that rebuilds every record whole ends the search.
     `quick` shortens the search on a table.
@@ -44,7 +45,8 @@ class Best(MessageAttack):
             yield f"no attack on records fits, and of the likeliest {complaints[-1]}"
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
-        name, attack = known.once(self._chosen)
+        certain = (each for each in self._fitting(known) if each[1].is_certain(seen, known))
+        name, attack = next(certain, None) or known.once(self._chosen)
         return replace(attack.guess(seen, known), by=name)
 
     def _all(self, granted: frozenset[str], steps: int) -> dict[str, MessageAttack]:
@@ -52,18 +54,21 @@ class Best(MessageAttack):
         if "text" in granted:
             return {"dager": Dager(), "tokens": TokenRecovery()}
         if "predicted labels" not in granted:  # a search would have to find the targets too
-            return {"analytic": Analytic()}
+            return {"analytic": Analytic(), "unmix": Unmix()}
+        quick: dict[str, MessageAttack] = {"analytic": Analytic(), "unmix": Unmix()}
         if steps > 1:
-            return {"analytic": Analytic(), "sme": Sme()}
+            return quick | {"sme": Sme()}
         if "table" in granted:
             search = TabLeakPlus(steps=200, restarts=6) if self.quick else TabLeakPlus()
-            return {"analytic": Analytic(), "tableak-plus": search}
-        return {"analytic": Analytic(), "inverting-gradients": InvertingGradients()}
+            return quick | {"tableak-plus": search}
+        return quick | {"inverting-gradients": InvertingGradients()}
+
+    def _fitting(self, known: MessageKnowledge) -> list[tuple[str, MessageAttack]]:
+        every = self._all(known.granted, known.local_steps).items()
+        return [(name, each) for name, each in every if not any(each.unmet(known.granted))]
 
     def _chosen(self, known: MessageKnowledge) -> tuple[str, MessageAttack]:
-        every = self._all(known.granted, known.local_steps).items()
-        fitting = [(name, each) for name, each in every if not any(each.unmet(known.granted))]
-        if len(fitting) == 1:
+        if len(fitting := self._fitting(known)) == 1:
             return fitting[0]
         kept = len(known.own) - math.ceil(_HELD_APART * len(known.own))
         count = min(_MAX_REHEARSALS, math.ceil(_REHEARSED_RECORDS / known.records))

@@ -20,6 +20,7 @@ from fedlpl.attacks.reconstruction.searches import Dlg, Idlg, InvertingGradients
 from fedlpl.attacks.reconstruction.sme import Sme
 from fedlpl.attacks.reconstruction.tableak import Cosine, TabLeak
 from fedlpl.attacks.reconstruction.tableak_plus import TabLeakPlus
+from fedlpl.attacks.reconstruction.unmix import Unmix
 from fedlpl.attacks.text import Dager, HiddenStates, TokenRecovery
 from fedlpl.common.words import choices
 from fedlpl.config import plugins
@@ -40,6 +41,7 @@ ATTACKS: dict[str, type[Attack]] = {
     "cosine": Cosine,
     "tableak": TabLeak,
     "tableak-plus": TabLeakPlus,
+    "unmix": Unmix,
     "decoder": Decoder,
     "sme": Sme,
     "sratta": Sratta,

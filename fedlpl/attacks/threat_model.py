@@ -79,12 +79,15 @@ class Knowledge:
         sharing, model = self.plan.sharing, self.protocol.model
         example = self.records.take(np.arange(1), torch.device("cpu")).inputs[0]
         numbers = example.is_floating_point()
+        client = ClientModel(model, example) if numbers else None
+        convolves = any(isinstance(layer, torch.nn.Conv2d) for layer in model.modules())
         facts = {
             "activations": sharing.activations,
             "gradients": sharing.split or not sharing.activations,
             self.modality: True,
             "numbers": numbers,
-            "dense input": numbers and ClientModel(model, example).starts_dense,
+            "dense input": bool(client and client.starts_dense),
+            "dense layer": bool(client and client.dense and (client.starts_dense or convolves)),
             "predicted labels": self.records.loss.predicts_labels,
             "few labels": self.classes <= _FEW_LABELS,
             "single messages": self.senders == 1,

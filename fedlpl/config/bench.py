@@ -46,10 +46,10 @@ class Bench(Study):
     attack: Specs | None = option(
         None,
         "NAME, NAME:key=value or FILE.py:Class; repeat it. best, labels, analytic, dlg, "
-        "idlg, inverting-gradients, cosine, tableak, tableak-plus, sme, sratta, decoder, "
-        "membership, fedmia, property, imprint, trap-weights, tokens, dager, hidden-states, "
-        "rare-holder, person-member, person-label, person-attribute, label-rate, absence. "
-        "Default: the quick suite.",
+        "idlg, inverting-gradients, cosine, tableak, tableak-plus, sme, unmix, sratta, "
+        "decoder, membership, fedmia, property, imprint, trap-weights, tokens, dager, "
+        "hidden-states, rare-holder, person-member, person-label, person-attribute, label-rate, "
+        "absence. Default: the quick suite.",
         Trait.SEVERAL,
     )
     suite: Annotated[str | None, BeforeValidator(_text)] = option(

@@ -20,7 +20,7 @@ QUESTIONS: dict[Topic, str] = {
     "membership": "Whether one person took part",
     "reconstruction": "Their record",
     "labels": "Their labels",
-    "attribute": "Their secret, given the rest",
+    "attribute": "Their secret (given the rest)",
 }
 ATTACKERS: dict[Attacker, str] = {"server": "the server", "participant": "a curious site"}
 METRIC_NAMES = {

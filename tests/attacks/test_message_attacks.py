@@ -32,6 +32,7 @@ SETTINGS = {
     "tableak-plus": "steps=20,restarts=2",
     "sme": "steps=200,restarts=8",
     "decoder": "steps=400",
+    "unmix": "steps=20",
 }
 # These follow a training. Few records at a time switch a unit on alone, and many passes overfit.
 OF_THE_RUN = {
@@ -95,6 +96,8 @@ def test_every_attack_finds_a_real_leak_and_none_in_noise(
     settings |= OF_THE_RUN.get(name, {})
     # The plug-in only picks a similar record, so three of them would be mostly luck.
     trials = 30 if ":" in name else 8 if attack.finds == "labels" else 3
+    if "image" in attack.needs:
+        rows, settings["model"] = request.getfixturevalue("pictures"), "mlp"
     if "text" in attack.needs:
         rows = request.getfixturevalue("samples")["text"]
         model = "dan" if name == "tokens" else request.getfixturevalue("tiny")("gpt2")
@@ -148,10 +151,11 @@ def test_every_attack_keeps_to_its_device(name, pictures, root, monkeypatch, req
     monkeypatch.setattr("fedlpl.attacks.reconstruction.blind._RECORDS_IN_A_PASS", 8)
     monkeypatch.setattr(torch, "Generator", gpu["Generator"])
     spec = f"{name}:steps=2" if name in SETTINGS else name
-    images = name in ("inverting-gradients", "imprint")
+    images = name in ("inverting-gradients", "imprint", "unmix")
     dataset = pictures if images else dataclasses.replace(pictures, images=None, modality="table")
     needs, settings = ATTACKS[name]().needs, {"batch_size": 2, "rounds": 2, "effort": 0.02}
     settings |= {"share": "activations" if "activations" in needs else "gradients"}
+    settings |= {"model": "cnn256"} if name == "unmix" else {}
     settings |= {"sensitive": "sex", "data": "adult"} if name == "person-attribute" else {}
     if "text" in needs:
         dataset, model = request.getfixturevalue("samples")["text"], request.getfixturevalue("tiny")
@@ -168,7 +172,7 @@ def test_every_attack_keeps_to_its_device(name, pictures, root, monkeypatch, req
     [
         ("table", {"batch_size": 1}, "analytic", "exact_rows", 1),
         ("table", {"batch_size": 16}, "tableak-plus", "exact_rows", 0.9),
-        ("image", {"batch_size": 1, "model": "mlp"}, "analytic", "exact_images", 1),
+        ("image", {"batch_size": 1, "model": "mlp"}, "unmix", "exact_images", 1),
         ("text", {"batch_size": 2, "text": "note", "max_tokens": 12}, "dager", "exact_texts", 1),
     ],
 )
@@ -307,6 +311,7 @@ def test_the_attacker_holds_no_record_of_a_client_and_knows_its_needs(rows, pict
         "table",
         "numbers",
         "dense input",
+        "dense layer",
         "few labels",
         "predicted labels",
     }
@@ -316,6 +321,7 @@ def test_the_attacker_holds_no_record_of_a_client_and_knows_its_needs(rows, pict
         "image",
         "numbers",
         "single messages",
+        "dense layer",
         "few labels",
         "predicted labels",
     }

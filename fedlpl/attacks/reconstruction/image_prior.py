@@ -1,0 +1,50 @@
+"""What the attacker's own images say of the image behind some features."""
+
+import torch
+from torch import Tensor
+
+_RIDGES = (1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 3.0)  # of the features' mean squared length
+_FLOOR = 1e-4  # of the largest amplitude
+
+
+class ImagePrior:
+    """A ridge regression from features to pixels, with Gaussian errors.
+
+    The errors have a spectrum for each principal color, and a size at each pixel.
+    """
+
+    def __init__(self, features: Tensor, images: Tensor) -> None:
+        self._center, self._mean = features.mean(dim=0), images.mean(dim=0)
+        centered, wanted = features - self._center, (images - self._mean).flatten(1)
+        values, vectors = torch.linalg.eigh(centered @ centered.T)
+        rotated, fits = vectors.T @ wanted, []
+        # Leaving one image out has a closed form, so no image need be held apart.
+        lengths = rotated @ rotated.T
+        for ridge in _RIDGES:
+            inverse = 1 / (values.clamp(min=0) + ridge * values.mean() + 1e-20)
+            left_out = vectors * inverse / (vectors.square() @ inverse)[:, None]
+            fits.append((float(((left_out @ lengths) * left_out).sum()), ridge, inverse, left_out))
+        _, _, inverse, left_out = min(fits)
+        self._weights = (centered.T @ vectors * inverse) @ rotated
+        errors = (left_out @ rotated).view_as(images)
+        self._sizes = errors.square().mean(dim=(0, 1)).sqrt() + 1e-6
+        errors = errors / self._sizes
+        self._colors = torch.linalg.eigh(
+            errors.transpose(0, 1).flatten(1).cov().view(len(images[0]), -1)
+        )[1]
+        spectra = torch.fft.rfft2(torch.einsum("nchw,ck->nkhw", errors, self._colors), norm="ortho")
+        amplitudes = spectra.abs().square().mean(dim=0).sqrt()
+        self._amplitudes = amplitudes.clamp(min=_FLOOR * amplitudes.max())
+
+    def likeliest(self, features: Tensor) -> Tensor:
+        """Return the image that the regression gives for each row of features."""
+        images: Tensor = self._mean + ((features - self._center) @ self._weights).view(
+            -1, *self._mean.shape
+        )
+        return images
+
+    def errors(self, white: Tensor) -> Tensor:
+        """Turn standard normal noise, in the images' shape, into errors of the regression."""
+        colored = torch.fft.irfft2(torch.fft.rfft2(white) * self._amplitudes, white.shape[-2:])
+        errors: Tensor = torch.einsum("nkhw,ck->nchw", colored, self._colors) * self._sizes
+        return errors
