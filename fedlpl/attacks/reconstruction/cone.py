@@ -94,7 +94,7 @@ def _shrunk(points: Tensor, penalty: float) -> Tensor:
         faces = faces / (faces @ means)[:, None].abs() * means.mean()
         outside = (faces @ points).clamp(max=0).square().mean(dim=1).sum()
         total: Tensor = penalty * outside - torch.linalg.slogdet(faces).logabsdet
-        (change.grad,) = torch.autograd.grad(total, change)
+        change.grad = torch.autograd.grad(total, change)[0].contiguous()
         return total
 
     search.step(loss)
