@@ -95,7 +95,7 @@ def test_an_mlps_batch_is_rebuilt_exactly_and_best_needs_no_rehearsal(found, mon
     [
         {"batch_size": 4},
         {"batch_size": 2, "defense": "secagg"},
-        {"batch_size": 2, "share": "updates", "local_steps": 2, "learning_rate": 0.005},
+        {"batch_size": 2, "share": "updates", "local_steps": 2, "learning_rate": 0.0005},
     ],
 )
 def test_a_convolutional_networks_batch_is_rebuilt(found, settings):

@@ -50,11 +50,8 @@ class Unmix(MessageAttack):
         records, space = _unmixed(seen, known), known.space
         if not len(features := records.inputs):
             return features.new_zeros(0, *space.shape)
-        prior, trunk, is_on = (
-            known.once(_prior),
-            known.once(_trunk),
-            features > _OFF * features.max(),
-        )
+        prior, trunk = known.once(_prior), known.once(_trunk)
+        is_on, sizes = features > _OFF * features.max(), features.square().sum(dim=1)
         gradient_misfit = _gradient_misfit(seen.message, known, records, is_on)
         steps = self.steps
         if "steps" not in self.model_fields_set:
@@ -62,10 +59,7 @@ class Unmix(MessageAttack):
             steps = known.affordable(min(round(_STEPS * more), _MOST_STEPS))
         start = prior.likeliest(features)
         white = torch.zeros_like(start, requires_grad=True)
-        search, sizes = (
-            torch.optim.Adam([white], _RATE, (0.9, 0.99)),
-            features.square().sum(dim=1),
-        )
+        search = torch.optim.Adam([white], _RATE, (0.9, 0.99))
         for step in range(steps):
             done, images = step / steps, start + prior.errors(white)
             passed = trunk(images, _SOFTNESS[0] ** (1 - done) * _SOFTNESS[1] ** done)
