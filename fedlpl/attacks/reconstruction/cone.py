@@ -6,6 +6,7 @@ the gradient's columns fill a cone with one edge for each record, and many lie o
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ _ABOVE_THE_NOISE = 1.2
 _SEPARATING_STEPS = 200
 _SHRINKING_STEPS, _PENALTIES = 60, (1e1, 1e2, 1e3)
 _FITS, _NARROWING = 30, 0.7
+_NOISELESS, _MENDINGS, _FEWER_ZEROS = 1e-7, 3, 0.8
 _FILLS, _FADING = 25, 0.85
 _EXACT, _ZEROS = 1e-4, 0.05  # of a record's largest input; and the share that must be so near zero
 
@@ -50,7 +52,10 @@ def unmixed(gradient: Tensor, most: int, pruned: bool = False) -> Unmixed:
     rank = min(most, int((values > max(_ABOVE_THE_NOISE * edge, _ROUNDING * values[0])).sum()))
     span, blur = rows[:rank], noise / values[:rank]
     if (columns := span[:, :-1][:, trusted]).shape[1] > rank > 1:
-        span = _onto_the_faces(_smallest_cone(columns, blur), columns, blur) @ span
+        faces = _onto_the_faces(_smallest_cone(columns, blur), columns, blur)
+        if noise < _NOISELESS * values[0] and not pruned:
+            faces = _mended(faces, columns, blur)
+        span = faces @ span
     inputs = span / span[:, -1:]
     inputs = inputs[inputs.isfinite().all(dim=1)]
     errors = torch.linalg.pinv(inputs).T @ matrix.T
@@ -105,13 +110,14 @@ def _shrunk(points: Tensor, penalty: float) -> Tensor:
 def _onto_the_faces(faces: Tensor, columns: Tensor, blur: Tensor) -> Tensor:
     """Turn each face until the columns that lie near it lie on it, as far as the noise allows."""
     alive = columns.norm(dim=0) > 3 * blur.norm()
-    columns, edges = columns[:, alive], torch.linalg.pinv(faces).T
+    columns = columns[:, alive]
     pairs = (columns.T[:, :, None] * columns.T[:, None]).flatten(1)
     values = faces @ columns
     widths = values.clamp(max=0).square().sum(dim=1) / (values < 0).sum(dim=1).clamp(min=1)
     widths = 3 * widths.sqrt() + 1e-3 * values.std(dim=1)
     for _ in range(_FITS):
-        values = faces @ columns
+        # Each face is held at its own edge, or two could settle on one record.
+        values, edges = faces @ columns, torch.linalg.pinv(faces).T
         widths = torch.maximum(widths * _NARROWING, 1.5 * (faces * blur).norm(dim=1))
         near = 1 / (1 + (values / widths[:, None]).clamp(min=0).pow(4))
         moments = (near @ pairs).view(-1, len(faces), len(faces))
@@ -119,6 +125,34 @@ def _onto_the_faces(faces: Tensor, columns: Tensor, blur: Tensor) -> Tensor:
         faces = torch.linalg.solve(moments + ridge, edges)
         faces = faces / (faces * edges).sum(dim=1, keepdim=True)
     return faces
+
+
+def _mended(faces: Tensor, columns: Tensor, blur: Tensor) -> Tensor:
+    """Push in each face that cuts the cone or barely touches it, by a linear program."""
+    from scipy.optimize import linprog
+
+    points = columns[:, columns.norm(dim=0) > 100 * blur.norm()]
+    points = points / points.norm(dim=0)
+    table = points.T.cpu()
+    for _ in range(_MENDINGS):
+        zeros = _zeros(values := faces @ points)
+        cuts = values.amin(dim=1) < -100 * _EXACT * values.abs().mean(dim=1)
+        faulty = cuts | (zeros < _FEWER_ZEROS * zeros.median())
+        if not faulty.any() or zeros.max() < _ZEROS:  # with no zeros, there are no faces to find
+            break
+        for row in faulty.nonzero()[:, 0].tolist():
+            edge, tried = torch.linalg.pinv(faces)[:, row].cpu(), [faces[row].clone()]
+            slack = np.full(len(table), _EXACT * float((faces[row] @ points).abs().mean()))
+            for side in (1, -1):  # its record may lie beyond the others, and not among them
+                found = linprog(table.sum(dim=0), -table, slack, edge[None], [side], (None, None))
+                tried += [faces.new_tensor(found.x)] if found.success else []
+            faces[row] = tried[int(_zeros(torch.stack(tried) @ points).argmax())]
+        faces = _onto_the_faces(faces, columns, blur)
+    return faces
+
+
+def _zeros(rows: Tensor) -> Tensor:
+    return (rows.abs() < 10 * _EXACT * rows.abs().mean(dim=1, keepdim=True)).float().mean(dim=1)
 
 
 def _completed(gradient: Tensor, rank: int) -> Tensor:
