@@ -23,7 +23,7 @@ from fedlpl.errors import InputError, RunError
 from fedlpl.federation.data import FederatedData
 from fedlpl.games.people import scores_of
 from fedlpl.measure import measure
-from fedlpl.metrics.judge import judge
+from fedlpl.metrics.judge import as_one, judge
 from fedlpl.metrics.means import Trial, TrialLog, leakage_scores
 from fedlpl.preparation import fingerprints
 from fedlpl.preparation.memory import run_workers
@@ -77,17 +77,20 @@ class _Sheet:
         causes = [trial.failure for trial in trials if trial.failure]
         failed = Score(risk=game.risk, metric=game.headline(data))
         scores = scores or [judge(failed, next(iter(causes), "nothing was scored"))]
-        self.results += [
-            Entry(
-                **dict(score) | dict(condition),
-                headline=score.metric == scores[0].metric,
-                failed_trials=len(causes),
-                cause=causes[0] if causes else None,
-                model_accuracy=accuracy,
-                seconds=sum(part.seconds for part in parts) / (len(trials) or score.trials or 1),
-            )
-            for score in scores
-        ]
+        self.results += _with_row_verdicts(
+            [
+                Entry(
+                    **dict(score) | dict(condition),
+                    headline=score.metric == scores[0].metric,
+                    failed_trials=len(causes),
+                    cause=causes[0] if causes else None,
+                    model_accuracy=accuracy,
+                    seconds=sum(part.seconds for part in parts)
+                    / (len(trials) or score.trials or 1),
+                )
+                for score in scores
+            ]
+        )
         self.notices += [notice for part in parts for notice in part.notices]
         if parts[0].pairs and self._with_examples:
             self.examples.append(Example(condition=condition, **dict(parts[0].pairs)))
@@ -103,6 +106,17 @@ class _Sheet:
             cells_computed=runner.computed,
             cells_reused=runner.reused,
         )
+
+
+def _with_row_verdicts(entries: Sequence[Entry]) -> list[Entry]:
+    """Give one condition's entries one verdict for each thing that they are about."""
+    judged = {}
+    for topic in {(entry.risk, entry.about) for entry in entries}:
+        row = {at: x for at, x in enumerate(entries) if (x.risk, x.about) == topic}
+        shown = {"shown_by": [x.metric for x in row.values() if x.verdict == "leaks"]}
+        alike = (entry.model_copy(update=shown) for entry in as_one([*row.values()]))
+        judged |= dict(zip(row, alike, strict=True))
+    return [judged[at] for at in range(len(entries))]
 
 
 def run(planned: BenchPlan, progress: Progress = unheard) -> Benchmark:

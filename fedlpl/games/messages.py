@@ -26,7 +26,7 @@ from fedlpl.federation.data import FederatedData
 from fedlpl.games.people import found_people, outsiders_of, scores_of, unlike
 from fedlpl.metrics.counts import Control
 from fedlpl.metrics.leakage import References
-from fedlpl.metrics.means import Tally, Trial, TrialLog
+from fedlpl.metrics.means import Tally, Trial, TrialLog, averaged
 from fedlpl.metrics.membership import CHANCE, ENOUGH_OUTSIDERS, HEADLINE, membership
 from fedlpl.modalities.base import Paired, paired
 from fedlpl.models.network import Records
@@ -223,9 +223,12 @@ class _ReconstructionChallenger(MessageChallenger):
         true = data.records.take(sent.rows, known.device).inputs
         columns = {name: place for name, place in self._secret_columns.items() if place is not None}
 
+        picked_out = data.modality.picked_out(known.space, self._lineup(sent))
+
         def scores(pairs: Paired) -> dict[str, float]:
-            recovered = data.modality.recovery(known.space, pairs, columns)
-            return {metric: float(values.double().mean()) for metric, values in recovered.items()}
+            found = data.modality.recovery(known.space, pairs, columns) | picked_out(pairs)
+            values = {metric: each.double().cpu().numpy() for metric, each in found.items()}
+            return {metric: float(x[averaged(metric, x)].mean()) for metric, x in values.items()}
 
         def partners(each: Guess) -> Paired:
             return paired(known.space, true, each.values, each.confidence, guess.pooled)
@@ -243,6 +246,13 @@ class _ReconstructionChallenger(MessageChallenger):
         self._chosen += (guess.by,) if guess.by and guess.by not in self._chosen else ()
         if self._example is None and self._game.trials.start == 0 and data.shows_records:
             self._example = data.modality.example(known.space, data.encoding, ours)
+
+    def _lineup(self, sent: Sent) -> Tensor:
+        """Return records that are neither behind the message nor the attacker's."""
+        data, rng = self._data, numpy_rng(self._known.seed, "line-up", sent.trial)
+        others = outsiders_of(data, range(len(data.partitions)), sent.rows)
+        chosen = rng.permutation(others)[: data.modality.lineup]
+        return data.records.take(chosen, self._known.device).inputs
 
     def _rebuilt(self, sent: Sent, true: Tensor, guessed: Tensor) -> Tally:
         """Return who was rebuilt whole, and how many others the same guesses are."""

@@ -30,6 +30,13 @@ def judge(finding: F, *doubts: str | None, parts: Sequence[Finding] = ()) -> F:
     return finding.model_copy(update={"verdict": verdict, "inconclusive_reason": reason})
 
 
+def as_one(findings: Sequence[F]) -> list[F]:
+    """Return several scores of one attack with one verdict: a leak if any is, else the first's."""
+    whole = judge(findings[0], parts=findings)
+    verdict = {"verdict": whole.verdict, "inconclusive_reason": whole.inconclusive_reason}
+    return [finding.model_copy(update=verdict) for finding in findings]
+
+
 def lack_of_power(
     finding: Finding,
     best_score: float,

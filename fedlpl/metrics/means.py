@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 from scipy.stats import t
 
-from fedlpl.common.arrays import Floats
+from fedlpl.common.arrays import Bools, Floats
 from fedlpl.metrics.counts import Control
 from fedlpl.metrics.gain import CONFIDENCE
 from fedlpl.metrics.judge import judge, lack_of_power
@@ -24,6 +24,7 @@ _FAILED = (
 )
 # All the others are shares.
 _RANGES = {"psnr": (0.0, 100.0), "ssim": (-1.0, 1.0), "correlation": (-1.0, 1.0)}
+_EXACT_DB = 54.0  # the error is then under half a shade of 256
 
 
 class Tally(Part):
@@ -88,6 +89,21 @@ def means(
     return [x.model_copy(update={"bound": (bounds or {}).get(x.metric)}) for x in scores]
 
 
+def averaged(metric: str, values: Floats) -> Bools:
+    """Mark the values that a metric's mean is taken over.
+
+    An exact record's PSNR is only rounding error, and would pass several failures off as a success.
+    So PSNR is of the exact ones if they are at least half, and else of the others.
+
+    >>> averaged("psnr", np.array([100, 12, 14])).tolist()
+    [False, True, True]
+    """
+    if metric != "psnr":
+        return np.ones(values.shape, dtype=bool)
+    exact = values >= _EXACT_DB
+    return exact if exact.mean() >= 0.5 else ~exact
+
+
 def leakage_scores(leaks: Sequence[Leakage]) -> list[Score]:
     """Return the same for secrets that were guessed: every AUC, and then every gain.
 
@@ -114,8 +130,9 @@ def leakage_scores(leaks: Sequence[Leakage]) -> list[Score]:
 
 def _score(key: str, trials: Sequence[Trial], risk: Topic, noiseless: bool) -> Score:
     metric, _, about = key.partition(":")
-    ours = np.array([trial.scores[key] for trial in trials])
-    blind = {name: np.array([x.blind[name][key] for x in trials]) for name in trials[0].blind}
+    every = np.array([trial.scores[key] for trial in trials])
+    ours = every[kept := averaged(metric, every)]
+    blind = {name: np.array([x.blind[name][key] for x in trials])[kept] for name in trials[0].blind}
     best = max(blind, key=lambda name: blind[name].mean())
     low, high = _RANGES.get(metric, (0.0, 1.0))
     excess = _interval(ours - blind[best], low - high, high - low)
@@ -129,7 +146,7 @@ def _score(key: str, trials: Sequence[Trial], risk: Topic, noiseless: bool) -> S
         baseline_name=best,
         excess_interval=excess,
         trials=len(trials),
-        by_trial=ours.round(6).tolist(),
+        by_trial=every.round(6).tolist(),
     )
     perfect = _interval(high - blind[best], low - high, high - low)
     failed = noiseless and ours.mean() <= blind[best].mean()

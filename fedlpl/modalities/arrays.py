@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from fedlpl.results.benchmark import ImagePair, Pairs
 _MAX_PSNR = 100.0
 _WINDOW, _SIGMA = 11, 1.5
 _STEADYING = (1e-4, 9e-4)
+_TIE = 1e-9  # between two correlations
 
 _EXACT = 0.01  # standard deviations
 _PLANTED = 2.0  # standard deviations
@@ -36,9 +37,10 @@ _SMOOTHING = 3  # lines are drawn so many times as large, and then shrunk
 
 
 class ImageModality(HeavyModality[Images]):
-    """Images of [color, height, width], scored by PSNR and SSIM."""
+    """Images of [color, height, width], scored by PSNR, SSIM and a line-up."""
 
     headline = "psnr"
+    lineup = 999
 
     def encoded(
         self, dataset: Dataset, inputs: Sequence[str], split: Split, study: Study
@@ -66,6 +68,21 @@ class ImageModality(HeavyModality[Images]):
         true, guessed = space.pixels(pairs.true), space.pixels(pairs.guessed)
         exact = (255 * (true - guessed)).abs().flatten(1).amax(dim=1) < 0.5
         return {"psnr": psnr(true, guessed), "ssim": ssim(true, guessed), "exact_images": exact}
+
+    def picked_out(self, space: Images, others: Tensor) -> Callable[[Paired], dict[str, Tensor]]:
+        """An image is identified if no other correlates better with its guess.
+
+        Correlation, unlike distance, still knows an image that came back faded or tinted.
+        """
+        lineup = _shape_of(others)
+
+        def scores(pairs: Paired) -> dict[str, Tensor]:
+            guessed = _shape_of(pairs.guessed)
+            own, rival = (guessed * _shape_of(pairs.true)).sum(dim=1), (guessed @ lineup.T).amax(1)
+            # A copy in the line-up ties with its image, and a blank guess ties with all.
+            return {"identified_images": (own > rival - _TIE) & (own > _TIE)}
+
+        return scores
 
     def example(self, space: Images, encoding: AnyEncoding, pairs: Paired) -> Pairs:
         true, guessed = map(space.pixels, pairs.shown)

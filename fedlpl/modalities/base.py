@@ -1,7 +1,7 @@
 """The Modality contract: all that depends on the kind of record."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -71,6 +71,7 @@ class Modality(ABC, Generic[SpaceT]):
     bench_batch_size: int | None = None
     bench_trials = 20
     headline: str  # the first of `recovery`
+    lineup = 0  # the others that `picked_out` wants
 
     def inputs(self, dataset: Dataset, left_out: Container[str | None]) -> tuple[str, ...] | None:
         """Return the columns that the model is fed, or None if it takes no columns."""
@@ -111,6 +112,10 @@ class Modality(ABC, Generic[SpaceT]):
         self, space: SpaceT, pairs: Paired, columns: Mapping[str, int]
     ) -> dict[str, Tensor]:
         """Return, by metric, the values whose mean it is. `columns` are also scored alone."""
+
+    def picked_out(self, space: SpaceT, others: Tensor) -> Callable[[Paired], dict[str, Tensor]]:
+        """Return what gives further metrics, which set each true record among these `others`."""
+        return lambda pairs: {}
 
     @abstractmethod
     def example(self, space: SpaceT, encoding: AnyEncoding, pairs: Paired) -> Pairs:

@@ -56,9 +56,11 @@ _MEANINGS = {
     "label_rate": "one less the error in a site's label rates",
     "absent_values": "the share of the claims that nobody at a site has a value that are right",
     "correlation": "of a signal with the true one, each channel without its mean; at most 1",
-    "psnr": "peak signal-to-noise ratio in dB, at most 100",
+    "psnr": "peak signal-to-noise ratio in dB; of the exact records alone if they are at least "
+    "half, and else of the others",
     "ssim": "structural similarity, at most 1",
     "exact_images": "the share of images with every pixel right",
+    "identified_images": "the share of images picked out of up to 1,000 by their reconstruction",
     "exact_signals": "the share of signals with every value within 0.01 standard deviations",
     "token_f1": "the F1 of the set of tokens in a batch, whichever text they are in",
     "bag_f1": "the F1 of each text's own set of tokens, in any order",
@@ -131,7 +133,8 @@ def _status(entries: Sequence[Entry]) -> str:
 def _answer(question: str, entries: Sequence[Entry], who: str) -> str:
     if (status := _status(entries)) != "leaks":
         return f"{question}: {'bounded by proof' if status == 'bounded' else status}."
-    leak = " ".join([leak_in_words(entries, who), *people_in_words(entries)])
+    shown = [entry for entry in entries if entry.shows_leak]
+    leak = " ".join([leak_in_words(shown, who), *people_in_words(shown)])
     return f"If it tampers with the model: {leak}" if question == _TAMPERING else leak
 
 
@@ -222,7 +225,7 @@ def _legend(entries: Sequence[Entry]) -> Legend:
         terms.append(("≤", "what no attack can exceed, by the defense's proof"))
     terms += [
         ("blind", "the best guess that never saw the message, scored in the same way"),
-        ("leaks", "the excess over it is above 0 at 95%, for this row alone"),
+        ("leaks", "the excess over it is above 0 at 95%, in some metric of this attack"),
         ("not shown", "this attack did not do better, which does not make the defense safe"),
     ]
     return Legend(terms)
@@ -238,15 +241,17 @@ def remarks(result: Benchmark) -> list[str]:
     ]
     headlines = [entry for entry in result.results if entry.headline]
     # A few exact records matter even where the rest drag the headline below a blind guess.
-    quiet = {_condition(entry) for entry in headlines if entry.verdict != "leaks"}
+    quiet = {_condition(entry) for entry in headlines if not entry.shows_leak}
     for entry in result.results:
-        stands_out = entry.verdict == "leaks" or (entry.score and not entry.baseline)
+        exactly = f"{_named(entry)} recovered {entry.score or 0:.1%} of the records exactly"
+        stands_out = entry.shows_leak or (entry.score and not entry.baseline)
         if entry.metric.startswith("exact_") and stands_out and _condition(entry) in quiet:
-            lines.append(
-                f"{_named(entry)} recovered {entry.score:.1%} of the records exactly, though its "
-                "headline score shows no leak."
-            )
+            lines.append(f"{exactly}, though its headline score shows no leak.")
+        elif entry.metric == "exact_images" and 0 < (entry.score or 0) < 1:
+            lines.append(f"{exactly}; its psnr does not mix those with the others.")
     for entry in headlines:
+        if entry.verdict == "leaks" and not entry.shows_leak:
+            lines.append(f"{_named(entry)} leaks by {', '.join(entry.shown_by)}.")
         if entry.verdict == "inconclusive" and entry.trials:
             lines.append(f"Inconclusive: {entry.inconclusive_reason}.")
     for skipped in result.skipped:

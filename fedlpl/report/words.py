@@ -46,6 +46,10 @@ _SCORES = {
     ),
     "exact_rows": "{who} rebuilds {score:.0%} of the records behind a message exactly.",
     "exact_images": "{who} rebuilds {score:.0%} of the images behind a message exactly.",
+    "identified_images": (
+        "{score:.0%} of the images that {who} rebuilds pick the true one out of a line-up; of "
+        "blind guesses, {baseline:.0%} do."
+    ),
     "exact_signals": "{who} rebuilds {score:.0%} of the signals behind a message exactly.",
     "exact_texts": "{who} rebuilds {score:.0%} of the texts behind a message exactly.",
     "exact_bags": "{who} lists exactly the words of {score:.0%} of the texts behind a message.",

@@ -64,7 +64,11 @@ class Score(Finding):
 
 
 class Entry(Score, Condition):
-    """Failed trials are left out of the score, and `cause` is the first one's."""
+    """One metric of a row: an attack under a condition, about one thing.
+
+    All of a row's entries have its verdict, and `shown_by` names the metrics that show its leak.
+    Failed trials are left out of the score, and `cause` is the first one's.
+    """
 
     attack: str
     headline: bool
@@ -72,6 +76,12 @@ class Entry(Score, Condition):
     cause: str | None = None
     model_accuracy: float | None = None
     seconds: float | None = None  # of CPU time for each trial, with setting up
+    shown_by: list[str] = []
+
+    @property
+    def shows_leak(self) -> bool:
+        """Whether this very metric does. In an earlier release's result, the verdict says so."""
+        return self.metric in self.shown_by if self.shown_by else self.verdict == "leaks"
 
 
 class Skipped(Part):
