@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fedlpl.commands.check_defense import check_defense
     from fedlpl.config.bench import Bench
     from fedlpl.config.study import Assess, Study, Sweep
-    from fedlpl.defenses.custom import CustomAggregation, CustomDefense, CustomLoss
+    from fedlpl.defenses.custom import CustomAggregation, CustomBatch, CustomDefense, CustomLoss
     from fedlpl.results.benchmark import Benchmark
     from fedlpl.results.simulation import Result
 
@@ -22,6 +22,7 @@ __all__ = [
     "Benchmark",
     "CustomAggregation",
     "CustomAttack",
+    "CustomBatch",
     "CustomDefense",
     "CustomLoss",
     "CustomPropertyAttack",
@@ -46,6 +47,7 @@ _HOMES = {
     "Bench": "fedlpl.config.bench",
     "Benchmark": "fedlpl.results.benchmark",
     "CustomAggregation": "fedlpl.defenses.custom",
+    "CustomBatch": "fedlpl.defenses.custom",
     "CustomLoss": "fedlpl.defenses.custom",
     "CustomAttack": "fedlpl.attacks.custom",
     "CustomDefense": "fedlpl.defenses.custom",

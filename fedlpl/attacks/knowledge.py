@@ -24,6 +24,7 @@ from fedlpl.training.step import Protocol, Trainer
 T = TypeVar("T")
 
 _SHADOWS_FOR_NOISE = 4
+_DRAWN_ON = 4  # records
 _NEARLY_ALL = 0.9
 _MAX_PRECISE_MISFIT = 0.01
 
@@ -111,6 +112,7 @@ class MessageKnowledge:
         # In split learning, a defense is for the activations, and the gradients go as they are.
         defense = Chain() if self.protocol.sharing.split else self.protocol.defense
         kept, signs, clips_message = self._distortions(defense)
+        kept = kept or any(link.prunes for link in defense.on_step)
         alone = self.senders == 1  # a sum shows neither which coordinates were kept nor the signs
         return MessageModel(
             self.senders,
@@ -139,6 +141,20 @@ class MessageKnowledge:
         """Whether the small coordinates of a message can be trusted as much as the large."""
         altered = self.recipe.kept or self.recipe.signs
         return not altered and self.misfit < _MAX_PRECISE_MISFIT
+
+    @cached_property
+    def unimitated(self) -> str | None:
+        """What the clients do to a gradient that a search does not, in words, if anything."""
+        if self.protocol.objective is not None:
+            return "private loss"
+        if self.protocol.defense.on_step:
+            return "change to each batch or its gradient"
+        # Running it twice finds the draws of a user's model too, however it makes them.
+        network, inputs = self.protocol.network(self.device), self.sample(_DRAWN_ON).inputs
+        network.draw_from(self.generator("draws"))
+        with torch.no_grad():
+            first, second = (network.module(inputs) for _ in range(2))
+        return None if torch.allclose(first, second, atol=1e-6) else "dropout or other draws"
 
     def affordable(self, usual: int) -> int:
         """Return how many shadows or steps the attacker's effort buys, where `usual` are usual."""

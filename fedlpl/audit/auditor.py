@@ -182,8 +182,8 @@ def _unit(defense: Chain, central: bool) -> Literal["message", "record", "person
 def _unauditable(defense: Chain) -> Iterator[str]:
     if defense.on_loss:
         yield (
-            "censoring and dropout change the model and claim no epsilon; audit a private "
-            "defense alone, and measure these with fedlpl simulate"
+            "censoring, dropout and the like change the training and claim no epsilon; audit a "
+            "private defense alone, and measure these with fedlpl simulate"
         )
     elif len(defense.links) > 1 and defense.links[-1].role == Role.SERVER:
         yield "an audit of a chain ends at the client; audit each private link alone"

@@ -259,7 +259,7 @@ def _with_strengths(spec: str) -> str:
     if not usual or "+" in spec:
         return spec
     keys = {argument.partition("=")[0].strip() for argument in arguments.split(",")}
-    if keys & {usual.partition("=")[0], "noise", "gain"}:
+    if keys & {usual.partition("=")[0], "noise", "gain", "std"}:
         return spec
     return f"{name}:{','.join(filter(None, [arguments, usual]))}"
 

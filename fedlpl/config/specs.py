@@ -43,7 +43,9 @@ HOMES = {
     "sign": "heuristics:Sign",
     "qsgd": "heuristics:Qsgd",
     "dropout": "heuristics:DropUnits",
-    "noise": "heuristics:RelativeNoise",
+    "noise": "heuristics:Noise",
+    "clip": "heuristics:Clip",
+    "soteria": "soteria:Soteria",
     "secagg": "aggregation:SecureAggregation",
 }
 

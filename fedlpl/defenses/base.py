@@ -139,6 +139,25 @@ class LossDefense(Defense):
         return None
 
 
+class StepDefense(LossDefense):
+    """Changes the batch of each local step, or the gradient that it gives."""
+
+    may_tie_records = True
+    prunes: ClassVar[bool] = False  # it sets coordinates to zero, which a search can leave out
+
+    def problems(self, plan: Plan) -> Iterator[str]:
+        if plan.sharing.activations:
+            yield "it changes gradients, and not the activations; use --share gradients"
+
+    def batch(self, network: Network, batch: Records, generator: torch.Generator) -> Records:
+        """Return what the client trains on in this batch's place."""
+        return batch
+
+    def gradient(self, network: Network, batch: Records, gradient: Tensor) -> Tensor:
+        """Return what the client steps along, given that batch's gradient, which it may change."""
+        return gradient
+
+
 class GradientDefense(Defense):
     """Clips per-sample gradients to `clip` and noises their mean, on Poisson batches.
 

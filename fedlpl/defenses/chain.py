@@ -19,6 +19,7 @@ from fedlpl.defenses.base import (
     NoDefense,
     Role,
     ServerDefense,
+    StepDefense,
     probed_noise,
 )
 from fedlpl.defenses.layout import Columns, Layout, SimilarValues
@@ -46,6 +47,11 @@ class Chain:
     def on_loss(self) -> list[LossDefense]:
         """The links that change the model or its loss."""
         return [link for link in self.links if isinstance(link, LossDefense)]
+
+    @cached_property
+    def on_step(self) -> list[StepDefense]:
+        """Those of them that change a step's batch or its gradient."""
+        return [link for link in self.links if isinstance(link, StepDefense)]
 
     @cached_property
     def on_gradient(self) -> GradientDefense | None:
@@ -245,7 +251,8 @@ def chain_problems(named: Sequence[tuple[str, Defense]]) -> Iterator[str]:
             isinstance(link, LossDefense) and link.may_tie_records for link in (one, other)
         ):
             yield (
-                f"a penalty may tie a batch's records together, which voids the clipping of single "
+                f"{second if isinstance(one, GradientDefense) else first} may tie a batch's "
+                "records together, which voids the clipping of single "
                 f"records; use {first} or {second}, and not both"
             )
         elif isinstance(one, GradientDefense) and other.role == Role.ERASING:

@@ -1,23 +1,24 @@
-"""The bases of a user's own defense: on the message, on the loss, or at the server."""
+"""The bases of a user's own defense: on the message, the batch or the loss, or at the server."""
 
 import inspect
 import pickle
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, one_hot
 
-from fedlpl.defenses.base import PROBES, LossDefense, MessageDefense, ServerDefense
+from fedlpl.defenses.base import PROBES, LossDefense, MessageDefense, ServerDefense, StepDefense
 from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.layout import Layout
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
 from fedlpl.errors import InputError
-from fedlpl.models.network import Objective, Records
+from fedlpl.models.network import Loss, Network, Objective, Records
 from fedlpl.runtime.randomness import torch_rng
 
 _PROBED_CLIENTS = 20
@@ -115,6 +116,48 @@ class _Penalty(Objective):
         return value.mean() * len(batch)
 
 
+class CustomBatch(StepDefense):
+    """The base of a user's own change to each batch before it is trained on, such as MixUp.
+
+    Subclass this and override `transform`. Attacks are scored against the records as they were.
+    """
+
+    @abstractmethod
+    def transform(
+        self, inputs: Tensor, targets: Tensor, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Return the inputs and the targets to train on, each shaped as it came.
+
+        `targets` is [record, output]: one-hot classes, or else the tags or numbers to predict.
+        """
+
+    def batch(self, network: Network, batch: Records, generator: torch.Generator) -> Records:
+        loss, targets = batch.loss, batch.targets
+        if targets is None:
+            with network.predicting():
+                classes = network.module(batch.inputs[:1]).shape[1]
+            loss, targets = _SoftLoss(loss.weights), one_hot(batch.labels, classes).float()
+        given = batch.inputs.clone(), targets.clone()
+        match _called("transform", self.transform, *given, generator, noun="inputs"):
+            case (Tensor() as inputs, Tensor() as soft) if all(
+                (new.shape, new.dtype) == (old.shape, old.dtype)
+                for new, old in zip((inputs, soft), given, strict=True)
+            ):
+                return replace(batch, inputs=inputs.detach(), targets=soft.detach(), loss=loss)
+        raise InputError(
+            "transform did not return two tensors like those that it got; return inputs, "
+            f"{_described(given[0])}, and targets, {_described(given[1])}"
+        )
+
+
+class _SoftLoss(Loss):
+    """Cross-entropy against a share of each class."""
+
+    def total(self, outputs: Tensor, labels: Tensor, targets: Tensor | None) -> Tensor:
+        assert targets is not None
+        return self.expected(outputs, targets)
+
+
 class CustomAggregation(ServerDefense):
     """The base of a user's own way to combine a round's messages.
 
@@ -163,13 +206,15 @@ def checked_aggregate(
     return step.detach().to(messages)
 
 
-def _called(name: str, method: Callable[..., object], rows: Tensor, *others: object) -> object:
+def _called(
+    name: str, method: Callable[..., object], rows: Tensor, *others: object, noun: str = "messages"
+) -> object:
     shape = list(rows.shape)
     try:
         return method(rows, *others)
     except Exception as error:
         raise InputError(
-            f"{name} raised {type(error).__name__} on messages of shape {shape} ({error}); "
+            f"{name} raised {type(error).__name__} on {noun} of shape {shape} ({error}); "
             "fix the class"
         ) from error
 

@@ -1,14 +1,15 @@
-"""Popular measures that prove nothing: compression, dropout and unclipped noise."""
+"""Popular measures that prove nothing: compression, dropout, and noise or clipping alone."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from fedlpl.defenses.base import LossDefense, MessageDefense, Norm, probed_noise
+from fedlpl.defenses.base import LossDefense, MessageDefense, Norm, clipped, probed_noise
 from fedlpl.defenses.layout import Layout
 from fedlpl.defenses.plan import Plan
 from fedlpl.models.random_layers import Dropout, followed_by
@@ -17,16 +18,36 @@ _ACTIVATION_NORM = 5.0  # at a gradient's length, the server's layers barely lea
 
 
 class TopK(MessageDefense):
-    """Send the largest share `keep` of the coordinates, and zero for the rest."""
+    """Send the largest share `keep` of the coordinates, and zero for the rest.
+
+    That is of the whole message, or `per` layer: of each tensor of weights, and each of biases.
+    """
 
     usual_strengths = "keep=0.1/0.01/0.001"
 
     keep: Annotated[float, Field(gt=0, le=1)] = 0.1
+    per: Literal["message", "layer"] = "message"
+    tensors: tuple[Annotated[int, Field(ge=1)], ...] = ()  # their sizes, from the run
+
+    def problems(self, plan: Plan) -> Iterator[str]:
+        if self.per == "layer" and plan.sharing.activations:
+            yield "per=layer is for gradients and updates, and not for activations; omit it"
+
+    def calibrated(self, plan: Plan) -> Self:
+        return self.model_copy(update={"tensors": plan.tensors}) if self.per == "layer" else self
 
     def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
         return self.expected(messages)
 
     def expected(self, messages: Tensor) -> Tensor:
+        # What the tensors leave over comes first, as a layer does that a malicious server adds.
+        over = messages.shape[1] - sum(self.tensors)
+        if self.per == "message" or over < 0:
+            return self._largest(messages)
+        parts = messages.split([size for size in (over, *self.tensors) if size], dim=1)
+        return torch.cat([*map(self._largest, parts)], dim=1)
+
+    def _largest(self, messages: Tensor) -> Tensor:
         count = max(1, round(self.keep * messages.shape[1]))
         largest = messages.abs().topk(count, dim=1, sorted=False).indices
         return torch.zeros_like(messages).scatter(1, largest, messages.gather(1, largest))
@@ -72,20 +93,45 @@ class Qsgd(MessageDefense):
         return probed_noise(self.protect, replace(plan, message_norm=1.0)) ** 2 * plan.message_size
 
 
-class RelativeNoise(MessageDefense):
-    """Add Gaussian noise of `scale` times the message's own root mean square."""
+class Clip(MessageDefense):
+    """Scale the message down to the length `norm` at most, and add no noise."""
+
+    usual_strengths = "norm=4/1/0.1"
+
+    norm: Norm = 1.0
+
+    def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
+        return self.expected(messages)
+
+    def expected(self, messages: Tensor) -> Tensor:
+        return clipped(messages, self.norm)
+
+
+class Noise(MessageDefense):
+    """Add Gaussian noise: of `scale` times the message's own root mean square, or of size `std`.
+
+    Given both, it adds both.
+    """
 
     usual_strengths = "scale=1/4/16"
 
     scale: Annotated[float, Field(ge=0, le=1e3)] = 1.0
+    std: Annotated[float, Field(ge=0, le=1e3)] = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _std_alone(cls, settings: Any) -> Any:
+        absolute = isinstance(settings, dict) and "std" in settings
+        return {"scale": 0.0} | settings if absolute else settings
 
     def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
         deviation = self.scale * messages.square().mean(dim=1, keepdim=True).sqrt()
+        deviation = deviation.hypot(torch.full_like(deviation, self.std))
         noise = torch.randn(messages.shape, generator=generator, device=messages.device)
         return messages + deviation * noise
 
     def message_noise(self, plan: Plan) -> float:
-        return self.scale * plan.message_norm / math.sqrt(plan.message_size)
+        return math.hypot(self.scale * plan.message_norm / math.sqrt(plan.message_size), self.std)
 
     def relative_variance(self, plan: Plan) -> float:
         return self.scale**2

@@ -54,6 +54,7 @@ class Plan:
     holdings: tuple[Holding, ...] = (Holding(),)
     # The mean that a person has at one client, or None if it is not known who the people are.
     records_a_person: float | None = None
+    tensors: tuple[int, ...] = ()  # the size of each of the model's parameters, in order
 
     @property
     def senders(self) -> float:

@@ -242,10 +242,16 @@ class _ReconstructionChallenger(MessageChallenger):
         whole = [metric for metric in own if metric.startswith(WHOLE_RECORDS)][-1:]
         people = {metric: self._rebuilt(sent, true, ours.guessed) for metric in whole}
         self._scored.append(Trial(scores=own, blind=theirs, people=people))
-        self._doubt = self._doubt or guess.doubt
+        self._doubt = self._doubt or guess.doubt or self._search_doubt()
         self._chosen += (guess.by,) if guess.by and guess.by not in self._chosen else ()
         if self._example is None and self._game.trials.start == 0 and data.shows_records:
             self._example = data.modality.example(known.space, data.encoding, ours)
+
+    def _search_doubt(self) -> str | None:
+        on_gradients = self._attack.searches and "activations" not in self._attack.needs
+        if not (on_gradients and (what := self._known.unimitated)):
+            return None
+        return f"the search does not imitate the clients' {what}, so it may miss what leaks"
 
     def _lineup(self, sent: Sent) -> Tensor:
         """Return records that are neither behind the message nor the attacker's."""

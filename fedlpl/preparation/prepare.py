@@ -309,6 +309,7 @@ def _plan(
         message_size=width if study.sharing.activations else weights,
         width=width,
         weights=weights,
+        tensors=tuple(parameter.numel() for parameter in model.parameters()),
         game=game.name,
         per_record=game.per_record,
         by_sender=game.per_record or game.whole_run,

@@ -95,7 +95,8 @@ class Trainer:
         """Without `stacking` it takes the plain path, which the fast one is tested against."""
         self.protocol = protocol
         self._clipping = clipping = protocol.defense.on_gradient
-        self._stacking = stacking and (clipping is None or clipping.stacks)
+        plain_steps = not protocol.defense.on_step
+        self._stacking = stacking and plain_steps and (clipping is None or clipping.stacks)
         self.network = protocol.network(device)
         self._first_private = self.network.private.clone()
         self._step_sizes = _step_sizes(self.network)
@@ -105,7 +106,7 @@ class Trainer:
     def sums_records(self) -> bool:
         """Whether a step is a sum over its records, each of which adds the same in any batch."""
         protocol = self.protocol
-        if protocol.recipe.optimizer or protocol.defense.is_stateful:
+        if protocol.recipe.optimizer or protocol.defense.is_stateful or protocol.defense.on_step:
             return False
         by_record = protocol.objective is None or protocol.objective.by_record
         return by_record and not (protocol.sharing.split or len(self.network.statistics))
@@ -285,10 +286,17 @@ class Trainer:
 
     @cached_property
     def _gradient(self) -> GradientFunction:
-        network = self.network
-        if self._clipping:
-            return self._clipping.gradient_function(network)
-        return lambda batch, step: network.gradient(network.loss(batch) / self._size(batch, step))
+        clipping = self._clipping
+        return clipping.gradient_function(self.network) if clipping else self._unclipped
+
+    def _unclipped(self, batch: Records, step: Step) -> Tensor:
+        network, links = self.network, self.protocol.defense.on_step
+        for link in links:
+            batch = link.batch(network, batch, step.generator)
+        gradient = network.gradient(network.loss(batch) / self._size(batch, step))
+        for link in links:
+            gradient = link.gradient(network, batch, gradient)
+        return gradient
 
     def _split_message(self, weights: Tensor, batch: Records, step: Step) -> Tensor:
         """Return the whole model's gradient, as the server has it after a split step."""

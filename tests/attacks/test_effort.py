@@ -12,7 +12,7 @@ from fedlpl.attacks.property.shadows import BatchShadows, ClientShadows
 from fedlpl.attacks.registry import parse_attack
 from fedlpl.config.attack import AttackSettings
 from fedlpl.defenses.chain import Chain
-from fedlpl.defenses.heuristics import RelativeNoise
+from fedlpl.defenses.heuristics import Noise
 from fedlpl.defenses.turn import Step
 from fedlpl.errors import InputError
 from fedlpl.models.network import Records
@@ -67,7 +67,7 @@ def test_it_buys_a_stronger_attack_on_noisy_records():
     records = Records(inputs, torch.zeros(len(secrets), dtype=torch.int64))
     auxiliary, victims = records.subset(np.arange(150)), records.subset(np.arange(150, 3150))
     model = nn.Sequential(nn.Identity(), nn.Linear(40, 2))
-    protocol = Protocol(model, Chain((RelativeNoise(scale=12),)), Inference(), 0.1)
+    protocol = Protocol(model, Chain((Noise(scale=12),)), Inference(), 0.1)
     trainer = Trainer(protocol, cpu)
     sent = trainer.release(weights := trainer.network.weights, victims, Step(1, 1.0, draws, {}))
 

@@ -17,6 +17,7 @@ ONLY = {
     "dp-sgd": ["gradients", "updates", "inference"],
     "central-dp": ["gradients", "updates"],
     "secagg": ["gradients", "updates"],
+    "soteria": ["gradients", "updates"],
     "leace": ["inference"],
 }
 PLUGIN = """
@@ -71,6 +72,7 @@ def test_chains_keep_it(spec, ways):
 
 def test_the_example_keeps_it(root):
     assert check_defense(f"{root}/strategies/plugin.py:BoxLaplace") == EVERYWHERE
+    assert check_defense(f"{root}/strategies/mixup.py:MixUp") == ["gradients", "updates"]
 
 
 @pytest.mark.parametrize(

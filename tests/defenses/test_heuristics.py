@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from fedlpl.defenses.heuristics import TopK
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.registry import parse_defense
 from fedlpl.models.random_layers import Dropout
@@ -15,6 +16,32 @@ def test_topk_keeps_each_rows_largest():
     rows = [[1.0, -4, 2, 3], [9, 8, -1, 0]]
     assert sent("topk:keep=0.5", rows).tolist() == [[0, -4, 0, 3], [9, 8, 0, 0]]
     assert sent("topk:keep=0.01", rows).tolist() == [[0, -4, 0, 0], [9, 0, 0, 0]]
+
+
+def test_topk_per_layer_leaves_each_tensor_its_share(scenario_of, intercepted):
+    scenario = scenario_of(
+        rows=1000, sensitive="none", defense="topk:keep=0.5,per=layer", batch_size=8
+    )
+    (one,), known = intercepted(scenario)
+    last_bias = known.network.unflatten(one.message)[-1]
+    assert (last_bias != 0).sum() == 1
+    defense = TopK(keep=0.5, per="layer", tensors=(2, 4))
+    assert defense.expected(torch.tensor([[1.0, 2, 9, -8, 7, 6]])).tolist() == [[0, 2, 9, -8, 0, 0]]
+
+
+def test_clip_shortens_only_long_messages():
+    assert sent("clip:norm=5", [[6.0, 8], [0, 1]]).tolist() == [[3, 4], [0, 1]]
+
+
+def test_noise_of_an_absolute_size_ignores_the_message():
+    rows = torch.tensor([[0.0], [10.0]]).repeat(1, 10_000)
+    assert sent("noise:std=0.1", rows).std(dim=1).tolist() == pytest.approx([0.1, 0.1], rel=0.03)
+    both = sent("noise:std=4,scale=0.3", rows)
+    assert both.std(dim=1).tolist() == pytest.approx([4, 5], rel=0.03)
+    plan = Plan(Gradients(), 10, 100, 1, 32, 1000, 10_000, message_norm=100.0)
+    defense = parse_defense("clip+noise:std=0.1")
+    assert defense.message_noise(plan) == pytest.approx(0.1, rel=0.03)
+    assert not defense.privacy(plan, []).proofs
 
 
 def test_sign_sends_no_magnitude():
