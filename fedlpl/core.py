@@ -5,12 +5,13 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedlpl.attacks.base import Attack
 from fedlpl.attacks.property.budget import ShadowPlan
@@ -165,12 +166,14 @@ class Answer:
     Attributes:
         exhibits: What illustrates the findings, such as a ranking or a rebuilt record.
         trials: The trials behind the findings, where those are means that more trials can join.
+        arrays: The fields of a `Recovered`, where the data's records may be shown.
     """
 
     findings: Sequence[Finding] = ()
     exhibits: Sequence[Part] = ()
     notices: Sequence[str] = ()
     trials: TrialLog | None = None
+    arrays: Mapping[str, NDArray[Any]] = field(default_factory=dict)
 
     def of(self, kind: type[P]) -> list[P]:
         """Return its findings or exhibits of just this kind."""

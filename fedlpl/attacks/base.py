@@ -80,6 +80,7 @@ class Attack(BaseModel):
 
     needs: ClassVar[tuple[str, ...]] = ("gradients",)
     finds: ClassVar[str]
+    told: ClassVar[tuple[str, ...]] = ()  # of a batch, beside its message: "labels", "statistics"
     in_bench: ClassVar[bool] = True
     beside_ours: ClassVar[bool] = False  # as --attacker it is played too, and not instead
     searches: ClassVar[bool] = False  # each trial is slow, so trials are spread over the workers

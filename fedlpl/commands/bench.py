@@ -8,13 +8,15 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from importlib.metadata import version
 from typing import Any
 
 from fedlpl.attacks.base import Attack
 from fedlpl.attacks.registry import parse_attack
 from fedlpl.commands.bench_plan import BenchPlan, Case, condition_of, question_for
-from fedlpl.commands.runner import Outcome, Progress, Runner, unheard
+from fedlpl.commands.runner import Outcome, Progress, Runner, WithArrays, unheard
+from fedlpl.common.arrays import concatenated
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.study import Study
 from fedlpl.core import Game, Question, Source
@@ -30,17 +32,29 @@ from fedlpl.preparation.memory import run_workers
 from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.problems import Problems
 from fedlpl.preparation.summary import data_summary
-from fedlpl.results.base import Part
-from fedlpl.results.benchmark import Benchmark, Condition, Entry, Example, Pairs, Score, Skipped
+from fedlpl.results.benchmark import (
+    Benchmark,
+    Condition,
+    Entry,
+    Example,
+    Pairs,
+    Recovered,
+    Score,
+    Skipped,
+)
 from fedlpl.results.simulation import Leakage, Unscored, WholeRun
 from fedlpl.runtime.tasks import Tasks, start_tasks
 from fedlpl.sources.base import System
 from fedlpl.sources.live import Frozen, Simulation, Snapshot
 
 _TRIALS_IN_A_JOB = 5  # of a search on a table; setting up would cost too much for fewer
+_CHOSEN = (
+    "the rows were chosen with --rows, so the scores hold for them alone; the attacker's own "
+    "records lack them and any others of the same people"
+)
 
 
-class Attacked(Part):
+class Attacked(WithArrays):
     """What some trials of one attack found, and the CPU `seconds` that they took."""
 
     scores: list[Score] = []
@@ -56,6 +70,7 @@ class _Sheet:
     def __init__(self, with_examples: bool) -> None:
         self._with_examples = with_examples
         self.results, self.examples, self.notices = list[Entry](), list[Example](), list[str]()
+        self.arrays: list[Recovered] = []
 
     def add(
         self,
@@ -92,8 +107,13 @@ class _Sheet:
             ]
         )
         self.notices += [notice for part in parts for notice in part.notices]
-        if parts[0].pairs and self._with_examples:
-            self.examples.append(Example(condition=condition, **dict(parts[0].pairs)))
+        if not self._with_examples:
+            return
+        if pairs := [part.pairs for part in parts if part.pairs]:
+            first = reduce(Pairs.followed_by, pairs)
+            self.examples.append(Example(condition=condition, **dict(first)))
+        if arrays := concatenated(part.arrays for part in parts):
+            self.arrays.append(Recovered(condition, **arrays))
 
     def benchmark(self, runner: Runner, **description: Any) -> Benchmark:
         """Return the result, given the fields that say what was studied."""
@@ -105,7 +125,7 @@ class _Sheet:
             examples=self.examples,
             cells_computed=runner.computed,
             cells_reused=runner.reused,
-        )
+        ).holding(self.arrays)
 
 
 def _with_row_verdicts(entries: Sequence[Entry]) -> list[Entry]:
@@ -161,6 +181,8 @@ def run(planned: BenchPlan, progress: Progress = unheard) -> Benchmark:
             case.condition, game, data[case.data], parts, stage.run.accuracy if stage.run else None
         )
     conditions = [case.condition for case in cases]
+    if any(getattr(case.question.game, "chosen", ()) for case in cases):
+        sheet.notices.append(_CHOSEN)
     return sheet.benchmark(
         runner,
         command=bench.command(),
@@ -238,6 +260,7 @@ def attacked(source: Source, question: Question, started: float) -> Attacked:
         scores=scores,
         log=answer.trials,
         pairs=next(iter(answer.of(Pairs)), None),
+        arrays=dict(answer.arrays),
         notices=[*answer.notices, *unscored],
         seconds=time.process_time() - started,
     )

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from fedlpl.attacks.base import NEEDS, Attack
 from fedlpl.attacks.registry import parse_attack
 from fedlpl.config.bench import Bench
@@ -20,14 +22,16 @@ from fedlpl.data import catalog
 from fedlpl.data.properties import parse_property
 from fedlpl.defenses.registry import joined, parse_defense
 from fedlpl.errors import DefenseError, GameError, InputError
+from fedlpl.games.messages import Reconstruction
 from fedlpl.games.registry import GAMES, game_played_by, usages
 from fedlpl.modalities.registry import MODALITIES
+from fedlpl.models.architectures import AnyBatchNorm
 from fedlpl.preparation import fingerprints
 from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.prepared import PreparedStudy
 from fedlpl.preparation.problems import Problems
 from fedlpl.preparation.secrets import kind_of
-from fedlpl.results.benchmark import Condition, Skipped
+from fedlpl.results.benchmark import BatchNormMode, Condition, Skipped
 from fedlpl.runtime.hangs import watched
 from fedlpl.sharing.ways import Sharing, sharing_of
 from fedlpl.sources.base import System
@@ -42,6 +46,7 @@ _QUICK_DATA = {"adult": ("table",), "lfwa": ("image", "signal")}
 _MAX_PARTS = 100
 _MAX_CONDITIONS = 2000
 _NO_SECRET = "it needs a secret; name one in --sensitive"
+_NO_ROWS = "--rows is for attacks that rebuild the records of one message; omit it"
 _NOT_COMMON = {*OutputSettings.model_fields, *Bench.having(Trait.CROSSED), *Bench.REFUSED}
 _NOT_ABOUT_THE_DATA = {*TrainingSettings.model_fields, "prox", "keep_local"} - {"model", "lora"}
 
@@ -90,6 +95,10 @@ def condition_of(
 ) -> Condition:
     """Return what a row of the results says of its attack, and of what that was played on."""
     plan = source.knowledge.plan
+    mode = _batch_norm_mode(source)
+    # Without being told, a property attacker reads any statistics that a trace's replies hold.
+    unknown = attack.finds == "property" and not isinstance(system, Simulation)
+    statistics = None if unknown else "statistics" in attack.told
     return Condition(
         attack=spec,
         defense=source.defense,
@@ -102,7 +111,24 @@ def condition_of(
         rounds=rounds,
         seed=system.settings.seed,
         server="malicious" if attack.malicious else "honest",
+        batch_norm=mode,
+        labels_given="labels" in attack.told,
+        statistics_given=statistics if mode in ("training", "mixed") else False,
     )
+
+
+def _batch_norm_mode(source: Source) -> BatchNormMode:
+    """Return the mode in which a client's BatchNorm makes the message."""
+    plan, layers = source.knowledge.plan, source.knowledge.protocol.model.modules()
+    predicts, alone = plan.sharing.activations and not plan.sharing.split, plan.batch_size == 1
+    training = {
+        layer.training and not (predicts or (alone and isinstance(layer, AnyBatchNorm)))
+        for layer in layers
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm)
+    }
+    if len(training) != 1:
+        return "mixed" if training else "none"
+    return "training" if training.pop() else "eval"
 
 
 def plan(bench: Bench) -> BenchPlan:
@@ -196,6 +222,8 @@ class _Planner:
 
     def add(self, part: Bench) -> None:
         bench = self.plan.bench
+        if bench.rows and bench.trials:
+            raise InputError("--rows sets the number of trials; omit --trials")
         attacks = self._problems.each(parse_attack, part.attack)
         defenses = joined(part.defense or ("none",))
         self._problems.each(parse_defense, defenses)  # or a misspelled one could pass as not run
@@ -237,7 +265,9 @@ class _Planner:
             trials = range(part.trials or modality.bench_trials)
             for defense in defenses:
                 study = Study(**settings | for_game, defense=defense)
-                self._problems.attempt(self._case, spec, attack, game, study, place, trials)
+                self._problems.attempt(
+                    self._case, spec, attack, game, study, place, trials, part.rows
+                )
 
     def _data(self, common: dict[str, Any]) -> int:
         of_data = {name: value for name, value in common.items() if name not in _NOT_ABOUT_THE_DATA}
@@ -257,6 +287,7 @@ class _Planner:
         study: Study,
         place: int,
         trials: range,
+        rows: tuple[int, ...] | None,
     ) -> None:
         dataset, defense = self.plan.prepared_studies[place].data.dataset, (study.defense or ())[0]
         try:
@@ -273,10 +304,18 @@ class _Planner:
         if reason := _NO_SECRET if lacks_secret else next(source.obstacles(question), None):
             self._skip(spec, dataset.name, reason, defense)
             return
+        if rows:
+            if not isinstance(question.game, Reconstruction):
+                self._skip(spec, dataset.name, _NO_ROWS)
+                return
+            trials = range(len(rows) // source.knowledge.records_in_a_message)
+            question = Question(replace(question.game, chosen=rows, trials=trials), attack)
+            question.game.staged(source.federation)  # it raises the rows' faults
         # A small table lowers these unless they were given, and a fingerprint cannot see which.
         sizes = {"clients": prepared.plan.clients, "batch_size": prepared.plan.batch_size}
         study = study.model_copy(update=sizes)
-        if (spec, fingerprint := fingerprints.TaskKeys(prepared).of(study)) in self._added:
+        fingerprint = fingerprints.TaskKeys(prepared).of(study, repr(rows))
+        if (spec, fingerprint) in self._added:
             return
         self._added.add((spec, fingerprint))
         self.plan.prepared_studies[place] = (

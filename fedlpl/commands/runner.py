@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
 from fedlpl.errors import DivergenceError
@@ -24,6 +25,14 @@ Progress = Callable[[str, float], None]
 
 def unheard(doing: str, done: float) -> None:
     """Tell nobody of the progress."""
+
+
+class WithArrays(BaseModel):
+    """A job's run that holds arrays, which the cache keeps beside its JSON."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    arrays: dict[str, NDArray[Any]] = Field({}, exclude=True)
 
 
 class Outcome(BaseModel, Generic[T]):
@@ -93,7 +102,9 @@ class Runner:
             else:
                 known[place] = kind(run=answer)
             if (key := jobs[place][0]) and place in known and known[place].lasts:
-                cache.keep(_SHELF, self._digest(key), known[place], {})
+                run = known[place].run
+                arrays = run.arrays if isinstance(run, WithArrays) else {}
+                cache.keep(_SHELF, self._digest(key), known[place], arrays)
             # The jobs before it may finish, as they would in one process, so their work is kept.
             if fatal and known.keys() >= set(range(min(fatal))):
                 raise fatal[min(fatal)]
@@ -103,8 +114,12 @@ class Runner:
 
     def recall(self, key: str, kind: type[Outcome[T]]) -> Outcome[T] | None:
         """Return a job's outcome if it is in the cache."""
-        kept = cache.recall(_SHELF, self._digest(key), kind)
-        return kept and kept[0]
+        if (kept := cache.recall(_SHELF, self._digest(key), kind)) is None:
+            return None
+        outcome, arrays = kept
+        if isinstance(outcome.run, WithArrays):
+            outcome.run.arrays.update(arrays)
+        return outcome
 
     def note_resumed(self) -> None:
         """Tell a user who passed --resume what became of it."""

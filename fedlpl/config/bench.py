@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from fedlpl.config.fields import Settings, Specs, Trait, Whole, flag, option
 from fedlpl.config.parts import Share
@@ -20,10 +20,28 @@ def _text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _rows(value: object) -> object:
+    """Also takes a range, or an array of NumPy's."""
+    plain = getattr(value, "tolist", lambda: value)()
+    return _numbers(tuple(plain) if isinstance(plain, range) else plain)
+
+
+def _distinct(rows: tuple[int, ...]) -> tuple[int, ...]:
+    if len(set(rows)) < len(rows):
+        raise ValueError("should name each row once")
+    return rows
+
+
 _CROSSED = Trait.CROSSED
 _Several = BeforeValidator(_numbers), Field(min_length=1, max_length=100)
 _Sizes = Annotated[tuple[Annotated[Whole, Field(ge=1, le=4096)], ...], *_Several]
 _Stages = Annotated[tuple[Annotated[Whole, Field(ge=0, le=1_000_000)], ...], *_Several]
+_Rows = Annotated[
+    tuple[Annotated[Whole, Field(ge=0, le=10**9)], ...],
+    BeforeValidator(_rows),
+    Field(min_length=1, max_length=10_000),
+    AfterValidator(_distinct),
+]
 
 
 class Bench(Study):
@@ -57,6 +75,10 @@ class Bench(Study):
     )
     trials: Whole | None = option(
         None, "Messages to attack. Default: 20, or 5 for images and texts.", ge=1, le=10_000
+    )
+    rows: _Rows | None = option(
+        None,
+        "Rows to rebuild, from 0, with commas. They fill the messages in order, and set --trials.",
     )
     no_examples: bool = option(False, "Leave true and recovered records out.", Trait.WHOLE_SUITE)
     batch_size: _Sizes | None = option(  # type: ignore[assignment]

@@ -5,9 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
@@ -16,13 +18,14 @@ from fedlpl.attacks.labels import rounded
 from fedlpl.attacks.membership import by_loss
 from fedlpl.attacks.reconstruction.blind import blind_guesses
 from fedlpl.attacks.threat_model import sized
-from fedlpl.common.arrays import Bools, Floats, Ints
+from fedlpl.common.arrays import Bools, Floats, Ints, concatenated
 from fedlpl.core import Answer, Challenger, Game, Source, Truth
 from fedlpl.data.encoding import Encoding
 from fedlpl.defenses.plan import Plan
 from fedlpl.errors import DivergenceError, RunError
 from fedlpl.federation.base import Federation
 from fedlpl.federation.data import FederatedData
+from fedlpl.games.chosen import with_chosen
 from fedlpl.games.people import found_people, outsiders_of, scores_of, unlike
 from fedlpl.metrics.counts import Control
 from fedlpl.metrics.leakage import References
@@ -30,7 +33,7 @@ from fedlpl.metrics.means import Tally, Trial, TrialLog, averaged
 from fedlpl.metrics.membership import CHANCE, ENOUGH_OUTSIDERS, HEADLINE, membership
 from fedlpl.modalities.base import Paired, paired
 from fedlpl.models.network import Records
-from fedlpl.results.benchmark import WHOLE_RECORDS, Pairs
+from fedlpl.results.benchmark import MAX_PICTURES, WHOLE_RECORDS, Pairs
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
 from fedlpl.sharing.view import RecordView, View
 from fedlpl.training.observers import Observer
@@ -167,10 +170,19 @@ class MessageChallenger(Challenger, ABC):
         return None
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Reconstruction(MessageGame):
-    """Rebuild the records behind a message, better than a blind guess does."""
+    """Rebuild the records behind a message, better than a blind guess does.
+
+    Where the weights are held still, its messages can be made of `chosen` rows.
+    """
 
     name, asks, risk = "reconstruction", "records", "reconstruction"
+
+    chosen: tuple[int, ...] = ()
+
+    def staged(self, federation: Federation) -> Federation:
+        return with_chosen(federation, np.array(self.chosen)) if self.chosen else federation
 
     def problems(self, truth: Truth, plan: Plan, observer: Observer) -> Iterator[str]:
         senders = plan.clients if observer.sees_sums else 1
@@ -194,6 +206,10 @@ class _ReconstructionChallenger(MessageChallenger):
     _example: Pairs | None = None
     _chosen: tuple[str, ...] = ()
 
+    def __init__(self, source: Source, game: Game, attack: MessageAttack) -> None:
+        super().__init__(source, game, attack)
+        self._arrays: list[dict[str, NDArray[Any]]] = []
+
     def answer(self, against: References) -> Answer:
         noised = self._knowledge.is_noised("activations" in self._attack.needs)
         log = self._log().model_copy(update={"noiseless": not noised})
@@ -205,7 +221,9 @@ class _ReconstructionChallenger(MessageChallenger):
         at = f"under {self._defense}, for messages of {self._knowledge.records_in_a_message:,}"
         notices += [f"{at} records, best chose {name}" for name in self._chosen]
         examples = [self._example] if self._example else []
-        return Answer(scores_of(log, self._data), examples, notices, log)
+        return Answer(
+            scores_of(log, self._data), examples, notices, log, concatenated(self._arrays)
+        )
 
     @cached_property
     def _secret_columns(self) -> dict[str, int | None]:
@@ -244,8 +262,20 @@ class _ReconstructionChallenger(MessageChallenger):
         self._scored.append(Trial(scores=own, blind=theirs, people=people))
         self._doubt = self._doubt or guess.doubt or self._search_doubt()
         self._chosen += (guess.by,) if guess.by and guess.by not in self._chosen else ()
-        if self._example is None and self._game.trials.start == 0 and data.shows_records:
-            self._example = data.modality.example(known.space, data.encoding, ours)
+        if data.shows_records:
+            self._keep(sent, ours)
+
+    def _keep(self, sent: Sent, pairs: Paired) -> None:
+        """Keep the records of a trial: all as arrays, and the first few as an example."""
+        modality, space, shown = self._data.modality, self._known.space, self._example
+        if shown is None or 0 < len(shown.images) < MAX_PICTURES:
+            example = modality.example(space, self._data.encoding, pairs)
+            self._example = shown.followed_by(example) if shown else example
+        if pairs.places is not None:
+            true, guessed = (modality.exported(space, x).cpu() for x in (pairs.true, pairs.guessed))
+            rows = sent.rows[pairs.places.cpu().numpy()]
+            records = {"true": true.numpy(), "recovered": guessed.numpy()}
+            self._arrays.append(records | {"rows": rows, "trials": np.full(len(rows), sent.trial)})
 
     def _search_doubt(self) -> str | None:
         on_gradients = self._attack.searches and "activations" not in self._attack.needs

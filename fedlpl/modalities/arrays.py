@@ -18,7 +18,7 @@ from fedlpl.modalities.spaces import Images, Signals
 from fedlpl.models.architectures import channels_first
 from fedlpl.models.catalog import MODELS
 from fedlpl.models.network import Records
-from fedlpl.results.benchmark import ImagePair, Pairs
+from fedlpl.results.benchmark import MAX_PICTURES, ImagePair, Pairs
 
 _MAX_PSNR = 100.0
 _WINDOW, _SIGMA = 11, 1.5
@@ -69,6 +69,9 @@ class ImageModality(HeavyModality[Images]):
         exact = (255 * (true - guessed)).abs().flatten(1).amax(dim=1) < 0.5
         return {"psnr": psnr(true, guessed), "ssim": ssim(true, guessed), "exact_images": exact}
 
+    def exported(self, space: Images, records: Tensor) -> Tensor:
+        return space.pixels(records)
+
     def picked_out(self, space: Images, others: Tensor) -> Callable[[Paired], dict[str, Tensor]]:
         """An image is identified if no other correlates better with its guess.
 
@@ -85,7 +88,7 @@ class ImageModality(HeavyModality[Images]):
         return scores
 
     def example(self, space: Images, encoding: AnyEncoding, pairs: Paired) -> Pairs:
-        true, guessed = map(space.pixels, pairs.shown)
+        true, guessed = (space.pixels(side[:MAX_PICTURES]) for side in (pairs.true, pairs.guessed))
         drawn = zip(map(_picture_of, true), map(_picture_of, guessed), strict=True)
         return _shown(drawn, psnr(true, guessed))
 

@@ -30,12 +30,14 @@ class Paired:
     Row i of `guessed` goes with row i of `true`. Records that have no partner are left out.
 
     If `pooled`, each guessed row is a set in no order, and the rows are not paired yet.
+    Otherwise `places` says where each of `true` was in its batch.
     """
 
     true: Tensor
     guessed: Tensor
     confidence: Tensor | None
     pooled: bool = False
+    places: Tensor | None = None
 
     @property
     def shown(self) -> tuple[Tensor, Tensor]:
@@ -55,9 +57,8 @@ def paired(
     if pooled:
         return Paired(true, guessed, None, pooled=True)
     rows, partners = assignment(space.costs(true, guessed).double() + space.ties(true, guessed))
-    return Paired(
-        true[rows], guessed[partners], None if confidence is None else confidence[partners]
-    )
+    sure = None if confidence is None else confidence[partners]
+    return Paired(true[rows], guessed[partners], sure, places=rows)
 
 
 class Modality(ABC, Generic[SpaceT]):
@@ -112,6 +113,10 @@ class Modality(ABC, Generic[SpaceT]):
         self, space: SpaceT, pairs: Paired, columns: Mapping[str, int]
     ) -> dict[str, Tensor]:
         """Return, by metric, the values whose mean it is. `columns` are also scored alone."""
+
+    def exported(self, space: SpaceT, records: Tensor) -> Tensor:
+        """Return records as a user's own metric gets them: by default, as the model does."""
+        return records
 
     def picked_out(self, space: SpaceT, others: Tensor) -> Callable[[Paired], dict[str, Tensor]]:
         """Return what gives further metrics, which set each true record among these `others`."""

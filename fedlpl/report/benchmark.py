@@ -1,13 +1,15 @@
 """The report of `fedlpl bench`: what each attack recovers from a message."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from matplotlib.figure import Figure
 
 from fedlpl.config.study import MAX_MEMBERSHIP, MAX_RUN_GAIN
 from fedlpl.metrics import risks
-from fedlpl.report import charts, screen, sections
+from fedlpl.report import charts, gallery, screen, sections
 from fedlpl.report.blocks import (
+    Chart,
     Column,
     FirstScreen,
     Folded,
@@ -90,13 +92,34 @@ def blocks(result: Benchmark) -> list[ReportBlock]:
 
 
 def figures(result: Benchmark) -> dict[str, Figure]:
-    """Draw one for each headline metric. The page has the tables alone."""
+    """Draw one for each headline metric, which the page has as tables, and the images."""
     by_metric: dict[str, list[tuple[str, Entry]]] = {}
     for entry in result.results:
         if entry.headline and entry.score is not None:
             label = f"{entry.attack}, {entry.defense} {entry.about or ''}\n{_setting(entry)}"
             by_metric.setdefault(entry.metric, []).append((label, entry))
-    return {metric: charts.scores(entries) for metric, entries in by_metric.items()}
+    drawn = {metric: charts.scores(entries) for metric, entries in by_metric.items()}
+    return drawn | {chart.name: chart.draw() for chart in _galleries(result)}
+
+
+def _galleries(result: Benchmark) -> Iterator[Chart]:
+    for number, examples in enumerate(gallery.groups(result.examples), start=1):
+        settings = [_setting(example.condition) for example in examples]
+        shared = len(set(settings)) == 1
+        labels = [
+            _attack_under(example.condition) + ("" if shared else f"\n{setting}")
+            for example, setting in zip(examples, settings, strict=True)
+        ]
+        yield Chart(
+            "images" if number == 1 else f"images {number}",
+            partial(gallery.gallery, examples, labels, settings[0] if shared else ""),
+            "True images in the first row, and in each other row what one attack made of them",
+        )
+
+
+def _attack_under(condition: Condition) -> str:
+    server = " (malicious server)" if condition.server == "malicious" else ""
+    return f"{condition.attack}{server} under {condition.defense}"
 
 
 def _first_screen(result: Benchmark) -> FirstScreen:
@@ -146,16 +169,15 @@ def _evidence(result: Benchmark) -> Iterator[ReportBlock]:
     if result.examples:
         yield Heading("True and recovered records", only="page")
         yield note(
-            "The first records of each attack's first trial, not its best. Wrong cells are marked "
+            "The first records of each attack, not its best. Wrong cells are marked "
             "✗, and small numbers are the attack's confidence, from 0 to 1."
         )
+    yield from _galleries(result)
     for position, example in enumerate(result.examples):
-        condition = example.condition
-        server = " (malicious server)" if condition.server == "malicious" else ""
         yield Folded(
-            f"{condition.attack}{server} under {condition.defense}; {_setting(condition)}",
+            f"{_attack_under(example.condition)}; {_setting(example.condition)}",
             [RebuiltRecords(example)],
-            is_open=bool(example.images) or position < _EXAMPLES_UNFOLDED,
+            is_open=not example.images and position < _EXAMPLES_UNFOLDED,
         )
 
 
@@ -172,14 +194,16 @@ def _boards(result: Benchmark, entries: Sequence[Entry]) -> Iterator[ReportBlock
     if result.attacker() != "server":
         titles["honest"] = "A curious site, which sees only the shared models"
     for server, title in titles.items():
-        by_setting: dict[str, list[Entry]] = {}
+        by_setting: dict[tuple[str, str], list[Entry]] = {}
         for entry in entries:
             if entry.server == server:
-                by_setting.setdefault(_setting(entry), []).append(entry)
+                by_setting.setdefault((_setting(entry), _threat(entry)), []).append(entry)
         if by_setting:
             yield Heading(title)
-        for setting, board in by_setting.items():
+        for (setting, threat), board in by_setting.items():
             yield Heading(setting, 3)
+            if threat:
+                yield Paragraph(threat, "note")
             yield ReportTable.of(_COLUMNS, map(_row, sorted(board, key=rank)))
 
 
@@ -190,6 +214,17 @@ def _setting(condition: Condition) -> str:
     return (
         f"{condition.data}, {condition.model} {stage}: {sent}, batch {condition.batch_size}{seed}"
     )
+
+
+def _threat(condition: Condition) -> str:
+    """Say what the client's BatchNorm does and what the attack was told, if the result says."""
+    if (mode := condition.batch_norm) is None:
+        return ""
+    told = {"labels": condition.labels_given}
+    told |= {"its statistics": condition.statistics_given} if mode != "none" else {}
+    words = [f"{x} {'given' if so else 'not given'}" for x, so in told.items() if so is not None]
+    layers = "No BatchNorm" if mode == "none" else f"The client's BatchNorm is in {mode} mode"
+    return "; ".join([layers, *reversed(words)]) + "."
 
 
 def _row(entry: Entry) -> list[str]:

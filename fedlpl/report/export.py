@@ -73,6 +73,10 @@ def for_a_paper(result: Result | Benchmark, by: str) -> pd.DataFrame:
     if isinstance(result, Benchmark):
         kept = ["attack", "defense", "data", "batch_size", "rounds", "metric", "about"]
         full = full[full["headline"]].dropna(axis=1, how="all")
+        if any(entry.batch_norm not in (None, "none") for entry in result.results):
+            kept += ["batch_norm", "statistics_given"]
+        if any(entry.labels_given for entry in result.results):
+            kept.append("labels_given")
         score = _with_interval(full, "score", "score", 3)
         table = full.filter(kept).assign(score=score, blind=full.get("baseline"))
         return table.assign(verdict=full["verdict"])

@@ -1,20 +1,36 @@
 """What `fedlpl bench` found. `result.json` is this, and every later release must still open it."""
 
-from typing import ClassVar, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
+from fedlpl.errors import InputError
 from fedlpl.results.base import Interval, Part
 from fedlpl.results.exported import Exported
 from fedlpl.results.finding import Finding
 from fedlpl.results.simulation import Data
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+MAX_PICTURES = 8  # in an example
 # How the metrics begin that count records which were rebuilt whole.
 WHOLE_RECORDS = ("exact_", "whole_rows", "rebuilt_rows")
 
+BatchNormMode = Literal["none", "training", "eval", "mixed"]
+
 
 class Condition(Part):
-    """`records` lie behind one message, which was sent after `rounds` rounds of training."""
+    """`records` lie behind one message, which was sent after `rounds` rounds of training.
+
+    Attributes:
+        batch_norm: The mode of the client's BatchNorm, or `none` if the model has none.
+        labels_given: Whether the attack was told the labels behind the message.
+        statistics_given: Whether it was told BatchNorm's statistics of that batch.
+            Each of these three is None where the result does not say.
+    """
 
     attack: str
     defense: str
@@ -27,6 +43,9 @@ class Condition(Part):
     rounds: int
     seed: int
     server: Literal["honest", "malicious"]
+    batch_norm: BatchNormMode | None = None
+    labels_given: bool | None = None
+    statistics_given: bool | None = None
 
 
 class WorstOff(Part):
@@ -126,11 +145,41 @@ class Pairs(Part):
     images: list[ImagePair] = Field(default_factory=list)
     texts: list[TextPair] = Field(default_factory=list)
 
+    def followed_by(self, later: "Pairs") -> Self:
+        """Return it with a later trial's pictures, as far as there is room."""
+        return self.model_copy(update={"images": [*self.images, *later.images][:MAX_PICTURES]})
+
 
 class Example(Pairs):
-    """The first records of the first trial: private data, and never the best of them."""
+    """The first records that were attacked: private data, and never the best of them."""
 
     condition: Condition
+
+
+@dataclass(frozen=True, eq=False)
+class Recovered:
+    """Every record that one attack was scored on, beside its guess. It is private data.
+
+    Attributes:
+        true: [record, ...]. Images are [record, color, height, width], from 0 to 1, and any other
+            record is as the model takes it.
+        recovered: The guess that was paired with each.
+        rows: Each one's row in the data.
+        trials: The trial that each was in.
+    """
+
+    condition: Condition
+    true: "NDArray[Any]"
+    recovered: "NDArray[Any]"
+    rows: "NDArray[Any]"
+    trials: "NDArray[Any]"
+
+
+@dataclass(frozen=True)
+class _Unstored:
+    """What a result holds only in memory. It still equals its stored copy."""
+
+    arrays: Sequence[Recovered] = field(default=(), compare=False, repr=False)
 
 
 class Benchmark(Exported):
@@ -147,3 +196,21 @@ class Benchmark(Exported):
     examples: list[Example]
     cells_computed: int
     cells_reused: int
+
+    _unstored: _Unstored = PrivateAttr(_Unstored())
+
+    def arrays(self) -> list[Recovered]:
+        """Return the true and recovered records of every attack that pairs them."""
+        if not self._unstored.arrays:
+            raise InputError(
+                "this result holds no arrays: they are of single messages' records, are left out "
+                "with the examples, and are never in result.json; run it with examples=True, "
+                "and call arrays() on what that returns"
+            )
+        return list(self._unstored.arrays)
+
+    def holding(self, arrays: Sequence[Recovered]) -> Self:
+        """Return a copy that has these `arrays`."""
+        copy = self.model_copy()
+        copy._unstored = _Unstored(arrays)
+        return copy

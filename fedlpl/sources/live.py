@@ -188,7 +188,10 @@ class Frozen(Simulated):
         self, prepared: PreparedStudy, question: Question, snapshot: Snapshot | None = None
     ) -> None:
         (defense,), (game, attack) = prepared.defenses, question
-        federation, trained = game.staged(prepared.federation(defense)), None
+        federation, trained = prepared.federation(defense), None
+        if federation.clients.releases:
+            federation = federation.with_clients(releases=_releases(prepared, game.trials.stop))
+        federation = game.staged(federation)
         model = federation.protocol.model
         if snapshot:
             arrays = safetensors.numpy.load(snapshot.arrays)
@@ -199,8 +202,6 @@ class Frozen(Simulated):
             known = Live(Simulation(prepared), defense, federation).knowledge.before_training
             model = attack.tampered(copy.deepcopy(model), known)
             federation = federation.with_clients(protocol=replace(federation.protocol, model=model))
-        if federation.clients.releases:
-            federation = federation.with_clients(releases=_releases(prepared, game.trials.stop))
         self._turns = list(game.turns(federation))
         plan = replace(federation.plan, rounds=len(self._turns))
         super().__init__(prepared, defense, replace(federation, plan=plan))

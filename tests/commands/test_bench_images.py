@@ -84,3 +84,106 @@ def test_a_line_up_is_won_by_chance_as_often_as_its_size_says():
     assert np.mean(won) == pytest.approx(0.1, abs=0.025)
     with_a_copy = MODALITIES["image"].picked_out(space, torch.cat([others, true]))
     assert with_a_copy(paired(space, true, true))["identified_images"].all()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"batch_size": 2},
+        {"defense": "secagg"},
+        {"share": "updates", "local_steps": 2},
+        {"share": "activations", "attack": "decoder:steps=1"},
+    ],
+)
+def test_chosen_images_come_back_as_arrays(bench, samples, settings):
+    rows = [7, 250, 3, 100]
+    (found,) = bench(**{"attack": "analytic", "rows": rows} | settings).arrays()
+    assert found.rows.tolist() == rows
+    assert found.trials.tolist() == [at // found.condition.records for at in range(4)]
+    np.testing.assert_allclose(255 * found.true, samples["image"].images[rows], atol=1e-3)
+    if "share" not in settings:
+        np.testing.assert_allclose(found.recovered, found.true, atol=0.5 / 255)
+
+
+def test_the_attacker_never_holds_a_chosen_image(bench, samples):
+    held = []
+
+    class Looking(fedlpl.CustomAttack):
+        def recover(self, view):
+            held.append(view.own_inputs)
+            return view.own_inputs[: view.records]
+
+    bench(attack=Looking(), batch_size=40, rows=range(40))
+    bench(attack=Looking(), batch_size=40, trials=1)
+    chosen = torch.from_numpy(samples["image"].images[:40]).flatten(1) / 64 - 2
+    with_rows, without = ((x.flatten(1)[:, None] == chosen).all(dim=2).sum() for x in held)
+    assert with_rows == 0 < without
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"rows": "300"}, "rows 0 to 299"),
+        ({"rows": "1,1"}, "each row once"),
+        ({"rows": "1", "batch_size": 2}, "a multiple of that"),
+        ({"rows": "1", "trials": 2}, "omit --trials"),
+        ({"rows": "1", "attack": "labels"}, "attacks that rebuild"),
+        ({"rows": range(300)}, "too few records of its own"),
+    ],
+)
+def test_bad_rows_are_refused(bench, settings, words):
+    with pytest.raises(fedlpl.InputError, match=words):
+        bench(**{"attack": "analytic"} | settings)
+
+
+def test_arrays_come_from_the_cache_and_the_figure_from_the_file(bench, tmp_path):
+    settings = {"attack": ["analytic", "imprint"], "trials": 3, "seed": 4}
+    first, again = bench(**settings, out=tmp_path / "o"), bench(**settings)
+    assert again.cells_computed == 0
+    np.testing.assert_array_equal(again.arrays()[1].recovered, first.arrays()[1].recovered)
+    stored = fedlpl.Benchmark.load(tmp_path / "o")
+    assert stored == first
+    drawn = np.array([axes.images[0].get_array() for axes in stored.figures()["images"].axes])
+    true = (255 * first.arrays()[0].true).round().transpose(0, 2, 3, 1)
+    np.testing.assert_array_equal(drawn, np.concatenate([true] * 3))
+    for result in (stored, bench(**settings, no_examples=True)):
+        with pytest.raises(fedlpl.InputError, match="examples=True"):
+            result.arrays()
+
+
+def test_a_users_images_are_neither_returned_nor_cached_unasked(samples, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDLPL_CACHE_DIR", str(tmp_path / "cache"))
+    np.savez(tmp_path / "own.npz", x=samples["image"].images, y=np.arange(300) % 2)
+    usual = {"data": tmp_path / "own.npz", "task": "y", "model": "mlp", "engine": "local"}
+
+    def run(**settings):
+        result = fedlpl.run_bench(fedlpl.Bench(attack="analytic", trials=3, **usual | settings))
+        return result, sum(file.stat().st_size for file in tmp_path.glob("cache/cells/*"))
+
+    (result, cached), one_image = run(), 4 * samples["image"].images[0].size
+    assert "images" not in result.figures()
+    with pytest.raises(fedlpl.InputError, match="examples=True"):
+        result.arrays()
+    result, with_examples = run(examples=True)
+    assert cached < one_image < with_examples
+    assert len(result.arrays()[0].true) == 3
+
+
+NET = """
+from torch import nn
+
+def net():
+    layers = nn.Conv2d(3, 2, 3), nn.BatchNorm2d(2){}, nn.Flatten(), nn.Linear(800, 2)
+    return nn.Sequential(*layers)
+"""
+
+
+@pytest.mark.parametrize(("call", "mode"), [("", "training"), (".eval()", "eval")])
+def test_each_row_states_its_threat_model(bench, tmp_path, call, mode):
+    (tmp_path / "net.py").write_text(NET.format(call))
+    result = bench(model=f"{tmp_path}/net.py:net", attack="labels", trials=1)
+    threat = result.to_frame()[["batch_norm", "labels_given", "statistics_given"]]
+    assert threat.to_numpy().tolist() == [[mode, False, False]]
+    assert f"in {mode} mode; its statistics not given; labels not given" in delivery.page(result)
+    assert mode in result.to_latex()

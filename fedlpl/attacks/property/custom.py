@@ -81,7 +81,7 @@ class CustomPropertyAttack(Attack):
     shadow messages too, whose secrets it knows, and so calibrates its readings.
     """
 
-    finds = "property"
+    finds, told = "property", ("labels",)
     beside_ours = True
 
     def learn(self, known: RoundKnowledge) -> Any:

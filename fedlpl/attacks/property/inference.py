@@ -263,7 +263,7 @@ class PropertyInference(Stateful):
 class PropertyAttack(Attack):
     """The attacker of `fedlpl simulate`, which follows the rounds."""
 
-    finds = "property"
+    finds, told = "property", ("labels",)
 
     def prepare(
         self, knowledge: PropertyKnowledge, families: Sequence[Family]
