@@ -167,6 +167,7 @@ class Answer:
         exhibits: What illustrates the findings, such as a ranking or a rebuilt record.
         trials: The trials behind the findings, where those are means that more trials can join.
         arrays: The fields of a `Recovered`, where the data's records may be shown.
+        scoring_seconds: The CPU time that scoring its trials took, which is not the attack's.
     """
 
     findings: Sequence[Finding] = ()
@@ -174,6 +175,7 @@ class Answer:
     notices: Sequence[str] = ()
     trials: TrialLog | None = None
     arrays: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    scoring_seconds: float = 0.0
 
     def of(self, kind: type[P]) -> list[P]:
         """Return its findings or exhibits of just this kind."""

@@ -20,7 +20,7 @@ def figures_of(result):
     if "results" in result:
         return {
             (entry["defense"], f"`{entry['attack']}`: `{entry['metric']}`"): Figure(
-                entry["score"], entry["baseline"], entry["verdict"]
+                entry["score"], entry["baseline"], _own_verdict(entry)
             )
             for entry in result["results"]
         }
@@ -48,3 +48,9 @@ def _of_run(run):
         )
         excess = [leak["auc"] - leak["label_only_auc"] for leak in nulls]
         yield "AUC beyond the labels, where nothing leaks", Figure(sum(excess) / len(excess))
+
+
+def _own_verdict(entry):
+    """A row leaks if any of its metrics does, and a check is of one metric."""
+    by_others = entry["shown_by"] and entry["metric"] not in entry["shown_by"]
+    return "not shown" if by_others else entry["verdict"]

@@ -1,6 +1,7 @@
 """The base of a user's own attack."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import recovered_labels
+from fedlpl.models.network import Records
 
 _MAX_OWN_VALUES = 2**25
 
@@ -23,10 +25,18 @@ class ServerView:
     message: Tensor
     model: nn.Module
     records: int
-    own_inputs: Tensor
-    own_labels: Tensor
     generator: torch.Generator
     _known: MessageKnowledge
+
+    @property
+    def own_inputs(self) -> Tensor:
+        """The attacker's records, as the model takes them."""
+        return self._own.inputs
+
+    @property
+    def own_labels(self) -> Tensor:
+        """The labels of `own_inputs`."""
+        return self._own.labels
 
     def labels(self) -> Tensor:
         """Return a label for each record, as the `labels` attack recovers them from a gradient."""
@@ -35,6 +45,11 @@ class ServerView:
     def defended(self, messages: Tensor) -> Tensor:
         """Return [message, value] after what the defense does to a finished message."""
         return self._known.protocol.defense.protect(messages, self.generator)
+
+    @cached_property
+    def _own(self) -> Records:
+        """Made only if asked for, since thousands of images are slow to scale."""
+        return self._known.sample(_MAX_OWN_VALUES // self._known.own.inputs[0].numel())
 
 
 class CustomAttack(MessageAttack):
@@ -53,15 +68,12 @@ class CustomAttack(MessageAttack):
         raise NotImplementedError("override `recover`")
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
-        auxiliary = known.sample(_MAX_OWN_VALUES // known.own.inputs[0].numel())
         network = known.protocol.network(known.device)
         network.draw_from(seen.generator)
         view = ServerView(
             seen.message.clone(),
             network.module,
             known.records,
-            auxiliary.inputs,
-            auxiliary.labels,
             seen.generator,
             known,
         )

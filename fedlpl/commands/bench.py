@@ -130,7 +130,7 @@ class _Sheet:
 
 def _with_row_verdicts(entries: Sequence[Entry]) -> list[Entry]:
     """Give one condition's entries one verdict for each thing that they are about."""
-    judged = {}
+    judged: dict[int, Entry] = {}
     for topic in {(entry.risk, entry.about) for entry in entries}:
         row = {at: x for at, x in enumerate(entries) if (x.risk, x.about) == topic}
         shown = {"shown_by": [x.metric for x in row.values() if x.verdict == "leaks"]}
@@ -262,7 +262,7 @@ def attacked(source: Source, question: Question, started: float) -> Attacked:
         pairs=next(iter(answer.of(Pairs)), None),
         arrays=dict(answer.arrays),
         notices=[*answer.notices, *unscored],
-        seconds=time.process_time() - started,
+        seconds=time.process_time() - started - answer.scoring_seconds,
     )
 
 

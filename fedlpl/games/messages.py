@@ -1,6 +1,7 @@
 """The games in which a trial is one message: its records, their labels, and who is among them."""
 
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -200,6 +201,31 @@ class Reconstruction(MessageGame):
         return _ReconstructionChallenger(source, self, attack)
 
 
+class _LastFitted:
+    """The knowledge that blind guesses were last fitted to, which remembers them.
+
+    Each trial of a search on images is a job of its own, and the fitting takes seconds.
+    """
+
+    _known: MessageKnowledge | None = None
+
+    def like(self, known: MessageKnowledge) -> MessageKnowledge:
+        """Return that one if it gives the same blind guesses as this, and else keep this."""
+        last = self._known
+        if not (
+            last
+            and (last.seed, last.records, last.device) == (known.seed, known.records, known.device)
+            and last.own.inputs.dtype == known.own.inputs.dtype
+            and torch.equal(last.own.inputs, known.own.inputs)
+            and type(last.space) is type(known.space)
+        ):
+            last = self._known = replace(known)  # without all that the attack has remembered
+        return last
+
+
+_FITTED = _LastFitted()
+
+
 class _ReconstructionChallenger(MessageChallenger):
     """Scores the records that an attack rebuilds from each message."""
 
@@ -209,6 +235,7 @@ class _ReconstructionChallenger(MessageChallenger):
     def __init__(self, source: Source, game: Game, attack: MessageAttack) -> None:
         super().__init__(source, game, attack)
         self._arrays: list[dict[str, NDArray[Any]]] = []
+        self._seconds = 0.0
 
     def answer(self, against: References) -> Answer:
         noised = self._knowledge.is_noised("activations" in self._attack.needs)
@@ -221,9 +248,8 @@ class _ReconstructionChallenger(MessageChallenger):
         at = f"under {self._defense}, for messages of {self._knowledge.records_in_a_message:,}"
         notices += [f"{at} records, best chose {name}" for name in self._chosen]
         examples = [self._example] if self._example else []
-        return Answer(
-            scores_of(log, self._data), examples, notices, log, concatenated(self._arrays)
-        )
+        arrays = concatenated(self._arrays)
+        return Answer(scores_of(log, self._data), examples, notices, log, arrays, self._seconds)
 
     @cached_property
     def _secret_columns(self) -> dict[str, int | None]:
@@ -237,7 +263,7 @@ class _ReconstructionChallenger(MessageChallenger):
         return self._known.records, *self._known.space.shape
 
     def _score(self, sent: Sent, guess: Guess) -> None:
-        known, data = self._known, self._data
+        known, data, started = self._known, self._data, time.process_time()
         true = data.records.take(sent.rows, known.device).inputs
         columns = {name: place for name, place in self._secret_columns.items() if place is not None}
 
@@ -251,9 +277,8 @@ class _ReconstructionChallenger(MessageChallenger):
         def partners(each: Guess) -> Paired:
             return paired(known.space, true, each.values, each.confidence, guess.pooled)
 
-        blind = blind_guesses(
-            known, torch_rng(known.seed, "blind", sent.trial, device=known.device)
-        )
+        generator = torch_rng(known.seed, "blind", sent.trial, device=known.device)
+        blind = blind_guesses(_FITTED.like(known) if data.modality.heavy else known, generator)
         theirs = {name: scores(partners(each)) for name, each in blind.items()}
         own = scores(ours := partners(guess))
         # The last of the metrics of whole records is the most lenient.
@@ -264,6 +289,7 @@ class _ReconstructionChallenger(MessageChallenger):
         self._chosen += (guess.by,) if guess.by and guess.by not in self._chosen else ()
         if data.shows_records:
             self._keep(sent, ours)
+        self._seconds += time.process_time() - started
 
     def _keep(self, sent: Sent, pairs: Paired) -> None:
         """Keep the records of a trial: all as arrays, and the first few as an example."""

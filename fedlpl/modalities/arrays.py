@@ -23,7 +23,7 @@ from fedlpl.results.benchmark import MAX_PICTURES, ImagePair, Pairs
 _MAX_PSNR = 100.0
 _WINDOW, _SIGMA = 11, 1.5
 _STEADYING = (1e-4, 9e-4)
-_TIE = 1e-9  # between two correlations
+_TIE = 1e-5  # between two correlations
 
 _EXACT = 0.01  # standard deviations
 _PLANTED = 2.0  # standard deviations
@@ -147,7 +147,7 @@ class SignalModality(HeavyModality[Signals]):
     ) -> dict[str, Tensor]:
         true, guessed = space.standardized(pairs.true), space.standardized(pairs.guessed)
         return {
-            "correlation": (_shape_of(true) * _shape_of(guessed)).sum(dim=1),
+            "correlation": (_shape_of(true.double()) * _shape_of(guessed.double())).sum(dim=1),
             "psnr": _signal_psnr(space, pairs),
             "exact_signals": (true - guessed).abs().flatten(1).amax(dim=1) < _EXACT,
         }
@@ -159,7 +159,7 @@ class SignalModality(HeavyModality[Signals]):
 
 def _shape_of(records: Tensor) -> Tensor:
     """Return each record as a row of unit length, without its channels' means."""
-    channels = channels_first(records).flatten(2).double()
+    channels = channels_first(records).flatten(2)
     return normalize((channels - channels.mean(dim=2, keepdim=True)).flatten(1))
 
 

@@ -94,7 +94,7 @@ class Entry(Score, Condition):
     failed_trials: int = 0
     cause: str | None = None
     model_accuracy: float | None = None
-    seconds: float | None = None  # of CPU time for each trial, with setting up
+    seconds: float | None = None  # of CPU time for each trial, with setting up and without scoring
     shown_by: list[str] = []
 
     @property

@@ -6,7 +6,9 @@ import torch
 
 import fedlpl
 from fedlpl.attacks.base import Guess, MessageAttack
+from fedlpl.attacks.reconstruction import blind
 from fedlpl.attacks.registry import parse_attack
+from fedlpl.games import messages
 from fedlpl.metrics.means import Trial, means
 from fedlpl.modalities.base import paired
 from fedlpl.modalities.registry import MODALITIES
@@ -25,6 +27,11 @@ class Altered(MessageAttack):
         images = parse_attack("analytic").guess(seen, known).values.clone()
         images[self.kept :] = self.shade + self.contrast * images[self.kept :]
         return Guess(images)
+
+
+class Idle(fedlpl.CustomAttack):
+    def recover(self, view):
+        return view.own_inputs[: view.records]
 
 
 @pytest.fixture
@@ -187,3 +194,19 @@ def test_each_row_states_its_threat_model(bench, tmp_path, call, mode):
     assert threat.to_numpy().tolist() == [[mode, False, False]]
     assert f"in {mode} mode; its statistics not given; labels not given" in delivery.page(result)
     assert mode in result.to_latex()
+
+
+def test_blind_guesses_are_fitted_once_and_are_the_same_for_that(bench, monkeypatch, tmp_path):
+    def baselines(**settings):
+        result = bench(attack=Idle(), **{"batch_size": 4, "trials": 3, "seed": 11} | settings)
+        return [entry.baseline for entry in result.results]
+
+    fits, fitted = [], blind._fitted
+    monkeypatch.setattr(blind, "_fitted", lambda known: fits.append(1) or fitted(known))
+    changes = [{}, {"seed": 12}, {"seed": 12, "batch_size": 2}]
+    remembered = [baselines(**each) for each in changes]
+    assert len(fits) == 3
+    monkeypatch.setenv("FEDLPL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(messages._FITTED, "like", lambda known: known)
+    assert [baselines(**each) for each in changes] == remembered
+    assert len(fits) == 12
