@@ -52,5 +52,5 @@ def _of_run(run):
 
 def _own_verdict(entry):
     """A row leaks if any of its metrics does, and a check is of one metric."""
-    by_others = entry["shown_by"] and entry["metric"] not in entry["shown_by"]
+    by_others = entry.get("shown_by") and entry["metric"] not in entry["shown_by"]
     return "not shown" if by_others else entry["verdict"]

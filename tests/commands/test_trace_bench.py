@@ -58,6 +58,8 @@ def test_on_an_app_it_finds_labels_members_and_records(app, fedlpl_command):
     assert "Non-members are records of --data" in " ".join(result.threat_model)
 
     found = headlines(fedlpl_command("attack", app(shift=1), *flags, "--no-examples", "--json"))
+    # The records did train, at the next client, which fedmia's AUC still shows.
+    assert found.pop(("fedmia", "as recorded"))["shown_by"] in ([], ["auc"])
     assert {x["verdict"] for x in found.values()} == {"not shown", "inconclusive"}
 
 
