@@ -174,8 +174,8 @@ class Answer:
     exhibits: Sequence[Part] = ()
     notices: Sequence[str] = ()
     trials: TrialLog | None = None
-    arrays: Mapping[str, NDArray[Any]] = field(default_factory=dict)
-    scoring_seconds: float = 0.0
+    arrays: Mapping[str, NDArray[Any]] = field(default_factory=dict, compare=False)
+    scoring_seconds: float = field(default=0.0, compare=False)
 
     def of(self, kind: type[P]) -> list[P]:
         """Return its findings or exhibits of just this kind."""
