@@ -1,13 +1,16 @@
 """The games in which a trial is one message: its records, their labels, and who is among them."""
 
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
@@ -16,21 +19,22 @@ from fedlpl.attacks.labels import rounded
 from fedlpl.attacks.membership import by_loss
 from fedlpl.attacks.reconstruction.blind import blind_guesses
 from fedlpl.attacks.threat_model import sized
-from fedlpl.common.arrays import Bools, Floats, Ints
+from fedlpl.common.arrays import Bools, Floats, Ints, concatenated
 from fedlpl.core import Answer, Challenger, Game, Source, Truth
 from fedlpl.data.encoding import Encoding
 from fedlpl.defenses.plan import Plan
 from fedlpl.errors import DivergenceError, RunError
 from fedlpl.federation.base import Federation
 from fedlpl.federation.data import FederatedData
+from fedlpl.games.chosen import with_chosen
 from fedlpl.games.people import found_people, outsiders_of, scores_of, unlike
 from fedlpl.metrics.counts import Control
 from fedlpl.metrics.leakage import References
-from fedlpl.metrics.means import Tally, Trial, TrialLog
+from fedlpl.metrics.means import Tally, Trial, TrialLog, averaged
 from fedlpl.metrics.membership import CHANCE, ENOUGH_OUTSIDERS, HEADLINE, membership
 from fedlpl.modalities.base import Paired, paired
 from fedlpl.models.network import Records
-from fedlpl.results.benchmark import WHOLE_RECORDS, Pairs
+from fedlpl.results.benchmark import MAX_PICTURES, WHOLE_RECORDS, Pairs
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
 from fedlpl.sharing.view import RecordView, View
 from fedlpl.training.observers import Observer
@@ -167,10 +171,19 @@ class MessageChallenger(Challenger, ABC):
         return None
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Reconstruction(MessageGame):
-    """Rebuild the records behind a message, better than a blind guess does."""
+    """Rebuild the records behind a message, better than a blind guess does.
+
+    Where the weights are held still, its messages can be made of `chosen` rows.
+    """
 
     name, asks, risk = "reconstruction", "records", "reconstruction"
+
+    chosen: tuple[int, ...] = ()
+
+    def staged(self, federation: Federation) -> Federation:
+        return with_chosen(federation, np.array(self.chosen)) if self.chosen else federation
 
     def problems(self, truth: Truth, plan: Plan, observer: Observer) -> Iterator[str]:
         senders = plan.clients if observer.sees_sums else 1
@@ -188,11 +201,41 @@ class Reconstruction(MessageGame):
         return _ReconstructionChallenger(source, self, attack)
 
 
+class _LastFitted:
+    """The knowledge that blind guesses were last fitted to, which remembers them.
+
+    Each trial of a search on images is a job of its own, and the fitting takes seconds.
+    """
+
+    _known: MessageKnowledge | None = None
+
+    def like(self, known: MessageKnowledge) -> MessageKnowledge:
+        """Return that one if it gives the same blind guesses as this, and else keep this."""
+        last = self._known
+        if not (
+            last
+            and (last.seed, last.records, last.device) == (known.seed, known.records, known.device)
+            and last.own.inputs.dtype == known.own.inputs.dtype
+            and torch.equal(last.own.inputs, known.own.inputs)
+            and type(last.space) is type(known.space)
+        ):
+            last = self._known = replace(known)  # without all that the attack has remembered
+        return last
+
+
+_FITTED = _LastFitted()
+
+
 class _ReconstructionChallenger(MessageChallenger):
     """Scores the records that an attack rebuilds from each message."""
 
     _example: Pairs | None = None
     _chosen: tuple[str, ...] = ()
+
+    def __init__(self, source: Source, game: Game, attack: MessageAttack) -> None:
+        super().__init__(source, game, attack)
+        self._arrays: list[dict[str, NDArray[Any]]] = []
+        self._seconds = 0.0
 
     def answer(self, against: References) -> Answer:
         noised = self._knowledge.is_noised("activations" in self._attack.needs)
@@ -205,7 +248,8 @@ class _ReconstructionChallenger(MessageChallenger):
         at = f"under {self._defense}, for messages of {self._knowledge.records_in_a_message:,}"
         notices += [f"{at} records, best chose {name}" for name in self._chosen]
         examples = [self._example] if self._example else []
-        return Answer(scores_of(log, self._data), examples, notices, log)
+        arrays = concatenated(self._arrays)
+        return Answer(scores_of(log, self._data), examples, notices, log, arrays, self._seconds)
 
     @cached_property
     def _secret_columns(self) -> dict[str, int | None]:
@@ -219,30 +263,58 @@ class _ReconstructionChallenger(MessageChallenger):
         return self._known.records, *self._known.space.shape
 
     def _score(self, sent: Sent, guess: Guess) -> None:
-        known, data = self._known, self._data
+        known, data, started = self._known, self._data, time.process_time()
         true = data.records.take(sent.rows, known.device).inputs
         columns = {name: place for name, place in self._secret_columns.items() if place is not None}
 
+        picked_out = data.modality.picked_out(known.space, self._lineup(sent))
+
         def scores(pairs: Paired) -> dict[str, float]:
-            recovered = data.modality.recovery(known.space, pairs, columns)
-            return {metric: float(values.double().mean()) for metric, values in recovered.items()}
+            found = data.modality.recovery(known.space, pairs, columns) | picked_out(pairs)
+            values = {metric: each.double().cpu().numpy() for metric, each in found.items()}
+            return {metric: float(x[averaged(metric, x)].mean()) for metric, x in values.items()}
 
         def partners(each: Guess) -> Paired:
             return paired(known.space, true, each.values, each.confidence, guess.pooled)
 
-        blind = blind_guesses(
-            known, torch_rng(known.seed, "blind", sent.trial, device=known.device)
-        )
+        generator = torch_rng(known.seed, "blind", sent.trial, device=known.device)
+        blind = blind_guesses(_FITTED.like(known) if data.modality.heavy else known, generator)
         theirs = {name: scores(partners(each)) for name, each in blind.items()}
         own = scores(ours := partners(guess))
         # The last of the metrics of whole records is the most lenient.
         whole = [metric for metric in own if metric.startswith(WHOLE_RECORDS)][-1:]
         people = {metric: self._rebuilt(sent, true, ours.guessed) for metric in whole}
         self._scored.append(Trial(scores=own, blind=theirs, people=people))
-        self._doubt = self._doubt or guess.doubt
+        self._doubt = self._doubt or guess.doubt or self._search_doubt()
         self._chosen += (guess.by,) if guess.by and guess.by not in self._chosen else ()
-        if self._example is None and self._game.trials.start == 0 and data.shows_records:
-            self._example = data.modality.example(known.space, data.encoding, ours)
+        if data.shows_records:
+            self._keep(sent, ours)
+        self._seconds += time.process_time() - started
+
+    def _keep(self, sent: Sent, pairs: Paired) -> None:
+        """Keep the records of a trial: all as arrays, and the first few as an example."""
+        modality, space, shown = self._data.modality, self._known.space, self._example
+        if shown is None or 0 < len(shown.images) < MAX_PICTURES:
+            example = modality.example(space, self._data.encoding, pairs)
+            self._example = shown.followed_by(example) if shown else example
+        if pairs.places is not None:
+            true, guessed = (modality.exported(space, x).cpu() for x in (pairs.true, pairs.guessed))
+            rows = sent.rows[pairs.places.cpu().numpy()]
+            records = {"true": true.numpy(), "recovered": guessed.numpy()}
+            self._arrays.append(records | {"rows": rows, "trials": np.full(len(rows), sent.trial)})
+
+    def _search_doubt(self) -> str | None:
+        on_gradients = self._attack.searches and "activations" not in self._attack.needs
+        if not (on_gradients and (what := self._known.unimitated)):
+            return None
+        return f"the search does not imitate the clients' {what}, so it may miss what leaks"
+
+    def _lineup(self, sent: Sent) -> Tensor:
+        """Return records that are neither behind the message nor the attacker's."""
+        data, rng = self._data, numpy_rng(self._known.seed, "line-up", sent.trial)
+        others = outsiders_of(data, range(len(data.partitions)), sent.rows)
+        chosen = rng.permutation(others)[: data.modality.lineup]
+        return data.records.take(chosen, self._known.device).inputs
 
     def _rebuilt(self, sent: Sent, true: Tensor, guessed: Tensor) -> Tally:
         """Return who was rebuilt whole, and how many others the same guesses are."""

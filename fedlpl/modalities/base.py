@@ -1,7 +1,7 @@
 """The Modality contract: all that depends on the kind of record."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -30,12 +30,14 @@ class Paired:
     Row i of `guessed` goes with row i of `true`. Records that have no partner are left out.
 
     If `pooled`, each guessed row is a set in no order, and the rows are not paired yet.
+    Otherwise `places` says where each of `true` was in its batch.
     """
 
     true: Tensor
     guessed: Tensor
     confidence: Tensor | None
     pooled: bool = False
+    places: Tensor | None = None
 
     @property
     def shown(self) -> tuple[Tensor, Tensor]:
@@ -55,9 +57,8 @@ def paired(
     if pooled:
         return Paired(true, guessed, None, pooled=True)
     rows, partners = assignment(space.costs(true, guessed).double() + space.ties(true, guessed))
-    return Paired(
-        true[rows], guessed[partners], None if confidence is None else confidence[partners]
-    )
+    sure = None if confidence is None else confidence[partners]
+    return Paired(true[rows], guessed[partners], sure, places=rows)
 
 
 class Modality(ABC, Generic[SpaceT]):
@@ -71,6 +72,7 @@ class Modality(ABC, Generic[SpaceT]):
     bench_batch_size: int | None = None
     bench_trials = 20
     headline: str  # the first of `recovery`
+    lineup = 0  # the others that `picked_out` wants
 
     def inputs(self, dataset: Dataset, left_out: Container[str | None]) -> tuple[str, ...] | None:
         """Return the columns that the model is fed, or None if it takes no columns."""
@@ -111,6 +113,14 @@ class Modality(ABC, Generic[SpaceT]):
         self, space: SpaceT, pairs: Paired, columns: Mapping[str, int]
     ) -> dict[str, Tensor]:
         """Return, by metric, the values whose mean it is. `columns` are also scored alone."""
+
+    def exported(self, space: SpaceT, records: Tensor) -> Tensor:
+        """Return records as a user's own metric gets them: by default, as the model does."""
+        return records
+
+    def picked_out(self, space: SpaceT, others: Tensor) -> Callable[[Paired], dict[str, Tensor]]:
+        """Return what gives further metrics, which set each true record among these `others`."""
+        return lambda pairs: {}
 
     @abstractmethod
     def example(self, space: SpaceT, encoding: AnyEncoding, pairs: Paired) -> Pairs:

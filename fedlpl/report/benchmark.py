@@ -1,13 +1,15 @@
 """The report of `fedlpl bench`: what each attack recovers from a message."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from matplotlib.figure import Figure
 
 from fedlpl.config.study import MAX_MEMBERSHIP, MAX_RUN_GAIN
 from fedlpl.metrics import risks
-from fedlpl.report import charts, screen, sections
+from fedlpl.report import charts, gallery, screen, sections
 from fedlpl.report.blocks import (
+    Chart,
     Column,
     FirstScreen,
     Folded,
@@ -56,9 +58,11 @@ _MEANINGS = {
     "label_rate": "one less the error in a site's label rates",
     "absent_values": "the share of the claims that nobody at a site has a value that are right",
     "correlation": "of a signal with the true one, each channel without its mean; at most 1",
-    "psnr": "peak signal-to-noise ratio in dB, at most 100",
+    "psnr": "peak signal-to-noise ratio in dB; of the exact records alone if they are at least "
+    "half, and else of the others",
     "ssim": "structural similarity, at most 1",
     "exact_images": "the share of images with every pixel right",
+    "identified_images": "the share of images picked out of up to 1,000 by their reconstruction",
     "exact_signals": "the share of signals with every value within 0.01 standard deviations",
     "token_f1": "the F1 of the set of tokens in a batch, whichever text they are in",
     "bag_f1": "the F1 of each text's own set of tokens, in any order",
@@ -88,13 +92,34 @@ def blocks(result: Benchmark) -> list[ReportBlock]:
 
 
 def figures(result: Benchmark) -> dict[str, Figure]:
-    """Draw one for each headline metric. The page has the tables alone."""
+    """Draw one for each headline metric, which the page has as tables, and the images."""
     by_metric: dict[str, list[tuple[str, Entry]]] = {}
     for entry in result.results:
         if entry.headline and entry.score is not None:
             label = f"{entry.attack}, {entry.defense} {entry.about or ''}\n{_setting(entry)}"
             by_metric.setdefault(entry.metric, []).append((label, entry))
-    return {metric: charts.scores(entries) for metric, entries in by_metric.items()}
+    drawn = {metric: charts.scores(entries) for metric, entries in by_metric.items()}
+    return drawn | {chart.name: chart.draw() for chart in _galleries(result)}
+
+
+def _galleries(result: Benchmark) -> Iterator[Chart]:
+    for number, examples in enumerate(gallery.groups(result.examples), start=1):
+        settings = [_setting(example.condition) for example in examples]
+        shared = len(set(settings)) == 1
+        labels = [
+            _attack_under(example.condition) + ("" if shared else f"\n{setting}")
+            for example, setting in zip(examples, settings, strict=True)
+        ]
+        yield Chart(
+            "images" if number == 1 else f"images {number}",
+            partial(gallery.gallery, examples, labels, settings[0] if shared else ""),
+            "True images in the first row, and in each other row what one attack made of them",
+        )
+
+
+def _attack_under(condition: Condition) -> str:
+    server = " (malicious server)" if condition.server == "malicious" else ""
+    return f"{condition.attack}{server} under {condition.defense}"
 
 
 def _first_screen(result: Benchmark) -> FirstScreen:
@@ -131,7 +156,8 @@ def _status(entries: Sequence[Entry]) -> str:
 def _answer(question: str, entries: Sequence[Entry], who: str) -> str:
     if (status := _status(entries)) != "leaks":
         return f"{question}: {'bounded by proof' if status == 'bounded' else status}."
-    leak = " ".join([leak_in_words(entries, who), *people_in_words(entries)])
+    shown = [entry for entry in entries if entry.shows_leak]
+    leak = " ".join([leak_in_words(shown, who), *people_in_words(shown)])
     return f"If it tampers with the model: {leak}" if question == _TAMPERING else leak
 
 
@@ -143,16 +169,15 @@ def _evidence(result: Benchmark) -> Iterator[ReportBlock]:
     if result.examples:
         yield Heading("True and recovered records", only="page")
         yield note(
-            "The first records of each attack's first trial, not its best. Wrong cells are marked "
+            "The first records of each attack, not its best. Wrong cells are marked "
             "✗, and small numbers are the attack's confidence, from 0 to 1."
         )
+    yield from _galleries(result)
     for position, example in enumerate(result.examples):
-        condition = example.condition
-        server = " (malicious server)" if condition.server == "malicious" else ""
         yield Folded(
-            f"{condition.attack}{server} under {condition.defense}; {_setting(condition)}",
+            f"{_attack_under(example.condition)}; {_setting(example.condition)}",
             [RebuiltRecords(example)],
-            is_open=bool(example.images) or position < _EXAMPLES_UNFOLDED,
+            is_open=not example.images and position < _EXAMPLES_UNFOLDED,
         )
 
 
@@ -169,14 +194,16 @@ def _boards(result: Benchmark, entries: Sequence[Entry]) -> Iterator[ReportBlock
     if result.attacker() != "server":
         titles["honest"] = "A curious site, which sees only the shared models"
     for server, title in titles.items():
-        by_setting: dict[str, list[Entry]] = {}
+        by_setting: dict[tuple[str, str], list[Entry]] = {}
         for entry in entries:
             if entry.server == server:
-                by_setting.setdefault(_setting(entry), []).append(entry)
+                by_setting.setdefault((_setting(entry), _threat(entry)), []).append(entry)
         if by_setting:
             yield Heading(title)
-        for setting, board in by_setting.items():
+        for (setting, threat), board in by_setting.items():
             yield Heading(setting, 3)
+            if threat:
+                yield Paragraph(threat, "note")
             yield ReportTable.of(_COLUMNS, map(_row, sorted(board, key=rank)))
 
 
@@ -187,6 +214,17 @@ def _setting(condition: Condition) -> str:
     return (
         f"{condition.data}, {condition.model} {stage}: {sent}, batch {condition.batch_size}{seed}"
     )
+
+
+def _threat(condition: Condition) -> str:
+    """Say what the client's BatchNorm does and what the attack was told, if the result says."""
+    if (mode := condition.batch_norm) is None:
+        return ""
+    told = {"labels": condition.labels_given}
+    told |= {"its statistics": condition.statistics_given} if mode != "none" else {}
+    words = [f"{x} {'given' if so else 'not given'}" for x, so in told.items() if so is not None]
+    layers = "No BatchNorm" if mode == "none" else f"The client's BatchNorm is in {mode} mode"
+    return "; ".join([layers, *reversed(words)]) + "."
 
 
 def _row(entry: Entry) -> list[str]:
@@ -222,7 +260,7 @@ def _legend(entries: Sequence[Entry]) -> Legend:
         terms.append(("≤", "what no attack can exceed, by the defense's proof"))
     terms += [
         ("blind", "the best guess that never saw the message, scored in the same way"),
-        ("leaks", "the excess over it is above 0 at 95%, for this row alone"),
+        ("leaks", "the excess over it is above 0 at 95%, in some metric of this attack"),
         ("not shown", "this attack did not do better, which does not make the defense safe"),
     ]
     return Legend(terms)
@@ -238,15 +276,17 @@ def remarks(result: Benchmark) -> list[str]:
     ]
     headlines = [entry for entry in result.results if entry.headline]
     # A few exact records matter even where the rest drag the headline below a blind guess.
-    quiet = {_condition(entry) for entry in headlines if entry.verdict != "leaks"}
+    quiet = {_condition(entry) for entry in headlines if not entry.shows_leak}
     for entry in result.results:
-        stands_out = entry.verdict == "leaks" or (entry.score and not entry.baseline)
+        exactly = f"{_named(entry)} recovered {entry.score or 0:.1%} of the records exactly"
+        stands_out = entry.shows_leak or (entry.score and not entry.baseline)
         if entry.metric.startswith("exact_") and stands_out and _condition(entry) in quiet:
-            lines.append(
-                f"{_named(entry)} recovered {entry.score:.1%} of the records exactly, though its "
-                "headline score shows no leak."
-            )
+            lines.append(f"{exactly}, though its headline score shows no leak.")
+        elif entry.metric == "exact_images" and 0 < (entry.score or 0) < 1:
+            lines.append(f"{exactly}; its psnr does not mix those with the others.")
     for entry in headlines:
+        if entry.verdict == "leaks" and not entry.shows_leak:
+            lines.append(f"{_named(entry)} leaks by {', '.join(entry.shown_by)}.")
         if entry.verdict == "inconclusive" and entry.trials:
             lines.append(f"Inconclusive: {entry.inconclusive_reason}.")
     for skipped in result.skipped:
