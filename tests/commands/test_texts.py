@@ -41,7 +41,7 @@ def test_assess_finds_the_make_up_and_the_tokens_and_shows_no_text(notes):
     result = fedlpl.assess(fedlpl.Assess(data=notes, defense="none", **SMALL))
     risks = {risk.risk: (risk.attack, risk.status) for risk in result.risks}
     assert risks["make-up"] == ("property", "leaks")
-    assert risks["reconstruction"] == ("tokens", "leaks")
+    assert risks["reconstruction"] == ("best", "leaks")
     assert not any(word in result.to_json() for word in notes["note"][0].split())
 
 

@@ -27,6 +27,7 @@ EPOCHS = {"share": "updates", "local_epochs": 1, "optimizer": "sgd"}
 # Real clients that differ in what their labels do not tell.
 APART = {"clients": 24, "partition": "by:fnlwgt", "sensitive": "fnlwgt", "rows": 4000}
 OF_THE_RUN = UNSTAGED | EPOCHS | {"rows": 600, "clients": 16, "batch_size": 8, "rounds": 12}
+OF_PEOPLE = UNSTAGED | EPOCHS | {"rows": 3000, "clients": 40, "batch_size": 64, "rounds": 2}
 # For each game: an attack, and a study in which it finds a leak.
 PLAYS = {
     "planted": ("property", {"game": "planted", "rounds": 12}),
@@ -43,6 +44,10 @@ PLAYS = {
     "membership": ("membership", UNSTAGED | {"rounds": 40, "batch_size": 8}),
     "membership of the run": ("fedmia", OF_THE_RUN),
     "reconstruction of the run": ("sratta", OF_THE_RUN),
+    "attribute of a person": ("person-attribute", OF_PEOPLE | {"sensitive": "race"}),
+    "label of a person": ("person-label", OF_PEOPLE),
+    "label rates": ("label-rate", OF_PEOPLE | {"clients": 12, "partition": "dirichlet:0.5"}),
+    "absent values": ("absence", OF_PEOPLE | {"clients": 2, "partition": "by:sex"}),
 }
 # An app's clients cannot be made to stage a secret, or to send their records one by one.
 PAST = [(game, "app") for game in ("planted", "matched", "natural", "record")]
