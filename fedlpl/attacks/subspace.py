@@ -17,6 +17,7 @@ from fedlpl.modalities.spaces import Space
 _ROUNDING = 3e-7  # of the largest singular value: what single precision leaves
 _MAX_NOISE = 1e-4
 _PASSES = 2e-3  # distance from a span, over the length
+_PASSES_AS_IS = 1e-5  # the same, where no rounding to a category mends what is a little off
 _SAME = 0.02  # between two features
 _FINITE_DIFFERENCE = 1e-2
 _NEWTON_STEPS = 6
@@ -36,7 +37,8 @@ class SubspaceTest:
     def __init__(self, client: ClientModel, space: Space, message: Tensor, count: int) -> None:
         self._client, self._space, self._count = client, space, count
         self._matrices = [client.matrix(message, layer).double() for layer in client.dense[:2]]
-        self._floors = [_floor(matrix, count) for matrix in self._matrices]
+        self._decompositions = [torch.linalg.svd(x, full_matrices=False) for x in self._matrices]
+        self._floors = [_floor(each.S, count) for each in self._decompositions]
         self._errors = [matrix[:, :0] for matrix in self._matrices]
         self.records = message.new_zeros(0, *space.shape)
         self.explained = torch.zeros(0, dtype=torch.bool, device=message.device)
@@ -49,7 +51,7 @@ class SubspaceTest:
         """Whether the second layer's gradient has no more rank than its records can give it."""
         if not (self._client.starts_dense and len(self._matrices) == 2):
             return False
-        values = torch.linalg.svdvals(self._matrices[1])
+        values = self._decompositions[1].S
         return len(values) > self._count and bool(values[self._count] < _MAX_NOISE * values[0])
 
     @property
@@ -111,7 +113,10 @@ class SubspaceTest:
     def _spans(self, layer: int) -> tuple[Tensor, Tensor]:
         """Return bases of the span of the inputs still unexplained, and of what lies outside it."""
         matrix, known = self._matrices[layer], torch.linalg.qr(self._errors[layer]).Q
-        _, values, rows = torch.linalg.svd(matrix - known @ (known.T @ matrix), bool(layer))
+        left = matrix - known @ (known.T @ matrix)
+        if self._space.smooth:  # images' errors are so alike that this would take the others' too
+            left = self._client.matrix(self.remainder, self._client.dense[layer]).double()
+        _, values, rows = torch.linalg.svd(left, bool(layer))
         rank = min(int((values > self._floors[layer]).sum()), self._count - len(self.labels))
         return rows[:rank].float(), rows[rank:].float()
 
@@ -156,7 +161,9 @@ class SubspaceTest:
             self._client.dense[1]
         ].norm(dim=1)
         distances = self._outside(valid, outside).norm(dim=1) / lengths
-        passes = (distances < _PASSES) & ((points - valid).abs().amax(dim=1) < _SAME)
+        passes = (distances < (_PASSES_AS_IS if self._space.smooth else _PASSES)) & (
+            (points - valid).abs().amax(dim=1) < _SAME
+        )
         return valid[passes][distances[passes].argsort()]
 
     def _keep(self, record: Tensor, classes: int) -> None:
@@ -165,9 +172,10 @@ class SubspaceTest:
         factors = self._client.factored(record.expand(1, classes, *record.shape), targets[None])[0][
             :2
         ]
-        errors, inputs = (factor[0].detach().double() for factor in factors[1])
-        columns, values, rows = torch.linalg.svd(self._matrices[1], full_matrices=False)
-        rank = int((values > self._floors[1]).sum())
+        layer = 0 if self._space.smooth else 1  # where the records are surely independent
+        errors, inputs = (factor[0].detach().double() for factor in factors[layer])
+        columns, values, rows = self._decompositions[layer]
+        rank = int((values > self._floors[layer]).sum())
         inverse_weights = (errors @ columns[:, :rank] / values[:rank]) @ (rows[:rank] @ inputs[0])
         misfits = (normalize(errors) @ columns[:, rank:]).norm(dim=1).where(inverse_weights > 0, 1)
         label = int(misfits.argmin())
@@ -187,6 +195,5 @@ class SubspaceTest:
             self.remainder = self.remainder - gradient * self.weights[-1]
 
 
-def _floor(matrix: Tensor, count: int) -> float:
-    values = torch.linalg.svdvals(matrix)
+def _floor(values: Tensor, count: int) -> float:
     return float(max(_ROUNDING * values[0], 3 * values[count:].sum() / max(1, len(values) - count)))

@@ -190,6 +190,12 @@ def test_best_reads_activations_where_those_are_sent(fedlpl_command):
     assert result["results"][0]["verdict"] == "leaks"
 
 
+def test_peeling_frees_more_records_from_the_trap(rows, monkeypatch):
+    peeled = scores(rows, "trap-weights", batch_size=32)["exact_rows"].score
+    monkeypatch.delattr(ATTACKS["trap-weights"], "_mixtures")
+    assert peeled > scores(rows, "trap-weights", batch_size=32)["exact_rows"].score + 0.1
+
+
 def test_a_trial_is_the_same_whichever_job_it_falls_in(rows):
     spec, settings = "tableak:steps=5,restarts=2", {"batch_size": 3, "defense": "qsgd"}
     whole, last = (findings(rows, spec, span, **settings) for span in (range(2), range(1, 2)))

@@ -24,6 +24,7 @@ _OWN_RECORDS = 4096
 _SILENT = 1e-6  # of the largest bias gradient
 _SAME = 1e-3  # root mean square between two readings of one record
 _TRAP_DEVIATION = 0.5
+_PEELED = 1e-4  # of the largest bias gradient, that rounding leaves once a unit's records are off
 _IMPRINT_GAIN = 0.01  # keeps the model's input, and so its loss, much as they were
 _FAR_BELOW = 10.0  # standard deviations
 
@@ -51,7 +52,28 @@ class TrapWeights(Analytic):
     """The attack of Boenisch et al. (2023): weights under which a unit fires on about one record.
 
     The bias moves the inputs' origin to their lowest values, since centered inputs defeat the trap.
+    Each record that is read exactly is peeled off, which leaves further units to one record.
     """
+
+    def _mixtures(self, seen: Intercept, known: MessageKnowledge) -> Tensor:
+        layers = [left := super()._mixtures(seen, known)]
+        floor, peeled = _PEELED * left[:, -1].abs().max(), left[:0, :-1]
+        while len(peeled) < known.records and known.own.loss.predicts_labels:
+            heard = (left[:, -1].abs() > floor).nonzero()[:, 0]
+            valid, faults = _readings(left[heard], known)
+            before, exact = len(peeled), faults < _SAME
+            for unit, record in zip(heard[exact].tolist(), valid[exact], strict=True):
+                if ((peeled - record.flatten()).abs().amax(dim=1) < _ON_THE_GRID).any():
+                    continue
+                parts = _parts(record, known)
+                misses = (parts[:, unit, -1] / left[unit, -1] - 1).abs()
+                if misses.min() < _ON_THE_GRID:
+                    left = left - parts[misses.argmin()]
+                    peeled = torch.cat([peeled, record.view(1, -1)])
+            if len(peeled) == before:
+                break
+            layers.append(left[left[:, -1].abs() > floor])
+        return torch.cat(layers)
 
     def tampered(self, model: nn.Sequential, known: MessageKnowledge) -> nn.Sequential:
         layer, generator = model.get_submodule(known.client.dense[0]), known.generator("trap")
@@ -111,14 +133,29 @@ class _Bins(nn.Module):
         return records + _IMPRINT_GAIN * shift.view(-1, *[1] * (records.dim() - 1))
 
 
+def _parts(record: Tensor, known: MessageKnowledge) -> Tensor:
+    """Return what it adds to the first layer's gradient under each label: [label, unit, input]."""
+    targets = known.targets(torch.arange(known.classes, device=known.device))
+    errors, inputs = known.client.factored(record.expand(1, known.classes, *record.shape), targets)[
+        0
+    ][0]
+    return errors[0, :, :, None].detach().double() * inputs[0, 0].detach() / known.records
+
+
+def _readings(mixtures: Tensor, known: MessageKnowledge) -> tuple[Tensor, Tensor]:
+    """Return the valid record that is nearest to each unit's reading, and how far that is."""
+    space = known.space
+    readings = (mixtures[:, :-1] / mixtures[:, -1:]).float().unflatten(1, space.shape)
+    valid = space.rounded(readings)  # a true record has whole values, which a mixture lacks
+    apart = space.standardized(readings) - space.standardized(valid)
+    return valid, apart.flatten(1).square().mean(dim=1).sqrt()
+
+
 def _purest(mixtures: Tensor, known: MessageKnowledge) -> Tensor:
     """Return a distinct reading for each record, those nearest to a valid record first."""
     space, weights = known.space, mixtures[:, -1].abs()
     heard = weights > _SILENT * weights.max()
-    readings = (mixtures[heard, :-1] / mixtures[heard, -1:]).float().unflatten(1, space.shape)
-    valid = space.rounded(readings)  # a true record has whole values, which a mixture lacks
-    apart = space.standardized(readings) - space.standardized(valid)
-    faults = apart.flatten(1).square().mean(dim=1).sqrt()
+    valid, faults = _readings(mixtures[heard], known)
     # Among readings that are valid but for rounding, a loud unit's is the most precise.
     order = weights[heard].argsort(descending=True)
     valid = valid[order[faults[order].clamp(min=_SAME / 100).argsort(stable=True)]]

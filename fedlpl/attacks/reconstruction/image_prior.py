@@ -1,5 +1,7 @@
 """What the attacker's own images say of the image behind some features."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 
@@ -25,7 +27,7 @@ class ImagePrior:
             left_out = vectors * inverse / (vectors.square() @ inverse)[:, None]
             fits.append((float(((left_out @ lengths) * left_out).sum()), ridge, inverse, left_out))
         _, _, inverse, left_out = min(fits)
-        self._weights = (centered.T @ vectors * inverse) @ rotated
+        self._factors = centered.T, vectors * inverse, rotated
         errors = (left_out @ rotated).view_as(images)
         self._sizes = errors.square().mean(dim=(0, 1)).sqrt() + 1e-6
         errors = errors / self._sizes
@@ -38,10 +40,8 @@ class ImagePrior:
 
     def likeliest(self, features: Tensor) -> Tensor:
         """Return the image that the regression gives for each row of features."""
-        images: Tensor = self._mean + ((features - self._center) @ self._weights).view(
-            -1, *self._mean.shape
-        )
-        return images
+        apart: Tensor = reduce(torch.matmul, self._factors, features - self._center)
+        return self._mean + apart.view(-1, *self._mean.shape)
 
     def errors(self, white: Tensor) -> Tensor:
         """Turn standard normal noise, in the images' shape, into errors of the regression."""

@@ -16,11 +16,10 @@ from fedlpl.attacks.reconstruction.trunk import Pass, Trunk
 from fedlpl.attacks.subspace import SubspaceTest
 
 _OWN_IMAGES, _AT_ONCE = 1200, 32
-_STEPS, _MOST_STEPS, _VALUES = 150, 400, 9000  # a smaller image than of so many values gets more
+_STEPS, _MOST_STEPS, _VALUES = 220, 400, 9000  # a smaller image than of so many values gets more
 _FEATURES_ALONE = 0.12  # the share of the steps before the convolution's gradient counts
 _RATE, _SOFTNESS = 0.3, (0.15, 0.02)  # the first and the last, of a max-pool
-_GRADIENT, _SURPRISE, _ROUGHNESS = 0.1, 0.03, 0.012  # weights, beside the features' mismatch
-_REFINEMENTS, _EXPLAINED = 12, 1e-3  # the share of an error that may lie outside the span
+_GRADIENT, _SURPRISE, _ROUGHNESS = 0.1, 0.02, 0.007  # weights, beside the features' mismatch
 _DAMPING = 0.5
 _OFF = 1e-4  # of the largest feature
 
@@ -81,46 +80,7 @@ def _by_spans(seen: Intercept, known: MessageKnowledge) -> Tensor:
     test = SubspaceTest(known.client, known.space, seen.message, known.records)
     if test.applies:
         test.run(known.sample(_AT_ONCE).inputs, known.classes, seen.generator)
-    images = torch.cat([test.records, test.likeliest(seen.generator)])
-    return known.space.rounded(_refined(images, seen.message, known)) if len(images) else images
-
-
-def _refined(images: Tensor, message: Tensor, known: MessageKnowledge) -> Tensor:
-    """In turn, take the images' errors, and solve for the images that have such errors.
-
-    Errors go mostly by which units are on, so a rough image often has the true ones.
-    """
-    client, count = known.client, len(images)
-    gradient = client.matrix(message, client.dense[0]).double()
-    span = torch.linalg.eigh(gradient @ gradient.T)[1][:, -count:]
-    targets = known.targets(torch.arange(known.classes, device=known.device).repeat(count))
-    layer = client.model.get_submodule(client.dense[0])
-    best, least, current = images, _EXPLAINED, images
-    for _ in range(_REFINEMENTS):
-        every = current.repeat_interleave(known.classes, dim=0)[None]
-        errors = client.factored(every, targets)[0][0][0].detach().double()
-        errors = nn.functional.normalize(errors.view(count, known.classes, -1), dim=2)
-        inside, labels = (errors @ span).square().sum(dim=2).max(dim=1)
-        off = layer(current.flatten(1)).neg().relu().double()
-        mixes = _sparsest(span, errors[range(count), labels] @ span, off)
-        solved = torch.linalg.pinv(mixes).T @ span.T @ gradient
-        current = (solved[:, :-1] / solved[:, -1:]).nan_to_num().to(images).view_as(images)
-        current = known.space.nearest(current)
-        if (outside := float(1 - inside.min())) < least:
-            best, least = current, outside
-    return best
-
-
-def _sparsest(span: Tensor, mixes: Tensor, off: Tensor) -> Tensor:
-    """Turn each mix of the span's columns until it is zero on most units that seem `off`."""
-    pairs, start = (span[:, :, None] * span[:, None]).flatten(1), mixes
-    ridge = 1e-9 * torch.eye(span.shape[1]).to(span)
-    for step in range(_REFINEMENTS):
-        weights = off / ((mixes @ span.T).square() + 1e-3 * 0.4**step) ** 0.75
-        moments = (weights / (weights.amax(dim=1, keepdim=True) + 1e-30)) @ pairs
-        mixes = torch.linalg.solve(moments.view(-1, *ridge.shape) + ridge, start)
-        mixes = nn.functional.normalize(mixes)
-    return mixes
+    return known.space.rounded(torch.cat([test.records, test.likeliest(seen.generator)]))
 
 
 def _unmixed(seen: Intercept, known: MessageKnowledge) -> Unmixed:
