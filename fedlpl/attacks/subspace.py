@@ -121,7 +121,7 @@ class SubspaceTest:
         return rows[:rank].float(), rows[rank:].float()
 
     def _outside(self, records: Tensor, outside: Tensor, moves: Tensor | None = None) -> Tensor:
-        """With `moves`, it is of each record plus each. An image's are added past its first layer."""
+        """With `moves`, it is of each record plus each. An image's go in past the first layer."""
         client, shaped = self._client, records.unflatten(1, self._space.shape)
         first = client.model.get_submodule(client.dense[0])
         with ExitStack() as hooks:

@@ -133,7 +133,7 @@ def _mended(faces: Tensor, columns: Tensor, blur: Tensor) -> Tensor:
 
     points = columns[:, columns.norm(dim=0) > 100 * blur.norm()]
     points = points / points.norm(dim=0)
-    table = points.T.cpu()
+    table = points.T.cpu().numpy()
     for _ in range(_MENDINGS):
         zeros = _zeros(values := faces @ points)
         cuts = values.amin(dim=1) < -100 * _EXACT * values.abs().mean(dim=1)
@@ -141,10 +141,10 @@ def _mended(faces: Tensor, columns: Tensor, blur: Tensor) -> Tensor:
         if not faulty.any() or zeros.max() < _ZEROS:  # with no zeros, there are no faces to find
             break
         for row in faulty.nonzero()[:, 0].tolist():
-            edge, tried = torch.linalg.pinv(faces)[:, row].cpu(), [faces[row].clone()]
+            edge, tried = torch.linalg.pinv(faces)[:, row].cpu().numpy(), [faces[row].clone()]
             slack = np.full(len(table), _EXACT * float((faces[row] @ points).abs().mean()))
             for side in (1, -1):  # its record may lie beyond the others, and not among them
-                found = linprog(table.sum(dim=0), -table, slack, edge[None], [side], (None, None))
+                found = linprog(table.sum(axis=0), -table, slack, edge[None], [side], (None, None))
                 tried += [faces.new_tensor(found.x)] if found.success else []
             faces[row] = tried[int(_zeros(torch.stack(tried) @ points).argmax())]
         faces = _onto_the_faces(faces, columns, blur)
