@@ -131,9 +131,12 @@ class TrainingSettings(Settings):
     )
     model: Annotated[str | None, or_object("Module")] = option(
         None,
-        "mlp, cnn256, resnet18, tabnet, dan, signalnet, a pretrained hf:NAME or hf:FOLDER, or "
-        "your FILE.py:function. Default: the data set's own.",
+        "mlp, cnn256, lenet, convnet, resnet18, resnet20, vit, tabnet, dan, signalnet, a "
+        "pretrained hf:NAME or hf:FOLDER, or your FILE.py:function. Default: the data set's own.",
         _SLOW,
+    )
+    batch_norm: Literal["train", "eval"] = option(
+        "train", "eval makes an image model's BatchNorm use its stored statistics, not the batch's."
     )
     lora: Whole | None = option(
         None, "With hf:NAME, train only adapters of this rank and the output layer.", ge=1, le=8192

@@ -15,8 +15,15 @@ _HIDDEN_UNITS = 100
 CNN256_MIN_SIDE = 22  # what the three convolutions shrink to one pixel
 _CNN256_UNITS = 256
 
+_LENET_CHANNELS, _LENET_BOUND = 12, 0.5
+
+CONVNET_MIN_SIDE = 9  # what its two poolings shrink to one pixel
+_CONVNET_CHANNELS = 64, 128, 128, 256, 256, 256, 256, 256
+_CONVNET_POOLED = 6, 8  # the convolutions that pooling follows
+
 # Any smaller image ends as one pixel, which BatchNorm cannot take from one image.
-RESNET_MIN_SIDE = 33
+RESNET18_MIN_SIDE, RESNET20_MIN_SIDE = 9, 5
+_MIN_SIDE_FOR_WIDE_STEM = 33
 _GROUPS = 32
 
 _MAX_COLORS = 4  # of three axes, a longer one is a side of a volume
@@ -96,13 +103,69 @@ def _with_he_weights(
     return layer
 
 
-def resnet18(input_shape: tuple[int, ...], classes: int, per_record: bool) -> nn.Sequential:
-    """Build ResNet-18 (He et al., 2016). With `per_record`, GroupNorm replaces BatchNorm."""
-    stage = partial(_residual_stage, per_record=per_record)
-    stem = _normalized_convolution(input_shape[0], 64, 7, 2, per_record)
+def lenet(input_shape: tuple[int, ...], classes: int) -> nn.Sequential:
+    """Build the sigmoid network of Zhu et al. (2019), with every weight uniform within ±0.5."""
+    channels, height, width = input_shape
+    layers = OrderedDict[str, nn.Module]()
+    for place, stride in enumerate((2, 2, 1), start=1):
+        convolution = nn.Conv2d(channels, _LENET_CHANNELS, 5, stride, padding=2)
+        layers[f"conv{place}"], channels = nn.Sequential(convolution, nn.Sigmoid()), _LENET_CHANNELS
+    layers["conv3"].add_module("2", nn.Flatten())
+    layers["output"] = nn.Linear(channels * math.ceil(height / 4) * math.ceil(width / 4), classes)
+    model = nn.Sequential(layers)
+    for weight in model.parameters():
+        nn.init.uniform_(weight, -_LENET_BOUND, _LENET_BOUND)
+    return model
+
+
+def convnet(input_shape: tuple[int, ...], classes: int, per_record: bool) -> nn.Sequential:
+    """Build the eight convolutions of Geiping et al. (2020), at their width of 64.
+
+    With `per_record`, GroupNorm replaces BatchNorm.
+    """
+    channels, height, width = input_shape
+    layers = OrderedDict[str, nn.Module]()
+    for place, outputs in enumerate(_CONVNET_CHANNELS, start=1):
+        convolution = nn.Conv2d(channels, outputs, 3, padding=1)
+        layer = nn.Sequential(convolution, _image_norm(outputs, per_record), nn.ReLU())
+        if place in _CONVNET_POOLED:
+            layer.append(nn.MaxPool2d(3))
+            height, width = height // 3, width // 3
+        layers[f"conv{place}"], channels = layer, outputs
+    layer.append(nn.Flatten())
+    layers["output"] = nn.Linear(channels * height * width, classes)
+    return nn.Sequential(layers)
+
+
+def resnet20(input_shape: tuple[int, ...], classes: int, per_record: bool) -> nn.Sequential:
+    """Build ResNet-20 (He et al., 2016). With `per_record`, GroupNorm replaces BatchNorm."""
+    stage = partial(_residual_stage, per_record=per_record, blocks=3)
     return nn.Sequential(
         OrderedDict(
-            stem=nn.Sequential(*stem, nn.ReLU(), nn.MaxPool2d(3, stride=2, padding=1)),
+            stem=_normalized_convolution(input_shape[0], 16, 3, 1, per_record).append(nn.ReLU()),
+            layer1=stage(16, 16, stride=1),
+            layer2=stage(16, 32, stride=2),
+            layer3=stage(32, 64, stride=2),
+            pool=nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+            output=nn.Linear(64, classes),
+        )
+    )
+
+
+def resnet18(input_shape: tuple[int, ...], classes: int, per_record: bool) -> nn.Sequential:
+    """Build ResNet-18 (He et al., 2016). With `per_record`, GroupNorm replaces BatchNorm.
+
+    Small images, such as CIFAR's, get the usual 3 × 3 stem that does not shrink them.
+    """
+    stage = partial(_residual_stage, per_record=per_record, blocks=2)
+    if min(input_shape[1:]) < _MIN_SIDE_FOR_WIDE_STEM:
+        stem = _normalized_convolution(input_shape[0], 64, 3, 1, per_record).append(nn.ReLU())
+    else:
+        stem = _normalized_convolution(input_shape[0], 64, 7, 2, per_record)
+        stem.extend([nn.ReLU(), nn.MaxPool2d(3, stride=2, padding=1)])
+    return nn.Sequential(
+        OrderedDict(
+            stem=stem,
             layer1=stage(64, 64, stride=1),
             layer2=stage(64, 128, stride=2),
             layer3=stage(128, 256, stride=2),
@@ -133,10 +196,12 @@ class ResidualBlock(nn.Module):
         return nn.functional.relu(self.residual(maps) + self.shortcut(maps))
 
 
-def _residual_stage(inputs: int, outputs: int, stride: int, per_record: bool) -> nn.Sequential:
+def _residual_stage(
+    inputs: int, outputs: int, stride: int, per_record: bool, blocks: int
+) -> nn.Sequential:
     return nn.Sequential(
         ResidualBlock(inputs, outputs, stride, per_record),
-        ResidualBlock(outputs, outputs, 1, per_record),
+        *(ResidualBlock(outputs, outputs, 1, per_record) for _ in range(blocks - 1)),
     )
 
 
@@ -145,8 +210,12 @@ def _normalized_convolution(
 ) -> nn.Sequential:
     convolution = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
     nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
-    norm = nn.GroupNorm(_GROUPS, outputs) if per_record else nn.BatchNorm2d(outputs)
-    return nn.Sequential(convolution, norm)
+    return nn.Sequential(convolution, _image_norm(outputs, per_record))
+
+
+def _image_norm(channels: int, per_record: bool) -> nn.GroupNorm | nn.BatchNorm2d:
+    groups = min(_GROUPS, channels // 2)
+    return nn.GroupNorm(groups, channels) if per_record else nn.BatchNorm2d(channels)
 
 
 def channel_axis(shape: tuple[int, ...]) -> int | None:

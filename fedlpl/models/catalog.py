@@ -8,16 +8,20 @@ from torch import Tensor, nn
 
 from fedlpl.errors import InputError
 from fedlpl.models import architectures
-from fedlpl.models.architectures import RESNET_MIN_SIDE, resnet18
 from fedlpl.models.network import Records
 from fedlpl.models.pretrained import is_pretrained, parts_of
 from fedlpl.models.stages import Stage, has_hidden_layers
+from fedlpl.models.vit import vit
 
 # Each model, with a step size at which plain SGD trains it.
 MODELS = {
     "mlp": 0.4,
     "cnn256": 0.05,
+    "lenet": 0.03,
+    "convnet": 0.002,
     "resnet18": 0.01,
+    "resnet20": 0.05,
+    "vit": 0.05,
     "tabnet": 0.1,
     "dan": 0.05,
     "signalnet": 0.05,
@@ -25,7 +29,27 @@ MODELS = {
 _PRETRAINED_RATE, _ADAPTER_RATE = 0.002, 0.02
 _OWN_RATE = 0.05  # low enough for a convolutional network, and enough to train an MLP
 _MAX_STRETCH = 8.0  # the most that was tried
-_MIN_IMAGE_SIDE = {"cnn256": architectures.CNN256_MIN_SIDE, "resnet18": RESNET_MIN_SIDE}
+_MIN_IMAGE_SIDE = {
+    "cnn256": architectures.CNN256_MIN_SIDE,
+    "lenet": 1,
+    "convnet": architectures.CONVNET_MIN_SIDE,
+    "resnet18": architectures.RESNET18_MIN_SIDE,
+    "resnet20": architectures.RESNET20_MIN_SIDE,
+    "vit": 1,
+}
+_PLAIN = {
+    "mlp": architectures.mlp,
+    "cnn256": architectures.cnn256,
+    "lenet": architectures.lenet,
+    "vit": vit,
+    "signalnet": architectures.signalnet,
+}
+_WITH_BATCH_NORM = {
+    "convnet": architectures.convnet,
+    "resnet18": architectures.resnet18,
+    "resnet20": architectures.resnet20,
+    "tabnet": architectures.tabnet,
+}
 
 
 NO_CUT = (
@@ -52,15 +76,9 @@ def build_model(
         raise InputError(misfit)
     if tokens:
         return architectures.dan(tokens, classes)
-    if name == "cnn256":
-        return architectures.cnn256(input_shape, classes)
-    if name == "resnet18":
-        return resnet18(input_shape, classes, per_record)
-    if name == "signalnet":
-        return architectures.signalnet(input_shape, classes)
-    if name == "tabnet":
-        return architectures.tabnet(input_shape, classes, per_record)
-    return architectures.mlp(input_shape, classes)
+    if name in _WITH_BATCH_NORM:
+        return _WITH_BATCH_NORM[name](input_shape, classes, per_record)
+    return _PLAIN[name](input_shape, classes)
 
 
 def learning_rate_of(name: str, lora: int | None = None) -> float:

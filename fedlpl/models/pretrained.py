@@ -25,8 +25,9 @@ from fedlpl.models.stages import TokenStage, freeze_constants
 
 PREFIX = "hf:"
 _WEIGHTS, _INDEX = "model*.safetensors", "model.safetensors.index.json"
+PROCESSOR = "preprocessor_config.json"  # which an image model has in place of a tokenizer
 _NEEDED = [
-    *("config.json", _WEIGHTS, _INDEX, "tokenizer*", "vocab.*"),
+    *("config.json", PROCESSOR, _WEIGHTS, _INDEX, "tokenizer*", "vocab.*"),
     *("merges.txt", "special_tokens_map.json", "added_tokens.json", "s*piece*.model"),
 ]
 _AS_DATA: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
@@ -66,14 +67,23 @@ def folder_of(spec: str) -> Path:
     return folder
 
 
-def config_in(folder: Path) -> Any:
-    """Load a model's config, and refuse the kinds of model that cannot be used."""
-    from transformers import AutoConfig
+def config_in(folder: Path, images: bool = False) -> Any:
+    """Load a model's config, and refuse the kinds that cannot be used on texts, or on `images`."""
+    from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, AutoConfig
 
-    with _opening(folder, "config.json"):
+    with opening(folder, "config.json"):
         config = AutoConfig.from_pretrained(folder, **_AS_DATA)
     unusual = ("is_encoder_decoder", "quantization_config")
-    if any(getattr(config, name, None) for name in unusual) or not hasattr(config, "vocab_size"):
+    plain = not any(getattr(config, name, None) for name in unusual)
+    if images:
+        # A wrapper hands its config to another library, and a model of two parts needs texts too.
+        whole = config.model_type != "timm_wrapper" and not hasattr(config, "text_config")
+        if not (plain and whole and type(config) in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING):
+            raise InputError(
+                f"--model: {config.model_type} in {folder} is none of transformers' own image "
+                "classifiers, and the data is images; choose one like hf:microsoft/resnet-50"
+            )
+    elif not (plain and hasattr(config, "vocab_size")):
         raise InputError(
             f"--model: {config.model_type} in {folder} is an encoder-decoder, quantized, or not "
             "for text alone; choose a plain encoder or a causal model"
@@ -86,7 +96,7 @@ def tokenizer_in(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     config = config_in(folder)
-    with _opening(folder, "tokenizer"):
+    with opening(folder, "tokenizer"):
         # A text that spells out a special token must stay a text.
         tokenizer: Any = AutoTokenizer.from_pretrained(
             folder, config=config, split_special_tokens=True, truncation_side="right", **_AS_DATA
@@ -106,13 +116,13 @@ def padding_of(tokenizer: Any) -> int:
     raise InputError("--model: its tokenizer has no token to pad texts with; set its pad_token")
 
 
-def backbone_in(folder: Path) -> tuple[Any, list[str]]:
+def backbone_in(folder: Path, images: bool = False) -> tuple[Any, list[str]]:
     """Return the model without a head, and the weights that its files lack."""
     from transformers import AutoModel
 
-    config = config_in(folder)
+    config = config_in(folder, images)
     _refuse_other_weights(folder, config)
-    with _opening(folder, "weights"):
+    with opening(folder, "weights"):
         backbone, report = AutoModel.from_pretrained(
             folder,
             config=config,
@@ -137,7 +147,7 @@ def _refuse_other_weights(folder: Path, config: Any) -> None:
     source, names = "config.json", [str(named)]
     if names[0].endswith(".safetensors.index.json"):
         source, names = names[0], []
-        with _opening(folder, source):
+        with opening(folder, source):
             if (index := folder / source).exists():
                 names = [*map(str, json.loads(index.read_bytes())["weight_map"].values())]
     if others := [name for name in names if not name.endswith(".safetensors")]:
@@ -153,7 +163,9 @@ def _fetched(name: str) -> Path:
 
     with suppress(Exception):
         cached = Path(snapshot_download(name, allow_patterns=_NEEDED, local_files_only=True))
-        if any(cached.glob(_WEIGHTS)) and any(cached.glob("tokenizer*")):
+        if any(cached.glob(_WEIGHTS)) and any(
+            [*cached.glob("tokenizer*"), *cached.glob(PROCESSOR)]
+        ):
             return cached
     try:
         return Path(snapshot_download(name, allow_patterns=_NEEDED))
@@ -165,7 +177,8 @@ def _fetched(name: str) -> Path:
 
 
 @contextmanager
-def _opening(folder: Path, what: str) -> Iterator[None]:
+def opening(folder: Path, what: str) -> Iterator[None]:
+    """Run a block that opens one of a model's files quietly, and word its error for the user."""
     from transformers.utils import logging
 
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -351,9 +364,14 @@ def pretrained(spec: str, classes: int, rank: int | None) -> tuple[nn.Sequential
             f"--model {spec}: fedlpl cannot take a {kind} model apart into its blocks; choose one "
             "like GPT-2, Llama or BERT, or wrap it in FILE.py:function"
         ) from error
+    return model, drawn_notices(spec, missing)
+
+
+def drawn_notices(spec: str, missing: list[str]) -> list[str]:
+    """Say which of the weights that are used the model's files lack, if any."""
     drawn = [name for name in missing if not name.startswith("pooler.")]
     notice = f"{spec} has no values for {listed(drawn, 4)}, so they are drawn at random"
-    return model, [notice] if drawn else []
+    return [notice] if drawn else []
 
 
 def classifier(backbone: Any, padding: int, classes: int, rank: int | None) -> nn.Sequential:

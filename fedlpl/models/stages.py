@@ -169,6 +169,18 @@ class TokenStage(nn.Module):
         return clone
 
 
+class PatchStage(nn.Module):
+    """One of our own layers on an image's patches, whose weights meet each of them."""
+
+
+class FrozenBatchNorm(nn.BatchNorm2d):
+    """BatchNorm that always scales by its stored statistics, which are constants."""
+
+    def train(self, mode: bool = True) -> Self:
+        """Stay in eval mode, whatever is asked."""
+        return super().train(False)
+
+
 class Stage(nn.Module):
     """Some of the user's layers, with what trials showed of them.
 
@@ -242,7 +254,8 @@ def takes_tokens(model: nn.Module) -> bool:
 
 def sequence_parameters(model: nn.Module) -> set[int]:
     """Return the ids of the parameters that are applied at each position of a record."""
-    weights = [weight for stage in _token_stages(model) for weight in stage.parameters()]
+    ours = (layer for layer in model.modules() if isinstance(layer, TokenStage | PatchStage))
+    weights = [weight for stage in ours for weight in stage.parameters()]
     for stage in stages_of(model):
         weights += map(stage.get_parameter, stage.on_sequences)
     return set(map(id, weights))
@@ -250,12 +263,23 @@ def sequence_parameters(model: nn.Module) -> set[int]:
 
 def constant_buffers(model: nn.Module) -> set[int]:
     """Return the ids of the buffers that training does not change."""
-    buffers = [buffer for stage in _token_stages(model) for buffer in stage.buffers()]
+    ours = (layer for layer in model.modules() if isinstance(layer, TokenStage | FrozenBatchNorm))
+    buffers = [buffer for layer in ours for buffer in layer.buffers()]
     for stage in stages_of(model):
         buffers += [
             buffer for name, buffer in stage.named_buffers() if name not in stage.statistics
         ]
     return set(map(id, buffers))
+
+
+def freeze_batch_norm(model: nn.Module) -> int:
+    """Put an equal `FrozenBatchNorm` for each BatchNorm of images, and return how many."""
+    norms = {name: x for name, x in model.named_modules() if isinstance(x, nn.BatchNorm2d)}
+    for name, layer in norms.items():
+        frozen = FrozenBatchNorm(layer.num_features, layer.eps, affine=layer.affine)
+        frozen.load_state_dict(layer.state_dict())
+        model.set_submodule(name, frozen.eval())
+    return len(norms)
 
 
 def freeze_constants(model: nn.Module, changing: Sequence[Tensor]) -> None:

@@ -30,6 +30,8 @@ from fedlpl.models.catalog import build_model, cut_after, cut_width, layer_names
 from fedlpl.models.custom import RECORDS, Needs
 from fedlpl.models.network import Network, Records, seeded
 from fedlpl.models.pretrained import is_pretrained, pretrained
+from fedlpl.models.pretrained_images import pretrained_for_images
+from fedlpl.models.stages import freeze_batch_norm
 from fedlpl.preparation import defaults, own_model
 from fedlpl.preparation.conflicts import conflicts, parse_window
 from fedlpl.preparation.local_layers import local_layers
@@ -212,7 +214,9 @@ def starting_model(
     """Build the study's model for these records, or add to the `problems`."""
     sample = records.take(np.resize(split.attacker, RECORDS), torch.device("cpu"))
     outputs = classes if records.targets is None else records.targets.shape[1]
-    if (built := problems.attempt(_model, study, sample, outputs, defenses, tokens)) is None:
+    images = records.inputs.dtype == torch.uint8
+    built = problems.attempt(_model, study, sample, outputs, defenses, tokens, images)
+    if built is None:
         return None
     model, notices = built
     if not (cut := problems.attempt(cut_after, model, study.layer, study.sharing.split)):
@@ -257,7 +261,12 @@ def _inputs(study: Study, dataset: Dataset, problems: Problems) -> tuple[str, ..
 
 
 def _model(
-    study: Study, sample: Records, classes: int, defenses: dict[str, Chain], tokens: int | None
+    study: Study,
+    sample: Records,
+    classes: int,
+    defenses: dict[str, Chain],
+    tokens: int | None,
+    images: bool,
 ) -> tuple[nn.Sequential, list[str]]:
     """All defenses get the same model, so one that cannot have BatchNorm decides for all."""
     sharing = study.sharing
@@ -272,19 +281,38 @@ def _model(
     elif kind_of(study).per_record and not sharing.activations:
         apart.append(f"--game {study.game}")
     assert study.model is not None
-    seed = integer_seed(study.seed, "model")
+    frozen, seed = study.batch_norm == "eval", integer_seed(study.seed, "model")
+    released = f"--share {study.share}" if sharing.activations else None
+    needs = Needs(
+        classes, ", and ".join(apart) or None, released, every_layer_training=study.is_earlier
+    )
+    if is_pretrained(study.model) and images:
+        if study.lora:
+            raise InputError("--lora is for texts, and the data is images; leave the flag out")
+        return seeded(partial(pretrained_for_images, study.model, sample, needs, frozen), seed)
     if is_pretrained(study.model):
         if tokens is None:
-            raise InputError(f"--model {study.model} takes texts; name their column with --text")
+            raise InputError(
+                f"--model {study.model} takes texts or images; name the texts' column with --text"
+            )
+        if frozen:
+            raise InputError("--batch-norm eval is for images, not texts; leave the flag out")
         return seeded(partial(pretrained, study.model, classes, study.lora), seed)
     if own_model.is_own(study.model):
-        released = f"--share {study.share}" if sharing.activations else None
-        needs = Needs(
-            classes, ", and ".join(apart) or None, released, every_layer_training=study.is_earlier
-        )
+        if frozen:
+            raise InputError(
+                "--batch-norm eval is not for a model of your own; call eval() on its BatchNorm"
+            )
         return seeded(partial(own_model.own_model, study.model, sample, needs, tokens), seed)
     shape = tuple(sample.inputs.shape[1:])
-    return seeded(partial(build_model, study.model, shape, classes, bool(apart), tokens), seed), []
+    model = seeded(partial(build_model, study.model, shape, classes, bool(apart), tokens), seed)
+    if frozen and not freeze_batch_norm(model):
+        under = f" under {apart[0]}" if apart else ""
+        raise InputError(
+            f"--batch-norm eval needs an image model with BatchNorm, and {study.model} has none"
+            f"{under}; leave the flag out"
+        )
+    return model, []
 
 
 def _plan(

@@ -11,8 +11,9 @@ from fedlpl.errors import InputError
 from fedlpl.models import architectures
 from fedlpl.models.catalog import MODELS, build_model, layer_names
 
-FACE = (3, 62, 47)
+FACE, CIFAR = (3, 62, 47), (3, 32, 32)
 SHAPES = {"mlp": (12,), "cnn256": FACE, "resnet18": FACE, "tabnet": (12,), "signalnet": (256, 4)}
+SHAPES |= {"lenet": CIFAR, "convnet": (3, 9, 18), "resnet20": CIFAR, "vit": FACE}
 LAYERS = {
     "mlp": {"fc1": (100,), "fc2": (100,)},
     "cnn256": {"conv1": (32, 30, 22), "conv2": (64, 14, 10), "conv3": (128, 6, 4), "fc1": (256,)},
@@ -24,10 +25,28 @@ LAYERS = {
         "layer4": (512, 2, 2),
         "pool": (512,),
     },
+    "lenet": {"conv1": (12, 16, 16), "conv2": (12, 8, 8), "conv3": (768,)},
+    "convnet": {
+        **{f"conv{n}": (size, 9, 18) for n, size in enumerate((64, 128, 128, 256, 256), start=1)},
+        **{"conv6": (256, 3, 6), "conv7": (256, 3, 6), "conv8": (512,)},
+    },
+    "resnet20": {
+        "stem": (16, 32, 32),
+        "layer1": (16, 32, 32),
+        "layer2": (32, 16, 16),
+        "layer3": (64, 8, 8),
+        "pool": (64,),
+    },
+    "vit": {
+        **dict.fromkeys(("embedding", "block1", "block2", "block3", "block4"), (48, 128)),
+        "pool": (128,),
+    },
     "tabnet": {"stem": (88,), "step1": (88,), "step2": (88,), "step3": (88,), "encoder": (32,)},
     "signalnet": {"conv1": (16, 128), "conv2": (32, 32), "fc1": (100,)},
 }
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm)
+RULED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Embedding, *NORMS)
+WITH_BATCH_NORM = ("convnet", "resnet18", "resnet20", "tabnet")
 every_model = pytest.mark.parametrize("name", [name for name in MODELS if name != "dan"])
 both_norms = pytest.mark.parametrize("per_record", [False, True])
 
@@ -49,6 +68,8 @@ def size(model):
 def test_parameter_counts_are_the_published_ones():
     assert size(build_model("cnn256", FACE, 2, False)) == 880_450
     assert size(build_model("resnet18", (3, 224, 224), 1000, False)) == 11_689_512
+    on_cifar = {"lenet": 15_826, "convnet": 2_904_970, "resnet18": 11_173_962, "resnet20": 272_474}
+    assert {name: size(build_model(name, CIFAR, 10, False)) for name in on_cifar} == on_cifar
 
 
 @every_model
@@ -58,8 +79,8 @@ def test_model_keeps_the_contract(name, per_record):
     expected = {**LAYERS[name], "output": (3,)}
     assert layer_names(model) == tuple(expected)
     owners = [module for module in model.modules() if list(module.parameters(recurse=False))]
-    assert all(isinstance(module, (nn.Linear, nn.Conv1d, nn.Conv2d, *NORMS)) for module in owners)
-    assert bool(list(model.buffers())) == (not per_record and name in ("resnet18", "tabnet"))
+    assert all(isinstance(module, RULED) for module in owners)
+    assert bool(list(model.buffers())) == (not per_record and name in WITH_BATCH_NORM)
     calls = []
     for module in owners:
         module.register_forward_hook(lambda module, *_: calls.append(id(module)))
@@ -142,7 +163,8 @@ def test_tabnet_learns_a_rule_that_no_linear_model_can(per_record):
         ("resnet18", (12,), "takes images"),
         ("tabnet", FACE, "takes a table.*use cnn256"),
         ("cnn256", (3, 21, 47), "at least 22 × 22 pixels, and these are 21 × 47"),
-        ("resnet18", (3, 32, 32), "at least 33 × 33"),
+        ("resnet18", (3, 8, 32), "at least 9 × 9"),
+        ("vit", (12,), "takes images"),
     ],
 )
 def test_a_model_that_does_not_fit_is_refused(name, shape, message):
@@ -151,7 +173,11 @@ def test_a_model_that_does_not_fit_is_refused(name, shape, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape"), [("cnn256", (1, 22, 22)), ("resnet18", (3, 33, 33)), ("mlp", FACE)]
+    ("name", "shape"),
+    [
+        *(("cnn256", (1, 22, 22)), ("resnet18", (3, 33, 33)), ("mlp", FACE)),
+        *(("resnet18", (3, 9, 9)), ("resnet20", (1, 5, 5)), ("lenet", FACE), ("vit", (1, 5, 28))),
+    ],
 )
 def test_other_images_fit(name, shape):
     assert build_model(name, shape, 2, False)(torch.rand(1, *shape)).shape == (1, 2)

@@ -135,7 +135,7 @@ def test_a_repositorys_code_is_never_run(known, folder, prepared):
         ({"lora": 4}, "--lora needs --model hf:NAME"),
         ({"model": "mlp"}, "the data is texts; use dan or hf:NAME"),
         ({"model": "dan", "text": None}, "takes texts; name their column with --text"),
-        ({"model": "hf:gpt2", "text": None}, "takes texts; name their column with --text"),
+        ({"model": "hf:gpt2", "text": None}, "takes texts or images; name the texts' column"),
     ],
 )
 def test_what_cannot_work_is_refused_with_a_remedy(settings, words, prepared):
