@@ -26,6 +26,12 @@ NEEDS = {
     "hf:distilbert/distilgpt2 or the like",
     "token states": "it needs a state for each token; use --model hf:NAME with --layer block1",
     "dense input": "it needs a model that starts with a dense layer and its bias; use --model mlp",
+    "patches": "it needs a vision transformer that trains its patch and position embeddings; use "
+    "--model vit",
+    "plain convolutions": "it needs only small convolutions, each with an activation, before one "
+    "dense layer; use --model lenet",
+    "one record": "it solves for one image, and a message holds more; use --batch-size 1, with one "
+    "local step and no secagg",
     "few labels": "it weighs every label, and there are too many; choose a coarser --task",
     "single messages": "it needs one client's own message, and secagg shows only the sum",
 }
@@ -36,11 +42,13 @@ class Intercept:
     """One message, as the mean gradient of its records or as a row of activations for each.
 
     `suspects` are the records that a membership attack is asked about, in a random order.
+    `moved_statistics` is how the BatchNorm statistics in the same reply differ from those sent out.
     """
 
     message: Tensor
     generator: torch.Generator
     suspects: Records | None = None
+    moved_statistics: Tensor | None = None
 
 
 class Origin(NamedTuple):

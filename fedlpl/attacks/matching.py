@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.func import vmap
 
 from fedlpl.attacks.client_model import ClientModel, Factors, MessageModel, clipping
+from fedlpl.common import adam
 from fedlpl.errors import DivergenceError
 from fedlpl.modalities.spaces import TOLERANCE, Table, assignment
 
@@ -26,6 +27,7 @@ _SIGN_SOFTNESS = 0.15  # of the gradient's root mean square
 Loss = Callable[[Tensor], Tensor]
 
 _DECAY = 0.9
+_BETAS = _DECAY, 0.99
 _HISTORY_SIZE = 20
 _MAX_SETBACK = 3.0  # times the loss before it
 
@@ -252,6 +254,17 @@ def signed_adam(
     if keep_best:  # what came before a blow-up is no measure of the attack
         return best._replace(losses=best.losses.where(losses.isfinite(), math.nan))
     return best._replace(points=points, losses=losses)
+
+
+def annealed_adam(loss: Loss, start: Tensor, steps: int, rate: float) -> Descent:
+    """Adam at a rate that falls along a cosine, with no bounds."""
+    points, mean, square = start, torch.zeros_like(start), torch.zeros_like(start)
+    first_losses, gradients = _evaluated(loss, points)
+    for step in range(1, steps + 1):
+        move = adam.direction(gradients, mean, square, step, _BETAS)
+        points = points.sub(move, alpha=rate * annealed((step - 1) / steps))
+        losses, gradients = _evaluated(loss, points)
+    return Descent(points, losses, first_losses)
 
 
 def lbfgs(loss: Loss, start: Tensor, steps: int) -> Descent:

@@ -14,7 +14,9 @@ from fedlpl.attacks.person import PersonAttribute, PersonLabel
 from fedlpl.attacks.property.custom import CustomPropertyAttack
 from fedlpl.attacks.property.inference import PropertyAttack
 from fedlpl.attacks.reconstruction.analytic import Analytic, Imprint, Sratta, TrapWeights
+from fedlpl.attacks.reconstruction.april import April
 from fedlpl.attacks.reconstruction.decoder import Decoder
+from fedlpl.attacks.reconstruction.r_gap import RGap
 from fedlpl.attacks.reconstruction.rare_holder import RareHolder
 from fedlpl.attacks.reconstruction.searches import Dlg, Idlg, InvertingGradients
 from fedlpl.attacks.reconstruction.sme import Sme
@@ -37,6 +39,8 @@ ATTACKS: dict[str, type[Attack]] = {
     "dlg": Dlg,
     "idlg": Idlg,
     "inverting-gradients": InvertingGradients,
+    "april": April,
+    "r-gap": RGap,
     "cosine": Cosine,
     "tableak": TabLeak,
     "tableak-plus": TabLeakPlus,

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from fedlpl.attacks.client_model import ClientModel
 from fedlpl.attacks.knowledge import MessageKnowledge
+from fedlpl.attacks.reconstruction.april import embeddings_of
+from fedlpl.attacks.reconstruction.r_gap import convolutions_of
 from fedlpl.common.arrays import Ints
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
@@ -79,12 +81,16 @@ class Knowledge:
         sharing, model = self.plan.sharing, self.protocol.model
         example = self.records.take(np.arange(1), torch.device("cpu")).inputs[0]
         numbers = example.is_floating_point()
+        client = ClientModel(model, example) if numbers else None
         facts = {
             "activations": sharing.activations,
             "gradients": sharing.split or not sharing.activations,
             self.modality: True,
             "numbers": numbers,
-            "dense input": numbers and ClientModel(model, example).starts_dense,
+            "dense input": bool(client and client.starts_dense),
+            "patches": bool(client and embeddings_of(client)),
+            "plain convolutions": bool(client and convolutions_of(client)),
+            "one record": self.records_in_a_message == 1,
             "predicted labels": self.records.loss.predicts_labels,
             "few labels": self.classes <= _FEW_LABELS,
             "single messages": self.senders == 1,

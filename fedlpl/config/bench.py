@@ -48,8 +48,8 @@ class Bench(Study):
         "NAME, NAME:key=value or FILE.py:Class; repeat it. best, labels, analytic, dlg, "
         "idlg, inverting-gradients, cosine, tableak, tableak-plus, sme, sratta, decoder, "
         "membership, fedmia, property, imprint, trap-weights, tokens, dager, hidden-states, "
-        "rare-holder, person-member, person-label, person-attribute, label-rate, absence. "
-        "Default: the quick suite.",
+        "rare-holder, person-member, person-label, person-attribute, label-rate, absence, "
+        "april, r-gap. Default: the quick suite.",
         Trait.SEVERAL,
     )
     suite: Annotated[str | None, BeforeValidator(_text)] = option(

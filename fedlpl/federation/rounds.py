@@ -161,9 +161,11 @@ def at_fixed_weights(
                 asks = [request(node_of(client), "train", number, model) for client in senders]
                 replies = _answers(grid, asks, clients.device, f"in round {number}")
                 weights, sent = model[WEIGHTS], torch.stack([reply[WEIGHTS] for reply in replies])
-                yield RoundView(
-                    number, weights, tuple(senders), sharing.message(weights, sent), weights
-                )
+                messages, before, moved = sharing.message(weights, sent), None, None
+                if STATISTICS in model:
+                    before = model[STATISTICS]
+                    moved = torch.stack([reply[STATISTICS] for reply in replies]) - before
+                yield RoundView(number, weights, tuple(senders), messages, weights, before, moved)
 
 
 def _emptied(views: list[View]) -> Iterator[View]:

@@ -41,6 +41,8 @@ OF_THE_RUN = {
 OF_THE_RUN["person-member"] = OF_THE_RUN["fedmia"]
 # These have their controls in test_people.py, on data that has rare values and unlike sites.
 OF_PEOPLE = ("rare-holder", "person-label", "person-attribute", "label-rate", "absence")
+# These solve for one image, each through a model of its own kind.
+SOLVED_THROUGH = {"april": "vit", "r-gap": "lenet"}
 DROWNED = "noise:scale=1000"
 REGRESSION = {"task": "age", "objective": "regression", "batch_size": 8, "effort": 0.15}
 IN_BENCH = [name for name, attack in ATTACKS.items() if attack.in_bench]
@@ -100,6 +102,9 @@ def test_every_attack_finds_a_real_leak_and_none_in_noise(
         model = "dan" if name == "tokens" else request.getfixturevalue("tiny")("gpt2")
         settings |= {"model": model, "layer": "block2" if "share" in settings else None}
         settings |= {"text": "note", "max_tokens": 12}
+    if name in SOLVED_THROUGH:
+        rows = request.getfixturevalue("pictures")
+        settings |= {"model": SOLVED_THROUGH[name], "effort": 0.1}
 
     def headline(defense):
         if attack.in_bench:
@@ -148,11 +153,13 @@ def test_every_attack_keeps_to_its_device(name, pictures, root, monkeypatch, req
     monkeypatch.setattr("fedlpl.attacks.reconstruction.blind._RECORDS_IN_A_PASS", 8)
     monkeypatch.setattr(torch, "Generator", gpu["Generator"])
     spec = f"{name}:steps=2" if name in SETTINGS else name
-    images = name in ("inverting-gradients", "imprint")
+    images = name in ("inverting-gradients", "idlg", "imprint", *SOLVED_THROUGH)
     dataset = pictures if images else dataclasses.replace(pictures, images=None, modality="table")
     needs, settings = ATTACKS[name]().needs, {"batch_size": 2, "rounds": 2, "effort": 0.02}
     settings |= {"share": "activations" if "activations" in needs else "gradients"}
     settings |= {"sensitive": "sex", "data": "adult"} if name == "person-attribute" else {}
+    if name in SOLVED_THROUGH:
+        settings |= {"model": SOLVED_THROUGH[name], "batch_size": 1}
     if "text" in needs:
         dataset, model = request.getfixturevalue("samples")["text"], request.getfixturevalue("tiny")
         settings |= {"model": model("gpt2"), "layer": "block1", "text": "note", "max_tokens": 8}

@@ -195,7 +195,10 @@ def test_the_quick_suite_has_every_attack_and_says_that_faces_are_missing(adult,
     monkeypatch.setattr("fedlpl.data.catalog.load", lambda name, folder: few)
     planned = plan(Bench(device="cpu"))
     of_texts = {name for name in IN_BENCH if "text" in ATTACKS[name]().needs}
-    assert {x.condition.attack.partition(":")[0] for x in planned.cases} == IN_BENCH - of_texts
+    of_images = {"april", "r-gap"}
+    run = {x.condition.attack.partition(":")[0] for x in planned.cases}
+    assert run == IN_BENCH - of_texts - of_images
+    assert of_images < {x.attack for x in planned.skipped}
     assert of_texts < {name for part in parts_of(Bench(text="note")) for name in part.attack}
     assert {(x.data, "not here" in x.reason) for x in planned.skipped} == {("lfwa", True)}
 

@@ -2,20 +2,33 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
+from fedlpl.attacks.batch_statistics import BatchStatistics
 from fedlpl.attacks.client_model import Factors
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import recovered_labels
-from fedlpl.attacks.matching import GradientMatcher, lbfgs, signed_adam, stepped
-from fedlpl.modalities.spaces import Space
+from fedlpl.attacks.matching import GradientMatcher, annealed_adam, lbfgs, signed_adam, stepped
+from fedlpl.attacks.spectrum import Spectrum
+from fedlpl.attacks.whitened import WhitenedMatcher
+from fedlpl.modalities.spaces import Images, Space
 
 _BIAS_LOUDNESS = 0.5  # of the length of a dense layer's input
+
+_DLG_STEPS, _DLG_RESTARTS = 600, 4
+_DLG_STEPS_FOR_IMAGES = 2400  # in one restart: an image needs the length more than the luck
+_IMAGES_FOR_SPECTRUM = 500
+_SPECTRUM_POWER = 0.5  # at 1 the fine detail comes too slowly, and at 0 the coarse
+_START_SPREAD = 0.01  # around the mean image; noise that it starts with is slow to leave
+
+_WHITENED_RATE = 0.05
+_HELD_IN = 0.9  # of a pixel's way beyond black or white; the rest lets it be pulled back
 
 Steps = Annotated[int, Field(ge=1, le=1_000_000)]
 Restarts = Annotated[int, Field(ge=1, le=1000)]
@@ -43,12 +56,30 @@ class Search(MessageAttack):
 
 
 class Dlg(Search):
-    """DLG (Zhu et al., 2019): L-BFGS on the squared distance, over the records and their labels."""
+    """DLG (Zhu et al., 2019): L-BFGS on the squared distance, over the records and their labels.
 
-    steps: Steps = 600
-    restarts: Restarts = 4
+    For images it starts at the attacker's mean image, and steps along its images' `Spectrum`.
+    """
+
+    steps: Steps = _DLG_STEPS
+    restarts: Restarts = _DLG_RESTARTS
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
+        if not isinstance(known.space, Images):
+            return self._searched(seen, known, known.space.unstandardized, 1.0)
+        # The copy counts these as set by the user, so the effort is applied here.
+        usual = {"steps": known.affordable(_DLG_STEPS_FOR_IMAGES), "restarts": 1}
+        unset = {name: x for name, x in usual.items() if name not in self.model_fields_set}
+        images = partial(known.once(_spectrum).images, power=_SPECTRUM_POWER)
+        return self.model_copy(update=unset)._searched(seen, known, images, _START_SPREAD)
+
+    def _searched(
+        self,
+        seen: Intercept,
+        known: MessageKnowledge,
+        records_at: Callable[[Tensor], Tensor],
+        spread: float,
+    ) -> Guess:
         matcher = GradientMatcher(known.client, seen.message, known.recipe)
         targets, shape = self._fixed_targets(seen, known), known.space.shape
         features = math.prod(shape)
@@ -56,14 +87,14 @@ class Dlg(Search):
 
         def records(points: Tensor) -> Tensor:
             rows = points.view(*points.shape[:-1], -1, width)
-            return known.space.unstandardized(rows[..., :features].unflatten(-1, shape))
+            return records_at(rows[..., :features].unflatten(-1, shape))
 
         def loss(points: Tensor) -> Tensor:
             soft = points.unflatten(-1, (-1, width))[..., features:].softmax(dim=-1)
             return matcher.squared_distance(records(points), soft if targets is None else targets)
 
         steps = self.affordable_steps(self.steps, known)
-        descent = lbfgs(loss, self._normal(seen, known.records * width), steps)
+        descent = lbfgs(loss, spread * self._normal(seen, known.records * width), steps)
         return Guess(known.space.nearest(records(descent.best())))
 
     def _fixed_targets(self, seen: Intercept, known: MessageKnowledge) -> Tensor | None:
@@ -78,24 +109,65 @@ class Idlg(Dlg):
 
 
 class InvertingGradients(Search):
-    """The attack of Geiping et al. (2020): signed Adam on the cosine plus `tv` total variation."""
+    """The attack of Geiping et al. (2020): signed Adam on the cosine plus `tv` total variation.
+
+    `bn` weighs the distance from the batch's statistics, where a reply holds BatchNorm's. Images
+    through a network with BatchNorm get our `whitened` search, if the message is precise.
+    """
 
     steps: Steps = 1000
     rate: Rate | None = None  # theirs, but higher for images: they take 24,000 steps
     tv: Annotated[float, Field(ge=0)] = 0.05
+    bn: Annotated[float, Field(ge=0)] = 3.0
+    whitened: bool = True
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
-        space = known.space
+        space, statistics = known.space, self._statistics_term(seen, known)
+        if self.whitened and _is_deep(known) and known.precise:
+            return Guess(self._whitened_search(seen, known, statistics))
         weightings = known.once(_louder_biases) if space.smooth and known.precise else None
         matcher = GradientMatcher(known.client, seen.message, known.recipe, weightings)
         targets = self._recovered_targets(seen, known)
 
         def loss(records: Tensor) -> Tensor:
-            return matcher.cosine(records, targets) + self.tv * space.roughness(records)
+            priors = self.tv * space.roughness(records) + statistics(records)
+            return matcher.cosine(records, targets) + priors
 
         start = self._normal(seen, known.records, *space.shape)
         steps = self.affordable_steps(self.steps, known)
         return Guess(best_records(loss, space, start, steps, self.rate or space.search_rate))
+
+    def _statistics_term(
+        self, seen: Intercept, known: MessageKnowledge
+    ) -> Callable[[Tensor], Tensor | float]:
+        """After more steps than one, or in a sum, they are no single batch's."""
+        one_batch = known.local_steps == known.senders == 1
+        if seen.moved_statistics is None or not (self.bn and one_batch):
+            return lambda _: 0.0
+        statistics = BatchStatistics(known, seen.moved_statistics)
+        return lambda records: self.bn * statistics.misfit(records)
+
+    def _whitened_search(
+        self,
+        seen: Intercept,
+        known: MessageKnowledge,
+        statistics: Callable[[Tensor], Tensor | float],
+    ) -> Tensor:
+        """The prior is a Gaussian with the attacker's spectrum, in place of total variation."""
+        space, spectrum = known.space, known.once(_spectrum)
+        matcher = WhitenedMatcher(known.client, seen.message, known.recipe)
+        targets = self._recovered_targets(seen, known)
+
+        def loss(points: Tensor) -> Tensor:
+            images = spectrum.images(points)
+            images = images + _HELD_IN * (space.nearest(images) - images).detach()
+            prior = self.tv * points.square().flatten(1).mean(dim=1)
+            return matcher.cosine(images, targets) + prior + statistics(images)
+
+        start = _START_SPREAD * self._normal(seen, known.records, *space.shape)
+        steps = self.affordable_steps(self.steps, known)
+        descent = annealed_adam(loss, start, steps, self.rate or _WHITENED_RATE)
+        return space.nearest(spectrum.images(descent.best()))
 
 
 def best_records(
@@ -109,6 +181,18 @@ def best_records(
 
     descent = signed_adam(in_units, start, steps, rate, bounds, stepped, keep_best=True)
     return space.nearest(space.unstandardized(descent.best()))
+
+
+def _is_deep(known: MessageKnowledge) -> bool:
+    """Say whether images go through BatchNorm, and convolutions that the clients train."""
+    client = known.client
+    normalizes = any(isinstance(layer, nn.BatchNorm2d) for layer in client.model.modules())
+    convolves = any(weight.dim() == 4 for weight in client.weights.values())
+    return isinstance(known.space, Images) and normalizes and convolves
+
+
+def _spectrum(known: MessageKnowledge) -> Spectrum:
+    return Spectrum.of(known.sample(_IMAGES_FOR_SPECTRUM).inputs)
 
 
 def _louder_biases(known: MessageKnowledge) -> dict[str, Factors]:
