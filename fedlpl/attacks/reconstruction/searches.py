@@ -112,7 +112,7 @@ class InvertingGradients(Search):
     """The attack of Geiping et al. (2020): signed Adam on the cosine plus `tv` total variation.
 
     `bn` weighs the distance from the batch's statistics, where a reply holds BatchNorm's. Images
-    through a network with BatchNorm get our `whitened` search, if the message is precise.
+    get our `whitened` search if the message is precise and the statistics used are known.
     """
 
     steps: Steps = 1000
@@ -122,8 +122,11 @@ class InvertingGradients(Search):
     whitened: bool = True
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
-        space, statistics = known.space, self._statistics_term(seen, known)
-        if self.whitened and _is_deep(known) and known.precise:
+        space, term = known.space, self._statistics_term(seen, known)
+        statistics = term or (lambda _: 0.0)
+        # Whitening did not help where a batch is normalized by statistics that stay unknown.
+        anchored = term is not None or not known.client.ties_records
+        if self.whitened and anchored and _is_deep(known) and known.precise:
             return Guess(self._whitened_search(seen, known, statistics))
         weightings = known.once(_louder_biases) if space.smooth and known.precise else None
         matcher = GradientMatcher(known.client, seen.message, known.recipe, weightings)
@@ -139,11 +142,11 @@ class InvertingGradients(Search):
 
     def _statistics_term(
         self, seen: Intercept, known: MessageKnowledge
-    ) -> Callable[[Tensor], Tensor | float]:
+    ) -> Callable[[Tensor], Tensor | float] | None:
         """After more steps than one, or in a sum, they are no single batch's."""
         one_batch = known.local_steps == known.senders == 1
         if seen.moved_statistics is None or not (self.bn and one_batch):
-            return lambda _: 0.0
+            return None
         statistics = BatchStatistics(known, seen.moved_statistics)
         return lambda records: self.bn * statistics.misfit(records)
 
