@@ -12,8 +12,10 @@ from torch import Tensor
 from fedlpl.attacks.base import Attack, Guess, Intercept, MessageAttack
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.reconstruction.analytic import Analytic
+from fedlpl.attacks.reconstruction.april import April
 from fedlpl.attacks.reconstruction.decoder import Decoder
-from fedlpl.attacks.reconstruction.searches import InvertingGradients
+from fedlpl.attacks.reconstruction.r_gap import RGap
+from fedlpl.attacks.reconstruction.searches import Idlg, InvertingGradients
 from fedlpl.attacks.reconstruction.sme import Sme
 from fedlpl.attacks.reconstruction.tableak_plus import TabLeakPlus
 from fedlpl.attacks.reconstruction.unmix import Unmix
@@ -61,7 +63,10 @@ class Best(MessageAttack):
         if "table" in granted:
             search = TabLeakPlus(steps=200, restarts=6) if self.quick else TabLeakPlus()
             return quick | {"tableak-plus": search}
-        return quick | {"inverting-gradients": InvertingGradients()}
+        exact: dict[str, MessageAttack] = {"april": April(), "r-gap": RGap()}
+        if "plain convolutions" in granted:  # L-BFGS is lost where a pool makes the gradient jump
+            quick["idlg"] = Idlg()
+        return exact | quick | {"inverting-gradients": InvertingGradients()}
 
     def _fitting(self, known: MessageKnowledge) -> list[tuple[str, MessageAttack]]:
         every = self._all(known.granted, known.local_steps).items()
@@ -71,7 +76,10 @@ class Best(MessageAttack):
         if len(fitting := self._fitting(known)) == 1:
             return fitting[0]
         kept = len(known.own) - math.ceil(_HELD_APART * len(known.own))
-        count = min(_MAX_REHEARSALS, math.ceil(_REHEARSED_RECORDS / known.records))
+        count = min(
+            1 if known.space.smooth else _MAX_REHEARSALS,
+            math.ceil(_REHEARSED_RECORDS / known.records),
+        )
         shadows = [known.shadow_sum(at, range(kept, len(known.own))) for at in range(count)]
         cases = [(sent, torch.cat([x.inputs for x in records])) for sent, records in shadows]
         apart, merits = replace(known, own=known.own.subset(np.arange(kept))), []

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from fedlpl.attacks.client_model import ClientModel
 from fedlpl.attacks.knowledge import MessageKnowledge
+from fedlpl.attacks.reconstruction.april import embeddings_of
+from fedlpl.attacks.reconstruction.r_gap import convolutions_of
 from fedlpl.common.arrays import Ints
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
@@ -88,6 +90,9 @@ class Knowledge:
             "numbers": numbers,
             "dense input": bool(client and client.starts_dense),
             "dense layer": bool(client and client.dense and (client.starts_dense or convolves)),
+            "patches": bool(client and embeddings_of(client)),
+            "plain convolutions": bool(client and convolutions_of(client)),
+            "one record": self.records_in_a_message == 1,
             "predicted labels": self.records.loss.predicts_labels,
             "few labels": self.classes <= _FEW_LABELS,
             "single messages": self.senders == 1,

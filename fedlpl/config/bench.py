@@ -67,7 +67,7 @@ class Bench(Study):
         "idlg, inverting-gradients, cosine, tableak, tableak-plus, sme, unmix, sratta, "
         "decoder, membership, fedmia, property, imprint, trap-weights, tokens, dager, "
         "hidden-states, rare-holder, person-member, person-label, person-attribute, label-rate, "
-        "absence. Default: the quick suite.",
+        "absence, april, r-gap. Default: the quick suite.",
         Trait.SEVERAL,
     )
     suite: Annotated[str | None, BeforeValidator(_text)] = option(

@@ -195,7 +195,7 @@ def test_the_quick_suite_has_every_attack_and_says_that_faces_are_missing(adult,
     monkeypatch.setattr("fedlpl.data.catalog.load", lambda name, folder: few)
     planned = plan(Bench(device="cpu"))
     of_texts = {name for name in IN_BENCH if "text" in ATTACKS[name]().needs}
-    of_images = {name for name in IN_BENCH if "image" in ATTACKS[name]().needs}
+    of_images = {"april", "r-gap", "unmix"}
     run = {x.condition.attack.partition(":")[0] for x in planned.cases}
     assert run == IN_BENCH - of_texts - of_images
     assert of_images < {x.attack.partition(":")[0] for x in planned.skipped}

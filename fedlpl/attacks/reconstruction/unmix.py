@@ -20,6 +20,7 @@ _STEPS, _MOST_STEPS, _VALUES = 220, 400, 9000  # a smaller image than of so many
 _FEATURES_ALONE = 0.12  # the share of the steps before the convolution's gradient counts
 _RATE, _SOFTNESS = 0.3, (0.15, 0.02)  # the first and the last, of a max-pool
 _GRADIENT, _SURPRISE, _ROUGHNESS = 0.1, 0.02, 0.007  # weights, beside the features' mismatch
+_ENOUGH = 0.1  # features for each of an image's values; from fewer, another search may do better
 _DAMPING = 0.5
 _OFF = 1e-4  # of the largest feature
 
@@ -39,7 +40,10 @@ class Unmix(MessageAttack):
     def is_certain(self, seen: Intercept, known: MessageKnowledge) -> bool:
         if known.client.starts_dense:
             return SubspaceTest(known.client, known.space, seen.message, known.records).applies
-        return _unmixed(seen, known).is_exact
+        records = _unmixed(seen, known)
+        return records.is_exact and records.inputs.shape[1] >= _ENOUGH * math.prod(
+            known.space.shape
+        )
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:
         found = (_by_spans if known.client.starts_dense else self._by_features)(seen, known)
