@@ -35,6 +35,7 @@ class Best(MessageAttack):
     """
 
     searches = True
+    told: ClassVar[tuple[str, ...]] = ("statistics",)
 
     quick: bool = False
 
@@ -76,10 +77,8 @@ class Best(MessageAttack):
         if len(fitting := self._fitting(known)) == 1:
             return fitting[0]
         kept = len(known.own) - math.ceil(_HELD_APART * len(known.own))
-        count = min(
-            1 if known.space.smooth else _MAX_REHEARSALS,
-            math.ceil(_REHEARSED_RECORDS / known.records),
-        )
+        most = 1 if known.space.smooth else _MAX_REHEARSALS  # a search for an image is slow
+        count = min(most, math.ceil(_REHEARSED_RECORDS / known.records))
         shadows = [known.shadow_sum(at, range(kept, len(known.own))) for at in range(count)]
         cases = [(sent, torch.cat([x.inputs for x in records])) for sent, records in shadows]
         apart, merits = replace(known, own=known.own.subset(np.arange(kept))), []
@@ -94,7 +93,7 @@ class _BestOnActivations(Best):
     """The same where records' activations are sent. One attack fits each kind of record."""
 
     needs: ClassVar[tuple[str, ...]] = ("activations",)
-    searches = False
+    searches, told = False, ()
 
     def _all(self, granted: frozenset[str], steps: int) -> dict[str, MessageAttack]:
         return {"hidden-states": HiddenStates()} if "text" in granted else {"decoder": Decoder()}

@@ -54,6 +54,7 @@ class Sent:
     message: Tensor
     senders: Sequence[int]
     rows: Ints
+    moved_statistics: Tensor | None = None
 
 
 class MessageGame(Game):
@@ -130,7 +131,9 @@ class MessageChallenger(Challenger, ABC):
         if known.observer.sees_sums:
             seen, sent = slice(None), view.weighted(view.messages, list(range(len(rows))))
         mean = sent.mean(dim=0) / (known.plan.steps * known.protocol.scale)
-        return Sent(trial, mean, view.clients[seen], np.concatenate(rows[seen]))
+        moved = None if known.observer.sees_sums else view.moved_statistics
+        beside = None if moved is None else moved[at]
+        return Sent(trial, mean, view.clients[seen], np.concatenate(rows[seen]), beside)
 
     def _play(self, view: View, sent: Sent) -> None:
         if self._weights is None or not torch.equal(view.weights, self._weights):
@@ -143,7 +146,7 @@ class MessageChallenger(Challenger, ABC):
             scale = self._knowledge.protocol.scale / self._known.protocol.scale
             sent = replace(sent, message=sent.message * scale)
         generator = torch_rng(self._known.seed, "attack", sent.trial, device=self._known.device)
-        seen = Intercept(sent.message, generator, self._suspects(sent))
+        seen = Intercept(sent.message, generator, self._suspects(sent), sent.moved_statistics)
         try:
             if not sent.message.isfinite().all():
                 raise DivergenceError("the client diverged: its message is not finite")
@@ -156,7 +159,7 @@ class MessageChallenger(Challenger, ABC):
     def _knowledge_at(self, view: View) -> MessageKnowledge:
         if isinstance(view, RecordView):
             return replace(self._knowledge.at(view.weights, view.statistics), eraser=view.eraser)
-        return self._knowledge.at(view.weights)
+        return self._knowledge.at(view.weights, view.statistics)
 
     @abstractmethod
     def _score(self, sent: Sent, guess: Guess) -> None:

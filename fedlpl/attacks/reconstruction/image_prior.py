@@ -5,8 +5,9 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from fedlpl.attacks.spectrum import Spectrum
+
 _RIDGES = (1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 3.0)  # of the features' mean squared length
-_FLOOR = 1e-4  # of the largest amplitude
 
 
 class ImagePrior:
@@ -30,13 +31,7 @@ class ImagePrior:
         self._factors = centered.T, vectors * inverse, rotated
         errors = (left_out @ rotated).view_as(images)
         self._sizes = errors.square().mean(dim=(0, 1)).sqrt() + 1e-6
-        errors = errors / self._sizes
-        self._colors = torch.linalg.eigh(
-            errors.transpose(0, 1).flatten(1).cov().view(len(images[0]), -1)
-        )[1]
-        spectra = torch.fft.rfft2(torch.einsum("nchw,ck->nkhw", errors, self._colors), norm="ortho")
-        amplitudes = spectra.abs().square().mean(dim=0).sqrt()
-        self._amplitudes = amplitudes.clamp(min=_FLOOR * amplitudes.max())
+        self._spectrum = Spectrum.of(errors / self._sizes)
 
     def likeliest(self, features: Tensor) -> Tensor:
         """Return the image that the regression gives for each row of features."""
@@ -45,6 +40,4 @@ class ImagePrior:
 
     def errors(self, white: Tensor) -> Tensor:
         """Turn standard normal noise, in the images' shape, into errors of the regression."""
-        colored = torch.fft.irfft2(torch.fft.rfft2(white) * self._amplitudes, white.shape[-2:])
-        errors: Tensor = torch.einsum("nkhw,ck->nchw", colored, self._colors) * self._sizes
-        return errors
+        return self._spectrum.images(white) * self._sizes

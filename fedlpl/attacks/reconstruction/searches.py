@@ -115,6 +115,8 @@ class InvertingGradients(Search):
     get our `whitened` search if the message is precise and the statistics used are known.
     """
 
+    told = ("statistics",)
+
     steps: Steps = 1000
     rate: Rate | None = None  # theirs, but higher for images: they take 24,000 steps
     tv: Annotated[float, Field(ge=0)] = 0.05
