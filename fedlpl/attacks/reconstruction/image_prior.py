@@ -30,7 +30,7 @@ class ImagePrior:
         _, _, inverse, left_out = min(fits)
         self._factors = centered.T, vectors * inverse, rotated
         errors = (left_out @ rotated).view_as(images)
-        self._sizes = errors.square().mean(dim=(0, 1)).sqrt() + 1e-6
+        self._sizes: Tensor = errors.square().mean(dim=(0, 1)).sqrt() + 1e-6
         self._spectrum = Spectrum.of(errors / self._sizes)
 
     def likeliest(self, features: Tensor) -> Tensor:
