@@ -43,6 +43,7 @@ _TRIALS_FOR_A_ROUND = 3_000  # a step or an aggregation costs far more than a me
 _TRIALS_ALONE = 1_000
 _MAX_DEFAULT_VALUES = 8_000_000  # in one side's trials
 _MIN_TRIALS = 100
+_SITES = 3  # so that noise is still shared when one is curious
 # Short messages allow many trials, but a fault may begin only at a real model's size.
 _SHORT, _LONG = 32, 20_000
 _CHOOSING_ERROR = 1e-3  # strict, so that a lucky run in a far tail is seldom chosen
@@ -119,7 +120,9 @@ def _audit(spec: str, defense: Chain, settings: AuditSettings) -> Audit:
     # One round with no sampling, so that an epsilon for the whole run is that of one release.
     plan = Plan(
         sharing=Gradients(),
-        clients=max(2, getattr(defense.at_server, "honest", None) or 0),
+        clients=max(
+            _SITES if defense.on_gradient else 2, getattr(defense.at_server, "honest", None) or 0
+        ),
         rounds=1,
         steps=1,
         batch_size=1,
@@ -172,11 +175,9 @@ def _audit(spec: str, defense: Chain, settings: AuditSettings) -> Audit:
 
 
 def _unit(defense: Chain, central: bool) -> Literal["message", "record", "person", "client"]:
-    if central or defense.at_server.turn_rules():
-        return "client"
-    if not defense.on_gradient:
-        return "message"
-    return "person" if defense.on_gradient.by_person else "record"
+    if defense.on_gradient:
+        return "person" if defense.on_gradient.by_person else "record"
+    return "client" if central or defense.at_server.turn_rules() else "message"
 
 
 def _unauditable(defense: Chain) -> Iterator[str]:
@@ -194,14 +195,14 @@ def _contests(defense: Chain, plan: Plan, claim: Claim, settings: AuditSettings)
     if noise := defense.at_server.server_noise(plan):
         trials = settings.trials or _affordable(_TRIALS_FOR_A_ROUND, size)
         return [_Contest(average_games(noise, size), trials, trials)]
+    if defense.on_gradient:
+        trials = settings.trials or _TRIALS_FOR_A_ROUND
+        return [_Contest(record_games(defense, settings.seed), trials, trials)]
     if rules := defense.at_server.turn_rules():
         trials = settings.trials or _affordable(
             _TRIALS_FOR_A_CURVE, size * rules.most * rules.fewest // 8
         )
         return [_Contest(sum_games(defense, rules, size), trials, trials)]
-    if defense.on_gradient:
-        trials = settings.trials or _TRIALS_FOR_A_ROUND
-        return [_Contest(record_games(defense, settings.seed), trials, trials)]
     wanted = _TRIALS_FOR_A_CURVE if claim.separation else _TRIALS_FOR_A_POINT
     trials = settings.trials or _affordable(wanted, size)
     tenth = max(_MIN_TRIALS, trials // 10)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fedlpl.defenses.base import ServerNoise, TurnRules
 from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.custom import checked_protect
+from fedlpl.defenses.shared_dp_sgd import SharedDpSgd
 from fedlpl.defenses.turn import Step
 from fedlpl.federation.flower_dp import noised_averages
 from fedlpl.models.network import Network, Records, seeded
@@ -104,6 +105,7 @@ def record_games(defense: Chain, seed: int) -> list[CanaryGame]:
     """Return the game against DP-SGD.
 
     One step of a small network on a few records, with and without one more record or person.
+    Where sites share the noise, the attacker gets the sum of those whose noise is counted on.
     """
     cpu = torch.device("cpu")
     model = seeded(_small_network, integer_seed(seed, "audit model"))
@@ -121,9 +123,14 @@ def record_games(defense: Chain, seed: int) -> list[CanaryGame]:
     records, others = Records(inputs, labels, people=people), np.arange(1, len(inputs))
 
     def release(batch: Records, trials: int, rng: np.random.Generator) -> Tensor:
-        steps = (Step(_ORDINARY_RECORDS, 1.0, _fresh(rng), {}) for _ in range(trials))
-        return torch.stack([trainer.message(network.weights, [batch], step) for step in steps])
+        def sent(held: Records) -> Tensor:
+            step = Step(_ORDINARY_RECORDS, 1.0, _fresh(rng), {})
+            return trainer.message(network.weights, [held], step)
 
+        sites = [batch, *[absent] * (sharers - 1)]
+        return torch.stack([torch.stack([*map(sent, sites)]).sum(dim=0) for _ in range(trials)])
+
+    sharers = link.sharers if isinstance(link := defense.on_gradient, SharedDpSgd) else 1
     present, absent = records.subset(np.append([0] * copies, others)), records.subset(others)
     direction = network.gradient(network.loss(records.subset(np.array([0]))))
     canary = "a batch with a record whose gradient is huge, against the batch without it"

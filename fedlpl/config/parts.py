@@ -131,7 +131,7 @@ class TrainingSettings(Settings):
     )
     model: Annotated[str | None, or_object("Module")] = option(
         None,
-        "mlp, cnn256, lenet, convnet, resnet18, resnet20, vit, tabnet, dan, signalnet, a "
+        "mlp, linear, cnn256, lenet, convnet, resnet18, resnet20, vit, tabnet, dan, signalnet, a "
         "pretrained hf:NAME or hf:FOLDER, or your FILE.py:function. Default: the data set's own.",
         _SLOW,
     )
@@ -179,6 +179,9 @@ class RecipeSettings(Settings):
     )
     strategy: str = option(
         "fedavg", "The server's: fedavg, fedavgm, fedadam or fedyogi, as NAME or NAME:key=value."
+    )
+    average: Annotated[Real, Field(ge=0, le=1)] | None = option(
+        None, "The final model is the mean of the weights after this last share of the rounds."
     )
     weighting: Literal["equal", "size"] = option("equal", "Each client's weight in the average.")
     keep_local: Names = option(

@@ -25,6 +25,7 @@ ENTRY_POINT_GROUP = "fedlpl.defenses"
 HOMES = {
     "none": "base:NoDefense",
     "dp-sgd": "dp_sgd:DpSgd",
+    "shared-dp-sgd": "shared_dp_sgd:SharedDpSgd",
     "ldp": "ldp:GaussianLdp",
     "central-dp": "aggregation:CentralDp",
     "distributed-dp": "aggregation:DistributedDp",

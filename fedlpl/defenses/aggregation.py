@@ -16,6 +16,7 @@ from torch import Tensor
 from fedlpl.defenses.base import (
     Delta,
     Epsilon,
+    Gain,
     MessageDefense,
     Norm,
     ServerDefense,
@@ -83,42 +84,14 @@ class CentralDp(ServerDefense):
         return Privacy([proof], [f"each client's raw {plan.sharing.share}"])
 
 
-class DistributedDp(SecureAggregation, MessageDefense):
-    """Gaussian noise that the clients add in parts, under secure aggregation.
-
-    `epsilon`, or `gain` in bits, is for all of one client's data over the whole run.
+class SharedNoise(SecureAggregation):
+    """A secure sum to which each client adds a part of the noise.
 
     The noise is sized for `honest` clients in a round, and for `turns` rounds of each client.
     """
 
-    usual_strengths = "epsilon=8/2/1"
-    gaussian = True
-
-    epsilon: Epsilon | None = None
-    gain: Annotated[float, Field(ge=1e-3, le=0.99)] | None = None
-    delta: Delta = 1e-5
-    clip: Norm = 0.1
     honest: Annotated[int, Field(ge=1)] | None = None
     turns: Annotated[int, Field(ge=1)] | None = None
-
-    @model_validator(mode="after")
-    def _one_way_to_set_the_noise(self) -> Self:
-        if self.epsilon is not None and self.gain is not None:
-            raise ValueError("gain decides epsilon, so give only one of the two")
-        return self
-
-    @property
-    def claimed_epsilon(self) -> float:
-        if self.gain is None:
-            return self.epsilon or _DEFAULT_EPSILON
-        return gaussian.epsilon_at(self.delta, gaussian.separation_for_gain(self.gain))
-
-    @property
-    def separation(self) -> float:
-        """Gaussian DP's μ over the run. The server picks the clients, so sampling earns nothing."""
-        if self.gain is None:
-            return gaussian.separation_for(self.claimed_epsilon, self.delta)
-        return gaussian.separation_for_gain(self.gain) * (1 - 1e-9)  # or rounding could pass it
 
     def problems(self, plan: Plan) -> Iterator[str]:
         if plan.sharing.activations:
@@ -153,6 +126,40 @@ class DistributedDp(SecureAggregation, MessageDefense):
     def turn_rules(self) -> TurnRules:
         assert self.turns and self.honest, "it must be calibrated first"  # noqa: PT018
         return TurnRules(self.turns, self.honest)
+
+
+class DistributedDp(SharedNoise, MessageDefense):
+    """Gaussian noise that the clients add in parts, under secure aggregation.
+
+    `epsilon`, or `gain` in bits, is for all of one client's data over the whole run.
+    """
+
+    usual_strengths = "epsilon=8/2/1"
+    gaussian = True
+
+    epsilon: Epsilon | None = None
+    gain: Gain | None = None
+    delta: Delta = 1e-5
+    clip: Norm = 0.1
+
+    @model_validator(mode="after")
+    def _one_way_to_set_the_noise(self) -> Self:
+        if self.epsilon is not None and self.gain is not None:
+            raise ValueError("gain decides epsilon, so give only one of the two")
+        return self
+
+    @property
+    def claimed_epsilon(self) -> float:
+        if self.gain is None:
+            return self.epsilon or _DEFAULT_EPSILON
+        return gaussian.epsilon_at(self.delta, gaussian.separation_for_gain(self.gain))
+
+    @property
+    def separation(self) -> float:
+        """Gaussian DP's μ over the run. The server picks the clients, so sampling earns nothing."""
+        if self.gain is None:
+            return gaussian.separation_for(self.claimed_epsilon, self.delta)
+        return gaussian.separation_for_gain(self.gain) * (1 - 1e-9)  # or rounding could pass it
 
     def protect(self, messages: Tensor, generator: torch.Generator) -> Tensor:
         noise = messages.new_empty(messages.shape).normal_(0, self._deviation, generator=generator)

@@ -22,6 +22,7 @@ from fedlpl.runtime.randomness import torch_rng
 
 Epsilon = Annotated[float, Field(ge=1e-3, le=1e3)]
 Delta = Annotated[float, Field(ge=1e-12, le=0.1)]
+Gain = Annotated[float, Field(ge=1e-3, le=0.99)]
 Norm = Annotated[float, Field(ge=1e-6, le=1e6)]
 
 PROBES = 16
@@ -166,6 +167,7 @@ class GradientDefense(Defense):
     """
 
     role = Role.TRAINING
+    pools: ClassVar[bool] = False  # all clients draw at one rate, and divide by the mean batch
 
     if TYPE_CHECKING:
         clip: float
@@ -193,14 +195,21 @@ class GradientDefense(Defense):
         return self.contributions
 
     @abstractmethod
-    def noised(self, means: Tensor, batch_size: int, generator: torch.Generator) -> Tensor:
-        """Return means of so many records' contributions, with one step's noise added."""
+    def deviation(self, step: Step) -> float:
+        """Return the standard deviation of the noise on each coordinate of a step's mean."""
 
-    def noised_projected(
-        self, projection: Projection, means: Tensor, batch_size: int, generator: torch.Generator
+    def noised(
+        self, means: Tensor, steps: Sequence[Step], projection: Projection | None = None
     ) -> Tensor:
-        """Return the projection of `noised`, by any way that gives the same distribution."""
-        return projection(self.noised(means, batch_size, generator))
+        """Return rows of mean contributions with their steps' noise, drawn by the first one.
+
+        One step may stand for all. Given a `projection`, the noise is drawn only along it.
+        """
+        generator = steps[0].generator
+        deviations = means.new_tensor([self.deviation(step) for step in steps])[:, None]
+        if projection:
+            return projection(means) + deviations * projection.noise(len(means), 1.0, generator)
+        return torch.empty_like(means).normal_(generator=generator).mul_(deviations).add_(means)
 
     @abstractmethod
     def count(self, step: Step) -> None:

@@ -190,6 +190,10 @@ class Chain:
         return self.on_gradient.message_noise(plan) if self.on_gradient else 0.0
 
 
+def _shares_noise(link: Defense) -> bool:
+    return isinstance(link, GradientDefense) and link.pools
+
+
 def _remembers(link: MessageDefense) -> bool:
     return type(link).protect_with_state is not MessageDefense.protect_with_state
 
@@ -228,6 +232,14 @@ def chain_problems(named: Sequence[tuple[str, Defense]]) -> Iterator[str]:
         yield "none adds nothing to a chain; leave it out"
         return
     for (first, one), (second, other) in itertools.combinations(named, 2):
+        if (sharing := _shares_noise(one)) or _shares_noise(other):
+            shared, beside = (first, second) if sharing else (second, first)
+            if (other if sharing else one).role != Role.TRAINING:
+                yield (
+                    f"{shared} needs each site's noisy sum to reach its own secure sum unchanged; "
+                    f"leave out {beside}"
+                )
+                continue
         if one.role > other.role:
             yield (
                 f"{second} acts {_ACTS[other.role]}, so it cannot follow {first}, which acts "

@@ -9,8 +9,6 @@ records, which is the mean that people have. So a step is as long as one by reco
 only partly in a batch, as in a staged one, weighs that part.
 """
 
-import contextlib
-import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -23,16 +21,15 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from fedlpl.defenses.base import Delta, Epsilon, GradientDefense, Norm
-from fedlpl.defenses.plan import Plan
-from fedlpl.defenses.projection import Projection
+from fedlpl.defenses.accounting import History, epsilon_spent, least_noise, noise_for, worst_off
+from fedlpl.defenses.base import Delta, Epsilon, Gain, GradientDefense, Norm
+from fedlpl.defenses.plan import Holding, Plan
 from fedlpl.defenses.proofs import Footprint, Privacy, Proof, guarantee
 from fedlpl.defenses.turn import GradientFunction, State, Step
 from fedlpl.models.grad_samplers import contributed, contributed_by_rules
 from fedlpl.models.network import Network, Records, flatten
 from fedlpl.models.per_sample import Block, Contributions, Dense, Outer, PerSampleGradients
 from fedlpl.models.stages import takes_tokens
-from fedlpl.results.guarantees import Guarantee
 from fedlpl.theory import gaussian
 from fedlpl.theory.curves import Curve, Worst, sampled_gaussian
 
@@ -40,16 +37,15 @@ _ACCOUNTANT = "accountant"
 
 SLOW_IMPORTS = ("opacus",)
 
-# Runs of equal steps, as Opacus keeps them: (noise multiplier, sampling rate, steps).
-History = tuple[tuple[float, float, int], ...]
-
-# The PRV accountant's grid grows with epsilon, and takes gigabytes where privacy is long gone.
-_MAX_EPSILON_FOR_PRV = 50.0
-_ORDERS = (*(1 + tenth / 10 for tenth in range(1, 100)), *range(11, 64), 128, 256, 512, 1024)
+# Sites within this ratio of sizes share one noise, since each band takes an accountant's search.
+_BAND, _MAX_BANDS = 1.25, 8
 
 
 class DpSgd(GradientDefense):
-    """Clip each `unit`'s gradient and noise their sum; `epsilon` is for the whole run.
+    """Clip each `unit`'s gradient and noise their sum.
+
+    `epsilon`, or `gain` in bits about one person, is for the whole run. They give each site the
+    noise that its size needs: `noise` at the smallest, and `larger_sites` from so many records on.
 
     By person, each counts as `records` records: by default, the mean that one has at a client.
     """
@@ -59,22 +55,27 @@ class DpSgd(GradientDefense):
     slow_imports = SLOW_IMPORTS
 
     epsilon: Epsilon | None = None
+    gain: Gain | None = None
     noise: Annotated[float, Field(ge=1e-2, le=1e6)] = 1.0
     delta: Delta = 1e-5
     clip: Norm = 1.0
     unit: Literal["record", "person"] = "record"
     records: Annotated[float, Field(ge=1, le=1e6)] | None = None
+    larger_sites: tuple[tuple[int, float], ...] = ()
 
     @model_validator(mode="after")
     def _one_way_to_set_the_noise(self) -> Self:
-        if self.epsilon is not None and "noise" in self.model_fields_set:
-            raise ValueError("epsilon decides the noise, so give only one of the two")
+        ways = [name for name in ("epsilon", "gain") if getattr(self, name) is not None]
+        if len(ways) + ("noise" in self.model_fields_set) > 1:
+            raise ValueError(f"{ways[0]} decides the noise, so give only one of the two")
         if self.records is not None and not self.by_person:
             raise ValueError("records is the weight of a person, so it needs unit=person")
         return self
 
     @property
     def claimed_epsilon(self) -> float:
+        if self.gain:  # that is for replacing a unit, which moves the sum twice as far
+            return gaussian.epsilon_at(self.delta, gaussian.separation_for_gain(self.gain) / 2)
         return self.epsilon or gaussian.epsilon_at(self.delta, 1 / self.noise)
 
     @property
@@ -96,15 +97,16 @@ class DpSgd(GradientDefense):
 
     def calibrated(self, plan: Plan) -> Self:
         filled = {"records": self.records or plan.records_a_person} if self.by_person else {}
-        if self.epsilon is None:
+        if self.epsilon is None and self.gain is None:
             return self.model_copy(update=filled)
         # For the training that a user would deploy: staging must not change the defense.
-        exposures = self._exposures(plan)
-        worst, tried = exposures[0], {}
-        while worst not in tried:
-            tried[worst] = noise_for(self.epsilon, self.delta, *worst)
-            worst = worst_off(max(tried.values()), self.delta, exposures)
-        return self.model_copy(update=filled | {"noise": max(tried.values())})
+        smallest, *larger = ((band.min_rows, self._needed(band)) for band in self._bands(plan))
+        return self.model_copy(update=filled | {"noise": smallest[1], "larger_sites": (*larger,)})
+
+    def noise_at(self, records: int | None) -> float:
+        """Return the noise multiplier of a site with so many records; if unknown, the least."""
+        reached = (noise for rows, noise in self.larger_sites if records is None or records >= rows)
+        return [self.noise, *reached][-1]
 
     def gradient_function(self, network: Network) -> GradientFunction:
         if self.by_person:
@@ -125,6 +127,7 @@ class DpSgd(GradientDefense):
             optimizer.zero_grad(set_to_none=True)
             network.loss(batch).backward()
             optimizer.generator = step.generator
+            optimizer.noise_multiplier = self.deviation(step) * step.expected_size / self.clip
             optimizer.pre_step()
             self.count(step)
             return flatten(parameter.grad for parameter in optimizer.params) / step.expected_size
@@ -136,7 +139,7 @@ class DpSgd(GradientDefense):
     ) -> Tensor:
         self.count(step)
         mean = total(batch, self.contributions) / step.expected_size
-        return self.noised(mean, step.expected_size, step.generator)
+        return self.noised(mean[None], [step])[0]
 
     def contributions(self, gradients: PerSampleGradients) -> PerSampleGradients:
         return gradients.clipped(self.clip)
@@ -151,41 +154,38 @@ class DpSgd(GradientDefense):
         named = replace(batch, people=_people_in(batch))
         return _people_clipped_sum(network, named, self.clip, self._weight)
 
-    def noised(self, means: Tensor, batch_size: int, generator: torch.Generator) -> Tensor:
-        deviation = self._deviation / batch_size
-        return torch.empty_like(means).normal_(0, deviation, generator=generator).add_(means)
-
-    def noised_projected(
-        self, projection: Projection, means: Tensor, batch_size: int, generator: torch.Generator
-    ) -> Tensor:
-        return projection(means) + projection.noise(
-            len(means), self._deviation / batch_size, generator
-        )
+    def deviation(self, step: Step) -> float:
+        return self._on_a_sum(step.site_records) / (step.stands_for or step.expected_size)
 
     def count(self, step: Step) -> None:
-        history = _one_step_later(_history(step.state), self.noise, step.sampling_rate)
+        noise = self.noise_at(step.site_records)
+        history = _one_step_later(_history(step.state), noise, step.sampling_rate)
         step.state[_ACCOUNTANT] = torch.tensor(history, dtype=torch.float64)
 
     def message_noise(self, plan: Plan) -> float:
-        per_step = self._deviation / plan.batch_size
+        per_step = self._on_a_sum(None) / plan.batch_size
         return math.sqrt(plan.steps) * (
             plan.optimizer.noise(per_step) if plan.optimizer else per_step
         )
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
         """Epsilon is Opacus's. Sizes are public, so every bound replaces one unit by another."""
-        guarantees = [self._spent(self._exposures(plan))]
-        if staged := self._staged_exposures(plan, states):
-            guarantees.append(self._spent(staged).model_copy(update={"staged": True}))
+        bands = plan.in_bands([rows for rows, _ in self.larger_sites])
+        noised = [(self.noise_at(band.min_rows), band) for band in bands]
+        spent = max(self._spent(noise, band, self._exposures(band)) for noise, band in noised)
+        guarantees = [guarantee(self.unit, spent, self.delta, neighbors="zero-out")]
+        histories = [history[0] for history in map(_history, states) if history]
+        if staged := [
+            self._spent(noise, band, exposures)
+            for noise, band in noised
+            if (exposures := self._staged(band, [x[1:] for x in histories if x[0] == noise]))
+        ]:
+            guarantees.append(
+                guarantees[0].model_copy(update={"staged": True, "epsilon": max(staged)})
+            )
 
         def curve(footprint: Footprint) -> Curve:
-            return Worst(
-                [
-                    sampled_gaussian(self.noise, rate, steps, 1 if self.by_person else records)
-                    for records, clients in footprint.holdings
-                    for rate, steps in plan.exposures_at(clients)
-                ]
-            )
+            return Worst([self._curve(*each, footprint.holdings) for each in noised])
 
         return Privacy([Proof(guarantees, curve)])
 
@@ -193,19 +193,60 @@ class DpSgd(GradientDefense):
     def _weight(self) -> float:
         return self.records or 1.0
 
-    @property
-    def _deviation(self) -> float:
-        """Of the noise on a step's sum."""
-        return self.noise * self.clip * self._weight
+    def _on_a_sum(self, site_records: int | None) -> float:
+        """Return the deviation of the noise that a site adds to a step's sum."""
+        return self.noise_at(site_records) * self.clip * self._weight
+
+    def _bands(self, plan: Plan) -> list[Plan]:
+        """Someone at several sites is only as hidden as at the worst, so then all are alike."""
+        if not plan.sizes or any(holding.clients > 1 for holding in plan.holdings):
+            return [plan]
+        ratio, starts = max(_BAND, (plan.sizes[-1] / plan.min_rows) ** (1 / _MAX_BANDS)), []
+        start = plan.min_rows
+        for size in plan.sizes:
+            if size > ratio * start:
+                starts.append(start := size)
+        return plan.in_bands(starts)
+
+    def _needed(self, plan: Plan) -> float:
+        """Return the least noise that keeps these sites within `gain` or `epsilon`."""
+        if gain := self.gain:
+            records, clients = map(max, zip(*plan.holdings, strict=True))
+            reach = 2 * records * clients * max(steps for _, steps in plan.exposures) ** 0.5
+            return least_noise(
+                lambda noise: self._curve(noise, plan, plan.holdings).gain_bits(2) <= gain,
+                ample=1.001 * reach / gaussian.separation_for_gain(gain),
+            )
+        assert self.epsilon is not None
+        exposures = self._exposures(plan)
+        worst, tried = exposures[0], {}
+        while worst not in tried:
+            tried[worst] = noise_for(self.epsilon, self.delta, *worst)
+            worst = worst_off(max(tried.values()), self.delta, exposures)
+        return max(tried.values()) * self._units_in_a_sum(plan)
+
+    def _curve(self, noise: float, plan: Plan, holdings: Sequence[Holding]) -> Curve:
+        """Return the curve of replacing a person whose records lie in any of these ways."""
+        return Worst(
+            [
+                sampled_gaussian(noise, rate, steps, 1 if self.by_person else records)
+                for records, clients in holdings
+                for rate, steps in plan.exposures_at(clients)
+            ]
+        )
 
     def _exposures(self, plan: Plan) -> list[tuple[float, int]]:
         """Return its unit's. Every client that holds some of a person's records samples them."""
         return plan.exposures_at(max(x.clients for x in plan.holdings) if self.by_person else 1)
 
-    def _staged_exposures(self, plan: Plan, states: Sequence[State]) -> list[tuple[float, int]]:
-        """Return those of the run as it was, if staging drew some records more often."""
-        taken = [history[0][1:] for history in map(_history, states) if history]
-        if all(any(r <= rate and n <= steps for rate, steps in plan.exposures) for r, n in taken):
+    def _units_in_a_sum(self, plan: Plan) -> int:
+        """Return how many clipped gradients of one unit can meet under the same noise."""
+        return 1
+
+    def _staged(self, plan: Plan, taken: Sequence[tuple[float, int]]) -> list[tuple[float, int]]:
+        """Return the exposures of the run as it was, if staging drew some records more often."""
+        usual = self._exposures(replace(plan, holdings=(Holding(),)))
+        if all(any(r <= rate and n <= steps for rate, steps in usual) for r, n in taken):
             return []
         if not self.by_person:
             return [(max(r for r, m in taken if m == n), n) for n in {n for _, n in taken}]
@@ -214,10 +255,9 @@ class DpSgd(GradientDefense):
         rate, steps = map(max, zip(*taken, strict=True))
         return [(min(1.0, records * rate), clients * steps)]
 
-    def _spent(self, exposures: Sequence[tuple[float, int]]) -> Guarantee:
-        worst = worst_off(self.noise, self.delta, exposures)
-        epsilon = epsilon_spent(((self.noise, *worst),), self.delta)
-        return guarantee(self.unit, epsilon, self.delta, neighbors="zero-out")
+    def _spent(self, noise: float, plan: Plan, exposures: Sequence[tuple[float, int]]) -> float:
+        noise /= self._units_in_a_sum(plan)
+        return epsilon_spent(((noise, *worst_off(noise, self.delta, exposures)),), self.delta)
 
 
 def _people_in(batch: Records) -> Tensor:
@@ -313,68 +353,3 @@ def _one_step_later(history: History, noise: float, rate: float) -> History:
     if history and history[-1][:2] == (noise, rate):
         return (*history[:-1], (noise, rate, history[-1][2] + 1))
     return (*history, (noise, rate, 1))
-
-
-@functools.lru_cache(maxsize=256)
-def epsilon_spent(history: History, delta: float) -> float:
-    """Return the least of three valid epsilons: PRV's, RDP's, and that with no subsampling."""
-    from opacus.accountants import PRVAccountant
-
-    separation = sum(steps / noise**2 for noise, _, steps in history) ** 0.5
-    unsampled = gaussian.epsilon_at(delta, separation)
-    if all(rate == 1 for _, rate, _ in history):
-        return unsampled
-    exact = PRVAccountant()
-    exact.history = list(history)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # advice on RDP's orders; any order gives a valid bound
-        bound = min(unsampled, _renyi(history, delta))
-        if bound <= _MAX_EPSILON_FOR_PRV:
-            # Its slack is added to epsilon, so it must be small beside epsilon.
-            slack = min(max(bound / 200, 2e-3), 0.1)
-            with contextlib.suppress(ValueError, RuntimeError):  # it can lose all precision
-                bound = min(bound, float(exact.get_epsilon(delta, eps_error=slack)))
-    return max(bound, 0.0)
-
-
-def worst_off(
-    noise: float, delta: float, exposures: Sequence[tuple[float, int]]
-) -> tuple[float, int]:
-    """Return the sampling rate and steps that spend the most. The quick bound rules most out."""
-    if len(exposures) == 1:
-        return exposures[0]
-    spent: dict[tuple[float, int], float] = {}
-    for bound, exposure in sorted(
-        ((_renyi(((noise, *x),), delta), x) for x in exposures), reverse=True
-    ):
-        if spent and bound <= max(spent.values()):
-            break
-        spent[exposure] = epsilon_spent(((noise, *exposure),), delta)
-    return max(spent, key=spent.__getitem__)
-
-
-@functools.lru_cache(maxsize=1024)
-def _renyi(history: History, delta: float) -> float:
-    from opacus.accountants import RDPAccountant
-
-    accountant = RDPAccountant()
-    accountant.history = list(history)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # advice on RDP's orders; any order gives a valid bound
-        return float(accountant.get_epsilon(delta, alphas=_ORDERS))
-
-
-def noise_for(epsilon: float, delta: float, rate: float, steps: int) -> float:
-    """Return the least noise, to within a half percent, that keeps the run within `epsilon`."""
-
-    def enough(noise: float) -> bool:
-        return epsilon_spent(((noise, rate, steps),), delta) <= epsilon
-
-    high = 1.001 * steps**0.5 / gaussian.separation_for(epsilon, delta)  # ample with no sampling
-    low = high / 2
-    while enough(low):
-        high, low = low, low / 2
-    while high / low > 1.005:
-        middle = (high * low) ** 0.5
-        high, low = (middle, low) if enough(middle) else (high, middle)
-    return float(high)

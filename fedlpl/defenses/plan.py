@@ -1,7 +1,10 @@
 """The public facts of a training run, which a defense is calibrated and accounted for."""
 
 import math
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from fedlpl.config.optimizers import Optimizer
@@ -55,6 +58,7 @@ class Plan:
     # The mean that a person has at one client, or None if it is not known who the people are.
     records_a_person: float | None = None
     tensors: tuple[int, ...] = ()  # the size of each of the model's parameters, in order
+    rows: int = 0  # of all the clients together
 
     @property
     def senders(self) -> float:
@@ -91,6 +95,18 @@ class Plan:
     def sampling_rate(self) -> float:
         """The smallest client's chance to draw a record for a batch, with nothing staged."""
         return min(1.0, self.batch_size / self.min_rows)
+
+    @property
+    def pooled_rate(self) -> float:
+        """The chance of each record, where all clients draw at one rate to fill the mean batch."""
+        return min(1.0, self.batch_size * self.clients / max(self.rows, self.min_rows))
+
+    def in_bands(self, starts: Sequence[int]) -> list["Plan"]:
+        """Return the plan of each band of clients, where a new one `starts` at each size."""
+        if not starts:
+            return [self]
+        bands = (tuple(x) for _, x in groupby(self.sizes, lambda size: bisect_right(starts, size)))
+        return [replace(self, sizes=sizes, min_rows=sizes[0]) for sizes in bands]
 
     @property
     def exposures(self) -> list[tuple[float, int]]:

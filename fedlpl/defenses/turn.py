@@ -15,12 +15,18 @@ State = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Step:
-    """What a client has at hand for one gradient, besides the batch."""
+    """What a client has at hand for one gradient, besides the batch.
+
+    A made-up client adds the noise of the real one that it imitates, which holds `site_records`
+    and `stands_for` a batch of that size.
+    """
 
     expected_size: int
     sampling_rate: float
     draws: torch.Generator | Callable[[], torch.Generator]
     state: State
+    site_records: int | None = None
+    stands_for: int | None = None
 
     @cached_property
     def generator(self) -> torch.Generator:

@@ -66,6 +66,7 @@ class Federation:
         plan: The public facts, as they are under this defense.
         optimizer: The study's. The server runs it where clients send gradients.
         strategy: The server's step from the clients' average to the next model.
+        average: The last share of the rounds, over which the final model is a mean.
     """
 
     data: FederatedData
@@ -74,6 +75,7 @@ class Federation:
     observer: Observer
     optimizer: Optimizer
     strategy: Strategy
+    average: float = 0.0
 
     @property
     def protocol(self) -> Protocol:

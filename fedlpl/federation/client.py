@@ -81,6 +81,7 @@ def client_app(clients: Clients, own_device: torch.device | None = None) -> Coho
             schedule.highest_rate(client),
             partial(torch_rng, schedule.seed, purpose, client, number, device=device),
             state_of(context, device),
+            len(schedule.partitions[client]),
         )
         return _Turn(client, number, received, trainer, records, step)
 

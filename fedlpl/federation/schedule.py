@@ -131,7 +131,7 @@ class Schedule:
 
     def expected_size(self, client: int) -> int:
         """Return a client's batch size; under Poisson sampling, the mean."""
-        return min(self.batching.size, len(self.partitions[client]))
+        return self.batching.expected_size(len(self.partitions[client]))
 
     def steps(self, client: int) -> int:
         """Return how many local steps a client takes in a round."""
@@ -147,15 +147,16 @@ class Schedule:
 
     def highest_rate(self, client: int) -> float:
         """Return the largest chance that any one record has of joining one of its batches."""
-        return self.expected_size(client) / len(self.partitions[client])
+        return self.batching.rate_at(len(self.partitions[client]))
 
     def _drawn(self, client: int, round_number: int, rng: np.random.Generator) -> Draw:
         size, steps = self.expected_size(client), self.steps(client)
         rows = self.partitions[client]
-        if self.people is None:
+        if self.people is None and not self.batching.rate:
             return Draw(self.batching.batches(rows, size, steps, rng), {})
-        named, person = np.unique(self.people[rows], return_inverse=True)
-        coins = rng.random((steps, len(named))) < size / len(rows)
+        units = rows if self.people is None else self.people[rows]
+        named, person = np.unique(units, return_inverse=True)
+        coins = rng.random((steps, len(named))) < self.batching.rate_at(len(rows))
         return Draw([rows[drawn[person]] for drawn in coins], {})
 
 

@@ -1,5 +1,6 @@
 """The honest-but-curious server: its own step, and strategies that wrap any of Flower's."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
@@ -39,7 +40,7 @@ from fedlpl.sharing.ways import Sharing
 from fedlpl.training.step import Protocol, at_the_server
 
 _PREFIX = "server/"
-_STEPS = "steps"
+_STEPS, _TOTAL = "steps", "total"
 
 Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
 
@@ -56,6 +57,7 @@ class Server:
         self._chosen, self._rounds = federation.optimizer, plan.rounds
         self._optimizer = Optimizer() if protocol.sharing.local_steps else self._chosen
         self._sizes = [*map(len, federation.schedule.partitions)] if plan.by_size else None
+        self._averaged = _last_rounds(federation) if federation.average else []
         self._device, self._local = federation.clients.device, protocol.recipe.local
         self._memory = {
             name.removeprefix(_PREFIX): tensor.to(self._device, copy=True)
@@ -66,7 +68,7 @@ class Server:
     @property
     def steps(self) -> bool:
         """Whether the new model is more than the clients' average."""
-        scheduled = self._chosen.schedule != "constant"
+        scheduled = self._chosen.schedule != "constant" or bool(self._averaged)
         return scheduled or (self._optimizer, self._strategy) != (
             Optimizer(),
             optimizers.Strategy(),
@@ -96,7 +98,18 @@ class Server:
             change = direction * (self._step_size / optimizer.step_scale)
         change = self._strategy.step(change, memory, round_number)
         change = change * self._chosen.rate_factor(round_number, self._rounds)
-        return weights - (self._local.withheld(change) if self._local else change)
+        weights = weights - (self._local.withheld(change) if self._local else change)
+        if self._averaged and round_number >= self._averaged[0]:
+            memory[_TOTAL] = memory.get(_TOTAL, 0) + weights
+            if round_number == self._averaged[-1]:
+                return memory[_TOTAL] / len(self._averaged)
+        return weights
+
+
+def _last_rounds(federation: Federation) -> list[int]:
+    """Return the rounds whose weights are averaged. An abandoned one has none."""
+    held = [*filter(federation.schedule.present, range(1, federation.plan.rounds + 1))]
+    return held[-math.ceil(federation.average * len(held)) :]
 
 
 class Wrapper(Strategy):

@@ -55,7 +55,11 @@ class ComputedLeak(Stateful):
         self._squares: list[float] = []  # |D|² / s², for each round so far
         self._dominated = len(self._rounds) >= _MIN_ROUNDS
         known, clipping = self._known, self._known.protocol.defense.on_gradient
-        quiet = Chain((clipping.model_copy(update={"noise": 0.0}),)) if clipping else Chain()
+        quiet = (
+            Chain((clipping.model_copy(update={"noise": 0.0, "larger_sites": ()}),))
+            if clipping
+            else Chain()
+        )
         trainer = Trainer(replace(known.protocol, defense=quiet), known.device)
         records = source.truth.data.records
         self._clients = VirtualClients(trainer, records, known.classes, known.batching, rows, sizes)

@@ -47,6 +47,14 @@ RELAXATION = 1.3  # the paper's γ: at 1, a feature that one step used in full i
 _STEP_WIDTH = DECISION_WIDTH + ATTENTION_WIDTH
 
 
+def linear(input_shape: tuple[int, ...], classes: int) -> nn.Sequential:
+    """Build a logistic or linear regression. It starts at zero, as nothing needs telling apart."""
+    output = nn.Linear(math.prod(input_shape), classes)
+    nn.init.zeros_(output.weight)
+    nn.init.zeros_(output.bias)
+    return nn.Sequential(OrderedDict(inputs=nn.Flatten(), output=output))
+
+
 def mlp(input_shape: tuple[int, ...], classes: int) -> nn.Sequential:
     """Build an MLP with two hidden layers of 100 units. It flattens records of any shape."""
     return nn.Sequential(

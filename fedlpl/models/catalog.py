@@ -16,6 +16,7 @@ from fedlpl.models.vit import vit
 # Each model, with a step size at which plain SGD trains it.
 MODELS = {
     "mlp": 0.4,
+    "linear": 0.4,
     "cnn256": 0.05,
     "lenet": 0.03,
     "convnet": 0.002,
@@ -39,6 +40,7 @@ _MIN_IMAGE_SIDE = {
 }
 _PLAIN = {
     "mlp": architectures.mlp,
+    "linear": architectures.linear,
     "cnn256": architectures.cnn256,
     "lenet": architectures.lenet,
     "vit": vit,

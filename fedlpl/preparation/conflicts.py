@@ -60,6 +60,12 @@ def conflicts(study: Study) -> Iterator[str]:
             "--clients-per-round 2 or more",
             study.clients_per_round != 1 or study.clients == 1,
         ),
+        (
+            f"--share {study.share}",
+            sharing.activations,
+            "no --model linear",
+            study.model != "linear",
+        ),
         ("--lora", study.lora, "--model hf:NAME", is_pretrained(study.model)),
         ("--max-tokens", study.max_tokens, "--text COLUMN", study.text is not None),
         ("--ray-address", study.ray_address, "--engine ray", study.engine == "ray"),

@@ -334,6 +334,7 @@ def _plan(
         steps=study.local_epochs * typical if study.local_epochs else study.local_steps or 1,
         batch_size=study.batch_size,
         min_rows=sizes[0],
+        rows=sum(sizes),
         message_size=width if study.sharing.activations else weights,
         width=width,
         weights=weights,

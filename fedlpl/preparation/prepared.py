@@ -123,6 +123,7 @@ class PreparedStudy:
             observer,
             parse_optimizer(optimizer),
             parse_strategy(self.study.strategy),
+            self.study.average or 0.0,
         )
 
     def protocol(self, defense: Chain, rate: float, layout: Layout | None = None) -> Protocol:
@@ -160,7 +161,7 @@ class PreparedStudy:
             # The server's layers train on the noise itself, and their loss grows with its energy.
             energy = deviation**2 * plan.message_size / (plan.senders * plan.batch_size)
             usual = min(usual, _TOLERATED_INPUT_NOISE / energy)
-        drift = defense.gradient_noise(plan) * math.sqrt(plan.rounds / plan.senders)
+        drift = defense.gradient_noise(self._plan(defense)) * math.sqrt(plan.rounds / plan.senders)
         if noise := defense.at_server.server_noise(plan):
             drift += noise.deviation / plan.senders * math.sqrt(plan.rounds)
         rate = min(usual, _TOLERATED_DRIFT / drift) if drift else usual
@@ -218,6 +219,9 @@ class PreparedStudy:
         """A defense that clips gets the Poisson batches of its proof."""
         plan, clipping, rules = self.plan, defense.on_gradient, defense.at_server.turn_rules()
         batching = Batching(plan.batch_size, plan.steps, bool(clipping), plan.epochs)
+        if clipping and clipping.pools:
+            size = min(plan.batch_size, math.ceil(plan.rows / plan.clients))
+            batching = replace(batching, size=size, rate=plan.pooled_rate)
         sampler = replace(sampler_of(self.study), fewest=rules.fewest if rules else 0)
         people = self.data.people if clipping and clipping.by_person else None
         return Schedule(self.study.seed, self.data.partitions, batching, sampler, people=people)
@@ -227,7 +231,11 @@ class PreparedStudy:
         plan = replace(self.plan, optimizer=on_clients(self.study, defense.optimizer))
         if not defense.at_server.turn_rules():
             return plan
-        turns = self._schedule(defense).attendance.turns(plan.rounds)
+        schedule = self._schedule(defense)
+        turns, plan = (
+            schedule.attendance.turns(plan.rounds),
+            replace(plan, batch_size=schedule.batching.size),
+        )
         most = int(np.sort(turns)[::-1][plan.dishonest])
         return replace(plan, mean_senders=int(turns.sum()) / plan.rounds, max_turns=most)
 

@@ -17,12 +17,22 @@ class Batching:
     """The size and number of a round's batches, and how they are drawn.
 
     With `epochs`, each client takes the steps that its records make, and `steps` is typical.
+    With a `rate`, all clients draw their records at it, and `size` is the mean of their batches.
     """
 
     size: int
     steps: int = 1
     poisson: bool = False
     epochs: int | None = None
+    rate: float | None = None
+
+    def expected_size(self, records: int) -> int:
+        """Return what a client with so many records divides a batch's sum by."""
+        return self.size if self.rate else min(self.size, records)
+
+    def rate_at(self, records: int) -> float:
+        """Return the chance that a client with so many records draws one for a batch."""
+        return self.rate or self.expected_size(records) / records
 
     def steps_for(self, records: int) -> int:
         """Return the local steps of a client with so many records."""

@@ -186,18 +186,17 @@ class Trainer:
         Noise that nothing follows is drawn only along the projection, which is far quicker.
         """
         defense, recipe, clipping = self.protocol.defense, self.protocol.recipe, self._clipping
-        stack, generator, size = self.stack(records), steps[0].generator, steps[0].expected_size
+        stack, generator = self.stack(records), steps[0].generator
         plain = not (recipe.local or recipe.optimizer or defense.is_stateful)
         one_step = all(len(local) == 1 for local in batches)
-        alike = one_step and all(step.expected_size == size for step in steps)
-        if not (stack and plain and alike) or self.protocol.sharing.activations:
+        if not (stack and plain and one_step) or self.protocol.sharing.activations:
             return projection(self.messages(weights, records, batches, steps, together=True))
         batch, shares = self._side_by_side(records, [local[0] for local in batches], steps)
         contributions = clipping.contributions_in(batch, shares) if clipping else None
         means = stack.gradients(weights, batch, shares, contributions)
         if clipping and clipping.is_built_in and not defense.on_message:
-            return _finite(clipping.noised_projected(projection, means, size, generator))
-        means = clipping.noised(means, size, generator) if clipping else means
+            return _finite(clipping.noised(means, steps, projection))
+        means = clipping.noised(means, steps) if clipping else means
         return defense.protect_projected(projection, _finite(means), generator)
 
     def message(
@@ -238,7 +237,10 @@ class Trainer:
         return torch.stack(
             [
                 self.message(
-                    weights, [single], Step(1, 1.0, step.generator, dict(step.state)), False
+                    weights,
+                    [single],
+                    Step(1, 1.0, step.generator, dict(step.state), step.site_records),
+                    replay=False,
                 )
                 for single in singles
             ]
@@ -322,11 +324,11 @@ class Trainer:
                 shares,
                 clipping.contributions_in(batch, shares) if clipping else None,
             )
-            if clipping and together and len({step.expected_size for step in steps}) == 1:
-                means = clipping.noised(means, steps[0].expected_size, steps[0].generator)
+            if clipping and together:
+                means = clipping.noised(means, steps[: len(means)])
             elif clipping:
                 for mean, step in zip(means, steps, strict=False):
-                    mean.copy_(clipping.noised(mean, step.expected_size, step.generator))
+                    mean.copy_(clipping.noised(mean[None], [step])[0])
                     clipping.count(step)
             local.take(_finite(means))
         return self._sent(start, local.total, steps, together)

@@ -60,6 +60,7 @@ class VirtualClients(Stateful):
         held = [*map(len, rows)]
         imitated = held if like is None else like
         self._sizes = [min(batching.size, *sizes) for sizes in zip(imitated, held, strict=True)]
+        self._imitated = [(int(size), batching.expected_size(int(size))) for size in imitated]
         self._steps = [batching.steps_for(size) for size in imitated]
         self.states: list[State] = [{} for _ in rows]
 
@@ -74,7 +75,10 @@ class VirtualClients(Stateful):
             return
         generator = torch.Generator(view.weights.device).manual_seed(int(rng.integers(2**62)))
         batches = self._batches(who.tolist(), rng)
-        steps = [Step(self._sizes[c], 1.0, generator, self.states[c]) for c in who.tolist()]
+        steps = [
+            Step(self._sizes[c], 1.0, generator, self.states[c], *self._imitated[c])
+            for c in who.tolist()
+        ]
         given = self._trainer, view, self._records, self._classes, batches, steps, lens
         for answers in answer(*given):
             yield answers._replace(who=who[answers.who])
@@ -161,7 +165,7 @@ def _mixed(
     uses = np.stack([np.bincount(rows, minlength=len(gradients)) for rows in batches])
     means = gradients.mix(torch.from_numpy(uses).to(gradients.scale) / step.expected_size)
     if clipping := defense.on_gradient:
-        means = clipping.noised(means, step.expected_size, step.generator)
+        means = clipping.noised(means, [step])
     return defense.protect(means, step.generator)
 
 

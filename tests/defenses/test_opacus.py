@@ -3,7 +3,8 @@ import torch
 from torch.testing import assert_close
 
 from fedlpl import InputError
-from fedlpl.defenses.dp_sgd import epsilon_spent, private_optimizer
+from fedlpl.defenses.accounting import epsilon_spent
+from fedlpl.defenses.dp_sgd import private_optimizer
 from fedlpl.defenses.registry import parse_defense
 from fedlpl.defenses.turn import Step
 from fedlpl.models.architectures import mlp

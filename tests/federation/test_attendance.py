@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fedlpl import InputError
-from fedlpl.defenses.dp_sgd import epsilon_spent
+from fedlpl.defenses.accounting import epsilon_spent
 from fedlpl.federation.schedule import ClientSampler
 
 
