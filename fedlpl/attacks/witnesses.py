@@ -42,7 +42,9 @@ class RowSpan:
             message, members = known.shadow_sum(0, range(len(known.own)))
             self._take(message[None])
             found = _distances(members[0].inputs, self._projections[0]) < _IN_THE_SPAN
-            self.tells = bool(found.float().mean() >= _FOUND_IN_A_SHADOW)
+            # Noise, or more records than features, makes a span that holds everyone.
+            beyond_chance = found.float().mean() - self._others_inside()[0]
+            self.tells = bool(beyond_chance >= _FOUND_IN_A_SHADOW)
             parts = (
                 self._parts(members[0], torch.zeros_like(members[0].labels))[found] * known.records
             )
@@ -54,8 +56,7 @@ class RowSpan:
         if self.tells and not view.is_same(self._view):
             self._view = view
             self._take(view.messages)
-            inside = _distances(self._reference, self._projections) < _IN_THE_SPAN
-            by_chance = inside.float().mean(dim=1).clamp(min=_BY_ACCIDENT)
+            by_chance = self._others_inside().clamp(min=_BY_ACCIDENT)
             # No more rows than records shows that the clients do as we think.
             spanned = (1 - self._projections.diagonal(dim1=1, dim2=2)).sum(dim=1)
             self._certain, self._for = spanned < self._known.records + 1, -by_chance.log()
@@ -90,6 +91,10 @@ class RowSpan:
             moved[own] = inputs[own].index_add(1, free, moves.to(inputs), alpha=-1)
             found[own] = _distances(moved[own], outside) < _IN_THE_SPAN
         return moved, found
+
+    def _others_inside(self) -> Tensor:
+        """Return, for each message, the share of the attacker's own records in its span."""
+        return (_distances(self._reference, self._projections) < _IN_THE_SPAN).float().mean(dim=1)
 
     def _take(self, messages: Tensor) -> None:
         """Keep, for each message, the projection on what its rows do not span, and its inverse."""

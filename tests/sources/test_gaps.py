@@ -9,6 +9,7 @@ import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.common import ndarrays_to_parameters
 from flwr.serverapp.strategy import FedAvg
+from numpy.random import default_rng
 
 import fedlpl
 from fedlpl.commands.attack import open_trace
@@ -206,7 +207,9 @@ def test_the_truth_shows_whose_replies_are_missing(recorded_app, task, tmp_path)
     assert "and the trace no reply, of client 2 in round 2" in later.doubts[0]
 
 
-def test_no_command_says_not_shown_of_a_trace_with_a_gap(recorded_app, task, tmp_path):
+def test_no_command_says_not_shown_of_a_trace_with_a_gap(recorded_app, task, tmp_path, monkeypatch):
+    # Clients like the population, or membership would be inconclusive with no gap at all.
+    monkeypatch.setattr(task, "records_of", lambda x: task.draw(60, 0.4, 0.3, default_rng(x)))
     settings = recorded_app(clients=12, rounds=3, opened=False, sensitive="echo", probes=0)
     settings |= {"truth": task.clients(12, each=50)}
     members = settings | {"attack": "membership", "trials": 4, "effort": 1}

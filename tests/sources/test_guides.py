@@ -64,7 +64,7 @@ def guide(root, isolated, tmp_path):
     shutil.copy(Path(__file__).with_name("comparing_app.py"), app / "income/both.py")
     project = app / "pyproject.toml"
     project.write_text(re.sub(r"income\.(\w+)_app:app", r"income.both:\1", project.read_text()))
-    record, _, study = blocks(root / "docs/own-flower-app.md", "sh")
+    record, *_, study = blocks(root / "docs/own-flower-app.md", "sh")
     (folder / "study.json").write_text(json.dumps(study_app(root, study)))
     script = record.replace("num-supernodes=40", "num-supernodes=4")
     environment = os.environ | {
