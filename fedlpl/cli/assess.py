@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedlpl.cli.common import RUN_FAILED, JsonFlag, quiet_stdout, show_reading
+from fedlpl.cli.common import LIMIT_EXCEEDED, RUN_FAILED, JsonFlag, quiet_stdout, show_reading
 from fedlpl.cli.flags import check_trace, deliver, salvaged, with_flags
 from fedlpl.config.fields import flag
 from fedlpl.config.study import Assess, AssessApp
@@ -58,3 +58,5 @@ def _assess_app(settings: AssessApp, as_json: bool) -> None:
     with quiet_stdout():
         result = assess_app(settings, progress_bar)
     deliver(result, settings, as_json)
+    if (claim := result.runs[0].claim) and claim.verdict == "contradicted":
+        raise typer.Exit(LIMIT_EXCEEDED)

@@ -1,7 +1,7 @@
 """`fedlpl assess`: five questions, put to one run under each defense, or to a recorded app."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,7 +13,7 @@ from fedlpl.common.words import counted, listed
 from fedlpl.config.fields import flag
 from fedlpl.config.study import Assess, AssessApp, Study
 from fedlpl.data.dataset import Dataset
-from fedlpl.errors import DivergenceError, InputError, RunError
+from fedlpl.errors import DivergenceError, InputError, RefutedError, RunError
 from fedlpl.measure import measure
 from fedlpl.metrics import risks as risk_rules
 from fedlpl.models.random_layers import global_seed
@@ -27,6 +27,7 @@ from fedlpl.results.assessment import Assessment
 from fedlpl.results.simulation import Failure
 from fedlpl.runtime.gauges import Gauge, gauges
 from fedlpl.runtime.tasks import Tasks, start_tasks
+from fedlpl.sources.app.source import RecordedApp
 from fedlpl.sources.base import System
 from fedlpl.sources.live import Simulation
 from fedlpl.storage import container
@@ -116,10 +117,22 @@ def assess_app(settings: AssessApp, showing: Showing = unshown) -> Assessment:
         doing, runner = app.doing(app.defenses[0]), Runner(Tasks(app), settings.timeout, ())
         progress(doing, 0)
         job = fingerprints.digest(["assess", repr(app.identity())]), partial(progress, doing)
-        outcomes = runner.outcomes(assessed, Outcome[Assessed], [job])
+        outcomes = runner.outcomes(_of_an_app, Outcome[Assessed], [job])
     if settings.resume:
         runner.note_resumed()
     return _concluded(app, outcomes, settings)
+
+
+def _of_an_app(app: RecordedApp, round_over: Callable[[int], None]) -> Assessed:
+    try:
+        return assessed(app, round_over)
+    except RefutedError as error:  # a claim whose noise is there, and whose clipping may not be
+        assert app.claim
+        reason = (
+            f"{str(error).partition('. ')[0]}; check the clipping, and that people have one row"
+        )
+        app.claim = app.claim.model_copy(update={"verdict": "contradicted", "reasons": [reason]})
+        return assessed(app, round_over)
 
 
 def _on_the_whole_run(prepared: PreparedStudy) -> PreparedStudy:

@@ -184,7 +184,7 @@ class AttackSettings(Settings):
             )
         if self.truth:
             problems += self.refused(["client_records"], "is known from --truth")
-        if self.train:
+        if self.train and not self.defense:  # a claim is tested by the recipe
             problems += self.refused(_RECIPE, "is part of the recipe, which --train replaces")
         elif self.local_epochs:
             problems += self.refused(["local_steps"], "cannot go with --local-epochs")

@@ -12,7 +12,17 @@ from pydantic import Field
 from fedlpl.common.files import read_text
 from fedlpl.config import parts
 from fedlpl.config.attack import AttackSettings
-from fedlpl.config.fields import Real, Settings, SettingsError, Specs, Trait, Whole, flag, option
+from fedlpl.config.fields import (
+    AnySpecs,
+    Real,
+    Settings,
+    SettingsError,
+    Specs,
+    Trait,
+    Whole,
+    flag,
+    option,
+)
 from fedlpl.errors import InputError
 
 MAX_RUN_GAIN, MAX_MEMBERSHIP = 0.2, 0.05
@@ -109,6 +119,8 @@ class AssessApp(Limits, AttackSettings):
     """The settings of `assess` for a recorded app: those of `attack`, and the limits."""
 
     REFUSED: ClassVar[tuple[str, ...]] = ("attack", "attacker", "trials", "no_examples", "max_gain")
+
+    defense: AnySpecs = option((), "What the app claims to do.", Trait.SEVERAL, "SPEC")
 
     def _arguments(self) -> list[str]:
         return ["assess", str(self.folder)]

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from pydantic import AliasChoices, Field, computed_field
 
 from fedlpl.results.base import Interval, Part
+from fedlpl.results.claims import Claim
 from fedlpl.results.exported import Exported
 from fedlpl.results.finding import Finding
 from fedlpl.results.guarantees import Guarantee
@@ -255,7 +256,8 @@ class Run(Part):
 
     `membership_bound` is the proved true-positive rate at 1% false positives, for one person.
     `chance_deviation` is how far luck on the held-out rows moves the metric. `other_leads` are its
-    leads over guessing in further trainings, on other seeds.
+    leads over guessing in further trainings, on other seeds. A recorded app's bounds all rest on
+    its `claim`.
     """
 
     defense: str
@@ -290,6 +292,7 @@ class Run(Part):
     own_attack: OwnAttack | None = None
     chance_deviation: float | None = None
     other_leads: list[float] = []
+    claim: Claim | None = None
 
     def merit(self) -> float:
         """Return its score by its metric."""

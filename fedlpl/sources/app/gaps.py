@@ -10,6 +10,8 @@ from fedlpl.storage.exchanges import Listed, StoredReply
 
 Turn = tuple[int, int]  # a round and a node
 
+NO_REPLY = "no reply was stored, or only an error, of"
+
 _MAX_NAMED = 5
 # One number of such a name is in nearly every reply, and says little of whose records they are.
 _USUAL_METRIC = re.compile(
@@ -51,7 +53,7 @@ def gaps(every: Sequence[Listed], attacked: Sequence[Listed], repeated: set[Turn
         yield f"the trace has no reply of {rounds}"
     failed = {(file.about.round, node) for file in every for node in file.about.failed}
     for turns, what in (
-        (failed - stored, "no reply was stored, or only an error, of"),
+        (failed - stored, NO_REPLY),
         (turns_in(every) - stored, "a reply or its message holds no arrays, and is left out, for"),
         (repeated, "a client replied more than once, and only its first reply is attacked:"),
     ):

@@ -129,7 +129,18 @@ def imitate(
 
 def usual_batch(given: AttackSettings, run: AppRun) -> int:
     """Return the batch size that the flags or the app's config name, or else the commonest."""
-    return int(given.batch_size or _hinted(run.settings).get("batch_size", BATCH_SIZE))
+    return int(told_recipe(given, run).get("batch_size", BATCH_SIZE))
+
+
+def told_recipe(given: AttackSettings, run: AppRun) -> dict[str, Any]:
+    """Return the fields of a `LocalTraining` that the flags name, or else the app's config."""
+    return _beside(flagged := _flagged(given), _hinted(run.settings)) | flagged
+
+
+def _beside(flagged: dict[str, Any], hinted: dict[str, Any]) -> dict[str, Any]:
+    """Return the hints, less any on the number of steps if a flag gives that."""
+    told = {"epochs", "steps"} if flagged.keys() & {"epochs", "steps"} else set()
+    return {name: x for name, x in hinted.items() if name not in told}
 
 
 @dataclass(frozen=True)
@@ -163,8 +174,7 @@ class _Search:
         self._left = budget.updates_to_search  # of one pass in usual batches
 
     def best(self, flagged: dict[str, Any], hinted: dict[str, Any]) -> tuple[SurrogateClient, str]:
-        if "epochs" in flagged or "steps" in flagged:
-            hinted = {name: x for name, x in hinted.items() if name not in ("epochs", "steps")}
+        hinted = _beside(flagged, hinted)
         found, source = self._search(hinted | flagged), "from the app's config"
         if hinted.keys() <= flagged.keys():
             source = ""

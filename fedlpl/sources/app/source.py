@@ -22,17 +22,21 @@ from fedlpl.core import Game, Question, Source
 from fedlpl.data.encoding import Encoding
 from fedlpl.errors import InputError
 from fedlpl.federation.base import Trained
+from fedlpl.federation.bounds import Bounds
 from fedlpl.federation.schedule import Draw
 from fedlpl.games.whole_run import Holders
 from fedlpl.metrics.leakage import MIN_TRIALS
 from fedlpl.modalities.registry import MODALITIES
 from fedlpl.models.network import Records
 from fedlpl.preparation import fingerprints
+from fedlpl.results.claims import Claim
 from fedlpl.results.simulation import AppAttack, CurvePoint, Data, Measured, OwnAttack, Run
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.sharing.view import RoundView, View
 from fedlpl.sources.app import caveats
+from fedlpl.sources.app.claim import ClaimTest
 from fedlpl.sources.app.data import OwnRows
+from fedlpl.sources.app.declared import Declared, mechanism_of
 from fedlpl.sources.app.federation import (
     AppTruth,
     Draws,
@@ -80,6 +84,7 @@ class RecordedApp(System):
     settings: AttackSettings
 
     def __init__(self, run: AppRun, settings: AttackSettings) -> None:
+        claimed = mechanism_of(settings)
         (own, model, rounds), rng = open_model(settings, run), numpy_rng(settings.seed, "parts")
         if settings.metric and not own.records.loss.predicts_labels:
             raise InputError("--metric does not fit a model that predicts no label; leave it out")
@@ -96,11 +101,14 @@ class RecordedApp(System):
         self.settings, self.defenses, self.rounds = settings, [_AS_RECORDED], len(run.numbers)
         self.run, self.model, self._rounds, self.own = run, model, rounds, own
         draws, sizes = _updates(run, truth, len(own.records), settings.client_records)
+        every = {key: reply.examples or 1 for key, reply in run.replies.items()}
+        told = bool(truth or settings.client_records)
+        declared = claimed and Declared.of(claimed, settings, run, every | sizes if told else every)
         imitated = partial(
             self._imitated, own.records.subset(np.concatenate(parts[:-1])), truth, rng
         )
         sizes, self.budget, self.imitation = (
-            imitated(sizes) if truth or settings.client_records else self._counted(imitated, sizes)
+            imitated(sizes) if told else self._counted(imitated, sizes)
         )
         data = app_data(own, truth, parts, model, len(run.names))
         self.data = replace(data, shows_records=settings.examples)
@@ -108,6 +116,9 @@ class RecordedApp(System):
             self.data, run, model, self.imitation, draws, self.budget.typical, settings.seed
         )
         self.draws, self.sizes, self._client_records = draws, sizes, truth
+        self._test = declared and ClaimTest(
+            declared, run, model, rounds, self.federation, draws, knows_sizes=told
+        )
         self.game = self._holders(truth)
         self.games = [self.game]
         self.doubts = list(caveats.doubts(settings, run, model, rounds, self.imitation))
@@ -134,6 +145,17 @@ class RecordedApp(System):
             return min(super().trials, len(self.draws))
         distinct = self.sizes if truth and truth.by_round else {client for _, client in self.sizes}
         return min(super().trials, len(distinct))
+
+    @cached_property
+    def claim(self) -> Claim | None:
+        """What the recording says of the defense that the app claims, if it claims one."""
+        return self._test.result() if self._test else None
+
+    def bounds(self) -> Bounds:
+        """Return what is proved of the run: nothing, unless the recording agrees with a claim."""
+        if self._test and self.claim and self.claim.verdict == "agrees":
+            return self._test.bounds()
+        return Bounds(self.federation)
 
     def source(self, defense: str) -> Source:
         return AppRounds(self)
@@ -228,7 +250,8 @@ class RecordedApp(System):
         # The scale is fitted on stand-ins that use each of their records `stretch` times.
         rate = self.imitation.scale / self.budget.stretch
         run, sought = super().redacted(measured).run, measured.sought
-        run = run.model_copy(update={"learning_rate": rate, "client_metrics": []})
+        own = {"learning_rate": rate, "client_metrics": [], "claim": self.claim}
+        run = run.model_copy(update=own)
         if self._hides_clients:
             run = _without_clients(run)
             sought = [each.model_copy(update={"guesses": []}) for each in sought]
@@ -336,6 +359,10 @@ class AppRounds(Source):
     @property
     def local_steps(self) -> int:
         return self._app.imitation.steps
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        return self._app.bounds()
 
     def rounds(self, start: TrainingState | None = None) -> Generator[View]:
         for number, alike in groupby(self._app.views(), lambda view: view.number):

@@ -1,0 +1,1 @@
+"""DP-SGD whose noise the sites share under secure aggregation."""
