@@ -1,5 +1,6 @@
 """`fedlpl attack`"""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,14 +11,24 @@ from fedlpl.cli.flags import check_trace, deliver, with_flags
 from fedlpl.config.attack import AttackSettings
 
 _FOLDER = typer.Argument(help="A run made with --keep-trace, or the trace of an app.")
+_LIST = typer.Option(
+    "--list-clients", help="Only list an app's clients, as --truth must name them."
+)
 
 
 @with_flags(AttackSettings, own=["folder"])
 def attack(
-    flags: dict[str, Any], folder: Annotated[Path, _FOLDER], as_json: JsonFlag = False
+    flags: dict[str, Any],
+    folder: Annotated[Path, _FOLDER],
+    list_clients: Annotated[bool, _LIST] = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Attack stored rounds: a simulation's, or those of your own app."""
-    check_trace(settings := AttackSettings(folder=folder, **flags))
+    settings = AttackSettings(folder=folder, **flags)
+    if list_clients:
+        _list_clients(settings, as_json)
+        return
+    check_trace(settings)
 
     from fedlpl.commands import attack as workflow
     from fedlpl.commands.checkpoints import folder_for
@@ -36,3 +47,17 @@ def attack(
         raise typer.Exit(RUN_FAILED)
     elif result.gate and not result.gate.passed:
         raise typer.Exit(LIMIT_EXCEEDED)
+
+
+def _list_clients(settings: AttackSettings, as_json: bool) -> None:
+    from fedlpl.report import terminal
+    from fedlpl.report.blocks import Column, ReportTable
+    from fedlpl.sources.app.clients import clients_of
+
+    clients = clients_of(settings)
+    if as_json:
+        print(json.dumps([client._asdict() for client in clients], indent=1))
+        return
+    columns = [Column("client", numeric=False), *map(Column, ("node", "rounds", "num-examples"))]
+    rows = (["" if cell is None else str(cell) for cell in client] for client in clients)
+    terminal.show([ReportTable.of(columns, rows)])

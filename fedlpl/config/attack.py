@@ -108,7 +108,10 @@ class AttackSettings(Settings):
     )
     read: _List = option(None, "How to read the tables, as for simulate.", _APP, "LIST")
     truth: Annotated[str | None, OR_DATA] = option(
-        None, "The clients' records, to score the attack on: a table, or FILE.py:function.", _APP
+        None,
+        "The clients' records, to score the attack on: a table, a folder with one for each client, "
+        "or FILE.py:function.",
+        _APP,
     )
     objective: Literal["classification", "regression", "multilabel"] | None = option(
         None, "The app's loss. Default: what its labels suggest.", _APP

@@ -122,17 +122,26 @@ def read_plain(
     read: Iterable[str] = (),
     examples: bool = False,
     wanted: Collection[str] = (),
+    files_as: str | None = None,
 ) -> pd.DataFrame:
     """Read every column that holds anything. Those in `categories` stay text, even if digits.
 
-    Their names, and those that are `wanted`, help to find the header.
+    Their names, and those that are `wanted`, help to find the header. Given `files_as`, the path
+    may be a folder: its files are joined, and named in that column unless they have it already.
     """
     options = parse_options(read, examples)
     if isinstance(path, pd.DataFrame):
         grid = read_frame(path, "the DataFrame", options)
     else:
         with readable(path):
-            grid = open_grid(path, options, [*categories, *wanted])
+            if files_as and path.is_dir():
+                grid = (opened := open_path(path, options, [*categories, *wanted])).grid
+                if (added := opened.site or opened.split) and files_as not in map(
+                    folded, grid.columns
+                ):
+                    grid.columns[files_as] = grid.columns.pop(added)
+            else:
+                grid = open_grid(path, options, [*categories, *wanted])
     check_rows(grid)
     as_text = {folded(name) for name in categories}
     requests = {

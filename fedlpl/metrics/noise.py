@@ -66,9 +66,9 @@ class Residuals:
         real, fresh = self.real, self._fresh(self.real)
         # A lasting signal cancels between a sender's messages, and half the noise is sure to stay.
         return (
-            self._too_little(real, self.floor)
+            self._reused()
+            or self._too_little(real, self.floor)
             or self._too_little_in_a_direction()
-            or self._reused()
             or self._too_little(fresh, self.floor / 2)
         )
 
@@ -128,7 +128,7 @@ class Residuals:
         return self._fresh(self.real), self._fresh(self.bare)
 
     def _message(self, row: int) -> str:
-        return f"{self.senders[row]} of round {self.rounds[row]}"
+        return f"{self.senders[row]} in round {self.rounds[row]}"
 
     def _too_little(self, residuals: Floats, floor: float) -> str | None:
         """Test all messages, each sender's and each one, as a whole and in each tensor."""
@@ -137,7 +137,7 @@ class Residuals:
         sizes = np.array([residuals.shape[1], *map(math.prod, self.shapes.values())])
         groups = {"the messages": np.arange(len(sums))}
         if len(self._of_senders) > 1:
-            groups |= {f"{sender}, over all rounds": x for sender, x in self._of_senders.items()}
+            groups |= {f"{sender}, in all rounds": x for sender, x in self._of_senders.items()}
         groups |= {self._message(row): np.array([row]) for row in range(len(sums))}
         counts = np.outer([*map(len, groups.values())], sizes)
         variances = np.stack([sums[rows].sum(axis=0) for rows in groups.values()]) / counts
@@ -146,7 +146,7 @@ class Residuals:
             return None
         group, tensor = np.unravel_index(chances.argmin(), chances.shape)
         where = f"the tensor {[*self.shapes][tensor - 1]} of " * bool(tensor) + [*groups][group]
-        return _lacking(where, variances[group, tensor])
+        return _lacking(where, variances[group, tensor] / floor)
 
     @cached_property
     def _quiet(self) -> list[tuple[str, Floats, Floats]]:
@@ -172,7 +172,7 @@ class Residuals:
             variance = float(np.square(later).mean())
             chance = _log_chance(np.array(variance / self.least), np.array(later.size))
             if chance < math.log(_FALSE_ALARMS / len(self._quiet)):
-                return _lacking(f"some directions of the tensor {name}", variance)
+                return _lacking(f"some directions of the tensor {name}", variance / self.least)
         return None
 
     def _reused(self) -> str | None:
@@ -182,6 +182,8 @@ class Residuals:
             return None
         products = rows @ rows.T / rows.shape[1]
         apart = products.diagonal() + products.diagonal()[:, None] - 2 * products
+        quiet = products.diagonal() < self.floor / 2  # which is too little, and not the same
+        apart[quiet], apart[:, quiet] = np.inf, np.inf
         apart[np.tril_indices(len(rows))] = np.inf
         first, second = map(int, np.unravel_index(apart.argmin(), apart.shape))
         chance = _log_chance(apart[first, second] / self.floor, np.array(rows.shape[1]))
@@ -219,10 +221,8 @@ def _log_chance(variance: Floats, count: Ints) -> Floats:
 
 
 def _lacking(where: str, variance: float) -> str:
-    share = math.sqrt(variance)
-    return f"there is {f'at most about {share:.0%}' if share > 0.005 else 'none'} " + (
-        f"of the declared noise in {where}"
-    )
+    share = f"at most about {variance**0.5:.0%}" if variance**0.5 > 0.005 else "none"
+    return f"there is {share} of the declared noise in {where}"
 
 
 def _weakness(estimate: Estimate) -> str:

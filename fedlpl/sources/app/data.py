@@ -254,15 +254,19 @@ def names_in(text: str | None) -> list[str]:
     return [name.strip() for name in (text or "").split(",") if name.strip()]
 
 
-def read_table(spec: str, given: AttackSettings, as_text: Sequence[str] = ()) -> Dataset:
-    """Read a file or a DataFrame as it is, with no encoding."""
+def read_table(spec: str, given: AttackSettings, owners: str | None = None) -> Dataset:
+    """Read a file or a DataFrame as it is, with no encoding.
+
+    `owners` is a column of names. With it, a folder may have a file for each owner instead.
+    """
     if isinstance(spec, Given) and not isinstance(spec.value, pd.DataFrame):
         raise InputError(
             f"an app's records cannot be a {spec}; pass a DataFrame, or (inputs, labels, table)"
         )
     table = spec.value if isinstance(spec, Given) else Path(spec)
     read, task = names_in(given.read), names_in(given.task)
-    return _dataset(Path(spec).name, read_plain(table, as_text, read, given.examples, task))
+    as_text = [owners] if owners else []
+    return _dataset(Path(spec).name, read_plain(table, as_text, read, given.examples, task, owners))
 
 
 def from_function(spec: str, flag: str, examples: bool) -> Rows:

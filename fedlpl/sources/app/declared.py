@@ -39,7 +39,8 @@ def mechanism_of(given: AttackSettings) -> Mechanism | None:
             f"--defense {spec}: a recording can be tested only for the Gaussian noise of one of "
             f"{', '.join(_TESTABLE)}; name that alone, or leave --defense out"
         )
-    assert isinstance(mechanism := links[0], Mechanism)
+    mechanism = links[0]
+    assert isinstance(mechanism, Mechanism)
     if isinstance(mechanism, DpSgd) and mechanism.by_person:
         raise InputError(
             f"--defense {spec}: fedlpl does not know whose an app's records are, so it cannot "

@@ -94,7 +94,9 @@ class Rehearsal:
                 yield Compared("the sum", sent.number, updates[0], _mean(each, weights))
                 continue
             for client, update, rehearsed in zip(sent.clients, updates, each, strict=True):
-                yield Compared(f"{run.names[client]}'s message", sent.number, update, rehearsed)
+                yield Compared(
+                    f"the message of client {run.names[client]}", sent.number, update, rehearsed
+                )
 
     def _of_a_client(self, size: int, own: Ints | None, client: int, weight: float) -> Rehearsed:
         declared, mechanism = self._declared, self._declared.mechanism
@@ -146,7 +148,8 @@ class Rehearsal:
         return [rows[self._rng.random(len(rows)) < chance] for _ in range(steps)]
 
     def _clipped_sum(self, rows: Ints) -> Tensor:
-        assert isinstance(mechanism := self._declared.mechanism, DpSgd)
+        mechanism = self._declared.mechanism
+        assert isinstance(mechanism, DpSgd)
         return contributed(self._network, self._data.records.subset(rows), mechanism.contributions)
 
     def _local(self, start: Tensor) -> tuple[LocalSteps, float]:

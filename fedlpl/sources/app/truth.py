@@ -1,7 +1,7 @@
 """Reads `--truth`: the records that an app's clients trained on, which only the scorer sees."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,8 +23,8 @@ from fedlpl.sources.app.task import class_numbers, spellings
 
 _STRANGER = -1
 _NAME_PARTITIONS = (
-    "those are node ids. To go by partition-id, record with RecordingMod, or put a partition-id "
-    "in each reply's metrics"
+    "those are node ids, and the clients' sizes do not tell them apart. To go by partition-id, "
+    "record with RecordingMod, or put a partition-id in each reply's metrics"
 )
 
 
@@ -54,7 +54,7 @@ def read_truth(given: AttackSettings, own: OwnRows, run: AppRun) -> ClientRecord
         labels = _labels(dataset, own, theirs)
         records: Records | None = _records(theirs, labels, own)
     else:
-        dataset = data.read_table(given.truth, given, ["client"])
+        dataset = data.read_table(given.truth, given, "client")
         labels = _labels(dataset, own, None)
         records = _in_the_table(dataset, labels, own)
     clients = _clients(dataset.column("client", "--truth"), run, dataset.name, given.examples)
@@ -154,7 +154,14 @@ def _clients(column: pd.Series, run: AppRun, file: str, examples: bool) -> Seque
     known = {str(node): client for node, client in run.clients.items()}
     known |= {str(run.ids[node]): client for node, client in run.clients.items()}
     known |= {folded(name): client for client, name in enumerate(run.names)}
-    clients = [known.get(name, _STRANGER) for name in spellings(column)]
+    names = spellings(column)
+    if by_size := _by_size(names, known, run):
+        known = by_size
+        run.note(
+            f"the clients of {file} are not named as in the trace, and were matched to it by their "
+            "numbers of records"
+        )
+    clients = [known.get(name, _STRANGER) for name in names]
     strangers = column[np.array(clients) == _STRANGER]
     such = ""
     if examples and len(strangers):  # they may be people's ids
@@ -164,7 +171,7 @@ def _clients(column: pd.Series, run: AppRun, file: str, examples: bool) -> Seque
         raise InputError(
             f"--truth: no client of {file}{such} is in the trace, which has "
             f"{', '.join(run.names[:3])} and so on; "
-            + (_NAME_PARTITIONS if by_node else "write them as the trace does")
+            + (_NAME_PARTITIONS if by_node else "write them as --list-clients shows them")
         )
     if len(strangers):
         run.note(
@@ -176,6 +183,17 @@ def _clients(column: pd.Series, run: AppRun, file: str, examples: bool) -> Seque
                 f"the trace has no reply of {counted(strangers.nunique(), 'client')} of {file}"
             )
     return clients
+
+
+def _by_size(names: pd.Series, named: Mapping[str, int], run: AppRun) -> dict[str, int]:
+    """Return each name's client, if names fit no client's size and the sizes leave no doubt."""
+    told = {(client, reply.examples) for (_, client), reply in run.replies.items()}
+    counts = names.value_counts()
+    if any((named.get(str(name)), rows) in told for name, rows in counts.items()):
+        return {}
+    having = {rows: str(name) for name, rows in counts.drop_duplicates(keep=False).items()}
+    matched = {having[rows]: client for client, rows in told if rows in having}
+    return matched if len(matched) == len(told) == len(run.nodes) else {}
 
 
 def _are_batches(counts: list[tuple[int, int]]) -> bool:

@@ -1,5 +1,6 @@
 """A site: one clipped and noised gradient a round, which leaves it only under SecAgg+'s masks."""
 
+import logging
 import os
 import warnings
 from pathlib import Path
@@ -13,6 +14,8 @@ from opacus.optimizers import DPOptimizer
 from private import task
 
 STATE = slice(24, 24 + 8 * 624)  # where the Mersenne twister's words lie in a generator's state
+
+logging.getLogger("flwr").propagate = False  # or the handler that Opacus adds prints its debugging
 
 
 def secret_generator():
