@@ -101,6 +101,8 @@ def deliver(
         if notice not in shown:
             print(f"note: {printable(notice)}", file=sys.stderr)
     saved = f"Saved {folder / RESULT} and {folder / output.REPORT}"
+    if (folder / output.RECOMMENDED).exists():
+        saved += f", and the recommended system in {folder / output.RECOMMENDED}"
     print(printable(saved), file=sys.stderr if as_json else sys.stdout)
 
 

@@ -7,15 +7,27 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from fedlpl.common.files import read_text
 from fedlpl.config import parts
 from fedlpl.config.attack import AttackSettings
-from fedlpl.config.fields import Real, Settings, SettingsError, Specs, Trait, Whole, flag, option
+from fedlpl.config.fields import (
+    Names,
+    Real,
+    Settings,
+    SettingsError,
+    Specs,
+    Trait,
+    Whole,
+    flag,
+    option,
+)
 from fedlpl.errors import InputError
 
 MAX_RUN_GAIN, MAX_MEMBERSHIP = 0.2, 0.05
+ACCEPTABLE = ("make-up", "membership", "reconstruction", "labels", "attribute")
+DEPLOY = "deploy"  # the table of a recommended study that is for the app, and no setting
 
 _FENCED = re.compile(r"\A(\s*?)^ *(```|~~~).*((?s:.*))^ *\2[`~]*\s*\Z", re.MULTILINE)
 _CURLY_QUOTE = re.compile(r"[=\[,]\s*[\u2018\u2019\u201c-\u201e]")
@@ -67,6 +79,13 @@ class Sweep(Study):
     seeds: Whole = option(3, "How many seeds, from --seed on.", ge=1, le=100)
 
 
+def _known_risks(names: tuple[str, ...]) -> tuple[str, ...]:
+    spelled = tuple(name.lower().replace("makeup", "make-up") for name in names)
+    if not set(spelled) <= set(ACCEPTABLE):
+        raise ValueError(f"should name some of {', '.join(ACCEPTABLE)}")
+    return spelled
+
+
 class Limits(Settings):
     """What an assessment holds the system to."""
 
@@ -79,6 +98,12 @@ class Limits(Settings):
         MAX_MEMBERSHIP,
         "The limit on the share of participants that a test finds, at 1% false positives.",
         Trait.UNKEYED,
+    )
+    accept: Annotated[Names, AfterValidator(_known_risks)] = option(
+        (), f"Risks that are taken knowingly: {', '.join(ACCEPTABLE)}.", Trait.UNKEYED
+    )
+    name: str | None = option(
+        None, "The system's name, for the page that is signed.", Trait.UNKEYED, max_length=200
     )
 
     @property
@@ -100,8 +125,11 @@ class Assess(Limits, Study):
     defense: Specs | None = option(
         None,
         "NAME or NAME:key=value; repeat it, with the system as it is first. "
-        "Default: none, dp-sgd:epsilon=1 and distributed-dp at the limit, as far as they apply.",
+        "Default: none, and a search for the most useful system that is proved within the limits.",
         Trait.SEVERAL,
+    )
+    min_metric: Annotated[Real, Field(le=1, allow_inf_nan=False)] | None = option(
+        None, "The least --metric at which a model is of use.", Trait.UNKEYED
     )
 
 
@@ -133,6 +161,8 @@ def read_settings(path: Path) -> dict[str, Any]:
     """The settings in a TOML file, whose keys are the flags' names."""
     settings: dict[str, Any] = {}
     for key, value in _table(path).items():
+        if key == DEPLOY and isinstance(value, dict):
+            continue
         name = key.replace("-", "_")
         if name in settings:
             raise InputError(f"{path} sets {flag(name)} twice; keep one")

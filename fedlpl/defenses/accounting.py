@@ -18,12 +18,12 @@ _ORDERS = (*(1 + tenth / 10 for tenth in range(1, 100)), *range(11, 64), 128, 25
 @functools.lru_cache(maxsize=256)
 def epsilon_spent(history: History, delta: float) -> float:
     """Return the least of three valid epsilons: PRV's, RDP's, and that with no subsampling."""
-    from opacus.accountants import PRVAccountant
-
     separation = sum(steps / noise**2 for noise, _, steps in history) ** 0.5
     unsampled = gaussian.epsilon_at(delta, separation)
     if all(rate == 1 for _, rate, _ in history):
         return unsampled
+    from opacus.accountants import PRVAccountant
+
     exact = PRVAccountant()
     exact.history = list(history)
     with warnings.catch_warnings():

@@ -1,16 +1,18 @@
 """Says of each risk whether it leaks, is bounded, or neither; and what follows from that."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from statistics import fmean, stdev
+from typing import Literal
 
 from fedlpl.metrics.judge import judge
-from fedlpl.results.assessment import Risk, RiskName
+from fedlpl.results.assessment import Assessment, Risk, RiskName
 from fedlpl.results.benchmark import Entry, Score
 from fedlpl.results.finding import Finding
 from fedlpl.results.simulation import Leakage, Run, Unscored
 
-NO_SECRET = "no secret was named in --sensitive"
+NO_SECRET = "no secret was named; pass --sensitive"
+Shortfall = Literal["guessing", "alone", "least"]
 
 _STANDARD_ERRORS = 2
 _HEADLINE = ("metric", "about", "score", "interval", "baseline", "baseline_name", "trials")
@@ -109,16 +111,36 @@ def beats_guessing(run: Run, held_out_rows: int) -> bool:
     return len(leads) == 1 or fmean(leads) > _STANDARD_ERRORS * stdev(leads)
 
 
-def is_proved(run: Run, risks: Sequence[Risk]) -> bool:
+def is_proved(run: Run, risks: Sequence[Risk], accepted: Collection[str] = ()) -> bool:
     """Say whether every risk that was asked about is bounded, and no make-up leaks unasked.
 
-    The labels do not count against it: leaks are measured beyond them.
+    The `accepted` do not count against it, nor do the labels: leaks are measured beyond them.
     """
     asked = {"membership", "reconstruction"}
     if run.whole_run or run.whole_run_unscored or run.leakage or run.unscored:
         asked |= {"make-up", "attribute"}
-    own = (risk for risk in risks if risk.defense == run.defense and risk.risk != "labels")
+    own = (x for x in risks if x.defense == run.defense and x.risk not in ("labels", *accepted))
     return all(x.status == "bounded" for x in own if x.risk in asked or x.status == "leaks")
+
+
+def shortfall(result: Assessment, defense: str) -> Shortfall | None:
+    """Say what that model fails to beat, if anything: guessing, a site alone, or `min_metric`."""
+    score, alone, least = (
+        result.merit(defense),
+        result.median_alone(),
+        result.study.get("min_metric"),
+    )
+    if defense not in result.useful:
+        return "guessing"
+    if alone is not None and score <= alone:
+        return "alone"
+    return "least" if least is not None and score < least else None
+
+
+def best_proved(result: Assessment, accepted: Collection[str]) -> str | None:
+    """Return the defense with the best model, of those that are proved and worth the training."""
+    proved = (run.defense for run in result.runs if is_proved(run, result.risks, accepted))
+    return max((x for x in proved if not shortfall(result, x)), key=result.merit, default=None)
 
 
 def recommend(runs: Sequence[Run], is_acceptable: Callable[[Run], bool]) -> str | None:

@@ -96,7 +96,8 @@ class TaskKeys:
 
     def of(self, study: Study, *parts: str | bytes, but: Iterable[str] = ()) -> str:
         """Return it for this variant of the study, and the `parts` that tell its tasks apart."""
-        defenses = (self._defenses[spec] for spec in study.defense or ())
+        # Any other is one of ours, which a search chose.
+        defenses = (self._defenses[x] for x in study.defense or () if x in self._defenses)
         code = of_plug_ins(*defenses, *filter(None, [own_attacker(study.attacker)]))
         return digest([self._inputs, code, of_study(study, but), *parts])
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import starmap, zip_longest
 
-from fedlpl.metrics.risks import is_proved, lasting
-from fedlpl.report import charts, screen, sections
+from fedlpl.metrics.risks import lasting
+from fedlpl.report import charts, screen, sections, signing
+from fedlpl.report.advice import advice, next_steps
 from fedlpl.report.blocks import (
     Bullets,
     Chart,
@@ -23,36 +24,26 @@ from fedlpl.report.blocks import (
 from fedlpl.report.people import people_table
 from fedlpl.report.words import (
     ATTACKERS,
-    METRIC_NAMES,
     QUESTIONS,
-    SERVER_NOT_BOUND,
     failures,
-    few_clients,
-    in_metric,
     joined,
     name_of,
     points,
     share_within,
-    spares_the_server,
 )
 from fedlpl.results.assessment import RISKS, Assessment, Risk, RiskName
 from fedlpl.results.benchmark import WHOLE_RECORDS
 from fedlpl.results.simulation import AppAttack, Run, WholeRun
 
 _MAX_SITES = 30
-_LITTLE = 0.5
 _AUC_MARGIN = 1.13  # over the root of the trials, it is the 95% margin of an AUC at chance
 _PARTS = {"label_rate": "its label rates", "absent_values": "the values that it lacks"}
-_CHEAPER = (
-    "Noise that hides a whole site costs less with more sites in a round (a hundred or more), "
-    "fewer rounds, or a looser limit, which lets more leak."
-)
 
 
 def blocks(result: Assessment) -> list[ReportBlock]:
     """Return the report. The terminal shows only its first screen, and what failed."""
     who = ATTACKERS[result.attacker()]
-    opening: list[ReportBlock] = [Heading(f"What {who} can learn", 1)]
+    opening: list[ReportBlock] = [Heading(f"What {who} can learn", 1), *signing.system(result)]
     if any(risk.example for risk in result.risks):
         warning = "This page shows real records. Leave out --examples before you pass it on."
         opening.append(Paragraph(warning, "warning"))
@@ -62,7 +53,8 @@ def blocks(result: Assessment) -> list[ReportBlock]:
         *sections.terminal_heading(result),
         _first_screen(result),
         *in_the_terminal(map(Paragraph, failures(result))),
-        *on_the_page(_details(result, who)),
+        *next_steps(result),
+        *on_the_page([*signing.decision(result), *_details(result, who)]),
         *sections.provenance(result, *digests),
     ]
 
@@ -82,6 +74,7 @@ def _details(result: Assessment, who: str) -> Iterator[ReportBlock]:
     for run in others:
         yield Heading(name_of(run.defense), 3)
         yield Bullets(_answers(result, run))
+    yield from signing.usefulness(result)
     yield Heading("The evidence")
     if trials := [leak.trials for run in result.runs for leak in run.whole_run]:
         yield Chart(
@@ -147,82 +140,6 @@ def _answers(result: Assessment, run: Run) -> list[str]:
     return list(said.values())
 
 
-def advice(result: Assessment) -> Iterator[str]:
-    """Say what to do, and what it costs."""
-    first, who = result.runs[0], ATTACKERS[result.attacker()]
-    if result.attack:
-        yield from _app_advice()
-        return
-    chosen = next((run for run in result.runs if run.defense == result.recommended), None)
-    if chosen is None or not result.proved:
-        yield f"Against {who}, we cannot recommend any of these configurations."
-        yield from _obstacles(result)
-        return
-    yield f"Against {who}, use {chosen.defense}."
-    yield "It is the most useful configuration that is proved to be within your limits."
-    if spares_the_server(chosen):
-        yield SERVER_NOT_BOUND
-    if chosen is not first:
-        yield (
-            f"The model's {METRIC_NAMES[first.metric]} is then "
-            f"{in_metric(chosen, chosen.merit())}, "
-            f"against {in_metric(first, first.merit())} with {name_of(first.defense)}."
-        )
-        blind = first.merit_of_guessing()
-        if 0 < (kept := chosen.merit() - blind) < _LITTLE * (first.merit() - blind):
-            yield (
-                f"That keeps only {kept / (first.merit() - blind):.0%} of its lead over guessing, "
-                "so check that it is still of use."
-            )
-            yield from _for_people_only(result)
-            if few_clients(result):
-                yield _CHEAPER
-    if _risk(result, chosen, "labels").status != "bounded":
-        yield "It is not proved to hide the labels."
-
-
-def _app_advice() -> Iterator[str]:
-    yield "Nothing is proved of the app against the server, so we cannot recommend it as recorded."
-    yield (
-        "A recording cannot show what a defense would change. To compare some, describe the "
-        "system to fedlpl assess by its flags, or record the app again with one."
-    )
-
-
-def _obstacles(result: Assessment) -> Iterator[str]:
-    proved = [run.defense for run in result.runs if is_proved(run, result.risks)]
-    if proved:
-        yield (
-            f"Only {' and '.join(proved)} can be proved to be within your limits, and there the "
-            "model is not clearly better than guessing."
-        )
-    if any(risk.status == "not shown" for risk in result.risks):
-        yield "An attack that failed is no reason to recommend one."
-    yield from _for_people_only(result)
-    units = {guarantee.unit for run in result.runs for guarantee in run.guarantees}
-    by_person = any(first.unit == "person" for run in result.runs for first in run.guarantees[:1])
-    if "person" in units and not by_person:
-        yield "People have several records here, so try --defense dp-sgd:epsilon=1,unit=person."
-    if "site" in units:
-        yield "A site is several clients here, and noise that hides one client does not hide it."
-    if few_clients(result):
-        yield _CHEAPER
-    elif not proved and "client" not in units:
-        yield "Try --defense distributed-dp, with gradients or updates of equal weight."
-
-
-def _for_people_only(result: Assessment) -> Iterator[str]:
-    for run in result.runs:
-        hides_people = _risk(result, run, "membership").status == "bounded"
-        if hides_people and not is_proved(run, result.risks) and run.defense in result.useful:
-            labels_leak = _risk(result, run, "labels").status == "leaks"
-            labels = ", nor their labels" if labels_leak else ""
-            yield (
-                f"{run.defense} hides each person from {ATTACKERS[result.attacker()]}, but not a "
-                f"site's make-up{labels}."
-            )
-
-
 def _site_table(result: Assessment) -> ReportTable | None:
     """Tabulate what the attacker takes each site's make-up to be, in the system as it is."""
     if len(result.sites) > _MAX_SITES:
@@ -284,6 +201,11 @@ def _untested(result: Assessment) -> Iterator[str]:
         "Any guarantee of the app's own. If it adds noise, its proof is not checked here."
         if result.attack
         else "Your own code. This is a simulation, whose noise and secure sums are ideal."
+    )
+    yield from dict.fromkeys(
+        f"{QUESTIONS[x.risk]}, with {name_of(x.defense)}: {x.reason}."
+        for x in result.risks
+        if x.status == "inconclusive" and "--" in str(x.reason)
     )
     doubts = result.attack.doubts if result.attack else ()
     yield from (f"What a real server may learn beyond this, since {doubt}." for doubt in doubts)

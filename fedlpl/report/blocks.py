@@ -110,10 +110,11 @@ class FirstScreen(ReportBlock):
     legend: Legend
     limits: str
 
-    def whom(self, cell: str) -> str:
-        """Return the end of a cell that names the attacker. A phone leaves that to the title."""
+    def parts(self, cell: str) -> tuple[str, str, str, str]:
+        """Split a cell around the attacker's name, and off its figures. A phone leaves both out."""
+        mark, _, figures = cell.partition("\n")
         ends = (f" to {self.who}", f" for {self.who}")
-        return next((end for end in ends if cell.endswith(end)), "")
+        return *mark.partition(next((end for end in ends if end in mark), "\n")), figures
 
 
 # A terminal cannot draw the blocks below, and passes over them.
@@ -135,6 +136,14 @@ class RebuiltRecords(ReportBlock):
 
     pairs: "Pairs"
     brief: bool = False
+
+
+@dataclass(frozen=True)
+class Signatures(ReportBlock):
+    """Blank lines for so many `signers`, with what goes on each."""
+
+    titles: Sequence[str] = ("Name", "Role", "Date", "Signature")
+    signers: int = 2
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,9 @@ def save_as_asked(result: Result | Benchmark, settings: OutputSettings | AttackS
 
 
 def _files(result: Result | Benchmark) -> dict[str, str]:
-    return {RESULT: result.to_json(), output.REPORT: page(result)}
+    files = {RESULT: result.to_json(), output.REPORT: page(result)}
+    study_file = result.study_file() if isinstance(result, Assessment) else None
+    return files | ({output.RECOMMENDED: study_file} if study_file else {})
 
 
 def without_paths(result: Result | Benchmark) -> Result | Benchmark:

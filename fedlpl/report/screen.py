@@ -7,6 +7,7 @@ from fedlpl.config.study import MAX_MEMBERSHIP, MAX_RUN_GAIN
 from fedlpl.metrics import risks
 from fedlpl.report.blocks import FirstScreen, Legend, ReportTable, Term, text_column
 from fedlpl.report.people import people_in_words
+from fedlpl.report.sizes import bound_in_short, leak_in_short
 from fedlpl.report.words import (
     ATTACKERS,
     LIMIT_NOT_PROVED,
@@ -21,6 +22,7 @@ from fedlpl.report.words import (
     leak_in_words,
     name_of,
     noise_in_words,
+    title_of,
 )
 from fedlpl.results.assessment import RISKS, Assessment, Risk, RiskName
 from fedlpl.results.benchmark import Benchmark
@@ -29,7 +31,7 @@ from fedlpl.results.simulation import Comparison, Leakage, Result, Run
 
 Statuses = Mapping[str, Sequence[str]]  # for each question, its status under each defense
 
-NOT_ASKED = "not asked"
+NOT_ASKED, ALONE, _NOT_SENT = "not asked", "each site alone", "– nothing is sent"
 _MAX_NAMED = 4
 _MAX_ACROSS = 4
 _MARKS = {
@@ -88,22 +90,52 @@ def _grid(result: Result | Benchmark, statuses: Statuses, who: str) -> ReportTab
     """Tabulate the statuses and the costs, with the defenses on top unless they are many."""
     defenses = defenses_of(result)
     chosen = result.recommended if isinstance(result, Assessment | Comparison) else None
-    names = [f"{name_of(x)} (recommended)" if x == chosen else name_of(x) for x in defenses]
-    lines: list[Sequence[str]] = [[f"Can {who} learn…", *names]]
+    names = [title_of(result, x) + " (recommended)" * (x == chosen) for x in defenses]
+    lines: list[list[str]] = [[f"Can {who} learn…", *names]]
     for question, row in statuses.items():
-        lines.append([question, *(_MARKS[status][0].format(who) for status in row)])
+        # Turned on its side, the grid has no room for what the sentences list as not asked.
+        if len(defenses) <= _MAX_ACROSS or set(row) != {NOT_ASKED}:
+            lines.append([question, *(_MARKS[status][0].format(who) for status in row)])
+    if isinstance(result, Assessment):
+        _add_sizes(result, lines[1:])
     if isinstance(result, Result) and (result.attack is None or result.attack.whole_model):
         lines.append(_cost(result))
+    if isinstance(result, Assessment) and (alone := result.median_alone()) is not None:
+        score = f"{in_metric(result.runs[0], alone)}\nat the median site"
+        for line, cell in zip(lines, [ALONE, *[_NOT_SENT] * len(statuses), score], strict=True):
+            line.append(cell)
     if len(defenses) > _MAX_ACROSS:
-        lines = list(zip(*lines, strict=True))
+        lines = [*map(list, zip(*lines, strict=True))]
     return ReportTable.of([text_column(title) for title in lines[0]], lines[1:])
+
+
+def _add_sizes(result: Assessment, lines: Sequence[list[str]]) -> None:
+    """Say in each cell how large its leak is, or can be."""
+    rows, runs = {line[0]: line for line in lines}, [*enumerate(result.runs, start=1)]
+    for risk in result.risks:
+        at, run = next(each for each in runs if each[1].defense == risk.defense)
+        cell = rows[QUESTIONS[risk.risk]][at]
+        if risk.status == "bounded":
+            cell += f"\n{bound_in_short(risk)}"
+        elif risk.status == "leaks" and (found := _leaks_of(run, risk)):
+            size, figures = leak_in_short(found)
+            cell = f"{cell.replace('leaks', f'leaks {size}'.strip())}\n{figures}".strip()
+        if risk.status != "bounded" and risk.risk in result.accepted():
+            mark, *figures_below = cell.split("\n")
+            cell = "\n".join([f"{mark} (accepted)", *figures_below])
+        rows[QUESTIONS[risk.risk]][at] = cell
+
+
+def _leaks_of(run: Run, risk: Risk) -> list[Finding]:
+    secrets = (risks.lasting(run) or run.leakage) if risk.risk == "make-up" else ()
+    return [each for each in (*secrets, *risk.scores) if each.verdict == "leaks"]
 
 
 def limits_in_words(bits: float, membership: float) -> str:
     """Say how much a proof may let through, for a risk to count as bounded."""
     return (
         f"The limits: a yes-or-no guess about a site or a person may rise from 50% to "
-        f"{coin_at_most(bits)} right (--max-run-gain {bits:g}). A test for who took "
+        f"{coin_at_most(bits)} right. A test for who took "
         f"part, or a guess at their record, may rise from 1% to {100 * membership:g}%."
     )
 
@@ -130,7 +162,7 @@ def answer(run: Run, risk: Risk, who: str) -> str:
     if risk.status == "bounded":
         return bound_in_words(risk, who)
     if risk.status == "inconclusive":
-        return f"{question} could not be judged: {risk.reason}."
+        return f"{question} could not be judged: {_without_flags(risk.reason)}."
     if risk.status == "not shown":
         return (
             f"Our attack as {who} did not learn {question.lower()}, and no proof within your limit "
@@ -144,6 +176,12 @@ def answer(run: Run, risk: Risk, who: str) -> str:
     if not risk.scores:
         return f"{capitalized(who)} knows {question.lower()}: {risk.reason}."
     return " ".join([leak_in_words(risk.scores, who), *people_in_words(risk.scores)])
+
+
+def _without_flags(reason: str | None) -> str:
+    """Leave out the remedy if it is a flag. The page has it further down."""
+    cause, *remedies = str(reason).split("; ")
+    return "; ".join([cause, *(remedy for remedy in remedies if "--" not in remedy)])
 
 
 def _lead(result: Result | Benchmark) -> str:
@@ -165,9 +203,11 @@ def _lead(result: Result | Benchmark) -> str:
     task = f"It predicts “{', '.join(study['task'])}”, which is a record's label."
     if result.attack and result.attack.label:
         task = result.attack.label
+    searched = isinstance(result, Assessment) and result.search
+    rounds = "" if searched else f" for {study['rounds']:,} rounds"
     return (
-        f"In {where}, {study['clients']:,} sites train a model together for {study['rounds']:,} "
-        f"rounds. {task} In each round, sites send the server messages about how to improve the "
+        f"In {where}, {study['clients']:,} sites train a model together{rounds}. "
+        f"{task} In each round, sites send the server messages about how to improve the "
         f"model. {seen} A site's make-up is what kinds of people it holds."
     )
 
@@ -178,13 +218,18 @@ def _cost(result: Result) -> list[str]:
     guessing = in_metric(first, first.merit_of_guessing())
     row = [f"The model's {METRIC_NAMES[first.metric]} (guessing: {guessing})"]
     for run in result.runs:
-        score = in_metric(run, run.merit())
+        score, below = in_metric(run, run.merit()), ""
         if isinstance(result, Assessment):
-            is_useful = run.defense in result.useful
+            score, is_useful = (
+                in_metric(run, result.merit(run.defense)),
+                run.defense in result.useful,
+            )
+            for each in (x for x in result.usefulness if x.defense == run.defense):
+                below = "\n" + " to ".join(in_metric(run, end) for end in each.interval)
         else:
             is_useful = risks.beats_guessing(run, result.data.held_out_rows)
         if is_useful:
-            row.append(score)
+            row.append(score + below)
         elif run.lead() < 0:
             row.append(f"{score} (worse than guessing)")
         else:
@@ -199,7 +244,10 @@ def _terms(result: Result | Benchmark) -> list[Term]:
     for run in runs:
         if meaning := noise_in_words(run):
             by_person = run.guarantees[0].unit == "person"
-            terms[run.defense if by_person else run.defense.partition(":")[0]] = meaning
+            name = title_of(result, run.defense)
+            terms[name if by_person else name.partition(":")[0]] = meaning
+    if isinstance(result, Assessment) and result.alone:
+        terms[ALONE] = "each site trains its own model on its own records, and sends nothing"
     if any("epsilon" in spec for spec in defenses_of(result)):
         terms["epsilon"] = "how much one defense lets through: smaller is safer, and costs more"
     if runs and (metric := runs[0].metric) in _METRICS:

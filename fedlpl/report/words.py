@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
 from fedlpl.metrics.gate import is_proved
-from fedlpl.results.assessment import Risk
+from fedlpl.results.assessment import Assessment, Risk
 from fedlpl.results.base import Interval
 from fedlpl.results.finding import Finding, Topic
 from fedlpl.results.guarantees import Attacker, Guarantee, PrivacyQuestion
@@ -108,6 +108,13 @@ def name_of(spec: str) -> str:
     return {"none": "no defense", "as recorded": "the app as recorded"}.get(spec, spec)
 
 
+def title_of(result: object, spec: str) -> str:
+    """Return the same on a first screen, which leaves out the settings that a search chose."""
+    if isinstance(result, Assessment) and result.search and spec in result.search.changes:
+        return spec.partition(":")[0]
+    return name_of(spec)
+
+
 def joined(names: Iterable[str]) -> str:
     """Join names as a sentence lists them.
 
@@ -198,7 +205,7 @@ def by_attacker(result: Result) -> Result:
 
 def leak_in_words(findings: Sequence[Finding], who: str) -> str:
     """Say what the attacker achieved in the plainest of these findings that leaks."""
-    leak = min((finding for finding in findings if finding.verdict == "leaks"), key=_plainness)
+    leak = plainest(findings)
     if isinstance(leak, WholeRun):
         sentence = _sites_in_words(leak, who)
     elif isinstance(leak, Leakage) and leak.values > 2:
@@ -224,10 +231,15 @@ def leak_in_words(findings: Sequence[Finding], who: str) -> str:
     return capitalized(sentence)
 
 
+def plainest(findings: Sequence[Finding]) -> Finding:
+    """Return the leak among these findings that is easiest to picture."""
+    return min((finding for finding in findings if finding.verdict == "leaks"), key=_plainness)
+
+
 def _plainness(leak: Finding) -> tuple[int, float]:
     """Return its place in a sort: first by what is easiest to picture, then the largest."""
     if isinstance(leak, WholeRun):
-        place = -2 if _tells_shares(leak) else -1
+        place = -2 if tells_shares(leak) else -1
     else:
         place = list(_SCORES).index(leak.metric) if leak.metric in _SCORES else len(_SCORES)
     return place, (leak.baseline or 0) - (leak.score or 0)
@@ -249,7 +261,7 @@ def _sites_in_words(leak: WholeRun, who: str) -> str:
             f"to check that against. It can {on_probes}"
         )
     error, blind_error = map(points, leak.errors())
-    if _tells_shares(leak):
+    if tells_shares(leak):
         return (
             f"{who} can estimate {shares}{_span(leak)}, and is off by {error} on average; from the "
             f"labels alone, by {blind_error}."
@@ -266,7 +278,7 @@ def _span(leak: WholeRun) -> str:
     return "" if least == most else f" (from {least} to {most})"
 
 
-def _tells_shares(leak: WholeRun) -> bool:
+def tells_shares(leak: WholeRun) -> bool:
     """Say whether the attacker's error on the real sites is clearly less than the labels'."""
     return leak.share_error is not None and leak.share_error < _CLEARLY_LESS * leak.errors()[1]
 
@@ -448,6 +460,11 @@ def noise_in_words(run: Run) -> str | None:
     if not (binding := _binding_the_server(run)):
         return None
     if not _is_answered(run, PrivacyQuestion("client")):
+        if run.settings.get("curious") is not None:
+            return (
+                "each site adds a part of the noise, and the server sees only their sum, which "
+                f"hides any one {binding[0].unit}"
+            )
         return f"each site adds noise that is sized to hide any one {binding[0].unit}"
     if any(guarantee.unit == "client" for guarantee in binding):
         return "each client adds noise, and the server sees only their sum, which hides a client"

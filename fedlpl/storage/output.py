@@ -11,7 +11,7 @@ from pathlib import Path
 from fedlpl.errors import RunError
 from fedlpl.results.base import RESULT
 
-REPORT = "report.html"
+REPORT, RECOMMENDED = "report.html", "recommended.toml"
 RUNS = Path("runs")
 _SHOWN = 40
 _USUAL_LIMITS = 255, 32_767  # of a name and of a path, on Windows
@@ -39,8 +39,8 @@ def new_folder_name() -> Path:
 
 
 def holds_result(folder: Path) -> bool:
-    """Say whether a folder has a result's file or its report."""
-    return (folder / RESULT).exists() or (folder / REPORT).exists()
+    """Say whether a folder has any of a result's files."""
+    return any((folder / name).exists() for name in (RESULT, REPORT, RECOMMENDED))
 
 
 def save(
@@ -65,7 +65,7 @@ def save(
 
     try:
         folder.mkdir(mode=0o700 if private else 0o777, parents=True, exist_ok=True)
-        old = [folder / REPORT, *earlier.figures_in(folder)] if force else []
+        old = [folder / REPORT, folder / RECOMMENDED, *earlier.figures_in(folder)] if force else []
         if not force:
             folder = _claimed(folder, private)
         try:

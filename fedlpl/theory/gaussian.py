@@ -64,6 +64,15 @@ def power(false_positives: float, separation: float) -> float:
     return float(ndtr(ndtri(false_positives) + separation))
 
 
+def separation_for_power(false_positives: float, most: float) -> float:
+    """Return the largest separation at which `power` is no more than `most`.
+
+    >>> round(separation_for_power(0.01, 0.05), 4)
+    0.6815
+    """
+    return float(ndtri(most) - ndtri(false_positives))
+
+
 def power_at(false_positives: float, epsilon: float, delta: float) -> float:
     """Return `power` for any mechanism that is (epsilon, delta)-private, Gaussian or not."""
     odds = math.exp(min(epsilon, 700))

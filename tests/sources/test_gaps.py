@@ -208,11 +208,12 @@ def test_the_truth_shows_whose_replies_are_missing(recorded_app, task, tmp_path)
 
 
 def test_no_command_says_not_shown_of_a_trace_with_a_gap(recorded_app, task, tmp_path, monkeypatch):
-    # Clients like the population, or membership would be inconclusive with no gap at all.
-    monkeypatch.setattr(task, "records_of", lambda x: task.draw(60, 0.4, 0.3, default_rng(x)))
     settings = recorded_app(clients=12, rounds=3, opened=False, sensitive="echo", probes=0)
     settings |= {"truth": task.clients(12, each=50)}
+    # Records like the population's that did not train: with no gap, nothing is shown of them.
+    monkeypatch.setattr(task, "records_of", lambda x: task.draw(60, 0.4, 0.3, default_rng(99 + x)))
     members = settings | {"attack": "membership", "trials": 4, "effort": 1}
+    members["truth"] = task.clients(12, each=50)
     whole = fedlpl.attack(**members)
     assert [x.inconclusive_reason for x in whole.results if x.verdict == "not shown"][:1] == [None]
     remove(tmp_path, "0000002-*")

@@ -1,0 +1,189 @@
+"""What an assessment tells its reader to do: in plain words, and then in flags."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fedlpl.config.fields import flag
+from fedlpl.metrics.risks import is_proved, shortfall
+from fedlpl.report.blocks import Bullets, Heading, ReportBlock
+from fedlpl.report.words import (
+    ATTACKERS,
+    METRIC_NAMES,
+    QUESTIONS,
+    SERVER_NOT_BOUND,
+    few_clients,
+    in_metric,
+    joined,
+    name_of,
+    spares_the_server,
+    title_of,
+)
+from fedlpl.results.assessment import Assessment
+from fedlpl.results.simulation import Run
+from fedlpl.storage.output import RECOMMENDED
+
+_CHEAPER = (
+    "Noise that hides a whole site costs less with more sites in a round (a hundred or more), "
+    "fewer rounds, or a looser limit, which lets more leak."
+)
+
+
+def advice(result: Assessment) -> Iterator[str]:
+    """Say what to do, and what it costs, to someone who types no flags."""
+    who = ATTACKERS[result.attacker()]
+    if result.attack:
+        yield from _app_advice()
+        return
+    if (chosen := _run(result, result.recommended if result.proved else None)) is None:
+        yield f"Against {who}, we cannot recommend any of these configurations."
+        yield from _obstacles(result)
+    else:
+        yield f"Against {who}, use {_described(result, chosen)}."
+        yield from _what_it_leaves(result, chosen)
+        yield _cost(result, chosen)
+    if offered := _run(result, result.offered):
+        yield (
+            f"If the sites accept that {who} may learn their make-up, "
+            f"{_described(result, offered)} is proved to protect each person within your limits."
+        )
+        yield _cost(result, offered)
+    yield from _sites_alone(result, chosen or offered)
+    if result.search and result.search.freed:
+        yield "A setting that you fixed stands in the way of a better model; see the next steps."
+
+
+def next_steps(result: Assessment) -> list[ReportBlock]:
+    """Return the same for whoever types the commands."""
+    steps = [*_steps(result)]
+    return [Heading("Next steps", 3), Bullets(steps)] if steps else []
+
+
+def as_flags(settings: Mapping[str, Any]) -> str:
+    """Return settings as they are typed, without those that are left out."""
+    typed = ((flag(name), str(value)) for name, value in settings.items() if value is not None)
+    return shlex.join(word for pair in typed for word in pair)
+
+
+def _steps(result: Assessment) -> Iterator[str]:
+    search, first = result.search, result.runs[0]
+    if result.recommended and result.date:
+        own = search.changes.get(result.recommended, {}) if search else {}
+        flags = as_flags({"defense": result.recommended} | own)
+        yield f"Build the app from {RECOMMENDED}. In flags, that system is: {flags}"
+    if result.offered:
+        yield "To take that risk knowingly, and get the system's file, add --accept make-up."
+    if search and search.freed and search.freed_gain:
+        yield (
+            f"Leave out {joined(map(flag, search.freed))} if you can. A search without them did "
+            f"better by {in_metric(first, search.freed_gain)} in {METRIC_NAMES[first.metric]} on "
+            f"the tuning rows, with {as_flags(search.freed)}."
+        )
+    if search and search.exhausted and not result.recommended and not result.offered:
+        yield "The search ran out of its budget. A higher --effort lets it go on."
+    if result.recommended or result.attack or search:
+        return
+    units = {guarantee.unit for run in result.runs for guarantee in run.guarantees}
+    by_person = any(first.unit == "person" for run in result.runs for first in run.guarantees[:1])
+    if "person" in units and not by_person:
+        yield "People have several records here, so try --defense dp-sgd:epsilon=1,unit=person."
+    if result.study["share"] != "activations":
+        yield "Leave out --defense, and fedlpl searches for a system that is within your limits."
+
+
+def _run(result: Assessment, defense: str | None) -> Run | None:
+    return next((run for run in result.runs if run.defense == defense), None)
+
+
+def _described(result: Assessment, run: Run) -> str:
+    name = title_of(result, run.defense)
+    if not (result.search and (changes := result.search.changes.get(run.defense))):
+        return name
+    model = " with a linear model" * (changes.get("model") == "linear")
+    return f"{name}{model} over {result.terms[run.defense]['rounds']:,} rounds"
+
+
+def _what_it_leaves(result: Assessment, chosen: Run) -> Iterator[str]:
+    open_risks = [
+        x.risk for x in result.risks if x.defense == chosen.defense and x.status != "bounded"
+    ]
+    said = "It is the most useful one that we found to be proved within your limits"
+    if accepted := [QUESTIONS[x].lower() for x in open_risks if x in result.accepted()]:
+        said += f", except for {joined(accepted)}, which it does not hide and you accept"
+    yield f"{said}."
+    if spares_the_server(chosen):
+        yield SERVER_NOT_BOUND
+    if rest := [QUESTIONS[x].lower() for x in open_risks if x not in result.accepted()]:
+        yield f"It is not proved to hide {joined(rest)}."
+
+
+def _cost(result: Assessment, run: Run) -> str:
+    first = result.runs[0]
+    others = [] if run is first else [f"{_score(result, first)} with {name_of(first.defense)}"]
+    if (alone := result.median_alone()) is not None:
+        others.append(f"{in_metric(run, alone)} for the median site alone")
+    against = f", against {joined(others)}" if others else ""
+    return f"The model's {METRIC_NAMES[run.metric]} is then {_score(result, run)}{against}."
+
+
+def _score(result: Assessment, run: Run) -> str:
+    return in_metric(run, result.merit(run.defense))
+
+
+def _sites_alone(result: Assessment, run: Run | None) -> Iterator[str]:
+    if run is None:
+        return
+    if count := sum(site.score >= result.merit(run.defense) for site in result.alone):
+        yield (
+            f"{count:,} of the {len(result.alone):,} sites that we trained alone "
+            f"{'does' if count == 1 else 'do'} as well that way, sending nothing."
+        )
+
+
+def _app_advice() -> Iterator[str]:
+    yield "Nothing is proved of the app against the server, so we cannot recommend it as recorded."
+    yield (
+        "A recording cannot show what a defense would change. To compare some, describe the "
+        "system to fedlpl assess by its flags, or record the app again with one."
+    )
+
+
+def _obstacles(result: Assessment) -> Iterator[str]:
+    proved = [run for run in result.runs if is_proved(run, result.risks, result.accepted())]
+    for run in proved:
+        name = title_of(result, run.defense)
+        yield f"Under {name} all is within your limits, but {_short(result, run)}."
+    if not proved:
+        yield "None is proved to be within your limits."
+    if any(risk.status == "not shown" for risk in result.risks) and not result.offered:
+        yield "An attack that failed is no reason to recommend one."
+    for run in result.runs:
+        for_people = run not in proved and is_proved(run, result.risks, ["make-up"])
+        if for_people and shortfall(result, run.defense):
+            name = title_of(result, run.defense)
+            yield (
+                f"Under {name} each person is protected, but not a site's make-up, and "
+                f"{_short(result, run)}."
+            )
+    if any(guarantee.unit == "site" for run in result.runs for guarantee in run.guarantees):
+        yield "A site is several clients here, and noise that hides one client does not hide it."
+    if result.offered:
+        return
+    if any(shortfall(result, run.defense) == "alone" for run in result.runs if run.guarantees):
+        yield "Within these limits, most sites do as well by training alone and sending nothing."
+    if few_clients(result):
+        yield _CHEAPER
+
+
+def _short(result: Assessment, run: Run) -> str:
+    """Say what its model falls short of."""
+    score = f"the model's {METRIC_NAMES[run.metric]} of {_score(result, run)}"
+    match shortfall(result, run.defense):
+        case "alone":
+            alone = in_metric(run, result.median_alone() or 0.0)
+            return f"{score} is no better than the median site's alone ({alone})"
+        case "least":
+            return (
+                f"{score} is under the {in_metric(run, result.study['min_metric'])} that you need"
+            )
+    return "the model is not clearly better than guessing"
