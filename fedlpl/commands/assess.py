@@ -2,25 +2,21 @@
 
 import datetime
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
 
 import numpy as np
-from pydantic import BaseModel
 
-from fedlpl.commands import usefulness
 from fedlpl.commands.assess_risks import Assessed, assessed, held_to
+from fedlpl.commands.assess_trainings import Examined, Trainings
 from fedlpl.commands.attack import Showing, open_trace, unshown
 from fedlpl.commands.runner import Outcome, Progress, Runner, unheard
-from fedlpl.commands.search import search
-from fedlpl.commands.usefulness import SitesAlone, Trained
-from fedlpl.common.words import counted, listed
+from fedlpl.common.words import listed
 from fedlpl.config.fields import flag
-from fedlpl.config.study import Assess, AssessApp, Study
-from fedlpl.data.dataset import Dataset
+from fedlpl.config.study import Assess, AssessApp, Limits, Study
 from fedlpl.errors import InputError, RunError
+from fedlpl.federation.data import FederatedData
 from fedlpl.metrics import risks as risk_rules
 from fedlpl.models.random_layers import global_seed
 from fedlpl.preparation import deployment, fingerprints
@@ -28,20 +24,17 @@ from fedlpl.preparation.memory import run_workers
 from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.prepared import PreparedStudy
 from fedlpl.preparation.secrets import secret_notices
-from fedlpl.results.assessment import Assessment, SiteAlone
+from fedlpl.results.assessment import Assessment
 from fedlpl.results.simulation import Failure
-from fedlpl.runtime.gauges import Gauge, gauges
 from fedlpl.runtime.tasks import Tasks, start_tasks
+from fedlpl.sources.app.source import RecordedApp
+from fedlpl.sources.app.twin import FREE_IN_AN_APP, Twin, twin_of
 from fedlpl.sources.base import System
 from fedlpl.sources.live import Simulation
 from fedlpl.storage import container
 
-_OTHER_SEEDS, _CHEAP = 3, 3e10  # a costlier training is repeated so often only if it is noisy
 _RARE = 0.4  # of an even share; under it, always giving another label is accurate
-_SEARCH_SHARE, _ATTACK_SHARE, _USUAL_TRAININGS = 0.3, 0.55, 50  # for the progress bar
 _LIMITS = {"max_membership", "accept", "name", "min_metric"}
-
-T = TypeVar("T", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -75,122 +68,32 @@ def plan(assess: Assess, known_problems: Sequence[str] = ()) -> AssessPlan:
             f"depends on that; pass --group {shlex.quote(names[0])}, or --group none if each row "
             "is a different person"
         )
-    if study.metric is None and _has_a_rare_label(prepared):
+    if study.metric is None and _has_a_rare_label(prepared.data):
         study = Study(**study.given() | {"metric": "auroc"})
         prepared = prepare(study, dataset=prepared.data.dataset)
-    of_the_batches = {*secret_notices(prepared)} - {*secret_notices(_on_the_whole_run(prepared))}
+    of_the_batches = {*secret_notices(prepared)} - {*secret_notices(prepared.on_the_whole_run())}
     dataset = prepared.data.dataset
     notices = tuple(notice for notice in dataset.notices if notice not in of_the_batches)
     prepared = prepared.with_data(dataset=replace(dataset, notices=notices))
-    return AssessPlan(assess, study, _on_the_whole_run(prepared))
+    return AssessPlan(assess, study, prepared.on_the_whole_run())
 
 
 def assess(planned: AssessPlan, progress: Progress = unheard) -> Assessment:
     """Assess a study: search if it names no defense, attack, and see what the models are worth."""
     settings, prepared, dataset = planned.assess, planned.prepared, planned.prepared.data.dataset
-    studies = [planned.study.model_copy(update={"defense": (spec,)}) for spec in prepared.defenses]
-    # No proof covers both the training and the activations, and their task is fitted anew.
-    trains, further = not prepared.plan.sharing.activations, dict[str, Any]()
     workers = run_workers(prepared)
     with start_tasks(
         settings.engine, workers, settings.device, dataset, settings.ray_address
     ) as tasks:
-        work = _Work(prepared, tasks, progress)
-        if trains and settings.defense is None:
-            found = search(settings, planned.study, prepared, work.tuned)
-            studies, further["search"] = [*studies, *found.studies], found.search
-        by_spec = {study.defense[0]: study for study in studies if study.defense}
-        outcomes = dict(zip(by_spec, work.attacked(studies), strict=True))
-        finished = {spec: outcome.run for spec, outcome in outcomes.items() if outcome.run}
-        laid_out = {spec: prepare(by_spec[spec], dataset=dataset) for spec in finished}
-        if trains and finished:
-            further |= {"alone": work.alone(planned.study), "usefulness": []}
-            for spec, evidence in finished.items():
-                run = evidence.run
-                others = work.repeated(by_spec[spec], laid_out[spec], bool(run.guarantees))
-                # Noise alone can point a model the right way, but not on seed after seed.
-                leads = [each.score - each.guessing if each else 0.0 for each in others]
-                run = run.model_copy(update={"other_leads": leads if run.guarantees else []})
-                outcomes[spec] = Outcome(run=evidence.model_copy(update={"run": run}))
-                if trained := [*filter(None, others)]:
-                    further["usefulness"].append(usefulness.pooled(spec, run.merit(), trained))
+        trainings = Trainings(dataset, planned.study, prepared, tasks, progress)
+        found = trainings.examined(settings, list(prepared.defenses))
     if settings.resume:
-        work.runner.note_resumed()
-    terms = {spec: deployment.terms(each, spec) for spec, each in laid_out.items()}
-    further["terms"] = {spec: own for spec, own in terms.items() if own}
-    result = _concluded(Simulation(prepared), outcomes, settings, **further)
-    if (chosen := result.recommended) is None:
-        return result
-    return result.holding(deployment.study_file(by_spec[chosen], laid_out[chosen]))
-
-
-class _Work:
-    """An assessment's trainings, each a cached task."""
-
-    def __init__(self, prepared: PreparedStudy, tasks: Tasks, progress: Progress) -> None:
-        self._prepared, self._progress = prepared, progress
-        self._keys, self._tuned = fingerprints.TaskKeys(prepared), 0
-        self.runner = Runner(tasks, prepared.study.timeout)
-
-    def tuned(self, studies: Sequence[Study]) -> list[Trained | None]:
-        """Return each one's scores on the tuning rows."""
-        done = _SEARCH_SHARE * self._tuned / (self._tuned + _USUAL_TRAININGS / 3)
-        self._progress("searching for a useful system within the limits", done)
-        self._tuned += len(studies)
-        jobs = [(self._keys.of(study, "tuned"), study) for study in studies]
-        return self._unattacked(usefulness.on_tuning_rows, Outcome[Trained], jobs)
-
-    def attacked(self, studies: Sequence[Study]) -> list[Outcome[Assessed]]:
-        """Return the evidence on each."""
-        doing = f"training and attacking under {counted(len(studies), 'configuration')}"
-
-        def report(done: float) -> None:
-            self._progress(doing, _SEARCH_SHARE + _ATTACK_SHARE * done)
-
-        with gauges(len(studies), report) as (shares, finished):
-            jobs = [(self._keys.of(x[0], "assess"), x) for x in zip(studies, shares, strict=True)]
-            return self.runner.outcomes(_of_a_study, Outcome[Assessed], jobs, finished)
-
-    def alone(self, study: Study) -> list[SiteAlone]:
-        """Return what each site trains by itself, with the study's model or a linear one."""
-        self._progress("training each site alone", _SEARCH_SHARE + _ATTACK_SHARE)
-        plan, plain = self._prepared.plan, study.given() | {"defense": "none", "keep_local": ()}
-        kinds = [Study(**plain)]
-        if self._prepared.data.dataset.modality == "table" and study.model != "linear":
-            sizes = {"clients": plan.clients, "batch_size": plan.batch_size}
-            kinds.append(Study(**plain | sizes | {"model": "linear", "layer": None}))
-        sites = usefulness.sites_to_train(self._prepared)
-        jobs = [
-            (self._keys.of(kind, "alone", str(some)), (kind, some))
-            for kind in kinds
-            for some in (sites[::2], sites[1::2])
-        ]
-        found = self._unattacked(usefulness.alone, Outcome[SitesAlone], jobs)
-        return usefulness.best_alone([*filter(None, found)])
-
-    def repeated(self, study: Study, prepared: PreparedStudy, noisy: bool) -> list[Trained | None]:
-        """Return its scores on the held-out rows, with other seeds."""
-        self._progress("training again on other seeds", (1 + _SEARCH_SHARE + _ATTACK_SHARE) / 2)
-        count = _OTHER_SEEDS if noisy or usefulness.training_work(prepared) < _CHEAP else 1
-        seeds = range(study.seed + 1, study.seed + 1 + count)
-        jobs = [(self._keys.of(study, "repeated", str(seed)), (study, seed)) for seed in seeds]
-        return self._unattacked(usefulness.on_held_out_rows, Outcome[Trained], jobs)
-
-    def _unattacked(
-        self,
-        work: Callable[[Any, Any], T],
-        kind: type[Outcome[T]],
-        jobs: Sequence[tuple[str, Any]],
-    ) -> list[T | None]:
-        """A divergence is an answer. Any other failure would bend the advice, so it is raised."""
-        outcomes = self.runner.outcomes(work, kind, jobs)
-        if failed := next((each for each in outcomes if not each.lasts), None):
-            raise RunError(f"a training with no attacker failed: {failed.failure}")
-        return [outcome.run for outcome in outcomes]
+        trainings.runner.note_resumed()
+    return _concluded(Simulation(prepared), found, settings)
 
 
 def assess_app(settings: AssessApp, showing: Showing = unshown) -> Assessment:
-    """Assess the trace of a user's own app, as one cached task."""
+    """Assess the trace of a user's own app. Given its clients' records, search for a defense."""
     if faults := settings.refused(AssessApp.REFUSED, "is for fedlpl attack"):
         raise InputError(faults)
     if container.find(settings.folder)[1].origin == "simulation":
@@ -199,51 +102,50 @@ def assess_app(settings: AssessApp, showing: Showing = unshown) -> Assessment:
             "in its place, so that it can try defenses too"
         )
     app = open_trace(settings)
+    assert isinstance(app, RecordedApp)
+    if settings.metric is None and _has_a_rare_label(app.data):
+        app.settings = app.settings.model_copy(update={"metric": "auroc"})
     with global_seed(settings.seed), showing(app.rounds) as progress:
         doing, runner = app.doing(app.defenses[0]), Runner(Tasks(app), settings.timeout, ())
         progress(doing, 0)
         job = fingerprints.digest(["assess", repr(app.identity())]), partial(progress, doing)
         outcomes = runner.outcomes(assessed, Outcome[Assessed], [job])
+        found = Examined(dict(zip(app.defenses, outcomes, strict=True)))
+        if isinstance(twin := twin_of(app), Twin):
+            searched = _searched(twin, job[0], settings, lambda x, y: progress(x, y * app.rounds))
+            found = replace(searched, outcomes=found.outcomes | searched.outcomes)
+        else:
+            app.run.note(f"no defense was searched for, as {twin}")
     if settings.resume:
         runner.note_resumed()
-    return _concluded(app, dict(zip(app.defenses, outcomes, strict=True)), settings)
+    return _concluded(app, found, settings)
 
 
-def _on_the_whole_run(prepared: PreparedStudy) -> PreparedStudy:
-    """Return the study with its secrets played for by the probes alone."""
-    return replace(prepared, game=replace(prepared.game, secrets=(), unscored=()))
+def _searched(twin: Twin, key: str, settings: AssessApp, progress: Progress) -> Examined:
+    """The app's model and its way of stepping stay as they are."""
+    fixed = {name: x for name, x in twin.study.given().items() if name not in FREE_IN_AN_APP}
+    limits = {name: x for name, x in settings.given().items() if name in Limits.model_fields}
+    prepared = twin.prepare(twin.study)
+    trainings = Trainings(twin, twin.study, prepared, Tasks(twin), progress, key)
+    return trainings.examined(Assess(**fixed | limits), [])
 
 
-def _of_a_study(dataset: Dataset, job: tuple[Study, Gauge]) -> Assessed:
-    study, gauge = job
-    system = Simulation(_on_the_whole_run(prepare(study, dataset=dataset)))
-    evidence = assessed(system, lambda number: gauge.set(number / system.rounds))
-    gauge.clear()
-    return evidence
-
-
-def _has_a_rare_label(prepared: PreparedStudy) -> bool:
+def _has_a_rare_label(data: FederatedData) -> bool:
     """Say so only where AUROC can judge in the place of accuracy."""
-    data = prepared.data
     shares = np.bincount(data.labels.codes[data.public], minlength=data.classes) / len(data.public)
-    held_out = np.unique(data.labels.codes[data.split.held_out])
-    is_rare = shares.min() < _RARE / data.classes
-    return bool(is_rare and len(held_out) > 1 and prepared.study.objective == "classification")
+    held_out, metrics = np.unique(data.labels.codes[data.split.held_out]), data.records.loss.metrics
+    is_rare = shares.min() < _RARE / data.classes and data.records.loss.predicts_labels
+    return bool(is_rare and len(held_out) > 1 and metrics[0] == "accuracy" and "auroc" in metrics)
 
 
-def _concluded(
-    system: System,
-    outcomes: Mapping[str, Outcome[Assessed]],
-    settings: Assess | AssessApp,
-    **further: Any,
-) -> Assessment:
+def _concluded(system: System, examined: Examined, settings: Assess | AssessApp) -> Assessment:
     """Hold the evidence to the user's limits, and recommend."""
     failures = [
         Failure(defense=defense, seed=settings.seed, cause=outcome.failure)
-        for defense, outcome in outcomes.items()
+        for defense, outcome in examined.outcomes.items()
         if outcome.failure
     ]
-    if not (found := [outcome.run for outcome in outcomes.values() if outcome.run]):
+    if not (found := [each.run for each in examined.outcomes.values() if each.run]):
         raise RunError(
             f"no configuration finished; under {failures[0].defense}, {failures[0].cause}"
         )
@@ -254,7 +156,7 @@ def _concluded(
     useful = [
         run for run in runs if risk_rules.beats_guessing(run, len(system.data.split.held_out))
     ]
-    said = system.description(found)
+    said = system.description(found[:1])
     limits = settings.model_dump(mode="json", include=_LIMITS) | {"max_run_gain": settings.bits}
     result = Assessment(
         **said | {"study": said["study"] | limits, "command": settings.command()},
@@ -270,9 +172,12 @@ def _concluded(
             "software": fingerprints.of_software(),
         },
         date=datetime.date.today().isoformat(),
-        **further,
+        **examined.fields,
     )
     chosen = risk_rules.best_proved(result, settings.accept)
     offered = risk_rules.best_proved(result, (*settings.accept, "make-up"))
     advice = {"recommended": chosen, "proved": chosen is not None}
-    return result.model_copy(update=advice | {"offered": None if offered == chosen else offered})
+    result = result.model_copy(update=advice | {"offered": None if offered == chosen else offered})
+    if (system_of := examined.systems.get(chosen or "")) is None:
+        return result
+    return result.holding(deployment.study_file(*system_of))

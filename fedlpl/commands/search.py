@@ -15,7 +15,6 @@ from fedlpl.config.study import Assess, Study
 from fedlpl.defenses.proofs import FALSE_POSITIVES
 from fedlpl.errors import InputError
 from fedlpl.federation.bounds import Bounds
-from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.prepared import PreparedStudy
 from fedlpl.results.assessment import Search
 from fedlpl.theory import gaussian
@@ -36,6 +35,7 @@ _WORTH_A_MOVE, _WORTH_LESS_LEAK, _WORTH_FREEING = 0.002, 0.005, 0.02
 
 # Trains these studies. One that diverges has no scores.
 Train = Callable[[Sequence[Study]], list[Trained | None]]
+LayOut = Callable[[Study], PreparedStudy]
 
 
 @dataclass(frozen=True)
@@ -63,31 +63,27 @@ class Candidate:
         return replace(self, changes=tuple(sorted((dict(self.changes) | changes).items())))
 
 
-@dataclass(frozen=True)
-class Found:
-    """The finalists' studies, with the best proof of people last; and how they were found."""
-
-    studies: list[Study]
-    search: Search
-
-
-def search(assess: Assess, study: Study, prepared: PreparedStudy, train: Train) -> Found:
+def search(
+    assess: Assess, study: Study, lay_out: LayOut, train: Train
+) -> tuple[dict[str, Study], Search]:
     """Return the best system that bounds every risk, and the best of all if that is another.
 
     Args:
         assess: The limits, and what the user has fixed.
         study: The system as it was described, with no defense.
-        prepared: That study, laid out.
     """
+    prepared = lay_out(study)
     fixed = [name for name in _VARIED if name in assess.given()]
     fixed += [x for x in _OF_THE_PROTOCOL if getattr(assess, x) != Study.model_fields[x].default]
     effort = assess.effort * _WORK
-    within = _Searcher(assess, study, prepared, fixed, train, effort / 2 if fixed else effort)
+    within = _Searcher(
+        assess, study, prepared, fixed, lay_out, train, effort / 2 if fixed else effort
+    )
     finalists = within.finalists()
     freed, gain, searchers = {}, None, [within]
     if fixed:
         unfixed = Study(**{name: x for name, x in study.given().items() if name not in fixed})
-        free = _Searcher(assess, unfixed, prepared, (), train, effort / 2)
+        free = _Searcher(assess, unfixed, prepared, (), lay_out, train, effort / 2)
         searchers.append(free)
         if best := free.finalists()[-1:]:
             tuned, chosen = free.tried[best[0]], free.prepared(best[0]).study
@@ -103,7 +99,7 @@ def search(assess: Assess, study: Study, prepared: PreparedStudy, train: Train) 
         freed=freed,
         freed_gain=gain if freed else None,
     )
-    return Found([*map(within.study_of, finalists)], summary)
+    return {each.spec: within.study_of(each) for each in finalists}, summary
 
 
 class _Searcher:
@@ -115,11 +111,12 @@ class _Searcher:
         study: Study,
         described: PreparedStudy,
         fixed: Sequence[str],
+        lay_out: LayOut,
         train: Train,
         work: float,
     ) -> None:
         self._limits, self._described, self._fixed = limits, described, fixed
-        self._train, self._work_left = train, work
+        self._lay_out, self._train, self._work_left = lay_out, train, work
         # Left out, these would follow from each other.
         sizes = {"clients": described.plan.clients}
         self._study = Study(**sizes | study.given())
@@ -134,7 +131,7 @@ class _Searcher:
 
     def prepared(self, candidate: Candidate) -> PreparedStudy:
         """Return it laid out, or raise an InputError if its settings do not go together."""
-        return prepare(self.study_of(candidate), dataset=self._described.data.dataset)
+        return self._lay_out(self.study_of(candidate))
 
     def score(self, candidate: Candidate) -> float:
         """Return its score on the tuning rows."""

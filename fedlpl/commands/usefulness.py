@@ -21,10 +21,13 @@ from fedlpl.measure import measure
 from fedlpl.metrics.utility import METRICS, by_guessing
 from fedlpl.models.catalog import learning_rate_of, weights_used
 from fedlpl.models.network import Network, Records, accuracy_and_loss
+from fedlpl.models.stack import stack_of
 from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.prepared import PreparedStudy
 from fedlpl.results.assessment import SiteAlone, Usefulness
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
+from fedlpl.sources.app.model import CPU
+from fedlpl.sources.app.twin import Twin
 from fedlpl.sources.budget import step_work
 from fedlpl.sources.live import Simulation
 from fedlpl.training.alone import checkpoints_alone
@@ -33,11 +36,14 @@ _RESAMPLES = 40
 _UPPER = 0.975
 _A_TURN = 2e6  # what a client's turn costs beside its arithmetic, in weights times records
 _A_RECORD = 3000  # the least that a record costs, in weights
+_BY_RECORD = 3  # times as long, where each record's gradient is formed
 _MAX_SITES, _MIN_SITES = 20, 3
 _WORK_ALONE = 6e10
 _STEPS_ALONE, _BATCH_ALONE = 256, 64
 _ROWS_TO_CHOOSE, _HEAVY_ROWS_TO_CHOOSE = 4000, 500
 _FASTER = 8  # times the usual rate, which is also tried where training is cheap
+
+Subject = Dataset | Twin
 
 
 class Trained(BaseModel):
@@ -59,28 +65,36 @@ class SitesAlone(BaseModel):
     chosen_by: list[float]
 
 
+def laid_out(subject: Subject, study: Study) -> PreparedStudy:
+    """Return a study of this data, or of this app."""
+    return subject.prepare(study) if isinstance(subject, Twin) else prepare(study, dataset=subject)
+
+
 def training_work(prepared: PreparedStudy) -> float:
     """Return about what a training costs, in weights times records."""
     plan, data = prepared.plan, prepared.data
     weights = max(weights_used(prepared.model, data.records), _A_RECORD)
-    step = step_work(weights, plan.batch_size, data.modality, stacked=True)
+    stacked = stack_of(Network(prepared.model, CPU), data.records) is not None
+    step = step_work(weights, plan.batch_size, data.modality, stacked)
+    if not stacked and any(defense.on_gradient for defense in prepared.defenses.values()):
+        step *= _BY_RECORD
     return plan.rounds * plan.senders * (plan.steps * step + _A_TURN)
 
 
-def on_tuning_rows(dataset: Dataset, study: Study) -> Trained:
+def on_tuning_rows(subject: Subject, study: Study) -> Trained:
     """Train, and score on the attacker's rows. The held-out ones are never looked at."""
-    prepared = prepare(study, dataset=dataset)
+    prepared = laid_out(subject, study)
     split = prepared.data.split
     return _trained(prepared.with_data(split=replace(split, held_out=split.attacker)))[0]
 
 
-def on_held_out_rows(dataset: Dataset, job: tuple[Study, int]) -> Trained:
+def on_held_out_rows(subject: Subject, job: tuple[Study, int]) -> Trained:
     """Train with another seed for the batches and the noise.
 
     The split stays, or rows that tuned the system would come to score it.
     """
     study, seed = job
-    prepared = prepare(study, dataset=dataset)
+    prepared = laid_out(subject, study)
     data, reseeded = prepared.data, prepared.study.model_copy(update={"seed": seed})
     trained, outputs = _trained(replace(prepared, study=reseeded))
     rows, metric = data.split.held_out, _metric(prepared)
@@ -129,10 +143,10 @@ def sites_to_train(prepared: PreparedStudy) -> list[int]:
     return sorted(int(part[len(part) // 2]) for part in parts)
 
 
-def alone(dataset: Dataset, job: tuple[Study, Sequence[int]]) -> SitesAlone:
+def alone(subject: Subject, job: tuple[Study, Sequence[int]]) -> SitesAlone:
     """Train the study's model at each of these sites. The attacker's rows say when to stop."""
     study, sites = job
-    prepared = prepare(study, dataset=dataset)
+    prepared = laid_out(subject, study)
     data, metric, like = prepared.data, _metric(prepared), _like_each_site(prepared)
     heavy, model = data.modality.heavy, str(prepared.study.model)
     most = _HEAVY_ROWS_TO_CHOOSE if heavy else _ROWS_TO_CHOOSE

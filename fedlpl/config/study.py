@@ -102,6 +102,9 @@ class Limits(Settings):
     accept: Annotated[Names, AfterValidator(_known_risks)] = option(
         (), f"Risks that are taken knowingly: {', '.join(ACCEPTABLE)}.", Trait.UNKEYED
     )
+    min_metric: Annotated[Real, Field(le=1, allow_inf_nan=False)] | None = option(
+        None, "The least --metric at which a model is of use.", Trait.UNKEYED
+    )
     name: str | None = option(
         None, "The system's name, for the page that is signed.", Trait.UNKEYED, max_length=200
     )
@@ -127,9 +130,6 @@ class Assess(Limits, Study):
         "NAME or NAME:key=value; repeat it, with the system as it is first. "
         "Default: none, and a search for the most useful system that is proved within the limits.",
         Trait.SEVERAL,
-    )
-    min_metric: Annotated[Real, Field(le=1, allow_inf_nan=False)] | None = option(
-        None, "The least --metric at which a model is of use.", Trait.UNKEYED
     )
 
 

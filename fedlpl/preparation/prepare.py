@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedlpl.common.arrays import Ints
 from fedlpl.config.optimizers import parse_optimizer, parse_strategy
 from fedlpl.config.study import Study
 from fedlpl.core import Game
@@ -173,10 +172,9 @@ def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Prepa
         raise problems.error()
 
     dataset, partitions, (model, cut, local, of_the_model) = data.dataset, data.partitions, built
-    plan = _plan(study, game, model, cut_width(model, cut, records.blank), partitions)
+    plan = plan_of(study, game, model, cut, data)
     if data.people is not None or study.group == "none":
         plan = with_people(plan, units if data.people is None else data.people, partitions)
-    plan = _with_message_norm(plan, model, data)
     study = study.model_copy(update={"layer": layer_names(model)[cut - 1]})
     prepared = PreparedStudy(study, command, data, model, cut, local, defenses, plan, device, game)
     prepared = with_game(prepared, properties, window, problems)
@@ -315,9 +313,9 @@ def _model(
     return model, []
 
 
-def _plan(
-    study: Study, game: Game, model: nn.Sequential, width: int, partitions: list[Ints]
-) -> Plan:
+def plan_of(study: Study, game: Game, model: nn.Sequential, cut: int, data: FederatedData) -> Plan:
+    """Return the public facts of a study's run, but for how its people's records lie."""
+    width, partitions = cut_width(model, cut, data.records.blank), data.partitions
     weights = sum(parameter.numel() for parameter in model.parameters())
     rounds = defaults.rounds_of(study, None)
     turns = sampler_of(study).turns(rounds)
@@ -325,7 +323,7 @@ def _plan(
         raise InputError("--drop-out leaves no client in any round; lower it, or raise --rounds")
     sizes = sorted(map(len, partitions))
     typical = steps_an_epoch(sizes[len(sizes) // 2], study.batch_size)
-    return Plan(
+    plan = Plan(
         sharing=study.sharing,
         clients=study.clients,
         rounds=rounds,
@@ -350,6 +348,7 @@ def _plan(
         drop_out=study.drop_out or 0.0,
         dishonest=int(study.own_client is not None),
     )
+    return _with_message_norm(plan, model, data)
 
 
 def _with_message_norm(plan: Plan, model: nn.Sequential, data: FederatedData) -> Plan:
@@ -357,6 +356,7 @@ def _with_message_norm(plan: Plan, model: nn.Sequential, data: FederatedData) ->
     if plan.sharing.activations:  # nothing is sized by their noise
         return plan
     network = Network(model, cpu := torch.device("cpu"))
+    network.draw_from(torch.Generator().manual_seed(0))
     batch = data.records.take(data.split.attacker[: plan.batch_size], cpu)
     norm = float(network.gradient(network.loss(batch) / len(batch)).norm()) * plan.steps**0.5
     return replace(plan, message_norm=float(f"{norm:.2g}"))

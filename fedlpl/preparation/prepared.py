@@ -177,6 +177,10 @@ class PreparedStudy:
         game = replace(self.game, secrets=(), unscored=())
         return replace(self, study=study, game=game, probes=Probes())
 
+    def on_the_whole_run(self) -> Self:
+        """Return it with its secrets played for by the probes alone."""
+        return replace(self, game=replace(self.game, secrets=(), unscored=()))
+
     def control(self, game: Game) -> Self:
         """Return a game's positive control: a short run with a planted input column as its secret.
 

@@ -33,8 +33,9 @@ def advice(result: Assessment) -> Iterator[str]:
     """Say what to do, and what it costs, to someone who types no flags."""
     who = ATTACKERS[result.attacker()]
     if result.attack:
-        yield from _app_advice()
-        return
+        yield from _app_advice(result)
+        if not result.search:
+            return
     if (chosen := _run(result, result.recommended if result.proved else None)) is None:
         yield f"Against {who}, we cannot recommend any of these configurations."
         yield from _obstacles(result)
@@ -50,7 +51,7 @@ def advice(result: Assessment) -> Iterator[str]:
         yield _cost(result, offered)
     yield from _sites_alone(result, chosen or offered)
     if result.search and result.search.freed:
-        yield "A setting that you fixed stands in the way of a better model; see the next steps."
+        yield "A setting that was held fixed is in the way of a better model; see the next steps."
 
 
 def next_steps(result: Assessment) -> list[ReportBlock]:
@@ -75,9 +76,9 @@ def _steps(result: Assessment) -> Iterator[str]:
         yield "To take that risk knowingly, and get the system's file, add --accept make-up."
     if search and search.freed and search.freed_gain:
         yield (
-            f"Leave out {joined(map(flag, search.freed))} if you can. A search without them did "
+            f"If you can, change {joined(map(flag, search.freed))}. A search that was free to did "
             f"better by {in_metric(first, search.freed_gain)} in {METRIC_NAMES[first.metric]} on "
-            f"the tuning rows, with {as_flags(search.freed)}."
+            f"the tuning rows, with {as_flags(search.freed) or 'the defaults'}."
         )
     if search and search.exhausted and not result.recommended and not result.offered:
         yield "The search ran out of its budget. A higher --effort lets it go on."
@@ -140,11 +141,14 @@ def _sites_alone(result: Assessment, run: Run | None) -> Iterator[str]:
         )
 
 
-def _app_advice() -> Iterator[str]:
+def _app_advice(result: Assessment) -> Iterator[str]:
     yield "Nothing is proved of the app against the server, so we cannot recommend it as recorded."
+    if result.search:
+        yield "We simulated defenses on its own model and its clients' records."
+        return
     yield (
-        "A recording cannot show what a defense would change. To compare some, describe the "
-        "system to fedlpl assess by its flags, or record the app again with one."
+        "A recording cannot show what a defense would change. To compare some, give fedlpl the "
+        "clients' records, describe the system by its flags, or record the app again with one."
     )
 
 

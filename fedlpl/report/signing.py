@@ -47,6 +47,7 @@ _TERMS = {
     "epsilon": ("ε", "by record or person, as Opacus's accountant counts it"),
     "delta": ("δ", ""),
 }
+_OF_THE_MODEL = ("model", "optimizer", "learning-rate", "momentum", "average")
 _IN_A_SUM = ("Noise in the sum, over the clipping norm", "what Opacus's accountant is given")
 _ASSUMED = (
     "The real app does all of the above, with fresh noise that nobody can predict.",
@@ -72,6 +73,8 @@ def decision(result: Assessment) -> Iterator[ReportBlock]:
         yield Heading(f"What the proof of {title_of(result, spec)} rests on")
         columns = map(text_column, ("setting", "value", "in Opacus and Flower"))
         yield ReportTable.of([*columns], _rows(terms))
+        rest = ", ".join(f"{name} {terms[name]}" for name in _OF_THE_MODEL)
+        yield note(f"The model's score also rests on these, but the proof does not: {rest}.")
         yield Paragraph("These are assumed, and no simulation can check them:")
         yield Bullets([*_ASSUMED, *_assumed_of(result, spec)])
         yield Paragraph(
@@ -82,7 +85,7 @@ def decision(result: Assessment) -> Iterator[ReportBlock]:
     yield Heading("Decision")
     said = "No system is recommended. The undersigned have read what leaks."
     if result.recommended:
-        said = f"The undersigned approve {title_of(result, result.recommended)} with the settings above"
+        said = f"The undersigned approve {title_of(result, result.recommended)} as set out above"
         accepted = [QUESTIONS[name].lower() for name in result.accepted()]
         said += f", and accept that it does not hide {joined(accepted)}." if accepted else "."
     yield Paragraph(said)
@@ -113,6 +116,8 @@ def _assumed_of(result: Assessment, spec: str) -> Iterator[str]:
         curious = next(run for run in result.runs if run.defense == spec).settings.get("curious")
         sites = f"No more than {curious:,} of the sites" if curious else "No other site"
         yield f"The secure sum is sound. {sites} tells the attacker its noise."
+    if result.attack:
+        yield "Each of the app's records is a different person."
     if result.search:
         yield (
             "The search for these settings trained on the sites' records, and no proof covers "
@@ -138,7 +143,8 @@ def usefulness(result: Assessment) -> Iterator[ReportBlock]:
     yield Heading(f"How good the model is: its {METRIC_NAMES[first.metric]}")
     yield ReportTable.of([text_column("for"), *titles], rows)
     alone = {each.site: each for each in result.alone}
-    sites = alone if len(result.sites) > _MAX_SITES else range(len(result.sites))
+    count = len(result.data.client_rows)
+    sites = sorted(alone if count > _MAX_SITES else range(count), key=result.data.site)
     columns = [text_column("site"), *titles, Column("alone"), Column("alone, for everyone")]
     by_site = (
         [

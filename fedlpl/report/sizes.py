@@ -40,7 +40,9 @@ def leak_in_short(leaks: Sequence[Finding]) -> tuple[str, str]:
         error, blind = (100 * each for each in leak.errors())
         return size, f"a share to within {error:.1f} points, against {blind:.1f}"
     score, baseline = _scores(leak)
-    words = _RIGHT if isinstance(leak, WholeRun) else _FIGURES.get(leak.metric or "", "")
+    words = _FIGURES.get(leak.metric or "", "")
+    if isinstance(leak, WholeRun):
+        words = f"of made-up sites, {_RIGHT}"
     errors = {"error": 100 * (1 - score), "blind_error": 100 * (1 - baseline)}
     return size, words.format(score=score, baseline=baseline, **errors)
 

@@ -81,7 +81,7 @@ def save(
         if force:
             earlier.remove_runs(folder, traced, reading)
         for name in files.keys() - {RESULT}:
-            write_whole(folder / name, files[name], private)
+            write_whole(folder / name, files[name], private or name == RECOMMENDED)
     except OSError as error:
         raise RunError(
             f"cannot write to {folder}: {error.strerror}; choose another --out"

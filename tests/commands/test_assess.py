@@ -10,7 +10,7 @@ import pytest
 import fedlpl
 from fedlpl.metrics.means import Trial, means
 from fedlpl.metrics.risks import is_proved, of_scores, recommend, with_bound
-from fedlpl.report import assessment as text
+from fedlpl.report import advice as text
 from fedlpl.report import delivery
 from fedlpl.results.assessment import RISKS, Risk
 
@@ -31,6 +31,7 @@ def table(tmp_path_factory):
 @pytest.fixture(scope="module")
 def settings(table):
     data = {"data": table, "task": "y", "sensitive": "sex", "drop": "site", "partition": "by:site"}
+    data["defense"] = ["none", "dp-sgd:epsilon=1", "distributed-dp:gain=0.2"]
     return data | {"clients": 3, "rounds": 12, "batch_size": 8, "probes": 40, "engine": "local"}
 
 
@@ -68,7 +69,7 @@ def test_the_page_keeps_names_as_text_and_shows_records_only_on_request(found, s
 
 @pytest.mark.slow
 def test_a_tighter_limit_is_answered_from_the_cache(found, settings, fedlpl_command, monkeypatch):
-    monkeypatch.setattr("fedlpl.commands.assess.assessed", None)
+    monkeypatch.setattr("fedlpl.commands.assess_trainings.assessed", None)
     command = fedlpl.Assess(**settings, max_membership=0.011).command().split()[1:]
     command[command.index("--data") + 1] = settings["data"]  # which a command does not show
     done = fedlpl_command(*command, "--json")

@@ -15,6 +15,7 @@ EVERYWHERE = ["gradients", "updates", "inference", "split"]
 ONLY = {
     "distributed-dp": ["gradients", "updates"],
     "dp-sgd": ["gradients", "updates", "inference"],
+    "shared-dp-sgd": ["gradients"],
     "central-dp": ["gradients", "updates"],
     "secagg": ["gradients", "updates"],
     "soteria": ["gradients", "updates"],

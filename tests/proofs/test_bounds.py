@@ -155,7 +155,12 @@ def test_by_person_needs_to_know_the_people():
 @pytest.mark.slow
 def test_assess_tries_people_too_and_bounds_membership_only_for_them():
     table = visits(people=80, each=25).drop(columns="ward")
-    found = fedlpl.assess(Study(data=table, rounds=25, clients=4, **QUICK))
+    study = {"data": table, "rounds": 25, "clients": 4} | QUICK
+    searched = fedlpl.assess(Study(**study, effort=0.05, model="linear")).runs[-1]
+    assert (searched.guarantees[0].unit, searched.membership_bound < 0.03) == ("person", True)
+    found = fedlpl.assess(
+        Study(**study, defense=["dp-sgd:epsilon=1", "dp-sgd:epsilon=1,unit=person"])
+    )
     risks = {x.defense: x for x in found.risks if x.risk == "membership"}
     by_record, by_person = risks["dp-sgd:epsilon=1"], risks["dp-sgd:epsilon=1,unit=person"]
     assert (by_record.status, by_record.bound > 0.99) == ("leaks", True)
