@@ -6,6 +6,7 @@ from typing import Any
 
 from fedlpl.config.fields import flag
 from fedlpl.metrics.risks import is_proved, shortfall
+from fedlpl.report import claims
 from fedlpl.report.blocks import Bullets, Heading, ReportBlock
 from fedlpl.report.words import (
     ATTACKERS,
@@ -32,6 +33,9 @@ _CHEAPER = (
 def advice(result: Assessment) -> Iterator[str]:
     """Say what to do, and what it costs, to someone who types no flags."""
     who = ATTACKERS[result.attacker()]
+    if claim := claims.claim_of(result):
+        yield from claims.advice(result, claim)
+        return
     if result.attack:
         yield from _app_advice(result)
         if not result.search:
@@ -68,6 +72,11 @@ def as_flags(settings: Mapping[str, Any]) -> str:
 
 def _steps(result: Assessment) -> Iterator[str]:
     search, first = result.search, result.runs[0]
+    if first.claim:
+        yield from claims.steps(result, first.claim)
+        return
+    if result.attack:
+        yield "If the app adds noise already, name its defense in --defense to have that tested."
     if result.recommended and result.date:
         own = search.changes.get(result.recommended, {}) if search else {}
         flags = as_flags({"defense": result.recommended} | own)

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import starmap, zip_longest
 
 from fedlpl.metrics.risks import lasting
-from fedlpl.report import charts, screen, sections, signing
+from fedlpl.report import charts, claims, screen, sections, signing
 from fedlpl.report.advice import advice, next_steps
 from fedlpl.report.blocks import (
     Bullets,
@@ -54,7 +54,7 @@ def blocks(result: Assessment) -> list[ReportBlock]:
         _first_screen(result),
         *in_the_terminal(map(Paragraph, failures(result))),
         *next_steps(result),
-        *on_the_page([*signing.decision(result), *_details(result, who)]),
+        *on_the_page([*claims.section(result), *signing.decision(result), *_details(result, who)]),
         *sections.provenance(result, *digests),
     ]
 
@@ -198,7 +198,7 @@ def _untested(result: Assessment) -> Iterator[str]:
         "their rows only if --group can tell whose they are."
     )
     yield (
-        "Any guarantee of the app's own. If it adds noise, its proof is not checked here."
+        "The app's own code. A recording can refute a guarantee, and cannot prove one."
         if result.attack
         else "Your own code. This is a simulation, whose noise and secure sums are ideal."
     )

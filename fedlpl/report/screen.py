@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fedlpl.common.words import listed
 from fedlpl.config.study import MAX_MEMBERSHIP, MAX_RUN_GAIN
 from fedlpl.metrics import risks
+from fedlpl.report import claims
 from fedlpl.report.blocks import FirstScreen, Legend, ReportTable, Term, text_column
 from fedlpl.report.people import people_in_words
 from fedlpl.report.sizes import bound_in_short, leak_in_short
@@ -66,7 +67,9 @@ def first_screen(
     """Return the result's first screen. The `answers` are about its first defense."""
     who, defenses = ATTACKERS[result.attacker()], defenses_of(result)
     shown = {status for row in statuses.values() for status in row}
-    marks = [(mark.format(who), meaning) for x, (mark, meaning) in _MARKS.items() if x in shown]
+    marks = [
+        (mark.format(who), meaning) for x, (mark, meaning) in _marks(result).items() if x in shown
+    ]
     return FirstScreen(
         lead=_lead(result),
         grid=_grid(result, statuses, who),
@@ -77,6 +80,10 @@ def first_screen(
         legend=Legend([*marks, *_terms(result)]),
         limits=limits,
     )
+
+
+def _marks(result: Result | Benchmark) -> dict[str, tuple[str, str]]:
+    return _MARKS | {"bounded": claims.BOUNDED} if claims.claim_of(result) else _MARKS
 
 
 def defenses_of(result: Result | Benchmark) -> list[str]:
@@ -95,7 +102,7 @@ def _grid(result: Result | Benchmark, statuses: Statuses, who: str) -> ReportTab
     for question, row in statuses.items():
         # Turned on its side, the grid has no room for what the sentences list as not asked.
         if len(defenses) <= _MAX_ACROSS or set(row) != {NOT_ASKED}:
-            lines.append([question, *(_MARKS[status][0].format(who) for status in row)])
+            lines.append([question, *(_marks(result)[status][0].format(who) for status in row)])
     if isinstance(result, Assessment):
         _add_sizes(result, lines[1:])
     if isinstance(result, Result) and (result.attack is None or result.attack.whole_model):
@@ -160,7 +167,8 @@ def answer(run: Run, risk: Risk, who: str) -> str:
     """Say what was found of one risk under one defense, in one plain sentence."""
     question = QUESTIONS[risk.risk]
     if risk.status == "bounded":
-        return bound_in_words(risk, who)
+        said = bound_in_words(risk, who)
+        return f"{capitalized(claims.IF_IT_CLIPS)}, i{said[1:]}" if run.claim else said
     if risk.status == "inconclusive":
         return f"{question} could not be judged: {_without_flags(risk.reason)}."
     if risk.status == "not shown":

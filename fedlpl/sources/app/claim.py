@@ -31,6 +31,7 @@ _STANDARD_ERRORS = 4
 _SAME_SCALE, _SAME_AFTER_STEPS = 0.05, 0.25
 _KNOWN_SCALE = 0.05  # a standard error, over the scale
 _MAX_NAMED = 3
+_BY_SIZE = "; if num-examples is not a site's records, give --truth or --client-records"
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class ClaimTest:
         against = [*self._broken_rules(), *_zeros(compared, rehearsal)]
         if not against and (lacking := residuals.contradiction()):
             by_size = isinstance(declared.mechanism, DpSgd) and not self.knows_sizes
-            against.append(lacking + " (taking num-examples for a site's records)" * by_size)
+            against.append(lacking + _BY_SIZE * by_size)
         doubts = [*self._uncovered(), *(unscaled or residuals.doubts())]
         claim = Claim(
             defense=declared.spec,

@@ -250,7 +250,9 @@ class RecordedApp(System):
         # The scale is fitted on stand-ins that use each of their records `stretch` times.
         rate = self.imitation.scale / self.budget.stretch
         run, sought = super().redacted(measured).run, measured.sought
-        own = {"learning_rate": rate, "client_metrics": [], "claim": self.claim}
+        own: dict[str, Any] = {"learning_rate": rate, "client_metrics": [], "claim": self.claim}
+        if self._test and run.guarantees:
+            own["settings"] = self._test.declared.mechanism.model_dump(mode="json")
         run = run.model_copy(update=own)
         if self._hides_clients:
             run = _without_clients(run)

@@ -20,13 +20,16 @@ def settings(file):
     if "deploy" not in study:
         raise ValueError(f"{file} has no table [deploy]; give the file that fedlpl assess wrote")
     deploy = study["deploy"]
+    sites = deploy.get("sites", 0)
     lacks = {
         "a defense but shared-dp-sgd": not deploy.get("secure-aggregation")
         or "site-noise-multiplier" not in deploy,
         "clipping by person": deploy.get("unit") != "record",
+        "only some sites in a round": deploy.get("sites-per-round", sites) < sites,
+        "an optimizer but SGD": deploy.get("optimizer", "sgd") not in ("sgd", "momentum"),
         "a model but linear or mlp": deploy.get("model") not in MODELS,
-        "data but a table with one column of classes": not (
-            deploy.get("columns") and deploy.get("classes") and len(study["task"]) == 1
+        "data but a table whose `task` is one column of classes": not (
+            deploy.get("columns") and deploy.get("classes") and len(study.get("task", [])) == 1
         ),
     }
     if asked := [what for what, lacking in lacks.items() if lacking]:
