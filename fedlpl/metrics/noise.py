@@ -125,7 +125,12 @@ class Residuals:
 
     @cached_property
     def _series(self) -> tuple[Floats, Floats]:
-        return self._fresh(self.real), self._fresh(self.bare)
+        """What is fresh in the real and the bare. A sender's first is set against its last."""
+        series = self._fresh(self.real), self._fresh(self.bare)
+        for fresh, residuals in zip(series, (self.real, self.bare), strict=True):
+            for first, *_, last in (rows for rows in self._of_senders.values() if len(rows) > 1):
+                fresh[first] = (residuals[first] - residuals[last]) / math.sqrt(2)
+        return series
 
     def _message(self, row: int) -> str:
         return f"{self.senders[row]} in round {self.rounds[row]}"

@@ -96,3 +96,9 @@ def clinics(root):
 def targets(root):
     """Made-up apps whose targets are more than a label."""
     return _calibration(root, "targets")
+
+
+@pytest.fixture(scope="session")
+def claims(root):
+    """Made-up apps that add noise, and some that only claim to."""
+    return _calibration(root, "claims")
