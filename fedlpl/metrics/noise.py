@@ -195,8 +195,8 @@ class Residuals:
         if chance > math.log(2 * _FALSE_ALARMS / len(rows) ** 2):
             return None
         return (
-            f"{self._message(first)} and {self._message(second)} have the same noise, or none, so "
-            "it cancels between them; draw it afresh each time, and from no fixed seed"
+            f"{self._message(first)} and {self._message(second)} have the same noise, or none at "
+            "all; add noise that is drawn afresh each time, and from no fixed seed"
         )
 
     def _parts(self) -> Iterator[tuple[str, Estimate]]:

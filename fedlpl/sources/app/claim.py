@@ -56,7 +56,7 @@ class ClaimTest:
         against = [*self._broken_rules(), *_zeros(compared, rehearsal)]
         if not against and (lacking := residuals.contradiction()):
             by_size = isinstance(declared.mechanism, DpSgd) and not self.knows_sizes
-            against.append(lacking + _BY_SIZE * by_size)
+            against.append(lacking + _BY_SIZE * (by_size and "; " not in lacking))
         doubts = [*self._uncovered(), *(unscaled or residuals.doubts())]
         claim = Claim(
             defense=declared.spec,
