@@ -37,7 +37,7 @@ def advice(result: Assessment) -> Iterator[str]:
         if not result.search:
             return
     if (chosen := _run(result, result.recommended if result.proved else None)) is None:
-        yield f"Against {who}, we cannot recommend any of these configurations."
+        yield f"Against {who}, we cannot recommend any of these within all your limits."
         yield from _obstacles(result)
     else:
         yield f"Against {who}, use {_described(result, chosen)}."
@@ -173,7 +173,8 @@ def _obstacles(result: Assessment) -> Iterator[str]:
         yield "A site is several clients here, and noise that hides one client does not hide it."
     if result.offered:
         return
-    if any(shortfall(result, run.defense) == "alone" for run in result.runs if run.guarantees):
+    short = {shortfall(result, run.defense) for run in result.runs if run.guarantees}
+    if short - {"guessing"} == {"alone"}:
         yield "Within these limits, most sites do as well by training alone and sending nothing."
     if few_clients(result):
         yield _CHEAPER

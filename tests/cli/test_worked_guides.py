@@ -22,7 +22,7 @@ def test_from_a_file_for_each_site_to_a_page(root, tmp_path, fedlpl_command, mon
     monkeypatch.setattr("fedlpl.commands.assess_risks.MESSAGES", 1)
     (tmp_path / "strategies").symlink_to(root / "strategies")
     assert blocks(root, "cross-silo", "toml") == [(root / "strategies/hospitals.toml").read_text()]
-    short = ["--rounds=3", "--local-steps=2", "--probes=40", "--engine=local"]
+    short = ["--rounds=15", "--model=linear", "--effort=0.2", "--probes=40", "--engine=local"]
     for name, *words in map(shlex.split, "".join(blocks(root, "cross-silo", "sh")).splitlines()):
         if name == "python":
             runpy.run_path(*words, run_name="__main__")
@@ -33,9 +33,11 @@ def test_from_a_file_for_each_site_to_a_page(root, tmp_path, fedlpl_command, mon
         json.loads((tmp_path / x / "result.json").read_text()) for x in ("first", "second")
     )
     make_up = [x["status"] for x in first["risks"] if x["risk"] == "make-up"]
-    assert make_up == ["leaks", "leaks", "bounded"]
+    assert make_up == ["leaks", "bounded", "leaks"]
     assert "Lakeview" in (tmp_path / "first/report.html").read_text()
-    assert second["recommended"] == "dp-sgd:epsilon=1"
+    assert (first["recommended"], first["offered"][:14]) == (None, "shared-dp-sgd:")
+    assert second["recommended"].startswith("shared-dp-sgd:")
+    assert (tmp_path / "second/recommended.toml").stat().st_mode & 0o077 == 0
 
 
 def test_from_a_defense_and_an_attack_to_a_table(root, tmp_path, monkeypatch):
