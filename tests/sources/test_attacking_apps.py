@@ -291,7 +291,7 @@ def test_a_truth_that_does_not_fit_is_refused(opened, task, tmp_path):
     shown = opened(truth=file, task="outcome", examples=True)
     assert "never met, such as 'two'" in " ".join(shown.data_summary().notices)
     for table, complaint in (
-        (truth.assign(client=truth["client"] + 100), "no client of .* is in the trace"),
+        (truth.assign(client=truth["client"] + 100)[1:], "no client of .* is in the trace"),
         (truth.assign(outcome="Fair"), "values have no one class"),
         (truth.assign(round=0), "count rounds from 1"),
         (truth.drop(columns="client"), "no column 'client'"),
