@@ -140,7 +140,7 @@ class Residuals:
         sums = np.stack([np.square(residuals[:, x]).sum(axis=1) for x in self._places.values()], 1)
         sums = np.column_stack([sums.sum(axis=1), sums]).astype(np.float64)
         sizes = np.array([residuals.shape[1], *map(math.prod, self.shapes.values())])
-        groups = {"the messages": np.arange(len(sums))}
+        groups: dict[str, Ints] = {"the messages": np.arange(len(sums))}
         if len(self._of_senders) > 1:
             groups |= {f"{sender}, in all rounds": x for sender, x in self._of_senders.items()}
         groups |= {self._message(row): np.array([row]) for row in range(len(sums))}
@@ -159,7 +159,7 @@ class Residuals:
 
         That is the real residuals, and then [real or bare, ...] of what is fresh in them.
         """
-        half, found = len(self.real) // 2, []
+        half, found = len(self.real) // 2, list[tuple[str, Floats, Floats]]()
         for name, place in self._places.items() if half else ():
             every = np.stack([x[:, place] for x in (self.real, *self._series)])
             matrices = every.reshape(*every.shape[:2], *self.shapes[name])
