@@ -53,7 +53,7 @@ def assessed(system: System, round_over: Callable[[int], None]) -> Assessed:
         for spec, answer in answers.items()
         for score in answer.of(Score)
     ]
-    check_rebuilt(scores, source.bounds.membership)
+    check_rebuilt(scores, source.bounds.reconstruction)
     risks = []
     for name, own in _ATTACKS.items():
         if name in clear:
@@ -80,7 +80,7 @@ def held_to(found: Assessed, limits: Limits) -> Iterator[Risk]:
         elif risk.risk in ("labels", "attribute"):
             risk = risk_rules.with_bound(risk, found.person_bound, limits.bits)
         else:
-            risk = risk_rules.with_bound(risk, found.run.membership_bound, limits.max_membership)
+            risk = risk_rules.with_bound(risk, found.run.bound_on(risk.risk), limits.max_membership)
         yield risk if risk.status == "leaks" else risk.model_copy(update={"example": None})
 
 

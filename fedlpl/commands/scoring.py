@@ -59,6 +59,7 @@ def scored(system: System, measurement: Measurement) -> Measured:
         unprotected=_unprotected(source),
         bound_covers=bounds.secrets_covered,
         membership_bound=bounds.membership(),
+        reconstruction_bound=bounds.reconstruction(),
         leakage=ours.of(Leakage),
         unscored=[entry for entry in ours.of(Unscored) if entry.risk != "make-up"],
         whole_run=ours.of(WholeRun),

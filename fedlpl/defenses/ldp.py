@@ -28,7 +28,7 @@ from fedlpl.defenses.projection import Projection
 from fedlpl.defenses.proofs import Privacy, local_proof
 from fedlpl.defenses.turn import State
 from fedlpl.theory import gaussian, mechanisms
-from fedlpl.theory.curves import Gaussian, Pure
+from fedlpl.theory.curves import ClippedGaussian, Pure
 
 _MAX_VALUES_AT_ONCE = 2**20  # keeps the working copies small, however many rows there are
 
@@ -76,8 +76,8 @@ class GaussianLdp(MessageDefense):
         return self.noise_multiplier * self.clip
 
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
-        def curve(messages: int) -> Gaussian:
-            return Gaussian(self.separation * math.sqrt(messages))
+        def curve(messages: int) -> ClippedGaussian:
+            return ClippedGaussian(self.separation * math.sqrt(messages))
 
         secret = "secret with that many values" if plan.per_record else "yes-or-no secret"
         covered = f"a {secret} in one message"

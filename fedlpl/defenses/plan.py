@@ -63,7 +63,7 @@ class Plan:
 
     @property
     def turns(self) -> int:
-        """The most rounds that any one client takes part in."""
+        """The most rounds that any honest client takes part in."""
         return min(self.max_turns or self.rounds, self.rounds)
 
     @property

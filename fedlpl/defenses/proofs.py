@@ -15,7 +15,7 @@ from fedlpl.results.guarantees import (
     Traffic,
     Unit,
 )
-from fedlpl.theory.curves import Curve, Gaussian
+from fedlpl.theory.curves import ClippedGaussian, Curve
 
 FALSE_POSITIVES = 0.01
 
@@ -87,6 +87,13 @@ class Privacy:
         curves = self._curves(question, footprint)
         return min((curve.power(false_positives) for curve in curves), default=None)
 
+    def success(
+        self, question: PrivacyQuestion, footprint: Footprint, blind: float
+    ) -> float | None:
+        """Return the least bound on a guess at the unit's data, which succeeds so often blind."""
+        curves = self._curves(question, footprint)
+        return min((curve.success(blind) for curve in curves), default=None)
+
     def _curves(self, question: PrivacyQuestion, footprint: Footprint) -> list[Curve]:
         return [proof.curve(footprint) for proof in self.proofs if proof.answers(question)]
 
@@ -127,9 +134,9 @@ def local_proof(
 
 
 def proof_of_sums(stated: Guarantee, each_round: float) -> Proof:
-    """Return the proof of a Gaussian sum that a client moves by `each_round` deviations."""
+    """Return the proof of a Gaussian sum of clipped messages, `each_round` deviations apart."""
     return Proof(
         [stated],
-        lambda footprint: Gaussian(each_round * math.sqrt(footprint.overlap)),
+        lambda footprint: ClippedGaussian(each_round * math.sqrt(footprint.overlap)),
         "a yes-or-no secret in one message",
     )

@@ -11,7 +11,7 @@ from fedlpl.common.arrays import Ints
 from fedlpl.defenses.proofs import FALSE_POSITIVES, Footprint, Privacy
 from fedlpl.defenses.turn import State
 from fedlpl.federation.base import Federation
-from fedlpl.results.guarantees import Attacker, Guarantee, PrivacyQuestion, Unit
+from fedlpl.results.guarantees import OWN_CLIENT, Attacker, Guarantee, PrivacyQuestion, Unit
 
 _MAX_VALUES_AT_ONCE = 2**22
 
@@ -28,7 +28,8 @@ class Bounds:
         self._attacker: Attacker = (
             "participant" if federation.observer.name == "participant" else "server"
         )
-        self.privacy = federation.protocol.defense.privacy(plan, states)
+        honest = [state for at, state in enumerate(states) if at != self._schedule.attacker]
+        self.privacy = federation.protocol.defense.privacy(plan, honest)
         self.covers_releases = any("releases" in x.covers for x in self.privacy.guarantees)
         # In split learning, the encoder's gradients rebuild the very records whose activations go.
         if plan.sharing.split:
@@ -53,6 +54,12 @@ class Bounds:
         question, footprint = self._question("person"), self._footprints["person"]
         return self.privacy.power(question, footprint, false_positives)
 
+    def reconstruction(self, blind: float = FALSE_POSITIVES) -> float | None:
+        """Return how often a guess at one person's records can succeed, if so often blind."""
+        if not (self.privacy.proofs and self._speaks_of_people):
+            return None
+        return self.privacy.success(self._question("person"), self._footprints["person"], blind)
+
     @property
     def site_footprint(self) -> Footprint:
         """How far the largest site reaches into the run."""
@@ -67,7 +74,7 @@ class Bounds:
 
     def guarantees(self) -> list[Guarantee]:
         """Return all that the result states."""
-        also = self._data.exposed
+        also = self._data.exposed + (OWN_CLIENT,) * self._plan.dishonest
         return [x.model_copy(update={"public": (*x.public, *also)}) for x in self._guarantees()]
 
     def _guarantees(self) -> Iterator[Guarantee]:

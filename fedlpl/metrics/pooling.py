@@ -66,6 +66,8 @@ def pooled(
         "client_metrics": unstaged[0].client_metrics,
         "membership_bound": first.membership_bound
         and max(run.membership_bound or 1 for run in attacked),
+        "reconstruction_bound": first.reconstruction_bound
+        and max(run.reconstruction_bound or 1 for run in attacked),
         "model_sha256": unstaged[0].model_sha256,
         "updates_per_second": unstaged[0].updates_per_second,
         "learning_curve": unstaged[0].learning_curve,

@@ -320,7 +320,7 @@ def _plan(
 ) -> Plan:
     weights = sum(parameter.numel() for parameter in model.parameters())
     rounds = defaults.rounds_of(study, None)
-    turns = sampler_of(study).turns(rounds)
+    turns, own = sampler_of(study).turns(rounds), study.own_client
     if not turns.any():
         raise InputError("--drop-out leaves no client in any round; lower it, or raise --rounds")
     sizes = sorted(map(len, partitions))
@@ -330,7 +330,7 @@ def _plan(
         clients=study.clients,
         rounds=rounds,
         mean_senders=int(turns.sum()) / rounds,
-        max_turns=int(turns.max()),
+        max_turns=int(np.delete(turns, [] if own is None else own).max()),
         steps=study.local_epochs * typical if study.local_epochs else study.local_steps or 1,
         batch_size=study.batch_size,
         min_rows=sizes[0],
@@ -347,7 +347,7 @@ def _plan(
         by_size=study.weighting == "size",
         asked=study.sampled,
         drop_out=study.drop_out or 0.0,
-        dishonest=int(study.own_client is not None),
+        dishonest=int(own is not None),
     )
 
 

@@ -169,10 +169,11 @@ def _recipe(prepared: PreparedStudy) -> Iterator[str]:
 def _attendance(prepared: PreparedStudy) -> str:
     plan, study = prepared.plan, prepared.study
     dropping = f", and each drops out with chance {study.drop_out:g}" if study.drop_out else ""
+    own = " but the attacker's" if plan.dishonest else ""
     return (
         f"In each of {plan.rounds:,} rounds, {study.sampled:,} of {plan.clients:,} clients are "
-        f"asked{dropping}: {plan.mean_senders:,.1f} took part on average, and none in more than "
-        f"{plan.turns:,} rounds."
+        f"asked{dropping}: {plan.mean_senders:,.1f} took part on average, and none{own} in more "
+        f"than {plan.turns:,} rounds."
     )
 
 

@@ -101,7 +101,8 @@ def without_old_claims(result: Result | Benchmark) -> Result | Benchmark:
     if isinstance(result, Benchmark):
         changes = {"results": [x.model_copy(update={"bound": None}) for x in result.results]}
         return result.model_copy(update=changes)
-    changes = {"runs": [run.model_copy(update={"membership_bound": None}) for run in result.runs]}
+    unbounded = {"membership_bound": None, "reconstruction_bound": None}
+    changes = {"runs": [run.model_copy(update=unbounded) for run in result.runs]}
     if isinstance(result, Assessment):
         unproved = {"status": "inconclusive", "reason": _AGAIN}
         risks = (

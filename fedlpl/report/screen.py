@@ -254,7 +254,7 @@ def _risks_asked(run: Run, limit: float) -> dict[RiskName, Risk]:
         asked["make-up"] = risks.make_up(run, limit)
     for name in ("membership", "reconstruction"):
         unplayed = risks.untested(run.defense, name, "it was not asked")
-        risk = risks.with_bound(unplayed, run.membership_bound, MAX_MEMBERSHIP)
+        risk = risks.with_bound(unplayed, run.bound_on(name), MAX_MEMBERSHIP)
         if risk.status == "bounded":
             asked[name] = risk
     if "labels" in run.unprotected:

@@ -12,6 +12,7 @@ Traffic = Literal["training", "releases"]
 
 MODEL_ONLY = "those who see only the model"
 SIZES = "how many records each site and each person has, and who takes part in each round"
+OWN_CLIENT = "the records of the attacker's own client, and so the people who have one there"
 SCHEMA = (
     "how the data is read (its columns, categories and classes, any clipped outliers, and the "
     "size and range of images)"

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field, computed_field
 
 from fedlpl.results.base import Interval, Part
 from fedlpl.results.exported import Exported
-from fedlpl.results.finding import Finding
+from fedlpl.results.finding import Finding, RiskName
 from fedlpl.results.guarantees import Guarantee
 
 
@@ -253,7 +253,8 @@ class CurvePoint(Part):
 class Run(Part):
     """One defense's training and attack. `metric` is the one of `metrics` that it is judged by.
 
-    `membership_bound` is the proved true-positive rate at 1% false positives, for one person.
+    `membership_bound` is the proved true-positive rate at 1% false positives, for one person, and
+    `reconstruction_bound` the success of a guess at their records, if that is 1% blind.
     `chance_deviation` is how far luck on the held-out rows moves the metric. `other_leads` are its
     leads over guessing in further trainings, on other seeds.
     """
@@ -285,11 +286,17 @@ class Run(Part):
     guessing_metrics: dict[str, float] = {}
     client_metrics: list[dict[str, float]] = []
     membership_bound: float | None = None
+    reconstruction_bound: float | None = None
     abandoned_rounds: int = 0
     optimizer: str = "sgd"
     own_attack: OwnAttack | None = None
     chance_deviation: float | None = None
     other_leads: list[float] = []
+
+    def bound_on(self, risk: RiskName) -> float | None:
+        """Return that on membership or reconstruction. An earlier release had one for both."""
+        rebuilding = self.reconstruction_bound if risk == "reconstruction" else None
+        return rebuilding or self.membership_bound
 
     def merit(self) -> float:
         """Return its score by its metric."""

@@ -66,7 +66,7 @@ class _Run:
         if self.finished:
             return planned
         turns = Counter(client for clients in self.senders.values() for client in clients)
-        senders, most = turns.total() / self.rounds, max(turns.values())
+        senders, most = turns.total() / self.rounds, min(max(turns.values()), planned.turns)
         return replace(planned, rounds=self.rounds, mean_senders=senders, max_turns=most)
 
 

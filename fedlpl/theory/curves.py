@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 from scipy import fft
-from scipy.special import gammaln, logsumexp, ndtr
+from scipy.optimize import brentq
+from scipy.special import bdtr, expit, gammaln, logsumexp, ndtr
 
 from fedlpl.theory import gaussian
 
@@ -30,9 +31,23 @@ class Curve(ABC):
     def power(self, false_positives: float) -> float:
         """Return the highest true-positive rate of any test with this false-positive rate."""
 
-    @abstractmethod
     def gain_bits(self, values: int) -> float:
-        """Return the most that it adds to a guess of a secret with this many values."""
+        """Return the most that it adds to a guess of a secret with this many values.
+
+        The gain is greatest at even odds. "Is the guess s?" tests s against each other value, and
+        a guess that is right with chance a has on average (1 - a) / (values - 1) false positives.
+        """
+
+        def room(right: float) -> float:
+            return self.power((1 - right) / (values - 1)) - right
+
+        if values < 2 or room(1 / values) <= 0:
+            return 0.0
+        return math.log2(values * brentq(room, 1 / values, 1.0, xtol=1e-15))
+
+    def success(self, blind: float) -> float:
+        """Return how often a guess at the input can succeed, if it does so often blind."""
+        return self.power(blind)
 
     @abstractmethod
     def epsilon(self, delta: float) -> float:
@@ -48,32 +63,51 @@ class Gaussian(Curve):
     def power(self, false_positives: float) -> float:
         return gaussian.power(false_positives, self.separation)
 
-    def gain_bits(self, values: int) -> float:
-        return gaussian.gain_bound_bits(self.separation, values)
-
     def epsilon(self, delta: float) -> float:
         return gaussian.epsilon_at(delta, self.separation)
 
 
+class ClippedGaussian(Gaussian):
+    """Gaussian noise on inputs that all lie within half the `separation` of zero.
+
+    A run on zeros tells nothing, and every real run is that close to it (Hayes et al., 2023).
+    """
+
+    def gain_bits(self, values: int) -> float:
+        return gaussian.gain_bound_bits(self.separation, values)
+
+    def success(self, blind: float) -> float:
+        return gaussian.power(blind, self.separation / 2)
+
+
 @dataclass(frozen=True)
 class Pure(Curve):
-    """So many `releases`, each with a pure epsilon and a maximal leakage in bits. Both add up."""
+    """So many `releases`, each with a pure epsilon and a maximal leakage in bits.
+
+    None tell two inputs apart better than as many randomized responses (Kairouz et al., 2015).
+    """
 
     each_epsilon: float
     each_bits: float
     releases: int
 
     def power(self, false_positives: float) -> float:
-        return gaussian.power_at(false_positives, self.epsilon(0), 0)
+        return float(np.interp(false_positives, *self._tests))
 
     def gain_bits(self, values: int) -> float:
         if self.releases == 1:
             return self.each_bits
-        truthful = 1 / (1 + (values - 1) * math.exp(-self.epsilon(0)))
-        return min(self.releases * self.each_bits, math.log2(values * truthful))
+        return min(self.releases * self.each_bits, super().gain_bits(values))
 
     def epsilon(self, delta: float) -> float:
         return self.each_epsilon * self.releases
+
+    @functools.cached_property
+    def _tests(self) -> tuple[Doubles, Doubles]:
+        """The false and true positives of each limit on how many of the responses say no."""
+        limits, lie = np.arange(self.releases + 1), expit(-self.each_epsilon)
+        accused, caught = (bdtr(limits, self.releases, no) for no in (1 - lie, lie))
+        return np.append(0, accused), np.append(0, caught)
 
 
 @dataclass(frozen=True)
@@ -87,6 +121,9 @@ class Worst(Curve):
 
     def gain_bits(self, values: int) -> float:
         return max(curve.gain_bits(values) for curve in self.curves)
+
+    def success(self, blind: float) -> float:
+        return max(curve.success(blind) for curve in self.curves)
 
     def epsilon(self, delta: float) -> float:
         return max(curve.epsilon(delta) for curve in self.curves)
@@ -109,10 +146,6 @@ class Losses(Curve):
     def power(self, false_positives: float) -> float:
         caught, accused = self._tests()
         return min(float(np.interp(false_positives, accused, caught)), 1.0)
-
-    def gain_bits(self, values: int) -> float:
-        odds, deltas = self._deltas()
-        return math.log2(min((odds + (values - 1) * deltas).min(initial=values), values))
 
     def epsilon(self, delta: float) -> float:
         odds, deltas = self._deltas()

@@ -37,13 +37,10 @@ def separation_for(epsilon: float, delta: float) -> float:
 def gain_bound_bits(separation: float, values: int = 2) -> float:
     """Return the most that one release can add to a guess of a secret with this many values.
 
-    Under (epsilon, delta)-privacy the gain is at most log2(e^epsilon + (values - 1) delta). That
-    holds all along the curve, and is least at the epsilon where its derivative vanishes.
+    Every input must lie within half the separation of one point, as clipped ones do of zero. From
+    that point, a guess at even odds is right once in `values`.
     """
-    epsilon = 0.0
-    if values > 2:
-        epsilon = max(0.0, separation * (-ndtri(1 / (values - 1)) - separation / 2))
-    return math.log2(math.exp(epsilon) + (values - 1) * delta_at(epsilon, separation))
+    return math.log2(values * power(1 / values, separation / 2))
 
 
 def separation_for_gain(bits: float) -> float:
@@ -62,12 +59,6 @@ def power(false_positives: float, separation: float) -> float:
     0.034
     """
     return float(ndtr(ndtri(false_positives) + separation))
-
-
-def power_at(false_positives: float, epsilon: float, delta: float) -> float:
-    """Return `power` for any mechanism that is (epsilon, delta)-private, Gaussian or not."""
-    odds = math.exp(min(epsilon, 700))
-    return min(odds * false_positives + delta, 1 - (1 - false_positives - delta) / odds, 1.0)
 
 
 def _root(increasing: Callable[[float], float]) -> float:

@@ -23,7 +23,7 @@ from fedlpl.preparation.prepare import prepare
 from fedlpl.report import delivery
 from fedlpl.report.words import proofs_in_words
 from fedlpl.results.benchmark import Score
-from fedlpl.results.guarantees import PrivacyQuestion
+from fedlpl.results.guarantees import OWN_CLIENT, PrivacyQuestion
 from fedlpl.theory.curves import Gaussian, sampled_gaussian
 from fedlpl.training.step import Trainer
 
@@ -238,3 +238,30 @@ def test_no_person_is_bounded_while_a_column_might_name_people():
     table = visits(people=15, each=20)
     assert Bounds(job_of(table, "dp-sgd:epsilon=1")).membership() is None
     assert Bounds(job_of(table, "dp-sgd:epsilon=1", group="none")).membership() < 0.05
+
+
+def test_under_noise_on_whole_messages_a_record_is_harder_to_rebuild_than_to_find():
+    whole = Bounds(job_of(visits(), "ldp:epsilon=8", rounds=1))
+    assert (whole.membership(), whole.reconstruction()) == pytest.approx((0.2545, 0.0677), abs=1e-4)
+    spread = job_of(visits(each=6, sites=3), "distributed-dp", partition="by:ward", rounds=1)
+    expected = norm.cdf(norm.ppf(0.01) + 3 * 0.2681 / 2)
+    assert Bounds(spread).reconstruction() == pytest.approx(expected, abs=1e-4)
+    assert Bounds(job_of(visits(), "ldp", split_by="row")).reconstruction() is None
+
+
+def test_a_curious_sites_own_turns_cost_the_others_no_noise():
+    settings = {"clients": 200, "clients_per_round": 20, "rounds": 300, "observer": "participant"}
+    job = job_of(visits(people=800, each=1), "central-dp", **settings)
+    turns = np.bincount(np.concatenate([job.schedule.present(n) for n in range(1, 301)]))
+    assert (turns[0], job.plan.turns) == (300, turns[1:].max())
+    noise = job.observer.server_noise.multiplier
+    theirs = pld.from_gaussian_mechanism(noise, sensitivity=2).self_compose(int(turns[1:].max()))
+    assert theirs.get_epsilon_for_delta(1e-5) == pytest.approx(8, rel=1e-3)
+    assert noise < 8.5
+    assert OWN_CLIENT in Bounds(job).guarantees()[0].public
+
+
+def test_a_curious_sites_own_steps_are_in_no_account(simulate):
+    settings = {"clients": 12, "clients_per_round": 3, "rounds": 12, "observer": "participant"}
+    (run,) = simulate(rows=3000, sensitive="none", defense="dp-sgd", **settings).runs
+    assert [each.staged for each in run.guarantees] == [False]

@@ -34,10 +34,8 @@ def test_one_unit_of_separation():
 
 
 @pytest.mark.parametrize("values", [3, 10, 500])
-def test_the_many_valued_bound_is_the_least_on_the_curve(values):
-    on_curve = [
-        math.exp(e) + (values - 1) * gaussian.delta_at(e, 0.5) for e in np.linspace(0, 4, 4001)
-    ]
+def test_the_many_valued_bound_is_the_least_on_the_curve_from_zero(values):
+    on_curve = [math.exp(e) + values * gaussian.delta_at(e, 0.25) for e in np.linspace(0, 4, 4001)]
     assert gaussian.gain_bound_bits(0.5, values) == pytest.approx(
         math.log2(min(on_curve)), abs=1e-5
     )
