@@ -60,7 +60,7 @@ class Truth:
     @property
     def names(self) -> dict[int, tuple[int, str]]:
         """The clients that a result tells of, each with its id and its name."""
-        return {client: (client, str(client)) for client in range(len(self.data.partitions))}
+        return {client: (own, str(own)) for client, own in enumerate(self.data.ids)}
 
     @property
     def probe_rows(self) -> Ints:

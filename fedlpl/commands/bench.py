@@ -6,7 +6,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from importlib.metadata import version
@@ -21,6 +21,7 @@ from fedlpl.config.attack import AttackSettings
 from fedlpl.config.study import Study
 from fedlpl.core import Game, Question, Source
 from fedlpl.data.dataset import Dataset
+from fedlpl.defenses.chain import Chain
 from fedlpl.errors import InputError, RunError
 from fedlpl.federation.data import FederatedData
 from fedlpl.games.people import scores_of
@@ -183,6 +184,7 @@ def run(planned: BenchPlan, progress: Progress = unheard) -> Benchmark:
     conditions = [case.condition for case in cases]
     if any(getattr(case.question.game, "chosen", ()) for case in cases):
         sheet.notices.append(_CHOSEN)
+    sheet.notices += _assumed(x for each in planned.prepared_studies for x in each.defenses.items())
     return sheet.benchmark(
         runner,
         command=bench.command(),
@@ -227,6 +229,7 @@ def of_trace(system: System, settings: AttackSettings, progress: Progress = unhe
         sheet.add(condition, question.game, system.data, [outcome.run])
     if settings.resume:
         runner.note_resumed()
+    sheet.notices += _assumed((x.defense, x.knowledge.protocol.defense) for x in sources)
     games, conditions = [question.game for _, question in cases], [each for each, _ in cases]
     words = list(dict.fromkeys(line for game in games for line in system.threat_model(game)))
     of_the_run = any(game.follows_training for game in games)
@@ -317,6 +320,10 @@ def _or_failed(outcome: Outcome[Attacked], game: Game, span: range) -> Attacked:
     count = 1 if game.follows_training else len(span)
     failed = TrialLog(risk=game.risk, trials=[Trial(failure=outcome.failure)] * count)
     return outcome.run or Attacked(log=failed)
+
+
+def _assumed(defenses: Iterable[tuple[str, Chain]]) -> list[str]:
+    return [f"under {spec}, {x}" for spec, own in dict(defenses).items() for x in own.assumptions]
 
 
 def _threat_model(

@@ -50,11 +50,13 @@ def scored(system: System, measurement: Measurement) -> Measured:
         majority_accuracy=majority,
         utility_bits=utility,
         utility_bound_bits=caps_utility,
-        **_task_metrics(measurement, settings.metric),
+        **_task_metrics(measurement, system),
         model_sha256=hashlib.sha256(trained.weights.cpu().numpy().tobytes()).hexdigest(),
         updates_per_second=trained.updates_per_second,
         learning_curve=trained.curve,
         abandoned_rounds=len(schedule.empty_rounds(rounds)) if schedule.attendance.fewest else 0,
+        stayed_out=list(source.truth.data.stayed_out),
+        assumptions=protocol.defense.assumptions,
         guarantees=bounds.guarantees(),
         unprotected=_unprotected(source),
         bound_covers=bounds.secrets_covered,
@@ -80,10 +82,12 @@ def _by_attacker(measurement: Measurement, users_own: bool) -> Answer:
     return Answer(findings, [exhibit for answer in answers for exhibit in answer.exhibits])
 
 
-def _task_metrics(measurement: Measurement, chosen: str | None) -> dict[str, Any]:
+def _task_metrics(measurement: Measurement, system: System) -> dict[str, Any]:
     """Return the fields that say how well the server can do the task."""
     source, (outputs, records, rows) = measurement.source, measurement.predictions
-    data, seed, metric = source.truth.data, source.knowledge.seed, chosen or records.loss.metrics[0]
+    # The system's data, since the model also serves a site that stayed out of the training.
+    data, seed = system.data, source.knowledge.seed
+    metric = system.settings.metric or records.loss.metrics[0]
     owners = np.zeros(len(data.units), dtype=np.int64)
     owners[data.split.held_out] = data.held_out_owners(seed)
     parts = positions_by_part(owners[rows], len(data.partitions))

@@ -39,6 +39,7 @@ HOMES = {
     "focal": "focal:Focal",
     "ceb": "censoring:Ceb",
     "leace": "censoring:Leace",
+    "quota": "quota:Quota",
     "topk": "heuristics:TopK",
     "sign": "heuristics:Sign",
     "qsgd": "heuristics:Qsgd",

@@ -15,6 +15,7 @@ from fedlpl.defenses.layout import Columns, Layout, SimilarValues
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.projection import Projection
 from fedlpl.defenses.proofs import Privacy
+from fedlpl.defenses.selection import Selection
 from fedlpl.defenses.turn import GradientFunction, State, Step
 from fedlpl.models.network import Network, Objective, Records
 from fedlpl.models.per_sample import Contributions, PerSampleGradients
@@ -30,6 +31,7 @@ PROBES = 16
 class Role(IntEnum):
     """When a defense acts, which fixes its place in a chain."""
 
+    SELECTING = 0
     TRAINING = 1
     ERASING = 2
     MESSAGE = 3
@@ -106,6 +108,10 @@ class Defense(BaseModel):
         """Yield what the threat model must say of it, each to follow "Under this defense,"."""
         yield from ()
 
+    def assumptions(self) -> Iterator[str]:
+        """Yield what its effect rests on, in the same form. Every report of it says these."""
+        yield from ()
+
     def privacy(self, plan: Plan, states: Sequence[State]) -> Privacy:
         """Return what the finished run guarantees its worst-off client, given all their states."""
         return Privacy()
@@ -116,7 +122,7 @@ class NoDefense(Defense):
 
 
 class LossDefense(Defense):
-    """Changes the model that clients train, or their loss."""
+    """Changes the model that clients train, their loss, or which records they keep."""
 
     role = Role.TRAINING
     may_tie_records: ClassVar[bool] = False
@@ -136,6 +142,10 @@ class LossDefense(Defense):
 
     def objective(self, layout: Layout) -> Objective | None:
         """Return what clients add to the task's loss."""
+        return None
+
+    def selection(self, layout: Layout) -> Selection | None:
+        """Return how a client chooses its records for the run, if its role is to select them."""
         return None
 
 

@@ -26,10 +26,12 @@ from fedlpl.defenses.layout import Columns, Layout, SimilarValues
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.projection import Projection
 from fedlpl.defenses.proofs import Privacy
+from fedlpl.defenses.selection import Selection
 from fedlpl.defenses.turn import State
 from fedlpl.models.network import Objective, Records
 
 _ACTS = {
+    Role.SELECTING: "before the training",
     Role.TRAINING: "in training",
     Role.ERASING: "on the model's own activations",
     Role.MESSAGE: "on the finished message",
@@ -101,6 +103,11 @@ class Chain:
         """The attributes that an eraser, fitted after training, takes out of the activations."""
         return [name for link in self.on_loss if link.role == Role.ERASING for name in link.hidden]
 
+    @property
+    def assumptions(self) -> list[str]:
+        """What its links' effects rest on."""
+        return [words for link in self.links for words in link.assumptions()]
+
     def problems(self, plan: Plan) -> list[str]:
         """Say why any link has no meaning in this run."""
         return [fault for link in self.links for fault in link.problems(plan)]
@@ -121,6 +128,10 @@ class Chain:
         """Return the sum of what its links add to the task's loss, if anything."""
         terms = [term for link in self.on_loss if (term := link.objective(layout))]
         return _Sum(terms) if len(terms) > 1 else next(iter(terms), None)
+
+    def selection(self, layout: Layout) -> Selection | None:
+        """Return how a client chooses its records for the run, unless it keeps them all."""
+        return next(filter(None, (link.selection(layout) for link in self.on_loss)), None)
 
     def protect(
         self, messages: Tensor, generator: torch.Generator, state: State | None = None
@@ -240,6 +251,11 @@ def chain_problems(named: Sequence[tuple[str, Defense]]) -> Iterator[str]:
                 else "keep one"
             )
             yield f"{first} and {second} are the same defense; {remedy}"
+        elif one.role == Role.SELECTING and other.is_private:
+            yield (
+                f"under {first}, one record can decide whether its site takes part and which "
+                f"others are kept, which voids the guarantee of {second}; use one of the two"
+            )
         elif one.role == other.role == Role.SERVER:
             yield f"{first} and {second} each decide what the server does with a round; keep one"
         elif one.role == other.role and one.is_private and other.is_private:

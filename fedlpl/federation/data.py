@@ -39,6 +39,8 @@ class FederatedData:
         fitted_to: The rows that scales and frequencies come from, if not the attacker's.
         exposed: What training took from the clients' rows past any defense, in words.
         people_sought: Whether the columns were searched for people's ids.
+        before_selection: All of each client's rows, if a defense has it keep only some.
+        stayed_out: The study's clients that had too few to keep. The others are numbered anew.
     """
 
     dataset: Dataset
@@ -59,6 +61,19 @@ class FederatedData:
     fitted_to: Ints | None = None
     exposed: tuple[str, ...] = ()
     people_sought: bool = True
+    before_selection: list[Ints] | None = None
+    stayed_out: tuple[int, ...] = ()
+
+    @property
+    def held(self) -> list[Ints]:
+        """The rows that are each client's make-up, whether or not it trains on them."""
+        return self.before_selection or self.partitions
+
+    @property
+    def ids(self) -> list[int]:
+        """Each client's number in the study."""
+        every = np.arange(len(self.partitions) + len(self.stayed_out))
+        return [int(client) for client in np.setdiff1d(every, self.stayed_out)]
 
     @property
     def public(self) -> Ints:

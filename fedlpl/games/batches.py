@@ -361,7 +361,7 @@ class Batches(Victims):
         assert window is not None
         return Timeline(
             property=self._game.secrets[index].rule,
-            client=episodes[0].client,
+            client=self._source.truth.names[episodes[0].client][0],
             window=(window[0], window[-1]),
             smoothing=smoothing_for(window),
             attack=detection(guesses.log_odds, guesses.negatives, window),

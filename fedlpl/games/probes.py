@@ -40,13 +40,16 @@ _DECIDED = 0.99  # AUC; more rounds could add less than a tenth of a bit
 class StagedSet:
     """Clients with the same labels. Each has one property in half its `rows`, or in none.
 
-    `index` is the property's place among the game's secrets.
+    `index` is the property's place among the game's secrets. Under a quota each holds `size`
+    records and keeps `rows` of them, and `shares` are the means of those without and with it.
     """
 
     about: Property
     index: int
     rows: list[Ints]
     secrets: Bools
+    size: int | None = None
+    shares: tuple[float, float] | None = None
 
 
 def unstageable(truth: Truth, holds: Bools, probes: int) -> str | None:
@@ -57,17 +60,25 @@ def unstageable(truth: Truth, holds: Bools, probes: int) -> str | None:
     return "the labels nearly decide it, so no probes with the same labels can differ in it"
 
 
-def staged(truth: Truth, plan: ShadowPlan, about: Property, index: int, probes: int) -> StagedSet:
+def staged(source: Source, plan: ShadowPlan, about: Property, index: int, probes: int) -> StagedSet:
     """Return a secret's probes, as large as they can be while they share next to no record.
 
     Each secret has its own, so that naming another makes them no smaller.
     """
     assert plan.probes is not None
+    truth = source.truth
     design, budget = _design(truth, about.holds, index, probes), plan.probes
     apart = _design(truth, about.holds, index, budget.apart) if budget.apart else design
     size = max(apart.capacity(budget.most), min(budget.fewest, budget.most), 2)
     rows = [truth.probe_rows[positions] for positions in design.clients(size)]
-    return StagedSet(about, index, rows, design.secrets[:, 0])
+    secrets = design.secrets[:, 0]
+    if not (selection := source.knowledge.protocol.selection):
+        return StagedSet(about, index, rows, secrets)
+    rng = numpy_rng(truth.schedule.seed, "probes' quotas", index)
+    held, kept = selection.of_made_up(rows, truth.data.records, truth.probe_rows, rng)
+    shares = np.array([about.holds[own].mean() for own in held])
+    means = float(shares[~secrets].mean()), float(shares[secrets].mean())
+    return StagedSet(about, index, kept, secrets, size, means)
 
 
 def _design(truth: Truth, holds: Bools, index: int, probes: int) -> Design:
@@ -120,7 +131,7 @@ class MadeUpClients(Victims):
     def __init__(self, source: Source, plan: ShadowPlan, staged: StagedSet, first: int) -> None:
         assert plan.probes is not None
         self._source, self._plan, self._staged, self.rows = source, plan, staged, staged.rows
-        own = StagedClients(len(staged.rows[0]), properties=(staged.index,))
+        own = StagedClients(staged.size or len(staged.rows[0]), properties=(staged.index,))
         self.family = plan.probes.family or Family(own, _STAGED_SHADOWS)
         self._first = first if plan.probes.family else 0
         self._stand_ins = np.resize(0 if plan.stand_ins is None else plan.stand_ins, len(self.rows))
@@ -264,6 +275,7 @@ class ProbeClients(MadeUpClients):
             **dict(judge(leak, self._control.doubt if self._control else None, missed)),
             rounds_answered=self._answered,
             probe_records=len(self.rows[0]),
+            probe_shares=staged.shares,
             by_round=[round_score(number, trials) for number, trials in curve.items()],
             **self._real_shares(staged.index),
             **self._computed.fields() if self._computed else {},

@@ -39,7 +39,7 @@ class _RateChallenger(Following):
     def answer(self, against: References) -> Answer:
         data, metric = self._data, LabelRates.metric
         clients = [client for client in sorted(self._heard) if len(data.partitions[client])]
-        groups = [*(data.partitions[client] for client in clients), data.split.attacker]
+        groups = [*(data.held[client] for client in clients), data.split.attacker]
         counts = np.array([np.bincount(data.labels.codes[x], None, data.classes) for x in groups])
         *true, usual = counts / counts.sum(axis=1, keepdims=True)
         middle = np.median(true or [usual], axis=0) + 1e-12
@@ -99,7 +99,7 @@ class _AbsenceChallenger(Following):
     def _truth(self, clients: list[int]) -> tuple[Bools, Floats]:
         """Return [client, value]: where nobody has it, and how many usually would."""
         data, values = self._data, self._known.once(RareValues)
-        held = [data.records.take(data.partitions[x], self._known.device).inputs for x in clients]
+        held = [data.records.take(data.held[x], self._known.device).inputs for x in clients]
         absent = np.array([~values.held_by(own).any(dim=0).cpu().numpy() for own in held])
         return absent, np.outer([*map(len, held)], values.shares.cpu().numpy())
 

@@ -1,6 +1,6 @@
 """How the games on batches draw their secrets. Workers import this, so it stays light."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -67,14 +67,17 @@ class NaturalSchedule(Schedule):
         return draw.rows
 
 
+@dataclass(frozen=True, kw_only=True)
 class HoldersSchedule(NaturalSchedule):
-    """The same of all that a client holds."""
+    """The same of all the rows that are `held` by a client."""
+
+    held: Sequence[Ints]
 
     def episode(self, round_number: int) -> int:
         return 0
 
     def _judged(self, client: int, draw: Draw) -> Ints:
-        return self.partitions[client]
+        return self.held[client]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -105,7 +105,7 @@ class Probes(PropertyGame):
                 real.left_out.append((about, reason))
                 continue
             control = controls[index] if controls else None
-            staged = probes.staged(source.truth, plan, about, index, self.probes)
+            staged = probes.staged(source, plan, about, index, self.probes)
             made_up.append(ProbeClients(source, plan, staged, first, control, real.share_fields))
             first += self.probes
         return [*made_up, *controls, real]
@@ -143,7 +143,12 @@ class Holders(Probes):
         if not self.secrets:
             return federation
         sums = federation.observer.sees_sums
-        schedule = HoldersSchedule(**vars(federation.schedule), holds=self.holds, one_victim=sums)
+        schedule = HoldersSchedule(
+            **vars(federation.schedule),
+            holds=self.holds,
+            one_victim=sums,
+            held=federation.data.held,
+        )
         return super().staged(federation.with_clients(schedule=schedule))
 
 
@@ -244,7 +249,7 @@ class RealClients(Victims):
         truth, scores = self._truth, self._scores(index)
         shares = self._by_client(index)
         if (own := truth.schedule.attacker) is not None:
-            shares[own] = (self._game.holds[index, truth.data.partitions[own]].mean().round(4),) * 3
+            shares[own] = (self._game.holds[index, truth.data.held[own]].mean().round(4),) * 3
         fields: dict[str, Any] = {
             "shares": [shares[client][0] for client in sorted(shares)],
             "share_intervals": [shares[client][1:] for client in sorted(shares)],
@@ -284,7 +289,9 @@ class RealClients(Victims):
         ]
 
     def _true_shares(self, index: int) -> Floats:
-        return np.array([self._game.holds[index, trial.rows].mean() for trial in self._trials()])
+        truth = self._truth
+        held = (x.rows if truth.by_round else truth.data.held[x.client] for x in self._trials())
+        return np.array([self._game.holds[index, rows].mean() for rows in held])
 
     def _estimated(self, index: int) -> ClientScores:
         trials, known = self._trials(), self._source.knowledge

@@ -68,6 +68,7 @@ def pooled(
         and max(run.membership_bound or 1 for run in attacked),
         "reconstruction_bound": first.reconstruction_bound
         and max(run.reconstruction_bound or 1 for run in attacked),
+        "stayed_out": max((run.stayed_out for run in attacked), key=len),
         "model_sha256": unstaged[0].model_sha256,
         "updates_per_second": unstaged[0].updates_per_second,
         "learning_curve": unstaged[0].learning_curve,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from fedlpl.common.words import listed
@@ -18,6 +19,7 @@ from fedlpl.preparation.memory import crawl_notices
 from fedlpl.preparation.own_model import weak_attack_notices
 from fedlpl.preparation.prepared import PreparedStudy
 from fedlpl.preparation.secrets import secret_notices
+from fedlpl.preparation.summary import site_names
 
 _MAX_POOL = 512  # of the attacker's records, whose gradients it holds at once
 _MAX_NAMED = 12
@@ -57,9 +59,29 @@ def data_notices(
 def game_notices(prepared: PreparedStudy) -> Iterator[str]:
     """Say what will not be scored, and where the attack will be weak or slow."""
     yield from secret_notices(prepared)
+    yield from selection_notices(prepared)
     yield from weak_attack_notices(prepared)
     yield from skipped_notices(prepared)
     yield from crawl_notices(prepared)
+
+
+def selection_notices(prepared: PreparedStudy) -> Iterator[str]:
+    """Say which sites and labels a quota leaves out of the training."""
+    for spec in prepared.defenses:
+        if not (data := prepared.under(spec).data).before_selection:
+            continue
+        if data.stayed_out:
+            names = list(site_names(prepared))
+            yield (
+                f"under {spec}, {listed([names[x] for x in data.stayed_out], _MAX_NAMED)} cannot "
+                "fill the quota and will stay out; lower records to let more sites in"
+            )
+        trained = data.labels.codes[np.concatenate(data.partitions)]
+        if missing := data.classes - len(np.unique(trained)):
+            yield (
+                f"under {spec}, the quota has no record for {missing:,} of the {data.classes:,} "
+                "labels, which the model cannot learn; raise records"
+            )
 
 
 def skipped_notices(prepared: PreparedStudy) -> Iterator[str]:

@@ -20,7 +20,7 @@ from fedlpl.data.people import labeled_by_person, units_of, with_enough_records
 from fedlpl.data.properties import parse_secret
 from fedlpl.data.split import Split, deal, equal_sizes, split_rows
 from fedlpl.defenses.chain import Chain
-from fedlpl.defenses.plan import Plan, steps_an_epoch
+from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.registry import joined, parse_defense
 from fedlpl.errors import DefenseError, InputError
 from fedlpl.federation.data import FederatedData
@@ -38,7 +38,7 @@ from fedlpl.preparation.local_layers import local_layers
 from fedlpl.preparation.migration import as_encoded_then
 from fedlpl.preparation.notices import data_notices, game_notices
 from fedlpl.preparation.people import with_people
-from fedlpl.preparation.prepared import PreparedStudy, on_clients, read_column, sampler_of
+from fedlpl.preparation.prepared import PreparedStudy, of_clients, on_clients, read_column
 from fedlpl.preparation.problems import Problems
 from fedlpl.preparation.reading import dataset_of
 from fedlpl.preparation.secrets import kind_of, parse_game, read_secrets, with_game, with_probes
@@ -183,7 +183,7 @@ def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Prepa
     of_the_run = read_secrets(study, dataset, Probes(), Problems()) if study.probes else []
     prepared = with_probes(prepared, of_the_run, problems)
     for spec, defense in defenses.items():
-        faults = defense.problems(prepared.plan)
+        faults = defense.problems(prepared.plan) or _selection_faults(prepared, spec)
         problems.add((f"--defense {spec}: {fault}" for fault in faults), DefenseError)
     if problems.found or (problems := Problems(own_model.run_problems(prepared))).found:
         raise problems.error()
@@ -239,6 +239,23 @@ def _defense(spec: str, study: Study, dataset: Dataset) -> Chain:
     if own.found:
         raise DefenseError(f"--defense {spec}: {fault}" for fault in own.found)
     return defense
+
+
+def _selection_faults(prepared: PreparedStudy, spec: str) -> list[str]:
+    """Say why the clients and records that a defense lets train do not suit the study."""
+    try:
+        if (left := prepared.under(spec)) is prepared:
+            return []
+    except InputError as error:
+        return error.problems
+    game, truth, out = left.game, left.truth, len(left.data.stayed_out)
+    if faults := left.defenses[spec].problems(left.plan):
+        return [f"with {out:,} of the sites short of their quota, {fault}" for fault in faults]
+    return [
+        f"the records that it keeps are too few for {about.rule}, so raise records; of those, {why}"
+        for about in game.secrets
+        if (why := game.shortage(truth, about.holds))
+    ] or [*game.problems(truth, left.plan, left.observer)]
 
 
 def _inputs(study: Study, dataset: Dataset, problems: Problems) -> tuple[str, ...]:
@@ -320,20 +337,11 @@ def _plan(
 ) -> Plan:
     weights = sum(parameter.numel() for parameter in model.parameters())
     rounds = defaults.rounds_of(study, None)
-    turns, own = sampler_of(study).turns(rounds), study.own_client
-    if not turns.any():
-        raise InputError("--drop-out leaves no client in any round; lower it, or raise --rounds")
-    sizes = sorted(map(len, partitions))
-    typical = steps_an_epoch(sizes[len(sizes) // 2], study.batch_size)
     return Plan(
+        **of_clients(study, rounds, partitions),
         sharing=study.sharing,
-        clients=study.clients,
         rounds=rounds,
-        mean_senders=int(turns.sum()) / rounds,
-        max_turns=int(np.delete(turns, [] if own is None else own).max()),
-        steps=study.local_epochs * typical if study.local_epochs else study.local_steps or 1,
         batch_size=study.batch_size,
-        min_rows=sizes[0],
         message_size=width if study.sharing.activations else weights,
         width=width,
         weights=weights,
@@ -342,12 +350,10 @@ def _plan(
         per_record=game.per_record,
         by_sender=game.per_record or game.whole_run,
         epochs=study.local_epochs,
-        sizes=tuple(dict.fromkeys(sizes)),
         optimizer=on_clients(study),
         by_size=study.weighting == "size",
-        asked=study.sampled,
         drop_out=study.drop_out or 0.0,
-        dishonest=int(own is not None),
+        dishonest=int(study.own_client is not None),
     )
 
 

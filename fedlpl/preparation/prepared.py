@@ -18,9 +18,11 @@ from fedlpl.data.bins import binned, with_public_cuts
 from fedlpl.data.dataset import Dataset
 from fedlpl.data.encoding import encode_labels
 from fedlpl.data.properties import Property, parse_secret
+from fedlpl.defenses.base import Role
 from fedlpl.defenses.chain import Chain
 from fedlpl.defenses.layout import Attribute, Layout
-from fedlpl.defenses.plan import Plan
+from fedlpl.defenses.plan import Plan, steps_an_epoch
+from fedlpl.errors import InputError
 from fedlpl.federation.base import Clients, Federation
 from fedlpl.federation.data import FederatedData
 from fedlpl.federation.schedule import ClientSampler, Releases, Schedule, some_of
@@ -28,6 +30,7 @@ from fedlpl.games.batches import Matched, Natural
 from fedlpl.games.whole_run import Probes
 from fedlpl.models.catalog import learning_rate_of, stretch_of
 from fedlpl.models.network import seeded
+from fedlpl.preparation.selected import selected
 from fedlpl.runtime.randomness import integer_seed, numpy_rng
 from fedlpl.training.batching import Batching
 from fedlpl.training.observers import Observer
@@ -98,8 +101,25 @@ class PreparedStudy:
         """Return a defense with all that depends on the run worked out."""
         return self.recorded_defenses.get(spec) or self.defenses[spec].calibrated(self.plan)
 
+    def under(self, spec: str) -> Self:
+        """Return the study of the clients and records that a defense lets train."""
+        if self.defenses[spec].links[0].role != Role.SELECTING or self.data.before_selection:
+            return self
+        defense, study = self.calibrated(spec), self.study
+        selection = defense.selection(layout := self._layout(defense))
+        assert selection is not None
+        data = replace(self.data, records=replace(self.data.records, secrets=layout.secret_codes()))
+        data = selected(data, selection, study.seed, study.own_client)
+        left = len(data.partitions)
+        asked = study.clients_per_round and min(study.clients_per_round, left)
+        study = study.model_copy(update={"clients": left, "clients_per_round": asked})
+        plan = replace(self.plan, **of_clients(study, self.plan.rounds, data.partitions))
+        return replace(self, study=study, data=data, plan=plan, recorded_defenses={spec: defense})
+
     def federation(self, spec: str, learning_rate: float | None = None) -> Federation:
         """Return the unstaged federation under a defense, by default at its usual rate."""
+        if (narrowed := self.under(spec)) is not self:
+            return narrowed.federation(spec, learning_rate)
         defense = self.calibrated(spec)
         optimizer = self.study.optimizer or defense.optimizer
         plan, schedule = self._plan(defense), self._schedule(defense)
@@ -139,6 +159,7 @@ class PreparedStudy:
             objective=seeded(partial(defense.objective, layout), heads_seed),
             erased=[layout.hidden(name) for name in defense.erased],
             recipe=Recipe(plan.optimizer, prox, self.local, bool(plan.epochs), step_scale),
+            selection=defense.selection(layout),
         )
 
     def learning_rate(self, defense: Chain) -> float:
@@ -277,3 +298,21 @@ def sampler_of(study: Study) -> ClientSampler:
     """Return what chooses the study's clients for each round."""
     drop_out = study.drop_out or 0.0
     return ClientSampler(study.seed, study.clients, study.sampled, drop_out, study.own_client)
+
+
+def of_clients(study: Study, rounds: int, partitions: list[Ints]) -> dict[str, Any]:
+    """Return the fields of a `Plan` that follow from who the clients are."""
+    turns, own = sampler_of(study).turns(rounds), study.own_client
+    if not turns.any():
+        raise InputError("--drop-out leaves no client in any round; lower it, or raise --rounds")
+    sizes = sorted(map(len, partitions))
+    typical = steps_an_epoch(sizes[len(sizes) // 2], study.batch_size)
+    return {
+        "clients": study.clients,
+        "asked": study.sampled,
+        "mean_senders": int(turns.sum()) / rounds,
+        "max_turns": int(np.delete(turns, [] if own is None else own).max()),
+        "steps": study.local_epochs * typical if study.local_epochs else study.local_steps or 1,
+        "min_rows": sizes[0],
+        "sizes": tuple(dict.fromkeys(sizes)),
+    }

@@ -159,6 +159,7 @@ def _recipe(prepared: PreparedStudy) -> Iterator[str]:
             yield f"Under {spec}, the optimizer is {defense.optimizer}."
         for words in dict.fromkeys(each for link in defense.links for each in link.in_words()):
             yield f"Under {spec}, {words}."
+        yield from (f"Under {spec}, {words}." for words in defense.assumptions)
         if rules := prepared.calibrated(spec).at_server.turn_rules():
             yield (
                 f"Under {spec}, clients take turns, so that none has more than {rules.most:,}, and "

@@ -236,9 +236,11 @@ def _site_table(result: Assessment) -> ReportTable | None:
         Column("records"),
         *(Column(leak.property) for leak in leaks),
     ]
-    sizes = [f"{size:,}" for size in result.data.client_rows]
+    inside = [at for at in range(len(result.sites)) if at not in result.runs[0].stayed_out]
+    sites = [result.sites[at] for at in inside]
+    sizes = [f"{result.data.client_rows[at]:,}" for at in inside]
     titles = ["off on average by", "without the messages, off by", "intervals that hold the truth"]
-    by_column = [*result.sites, *titles], [*sizes, *[""] * len(titles)], *map(_site_cells, leaks)
+    by_column = [*sites, *titles], [*sizes, *[""] * len(titles)], *map(_site_cells, leaks)
     # An older result has no intervals, and so lacks the last row.
     return ReportTable.of(columns, map(list, zip(*by_column, strict=False)))
 

@@ -25,6 +25,7 @@ from fedlpl.report.words import (
     METRIC_NAMES,
     SERVER_NOT_BOUND,
     amount,
+    conditions,
     doubts,
     failures,
     few_clients,
@@ -184,6 +185,7 @@ def sentences(result: Comparison) -> list[str]:
     return [
         " ".join(_advice(result)),
         *failures(result),
+        *conditions(result),
         *few_clients(result),
         *doubts(result),
         *_unprotected(result),

@@ -15,6 +15,7 @@ from fedlpl.report.words import (
     bound_in_words,
     capitalized,
     coin_at_most,
+    conditions,
     in_metric,
     is_limit_proved,
     is_staged,
@@ -71,7 +72,7 @@ def first_screen(
         who=who,
         about=f"With {name_of(defenses[0])}:" if defenses else "",
         answers=answers,
-        advice=" ".join(advice),
+        advice=" ".join([*advice, *(conditions(result) if isinstance(result, Result) else ())]),
         legend=Legend([*marks, *_terms(result)]),
         limits=limits,
     )

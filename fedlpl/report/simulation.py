@@ -9,6 +9,7 @@ from fedlpl.report.blocks import Chart, Heading, ReportBlock, in_the_terminal, n
 from fedlpl.report.words import (
     METRIC_NAMES,
     capitalized,
+    conditions,
     doubts,
     failures,
     few_clients,
@@ -84,6 +85,7 @@ def sentences(result: Result) -> list[str]:
         paragraphs += [_timeline(run, timeline) for timeline in run.timelines]
         paragraphs += [_ranking(run, ranking, result.data) for ranking in run.rankings]
     paragraphs += failures(result)
+    paragraphs += conditions(result)
     paragraphs += few_clients(result)
     paragraphs += doubts(result)
     paragraphs += not_safe(result)

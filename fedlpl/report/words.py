@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
+from fedlpl.common.words import listed
 from fedlpl.metrics.gate import is_proved
 from fedlpl.results.assessment import Risk
 from fedlpl.results.base import Interval
@@ -37,6 +38,7 @@ LIMIT_NOT_PROVED = "That limit is measured, not proved, so a better attack may b
 
 _CLEARLY_LESS = 0.8
 _TOO_WIDE_BITS = 0.5
+_MAX_SITES_NAMED = 5
 _MANY_CLIENTS = 50  # in a round
 
 # What a score means, by its metric. Those that are plainest to a reader come first.
@@ -236,8 +238,10 @@ def _plainness(leak: Finding) -> tuple[int, float]:
 def _sites_in_words(leak: WholeRun, who: str) -> str:
     """Say how well the real sites' shares are told. The probes come in only where those are not."""
     shares = f"each site's share of {leak.about}"
+    low, high = (f"{x:.0%}" for x in leak.probe_shares) if leak.probe_shares else ("none", "half")
     on_probes = (
-        f"tell a made-up site where half the people have {leak.about} from one where none do, "
+        f"tell a made-up site where {high}{' of' if leak.probe_shares else ''} the people have "
+        f"{leak.about} from one where {low} do, "
         f"{leak.attack_accuracy:.0%} of the time; guessing is right 50% of the time."
     )
     if leak.share_error is None:
@@ -370,6 +374,22 @@ def failures(result: Result) -> list[str]:
         line = f"The run under {failure.defense} FAILED{seed}: {failure.cause}."
         lines.setdefault(failure.defense, line)
     return list(lines.values())
+
+
+def conditions(result: Result) -> list[str]:
+    """Say what each defense with no proof assumes, and which sites it kept out."""
+    lines, data = [], result.data
+    for run in result.runs:
+        lines += [f"Under {run.defense}, {words}." for words in run.assumptions]
+        if run.stayed_out:
+            which = f"({listed([*map(data.site, run.stayed_out)], _MAX_SITES_NAMED)})"
+            lines.append(
+                f"Under {run.defense}, {len(run.stayed_out):,} of the {len(data.client_rows):,} "
+                f"sites {'on the worst seed' if isinstance(result, Comparison) else which} could "
+                "not fill the quota and stayed out. That itself shows that each is short of some "
+                "kind of people, which no figure here counts."
+            )
+    return lines
 
 
 def few_clients(result: Result) -> list[str]:

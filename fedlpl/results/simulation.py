@@ -143,6 +143,7 @@ class WholeRun(Leakage):
     share_coverage: float | None = None
     computed_auc: float | None = None
     computed_gain_bits: float | None = None
+    probe_shares: tuple[float, float] | None = None  # of the two kinds, under a quota
 
     def errors(self) -> tuple[float, float]:
         """Return the attacker's and the labels'. Only an app without its truth has none."""
@@ -256,7 +257,8 @@ class Run(Part):
     `membership_bound` is the proved true-positive rate at 1% false positives, for one person, and
     `reconstruction_bound` the success of a guess at their records, if that is 1% blind.
     `chance_deviation` is how far luck on the held-out rows moves the metric. `other_leads` are its
-    leads over guessing in further trainings, on other seeds.
+    leads over guessing in further trainings, on other seeds. The clients that `stayed_out` could
+    not fill a quota. `assumptions` are what a defense with no proof rests on.
     """
 
     defense: str
@@ -292,6 +294,8 @@ class Run(Part):
     own_attack: OwnAttack | None = None
     chance_deviation: float | None = None
     other_leads: list[float] = []
+    stayed_out: list[int] = []
+    assumptions: list[str] = []
 
     def bound_on(self, risk: RiskName) -> float | None:
         """Return that on membership or reconstruction. An earlier release had one for both."""

@@ -72,8 +72,9 @@ def simulation_plan(source: Source, probes: int, ranks_clients: bool) -> ShadowP
     # Shadows are like the real clients in what the attacker is told: their sizes and labels.
     labels = (np.bincount(data.labels.codes[rows], None, data.classes) for rows in data.partitions)
     mixes = np.stack([counts / counts.sum() for counts in labels])
-    graded = GradedClients([min(size, _MAX_RECORDS) for size in known.client_sizes], mixes)
-    most = min(_MAX_RECORDS, int(np.median(known.client_sizes)))
+    room = selection.ROOM if (selection := known.protocol.selection) else 1
+    graded = GradedClients([room * min(size, _MAX_RECORDS) for size in known.client_sizes], mixes)
+    most = room * min(_MAX_RECORDS, int(np.median(known.client_sizes)))
     return ShadowPlan(
         family=Family(graded, _SHADOWS_TO_RANK if ranks_clients else _SHADOWS),
         rounds=rounds,
@@ -81,7 +82,7 @@ def simulation_plan(source: Source, probes: int, ranks_clients: bool) -> ShadowP
         detailed=set(rounds[:: max(1, int(turns / _DETAILED_TURNS))]),
         ends=ends,
         stand_ins=numpy_rng(known.seed, "stand-ins").permutation(honest),
-        probes=ProbeBudget(plan.batch_size, most, None, None, range(len(ends))),
+        probes=ProbeBudget(room * plan.batch_size, most, None, None, range(len(ends))),
     )
 
 

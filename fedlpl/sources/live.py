@@ -195,7 +195,7 @@ class Frozen(Simulated):
         model = federation.protocol.model
         if snapshot:
             arrays = safetensors.numpy.load(snapshot.arrays)
-            trained = Trained.of(arrays, prepared.plan.clients, [], 0.0)
+            trained = Trained.of(arrays, federation.plan.clients, [], 0.0)
             model = with_weights(model, trained.weights, trained.statistics)
         federation = federation.with_clients(protocol=replace(federation.protocol, model=model))
         if attack.malicious:

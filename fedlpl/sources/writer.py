@@ -133,6 +133,7 @@ def stored(
         source.truth.schedule,
         prepared.plan.rounds,
     )
+    attends_apart = schedule.attendance.fewest or source.truth.data.stayed_out
     with _writing(files.folder):
         files.write(
             run.settings,
@@ -142,7 +143,7 @@ def stored(
             settings=protocol.defense.settings,
             learning_rate=protocol.learning_rate,
             parameters={name: list(p.shape) for name, p in protocol.model.named_parameters()},
-            empty_rounds=schedule.empty_rounds(rounds) if schedule.attendance.fewest else None,
+            empty_rounds=schedule.empty_rounds(rounds) if attends_apart else None,
         )
     with closing(loop.views()) as views:
         for view in views:

@@ -16,6 +16,7 @@ from fedlpl.common.arrays import Ints
 from fedlpl.defenses.eraser import erase, moments
 from fedlpl.defenses.layout import Hidden
 from fedlpl.defenses.projection import Projection
+from fedlpl.defenses.selection import Selection
 from fedlpl.defenses.turn import GradientFunction, State, Step
 from fedlpl.errors import DivergenceError
 from fedlpl.models.network import Network, Objective, Records, flatten
@@ -39,6 +40,7 @@ class Protocol:
         objective: A term that clients add to the task's loss.
         erased: The secrets that an eraser takes out of the activations.
         surrogate: Stands in for the clients' training, where the clients are not ours.
+        selection: How a client chooses its records for the run, unless it keeps them all.
     """
 
     model: nn.Sequential
@@ -50,6 +52,7 @@ class Protocol:
     erased: Sequence[Hidden] = ()
     surrogate: SurrogateClient | None = None
     recipe: Recipe = field(default_factory=Recipe)
+    selection: Selection | None = None
 
     @property
     def state_shapes_messages(self) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
-from fedlpl.attacks.property.clients import GradedClients
+from fedlpl.attacks.property.clients import GradedClients, StagedClients
 from fedlpl.attacks.property.features import (
     Extractor,
     Learner,
@@ -30,6 +31,7 @@ from fedlpl.attacks.property.layer_readers import (
     layer_readers,
 )
 from fedlpl.attacks.property.learners import Spread, cross_fitted, ridge_by_folds, ridge_by_trials
+from fedlpl.attacks.property.persistence import Persistence
 from fedlpl.attacks.property.shadows import Family
 from fedlpl.attacks.property.shares import Measured, Reading
 from fedlpl.common.arrays import Floats, Ints
@@ -54,7 +56,10 @@ _FILTERS = {
 class BuiltInExtractor(Extractor):
     """Our extractor. It sums the filter's readings, and averages those of layers and magnitudes."""
 
-    STATE = ("_filter", "_readers", "_levels", "_unmixing", "_rounds", "_legible", "_ever_legible")
+    STATE = (
+        *("_filter", "_readers", "_persistence", "_levels", "_unmixing", "_rounds", "_legible"),
+        "_ever_legible",
+    )
 
     def __init__(self, knowledge: PropertyKnowledge, families: Sequence[Family]) -> None:
         self._knowledge, self._families = knowledge, families
@@ -62,6 +67,10 @@ class BuiltInExtractor(Extractor):
         self._filter = AccumulatingFilter(knowledge)
         self._readers = layer_readers(network, knowledge)
         self._like_real = [isinstance(family.prior, GradedClients) for family in families]
+        # It goes by a client's number of records, which only staged shadows share with victims.
+        self._staged = [isinstance(family.prior, StagedClients) for family in families]
+        reads = any(self._staged) and network.dense_layers()
+        self._persistence = Persistence(network) if reads else None
         self._input_means = None
         apart = any(self._like_real) and not knowledge.observer.sees_sums
         if apart and InputMeans.suits(network, knowledge.auxiliary):
@@ -104,6 +113,8 @@ class BuiltInExtractor(Extractor):
             self._ever_legible = True
             for reader in self._readers:
                 reader.learn(round.samples)
+            if self._persistence:
+                self._persistence.learn(round.samples)
 
     def projection(self, family: int) -> Projection | None:
         whole = self.detailed or self._knowledge.observer.server_noise  # which clips them first
@@ -142,7 +153,7 @@ class BuiltInExtractor(Extractor):
         return np.hstack([read * early**power for power in _FILTERS.values()])
 
     def averaged(self, family: int, answers: Answers, teacher: Ints | None) -> Floats:
-        """Return the layer readers' scores, log magnitudes, statistics and kept coordinates."""
+        """Return the layer readers' scores, log magnitudes, statistics and some coordinates."""
         parameters = self._network.unflatten(answers.messages)
         shape = FOLDS, len(answers.who), self._count, len(self._readers)
         scores = answers.messages.new_zeros(shape)
@@ -155,8 +166,15 @@ class BuiltInExtractor(Extractor):
             blocks.append(answers.moved_statistics)
         if self._families[family].thorough:
             blocks.append(answers.messages[:, self._kept])
+        if self._persistence and self._staged[family]:
+            blocks.append(self._persistence.read(parameters, self._properties[family][0]))
         rest = torch.cat(blocks, dim=1).nan_to_num(0, 0, 0).cpu().numpy()
         return np.hstack([as_taught(scores.cpu().numpy(), teacher), rest])
+
+    def of_residuals(self, family: int, residuals: Floats) -> Floats:
+        if self._persistence and self._staged[family]:
+            return self._persistence.with_squares(residuals)
+        return residuals
 
     def learners(
         self,
@@ -176,6 +194,10 @@ class BuiltInExtractor(Extractor):
         for column, reader in enumerate(self._readers, start=index * len(self._readers)):
             scores = known.means[:, column], asked.means[:, column]
             learners.append(Learner(reader.name, *scores, reader.trusted and bool(scores[0].any())))
+        if (lasting := self._persistence) and self._staged[family]:
+            ours, theirs = (lasting.scores(each.means, each.messages) for each in (known, asked))
+            learners.append(Learner(lasting.name, ours, theirs))
+            known, asked = (replace(x, means=x.means[:, : -lasting.width]) for x in (known, asked))
         kind, trusted = self._families[family], any(learner.trusted for learner in learners)
         learners += self._fitted(kind, index, shadows, known.means, asked.means, trusted)
         if kind.thorough:

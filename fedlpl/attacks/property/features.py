@@ -56,13 +56,15 @@ class Unmixed(NamedTuple):
 class TrialFeatures:
     """The features of some trials, each as [trial, value].
 
-    `first` gives the `means` of a trial's first period alone.
+    `first` gives the `means` of a trial's first period alone. A trial's `means` are over so many
+    `messages`.
     """
 
     label_counts: Floats
     sums: Floats
     means: Floats
     first: Callable[[], Floats]
+    messages: Floats
 
 
 class Extractor(Stateful, ABC):
@@ -99,6 +101,10 @@ class Extractor(Stateful, ABC):
     @abstractmethod
     def averaged(self, family: int, answers: Answers, teacher: Ints | None) -> Floats:
         """Return [message, feature]: those that are averaged over a trial's detailed rounds."""
+
+    def of_residuals(self, family: int, residuals: Floats) -> Floats:
+        """Return the `averaged` features less the shadows' center, and any made of those."""
+        return residuals
 
     @abstractmethod
     def learners(
@@ -190,7 +196,7 @@ class FeatureSums(Stateful):
 
         summed = self._summed.totals(trials, max(like._summed.width, self._classes))
         counts, sums = np.split(summed, [self._classes], axis=1)
-        return TrialFeatures(counts, sums, means(trials), first)
+        return TrialFeatures(counts, sums, means(trials), first, self._averaged.counts(trials))
 
 
 class _Sums(Stateful):
@@ -221,6 +227,12 @@ class _Sums(Stateful):
     def first_period(self, trial: Trial) -> Trial:
         owner, periods = trial
         return owner, [period for period in periods if (owner, period) in self._index()][:1]
+
+    def counts(self, trials: Sequence[Trial]) -> Floats:
+        """Return the totals of the first column alone."""
+        places = self._index()
+        found = ([places[x, at] for at in periods if (x, at) in places] for x, periods in trials)
+        return np.array([sum(self._rows[place][0] for place in own) for own in found], dtype=float)
 
     def totals(self, trials: Sequence[Trial], width_if_empty: int) -> Floats:
         places = self._index()

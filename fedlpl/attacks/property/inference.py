@@ -155,7 +155,8 @@ class PropertyInference(Stateful):
             self._asked_counts[family].add(answers.who, self._period, answers.label_counts, counted)
         if self._extractor.detailed and (center := self._centers[family]) is not None:
             averaged = self._extractor.averaged(family, answers, None)
-            sums.add_averaged(answers.who, self._period, averaged - center)
+            residuals = self._extractor.of_residuals(family, averaged - center)
+            sums.add_averaged(answers.who, self._period, residuals)
 
     def estimate(
         self,
@@ -236,7 +237,8 @@ class PropertyInference(Stateful):
         if rows:
             averaged, turn = np.vstack(rows), np.concatenate(turns)
             self._centers[family] = center = shadows.center(averaged)
-            sums.add_averaged(np.concatenate(owners)[turn], self._period, (averaged - center)[turn])
+            residuals = extractor.of_residuals(family, averaged - center)
+            sums.add_averaged(np.concatenate(owners)[turn], self._period, residuals[turn])
 
     def _as_told(self, answers: Answers) -> Answers:
         """An attacker that is not told the labels expects the usual mix of so many records."""

@@ -164,10 +164,7 @@ class ColumnRule(LayerReader):
         self._correlations: Tensor | float = 0.0
 
     def learn(self, samples: Sequence[Sample]) -> None:
-        fresh = []
-        for sample in samples:
-            inputs = sample.labels.centered(sample.dense_inputs[self._position])
-            fresh.append(sample.contrasts @ inputs / (inputs.square().sum(dim=0).sqrt() + 1e-9))
+        fresh = [input_correlations(sample, self._position) for sample in samples]
         self._correlations = _MEMORY * self._correlations + torch.stack(fresh)
 
     def read(self, parameters: Sequence[Tensor]) -> Tensor:
@@ -176,6 +173,12 @@ class ColumnRule(LayerReader):
         lengths = lengths / (lengths.amax(dim=1, keepdim=True) + 1e-30)
         column, sibling = self._correlations.argmax(dim=2), self._correlations.argmin(dim=2)
         return _COLUMN_RULES[self.name](lengths[:, column], lengths[:, sibling]).transpose(0, 1)
+
+
+def input_correlations(sample: Sample, position: int) -> Tensor:
+    """Return [property, input]: how a dense layer's inputs go with each, within the labels."""
+    inputs = sample.labels.centered(sample.dense_inputs[position])
+    return sample.contrasts @ inputs / (inputs.square().sum(dim=0).sqrt() + 1e-9)
 
 
 class TokenCounts(LayerReader):

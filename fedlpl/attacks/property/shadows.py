@@ -104,16 +104,16 @@ class ClientShadows(Shadows):
         usual = max(family.shadows, at_least)
         fewest = min(usual, _FEWEST_THOROUGH if family.thorough else _FEWEST)
         count = max(round(usual * knowledge.budget.effort), fewest) // FOLDS
-        rows = [
-            fold[positions]
-            for fold in auxiliary.folds
-            for positions in family.prior.shadows(
-                stock.of(fold, every), records.inputs[fold], count, rng
-            )
-        ]
+        held, rows = list[Ints](), list[Ints]()
+        for fold in auxiliary.folds:
+            dealt = family.prior.shadows(stock.of(fold, every), records.inputs[fold], count, rng)
+            own = kept = [fold[positions] for positions in dealt]
+            if selection := knowledge.protocol.selection:
+                own, kept = selection.of_made_up(own, records, fold, rng)
+            held, rows = held + own, rows + kept
         self.folds = np.arange(len(rows)) * FOLDS // len(rows)
         self.labels_differ, self._thorough = family.prior.labels_differ, family.thorough
-        self._shares = np.stack([stock.holds[:, held].mean(axis=1) for held in rows])
+        self._shares = np.stack([stock.holds[:, each].mean(axis=1) for each in held])
         like = np.resize(rng.permutation(knowledge.sizes), len(rows)) if knowledge.sizes else None
         self._clients = VirtualClients(
             knowledge.trainer, records, knowledge.classes, knowledge.batching, rows, like
