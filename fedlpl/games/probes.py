@@ -34,6 +34,10 @@ _MIN_SHARE = 0.1
 _STAGED_SHADOWS = 32
 _ENOUGH_TO_SETTLE = 40  # probes, which no luck sorts as well as `_DECIDED`
 _DECIDED = 0.99  # AUC; more rounds could add less than a tenth of a bit
+_LIKE_PEOPLE = (
+    "the test sites all hold like people of each kind, as the quota assumes, and the real sites "
+    "may not; fedlpl simulate --game holders attacks those"
+)
 
 
 @dataclass(frozen=True)
@@ -271,8 +275,9 @@ class ProbeClients(MadeUpClients):
         secret = replace(secret_of(source, about, NAME, messages), risk="make-up")
         leak = leakage(secret, curve[max(curve)], against)
         missed = rounds_missed(source, plan.real_rounds if source.truth.by_round else plan.rounds)
+        assumed = _LIKE_PEOPLE if staged.shares and not source.truth.data.iid else None
         finding = WholeRun(
-            **dict(judge(leak, self._control.doubt if self._control else None, missed)),
+            **dict(judge(leak, self._control.doubt if self._control else None, missed, assumed)),
             rounds_answered=self._answered,
             probe_records=len(self.rows[0]),
             probe_shares=staged.shares,

@@ -11,6 +11,7 @@ from scipy.special import log_ndtr
 from fedlpl.attacks.property.budget import ShadowPlan
 from fedlpl.attacks.property.inference import Estimates, PropertyAttack
 from fedlpl.attacks.property.knowledge import PropertyKnowledge
+from fedlpl.attacks.property.layer_readers import FreeInputs
 from fedlpl.attacks.property.priors import LabelOnly, Population, Prior
 from fedlpl.attacks.property.shares import Measured, Shares, posterior
 from fedlpl.common.arrays import Bools, Floats, Ints
@@ -51,6 +52,10 @@ from fedlpl.training.observers import Observer
 
 _NO_TRUTH = "no --truth was given, so there is nothing to check the guesses against"
 _MORE_CLIENTS = "that takes a run with more clients"
+_BLIND_TO_QUOTAS = (
+    "our attacker could not read the inputs that go with the secret, through which sites leak "
+    "under a quota; that needs a wide dense layer and little noise"
+)
 _NEXT_TO_NONE = 1e-9
 _AHEAD = 0.1  # in AUC
 _MAX_EXACT = 500  # records; the exact rule costs their square, and the normal law is close by then
@@ -336,6 +341,8 @@ class RealClients(Victims):
         if isinstance(found, Unscored):
             return found
         failed = self._controls[index].doubt if self._controls else None
+        if source.knowledge.protocol.selection and FreeInputs.NAME not in learners:
+            failed = failed or _BLIND_TO_QUOTAS
         return judge(found, probes.rounds_missed(source, self._plan.real_rounds), failed)
 
     def _sought(self, index: int) -> Sought:

@@ -378,9 +378,13 @@ def failures(result: Result) -> list[str]:
 
 def conditions(result: Result) -> list[str]:
     """Say what each defense with no proof assumes, and which sites it kept out."""
-    lines, data = [], result.data
+    assuming: dict[str, list[str]] = {}
     for run in result.runs:
-        lines += [f"Under {run.defense}, {words}." for words in run.assumptions]
+        for words in run.assumptions:
+            assuming.setdefault(words, []).append(run.defense)
+    lines = [f"Under {joined(specs)}, {words}." for words, specs in assuming.items()]
+    data = result.data
+    for run in result.runs:
         if run.stayed_out:
             which = f"({listed([*map(data.site, run.stayed_out)], _MAX_SITES_NAMED)})"
             lines.append(

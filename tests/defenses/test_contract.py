@@ -17,6 +17,7 @@ ONLY = {
     "dp-sgd": ["gradients", "updates", "inference"],
     "central-dp": ["gradients", "updates"],
     "secagg": ["gradients", "updates"],
+    "quota": ["gradients", "updates"],
     "soteria": ["gradients", "updates"],
     "leace": ["inference"],
 }

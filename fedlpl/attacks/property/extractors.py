@@ -28,7 +28,10 @@ from fedlpl.attacks.property.filter import AccumulatingFilter, Level, Unmixing, 
 from fedlpl.attacks.property.input_means import InputMeans
 from fedlpl.attacks.property.knowledge import FOLDS, AttackRound, Pool, PropertyKnowledge
 from fedlpl.attacks.property.layer_readers import (
+    FreeInputs,
+    LayerReader,
     layer_readers,
+    varies_within,
 )
 from fedlpl.attacks.property.learners import Spread, cross_fitted, ridge_by_folds, ridge_by_trials
 from fedlpl.attacks.property.persistence import Persistence
@@ -193,7 +196,8 @@ class BuiltInExtractor(Extractor):
             return learners
         for column, reader in enumerate(self._readers, start=index * len(self._readers)):
             scores = known.means[:, column], asked.means[:, column]
-            learners.append(Learner(reader.name, *scores, reader.trusted and bool(scores[0].any())))
+            trusted = reader.trusted or self._is_the_only_way(reader, family, index)
+            learners.append(Learner(reader.name, *scores, trusted and bool(scores[0].any())))
         if (lasting := self._persistence) and self._staged[family]:
             ours, theirs = (lasting.scores(each.means, each.messages) for each in (known, asked))
             learners.append(Learner(lasting.name, ours, theirs))
@@ -221,6 +225,14 @@ class BuiltInExtractor(Extractor):
         shrunk, (values, errors) = deviations
         measured = Measured(values[owners], errors[owners])
         return Unmixed("regression on who took part", shrunk[owners], measured)
+
+    def _is_the_only_way(self, reader: LayerReader, family: int, index: int) -> bool:
+        """A quota blinds the filter to what it hides, and no shadow differs as real sites do."""
+        selection, own = self._knowledge.protocol.selection, self._knowledge.auxiliary
+        if not (selection and isinstance(reader, FreeInputs) and self._like_real[family]):
+            return False
+        cells, holds = map(torch.from_numpy, (selection.cells(own.records), own.holds[index]))
+        return not varies_within(cells, holds[:, None].float()).item()
 
     def _counts(self, family: int) -> bool:
         """Say whether it reads this family's mean inputs in this round."""

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedlpl.attacks.linalg import add_ridge, whitening
-from fedlpl.attacks.property.knowledge import PropertyKnowledge, Sample
+from fedlpl.attacks.property.knowledge import LabelMeans, PropertyKnowledge, Sample
 from fedlpl.common.state import Stateful
+from fedlpl.defenses.selection import Selection
 from fedlpl.models.network import Network
 from fedlpl.models.per_sample import Bag, Lookup, Shares
 from fedlpl.models.stages import sequence_parameters
@@ -21,6 +22,7 @@ _RIDGE = 1e-3
 _MAX_WHITENED = 512  # wider inputs are only rescaled
 _ENOUGH_UNITS = 256  # any that outnumber the records span the same inputs
 _TINY = 1e-30
+_FIXED = 0.1  # of its variance, below which a quota's cells decide a value
 
 _MEMORY = 0.9
 _ZERO = 1e-4  # of the longest column; a difference of weights leaves rounding where it is zero
@@ -59,6 +61,8 @@ def layer_readers(network: Network, knowledge: PropertyKnowledge) -> list[LayerR
     readers: list[LayerReader] = [InputSpan(layer.name, layer.position, records) for layer in wide]
     if layers:
         readers += [ColumnRule(name, layers[0].position) for name in _COLUMN_RULES]
+    if wide and (selection := knowledge.protocol.selection):
+        readers.append(FreeInputs(wide[0].position, records, selection))
     takes_ids = not knowledge.auxiliary.records.blank.is_floating_point()
     if takes_ids and (position := network.embedding()) is not None:
         readers.append(TokenCounts(position, len(network.parameters[position])))
@@ -107,7 +111,7 @@ class InputSpan(LayerReader):
             self._whitening = torch.linalg.solve_triangular(factor, identity, upper=False).T
         else:
             self._whitening = (covariance + _SHRINKAGE * covariance.mean() + _TINY).rsqrt()
-        shifts = [sample.contrasts @ rows for sample, rows in zip(samples, by_fold, strict=True)]
+        shifts = [self._shift(sample, rows) for sample, rows in zip(samples, by_fold, strict=True)]
         self._shifts = _SPAN_MEMORY * self._shifts + torch.stack(shifts)
         self._probes = normalize(self._whitened(self._shifts), dim=2, eps=_TINY)
 
@@ -120,9 +124,36 @@ class InputSpan(LayerReader):
         shortest = _shortest(system, bias / scale)
         return torch.nan_to_num(normalize(shortest, dim=1, eps=_TINY) @ self._probes.mT, 0, 0, 0)
 
+    def _shift(self, sample: Sample, inputs: Tensor) -> Tensor:
+        return sample.contrasts @ inputs
+
     def _whitened(self, rows: Tensor) -> Tensor:
         whiten = torch.matmul if self._whitening.dim() == 2 else torch.mul
         return whiten(rows, self._whitening)
+
+
+class FreeInputs(InputSpan):
+    """The same reader, on only the inputs that a quota leaves free.
+
+    A site with many holders of a hidden property tends to have much of what goes with it, also
+    among the records that it keeps. The usual probe would look at the property's own input alone.
+    """
+
+    NAME = "the inputs that a quota leaves free"
+
+    def __init__(self, position: int, records: int, selection: Selection) -> None:
+        super().__init__("", position, records)
+        self.name, self._selection = self.NAME, selection
+
+    def _shift(self, sample: Sample, inputs: Tensor) -> Tensor:
+        cells = torch.from_numpy(self._selection.cells(sample.pool.records)).to(inputs.device)
+        return super()._shift(sample, inputs) * varies_within(cells, inputs)
+
+
+def varies_within(cells: Tensor, rows: Tensor) -> Tensor:
+    """Say of each column whether the rows' cells leave it more than a trace of its variance."""
+    named, codes = cells.unique(return_inverse=True)
+    return LabelMeans(codes, len(named)).centered(rows).var(dim=0) > _FIXED * rows.var(dim=0)
 
 
 def _shortest(system: Tensor, wanted: Tensor) -> Tensor:
