@@ -61,6 +61,15 @@ def power(false_positives: float, separation: float) -> float:
     return float(ndtr(ndtri(false_positives) + separation))
 
 
+def separation_for_power(false_positives: float, most: float) -> float:
+    """Return the largest separation at which `power` is no more than `most`.
+
+    >>> round(separation_for_power(0.01, 0.05), 4)
+    0.6815
+    """
+    return float(ndtri(most) - ndtri(false_positives))
+
+
 def _root(increasing: Callable[[float], float]) -> float:
     """The positive root of an increasing function."""
     low = high = 1.0
