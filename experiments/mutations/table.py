@@ -6,7 +6,7 @@ CHOICE, SCORING = "commands/test_compare_choice.py", "commands/test_scoring.py"
 OPACUS, CENTRAL = "defenses/test_opacus.py", "defenses/test_central_dp.py"
 PURE, STACK = "defenses/test_pure_ldp.py", "models/test_stack.py"
 ACCOUNTS, ATTENDANCE = "defenses/test_accounting.py", "federation/test_attendance.py"
-DISTRIBUTED = "defenses/test_distributed_dp.py"
+DISTRIBUTED, CURVES = "defenses/test_distributed_dp.py", "theory/test_curves.py"
 
 MUTATIONS = {
     "scoring": [
@@ -66,6 +66,9 @@ MUTATIONS = {
         ("federation/schedule.py", "len(stayed) >= self.fewest", "True", DISTRIBUTED),
         ("defenses/ldp.py", " * math.sqrt(messages)", "", ACCOUNTS),
         ("theory/curves.py", "self.each_epsilon * self.releases", "self.each_epsilon", PURE),
+        ("theory/curves.py", "(1 - right) / (values - 1)", "(1 - right) / values", CURVES),
+        ("theory/curves.py", "blind, self.separation / 2", "blind, self.separation / 3", CURVES),
+        ("theory/curves.py", "expit(-self.each_epsilon)", "expit(-self.each_epsilon / 2)", CURVES),
         ("defenses/aggregation.py", " / math.sqrt(plan.turns)", "", CENTRAL),
         ("preparation/prepared.py", "plan.steps, bool(clipping), ", "plan.steps, False, ", ACCOUNTS),
         ("federation/bounds.py", "plan.turns + max(map(len, releases.rows))", "plan.turns", SCORING),
