@@ -60,7 +60,7 @@ def test_it_finds_sex_and_not_a_noisy_copy_of_the_label(whole_run, way):
 def probes_of(scenario):
     source = Simulation(scenario).source("none")
     plan, secrets = source.shadow_plan(100, False), enumerate(scenario.probes.secrets)
-    return plan, [staged(source.truth, plan, about, index, 100) for index, about in secrets]
+    return plan, [staged(source, plan, about, index, 100) for index, about in secrets]
 
 
 def test_probes_have_the_same_labels_share_no_records_and_hold_half_or_none(scenario_of):
