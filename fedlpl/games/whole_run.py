@@ -11,6 +11,7 @@ from scipy.special import log_ndtr
 from fedlpl.attacks.property.budget import ShadowPlan
 from fedlpl.attacks.property.inference import Estimates, PropertyAttack
 from fedlpl.attacks.property.knowledge import PropertyKnowledge
+from fedlpl.attacks.property.layer_readers import FreeInputs
 from fedlpl.attacks.property.priors import LabelOnly, Population, Prior
 from fedlpl.attacks.property.shares import Measured, Shares, posterior
 from fedlpl.common.arrays import Bools, Floats, Ints
@@ -51,6 +52,10 @@ from fedlpl.training.observers import Observer
 
 _NO_TRUTH = "no --truth was given, so there is nothing to check the guesses against"
 _MORE_CLIENTS = "that takes a run with more clients"
+_BLIND_TO_QUOTAS = (
+    "our attacker could not read the inputs that go with the secret, through which sites leak "
+    "under a quota; that needs a wide dense layer and little noise"
+)
 _NEXT_TO_NONE = 1e-9
 _AHEAD = 0.1  # in AUC
 _MAX_EXACT = 500  # records; the exact rule costs their square, and the normal law is close by then
@@ -105,7 +110,7 @@ class Probes(PropertyGame):
                 real.left_out.append((about, reason))
                 continue
             control = controls[index] if controls else None
-            staged = probes.staged(source.truth, plan, about, index, self.probes)
+            staged = probes.staged(source, plan, about, index, self.probes)
             made_up.append(ProbeClients(source, plan, staged, first, control, real.share_fields))
             first += self.probes
         return [*made_up, *controls, real]
@@ -143,7 +148,12 @@ class Holders(Probes):
         if not self.secrets:
             return federation
         sums = federation.observer.sees_sums
-        schedule = HoldersSchedule(**vars(federation.schedule), holds=self.holds, one_victim=sums)
+        schedule = HoldersSchedule(
+            **vars(federation.schedule),
+            holds=self.holds,
+            one_victim=sums,
+            held=federation.data.held,
+        )
         return super().staged(federation.with_clients(schedule=schedule))
 
 
@@ -244,7 +254,7 @@ class RealClients(Victims):
         truth, scores = self._truth, self._scores(index)
         shares = self._by_client(index)
         if (own := truth.schedule.attacker) is not None:
-            shares[own] = (self._game.holds[index, truth.data.partitions[own]].mean().round(4),) * 3
+            shares[own] = (self._game.holds[index, truth.data.held[own]].mean().round(4),) * 3
         fields: dict[str, Any] = {
             "shares": [shares[client][0] for client in sorted(shares)],
             "share_intervals": [shares[client][1:] for client in sorted(shares)],
@@ -284,7 +294,9 @@ class RealClients(Victims):
         ]
 
     def _true_shares(self, index: int) -> Floats:
-        return np.array([self._game.holds[index, trial.rows].mean() for trial in self._trials()])
+        truth = self._truth
+        held = (x.rows if truth.by_round else truth.data.held[x.client] for x in self._trials())
+        return np.array([self._game.holds[index, rows].mean() for rows in held])
 
     def _estimated(self, index: int) -> ClientScores:
         trials, known = self._trials(), self._source.knowledge
@@ -329,6 +341,8 @@ class RealClients(Victims):
         if isinstance(found, Unscored):
             return found
         failed = self._controls[index].doubt if self._controls else None
+        if source.knowledge.protocol.selection and FreeInputs.NAME not in learners:
+            failed = failed or _BLIND_TO_QUOTAS
         return judge(found, probes.rounds_missed(source, self._plan.real_rounds), failed)
 
     def _sought(self, index: int) -> Sought:

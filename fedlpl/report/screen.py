@@ -17,6 +17,7 @@ from fedlpl.report.words import (
     bound_in_words,
     capitalized,
     coin_at_most,
+    conditions,
     in_metric,
     is_limit_proved,
     is_staged,
@@ -76,7 +77,7 @@ def first_screen(
         who=who,
         about=f"With {name_of(defenses[0])}:" if defenses else "",
         answers=answers,
-        advice=" ".join(advice),
+        advice=" ".join([*advice, *(conditions(result) if isinstance(result, Result) else ())]),
         legend=Legend([*marks, *_terms(result)]),
         limits=limits,
     )
@@ -310,7 +311,7 @@ def _risks_asked(run: Run, limit: float) -> dict[RiskName, Risk]:
         asked["make-up"] = risks.make_up(run, limit)
     for name in ("membership", "reconstruction"):
         unplayed = risks.untested(run.defense, name, "it was not asked")
-        risk = risks.with_bound(unplayed, run.membership_bound, MAX_MEMBERSHIP)
+        risk = risks.with_bound(unplayed, run.bound_on(name), MAX_MEMBERSHIP)
         if risk.status == "bounded":
             asked[name] = risk
     if "labels" in run.unprotected:

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, Field, computed_field
 from fedlpl.results.base import Interval, Part
 from fedlpl.results.claims import Claim
 from fedlpl.results.exported import Exported
-from fedlpl.results.finding import Finding
+from fedlpl.results.finding import Finding, RiskName
 from fedlpl.results.guarantees import Guarantee
 
 
@@ -144,6 +144,7 @@ class WholeRun(Leakage):
     share_coverage: float | None = None
     computed_auc: float | None = None
     computed_gain_bits: float | None = None
+    probe_shares: tuple[float, float] | None = None  # of the two kinds, under a quota
 
     def errors(self) -> tuple[float, float]:
         """Return the attacker's and the labels'. Only an app without its truth has none."""
@@ -254,10 +255,12 @@ class CurvePoint(Part):
 class Run(Part):
     """One defense's training and attack. `metric` is the one of `metrics` that it is judged by.
 
-    `membership_bound` is the proved true-positive rate at 1% false positives, for one person.
+    `membership_bound` is the proved true-positive rate at 1% false positives, for one person, and
+    `reconstruction_bound` the success of a guess at their records, if that is 1% blind.
     `chance_deviation` is how far luck on the held-out rows moves the metric. `other_leads` are its
-    leads over guessing in further trainings, on other seeds. A recorded app's bounds all rest on
-    its `claim`.
+    leads over guessing in further trainings, on other seeds. The clients that `stayed_out` could
+    not fill a quota. `assumptions` are what a defense with no proof rests on. A recorded app's
+    bounds all rest on its `claim`.
     """
 
     defense: str
@@ -287,12 +290,20 @@ class Run(Part):
     guessing_metrics: dict[str, float] = {}
     client_metrics: list[dict[str, float]] = []
     membership_bound: float | None = None
+    reconstruction_bound: float | None = None
     abandoned_rounds: int = 0
     optimizer: str = "sgd"
     own_attack: OwnAttack | None = None
     chance_deviation: float | None = None
     other_leads: list[float] = []
     claim: Claim | None = None
+    stayed_out: list[int] = []
+    assumptions: list[str] = []
+
+    def bound_on(self, risk: RiskName) -> float | None:
+        """Return that on membership or reconstruction. An earlier release had one for both."""
+        rebuilding = self.reconstruction_bound if risk == "reconstruction" else None
+        return rebuilding or self.membership_bound
 
     def merit(self) -> float:
         """Return its score by its metric."""

@@ -18,6 +18,7 @@ ONLY = {
     "shared-dp-sgd": ["gradients"],
     "central-dp": ["gradients", "updates"],
     "secagg": ["gradients", "updates"],
+    "quota": ["gradients", "updates"],
     "soteria": ["gradients", "updates"],
     "leace": ["inference"],
 }
