@@ -42,9 +42,9 @@ class RowSpan:
             message, members = known.shadow_sum(0, range(len(known.own)))
             self._take(message[None])
             found = _distances(members[0].inputs, self._projections[0]) < _IN_THE_SPAN
-            # Noise, or more records than features, makes a span that holds everyone.
-            beyond_chance = found.float().mean() - self._others_inside()[0]
-            self.tells = bool(beyond_chance >= _FOUND_IN_A_SHADOW)
+            # Noise makes a span that holds everyone, and then how near one lies says nothing.
+            by_chance = self._others_inside()[0] if known.noised else 0.0
+            self.tells = bool(found.float().mean() - by_chance >= _FOUND_IN_A_SHADOW)
             parts = (
                 self._parts(members[0], torch.zeros_like(members[0].labels))[found] * known.records
             )

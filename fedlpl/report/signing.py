@@ -30,12 +30,15 @@ _TERMS = {
     "max-grad-norm": ("Clipping norm of one gradient", "Opacus's max_grad_norm"),
     "records-a-person": ("Records that a person counts as", "multiplies the noisy sum"),
     "sample-rate": ("Chance of being in a batch", "DPDataLoader's sample_rate, at every site"),
-    "expected-batch-size": ("What a site divides its sum by", "DPOptimizer's expected_batch_size"),
+    "expected-batch-size": (
+        "What a site divides its sum by",
+        "DPOptimizer's expected_batch_size, if the server weighs sites equally",
+    ),
     "message-norm": ("Clipping norm of a site's message", "in units of a mean gradient"),
     "site-noise": ("Noise that a site adds to each number", "a standard deviation, in those units"),
     "secure-aggregation": (
         "The server sees only the sum",
-        "Flower's secaggplus_mod, equal weights",
+        "Flower's secaggplus_mod and SecAggPlusWorkflow",
     ),
     "sites": ("Sites", ""),
     "sites-per-round": ("Sites asked in a round", ""),

@@ -95,6 +95,6 @@ def test_a_breach_is_named(tmp_path, returned, words):
 
 
 def test_shadows_that_skip_the_noise_are_caught(monkeypatch):
-    monkeypatch.setattr(DpSgd, "noised", lambda self, means, size, generator: means)
+    monkeypatch.setattr(DpSgd, "noised", lambda self, means, steps: means)
     with pytest.raises(InputError, match="not distributed as the client's"):
         check_defense("dp-sgd")

@@ -106,4 +106,4 @@ def test_a_model_that_noise_points_the_right_way_is_not_useful():
     found = fedlpl.assess(fedlpl.Study(seed=lucky, **settings))
     assert (found.useful, found.recommended, len(found.runs[0].other_leads)) == ([], None, 3)
     learning = settings | {"defense": "dp-sgd:epsilon=1", "rounds": 30}
-    assert fedlpl.assess(fedlpl.Study(**learning)).recommended == "dp-sgd:epsilon=1"
+    assert fedlpl.assess(fedlpl.Study(**learning)).useful == ["dp-sgd:epsilon=1"]

@@ -26,6 +26,8 @@ TRIALS, ROUNDS, SITES, VISITS = 1000, 2, 3, 4
 SPECS = [
     "dp-sgd:noise=5",
     "dp-sgd:noise=2,unit=person",
+    "shared-dp-sgd:noise=8,curious=0",
+    "shared-dp-sgd:noise=4,curious=0,unit=person",
     "ldp:epsilon=1.5",
     "rr:epsilon=0.6",
     "laplace:epsilon=0.6",

@@ -224,5 +224,6 @@ def test_no_command_says_not_shown_of_a_trace_with_a_gap(recorded_app, task, tmp
     entries = [x for x in fedlpl.attack(**members).results if x.verdict != "leaks"]
     assert {x.inconclusive_reason[: len(gap)] for x in entries} == {gap}
     risks = fedlpl.assess(settings.pop("folder"), **settings).risks
+    risks = [x for x in risks if x.defense == "as recorded"]  # and not a search's simulation
     assert {x.status for x in risks} <= {"leaks", "inconclusive"}
     assert next(x for x in risks if x.risk == "make-up").reason.startswith(gap)
