@@ -7,7 +7,7 @@ starts it moves along one setting at a time, for as long as that helps and its b
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle
+from itertools import cycle, islice
 from typing import Any
 
 from fedlpl.commands.usefulness import Trained, training_work
@@ -28,7 +28,7 @@ _OPTIMIZER, _AVERAGE = "momentum:momentum=0.8", 0.5
 _LINEAR = {"rounds": 40, "learning_rate": 0.4}
 _LINEAR_CLIP, _RECORD_CLIP, _MESSAGE_CLIP = 3.0, 1.0, 0.1
 _MAX_BATCH, _MIN_BATCH, _MIN_ROUNDS, _MAX_ROUNDS = 4096, 8, 5, 2000
-_STEP = 2.5
+_STEP, _MAX_PASSES = 2.5, 4
 _LEAST_GAIN, _TRIES_TO_FIT = 1e-3, 4
 # Shares of the lead over guessing: worth a move, worth half the leak, and worth the user's notice.
 _WORTH_A_MOVE, _WORTH_LESS_LEAK, _WORTH_FREEING = 0.002, 0.005, 0.02
@@ -45,8 +45,8 @@ class Candidate:
     defense: str
     gain: float
     clip: float
-    unit: str
-    changes: tuple[tuple[str, Any], ...]
+    unit: str = ""
+    changes: tuple[tuple[str, Any], ...] = ()
 
     @property
     def hides_sites(self) -> bool:
@@ -149,7 +149,7 @@ class _Searcher:
             leaders = sorted(leaders, key=self.score)[-1:]
         axes = [self._clips, self._rates, self._rounds, self._batches]
         idle = 0
-        for axis in cycle(axes):
+        for axis in islice(cycle(axes), _MAX_PASSES * len(axes)):
             before, leaders = leaders, self._moved(leaders, axis)
             if (idle := idle + 1 if leaders == before else 0) == len(axes):
                 break
@@ -182,11 +182,9 @@ class _Searcher:
             kinds = [*(kinds if model != "linear" else ()), (linear, _LINEAR_CLIP)]
         for settings, clip in kinds:
             free = {name: x for name, x in (common | settings).items() if name not in self._fixed}
-            for_sites = Candidate("distributed-dp", gain, _MESSAGE_CLIP, "", ()).changed(**free)
-            yield replace(
-                for_sites, changes=tuple(x for x in for_sites.changes if x[0] != "learning_rate")
-            )
-            shared = replace(for_sites, defense="shared-dp-sgd", clip=clip, unit=unit)
+            shared = Candidate("shared-dp-sgd", gain, clip, unit).changed(**free)
+            free.pop("learning_rate", None)  # the automatic one suits so much more noise
+            yield Candidate("distributed-dp", gain, _MESSAGE_CLIP).changed(**free)
             # Shared noise is never more than each site's own, where it applies.
             yield shared if self._work_of(shared) else replace(shared, defense="dp-sgd")
 

@@ -8,6 +8,7 @@ from fedlpl.config.fields import flag
 from fedlpl.metrics.risks import is_proved, shortfall
 from fedlpl.report import claims
 from fedlpl.report.blocks import Bullets, Heading, ReportBlock
+from fedlpl.report.screen import answer
 from fedlpl.report.words import (
     ATTACKERS,
     METRIC_NAMES,
@@ -54,6 +55,10 @@ def advice(result: Assessment) -> Iterator[str]:
         )
         yield _cost(result, offered)
     yield from _sites_alone(result, chosen or offered)
+    if chosen or offered:
+        yield "The proof assumes that all follow the protocol, and that the app is built right."
+    if result.search and (chosen or offered):
+        yield "It does not cover this assessment, which used the sites' records together."
     if result.search and result.search.freed:
         yield "A setting that was held fixed is in the way of a better model; see the next steps."
 
@@ -121,6 +126,10 @@ def _what_it_leaves(result: Assessment, chosen: Run) -> Iterator[str]:
     if accepted := [QUESTIONS[x].lower() for x in open_risks if x in result.accepted()]:
         said += f", except for {joined(accepted)}, which it does not hide and you accept"
     yield f"{said}."
+    for risk in (x for x in result.risks if x.defense == chosen.defense and x.status == "leaks"):
+        if risk.risk in result.accepted():
+            said = answer(chosen, risk, ATTACKERS[result.attacker()])
+            yield f"Under it, {said[:1].lower()}{said[1:]}"
     if spares_the_server(chosen):
         yield SERVER_NOT_BOUND
     if rest := [QUESTIONS[x].lower() for x in open_risks if x not in result.accepted()]:
@@ -143,10 +152,14 @@ def _score(result: Assessment, run: Run) -> str:
 def _sites_alone(result: Assessment, run: Run | None) -> Iterator[str]:
     if run is None:
         return
-    if count := sum(site.score >= result.merit(run.defense) for site in result.alone):
+    by_site = next((x.by_site for x in result.usefulness if x.defense == run.defense), None)
+    overall = sum(site.score >= result.merit(run.defense) for site in result.alone)
+    pairs = ((x.own_score, by_site[x.site]) for x in result.alone if by_site)
+    on_own = sum(alone >= ours for alone, ours in pairs if alone is not None and ours is not None)
+    if overall or on_own:
         yield (
-            f"{count:,} of the {len(result.alone):,} sites that we trained alone "
-            f"{'does' if count == 1 else 'do'} as well that way, sending nothing."
+            f"Of {len(result.alone):,} sites that we trained alone, {overall:,} did as well that "
+            f"way for everyone, and {on_own:,} for people like their own, where luck counts more."
         )
 
 

@@ -12,6 +12,7 @@ from fedlpl.report.blocks import (
     Chart,
     Column,
     FirstScreen,
+    Folded,
     Heading,
     Paragraph,
     RebuiltRecords,
@@ -93,11 +94,16 @@ def _details(result: Assessment, who: str) -> Iterator[ReportBlock]:
         yield sites
         yield note(
             "In brackets is the attacker's own 95% interval. Where the messages say little, its "
-            "estimates stay near what the labels suggest."
+            "estimates stay near what the labels suggest. Pass this table on only to those who may "
+            "know the sites' make-up."
         )
     yield from people_table([(x.defense, score) for x in result.risks for score in x.scores])
     yield from _examples(result, who)
     yield from sections.threat_model(result)
+    if result.search and result.search.changes:
+        yield note(
+            "That is the system as it was described. The search's finalists train as it chose."
+        )
     yield note(
         "A client is a site, and a batch the records behind one step of its training. Probe "
         "clients are made-up test sites. Secure aggregation lets the server see only the sum of a "
@@ -105,7 +111,7 @@ def _details(result: Assessment, who: str) -> Iterator[ReportBlock]:
     )
     yield Heading("What was not tested")
     yield Bullets(list(_untested(result)))
-    yield from sections.guarantees(result)
+    yield Folded("For specialists: each guarantee's ε", [*sections.guarantees(result)])
 
 
 def _examples(result: Assessment, who: str) -> Iterator[ReportBlock]:
@@ -187,7 +193,8 @@ def _untested(result: Assessment) -> Iterator[str]:
     )
     yield f"Any part of a site's make-up but {joined(asked)}." if asked else "A site's make-up."
     yield (
-        "A server that breaks the protocol, sites that collude, and anything outside the messages."
+        "A server that breaks the protocol, an attack by sites that collude, and anything outside "
+        "the messages."
     )
     yield (
         "Most people. The search for all of a message's records takes about 8 messages, and the "

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from fedlpl.metrics.judge import is_above_zero
 from fedlpl.report.blocks import Column, Heading, ReportBlock, ReportTable, note, text_column
-from fedlpl.report.words import QUESTIONS, name_of
+from fedlpl.report.words import QUESTIONS, name_of, plainest
 from fedlpl.results.benchmark import People, Score
 
 _COLUMNS = (
@@ -23,9 +23,15 @@ def people_in_words(scores: Sequence[Score]) -> Iterator[str]:
         return
     score, people = max(counted, key=lambda each: each[1].count - each[1].by_chance)
     done = _DONE.get(score.risk, _EXPOSED)
+    leaks = [x for x in scores if x.verdict == "leaks"]
+    is_another = leaks and getattr(plainest(leaks), "attack", None) != score.attack
+    of, were = (
+        "By another attack, of" if is_another else "Of",
+        "was" if people.count == 1 else "were",
+    )
     yield (
-        f"Of {people.among:,} people, {people.count:,} {'was' if people.count == 1 else 'were'} "
-        f"{done}; chance would give {people.by_chance:,.0f}."
+        f"{of} {people.among:,} people, {people.count:,} {were} {done}; chance would give "
+        f"{people.by_chance:,.0f}."
     )
     if worst := worst_off_in_words(people):
         yield f"Worst off are those with {worst}."

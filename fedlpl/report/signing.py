@@ -53,7 +53,10 @@ _TERMS = {
 _OF_THE_MODEL = ("model", "optimizer", "learning-rate", "momentum", "average")
 _IN_A_SUM = ("Noise in the sum, over the clipping norm", "what Opacus's accountant is given")
 _ASSUMED = (
-    "The real app does all of the above, with fresh noise that nobody can predict.",
+    "The server and the sites follow the protocol. One that cheats, or is broken into and made "
+    "to, is not covered.",
+    "The real app does all of the above, with fresh noise that nobody can predict. This page has "
+    "not checked it.",
     "It trains once. Every further training on the same people adds to the leak.",
     "All of a person's records are known to be theirs, at every site.",
     "The sites' sizes and the list of columns and categories are public, and scales come from "
@@ -81,16 +84,19 @@ def decision(result: Assessment) -> Iterator[ReportBlock]:
         yield Paragraph("These are assumed, and no simulation can check them:")
         yield Bullets([*_ASSUMED, *_assumed_of(result, spec)])
         yield Paragraph(
-            "The trained model is made from these messages alone. So every bound above also holds "
-            "for whoever gets the model, and for any use of it. The model still tells what is true "
+            "The trained model is made from these messages alone. So under these assumptions, each "
+            "bound also holds for whoever gets the model. The model still tells what is true "
             "of people in general, as it is meant to."
         )
     yield Heading("Decision")
-    said = "No system is recommended. The undersigned have read what leaks."
+    said = (
+        "No system is recommended. The undersigned have read what leaks, and approve no training."
+    )
     if result.recommended:
         said = f"The undersigned approve {title_of(result, result.recommended)} as set out above"
         accepted = [QUESTIONS[name].lower() for name in result.accepted()]
         said += f", and accept that it does not hide {joined(accepted)}." if accepted else "."
+        said += " They have read the assumptions, the limits, and below what was not tested."
     yield Paragraph(said)
     yield Signatures()
 

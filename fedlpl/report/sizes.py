@@ -51,8 +51,8 @@ def bound_in_short(risk: Risk) -> str:
     """Return the most that any attack can reach."""
     assert risk.bound is not None
     if risk.risk in ("membership", "reconstruction"):
-        return f"at most {at_most(risk.bound)}, against 1% by chance"
-    return f"right at most {coin_at_most(risk.bound)}, against 50%"
+        return f"a 1% chance rises to {at_most(risk.bound)} at most"
+    return f"a 50% guess rises to {coin_at_most(risk.bound)} at most"
 
 
 def _scores(leak: Finding) -> tuple[float, float]:

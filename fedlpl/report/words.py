@@ -508,7 +508,8 @@ def bound_in_words(risk: Risk, who: str) -> str:
         what = "a label" if risk.risk == "labels" else "one secret of a person"
         return (
             f"It is proved that a guess by {who} at {what}, which would be right half the time, "
-            f"is right at most {coin_at_most(risk.bound)} of the time."
+            f"is right at most {coin_at_most(risk.bound)} of the time. One that starts surer gains "
+            "no more than that."
         )
     if risk.risk == "membership":
         return (

@@ -95,7 +95,9 @@ def test_nothing_under_the_least_metric_or_a_site_alone_is_recommended(accepted)
     strong = [site.model_copy(update={"score": 0.99}) for site in found.alone]
     for result in (demanding, found.model_copy(update={"alone": strong})):
         assert best_proved(result, ["make-up"]) is None
-    assert "7 of the 7 sites" in " ".join(advice(found.model_copy(update={"alone": strong})))
+    assert "Of 7 sites that we trained alone, 7 did" in " ".join(
+        advice(found.model_copy(update={"alone": strong}))
+    )
 
 
 def test_it_says_when_a_fixed_setting_is_in_the_way(settings):
