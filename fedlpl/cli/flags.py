@@ -28,6 +28,10 @@ Command = Callable[..., None]
 
 
 _PANELS = {Trait.APP: "For an app's trace", Trait.SIMULATION: "For a simulation's trace"}
+_MOST_USED = (
+    *("data", "task", "sensitive", "defense", "model"),
+    *("clients", "partition", "rounds", "share", "out"),
+)
 _STUDY_FILE = Annotated[
     Path | None,
     typer.Option("--study", metavar="FILE", help="A TOML file of these settings; flags win."),
@@ -81,6 +85,7 @@ def deliver(
     study: OutputSettings | AttackSettings,
     as_json: bool,
     shown: Container[str] = (),
+    in_brief: bool = False,
 ) -> None:
     """Save a result, and print it with its notices.
 
@@ -95,7 +100,7 @@ def deliver(
         if as_json:
             print(result.to_json())
         else:
-            delivery.show(result)
+            delivery.show(result, in_brief)
     datasets = result.data if isinstance(result, Benchmark) else [result.data]
     for notice in dict.fromkeys(notice for data in datasets for notice in data.notices):
         if notice not in shown:
@@ -137,8 +142,12 @@ def _option(kind: type[Settings], name: str, hidden: bool) -> Any:
     """Values stay text here: the settings check them, and report all the bad ones together."""
     field, declared = kind.model_fields[name], kind.declared(name)
     text = field.description or ""
+    is_rare = issubclass(kind, Study) and name in Study.model_fields and name not in _MOST_USED
+    rest = "More options" if is_rare else None
     if field.annotation is bool:
-        return Annotated[bool | None, typer.Option(flag(name), help=text, hidden=hidden)]
+        return Annotated[
+            bool | None, typer.Option(flag(name), help=text, hidden=hidden, rich_help_panel=rest)
+        ]
     if get_origin(field.annotation) is Literal:
         text += f" One of: {', '.join(get_args(field.annotation))}."
     if field.default not in (None, ()):
@@ -149,7 +158,7 @@ def _option(kind: type[Settings], name: str, hidden: bool) -> Any:
         metavar=declared.metavar,
         show_default=False,
         hidden=hidden,
-        rich_help_panel=next((_PANELS[x] for x in _PANELS if x in declared.traits), None),
+        rich_help_panel=next((_PANELS[x] for x in _PANELS if x in declared.traits), rest),
     )
     if Trait.SEVERAL in declared.traits:
         return Annotated[list[str] | None, option]

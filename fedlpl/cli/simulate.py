@@ -1,7 +1,7 @@
 """`fedlpl simulate`"""
 
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -10,9 +10,13 @@ from fedlpl.cli.flags import deliver, salvaged, with_flags
 from fedlpl.common.words import printable
 from fedlpl.config.study import Study
 
+_Verbose = Annotated[bool, typer.Option("--verbose", help="Print every table, as the report has.")]
+
 
 @with_flags(Study)
-def simulate(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
+def simulate(
+    settings: dict[str, Any], as_json: JsonFlag = False, verbose: _Verbose = False
+) -> None:
     """Train a federation under each defense, attack it, and report what leaks beyond the label."""
     study, problems = salvaged(settings, Study)
 
@@ -43,7 +47,7 @@ def simulate(settings: dict[str, Any], as_json: JsonFlag = False) -> None:
         if (folder / FOLDER).exists():
             print("note: to go on from here, repeat the command with --resume", file=sys.stderr)
         raise
-    deliver(result, study.model_copy(update={"out": folder}), as_json, shown)
+    deliver(result, study.model_copy(update={"out": folder}), as_json, shown, not verbose)
     if result.failures:
         raise typer.Exit(RUN_FAILED)
     if result.gate and not result.gate.passed:

@@ -10,7 +10,17 @@ from matplotlib.figure import Figure
 from fedlpl.common.paths import outside_folders, replaced
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.parts import OutputSettings
-from fedlpl.report import app, assessment, benchmark, comparison, export, html, simulation, terminal
+from fedlpl.report import (
+    app,
+    assessment,
+    benchmark,
+    brief,
+    comparison,
+    export,
+    html,
+    simulation,
+    terminal,
+)
 from fedlpl.report.blocks import Chart, FirstScreen, ReportBlock
 from fedlpl.report.charts import image, styled
 from fedlpl.results.assessment import Assessment
@@ -34,9 +44,11 @@ def blocks(result: Result | Benchmark) -> list[ReportBlock]:
     return app.blocks(result) if result.attack else simulation.blocks(result)
 
 
-def show(result: Result | Benchmark) -> None:
+def show(result: Result | Benchmark, in_brief: bool = False) -> None:
     """Print the report. Paths stay as typed, since the terminal is not passed around."""
-    terminal.show(blocks(result))
+    terminal.show(
+        brief.blocks(result) if in_brief and isinstance(result, Result) else blocks(result)
+    )
 
 
 def page(result: Result | Benchmark) -> str:

@@ -80,7 +80,12 @@ def _evidence(result: Result) -> Iterator[ReportBlock]:
 def sentences(result: Result) -> list[str]:
     """Return a paragraph on each run or sweep, and then all that qualifies them."""
     paragraphs = [" ".join(_run(result, run)) for run in sweep.runs_outside(result)]
-    paragraphs += sweep.sentences(result)
+    return [*paragraphs, *sweep.sentences(result), *qualifications(result)]
+
+
+def qualifications(result: Result) -> list[str]:
+    """Return what was found of single clients, what failed or is in doubt, and any limit's fate."""
+    paragraphs = []
     for run in result.runs:
         paragraphs += [_timeline(run, timeline) for timeline in run.timelines]
         paragraphs += [_ranking(run, ranking, result.data) for ranking in run.rankings]
@@ -106,9 +111,10 @@ def _run(result: Result, run: Run) -> Iterator[str]:
         why = "no secret could be scored" if run.unscored else "no attack was run"
         yield f"{_under(run)}, {why}."
     yield from _cost(run, undefended(result))
+    yield from caveats(run)
     yield from proofs_in_words(run, result.attacker())
     yield from membership_in_words(run, result.attacker())
-    yield from _witness(run)
+    yield from witness(run)
     yield from own_attack_in_words(result, run)
 
 
@@ -150,13 +156,18 @@ def _cost(run: Run, plain: Run | None) -> Iterator[str]:
         yield f"It costs {lost} points of {metric}."
     else:
         yield f"It cost no {metric} in this run."
+
+
+def caveats(run: Run) -> Iterator[str]:
+    """Say why its training may be unlike one that works."""
     if run.only_guesses():
         yield "The model is no better than guessing, so this says little about one that works."
     if run.abandoned_rounds:
         yield f"{counted(run.abandoned_rounds, 'round')} had too few clients, and went unused."
 
 
-def _witness(run: Run) -> Iterator[str]:
+def witness(run: Run) -> Iterator[str]:
+    """Say what the search for the rule that leaks most confirmed, if there was one."""
     if run.witness is None:
         return
     leak, interval = run.witness.leakage, run.witness.delta_adv_interval

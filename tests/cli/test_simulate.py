@@ -15,8 +15,19 @@ def without_speed(result):
     return [{**run, "updates_per_second": None} for run in result["runs"]]
 
 
+def test_the_default_output_fits_one_screen_and_has_no_empty_column(fedlpl_command):
+    lines = fedlpl_command(*QUICK, "--defense", "none", "--defense", "dp-sgd").stdout.splitlines()
+    assert len(lines) <= 35
+    assert max(map(len, lines)) <= 100
+    assert any(line.startswith("none") and "leaks: sex=Female" in line for line in lines)
+    assert any(line.startswith("dp-sgd") and "finds at most" in line for line in lines)
+    undefended = fedlpl_command(*QUICK, "--defense", "none", "--probes", 0).stdout
+    assert "proved  " not in undefended
+    assert "whole run" not in undefended
+
+
 def test_the_table_fits_and_the_files_are_saved(fedlpl_command, tmp_path):
-    done = fedlpl_command(*QUICK)
+    done = fedlpl_command(*QUICK, "--verbose")
     assert done.exit_code == 0
     assert max(map(len, done.stdout.splitlines())) <= 100
     assert "covers a yes-or-no secret in one message" in " ".join(done.stdout.split())

@@ -140,7 +140,7 @@ def test_names_and_values_stay_text_in_every_output(fedlpl_command, tmp_path, co
     table = pd.DataFrame({name: rng.choice([name, "z"], 300, p=[0.4, 0.6]) for name in HOSTILE})
     table["[/y]"] = rng.choice(HOSTILE[:4], 300)
     table.to_csv(tmp_path / "[red]t.csv", index=False)
-    own = ["--witness", "skip", *["--seeds", 1] * (command == "compare")]
+    own = ["--witness", "skip", *(["--seeds", 1] if command == "compare" else ["--verbose"])]
     done = fedlpl_command(
         *(command, "--data", "[red]t.csv", "--task", "[/y]", "--sensitive", ",".join(HOSTILE)),
         *("--engine", "local", "--defense", "none", "--rounds", 30, "--out", "out", *own),
