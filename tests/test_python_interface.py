@@ -1,5 +1,6 @@
 """What Python programs can pass in, and take out."""
 
+import importlib
 import io
 import re
 
@@ -180,6 +181,14 @@ def test_a_class_that_is_defined_again_is_not_answered_from_the_cache():
         return fingerprints.of_study(fedlpl.Study(defense=Own()))
 
     assert key(1) == key(1) != key(2)
+
+
+def test_a_plug_ins_key_leaves_out_libraries_installed_elsewhere(monkeypatch):
+    found = {}
+    monkeypatch.setattr("sys.prefix", "/another/environment")
+    monkeypatch.setattr("sys.base_prefix", "/another/python")
+    fingerprints._gather(importlib.import_module(__name__), found)
+    assert "numpy" not in found
 
 
 @pytest.fixture(scope="module", params=["=1+1", r"\input{x}", "<script>"])

@@ -180,6 +180,7 @@ def _gather(module: ModuleType, found: dict[str, bytes]) -> None:
         if (other := sys.modules.get(name)) and _package(name) != "fedlpl":
             where = Path(getattr(other, "__file__", None) or sys.prefix)
             installed = any(where.is_relative_to(root) for root in (sys.prefix, sys.base_prefix))
+            installed |= any(part.endswith("-packages") for part in where.parts)  # pip's --user
             if not installed or _package(name) == _package(module.__name__):
                 _gather(other, found)
 
