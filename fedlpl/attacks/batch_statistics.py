@@ -12,29 +12,38 @@ _BATCH_NORM = nn.modules.batchnorm._BatchNorm
 _MIN_VARIANCE = 1e-5
 
 
-class BatchStatistics:
-    """How far candidate batches' means and variances are from a client's, at each BatchNorm.
+def batch_statistics(known: MessageKnowledge, moved: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+    """Return a batch's mean and unbiased variance at each BatchNorm, by the layer's name.
 
     One step moves a running statistic a known share of the way to the batch's, so how far they
-    `moved` gives the batch's own away. Matching them follows Yin et al. (2021).
+    `moved` gives the batch's own away. After more steps, or in a sum, they are no one batch's.
     """
+    if not known.local_steps == known.senders == 1:
+        return {}
+    buffers, found = known.network.buffers, {}
+    moves = dict(zip(map(id, buffers), moved.split([x.numel() for x in buffers]), strict=True))
+    for name, layer in known.model.named_modules():
+        if not (isinstance(layer, _BATCH_NORM) and layer.momentum):
+            continue
+        pair = layer.running_mean, layer.running_var
+        # A layer that the client freezes or keeps to itself comes back as it went.
+        if all(id(x) in moves for x in pair) and moves[id(pair[1])].any():
+            mean, variance = (x + moves[id(x)] / layer.momentum for x in pair)
+            found[name] = mean, variance.clamp(min=0)
+    return found
+
+
+class BatchStatistics:
+    """How far candidate batches' means and variances are from a client's (Yin et al., 2021)."""
 
     def __init__(self, known: MessageKnowledge, moved: Tensor) -> None:
-        buffers = known.network.buffers
-        moves = dict(zip(map(id, buffers), moved.split([x.numel() for x in buffers]), strict=True))
         self._model = ClientModel(known.model, known.client.pair[0]).model
         self._misfits: list[Tensor] = []
-        self.layers = 0
-        for name, layer in known.model.named_modules():
-            if not (isinstance(layer, _BATCH_NORM) and layer.momentum):
-                continue
-            pair = layer.running_mean, layer.running_var
-            # A layer that the client freezes or keeps to itself comes back as it went.
-            if all(id(x) in moves for x in pair) and moves[id(pair[1])].any():
-                mean, variance = (x + moves[id(x)] / layer.momentum for x in pair)
-                compare = partial(self._compare, mean, variance.clamp(min=0) + _MIN_VARIANCE)
-                self._model.get_submodule(name).register_forward_pre_hook(compare)
-                self.layers += 1
+        found = batch_statistics(known, moved)
+        self.layers = len(found)
+        for name, (mean, variance) in found.items():
+            compare = partial(self._compare, mean, variance + _MIN_VARIANCE)
+            self._model.get_submodule(name).register_forward_pre_hook(compare)
 
     def misfit(self, records: Tensor) -> Tensor:
         """Return, for each of [restart, record, ...], the layers' mean distance."""

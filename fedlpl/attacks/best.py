@@ -25,6 +25,7 @@ from fedlpl.modalities.spaces import assignment
 
 _REHEARSED_RECORDS, _MAX_REHEARSALS = 24, 3
 _HELD_APART = 0.2  # of the attacker's records, which the rehearsed attacks do not have
+_EFFORT_ON_IMAGES = 0.2  # in a rehearsal, since a search for an image is slow
 
 
 class Best(MessageAttack):
@@ -77,11 +78,11 @@ class Best(MessageAttack):
         if len(fitting := self._fitting(known)) == 1:
             return fitting[0]
         kept = len(known.own) - math.ceil(_HELD_APART * len(known.own))
-        most = 1 if known.space.smooth else _MAX_REHEARSALS  # a search for an image is slow
+        most, effort = (1, _EFFORT_ON_IMAGES) if known.space.smooth else (_MAX_REHEARSALS, 1)
         count = min(most, math.ceil(_REHEARSED_RECORDS / known.records))
-        shadows = [known.shadow_sum(at, range(kept, len(known.own))) for at in range(count)]
-        cases = [(sent, torch.cat([x.inputs for x in records])) for sent, records in shadows]
-        apart, merits = replace(known, own=known.own.subset(np.arange(kept))), []
+        cases = [_shadow(known, at, range(kept, len(known.own))) for at in range(count)]
+        own, merits = known.own.subset(np.arange(kept)), []
+        apart = replace(known, own=own, effort=effort * known.effort)
         for _, attack in fitting:
             merits.append(_merit(attack, apart, cases))
             if merits[-1][0] == 1:
@@ -99,14 +100,22 @@ class _BestOnActivations(Best):
         return {"hidden-states": HiddenStates()} if "text" in granted else {"decoder": Decoder()}
 
 
+def _shadow(known: MessageKnowledge, number: int, rows: range) -> tuple[Intercept, Tensor]:
+    """Return all that the server would see of a message about these rows, and its records."""
+    message, records = known.shadow_sum(number, rows)
+    moved = known.shadow_statistics(number, rows) if known.senders == 1 else None
+    seen = Intercept(message, known.generator("rehearsal"), moved_statistics=moved)
+    return seen, torch.cat([each.inputs for each in records])
+
+
 def _merit(
-    attack: MessageAttack, known: MessageKnowledge, cases: Sequence[tuple[Tensor, Tensor]]
+    attack: MessageAttack, known: MessageKnowledge, cases: Sequence[tuple[Intercept, Tensor]]
 ) -> tuple[float, float]:
     """Return the share of these messages' records that it rebuilds whole, and how near it comes."""
     space, wholes, costs = known.space, [], []
-    for message, true in cases:
+    for seen, true in cases:
         try:
-            guess = attack.guess(Intercept(message, known.generator("rehearsal")), known)
+            guess = attack.guess(replace(seen, generator=known.generator("rehearsal")), known)
         except RunError:
             return -1.0, 0.0
         guessed = space.nearest(guess.values.detach().nan_to_num())

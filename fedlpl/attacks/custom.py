@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from fedlpl.attacks.base import Guess, Intercept, MessageAttack
+from fedlpl.attacks.batch_statistics import batch_statistics
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.labels import recovered_labels
 from fedlpl.models.network import Records
@@ -27,6 +29,7 @@ class ServerView:
     records: int
     generator: torch.Generator
     _known: MessageKnowledge
+    _moved_statistics: Tensor | None = None
 
     @property
     def own_inputs(self) -> Tensor:
@@ -41,6 +44,11 @@ class ServerView:
     def labels(self) -> Tensor:
         """Return a label for each record, as the `labels` attack recovers them from a gradient."""
         return recovered_labels(self.message, self._known)
+
+    def statistics(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Return the batch's mean and variance at each BatchNorm that gives them away, by name."""
+        moved = self._moved_statistics
+        return {} if moved is None else batch_statistics(self._known, moved)
 
     def defended(self, messages: Tensor) -> Tensor:
         """Return [message, value] after what the defense does to a finished message."""
@@ -62,6 +70,7 @@ class CustomAttack(MessageAttack):
     """
 
     searches = True
+    told: ClassVar[tuple[str, ...]] = ("statistics",)
 
     def recover(self, view: ServerView) -> Tensor:
         """Return `view.records` records, each shaped and scaled like one of `view.own_inputs`."""
@@ -76,5 +85,6 @@ class CustomAttack(MessageAttack):
             known.records,
             seen.generator,
             known,
+            seen.moved_statistics,
         )
         return Guess(self.recover(view))

@@ -198,12 +198,7 @@ class MessageKnowledge:
             weights: Those that it answers; by default the model's.
             state: What it keeps between its turns; by default it is a new client.
         """
-        rng = numpy_rng(self.seed, "shadow", number)
-        pool = np.arange(len(self.own)) if rows is None or not len(rows) else np.array(rows)
-        short = len(pool) < self.batch_size
-        batches = [rng.choice(pool, self.batch_size, replace=short) for _ in range(self.steps)]
-        noise = torch_rng(self.seed, "shadow noise", number, device=self.device)
-        step = Step(self.batch_size, 1.0, noise, {} if state is None else state)
+        batches, step = self._turn(number, rows, state)
         start = self.network.weights if weights is None else weights
         sent = self.trainer.replies(start, None, self.own, [batches], [step])
         return sent.messages[0] / self.steps, self.own.take(np.concatenate(batches), self.device)
@@ -214,10 +209,28 @@ class MessageKnowledge:
         messages, records = zip(*(self.shadow(shadow, rows) for shadow in numbers), strict=True)
         return sum(messages[1:], messages[0]) / self.senders, list(records)
 
+    def shadow_statistics(self, number: int, rows: range) -> Tensor | None:
+        """Return how that shadow's reply moves BatchNorm's statistics, if the model has any."""
+        if not len(sent_out := self.network.statistics):
+            return None
+        batches, step = self._turn(number, rows, None)
+        sent = self.trainer.replies(self.network.weights, sent_out, self.own, [batches], [step])
+        return None if sent.moved_statistics is None else sent.moved_statistics[0]
+
     @cached_property
     def trainer(self) -> Trainer:
         """The clients' own training code, which makes the shadow messages."""
         return Trainer(self.protocol, self.device)
+
+    def _turn(
+        self, number: int, rows: range | Ints | None, state: State | None
+    ) -> tuple[list[Ints], Step]:
+        rng = numpy_rng(self.seed, "shadow", number)
+        pool = np.arange(len(self.own)) if rows is None or not len(rows) else np.array(rows)
+        short = len(pool) < self.batch_size
+        batches = [rng.choice(pool, self.batch_size, replace=short) for _ in range(self.steps)]
+        noise = torch_rng(self.seed, "shadow noise", number, device=self.device)
+        return batches, Step(self.batch_size, 1.0, noise, {} if state is None else state)
 
     def _distortions(self, defense: Chain) -> tuple[bool, bool, bool]:
         """Say whether it drops coordinates, sends signs, and clips. A probe covers plug-ins too."""

@@ -71,6 +71,11 @@ class GradientMatcher:
         cosines: Tensor = dot * (square + _TINY).rsqrt() * self._square.rsqrt()
         return 1 - cosines
 
+    def fine_cosine(self, records: Tensor, targets: Tensor) -> Tensor:
+        """Return one minus the cosine as a distance, which resolves values under 1e-7 too."""
+        ours = torch.nn.functional.normalize(self._as_sent(records, targets), eps=_TINY**0.5)
+        return (ours - self._message * self._square.rsqrt()).square().sum(dim=1) / 2
+
     def squared_distance(self, records: Tensor, targets: Tensor) -> Tensor:
         """Return the squared distance over the message's square, in full to resolve tiny values."""
         ours = self._as_sent(records, targets)

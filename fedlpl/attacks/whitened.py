@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from fedlpl.attacks.client_model import ClientModel, MessageModel
 
 _DAMPING = 0.01  # of a layer's largest singular value
+_NEGLIGIBLE = 1e-3  # a share that whitening would take off a direction
 _BEND = 0.15  # how wide a ReLU's corner is taken to be, in deviations of its input
 _TINY = 1e-30
 
@@ -31,8 +32,11 @@ class WhitenedMatcher:
                 left, values, right = torch.linalg.svd(gradient.flatten(1), full_matrices=False)
                 floor = _DAMPING * values[0] + _TINY
                 kept = (floor / (values + floor)).sqrt()
-                self._weightings[name] = (left * kept / floor).T, right, 1 - kept
+                # A deep layer sees few places of an image, so its gradient has a low rank.
+                some = 1 - kept > _NEGLIGIBLE
+                self._weightings[name] = (left * kept / floor).T, right[some], 1 - kept[some]
         self._message = self._whitened(message)
+        self._length = torch.stack([x.norm() for x in self._message]).norm() + _TINY**0.5
 
     def cosine(self, records: Tensor, targets: Tensor) -> Tensor:
         """Return one minus the cosine, for each restart."""
@@ -41,15 +45,22 @@ class WhitenedMatcher:
                 self._client.gradient(batch, labels, self._recipe)
                 for batch, labels in zip(records, targets, strict=True)
             ]
-        whitened = torch.stack([self._whitened(gradient) for gradient in ours])
-        return 1 - torch.cosine_similarity(whitened, self._message[None], eps=_TINY**0.5)
+        return 1 - torch.stack([self._cosine(gradient) for gradient in ours])
 
-    def _whitened(self, message: Tensor) -> Tensor:
+    def _cosine(self, gradient: Tensor) -> Tensor:
+        """Layer by layer, since copies of a whole ResNet's gradient are slow."""
+        pairs = zip(self._whitened(gradient), self._message, strict=True)
+        products = [torch.stack([ours @ theirs, ours @ ours]) for ours, theirs in pairs]
+        dot, square = torch.stack(products).sum(dim=0)
+        cosine: Tensor = dot * (square + _TINY).rsqrt() / self._length
+        return cosine
+
+    def _whitened(self, message: Tensor) -> list[Tensor]:
         named, pieces = self._client.named(message), []
         for name, (left, right, removed) in self._weightings.items():
             rows = left @ named[name].flatten(1)
-            pieces.append((rows - (rows @ right.T * removed) @ right).flatten())
-        return torch.cat(pieces)
+            pieces.append(rows.addmm(rows @ right.T * removed, right, alpha=-1).flatten())
+        return pieces
 
 
 class _BentRelu(TorchFunctionMode):

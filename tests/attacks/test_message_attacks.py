@@ -190,6 +190,15 @@ def test_best_chooses_the_attack_that_wins(samples, tiny, kind, settings, chosen
     assert {score.metric: score.score for score in found.scores}[metric] >= least
 
 
+@pytest.mark.parametrize(
+    ("defense", "missed"), [("dropout", "dropout"), ("maxent:hide=sex", "private loss")]
+)
+def test_a_search_that_does_not_imitate_the_client_is_inconclusive(rows, defense, missed):
+    found = findings(rows, "dlg:steps=2", range(3), defense=defense, batch_size=4).scores[0]
+    assert found.verdict == "inconclusive"
+    assert f"does not imitate the clients' {missed}" in found.inconclusive_reason
+
+
 def test_best_reads_activations_where_those_are_sent(fedlpl_command):
     words = "bench --attack best --share activations --trials 3 --effort 0.2 --engine local --json"
     result = json.loads(fedlpl_command(*words.split()).stdout)

@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-from fedlpl import InputError, Study
+from fedlpl import CustomAttack, InputError, Study
 from fedlpl.attacks.base import Intercept
 from fedlpl.attacks.batch_statistics import BatchStatistics
+from fedlpl.attacks.best import _shadow
 from fedlpl.attacks.registry import parse_attack
 from fedlpl.attacks.spectrum import Spectrum
 from fedlpl.core import Question
@@ -78,6 +79,18 @@ def test_an_image_comes_back_but_not_from_noise(decibels, spec, model, least):
     assert decibels(spec, model=model, defense=DROWNED) < 17
 
 
+@pytest.mark.parametrize("model", ["lenet", "vit"])
+def test_best_takes_a_closed_form_that_fits_with_no_rehearsal(decibels, monkeypatch, model):
+    monkeypatch.setattr("fedlpl.attacks.best._merit", None)
+    assert decibels("best", model=model) > 60
+
+
+@pytest.mark.parametrize(("spec", "model"), [("r-gap", "lenet"), ("april", "vit")])
+def test_a_closed_form_is_not_certain_of_a_noisy_message(prepared, intercepted, spec, model):
+    (sent,), known = intercepted(prepared(model=model, defense="noise:scale=0.01"))
+    assert not parse_attack(spec).is_certain(Intercept(sent.message, torch.Generator()), known)
+
+
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.LeakyReLU, nn.ReLU])
 def test_r_gap_undoes_other_activations_in_a_users_model(decibels, activation):
     def model():
@@ -117,7 +130,8 @@ def replied(scenario, intercepted):
     """Return what the server has of a client's first reply, what it knows, and the true image."""
     question = Question(Reconstruction(trials=range(1)), parse_attack("inverting-gradients"))
     (view,), ((sent,), known) = Frozen(scenario, question).rounds(), intercepted(scenario)
-    seen = Intercept(sent.message, torch.Generator().manual_seed(0), None, view.moved_statistics[0])
+    moved = None if view.moved_statistics is None else view.moved_statistics[0]
+    seen = Intercept(sent.message, torch.Generator().manual_seed(0), None, moved)
     return seen, known, scenario.data.records.take(sent.rows, CPU).inputs
 
 
@@ -127,6 +141,44 @@ def test_the_statistics_sent_are_those_of_the_true_batch_alone(prepared, interce
     own, other = statistics.misfit(torch.stack([true, known.other_records()]))
     assert statistics.layers == 21
     assert own < 1e-3 < 0.1 < other
+
+
+def test_a_rehearsal_has_the_statistics_of_its_own_batch(prepared, intercepted):
+    known = intercepted(prepared(model="resnet20", batch_size=2))[1]
+    known.shadow(1)  # an earlier shadow must leave no trace in them
+    seen, true = _shadow(known, 0, range(10))
+    statistics = BatchStatistics(known, seen.moved_statistics)
+    assert statistics.layers == 21
+    assert statistics.misfit(true[None]) < 1e-3
+
+
+@pytest.mark.parametrize(("training", "layers"), [(True, 1), (False, 0)])
+def test_a_plug_in_gets_the_batchs_statistics(prepared, intercepted, training, layers):
+    class Reader(CustomAttack):
+        def recover(self, view):
+            found.extend(view.statistics().values())
+            return view.own_inputs[:1]
+
+    def model():
+        return nn.Sequential(nn.BatchNorm2d(3).train(training), nn.Flatten(), nn.Linear(363, 2))
+
+    found, scenario = [], prepared(model=seeded(model, 0))
+    seen, known, true = replied(scenario, intercepted)
+    Reader().guess(seen, known)
+    assert len(found) == layers
+    for mean, variance in found:
+        expected = torch.var_mean(true, dim=(0, 2, 3))
+        torch.testing.assert_close((variance, mean), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_unmix_is_not_certain_under_a_batchs_own_statistics(prepared, intercepted, training):
+    def model():
+        layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4).train(training), nn.ReLU(), nn.Flatten()
+        return nn.Sequential(*layers, nn.Linear(324, 2))
+
+    seen, known, _ = replied(prepared(model=seeded(model, 0)), intercepted)
+    assert parse_attack("unmix").is_certain(seen, known) != training
 
 
 def test_the_statistics_alone_give_away_the_colors_that_noise_hides(prepared, intercepted):

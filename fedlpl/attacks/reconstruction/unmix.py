@@ -40,6 +40,8 @@ class Unmix(MessageAttack):
     def is_certain(self, seen: Intercept, known: MessageKnowledge) -> bool:
         if known.client.starts_dense:
             return SubspaceTest(known.client, known.space, seen.message, known.records).applies
+        if known.client.ties_records:  # features under a batch's own statistics say less
+            return False
         records = _unmixed(seen, known)
         return records.is_exact and records.inputs.shape[1] >= _ENOUGH * math.prod(
             known.space.shape
@@ -94,7 +96,8 @@ def _unmixed(seen: Intercept, known: MessageKnowledge) -> Unmixed:
 
 def _prior(known: MessageKnowledge) -> ImagePrior:
     client, images = known.client, known.sample(_OWN_IMAGES).inputs
-    features = [client.layer_inputs(some)[client.dense[0]] for some in images.split(_AT_ONCE)]
+    batches = images.split(known.batch_size if client.ties_records else _AT_ONCE)
+    features = [client.layer_inputs(batch)[client.dense[0]] for batch in batches]
     return ImagePrior(torch.cat(features), images.contiguous())
 
 
