@@ -68,8 +68,8 @@ class Attacked(WithArrays):
 class _Sheet:
     """Gathers a benchmark's rows, examples and notices, condition by condition."""
 
-    def __init__(self, with_examples: bool) -> None:
-        self._with_examples = with_examples
+    def __init__(self, with_examples: bool, several_models: bool = False) -> None:
+        self._with_examples, self._several_models = with_examples, several_models
         self.results, self.examples, self.notices = list[Entry](), list[Example](), list[str]()
         self.arrays: list[Recovered] = []
 
@@ -107,7 +107,8 @@ class _Sheet:
                 for score in scores
             ]
         )
-        self.notices += [notice for part in parts for notice in part.notices]
+        where = f"on {condition.data} through {condition.model}, " if self._several_models else ""
+        self.notices += [where + notice for part in parts for notice in part.notices]
         if not self._with_examples:
             return
         if pairs := [part.pairs for part in parts if part.pairs]:
@@ -171,7 +172,8 @@ def run(planned: BenchPlan, progress: Progress = unheard) -> Benchmark:
         found = runner.outcomes(_on_clients, Outcome[Attacked], jobs, ticking("attacking"))
     if bench.resume:
         runner.note_resumed()
-    outcomes, sheet = dict(zip(places, found, strict=True)), _Sheet(not bench.no_examples)
+    outcomes = dict(zip(places, found, strict=True))
+    sheet = _Sheet(not bench.no_examples, several_models=len(data) > 1)
     for at, (case, stage) in enumerate(zip(cases, stages, strict=True)):
         untrained, game = (
             Outcome[Attacked](failure=f"in training, {stage.failure}"),
@@ -185,11 +187,12 @@ def run(planned: BenchPlan, progress: Progress = unheard) -> Benchmark:
     if any(getattr(case.question.game, "chosen", ()) for case in cases):
         sheet.notices.append(_CHOSEN)
     sheet.notices += _assumed(x for each in planned.prepared_studies for x in each.defenses.items())
+    summaries = [data_summary(prepared) for prepared in planned.prepared_studies]
     return sheet.benchmark(
         runner,
         command=bench.command(),
         study=bench.shown(exclude=bench.REFUSED),
-        data=[data_summary(prepared) for prepared in planned.prepared_studies],
+        data=[each for at, each in enumerate(summaries) if each not in summaries[:at]],
         threat_model=_threat_model(conditions, data, len(held_still) < len(cases)),
         skipped=planned.skipped,
     )

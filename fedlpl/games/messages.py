@@ -248,8 +248,9 @@ class _ReconstructionChallenger(MessageChallenger):
             for name, place in self._secret_columns.items()
             if place is None
         ]
-        at = f"under {self._defense}, for messages of {self._knowledge.records_in_a_message:,}"
-        notices += [f"{at} records, best chose {name}" for name in self._chosen]
+        count = self._knowledge.records_in_a_message
+        at = f"under {self._defense}, for messages of {count:,} record{'s' * (count > 1)}"
+        notices += [f"{at}, best chose {name}" for name in self._chosen]
         examples = [self._example] if self._example else []
         arrays = concatenated(self._arrays)
         return Answer(scores_of(log, self._data), examples, notices, log, arrays, self._seconds)

@@ -41,6 +41,8 @@ _COLUMNS = (
 )
 _TAMPERING = "Their record, if it tampers with the model"
 _EXAMPLES_UNFOLDED = 3
+_FIRST_RECORDS = "The first records of each attack, not its best."
+_CELLS = "Wrong cells are marked ✗, and small numbers are the attack's confidence, from 0 to 1."
 _WARNING = (
     "This result holds private data: records of the clients, beside what the attacks recovered. "
     "Leave out --examples, or add --no-examples, before you pass it on."
@@ -168,10 +170,8 @@ def _evidence(result: Benchmark) -> Iterator[ReportBlock]:
     yield Folded("Every metric", [*_boards(result, result.results), _legend(result.results)])
     if result.examples:
         yield Heading("True and recovered records", only="page")
-        yield note(
-            "The first records of each attack, not its best. Wrong cells are marked "
-            "✗, and small numbers are the attack's confidence, from 0 to 1."
-        )
+        only_images = all(example.images for example in result.examples)
+        yield note(_FIRST_RECORDS if only_images else f"{_FIRST_RECORDS} {_CELLS}")
     yield from _galleries(result)
     for position, example in enumerate(result.examples):
         yield Folded(
