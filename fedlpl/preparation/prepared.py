@@ -42,6 +42,7 @@ _MAX_RELEASED_BY_ONE = 256
 _TOLERATED_DRIFT = 0.15  # how far noise alone may move each weight over the whole run
 _TOLERATED_RELATIVE_NOISE = 2.0  # its length in the clients' average, over the gradient's
 _TOLERATED_INPUT_NOISE = 0.2  # the rate times its squared length in a round's mean activation
+_RATE_TIMES_PIXELS = 100.0
 # The size of a positive control.
 _CONTROL_TRIALS, _CONTROL_ROUNDS, _CONTROL_PROBES, _CONTROL_ROWS = 120, 10, 40, 2000
 _PLANTED = "a planted column"
@@ -174,6 +175,9 @@ class PreparedStudy:
             return study.learning_rate if study.optimizer else study.learning_rate / step_scale
         plan = replace(self.plan, optimizer=on_clients(study, defense.optimizer))
         usual = learning_rate_of(str(study.model), study.lora)
+        if study.model in ("mlp", "linear") and self.data.records.inputs.dtype == torch.uint8:
+            # Pixels move together, so a dense layer's curvature grows with their number.
+            usual = min(usual, _RATE_TIMES_PIXELS / self.data.records.blank.numel())
         if not plan.sharing.activations:
             # Noise that grows with the gradient feeds on itself, and ends in divergence.
             relative = math.sqrt(defense.relative_variance(plan) / plan.senders)

@@ -166,7 +166,8 @@ def _answer(question: str, entries: Sequence[Entry], who: str) -> str:
 def _evidence(result: Benchmark) -> Iterator[ReportBlock]:
     yield from _boards(result, [entry for entry in result.results if entry.headline])
     yield _legend([entry for entry in result.results if entry.headline])
-    yield from people_table([(entry.defense, entry) for entry in result.results])
+    several = len({_setting(entry) for entry in result.results}) > 1
+    yield from people_table([(x.defense + f"\n{_setting(x)}" * several, x) for x in result.results])
     yield Folded("Every metric", [*_boards(result, result.results), _legend(result.results)])
     if result.examples:
         yield Heading("True and recovered records", only="page")
@@ -288,7 +289,7 @@ def remarks(result: Benchmark) -> list[str]:
         if entry.verdict == "leaks" and not entry.shows_leak:
             lines.append(f"{_named(entry)} leaks by {', '.join(entry.shown_by)}.")
         if entry.verdict == "inconclusive" and entry.trials:
-            lines.append(f"Inconclusive: {entry.inconclusive_reason}.")
+            lines.append(f"Inconclusive, for {_named(entry)}: {entry.inconclusive_reason}.")
     for skipped in result.skipped:
         under = f" under {skipped.defense}" if skipped.defense else ""
         lines.append(f"Not run: {skipped.attack} on {skipped.data}{under}: {skipped.reason}.")
