@@ -289,7 +289,7 @@ def remarks(result: Benchmark) -> list[str]:
         if entry.verdict == "leaks" and not entry.shows_leak:
             lines.append(f"{_named(entry)} leaks by {', '.join(entry.shown_by)}.")
         if entry.verdict == "inconclusive" and entry.trials:
-            lines.append(f"Inconclusive, for {_named(entry)}: {entry.inconclusive_reason}.")
+            lines.append(f"Inconclusive: {entry.inconclusive_reason}. That is {_named(entry)}.")
     for skipped in result.skipped:
         under = f" under {skipped.defense}" if skipped.defense else ""
         lines.append(f"Not run: {skipped.attack} on {skipped.data}{under}: {skipped.reason}.")
