@@ -147,6 +147,9 @@ class TrainingSettings(Settings):
     code_stretch: Annotated[Real, Field(ge=0.01, le=100)] | None = option(
         None, "Multiplies the bound of censoring's narrow code. Default: by the model, 1 to 8."
     )
+    code_restraint: Annotated[Real, Field(ge=0, le=100)] | None = option(
+        None, "Multiplies the penalty on saturating that code. Default: 1, but 0 for mlp."
+    )
     setting: Annotated[str | None, *one_of(partial(values_of, "setting"))] = option(
         None, "When activations are sent: inference (default, after training) or split.", _LATER
     )

@@ -17,12 +17,13 @@ from fedlpl.defenses.layout import Hidden, Layout
 from fedlpl.defenses.plan import Plan
 from fedlpl.defenses.turn import State
 from fedlpl.errors import InputError
-from fedlpl.models.network import Objective, Records, flatten
+from fedlpl.models.network import Objective, Records, Saturating, flatten
 from fedlpl.models.random_layers import Sampled, followed_by
 from fedlpl.runtime.randomness import torch_rng
 
 _RADIUS, _MAX_RADIUS = 3.0, 24.0
 _REACH, _USUAL_INPUTS = 4.0, 128
+_SATURATED = 2.0  # here tanh has 96% of its bound, and still 7% of its slope
 
 _MAX_VALUES_REPLAYED = 2**20  # by one client
 
@@ -73,7 +74,7 @@ def radius(layout: Layout) -> float:
     return layout.stretch * min(_RADIUS * max(layout.label.values - 1, 1), _MAX_RADIUS)
 
 
-class Code(nn.Module):
+class Code(Saturating):
     """A fixed projection and a tanh, padded with zeros so that the model keeps its weights' shapes.
 
     Unbounded, the encoder could outrun an adversary by growing.
@@ -87,8 +88,14 @@ class Code(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         units, width = self.projection.shape
-        code = self.bound * torch.tanh(features.movedim(1, -1) @ self.projection.to(features))
+        code = self.bound * torch.tanh(self._projected(features))
         return nn.functional.pad(code, (0, units - width)).movedim(-1, 1)
+
+    def excess(self, inputs: Tensor) -> Tensor:
+        return (self._projected(inputs).abs() - _SATURATED).relu().square().sum()
+
+    def _projected(self, features: Tensor) -> Tensor:
+        return features.movedim(1, -1) @ self.projection.to(features)
 
 
 @dataclass(frozen=True)
@@ -266,13 +273,18 @@ class Adversarial(Hiding, Narrow):
 
 
 class AdversarialObjective(Objective):
-    """What the objectives with an `adversary` for the secrets share: its steps and the warm-up."""
+    """What the objectives with an `adversary` for the secrets share: its steps and the warm-up.
+
+    The quickest way to beat an adversary is to move all codes into the same corner. There the task
+    has no gradient to bring them back, so the `restraint` grows with the adversary's weight.
+    """
 
     adversary: Adversary
 
     def __init__(self, layout: Layout, defense: Adversarial) -> None:
         super().__init__()
         self._full_weight, self._warmup = defense.weight, defense.warmup * layout.steps
+        self._restraint = layout.restraint
         self.recall({})
 
     def step_size(self, parameter: nn.Parameter) -> float:
@@ -281,6 +293,7 @@ class AdversarialObjective(Objective):
     def recall(self, state: State) -> None:
         warmed = adam.steps_taken(state) / self._warmup if self._warmup >= 1 else 1.0
         self.weight = self._full_weight * min(warmed, 1.0)
+        self.restraint = self._restraint * self.weight
 
     def replay(self, features: Tensor, batch: Records, state: State, name: str) -> None:
         assert batch.secrets is not None

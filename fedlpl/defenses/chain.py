@@ -212,6 +212,7 @@ class _Sum(Objective):
         for term in self.terms:
             assert isinstance(term, Objective)
             term.recall(state)
+        self.restraint = sum(term.restraint for term in self.terms if isinstance(term, Objective))
 
     def replay(self, features: Tensor, batch: Records, state: State, name: str) -> None:
         for place, term in enumerate(self.terms):

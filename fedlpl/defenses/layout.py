@@ -59,6 +59,7 @@ class Layout:
         secrets: The attributes to hide, by the defense's names for them.
         steps: Those of an average client over the whole run.
         stretch: Multiplies the bound of a narrow code.
+        restraint: Multiplies the penalty that keeps an adversary from saturating that code.
     """
 
     model: nn.Sequential
@@ -73,6 +74,7 @@ class Layout:
     steps: float
     input_type: torch.dtype = torch.float32
     stretch: float = 1.0
+    restraint: float = 1.0
 
     def shape(self, layers: int) -> tuple[int, ...]:
         """Return the shape of what leaves the first layers for one record."""

@@ -99,6 +99,17 @@ def stretch_of(name: str, lora: int | None = None) -> float:
     return min(MODELS["mlp"] / learning_rate_of(name, lora), _MAX_STRETCH)
 
 
+def restraint_of(name: str, lora: int | None = None) -> float:
+    """Return the weight of the penalty on a saturated code, beside the adversary's, for this model.
+
+    Below the MLP's rate, the output layer grows too slowly for the task to hold the code in range.
+
+    >>> [restraint_of(name) for name in ("mlp", "tabnet", "cnn256")]
+    [0.0, 1.0, 1.0]
+    """
+    return float(learning_rate_of(name, lora) < MODELS["mlp"])
+
+
 def weights_used(model: nn.Module, records: Records) -> int:
     """Count the weights that a record meets. A transformer's, frozen or not, meet every token."""
     frame, blocks = parts_of(model)

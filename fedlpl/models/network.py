@@ -228,11 +228,20 @@ def _shared_records(inputs: NDArray[Any], *rest: Any) -> Records:
         return Records(torch.from_numpy(inputs), *rest)
 
 
+class Saturating(nn.Module):
+    """A layer with a bounded output, which passes no gradient once its input is large."""
+
+    def excess(self, inputs: Tensor) -> Tensor:
+        """Return a loss, summed over the records, that is 0 until it is nearly saturated."""
+        raise NotImplementedError
+
+
 class Objective(nn.Module):
     """A term that a client adds to the task's loss. Its parameters never leave the client."""
 
     task_weight = 1.0
     by_record = True  # it is a sum over the records, so each has a gradient of its own
+    restraint = 0.0  # the weight in the loss of a `Saturating` layer's excess
 
     def step_size(self, parameter: nn.Parameter) -> float:
         """Return Adam's step size for one of its parameters."""
@@ -343,11 +352,11 @@ class Network:
     def encode(self, batch: Records) -> tuple[Tensor, Tensor | float]:
         """Return the cut layer's output, and the objective's term."""
         below = self._trunk(batch.inputs)
-        features = self._cut_layer(below)
         if self.objective is None or not self.module.training:
-            return features, 0.0
+            return self._cut_layer(below), 0.0
+        features, excess = _with_excess(self._cut_layer, below)
         self.latest_features = features.detach()
-        return features, self.objective(below, features, batch)
+        return features, self.objective(below, features, batch) + self.objective.restraint * excess
 
     def task_loss(self, features: Tensor, batch: Records) -> Tensor:
         """Return the loss summed over the batch, which may be empty."""
@@ -386,6 +395,17 @@ class Network:
     def evaluate(self, records: Records) -> tuple[float, float]:
         """Return its accuracy and its mean loss on the records."""
         return accuracy_and_loss(self.outputs(records), records)
+
+
+def _with_excess(layer: nn.Module, inputs: Tensor) -> tuple[Tensor, Tensor | float]:
+    """Return a layer's output, and the excess of its saturating parts."""
+    if type(layer) is not nn.Sequential:
+        return layer(inputs), layer.excess(inputs) if isinstance(layer, Saturating) else 0.0
+    total: Tensor | float = 0.0
+    for part in layer:
+        inputs, excess = _with_excess(part, inputs)
+        total = total + excess
+    return inputs, total
 
 
 class DenseLayer(NamedTuple):

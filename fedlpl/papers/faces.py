@@ -52,8 +52,7 @@ _PLAIN, _NARROW = "plain", "narrow code alone"
 _CENSORED, _AS_PUBLISHED = "GRAD on a narrow code", "GRAD on the whole layer at λ = 100"
 _SPECS = {
     _NARROW: "narrow",
-    # One pass is so short that the usual warm-up can saturate the code before the task is learned.
-    _CENSORED: "grad:hide={},weight=2,warmup=1",
+    _CENSORED: "grad:hide={}",
     _AS_PUBLISHED: "grad:hide={},weight=100,width=0",
 }
 _DOUBTED = ("Oval_Face", "Smiling")  # the tasks whose utility is hardest to exceed

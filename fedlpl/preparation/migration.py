@@ -53,7 +53,9 @@ OLD_READING = (
     f"--read {','.join(FORMAT_1_READING)}"
 )
 _FITTED = "the scales, bins and frequencies of the clients' rows, which this run was begun with"
-_CHANGED_DEFAULTS = {"code_stretch", "game", "learning_rate", "optimizer", "probes", "read"}
+_CHANGED_DEFAULTS = {
+    *("code_restraint", "code_stretch", "game", "learning_rate", "optimizer", "probes", "read"),
+}
 _OLD_TABLES = (r"\.(csv|tsv|parquet|xlsx)$", r"\.arff$", r"\.npz$|idx[34]-ubyte$", r"\.txt$")
 _NO_TABLE = re.compile(r"\.|~\$|(readme|licen[cs]e|citation|changelog)\b.*\.txt$", re.I)
 _FEWEST_NAMES = 8  # in a column that either list can take for names
@@ -219,6 +221,7 @@ def _is_early(stored: Mapping[str, Any]) -> bool:
 
 def as_it_began(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return its settings, with those that it predates as they then were in effect."""
+    stored = with_old_training(stored)
     if "examples" in stored:  # a setting that no earlier release had
         return dict(stored)
     reading = _old_readings(stored.get("read", ()))[_is_early(stored)]
@@ -232,6 +235,13 @@ def as_it_began(stored: Mapping[str, Any]) -> dict[str, Any]:
     if _kept_the_models_rate(stored):
         began["learning_rate"] = learning_rate_of(str(stored["model"]))
     return began
+
+
+def with_old_training(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return its settings, without the parts of the default training that it predates."""
+    censors = any(_CENSORING_LINK.search(str(spec)) for spec in stored.get("defense") or ())
+    unrestrained = censors and stored.get("model") != "mlp"
+    return {**({"code_restraint": 0.0} if unrestrained else {}), **stored}
 
 
 def _old_readings(read: Sequence[str]) -> list[list[str]]:

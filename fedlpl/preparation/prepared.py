@@ -26,7 +26,7 @@ from fedlpl.federation.data import FederatedData
 from fedlpl.federation.schedule import ClientSampler, Releases, Schedule, some_of
 from fedlpl.games.batches import Matched, Natural
 from fedlpl.games.whole_run import Probes
-from fedlpl.models.catalog import learning_rate_of, stretch_of
+from fedlpl.models.catalog import learning_rate_of, restraint_of, stretch_of
 from fedlpl.models.network import seeded
 from fedlpl.runtime.randomness import integer_seed, numpy_rng
 from fedlpl.training.batching import Batching
@@ -236,6 +236,7 @@ class PreparedStudy:
         task = {name: encode_labels([binned(data.dataset, name)]) for name in data.task}
         names = map(data.dataset.spelled, defense.hidden)
         columns = partial(read_column, with_public_cuts(data.dataset, names, study, data.public))
+        usual = restraint_of(str(study.model), study.lora)
         return Layout(
             model=self.model,
             cut=self.cut,
@@ -248,6 +249,7 @@ class PreparedStudy:
             secrets={name: columns(name, "hide") for name in defense.hidden},
             columns=columns,
             stretch=study.code_stretch or stretch_of(str(study.model), study.lora),
+            restraint=usual if study.code_restraint is None else study.code_restraint,
             steps=plan.rounds * plan.senders / plan.clients * plan.steps,
         )
 

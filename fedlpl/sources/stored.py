@@ -255,7 +255,7 @@ class Replay(Simulated):
 
 
 def _restored(files: TraceFiles, setup: Setup, given: AttackSettings) -> PreparedStudy:
-    study = study_of(files.folder / STUDY, setup.study, given)
+    study = study_of(files.folder / STUDY, migration.with_old_training(setup.study), given)
     try:
         return restored(study, files.read_parts())
     except ValidationError:

@@ -15,7 +15,7 @@ from fedlpl.attacks.attribute import AttributeInference
 from fedlpl.attacks.property.shadows import BatchShadows
 from fedlpl.commands.cells import _changes_shadows
 from fedlpl.commands.compare import expanded
-from fedlpl.defenses.censoring import Bottleneck, Narrow, divergence
+from fedlpl.defenses.censoring import Bottleneck, Code, Narrow, divergence
 from fedlpl.defenses.eraser import erase, fit_eraser, moments
 from fedlpl.defenses.focal import SoftmaxForEach, focal_target, similar
 from fedlpl.defenses.layout import Attribute, Hidden, Layout, SimilarValues
@@ -107,6 +107,29 @@ def test_a_narrow_code_learns_a_rare_label_at_a_low_rate():
         fedlpl.run(fedlpl.Study(**study, model=model, code_stretch=x)).runs for x in (None, 1)
     )
     assert unstretched.accuracy < usual.majority_accuracy + 0.01 < usual.accuracy - 0.04
+
+
+def test_the_excess_of_a_code_is_its_squared_distance_past_two():
+    code = Code(torch.eye(3, 2), bound=5.0)
+    assert code.excess(torch.tensor([[1.9, -2, 9], [3, -5, 0]])) == 1 + 9
+
+
+@pytest.mark.parametrize("spec", ["grad", "maxent", "focal", "grad+dropout", "ml-arl+ceb"])
+def test_only_a_saturated_code_is_pulled_back(client, spec):
+    first, plus, rest = spec.partition("+")
+    spec = f"{first}:hide=sex,warmup=0{plus}{rest}"
+    trainer, weights, batch = client(spec, code_restraint=1)
+    free = client(spec, code_restraint=0)[0]
+    assert torch.equal(gradient(trainer, weights, batch), gradient(free, weights, batch))
+    stuck = 30 * weights
+    pull = gradient(trainer, stuck, batch) - gradient(free, stuck, batch)
+    assert pull @ stuck > 1  # so a step shrinks the weights
+
+
+@pytest.mark.parametrize(("model", "restraint"), [("mlp", 0), ("tabnet", 3)])
+def test_a_model_with_a_low_rate_is_restrained_as_hard_as_it_is_censored(client, model, restraint):
+    trainer = client("grad:hide=sex,weight=3,warmup=0", model=model)[0]
+    assert trainer.network.objective.restraint == restraint
 
 
 def test_a_convolution_is_narrowed_only_on_request_and_by_channels():

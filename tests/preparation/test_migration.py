@@ -101,6 +101,13 @@ def test_only_a_code_that_would_now_differ_is_given_its_old_bound():
         assert as_it_began(stored | change).get("code_stretch") is None
 
 
+def test_censoring_from_before_the_restraint_goes_on_without_it():
+    stored = {"examples": False, "defense": ["none", "dropout+grad:hide=a"]}
+    assert as_it_began(stored)["code_restraint"] == 0
+    assert as_it_began(stored | {"code_restraint": 1})["code_restraint"] == 1
+    assert "code_restraint" not in as_it_began(stored | {"defense": ["narrow"]})
+
+
 def test_only_censoring_links_get_the_old_recipe_and_only_once():
     specs = ["ldp:clip=1e+2+my/grad:x.py", "dropout+grad:hide=a,weight=1e+2+ml-arl:hide=b+topk"]
     plain, chain = once = with_old_censoring(specs)
