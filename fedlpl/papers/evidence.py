@@ -44,7 +44,12 @@ class Estimate:
         return Estimate(value, value - down, value + up)
 
     def __str__(self) -> str:
-        return f"{number(self.value)} ({number(self.low)} to {number(self.high)})"
+        return self.written(2)
+
+    def written(self, digits: int) -> str:
+        """Return it with its interval, to so many decimals."""
+        value, low, high = (number(x, digits) for x in (self.value, self.low, self.high))
+        return f"{value} ({low} to {high})"
 
     def above(self, limit: float = 0.0) -> bool | None:
         """Say whether it is above the limit, or None if its interval has both sides."""
@@ -73,6 +78,18 @@ def over_seeds(estimates: Iterable[Estimate]) -> Estimate:
     seeds = list(estimates)
     values = [seed.value for seed in seeds]
     return Estimate(fmean(values), *hull(values, [(seed.low, seed.high) for seed in seeds]))
+
+
+def between_seeds(estimates: Iterable[Estimate]) -> Estimate:
+    """Average the repeats, with Student's interval alone. A single one keeps its own.
+
+    It covers all that a seed draws. The seeds share the data set, so it holds for that set only.
+
+    >>> print(between_seeds(Estimate.around(x, 0.5) for x in (0.6, 0.7, 0.8)))
+    0.70 (0.45 to 0.95)
+    """
+    seeds = list(estimates)
+    return over_seeds(seeds if len(seeds) == 1 else (Estimate.around(x.value, 0) for x in seeds))
 
 
 def proportion(share: float, trials: int) -> Estimate:

@@ -10,6 +10,7 @@ from fedlpl.papers.evidence import (
     Estimate,
     Pooled,
     auc,
+    between_seeds,
     by_arm,
     by_level,
     every,
@@ -68,21 +69,33 @@ def _scores(pooled: Pooled) -> list[SecretScore]:
 
 
 def _attack(pooled: Pooled) -> Estimate:
-    """Return the labels' AUC plus the excess, whose interval allows for batches that share records.
-
-    Only the labels' part varies as in independent trials: that attacker knows the pools' labels.
-    """
-    # Added within a seed: one that flatters the labels leaves that much less excess.
-    total = over_seeds(_labels_of(score) + _excess_of(score) for score in _scores(pooled))
-    return Estimate(total.value, max(total.low, 0.0), min(total.high, 1.0))
+    return _as_auc(between_seeds(map(_attack_of, _scores(pooled))))
 
 
 def _labels(pooled: Pooled) -> Estimate:
-    return over_seeds(map(_labels_of, _scores(pooled)))
+    return _as_auc(between_seeds(map(_labels_of, _scores(pooled))))
+
+
+def _as_auc(area: Estimate) -> Estimate:
+    return Estimate(area.value, max(area.low, 0.0), min(area.high, 1.0))
+
+
+def _change(before: Pooled, after: Pooled) -> Estimate:
+    """Return the AUC's change within a seed, which gives both runs their people and first model."""
+    pairs = zip(_scores(before), _scores(after), strict=True)
+    return between_seeds(_attack_of(second) - _attack_of(first) for first, second in pairs)
 
 
 def _excess(pooled: Pooled) -> Estimate:
     return over_seeds(map(_excess_of, _scores(pooled)))
+
+
+def _attack_of(score: SecretScore) -> Estimate:
+    """Return the labels' AUC plus the excess, whose interval allows for batches that share records.
+
+    Only the labels' part varies as in independent trials: that attacker knows the pools' labels.
+    """
+    return _labels_of(score) + _excess_of(score)
 
 
 def _labels_of(score: SecretScore) -> Estimate:
@@ -102,15 +115,16 @@ def _rises(sweep: Mapping[float, Pooled], sign: int, claim: str) -> PaperClaim:
     """Judge whether the AUC rises between the two ends of a sweep; with `sign` -1, falls."""
     if len(sweep) < 2:
         return PaperClaim(claim=claim, measured="Too few runs finished.", agrees=None)
-    low, high = (sweep[min(sweep)], sweep[max(sweep)])[::sign]
+    change = _change(*(sweep[min(sweep)], sweep[max(sweep)])[::sign])
     steps = (
         f"{number(_attack(pooled).value)} ({number(_labels(pooled).value)}) at {level:g}"
         for level, pooled in sweep.items()
     )
     return PaperClaim(
         claim=claim,
-        measured=f"The AUC (and that of the labels alone) is {', '.join(steps)}.",
-        agrees=(_attack(high) - _attack(low)).above(),
+        measured=f"The AUC (and that of the labels alone) is {', '.join(steps)}. From end to end "
+        f"it {'rises' if sign > 0 else 'falls'} by {change.written(3)} within a seed.",
+        agrees=change.above(),
     )
 
 
@@ -126,7 +140,7 @@ def _findings(record: Reproduction) -> list[PaperClaim]:
         PaperClaim(
             claim="A party infers a property of the other's batch with a high AUC (we ask for "
             f"{_PUBLISHED_AUC}).",
-            measured="; ".join(f"{name} {area}" for name, area in aucs.items()) + ".",
+            measured="; ".join(f"{name} {area.written(3)}" for name, area in aucs.items()) + ".",
             agrees=every([*(area.above(_PUBLISHED_AUC) for area in aucs.values()), *missing]),
         ),
         PaperClaim(
@@ -187,6 +201,9 @@ MELIS = Experiment(
         "The attacker is ours, which includes the paper's forest. A coin decides which batches "
         "have the property, where the paper takes every fifth, and on faces no person is on both "
         "sides.",
+        "With several repeats, the paper's claims and the figure have Student's interval over the "
+        "seeds, of the AUC or of its change within a seed. That speaks of this data set, and not "
+        "of other people. Our check against the labels keeps each run's wider interval.",
         "The label-only attacker is our addition. Our attacker is granted the labels too.",
     ),
 )

@@ -190,13 +190,39 @@ def test_a_rise_on_adult_is_measured_from_the_same_code_without_an_adversary():
     assert verdicts("maxent-adult", outcome)[2::2] == [None, True]
 
 
-def test_melis_is_no_surer_of_an_auc_than_the_game_is():
+def test_on_one_seed_melis_is_no_surer_of_an_auc_than_the_game_is():
     def outcome(trial):
         run = flat(0.1, auc=0.95)(trial)
         wide = run.scores[0].model_copy(update={"excess_auc_interval": (0.2, 0.4)})
         return run.model_copy(update={"scores": [wide]})
 
-    assert verdicts("melis", outcome)[0] is None
+    assert verdicts("melis", outcome, data="adult", repeats=1)[0] is None
+    assert verdicts("melis", flat(0.1, auc=0.97), data="adult", repeats=1)[0] is True
+
+
+@pytest.mark.parametrize(
+    ("aucs", "agrees"),
+    [((0.95, 0.96, 0.97), True), ((0.91, 0.95, 0.99), None), ((0.8, 0.81, 0.82), False)],
+)
+def test_melis_judges_an_auc_by_how_its_seeds_differ(aucs, agrees):
+    assert verdicts("melis", lambda x: flat(0.1, auc=aucs[x.study.seed])(x))[0] is agrees
+
+
+@pytest.mark.parametrize(
+    ("rises", "agrees", "measured"),
+    [
+        ((0.02, 0.03, 0.04), True, "0.030 (0.005 to 0.055)"),  # t is 4.303
+        ((-0.02, 0.03, 0.08), None, "0.030 (−0.094 to 0.154)"),
+    ],
+)
+def test_melis_pairs_the_runs_of_a_seed(rises, agrees, measured):
+    def outcome(trial):
+        seed = trial.study.seed
+        return flat(0.1, auc=(0.6, 0.9, 0.75)[seed] + rises[seed] * bool(trial.study.active))(trial)
+
+    active = judged(made_up("melis", outcome)).findings[-1]
+    assert active.agrees is agrees
+    assert measured in active.measured
 
 
 def test_melis_is_sure_of_an_auc_that_holds_while_the_labels_vary():
