@@ -184,7 +184,9 @@ class RecipeSettings(Settings):
         "fedavg", "The server's: fedavg, fedavgm, fedadam or fedyogi, as NAME or NAME:key=value."
     )
     average: Annotated[Real, Field(ge=0, le=1)] | None = option(
-        None, "The final model is the mean of the weights after this last share of the rounds."
+        None,
+        "The final model is the mean of the weights after this last share of the rounds. "
+        "Default: 0, or 0.1 for cnn256 with no optimizer, rate or strategy chosen.",
     )
     weighting: Literal["equal", "size"] = option("equal", "Each client's weight in the average.")
     keep_local: Names = option(

@@ -65,10 +65,10 @@ class Server:
             if name.startswith(_PREFIX)
         }
 
-    @property
-    def steps(self) -> bool:
-        """Whether the new model is more than the clients' average."""
-        scheduled = self._chosen.schedule != "constant" or bool(self._averaged)
+    def steps(self, round_number: int) -> bool:
+        """Say whether it has more to do in this round than to take the clients' average."""
+        averages = bool(self._averaged) and round_number >= self._averaged[0]
+        scheduled = self._chosen.schedule != "constant" or averages
         return scheduled or (self._optimizer, self._strategy) != (
             Optimizer(),
             optimizers.Strategy(),
@@ -253,7 +253,7 @@ class Recorder(Wrapper):
         arrays, metrics = self.inner.aggregate_train(server_round, ordered)
         next_weights = weights if arrays is None else vector(arrays, self._device)
         shares, average = self._server.shares(clients), None
-        if arrays is not None and self._server.steps:
+        if arrays is not None and self._server.steps(server_round):
             average = next_weights
             next_weights = self._server.stepped(weights, average, server_round)
             arrays[WEIGHTS] = to_array(next_weights)

@@ -27,6 +27,9 @@ MODELS = {
     "dan": 0.05,
     "signalnet": 0.05,
 }
+# Where plain SGD is so jumpy that its last step can leave a poor model: the share of the rounds
+# whose weights are averaged.
+AVERAGED = {"cnn256": 0.1}
 _PRETRAINED_RATE, _ADAPTER_RATE = 0.002, 0.02
 _OWN_RATE = 0.05  # low enough for a convolutional network, and enough to train an MLP
 _MAX_STRETCH = 8.0  # the most that was tried

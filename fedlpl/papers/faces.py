@@ -55,6 +55,7 @@ _SPECS = {
     _CENSORED: "grad:hide={}",
     _AS_PUBLISHED: "grad:hide={},weight=100,width=0",
 }
+_NOT_PLAIN_SGD = {"learning_rate": None, "average": None}  # censoring's optimizer has its own
 _DOUBTED = ("Oval_Face", "Smiling")  # the tasks whose utility is hardest to exceed
 
 
@@ -117,8 +118,7 @@ def _censored(size: Size, measured: Sequence[ArmRun]) -> list[PlannedRun]:
     for task in _only(size, *size.censored).tasks:
         worst = plain[task].worst if task in plain else min(set(size.sensitive) - {task})
         for arm, spec in _SPECS.items():
-            # The study's rate is for plain SGD; these take their optimizer's own.
-            changes = {"defense": spec.format(worst), "witness": "skip", "learning_rate": None}
+            changes = {"defense": spec.format(worst), "witness": "skip", **_NOT_PLAIN_SGD}
             if arm != _AS_PUBLISHED:  # the paper's forest overfits a code, and finds too little
                 changes["attacker"] = "stack"
             trials += repeated(STUDY, _only(size, task), arm, None, **changes)

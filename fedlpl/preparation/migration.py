@@ -32,7 +32,7 @@ from fedlpl.data.readers.formats import of_first_kind, read_grid, stem
 from fedlpl.defenses.registry import joined
 from fedlpl.errors import InputError
 from fedlpl.federation.data import FederatedData
-from fedlpl.models.catalog import learning_rate_of
+from fedlpl.models.catalog import AVERAGED, learning_rate_of
 from fedlpl.preparation.fingerprints import inputs_sha256, table_sha256
 from fedlpl.preparation.prepared import PreparedStudy
 from fedlpl.preparation.problems import Problems
@@ -54,7 +54,8 @@ OLD_READING = (
 )
 _FITTED = "the scales, bins and frequencies of the clients' rows, which this run was begun with"
 _CHANGED_DEFAULTS = {
-    *("code_restraint", "code_stretch", "game", "learning_rate", "optimizer", "probes", "read"),
+    *("average", "code_restraint", "code_stretch", "game"),
+    *("learning_rate", "optimizer", "probes", "read"),
 }
 _OLD_TABLES = (r"\.(csv|tsv|parquet|xlsx)$", r"\.arff$", r"\.npz$|idx[34]-ubyte$", r"\.txt$")
 _NO_TABLE = re.compile(r"\.|~\$|(readme|licen[cs]e|citation|changelog)\b.*\.txt$", re.I)
@@ -240,8 +241,9 @@ def as_it_began(stored: Mapping[str, Any]) -> dict[str, Any]:
 def with_old_training(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return its settings, without the parts of the default training that it predates."""
     censors = any(_CENSORING_LINK.search(str(spec)) for spec in stored.get("defense") or ())
-    unrestrained = censors and stored.get("model") != "mlp"
-    return {**({"code_restraint": 0.0} if unrestrained else {}), **stored}
+    model = stored.get("model")
+    added = {"code_restraint": censors and model != "mlp", "average": str(model) in AVERAGED}
+    return {**{name: 0.0 for name, acts in added.items() if acts}, **stored}
 
 
 def _old_readings(read: Sequence[str]) -> list[list[str]]:

@@ -26,7 +26,7 @@ from fedlpl.federation.data import FederatedData
 from fedlpl.federation.schedule import ClientSampler, Releases, Schedule, some_of
 from fedlpl.games.batches import Matched, Natural
 from fedlpl.games.whole_run import Probes
-from fedlpl.models.catalog import learning_rate_of, restraint_of, stretch_of
+from fedlpl.models.catalog import AVERAGED, learning_rate_of, restraint_of, stretch_of
 from fedlpl.models.network import seeded
 from fedlpl.runtime.randomness import integer_seed, numpy_rng
 from fedlpl.training.batching import Batching
@@ -123,7 +123,7 @@ class PreparedStudy:
             observer,
             parse_optimizer(optimizer),
             parse_strategy(self.study.strategy),
-            self.study.average or 0.0,
+            self._average(optimizer),
         )
 
     def protocol(self, defense: Chain, rate: float, layout: Layout | None = None) -> Protocol:
@@ -213,6 +213,14 @@ class PreparedStudy:
             game=played,
             probes=Probes(),
         )
+
+    def _average(self, optimizer: str | None) -> float:
+        """The model's own goes with its own recipe, and not with one that somebody chose."""
+        study = self.study
+        if study.average is not None:
+            return study.average
+        chosen = optimizer or study.learning_rate or study.strategy != "fedavg"
+        return 0.0 if chosen else AVERAGED.get(str(study.model), 0.0)
 
     def _observer(self, hidden: bool) -> Observer:
         if self.study.observer == "participant":

@@ -7,13 +7,14 @@ from flwr.app import Array
 from flwr.serverapp.strategy import FedAvg
 from torch.testing import assert_close
 
-from fedlpl import RunError
+from fedlpl import RunError, Study
 from fedlpl.defenses.base import MessageDefense
 from fedlpl.defenses.chain import Chain
 from fedlpl.federation import rounds
 from fedlpl.federation.server import GradientSteps
 from fedlpl.federation.wire import to_array, to_tensor
 from fedlpl.models.network import Network, flatten
+from fedlpl.preparation.prepare import prepare
 
 
 @pytest.fixture
@@ -104,3 +105,42 @@ def test_the_quick_average_is_flowers(train, monkeypatch, share):
     _, flowers, _ = train(share=share, model="tabnet", rounds=1)
     assert_close(quick.weights, flowers.weights)
     assert_close(quick.statistics, flowers.statistics)
+
+
+@pytest.mark.parametrize(
+    ("given", "share"),
+    [
+        ({}, 0.1),
+        ({"average": 0}, 0),
+        ({"average": 0.5, "learning_rate": 0.01}, 0.5),
+        ({"learning_rate": 0.05}, 0),
+        ({"optimizer": "sgd"}, 0),
+        ({"strategy": "fedadam"}, 0),
+        ({"defense": "narrow"}, 0),
+        ({"model": "mlp"}, 0),
+    ],
+)
+def test_only_cnn256s_own_recipe_averages_its_last_weights(pictured, given, share):
+    prepared = pictured(**given)
+    assert prepared.federation(*prepared.defenses).average == share
+
+
+def test_the_mean_of_the_last_weights_changes_no_message(pictured, federate):
+    usual, plain = (federate(pictured(rounds=20, average=x))[2] for x in (None, 0))
+    assert all(
+        torch.allclose(x.messages, y.messages, atol=1e-5) for x, y in zip(usual, plain, strict=True)
+    )
+    mean = (plain[-2].next_weights + plain[-1].next_weights) / 2
+    assert torch.allclose(usual[-1].next_weights, mean, atol=1e-6)
+    assert not torch.allclose(plain[-1].next_weights, mean, atol=1e-4)
+    assert [view.average is None for view in usual] == [True] * 18 + [False] * 2
+
+
+@pytest.fixture
+def pictured(samples):
+    def make(**given):
+        usual = {"model": "cnn256", "defense": "none", "sensitive": "none", "probes": 0}
+        usual |= {"clients": 2, "batch_size": 4, "engine": "local", "device": "cpu"}
+        return prepare(Study(**usual | given), dataset=samples["image"])
+
+    return make

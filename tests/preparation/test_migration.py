@@ -108,6 +108,13 @@ def test_censoring_from_before_the_restraint_goes_on_without_it():
     assert "code_restraint" not in as_it_began(stored | {"defense": ["narrow"]})
 
 
+def test_a_run_from_before_the_mean_of_weights_ends_on_its_last_step():
+    stored = {"examples": False, "model": "cnn256"}
+    assert as_it_began(stored)["average"] == 0
+    assert as_it_began(stored | {"average": None})["average"] is None
+    assert "average" not in as_it_began(stored | {"model": "mlp"})
+
+
 def test_only_censoring_links_get_the_old_recipe_and_only_once():
     specs = ["ldp:clip=1e+2+my/grad:x.py", "dropout+grad:hide=a,weight=1e+2+ml-arl:hide=b+topk"]
     plain, chain = once = with_old_censoring(specs)
