@@ -42,8 +42,8 @@ NOTES = (
     "The paper's text names seven of the twelve attributes; Big_Lips, Bushy_Eyebrows, Chubby, "
     "High_Cheekbones and Wavy_Hair are our choice, as are CNN256's step size and length of "
     "training.",
-    "Short training favors Δ_Adv > 0 by its low utility. The last step of plain SGD can also leave "
-    "a poor model, so one repeat's utility is rough.",
+    "Short training favors Δ_Adv > 0 by its low utility. In a run without --average, the last "
+    "step of plain SGD can also leave a poor model.",
 )
 
 _MAX_SPELLED_OUT = 3
