@@ -24,6 +24,7 @@ from fedlpl.runtime.randomness import torch_rng
 _RADIUS, _MAX_RADIUS = 3.0, 24.0
 _REACH, _USUAL_INPUTS = 4.0, 128
 _SATURATED = 2.0  # here tanh has 96% of its bound, and still 7% of its slope
+_STEPS_TO_HOLD = 30  # by which the MLP's output weights have grown enough to hold the code
 
 _MAX_VALUES_REPLAYED = 2**20  # by one client
 
@@ -264,6 +265,17 @@ class Adversarial(Hiding, Narrow):
             "the training, which the server sees"
         )
 
+    def warmup_steps(self, layout: Layout) -> float:
+        """Return the steps over which its weight rises. By default a restrained code gets longer.
+
+        The task holds the code through a few output weights, which may start near 0. At a lower
+        rate they take longer to grow.
+        """
+        steps = self.warmup * layout.steps
+        if "warmup" in self.model_fields_set or not (layout.restraint and self.code_width(layout)):
+            return steps
+        return max(steps, min(_STEPS_TO_HOLD * layout.stretch, layout.steps))
+
     def design(self, layout: Layout) -> AdversaryDesign:
         """Return the shape and the training of its adversary, for this model."""
         code, (units, *extent) = self.code_width(layout), layout.shape(layout.cut)
@@ -283,7 +295,7 @@ class AdversarialObjective(Objective):
 
     def __init__(self, layout: Layout, defense: Adversarial) -> None:
         super().__init__()
-        self._full_weight, self._warmup = defense.weight, defense.warmup * layout.steps
+        self._full_weight, self._warmup = defense.weight, defense.warmup_steps(layout)
         self._restraint = layout.restraint
         self.recall({})
 

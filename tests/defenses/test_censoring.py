@@ -132,6 +132,24 @@ def test_a_model_with_a_low_rate_is_restrained_as_hard_as_it_is_censored(client,
     assert trainer.network.objective.restraint == restraint
 
 
+@pytest.mark.parametrize(
+    ("keys", "given", "weight"),
+    [
+        ("", {}, 10 / 120),  # tabnet's stretch is 4
+        ("", {"rounds": 40}, 10 / 40),
+        ("", {"rounds": 1000}, 10 / 200),
+        (",warmup=0.2", {}, 10 / 20),
+        (",width=0", {}, 10 / 20),
+        ("", {"code_restraint": 0}, 10 / 20),
+        ("", {"model": "mlp"}, 10 / 20),
+    ],
+)
+def test_a_restrained_code_warms_up_for_longer_by_default(client, keys, given, weight):
+    trainer = client(f"grad:hide=sex{keys}", **{"model": "tabnet", "rounds": 100} | given)[0]
+    trainer.network.objective.recall({"adam-steps": torch.tensor([10.0])})
+    assert trainer.network.objective.weight == pytest.approx(weight)
+
+
 def test_a_convolution_is_narrowed_only_on_request_and_by_channels():
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Flatten())
     label = Attribute("y", np.arange(2), 2)
