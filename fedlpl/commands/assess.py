@@ -2,7 +2,7 @@
 
 import datetime
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,7 +15,7 @@ from fedlpl.commands.runner import Outcome, Progress, Runner, unheard
 from fedlpl.common.words import listed
 from fedlpl.config.fields import flag
 from fedlpl.config.study import Assess, AssessApp, Limits, Study
-from fedlpl.errors import InputError, RunError
+from fedlpl.errors import InputError, RefutedError, RunError
 from fedlpl.federation.data import FederatedData
 from fedlpl.metrics import risks as risk_rules
 from fedlpl.models.random_layers import global_seed
@@ -109,16 +109,29 @@ def assess_app(settings: AssessApp, showing: Showing = unshown) -> Assessment:
         doing, runner = app.doing(app.defenses[0]), Runner(Tasks(app), settings.timeout, ())
         progress(doing, 0)
         job = fingerprints.digest(["assess", repr(app.identity())]), partial(progress, doing)
-        outcomes = runner.outcomes(assessed, Outcome[Assessed], [job])
+        outcomes = runner.outcomes(_of_an_app, Outcome[Assessed], [job])
         found = Examined(dict(zip(app.defenses, outcomes, strict=True)))
-        if isinstance(twin := twin_of(app), Twin):
+        twin = None if settings.defense else twin_of(app)  # a claim is the one thing to assess
+        if isinstance(twin, Twin):
             searched = _searched(twin, job[0], settings, lambda x, y: progress(x, y * app.rounds))
             found = replace(searched, outcomes=found.outcomes | searched.outcomes)
-        else:
+        elif twin:
             app.run.note(f"no defense was searched for, as {twin}")
     if settings.resume:
         runner.note_resumed()
     return _concluded(app, found, settings)
+
+
+def _of_an_app(app: RecordedApp, round_over: Callable[[int], None]) -> Assessed:
+    try:
+        return assessed(app, round_over)
+    except RefutedError as error:  # a claim whose noise is there, and whose clipping may not be
+        assert app.claim
+        reason = (
+            f"{str(error).partition('. ')[0]}; check the clipping, and that people have one row"
+        )
+        app.claim = app.claim.model_copy(update={"verdict": "contradicted", "reasons": [reason]})
+        return assessed(app, round_over)
 
 
 def _searched(twin: Twin, key: str, settings: AssessApp, progress: Progress) -> Examined:

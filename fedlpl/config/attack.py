@@ -108,7 +108,10 @@ class AttackSettings(Settings):
     )
     read: _List = option(None, "How to read the tables, as for simulate.", _APP, "LIST")
     truth: Annotated[str | None, OR_DATA] = option(
-        None, "The clients' records, to score the attack on: a table, or FILE.py:function.", _APP
+        None,
+        "The clients' records, to score the attack on: a table, a folder with one for each client, "
+        "or FILE.py:function.",
+        _APP,
     )
     objective: Literal["classification", "regression", "multilabel"] | None = option(
         None, "The app's loss. Default: what its labels suggest.", _APP
@@ -184,7 +187,7 @@ class AttackSettings(Settings):
             )
         if self.truth:
             problems += self.refused(["client_records"], "is known from --truth")
-        if self.train:
+        if self.train and not self.defense:  # a claim is tested by the recipe
             problems += self.refused(_RECIPE, "is part of the recipe, which --train replaces")
         elif self.local_epochs:
             problems += self.refused(["local_steps"], "cannot go with --local-epochs")

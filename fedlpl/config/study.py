@@ -13,6 +13,7 @@ from fedlpl.common.files import read_text
 from fedlpl.config import parts
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.fields import (
+    AnySpecs,
     Names,
     Real,
     Settings,
@@ -137,6 +138,8 @@ class AssessApp(Limits, AttackSettings):
     """The settings of `assess` for a recorded app: those of `attack`, and the limits."""
 
     REFUSED: ClassVar[tuple[str, ...]] = ("attack", "attacker", "trials", "no_examples", "max_gain")
+
+    defense: AnySpecs = option((), "What the app claims to do.", Trait.SEVERAL, "SPEC")
 
     def _arguments(self) -> list[str]:
         return ["assess", str(self.folder)]

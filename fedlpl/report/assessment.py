@@ -5,13 +5,14 @@ from functools import partial
 from itertools import starmap, zip_longest
 
 from fedlpl.metrics.risks import lasting
-from fedlpl.report import charts, screen, sections, signing
+from fedlpl.report import charts, claims, screen, sections, signing
 from fedlpl.report.advice import advice, next_steps
 from fedlpl.report.blocks import (
     Bullets,
     Chart,
     Column,
     FirstScreen,
+    Folded,
     Heading,
     Paragraph,
     RebuiltRecords,
@@ -54,7 +55,7 @@ def blocks(result: Assessment) -> list[ReportBlock]:
         _first_screen(result),
         *in_the_terminal(map(Paragraph, failures(result))),
         *next_steps(result),
-        *on_the_page([*signing.decision(result), *_details(result, who)]),
+        *on_the_page([*claims.section(result), *signing.decision(result), *_details(result, who)]),
         *sections.provenance(result, *digests),
     ]
 
@@ -93,11 +94,16 @@ def _details(result: Assessment, who: str) -> Iterator[ReportBlock]:
         yield sites
         yield note(
             "In brackets is the attacker's own 95% interval. Where the messages say little, its "
-            "estimates stay near what the labels suggest."
+            "estimates stay near what the labels suggest. Pass this table on only to those who may "
+            "know the sites' make-up."
         )
     yield from people_table([(x.defense, score) for x in result.risks for score in x.scores])
     yield from _examples(result, who)
     yield from sections.threat_model(result)
+    if result.search and result.search.changes:
+        yield note(
+            "That is the system as it was described. The search's finalists train as it chose."
+        )
     yield note(
         "A client is a site, and a batch the records behind one step of its training. Probe "
         "clients are made-up test sites. Secure aggregation lets the server see only the sum of a "
@@ -105,7 +111,7 @@ def _details(result: Assessment, who: str) -> Iterator[ReportBlock]:
     )
     yield Heading("What was not tested")
     yield Bullets(list(_untested(result)))
-    yield from sections.guarantees(result)
+    yield Folded("For specialists: each guarantee's ε", [*sections.guarantees(result)])
 
 
 def _examples(result: Assessment, who: str) -> Iterator[ReportBlock]:
@@ -187,7 +193,8 @@ def _untested(result: Assessment) -> Iterator[str]:
     )
     yield f"Any part of a site's make-up but {joined(asked)}." if asked else "A site's make-up."
     yield (
-        "A server that breaks the protocol, sites that collude, and anything outside the messages."
+        "A server that breaks the protocol, an attack by sites that collude, and anything outside "
+        "the messages."
     )
     yield (
         "Most people. The search for all of a message's records takes about 8 messages, and the "
@@ -200,7 +207,7 @@ def _untested(result: Assessment) -> Iterator[str]:
         "their rows only if --group can tell whose they are."
     )
     yield (
-        "Any guarantee of the app's own. If it adds noise, its proof is not checked here."
+        "The app's own code. A recording can refute a guarantee, and cannot prove one."
         if result.attack
         else "Your own code. This is a simulation, whose noise and secure sums are ideal."
     )

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from pydantic import AliasChoices, Field, computed_field
 
 from fedlpl.results.base import Interval, Part
+from fedlpl.results.claims import Claim
 from fedlpl.results.exported import Exported
 from fedlpl.results.finding import Finding, RiskName
 from fedlpl.results.guarantees import Guarantee
@@ -258,7 +259,8 @@ class Run(Part):
     `reconstruction_bound` the success of a guess at their records, if that is 1% blind.
     `chance_deviation` is how far luck on the held-out rows moves the metric. `other_leads` are its
     leads over guessing in further trainings, on other seeds. The clients that `stayed_out` could
-    not fill a quota. `assumptions` are what a defense with no proof rests on.
+    not fill a quota. `assumptions` are what a defense with no proof rests on. A recorded app's
+    bounds all rest on its `claim`.
     """
 
     defense: str
@@ -294,6 +296,7 @@ class Run(Part):
     own_attack: OwnAttack | None = None
     chance_deviation: float | None = None
     other_leads: list[float] = []
+    claim: Claim | None = None
     stayed_out: list[int] = []
     assumptions: list[str] = []
 
