@@ -135,7 +135,7 @@ def test_a_model_with_a_low_rate_is_restrained_as_hard_as_it_is_censored(client,
 @pytest.mark.parametrize(
     ("keys", "given", "weight"),
     [
-        ("", {}, 10 / 120),  # tabnet's stretch is 4
+        ("", {"rounds": 200}, 10 / 120),  # tabnet's stretch is 4
         ("", {"rounds": 40}, 10 / 40),
         ("", {"rounds": 1000}, 10 / 200),
         (",warmup=0.2", {}, 10 / 20),
