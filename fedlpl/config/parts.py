@@ -147,6 +147,9 @@ class TrainingSettings(Settings):
     code_stretch: Annotated[Real, Field(ge=0.01, le=100)] | None = option(
         None, "Multiplies the bound of censoring's narrow code. Default: by the model, 1 to 8."
     )
+    code_restraint: Annotated[Real, Field(ge=0, le=100)] | None = option(
+        None, "Multiplies the penalty on saturating that code. Default: 1, but 0 for mlp."
+    )
     setting: Annotated[str | None, *one_of(partial(values_of, "setting"))] = option(
         None, "When activations are sent: inference (default, after training) or split.", _LATER
     )
@@ -181,7 +184,9 @@ class RecipeSettings(Settings):
         "fedavg", "The server's: fedavg, fedavgm, fedadam or fedyogi, as NAME or NAME:key=value."
     )
     average: Annotated[Real, Field(ge=0, le=1)] | None = option(
-        None, "The final model is the mean of the weights after this last share of the rounds."
+        None,
+        "The final model is the mean of the weights after this last share of the rounds. "
+        "Default: 0, or 0.1 for cnn256 with no optimizer, rate or strategy chosen.",
     )
     weighting: Literal["equal", "size"] = option("equal", "Each client's weight in the average.")
     keep_local: Names = option(

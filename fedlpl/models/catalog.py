@@ -27,6 +27,9 @@ MODELS = {
     "dan": 0.05,
     "signalnet": 0.05,
 }
+# Where plain SGD is so jumpy that its last step can leave a poor model: the share of the rounds
+# whose weights are averaged.
+AVERAGED = {"cnn256": 0.1}
 _PRETRAINED_RATE, _ADAPTER_RATE = 0.002, 0.02
 _OWN_RATE = 0.05  # low enough for a convolutional network, and enough to train an MLP
 _MAX_STRETCH = 8.0  # the most that was tried
@@ -99,6 +102,17 @@ def stretch_of(name: str, lora: int | None = None) -> float:
     [1.0, 4.0, 8.0, 8.0]
     """
     return min(MODELS["mlp"] / learning_rate_of(name, lora), _MAX_STRETCH)
+
+
+def restraint_of(name: str, lora: int | None = None) -> float:
+    """Return the weight of the penalty on a saturated code, beside the adversary's, for this model.
+
+    Below the MLP's rate, the output layer grows too slowly for the task to hold the code in range.
+
+    >>> [restraint_of(name) for name in ("mlp", "tabnet", "cnn256")]
+    [0.0, 1.0, 1.0]
+    """
+    return float(learning_rate_of(name, lora) < MODELS["mlp"])
 
 
 def weights_used(model: nn.Module, records: Records) -> int:

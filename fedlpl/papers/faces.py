@@ -42,8 +42,8 @@ NOTES = (
     "The paper's text names seven of the twelve attributes; Big_Lips, Bushy_Eyebrows, Chubby, "
     "High_Cheekbones and Wavy_Hair are our choice, as are CNN256's step size and length of "
     "training.",
-    "Short training favors Δ_Adv > 0 by its low utility. The last step of plain SGD can also leave "
-    "a poor model, so one repeat's utility is rough.",
+    "Short training favors Δ_Adv > 0 by its low utility. In a run without --average, the last "
+    "step of plain SGD can also leave a poor model.",
 )
 
 _MAX_SPELLED_OUT = 3
@@ -52,10 +52,10 @@ _PLAIN, _NARROW = "plain", "narrow code alone"
 _CENSORED, _AS_PUBLISHED = "GRAD on a narrow code", "GRAD on the whole layer at λ = 100"
 _SPECS = {
     _NARROW: "narrow",
-    # One pass is so short that the usual warm-up can saturate the code before the task is learned.
-    _CENSORED: "grad:hide={},weight=2,warmup=1",
+    _CENSORED: "grad:hide={}",
     _AS_PUBLISHED: "grad:hide={},weight=100,width=0",
 }
+_NOT_PLAIN_SGD = {"learning_rate": None, "average": None}  # censoring's optimizer has its own
 _DOUBTED = ("Oval_Face", "Smiling")  # the tasks whose utility is hardest to exceed
 
 
@@ -118,8 +118,7 @@ def _censored(size: Size, measured: Sequence[ArmRun]) -> list[PlannedRun]:
     for task in _only(size, *size.censored).tasks:
         worst = plain[task].worst if task in plain else min(set(size.sensitive) - {task})
         for arm, spec in _SPECS.items():
-            # The study's rate is for plain SGD; these take their optimizer's own.
-            changes = {"defense": spec.format(worst), "witness": "skip", "learning_rate": None}
+            changes = {"defense": spec.format(worst), "witness": "skip", **_NOT_PLAIN_SGD}
             if arm != _AS_PUBLISHED:  # the paper's forest overfits a code, and finds too little
                 changes["attacker"] = "stack"
             trials += repeated(STUDY, _only(size, task), arm, None, **changes)

@@ -32,7 +32,7 @@ from fedlpl.data.readers.formats import of_first_kind, read_grid, stem
 from fedlpl.defenses.registry import joined
 from fedlpl.errors import InputError
 from fedlpl.federation.data import FederatedData
-from fedlpl.models.catalog import learning_rate_of
+from fedlpl.models.catalog import AVERAGED, learning_rate_of
 from fedlpl.preparation.fingerprints import inputs_sha256, table_sha256
 from fedlpl.preparation.prepared import PreparedStudy
 from fedlpl.preparation.problems import Problems
@@ -53,7 +53,10 @@ OLD_READING = (
     f"--read {','.join(FORMAT_1_READING)}"
 )
 _FITTED = "the scales, bins and frequencies of the clients' rows, which this run was begun with"
-_CHANGED_DEFAULTS = {"code_stretch", "game", "learning_rate", "optimizer", "probes", "read"}
+_CHANGED_DEFAULTS = {
+    *("average", "code_restraint", "code_stretch", "game"),
+    *("learning_rate", "optimizer", "probes", "read"),
+}
 _OLD_TABLES = (r"\.(csv|tsv|parquet|xlsx)$", r"\.arff$", r"\.npz$|idx[34]-ubyte$", r"\.txt$")
 _NO_TABLE = re.compile(r"\.|~\$|(readme|licen[cs]e|citation|changelog)\b.*\.txt$", re.I)
 _FEWEST_NAMES = 8  # in a column that either list can take for names
@@ -219,6 +222,7 @@ def _is_early(stored: Mapping[str, Any]) -> bool:
 
 def as_it_began(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return its settings, with those that it predates as they then were in effect."""
+    stored = with_old_training(stored)
     if "examples" in stored:  # a setting that no earlier release had
         return dict(stored)
     reading = _old_readings(stored.get("read", ()))[_is_early(stored)]
@@ -232,6 +236,14 @@ def as_it_began(stored: Mapping[str, Any]) -> dict[str, Any]:
     if _kept_the_models_rate(stored):
         began["learning_rate"] = learning_rate_of(str(stored["model"]))
     return began
+
+
+def with_old_training(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return its settings, without the parts of the default training that it predates."""
+    censors = any(_CENSORING_LINK.search(str(spec)) for spec in stored.get("defense") or ())
+    model = stored.get("model")
+    added = {"code_restraint": censors and model != "mlp", "average": str(model) in AVERAGED}
+    return {**{name: 0.0 for name, acts in added.items() if acts}, **stored}
 
 
 def _old_readings(read: Sequence[str]) -> list[list[str]]:

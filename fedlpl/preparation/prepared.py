@@ -28,7 +28,7 @@ from fedlpl.federation.data import FederatedData
 from fedlpl.federation.schedule import ClientSampler, Releases, Schedule, some_of
 from fedlpl.games.batches import Matched, Natural
 from fedlpl.games.whole_run import Probes
-from fedlpl.models.catalog import learning_rate_of, stretch_of
+from fedlpl.models.catalog import AVERAGED, learning_rate_of, restraint_of, stretch_of
 from fedlpl.models.network import seeded
 from fedlpl.preparation.selected import selected
 from fedlpl.runtime.randomness import integer_seed, numpy_rng
@@ -144,7 +144,7 @@ class PreparedStudy:
             observer,
             parse_optimizer(optimizer),
             parse_strategy(self.study.strategy),
-            self.study.average or 0.0,
+            self._average(optimizer),
         )
 
     def protocol(self, defense: Chain, rate: float, layout: Layout | None = None) -> Protocol:
@@ -239,6 +239,14 @@ class PreparedStudy:
             probes=Probes(),
         )
 
+    def _average(self, optimizer: str | None) -> float:
+        """The model's own goes with its own recipe, and not with one that somebody chose."""
+        study = self.study
+        if study.average is not None:
+            return study.average
+        chosen = optimizer or study.learning_rate or study.strategy != "fedavg"
+        return 0.0 if chosen else AVERAGED.get(str(study.model), 0.0)
+
     def _observer(self, hidden: bool) -> Observer:
         if self.study.observer == "participant":
             return Observer("participant", self.study.own_client)
@@ -273,6 +281,7 @@ class PreparedStudy:
         task = {name: encode_labels([binned(data.dataset, name)]) for name in data.task}
         names = map(data.dataset.spelled, defense.hidden)
         columns = partial(read_column, with_public_cuts(data.dataset, names, study, data.public))
+        usual = restraint_of(str(study.model), study.lora)
         return Layout(
             model=self.model,
             cut=self.cut,
@@ -285,6 +294,7 @@ class PreparedStudy:
             secrets={name: columns(name, "hide") for name in defense.hidden},
             columns=columns,
             stretch=study.code_stretch or stretch_of(str(study.model), study.lora),
+            restraint=usual if study.code_restraint is None else study.code_restraint,
             steps=plan.rounds * plan.senders / plan.clients * plan.steps,
         )
 
