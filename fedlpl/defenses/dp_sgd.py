@@ -199,7 +199,11 @@ class DpSgd(GradientDefense):
 
     def _bands(self, plan: Plan) -> list[Plan]:
         """Someone at several sites is only as hidden as at the worst, so then all are alike."""
-        if not plan.sizes or any(holding.clients > 1 for holding in plan.holdings):
+        if (
+            plan.alike_noise
+            or not plan.sizes
+            or any(holding.clients > 1 for holding in plan.holdings)
+        ):
             return [plan]
         ratio, starts = max(_BAND, (plan.sizes[-1] / plan.min_rows) ** (1 / _MAX_BANDS)), []
         start = plan.min_rows

@@ -59,6 +59,7 @@ class Plan:
     records_a_person: float | None = None
     tensors: tuple[int, ...] = ()  # the size of each of the model's parameters, in order
     rows: int = 0  # of all the clients together
+    alike_noise: bool = False  # at all clients, as in a run that an earlier release began
 
     @property
     def senders(self) -> float:

@@ -368,7 +368,7 @@ def _with_old_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     if "links" in settings:
         return {"links": [_with_old_settings(link) for link in settings["links"]]}
     if settings.keys() == {"epsilon", "noise", "delta", "clip"}:
-        return {**settings, "unit": "record", "records": None}
+        return {**settings, "unit": "record", "records": None, "gain": None, "larger_sites": []}
     censors = settings.keys() - {"similar", "group"} == {"hide", "weight"}
     return {**settings, **(_OLD_CENSORING if censors else {})}
 

@@ -100,7 +100,8 @@ class PreparedStudy:
 
     def calibrated(self, spec: str) -> Chain:
         """Return a defense with all that depends on the run worked out."""
-        return self.recorded_defenses.get(spec) or self.defenses[spec].calibrated(self.plan)
+        plan = replace(self.plan, alike_noise=self.study.is_earlier)
+        return self.recorded_defenses.get(spec) or self.defenses[spec].calibrated(plan)
 
     def under(self, spec: str) -> Self:
         """Return the study of the clients and records that a defense lets train."""

@@ -128,9 +128,14 @@ def _links(defense: Chain) -> list[dict[str, Any]]:
     return [link.model_dump(mode="json") for link in defense.links]
 
 
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
 def _with_settings(defense: Chain, stored: list[dict[str, Any]]) -> Chain:
     """Give each link the settings that it had, where today's defaults differ."""
     links = []
     for link, now, then in zip(defense.links, _links(defense), stored, strict=True):
-        links.append(link.model_copy(update={x: then[x] for x in then if then[x] != now.get(x)}))
+        changed = {x: _as_tuples(then[x]) for x in then if then[x] != now.get(x)}
+        links.append(link.model_copy(update=changed))
     return Chain(tuple(links))

@@ -8,6 +8,7 @@ from dp_accounting import NeighboringRelation
 from dp_accounting.pld import privacy_loss_distribution as pld
 from scipy.stats import norm
 
+import fedlpl
 from fedlpl import InputError, Study
 from fedlpl.audit.auditor import audit
 from fedlpl.config.commands import AuditSettings
@@ -139,3 +140,15 @@ def test_an_audit_passes_it_and_catches_too_small_a_part(monkeypatch):
     assert not violated()
     monkeypatch.setattr(SharedDpSgd, "_on_a_sum", lambda self, _: self.noise / self.sharers)
     assert violated()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("defense", ["dp-sgd:gain=0.05", "shared-dp-sgd:gain=0.05"])
+def test_a_trace_replays_with_each_sites_noise(defense, tmp_path):
+    sites(sex=np.resize(list("FMM"), sum(SIZES))).to_csv(tmp_path / "t.csv", index=False)
+    data = {"data": tmp_path / "t.csv", "task": "y", "sensitive": "sex", "partition": "by:site"}
+    quick = {"rounds": 4, "game": "natural", "probes": 20, "engine": "local", "model": "linear"}
+    study = Study(**data | quick, defense=defense, average=0.5, keep_trace=True, out=tmp_path / "o")
+    (then,), (now,) = fedlpl.run(study).runs, fedlpl.attack(tmp_path / "o").runs
+    assert (now.settings, now.model_sha256) == (then.settings, then.model_sha256)
+    assert now.membership_bound == then.membership_bound
