@@ -13,8 +13,9 @@ from fedlpl.models.catalog import MODELS, build_model, layer_names
 
 FACE, CIFAR = (3, 62, 47), (3, 32, 32)
 SHAPES = {"mlp": (12,), "cnn256": FACE, "resnet18": FACE, "tabnet": (12,), "signalnet": (256, 4)}
-SHAPES |= {"lenet": CIFAR, "convnet": (3, 9, 18), "resnet20": CIFAR, "vit": FACE}
+SHAPES |= {"linear": (12,), "lenet": CIFAR, "convnet": (3, 9, 18), "resnet20": CIFAR, "vit": FACE}
 LAYERS = {
+    "linear": {"inputs": (12,)},
     "mlp": {"fc1": (100,), "fc2": (100,)},
     "cnn256": {"conv1": (32, 30, 22), "conv2": (64, 14, 10), "conv3": (128, 6, 4), "fc1": (256,)},
     "resnet18": {
@@ -158,7 +159,7 @@ def test_tabnet_learns_a_rule_that_no_linear_model_can(per_record):
 @pytest.mark.parametrize(
     ("name", "shape", "message"),
     [
-        ("vgg", FACE, "no model is called 'vgg'; choose from mlp, cnn256"),
+        ("vgg", FACE, "no model is called 'vgg'; choose from mlp, linear, cnn256"),
         ("cnn256", (12,), "takes images.*use mlp or tabnet"),
         ("resnet18", (12,), "takes images"),
         ("tabnet", FACE, "takes a table.*use cnn256"),

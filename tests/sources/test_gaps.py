@@ -223,7 +223,8 @@ def test_no_command_says_not_shown_of_a_trace_with_a_gap(recorded_app, task, tmp
     assert gap in found.data.notices
     entries = [x for x in fedlpl.attack(**members).results if x.verdict != "leaks"]
     assert {x.inconclusive_reason[: len(gap)] for x in entries} == {gap}
-    risks = fedlpl.assess(settings.pop("folder"), **settings).risks
-    risks = [x for x in risks if x.defense == "as recorded"]  # and not a search's simulation
+    assessed = fedlpl.assess(settings.pop("folder"), **settings)
+    risks = [x for x in assessed.risks if x.defense == "as recorded"]  # and not a search's
     assert {x.status for x in risks} <= {"leaks", "inconclusive"}
-    assert next(x for x in risks if x.risk == "make-up").reason.startswith(gap)
+    (leak,) = assessed.runs[0].leakage  # the make-up as a whole leaks, by its label rates
+    assert leak.inconclusive_reason.startswith(gap)
