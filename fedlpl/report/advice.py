@@ -178,7 +178,8 @@ def _obstacles(result: Assessment) -> Iterator[str]:
     proved = [run for run in result.runs if is_proved(run, result.risks, result.accepted())]
     for run in proved:
         name = title_of(result, run.defense)
-        yield f"Under {name} all is within your limits, but {_short(result, run)}."
+        rest = "all that you do not accept" if result.accepted() else "all"
+        yield f"Under {name} {rest} is within your limits, but {_short(result, run)}."
     if not proved:
         yield "None is proved to be within your limits."
     if any(risk.status == "not shown" for risk in result.risks) and not result.offered:

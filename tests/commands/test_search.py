@@ -143,3 +143,16 @@ def test_a_cell_says_how_large_its_leak_is(score, baseline, size):
     leak = Finding(risk="attribute", metric="balanced_accuracy", score=score, baseline=baseline)
     words = leak_in_short([leak.model_copy(update={"verdict": "leaks"})])
     assert words == (size, f"right {score:.0%} of the time, against {baseline:.0%}")
+
+
+def test_it_searches_on_images_that_shrink_to_less_than_a_kernel():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(2, size=400)
+    images = (rng.integers(100, size=(400, 8, 8, 3)) + 100 * labels[:, None, None, None]).astype(
+        "u1"
+    )
+    data = images, labels, {"coin": rng.integers(2, size=400)}
+    quick = {"rounds": 3, "clients": 3, "probes": 20, "effort": 0.02, "engine": "local"}
+    found = fedlpl.assess(fedlpl.Assess(data=data, model="lenet", accept="make-up", **quick))
+    assert (found.failures, len(found.runs), len(found.alone)) == ([], 2, 3)
+    assert found.runs[1].membership_bound < 0.03

@@ -133,7 +133,9 @@ def _patch_whitening(known: MessageKnowledge) -> Tensor:
     trunk = known.once(_trunk)
     below, layer = trunk(known.sample(_AT_ONCE).inputs, 1.0).below, trunk.convolution
     below = below[:, : layer.weight.shape[1]]  # one group's channels
-    patches = nn.functional.unfold(below, layer.kernel_size, layer.dilation, padding=1)
+    # A small image can shrink to less than the kernel.
+    reach = (max(layer.kernel_size) - 1) * max(layer.dilation) + 2 - min(below.shape[2:])
+    patches = nn.functional.unfold(below, layer.kernel_size, layer.dilation, max(1, reach // 2))
     columns = patches.transpose(0, 1).flatten(1)
     return _whitening(columns @ columns.T)
 
