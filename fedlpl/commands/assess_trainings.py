@@ -11,7 +11,7 @@ from fedlpl.commands import usefulness
 from fedlpl.commands.assess_risks import Assessed, assessed
 from fedlpl.commands.runner import Outcome, Progress, Runner
 from fedlpl.commands.search import search
-from fedlpl.commands.usefulness import SitesAlone, Subject, Trained, laid_out
+from fedlpl.commands.usefulness import Scores, SitesAlone, Subject, laid_out
 from fedlpl.common.words import counted
 from fedlpl.config.study import Assess, Study
 from fedlpl.errors import RunError
@@ -87,13 +87,13 @@ class Trainings:
         fields["terms"] = {spec: own for spec, own in terms.items() if own}
         return Examined(outcomes, fields, systems)
 
-    def _tuned_on(self, studies: Sequence[Study]) -> list[Trained | None]:
+    def _tuned_on(self, studies: Sequence[Study]) -> list[Scores | None]:
         """Return each one's scores on the tuning rows."""
         done = _SEARCH_SHARE * self._tuned / (self._tuned + _USUAL_TRAININGS / 3)
         self._progress("searching for a useful system within the limits", done)
         self._tuned += len(studies)
         jobs = [(self._key(study, "tuned"), study) for study in studies]
-        return self._unattacked(usefulness.on_tuning_rows, Outcome[Trained], jobs)
+        return self._unattacked(usefulness.on_tuning_rows, Outcome[Scores], jobs)
 
     def _attacked(self, studies: Sequence[Study]) -> list[Outcome[Assessed]]:
         """Return the evidence on each."""
@@ -124,13 +124,13 @@ class Trainings:
         found = self._unattacked(usefulness.alone, Outcome[SitesAlone], jobs)
         return usefulness.best_alone([*filter(None, found)])
 
-    def _repeated(self, study: Study, prepared: PreparedStudy, noisy: bool) -> list[Trained | None]:
+    def _repeated(self, study: Study, prepared: PreparedStudy, noisy: bool) -> list[Scores | None]:
         """Return its scores on the held-out rows, with other seeds."""
         self._progress("training again on other seeds", (1 + _SEARCH_SHARE + _ATTACK_SHARE) / 2)
         count = _OTHER_SEEDS if noisy or usefulness.training_work(prepared) < _CHEAP else 1
         seeds = range(study.seed + 1, study.seed + 1 + count)
         jobs = [(self._key(study, "repeated", str(seed)), (study, seed)) for seed in seeds]
-        return self._unattacked(usefulness.on_held_out_rows, Outcome[Trained], jobs)
+        return self._unattacked(usefulness.on_held_out_rows, Outcome[Scores], jobs)
 
     def _unattacked(
         self,

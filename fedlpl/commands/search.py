@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any
 
-from fedlpl.commands.usefulness import Trained, training_work
+from fedlpl.commands.usefulness import Scores, training_work
 from fedlpl.config.study import Assess, Study
 from fedlpl.defenses.proofs import FALSE_POSITIVES
 from fedlpl.errors import InputError
@@ -34,7 +34,7 @@ _LEAST_GAIN, _TRIES_TO_FIT = 1e-3, 4
 _WORTH_A_MOVE, _WORTH_LESS_LEAK, _WORTH_FREEING = 0.002, 0.005, 0.02
 
 # Trains these studies. One that diverges has no scores.
-Train = Callable[[Sequence[Study]], list[Trained | None]]
+Train = Callable[[Sequence[Study]], list[Scores | None]]
 LayOut = Callable[[Study], PreparedStudy]
 
 
@@ -86,7 +86,7 @@ def search(
         free = _Searcher(assess, unfixed, prepared, (), lay_out, train, effort / 2)
         searchers.append(free)
         if best := free.finalists()[-1:]:
-            tuned, chosen = free.tried[best[0]], free.prepared(best[0]).study
+            tuned, chosen = free.tried[best[0]], lay_out(free.study_of(best[0])).study
             assert tuned is not None
             gain = tuned.score - max(map(within.score, finalists), default=tuned.guessing)
             if gain > _WORTH_FREEING * abs(tuned.score - tuned.guessing):
@@ -121,7 +121,7 @@ class _Searcher:
         sizes = {"clients": described.plan.clients}
         self._study = Study(**sizes | study.given())
         self._full_batch = min(math.ceil(described.plan.rows / described.plan.clients), _MAX_BATCH)
-        self.tried: dict[Candidate, Trained | None] = {}
+        self.tried: dict[Candidate, Scores | None] = {}
         self.exhausted = False
 
     def study_of(self, candidate: Candidate) -> Study:
@@ -129,9 +129,12 @@ class _Searcher:
         changes = dict(candidate.changes) | {"defense": candidate.spec}
         return Study(**self._study.given() | changes)
 
-    def prepared(self, candidate: Candidate) -> PreparedStudy:
-        """Return it laid out, or raise an InputError if its settings do not go together."""
-        return self._lay_out(self.study_of(candidate))
+    def _prepared(self, candidate: Candidate) -> PreparedStudy | None:
+        """Return it laid out, or None if its settings do not go together."""
+        try:
+            return self._lay_out(self.study_of(candidate))
+        except InputError:
+            return None
 
     def score(self, candidate: Candidate) -> float:
         """Return its score on the tuning rows."""
@@ -186,7 +189,7 @@ class _Searcher:
             free.pop("learning_rate", None)  # the automatic one suits so much more noise
             yield Candidate("distributed-dp", gain, _MESSAGE_CLIP).changed(**free)
             # Shared noise is never more than each site's own, where it applies.
-            yield shared if self._work_of(shared) else replace(shared, defense="dp-sgd")
+            yield shared if self._prepared(shared) else replace(shared, defense="dp-sgd")
 
     def _within_limits(self, candidate: Candidate) -> Candidate | None:
         """Return it as strong as the limits need, or None if it proves too little at any.
@@ -194,9 +197,9 @@ class _Searcher:
         It needs more than its own `gain` says where a person or a site lies at several clients.
         """
         for _ in range(_TRIES_TO_FIT):
-            if candidate.gain < _LEAST_GAIN or not self._work_of(candidate):
+            if candidate.gain < _LEAST_GAIN or not (prepared := self._prepared(candidate)):
                 return None
-            bounds = Bounds(self.prepared(candidate).federation(candidate.spec))
+            bounds = Bounds(prepared.federation(candidate.spec))
             bits = [bounds.of_person(), *([bounds.of_site()] if candidate.hides_sites else ())]
             if (found := bounds.membership()) is None or None in bits:
                 return None
@@ -270,19 +273,14 @@ class _Searcher:
         """Train those that are new, sound and affordable."""
         chosen = []
         for candidate in dict.fromkeys(x for x in candidates if x not in self.tried):
-            if (work := self._work_of(candidate)) > self._work_left and not whatever_it_costs:
+            if not (prepared := self._prepared(candidate)):
+                continue
+            if (work := training_work(prepared)) > self._work_left and not whatever_it_costs:
                 self.exhausted = True
-            elif work:
+            else:
                 self._work_left -= work
                 chosen.append(candidate)
         self.tried |= zip(chosen, self._train([*map(self.study_of, chosen)]), strict=True)
-
-    def _work_of(self, candidate: Candidate) -> float:
-        """Return what its training costs, or 0 if its settings do not go together."""
-        try:
-            return training_work(self.prepared(candidate))
-        except InputError:
-            return 0.0
 
 
 def _rounded(value: float) -> float:

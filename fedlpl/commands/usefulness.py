@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from statistics import fmean, stdev
 
 import numpy as np
@@ -46,7 +47,7 @@ _FASTER = 8  # times the usual rate, which is also tried where training is cheap
 Subject = Dataset | Twin
 
 
-class Trained(BaseModel):
+class Scores(BaseModel):
     """One training's scores on the rows that it was not trained on, at the `rate` that it took."""
 
     score: float
@@ -81,14 +82,14 @@ def training_work(prepared: PreparedStudy) -> float:
     return plan.rounds * plan.senders * (plan.steps * step + _A_TURN)
 
 
-def on_tuning_rows(subject: Subject, study: Study) -> Trained:
+def on_tuning_rows(subject: Subject, study: Study) -> Scores:
     """Train, and score on the attacker's rows. The held-out ones are never looked at."""
     prepared = laid_out(subject, study)
     split = prepared.data.split
     return _trained(prepared.with_data(split=replace(split, held_out=split.attacker)))[0]
 
 
-def on_held_out_rows(subject: Subject, job: tuple[Study, int]) -> Trained:
+def on_held_out_rows(subject: Subject, job: tuple[Study, int]) -> Scores:
     """Train with another seed for the batches and the noise.
 
     The split stays, or rows that tuned the system would come to score it.
@@ -98,11 +99,7 @@ def on_held_out_rows(subject: Subject, job: tuple[Study, int]) -> Trained:
     data, reseeded = prepared.data, prepared.study.model_copy(update={"seed": seed})
     trained, outputs = _trained(replace(prepared, study=reseeded))
     rows, metric = data.split.held_out, _metric(prepared)
-    records = data.records.subset(rows)
-
-    def on(part: Ints) -> float | None:
-        return METRICS[metric](outputs[part], records.subset(part)) if len(part) else None
-
+    on = partial(_on_part, metric, outputs, data.records.subset(rows))
     by_group = {}
     for secret in prepared.probes.secrets:
         by_group[secret.rule] = on(np.flatnonzero(secret.holds[rows]))
@@ -116,7 +113,7 @@ def on_held_out_rows(subject: Subject, job: tuple[Study, int]) -> Trained:
     return trained.model_copy(update=further)
 
 
-def pooled(defense: str, attacked: float, others: Sequence[Trained]) -> Usefulness:
+def pooled(defense: str, attacked: float, others: Sequence[Scores]) -> Usefulness:
     """Return the mean of the score of the training that was attacked, and of some others."""
     scores = [attacked, *(each.score for each in others)]
     of_seeds = student.ppf(_UPPER, len(others)) * stdev(scores) / math.sqrt(len(scores))
@@ -170,8 +167,8 @@ def alone(subject: Subject, job: tuple[Study, Sequence[int]]) -> SitesAlone:
         if best is None:
             continue
         network.load(*best[1:])
-        outputs, part = network.outputs(held_out), like[site]
-        on_own = METRICS[metric](outputs[part], held_out.subset(part)) if len(part) else None
+        outputs = network.outputs(held_out)
+        on_own = _on_part(metric, outputs, held_out, like[site])
         score = _score(metric, outputs, held_out)
         found.sites.append(SiteAlone(site=site, model=model, score=score, own_score=on_own))
         found.chosen_by.append(best[0])
@@ -185,11 +182,11 @@ def best_alone(kinds: Sequence[SitesAlone]) -> list[SiteAlone]:
     return [best[site] for site in sorted(best)]
 
 
-def _trained(prepared: PreparedStudy) -> tuple[Trained, Tensor]:
+def _trained(prepared: PreparedStudy) -> tuple[Scores, Tensor]:
     (defense,), metric = prepared.defenses, _metric(prepared)
     source = Simulation(prepared.unstaged()).source(defense)
     outputs, records, _ = measure(source, []).predictions
-    scores = Trained(
+    scores = Scores(
         score=_score(metric, outputs, records),
         guessing=by_guessing(records, prepared.data.classes).get(metric, 0.0),
         loss=accuracy_and_loss(outputs, records)[1],
@@ -206,6 +203,10 @@ def _score(metric: str, outputs: Tensor, records: Records) -> float:
     """As in a run, accuracy stands in where the rows do not define the metric."""
     score = METRICS[metric](outputs, records)
     return accuracy_and_loss(outputs, records)[0] if score is None else score
+
+
+def _on_part(metric: str, outputs: Tensor, records: Records, part: Ints) -> float | None:
+    return METRICS[metric](outputs[part], records.subset(part)) if len(part) else None
 
 
 def _like_each_site(prepared: PreparedStudy) -> list[Ints]:

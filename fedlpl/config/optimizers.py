@@ -185,6 +185,15 @@ def parse_optimizer(spec: str | None) -> Optimizer:
         raise InputError(f"--optimizer {spec}: {fault}" for fault in error.problems) from None
 
 
+def optimizer_name(optimizer: Optimizer) -> str:
+    """Return what `--optimizer` calls it.
+
+    >>> optimizer_name(Optimizer()), optimizer_name(AdamW())
+    ('sgd', 'adamw')
+    """
+    return next(name for name, kind in OPTIMIZERS.items() if type(optimizer) is kind)
+
+
 def parse_strategy(spec: str) -> Strategy:
     """Return the server's strategy that `--strategy` names."""
     try:

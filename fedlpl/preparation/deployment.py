@@ -6,7 +6,7 @@ from typing import Any
 import tomli_w
 
 from fedlpl.config.fields import Given, Trait
-from fedlpl.config.optimizers import Momentum
+from fedlpl.config.optimizers import Momentum, optimizer_name
 from fedlpl.config.study import DEPLOY, Study
 from fedlpl.data.encoding import Encoding, Number
 from fedlpl.defenses.aggregation import DistributedDp
@@ -46,7 +46,7 @@ def terms(prepared: PreparedStudy, spec: str) -> dict[str, Any]:
         "epsilon": stated.epsilon,
         "delta": stated.delta,
         "model": prepared.study.model,
-        "optimizer": type(optimizer).__name__.lower().replace("optimizer", "sgd"),
+        "optimizer": optimizer_name(optimizer),
         "learning-rate": federation.protocol.learning_rate,
         "momentum": optimizer.momentum if isinstance(optimizer, Momentum) else 0.0,
         "average": federation.average,

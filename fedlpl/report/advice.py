@@ -20,6 +20,7 @@ from fedlpl.report.words import (
     name_of,
     spares_the_server,
     title_of,
+    uncapitalized,
 )
 from fedlpl.results.assessment import Assessment
 from fedlpl.results.simulation import Run
@@ -129,7 +130,7 @@ def _what_it_leaves(result: Assessment, chosen: Run) -> Iterator[str]:
     for risk in (x for x in result.risks if x.defense == chosen.defense and x.status == "leaks"):
         if risk.risk in result.accepted():
             said = answer(chosen, risk, ATTACKERS[result.attacker()])
-            yield f"Under it, {said[:1].lower()}{said[1:]}"
+            yield f"Under it, {uncapitalized(said)}"
     if spares_the_server(chosen):
         yield SERVER_NOT_BOUND
     if rest := [QUESTIONS[x].lower() for x in open_risks if x not in result.accepted()]:

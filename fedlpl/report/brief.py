@@ -16,6 +16,7 @@ from fedlpl.report.words import (
     name_of,
     observer_of,
     spares_the_server,
+    uncapitalized,
 )
 from fedlpl.results.simulation import Leakage, Result, Run
 
@@ -93,7 +94,7 @@ def _answer(result: Result) -> Iterator[str]:
     yield f"Secrets leak to {who}, beyond what the labels tell, {where}."
     findings = [*leaking[0].whole_run, *leaking[0].leakage]
     said = leak_in_words(findings, observer_of(result, findings[0].observer))
-    yield f"With {name_of(leaking[0].defense)}, {said[:1].lower()}{said[1:]}"
+    yield f"With {name_of(leaking[0].defense)}, {uncapitalized(said)}"
     if any((run.membership_bound or 1) < _SAYS_NOTHING for run in runs):
         yield "A bound on members is at 1% false alarms, for ordinary training, and hides no site."
 

@@ -25,6 +25,7 @@ from fedlpl.report.words import (
     name_of,
     noise_in_words,
     title_of,
+    uncapitalized,
 )
 from fedlpl.results.assessment import RISKS, Assessment, Risk, RiskName
 from fedlpl.results.benchmark import Benchmark
@@ -169,7 +170,7 @@ def answer(run: Run, risk: Risk, who: str) -> str:
     question = QUESTIONS[risk.risk]
     if risk.status == "bounded":
         said = bound_in_words(risk, who)
-        return f"{capitalized(claims.IF_IT_CLIPS)}, i{said[1:]}" if run.claim else said
+        return f"{capitalized(claims.IF_IT_CLIPS)}, {uncapitalized(said)}" if run.claim else said
     if risk.status == "inconclusive":
         return f"{question} could not be judged: {_without_flags(risk.reason)}."
     if risk.status == "not shown":

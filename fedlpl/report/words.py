@@ -132,6 +132,11 @@ def capitalized(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
+def uncapitalized(sentence: str) -> str:
+    """Make one of our sentences fit to follow a comma."""
+    return sentence[:1].lower() + sentence[1:]
+
+
 def in_metric(run: Run, value: float) -> str:
     """Format a value of the metric that the run is judged by."""
     return f"{value:.1%}" if run.metric.endswith("accuracy") else f"{value:z.3f}"

@@ -94,8 +94,7 @@ class ClaimTest:
         real, bare = sent / np.float32(scale) - guess, bare - guess
         least = floor = _ROUNDING * surely**2
         if self.declared.plan.steps > 1:
-            ends = np.cumsum([*map(math.prod, rehearsal.shapes.values())])[:-1]
-            parts = np.split(noise / units, ends, axis=1)
+            parts = np.split(noise / units, rehearsal.cuts, axis=1)
             left = np.concatenate(
                 [np.full(x.shape[1], np.sqrt(np.square(x).mean())) for x in parts]
             )
@@ -210,8 +209,7 @@ class ClaimTest:
 
 
 def _zeros(compared: Sequence[Compared], rehearsal: Rehearsal) -> Iterator[str]:
-    ends = np.cumsum([*map(math.prod, rehearsal.shapes.values())])[:-1]
-    zeros = np.split(np.stack([each.sent for each in compared]) == 0, ends, axis=1)
+    zeros = np.split(np.stack([each.sent for each in compared]) == 0, rehearsal.cuts, axis=1)
     many = {
         name: own.mean()
         for name, own in zip(rehearsal.shapes, zeros, strict=True)

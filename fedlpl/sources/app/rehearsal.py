@@ -58,7 +58,7 @@ class Compared:
 class Rehearsal:
     """Trains on the clients' own records if `--truth` has them, and else on those of `--data`.
 
-    `shapes` are those of the matrices that are kept of each tensor.
+    `shapes` are those of the matrices that are kept of each tensor, and `cuts` lie between them.
     """
 
     def __init__(
@@ -70,6 +70,7 @@ class Rehearsal:
         most = _MAX_VALUES // (len(declared.sizes) * len(shapes))
         kept = dict(_kept(shapes, most, self._rng))
         self.shapes = {name: (len(places), places.shape[1]) for name, places in kept.items()}
+        self.cuts = np.cumsum([places.size for places in kept.values()])[:-1]
         self._kept = torch.from_numpy(np.concatenate([x.ravel() for x in kept.values()]))
         self._stand_ins: dict[int, Ints] = {}
 

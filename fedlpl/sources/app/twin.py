@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from fedlpl.config.optimizers import OPTIMIZERS, Optimizer
+from fedlpl.config.optimizers import Optimizer, optimizer_name
 from fedlpl.config.study import Study
 from fedlpl.data.properties import Property
 from fedlpl.defenses.registry import parse_defense
@@ -87,7 +87,7 @@ def _recipe(app: RecordedApp) -> dict[str, Any]:
     found: dict[str, Any] = {"batch_size": size, "learning_rate": float(f"{training.rate:.2g}")}
     if training.steps_for(typical) == 1 and optimizer == Optimizer():
         return found  # which is a gradient
-    name = next(name for name, kind in OPTIMIZERS.items() if type(optimizer) is kind)
+    name = optimizer_name(optimizer)
     own = ",".join(f"{key}={x}" for key, x in optimizer.model_dump(exclude_defaults=True).items())
     found |= {"share": "updates", "optimizer": f"{name}:{own}".rstrip(":")}
     steps = {"local_steps": training.steps} if training.steps else {"local_epochs": training.epochs}
