@@ -14,7 +14,8 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,8 +25,10 @@ from urllib.parse import urlsplit
 from fedlpl.errors import InputError, RunError
 from fedlpl.runtime import cluster, memory, ray_internals
 from fedlpl.runtime.devices import gpus_here
+from fedlpl.runtime.ray_internals import UnfitRayError
 
 WORKERS_A_GPU = 4  # by default; each takes some hundreds of megabytes of the card before any work
+SECONDS_BETWEEN_LOOKS = 1  # at the nodes, while an answer is awaited
 
 _MAX_DEFAULT_WORKERS = 8  # on one machine; each takes half a gigabyte
 _MIN_OBJECT_STORE = 80 * 2**20  # Ray refuses under 75 MiB
@@ -146,8 +149,39 @@ def runs_here(engine: str, address: str | None) -> bool:
         why = "ulimit -v leaves Ray no room"
     else:
         return False
-    logging.getLogger("fedlpl").warning("note: %s, so this runs with --engine local", why)
+    _note_local(why)
     return True
+
+
+def _note_local(why: str) -> None:
+    logging.getLogger("fedlpl").warning("note: %s, so this runs with --engine local", why)
+
+
+def seats_in(stack: ExitStack, session: AbstractContextManager[list[Seat]]) -> list[Seat]:
+    """Enter a `ray_session`. One that could not be kept private has no seats, and leaves a note."""
+    try:
+        return stack.enter_context(session)
+    except UnfitRayError as error:
+        _note_local(f"fedlpl cannot keep Ray {version('ray')} private ({error})")
+        return []
+
+
+def lost_nodes(placed: Sequence[Seat]) -> set[str]:
+    """Return those of the seats' nodes that have left the cluster, with a note. Raise if all have.
+
+    Ray itself fails a call to a node that went silent only when its connection does, minutes later.
+    """
+    living = {node.name for node in cluster.nodes(with_gpus=False)}
+    if living.isdisjoint(used := {seat.node for seat in placed}):
+        raise RunError(
+            "the cluster has lost every node that worked for this command; bring one back with "
+            "`ray start`, and repeat the command with --resume"
+        )
+    if lost := used - living:
+        logging.getLogger("fedlpl").warning(
+            "note: a node of the cluster is lost; the others take over its work"
+        )
+    return lost
 
 
 def object_store_bytes(held: float) -> int:
@@ -199,13 +233,13 @@ def ray_session(
             # Something that is not Ray may answer at an address, so it gets one try.
             stack.enter_context(ray_internals.connection_settings(local, retry=not address))
             _init(stack, {"address": address} if address else _private(stack, most, device, held))
+        if address:
+            cluster.check_software()
         nodes = cluster.nodes(with_gpus=device != "cpu")
         if not (placed := seats(nodes, workers, most)):
             raise InputError("the running Ray has no node with a core; add one with `ray start`")
         if device == "cuda" and not placed[0].gpus:
             raise InputError("--device cuda: the running Ray has no GPU; use --device cpu")
-        if address:
-            cluster.check_software()
         yield placed
 
 
@@ -215,7 +249,7 @@ def _private(stack: ExitStack, cpus: int, device: str, held: float) -> dict[str,
     folder = tempfile.mkdtemp(prefix="lpl", dir=None if short else "/tmp")
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
     # Every user of the machine can reach its ports, and whoever Ray answers can run code in it.
-    stack.enter_context(ray_internals.with_token(secrets.token_hex(32)))
+    token = secrets.token_hex(32)
     return {
         "address": "local",  # never the cluster that $RAY_ADDRESS may name
         "num_cpus": cpus,
@@ -223,7 +257,7 @@ def _private(stack: ExitStack, cpus: int, device: str, held: float) -> dict[str,
         "object_store_memory": object_store_bytes(held),
         "include_dashboard": False,
         # Ray opens the folder that it is given to everyone, so it gets one inside ours.
-        **stack.enter_context(ray_internals.bare_node(str(Path(folder, "r")))),
+        **stack.enter_context(ray_internals.private_node(str(Path(folder, "r")), token)),
     }
 
 
@@ -234,19 +268,36 @@ def _init(stack: ExitStack, settings: dict[str, Any]) -> None:
     if not private:
         cluster.check_reachable(settings["address"])
     stack.callback(ray.shutdown)
+    listening = ray_internals.listeners()
     with warnings.catch_warnings(), _signals_kept():
         warnings.simplefilter("ignore")
         try:
             ray.init(log_to_driver=False, logging_level=logging.ERROR, **settings)
+        except UnfitRayError:
+            raise
         except Exception as error:
             if private:
                 raise RunError(f"Ray did not start ({error}); try --engine local") from error
+            if _is_about_the_token(error):
+                raise InputError(
+                    f"--ray-address {settings['address']}: the cluster's token is missing or "
+                    "wrong; set RAY_AUTH_MODE and RAY_AUTH_TOKEN as they were for `ray start`"
+                ) from None
             cause = (str(error).strip() or type(error).__name__).splitlines()[-1][:200]
             raise InputError(
                 f"--ray-address {settings['address']}: Ray could not join it ({cause}); give the "
                 "head's port as `ray start` printed it, and run fedlpl on one of the cluster's "
                 "nodes"
             ) from error
+    if private:
+        ray_internals.check_listeners(listening)
+
+
+def _is_about_the_token(error: BaseException | None) -> bool:
+    """Some releases of Ray say so only in the words of an error that led to this one."""
+    while error and "authentication" not in repr(error).lower():
+        error = error.__context__
+    return error is not None
 
 
 @contextmanager
@@ -326,21 +377,23 @@ def check_software() -> None:
     software = _software_probe()
     ask = ray.remote(num_cpus=0)(software)
     answers = {
-        f"{node['NodeManagerAddress']}:{node['NodeManagerPort']}": ask.options(
+        (node["NodeID"], f"{node['NodeManagerAddress']}:{node['NodeManagerPort']}"): ask.options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         ).remote()
         for node in ray.nodes()
         if node["Alive"] and node["Resources"].get("CPU")
     }
     ours = software()
-    for node, answer in answers.items():
+    for (name, node), answer in answers.items():
         try:
             theirs = ray.get(answer, timeout=_SECONDS_TO_ANSWER)
         except ray.exceptions.RayError as error:
+            if all(living.name != name for living in nodes(with_gpus=False)):
+                continue  # it was lost a moment ago, and gets no work
             raise RunError(
                 f"--ray-address: node {node} ran no task ({type(error).__name__}); restart it"
             ) from None
-        if differing := [name for name in ours if theirs[name] != ours[name]]:
+        if differing := [each for each in ours if theirs[each] != ours[each]]:
             raise InputError(
                 f"--ray-address: node {node} lacks this machine's release of "
                 f"{' and '.join(differing)}; install the same on every node"

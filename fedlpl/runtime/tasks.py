@@ -6,7 +6,17 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-from fedlpl.runtime.cluster import Seat, answer_to, options, ray_session, runs_here
+from fedlpl.runtime.cluster import (
+    SECONDS_BETWEEN_LOOKS,
+    Seat,
+    answer_to,
+    has_joined,
+    lost_nodes,
+    options,
+    ray_session,
+    runs_here,
+    seats_in,
+)
 from fedlpl.runtime.devices import device_memory, workers_device
 from fedlpl.runtime.memory import tune_process
 from fedlpl.runtime.shipping import Shipped, size_of
@@ -21,6 +31,10 @@ class Tasks:
 
     def __init__(self, shared: Any) -> None:
         self._shared = shared
+
+    def cluster_device(self) -> str:
+        """Return what --device auto comes to on the user's cluster, which no setting tells."""
+        return ""
 
     def map(
         self, work: Callable[[Any, Any], T], jobs: Mapping[int, Any], here: Here[T] | None = None
@@ -40,21 +54,29 @@ class Tasks:
 class RayTasks(Tasks):
     """Runs jobs on Ray. It starts with the first job, so cached work never waits for it."""
 
-    def __init__(self, shared: Any, device: str, start: Callable[[], list[Seat]]) -> None:
+    def __init__(
+        self, shared: Any, device: str, start: Callable[[], list[Seat]], private: bool
+    ) -> None:
         super().__init__(shared)
-        self._device, self._start = device, start
+        self._device, self._start, self._private = device, start, private
+
+    def cluster_device(self) -> str:
+        if self._private or self._device != "auto":
+            return ""
+        return "cuda" if self._started[0][0].gpus else "cpu"
 
     @cached_property
     def _started(self) -> tuple[list[Seat], Any]:
         seats = self._start()
         import ray
 
-        return seats, ray.put(Shipped(self._shared))
+        return seats, seats and ray.put(Shipped(self._shared))
 
     def map(
         self, work: Callable[[Any, Any], T], jobs: Mapping[int, Any], here: Here[T] | None = None
     ) -> Iterator[tuple[int, T | Exception]]:
-        if not jobs:
+        if not jobs or not self._started[0]:
+            yield from super().map(work, jobs, here)
             return
         keys, ended = list(jobs), list[tuple[int, T | Exception]]()
         # Where this process starts on the first job, the workers start on the last.
@@ -94,20 +116,34 @@ class Queue(Generic[K, T]):
         self, send: Callable[[Any, Seat], Any], seats: list[Seat], jobs: Mapping[K, Any]
     ) -> None:
         self._send, self._free, self.waiting = send, deque(seats), dict(jobs)
+        self._jobs = jobs
         self.running: dict[Any, tuple[K, Seat]] = {}
         self._fill()
 
     def ended(self, wait: bool = True) -> list[tuple[K, T | Exception]]:
-        """Return a job that has ended, with its answer or what it raised, and start the next."""
+        """Return any job that has ended, with its answer or what it raised, and start the next."""
         import ray
 
         outcomes = []
-        for answer in ray.wait(list(self.running), timeout=None if wait else 0)[0]:
+        for answer in ray.wait(list(self.running), timeout=SECONDS_BETWEEN_LOOKS * wait)[0]:
             key, seat = self.running.pop(answer)
             self._free.append(seat)
             outcomes.append((key, _caught(lambda ended, _: answer_to(ended), answer, None)))
+        if wait and not outcomes:
+            self._leave(lost_nodes([*self._free, *(seat for _, seat in self.running.values())]))
         self._fill()
         return outcomes
+
+    def _leave(self, nodes: set[str]) -> None:
+        """Give up the seats on these nodes. Their jobs are begun again, and only that counts."""
+        import ray
+
+        self._free = deque(seat for seat in self._free if seat.node not in nodes)
+        for answer, (key, seat) in list(self.running.items()):
+            if seat.node in nodes:
+                ray.cancel(answer, force=True)
+                del self.running[answer]
+                self.waiting[key] = self._jobs[key]
 
     def _fill(self) -> None:
         while self.waiting and self._free:
@@ -137,6 +173,7 @@ def start_tasks(
     with ExitStack() as stack:
 
         def start() -> list[Seat]:
-            return stack.enter_context(ray_session(count, device, address, held=size_of(shared)))
+            return seats_in(stack, ray_session(count, device, address, held=size_of(shared)))
 
-        yield Tasks(shared) if runs_here(engine, address) else RayTasks(shared, device, start)
+        here, private = runs_here(engine, address), not (address or has_joined())
+        yield Tasks(shared) if here else RayTasks(shared, device, start, private)

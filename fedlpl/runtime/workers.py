@@ -3,14 +3,24 @@
 import importlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from fedlpl.errors import RunError
-from fedlpl.runtime.cluster import Seat, WorkerLostError, answer_to, options, ray_session, runs_here
+from fedlpl.runtime.cluster import (
+    SECONDS_BETWEEN_LOOKS,
+    Seat,
+    WorkerLostError,
+    answer_to,
+    lost_nodes,
+    options,
+    ray_session,
+    runs_here,
+    seats_in,
+)
 from fedlpl.runtime.devices import full_precision, release_device_memory, workers_device
 from fedlpl.runtime.hangs import PATIENCE, StuckError, time_limit
 from fedlpl.runtime.memory import tune_process
@@ -100,8 +110,20 @@ class _Actor:
             return self._service(request)
 
 
+class _Sent(NamedTuple):
+    """A request that is on its way, and when its answer is `due`."""
+
+    seat: int
+    actor: Any
+    answer: Any
+    due: float
+
+
 class RayWorkers:
-    """A Ray actor in each seat. One that dies is replaced, and asked again."""
+    """A Ray actor in each seat. One that dies is replaced, and asked again.
+
+    The other nodes have no room for the workers of a lost one, so their actors take its requests.
+    """
 
     def __init__(
         self, seats: Sequence[Seat], device: str, preload: Sequence[str], timeout: float | None
@@ -114,6 +136,8 @@ class RayWorkers:
             for seat in seats
         ]
         self._actors: list[Any] = [new() for new in self._new_actors]
+        self._seats = seats
+        self._in_use = list(range(len(seats)))  # the seats whose node is still there
         self._timeout = timeout or PATIENCE
         self._build: Any = None
 
@@ -124,17 +148,15 @@ class RayWorkers:
         import ray
 
         self._build = ray.put(Shipped(build))  # once, however many workers read it
-        started = [actor.install.remote(self._build) for actor in self._actors]
-        for worker, answer in enumerate(started):
+        started = {seat: self._actors[seat].install.remote(self._build) for seat in self._in_use}
+        for seat, answer in started.items():
             try:
-                self._await_start(answer)
+                self._await_start(seat, answer)
             except WorkerLostError:
-                self._replace(worker)
+                self._replace(seat)
 
     def submit(self, worker: int, request: Any) -> Callable[[], Any]:
-        actor, sent = self._actors[worker], time.monotonic()
-        answer = actor.serve.remote(request)
-        return lambda: self._answer(worker, request, actor, answer, sent)
+        return partial(self._answer, worker, request, self._send(worker, request))
 
     def close(self) -> None:
         """End the actors."""
@@ -143,35 +165,60 @@ class RayWorkers:
         for actor in self._actors:
             ray.kill(actor)
 
-    def _answer(self, worker: int, request: Any, actor: Any, answer: Any, sent: float) -> Any:
+    def _send(self, worker: int, request: Any) -> _Sent:
+        actor = self._actors[seat := self._in_use[worker % len(self._in_use)]]
+        return _Sent(seat, actor, actor.serve.remote(request), time.monotonic() + self._timeout)
+
+    def _answer(self, worker: int, request: Any, sent: _Sent) -> Any:
         replacements = 0
         while True:
             try:
-                return answer_to(answer, max(sent + self._timeout - time.monotonic(), 1.0))
+                return self._awaited(sent.seat, sent.answer, sent.due)
             except TimeoutError:
                 raise StuckError(self._timeout) from None
             except WorkerLostError:
-                if (replacements := replacements + 1) > _MAX_REPLACEMENTS:
+                if (replacements := replacements + self._is_there(sent.seat)) > _MAX_REPLACEMENTS:
                     raise
-            if self._actors[worker] is actor:  # or another of its requests has seen to that
-                self._replace(worker)
-            actor, sent = self._actors[worker], time.monotonic()
-            answer = actor.serve.remote(request)
+            if self._actors[sent.seat] is sent.actor:  # or another of its requests has seen to that
+                self._replace(sent.seat)
+            sent = self._send(worker, request)
 
-    def _replace(self, worker: int) -> None:
+    def _replace(self, seat: int) -> None:
         import ray
 
-        ray.kill(self._actors[worker])
-        self._actors[worker] = self._new_actors[worker]()
-        self._await_start(self._actors[worker].install.remote(self._build))
+        ray.kill(self._actors[seat])
+        if self._is_there(seat):
+            self._actors[seat] = self._new_actors[seat]()
+            self._await_start(seat, self._actors[seat].install.remote(self._build))
 
-    def _await_start(self, answer: Any) -> None:
+    def _await_start(self, seat: int, answer: Any) -> None:
+        patience = max(self._timeout, PATIENCE)
         try:
-            answer_to(answer, patience := max(self._timeout, PATIENCE))
+            self._awaited(seat, answer, time.monotonic() + patience)
         except TimeoutError:
             raise RunError(
                 f"Ray found no room for a worker in {patience:g} s; lower --workers"
             ) from None
+        except WorkerLostError:
+            if self._is_there(seat):
+                raise
+
+    def _awaited(self, seat: int, answer: Any, due: float) -> Any:
+        """Wait for an answer until it is `due`, or the seat's node is lost."""
+        while True:
+            try:
+                return answer_to(answer, SECONDS_BETWEEN_LOOKS)
+            except TimeoutError:
+                if not self._is_there(seat):
+                    raise WorkerLostError("its node is lost") from None
+                if time.monotonic() > due:
+                    raise
+
+    def _is_there(self, seat: int) -> bool:
+        """Give up the seats of lost nodes, and say whether this one is left."""
+        lost = lost_nodes([self._seats[each] for each in self._in_use])
+        self._in_use = [each for each in self._in_use if self._seats[each].node not in lost]
+        return seat in self._in_use
 
 
 @contextmanager
@@ -192,12 +239,11 @@ def start_workers(
     By default there is one for each core, less the `spare` cores that this process needs. `held`
     is the bytes that travel at once.
     """
-    if runs_here(engine, address):
-        yield LocalWorkers(timeout)
-        return
-    with ray_session(count, device, address, most, spare, held) as seats:
+    with ExitStack() as stack:
+        session = ray_session(count, device, address, most, spare, held)
+        if runs_here(engine, address) or not (seats := seats_in(stack, session)):
+            yield LocalWorkers(timeout)
+            return
         workers = RayWorkers(seats, device, preload, timeout)
-        try:
-            yield workers
-        finally:
-            workers.close()
+        stack.callback(workers.close)
+        yield workers

@@ -119,6 +119,7 @@ def test_each_command_runs_on_the_right_nodes_and_takes_the_users_files_along(
     if torch.cuda.is_available():
         pytest.skip("a GPU would give other bits than the CPU")
     settings = {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    settings["RAY_AUTH_MODE"] = "disabled"  # the default before Ray 2.61
     ended = subprocess.run(
         [*contained, sys.executable, "-c", ON_A_CLUSTER],
         cwd=folder,

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+NO_TOKEN = {"RAY_AUTH_MODE": "disabled"}  # the default before Ray 2.61
+
 START = """
 import fcntl, json, os, socket, struct, subprocess, sys
 fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 0x41))  # loopback up
@@ -67,6 +69,28 @@ print(json.dumps(found))
 """
 
 
+A_LATER_RELEASE = """
+from ray._private import node, services
+from fedlpl.runtime.ray_internals import UnfitRayError
+
+def a_new_process():
+    services.start_ray_process(["true"], "herald", fate_share=False)
+
+def a_wide_port():
+    sockets.append(socket.create_server(("0.0.0.0", 0)))
+
+usual, sockets, found = node.Node.start_ray_processes, [], []
+for change in (a_new_process, a_wide_port):
+    node.Node.start_ray_processes = lambda self: (change(), usual(self))
+    try:
+        with ray_session(1, "cpu"):
+            pass
+    except UnfitRayError as error:
+        found.append([str(error), [each.name() for each in psutil.Process().children()]])
+print(json.dumps(found))
+"""
+
+
 def printed(prefix, script, home, **variables):
     environment = {name: value for name, value in os.environ.items() if "RAY_" not in name}
     ended = subprocess.run(
@@ -99,9 +123,16 @@ def test_a_users_cluster_is_joined_as_they_set_it_up(isolated, tmp_path, token):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks for cloud metadata
     Path("/tmp/ray").mkdir(exist_ok=True)
     own = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    if token:
-        own |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+    own |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token} if token else NO_TOKEN
     private, joined = printed(contained, THEN_A_CLUSTER, tmp_path, **own)
     assert private[0] is True
     assert private[1] not in (None, token)
     assert joined == [True, token]
+
+
+@pytest.mark.slow
+def test_a_ray_that_opens_more_than_we_know_is_ended(isolated, tmp_path):
+    assert printed(isolated, A_LATER_RELEASE, tmp_path) == [
+        ["it would start a process called herald", []],
+        ["it listens on 0.0.0.0", []],
+    ]
