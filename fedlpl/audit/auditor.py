@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Literal
 
 import numpy as np
+import torch
 
 from fedlpl.audit.distinguisher import Bound, Scorer, best_rule, epsilon_lower, separation_lower
 from fedlpl.audit.games import (
@@ -27,6 +28,7 @@ from fedlpl.errors import InputError
 from fedlpl.federation.flower_dp import FlowerLdp
 from fedlpl.results.audit import Audit, Evidence
 from fedlpl.results.guarantees import MODEL_ONLY
+from fedlpl.runtime.devices import device_here, device_memory, narrowed
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.runtime.threads import single_threaded
 from fedlpl.sharing.ways import Gradients
@@ -109,14 +111,16 @@ class _Contest:
 def audit(spec: str, settings: AuditSettings) -> Audit:
     """Test a defense's claim against its real output, and bound its epsilon from below."""
     defense = parse_defense(spec, AUDITABLE)
+    # Its network is tiny, and its messages are sent a few at a time.
+    device = device_here(narrowed(settings.device, 0, heavy=False))
     try:
-        with single_threaded():
-            return _audit(spec, defense, settings)
+        with single_threaded(), device_memory():
+            return _audit(spec, defense, settings, device)
     except InputError as error:
         raise InputError(f"--defense {spec}: {fault}" for fault in error.problems) from error
 
 
-def _audit(spec: str, defense: Chain, settings: AuditSettings) -> Audit:
+def _audit(spec: str, defense: Chain, settings: AuditSettings, device: torch.device) -> Audit:
     # One round with no sampling, so that an epsilon for the whole run is that of one release.
     plan = Plan(
         sharing=Gradients(),
@@ -135,7 +139,7 @@ def _audit(spec: str, defense: Chain, settings: AuditSettings) -> Audit:
     defense = defense.calibrated(plan)
     claim = claim_of(defense, settings.claim, settings.delta)
     central = defense.at_server.server_noise(plan) is not None
-    contests = _contests(defense, plan, claim, settings)
+    contests = _contests(defense, plan, claim, settings, device)
 
     quantities: list[Quantity] = ["epsilon", "separation"] if claim.separation else ["epsilon"]
     error = (1 - settings.confidence) / (len(contests) * len(quantities))
@@ -151,7 +155,9 @@ def _audit(spec: str, defense: Chain, settings: AuditSettings) -> Audit:
     at_server = None
     if central:
         trials = settings.trials or _affordable(_TRIALS_FOR_A_POINT, plan.message_size)
-        raw = _Contest(message_games(defense, plan.message_size, False), trials, trials)
+        raw = _Contest(
+            message_games(defense, plan.message_size, device, alone=False), trials, trials
+        )
         at_server = _play(raw, ["epsilon"], claim, 1 - settings.confidence, rng)[0].lower
     return Audit(
         version=version("fedlpl"),
@@ -190,29 +196,33 @@ def _unauditable(defense: Chain) -> Iterator[str]:
         yield "an audit of a chain ends at the client; audit each private link alone"
 
 
-def _contests(defense: Chain, plan: Plan, claim: Claim, settings: AuditSettings) -> list[_Contest]:
+def _contests(
+    defense: Chain, plan: Plan, claim: Claim, settings: AuditSettings, device: torch.device
+) -> list[_Contest]:
     size = plan.message_size
     if noise := defense.at_server.server_noise(plan):
         trials = settings.trials or _affordable(_TRIALS_FOR_A_ROUND, size)
         return [_Contest(average_games(noise, size), trials, trials)]
     if defense.on_gradient:
         trials = settings.trials or _TRIALS_FOR_A_ROUND
-        return [_Contest(record_games(defense, settings.seed), trials, trials)]
+        return [_Contest(record_games(defense, settings.seed, device), trials, trials)]
     if rules := defense.at_server.turn_rules():
         trials = settings.trials or _affordable(
             _TRIALS_FOR_A_CURVE, size * rules.most * rules.fewest // 8
         )
-        return [_Contest(sum_games(defense, rules, size), trials, trials)]
+        return [_Contest(sum_games(defense, rules, size, device), trials, trials)]
     wanted = _TRIALS_FOR_A_CURVE if claim.separation else _TRIALS_FOR_A_POINT
     trials = settings.trials or _affordable(wanted, size)
     tenth = max(_MIN_TRIALS, trials // 10)
     contests = [
-        _Contest(message_games(defense, size, alone=False), trials, trials),
-        _Contest(message_games(defense, size, alone=True), min(_TRIALS_ALONE, tenth), tenth),
+        _Contest(message_games(defense, size, device, alone=False), trials, trials),
+        _Contest(
+            message_games(defense, size, device, alone=True), min(_TRIALS_ALONE, tenth), tenth
+        ),
     ]
     if settings.size is None:
         few = _affordable(tenth, _LONG)
-        contests.append(_Contest(message_games(defense, _LONG, alone=False), few, few))
+        contests.append(_Contest(message_games(defense, _LONG, device, alone=False), few, few))
     return contests
 
 

@@ -65,7 +65,7 @@ class Scorer:
             known = [outputs @ self.game.direction.double(), outputs.norm(dim=1)]
             learned = [outputs @ direction for direction in self._directions]
             scores.append(torch.stack([*known, *learned], dim=1))
-        return torch.cat(scores).numpy()
+        return torch.cat(scores).cpu().numpy()
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from fedlpl.defenses.shared_dp_sgd import SharedDpSgd
 from fedlpl.defenses.turn import Step
 from fedlpl.federation.flower_dp import noised_averages
 from fedlpl.models.network import Network, Records, seeded
+from fedlpl.runtime.devices import CPU
 from fedlpl.runtime.randomness import integer_seed, torch_rng
 from fedlpl.sharing.ways import Gradients
 from fedlpl.training.step import Protocol, Trainer
@@ -43,7 +44,7 @@ class CanaryGame:
     direction: Tensor
 
 
-def message_games(defense: Chain, size: int, alone: bool) -> list[CanaryGame]:
+def message_games(defense: Chain, size: int, device: torch.device, alone: bool) -> list[CanaryGame]:
     """Return a game for each canary message, against a defense on one message.
 
     `alone` calls `protect` for one row at a time, as a client does with a gradient.
@@ -54,13 +55,16 @@ def message_games(defense: Chain, size: int, alone: bool) -> list[CanaryGame]:
     def release(message: Tensor, trials: int, rng: np.random.Generator) -> Tensor:
         calls, rows = (trials, 1) if alone else (1, trials)
         return torch.cat(
-            [checked_protect(defense, message.repeat(rows, 1), _fresh(rng)) for _ in range(calls)]
+            [
+                checked_protect(defense, message.repeat(rows, 1), _fresh(rng, device))
+                for _ in range(calls)
+            ]
         )
 
     suffix = ", one message a call" if alone else ""
     return [
         CanaryGame(canary + suffix, (partial(release, one), partial(release, other)), one - other)
-        for canary, one, other in _canaries(size)
+        for canary, one, other in _canaries(size, device)
     ]
 
 
@@ -75,11 +79,13 @@ def average_games(noise: ServerNoise, size: int) -> list[CanaryGame]:
         updates[:, 0] = message
         return noised_averages(noise, updates, int(rng.integers(2**32)))
 
-    canary, one, other = next(_canaries(size))
+    canary, one, other = next(_canaries(size, CPU))  # Flower adds this noise, in NumPy
     return [CanaryGame(canary, (partial(release, one), partial(release, other)), one - other)]
 
 
-def sum_games(defense: Chain, rules: TurnRules, size: int) -> list[CanaryGame]:
+def sum_games(
+    defense: Chain, rules: TurnRules, size: int, device: torch.device
+) -> list[CanaryGame]:
     """Return the games against noise that clients add under a secure sum.
 
     One client sends the canary in all its turns, and the fewest honest others send nothing.
@@ -88,43 +94,44 @@ def sum_games(defense: Chain, rules: TurnRules, size: int) -> list[CanaryGame]:
     """
 
     def release(message: Tensor, trials: int, rng: np.random.Generator) -> Tensor:
-        rows = torch.zeros(rules.fewest, rules.most, size)
+        rows = message.new_zeros(rules.fewest, rules.most, size)
         rows[0] = message
         sent = (
-            checked_protect(defense, rows.flatten(0, 1).clone(), _fresh(rng)) for _ in range(trials)
+            checked_protect(defense, rows.flatten(0, 1).clone(), _fresh(rng, device))
+            for _ in range(trials)
         )
         return torch.stack([messages.sum(dim=0) for messages in sent])
 
     return [
         CanaryGame(canary, (partial(release, one), partial(release, other)), one - other)
-        for canary, one, other in itertools.islice(_canaries(size), 2)
+        for canary, one, other in itertools.islice(_canaries(size, device), 2)
     ]
 
 
-def record_games(defense: Chain, seed: int) -> list[CanaryGame]:
+def record_games(defense: Chain, seed: int, device: torch.device) -> list[CanaryGame]:
     """Return the game against DP-SGD.
 
     One step of a small network on a few records, with and without one more record or person.
     Where sites share the noise, the attacker gets the sum of those whose noise is counted on.
     """
-    cpu = torch.device("cpu")
     model = seeded(_small_network, integer_seed(seed, "audit model"))
-    network = Network(model, cpu)
-    trainer = Trainer(Protocol(model, defense, Gradients(), learning_rate=1.0), cpu)
+    network = Network(model, device)
+    trainer = Trainer(Protocol(model, defense, Gradients(), learning_rate=1.0), device)
     inputs = torch.randn(
         1 + _ORDINARY_RECORDS, _RECORD_WIDTH, generator=torch_rng(seed, "audit records")
     )
     inputs[0] = _HUGE * inputs[0].abs()
     # The label that the network gets wrong, or else the canary's gradient would vanish.
-    labels = network.module(inputs).argmin(dim=1)
+    labels = model(inputs).argmin(dim=1)
     by_person = defense.on_gradient and defense.on_gradient.by_person
     copies = _RECORDS_OF_A_PERSON if by_person else 1
     people = torch.tensor([[0, copies], *([row, 1] for row in range(1, len(inputs)))])
-    records, others = Records(inputs, labels, people=people), np.arange(1, len(inputs))
+    records = Records(inputs, labels, people=people).take(np.arange(len(inputs)), device)
+    others = np.arange(1, len(inputs))
 
     def release(batch: Records, trials: int, rng: np.random.Generator) -> Tensor:
         def sent(held: Records) -> Tensor:
-            step = Step(_ORDINARY_RECORDS, 1.0, _fresh(rng), {})
+            step = Step(_ORDINARY_RECORDS, 1.0, _fresh(rng, device), {})
             return trainer.message(network.weights, [held], step)
 
         sites = [batch, *[absent] * (sharers - 1)]
@@ -139,14 +146,14 @@ def record_games(defense: Chain, seed: int) -> list[CanaryGame]:
     return [CanaryGame(canary, (partial(release, present), partial(release, absent)), direction)]
 
 
-def _canaries(size: int) -> Iterator[tuple[str, Tensor, Tensor]]:
+def _canaries(size: int, device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
     # Spread over every coordinate, it outgrows any clipping of parts, or in the wrong norm.
-    spread = (1 - 2 * (torch.arange(size) % 2)) / math.sqrt(size)
+    spread = (1 - 2 * (torch.arange(size, device=device) % 2)) / math.sqrt(size)
     # On one axis, it reaches the corner of an L1 ball.
-    axis = (torch.arange(size) == 0).float()
+    axis = (torch.arange(size, device=device) == 0).float()
     yield "a huge vector against its negative", _HUGE * spread, -_HUGE * spread
     yield "a huge first coordinate against its negative", _HUGE * axis, -_HUGE * axis
-    yield "a huge vector against zero", _HUGE * spread, torch.zeros(size)
+    yield "a huge vector against zero", _HUGE * spread, torch.zeros_like(spread)
     yield "a small vector against its negative", _SMALL * spread, -_SMALL * spread
 
 
@@ -155,6 +162,6 @@ def _small_network() -> nn.Sequential:
     return nn.Sequential(nn.Linear(_RECORD_WIDTH, _RECORD_WIDTH), nn.Linear(_RECORD_WIDTH, 2))
 
 
-def _fresh(rng: np.random.Generator) -> torch.Generator:
+def _fresh(rng: np.random.Generator, device: torch.device) -> torch.Generator:
     """A client, too, gets a newly seeded generator for every message."""
-    return torch.Generator().manual_seed(int(rng.integers(2**32)))
+    return torch.Generator(device).manual_seed(int(rng.integers(2**32)))

@@ -21,7 +21,7 @@ from fedlpl.config.fields import (
     or_object,
 )
 from fedlpl.config.optimizers import parse_optimizer
-from fedlpl.config.parts import EFFORT, Bits, Effort, Metric
+from fedlpl.config.parts import DEVICE, EFFORT, Bits, Device, Effort, Metric
 from fedlpl.config.specs import IN_A_FILE
 from fedlpl.errors import InputError
 
@@ -151,6 +151,7 @@ class AttackSettings(Settings):
     timeout: Positive | None = option(
         None, "Seconds for one call of your code. Default: 600.", _WHERE
     )
+    device: Device = option("auto", DEVICE, Trait.UNKEYED)
     out: Path | None = option(None, "For result.json and report.html.", _WHERE, "FOLDER")
     force: bool = option(False, "Overwrite a result in --out.", _WHERE)
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_v
 
 from fedlpl.common.words import not_found
 from fedlpl.config.fields import Names, Positive, Settings, Trait, Whole, option
-from fedlpl.config.parts import Bits
+from fedlpl.config.parts import DEVICE, Bits, Device
 from fedlpl.config.study import Study
 from fedlpl.errors import InputError
 
@@ -65,6 +65,7 @@ class AuditSettings(Settings):
     )
     seed: int = option(0, "Seed of every random draw.", metavar="N", ge=0)
     timeout: Positive | None = option(None, "Seconds for one call of your code. Default: 600.")
+    device: Device = option("auto", "Where the defense runs. auto is the CPU.")
 
 
 def _commas(value: object) -> object:
@@ -103,7 +104,7 @@ class ReproduceSettings(Settings):
     engine: Literal["ray", "local"] = option("ray", "local does one run at a time.", _WHERE)
     workers: Annotated[Whole, Field(ge=1, le=256)] | None = _as_in_a_study("workers")
     ray_address: str | None = _as_in_a_study("ray_address")
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "Where tensors live.", _WHERE)
+    device: Device = option("auto", DEVICE, _WHERE)
     out: Path | None = option(None, "Folder for the result, the page and the figures.", _WHERE)
     force: bool = option(False, "Overwrite a result in --out.", _WHERE)
 

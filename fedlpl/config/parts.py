@@ -29,6 +29,8 @@ _NO_GAIN = "bench measures no gain in bits to limit; use fedlpl simulate or comp
 _SLOW, _LATER = Trait.SLOW, Trait.AFTER_TRAINING
 _PRIVATE = Trait.MACHINE | Trait.UNREPEATED
 
+Device = Literal["auto", "cpu", "cuda"]
+DEVICE = "Where to compute. auto takes a GPU for images or a large model."
 EFFORT = "Multiplies every attacker's budget: its shadows, rounds and steps."
 
 Effort = Annotated[Positive, Field(ge=0.01, le=100)]
@@ -326,7 +328,7 @@ class RuntimeSettings(Settings):
     timeout: Positive | None = option(
         None, "Seconds for a round's replies, or a call of your code. Default: 600.", _PRIVATE
     )
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "Where tensors live.", Trait.UNKEYED)
+    device: Device = option("auto", DEVICE, Trait.UNKEYED)
 
 
 class OutputSettings(Settings):

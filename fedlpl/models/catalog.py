@@ -12,6 +12,7 @@ from fedlpl.models.network import Records
 from fedlpl.models.pretrained import is_pretrained, parts_of
 from fedlpl.models.stages import Stage, has_hidden_layers
 from fedlpl.models.vit import vit
+from fedlpl.runtime.devices import narrowed
 
 # Each model, with a step size at which plain SGD trains it.
 MODELS = {
@@ -122,6 +123,12 @@ def weights_used(model: nn.Module, records: Records) -> int:
         return sum(parameter.numel() for parameter in model.parameters())
     tokens = float((records.inputs != frame.padding).sum(dim=1).float().mean())
     return round(tokens * sum(x.numel() for block in blocks for x in block.state_dict().values()))
+
+
+def device_choice(choice: str, model: nn.Module, records: Records, heavy: bool) -> str:
+    """Return the value of --device for this model, whose frozen weights count too."""
+    held = sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers()))
+    return narrowed(choice, max(held, weights_used(model, records)), heavy)
 
 
 def layer_names(model: nn.Sequential) -> tuple[str, ...]:

@@ -129,15 +129,16 @@ def in_one_piece(
     module = _copy_of(given).train()
     autocasts = uses_autocast(module, sample.inputs[: SIZES[0]].contiguous())
 
-    def habits(records: Records) -> tuple[bool, bool]:
+    def habits(records: Records) -> tuple[Pass, bool]:
         probe, inputs = perturbed(module), records.inputs.contiguous()
-        return one_pass(probe, inputs).draws, mixes_records(probe, inputs, training=True)
+        return one_pass(probe, inputs), mixes_records(probe, inputs, training=True)
 
     with WithoutAutocast() if autocasts else nullcontext():
         ending = _ending_of(module, sample, classes)
-        draws, mixes = tried("a trial step", habits, sample)
-    model = chain({"model": Stage(module)}, ending, draws, autocasts).train()
+        trial, mixes = tried("a trial step", habits, sample)
+    model = chain({"model": (stage := Stage(module))}, ending, trial.draws, autocasts).train()
     freeze_constants(model, [module.get_buffer(name) for name in statistics])
+    stage.frozen -= {f"body.{name}" for name in trial.changed}  # as an averaged teacher's are
     tried("a trial step", partial(mark, model, mixes=mixes), sample)
     return model, ending
 

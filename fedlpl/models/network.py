@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from fedlpl.common.arrays import Ints
+from fedlpl.models.copies import copy_of
 from fedlpl.models.random_layers import RandomLayer, global_seed
 from fedlpl.models.stages import (
     constant_buffers,
@@ -206,6 +207,10 @@ class Records:
             taken["inputs"] = inputs.to(torch.float32, memory_format=torch.channels_last) / 64 - 2
         return Records(**taken, loss=self.loss)
 
+    def to(self, device: torch.device) -> "Records":
+        """Return them on the device, as they are stored."""
+        return Records(**{n: x.to(device) for n, x in self.tensors().items()}, loss=self.loss)
+
     def batches(self, device: torch.device) -> Iterator["Records"]:
         """Yield all the records, ready for the model, in parts that fit the cache."""
         size = max(1, _VALUES_IN_A_BATCH // max(self.inputs[0].numel(), self.loss.outputs_held()))
@@ -258,9 +263,9 @@ class Objective(nn.Module):
         raise NotImplementedError
 
 
-def seeded(build: Callable[[], T], seed: int) -> T:
+def seeded(build: Callable[[], T], seed: int, device: torch.device | None = None) -> T:
     """Build a module from its own seed, and leave the caller's random state as it was."""
-    with global_seed(seed):
+    with global_seed(seed, device):
         return build()
 
 
@@ -294,7 +299,7 @@ class Network:
         objective: Objective | None = None,
     ) -> None:
         self.device = device
-        self.module = copy.deepcopy(model).to(device)
+        self.module = copy_of(model, device)
         self.objective = copy.deepcopy(objective).to(device) if objective else None
         self.trainable = nn.ModuleList(filter(None, [self.module, self.objective]))
         self.parameters = list(self.module.parameters())

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedlpl.models.copies import shared_by_copies
 from fedlpl.models.network import Network, Records
 from fedlpl.models.per_sample import (
     TOLERANCE,
@@ -93,7 +94,9 @@ class Stack:
                 start = self._layers[-1].end if self._layers else 0
                 self._layers.append(_StackedLinear(start, layer))
                 replacements[id(layer)] = self._layers[-1]
-        self._module = copy.deepcopy(network.module, replacements)
+        self._module = copy.deepcopy(
+            network.module, shared_by_copies(network.module) | replacements
+        )
 
     def gradients(
         self, weights: Tensor, batch: Records, shares: Tensor, contributions: Contributions | None

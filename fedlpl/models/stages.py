@@ -163,7 +163,7 @@ class TokenStage(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copies share the constants, which may be most of a language model."""
-        memo.update({id(buffer): buffer for buffer in self.buffers()})
+        memo.update({id(buffer): buffer for buffer in self.buffers() if id(buffer) not in memo})
         clone = memo[id(self)] = type(self).__new__(type(self))
         vars(clone).update(copy.deepcopy(vars(self), memo))
         return clone
@@ -187,6 +187,7 @@ class Stage(nn.Module):
     Attributes:
         aliases: The names of the user's modules that end where it does.
         statistics: The buffers that training changes. The others are constants, and are not sent.
+        frozen: Those constants that were parameters.
         irregular: The parameters that the rules for per-sample gradients get wrong or do not cover.
         on_sequences: The parameters that are applied at each position of a record.
         mixes: Whether a record's output depends on its batch.
@@ -201,6 +202,7 @@ class Stage(nn.Module):
         self.seeder: Seeder | None = None
         self.ending: Ending | None = None
         self.statistics: frozenset[str] = frozenset()
+        self.frozen: frozenset[str] = frozenset()
         self.irregular: frozenset[str] = frozenset()
         self.on_sequences: frozenset[str] = frozenset()
         self.mixes = self.vectorizes = self.autocasts = False
@@ -272,6 +274,13 @@ def constant_buffers(model: nn.Module) -> set[int]:
     return set(map(id, buffers))
 
 
+def frozen_weights(model: nn.Module) -> list[Tensor]:
+    """Return the tensors that nothing writes to. A constant may be a client's own statistics."""
+    ours = (buffer for layer in _token_stages(model) for buffer in layer.buffers())
+    stages = stages_of(model)
+    return [*ours, *(x for own in stages for name, x in own.named_buffers() if name in own.frozen)]
+
+
 def freeze_batch_norm(model: nn.Module) -> int:
     """Put an equal `FrozenBatchNorm` for each BatchNorm of images, and return how many."""
     norms = {name: x for name, x in model.named_modules() if isinstance(x, nn.BatchNorm2d)}
@@ -292,6 +301,7 @@ def freeze_constants(model: nn.Module, changing: Sequence[Tensor]) -> None:
             if id(weight) in frozen:
                 delattr(layer, name)
                 layer.register_buffer(name, frozen[id(weight)])
-    ids = set(map(id, changing))
+    ids, weights = set(map(id, changing)), set(map(id, frozen.values()))
     for stage in stages_of(model):
         stage.statistics = frozenset(name for name, x in stage.named_buffers() if id(x) in ids)
+        stage.frozen = frozenset(name for name, x in stage.named_buffers() if id(x) in weights)

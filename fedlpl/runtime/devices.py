@@ -11,19 +11,35 @@ import torch
 from fedlpl.errors import InputError, RunError
 from fedlpl.runtime.memory import EXHAUSTED, is_exhaustion
 
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
+
+_LARGE = 1_000_000  # weights. With fewer, a step is mostly Python's time, which no GPU saves
 _OUT_OF_MEMORY = "the GPU ran out of memory; lower --workers or --batch-size, or use --device cpu"
+
+
+def narrowed(choice: str, weights: int, heavy: bool) -> str:
+    """Return the value of --device for a model. Where a GPU could gain little, auto is the CPU.
+
+    >>> narrowed("auto", 20_000, False), narrowed("auto", 20_000, True), narrowed("cuda", 1, False)
+    ('cpu', 'auto', 'cuda')
+    """
+    return "cpu" if choice == "auto" and weights < _LARGE and not heavy else choice
 
 
 def gpus_here(choice: str) -> int:
     """Count the GPUs that this value of --device leaves this process."""
-    return torch.cuda.device_count() if choice != "cpu" and torch.cuda.is_available() else 0
+    return 0 if choice == "cpu" else _gpus_seen()
+
+
+def _gpus_seen() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def device_here(choice: str, required: bool = True) -> torch.device:
     """Return this process's device. The head of a cluster is not `required` to have the GPU."""
     if not (gpus := gpus_here(choice)) and choice == "cuda" and required:
         raise InputError("--device cuda: PyTorch finds no GPU here; use --device cpu")
-    return torch.device("cuda" if gpus else "cpu")
+    return GPU if gpus else CPU
 
 
 def workers_device(choice: str, gpus: float) -> torch.device:
