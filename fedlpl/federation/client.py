@@ -100,7 +100,7 @@ def client_app(clients: Clients, own_device: torch.device | None = None) -> Coho
             arrays[STATISTICS] = turn.trainer.network.statistics[None].clone()
         # The planned size. A Poisson batch's real one, or a tiny client's, voids a guarantee.
         examples = schedule.batching.size * schedule.batching.steps
-        return Replies({name: rows.cpu().numpy() for name, rows in arrays.items()}, examples)
+        return Replies(arrays, examples)
 
     def train_together(message: Message, contexts: Sequence[Context]) -> Replies:
         received = unpack(arrays_of(message), device)
@@ -160,9 +160,9 @@ def client_app(clients: Clients, own_device: torch.device | None = None) -> Coho
 
 
 def remember(context: Context, state: State) -> None:
-    """Keep a client's state in its Flower context."""
+    """Keep a client's state in its Flower context, and off the GPU, which all would fill."""
     if state:
-        context.state[_STATE] = pack(state)
+        context.state[_STATE] = pack({name: tensor.cpu() for name, tensor in state.items()})
 
 
 def state_of(context: Context, device: torch.device) -> State:

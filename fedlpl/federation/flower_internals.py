@@ -3,7 +3,10 @@
 tests/federation/test_flower_internals.py fails when a release of Flower changes one of them.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
 from unittest import mock
 
 from flwr.app import Array, Message
@@ -26,3 +29,26 @@ def unchecked_array(dtype: str, shape: tuple[int, ...], data: bytes) -> Array:
     array = Array.__new__(Array)
     vars(array).update(dtype=dtype, shape=shape, stype="numpy.ndarray", data=data)
     return array
+
+
+class HeldArray(Array):
+    """An array that holds a `value`, and makes its bytes only if they are read or it travels."""
+
+    value: Any
+    _encode: Callable[[Any], bytes]
+
+    def __init__(
+        self, dtype: str, shape: tuple[int, ...], value: Any, encode: Callable[[Any], bytes]
+    ) -> None:
+        vars(self).update(dtype=dtype, shape=shape, stype="numpy.ndarray")
+        vars(self).update(value=value, _encode=encode)
+
+    @cached_property
+    def data(self) -> bytes:  # type: ignore[override]
+        return self._encode(self.value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unchecked_array, (self.dtype, self.shape, self.data)
+
+
+HeldArray.__name__ = HeldArray.__qualname__ = "Array"  # Flower's runtime sends an object's name

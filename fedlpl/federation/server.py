@@ -194,7 +194,7 @@ class QuickAverage(FedAvg):
         records, shares = list(sent.values()), self._shares(list(sent))
         means = {name: mean([record[name] for record in records], shares) for name in records[0]}
         if self._learning_rate is not None:
-            weights = vector(self._sent, torch.device("cpu"))
+            weights = vector(self._sent, means[WEIGHTS].device)
             means[WEIGHTS] = weights.sub_(means[WEIGHTS], alpha=self._learning_rate)
         return pack(means), None
 

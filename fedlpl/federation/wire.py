@@ -2,7 +2,7 @@
 
 The bytes are the ones that Flower's own `Array(ndarray)` makes, so stock strategies read them.
 Flower formats and parses the same header for every array, which costs more than a small model's
-gradient does; this does it once a shape.
+gradient does; this does it once a shape. A tensor on a GPU stays there until its bytes are needed.
 """
 
 import io
@@ -17,7 +17,8 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, Re
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedlpl.federation.flower_internals import unchecked_array
+from fedlpl.federation.flower_internals import HeldArray, unchecked_array
+from fedlpl.runtime.devices import CPU
 
 ARRAYS = "arrays"
 WEIGHTS = "weights"  # or their gradient
@@ -37,16 +38,23 @@ class Replies:
     Ray shares an array's memory, where it would pickle messages one record at a time.
     """
 
-    arrays: dict[str, NDArray[Any]]
+    arrays: Mapping[str, NDArray[Any] | Tensor]
     examples: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replies, (
+            {name: _on_host(rows) for name, rows in self.arrays.items()},
+            self.examples,
+        )
 
     def to(self, messages: Sequence[Message]) -> list[Message]:
         """Return a reply to each of these messages, from its row."""
         metrics, replies = MetricRecord({"num-examples": self.examples}), []
+        arrays = {name: x if _is_held(x) else _on_host(x) for name, x in self.arrays.items()}
         for row, message in enumerate(messages):
             record = ArrayRecord()
-            for name, rows in self.arrays.items():
-                record[name] = _array_of(rows[row])
+            for name, rows in arrays.items():
+                record[name] = to_array(rows[row])
             content = RecordDict({ARRAYS: record, "metrics": metrics})
             replies.append(Message(content, reply_to=message))
         return replies
@@ -81,31 +89,49 @@ def vector(record: ArrayRecord, device: torch.device) -> Tensor:
     return to_tensor(record[WEIGHTS], device)
 
 
-def to_array(tensor: Tensor) -> Array:
-    """Return a tensor in the bytes that Flower's own `Array` would make."""
-    return _array_of(tensor.cpu().contiguous().numpy())
+def to_array(values: Tensor | NDArray[Any]) -> Array:
+    """Return a copy, whose bytes are those that Flower's own `Array` would make."""
+    if isinstance(values, Tensor) and _is_held(values):
+        kind = str(values.dtype).removeprefix("torch.")
+        return HeldArray(kind, tuple(values.shape), values.detach().clone(), _bytes)
+    values = _on_host(values)
+    return unchecked_array(_name(values.dtype.str), values.shape, _bytes(values))
 
 
-def _array_of(values: NDArray[Any]) -> Array:
-    kind = values.dtype.str
-    data = b"".join([_header(kind, values.shape), values.reshape(-1).data])
-    return unchecked_array(_name(kind), values.shape, data)
+def _is_held(values: Tensor | NDArray[Any]) -> bool:
+    return isinstance(values, Tensor) and values.device != CPU
+
+
+def _on_host(values: Tensor | NDArray[Any]) -> NDArray[Any]:
+    return values.cpu().contiguous().numpy() if isinstance(values, Tensor) else values
+
+
+def _bytes(values: Tensor | NDArray[Any]) -> bytes:
+    values = _on_host(values)
+    return b"".join([_header(values.dtype.str, values.shape), values.reshape(-1).data])
 
 
 def to_tensor(array: Array, device: torch.device) -> Tensor:
     """Return a copy of Flower's array on the device."""
+    if isinstance(array, HeldArray):
+        return cast(Tensor, array.value).to(device, copy=True)
     return torch.from_numpy(_read(array).copy()).to(device)
 
 
 def stacked(arrays: Sequence[Array], device: torch.device) -> Tensor:
     """Return arrays of one shape as the rows of one tensor."""
+    if all(isinstance(array, HeldArray) for array in arrays):
+        return torch.stack([cast(HeldArray, array).value for array in arrays]).to(device)
     return torch.from_numpy(np.stack([_read(array) for array in arrays])).to(device)
 
 
 def mean(arrays: Sequence[Array], shares: Tensor | None = None) -> Tensor:
-    """Average the arrays, summed in their order straight from their bytes."""
+    """Average the arrays, summed in their order straight from their bytes, or on their GPU."""
+    device = arrays[0].value.device if isinstance(arrays[0], HeldArray) else CPU
     if shares is not None:
-        return shares @ stacked(arrays, shares.device) / len(arrays)
+        return shares.to(device) @ stacked(arrays, device) / len(arrays)
+    if device != CPU:
+        return stacked(arrays, device).mean(dim=0)
     total = _read(arrays[0]).copy()
     for array in arrays[1:]:
         total += _read(array)
