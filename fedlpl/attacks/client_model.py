@@ -1,6 +1,5 @@
 """A client's message as a differentiable function of its records."""
 
-import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -15,6 +14,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from fedlpl.models.copies import copy_of
 from fedlpl.models.network import Loss, flatten
 from fedlpl.models.random_layers import RandomLayer
 from fedlpl.models.recurrence import RECURRENT
@@ -195,7 +195,7 @@ class ClientModel:
 
 def without_draws(model: M) -> M:
     """Return a copy whose random layers pass their input on: the mean of the client's draws."""
-    model = copy.deepcopy(model)
+    model = copy_of(model)
     for layer in list(model.modules()):
         for name, child in layer.named_children():
             if isinstance(child, RandomLayer) and not isinstance(child, Seeder):

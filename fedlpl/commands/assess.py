@@ -83,7 +83,7 @@ def assess(planned: AssessPlan, progress: Progress = unheard) -> Assessment:
     settings, prepared, dataset = planned.assess, planned.prepared, planned.prepared.data.dataset
     workers = run_workers(prepared)
     with start_tasks(
-        settings.engine, workers, settings.device, dataset, settings.ray_address
+        settings.engine, workers, prepared.device_choice, dataset, settings.ray_address
     ) as tasks:
         trainings = Trainings(dataset, planned.study, prepared, tasks, progress)
         found = trainings.examined(settings, list(prepared.defenses))
@@ -108,7 +108,10 @@ def assess_app(settings: AssessApp, showing: Showing = unshown) -> Assessment:
     with global_seed(settings.seed), showing(app.rounds) as progress:
         doing, runner = app.doing(app.defenses[0]), Runner(Tasks(app), settings.timeout, ())
         progress(doing, 0)
-        job = fingerprints.digest(["assess", repr(app.identity())]), partial(progress, doing)
+        job = (
+            fingerprints.digest(["assess", repr(app.identity()), str(app.device)]),
+            partial(progress, doing),
+        )
         outcomes = runner.outcomes(_of_an_app, Outcome[Assessed], [job])
         found = Examined(dict(zip(app.defenses, outcomes, strict=True)))
         twin = None if settings.defense else twin_of(app)  # a claim is the one thing to assess

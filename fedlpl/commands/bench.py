@@ -157,7 +157,9 @@ def run(planned: BenchPlan, progress: Progress = unheard) -> Benchmark:
     # At fixed weights only a few clients answer at a time.
     trains = [planned.prepared_studies[place] for _, place in training.values()]
     workers, datasets = run_workers(*trains) if trains else bench.workers, [x.dataset for x in data]
-    with start_tasks(bench.engine, workers, bench.device, datasets, bench.ray_address) as tasks:
+    choices = {prepared.device_choice for prepared in planned.prepared_studies}
+    device = "cpu" if choices == {"cpu"} else bench.device
+    with start_tasks(bench.engine, workers, device, datasets, bench.ray_address) as tasks:
         runner, models = Runner(tasks, bench.timeout), {}
         if training:
             asked = [(f"training {key}", job) for key, job in training.items()]
@@ -219,7 +221,7 @@ def of_trace(system: System, settings: AttackSettings, progress: Progress = unhe
             dict.fromkeys(f"--attack {each.attack}: {each.reason}" for each in skipped)
         )
     runner, sheet = Runner(Tasks(system), settings.timeout, ()), _Sheet(not settings.no_examples)
-    identity = repr(system.identity()) + fingerprints.of_objects(settings)
+    identity = repr(system.identity()) + fingerprints.of_objects(settings) + str(system.device)
     for place, (condition, question) in enumerate(cases):
         progress(f"attacking with {condition.attack}", place / len(cases))
         job = _key(identity + condition.defense, question), (condition.defense, question)

@@ -74,7 +74,11 @@ def compare(planned: SweepPlan, progress: Progress = unheard) -> Comparison:
     """Tune and measure every configuration, and recommend one if a limit was given."""
     sweep, prepared = planned.sweep, planned.prepared
     with start_tasks(
-        sweep.engine, run_workers(prepared), sweep.device, prepared.data.dataset, sweep.ray_address
+        sweep.engine,
+        run_workers(prepared),
+        prepared.device_choice,
+        prepared.data.dataset,
+        sweep.ray_address,
     ) as tasks:
         stages = _Stages(planned, Runner(tasks, sweep.timeout), progress)
         runs = stages.measure(stages.tune())

@@ -134,7 +134,7 @@ class Runner:
         return fingerprints.of_software()
 
     def _digest(self, key: str) -> str:
-        return fingerprints.digest([self._software, key])
+        return fingerprints.digest([self._software, self._tasks.cluster_device(), key])
 
 
 def _guarded(timeout: float | None, work: Callable[..., T], *arguments: Any) -> T:

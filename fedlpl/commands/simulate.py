@@ -18,6 +18,7 @@ from fedlpl.preparation.memory import check_memory, client_workers, in_transit, 
 from fedlpl.preparation.prepared import PreparedStudy
 from fedlpl.results.simulation import Failure, Measured, Result
 from fedlpl.runtime.cluster import has_joined, usable_cores
+from fedlpl.runtime.devices import gpus_here
 from fedlpl.runtime.tasks import Tasks, start_tasks
 from fedlpl.runtime.workers import Joined, LocalWorkers, RayWorkers, Workers, load, start_workers
 from fedlpl.sources.base import System
@@ -49,7 +50,7 @@ def simulate(
     stays = trace or own_attacker(study.attacker)  # a user's attacker may keep notes of its own
     if not stays and (count := _runs_elsewhere(prepared, left)) > 0:
         with start_tasks(
-            study.engine, count, study.device, system := Simulation(prepared)
+            study.engine, count, prepared.device_choice, system := Simulation(prepared)
         ) as tasks:
             return measure_system(system, progress, kept, tasks)
     with _for_clients(prepared) as workers:
@@ -139,14 +140,16 @@ def _for_clients(prepared: PreparedStudy) -> Iterator[Workers]:
     study, here, follows = prepared.study, LocalWorkers(prepared.study.timeout), _follows(prepared)
     # A user's code gets a worker whatever it costs, since a worker can be replaced if it dies.
     helps = _is_private(study) and not study.workers and _is_all_ours(prepared)
-    if helps and _saved_by_workers(prepared) <= _ROUND_TRIP:
+    # Workers would only share the one card, and send every message through the host.
+    one_card = _is_private(study) and not study.workers and gpus_here(prepared.device_choice) == 1
+    if one_card or (helps and _saved_by_workers(prepared) <= _ROUND_TRIP):
         yield here
         return
     with start_workers(
         study.engine,
         client_workers(prepared),
         study.sampled,
-        study.device,
+        prepared.device_choice,
         ["fedlpl.federation.grid"],
         spare=int(follows or helps),
         address=study.ray_address,

@@ -26,8 +26,8 @@ from fedlpl.models.stack import stack_of
 from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.prepared import PreparedStudy
 from fedlpl.results.assessment import SiteAlone, Usefulness
+from fedlpl.runtime.devices import CPU
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
-from fedlpl.sources.app.model import CPU
 from fedlpl.sources.app.twin import Twin
 from fedlpl.sources.budget import step_work
 from fedlpl.sources.live import Simulation

@@ -16,6 +16,7 @@ from fedlpl.papers.runner import ExperimentRunner
 from fedlpl.preparation import fingerprints
 from fedlpl.preparation.prepare import prepare
 from fedlpl.results.reproduction import ArmRun, Reproduction, Size
+from fedlpl.runtime.devices import gpus_here
 from fedlpl.runtime.tasks import Tasks, start_tasks
 
 # On faces the training varies much with the seed, and only repeats can show by how much.
@@ -70,7 +71,10 @@ def plan(request: ReproduceSettings) -> ReproductionPlan:
     # This machine needs no GPU of its own to check a study that a cluster will run.
     here = {"sensitive": others} | ({"device": "auto"} if request.ray_address else {})
     prepared = prepare(trials[0].study.model_copy(update=_where(request) | here))
-    return ReproductionPlan(request, experiment, size, fingerprints.of_inputs(prepared))
+    # Other runs may have larger models than the first, and take a GPU that it leaves.
+    takes_a_gpu = gpus_here(request.device) or (request.ray_address and request.device == "cuda")
+    inputs = fingerprints.of_inputs(prepared) + (request.device if takes_a_gpu else "")
+    return ReproductionPlan(request, experiment, size, inputs)
 
 
 def _where(request: ReproduceSettings) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from fedlpl.federation.data import FederatedData
 from fedlpl.models.pretrained import is_pretrained
 from fedlpl.preparation import own_model
 from fedlpl.preparation.prepared import PreparedStudy
+from fedlpl.runtime.devices import CPU
 from fedlpl.runtime.shipping import of_source
 from fedlpl.storage.container import SERVER, TRUTH
 
@@ -82,7 +83,10 @@ def _users_classes(part: BaseModel) -> list[type]:
 
 def of_inputs(prepared: PreparedStudy) -> str:
     """What the study's settings only name."""
-    device = "cuda" if prepared.study.device == "cuda" else prepared.device.type  # the workers'
+    device = str(prepared.device)
+    # Under auto a smaller variant may stay on the CPU, and `Runner` asks a cluster what it has.
+    if prepared.device_choice != "cpu" and (prepared.study.ray_address or prepared.device != CPU):
+        device += prepared.device_choice
     data = table_sha256(prepared.data), prepared.data.dataset.payload, of_owners(prepared)
     return digest([*data, device, of_model(prepared)])
 

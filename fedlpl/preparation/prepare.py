@@ -77,7 +77,7 @@ def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Prepa
     partition = None if dataset is None else problems.attempt(parse_partition, study, dataset)
     of_all_sites = study.model_copy(update=defaults.for_sites(study, partition, slice(None)))
     problems.add([*folder_problems(study.out, study.force), *conflicts(of_all_sites)])
-    device = problems.attempt(device_here, study.device, not study.ray_address)
+    problems.attempt(device_here, study.device, not study.ray_address)
     game = problems.attempt(parse_game, study)
     problems.attempt(parse_optimizer, study.optimizer)
     problems.attempt(parse_strategy, study.strategy)
@@ -168,7 +168,7 @@ def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Prepa
         records, classes = data.records, data.classes
     tokens = modality.vocabulary_size(encoding)
     built = starting_model(study, records, classes, split, tokens, defenses, problems)
-    if problems.found or not (device and game and data and built):
+    if problems.found or not (game and data and built):
         raise problems.error()
 
     dataset, partitions, (model, cut, local, of_the_model) = data.dataset, data.partitions, built
@@ -176,7 +176,7 @@ def _prepare(study: Study, problems: Problems, dataset: Dataset | None) -> Prepa
     if data.people is not None or study.group == "none":
         plan = with_people(plan, units if data.people is None else data.people, partitions)
     study = study.model_copy(update={"layer": layer_names(model)[cut - 1]})
-    prepared = PreparedStudy(study, command, data, model, cut, local, defenses, plan, device, game)
+    prepared = PreparedStudy(study, command, data, model, cut, local, defenses, plan, game)
     prepared = with_game(prepared, properties, window, problems)
     of_the_run = read_secrets(study, dataset, Probes(), Problems()) if study.probes else []
     prepared = with_probes(prepared, of_the_run, problems)

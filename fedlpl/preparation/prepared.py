@@ -28,9 +28,16 @@ from fedlpl.federation.data import FederatedData
 from fedlpl.federation.schedule import ClientSampler, Releases, Schedule, some_of
 from fedlpl.games.batches import Matched, Natural
 from fedlpl.games.whole_run import Probes
-from fedlpl.models.catalog import AVERAGED, learning_rate_of, restraint_of, stretch_of
+from fedlpl.models.catalog import (
+    AVERAGED,
+    device_choice,
+    learning_rate_of,
+    restraint_of,
+    stretch_of,
+)
 from fedlpl.models.network import seeded
 from fedlpl.preparation.selected import selected
+from fedlpl.runtime.devices import device_here
 from fedlpl.runtime.randomness import integer_seed, numpy_rng
 from fedlpl.training.batching import Batching
 from fedlpl.training.observers import Observer
@@ -70,11 +77,21 @@ class PreparedStudy:
     local: LocalLayers | None
     defenses: dict[str, Chain]
     plan: Plan
-    device: torch.device
     game: Game
     probes: Probes = field(default_factory=Probes)
     recorded_defenses: dict[str, Chain] = field(default_factory=dict)
     control_aucs: dict[Any, float] = field(default_factory=dict, init=False, repr=False)
+
+    @cached_property
+    def device_choice(self) -> str:
+        """The value of --device for this model, which is what workers are asked for."""
+        data = self.data
+        return device_choice(self.study.device, self.model, data.records, data.modality.heavy)
+
+    @property
+    def device(self) -> torch.device:
+        """Where this process computes."""
+        return device_here(self.device_choice, required=False)
 
     @property
     def truth(self) -> Truth:

@@ -32,7 +32,7 @@ def study_of(file: Path, settings: dict[str, Any], given: AttackSettings) -> Stu
         **given.model_dump(include=CHOSEN_ANEW, exclude_none=True),
         "timeout": given.timeout,
         "examples": given.examples,
-        "device": "cpu" if stored.device == "cpu" else "auto",
+        "device": "cpu" if (stored.device, given.device) == ("cpu", "auto") else given.device,
         "engine": "local",  # nothing is trained, so the model need not suit Ray
     }
     for name, value in (settings | anew).items():

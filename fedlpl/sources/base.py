@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 
 from fedlpl.attacks.registry import attack_for, own_attacker
 from fedlpl.config.attack import AttackSettings
@@ -34,6 +35,11 @@ class System(ABC):
     defenses: Sequence[str]
     games: Sequence[Game]
     rounds: int
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device:
+        """Where its attacks compute."""
 
     @abstractmethod
     def source(self, defense: str) -> Source:

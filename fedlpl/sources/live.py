@@ -61,6 +61,10 @@ class Simulation(System):
         self.settings, self.data, self.rounds = prepared.study, prepared.data, prepared.plan.rounds
         self.defenses, self.games = list(prepared.defenses), (prepared.game, prepared.probes)
 
+    @property
+    def device(self) -> torch.device:
+        return self.prepared.device
+
     def source(self, defense: str, learning_rate: float | None = None) -> Source:
         federation = self.prepared.federation(defense, learning_rate)
         return Live(self, defense, self.prepared.game.staged(federation))

@@ -67,6 +67,7 @@ def wordings_of(prepared: PreparedStudy) -> dict[str, Wording]:
 def restored(study: Study, parts: dict[str, Any]) -> PreparedStudy:
     """Return the study that had these parts. Its model and plug-ins are built from their code."""
     problems = Problems(conflicts(study))
+    problems.attempt(device_here, study.device)
     defenses, recorded = problems.each(parse_defense, study.defense), {}
     if problems.found:
         raise problems.error()
@@ -90,7 +91,6 @@ def restored(study: Study, parts: dict[str, Any]) -> PreparedStudy:
         local=built.local,
         defenses=defenses,
         plan=plan,
-        device=device_here(study.device, True),
         game=typed(kind_of(study), parts["game"]),
         recorded_defenses=recorded,
     )

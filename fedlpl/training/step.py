@@ -433,7 +433,7 @@ class SurrogateTrainer(Trainer):
         self, weights: Tensor, statistics: Tensor | None, records: Records, step: Step
     ) -> tuple[Tensor, Tensor]:
         assert self.protocol.surrogate is not None
-        seed = int(torch.randint(2**31, (), generator=step.generator))
+        seed = int(torch.randint(2**31, (), generator=step.generator, device=step.generator.device))
         reply = self.protocol.surrogate.reply(weights, statistics, records, seed, step.state)
         return reply.update / self.protocol.scale, reply.beside
 

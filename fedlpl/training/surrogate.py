@@ -1,17 +1,19 @@
 """A surrogate for the clients of a federation that is not ours, which train in their own way."""
 
-import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fedlpl.defenses.turn import State
+from fedlpl.models.copies import copy_of
 from fedlpl.models.network import Records, flatten, seeded
+from fedlpl.runtime.devices import CPU
 from fedlpl.training.recipe import LocalSteps, Recipe
 
 if TYPE_CHECKING:
@@ -60,7 +62,7 @@ class LocalTraining:
 
     def _batches(self, labels: Tensor) -> Iterator[Tensor]:
         count = len(labels)
-        chances = None if self.sampler is None else torch.tensor(self.sampler)[labels]
+        chances = None if self.sampler is None else torch.tensor(self.sampler)[labels.cpu()]
         while True:
             order = torch.randperm(count) if chances is None else chances.multinomial(count, True)
             # BatchNorm cannot take a last batch of a single record.
@@ -85,7 +87,8 @@ class SurrogateClient:
     It sends the `shared` parameters and the `statistics`. A record stands for `stretch` of them.
 
     The rest of what training changes stays in its state, and starts as one of `local`. `gain` is
-    how many times its update it sends, and `noise` the deviation of what it adds.
+    how many times its update it sends, and `noise` the deviation of what it adds. It trains on
+    its `device`, and replies on that of the weights that it is given.
     """
 
     model: nn.Module
@@ -96,6 +99,8 @@ class SurrogateClient:
     stretch: float = 1.0
     gain: float = 1.0
     noise: float = 0.0
+    device: torch.device = CPU
+    frozen: Sequence[str] = ()  # the parameters that nothing writes to, which its copies share
 
     def reply(
         self,
@@ -107,7 +112,8 @@ class SurrogateClient:
     ) -> Reply:
         """Train a copy of the model from these weights, and return what the client sends."""
         local_state = {} if state is None else state
-        return seeded(lambda: self._reply(weights, statistics, records, local_state), seed)
+        work = partial(self._reply, weights.to(self.device), statistics, records, local_state)
+        return Reply(*(part.to(weights.device) for part in seeded(work, seed, self.device)))
 
     def updates(self, weights: Tensor, clients: Sequence[Records]) -> Tensor:
         """Return a row for each of these new clients, from the same draws whatever the training."""
@@ -129,12 +135,16 @@ class SurrogateClient:
     def _reply(
         self, weights: Tensor, statistics: Tensor | None, records: Records, state: State
     ) -> Reply:
-        model, first = copy.deepcopy(self.model).train(), self.local[0]
+        device, first = self.device, self.local[0]
+        model = copy_of(self.model, device, map(self.model.get_parameter, self.frozen)).train()
         if first and not state:
             state.update(self.local[int(torch.randint(len(self.local), ()))])
         tensors = _tensors(model)
-        if statistics is None:
-            statistics = _joined(tensors, self.statistics)
+
+        def joined(names: Sequence[str]) -> Tensor:
+            return flatten([weights[:0], *(tensors[name].to(device).float() for name in names)])
+
+        statistics = (joined(self.statistics) if statistics is None else statistics).to(device)
         for names, vector in ((self.shared, weights), (self.statistics, statistics)):
             pieces = vector.split([tensors[name].numel() for name in names])
             for name, piece in zip(names, pieces, strict=False):
@@ -142,19 +152,15 @@ class SurrogateClient:
         for name in first:
             tensors[name].copy_(state[name])
         rows = torch.arange(round(len(records) * self.stretch)) % len(records)
-        others = self.training(model, records.subset(rows.numpy()))
+        others = self.training(model, records.subset(rows.numpy()).to(device))
         tensors = _tensors(model)  # the training may have replaced some
-        state.update({name: tensors[name].clone() for name in first})
-        update = self.gain * (weights - _joined(tensors, self.shared))
+        state.update({name: tensors[name].to(CPU, copy=True) for name in first})
+        update = self.gain * (weights - joined(self.shared))
         noise = self.noise * torch.randn_like(update) if self.noise else 0.0
-        beside = flatten([_joined(tensors, self.statistics) - statistics, *others])
+        beside = flatten([joined(self.statistics) - statistics, *(x.to(device) for x in others)])
         return Reply((update + noise).nan_to_num(0, 0, 0), beside.float().nan_to_num(0, 0, 0))
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
     named = *model.named_parameters(), *model.named_buffers()
     return {name: tensor.data for name, tensor in named}
-
-
-def _joined(tensors: Mapping[str, Tensor], names: Sequence[str]) -> Tensor:
-    return flatten([torch.zeros(0), *(tensors[name].cpu().float() for name in names)])

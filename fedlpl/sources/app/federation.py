@@ -21,7 +21,7 @@ from fedlpl.sharing.view import View
 from fedlpl.sharing.ways import Updates
 from fedlpl.sources.app.data import OwnRows
 from fedlpl.sources.app.imitation import Imitation
-from fedlpl.sources.app.model import CPU, AppModel
+from fedlpl.sources.app.model import AppModel
 from fedlpl.sources.app.run import AppRun
 from fedlpl.sources.app.truth import ClientRecords
 from fedlpl.sources.budget import ImitationBudget
@@ -132,7 +132,7 @@ def app_federation(
         Updates(), clients, len(run.numbers), 1, typical, typical, size, max_turns=int(turns.max())
     )
     observer = Observer("aggregate" if run.secure == "mean" else "server")
-    imitated = Clients(protocol, data.records, schedule, CPU)
+    imitated = Clients(protocol, data.records, schedule, model.device)
     return Federation(data, plan, imitated, observer, Optimizer(), Strategy())
 
 

@@ -89,6 +89,8 @@ def imitate(
         surrogate = replace(surrogate, training=_own_training(given, model, own, rounds))
         description, steps = Path(given.train).name, plain.steps_for(budget.records)
     else:
+        # The user's own training is handed all on the CPU, and moves it as their app does.
+        surrogate = replace(surrogate, device=model.device, frozen=model.frozen)
         remedy = "pass the app's own training with --train"
         with users_code("training --model", remedy, given.examples):
             some = stand_ins[: _HEAVY_STAND_INS if budget.heavy else None]

@@ -13,12 +13,15 @@ from torch import Tensor, nn
 from fedlpl.common.words import listed
 from fedlpl.config.attack import AttackSettings
 from fedlpl.errors import InputError
+from fedlpl.modalities.registry import MODALITIES
 from fedlpl.models.app_losses import PositionLoss
+from fedlpl.models.catalog import device_choice
 from fedlpl.models.custom import RECORDS, in_one_piece, return_self_from_train, tried
 from fedlpl.models.network import Network, Records, seeded
-from fedlpl.models.stages import Ending
+from fedlpl.models.stages import Ending, stages_of
 from fedlpl.preparation.own_model import raw_module
 from fedlpl.results.simulation import CurvePoint
+from fedlpl.runtime.devices import CPU, device_here
 from fedlpl.sources.app.calling import Called, Calling
 from fedlpl.sources.app.data import (
     OwnRows,
@@ -35,7 +38,6 @@ from fedlpl.sources.app.task import class_numbers, classes_at_positions, objecti
 from fedlpl.sources.app.watching import as_trained, watched
 from fedlpl.training.surrogate import SurrogateClient
 
-CPU = torch.device("cpu")
 _LARGEST_LOSS = 1e30  # also stands for one that is not a number
 _MAX_DRAWS, _MAX_DRAWN_VALUES = 200, 2**26  # of models built, for their local layers
 _RECORDS_FOR_A_GRADIENT, _OUTPUTS_FOR_A_GRADIENT = 256, 2**26
@@ -60,6 +62,7 @@ class AppModel:
     labels: int
     local: Sequence[Tensors]
     unseen: Sequence[str]
+    device: torch.device
     doubt: str | None = None
     label: str | None = None
 
@@ -68,14 +71,21 @@ class AppModel:
         """Whether clients keep BatchNorm's statistics, and so hide each batch's mean."""
         return any(name.endswith("running_mean") for name in self.local[0])
 
+    @property
+    def frozen(self) -> list[str]:
+        """The parameters of `raw` that neither a step nor a pass changes."""
+        (stage,) = stages_of(self.readable)
+        still = (name for name, x in self.raw.named_parameters() if not x.requires_grad)
+        return [name for name in still if f"body.model.{name}" in stage.frozen]
+
     def outputs(self, model: nn.Module, inputs: Tensor) -> Tensor:
         """Return what the loss is taken on, from a copy of `raw`."""
         return self.ending(self.calling(model, inputs), len(inputs))
 
-    def network(self, sent: Round) -> Network:
-        network = Network(self.readable, CPU)
+    def network(self, sent: Round, device: torch.device = CPU) -> Network:
+        network = Network(self.readable, device)
         network.load(sent.weights, sent.statistics)
-        network.draw_from(torch.Generator().manual_seed(0))
+        network.draw_from(torch.Generator(device).manual_seed(0))
         return network
 
     def gradient(self, sent: Round, records: Records) -> Tensor:
@@ -87,7 +97,7 @@ class AppModel:
 
     def curve_point(self, sent: Round, records: Records) -> CurvePoint:
         """Score the model as it was sent out, which is as the round before left it."""
-        accuracy, loss = self.network(sent).evaluate(records)
+        accuracy, loss = self.network(sent, self.device).evaluate(records)
         number = max(sent.number - 1, 0)
         return CurvePoint(round=number, accuracy=accuracy, loss=min(_LARGEST_LOSS, loss))
 
@@ -149,7 +159,9 @@ def open_model(given: AttackSettings, run: AppRun) -> tuple[OwnRows, AppModel, R
     unseen = [name for name, _ in raw.named_parameters() if name not in (*sent, *local)]
     labels = outputs if records.targets is None else highest + 1
     draws = _draws(raw, [name for name in local if name not in sent], local, lambda: build()[0])
-    model = AppModel(raw, readable, calling, ending, labels, draws, unseen)
+    heavy = MODALITIES[rows.dataset.modality].heavy
+    device = device_here(device_choice(given.device, raw, records, heavy))
+    model = AppModel(raw, readable, calling, ending, labels, draws, unseen, device)
     records = _past_padding(model, rounds.first, records)
     if given.train and records.targets is not None:
         training = own_training(given, rows)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import torch
 from sklearn.metrics import roc_auc_score
 
 from fedlpl.attacks.property.budget import ProbeBudget, ShadowPlan
@@ -136,6 +137,10 @@ class RecordedApp(System):
         if problems := settings.app_problems():
             raise InputError(problems)
         return cls(choose_run(folder, settings.run), settings)
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
 
     @property
     def trials(self) -> int:
@@ -265,9 +270,11 @@ class RecordedApp(System):
             known = self.draws.get(sent.number, {})
             rows = [row for row, client in enumerate(sent.clients) if client in known]
             clients = tuple(sent.clients[row] for row in rows)
-            view = RoundView(sent.number, sent.weights, clients, sent.updates[rows], sent.weights)
-            if sent.beside.shape[1]:
-                view = replace(view, statistics=sent.statistics, moved_statistics=sent.beside[rows])
+            tensors = sent.weights, sent.updates[rows], sent.statistics, sent.beside[rows]
+            weights, updates, statistics, beside = (x.to(self.device) for x in tensors)
+            view = RoundView(sent.number, weights, clients, updates, weights)
+            if beside.shape[1]:
+                view = replace(view, statistics=statistics, moved_statistics=beside)
             yield view
 
     @cached_property

@@ -18,7 +18,7 @@ from fedlpl.preparation.prepare import plan_of
 from fedlpl.preparation.prepared import PreparedStudy
 from fedlpl.preparation.problems import Problems
 from fedlpl.preparation.secrets import with_probes
-from fedlpl.sources.app.model import CPU
+from fedlpl.runtime.devices import CPU
 from fedlpl.sources.app.source import RecordedApp
 from fedlpl.training.surrogate import LocalTraining
 
@@ -53,7 +53,7 @@ class Twin:
         defenses = {spec: parse_defense(spec) for spec in study.defense or ()}
         if faults := [fault for each in defenses.values() for fault in each.problems(plan)]:
             raise InputError(faults)
-        prepared = PreparedStudy(study, "", data, model, cut, None, defenses, plan, CPU, game)
+        prepared = PreparedStudy(study, "", data, model, cut, None, defenses, plan, game)
         return with_probes(prepared, self.secrets, Problems())
 
 
@@ -72,6 +72,7 @@ def twin_of(app: RecordedApp) -> Twin | str:
     given: dict[str, Any] = {"seed": settings.seed, "metric": settings.metric, "defense": "none"}
     given |= {"clients": len(data.partitions), "rounds": app.rounds, "model": _OWN_MODEL}
     given |= {"effort": settings.effort or 1.0, "game": "natural", "examples": settings.examples}
+    given |= {} if settings.device == "auto" else {"device": settings.device}
     if (asked := round(len(app.sizes) / len(app.draws))) < len(data.partitions):
         given["clients_per_round"] = asked
     start = with_weights(model.readable, first.weights, None)
