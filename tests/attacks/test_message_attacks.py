@@ -147,14 +147,9 @@ def test_an_attack_from_outside_runs(fedlpl_command, monkeypatch):
 
 @pytest.mark.parametrize("name", [name for name in IN_BENCH if name != "property"])
 def test_every_attack_keeps_to_its_device(name, pictures, root, monkeypatch, request):
-    def there(*args, prepare=prepare, **kwargs):
-        return dataclasses.replace(prepare(*args, **kwargs), device=gpu["DEVICE"])
-
     gpu = runpy.run_path(str(root / "tests/runtime/pretend_gpu.py"))
-    monkeypatch.setitem(globals(), "prepare", there)
     monkeypatch.setattr("fedlpl.attacks.reconstruction.blind._PASSES", 1)
     monkeypatch.setattr("fedlpl.attacks.reconstruction.blind._RECORDS_IN_A_PASS", 8)
-    monkeypatch.setattr(torch, "Generator", gpu["Generator"])
     spec = f"{name}:steps=2" if name in SETTINGS else name
     images = name in ("inverting-gradients", "idlg", "imprint", "unmix", *SOLVED_THROUGH)
     dataset = pictures if images else dataclasses.replace(pictures, images=None, modality="table")
@@ -170,8 +165,8 @@ def test_every_attack_keeps_to_its_device(name, pictures, root, monkeypatch, req
     defenses = {"labels": ["noise"], "tokens": ["noise"], "tableak-plus": ["none", "sign"]}
     defenses = defenses.get(name, ["none"])
     for defense in defenses:
-        with gpu["PretendGpu"]():
-            assert scores(dataset, spec, 1, defense=defense, **settings)
+        with gpu["pretended"]():
+            assert scores(dataset, spec, 1, defense=defense, device="cuda", **settings)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,10 @@
 """Whole runs on a device other than the host's: a pretend one, and a GPU if there is one."""
 
-import dataclasses
-import importlib.util
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 
 import cloudpickle
 import numpy as np
@@ -25,11 +23,6 @@ from fedlpl.models.grad_samplers import per_sample_gradients
 from fedlpl.models.network import Network, Records, seeded
 from fedlpl.runtime.devices import full_precision
 
-_spec = importlib.util.spec_from_file_location("gpu", Path(__file__).with_name("pretend_gpu.py"))
-gpu = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(gpu)
-
-
 EITHER = pytest.mark.parametrize(
     "device", ["pretend", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
@@ -40,13 +33,12 @@ TABLE = Records(
 
 
 @pytest.fixture
-def device(request, monkeypatch):
+def device(request, gpu):
     """A context that yields the device."""
 
     @contextmanager
     def pretend():
-        with monkeypatch.context() as patch, gpu.PretendGpu():
-            patch.setattr(torch, "Generator", gpu.Generator)
+        with gpu.pretended():
             yield gpu.DEVICE
 
     real = getattr(request, "param", None) == "cuda"
@@ -58,9 +50,8 @@ def on_device(scenario_of, device):
 
     def run(**settings):
         small = {"rows": 600, "clients": 2, "rounds": 2, "sensitive": "sex", "batch_size": 8}
-        scenario = scenario_of(**small | settings, effort=0.05)
-        with device() as there:
-            return pipeline.simulate(dataclasses.replace(scenario, device=there))
+        with device():
+            return pipeline.simulate(scenario_of(**small | settings, effort=0.05, device="cuda"))
 
     return run
 
@@ -104,6 +95,34 @@ def test_a_stray_one_would_be_caught(on_device, monkeypatch, careless):
     monkeypatch.setattr(Sign, "protect", careless)
     with pytest.raises(RunError, match="StrayTensorError"):
         on_device(defense="sign")
+
+
+EARLIER = torch.ones(3)
+REFUSED = {
+    "made before": lambda there: there + EARLIER,
+    "made from one that was": lambda there: there + EARLIER.clone(),
+    "unpickled": lambda there: there + pickle.loads(pickle.dumps(EARLIER)),
+    "from a list": lambda there: there + torch.as_tensor([1.0, 2, 3]),
+    "fetched by name": lambda there: there + there.to("cpu"),
+    "a sum on the device": lambda there: EARLIER * there.sum(),
+    "a sum for NumPy": lambda there: there.sum().numpy(),
+    "indexed from the device": lambda there: EARLIER[there.long()],
+    "put by index": lambda there: there.__setitem__(torch.arange(3), EARLIER),
+    "a gradient": lambda there: torch.autograd.grad(there.requires_grad_().sum(), there)[0].numpy(),
+    "in vmap": lambda there: torch.vmap(lambda x: x * EARLIER)(there[None]),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_the_pretend_device_refuses_on_any_thread(gpu, name):
+    with gpu.pretended() as pretend, ThreadPoolExecutor(1) as pool:
+        there = torch.ones(3, device=gpu.DEVICE)
+        assert gpu.on_device(there[torch.arange(3)] * EARLIER.sum() + EARLIER.to(there))
+        with pytest.raises(gpu.StrayTensorError):
+            REFUSED[name](there)
+        with pytest.raises(gpu.StrayTensorError):
+            pool.submit(REFUSED[name], there).result()
+        pretend.refused.clear()
 
 
 @pytest.mark.parametrize("where", [(Sign, "protect"), (Pool, "draw")])
@@ -170,7 +189,7 @@ class Flattening(nn.Module):
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_recurrent_layers_weights_stay_in_the_networks_vector(monkeypatch, where):
+def test_a_recurrent_layers_weights_stay_in_the_networks_vector(monkeypatch, gpu, where):
     model, _ = adopt(seeded(Flattening, 0), TABLE, Needs(2))
     if where == "cpu":
         monkeypatch.setattr(nn.RNNBase, "flatten_parameters", gpu.flatten_as_cudnn_does)
@@ -193,7 +212,7 @@ def tf32(request):
 
 
 @EITHER
-def test_clients_are_stacked_though_tf32_is_on(device, tf32):
+def test_clients_are_stacked_though_tf32_is_on(device, gpu, tf32):
     model = seeded(lambda: build_model("mlp", (12,), 2, per_record=True), 0)
     with device() as there:
         network = Network(model, there)
