@@ -4,9 +4,10 @@
 `attacks/threat_model.py`.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -133,6 +134,12 @@ class Source(ABC):
     @abstractmethod
     def shadow_plan(self, probes: int, ranks_clients: bool) -> ShadowPlan:
         """Return what an attacker that follows whole clients, and so many probes, can afford."""
+
+    def knowing(self, **changes: Any) -> Self:
+        """Return it as an attacker sees it whose `Knowledge` differs in these fields."""
+        other = copy.copy(self)
+        other.knowledge = replace(self.knowledge, **changes)
+        return other
 
     @property
     def local_steps(self) -> int:

@@ -28,6 +28,7 @@ from fedlpl.training.step import Protocol
 
 _STEPS_FOR_LOCAL_LAYERS = 200
 _FEW_LABELS = 64
+_HUGE, _DROWNS = 1e9, 0.25
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Knowledge:
         space: Makes the space in which such records are searched for, from some of them.
         client_sizes: How many records each client holds.
         effort: What every attacker's budget is multiplied by.
+        skips: Whether rounds may be skipped that add next to nothing to what our own property
+            attacker finds. A user's attacker may need them.
     """
 
     protocol: Protocol
@@ -58,6 +61,7 @@ class Knowledge:
     seed: int
     effort: float
     device: torch.device
+    skips: bool = True
 
     @property
     def imitates(self) -> bool:
@@ -112,6 +116,23 @@ class Knowledge:
         if any(link.message_noise(plan) > 0 or link.relative_variance(plan) > 0 for link in links):
             return True
         return not activations and bool(protocol.defense.on_gradient or self.observer.server_noise)
+
+    @cached_property
+    def noise_over_length(self) -> float:
+        """The noise on one coordinate over the greatest length of the message under it, or 0."""
+        defense, plan = self.protocol.defense, self.plan
+        if not (defense.on_message and defense.is_built_in) or self.imitates:
+            return 0.0
+        last, network = defense.on_message[-1], self.protocol.network(torch.device("cpu"))
+        if plan.sharing.activations or len(network.statistics):  # those are sent without noise
+            return 0.0
+        longest = float(last.expected(_HUGE * torch.eye(1, plan.message_size)).norm())
+        return last.message_noise(plan) / longest
+
+    @property
+    def is_drowned(self) -> bool:
+        """Whether only a sum over many coordinates, in the right direction, can show anything."""
+        return self.skips and self.noise_over_length > _DROWNS
 
     @cached_property
     def order(self) -> Ints:

@@ -1,6 +1,5 @@
 """A cell: one training run of a comparison, small enough to cache and to send to a worker."""
 
-import copy
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -62,9 +61,7 @@ class _Unaware(Game):
     protocol: Protocol
 
     def start(self, source: Source, attack: Any) -> Challenger:
-        source = copy.copy(source)
-        source.knowledge = replace(source.knowledge, protocol=self.protocol)
-        return self.game.start(source, attack)
+        return self.game.start(source.knowing(protocol=self.protocol), attack)
 
 
 def code_of(prepared: PreparedStudy, spec: str) -> str:

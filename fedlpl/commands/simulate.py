@@ -167,8 +167,8 @@ def _follows(prepared: PreparedStudy) -> bool:
 
 
 def _is_all_ours(prepared: PreparedStudy) -> bool:
-    links = (link for defense in prepared.defenses.values() for link in defense.links)
-    return all(link.is_built_in for link in links) and not stages_of(prepared.model)
+    defenses = prepared.defenses.values()
+    return all(defense.is_built_in for defense in defenses) and not stages_of(prepared.model)
 
 
 def _saved_by_workers(prepared: PreparedStudy) -> float:

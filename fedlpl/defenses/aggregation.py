@@ -166,9 +166,9 @@ class DistributedDp(SharedNoise, MessageDefense):
         return noise.add_(self.expected(messages))
 
     def protect_projected(
-        self, projection: Projection, messages: Tensor, generator: torch.Generator
+        self, projection: Projection, messages: Tensor, generator: torch.Generator, draws: int = 1
     ) -> Tensor:
-        noise = projection.noise(len(messages), self._deviation, generator)
+        noise = projection.noise(len(messages), self._deviation / math.sqrt(draws), generator)
         return noise + clipped_projected(projection, messages, self.clip)
 
     def expected(self, messages: Tensor) -> Tensor:

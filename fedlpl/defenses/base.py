@@ -209,16 +209,22 @@ class GradientDefense(Defense):
         """Return the standard deviation of the noise on each coordinate of a step's mean."""
 
     def noised(
-        self, means: Tensor, steps: Sequence[Step], projection: Projection | None = None
+        self,
+        means: Tensor,
+        steps: Sequence[Step],
+        projection: Projection | None = None,
+        draws: int = 1,
     ) -> Tensor:
         """Return rows of mean contributions with their steps' noise, drawn by the first one.
 
-        One step may stand for all. Given a `projection`, the noise is drawn only along it.
+        One step may stand for all. Given a `projection`, the noise is drawn only along it, and is
+        the mean of so many `draws`.
         """
         generator = steps[0].generator
         deviations = means.new_tensor([self.deviation(step) for step in steps])[:, None]
         if projection:
-            return projection(means) + deviations * projection.noise(len(means), 1.0, generator)
+            noise = projection.noise(len(means), draws**-0.5, generator)
+            return projection(means) + deviations * noise
         return torch.empty_like(means).normal_(generator=generator).mul_(deviations).add_(means)
 
     @abstractmethod
@@ -238,10 +244,16 @@ class MessageDefense(Defense):
         return messages
 
     def protect_projected(
-        self, projection: Projection, messages: Tensor, generator: torch.Generator
+        self, projection: Projection, messages: Tensor, generator: torch.Generator, draws: int = 1
     ) -> Tensor:
-        """Return the projection of `protect`, by any way that gives the same distribution."""
-        return projection(self.protect(messages, generator))
+        """Return the projection of `protect`, by any way that gives the same distribution.
+
+        It is the mean of so many `draws` of the noise.
+        """
+        total = self.protect(messages, generator)
+        for _ in range(draws - 1):
+            total = total + self.protect(messages, generator)
+        return projection(total) / draws
 
     def protect_with_state(
         self, messages: Tensor, generator: torch.Generator, state: State

@@ -66,6 +66,11 @@ class Chain:
         links = [link for link in self.links if isinstance(link, MessageDefense)]
         return [x for x in links if type(x).protect is not MessageDefense.protect or _remembers(x)]
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether no link is a user's own."""
+        return all(link.is_built_in for link in self.links)
+
     @cached_property
     def is_stateful(self) -> bool:
         """Whether a message depends on the same client's earlier ones."""
@@ -156,14 +161,17 @@ class Chain:
         return messages
 
     def protect_projected(
-        self, projection: Projection, messages: Tensor, generator: torch.Generator
+        self, projection: Projection, messages: Tensor, generator: torch.Generator, draws: int = 1
     ) -> Tensor:
-        """Return the projection of `protect`. A plug-in's own `protect` is always run."""
+        """Return the projection of `protect`. A plug-in's own `protect` is always run.
+
+        The last link's noise is the mean of so many `draws`, if that link is built in.
+        """
         if self.is_stateful or not self.on_message or not self.on_message[-1].is_built_in:
             return projection(self.protect(messages, generator))
         for link in self.on_message[:-1]:
             messages = link.protect(messages, generator)
-        return self.on_message[-1].protect_projected(projection, messages, generator)
+        return self.on_message[-1].protect_projected(projection, messages, generator, draws)
 
     def expected(self, messages: Tensor) -> Tensor:
         """Return the messages after each link's mean effect, differentiably."""

@@ -64,9 +64,10 @@ class GaussianLdp(MessageDefense):
         return noise.addcmul_(messages, factors)
 
     def protect_projected(
-        self, projection: Projection, messages: Tensor, generator: torch.Generator
+        self, projection: Projection, messages: Tensor, generator: torch.Generator, draws: int = 1
     ) -> Tensor:
-        noise = projection.noise(len(messages), self.noise_multiplier * self.clip, generator)
+        deviation = self.noise_multiplier * self.clip / math.sqrt(draws)
+        noise = projection.noise(len(messages), deviation, generator)
         return noise + clipped_projected(projection, messages, self.clip)
 
     def expected(self, messages: Tensor) -> Tensor:
@@ -225,16 +226,18 @@ class PrivUnit(PureLdp):
         return (noise + shift * poles) / tilt.mean
 
     def protect_projected(
-        self, projection: Projection, messages: Tensor, generator: torch.Generator
+        self, projection: Projection, messages: Tensor, generator: torch.Generator, draws: int = 1
     ) -> Tensor:
         norms = torch.linalg.vector_norm(messages, dim=1, keepdim=True)
-        lengths = (norms.double() / self.clip).clamp(max=1)
+        lengths = (norms.double() / self.clip).clamp(max=1).repeat(draws, 1)
         # An empty message has no pole; either way it gives noise alone.
-        poles = _on_the_sphere(projection(messages) / norms.where(norms > 0, 1), lengths, generator)
+        directions = projection(messages) / norms.where(norms > 0, 1)
+        poles = _on_the_sphere(directions.repeat(draws, 1), lengths, generator)
         tilt = _privunit_parameters(self.epsilon, messages.shape[1])
         noise, along_the_pole = projection.noise_beside(poles, generator)
         shift = _tilted(tilt, lengths, generator).to(poles) - along_the_pole
-        return (noise + shift * poles) * (self.clip / tilt.mean)
+        each: Tensor = (noise + shift * poles).unflatten(0, (draws, -1))
+        return each.mean(dim=0) * (self.clip / tilt.mean)
 
     def _deviation(self, size: int) -> float:
         return math.sqrt((_privunit_parameters(self.epsilon, size).mse + 1) / size)

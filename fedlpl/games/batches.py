@@ -86,8 +86,9 @@ class Natural(PropertyGame):
 
     def shadow_plan(self, source: Source) -> ShadowPlan:
         """Every round is read in detail, and is a period of its own."""
-        plan, in_all = source.knowledge.plan, source.truth.data.modality.shadow_budget[2]
-        affordable = in_all * batch_budget(source).stride / plan.rounds
+        plan, (_, rounds, in_all) = source.knowledge.plan, source.truth.data.modality.shadow_budget
+        stride = min(batch_budget(source, self.stages).stride, math.ceil(plan.rounds / rounds))
+        affordable = in_all * stride / plan.rounds
         most = _MAX_SHADOWS_A_ROUND * min(1, max(_QUICK_STEPS / plan.steps, 0.25))
         every = range(plan.rounds + 1)
         return ShadowPlan(
@@ -99,7 +100,7 @@ class Natural(PropertyGame):
             super().knowledge(source),
             prior=self.prior,
             population=self._population(source.truth),
-            budget=batch_budget(source),
+            budget=batch_budget(source, self.stages),
         )
         # A staged secret is plain enough without rebuilding any record.
         if self.stages or not _can_rebuild(source.knowledge):

@@ -27,8 +27,8 @@ from fedlpl.theory import gaussian
 from fedlpl.training.step import Trainer
 from fedlpl.training.virtual import VirtualClients
 
-_EVERY = 5  # rounds; D changes slowly
-_MIN_ROUNDS = 3
+_EVERY = 5  # rounds at least; D changes slowly
+_MIN_ROUNDS, _USUAL_ROUNDS = 3, 20
 
 
 class ComputedLeak(Stateful):
@@ -51,7 +51,8 @@ class ComputedLeak(Stateful):
     ) -> None:
         self._source, self._known, self._secrets = source, source.knowledge, secrets
         self._contrast = np.array([holds[own].mean() for own in rows])[secrets].mean()
-        self._rounds = frozenset(rounds[_EVERY // 2 :: _EVERY])
+        every = max(_EVERY, int(len(rounds) / _USUAL_ROUNDS / source.knowledge.effort))
+        self._rounds = frozenset(rounds[every // 2 :: every])
         self._squares: list[float] = []  # |D|² / s², for each round so far
         self._dominated = len(self._rounds) >= _MIN_ROUNDS
         known, clipping = self._known, self._known.protocol.defense.on_gradient
@@ -88,7 +89,8 @@ class ComputedLeak(Stateful):
         # records or in none, and an unlucky sample.
         site = self._source.bounds.site_footprint
         turns = site.overlap if self._known.observer.sees_sums else site.messages
-        error = squares.std(ddof=1) / math.sqrt(len(squares))
+        # The rounds are evenly apart, so a slow drift of D is no error of their mean.
+        error = math.sqrt(np.square(np.diff(squares)).mean() / 2 / len(squares))
         most = mean + student.ppf(CONFIDENCE, len(squares) - 1) * error
         return {
             "computed_auc": float(ndtr(separation / math.sqrt(2))),

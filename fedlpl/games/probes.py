@@ -153,8 +153,8 @@ class MadeUpClients(Victims):
                 self.attacker.observe(self.place, answers, together=True)
             return
         present = np.flatnonzero(self._plan.attend(view, len(self.rows)))
-        projection = self.attacker.lens(self.place)
-        for answers in self._clients.answers(view, present, current.rng, projection):
+        projection, draws = self.attacker.lens(self.place), self._plan.draws(view.number)
+        for answers in self._clients.answers(view, present, current.rng, projection, draws):
             seen = in_place_of(source, self._stand_ins[answers.who], answers, current)
             self.attacker.observe(self.place, seen._replace(who=seen.who + self._first))
 
@@ -245,7 +245,7 @@ class ProbeClients(MadeUpClients):
         self._curve = plan.probes.curve
         if is_gaussian(source.knowledge):
             probes = staged.rows, self._sizes, staged.secrets
-            self._computed = ComputedLeak(source, staged.about.holds, *probes, plan.rounds)
+            self._computed = ComputedLeak(source, staged.about.holds, *probes, plan.real_rounds)
 
     def observe(self, current: ObservedRound) -> None:
         if self._computed:
@@ -274,7 +274,7 @@ class ProbeClients(MadeUpClients):
         messages = 1 if source.truth.by_round else source.knowledge.plan.turns
         secret = replace(secret_of(source, about, NAME, messages), risk="make-up")
         leak = leakage(secret, curve[max(curve)], against)
-        missed = rounds_missed(source, plan.real_rounds if source.truth.by_round else plan.rounds)
+        missed = rounds_missed(source, plan.real_rounds if source.truth.by_round else plan.covered)
         assumed = _LIKE_PEOPLE if staged.shares and not source.truth.data.iid else None
         finding = WholeRun(
             **dict(judge(leak, self._control.doubt if self._control else None, missed, assumed)),

@@ -21,6 +21,7 @@ from fedlpl.attacks.property.inference import PropertyAttack, PropertyInference
 from fedlpl.attacks.property.knowledge import AttackBudget, Auxiliary, PropertyKnowledge
 from fedlpl.attacks.property.priors import Population, Prior
 from fedlpl.attacks.property.shadows import Family
+from fedlpl.attacks.threat_model import Knowledge
 from fedlpl.common.arrays import Bools, Floats, Ints
 from fedlpl.common.state import Stateful
 from fedlpl.core import Answer, Challenger, Game, Source
@@ -38,6 +39,7 @@ from fedlpl.training.virtual import Answers
 
 # In units of a modality's pool. Shadow clients are too few to correct the filter, so it needs more.
 _BATCH_POOL, _CLIENT_POOL, _CROWD = 2, 3, 20
+_SPARED = 3  # times fewer shadow rounds
 _OWN_WEIGHTS = (
     "clients were sent different weights in one round, and the shadows answer only the first "
     "client's; record a run in which all get the same"
@@ -107,6 +109,8 @@ class PropertyGame(Game, ABC):
         """Return those whom the attacker is asked about."""
 
     def start(self, source: Source, attack: PropertyAttack) -> Challenger:
+        if attack.beside_ours:
+            source = source.knowing(skips=False)
         return PropertyChallenger(source, self, attack) if self.secrets else Challenger()
 
     def staged(self, federation: Federation) -> Federation:
@@ -146,6 +150,7 @@ class PropertyGame(Game, ABC):
             device=known.device,
             told_labels=source.truth.known,
             sizes=known.client_sizes if plan.epochs else (),
+            drowned=known.is_drowned,
         )
 
 
@@ -179,8 +184,7 @@ class PropertyChallenger(Challenger):
         self._repeats |= repeated
         if not repeated:
             resting = [victims.place for victims in self._victims if victims.settled]
-            detailed = view.number in plan.detailed
-            self._attacker.begin(seen, period, detailed, partial(plan.attend, view), resting)
+            self._attacker.begin(seen, plan, partial(plan.attend, view), resting)
         rng = numpy_rng(self._knowledge.seed, "probe turns", view.number)
         for victims in self._victims:
             victims.observe(ObservedRound(view, seen, period, repeated, rng))
@@ -235,15 +239,26 @@ def frequencies(data: FederatedData, holds: Bools, rows: Ints) -> Floats:
     return np.reshape(counts, (-1, 2, classes)) / len(rows)
 
 
-def batch_budget(source: Source) -> AttackBudget:
-    """Return the attacker's budget where every message is a trial."""
+def batch_budget(source: Source, staged: bool) -> AttackBudget:
+    """Return the attacker's budget where every message is a trial, `staged` or not."""
     modality, rounds = source.truth.data.modality, source.knowledge.plan.rounds
     shadow_rounds = modality.shadow_budget[1]
     if modality.heavy:
         return _budget(source, 1, math.ceil(rounds / shadow_rounds))._replace(crowd_size=0)
     if source.knowledge.observer.sees_sums:  # a stale mean is then wrong by as much for each client
         shadow_rounds *= 2
+    elif _keeps_well(source.knowledge, staged):
+        shadow_rounds //= _SPARED
     return _budget(source, _BATCH_POOL, math.ceil(rounds / shadow_rounds))
+
+
+def _keeps_well(known: Knowledge, staged: bool) -> bool:
+    """Say whether an attacker loses nothing by learning in fewer rounds.
+
+    A staged secret is plain in bare messages, and next to invisible in those that are drowned.
+    """
+    is_bare = known.protocol.defense == Chain() and not known.protocol.objective
+    return known.skips and ((staged and is_bare) or known.noise_over_length > 1)
 
 
 def _budget(source: Source, pools: int, stride: int) -> AttackBudget:

@@ -217,8 +217,10 @@ class RealClients(Victims):
         if self._twins is None:
             attacker.observe(self.place, real_answers(source, current.seen, honest), together=True)
             return
-        projection = attacker.lens(self.place)
-        for answers in self._twins.answers(view, np.array(honest), current.rng, projection):
+        # Twins hold many records, so they take a batch for each round of a stretch.
+        if not len(turns := np.repeat(honest, self._plan.stands_for(view.number))):
+            return
+        for answers in self._twins.answers(view, turns, current.rng, attacker.lens(self.place)):
             attacker.observe(self.place, in_place_of(source, answers.who, answers, current))
 
     def answer(self, against: References) -> Answer:

@@ -19,6 +19,7 @@ from fedlpl.core import Source
 from fedlpl.modalities.base import Modality
 from fedlpl.models.catalog import weights_used
 from fedlpl.runtime.randomness import numpy_rng
+from fedlpl.sources.stretches import can_stretch, last_rounds
 from fedlpl.training.step import Trainer
 from fedlpl.training.surrogate import BATCH_SIZE
 from fedlpl.training.virtual import is_stacked
@@ -61,8 +62,20 @@ def simulation_plan(source: Source, probes: int, ranks_clients: bool) -> ShadowP
     step = step_work(weights, known.batching.size, data.modality, stacked)
     a_round = step * plan.steps * max(probes * plan.senders / plan.clients, 25)
     every = range(1, plan.rounds + 1)
-    rounds = _spread(every, max(_MIN_ROUNDS, int(known.effort * _WORK / a_round)))
+    rounds = affordable = _spread(every, max(_MIN_ROUNDS, int(known.effort * _WORK / a_round)))
     turns = len(rounds) * plan.turns / plan.rounds
+    detailed = rounds[:: max(1, int(turns / _DETAILED_TURNS))]
+    stretched, noisy = False, known.is_noised(activations=False)
+    if not ranks_clients and can_stretch(known, stacked):
+        last = last_rounds(plan.rounds, plan.turns, known.effort)
+        whole = (
+            [] if known.is_drowned else _spread(last, _DETAILED_TURNS * plan.rounds / plan.turns)
+        )
+        # A whole message holds one round's noise, so it must be a stretch by itself.
+        last = sorted({*last, *(number - 1 for number in whole if noisy and number > 1)})
+        if stretched := len(last) < len(affordable):
+            rounds, detailed = last, whole
+    read = every if ranks_clients and not data.modality.heavy else sorted({*affordable, *rounds})
     ends = [
         rounds[at - 1]
         for at in np.unique(np.geomspace(1, len(rounds), _POINTS).round().astype(int))
@@ -78,11 +91,13 @@ def simulation_plan(source: Source, probes: int, ranks_clients: bool) -> ShadowP
     return ShadowPlan(
         family=Family(graded, _SHADOWS_TO_RANK if ranks_clients else _SHADOWS),
         rounds=rounds,
-        real_rounds=every if ranks_clients and not data.modality.heavy else rounds,
-        detailed=set(rounds[:: max(1, int(turns / _DETAILED_TURNS))]),
+        real_rounds=read,
+        detailed=set(detailed),
         ends=ends,
         stand_ins=numpy_rng(known.seed, "stand-ins").permutation(honest),
         probes=ProbeBudget(room * plan.batch_size, most, None, None, range(len(ends))),
+        stretched=stretched,
+        noisy=stretched and noisy,
     )
 
 

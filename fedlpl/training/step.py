@@ -183,10 +183,12 @@ class Trainer:
         records: Records,
         batches: Sequence[Sequence[Ints]],
         steps: Sequence[Step],
+        draws: int = 1,
     ) -> Tensor:
         """Return the projected `messages` of clients that are together.
 
-        Noise that nothing follows is drawn only along the projection, which is far quicker.
+        Noise that nothing follows is drawn only along the projection, which is far quicker. It is
+        then the mean of so many `draws`.
         """
         defense, recipe, clipping = self.protocol.defense, self.protocol.recipe, self._clipping
         stack, generator = self.stack(records), steps[0].generator
@@ -198,9 +200,9 @@ class Trainer:
         contributions = clipping.contributions_in(batch, shares) if clipping else None
         means = stack.gradients(weights, batch, shares, contributions)
         if clipping and clipping.is_built_in and not defense.on_message:
-            return _finite(clipping.noised(means, steps, projection))
+            return _finite(clipping.noised(means, steps, projection, draws))
         means = clipping.noised(means, steps) if clipping else means
-        return defense.protect_projected(projection, _finite(means), generator)
+        return defense.protect_projected(projection, _finite(means), generator, draws)
 
     def message(
         self, weights: Tensor, batches: Sequence[Records], step: Step, replay: bool = True

@@ -31,6 +31,7 @@ class Answers(NamedTuple):
     moved_statistics: Tensor | None
     other_counts: Floats | None = None  # of the labels in the rest of a sum
     lens: Projection | None = None  # given one, the `messages` are projected by it
+    draws: int = 1  # of the defense's noise, whose mean each message holds
 
     def alike(self, messages: Tensor) -> Tensor:
         """Return other messages in the form that its own have."""
@@ -65,11 +66,17 @@ class VirtualClients(Stateful):
         self.states: list[State] = [{} for _ in rows]
 
     def answers(
-        self, view: RoundView, who: Ints, rng: np.random.Generator, lens: Projection | None = None
+        self,
+        view: RoundView,
+        who: Ints,
+        rng: np.random.Generator,
+        lens: Projection | None = None,
+        draws: int = 1,
     ) -> Iterator[Answers]:
         """Yield their answers to the weights that this round sent out, a few at a time.
 
-        Given a projection as `lens`, it yields all of them at once, projected.
+        Given a projection as `lens`, it yields all of them at once, projected, and with the mean of
+        so many `draws` of the noise.
         """
         if not len(who):
             return
@@ -80,7 +87,7 @@ class VirtualClients(Stateful):
             for c in who.tolist()
         ]
         given = self._trainer, view, self._records, self._classes, batches, steps, lens
-        for answers in answer(*given):
+        for answers in answer(*given, draws=draws):
             yield answers._replace(who=who[answers.who])
 
     def _batches(self, who: list[int], rng: np.random.Generator) -> list[list[Ints]]:
@@ -100,6 +107,7 @@ def answer(
     steps: Sequence[Step],
     projection: Projection | None = None,
     gradients: PerSampleGradients | None = None,
+    draws: int = 1,
 ) -> Iterator[Answers]:
     """Yield the messages of shadows or probes, a few at a time.
 
@@ -112,6 +120,7 @@ def answer(
         steps: Each client's batch size and state, and the generator that they share.
         projection: Given one, it yields all of the messages at once, projected.
         gradients: Those of the `records` at these weights, if they are at hand.
+        draws: Of the noise on a projected message, which holds their mean.
     """
     counts = _label_counts(records, classes, batches)
     at_once = min(_MAX_CHUNK, max(1, _MAX_VALUES_AT_ONCE // len(view.weights)))
@@ -121,7 +130,7 @@ def answer(
     for chunk in np.array_split(order, math.ceil(len(batches) / at_once)):
         turns = [batches[at] for at in chunk], [steps[at] for at in chunk]
         if projection and is_stacked(trainer, records):
-            projected.append(trainer.projected(projection, view.weights, records, *turns))
+            projected.append(trainer.projected(projection, view.weights, records, *turns, draws))
             continue
         sent = messages(trainer, view.weights, view.statistics, records, *turns, gradients)
         if projection:
@@ -129,7 +138,7 @@ def answer(
         else:
             yield Answers(chunk, sent.messages, counts[chunk], sent.moved_statistics)
     if projection:
-        yield Answers(order, torch.cat(projected), counts[order], None, lens=projection)
+        yield Answers(order, torch.cat(projected), counts[order], None, None, projection, draws)
 
 
 def _label_counts(records: Records, classes: int, batches: Sequence[Sequence[Ints]]) -> Ints:

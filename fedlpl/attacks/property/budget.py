@@ -47,6 +47,9 @@ class ShadowPlan:
         ends: Each period's last round. A trial is made of whole periods.
         stand_ins: Made-up client i takes the turns of real client `stand_ins[i]`, going round as
             often as needed. Without them, all answer in each of the `rounds`.
+        stretched: Each of the `rounds` also stands for those since the one before it. The attacker
+            learns nothing in between.
+        noisy: A made-up client's answer then holds the mean noise of all the rounds of its stretch.
     """
 
     family: Family
@@ -56,6 +59,24 @@ class ShadowPlan:
     ends: Sequence[int]
     stand_ins: Ints | None = None
     probes: ProbeBudget | None = None
+    stretched: bool = False
+    noisy: bool = False
+
+    @property
+    def covered(self) -> Sequence[int]:
+        """The rounds that made-up clients' answers stand for."""
+        return range(1, self.rounds[-1] + 1) if self.stretched else self.rounds
+
+    def stands_for(self, number: int) -> int:
+        """Return for how many rounds an answer to this one stands: none, inside a stretch."""
+        if not self.stretched:
+            return 1
+        place = bisect.bisect_left(self.rounds, number)
+        return (number - (self.rounds[place - 1] if place else 0)) * self.answers(number)
+
+    def draws(self, number: int) -> int:
+        """Return of how many rounds' noise an answer to this round holds the mean."""
+        return max(self.stands_for(number), 1) if self.noisy else 1
 
     def reads(self, number: int) -> bool:
         """Say whether a round is one of the `real_rounds`."""

@@ -100,7 +100,8 @@ class BuiltInExtractor(Extractor):
         in_sum = self._knowledge.observer.sees_sums
         self._others = max(len(round.view.clients) - 1, 0) if in_sum else 0
         of_batches = not self._families[0].prior
-        self.detailed = round.detailed and (of_batches or self._others <= _FEW_OTHERS)
+        readable = not self._knowledge.drowned and (of_batches or self._others <= _FEW_OTHERS)
+        self.detailed = round.detailed and readable
         stride = math.ceil(self._knowledge.rounds * len(round.view.clients) / _MAX_COUNTED)
         self._affordable = self.detailed or self._rounds % max(stride, 1) == 0
         for levels in self._levels:
@@ -108,7 +109,8 @@ class BuiltInExtractor(Extractor):
                 level.next_round()
 
     def learn(self, round: AttackRound) -> None:
-        self._filter.learn(round.samples, [round.sample(crowd) for crowd in self._crowds])
+        crowds = [round.sample(crowd) for crowd in self._crowds]
+        self._filter.learn(round.samples, crowds, round.lessons)
         messages = round.view.messages
         typical = float(messages.square().mean().sqrt()) if len(messages) else math.inf
         self._legible = self._knowledge.seen_noise < _MOSTLY_NOISE * typical
@@ -144,6 +146,7 @@ class BuiltInExtractor(Extractor):
             self._tilts[family],
             self._tensor(others),
             jointly=of_clients,
+            draws=answers.draws,
         )
         read = as_taught(by_fold.cpu().numpy(), teacher)
         if self._others and of_clients:

@@ -70,12 +70,12 @@ class AccumulatingFilter(Stateful):
         # Under no noise but the other clients' records, which lie in a few directions.
         self._whitens = knowledge.other_clients > 0 and not self._defense.on_message
 
-    def learn(self, samples: Sequence[Sample], crowds: Sequence[Sample] = ()) -> None:
-        """Learn from each fold's sample at one round's weights.
+    def learn(self, samples: Sequence[Sample], crowds: Sequence[Sample], lessons: int) -> None:
+        """Learn from each fold's sample at one round's weights, as in so many `lessons`.
 
         `crowds` are larger samples, the same in every round, that say what is usual in a sum.
         """
-        shifts, whitened, overlaps, usual = [], [], [], []
+        shifts, whitened, overlaps, usual, memory = [], [], [], [], _MEMORY**lessons
         for sample in samples:
             # [group, property, record]
             contrasts = self._groups[sample.pool.records.labels].T[:, None] * sample.contrasts
@@ -89,11 +89,11 @@ class AccumulatingFilter(Stateful):
             overlaps.append(contrasts @ contrasts.mT)
             if self._whitens:
                 whitened.append(self._whitened(sample, contrasts.flatten(0, 1), shifts[-1]))
-        self._shifts = directions = torch.stack(shifts).add_(self._shifts, alpha=_MEMORY)
+        self._shifts = directions = torch.stack(shifts).add_(self._shifts, alpha=memory)
         if whitened:
-            directions = torch.stack(whitened).add_(self._directions, alpha=_MEMORY)
+            directions = torch.stack(whitened).add_(self._directions, alpha=memory)
         self._directions, self._parts = directions, {}
-        self._overlaps = _MEMORY * self._overlaps + torch.stack(overlaps)
+        self._overlaps = memory * self._overlaps + torch.stack(overlaps)
         # Against the other fold's, so that a direction's own error does not pass for signal.
         self._signal = _products(directions, reversed(self._shifts))
         if crowds and self._apart:
@@ -126,12 +126,14 @@ class AccumulatingFilter(Stateful):
         tilt: Tensor,
         others: Tensor,
         jointly: bool,
+        draws: int = 1,
     ) -> Tensor:
         """Return [fold, message, property, 1 + property]: the normal equations' two sides.
 
         `along` is the messages under the properties' `projection`. `tilt` is [property, label].
         `others` is [message, label]: the records of the rest of a sum. Unless they are solved
-        for `jointly`, each property is read as if no other were asked about.
+        for `jointly`, each property is read as if no other were asked about. A message holds the mean
+        of so many `draws` of the noise.
         """
         batching, part = self._knowledge.batching, self._about(properties)
         unit = self._scale(label_counts)[:, None] / batching.size
@@ -147,7 +149,7 @@ class AccumulatingFilter(Stateful):
         through = (shift.flatten(1, 2) @ part.matrices).view(-1, *shift.shape)
         energy, scatter = (through[:2] * shift).flatten(3).sum(dim=3)
         spread = unit[:, 0] ** 2 * (label_counts.sum(dim=1) + records)
-        variance = self._knowledge.seen_noise**2 + spread * scatter / (energy + _TINY)
+        variance = self._knowledge.seen_noise**2 / draws + spread * scatter / (energy + _TINY)
         sides = torch.cat([shift @ surprise[..., None], through[2] @ shift.flip(0).mT], dim=3)
         if not jointly:
             sides[..., 1:] *= torch.eye(len(properties)).to(sides)

@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from fedlpl.attacks.base import Attack
+from fedlpl.attacks.property.budget import ShadowPlan
 from fedlpl.attacks.property.extractors import BuiltInExtractor
 from fedlpl.attacks.property.features import Extractor, FeatureSums, Trial
 from fedlpl.attacks.property.knowledge import (
@@ -72,10 +73,6 @@ class Guesses:
     label_only_negatives: Floats
 
 
-def _everyone(count: int) -> Bools:
-    return np.ones(count, dtype=bool)
-
-
 class PropertyInference(Stateful):
     """The property attacker. In each round call `begin`, and then `observe` for the messages.
 
@@ -109,27 +106,26 @@ class PropertyInference(Stateful):
     def begin(
         self,
         view: RoundView,
-        period: int,
-        detailed: bool = True,
-        attend: Callable[[int], Bools] = _everyone,
-        resting: Container[int] = (),
+        plan: ShadowPlan,
+        attend: Callable[[int], Bools],
+        resting: Container[int],
     ) -> None:
-        """Learn at this round's weights, and have the shadows answer them.
+        """Learn at this round's weights, and have the shadows answer them, as far as planned.
 
         Args:
             view: What the observer sees of the round.
-            period: Trials are made of whole periods, and this round belongs to this one.
-            detailed: Whether the costly features can be afforded in this round.
+            plan: Says what can be afforded in it, and which period of the trials it belongs to.
             attend: Says which of so many shadow clients have their turn.
             resting: The families that it will not be asked about in this round.
         """
-        knowledge, stride = self._knowledge, self._knowledge.budget.stride
-        self._period, self._rounds = period, self._rounds + 1
-        rng = numpy_rng(knowledge.seed, "shadow turns", view.number)
+        knowledge, stride, number = self._knowledge, self._knowledge.budget.stride, view.number
+        self._period, self._rounds = plan.period(number), self._rounds + 1
+        rng = numpy_rng(knowledge.seed, "shadow turns", number)
         sample = partial(self._sampler.sample, view.weights, state=self._shadows[0].state)
-        round = AttackRound(knowledge, view, detailed, attend, sample, rng)
+        detailed, draws = number in plan.detailed, plan.draws(number)
+        round = AttackRound(knowledge, view, detailed, attend, sample, rng, draws)
         self._extractor.begin(round)
-        if (self._rounds - 1) % stride == 0:
+        if (self._rounds - 1) % stride == 0 and plan.stands_for(number):
             # Where victims meet what was learned some rounds ago, shadows must not meet better.
             learns_first = stride == 1 or self._rounds == 1
             if learns_first:

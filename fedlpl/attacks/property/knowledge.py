@@ -24,6 +24,7 @@ from fedlpl.training.observers import Observer
 from fedlpl.training.step import Protocol, Trainer
 
 FOLDS = 2  # of the attacker's records
+_MAX_LESSONS = 4
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class PropertyKnowledge:
     told_labels: bool = True  # otherwise it knows only how many records a message is about
     labels_matched: bool = False  # to be alike on both sides of the secret
     sizes: tuple[int, ...] = ()  # of the real clients, where those decide their steps
+    drowned: bool = False  # in so much noise that only the filter can read anything
     rebuilding: MessageKnowledge | None = None  # given, it may rebuild the records of a sample
 
     @property
@@ -243,6 +245,7 @@ class AttackRound:
         detailed: Whether the costly features can be afforded in it.
         attend: Says which of so many shadow clients have their turn.
         sample: Takes the gradients of a pool at its weights.
+        draws: Of the noise on a shadow client's projected answer, which holds their mean.
     """
 
     knowledge: PropertyKnowledge
@@ -251,9 +254,15 @@ class AttackRound:
     attend: Callable[[int], Bools]
     sample: Callable[[Pool], Sample]
     rng: np.random.Generator
+    draws: int = 1
+
+    @property
+    def lessons(self) -> int:
+        """How many rounds' worth it learns at once. Under noise, a stale direction costs signal."""
+        return min(self.draws, _MAX_LESSONS)
 
     @cached_property
     def samples(self) -> list[Sample]:
         """A fresh sample of each fold of the attacker's records."""
-        folds, size = self.knowledge.auxiliary.folds, self.knowledge.budget.pool_size
+        folds, size = self.knowledge.auxiliary.folds, self.knowledge.budget.pool_size * self.lessons
         return [self.sample(Pool(self.knowledge, rows, size, self.rng)) for rows in folds]

@@ -134,7 +134,7 @@ class ClientShadows(Shadows):
         elif projection is None and (round.detailed or present.any()):
             answering = present | (np.arange(count) % math.ceil(count / _FOR_A_MEAN) == 0)
         who = np.flatnonzero(answering)
-        for answers in self._clients.answers(round.view, who, round.rng, projection):
+        for answers in self._clients.answers(round.view, who, round.rng, projection, round.draws):
             yield answers, present[answers.who]
 
     def trials(self, index: int, lasting: Sequence[Sequence[int]] = ()) -> ShadowTrials:
