@@ -1,6 +1,14 @@
 """Writes an app's trace, one exchange at a time: what was sent, and the replies.
 
-See docs/traces.md.
+`server/RUN_ID/ROUND-PART.safetensors` holds `sent/RECORD/KEY` and `NODE_ID/RECORD/KEY`: every array
+of a training message and of its replies, in its own type. Under secure aggregation the server's
+file has `mean/RECORD/KEY` in place of the replies. A list from Flower's older API is the record
+`parameters`, with the keys 0, 1, 2 and on.
+
+`PART` is `server0` for the strategy's wrapper (`server1` and on, if nodes were sent different
+arrays), the node id for one client's reply, or `sentN` for what a `TraceWriter` sent. A client's
+further replies in one round get `-2`, `-3` and on after the part. The part `lost` has no arrays,
+and marks a round of which something did not fit on the disk.
 """
 
 from __future__ import annotations

@@ -14,8 +14,8 @@ from fedlpl.sharing.view import RoundView
 class Absence(RunAttack):
     """The attack that finds the values which no record of a site has. It imitates nothing.
 
-    It guesses [client, value]: for a value whose weights never moved there, how many holders the
-    records that it has heard from would usually have. For any other value, that is 0.
+    For each client and each value whose weights never moved there, it guesses how many holders the
+    records that it has heard from would usually have. For any other value, its guess is 0.
     """
 
     finds = "absent values"

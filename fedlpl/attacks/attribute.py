@@ -387,7 +387,12 @@ class _Forest(AttributeInference):
 
 
 class AttributeAttack(Attack):
-    """The attack on one record's secret by our ensemble of learners."""
+    """The attack on one record's secret by our ensemble of learners.
+
+    It whitens the message, and fits two logistic regressions, a perceptron and a forest on it and
+    the label. With few rows whitening mostly enlarges noise, so a third regression does without.
+    From one record's gradient it first recovers each dense layer's input.
+    """
 
     finds = "attribute"
     in_bench = False

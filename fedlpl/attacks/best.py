@@ -31,8 +31,11 @@ _EFFORT_ON_IMAGES = 0.2  # in a rehearsal, since a search for an image is slow
 class Best(MessageAttack):
     """The attack on records that the message certifies, or else that does best on shadow messages.
 
-    The quickest are rehearsed first, and one that rebuilds every record whole ends the search.
-    `quick` shortens the search on a table.
+    It rehearses the attacks that fit on the attacker's own records, so the truth has no say. The
+    quickest go first, and one that rebuilds every record whole ends the search.
+
+    Attributes:
+        quick: Shortens the search on a table. `assess` uses it.
     """
 
     searches = True

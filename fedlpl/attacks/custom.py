@@ -61,12 +61,11 @@ class ServerView:
 
 
 class CustomAttack(MessageAttack):
-    """The base of a user's own reconstruction attack.
+    """The base of a user's own reconstruction attack. Subclass this and override `recover`.
 
-    Subclass this and override `recover`. Annotated attributes are the settings.
-
-    Set `needs` to some of "gradients" (the default), "activations", "table", "text", "numbers",
-    "dense input" and "single messages". Raise `fedlpl.RunError` if the attack diverges.
+    Annotated attributes are the settings. Set `needs` to a tuple of "gradients" (the default) or
+    "activations", and any of "table", "text", "numbers", "dense input", "few labels" and "single
+    messages". Raise `fedlpl.RunError` if the attack diverges.
     """
 
     searches = True

@@ -30,7 +30,8 @@ class LabelRate(RunAttack):
     """The attack on a site's label rates: those under which all its messages are likeliest.
 
     A message is about the mean of each label's usual message, weighted by those rates, and then
-    clipped. Its noise averages out over the rounds. It guesses [client, label].
+    clipped. Its noise averages out over the rounds. It takes at most 64 labels, and guesses a rate
+    for each client and label.
     """
 
     finds = "label rates"

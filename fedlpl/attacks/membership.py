@@ -64,7 +64,12 @@ class FedMia(RunAttack):
 
 
 class PersonMember(RunAttack):
-    """The same, with what a table's first layer shows exactly: its zeros, and its rows' span."""
+    """Membership inference from a whole run: did this client train on this record?
+
+    It adds to `fedmia` what a table's first layer shows exactly: its zeros, and its rows' span.
+    Each outsider is asked about at a client that might have held them. If members and outsiders can
+    still be told apart with no message, the result is inconclusive.
+    """
 
     finds = "members of the run"
 

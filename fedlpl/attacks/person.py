@@ -35,7 +35,10 @@ class PersonAttribute(RunAttack):
 
 
 class PersonLabel(RunAttack):
-    """The same for one person's label, given all their inputs."""
+    """The attack on one person's label, given all their inputs.
+
+    It fills the label in each way, and weighs over the whole run which record was trained on.
+    """
 
     finds = "labels of people"
 

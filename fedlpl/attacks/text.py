@@ -176,6 +176,9 @@ class Dager(MessageAttack):
     stand at each position, and the second's which prefix each of them continues.
 
     With noise no span is sharp, and it then takes whatever lies nearest.
+
+    Once a message's tokens outnumber the model's width or the rank of `--lora`, it fails. That is
+    no privacy, and the result is then inconclusive.
     """
 
     needs = ("gradients", "text", "causal model")

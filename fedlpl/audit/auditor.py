@@ -1,4 +1,9 @@
-"""Runs an audit. Everything is chosen on one set of trials, and only fresh ones count."""
+"""Runs an audit. Everything is chosen on one set of trials, and only fresh ones count.
+
+A first set of trials learns where two neighbors' outputs differ most for their noise. A second
+chooses the pair, the score and the threshold. A third counts how often that one test fires on each
+input, within Clopper-Pearson limits. The error rate is divided among the tests counted.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -37,7 +37,7 @@ _ABANDONED = 0.01  # the share of rounds that the default `honest` gives up
 
 
 class SecureAggregation(ServerDefense):
-    """The server sees only the sum of the clients' messages."""
+    """Secure aggregation: the server sees only the sum of the messages. No cryptography is run."""
 
     hides_single_messages = True
 
@@ -58,7 +58,14 @@ class SecureAggregation(ServerDefense):
 
 
 class CentralDp(ServerDefense):
-    """Flower's server-side fixed clipping; `epsilon` is for one client over the whole run."""
+    """The server clips and noises messages that it has already seen, so it is not itself bound.
+
+    This runs Flower's `DifferentialPrivacyServerSideFixedClipping`.
+
+    Attributes:
+        epsilon: The budget for replacing all of one client's data, over the whole run.
+        clip: The L2 norm of a message. Flower is given this times the learning rate.
+    """
 
     usual_strengths = "epsilon=32/8/2"
     gaussian = True
@@ -87,7 +94,12 @@ class CentralDp(ServerDefense):
 class SharedNoise(SecureAggregation):
     """A secure sum to which each client adds a part of the noise.
 
-    The noise is sized for `honest` clients in a round, and for `turns` rounds of each client.
+    Attributes:
+        honest: The number of clients whose noise together keeps the guarantee. A round with fewer
+            is abandoned. By default it is all who are asked, less the attacker's own; with
+            `--drop-out`, as many as stay in 99% of rounds.
+        turns: The most rounds that one client takes part in. Clients are asked in shuffled passes,
+            so by default it is rounds × clients a round / clients, rounded up.
     """
 
     honest: Annotated[int, Field(ge=1)] | None = None
@@ -129,9 +141,12 @@ class SharedNoise(SecureAggregation):
 
 
 class DistributedDp(SharedNoise, MessageDefense):
-    """Gaussian noise that the clients add in parts, under secure aggregation.
+    """Each client clips its message and adds a part of the noise, under secure aggregation.
 
-    `epsilon`, or `gain` in bits, is for all of one client's data over the whole run.
+    Attributes:
+        epsilon: The budget for all of one client's data over the whole run. By default, 1.
+        gain: The same budget in bits, about any yes-or-no secret of a client.
+        clip: The L2 norm to which a message is clipped.
     """
 
     usual_strengths = "epsilon=8/2/1"

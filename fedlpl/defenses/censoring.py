@@ -35,10 +35,13 @@ _WIDEST = 4096  # the second moments of as many numbers take 134 MB
 
 
 class Narrow(LossDefense):
-    """A narrow code: the cut layer gives only `width` bounded numbers.
+    """A narrow code: the cut layer gives only a few bounded numbers.
 
-    The default is one for each class, and 0 is the whole layer. By itself it is the control for
-    censoring, which trains in the same way and adds an adversary.
+    By itself it is the control for censoring, which trains in the same way and adds an adversary.
+
+    Attributes:
+        width: How many numbers. By default one for each class, and at least 2. With 0 the whole
+            layer is kept, as a convolution is unless you give a number of channels.
     """
 
     usual_strengths = "width=16/4/2/1"
@@ -236,9 +239,17 @@ def mean(terms: Sequence[Tensor]) -> Tensor:
 class Adversarial(Hiding, Narrow):
     """Censoring against an adversary that each client keeps to itself.
 
-    The adversary has `depth` hidden layers of `units`, and with `label` it sees the task's label.
-    It takes `steps` at `rate` for each of the encoder's, all but one with the client's `memory`
-    latest records too. Its `weight` rises from 0 over the first share `warmup` of the training.
+    Attributes:
+        hide: The columns or rules to hide, as in `sex/race`. A number is cut at its median.
+        weight: The weight w of the adversary's term.
+        label: Whether the adversary sees the task's label, as the attacker does. The papers'
+            adversaries do not.
+        depth, units: The number and the width of the adversary's hidden layers.
+        steps, rate: The adversary's Adam steps for each of the encoder's, and their size. Under
+            `dp-sgd` it takes one, since only that one is clipped.
+        memory: How many of the client's latest codes are replayed in all but the first step.
+        warmup: The share of a client's steps over which the weight rises from 0. Unless it is
+            given, a restrained code gets at least 30 steps times `--code-stretch`.
     """
 
     weight: float
@@ -338,7 +349,7 @@ class Opposed(AdversarialObjective):
 
 
 class GradientReversal(Adversarial):
-    """GRAD of Raff and Sylvester: the task's loss, less `weight` times the adversary's."""
+    """Gradient reversal (Raff and Sylvester): the task's loss, less w times the adversary's."""
 
     usual_strengths = "weight=0/1/10/100"
 
@@ -349,7 +360,10 @@ class GradientReversal(Adversarial):
 
 
 class MlArl(Adversarial):
-    """Xie et al.: `weight` is the share of the loss that goes to making the adversary wrong."""
+    """Censoring that makes an adversary wrong (Xie et al.).
+
+    The loss is 1 − w times the task's, less w times the adversary's, for a w below 1.
+    """
 
     usual_strengths = "weight=0/0.5/0.9/0.99"
 
@@ -360,7 +374,11 @@ class MlArl(Adversarial):
 
 
 class MaxEnt(Adversarial):
-    """Roy and Boddeti: `weight` is the share that goes to raising the adversary's entropy."""
+    """Censoring that makes an adversary unsure (Roy and Boddeti).
+
+    The loss is 1 − w times the task's, plus w times the KL divergence of the adversary's prediction
+    from the secret's frequencies for that label, for a w below 1.
+    """
 
     usual_strengths = "weight=0/0.7/0.9/0.99"
 
@@ -387,7 +405,13 @@ class Bottleneck(Objective):
 
 
 class Ceb(LossDefense):
-    """Fischer's conditional entropy bottleneck: squeeze out all that the label does not need."""
+    """Fischer's conditional entropy bottleneck: squeeze out all that the label does not need.
+
+    It needs no secret, and always sends a sample, never the mean.
+
+    Attributes:
+        weight: Multiplies the KL divergence of N(code, I) from N(the label's mean, I).
+    """
 
     usual_strengths = "weight=0/0.02/0.1/0.5"
 
@@ -403,7 +427,12 @@ class Ceb(LossDefense):
 class Leace(Hiding):
     """LEACE (Belrose et al.): the least affine edit that leaves no linear trace of an attribute.
 
-    Fitted after training, on moments that the clients send; applied to every activation.
+    It is for activations that are sent after training, from a layer up to 4,096 wide. It is fitted
+    on moments that the clients send unprotected, and stops only linear attackers that lack the
+    label.
+
+    Attributes:
+        hide: The attributes to erase.
     """
 
     role = Role.ERASING

@@ -42,12 +42,21 @@ _BAND, _MAX_BANDS = 1.25, 8
 
 
 class DpSgd(GradientDefense):
-    """Clip each `unit`'s gradient and noise their sum.
+    """DP-SGD: each client clips every record's gradient, and adds noise to their sum.
 
-    `epsilon`, or `gain` in bits about one person, is for the whole run. They give each site the
-    noise that its size needs: `noise` at the smallest, and `larger_sites` from so many records on.
+    It covers training, and not activations that are sent afterwards. Split learning refuses it.
 
-    By person, each counts as `records` records: by default, the mean that one has at a client.
+    Attributes:
+        epsilon: The budget for the whole run, as Opacus counts it. Give it in place of `noise`.
+        gain: The same budget in bits, about a yes-or-no secret of one person.
+        noise: The noise multiplier. Under a budget, it is worked out for the smallest site.
+        delta: The δ of the guarantee.
+        clip: The norm to which each gradient is clipped.
+        unit: `record`, or `person` to draw people and clip each one's mean gradient.
+        records: How many records a person counts as. By default, the mean that one has at a client.
+        larger_sites: Filled in under a budget. A larger site draws each record less often and needs
+            less noise, so this lists the multiplier from each size on, in at most nine bands. Where
+            a person is at several sites, all get the smallest site's.
     """
 
     usual_strengths = "epsilon=8/2/0.5"

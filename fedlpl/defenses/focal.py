@@ -1,6 +1,9 @@
 """Focal entropy (Klein and Nabi): fork the representation, and release only the target part.
 
-The focal term is our reconstruction; docs/defenses.md states it and what it gives away.
+The layers below `--layer` are a shared trunk. `--layer` gives the target part, and a private twin
+of it gives a residual part. The task's head reads the target and the secret's head the residual,
+each by cross-entropy. A task adversary on the residual is pushed towards the uniform, and a secret
+adversary on the target towards `focal_target`.
 """
 
 import copy
@@ -33,9 +36,18 @@ _RESIDUAL_STEP_SIZE = 3e-4  # a wide layer's units die at the heads' step size
 
 
 class Focal(Adversarial):
-    """Censoring that confuses a secret's value most with similar ones.
+    """Focal entropy (Klein and Nabi): censoring that confuses a value most with similar ones.
 
-    Similar values agree in the columns of `group`, or are the `similar` likeliest.
+    The focal term is our reconstruction, because our copy of the paper ends before it. Of a
+    secret's N values, the s similar ones share the mass (N − s)/N of the adversary's target, and
+    the others share s/N. For a secret of under four values that target is uniform, as in `maxent`.
+
+    This term gives away which values are similar to the true one, which is worth up to log₂(N/s)
+    bits. So use it where that group is the task. The record game reports this leak in `groups`.
+
+    Attributes:
+        similar: s, counting the true value and the likeliest others. Without `group` it is 5.
+        group: Columns in which similar values agree, as in `Male/Senior`.
     """
 
     usual_strengths = "weight=0/1/10/100"

@@ -18,9 +18,12 @@ _ACTIVATION_NORM = 5.0  # at a gradient's length, the server's layers barely lea
 
 
 class TopK(MessageDefense):
-    """Send the largest share `keep` of the coordinates, and zero for the rest.
+    """Send the largest coordinates, and zero for the rest, with no error feedback.
 
-    That is of the whole message, or `per` layer: of each tensor of weights, and each of biases.
+    Attributes:
+        keep: The share that is kept.
+        per: `message`, or `layer` to prune each tensor of a gradient or an update by itself.
+        tensors: Filled in by fedlpl, with the size of each tensor.
     """
 
     usual_strengths = "keep=0.1/0.01/0.001"
@@ -54,7 +57,11 @@ class TopK(MessageDefense):
 
 
 class Sign(MessageDefense):
-    """Send each coordinate's sign. A public factor gives the message the length `norm` at most."""
+    """Send each coordinate's sign.
+
+    Attributes:
+        norm: A public factor gives the message this length at most. For activations it is 5.
+    """
 
     norm: Norm = 1.0
 
@@ -73,7 +80,10 @@ class Sign(MessageDefense):
 
 
 class Qsgd(MessageDefense):
-    """Round each coordinate, without bias, to a multiple of the message's length over `levels`."""
+    """Round each coordinate to a multiple of the message's length over `levels`.
+
+    The rounding is random and has no bias (Alistarh et al.).
+    """
 
     usual_strengths = "levels=16/4/1"
 
@@ -108,9 +118,11 @@ class Clip(MessageDefense):
 
 
 class Noise(MessageDefense):
-    """Add Gaussian noise: of `scale` times the message's own root mean square, or of size `std`.
+    """Add Gaussian noise, with no clipping. Given both settings, it adds both.
 
-    Given both, it adds both.
+    Attributes:
+        scale: The noise's size, as a multiple of the message's own root mean square.
+        std: Its standard deviation, in units of the batch's mean gradient.
     """
 
     usual_strengths = "scale=1/4/16"

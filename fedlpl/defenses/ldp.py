@@ -36,7 +36,14 @@ _privunit_parameters = lru_cache(maxsize=256)(mechanisms.privunit_parameters)
 
 
 class GaussianLdp(MessageDefense):
-    """Clips and noises the whole message, as Opacus does a sample; `epsilon` is for one message."""
+    """Local DP: each client clips its whole message, and adds Gaussian noise.
+
+    Gaussian noise has no pure ε, so its bound is for a secret with a stated number of values.
+
+    Attributes:
+        epsilon: The budget for one message against any other.
+        clip: The L2 norm to which a message is clipped.
+    """
 
     usual_strengths = "epsilon=8/4/2"
     gaussian = True
@@ -87,7 +94,11 @@ class GaussianLdp(MessageDefense):
 class PureLdp(MessageDefense):
     """The base of mechanisms with a pure epsilon.
 
-    `epsilon` is for one message. A subclass works in the unit ball of its own norm.
+    A subclass works in the unit ball of its own norm.
+
+    Attributes:
+        epsilon: The budget for one message, with δ = 0. The bound that follows is the mechanism's
+            exact maximal leakage, which covers every attribute.
     """
 
     delta: ClassVar[float] = 0.0
@@ -130,7 +141,11 @@ class PureLdp(MessageDefense):
 
 
 class RandomizedResponse(PureLdp):
-    """Round to one of the 2d signed axes, then apply randomized response to that symbol."""
+    """Pure local DP that sends one of a message's 2d signed axes, by randomized response.
+
+    The message is clipped in the L1 norm and rounded at random to an axis first. It sends next to
+    no signal until ε nears ln 2d.
+    """
 
     norm_order = 1
     usual_strengths = "epsilon=8/4/2"
@@ -162,7 +177,10 @@ class RandomizedResponse(PureLdp):
 
 
 class Laplace(PureLdp):
-    """Clip the L1 norm and add Laplace noise to every coordinate."""
+    """Pure local DP that clips the L1 norm, and adds Laplace noise to every coordinate.
+
+    It needs a large ε on gradients, whose L1 norm is far above their L2 norm.
+    """
 
     norm_order = 1
     usual_strengths = "epsilon=8/4/2"
@@ -183,7 +201,11 @@ class Laplace(PureLdp):
 
 
 class Duchi(PureLdp):
-    """Duchi, Jordan and Wainwright: a point of a sphere, more often on the message's side."""
+    """Pure local DP that sends a point of a sphere, more often on the message's side.
+
+    It is by Duchi, Jordan and Wainwright, and clips the L2 norm. One message never leaks a whole
+    bit, so it has almost no use for an ε above 4.
+    """
 
     norm_order = 2
     usual_strengths = "epsilon=4/2/1"
@@ -206,7 +228,10 @@ class Duchi(PureLdp):
 
 
 class PrivUnit(PureLdp):
-    """PrivUnitG of Asi, Feldman and Talwar: Gaussian noise, tilted along the message."""
+    """Pure local DP that sends Gaussian noise, tilted along the message.
+
+    This is PrivUnitG, by Asi, Feldman and Talwar. It clips the L2 norm.
+    """
 
     norm_order = 2
     usual_strengths = "epsilon=8/2/1"

@@ -20,7 +20,12 @@ _USUAL_PART = 4  # of a typical site's records
 
 
 class Quota(Hiding):
-    """Keeps up to `records` records, in the public mix of the labels and of what it hides."""
+    """Each site trains on the same public number of records from each cell of label and secret.
+
+    Attributes:
+        hide: The columns or rules whose mix is hidden.
+        records: The most that a site keeps. By default, a quarter of a typical site's.
+    """
 
     role = Role.SELECTING
 

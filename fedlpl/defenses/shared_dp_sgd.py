@@ -19,9 +19,16 @@ from fedlpl.theory.curves import Curve, Worst, sampled_gaussian
 
 
 class SharedDpSgd(DpSgd, SharedNoise):
-    """`noise` is the multiplier of the sum. Each site adds a part of it.
+    """DP-SGD under secure aggregation, where each site adds only its part of the noise.
 
-    The parts add up to it even if the server knows those of so many `curious` sites.
+    `noise` is the multiplier of the sum. All sites draw at one rate and divide by `--batch-size`,
+    the mean batch, so a small site's records weigh no more than a large one's. It holds for one
+    plain step a round, since local steps are no sum of clipped gradients. It chains only with
+    defenses that act in training.
+
+    Attributes:
+        curious: How many sites may tell the server their part. The noise is whole without theirs.
+            By default, one.
     """
 
     role = Role.TRAINING

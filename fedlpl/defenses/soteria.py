@@ -17,9 +17,14 @@ _NUDGE = 1e-2
 
 
 class Soteria(StepDefense):
-    """Zero the share `prune` of the columns in the gradient of the dense layer after `--layer`.
+    """Soteria (Sun et al., 2021) prunes the gradient of the first dense layer after `--layer`.
 
-    They are those of the features that are largest beside their sensitivity to the input.
+    Every other layer's gradient is sent whole. We estimate each feature's sensitivity to the input
+    from 32 forward passes, where its authors take a backward pass for each.
+
+    Attributes:
+        prune: The share of the columns that are zeroed. They are those of the features that are
+            largest beside their sensitivity.
     """
 
     usual_strengths = "prune=0.4/0.8/0.95"

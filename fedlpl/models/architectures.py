@@ -313,6 +313,9 @@ def tabnet(input_shape: tuple[int, ...], classes: int, per_record: bool) -> nn.S
     Each step needs four things from the one before, so they travel side by side in one tensor:
     the record's features, the prior scales, the attention state and the sum of the decisions.
     A cut before `encoder` therefore hands over the features themselves.
+
+    It has three steps, widths of 32 and γ = 1.3. Unlike the paper it has no sparsity penalty, no
+    ghost batches, and no BatchNorm or embeddings on its input.
     """
     (features,) = input_shape
     shared = _gate_inputs(features), _gate_inputs(_STEP_WIDTH)

@@ -1,4 +1,23 @@
-"""A proved system in the terms that its real app needs, and the file that carries them."""
+"""A proved system in the terms that its real app needs, and the file that carries them.
+
+`recommended.toml` is a study file. Its table `[deploy]` has these keys:
+
+- `unit` and `records-a-person` say whose gradient is clipped, and how many records a person counts
+  as.
+- `max-grad-norm`, `noise-multiplier` and `expected-batch-size` are as Opacus has them. Under
+  `shared-dp-sgd` the multiplier is that of the sum, and each site gives Opacus
+  `site-noise-multiplier` and `sample-rate`.
+- `bands`, under `dp-sgd`, gives the `noise-multiplier` of a site with at least `min-records`.
+- `message-norm` and `site-noise` are for whole messages that are clipped and noised, in units of a
+  mean gradient.
+- `secure-aggregation`, `sites`, `sites-per-round`, `min-sites`, `max-turns`, `rounds`,
+  `local-steps` and `local-epochs` say who sends what, and how often.
+- `epsilon` and `delta` follow from those.
+- `model`, `optimizer`, `learning-rate`, `momentum` and `average` are what the score rests on, and
+  the proof does not.
+- `classes` and `columns` are a table's encoding: each column's `mean`, `scale` and `limit`, or its
+  `categories`, where "" is a missing value.
+"""
 
 from dataclasses import asdict
 from typing import Any

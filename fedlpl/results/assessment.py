@@ -81,10 +81,13 @@ class _Unstored:
 
 
 class Assessment(Result):
-    """`recommended` is `proved` within the limits, unless an earlier release stored it.
+    """The result of `fedlpl assess`. Its `study_file()` is the text of `recommended.toml`.
 
     Attributes:
+        recommended, proved: The defense to use or null, and whether it is proved within the limits.
+            Only an earlier release recommended without a proof.
         useful: The defenses whose model clearly beats guessing.
+        digests: Of the `data` and of the `software`.
         offered: What would be recommended if the make-up were accepted too.
         terms: For each defense with a proof, the settings that it rests on.
     """

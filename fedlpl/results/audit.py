@@ -21,7 +21,17 @@ class Evidence(Part):
 
 
 class Audit(StoredResult):
-    """Every epsilon is in nats, for one release."""
+    """The result of `fedlpl audit`. Every epsilon is in nats, for one release.
+
+    Attributes:
+        unit, against: What the claim hides, and from whom.
+        epsilon_lower, assumes_gaussian: The lower bound, and whether it was converted from μ.
+        epsilon_lower_without_assumption: The bound that holds for any mechanism.
+        epsilon_reach: What a flawless test would show in these trials. A larger ε is untested.
+        separation_claimed, separation_lower: μ, or null where no Gaussian curve is claimed.
+        server_epsilon_lower: For `central-dp`, the bound against the server.
+        violated: Whether either lower bound exceeds its claim.
+    """
 
     MARK: ClassVar[str] = "evidence"
 

@@ -25,7 +25,12 @@ class Part(BaseModel):
 
 
 class StoredResult(Part):
-    """Every later release must still open it. Only results of its kind have the field `MARK`."""
+    """What every result has. Every later release must still open it.
+
+    Attributes:
+        format: The layout's number. It is 2, and 1 in results of the first release.
+        version: The release that wrote it.
+    """
 
     MARK: ClassVar[str]
     OTHERS: ClassVar[dict[str, str]] = {}  # what to say of a file with another kind's mark

@@ -23,13 +23,15 @@ BatchNormMode = Literal["none", "training", "eval", "mixed"]
 
 
 class Condition(Part):
-    """`records` lie behind one message, which was sent after `rounds` rounds of training.
+    """The condition under which an attack was run.
 
     Attributes:
-        batch_norm: The mode of the client's BatchNorm, or `none` if the model has none.
-        labels_given: Whether the attack was told the labels behind the message.
-        statistics_given: Whether it was told BatchNorm's statistics of that batch.
-            Each of these three is None where the result does not say.
+        records, rounds: How many records lie behind one message, and the rounds of training before
+            it.
+        server: `honest` or `malicious`.
+        batch_norm: The client's mode: `training`, `eval`, `mixed`, or `none` without such layers.
+        labels_given, statistics_given: Whether the attack was told the batch's labels, and its
+            BatchNorm statistics. These and the mode are null where they were not recorded.
     """
 
     attack: str
@@ -58,9 +60,13 @@ class WorstOff(Part):
 
 
 class People(Part):
-    """How many were rebuilt or found, `among` those who could have been.
+    """How many people were rebuilt or found. A count above chance makes the verdict `leaks`.
 
-    `excess_interval` is of the count less what the same guesses give on people who were not there.
+    Attributes:
+        count, among: How many, and of how many who could have been. For a secret, only people whom
+            an imputing model gets wrong are counted.
+        by_chance, excess_interval: What the same guesses give on people who were not there, and the
+            interval of the difference.
     """
 
     count: int
@@ -85,8 +91,11 @@ class Score(Finding):
 class Entry(Score, Condition):
     """One metric of a row: an attack under a condition, about one thing.
 
-    All of a row's entries have its verdict, and `shown_by` names the metrics that show its leak.
-    Failed trials are left out of the score, and `cause` is the first one's.
+    Attributes:
+        headline: Whether it is the row's main metric.
+        failed_trials, cause: The trials that are left out of the score, and why the first failed.
+        seconds: CPU time for each trial, without the scoring.
+        shown_by: The metrics that show the row's leak. All of a row's entries have its verdict.
     """
 
     attack: str
@@ -200,7 +209,11 @@ class Benchmark(Exported):
     _unstored: _Unstored = PrivateAttr(_Unstored())
 
     def arrays(self) -> list[Recovered]:
-        """Return the true and recovered records of every attack that pairs them."""
+        """Return each attack's records as NumPy arrays, where examples are allowed.
+
+        Each has its `condition`, the `true` and the `recovered` records, and their `rows` and
+        `trials`. Images are [record, color, height, width], from 0 to 1.
+        """
         if not self._unstored.arrays:
             raise InputError(
                 "this result holds no arrays: they are of single messages' records, are left out "

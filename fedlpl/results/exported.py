@@ -17,7 +17,12 @@ By = Literal["secret", "seed", "trial", "risk"]
 
 
 class Exported(StoredResult):
-    """The result of a `study`, which its `command` repeats."""
+    """The result of a study.
+
+    Attributes:
+        command: The command that repeats it.
+        study: The settings, with the defaults filled in.
+    """
 
     command: str
     study: dict[str, Any]

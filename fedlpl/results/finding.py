@@ -14,15 +14,18 @@ Topic = RiskName | Literal["secret"]
 
 
 class Finding(Part):
-    """One attack's score against its baseline. Only `metrics.judge` sets the verdict.
+    """One attack's score against its baseline. Every list of scores holds these.
 
     Attributes:
-        risk: The question that it is about.
+        risk: `make-up`, `membership`, `reconstruction`, `labels` or `attribute`; or `secret`, for a
+            secret in one message or record.
         about: The secret or the column, if it is about one.
-        score: None if the attack failed, or could not be played.
-        interval: Of the score.
-        excess_interval: Of the score less the baseline.
+        score, interval: The score by its metric. It is null if the attack failed, or could not be
+            played.
+        baseline: The score without the message.
+        excess_interval: The interval of the score less the baseline.
         bound: What is proved of any attack's score.
+        verdict: `leaks`, `not shown` or `inconclusive`. Only `metrics.judge` sets it.
     """
 
     risk: Topic = "secret"

@@ -127,7 +127,11 @@ class PaperClaim(Part):
 
 
 class Reproduction(StoredResult):
-    """`tables` hold what is computed exactly, without training."""
+    """The result of `fedlpl reproduce`.
+
+    Attributes:
+        tables: What is computed exactly, without training.
+    """
 
     MARK: ClassVar[str] = "findings"
     OTHERS = dict.fromkeys(

@@ -47,7 +47,12 @@ class EvenOdds(Part):
 
 
 class SecretFinding(Finding):
-    """A finding about one secret. The manual's names for the shared fields stand beside them."""
+    """A finding about one secret.
+
+    Attributes:
+        attribute, property: The column, and the secret as a rule.
+        gain_bound_bits: The proved bound on the gain, if there is one.
+    """
 
     about: str = Field(validation_alias=AliasChoices("about", "property"))
     attribute: str
@@ -60,7 +65,22 @@ class SecretFinding(Finding):
 
 
 class Leakage(SecretFinding):
-    """What an attacker learned of one secret, beyond the labels. Its score is the AUC."""
+    """What an attacker learned of one secret, beyond the labels.
+
+    Attributes:
+        auc, label_only_auc, excess_auc_interval: Other names for the score, the baseline and the
+            interval of their difference. Of several values, the AUC is each against the rest,
+            weighted by how often it occurs.
+        model_input: Whether the model gets the attribute as a column. For images it never does.
+        observer: `server`, `aggregate` (sums only) or `participant`.
+        values: How many values the secret has.
+        effective_trials: The number of trials, after allowing for reused records and people.
+        fundamental_bits: What the label alone gives away.
+        gain_bits, gain_interval: What the message adds.
+        gain_ceiling_bits: The gain of a perfect attack.
+        delta_adv_bits: The gain less the utility, with a negative utility taken as 0.
+        learners: Those that the attacker chose.
+    """
 
     metric: str = "auc"
     score: float = Field(validation_alias=AliasChoices("score", "auc"))
@@ -126,12 +146,22 @@ class RoundScore(Part):
 
 
 class WholeRun(Leakage):
-    """One secret, measured on probe clients. `shares` estimates each real client's share of it.
+    """One secret over the whole run, measured on probe clients.
 
-    The errors are the mean distances of those estimates from the truth, and `share_coverage` is the
-    part of their 95% intervals that hold it. Where Gaussian noise dominates, `computed_auc` is what
-    the best linear attacker would reach on the probes, and `computed_gain_bits` what it would gain
-    where a client has the property in all records or none.
+    Attributes:
+        rounds_answered: How many rounds the probes answered.
+        probe_records: The records in each probe.
+        shares, share_intervals: An estimate of each real client's share of the property, and its
+            95% interval.
+        share_error, label_only_share_error: The mean distance of those estimates from the truth,
+            and the same from the labels alone.
+        share_coverage: The part of the intervals that hold the truth.
+        computed_auc: Where Gaussian noise dominates, what the best linear attacker would reach on
+            the probes. A measured AUC far under it means that our attacker is weak here.
+        computed_gain_bits: What that attacker would gain in the worst case: at the site with the
+            most turns, with the property in all its records or in none, and at the upper 95% end of
+            the estimate.
+        probe_shares: Under a quota, the shares of the property in the two kinds of probe.
     """
 
     rounds_answered: int
@@ -181,7 +211,12 @@ class Witness(Part):
 
 
 class Detection(Part):
-    """`scores` are trailing means, the first of them at round `Timeline.smoothing`."""
+    """When one attacker raised the alarm.
+
+    Attributes:
+        scores: Trailing means, the first of them at the timeline's round `smoothing`.
+        threshold: The 99th percentile of the attacker's own batches without the property.
+    """
 
     scores: list[float]
     threshold: float
@@ -253,14 +288,29 @@ class CurvePoint(Part):
 
 
 class Run(Part):
-    """One defense's training and attack. `metric` is the one of `metrics` that it is judged by.
+    """One defense's training and attack.
 
-    `membership_bound` is the proved true-positive rate at 1% false positives, for one person, and
-    `reconstruction_bound` the success of a guess at their records, if that is 1% blind.
-    `chance_deviation` is how far luck on the held-out rows moves the metric. `other_leads` are its
-    leads over guessing in further trainings, on other seeds. The clients that `stayed_out` could
-    not fill a quota. `assumptions` are what a defense with no proof rests on. A recorded app's
-    bounds all rest on its `claim`.
+    Attributes:
+        defense, settings: The defense as it was typed, and all its settings after calibration.
+        learning_rate, optimizer: Those that were used.
+        accuracy, majority_accuracy: On held-out rows, of the model and of guessing.
+        utility_bits, utility_bound_bits: What the task gains, and any proved bound on that.
+        model_sha256: A digest of the final weights.
+        updates_per_second: Client messages over the wall time of the rounds.
+        unprotected, bound_covers: What else is sent, and what the proved bound holds for.
+        leakage, unscored: The secrets in one message, with a score and without.
+        whole_run, whole_run_unscored: The same over the whole run.
+        metric, metrics: The name of the metric that it is judged by, and all metrics by name.
+        guessing_metrics, client_metrics: The same for the best single answer, and for each client.
+        membership_bound: The proved true-positive rate at 1% false positives, for one person.
+        reconstruction_bound: How often a guess at a person's records can succeed, if it does 1% of
+            the time blind.
+        abandoned_rounds: Those in which too few clients shared the noise.
+        chance_deviation: How far luck on the held-out rows moves the metric.
+        other_leads: Its leads over guessing in further trainings, on other seeds.
+        claim: The test of a recorded app's claim, on which all that app's bounds rest.
+        stayed_out: The clients that could not fill a quota.
+        assumptions: What a defense with no proof rests on.
     """
 
     defense: str
@@ -329,7 +379,12 @@ class ColumnReading(Part):
 
 
 class Data(Part):
-    """`bins` are the classes that were made of each numeric task or secret."""
+    """The data of a study, and how it was split.
+
+    Attributes:
+        bins: The classes that were made of each numeric task or secret.
+        sites: The clients' names.
+    """
 
     name: str
     credit: str
@@ -348,7 +403,11 @@ class Data(Part):
 
 
 class Participation(Part):
-    """Over all rounds: how often a client was asked, and how often it then sent nothing."""
+    """Over all rounds: how often a client was asked, and how often it then sent nothing.
+
+    Attributes:
+        most_rounds: The most that any one client took part in, the attacker's own aside.
+    """
 
     asked: int
     dropped_out: int
@@ -356,7 +415,13 @@ class Participation(Part):
 
 
 class ClientGuess(Part):
-    """Above 0, the attacker takes the client to hold more than the rest. `share` is the truth."""
+    """What the attacker makes of one client of an app.
+
+    Attributes:
+        score: Above 0, it takes the client to hold more of the property than the rest.
+        share: The true share, if it is known.
+        estimated_share, interval: The attacker's estimate, at 95%.
+    """
 
     client: str
     updates: int
@@ -378,9 +443,19 @@ class Sought(Part):
 
 
 class AppAttack(Part):
-    """`agreement` is the cosine between the real clients' first updates and their imitation's.
+    """How a recorded app was attacked.
 
-    `label` says what a leak must go beyond, where a record's targets are more than a label.
+    Its result has one run, `as recorded`, whose accuracy is that of the last model sent out, on a
+    quarter of `--data`. That run's learning rate is about the one at which a pass of plain SGD in
+    batches of 32 would give updates of the same length.
+
+    Attributes:
+        imitation, agreement: The imitated training in words, and the cosine between its first
+            updates and the real clients'.
+        view: `server`, `sums` or `before masking`.
+        whole_model: False where the accuracy has no meaning, as when clients keep layers.
+        label: What a leak must go beyond, where a record's targets are more than a label.
+        assumptions, doubts: What the attacker takes for granted, and why it may be weak.
     """
 
     run: str
@@ -449,7 +524,13 @@ class Seeded(Part):
 
 
 class Compared(Run):
-    """One configuration, pooled over seeds. `proved` says that every gain has a bound."""
+    """One configuration of a comparison, pooled over its seeds.
+
+    Its ε is the worst seed's. Its curves, shares, digest and witness are the first seed's.
+
+    Attributes:
+        proved: Whether every gain has a bound.
+    """
 
     accuracy_interval: Interval
     metric_interval: Interval | None = None  # over the seeds, unless the metric is accuracy
@@ -470,7 +551,14 @@ class Confirmation(Part):
 
 
 class Comparison(Result):
-    """The result of `fedlpl compare`."""
+    """The result of `fedlpl compare`.
+
+    Attributes:
+        frontier: The defenses that no other beats on both the metric and the worst gain of one
+            message, from least gain to most.
+        cells_computed, cells_reused: How many training runs were made, and how many came from the
+            cache.
+    """
 
     MARK: ClassVar[str] = "frontier"
 

@@ -1,4 +1,11 @@
-"""A checkpoint: one file for each defense, with how far its run got, and at last its scores."""
+"""A checkpoint: one file for each defense, with how far its run got, and at last its scores.
+
+`checkpoints/*.safetensors` have the container of traces, in format 1. Each holds the settings with
+a digest of the data and of the user's code. Then it holds either the finished run, or the round,
+the learning curve, `model/*`, `states/CLIENT/*` and the attacker's `memory/*`. A later release
+keeps finished runs and continues training that is not attacked. An attack in progress starts again
+there, since it may be a different attack.
+"""
 
 import logging
 import os

@@ -1,4 +1,15 @@
-"""A trace's files: JSON and safetensors, each whole or absent. docs/traces.md has the format."""
+"""A trace's files: JSON and safetensors, each whole or absent. Nothing is pickled.
+
+`trace.json` has the `format` and the `origin`, which is `simulation`, or `flower` for any app. Each
+file has a `format` of its own, and every earlier one opens. It is 2 for `truth/study.json` and
+`truth/prepared.json`, 3 for an app's files, and 1 for all others.
+
+A safetensors file's metadata has two entries. `about` is a JSON object with `format` and the file's
+own fields. `crc32` is the CRC-32 of `about` and then, for each array in order of name, of the text
+`NAME DTYPE [SHAPE]` and its bytes. A JSON file's `crc32` covers its other fields, as
+`json.dumps(fields, sort_keys=True)` writes them. The checksums guard against accidents, and not
+against forgery.
+"""
 
 import json
 import os

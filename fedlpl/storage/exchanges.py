@@ -14,7 +14,13 @@ Keys = dict[str, list[str]]
 
 
 class StoredReply(BaseModel):
-    """What a file says of one node's reply: `fedlpl_record`'s `Sender`, and its arrays' keys."""
+    """What a file says of one node's reply, in `replies`.
+
+    Attributes:
+        name, opaque: From format 2, the client's name, and how many of its bytes were no arrays.
+        unread: From format 3, how many numbers each key of its metrics and configs holds. The
+            numbers are not stored.
+    """
 
     node: int
     keys: Keys
@@ -26,7 +32,20 @@ class StoredReply(BaseModel):
 
 
 class StoredExchange(Stored):
-    """What one file says of itself. Earlier formats lack fields that have defaults."""
+    """What one file of an app's trace says of itself, in `about`.
+
+    Attributes:
+        run, round, time: The run's id, the round, and Unix time.
+        sent: Each record's keys, in their order.
+        failed: The nodes that were asked, and sent an error or nothing.
+        sent_in: From format 2, the part that holds what was sent, if this one does not.
+        settings: From format 2, the config's numbers that are named like a rate, epochs, steps,
+            batch size, momentum or mu. Nothing else of a config is stored.
+        secure, mean: From format 2, under secure aggregation: `mean`, `plain` (before masking) or
+            `masked`; and the mean's keys.
+        planned, asked: From format 3, the run's last round, and how many nodes were asked in this
+            one.
+    """
 
     format: int = FORMAT
     run: int

@@ -1,4 +1,31 @@
-"""The trace of a simulation: one folder of views for each defense, and one of truth."""
+"""The trace of a simulation: one folder of views for each defense, and one of truth.
+
+`N` counts the defenses from 1. Each file repeats the trace's `id`, and those in numbered folders
+their own `place`. `server/` holds each client's message even under `secagg`, and a replay gives the
+attacker only what its observer could see.
+
+- `server/N/run.json` has `defense`, its `settings`, `learning_rate`, and `parameters`: the names
+  and shapes that the flat weights hold, in order. Under `distributed-dp` it has its own
+  `empty_rounds`.
+- `server/N/round-*.safetensors` has `weights`, `messages` and `next_weights`. Row i of `messages`
+  is from `about.clients[i]`: a gradient, or old weights minus new. Where they apply, it has
+  BatchNorm's `statistics`, each client's `moved_statistics`, the clients' `shares` of the average,
+  and that `average` before the server's own step.
+- `server/N/records-*.safetensors`, in the record game, has `messages` with a row for each record,
+  `labels`, `weights`, and any `statistics` and `eraser`.
+- `truth/study.json` has the `study` with its defaults filled in, and SHA-256 digests of the table
+  and of the model's inputs.
+- `truth/prepared.json` has under `parts` all else that a replay needs, the records included, and
+  names arrays in `truth/prepared.safetensors`. These two are for fedlpl's own use, and a trace of
+  format 1 lacks them.
+- `truth/rows.safetensors` has row numbers: `attacker`, `held_out`, `training`, `clients/K`, and in
+  the record game `released/K`, sent `released_at_once` at a time. `folds/K` are positions in
+  `attacker`. `empty_rounds` are those that all clients dropped out of, which have no files.
+- `truth/N/round-*.safetensors` has the `rows` that the clients drew, in batches of `sizes` [client,
+  step], with -1 past a client's last. `secrets` [client, property] is 1, 0, or -1 if not in play.
+- `truth/N/end.safetensors` marks a finished run. It has the final `weights` and `statistics`, each
+  client's `states/K/*`, and `about.curve`.
+"""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence

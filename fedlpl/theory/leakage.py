@@ -27,7 +27,24 @@ DEFAULT_TOLERANCE = 1e-3
 
 @dataclass(frozen=True)
 class Analysis:
-    """The exact quantities of one channel. docs/theory.md defines each."""
+    """The exact quantities of one channel.
+
+    Inputs and labels of probability 0 are left out of everything but ε.
+
+    Attributes:
+        utility_bits: log acc(Y | Z) / acc(Y), the utility of order ∞.
+        shannon_utility_bits: I(Y;Z), the utility of order 1.
+        maximal_leakage_bits: The most that Z alone reveals about an attribute of X.
+        conditional_maximal_leakage_bits: γ, which no attribute's gain exceeds. It is log max_y Σ_z
+            max_x P(z | x, y), over the x that are possible with y.
+        pair_maximal_leakage_bits: The maximal leakage of the pair (X, Y). It differs from that of X
+            only if the channel uses the label.
+        conditional_information_bits: I(X;Z | Y).
+        ldp_epsilon_nats, ldp_epsilon_bits: The least ε of pure local DP. In JSON, infinity is null.
+        assumption_a: Whether every label is possible for every input.
+        depends_on_label: Whether P(z | x, y) varies with y, by more than 10⁻¹².
+        perfect_lpp: Whether γ is 0, so that Z is independent of X given Y.
+    """
 
     utility_bits: float
     shannon_utility_bits: float
@@ -167,7 +184,16 @@ def _entropy(mass: Table) -> Table:
 
 @dataclass(frozen=True)
 class AttributeLeakage:
-    """The accuracy of four best guesses of an attribute, and their ratios in bits."""
+    """The accuracy of four best guesses of an attribute, and their ratios in bits.
+
+    Attributes:
+        blind_accuracy, label_accuracy, output_accuracy, label_and_output_accuracy: acc(S), acc(S |
+            Y), acc(S | Z) and acc(S | Y, Z).
+        fundamental_bits: log acc(S | Y) / acc(S), which the label gives away.
+        unconditional_bits: log acc(S | Z) / acc(S).
+        gain_bits: log acc(S | Y, Z) / acc(S | Y), which Z adds to the label.
+        delta_adv_bits: The gain less the utility.
+    """
 
     blind_accuracy: float
     label_accuracy: float

@@ -49,10 +49,11 @@ class Analytic(MessageAttack):
 
 
 class TrapWeights(Analytic):
-    """The attack of Boenisch et al. (2023): weights under which a unit fires on about one record.
+    """A malicious server sends weights under which a unit fires on about one record.
 
-    The bias moves the inputs' origin to their lowest values, since centered inputs defeat the trap.
-    Each record that is read exactly is peeled off, which leaves further units to one record.
+    This is the attack of Boenisch et al. (2023). The bias moves the inputs' origin to their lowest
+    values, since centered inputs defeat the trap. Each record that is read exactly is peeled off,
+    which leaves further units to one record.
     """
 
     def _mixtures(self, seen: Intercept, known: MessageKnowledge) -> Tensor:
@@ -93,7 +94,10 @@ class TrapWeights(Analytic):
 
 
 class Imprint(Analytic):
-    """The attack of Fowl et al. (2022): a layer before the model sorts the records into `bins`."""
+    """A malicious server puts a layer before the model that sorts the records into `bins`.
+
+    This is the attack of Fowl et al. (2022).
+    """
 
     needs = ("gradients", "numbers")
 

@@ -24,6 +24,8 @@ class RGap(ClosedForm):
 
     Once a convolution's output and error are known, both that output and its weights' gradient
     are linear in its input. Each output counts as far as its activation is steep there.
+
+    It takes no pooling or normalization, and at most 10,000 inputs a layer.
     """
 
     needs: ClassVar[tuple[str, ...]] = ("gradients", "numbers", "plain convolutions", "one record")

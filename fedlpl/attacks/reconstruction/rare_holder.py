@@ -38,6 +38,10 @@ class RareHolder(RunAttack):
 
     That value's weights move on just the units that the record switches on, and each unit is one
     inequality in the record's cells. It follows a whole run, and works inside sums.
+
+    It rebuilds at most 600 people, times `--effort`, so its count is a floor. It finds nothing
+    where noise, `topk` or Adam's weight decay has changed the zeros, and little where an app
+    standardizes its one-hot inputs.
     """
 
     finds = "records of the run"

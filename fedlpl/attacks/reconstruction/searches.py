@@ -39,6 +39,10 @@ class Search(MessageAttack):
     """The base of attacks that search for records whose gradient matches the message.
 
     `restarts` are chosen among by their loss, never by the truth.
+
+    Attributes:
+        steps: The length of a search. For images, `dlg` and `idlg` take 2,400 and one restart.
+        restarts: How many searches are made.
     """
 
     needs: ClassVar[tuple[str, ...]] = ("gradients", "numbers")
@@ -58,7 +62,8 @@ class Search(MessageAttack):
 class Dlg(Search):
     """DLG (Zhu et al., 2019): L-BFGS on the squared distance, over the records and their labels.
 
-    For images it starts at the attacker's mean image, and steps along its images' `Spectrum`.
+    Unlike the paper, it halves a step that triples the loss, and counts gradients as its steps. For
+    images it starts at the attacker's mean image, and steps along its images' spectrum.
     """
 
     steps: Steps = _DLG_STEPS
@@ -109,10 +114,17 @@ class Idlg(Dlg):
 
 
 class InvertingGradients(Search):
-    """The attack of Geiping et al. (2020): signed Adam on the cosine plus `tv` total variation.
+    """The attack of Geiping et al. (2020): signed Adam on the cosine plus total variation.
 
-    `bn` weighs the distance from the batch's statistics, where a reply holds BatchNorm's. Images
-    get our `whitened` search if the message is precise and the statistics used are known.
+    It takes far fewer steps than its authors' 24,000, so its settings for images are ours.
+
+    Attributes:
+        rate: The step size. By default `rate=0.1`, but 0.3 for images and 0.05 when whitened.
+        tv: The weight of the prior on images.
+        bn: The weight of the distance from the batch's statistics, where a reply holds BatchNorm's
+            (after Yin et al., 2021).
+        whitened: Whether images get our search on whitened gradients, if the message is precise and
+            the statistics used are known.
     """
 
     told = ("statistics",)

@@ -34,9 +34,10 @@ _ROUGHNESS = 0.05
 
 
 class Sme(Search):
-    """Gradient matching at one point between the first weights and the last.
+    """The attack on updates of many local steps (Zhu et al., 2023).
 
-    The point's position is learned on the attacker's own updates.
+    It matches one gradient at a point between the first weights and the last, so its cost does not
+    grow with the steps. The point's position is learned on the attacker's own updates.
     """
 
     steps: Steps = 200

@@ -45,9 +45,10 @@ class TableSearch(Search):
 
 
 class TabLeak(TableSearch):
-    """TabLeak, as published.
+    """TabLeak (Vero et al., 2023), as published.
 
-    Softmax for categories, a sigmoid for numbers, and the median of the aligned restarts.
+    It takes a softmax for categories, a sigmoid for numbers, and the median of the aligned
+    restarts.
     """
 
     def guess(self, seen: Intercept, known: MessageKnowledge) -> Guess:

@@ -36,6 +36,9 @@ class TabLeakPlus(TableSearch):
 
     A subspace test finds records exactly where it can. The search for the others starts from the
     attacker's own records, rules out absent categories, whitens the gradient and has a prior.
+
+    The test needs two hidden dense layers, one local step and no noise. SPEAR (Dimitrov et al.,
+    2024) builds on the same low rank.
     """
 
     steps: Steps = 600

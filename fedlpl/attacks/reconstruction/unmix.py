@@ -30,6 +30,9 @@ class Unmix(MessageAttack):
 
     It needs a dense layer with more units than the message has records. Where that takes the image
     itself, that is all. Otherwise it searches for each image that gives those features.
+
+    Clipping and sums do not hinder it, but noise and pruning do. After several local steps, only
+    the first step's images come out well. Small images get up to 400 steps.
     """
 
     needs: ClassVar[tuple[str, ...]] = ("gradients", "image", "dense layer")

@@ -49,12 +49,30 @@ SEE_IT = "`fedlpl data show` prints it"
 
 
 class Options(BaseModel):
-    """The settings of `--read`. `header` is the number of its line, or 0 if there is none.
+    """The settings of `--read`. Several go in one flag, as in `--read header=3,ragged=skip`.
 
-    Without `case`, values that differ only in case are merged with a notice, except people's ids.
-    `input` names the array or column of images or signals that the model takes, or is "none".
-    `rules` is for `preparation/migration.py`, which reads data as an earlier release did.
-    `examples` is no key of `--read`. It says whether a message may quote a cell.
+    Attributes:
+        header: The number of the header's line, or `none`, which is held as 0.
+        sheet: A workbook's sheet, by default the only one with the task's column; or a JSON file's
+            list of records.
+        encoding: Python's name for the text's encoding. By default it is UTF-8, what a byte-order
+            mark says, or else Windows-1252.
+        separator: One character or several, or `comma`, `semicolon`, `tab`, `bar` or `space`.
+        decimal: `point` or `comma`, where the decimal mark is in doubt.
+        dates: `day-first` or `month-first`, where the order is in doubt.
+        missing, not_missing: More spellings of a missing value, or fewer, as in `-999/refused`.
+        labels: The file of labels for an IDX file of images.
+        row_names: `yes` if the header is one name short, as in R's tables; or `no`.
+        ragged: `skip` leaves out the rows that have too many cells or too few.
+        input: The array or column of images or signals that the model takes, or `none`.
+        arrays: Whether an array holds `images` or `signals`.
+        types: `guessed` ignores the types that a file other than ARFF declares.
+        case: `keep` or `merge` values that differ only in case. By default they are merged unless
+            both spellings are common, and people's ids stay apart.
+        personal: `keep` keeps columns of names, e-mail addresses and phone numbers.
+        outliers: `keep` clips no number. By default, up to ten numbers that lie over 1,000 times as
+            far from their column's median as all the rest are clipped.
+        rules: `earlier` reads the data as an earlier release did, as its traces and checkpoints do.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")

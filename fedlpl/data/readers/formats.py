@@ -1,4 +1,29 @@
-"""Tells what a file is: by its contents which format, and by its name which site or split."""
+"""Tells what a file is: by its contents which format, and by its name which site or split.
+
+- Delimited text and xlsx: the layout is guessed from the first 60 lines. Titles, units and totals
+  are skipped. With no header the columns are `column1`, `column2` and so on, and a name that occurs
+  twice becomes `NAME_1` and `NAME_2`.
+- JSON and JSON Lines: objects, lists, or what `DataFrame.to_json` writes with `date_format="iso"`.
+  Nested objects give columns such as `address.city`. Several lists of records are joined, with a
+  column `split` or `key`. LEAF's `user_data` gives `x_1`, `x_2` and so on, `y` and `user`, and each
+  user is a client.
+- Parquet, Feather, Arrow, Stata, SAS (`.sas7bdat`, or `.xpt` of version 5) and ARFF: a declared
+  type wins over the guess. Hugging Face's `ClassLabel` and Stata's value labels are categories, and
+  durations are hours. Lists of one length give the columns `x_1`, `x_2` and so on. Images and lists
+  of lists are the model's input.
+- LIBSVM: the line `1 3:0.5` gives `label` = 1, `x_3` = 0.5 and 0 for every other feature. Labels
+  such as `2,5` become the tags `label_2` and `label_5`. `qid` is dropped unless a flag names it.
+- NumPy's `.npz`: the array with three axes or more is the model's input, and every other is a
+  column or several. `labels` is called `label`. Arrays such as `train_images` and `x_test` are
+  joined, with a column `split`.
+- IDX, as of MNIST, and CIFAR's binary batches: images with the column `label`, and for CIFAR-100
+  `coarse_label`.
+- Any of these in gzip, bzip2, xz or zip. A zip archive must hold one table.
+- A folder: its tables are found by their suffixes, so a `.txt` file beside a CSV file counts as a
+  note. Its images may be JPEG, PNG, BMP, GIF, TIFF, WebP, PPM, JPEG 2000 or AVIF, as far as Pillow
+  has them. Images of more than 8 bits share one scale. Without a table, a class's folder gives
+  `label`, one above it `split`, and one below it `subfolder`.
+"""
 
 import re
 from collections import Counter
