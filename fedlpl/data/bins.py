@@ -140,6 +140,17 @@ def number_in(text: str) -> float:
         return year_of(text.strip())
 
 
+def unrounded(years: "pd.Series[float]") -> "pd.Series[float]":
+    """Return dates, as years, with each midnight as exact as the times around it.
+
+    The readers round a whole day more coarsely than a time, which can put it half an hour off.
+    """
+    year = years // 1
+    days = 365 + ((year % 4 == 0) & ((year % 100 != 0) | (year % 400 == 0)))
+    midnight = year + ((years - year) * days).round() / days
+    return years.mask(years == midnight.round(4), midnight.round(8))
+
+
 def quantiles(column: pd.Series, count: int) -> tuple[float, ...]:
     """Return cuts into `count` equal bins; fewer where many values are equal."""
     cuts = column.quantile(np.arange(1, count) / count, interpolation="lower")

@@ -13,7 +13,7 @@ import pandas as pd
 
 from fedlpl.common.arrays import Bools, Ints
 from fedlpl.common.words import choices
-from fedlpl.data.bins import classes_of, number_in, plain, rules_for
+from fedlpl.data.bins import classes_of, number_in, plain, rules_for, unrounded
 from fedlpl.data.dataset import FEW, Dataset, is_numeric
 from fedlpl.data.encoding import encode_labels
 from fedlpl.errors import InputError
@@ -27,6 +27,7 @@ _COMPARISONS = {
     "<": operator.lt,
 }
 _SIGN = re.compile(r"(?=(>=|<=|!=|==?|>|<))")
+_DATE = re.compile(r"\d{4}-")
 _JOINS = {" | ": np.logical_or, " & ": np.logical_and}  # the looser first
 _COMMONEST = "(commonest)"  # in a rule, stands for an id that must not be shown
 _QUANTILES = (0.25, 0.5, 0.75)
@@ -124,7 +125,10 @@ def _condition(spec: str, dataset: Dataset, asked_by: str) -> Property:
         comparison, value = "=", f"={value}" if literal else value
     where = f"{asked_by} {spec}"
     if is_numeric(column):
-        holds = _COMPARISONS[comparison](column, _number(value, where))
+        number = _number(value, where)
+        if _DATE.match(value):
+            column, number = unrounded(column), unrounded(pd.Series([number])).item()
+        holds = _COMPARISONS[comparison](column, number)
     elif comparison in ("=", "!="):
         if value == _COMMONEST:
             values = [column.value_counts().index[0]]

@@ -134,6 +134,15 @@ def test_every_rule_that_is_shown_can_be_typed_back():
         assert (both.columns, both.codes.tolist()) == ((name, "<n>", "on"), [1, 0, 0, 0])
 
 
+def test_a_rule_puts_a_time_near_midnight_on_its_own_day():
+    days = pd.date_range("2019-12-20", "2020-03-10")
+    times = pd.Series([day + pd.Timedelta(minutes=m) for day in days for m in (-5, 0, 5)])
+    dataset = catalog.for_study(Study(data=pd.DataFrame({"on": times.astype(str), "y": 1})))
+    for day in days.strftime("%Y-%m-%d"):
+        assert parse_property(f"on<{day}", dataset).holds.tolist() == (times < day).tolist()
+        assert parse_property(f"on<={day}", dataset).holds.tolist() == (times <= day).tolist()
+
+
 @pytest.mark.parametrize("command", ["simulate", "compare"])
 def test_names_and_values_stay_text_in_every_output(fedlpl_command, tmp_path, command):
     rng = np.random.default_rng(0)
