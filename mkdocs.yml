@@ -5,6 +5,9 @@ theme:
   name: readthedocs
   highlightjs: false  # it would be fetched from another site
 extra_css: [site.css]
+exclude_docs: |
+  *.py
+  __pycache__/
 validation:
   omitted_files: warn
   absolute_links: warn
@@ -13,40 +16,43 @@ validation:
 nav:
   - Start:
       - index.md
+      - tutorial.md
       - reading.md
-      - whole-run.md
-      - people.md
-      - proofs.md
-      - games.md
       - limits.md
-  - Guides:
+  - Protect a system:
       - assess.md
-      - cross-silo.md
-      - paper.md
+      - choosing.md
+      - defenses.md
+      - proofs.md
+      - audit.md
+  - Describe your system:
       - own-data.md
-      - files.md
-      - text.md
-      - signals.md
+      - inputs.md
       - own-model.md
       - training.md
       - own-flower-app.md
-      - choosing.md
+  - Study attacks:
+      - games.md
       - bench.md
-      - audit.md
-      - running.md
-  - Reference:
-      - reference.md
       - python.md
-      - glossary.md
-      - defenses.md
-      - local-dp.md
+      - plugins.md
       - theory.md
-      - data.md
-      - models.md
+  - Run it:
+      - running.md
       - traces.md
+      - data.md
+  - Reference:
+      - reference/commands.md
+      - reference/defenses.md
+      - reference/attacks.md
+      - reference/python.md
+      - reference/results.md
+      - reference/formats.md
+      - glossary.md
   - Evidence:
       - method.md
       - measurements.md
       - speed.md
       - papers.md
-  - architecture.md
+  - Contribute:
+      - architecture.md

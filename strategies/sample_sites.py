@@ -1,4 +1,4 @@
-"""Writes made-up patients for the cross-silo guide, here: sites/, with a file for each hospital."""
+"""Writes made-up patients for the tutorial, here: sites/, with a file for each hospital."""
 
 from pathlib import Path
 

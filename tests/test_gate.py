@@ -64,3 +64,15 @@ def test_a_row_without_its_data_fails_the_gate(root, tmp_path):
     )
     assert done.returncode == 1
     assert "NOT RUN: faces needs $FEDLPL_DATA_DIR/lfw\nThe gate failed." in done.stderr
+
+
+def test_the_manual_gets_the_rows_that_are_marked_for_it(gate, monkeypatch, tmp_path):
+    def outline(text):
+        return [x for x in text.splitlines() if not x.startswith("|")]
+
+    page, rows = gate("page"), gate("rows").all_rows().values()
+    committed = page.FILE.read_text()
+    monkeypatch.setattr(page, "FILE", tmp_path / "page.md")
+    page.FILE.write_text(committed)
+    page.rewrite([(row, []) for row in rows])
+    assert outline(page.FILE.read_text()) == outline(committed)

@@ -176,7 +176,7 @@ def described(thing, name):
     elif inspect.isclass(thing):
         yield prose(thing)
     else:
-        yield f"A Flower `{type(thing).__name__}` that runs a study under `flwr run`."
+        yield f"Flower's `{name.title().replace('_', '')}` for a study under `flwr run`."
 
 
 def results():

@@ -1,6 +1,6 @@
 """Prints the leaderboard for images, with breaching on the same batches for as much CPU time.
 
-It takes the suite's path. docs/bench.md says how to install breaching.
+It takes the suite's path. `measure_all.py images` installs breaching and runs it.
 """
 
 import sys

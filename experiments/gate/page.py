@@ -20,7 +20,9 @@ def section(row, checks):
     return "\n".join(lines) + "\n"
 
 
-def rewrite(tables):
+def rewrite(checked):
+    """Put the rows that the manual shows in its page, given every row with its checks."""
+    tables = "\n".join(section(row, checks) for row, checks in checked if row.in_manual)
     kept = FILE.read_text()
     FILE.write_text(f"{kept[: kept.index(MARK)]}{MARK}\n{tables}")
 

@@ -66,6 +66,7 @@ class Row:
         cases: The heading of the cases' column.
         makes: The function of inputs.py that writes the command's input, and its arguments.
         needs: A path under $FEDLPL_DATA_DIR without which it cannot run.
+        in_manual: Whether docs/measurements.md shows it, since a user needs its figures.
     """
 
     name: str
@@ -77,6 +78,7 @@ class Row:
     makes: str = ""
     needs: str = ""
     seeds: int = 3
+    in_manual: bool = False
 
     @property
     def lacks_data(self):

@@ -73,8 +73,7 @@ def main():
     measure_all(left, given.processes)
 
     checked = [(row, list(row.checks())) for row in chosen]
-    tables = "\n".join(page.section(row, checks) for row, checks in checked)
-    print(tables)
+    print("\n".join(page.section(row, checks) for row, checks in checked))
     faults += [
         f"MISSED: {row.name}, {check.case}: {check.name}"
         for row, checks in checked
@@ -85,7 +84,7 @@ def main():
         sys.exit("\n".join([*faults, "The gate failed."]))
     say(f"The gate passed: {sum(len(checks) for _, checks in checked)} figures.")
     if given.write:
-        page.rewrite(tables)
+        page.rewrite(checked)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ Memory is the sum of resident sizes, which counts shared libraries once for ever
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -26,11 +27,13 @@ def resident_bytes(root):
 
 
 def measured(words, output=subprocess.DEVNULL):
-    with tempfile.TemporaryDirectory() as folder:
-        out = ["--out", folder] if words[0] == "simulate" else []
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
+        saves = words[0] in ("simulate", "compare", "assess")
+        out = ["--out", folder] if saves else []
+        cold = os.environ | {"FEDLPL_CACHE_DIR": cache}  # or a second turn would compute nothing
         started, peak = time.perf_counter(), 0
         command = [sys.executable, "-m", "fedlpl", *words, *out]
-        process = psutil.Popen(command, stdout=output, stderr=output)
+        process = psutil.Popen(command, stdout=output, stderr=output, env=cold)
         while process.poll() is None:
             with contextlib.suppress(psutil.TimeoutExpired):
                 process.wait(1)

@@ -46,7 +46,7 @@ RACES = {
 # Batches of three, since 10,000 clients hold three of Adult's rows each.
 SAMPLED = "--sensitive none --defense none --rounds 60 --clients-per-round 100 --batch-size 3"
 COMMANDS = {
-    "default": {"simulate": "simulate"},
+    "commands": {words: words for words in ("simulate", "simulate --probes 0", "compare")},
     "scale": {n: f"simulate {SAMPLED} --clients {n}" for n in ("100", "10000")},
     "help": {"--help": "--help", "a bad flag": "simulate --clients many"},
 }

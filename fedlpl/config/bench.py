@@ -47,7 +47,7 @@ _Rows = Annotated[
 class Bench(Study):
     """A study for `bench`. A setting given here holds in every part of the suite.
 
-    So its command repeats even a default that was given:
+    So its command repeats even a default that was given.
 
     >>> Bench(attack=["dlg", "idlg"], batch_size="1,8", seed=0, no_examples=True).command()
     'fedlpl bench --batch-size 1,8 --seed 0 --attack dlg --attack idlg --no-examples'

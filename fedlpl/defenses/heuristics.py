@@ -30,7 +30,7 @@ class TopK(MessageDefense):
 
     keep: Annotated[float, Field(gt=0, le=1)] = 0.1
     per: Literal["message", "layer"] = "message"
-    tensors: tuple[Annotated[int, Field(ge=1)], ...] = ()  # their sizes, from the run
+    tensors: tuple[Annotated[int, Field(ge=1)], ...] = ()
 
     def problems(self, plan: Plan) -> Iterator[str]:
         if self.per == "layer" and plan.sharing.activations:

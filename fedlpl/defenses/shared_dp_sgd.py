@@ -28,7 +28,7 @@ class SharedDpSgd(DpSgd, SharedNoise):
 
     Attributes:
         curious: How many sites may tell the server their part. The noise is whole without theirs.
-            By default, one.
+            By default it is one, unless the attacker already has a client.
     """
 
     role = Role.TRAINING

@@ -39,6 +39,7 @@ class StoredResult(Part):
     version: str
 
     def to_json(self) -> str:
+        """Return the text of `result.json`."""
         # A list of numbers goes on one line, or the trials would make it long.
         return re.sub(r"\n +(?=-?\d)", "", self.model_dump_json(indent=1))
 

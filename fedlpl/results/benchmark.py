@@ -94,7 +94,7 @@ class Entry(Score, Condition):
     Attributes:
         headline: Whether it is the row's main metric.
         failed_trials, cause: The trials that are left out of the score, and why the first failed.
-        seconds: CPU time for each trial, without the scoring.
+        seconds: CPU time for each trial, with the setting up and without the scoring.
         shown_by: The metrics that show the row's leak. All of a row's entries have its verdict.
     """
 
@@ -103,7 +103,7 @@ class Entry(Score, Condition):
     failed_trials: int = 0
     cause: str | None = None
     model_accuracy: float | None = None
-    seconds: float | None = None  # of CPU time for each trial, with setting up and without scoring
+    seconds: float | None = None
     shown_by: list[str] = []
 
     @property

@@ -174,7 +174,7 @@ class WholeRun(Leakage):
     share_coverage: float | None = None
     computed_auc: float | None = None
     computed_gain_bits: float | None = None
-    probe_shares: tuple[float, float] | None = None  # of the two kinds, under a quota
+    probe_shares: tuple[float, float] | None = None
 
     def errors(self) -> tuple[float, float]:
         """Return the attacker's and the labels'. Only an app without its truth has none."""
@@ -411,7 +411,7 @@ class Participation(Part):
 
     asked: int
     dropped_out: int
-    most_rounds: int  # that any one client took part in
+    most_rounds: int
 
 
 class ClientGuess(Part):
@@ -428,7 +428,7 @@ class ClientGuess(Part):
     score: float
     share: float | None
     estimated_share: float | None = None
-    interval: Interval | None = None  # of the estimate, at 95%
+    interval: Interval | None = None
 
 
 class Sought(Part):

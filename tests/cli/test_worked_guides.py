@@ -1,4 +1,4 @@
-"""The commands and the program of the two worked guides, with fewer rounds."""
+"""The commands and the program of the tutorial and of the guide to plug-ins, with fewer rounds."""
 
 import json
 import re
@@ -21,13 +21,15 @@ def blocks(root, guide, language):
 def test_from_a_file_for_each_site_to_a_page(root, tmp_path, fedlpl_command, monkeypatch):
     monkeypatch.setattr("fedlpl.commands.assess_risks.MESSAGES", 1)
     (tmp_path / "strategies").symlink_to(root / "strategies")
-    assert blocks(root, "cross-silo", "toml") == [(root / "strategies/hospitals.toml").read_text()]
+    assert blocks(root, "tutorial", "toml") == [(root / "strategies/hospitals.toml").read_text()]
     short = ["--rounds=15", "--model=linear", "--effort=0.2", "--probes=40", "--engine=local"]
-    for name, *words in map(shlex.split, "".join(blocks(root, "cross-silo", "sh")).splitlines()):
+    _, *steps = blocks(root, "tutorial", "sh")  # the first installs it
+    for name, *words in map(shlex.split, "".join(steps).splitlines()):
         if name == "python":
             runpy.run_path(*words, run_name="__main__")
         else:
-            done = fedlpl_command(*words, *short * (words[0] == "assess"))
+            less = {"assess": short, "simulate": ["--rounds=2", "--probes=0", "--engine=local"]}
+            done = fedlpl_command(*words, *less.get(words[0], []))
             assert done.exit_code == 0, done.output
     first, second = (
         json.loads((tmp_path / x / "result.json").read_text()) for x in ("first", "second")
@@ -48,7 +50,7 @@ def test_from_a_defense_and_an_attack_to_a_table(root, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(fedlpl, "compare", short)
-    exec(*blocks(root, "paper", "python"), {"__name__": "__main__"})  # on Ray, as from a notebook
+    exec(*blocks(root, "plugins", "python"), {"__name__": "__main__"})  # on Ray, as from a notebook
     seeds = pd.read_csv("seeds.csv")
     assert len(seeds.groupby(["defense", "attacker", "seed"])) == len(seeds) == 2 * 2 * 2
     assert seeds.query("defense == 'none' and attacker == 'Contrast'")["auc"].min() > 0.85

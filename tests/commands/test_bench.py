@@ -220,6 +220,7 @@ def test_shipped_suites_and_the_guides_commands_are_sound(root, fedlpl_command, 
     monkeypatch.chdir(root)
     monkeypatch.setattr("fedlpl.commands.bench_plan.plan", check)
     guide = (root / "docs/bench.md").read_text()
+    guide += (root / "docs/measurements.md").read_text().partition("<!--")[0]
     commands = re.findall(r"^fedlpl (bench.*?)(?:  #.*)?$", guide, re.MULTILINE)
     for command in commands:
         assert fedlpl_command(*shlex.split(command)).stderr == "error: checked\n", command
