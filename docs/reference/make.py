@@ -73,6 +73,7 @@ def table(header, rows):
 def commands():
     yield (
         "Every command takes `--help`, and `--json`, which prints the result and nothing else. "
+        "`python -m fedlpl.simulate` is the same as `fedlpl simulate`. "
         "[Running](../running.md#scripts-and-study-files) explains study files and exit statuses."
     )
     found = typer.main.get_command(app).commands
@@ -81,7 +82,8 @@ def commands():
     for name in dict.fromkeys([*settings, *found]):
         command, kind = found[name], (settings | {"attack": AttackSettings}).get(name)
         flags = flags_of(command, kind)
-        arguments = [x.name.upper() for x in command.params if not x.opts[0].startswith("--")]
+        given = [x for x in command.params if not x.opts[0].startswith("--")]
+        arguments = [x.name.upper() if x.required else f"[{x.name.upper()}]" for x in given]
         yield f"## {name}\n\n`{' '.join(['fedlpl', name, *arguments])}`\n\n{command.help}"
         if name in settings and name != "simulate":
             refused = [x.opts[0] for x in command.params if getattr(x, "hidden", False)]
@@ -112,7 +114,7 @@ def members(registry):
         if kind.model_fields:
             yield f"Settings: {listed(with_default(*x) for x in kind.model_fields.items())}."
         lines, elsewhere = [], {}
-        for base in kind.__mro__:
+        for base in kind.__mro__[: kind.__mro__.index(BaseModel)]:
             if described := attributes(base):
                 first = explained.setdefault(base, name)
                 if first == name:

@@ -121,7 +121,8 @@ class Noise(MessageDefense):
     """Add Gaussian noise, with no clipping. Given both settings, it adds both.
 
     Attributes:
-        scale: The noise's size, as a multiple of the message's own root mean square.
+        scale: The noise's size, as a multiple of the message's own root mean square. Its default
+            does not apply if you give `std`.
         std: Its standard deviation, in units of the batch's mean gradient.
     """
 

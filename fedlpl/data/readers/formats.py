@@ -19,10 +19,12 @@
 - IDX, as of MNIST, and CIFAR's binary batches: images with the column `label`, and for CIFAR-100
   `coarse_label`.
 - Any of these in gzip, bzip2, xz or zip. A zip archive must hold one table.
-- A folder: its tables are found by their suffixes, so a `.txt` file beside a CSV file counts as a
-  note. Its images may be JPEG, PNG, BMP, GIF, TIFF, WebP, PPM, JPEG 2000 or AVIF, as far as Pillow
-  has them. Images of more than 8 bits share one scale. Without a table, a class's folder gives
-  `label`, one above it `split`, and one below it `subfolder`.
+- A folder of tables: they are found by suffixes such as `.csv`, `.tsv`, `.parquet`, `.xlsx`,
+  `.arff`, `.npz`, `.jsonl`, `.feather`, `.arrow`, `.dta` and `.libsvm`. A `.data`, `.txt`, `.dat`
+  or `.json` file counts only where there is none of those, and is otherwise taken for a note.
+- A folder of images: they may be JPEG, PNG, BMP, GIF, TIFF, WebP, PPM, JPEG 2000 or AVIF, as far as
+  Pillow has them. Images of more than 8 bits share one scale. Without a table, a class's folder
+  gives `label`, one above it `split`, and one below it `subfolder`.
 """
 
 import re
