@@ -86,7 +86,7 @@ def commands():
         arguments = [x.name.upper() if x.required else f"[{x.name.upper()}]" for x in given]
         yield f"## {name}\n\n`{' '.join(['fedlpl', name, *arguments])}`\n\n{command.help}"
         if name in settings and name != "simulate":
-            refused = [x.opts[0] for x in command.params if getattr(x, "hidden", False)]
+            refused = [flag for flag in shared if flag not in flags]
             but = f", except {listed(refused)}" if refused else ""
             yield f"It takes the flags of [`simulate`](#simulate){but}. These are new or differ:"
             flags = {flag: row for flag, row in flags.items() if row != shared.get(flag)}
