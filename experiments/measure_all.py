@@ -109,7 +109,11 @@ def main():
     chosen = given.parts or list(PARTS)
     if given.list:
         for name in chosen:
-            print(name, *(x.replace("ROOT/", "") for x in PARTS[name]), sep="\n    ")
+            print(
+                name,
+                *(x.replace("ROOT/", "").replace("ROOT", ".") for x in PARTS[name]),
+                sep="\n    ",
+            )
         return
     OUT.mkdir(parents=True, exist_ok=True)
     link_data()

@@ -28,7 +28,7 @@ def test_from_a_file_for_each_site_to_a_page(root, tmp_path, fedlpl_command, mon
         if name == "python":
             runpy.run_path(*words, run_name="__main__")
         else:
-            less = {"assess": short, "simulate": ["--rounds=2", "--probes=8", "--engine=local"]}
+            less = {"assess": short, "simulate": ["--rounds=2", "--probes=10", "--engine=local"]}
             done = fedlpl_command(*words, *less.get(words[0], []))
             assert done.exit_code == 0, done.output
     first, second = (
