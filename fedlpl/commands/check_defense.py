@@ -46,10 +46,6 @@ def check_defense(spec: str) -> list[str]:
     """Check a defense, written as for `--defense`, and raise InputError with all that it breaks.
 
     Returns the ways of sharing in which it applies, and so was checked.
-
-    The output must have the input's shape and type, and be finite. One seed must give the same bits
-    on any worker. No row may depend on another, and each needs noise of its own. The attacker's
-    shadow gradients must match the client's real ones. None of this speaks of privacy.
     """
     if spec is None:  # a study would take that for its default defenses
         raise InputError("check_defense takes a defense, and got None")
