@@ -221,6 +221,15 @@ class GradientDefense(Defense):
             return projection(means) + deviations * projection.noise(len(means), 1.0, generator)
         return torch.empty_like(means).normal_(generator=generator).mul_(deviations).add_(means)
 
+    def noised_and_counted(self, means: Tensor, steps: Sequence[Step]) -> Tensor:
+        """Return the same for real clients, of which each draws for itself and keeps account."""
+        noise = torch.empty_like(means)
+        for row, step in zip(noise, steps, strict=True):
+            row.normal_(generator=step.generator)
+            self.count(step)
+        deviations = means.new_tensor([self.deviation(step) for step in steps])[:, None]
+        return noise.mul_(deviations).add_(means)
+
     @abstractmethod
     def count(self, step: Step) -> None:
         """Note one more step in the client's state."""

@@ -17,6 +17,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
@@ -105,6 +106,8 @@ class DpSgd(GradientDefense):
 
     def noise_at(self, records: int | None) -> float:
         """Return the noise multiplier of a site with so many records; if unknown, the least."""
+        if not self.larger_sites:
+            return self.noise
         reached = (noise for rows, noise in self.larger_sites if records is None or records >= rows)
         return [self.noise, *reached][-1]
 
@@ -160,7 +163,7 @@ class DpSgd(GradientDefense):
     def count(self, step: Step) -> None:
         noise = self.noise_at(step.site_records)
         history = _one_step_later(_history(step.state), noise, step.sampling_rate)
-        step.state[_ACCOUNTANT] = torch.tensor(history, dtype=torch.float64)
+        step.state[_ACCOUNTANT] = torch.from_numpy(np.array(history, dtype=np.float64))
 
     def message_noise(self, plan: Plan) -> float:
         per_step = self._on_a_sum(None) / plan.batch_size

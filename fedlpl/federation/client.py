@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import cast
 
 import torch
@@ -68,26 +68,27 @@ def client_app(clients: Clients, own_device: torch.device | None = None) -> Coho
             replace(clients.records, secrets=malicious.secrets),
         )
 
-    def begin(
-        message: Message, context: Context, received: dict[str, Tensor], purpose: str = "noise"
-    ) -> _Turn:
-        client = int(context.node_config["partition-id"])
+    @cache
+    def sizes(client: int) -> tuple[int, float, int]:
+        held = len(schedule.partitions[client])
+        return schedule.expected_size(client), schedule.highest_rate(client), held
+
+    def step_of(context: Context, number: int, purpose: str = "noise") -> Step:
+        size, rate, held = sizes(client := _client(context))
+        draws = partial(torch_rng, schedule.seed, purpose, client, number, device=device)
+        return Step(size, rate, draws, state_of(context, device), held)
+
+    def begin(message: Message, context: Context, purpose: str = "noise") -> _Turn:
+        client, received = _client(context), unpack(arrays_of(message), device)
         number = cast(int, message.content["config"]["server-round"])
         trainer, records = attacker if client == schedule.attacker else honest
         if STATISTICS in received:
             trainer.network.statistics.copy_(received[STATISTICS])
-        step = Step(
-            schedule.expected_size(client),
-            schedule.highest_rate(client),
-            partial(torch_rng, schedule.seed, purpose, client, number, device=device),
-            state_of(context, device),
-            len(schedule.partitions[client]),
-        )
-        return _Turn(client, number, received, trainer, records, step)
+        return _Turn(client, number, received, trainer, records, step_of(context, number, purpose))
 
     @contextmanager
     def turn_of(message: Message, context: Context, purpose: str = "noise") -> Iterator[_Turn]:
-        yield (turn := begin(message, context, unpack(arrays_of(message), device), purpose))
+        yield (turn := begin(message, context, purpose))
         remember(context, turn.step.state)
 
     def batches(turn: _Turn) -> list[Records]:
@@ -103,14 +104,14 @@ def client_app(clients: Clients, own_device: torch.device | None = None) -> Coho
         return Replies({name: rows.cpu().numpy() for name, rows in arrays.items()}, examples)
 
     def train_together(message: Message, contexts: Sequence[Context]) -> Replies:
-        received = unpack(arrays_of(message), device)
-        turns = [begin(message, context, received) for context in contexts]
-        weights, first = received[WEIGHTS], turns[0]
-        drawn = [schedule.draw(turn.client, turn.number).batches for turn in turns]
-        sent = first.trainer.messages(weights, first.records, drawn, [t.step for t in turns])
+        first = begin(message, contexts[0])
+        weights, number = first.received[WEIGHTS], first.number
+        steps = [first.step, *(step_of(context, number) for context in contexts[1:])]
+        drawn = [schedule.draw(_client(context), number).batches for context in contexts]
+        sent = first.trainer.messages(weights, first.records, drawn, steps)
         sent = clients.protocol.sharing.reply(weights, sent, clients.protocol.step_size)
-        for turn, context in zip(turns, contexts, strict=True):
-            remember(context, turn.step.state)
+        for step, context in zip(steps, contexts, strict=True):
+            remember(context, step.state)
         return training_replies(first, sent)
 
     app.train_together = train_together
@@ -168,6 +169,10 @@ def remember(context: Context, state: State) -> None:
 def state_of(context: Context, device: torch.device) -> State:
     """Return the state that `remember` kept, or an empty one."""
     return unpack(_state(context), device) if _STATE in context.state else {}
+
+
+def _client(context: Context) -> int:
+    return int(context.node_config["partition-id"])
 
 
 def _reply(message: Message, arrays: ArrayRecord) -> Message:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedlpl.common.arrays import Ints
-from fedlpl.runtime.randomness import numpy_rng
+from fedlpl.runtime.randomness import numpy_rng, numpy_rng_among_many
 from fedlpl.training.batching import Batching
 
 # Where a batch comes from: pools of rows, and how many to take from each.
@@ -141,9 +141,8 @@ class Schedule:
         """Return a client's batches in a round, the same at every call."""
         if self.recorded:
             return self.recorded.draws(round_number)[client]
-        return self._drawn(
-            client, round_number, numpy_rng(self.seed, "batch", client, round_number)
-        )
+        seeded = numpy_rng_among_many if self.attendance.is_full else numpy_rng
+        return self._drawn(client, round_number, seeded(self.seed, "batch", client, round_number))
 
     def highest_rate(self, client: int) -> float:
         """Return the largest chance that any one record has of joining one of its batches."""

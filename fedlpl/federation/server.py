@@ -14,6 +14,7 @@ from fedlpl.config.optimizers import Optimizer
 from fedlpl.defenses.custom import checked_aggregate
 from fedlpl.errors import DivergenceError, RunError
 from fedlpl.federation.base import Federation
+from fedlpl.federation.flower_internals import to_each
 from fedlpl.federation.grid import DIVERGED, client_of, node_of
 from fedlpl.federation.wire import (
     ERASER,
@@ -56,6 +57,11 @@ class Server:
         self._strategy, self._step_size = federation.strategy, protocol.step_size
         self._chosen, self._rounds = federation.optimizer, plan.rounds
         self._optimizer = Optimizer() if protocol.sharing.local_steps else self._chosen
+        self._is_plain = (self._chosen.schedule, self._optimizer, self._strategy) == (
+            "constant",
+            Optimizer(),
+            optimizers.Strategy(),
+        )
         self._sizes = [*map(len, federation.schedule.partitions)] if plan.by_size else None
         self._averaged = _last_rounds(federation) if federation.average else []
         self._device, self._local = federation.clients.device, protocol.recipe.local
@@ -68,11 +74,7 @@ class Server:
     def steps(self, round_number: int) -> bool:
         """Say whether it has more to do in this round than to take the clients' average."""
         averages = bool(self._averaged) and round_number >= self._averaged[0]
-        scheduled = self._chosen.schedule != "constant" or averages
-        return scheduled or (self._optimizer, self._strategy) != (
-            Optimizer(),
-            optimizers.Strategy(),
-        )
+        return averages or not self._is_plain
 
     def state(self) -> dict[str, Tensor]:
         """Return a copy of its optimizers' memory, for a checkpoint."""
@@ -185,9 +187,8 @@ class QuickAverage(FedAvg):
         self._sent = arrays
         config["server-round"] = server_round
         content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
-        return [
-            Message(content, node_of(c), MessageType.TRAIN) for c in self._present(server_round)
-        ]
+        message = Message(content, node_of(0), MessageType.TRAIN)
+        return to_each(message, map(node_of, self._present(server_round)))
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
         sent = {client_of(reply.metadata.src_node_id): arrays_of(reply) for reply in replies}

@@ -17,7 +17,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, Re
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedlpl.federation.flower_internals import unchecked_array
+from fedlpl.federation.flower_internals import HeldArray, from_each, unchecked_array
 
 ARRAYS = "arrays"
 WEIGHTS = "weights"  # or their gradient
@@ -41,15 +41,16 @@ class Replies:
     examples: int
 
     def to(self, messages: Sequence[Message]) -> list[Message]:
-        """Return a reply to each of these messages, from its row."""
-        metrics, replies = MetricRecord({"num-examples": self.examples}), []
-        for row, message in enumerate(messages):
-            record = ArrayRecord()
-            for name, rows in self.arrays.items():
-                record[name] = _array_of(rows[row])
-            content = RecordDict({ARRAYS: record, "metrics": metrics})
-            replies.append(Message(content, reply_to=message))
-        return replies
+        """Return a reply to each of a cohort's messages, which holds its row without a copy."""
+        metrics = MetricRecord({"num-examples": self.examples})
+        content = RecordDict({ARRAYS: ArrayRecord(), "metrics": metrics})
+        each: list[dict[str, Array]] = [{} for _ in messages]
+        for name, rows in self.arrays.items():
+            kind, shape = _name(rows.dtype.str), rows.shape[1:]
+            for own, row in zip(each, rows, strict=True):
+                own[name] = HeldArray(kind, shape, row, _bytes)
+        reply = Message(content, reply_to=messages[0])
+        return list(from_each(reply, ARRAYS, zip(messages, each, strict=True)))
 
 
 def request(node: int, kind: str, number: int, tensors: Mapping[str, Tensor]) -> Message:
@@ -73,7 +74,7 @@ def unpack(record: ArrayRecord, device: torch.device) -> dict[str, Tensor]:
 
 def arrays_of(message: Message) -> ArrayRecord:
     """Return a message's one record of arrays."""
-    return cast(ArrayRecord, message.content[ARRAYS])
+    return cast("ArrayRecord", message.content[ARRAYS])
 
 
 def vector(record: ArrayRecord, device: torch.device) -> Tensor:
@@ -83,13 +84,12 @@ def vector(record: ArrayRecord, device: torch.device) -> Tensor:
 
 def to_array(tensor: Tensor) -> Array:
     """Return a tensor in the bytes that Flower's own `Array` would make."""
-    return _array_of(tensor.cpu().contiguous().numpy())
+    values = tensor.cpu().contiguous().numpy()
+    return unchecked_array(_name(values.dtype.str), values.shape, _bytes(values))
 
 
-def _array_of(values: NDArray[Any]) -> Array:
-    kind = values.dtype.str
-    data = b"".join([_header(kind, values.shape), values.reshape(-1).data])
-    return unchecked_array(_name(kind), values.shape, data)
+def _bytes(values: NDArray[Any]) -> bytes:
+    return b"".join([_header(values.dtype.str, values.shape), values.reshape(-1).data])
 
 
 def to_tensor(array: Array, device: torch.device) -> Tensor:
@@ -103,7 +103,7 @@ def stacked(arrays: Sequence[Array], device: torch.device) -> Tensor:
 
 
 def mean(arrays: Sequence[Array], shares: Tensor | None = None) -> Tensor:
-    """Average the arrays, summed in their order straight from their bytes."""
+    """Average the arrays, summed in their order where they lie."""
     if shares is not None:
         return shares @ stacked(arrays, shares.device) / len(arrays)
     total = _read(arrays[0]).copy()
@@ -113,6 +113,9 @@ def mean(arrays: Sequence[Array], shares: Tensor | None = None) -> Tensor:
 
 
 def _read(array: Array) -> NDArray[Any]:
+    if isinstance(array, HeldArray):
+        held: NDArray[Any] = array.value
+        return held
     header = _header(array.dtype, tuple(array.shape))
     if not array.data.startswith(header):
         return array.numpy()

@@ -1,5 +1,6 @@
 """How a client draws the records for one message."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,9 +43,10 @@ class Batching:
         """Return a round's batches of about this size, with nothing staged."""
         if self.poisson or not self.epochs:
             return [self.drawn(rows, size, rng) for _ in range(steps)]
-        cuts = size * np.arange(1, steps_an_epoch(len(rows), size))
-        passes = range(math.ceil(steps / (len(cuts) + 1)))
-        return [batch for _ in passes for batch in np.split(rng.permutation(rows), cuts)][:steps]
+        count = steps_an_epoch(len(rows), size)
+        cuts = [*itertools.pairwise([*range(0, count * size, size), len(rows)])]
+        passes = (rng.permutation(rows) for _ in range(math.ceil(steps / count)))
+        return [order[start:end] for order in passes for start, end in cuts][:steps]
 
     def for_each(
         self,

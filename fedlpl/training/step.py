@@ -327,12 +327,9 @@ class Trainer:
                 shares,
                 clipping.contributions_in(batch, shares) if clipping else None,
             )
-            if clipping and together:
-                means = clipping.noised(means, steps[: len(means)])
-            elif clipping:
-                for mean, step in zip(means, steps, strict=False):
-                    mean.copy_(clipping.noised(mean[None], [step])[0])
-                    clipping.count(step)
+            if clipping:
+                noised = clipping.noised if together else clipping.noised_and_counted
+                means = noised(means, steps[: len(means)])
             local.take(_finite(means))
         return self._sent(start, local.total, steps, together)
 

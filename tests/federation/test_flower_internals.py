@@ -1,11 +1,12 @@
 """What fedlpl assumes of Flower's private names, and what crosses its messages."""
 
 import typing
+from dataclasses import astuple
 
 import numpy as np
 import pytest
 import torch
-from flwr.app import Array, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
 from fedlpl.errors import DivergenceError, RunError
@@ -59,3 +60,29 @@ def test_a_divergence_crosses_the_grid_by_its_type(cohort_size):
         replies = grid.send_and_receive([Message(content, n, "train") for n in Failing.errors])
     found = [(reply.error.code, reply.error.reason) for reply in replies]
     assert found == [(0, "diverged, in words only"), (DIVERGED, "NaN")]
+
+
+def _whole(message):
+    about = {key: x for key, x in vars(message.metadata).items() if key not in _CLOCKED}
+    return vars(message).keys(), about, message.content
+
+
+_CLOCKED = ("_created_at", "_ttl")
+
+
+def test_a_cohorts_messages_and_replies_are_those_that_flower_makes():
+    rows, nodes = np.arange(6, dtype=np.float32).reshape(2, 3), [4, 7]
+    content = RecordDict({"config": ConfigRecord({"server-round": 1})})
+    with server_identity():
+        theirs = [Message(content, node, "train") for node in nodes]
+        asked = flower_internals.to_each(Message(content, 2, "train"), nodes)
+    assert [*map(_whole, asked)] == [*map(_whole, theirs)]
+    replies = wire.Replies({wire.WEIGHTS: rows}, 32).to(asked)
+    for row, message, reply in zip(rows, theirs, replies, strict=True):
+        array = wire.arrays_of(reply)[wire.WEIGHTS]
+        assert astuple(array) == astuple(Array(row))
+        assert array.object_id == Array(row).object_id
+        wire.arrays_of(reply)[wire.WEIGHTS] = Array(row)
+        records = {"arrays": ArrayRecord({wire.WEIGHTS: Array(row)})}
+        records["metrics"] = MetricRecord({"num-examples": 32})
+        assert _whole(reply) == _whole(Message(RecordDict(records), reply_to=message))
