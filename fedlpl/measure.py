@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -20,8 +21,11 @@ from fedlpl.metrics.utility import utilities
 from fedlpl.models.network import Records
 from fedlpl.results.finding import Finding
 from fedlpl.results.simulation import Leakage, Unscored
+from fedlpl.runtime.gauges import stepwise
 from fedlpl.sharing.view import RoundView
 from fedlpl.storage.checkpoints import Checkpoint
+
+_BEFORE_SCORING = 0.9  # of the work
 
 
 def measure(
@@ -34,8 +38,10 @@ def measure(
     challengers = [game.start(source, attack) for game, attack in questions]
     start = checkpoint.restore(challengers, source.knowledge.device) if checkpoint else None
     with closing(source.rounds(start)) as views:
-        for view in views:
-            for challenger in challengers:
+        for view in stepwise(
+            views, source.knowledge.plan.rounds, _BEFORE_SCORING, attrgetter("number")
+        ):
+            for challenger in stepwise(challengers, len(challengers), 1):
                 challenger.observe(view)
             if isinstance(view, RoundView):
                 if checkpoint:

@@ -27,6 +27,7 @@ from fedlpl.errors import InputError
 from fedlpl.federation.flower_dp import FlowerLdp
 from fedlpl.results.audit import Audit, Evidence
 from fedlpl.results.guarantees import MODEL_ONLY
+from fedlpl.runtime.gauges import stepwise
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.runtime.threads import single_threaded
 from fedlpl.sharing.ways import Gradients
@@ -141,7 +142,7 @@ def _audit(spec: str, defense: Chain, settings: AuditSettings) -> Audit:
     error = (1 - settings.confidence) / (len(contests) * len(quantities))
     rng = numpy_rng(settings.seed, "audit")
     evidence = []
-    for contest in contests:
+    for contest in stepwise(contests, len(contests), 0.95):
         evidence += _play(contest, quantities, claim, error, rng)
     unassuming, separation = _highest(evidence, "epsilon"), _highest(evidence, "separation")
     lower = _implied(claim, unassuming, separation)
@@ -231,7 +232,7 @@ def _play(
     forecasts = {kind: _bound(kind, claim, _CHOOSING_ERROR) for kind in quantities}
     scorers = [Scorer(game, contest.trials // 20, rng) for game in contest.games]
     few, forecast = max(contest.trials // 8, _MIN_TRIALS // 2), forecasts[quantities[-1]]
-    heats = {rival: rival.play(few, rng) for rival in scorers}
+    heats = {rival: rival.play(few, rng) for rival in stepwise(scorers, len(scorers), 0.3)}
     scorer = max(heats, key=lambda rival: best_rule(heats[rival], forecast).promise)
     practice = np.concatenate([heats[scorer], scorer.play(contest.trials // 4, rng)], axis=1)
     rules = {kind: best_rule(practice, forecasts[kind]) for kind in quantities}

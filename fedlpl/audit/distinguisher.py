@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fedlpl.audit.games import CanaryGame, Release
 from fedlpl.common.arrays import Floats, Ints
+from fedlpl.runtime.gauges import stepwise
 
 _MAX_VALUES_AT_ONCE = 2**22
 _MIN_TO_LEARN_FROM = 8
@@ -60,7 +61,8 @@ class Scorer:
 
     def _scores(self, release: Release, trials: int, rng: np.random.Generator) -> Floats:
         scores = []
-        for start in range(0, trials, self._rows):
+        starts = range(0, trials, self._rows)
+        for start in stepwise(starts, len(starts), 0.4):
             outputs = _finite(release(min(self._rows, trials - start), rng))
             known = [outputs @ self.game.direction.double(), outputs.norm(dim=1)]
             learned = [outputs @ direction for direction in self._directions]

@@ -36,7 +36,7 @@ def attack(
     from fedlpl.results.benchmark import Benchmark
 
     with quiet_stdout():
-        system = workflow.open_trace(settings)
+        system = workflow.open_trace(settings, progress_bar)
         out = folder_for(system, settings.out, settings.resume and not settings.attack)
         result = workflow.attack(system, settings, progress_bar, out)
     deliver(result, settings.model_copy(update={"out": out}), as_json)

@@ -84,8 +84,15 @@ def audit(
 
     from fedlpl.audit import auditor
     from fedlpl.report.audit import show
+    from fedlpl.report.terminal import progress_bar
+    from fedlpl.runtime.gauges import heard_by
 
-    with quiet_stdout(), watched(settings.timeout, InputError):
+    with (
+        quiet_stdout(),
+        watched(settings.timeout, InputError),
+        progress_bar(total=1) as progress,
+        heard_by(lambda done: progress("auditing", done)),
+    ):
         result = auditor.audit(defense[0], settings)
     print(result.to_json()) if as_json else show(result)
     if result.violated:

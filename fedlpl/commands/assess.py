@@ -2,16 +2,15 @@
 
 import datetime
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from fedlpl.commands.assess_risks import Assessed, assessed, held_to
 from fedlpl.commands.assess_trainings import Examined, Trainings
 from fedlpl.commands.attack import Showing, open_trace, unshown
-from fedlpl.commands.runner import Outcome, Progress, Runner, unheard
+from fedlpl.commands.runner import Outcome, Progress, Runner, unheard, within
 from fedlpl.common.words import listed
 from fedlpl.config.fields import flag
 from fedlpl.config.study import Assess, AssessApp, Limits, Study
@@ -34,6 +33,7 @@ from fedlpl.sources.live import Simulation
 from fedlpl.storage import container
 
 _RARE = 0.4  # of an even share; under it, always giving another label is accurate
+_BEFORE_A_SEARCH = 0.2  # of the work on an app, for the progress bar
 _LIMITS = {"max_membership", "accept", "name", "min_metric"}
 
 
@@ -101,19 +101,24 @@ def assess_app(settings: AssessApp, showing: Showing = unshown) -> Assessment:
             f"{settings.folder} is a simulation's trace; give fedlpl assess that study's flags "
             "in its place, so that it can try defenses too"
         )
-    app = open_trace(settings)
+    app = open_trace(settings, showing)
     assert isinstance(app, RecordedApp)
     if settings.metric is None and _has_a_rare_label(app.data):
         app.settings = app.settings.model_copy(update={"metric": "auroc"})
-    with global_seed(settings.seed), showing(app.rounds) as progress:
-        doing, runner = app.doing(app.defenses[0]), Runner(Tasks(app), settings.timeout, ())
-        progress(doing, 0)
-        job = fingerprints.digest(["assess", repr(app.identity())]), partial(progress, doing)
-        outcomes = runner.outcomes(_of_an_app, Outcome[Assessed], [job])
-        found = Examined(dict(zip(app.defenses, outcomes, strict=True)))
+    with global_seed(settings.seed), showing(1) as progress:
         twin = None if settings.defense else twin_of(app)  # a claim is the one thing to assess
+        share = _BEFORE_A_SEARCH if isinstance(twin, Twin) else 1
+        report = within(progress, app.doing(app.defenses[0]), 0, share)
+        key, runner = (
+            fingerprints.digest(["assess", repr(app.identity())]),
+            Runner(Tasks(app), settings.timeout, ()),
+        )
+        outcomes = runner.outcomes(_of_an_app, Outcome[Assessed], [(key, None)], report)
+        found = Examined(dict(zip(app.defenses, outcomes, strict=True)))
         if isinstance(twin, Twin):
-            searched = _searched(twin, job[0], settings, lambda x, y: progress(x, y * app.rounds))
+            searched = _searched(
+                twin, key, settings, lambda x, y: progress(x, share + (1 - share) * y)
+            )
             found = replace(searched, outcomes=found.outcomes | searched.outcomes)
         elif twin:
             app.run.note(f"no defense was searched for, as {twin}")
@@ -122,16 +127,16 @@ def assess_app(settings: AssessApp, showing: Showing = unshown) -> Assessment:
     return _concluded(app, found, settings)
 
 
-def _of_an_app(app: RecordedApp, round_over: Callable[[int], None]) -> Assessed:
+def _of_an_app(app: RecordedApp, _: None) -> Assessed:
     try:
-        return assessed(app, round_over)
+        return assessed(app)
     except RefutedError as error:  # a claim whose noise is there, and whose clipping may not be
         assert app.claim
         reason = (
             f"{str(error).partition('. ')[0]}; check the clipping, and that people have one row"
         )
         app.claim = app.claim.model_copy(update={"verdict": "contradicted", "reasons": [reason]})
-        return assessed(app, round_over)
+        return assessed(app)
 
 
 def _searched(twin: Twin, key: str, settings: AssessApp, progress: Progress) -> Examined:

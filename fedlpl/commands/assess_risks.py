@@ -1,7 +1,7 @@
 """Puts each risk to every attack that fits a source, and holds what they find to the limits."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from fedlpl.attacks.registry import parse_attack
 from fedlpl.commands.scoring import scored
@@ -38,7 +38,7 @@ class Assessed(Measured):
     site_bound: float | None
 
 
-def assessed(system: System, round_over: Callable[[int], None]) -> Assessed:
+def assessed(system: System) -> Assessed:
     """Ask about every risk in one pass over the rounds of a system with one defense."""
     source = system.source(defense := system.defenses[0])
     clear = source.knowledge.plan.sharing.unprotected
@@ -46,7 +46,7 @@ def assessed(system: System, round_over: Callable[[int], None]) -> Assessed:
     every = {spec: _question(system, source, spec) for spec in specs}
     reasons = {spec: next(_obstacles(source, each), None) for spec, each in every.items()}
     asked = {spec: question for spec, question in every.items() if reasons[spec] is None}
-    measurement = measure(source, [*asked.values(), *system.questions()], round_over)
+    measurement = measure(source, [*asked.values(), *system.questions()])
     answers = dict(zip(asked, measurement.answers, strict=False))
     scores = [
         score.model_copy(update={"attack": spec.partition(":")[0]})

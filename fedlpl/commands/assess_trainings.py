@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from fedlpl.commands import usefulness
 from fedlpl.commands.assess_risks import Assessed, assessed
-from fedlpl.commands.runner import Outcome, Progress, Runner
+from fedlpl.commands.runner import Outcome, Progress, Runner, within
 from fedlpl.commands.search import search
 from fedlpl.commands.usefulness import Scores, SitesAlone, Subject, laid_out
 from fedlpl.common.words import counted
@@ -18,12 +18,12 @@ from fedlpl.errors import RunError
 from fedlpl.preparation import deployment, fingerprints
 from fedlpl.preparation.prepared import PreparedStudy
 from fedlpl.results.assessment import SiteAlone
-from fedlpl.runtime.gauges import Gauge, gauges
 from fedlpl.runtime.tasks import Tasks
 from fedlpl.sources.live import Simulation
 
 _OTHER_SEEDS, _CHEAP = 3, 3e10  # a costlier training is repeated so often only if it is noisy
 _SEARCH_SHARE, _ATTACK_SHARE, _USUAL_TRAININGS = 0.3, 0.55, 50  # for the progress bar
+_BEFORE_THE_SEEDS = 0.9
 
 T = TypeVar("T", bound=BaseModel)
 
@@ -56,7 +56,7 @@ class Trainings:
         self._lay_out, self._study, self._prepared = partial(laid_out, subject), study, prepared
         keys = fingerprints.TaskKeys(prepared)
         self._key: Callable[..., str] = lambda study, *parts: keys.of(study, key, *parts)
-        self._progress, self._tuned = progress, 0
+        self._progress, self._tuned, self._seeded = progress, 0, _BEFORE_THE_SEEDS
         self.runner = Runner(tasks, prepared.study.timeout)
 
     def examined(self, settings: Assess, defenses: Sequence[str]) -> Examined:
@@ -89,26 +89,22 @@ class Trainings:
 
     def _tuned_on(self, studies: Sequence[Study]) -> list[Scores | None]:
         """Return each one's scores on the tuning rows."""
-        done = _SEARCH_SHARE * self._tuned / (self._tuned + _USUAL_TRAININGS / 3)
-        self._progress("searching for a useful system within the limits", done)
-        self._tuned += len(studies)
+        before, self._tuned = self._tuned, self._tuned + len(studies)
+        start, end = (_SEARCH_SHARE * x / (x + _USUAL_TRAININGS / 3) for x in (before, self._tuned))
+        stage = "searching for a useful system within the limits", start, end
         jobs = [(self._key(study, "tuned"), study) for study in studies]
-        return self._unattacked(usefulness.on_tuning_rows, Outcome[Scores], jobs)
+        return self._unattacked(usefulness.on_tuning_rows, Outcome[Scores], jobs, *stage)
 
     def _attacked(self, studies: Sequence[Study]) -> list[Outcome[Assessed]]:
         """Return the evidence on each."""
         doing = f"training and attacking under {counted(len(studies), 'configuration')}"
-
-        def report(done: float) -> None:
-            self._progress(doing, _SEARCH_SHARE + _ATTACK_SHARE * done)
-
-        with gauges(len(studies), report) as (shares, finished):
-            jobs = [(self._key(x[0], "assess"), x) for x in zip(studies, shares, strict=True)]
-            return self.runner.outcomes(_of_a_study, Outcome[Assessed], jobs, finished)
+        report = within(self._progress, doing, _SEARCH_SHARE, _ATTACK_SHARE / len(studies))
+        jobs = [(self._key(study, "assess"), study) for study in studies]
+        return self.runner.outcomes(_of_a_study, Outcome[Assessed], jobs, report)
 
     def _alone(self) -> list[SiteAlone]:
         """Return what each site trains by itself, with the study's model or a linear one."""
-        self._progress("training each site alone", _SEARCH_SHARE + _ATTACK_SHARE)
+        stage = "training each site alone", _SEARCH_SHARE + _ATTACK_SHARE, _BEFORE_THE_SEEDS
         plan, study = self._prepared.plan, self._study
         plain = study.given() | {"defense": "none", "keep_local": ()}
         kinds = [Study(**plain)]
@@ -121,33 +117,34 @@ class Trainings:
             for kind in kinds
             for some in (sites[::2], sites[1::2])
         ]
-        found = self._unattacked(usefulness.alone, Outcome[SitesAlone], jobs)
+        found = self._unattacked(usefulness.alone, Outcome[SitesAlone], jobs, *stage)
         return usefulness.best_alone([*filter(None, found)])
 
     def _repeated(self, study: Study, prepared: PreparedStudy, noisy: bool) -> list[Scores | None]:
         """Return its scores on the held-out rows, with other seeds."""
-        self._progress("training again on other seeds", (1 + _SEARCH_SHARE + _ATTACK_SHARE) / 2)
+        start, self._seeded = self._seeded, (self._seeded + 1) / 2
+        stage = "training again on other seeds", start, self._seeded
         count = _OTHER_SEEDS if noisy or usefulness.training_work(prepared) < _CHEAP else 1
         seeds = range(study.seed + 1, study.seed + 1 + count)
         jobs = [(self._key(study, "repeated", str(seed)), (study, seed)) for seed in seeds]
-        return self._unattacked(usefulness.on_held_out_rows, Outcome[Scores], jobs)
+        return self._unattacked(usefulness.on_held_out_rows, Outcome[Scores], jobs, *stage)
 
     def _unattacked(
         self,
         work: Callable[[Any, Any], T],
         kind: type[Outcome[T]],
         jobs: Sequence[tuple[str, Any]],
+        doing: str,
+        start: float,
+        end: float,
     ) -> list[T | None]:
         """A divergence is an answer. Any other failure would bend the advice, so it is raised."""
-        outcomes = self.runner.outcomes(work, kind, jobs)
+        report = within(self._progress, doing, start, (end - start) / max(len(jobs), 1))
+        outcomes = self.runner.outcomes(work, kind, jobs, report)
         if failed := next((each for each in outcomes if not each.lasts), None):
             raise RunError(f"a training with no attacker failed: {failed.failure}")
         return [outcome.run for outcome in outcomes]
 
 
-def _of_a_study(subject: Subject, job: tuple[Study, Gauge]) -> Assessed:
-    study, gauge = job
-    system = Simulation(laid_out(subject, study).on_the_whole_run())
-    evidence = assessed(system, lambda number: gauge.set(number / system.rounds))
-    gauge.clear()
-    return evidence
+def _of_a_study(subject: Subject, study: Study) -> Assessed:
+    return assessed(Simulation(laid_out(subject, study).on_the_whole_run()))

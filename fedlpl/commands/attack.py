@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 
 from fedlpl.attacks.registry import own_attacker
@@ -13,6 +14,7 @@ from fedlpl.errors import InputError
 from fedlpl.models.random_layers import global_seed
 from fedlpl.results.benchmark import Benchmark
 from fedlpl.results.simulation import Result
+from fedlpl.runtime.gauges import heard_by
 from fedlpl.runtime.hangs import watched
 from fedlpl.runtime.threads import single_threaded
 from fedlpl.sources.app.source import RecordedApp
@@ -36,7 +38,7 @@ def unshown(steps: int) -> AbstractContextManager[Progress]:
     return nullcontext(unheard)
 
 
-def open_trace(settings: AttackSettings) -> System:
+def open_trace(settings: AttackSettings, showing: Showing = unshown) -> System:
     """Return the trace as a system, or raise whatever would stop or falsify the attack."""
     if problems := list(folder_problems(settings.out, settings.force)):
         raise InputError(problems)
@@ -47,7 +49,8 @@ def open_trace(settings: AttackSettings) -> System:
     with watched(settings.timeout, InputError), single_threaded(), global_seed(settings.seed):
         bench.attacks_of(settings)
         own_attacker(settings.attacker or "stack")
-        return OPENERS[header.origin](folder, header, settings)
+        with showing(1) as progress, heard_by(partial(progress, "setting up the attack")):
+            return OPENERS[header.origin](folder, header, settings)
 
 
 def attack(

@@ -6,7 +6,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from importlib.metadata import version
@@ -15,7 +15,7 @@ from typing import Any
 from fedlpl.attacks.base import Attack
 from fedlpl.attacks.registry import parse_attack
 from fedlpl.commands.bench_plan import BenchPlan, Case, condition_of, question_for
-from fedlpl.commands.runner import Outcome, Progress, Runner, WithArrays, unheard
+from fedlpl.commands.runner import Outcome, Progress, Runner, WithArrays, unheard, within
 from fedlpl.common.arrays import concatenated
 from fedlpl.config.attack import AttackSettings
 from fedlpl.config.study import Study
@@ -148,11 +148,7 @@ def run(planned: BenchPlan, progress: Progress = unheard) -> Benchmark:
     spans = [list(_spans(case.question, data[case.data].modality.heavy)) for case in cases]
     held_still = [case for case in cases if not case.question.game.follows_training]
     training = {x.fingerprint: (x.study, x.data) for x in held_still if x.condition.rounds}
-    ticks, total = itertools.count(1), len(training) + sum(map(len, spans))
-
-    def ticking(doing: str) -> Callable[[], None]:
-        progress(doing, 0.0 if doing == "training" else len(training) / total)
-        return lambda: progress(doing, next(ticks) / total)
+    total = len(training) + sum(map(len, spans))
 
     # At fixed weights only a few clients answer at a time.
     trains = [planned.prepared_studies[place] for _, place in training.values()]
@@ -161,7 +157,8 @@ def run(planned: BenchPlan, progress: Progress = unheard) -> Benchmark:
         runner, models = Runner(tasks, bench.timeout), {}
         if training:
             asked = [(f"training {key}", job) for key, job in training.items()]
-            done = runner.outcomes(_trained, Outcome[Snapshot], asked, ticking("training"))
+            report = within(progress, "training", 0, 1 / total)
+            done = runner.outcomes(_trained, Outcome[Snapshot], asked, report)
             models = dict(zip(training, done, strict=True))
         stages = [models.get(case.fingerprint, Outcome[Snapshot]()) for case in cases]
         places = [
@@ -169,7 +166,8 @@ def run(planned: BenchPlan, progress: Progress = unheard) -> Benchmark:
         ]
         places.sort(key=lambda place: -_effort(cases[place[0]], data))
         jobs = [_job(cases[at], span, stages[at].run) for at, span in places]
-        found = runner.outcomes(_on_clients, Outcome[Attacked], jobs, ticking("attacking"))
+        report = within(progress, "attacking", len(training) / total, 1 / total)
+        found = runner.outcomes(_on_clients, Outcome[Attacked], jobs, report)
     if bench.resume:
         runner.note_resumed()
     outcomes = dict(zip(places, found, strict=True))
@@ -221,9 +219,10 @@ def of_trace(system: System, settings: AttackSettings, progress: Progress = unhe
     runner, sheet = Runner(Tasks(system), settings.timeout, ()), _Sheet(not settings.no_examples)
     identity = repr(system.identity()) + fingerprints.of_objects(settings)
     for place, (condition, question) in enumerate(cases):
-        progress(f"attacking with {condition.attack}", place / len(cases))
+        doing = f"attacking with {condition.attack}"
+        report = within(progress, doing, place / len(cases), 1 / len(cases))
         job = _key(identity + condition.defense, question), (condition.defense, question)
-        (outcome,) = runner.outcomes(_on_a_trace, Outcome[Attacked], [job])
+        (outcome,) = runner.outcomes(_on_a_trace, Outcome[Attacked], [job], report)
         assert outcome.run is not None
         if rounds := outcome.run.log.rounds if outcome.run.log else []:
             condition = condition.model_copy(update={"rounds": max(rounds[0] - 1, 0)})

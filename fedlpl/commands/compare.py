@@ -190,13 +190,12 @@ class _Stages:
         return Cell(purpose, study, self._plug_ins[spec], factor or self._factors[spec])
 
     def _ask(self, doing: str, cells: list[Cell]) -> list[Outcome[Run]]:
-        def finished() -> None:
-            self._done += 1
-            self._progress(doing, min(self._done / self._planned, 1.0))
+        def report(done: float) -> None:
+            self._progress(doing, min((before + done) / self._planned, 1.0))
 
-        self._progress(doing, min(self._done / self._planned, 1.0))
+        before, self._done = self._done, self._done + len(cells)
         jobs = [(self._keys.of(x.study, x.purpose, repr(x.factor)), x) for x in cells]
-        return self.runner.outcomes(compute, Outcome[Run], jobs, finished)
+        return self.runner.outcomes(compute, Outcome[Run], jobs, report)
 
     def _runs(self, doing: str, cells: list[Cell]) -> dict[str, list[Run]]:
         runs: dict[str, list[Run]] = {cell.spec: [] for cell in cells}

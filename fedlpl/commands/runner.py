@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from fedlpl.errors import DivergenceError
 from fedlpl.preparation import fingerprints
 from fedlpl.runtime.devices import cause_of
+from fedlpl.runtime.gauges import Gauge, gauges, heard_by
 from fedlpl.runtime.hangs import watched
 from fedlpl.runtime.tasks import Tasks
 from fedlpl.runtime.threads import single_threaded
@@ -25,6 +26,11 @@ Progress = Callable[[str, float], None]
 
 def unheard(doing: str, done: float) -> None:
     """Tell nobody of the progress."""
+
+
+def within(progress: Progress, doing: str, start: float, each: float) -> Callable[[float], None]:
+    """Return a `report` for jobs that begin at `start` of the work, and are `each` this much."""
+    return lambda done: progress(doing, start + each * done)
 
 
 class WithArrays(BaseModel):
@@ -71,7 +77,7 @@ class Runner:
         work: Callable[[Any, Any], T],
         kind: type[Outcome[T]],
         jobs: Sequence[tuple[str | None, Any]],
-        finished: Callable[[], None] = lambda: None,
+        report: Callable[[float], None] = lambda done: None,
         here: Callable[[Any, Callable[[], None]], T] | None = None,
     ) -> list[Outcome[T]]:
         """Return each job's, in order. Each is cached as it ends, so an interruption loses little.
@@ -81,35 +87,37 @@ class Runner:
             kind: Of the outcomes.
             jobs: Each with a digest of all but the software that its answer needs; or with None,
                 if it is not to be cached.
-            finished: Called as each ends.
+            report: Hears how many are done, with those under way as fractions, from any thread.
             here: Given it, this process does jobs too, as `Tasks.map` says.
         """
         recalled = (self.recall(key, kind) if key else None for key, _ in jobs)
         known = {place: outcome for place, outcome in enumerate(recalled) if outcome}
         self.reused += len(known)
-        for _ in known:
-            finished()
-        missing = {place: job for place, (_, job) in enumerate(jobs) if place not in known}
-        guarded = partial(_guarded, self._timeout)
-        ended = self._tasks.map(partial(guarded, work), missing, here and partial(guarded, here))
-        fatal: dict[int, Exception] = {}
-        for place, answer in ended:
-            if isinstance(answer, self._fails_on):
-                diverged = isinstance(answer, DivergenceError)
-                known[place] = kind(failure=cause_of(answer), diverged=diverged, error=answer)
-            elif isinstance(answer, Exception):
-                fatal[place] = answer
-            else:
-                known[place] = kind(run=answer)
-            if (key := jobs[place][0]) and place in known and known[place].lasts:
-                run = known[place].run
-                arrays = run.arrays if isinstance(run, WithArrays) else {}
-                cache.keep(_SHELF, self._digest(key), known[place], arrays)
-            # The jobs before it may finish, as they would in one process, so their work is kept.
-            if fatal and known.keys() >= set(range(min(fatal))):
-                raise fatal[min(fatal)]
-            self.computed += 1
-            finished()
+        missing = [place for place in range(len(jobs)) if place not in known]
+        timeout, fatal = self._timeout, dict[int, Exception]()
+        with gauges(missing, lambda done: report(len(jobs) - len(missing) + done)) as (own, finish):
+            report(len(known))
+            gauged = {place: (jobs[place][1], own[place]) for place in missing}
+            ended = self._tasks.map(
+                partial(_there, timeout, work), gauged, here and partial(_here, timeout, here)
+            )
+            for place, answer in ended:
+                if isinstance(answer, self._fails_on):
+                    diverged = isinstance(answer, DivergenceError)
+                    known[place] = kind(failure=cause_of(answer), diverged=diverged, error=answer)
+                elif isinstance(answer, Exception):
+                    fatal[place] = answer
+                else:
+                    known[place] = kind(run=answer)
+                if (key := jobs[place][0]) and place in known and known[place].lasts:
+                    run = known[place].run
+                    arrays = run.arrays if isinstance(run, WithArrays) else {}
+                    cache.keep(_SHELF, self._digest(key), known[place], arrays)
+                # Those before it may finish, as they would in one process, so their work is kept.
+                if fatal and known.keys() >= set(range(min(fatal))):
+                    raise fatal[min(fatal)]
+                self.computed += 1
+                finish(place)
         return [known[place] for place in range(len(jobs))]
 
     def recall(self, key: str, kind: type[Outcome[T]]) -> Outcome[T] | None:
@@ -137,6 +145,10 @@ class Runner:
         return fingerprints.digest([self._software, key])
 
 
-def _guarded(timeout: float | None, work: Callable[..., T], *arguments: Any) -> T:
-    with watched(timeout), single_threaded():
-        return work(*arguments)
+def _there(timeout: float | None, work: Callable[..., T], shared: Any, job: tuple[Any, Gauge]) -> T:
+    with watched(timeout), single_threaded(), heard_by(job[1].set):
+        return work(shared, job[0])
+
+
+def _here(timeout: float | None, work: Callable[..., T], job: tuple[Any, Gauge], tend: Any) -> T:
+    return _there(timeout, lambda _, own: work(own, tend), None, job)

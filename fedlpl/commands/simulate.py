@@ -6,8 +6,9 @@ from pathlib import Path
 
 from fedlpl.attacks.registry import own_attacker
 from fedlpl.commands import checkpoints
-from fedlpl.commands.runner import Outcome, Progress, Runner, unheard
+from fedlpl.commands.runner import Outcome, Progress, Runner, unheard, within
 from fedlpl.commands.scoring import scored
+from fedlpl.common.words import listed
 from fedlpl.config.study import Study
 from fedlpl.errors import DivergenceError, RefutedError, RunError
 from fedlpl.federation.base import LARGEST_COHORT
@@ -73,7 +74,7 @@ def measure_system(
     def here(job: Job, tend: Callable[[], None]) -> Measured:
         def round_over(number: int) -> None:
             before = system.defenses.index(job[0]) * system.rounds
-            progress(system.doing(job[0]), before + min(number, system.rounds))
+            progress(doing, before + min(number, system.rounds))
             tend()
 
         round_over(0)
@@ -84,9 +85,10 @@ def measure_system(
     left = [name for name in system.defenses if name not in finished]
     runner = Runner(tasks or Tasks(system), settings.timeout, _LASTING)
     jobs = [(None, (name, kept.get(name))) for name in left]
-    outcomes |= zip(
-        left, runner.outcomes(measure_run, Outcome[Measured], jobs, here=here), strict=True
-    )
+    doing = system.doing(listed(left, 3))
+    report = within(progress, doing, len(finished) * system.rounds, system.rounds)
+    found = runner.outcomes(measure_run, Outcome[Measured], jobs, report, here)
+    outcomes |= zip(left, found, strict=True)
     progress("scoring", len(system.defenses) * system.rounds)
     measured = [outcome.run for outcome in outcomes.values() if outcome.run]
     errors = {name: outcome.error for name, outcome in outcomes.items() if outcome.error}

@@ -35,6 +35,7 @@ from fedlpl.metrics.membership import CHANCE, ENOUGH_OUTSIDERS, HEADLINE, member
 from fedlpl.modalities.base import Paired, paired
 from fedlpl.models.network import Records
 from fedlpl.results.benchmark import MAX_PICTURES, WHOLE_RECORDS, Pairs
+from fedlpl.runtime.gauges import stepwise
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
 from fedlpl.sharing.view import RecordView, View
 from fedlpl.training.observers import Observer
@@ -105,7 +106,7 @@ class MessageChallenger(Challenger, ABC):
         places = places or list(range(len(view.clients)))
         messages = 1 if self._knowledge.observer.sees_sums else len(places)
         trials, self._left = self._left[:messages], self._left[messages:]
-        for trial in trials:
+        for trial in stepwise(trials, len(trials), 1):
             sent = self._sent(view, trial, places[trial % len(places)])
             if len(sent.rows):  # a Poisson batch can be empty
                 self._rounds.append(view.number)

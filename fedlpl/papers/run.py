@@ -114,18 +114,18 @@ def _measure(planned: ReproductionPlan, progress: Progress) -> list[ArmRun]:
     request, experiment, size = planned.request, planned.experiment, planned.size
     if not planned.data:
         return []
-    done, total = 0, planned.runs[1]
+    before, total = 0, planned.runs[1]
 
-    def finished() -> None:
-        nonlocal done
-        done = min(done + 1, total)
-        progress(f"{done} of {total} runs", done / total)
+    def report(done: float) -> None:
+        done = min(before + done, total)
+        progress(f"{int(done)} of {total} runs", done / total)
 
     workers = request.engine, request.workers, request.device
     with start_tasks(*workers, None, request.ray_address) as tasks:
         runner = ExperimentRunner(tasks, planned.data, _where(request))
-        measured = runner.measure(experiment.trials(size), finished)
-        return measured + runner.measure(experiment.follow_up(size, measured), finished)
+        measured = runner.measure(experiment.trials(size), report)
+        before = len({each.command for each in measured})
+        return measured + runner.measure(experiment.follow_up(size, measured), report)
 
 
 def judged(record: Reproduction) -> Reproduction:

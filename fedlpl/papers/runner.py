@@ -23,13 +23,15 @@ class ExperimentRunner:
     def __init__(self, tasks: Tasks, data: str, where: dict[str, Any]) -> None:
         self._runner, self._data, self._where = Runner(tasks), data, where
 
-    def measure(self, trials: Sequence[PlannedRun], finished: Callable[[], None]) -> list[ArmRun]:
+    def measure(
+        self, trials: Sequence[PlannedRun], report: Callable[[float], None]
+    ) -> list[ArmRun]:
         """Return a measurement for each trial. A study that serves two arms is run once."""
         keys = [self._key(trial.study) for trial in trials]
         jobs = {
             k: t.study.model_copy(update=self._where) for k, t in zip(keys, trials, strict=True)
         }
-        answers = self._runner.outcomes(_work, Outcome[Scored], list(jobs.items()), finished)
+        answers = self._runner.outcomes(_work, Outcome[Scored], list(jobs.items()), report)
         outcomes = dict(zip(jobs, answers, strict=True))
         return [_measurement(t, outcomes[key]) for key, t in zip(keys, trials, strict=True)]
 

@@ -25,7 +25,8 @@ from fedlpl.report.blocks import (
 WIDTH = 100
 _VERDICT_STYLES = {"leaks": "bold red", "inconclusive": "bold yellow"}
 
-_SECONDS_APART = 30
+_AT_ONCE, _FIRST_LINE, _LEAST_APART, _MOST_APART = 0.5, 5.0, 10.0, 300.0  # seconds
+_LEAST_GAINED = 0.002  # of the work
 
 
 def console(stderr: bool = False) -> Console:
@@ -94,26 +95,50 @@ def _cell(text: str) -> Text:
 
 @contextmanager
 def progress_bar(total: int) -> Iterator[Callable[[str, float], None]]:
-    """Show progress. Yields a function of what is being done and how much of `total` is over."""
+    """Show progress. Yields a function of what is being done and how much of `total` is over.
+
+    A log gets a line now and then, and less often as the work goes on.
+    """
     console = Console(stderr=True)
     label = TextColumn("{task.description}", markup=False)
-    columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), label
     with Progress(
-        *columns,
+        BarColumn(bar_width=20),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        label,
         console=console,
         transient=True,
         refresh_per_second=4,
         disable=not console.is_terminal,
     ) as bar:
-        task, printed = bar.add_task("", total=total), time.monotonic()
+        task, began = bar.add_task("", total=1), time.monotonic()
+        share, at_once, due = 0.0, 0.0, _FIRST_LINE
 
         def show(doing: str, done: float) -> None:
-            doing = printable(doing)
-            nonlocal printed
-            news = doing != bar.tasks[0].description or time.monotonic() > printed + _SECONDS_APART
-            if news and not console.is_terminal:
-                printed = time.monotonic()
-                console.print(f"{done / total:4.0%} {doing}", markup=False, highlight=False)
-            bar.update(task, description=doing, completed=done)
+            nonlocal share, at_once, due
+            share, spent = max(share, done / total), time.monotonic() - began
+            if spent < _AT_ONCE:  # what a cache or a checkpoint held says nothing of the pace
+                at_once = share
+            words = printable(doing) + _time_left(spent, share - at_once, 1 - share)
+            bar.update(task, description=words, completed=share)
+            if spent >= due and not console.is_terminal:
+                due = spent + min(max(spent / 4, _LEAST_APART), _MOST_APART)
+                console.print(f"{share:4.0%} {words}", markup=False, highlight=False)
 
         yield show
+
+
+def _time_left(seconds: float, gained: float, left: float) -> str:
+    """Say how long the rest takes at the pace so far, once there is a pace.
+
+    >>> _time_left(10, 0.25, 0.75), _time_left(60, 0.1, 0.9), _time_left(1, 0.1, 0.9)
+    (', about 30 s left', ', about 9 min left', '')
+    """
+    if seconds < _FIRST_LINE / 2 or gained < _LEAST_GAINED or left <= 0:
+        return ""
+    rest = seconds * left / gained
+    if rest <= 90:
+        return f", about {5 * max(round(rest / 5), 1)} s left"
+    return (
+        f", about {rest / 60:.0f} min left" if rest < 5400 else f", about {rest / 3600:.1f} h left"
+    )

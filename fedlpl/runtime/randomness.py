@@ -22,7 +22,7 @@ def numpy_rng(seed: int, purpose: str, *ids: int) -> np.random.Generator:
 
 
 def numpy_rng_among_many(seed: int, purpose: str, client: int, number: int) -> np.random.Generator:
-    """Return `numpy_rng`, at a third of the cost if the next clients and rounds are asked for too."""
+    """Return `numpy_rng`, far sooner if the next clients and rounds are asked for too."""
     if seed >= _WORD**4:
         return numpy_rng(seed, purpose, client, number)
     states = _states(seed, purpose, client // _CLIENTS_AT_ONCE, number // _ROUNDS_AT_ONCE)

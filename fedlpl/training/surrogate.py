@@ -12,12 +12,14 @@ from torch import Tensor, nn
 
 from fedlpl.defenses.turn import State
 from fedlpl.models.network import Records, flatten, seeded
+from fedlpl.runtime.gauges import stepwise
 from fedlpl.training.recipe import LocalSteps, Recipe
 
 if TYPE_CHECKING:
     from fedlpl.config.optimizers import Optimizer
 
 BATCH_SIZE = 32
+_A_TRY = 0.1  # of what is left of a search for the recipe, for the progress bar
 
 # Trains the model in place on one client's records, and returns whatever else the client sends.
 Training = Callable[[nn.Module, Records], Sequence[Tensor]]
@@ -111,7 +113,8 @@ class SurrogateClient:
 
     def updates(self, weights: Tensor, clients: Sequence[Records]) -> Tensor:
         """Return a row for each of these new clients, from the same draws whatever the training."""
-        replies = (self.reply(weights, None, records, seed) for seed, records in enumerate(clients))
+        each = enumerate(stepwise(clients, len(clients), _A_TRY))
+        replies = (self.reply(weights, None, records, seed) for seed, records in each)
         return torch.stack([reply.update for reply in replies])
 
     def steps_for(self, records: int) -> int:

@@ -14,6 +14,7 @@ from fedlpl.defenses.projection import Projection
 from fedlpl.defenses.turn import State, Step
 from fedlpl.models.network import Records
 from fedlpl.models.per_sample import PerSampleGradients
+from fedlpl.runtime.gauges import stepwise
 from fedlpl.sharing.view import RoundView
 from fedlpl.training.batching import Batching
 from fedlpl.training.step import Trainer, Uploads
@@ -118,7 +119,8 @@ def answer(
     # A stack is padded to its largest batch, so those of like size go together.
     order = counts.sum(axis=1).argsort(kind="stable") if projection else np.arange(len(batches))
     projected = []
-    for chunk in np.array_split(order, math.ceil(len(batches) / at_once)):
+    count = math.ceil(len(batches) / at_once)
+    for chunk in stepwise(np.array_split(order, count), count):
         turns = [batches[at] for at in chunk], [steps[at] for at in chunk]
         if projection and is_stacked(trainer, records):
             projected.append(trainer.projected(projection, view.weights, records, *turns))

@@ -49,7 +49,8 @@ def attacked(flags, stop_after=None):
     settings, rounds = AttackSettings(**flags), set()
 
     def progress(doing, done):
-        rounds.add(done)
+        if isinstance(done, int):  # a fraction comes from within a round
+            rounds.add(done)
         if done == stop_after:
             raise Killed
 

@@ -16,6 +16,7 @@ from fedlpl.config.attack import AttackSettings
 from fedlpl.config.optimizers import Adam, AdamW, Momentum, Optimizer, parse_optimizer
 from fedlpl.errors import InputError
 from fedlpl.models.network import Records
+from fedlpl.runtime.gauges import stepwise
 from fedlpl.sources.app.data import OwnRows, own_training, users_code
 from fedlpl.sources.app.likeness import Likeness, is_noise
 from fedlpl.sources.app.model import AppModel
@@ -196,7 +197,8 @@ class _Search:
                 else gradient
             )
         # Which way the labels pull shows first, then the kind of step, and their number least.
-        for part in (self._optimizers, self._samplers, self._epochs, self._batch_sizes):
+        parts = self._optimizers, self._samplers, self._epochs, self._batch_sizes
+        for part in stepwise(parts, len(parts), 0.8):
             best = part(best)
         return self._optimizers(best) if best.training.epochs > 1 else best
 
