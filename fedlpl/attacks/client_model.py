@@ -82,7 +82,10 @@ class ClientModel:
         }
         self._overwritten = {name for name, _, output in self._calls if output._version}
         self._first_input = self.layer_inputs(pair)[self.dense[0]] if self.dense else None
-        self.pair, self._mlp = pair, layers_of(self.model) if self._loss.is_plain else None
+        self.pair = pair
+        self._mlp: list[tuple[Tensor, Tensor]] | None = None
+        if self._loss.is_plain:
+            self._mlp = layers_of(self.model) or self._layers_by_trial()
 
     @property
     def starts_dense(self) -> bool:
@@ -174,6 +177,20 @@ class ClientModel:
             return summed(records, targets) / len(records)
         per_record: Tensor = vmap(summed)(records[:, None], targets[:, None])
         return clipping(per_record.square().sum(dim=1), clip) @ per_record / len(records)
+
+    def _layers_by_trial(self) -> list[tuple[Tensor, Tensor]] | None:
+        """Return `layers_of` a user's model, if it acts as a ReLU MLP even on far-out records."""
+        if self.rest or self.ties_records or not (self._users and self.starts_dense):
+            return None
+        draws = torch.randn(64, *self.pair.shape[1:], generator=torch.Generator().manual_seed(0))
+        records = torch.cat([self.pair, *(size * draws.to(self.pair) for size in (1, 30))])
+        chain = [x for name in self.dense for x in (self.model.get_submodule(name), nn.ReLU())]
+        plain = nn.Sequential(*chain[:-1])
+        try:
+            alike = torch.equal(self._run(self.model, records), plain(records.flatten(1)))
+        except Exception:  # its layers do not follow one another, or it refuses such records
+            return None
+        return layers_of(plain) if alike else None
 
     def _errors(self, logits: Tensor, targets: Tensor) -> Tensor:
         if self._loss.is_plain:

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -20,6 +20,7 @@ from fedlpl.modalities.spaces import Space
 from fedlpl.models.network import Network, Records
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
 from fedlpl.training.step import Protocol, Trainer
+from fedlpl.training.virtual import clients_at_once, is_stacked
 
 T = TypeVar("T")
 
@@ -202,6 +203,20 @@ class MessageKnowledge:
         start = self.network.weights if weights is None else weights
         sent = self.trainer.replies(start, None, self.own, [batches], [step])
         return sent.messages[0] / self.steps, self.own.take(np.concatenate(batches), self.device)
+
+    def shadows(self, numbers: Sequence[int]) -> Iterator[tuple[Tensor, Records]]:
+        """Yield the `shadow` of each number, made a few at a time where that is quicker."""
+        weights, trainer = self.network.weights, self.trainer
+        at_once = clients_at_once(len(weights))
+        for start in range(0, len(numbers), at_once):
+            turns = (self._turn(number, None, None) for number in numbers[start : start + at_once])
+            batches, steps = zip(*turns, strict=True)
+            if is_stacked(trainer, self.own) and not self.protocol.sharing.split:
+                sent = trainer.messages(weights, self.own, batches, steps)
+            else:
+                sent = trainer.replies(weights, None, self.own, batches, steps).messages
+            for message, own in zip(sent, batches, strict=True):
+                yield message / self.steps, self.own.take(np.concatenate(own), self.device)
 
     def shadow_sum(self, number: int, rows: range) -> tuple[Tensor, list[Records]]:
         """Return the mean message of as many shadows as there are senders, and their records."""

@@ -101,8 +101,7 @@ def _estimator(known: MessageKnowledge) -> Estimator:
 
 def _shadows(known: MessageKnowledge, numbers: range) -> tuple[Tensor, Tensor]:
     messages, shares = [], []
-    for number in numbers:
-        message, records = known.shadow(number)
+    for message, records in known.shadows(numbers):
         messages.append(message[-_MAX_FEATURES:].clone())
         shares.append(torch.bincount(records.labels, minlength=known.classes) / len(records))
     return torch.stack(messages), torch.stack(shares)

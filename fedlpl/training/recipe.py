@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fedlpl.common.arrays import Ints
 from fedlpl.defenses.turn import State
+from fedlpl.models.network import Records
 
 if TYPE_CHECKING:
     from fedlpl.config.optimizers import Optimizer
@@ -96,6 +99,18 @@ class LocalSteps:
             self.total[:rows].add_(gradient, alpha=1 / optimizer.step_scale if optimizer else 1)
         else:
             self.total = gradient / optimizer.step_scale if optimizer else gradient
+
+
+def padded(
+    records: Records, batches: Sequence[Ints], divisors: Sequence[int], device: torch.device
+) -> tuple[Records, Tensor]:
+    """Return a batch for each client, padded to one size, and each record's share in its mean."""
+    lengths = np.array([*map(len, batches)])
+    held = np.arange(max(1, lengths.max())) < lengths[:, None]
+    rows = np.zeros(held.shape, dtype=np.int64)
+    rows[held] = np.concatenate(batches)
+    shares = (held / np.array(divisors)[:, None]).astype(np.float32)
+    return records.take(rows.reshape(-1), device), torch.from_numpy(shares).to(device)
 
 
 def _with(shared: Tensor, places: Tensor, local: Tensor | None) -> Tensor:

@@ -22,7 +22,7 @@ from fedlpl.errors import DivergenceError
 from fedlpl.models.network import Network, Objective, Records, flatten
 from fedlpl.models.stack import Stack, stack_of
 from fedlpl.sharing.ways import Sharing
-from fedlpl.training.recipe import LocalSteps, Recipe
+from fedlpl.training.recipe import LocalSteps, Recipe, padded
 from fedlpl.training.surrogate import SurrogateClient
 
 if TYPE_CHECKING:
@@ -354,14 +354,7 @@ class Trainer:
     def _side_by_side(
         self, records: Records, batches: Sequence[Ints], steps: Sequence[Step]
     ) -> tuple[Records, Tensor]:
-        """Return a batch for each client, padded to one size with records that have no share."""
-        lengths, device = np.array([*map(len, batches)]), self.network.device
-        held = np.arange(max(1, lengths.max())) < lengths[:, None]
-        rows = np.zeros(held.shape, dtype=np.int64)
-        rows[held] = np.concatenate(batches)
-        sizes = np.array([*map(self._size, batches, steps)])
-        shares = (held / sizes[:, None]).astype(np.float32)
-        return records.take(rows.reshape(-1), device), torch.from_numpy(shares).to(device)
+        return padded(records, batches, [*map(self._size, batches, steps)], self.network.device)
 
     def _size(self, batch: Sized, step: Step) -> int:
         """Return what divides a batch's loss. A Poisson batch's own size would void its proof."""
@@ -414,25 +407,26 @@ class SurrogateTrainer(Trainer):
         batches: Sequence[Sequence[Ints]],
         steps: Sequence[Step],
     ) -> Uploads:
+        surrogate, seeds = self.protocol.surrogate, [*map(_seed, steps)]
+        assert surrogate is not None
+        clients, scale = [rows for rows, *_ in batches], self.protocol.scale
+        if (updates := surrogate.side_by_side(weights, records, clients, seeds)) is not None:
+            return Uploads(updates.div_(scale))
         replies = [
-            self._reply(weights, statistics, records.subset(rows), step)
-            for (rows, *_), step in zip(batches, steps, strict=True)
+            surrogate.reply(weights, statistics, records.subset(rows), seed, step.state)
+            for rows, seed, step in zip(clients, seeds, steps, strict=True)
         ]
-        messages, beside = map(torch.stack, zip(*replies, strict=True))
-        return Uploads(messages, beside if beside.shape[1] else None)
+        updates, beside = map(torch.stack, zip(*replies, strict=True))
+        return Uploads(updates.div_(scale), beside if beside.shape[1] else None)
 
     def message(
         self, weights: Tensor, batches: Sequence[Records], step: Step, replay: bool = True
     ) -> Tensor:
-        return self._reply(weights, None, batches[0], step)[0]
+        return self.replies(weights, None, batches[0], [[np.arange(len(batches[0]))]], [step])[0][0]
 
-    def _reply(
-        self, weights: Tensor, statistics: Tensor | None, records: Records, step: Step
-    ) -> tuple[Tensor, Tensor]:
-        assert self.protocol.surrogate is not None
-        seed = int(torch.randint(2**31, (), generator=step.generator))
-        reply = self.protocol.surrogate.reply(weights, statistics, records, seed, step.state)
-        return reply.update / self.protocol.scale, reply.beside
+
+def _seed(step: Step) -> int:
+    return int(torch.randint(2**31, (), generator=step.generator, device=step.generator.device))
 
 
 def at_the_server(network: Network, features: Tensor, batch: Records) -> tuple[Tensor, Tensor]:

@@ -115,7 +115,7 @@ def answer(
         gradients: Those of the `records` at these weights, if they are at hand.
     """
     counts = _label_counts(records, classes, batches)
-    at_once = min(_MAX_CHUNK, max(1, _MAX_VALUES_AT_ONCE // len(view.weights)))
+    at_once = clients_at_once(len(view.weights))
     # A stack is padded to its largest batch, so those of like size go together.
     order = counts.sum(axis=1).argsort(kind="stable") if projection else np.arange(len(batches))
     projected = []
@@ -132,6 +132,11 @@ def answer(
             yield Answers(chunk, sent.messages, counts[chunk], sent.moved_statistics)
     if projection:
         yield Answers(order, torch.cat(projected), counts[order], None, lens=projection)
+
+
+def clients_at_once(weights: int) -> int:
+    """Return how many made-up clients answer together, where a model has so many weights."""
+    return min(_MAX_CHUNK, max(1, _MAX_VALUES_AT_ONCE // weights))
 
 
 def _label_counts(records: Records, classes: int, batches: Sequence[Sequence[Ints]]) -> Ints:

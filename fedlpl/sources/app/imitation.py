@@ -16,6 +16,7 @@ from fedlpl.config.attack import AttackSettings
 from fedlpl.config.optimizers import Adam, AdamW, Momentum, Optimizer, parse_optimizer
 from fedlpl.errors import InputError
 from fedlpl.models.network import Records
+from fedlpl.models.stack import stack_of
 from fedlpl.runtime.gauges import stepwise
 from fedlpl.sources.app.data import OwnRows, own_training, users_code
 from fedlpl.sources.app.likeness import Likeness, is_noise
@@ -28,6 +29,7 @@ from fedlpl.training.surrogate import BATCH_SIZE, LocalTraining, SurrogateClient
 _FIRST_RATE = 0.03  # for SGD
 _REFINEMENTS = 5
 _HEAVY_STAND_INS = 6  # that a search can afford
+_MAX_STACKED = 2**18  # weights; with more, a step is all arithmetic
 _EPOCHS = (2, 3, 5, 10, 20)
 _BATCH_SIZES = (16, 64, 8, 128, None)
 _MAX_LABELS_TO_WEIGH = 4
@@ -92,6 +94,9 @@ def imitate(
     else:
         remedy = "pass the app's own training with --train"
         with users_code("training --model", remedy, given.examples):
+            if len(rounds.first.weights) <= _MAX_STACKED:
+                stack = stack_of(model.network(rounds.first), own.records)
+                surrogate = surrogate.stacked(stack, rounds.first.weights, stand_ins[:2])
             some = stand_ins[: _HEAVY_STAND_INS if budget.heavy else None]
             search = _Search(surrogate, likeness, some, budget, model.labels, differences)
             surrogate, source = search.best(_flagged(given), _hinted(run.settings))
@@ -224,7 +229,7 @@ class _Search:
         return best
 
     def _epochs(self, best: _Tried) -> _Tried:
-        if self._fixed.keys() & {"epochs", "steps"}:
+        if self._fixed.keys() & {"epochs", "steps"} or self._is_unbeatable(best):
             return best
         last = best
         for epochs in _EPOCHS:
@@ -245,7 +250,13 @@ class _Search:
         return best
 
     def _better(self, best: _Tried, start: _Tried, **changes: Any) -> _Tried:
+        if self._is_unbeatable(best):
+            return best
         return tried if self._beats(tried := self._changed(start, **changes), best) else best
+
+    def _is_unbeatable(self, best: _Tried) -> bool:
+        """Say whether even a recipe that fitted perfectly would not be noticeably better."""
+        return not (best.needs_noise or self._beats(replace(best, misfit=0.0), best))
 
     def _beats(self, new: _Tried, old: _Tried) -> bool:
         """Few clients, or layers that each draws for itself, make every comparison much rougher."""

@@ -2,21 +2,24 @@
 
 import itertools
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedlpl.common.words import listed
 from fedlpl.errors import InputError
-from fedlpl.models.network import flatten
 from fedlpl.sources.app.matching import Arrays, MatchedArrays, Matcher
 from fedlpl.sources.app.run import AppRun
 
 _MAX_NAMED = 3
+_ENOUGH_VALUES = 2**20  # of a tensor, to tell weights from differences
 _RELATED = 0.1  # the cosine with a gradient, from which a record is taken to be made of gradients
 
 
@@ -120,7 +123,9 @@ class Rounds:
 
         A control variate is a second reading of the same gradients, which a defense may miss.
         """
-        rows = [self._rows(self._first, channel).nan_to_num(0, 0, 0) for channel in self.channels]
+        if len(self.channels) == 1 and self.channels[0].holds_weights:
+            return
+        rows = [self._rows(self._first, x).double().nan_to_num_(0, 0, 0) for x in self.channels]
         alike = [float(torch.cosine_similarity(x, gradient[None]).mean()) for x in rows]
         signs = [
             1.0 if channel.holds_weights or cosine + self._as_stepped(own) >= 0 else -1.0
@@ -155,16 +160,15 @@ class Rounds:
         return float(torch.cosine_similarity(rows.mean(dim=0), step.nan_to_num(0, 0, 0), dim=0))
 
     def _exchanges(self, number: int) -> Iterator[_Exchange]:
-        groups: dict[bytes, _Exchange] = {}
+        groups: dict[tuple[int, ...], _Exchange] = {}
         for file in (file for file in self._run.files if file.about.round == number):
             content, replies = file.read()
             copies = _fitting(self._matcher.match(content), f"what was sent in {file.path}").copies
             if self._model_record not in copies:
                 self._model_record = _the_model_among(copies)
             sent = copies[str(self._model_record)]
-            group = groups.setdefault(
-                b"".join(x.tobytes() for x in sent.values()), _Exchange(number, sent, {})
-            )
+            sums = tuple(zlib.crc32(np.ascontiguousarray(x).data) for x in sent.values())
+            group = groups.setdefault(sums, _Exchange(number, sent, {}))
             for node, reply in replies.items():
                 if any(reply.values()):
                     matched = _fitting(self._matcher.match(reply), f"a reply in {file.path}")
@@ -175,7 +179,9 @@ class Rounds:
     def _round(self, exchange: _Exchange) -> Round | None:
         main = self.channels[0]
         try:
-            updates = sum(x.factor * self._rows(exchange, x) for x in self.channels)
+            updates = self._rows(exchange, main).mul_(main.factor)
+            for channel in self.channels[1:]:
+                updates.add_(self._rows(exchange, channel), alpha=channel.factor)
             moved = -np.sign(main.factor) * self._rows(exchange, main, self.statistics)
             weights, statistics = (_flat(exchange.sent, x) for x in (self.shared, self.statistics))
             if self.reads_others:
@@ -186,26 +192,29 @@ class Rounds:
                 f"a message of round {exchange.number} lacks {error}, which the first one has; "
                 "fedlpl attacks apps whose clients all send the same layers in every round"
             ) from None
-        assert isinstance(updates, Tensor)
-        finite = updates.float().norm(dim=1).isfinite()
+        finite = updates.norm(dim=1).isfinite()
         if not finite.all():
             self._run.note("updates that are not finite are left out")
-        if not (trained := updates.any(dim=1) | moved.any(dim=1)).all():
+        if not (trained := _any(updates) | _any(moved)).all():
             self._run.note("replies that return the model untrained are left out")
         kept = finite & trained
         if not (clients := tuple(itertools.compress(exchange.replies, kept))):
             return None
-        sent, beside = updates[kept].float(), moved[kept].float().nan_to_num(0, 0, 0)
+        sent = updates if kept.all() else updates[kept]
+        beside = moved[kept].float().nan_to_num(0, 0, 0)
         return Round(exchange.number, weights.float(), statistics.float(), clients, sent, beside)
 
     def _rows(
         self, exchange: _Exchange, channel: Channel, names: Sequence[str] | None = None
     ) -> Tensor:
         names = self.shared if names is None else names
-        rows = torch.stack(
-            [_flat(x.copies[channel.name], names) for x in exchange.replies.values()]
-        )
-        return _flat(exchange.sent, names) - rows if channel.holds_weights else rows
+        replies = [x.copies[channel.name] for x in exchange.replies.values()]
+        cuts = np.cumsum([0, *(replies[0][name].size for name in names)])
+        rows = np.empty((len(replies), cuts[-1]), dtype=np.float32)
+        for row, reply in zip(rows, replies, strict=True):
+            for name, part in zip(names, np.split(row, cuts[1:]), strict=False):
+                _write(part, reply[name], exchange.sent[name] if channel.holds_weights else None)
+        return torch.from_numpy(rows)
 
     def _others(self, reply: MatchedArrays) -> Arrays:
         used = {channel.name for channel in self.channels} | self._idle
@@ -219,6 +228,8 @@ class Rounds:
 
 def _the_model_among(copies: dict[str, Arrays]) -> str:
     """A control variate that goes out with it starts at zero or comes second, and may grow."""
+    if len(copies) == 1:
+        return next(iter(copies))
     most = max(map(len, copies.values()))
     lengths = {
         name: float(_flat(x, list(x)).norm()) for name, x in copies.items() if len(x) == most
@@ -236,9 +247,23 @@ def _fitting(matched: MatchedArrays, what: str) -> MatchedArrays:
 
 
 def _flat(arrays: Arrays, names: Sequence[str]) -> Tensor:
-    """In double precision, since an update is a small difference of large numbers."""
-    parts = (torch.from_numpy(arrays[name].astype(np.float64)) for name in names)
-    return flatten([torch.zeros(0, dtype=torch.float64), *parts])
+    """In double precision, since a step is a small difference of large numbers."""
+    parts = [np.zeros(0), *(arrays[name].reshape(-1) for name in names)]
+    return torch.from_numpy(np.concatenate(parts, dtype=np.float64))
+
+
+@np.errstate(all="ignore")  # what is not finite is left out later
+def _write(part: NDArray[Any], reply: NDArray[Any], sent: NDArray[Any] | None) -> None:
+    """Write a reply, or what it took off the weights, which is rounded only once it is small."""
+    if sent is None:
+        part[:] = reply.reshape(-1)
+    else:
+        kind = np.result_type(sent, reply, np.float32)
+        np.subtract(sent.reshape(-1), reply.reshape(-1), out=part, dtype=kind)
+
+
+def _any(rows: Tensor) -> Tensor:
+    return torch.from_numpy(rows.numpy().any(axis=1))  # torch's would copy them
 
 
 def _pairs(record: str, ends: Sequence[_Exchange]) -> Iterator[tuple[str, Arrays, Arrays]]:
@@ -250,19 +275,20 @@ def _pairs(record: str, ends: Sequence[_Exchange]) -> Iterator[tuple[str, Arrays
 
 def _holds_weights(record: str, ends: Sequence[_Exchange]) -> bool:
     """Weights are those sent plus a change, whatever noise is on it; a difference lacks them."""
-    shares = [
-        float(own @ base / (base @ base))
-        for name, sent, reply in _pairs(record, ends)
-        for base, own in [(_flat(sent, [name]), _flat(reply, [name]))]
-        if sent[name].dtype.kind == "f" and base.any() and own.isfinite().all()
-        for _ in range(1 + 9 * (sent[name].ndim > 1))  # a bias may move further than it is long
-    ]
+    shares = []
+    for name, sent, reply in _pairs(record, ends):
+        base, own = (x[name].reshape(-1)[:_ENOUGH_VALUES].astype(float) for x in (sent, reply))
+        if sent[name].dtype.kind == "f" and base.any() and np.isfinite(own).all():
+            votes = 1 + 9 * (sent[name].ndim > 1)  # a bias may move further than it is long
+            shares += [float(own @ base / (base @ base))] * votes
     return not shares or float(np.median(shares)) > 0.5
 
 
 def _moving(channel: Channel, ends: Sequence[_Exchange]) -> set[str]:
-    return {
-        name
-        for name, sent, reply in _pairs(channel.name, ends)
-        if (reply[name] != (sent[name].astype(reply[name].dtype) * channel.holds_weights)).any()
-    }
+    moving = set()
+    for name, sent, reply in _pairs(channel.name, ends):
+        own = reply[name]
+        still = sent[name].astype(own.dtype, copy=False) if channel.holds_weights else 0
+        if name not in moving and (own != still).any():
+            moving.add(name)
+    return moving
