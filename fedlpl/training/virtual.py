@@ -14,6 +14,7 @@ from fedlpl.defenses.projection import Projection
 from fedlpl.defenses.turn import State, Step
 from fedlpl.models.network import Records
 from fedlpl.models.per_sample import PerSampleGradients
+from fedlpl.runtime.gauges import stepwise
 from fedlpl.sharing.view import RoundView
 from fedlpl.training.batching import Batching
 from fedlpl.training.step import Trainer, Uploads
@@ -123,11 +124,12 @@ def answer(
         draws: Of the noise on a projected message, which holds their mean.
     """
     counts = _label_counts(records, classes, batches)
-    at_once = min(_MAX_CHUNK, max(1, _MAX_VALUES_AT_ONCE // len(view.weights)))
+    at_once = clients_at_once(len(view.weights))
     # A stack is padded to its largest batch, so those of like size go together.
     order = counts.sum(axis=1).argsort(kind="stable") if projection else np.arange(len(batches))
     projected = []
-    for chunk in np.array_split(order, math.ceil(len(batches) / at_once)):
+    count = math.ceil(len(batches) / at_once)
+    for chunk in stepwise(np.array_split(order, count), count):
         turns = [batches[at] for at in chunk], [steps[at] for at in chunk]
         if projection and is_stacked(trainer, records):
             projected.append(trainer.projected(projection, view.weights, records, *turns, draws))
@@ -139,6 +141,11 @@ def answer(
             yield Answers(chunk, sent.messages, counts[chunk], sent.moved_statistics)
     if projection:
         yield Answers(order, torch.cat(projected), counts[order], None, None, projection, draws)
+
+
+def clients_at_once(weights: int) -> int:
+    """Return how many made-up clients answer together, where a model has so many weights."""
+    return min(_MAX_CHUNK, max(1, _MAX_VALUES_AT_ONCE // weights))
 
 
 def _label_counts(records: Records, classes: int, batches: Sequence[Sequence[Ints]]) -> Ints:
