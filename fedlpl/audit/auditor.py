@@ -1,4 +1,9 @@
-"""Runs an audit. Everything is chosen on one set of trials, and only fresh ones count."""
+"""Runs an audit. Everything is chosen on one set of trials, and only fresh ones count.
+
+A first set of trials learns where two neighbors' outputs differ most for their noise. A second
+chooses the pair, the score and the threshold. A third counts how often that one test fires on each
+input, within Clopper-Pearson limits. The error rate is divided among the tests counted.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -29,6 +34,7 @@ from fedlpl.federation.flower_dp import FlowerLdp
 from fedlpl.results.audit import Audit, Evidence
 from fedlpl.results.guarantees import MODEL_ONLY
 from fedlpl.runtime.devices import device_here, device_memory, narrowed
+from fedlpl.runtime.gauges import stepwise
 from fedlpl.runtime.randomness import numpy_rng
 from fedlpl.runtime.threads import single_threaded
 from fedlpl.sharing.ways import Gradients
@@ -145,7 +151,7 @@ def _audit(spec: str, defense: Chain, settings: AuditSettings, device: torch.dev
     error = (1 - settings.confidence) / (len(contests) * len(quantities))
     rng = numpy_rng(settings.seed, "audit")
     evidence = []
-    for contest in contests:
+    for contest in stepwise(contests, len(contests), 0.95):
         evidence += _play(contest, quantities, claim, error, rng)
     unassuming, separation = _highest(evidence, "epsilon"), _highest(evidence, "separation")
     lower = _implied(claim, unassuming, separation)
@@ -241,7 +247,7 @@ def _play(
     forecasts = {kind: _bound(kind, claim, _CHOOSING_ERROR) for kind in quantities}
     scorers = [Scorer(game, contest.trials // 20, rng) for game in contest.games]
     few, forecast = max(contest.trials // 8, _MIN_TRIALS // 2), forecasts[quantities[-1]]
-    heats = {rival: rival.play(few, rng) for rival in scorers}
+    heats = {rival: rival.play(few, rng) for rival in stepwise(scorers, len(scorers), 0.3)}
     scorer = max(heats, key=lambda rival: best_rule(heats[rival], forecast).promise)
     practice = np.concatenate([heats[scorer], scorer.play(contest.trials // 4, rng)], axis=1)
     rules = {kind: best_rule(practice, forecasts[kind]) for kind in quantities}

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from fedlpl.attacks.registry import own_attacker
 from fedlpl.commands import checkpoints
-from fedlpl.commands.runner import Outcome, Progress, Runner, unheard
+from fedlpl.commands.runner import Outcome, Progress, Runner, unheard, within
 from fedlpl.commands.scoring import scored
+from fedlpl.common.words import listed
 from fedlpl.config.study import Study
 from fedlpl.errors import DivergenceError, RefutedError, RunError
 from fedlpl.federation.base import LARGEST_COHORT
@@ -74,7 +75,7 @@ def measure_system(
     def here(job: Job, tend: Callable[[], None]) -> Measured:
         def round_over(number: int) -> None:
             before = system.defenses.index(job[0]) * system.rounds
-            progress(system.doing(job[0]), before + min(number, system.rounds))
+            progress(doing, before + min(number, system.rounds))
             tend()
 
         round_over(0)
@@ -85,9 +86,10 @@ def measure_system(
     left = [name for name in system.defenses if name not in finished]
     runner = Runner(tasks or Tasks(system), settings.timeout, _LASTING)
     jobs = [(None, (name, kept.get(name))) for name in left]
-    outcomes |= zip(
-        left, runner.outcomes(measure_run, Outcome[Measured], jobs, here=here), strict=True
-    )
+    doing = system.doing(listed(left, 3))
+    report = within(progress, doing, len(finished) * system.rounds, system.rounds)
+    found = runner.outcomes(measure_run, Outcome[Measured], jobs, report, here)
+    outcomes |= zip(left, found, strict=True)
     progress("scoring", len(system.defenses) * system.rounds)
     measured = [outcome.run for outcome in outcomes.values() if outcome.run]
     errors = {name: outcome.error for name, outcome in outcomes.items() if outcome.error}
@@ -170,8 +172,8 @@ def _follows(prepared: PreparedStudy) -> bool:
 
 
 def _is_all_ours(prepared: PreparedStudy) -> bool:
-    links = (link for defense in prepared.defenses.values() for link in defense.links)
-    return all(link.is_built_in for link in links) and not stages_of(prepared.model)
+    defenses = prepared.defenses.values()
+    return all(defense.is_built_in for defense in defenses) and not stages_of(prepared.model)
 
 
 def _saved_by_workers(prepared: PreparedStudy) -> float:

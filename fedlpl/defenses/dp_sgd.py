@@ -17,6 +17,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
@@ -42,12 +43,21 @@ _BAND, _MAX_BANDS = 1.25, 8
 
 
 class DpSgd(GradientDefense):
-    """Clip each `unit`'s gradient and noise their sum.
+    """DP-SGD: each client clips every record's gradient, and adds noise to their sum.
 
-    `epsilon`, or `gain` in bits about one person, is for the whole run. They give each site the
-    noise that its size needs: `noise` at the smallest, and `larger_sites` from so many records on.
+    It covers training, and not activations that are sent afterwards. Split learning refuses it.
 
-    By person, each counts as `records` records: by default, the mean that one has at a client.
+    Attributes:
+        epsilon: The budget for the whole run, as Opacus counts it. Give it in place of `noise`.
+        gain: The same budget in bits, about a yes-or-no secret of one person.
+        noise: The noise multiplier. Under a budget, it is worked out for the smallest site.
+        delta: The δ of the guarantee.
+        clip: The norm to which each gradient is clipped.
+        unit: `record`, or `person` to draw people and clip each one's mean gradient.
+        records: How many records a person counts as. By default, the mean that one has at a client.
+        larger_sites: Filled in under a budget. A larger site draws each record less often and needs
+            less noise, so this lists the multiplier from each size on, in at most nine bands. Where
+            a person is at several sites, all get the smallest site's.
     """
 
     usual_strengths = "epsilon=8/2/0.5"
@@ -105,6 +115,8 @@ class DpSgd(GradientDefense):
 
     def noise_at(self, records: int | None) -> float:
         """Return the noise multiplier of a site with so many records; if unknown, the least."""
+        if not self.larger_sites:
+            return self.noise
         reached = (noise for rows, noise in self.larger_sites if records is None or records >= rows)
         return [self.noise, *reached][-1]
 
@@ -160,7 +172,7 @@ class DpSgd(GradientDefense):
     def count(self, step: Step) -> None:
         noise = self.noise_at(step.site_records)
         history = _one_step_later(_history(step.state), noise, step.sampling_rate)
-        step.state[_ACCOUNTANT] = torch.tensor(history, dtype=torch.float64)
+        step.state[_ACCOUNTANT] = torch.from_numpy(np.array(history, dtype=np.float64))
 
     def message_noise(self, plan: Plan) -> float:
         per_step = self._on_a_sum(None) / plan.batch_size

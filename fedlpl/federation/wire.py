@@ -17,7 +17,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, Re
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedlpl.federation.flower_internals import HeldArray, unchecked_array
+from fedlpl.federation.flower_internals import HeldArray, from_each, unchecked_array
 from fedlpl.runtime.devices import CPU
 
 ARRAYS = "arrays"
@@ -30,6 +30,8 @@ MOMENTS = "moments"  # of the activations and secrets, which the ERASER is fitte
 ERASER = "eraser"
 ERROR = "error"  # the gradient at the cut
 
+Values = Tensor | NDArray[Any]
+
 
 @dataclass(frozen=True)
 class Replies:
@@ -38,26 +40,25 @@ class Replies:
     Ray shares an array's memory, where it would pickle messages one record at a time.
     """
 
-    arrays: Mapping[str, NDArray[Any] | Tensor]
+    arrays: Mapping[str, Values]
     examples: int
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Replies, (
-            {name: _on_host(rows) for name, rows in self.arrays.items()},
-            self.examples,
-        )
+        arrays = {name: _on_host(rows) for name, rows in self.arrays.items()}
+        return Replies, (arrays, self.examples)
 
     def to(self, messages: Sequence[Message]) -> list[Message]:
-        """Return a reply to each of these messages, from its row."""
-        metrics, replies = MetricRecord({"num-examples": self.examples}), []
-        arrays = {name: x if _is_held(x) else _on_host(x) for name, x in self.arrays.items()}
-        for row, message in enumerate(messages):
-            record = ArrayRecord()
-            for name, rows in arrays.items():
-                record[name] = to_array(rows[row])
-            content = RecordDict({ARRAYS: record, "metrics": metrics})
-            replies.append(Message(content, reply_to=message))
-        return replies
+        """Return a reply to each of a cohort's messages, which holds its row without a copy."""
+        metrics = MetricRecord({"num-examples": self.examples})
+        content = RecordDict({ARRAYS: ArrayRecord(), "metrics": metrics})
+        each: list[dict[str, Array]] = [{} for _ in messages]
+        for name, rows in self.arrays.items():
+            rows = rows if _is_on_a_gpu(rows) else _on_host(rows)
+            kind, shape = _kind(rows), tuple(rows.shape[1:])
+            for own, row in zip(each, rows, strict=True):
+                own[name] = HeldArray(kind, shape, row, _bytes)
+        reply = Message(content, reply_to=messages[0])
+        return list(from_each(reply, ARRAYS, zip(messages, each, strict=True)))
 
 
 def request(node: int, kind: str, number: int, tensors: Mapping[str, Tensor]) -> Message:
@@ -81,7 +82,7 @@ def unpack(record: ArrayRecord, device: torch.device) -> dict[str, Tensor]:
 
 def arrays_of(message: Message) -> ArrayRecord:
     """Return a message's one record of arrays."""
-    return cast(ArrayRecord, message.content[ARRAYS])
+    return cast("ArrayRecord", message.content[ARRAYS])
 
 
 def vector(record: ArrayRecord, device: torch.device) -> Tensor:
@@ -89,48 +90,52 @@ def vector(record: ArrayRecord, device: torch.device) -> Tensor:
     return to_tensor(record[WEIGHTS], device)
 
 
-def to_array(values: Tensor | NDArray[Any]) -> Array:
+def to_array(tensor: Tensor) -> Array:
     """Return a copy, whose bytes are those that Flower's own `Array` would make."""
-    if isinstance(values, Tensor) and _is_held(values):
-        kind = str(values.dtype).removeprefix("torch.")
-        return HeldArray(kind, tuple(values.shape), values.detach().clone(), _bytes)
-    values = _on_host(values)
-    return unchecked_array(_name(values.dtype.str), values.shape, _bytes(values))
+    if _is_on_a_gpu(tensor):
+        return HeldArray(_kind(tensor), tuple(tensor.shape), tensor.detach().clone(), _bytes)
+    return unchecked_array(_kind(tensor), tuple(tensor.shape), _bytes(tensor))
 
 
-def _is_held(values: Tensor | NDArray[Any]) -> bool:
+def _is_on_a_gpu(values: Values) -> bool:
     return isinstance(values, Tensor) and values.device != CPU
 
 
-def _on_host(values: Tensor | NDArray[Any]) -> NDArray[Any]:
+def _on_host(values: Values) -> NDArray[Any]:
     return values.cpu().contiguous().numpy() if isinstance(values, Tensor) else values
 
 
-def _bytes(values: Tensor | NDArray[Any]) -> bytes:
+def _kind(values: Values) -> str:
+    if isinstance(values, Tensor):
+        return str(values.dtype).removeprefix("torch.")
+    return _name(values.dtype.str)
+
+
+def _bytes(values: Values) -> bytes:
     values = _on_host(values)
     return b"".join([_header(values.dtype.str, values.shape), values.reshape(-1).data])
 
 
 def to_tensor(array: Array, device: torch.device) -> Tensor:
     """Return a copy of Flower's array on the device."""
-    if isinstance(array, HeldArray):
-        return cast(Tensor, array.value).to(device, copy=True)
+    if (held := _held(array)) is not None:
+        return held.to(device, copy=True)
     return torch.from_numpy(_read(array).copy()).to(device)
 
 
 def stacked(arrays: Sequence[Array], device: torch.device) -> Tensor:
     """Return arrays of one shape as the rows of one tensor."""
-    if all(isinstance(array, HeldArray) for array in arrays):
-        return torch.stack([cast(HeldArray, array).value for array in arrays]).to(device)
+    if _held(arrays[0]) is not None:
+        return torch.stack([to_tensor(array, device) for array in arrays])
     return torch.from_numpy(np.stack([_read(array) for array in arrays])).to(device)
 
 
 def mean(arrays: Sequence[Array], shares: Tensor | None = None) -> Tensor:
-    """Average the arrays, summed in their order straight from their bytes, or on their GPU."""
-    device = arrays[0].value.device if isinstance(arrays[0], HeldArray) else CPU
+    """Average the arrays, summed in their order where they lie."""
+    device = CPU if (held := _held(arrays[0])) is None else held.device
     if shares is not None:
         return shares.to(device) @ stacked(arrays, device) / len(arrays)
-    if device != CPU:
+    if held is not None:
         return stacked(arrays, device).mean(dim=0)
     total = _read(arrays[0]).copy()
     for array in arrays[1:]:
@@ -138,7 +143,14 @@ def mean(arrays: Sequence[Array], shares: Tensor | None = None) -> Tensor:
     return torch.from_numpy(total).div_(len(arrays))
 
 
+def _held(array: Array) -> Tensor | None:
+    """Return its tensor, if it has stayed on a GPU."""
+    return array.value if isinstance(array, HeldArray) and isinstance(array.value, Tensor) else None
+
+
 def _read(array: Array) -> NDArray[Any]:
+    if isinstance(array, HeldArray):
+        return _on_host(array.value)
     header = _header(array.dtype, tuple(array.shape))
     if not array.data.startswith(header):
         return array.numpy()

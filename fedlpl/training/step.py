@@ -22,7 +22,7 @@ from fedlpl.errors import DivergenceError
 from fedlpl.models.network import Network, Objective, Records, flatten
 from fedlpl.models.stack import Stack, stack_of
 from fedlpl.sharing.ways import Sharing
-from fedlpl.training.recipe import LocalSteps, Recipe
+from fedlpl.training.recipe import LocalSteps, Recipe, padded
 from fedlpl.training.surrogate import SurrogateClient
 
 if TYPE_CHECKING:
@@ -183,10 +183,12 @@ class Trainer:
         records: Records,
         batches: Sequence[Sequence[Ints]],
         steps: Sequence[Step],
+        draws: int = 1,
     ) -> Tensor:
         """Return the projected `messages` of clients that are together.
 
-        Noise that nothing follows is drawn only along the projection, which is far quicker.
+        Noise that nothing follows is drawn only along the projection, which is far quicker. It is
+        then the mean of so many `draws`.
         """
         defense, recipe, clipping = self.protocol.defense, self.protocol.recipe, self._clipping
         stack, generator = self.stack(records), steps[0].generator
@@ -198,9 +200,9 @@ class Trainer:
         contributions = clipping.contributions_in(batch, shares) if clipping else None
         means = stack.gradients(weights, batch, shares, contributions)
         if clipping and clipping.is_built_in and not defense.on_message:
-            return _finite(clipping.noised(means, steps, projection))
+            return _finite(clipping.noised(means, steps, projection, draws))
         means = clipping.noised(means, steps) if clipping else means
-        return defense.protect_projected(projection, _finite(means), generator)
+        return defense.protect_projected(projection, _finite(means), generator, draws)
 
     def message(
         self, weights: Tensor, batches: Sequence[Records], step: Step, replay: bool = True
@@ -327,12 +329,9 @@ class Trainer:
                 shares,
                 clipping.contributions_in(batch, shares) if clipping else None,
             )
-            if clipping and together:
-                means = clipping.noised(means, steps[: len(means)])
-            elif clipping:
-                for mean, step in zip(means, steps, strict=False):
-                    mean.copy_(clipping.noised(mean[None], [step])[0])
-                    clipping.count(step)
+            if clipping:
+                noised = clipping.noised if together else clipping.noised_and_counted
+                means = noised(means, steps[: len(means)])
             local.take(_finite(means))
         return self._sent(start, local.total, steps, together)
 
@@ -357,14 +356,7 @@ class Trainer:
     def _side_by_side(
         self, records: Records, batches: Sequence[Ints], steps: Sequence[Step]
     ) -> tuple[Records, Tensor]:
-        """Return a batch for each client, padded to one size with records that have no share."""
-        lengths, device = np.array([*map(len, batches)]), self.network.device
-        held = np.arange(max(1, lengths.max())) < lengths[:, None]
-        rows = np.zeros(held.shape, dtype=np.int64)
-        rows[held] = np.concatenate(batches)
-        sizes = np.array([*map(self._size, batches, steps)])
-        shares = (held / sizes[:, None]).astype(np.float32)
-        return records.take(rows.reshape(-1), device), torch.from_numpy(shares).to(device)
+        return padded(records, batches, [*map(self._size, batches, steps)], self.network.device)
 
     def _size(self, batch: Sized, step: Step) -> int:
         """Return what divides a batch's loss. A Poisson batch's own size would void its proof."""
@@ -417,25 +409,26 @@ class SurrogateTrainer(Trainer):
         batches: Sequence[Sequence[Ints]],
         steps: Sequence[Step],
     ) -> Uploads:
+        surrogate, seeds = self.protocol.surrogate, [*map(_seed, steps)]
+        assert surrogate is not None
+        clients, scale = [rows for rows, *_ in batches], self.protocol.scale
+        if (updates := surrogate.side_by_side(weights, records, clients, seeds)) is not None:
+            return Uploads(updates.div_(scale))
         replies = [
-            self._reply(weights, statistics, records.subset(rows), step)
-            for (rows, *_), step in zip(batches, steps, strict=True)
+            surrogate.reply(weights, statistics, records.subset(rows), seed, step.state)
+            for rows, seed, step in zip(clients, seeds, steps, strict=True)
         ]
-        messages, beside = map(torch.stack, zip(*replies, strict=True))
-        return Uploads(messages, beside if beside.shape[1] else None)
+        updates, beside = map(torch.stack, zip(*replies, strict=True))
+        return Uploads(updates.div_(scale), beside if beside.shape[1] else None)
 
     def message(
         self, weights: Tensor, batches: Sequence[Records], step: Step, replay: bool = True
     ) -> Tensor:
-        return self._reply(weights, None, batches[0], step)[0]
+        return self.replies(weights, None, batches[0], [[np.arange(len(batches[0]))]], [step])[0][0]
 
-    def _reply(
-        self, weights: Tensor, statistics: Tensor | None, records: Records, step: Step
-    ) -> tuple[Tensor, Tensor]:
-        assert self.protocol.surrogate is not None
-        seed = int(torch.randint(2**31, (), generator=step.generator, device=step.generator.device))
-        reply = self.protocol.surrogate.reply(weights, statistics, records, seed, step.state)
-        return reply.update / self.protocol.scale, reply.beside
+
+def _seed(step: Step) -> int:
+    return int(torch.randint(2**31, (), generator=step.generator, device=step.generator.device))
 
 
 def at_the_server(network: Network, features: Tensor, batch: Records) -> tuple[Tensor, Tensor]:
