@@ -27,7 +27,7 @@ from fedlpl.preparation.prepare import prepare
 from fedlpl.results.simulation import CurvePoint
 from fedlpl.runtime.cluster import Seat
 from fedlpl.runtime.devices import CPU
-from fedlpl.runtime.tasks import RayTasks
+from fedlpl.runtime.tasks import RayTasks, Tasks
 from fedlpl.sources.app.model import AppModel
 from fedlpl.training.surrogate import LocalTraining, SurrogateClient
 
@@ -110,11 +110,11 @@ def test_nor_are_a_traces_attacks_taken_from_another_device(gpu, simulate, tmp_p
 
 def test_nor_a_clusters_runs_once_it_has_gpus(monkeypatch):
     monkeypatch.setattr("ray.put", lambda value: value)
-    monkeypatch.setattr(RayTasks, "map", lambda _, work, jobs, here: jobs.items())
+    monkeypatch.setattr(RayTasks, "map", Tasks.map)
     point, computed = CurvePoint(round=1, accuracy=1, loss=0), []
     for gpus in (0, 0, 1):
         runner = Runner(RayTasks(None, "auto", lambda n=gpus: [Seat("node", 1, n)], private=False))
-        runner.outcomes(pow, Outcome[CurvePoint], [("a cluster's job", point)])
+        runner.outcomes(lambda _, job: job, Outcome[CurvePoint], [("a cluster's job", point)])
         computed.append(runner.computed)
     assert computed == [1, 0, 1]
 
