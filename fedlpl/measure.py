@@ -73,19 +73,12 @@ class Measurement:
     @cached_property
     def predictions(self) -> tuple[Tensor, Records, Ints]:
         """The best that the server can do on the task: its outputs, the records, and their rows."""
-        source, trained, data = self.source, self.source.trained, self.source.truth.data
+        source, data = self.source, self.source.truth.data
         if refitted := next(filter(None, (each.predictions() for each in self.challengers)), None):
             chances, rows = refitted
             records = data.records.subset(rows)
             return records.loss.outputs(torch.from_numpy(chances)), records, rows
-        network = source.federation.protocol.network(source.knowledge.device)
-        network.load(trained.weights, trained.statistics)
-        held_out, number = (
-            HeldOut(source.federation),
-            trained.curve[-1].round if trained.curve else 0,
-        )
-        outputs = held_out.outputs(network, number, trained.states)
-        return outputs, held_out.records, data.split.held_out
+        return *predicted(source, data.split.held_out), data.split.held_out
 
     @cached_property
     def metrics(self) -> dict[str, float]:
@@ -142,6 +135,18 @@ class Measurement:
             "input column, so it may be blind here; try --observer server, fewer --local-steps, or "
             "another --model"
         )
+
+
+def predicted(source: Source, rows: Ints) -> tuple[Tensor, Records]:
+    """Return the trained model's outputs on rows that it was not trained on, and their records."""
+    federation, trained, data = source.federation, source.trained, source.federation.data
+    network = federation.protocol.network(source.knowledge.device)
+    network.load(trained.weights, trained.statistics)
+    unseen = HeldOut(
+        replace(federation, data=replace(data, split=replace(data.split, held_out=rows)))
+    )
+    number = trained.curve[-1].round if trained.curve else 0
+    return unseen.outputs(network, number, trained.states), unseen.records
 
 
 def _auc_of(source: Source, question: Question) -> float:

@@ -56,6 +56,7 @@ class Trainings:
         self._lay_out, self._study, self._prepared = partial(laid_out, subject), study, prepared
         keys = fingerprints.TaskKeys(prepared)
         self._key: Callable[..., str] = lambda study, *parts: keys.of(study, key, *parts)
+        self._of_training: Callable[..., str] = lambda x, *parts: keys.of_training(x, key, *parts)
         self._progress, self._tuned, self._seeded = progress, 0, _BEFORE_THE_SEEDS
         self.runner = Runner(tasks, prepared.study.timeout)
 
@@ -92,7 +93,7 @@ class Trainings:
         before, self._tuned = self._tuned, self._tuned + len(studies)
         start, end = (_SEARCH_SHARE * x / (x + _USUAL_TRAININGS / 3) for x in (before, self._tuned))
         stage = "searching for a useful system within the limits", start, end
-        jobs = [(self._key(study, "tuned"), study) for study in studies]
+        jobs = [(self._of_training(study, "tuned"), study) for study in studies]
         return self._unattacked(usefulness.on_tuning_rows, Outcome[Scores], jobs, *stage)
 
     def _attacked(self, studies: Sequence[Study]) -> list[Outcome[Assessed]]:
@@ -113,7 +114,7 @@ class Trainings:
             kinds.append(Study(**plain | sizes | {"model": "linear", "layer": None}))
         sites = usefulness.sites_to_train(self._prepared)
         jobs = [
-            (self._key(kind, "alone", str(some)), (kind, some))
+            (self._of_training(kind, "alone", str(some)), (kind, some))
             for kind in kinds
             for some in (sites[::2], sites[1::2])
         ]

@@ -1,7 +1,9 @@
 """A cell: one training run of a comparison, small enough to cache and to send to a worker."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
+
+from pydantic import BaseModel
 
 from fedlpl.attacks.registry import own_attacker
 from fedlpl.commands.scoring import scored
@@ -13,20 +15,23 @@ from fedlpl.data.dataset import Dataset
 from fedlpl.defenses.chain import Chain
 from fedlpl.errors import RunError
 from fedlpl.federation.schedule import some_of
-from fedlpl.measure import Measurement, measure
+from fedlpl.games.batches import Planted
+from fedlpl.games.forecast import Forecasting
+from fedlpl.measure import Measurement, measure, predicted
 from fedlpl.metrics.illustrations import POINTS, in_two_dimensions
 from fedlpl.metrics.leakage import References
+from fedlpl.metrics.utility import utilities
 from fedlpl.models.random_layers import RandomLayer
 from fedlpl.preparation import fingerprints
 from fedlpl.preparation.own_model import version_of
 from fedlpl.preparation.prepare import prepare
 from fedlpl.preparation.prepared import PreparedStudy
-from fedlpl.results.simulation import Embedding, Leakage, Naive, Run
+from fedlpl.results.simulation import Embedding, Forecast, ForecastLeak, Leakage, Naive, Run, Tuning
 from fedlpl.runtime.randomness import integer_seed, torch_rng
 from fedlpl.sources.live import Simulation
 from fedlpl.training.step import Protocol
 
-Purpose = Literal["tuning", "accuracy", "attack", "first attack"]
+Purpose = Literal["training", "forecast", "attack", "first attack"]
 
 
 @dataclass(frozen=True)
@@ -34,8 +39,8 @@ class Cell:
     """One run of a comparison.
 
     Attributes:
-        purpose: `tuning` and `accuracy` train with nothing staged, and are scored on the attacker's
-            rows and on the held-out ones. `first attack` adds the naive attacker and the picture.
+        purpose: `training` stages nothing, and nobody attacks it. `forecast` adds made-up clients
+            to that. `first attack` adds the naive attacker and the picture to an `attack`.
         study: It names one defense and one seed.
         plug_ins: The digest of the user's files behind it.
         factor: Of the automatic learning rate.
@@ -51,6 +56,14 @@ class Cell:
         """Its defense."""
         assert self.study.defense is not None
         return self.study.defense[0]
+
+
+class CellRun(BaseModel):
+    """A cell's run. An unstaged one also has its `tuning` scores, and perhaps a `forecast`."""
+
+    run: Run
+    tuning: Tuning | None = None
+    forecast: Forecast | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +85,7 @@ def code_of(prepared: PreparedStudy, spec: str) -> str:
     return fingerprints.of_plug_ins(*in_files) + version_of(study.model)
 
 
-def compute(dataset: Dataset, cell: Cell) -> Run:
+def compute(dataset: Dataset, cell: Cell) -> CellRun:
     """Train and attack as the cell says."""
     prepared = prepare(cell.study, dataset=dataset)
     # A worker was sent the very source that the key was made from, and may lack the file.
@@ -81,17 +94,12 @@ def compute(dataset: Dataset, cell: Cell) -> Run:
     rate = cell.factor * prepared.learning_rate(
         prepared.defenses[cell.spec].calibrated(prepared.plan)
     )
-    if cell.purpose in ("tuning", "accuracy"):
-        prepared = prepared.unstaged()
-    if cell.purpose == "tuning":
-        # Half of the attacker's rows validate, so that no choice is made on the held-out ones.
-        split = prepared.data.split
-        own, validation = (split.attacker[fold] for fold in prepared.data.attacker_folds)
-        prepared = prepared.with_data(split=replace(split, attacker=own, held_out=validation))
+    if cell.purpose in ("training", "forecast"):
+        return _unstaged(prepared, cell, rate)
     system = Simulation(prepared)
     source, questions = system.source(cell.spec, rate), system.questions()
     if cell.purpose != "first attack":
-        return scored(system, measure(source, questions)).run
+        return CellRun(run=scored(system, measure(source, questions)).run)
     unaware = []
     if _changes_shadows(source.federation.protocol):
         plain = prepared.protocol(Chain(), rate)
@@ -103,7 +111,40 @@ def compute(dataset: Dataset, cell: Cell) -> Run:
     leaks = challengers[-1].answer(References()).of(Leakage) if unaware else run.leakage
     naive = [Naive(property=x.property, auc=x.auc, gain_bits=x.gain_bits) for x in leaks]
     embedding = _embedding(measurement) if prepared.data.shows_records else None
-    return run.model_copy(update={"embedding": embedding, "naive": naive})
+    return CellRun(run=run.model_copy(update={"embedding": embedding, "naive": naive}))
+
+
+def _unstaged(prepared: PreparedStudy, cell: Cell, rate: float) -> CellRun:
+    """One training serves to tune the rate, to score the model and to forecast its leaks."""
+    system = Simulation(prepared.unstaged())
+    source, questions = system.source(cell.spec, rate), system.questions()
+    beside = []
+    if cell.purpose == "forecast":
+        assert isinstance(prepared.game, Planted)
+        staged = Simulation(prepared).source(cell.spec, rate)
+        beside = [
+            Question(Forecasting(prepared.game, prepared.probes, staged), questions[0].attack)
+        ]
+    challengers = measure(source, [*questions, *beside]).challengers
+    run = scored(system, Measurement(source, questions, challengers[: len(questions)])).run
+    # Half of the attacker's rows validate, so that no choice is made on the held-out ones.
+    data = source.federation.data
+    scores = utilities(*predicted(source, data.split.attacker[data.attacker_folds[1]]))
+    merit = scores.get(run.metric, scores["accuracy"])
+    tuning = Tuning(
+        factor=cell.factor, validation_accuracy=scores["accuracy"], validation_metric=merit
+    )
+    if not beside:
+        return CellRun(run=run, tuning=tuning)
+    (leak,) = challengers[-1].answer(References()).of(ForecastLeak)
+    forecast = Forecast(
+        **dict(leak),
+        defense=cell.spec,
+        merit=merit,
+        gain_bound_bits=source.bounds.of_messages(2, 1),
+        run_gain_bound_bits=source.bounds.of_site(),
+    )
+    return CellRun(run=run, tuning=tuning, forecast=forecast)
 
 
 def _changes_shadows(protocol: Protocol) -> bool:

@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, Field
 
@@ -78,6 +78,11 @@ class Sweep(Study):
         Trait.SEVERAL,
     )
     seeds: Whole = option(3, "How many seeds, from --seed on.", ge=1, le=100)
+    measure: Literal["frontier", "all"] = option(
+        "frontier",
+        "Among five configurations or more, attack only those forecast to be near the frontier, "
+        "or all.",
+    )
 
 
 def _known_risks(names: tuple[str, ...]) -> tuple[str, ...]:

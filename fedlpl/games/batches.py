@@ -360,13 +360,16 @@ class Batches(Victims):
         assert isinstance(self._schedule, PlantedSchedule)
         window, guesses = self._schedule.window, self._guess(index, episodes)
         assert window is not None
+        no = ~guesses.shadow_secrets
         return Timeline(
             property=self._game.secrets[index].rule,
             client=self._source.truth.names[episodes[0].client][0],
             window=(window[0], window[-1]),
             smoothing=smoothing_for(window),
-            attack=detection(guesses.log_odds, guesses.negatives, window),
-            label_only=detection(guesses.label_only_log_odds, guesses.label_only_negatives, window),
+            attack=detection(guesses.log_odds, guesses.shadow_log_odds[no], window),
+            label_only=detection(
+                guesses.label_only_log_odds, guesses.shadow_label_only_log_odds[no], window
+            ),
         )
 
 

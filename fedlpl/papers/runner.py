@@ -46,7 +46,7 @@ class ExperimentRunner:
 
 def _work(_: None, study: Study) -> Scored:
     if isinstance(study, Sweep):
-        return Scored.of(compare(plan(study)))
+        return Scored.of(compare(plan(study.model_copy(update={"measure": "all"}))))
     return Scored.of(simulate(prepare(study)))
 
 

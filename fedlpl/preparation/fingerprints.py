@@ -8,6 +8,7 @@ import sys
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
@@ -32,6 +33,7 @@ from fedlpl.storage.container import SERVER, TRUTH
 SOURCES = "sources"  # the digest of data and code, among the settings that identify a study
 _NOT_USERS = ("fedlpl", "pydantic")
 _LIBRARIES = ("fedlpl", "flwr", "numpy", "opacus", "pandas", "scikit-learn", "scipy", "torch")
+_ONLY_FOR_ATTACKS = ("sensitive", "witness", "probes", "effort", "examples")
 _FIRST_SEEN: dict[ModuleType, bytes] = {}
 
 
@@ -91,7 +93,7 @@ class TaskKeys:
     """Makes the cache's key for any task on one study's data and model."""
 
     def __init__(self, prepared: PreparedStudy) -> None:
-        self._defenses = prepared.defenses
+        self._defenses, self._data = prepared.defenses, prepared.data
         self._inputs = of_inputs(prepared) + own_model.version_of(prepared.study.model)
 
     def of(self, study: Study, *parts: str | bytes, but: Iterable[str] = ()) -> str:
@@ -100,6 +102,20 @@ class TaskKeys:
         defenses = (self._defenses[x] for x in study.defense or () if x in self._defenses)
         code = of_plug_ins(*defenses, *filter(None, [own_attacker(study.attacker)]))
         return digest([self._inputs, code, of_study(study, but), *parts])
+
+    def of_training(self, study: Study, *parts: str | bytes) -> str:
+        """Return it for a training that nobody attacks, whatever secrets the study names.
+
+        Naming one can change which rows are used and who holds them, so those count instead.
+        """
+        unattacked = study.model_copy(update={"attacker": "stack"})
+        return self.of(unattacked, self._layout, *parts, but=_ONLY_FOR_ATTACKS)
+
+    @cached_property
+    def _layout(self) -> str:
+        data = self._data
+        rows = *data.partitions, data.split.attacker, data.split.held_out
+        return digest([inputs_sha256(data), *(each.tobytes() for each in rows)])
 
 
 def of_trace(folder: Path) -> str:

@@ -277,6 +277,8 @@ def frontier(result: Comparison) -> Figure:
             x, y, _PROOF_MARKERS[_kind_of_proof(run)], color=shade, markersize=12, label=label
         )
         axes.text(x, y, str(number), color="white", size=7, weight="bold", ha="center", va="center")
+    if unmeasured := [(max(x.gain_bits.values()), x.merit) for x in result.unmeasured()]:
+        axes.plot(*np.transpose(unmeasured), "x", color="0.5", label="forecast only")
     best = np.reshape([points[spec] for spec in result.frontier], (-1, 2))
     axes.step(*best.T, where="post", color="0.2", linewidth=1, zorder=1, label="frontier")
     axes.axhline(result.runs[0].merit_of_guessing(), color="0.5", linestyle=":", label="guessing")

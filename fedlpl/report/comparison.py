@@ -38,7 +38,7 @@ from fedlpl.report.words import (
     spares_the_server,
     undefended,
 )
-from fedlpl.results.simulation import Compared, Comparison, Leakage
+from fedlpl.results.simulation import Compared, Comparison, Forecast, Leakage
 
 _LEGEND = (
     (
@@ -104,7 +104,7 @@ def _frontier(result: Comparison) -> Iterator[ReportBlock]:
             "Up and to the left is better. Bars are 95% intervals. The model is scored after "
             "training with nothing staged.",
         )
-    columns = (
+    columns: Sequence[Column] = (
         Column("#"),
         text_column("defense"),
         Column(metric.replace(" ", "\n")),
@@ -118,6 +118,31 @@ def _frontier(result: Comparison) -> Iterator[ReportBlock]:
     rows = (_row(result, number, run) for number, run in enumerate(result.runs, start=1))
     yield ReportTable.of(columns, rows)
     yield Legend(_LEGEND)
+    if unmeasured := result.unmeasured():
+        yield Heading("Forecast only, and not measured")
+        columns = (
+            text_column("defense"),
+            Column(metric.replace(" ", "\n")),
+            Column("whole\nrun"),
+            Column("one\nmessage"),
+            text_column("forecast to be\nno better than"),
+        )
+        yield ReportTable.of(columns, map(_forecast_row, unmeasured))
+        yield note(
+            "These figures come from made-up clients on one seed, and the model is scored on the "
+            "attacker's rows. A whole run is forecast only where Gaussian noise dominates."
+        )
+
+
+def _forecast_row(forecast: Forecast) -> list[str]:
+    whole = forecast.run_gain_bits
+    return [
+        forecast.defense,
+        f"~{forecast.merit:z.3f}",
+        "-" if whole is None else f"~{whole:.2f}",
+        f"~{max(forecast.gain_bits.values()):.2f}",
+        str(forecast.beaten_by),
+    ]
 
 
 def _row(result: Comparison, number: int, run: Compared) -> list[str]:
@@ -184,6 +209,7 @@ def sentences(result: Comparison) -> list[str]:
     """Return the advice, and then all that qualifies it."""
     return [
         " ".join(_advice(result)),
+        *_unmeasured(result),
         *failures(result),
         *conditions(result),
         *few_clients(result),
@@ -191,6 +217,14 @@ def sentences(result: Comparison) -> list[str]:
         *_unprotected(result),
         " ".join(_proofs(result)),
     ]
+
+
+def _unmeasured(result: Comparison) -> Iterator[str]:
+    if specs := [forecast.defense for forecast in result.unmeasured()]:
+        yield (
+            f"Not measured, and so in no verdict above: {'; '.join(specs)}. For one message, each "
+            "is forecast to be no better than one that was. --measure all attacks them too."
+        )
 
 
 def _unprotected(result: Comparison) -> Iterator[str]:
@@ -244,7 +278,8 @@ def _advice(result: Comparison) -> Iterator[str]:
 def _without_a_limit(result: Comparison) -> Iterator[str]:
     leaking = [x.defense for x in result.runs if any(y.verdict == "leaks" for y in x.whole_run)]
     if leaking:
-        which = "every configuration" if len(leaking) == len(result.runs) else "; ".join(leaking)
+        every = "every measured configuration" if result.unmeasured() else "every configuration"
+        which = every if len(leaking) == len(result.runs) else "; ".join(leaking)
         yield f"Over the whole run, a secret leaks under {which}."
     if result.frontier:
         order = "; ".join(result.frontier)

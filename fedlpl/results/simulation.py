@@ -541,6 +541,36 @@ class Compared(Run):
     seeds: list[Seeded] = []
 
 
+class ForecastLeak(Part):
+    """What a run is expected to leak. It is no measurement, and has no verdict.
+
+    Attributes:
+        gain_bits: What one message would add to the labels, for each secret.
+        run_gain_bits: The computed leak of the whole run, for the worst secret. It is null unless
+            Gaussian noise dominates.
+    """
+
+    gain_bits: dict[str, float]
+    run_gain_bits: float | None
+
+
+class Forecast(ForecastLeak):
+    """A configuration as it was forecast, before any was measured.
+
+    Attributes:
+        merit: Its model's score by the metric, on the attacker's rows and the first seed.
+        gain_bound_bits: What is proved of a yes-or-no secret in one message.
+        run_gain_bound_bits: And over the whole run.
+        beaten_by: Unless it was measured after all, one that is forecast to do as well.
+    """
+
+    defense: str
+    merit: float
+    gain_bound_bits: float | None
+    run_gain_bound_bits: float | None
+    beaten_by: str | None = None
+
+
 class Confirmation(Part):
     """A candidate's test against the limits, on seeds that did not choose it."""
 
@@ -554,6 +584,8 @@ class Comparison(Result):
     """The result of `fedlpl compare`.
 
     Attributes:
+        runs: The configurations that were measured.
+        forecasts: Of every configuration, if any were made.
         frontier: The defenses that no other beats on both the metric and the worst gain of one
             message, from least gain to most.
         cells_computed, cells_reused: How many training runs were made, and how many came from the
@@ -568,3 +600,8 @@ class Comparison(Result):
     confirmations: list[Confirmation]
     cells_computed: int
     cells_reused: int
+    forecasts: list[Forecast] = []
+
+    def unmeasured(self) -> list[Forecast]:
+        """Return the configurations that were only forecast."""
+        return [forecast for forecast in self.forecasts if forecast.beaten_by]

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from fedlpl import Result
-from fedlpl.commands.compare import _best_factor, default_specs, expanded
+from fedlpl.commands.compare import _best_tuning, default_specs, expanded
 from fedlpl.defenses.registry import DEFENSES, parse_defense
 from fedlpl.metrics.gate import gate
 from fedlpl.metrics.pooling import frontier, pooled
@@ -74,7 +74,7 @@ def test_tuning_leaves_the_automatic_rate_only_for_a_clear_gain(accuracies, fact
         Tuning(factor=f, validation_accuracy=a)
         for f, a in zip((1, 0.3, 3), accuracies, strict=True)
     ]
-    assert _best_factor(tried, rows=1600) == factor
+    assert _best_tuning(tried, rows=1600).factor == factor
 
 
 def test_every_usual_strength_and_default_is_a_valid_defense():

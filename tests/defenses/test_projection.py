@@ -52,6 +52,15 @@ def test_a_message_defense(spec, length):
     assert torch.allclose(ours.std(dim=0), theirs.std(dim=0), rtol=0.05 if length else 0.5)
 
 
+@pytest.mark.parametrize("spec", ["ldp:epsilon=30", "privunit:epsilon=8", "duchi"])
+def test_the_mean_of_several_draws(spec):
+    defense, projection = parse_defense(spec), awkward(6)
+    messages = (0.02 * (projection.directions[1] + 1)).expand(10_000, -1).clone()
+    ours = defense.protect_projected(projection, messages, seeded(1), draws=3)
+    theirs = sum(projection(defense.protect(messages, seeded(seed))) for seed in (2, 3, 4)) / 3
+    assert_alike(ours, theirs)
+
+
 def test_a_subclass_that_protects_in_its_own_way_is_run():
     class Silent(GaussianLdp):
         def protect(self, messages, generator):

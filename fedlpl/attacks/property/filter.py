@@ -132,8 +132,8 @@ class AccumulatingFilter(Stateful):
 
         `along` is the messages under the properties' `projection`. `tilt` is [property, label].
         `others` is [message, label]: the records of the rest of a sum. Unless they are solved
-        for `jointly`, each property is read as if no other were asked about. A message holds the mean
-        of so many `draws` of the noise.
+        for `jointly`, each property is read as if no other were asked about. A message holds the
+        mean of so many `draws` of the noise.
         """
         batching, part = self._knowledge.batching, self._about(properties)
         unit = self._scale(label_counts)[:, None] / batching.size

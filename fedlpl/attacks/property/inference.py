@@ -63,14 +63,15 @@ class Estimates:
 class Guesses:
     """Log odds that each message's secret is yes, by the attacker and from its labels alone.
 
-    The negatives are the log odds of shadows whose secret was no, in order of time.
+    The `shadow_` fields hold the same for the shadows, in order of time, and their secrets.
     """
 
     log_odds: Floats
     label_only_log_odds: Floats
     learners: list[str]
-    negatives: Floats
-    label_only_negatives: Floats
+    shadow_log_odds: Floats
+    shadow_label_only_log_odds: Floats
+    shadow_secrets: Bools
 
 
 class PropertyInference(Stateful):
@@ -211,8 +212,9 @@ class PropertyInference(Stateful):
             log_odds=ratio.log_odds(estimates.shares, estimates.label_only_shares, odds),
             label_only_log_odds=odds,
             learners=estimates.learners,
-            negatives=ratio.log_odds(*known)[~secrets],
-            label_only_negatives=shadow_odds[~secrets],
+            shadow_log_odds=ratio.log_odds(*known),
+            shadow_label_only_log_odds=shadow_odds,
+            shadow_secrets=secrets,
         )
 
     def _read_shadows(self, round: AttackRound, family: int) -> None:
