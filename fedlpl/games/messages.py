@@ -35,7 +35,7 @@ from fedlpl.metrics.membership import CHANCE, ENOUGH_OUTSIDERS, HEADLINE, member
 from fedlpl.modalities.base import Paired, paired
 from fedlpl.models.network import Records
 from fedlpl.results.benchmark import MAX_PICTURES, WHOLE_RECORDS, Pairs
-from fedlpl.runtime.gauges import stepwise
+from fedlpl.runtime.gauges import set_aside
 from fedlpl.runtime.randomness import numpy_rng, torch_rng
 from fedlpl.sharing.view import RecordView, View
 from fedlpl.training.observers import Observer
@@ -44,6 +44,7 @@ MAX_RECORDS = 1024  # to recover from one message
 _MIN_OUTSIDERS = 500  # in a trial of membership
 _OUTSIDERS_FOR_A_RECORD = 400  # so that a single rebuilt one is beyond chance
 _MAX_COMPARED = 3000  # members and outsiders
+_OF_THE_WORK = 0.6  # that a search takes, for the progress bar
 _NEVER_REACHED = 10**7  # a round
 
 
@@ -86,6 +87,7 @@ class MessageChallenger(Challenger, ABC):
     def __init__(self, source: Source, game: Game, attack: MessageAttack) -> None:
         self._knowledge, self._truth, self._data = source.knowledge, source.truth, source.truth.data
         self._game, self._attack, self._left = game, attack, list(game.trials)
+        self._trial_over = set_aside(_OF_THE_WORK * attack.searches, len(game.trials))
         self._defense = source.defense
         least = 0 if self._knowledge.imitates else self._knowledge.plan.batch_size
         self._full = {c for c, rows in enumerate(self._data.partitions) if len(rows) >= least}
@@ -106,11 +108,12 @@ class MessageChallenger(Challenger, ABC):
         places = places or list(range(len(view.clients)))
         messages = 1 if self._knowledge.observer.sees_sums else len(places)
         trials, self._left = self._left[:messages], self._left[messages:]
-        for trial in stepwise(trials, len(trials), 1):
+        for trial in trials:
             sent = self._sent(view, trial, places[trial % len(places)])
             if len(sent.rows):  # a Poisson batch can be empty
                 self._rounds.append(view.number)
                 self._play(view, sent)
+            self._trial_over()
 
     def answer(self, against: References) -> Answer:
         log = self._log()

@@ -144,9 +144,10 @@ class Table(Space):
         return self.features(self.cells(records))
 
     def costs(self, some: Tensor, others: Tensor) -> Tensor:
-        columns = zip(self.cells(some).T, self.cells(others).T, strict=True)
-        wrong = ((a[:, None] - b).abs() > TOLERANCE for a, b in columns)
-        return sum(wrong, some.new_zeros(len(some), len(others)))
+        wrong = some.new_zeros(len(some), len(others))
+        for a, b in zip(self.cells(some).T, self.cells(others).T.contiguous(), strict=True):
+            wrong += (a[:, None] - b).abs_().gt_(TOLERANCE)
+        return wrong
 
     def same(self, some: Tensor, others: Tensor) -> Tensor:
         return self.costs(some, others) == 0

@@ -25,13 +25,14 @@ class _Work:
     tell: Callable[[float], None]
     done: float = 0.0
     end: float = 1.0
+    aside: float = 0.0  # what is done besides, of the shares that were set aside
     told: float = -math.inf
 
     def reach(self, share: float) -> None:
         self.done = max(self.done, share)
         if (now := time.monotonic()) >= self.told + _SECONDS_APART:
             self.told = now
-            self.tell(self.done)
+            self.tell(self.done + self.aside)
 
 
 _WORK: ContextVar[_Work | None] = ContextVar("work", default=None)
@@ -60,6 +61,20 @@ def part(share: float) -> Iterator[None]:
         work.reach(end)
     finally:
         work.end = outer
+
+
+def set_aside(share: float, count: int) -> Callable[[], None]:
+    """Keep a share of the work for `count` slow steps, whenever they come. Call back after each."""
+    if (work := _WORK.get()) is None:
+        return lambda: None
+    kept = share * (work.end - work.done)
+    work.end -= kept
+
+    def step_over() -> None:
+        work.aside += kept / count
+        work.reach(work.done)
+
+    return step_over
 
 
 def stepwise(

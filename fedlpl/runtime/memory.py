@@ -30,6 +30,8 @@ _GROUP_FILES = {
 # glibc's mallopt: blocks up to this size come from the heap, which keeps this much when freed.
 _M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP = -3, 2**25
 _M_TRIM_THRESHOLD, _KEPT_WHEN_FREED = -1, 2**28
+_M_MMAP_MAX, _COPIES_KEPT = -4, 16
+_tuned: list[ctypes.CDLL] = []  # glibc, if this process is ours to tune
 
 
 class Room(NamedTuple):
@@ -88,3 +90,11 @@ def tune_process() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
         libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_WHEN_FREED)
+        _tuned[:] = [libc]
+
+
+def tune_for_copies(size: int) -> None:
+    """Have a tuned process reuse blocks of so many bytes too, which glibc would map anew."""
+    for libc in _tuned if size > _LARGEST_FROM_HEAP else ():
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, min(_COPIES_KEPT * size, 2**31 - 1))

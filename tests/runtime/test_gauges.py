@@ -19,6 +19,17 @@ def test_a_loop_within_a_step_moves_through_that_step(monkeypatch):
     assert sorted({round(x, 6) for x in heard}) == [0, 0.1, 0.2, 0.4, 0.5, 0.6, 0.8]
 
 
+def test_slow_steps_keep_their_share_wherever_they_fall(monkeypatch):
+    monkeypatch.setattr(gauges, "_SECONDS_APART", 0)
+    heard = []
+    with heard_by(heard.append):
+        step_over = gauges.set_aside(0.6, 2)
+        for first in stepwise([True, False], 2, 1):
+            for _ in range(2 * first):
+                step_over()
+    assert heard == pytest.approx([0, 0.3, 0.6, 0.8, 1])
+
+
 def test_a_loop_that_nobody_hears_is_the_plain_loop():
     assert list(stepwise("abc", 3)) == ["a", "b", "c"]
 

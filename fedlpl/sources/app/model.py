@@ -19,6 +19,7 @@ from fedlpl.models.network import Network, Records, seeded
 from fedlpl.models.stages import Ending
 from fedlpl.preparation.own_model import raw_module
 from fedlpl.results.simulation import CurvePoint
+from fedlpl.runtime.memory import tune_for_copies
 from fedlpl.sources.app.calling import Called, Calling
 from fedlpl.sources.app.data import (
     OwnRows,
@@ -120,6 +121,7 @@ def open_model(given: AttackSettings, run: AppRun) -> tuple[OwnRows, AppModel, R
         build = partial(_built, spec, rows.calling, unlabeled, classes, fewest, as_it_is)
         try:
             raw, calling, shape = build()
+            tune_for_copies(sum(weight.nbytes for weight in raw.parameters()))
             rounds = Rounds(run, raw, _kept(raw, given.keep_local), given.sends)
             break
         except InputError as error:
