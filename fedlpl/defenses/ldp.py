@@ -36,7 +36,14 @@ _privunit_parameters = lru_cache(maxsize=256)(mechanisms.privunit_parameters)
 
 
 class GaussianLdp(MessageDefense):
-    """Clips and noises the whole message, as Opacus does a sample; `epsilon` is for one message."""
+    """Local DP: each client clips its whole message, and adds Gaussian noise.
+
+    Gaussian noise has no pure ε, so its bound is for a secret with a stated number of values.
+
+    Attributes:
+        epsilon: The budget for one message against any other.
+        clip: The L2 norm to which a message is clipped.
+    """
 
     usual_strengths = "epsilon=8/4/2"
     gaussian = True
@@ -64,9 +71,10 @@ class GaussianLdp(MessageDefense):
         return noise.addcmul_(messages, factors)
 
     def protect_projected(
-        self, projection: Projection, messages: Tensor, generator: torch.Generator
+        self, projection: Projection, messages: Tensor, generator: torch.Generator, draws: int = 1
     ) -> Tensor:
-        noise = projection.noise(len(messages), self.noise_multiplier * self.clip, generator)
+        deviation = self.noise_multiplier * self.clip / math.sqrt(draws)
+        noise = projection.noise(len(messages), deviation, generator)
         return noise + clipped_projected(projection, messages, self.clip)
 
     def expected(self, messages: Tensor) -> Tensor:
@@ -87,7 +95,11 @@ class GaussianLdp(MessageDefense):
 class PureLdp(MessageDefense):
     """The base of mechanisms with a pure epsilon.
 
-    `epsilon` is for one message. A subclass works in the unit ball of its own norm.
+    A subclass works in the unit ball of its own norm.
+
+    Attributes:
+        epsilon: The budget for one message, with δ = 0. The bound that follows is the mechanism's
+            exact maximal leakage, which covers every attribute.
     """
 
     delta: ClassVar[float] = 0.0
@@ -130,7 +142,11 @@ class PureLdp(MessageDefense):
 
 
 class RandomizedResponse(PureLdp):
-    """Round to one of the 2d signed axes, then apply randomized response to that symbol."""
+    """Pure local DP that sends one of a message's 2d signed axes, by randomized response.
+
+    The message is clipped in the L1 norm and rounded at random to an axis first. It sends next to
+    no signal until ε nears ln 2d.
+    """
 
     norm_order = 1
     usual_strengths = "epsilon=8/4/2"
@@ -162,7 +178,10 @@ class RandomizedResponse(PureLdp):
 
 
 class Laplace(PureLdp):
-    """Clip the L1 norm and add Laplace noise to every coordinate."""
+    """Pure local DP that clips the L1 norm, and adds Laplace noise to every coordinate.
+
+    It needs a large ε on gradients, whose L1 norm is far above their L2 norm.
+    """
 
     norm_order = 1
     usual_strengths = "epsilon=8/4/2"
@@ -183,7 +202,11 @@ class Laplace(PureLdp):
 
 
 class Duchi(PureLdp):
-    """Duchi, Jordan and Wainwright: a point of a sphere, more often on the message's side."""
+    """Pure local DP that sends a point of a sphere, more often on the message's side.
+
+    It is by Duchi, Jordan and Wainwright, and clips the L2 norm. One message never leaks a whole
+    bit, so it has almost no use for an ε above 4.
+    """
 
     norm_order = 2
     usual_strengths = "epsilon=4/2/1"
@@ -206,7 +229,10 @@ class Duchi(PureLdp):
 
 
 class PrivUnit(PureLdp):
-    """PrivUnitG of Asi, Feldman and Talwar: Gaussian noise, tilted along the message."""
+    """Pure local DP that sends Gaussian noise, tilted along the message.
+
+    This is PrivUnitG, by Asi, Feldman and Talwar. It clips the L2 norm.
+    """
 
     norm_order = 2
     usual_strengths = "epsilon=8/2/1"
@@ -225,16 +251,18 @@ class PrivUnit(PureLdp):
         return (noise + shift * poles) / tilt.mean
 
     def protect_projected(
-        self, projection: Projection, messages: Tensor, generator: torch.Generator
+        self, projection: Projection, messages: Tensor, generator: torch.Generator, draws: int = 1
     ) -> Tensor:
         norms = torch.linalg.vector_norm(messages, dim=1, keepdim=True)
-        lengths = (norms.double() / self.clip).clamp(max=1)
+        lengths = (norms.double() / self.clip).clamp(max=1).repeat(draws, 1)
         # An empty message has no pole; either way it gives noise alone.
-        poles = _on_the_sphere(projection(messages) / norms.where(norms > 0, 1), lengths, generator)
+        directions = projection(messages) / norms.where(norms > 0, 1)
+        poles = _on_the_sphere(directions.repeat(draws, 1), lengths, generator)
         tilt = _privunit_parameters(self.epsilon, messages.shape[1])
         noise, along_the_pole = projection.noise_beside(poles, generator)
         shift = _tilted(tilt, lengths, generator).to(poles) - along_the_pole
-        return (noise + shift * poles) * (self.clip / tilt.mean)
+        each: Tensor = (noise + shift * poles).unflatten(0, (draws, -1))
+        return each.mean(dim=0) * (self.clip / tilt.mean)
 
     def _deviation(self, size: int) -> float:
         return math.sqrt((_privunit_parameters(self.epsilon, size).mse + 1) / size)
