@@ -13,6 +13,7 @@ from fedlpl.defenses.base import clipped
 from fedlpl.errors import DivergenceError
 from fedlpl.modalities.spaces import Table
 from fedlpl.models.network import flatten, seeded
+from fedlpl.models.stages import Stage
 
 
 class Branching(nn.Module):
@@ -157,3 +158,24 @@ def test_pooling_aligns_rows_outvotes_a_stray_and_doubts_its_cell():
     assert torch.equal(rows, true)
     assert confidence[0, 0] < 0.3
     assert confidence.flatten()[1:].tolist() == [1, 1, 1]
+
+
+class Own(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.last, self.first, self.between = nn.Linear(8, 3), nn.Linear(5, 8), between
+
+    def forward(self, inputs):
+        return self.last(self.between(self.first(inputs)))
+
+
+@pytest.mark.parametrize("between", [torch.relu, torch.tanh, nn.functional.relu6])
+def test_a_users_model_is_taken_for_a_relu_mlp_only_if_it_is_one(between):
+    model = seeded(lambda: nn.Sequential(Stage(Own(between))), 0)
+    records, targets = seeded(lambda: torch.randn(1, 3, 5), 1), torch.eye(3)[None]
+    client = ClientModel(model, records[0, 0])
+    assert (client._mlp is not None) == (between is torch.relu)
+    matcher = GradientMatcher(
+        client, gradient(model, records[0], targets[0]).detach(), MessageModel()
+    )
+    assert matcher.squared_distance(records, targets) < 1e-10
