@@ -74,4 +74,5 @@ def _hashed(words: NDArray[Any], first: int, factor: int, done: int, count: int)
     powers = (pow(factor, done + at, _WORD) for at in range(count + 1))
     constants = np.array([first * power % _WORD for power in powers], dtype=np.uint32)
     words = (words ^ constants[:-1]) * constants[1:]
-    return words ^ (words >> 16)
+    words ^= words >> 16
+    return words

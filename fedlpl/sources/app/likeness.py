@@ -175,7 +175,7 @@ def _width(rows: Tensor) -> int:
 
 
 def _blocks(rows: Tensor) -> Sequence[Tensor]:
-    return rows.split(_width(rows), dim=1)
+    return torch.split(rows, _width(rows), dim=1)
 
 
 def _sums(rows: Tensor, weights: Tensor) -> Tensor:
