@@ -73,6 +73,6 @@ def _hashed(words: NDArray[Any], first: int, factor: int, done: int, count: int)
     """Return the next `count` hashes of a series, along the last axis."""
     powers = (pow(factor, done + at, _WORD) for at in range(count + 1))
     constants = np.array([first * power % _WORD for power in powers], dtype=np.uint32)
-    words = (words ^ constants[:-1]) * constants[1:]
-    words ^= words >> 16
-    return words
+    hashes: NDArray[np.uint32] = (words ^ constants[:-1]) * constants[1:]
+    hashes ^= hashes >> 16
+    return hashes
