@@ -28,6 +28,7 @@ _STRAY_UNITS, _STRAY_COLUMNS = (
     0.1,
     0.15,
 )  # a column so sparse is no record's, and so many a defense's
+_BY_ACCIDENT = 0.1  # of a column; under noise, fewer units than that pass for cancelled
 _RECORDS_FOR_DROPOUT = 16
 _WANDER = 0.5  # the variance about a way's middle over its squared length; a straight one has 1/12
 _LEAST_BLUR = 0.04  # of the spread of a unit's input, since numbers are tried at a few values
@@ -69,7 +70,8 @@ class RareValues:
             columns = self._columns(view)
             counts = (columns != 0).sum(dim=2)
             strays = (counts > 0) & (counts < _STRAY_UNITS * counts.max())
-            tell = not columns.all() and strays.sum() <= _STRAY_COLUMNS * (counts > 0).sum()
+            has_zeros = counts.min() <= (1 - _BY_ACCIDENT) * columns.shape[2]
+            tell = has_zeros and strays.sum() <= _STRAY_COLUMNS * (counts > 0).sum()
             self._last = view, columns if tell and counts.any() else None
         return self._last[1]
 

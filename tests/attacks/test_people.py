@@ -1,5 +1,7 @@
 """The attacks on people who stand out, on one person's secret, and on what a site lacks."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +11,7 @@ from fedlpl import Study
 from fedlpl.attacks.knowledge import MessageKnowledge
 from fedlpl.attacks.registry import parse_attack
 from fedlpl.attacks.witnesses import RowSpan
+from fedlpl.attacks.zeros import RareValues
 from fedlpl.commands.bench_plan import question_for
 from fedlpl.games.people import with_people, worst_off
 from fedlpl.measure import measure
@@ -188,3 +191,14 @@ def test_members_unlike_the_outsiders_are_noticed_even_if_only_client_by_client(
     assert not two_samples_differ(features, members, people, clients)
     features[:, 0] += members * np.where(clients, 1, -1)
     assert two_samples_differ(features, members, people, clients)
+
+
+@pytest.mark.parametrize(("noise", "tells"), [(0.0, True), (0.01, False)])
+def test_zeros_that_noise_makes_by_accident_are_not_read(patients, noise, tells):
+    usual = {"task": "ill", "drop": "site", "group": "none", "sensitive": "none", "rounds": 3}
+    source = Simulation(prepare(Study(data=patients, **usual, device="cpu"))).source("none")
+    values, generator = RareValues(source.knowledge.following), torch.Generator().manual_seed(0)
+    for view in source.rounds():
+        noisy = view.messages + noise * torch.randn(view.messages.shape, generator=generator)
+        noisy[0, int(values.features[0])] = 0.0
+        assert (values.columns(replace(view, messages=noisy)) is not None) is tells
