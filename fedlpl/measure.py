@@ -65,7 +65,8 @@ class Measurement:
         for question, challenger in zip(self.questions, self.challengers, strict=True):
             answer = challenger.answer(self._references)
             left_out = [self._bounded(question, entry) for entry in question.game.unscored]
-            findings = [*left_out, *(self._judged(question, each) for each in answer.findings)]
+            sighted = any(map(_passes_for_a_control, answer.findings))
+            findings = [*left_out, *(self._judged(question, x, sighted) for x in answer.findings)]
             check_gains(each for each in findings if isinstance(each, Leakage))
             answers.append(replace(answer, findings=findings))
         return answers
@@ -112,12 +113,15 @@ class Measurement:
         bound = self._references.bound(game.risk, values, game.span)
         return entry.model_copy(update={"gain_bound_bits": bound})
 
-    def _judged(self, question: Question, finding: Finding) -> Finding:
-        """Whatever was not shown is inconclusive under a caveat, or if the control fails."""
+    def _judged(self, question: Question, finding: Finding, sighted: bool) -> Finding:
+        """Whatever was not shown is inconclusive under a caveat, or if the control fails.
+
+        An attacker that is `sighted` has shown on another secret what the control would.
+        """
         if isinstance(finding, Unscored):
             return self._bounded(question, finding)
         finding = judge(finding, *self.source.caveats)
-        if isinstance(finding, Leakage) and finding.verdict == "not shown":
+        if isinstance(finding, Leakage) and finding.verdict == "not shown" and not sighted:
             return judge(finding, self._failed_control(question))
         return finding
 
@@ -147,6 +151,13 @@ def predicted(source: Source, rows: Ints) -> tuple[Tensor, Records]:
     )
     number = trained.curve[-1].round if trained.curve else 0
     return unseen.outputs(network, number, trained.states), unseen.records
+
+
+def _passes_for_a_control(finding: Finding) -> bool:
+    """Say whether a leak closes as much of the labels' gap to certainty as a control must."""
+    if not (isinstance(finding, Leakage) and finding.verdict == "leaks"):
+        return False
+    return 1 - finding.auc <= 2 * (1 - CONTROL_AUC) * (1 - finding.label_only_auc)
 
 
 def _auc_of(source: Source, question: Question) -> float:

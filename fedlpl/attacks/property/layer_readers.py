@@ -21,6 +21,7 @@ _SHRINKAGE = 0.1  # of the mean variance, so that rare inputs are not blown up
 _RIDGE = 1e-3
 _MAX_WHITENED = 512  # wider inputs are only rescaled
 _ENOUGH_UNITS = 256  # any that outnumber the records span the same inputs
+_UNITS_A_RECORD, _FEWEST_UNITS = 3, 96
 _TINY = 1e-30
 _FIXED = 0.1  # of its variance, below which a quota's cells decide a value
 
@@ -58,7 +59,8 @@ def layer_readers(network: Network, knowledge: PropertyKnowledge) -> list[LayerR
     layers, batch_size = network.dense_layers(), knowledge.batching.size
     wide = [layer for layer in layers if layer.outputs > batch_size // 4][:_MAX_SPANS]
     records = batch_size * knowledge.batching.steps
-    readers: list[LayerReader] = [InputSpan(layer.name, layer.position, records) for layer in wide]
+    exact = not (knowledge.other_clients or knowledge.seen_noise or knowledge.protocol.surrogate)
+    readers: list[LayerReader] = [InputSpan(x.name, x.position, records, exact) for x in wide]
     if layers:
         readers += [ColumnRule(name, layers[0].position) for name in _COLUMN_RULES]
     if wide and (selection := knowledge.protocol.selection):
@@ -85,12 +87,15 @@ class InputSpan(LayerReader):
 
     STATE = ("_covariance", "_shifts", "_mean", "_whitening", "_probes")
 
-    def __init__(self, name: str, position: int, records: int) -> None:
+    def __init__(self, name: str, position: int, records: int, exact: bool = False) -> None:
         """The layer's weight is parameter number `position`, and its bias the next.
 
-        A message is about so many `records`.
+        A message is about so many `records`. It is `exact` if it holds nothing else.
         """
         self._units = max(_ENOUGH_UNITS, 2 * records)
+        self._units_if_wide = (
+            max(_UNITS_A_RECORD * records, _FEWEST_UNITS) if exact else self._units
+        )
         self.name = f"input span of {name}"
         self._position = position
         self._covariance: Tensor | float = 0.0
@@ -119,6 +124,11 @@ class InputSpan(LayerReader):
         weight, bias = parameters[self._position], parameters[self._position + 1][:, :, None]
         if weight.shape[2] > self._units:  # the cost is the cube of the shorter side
             weight, bias = weight[:, : self._units], bias[:, : self._units]
+        if weight.shape[2] > _MAX_WHITENED and weight.shape[1] > self._units_if_wide:
+            # Many units are off for a whole batch. Those that moved most span the same inputs.
+            moved = torch.linalg.vector_norm(weight, dim=2).topk(self._units_if_wide).indices
+            each = torch.arange(len(weight), device=weight.device)[:, None]
+            weight, bias = weight[each, moved], bias[each, moved]
         scale = bias.norm(dim=1, keepdim=True) + _TINY
         system = self._whitened(torch.addcmul(weight, bias, self._mean, value=-1).div_(scale))
         shortest = _shortest(system, bias / scale)
