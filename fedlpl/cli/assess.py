@@ -58,5 +58,5 @@ def _assess_app(settings: AssessApp, as_json: bool) -> None:
     with quiet_stdout():
         result = assess_app(settings, progress_bar)
     deliver(result, settings, as_json)
-    if (claim := result.runs[0].claim) and claim.verdict == "contradicted":
+    if (claim := result.runs[0].claim) and claim.verdict != "agrees":
         raise typer.Exit(LIMIT_EXCEEDED)

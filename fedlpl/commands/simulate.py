@@ -132,7 +132,9 @@ def _runs_elsewhere(prepared: PreparedStudy, runs: int) -> int:
     few = spare < runs or (study.sampled <= LARGEST_COHORT and not prepared.data.modality.heavy)
     if not (_is_private(study) and _follows(prepared) and few):
         return 0
-    if not study.workers and spare and runs == spare + 2:
+    # A run on a table takes little longer than a worker takes to start.
+    is_long = prepared.data.dataset.modality != "table"
+    if not study.workers and spare and runs == spare + 2 and is_long:
         spare += 1  # or the last run would have the machine to itself
     return min(spare, runs - 1, runs_beside(prepared))
 

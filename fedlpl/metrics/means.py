@@ -19,8 +19,8 @@ from fedlpl.results.simulation import Leakage
 
 _MORE_TRIALS = "use more trials, rounds or data"
 _FAILED = (
-    "no noise protects these messages, yet the attack did no better than a blind guess, which "
-    "shows only that it failed"
+    "no noise protects these messages, yet the attack was not shown to beat a blind guess, which "
+    "may be only its own failure"
 )
 # All the others are shares.
 _RANGES = {"psnr": (0.0, 100.0), "ssim": (-1.0, 1.0), "correlation": (-1.0, 1.0)}
@@ -80,7 +80,7 @@ def means(
 ) -> list[Score]:
     """Return the scores of the trials that finished.
 
-    A `noiseless` message holds its records, so to do no better than blind is the attack's failure.
+    A `noiseless` message holds its records, so to show no leak is the attack's failure.
     """
     finished = [trial for trial in trials if trial.failure is None]
     metrics = finished[0].scores if finished else {}
@@ -149,9 +149,8 @@ def _score(key: str, trials: Sequence[Trial], risk: Topic, noiseless: bool) -> S
         by_trial=every.round(6).tolist(),
     )
     perfect = _interval(high - blind[best], low - high, high - low)
-    failed = noiseless and ours.mean() <= blind[best].mean()
     return judge(
-        score, lack_of_power(score, high, [perfect], _MORE_TRIALS), _FAILED if failed else None
+        score, lack_of_power(score, high, [perfect], _MORE_TRIALS), _FAILED if noiseless else None
     )
 
 

@@ -43,6 +43,7 @@ _RAY_ENVIRONMENT = {
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on every system, despite its name
 _PRIVATE_ENVIRONMENT = {
     "RAY_max_direct_call_object_size": str(2**21),  # small replies skip the slower object store
+    "RAY_enable_metrics_collection": "0",  # nobody reads them, and the start waits for their agent
 }
 
 _OWN_NODE = "auto"  # Ray's word for the cluster that this machine is part of

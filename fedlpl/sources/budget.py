@@ -71,8 +71,8 @@ def simulation_plan(source: Source, probes: int, ranks_clients: bool) -> ShadowP
         whole = (
             [] if known.is_drowned else _spread(last, _DETAILED_TURNS * plan.rounds / plan.turns)
         )
-        # A whole message holds one round's noise, so it must be a stretch by itself.
-        last = sorted({*last, *(number - 1 for number in whole if noisy and number > 1)})
+        # One that is read in detail is a stretch by itself, with its own noise.
+        last = sorted({*last, *(number - 1 for number in whole if number > 1)})
         if stretched := len(last) < len(affordable):
             rounds, detailed = last, whole
     read = every if ranks_clients and not data.modality.heavy else sorted({*affordable, *rounds})

@@ -56,7 +56,7 @@ def test_a_limit_is_not_passed_where_nothing_was_measured(limits):
         ([0.3, 0.5, 0.4], [0.4, 0.5, 0.4], True, "inconclusive"),
         ([0.4, 0.5, 0.4], [0.4, 0.5, 0.4], True, "inconclusive"),
         ([0.3, 0.5, 0.4], [0.4, 0.5, 0.4], False, "not shown"),
-        ([0.5, 0.4, 0.5], [0.4, 0.5, 0.4], True, "not shown"),
+        ([0.5, 0.4, 0.5], [0.4, 0.5, 0.4], True, "inconclusive"),
         ([0.9, 0.9, 0.9], [0.96, 0.97, 0.98], False, "inconclusive"),
         ([0.1, 0.2, 0.1], [1.0, 0.2, 1.0], False, "inconclusive"),
         ([0.3, 0.5], [0.4, 0.5], False, "inconclusive"),

@@ -87,6 +87,18 @@ def assessed(app, fedlpl_command):
     return assess
 
 
+@pytest.mark.parametrize(
+    ("verdict", "status"), [("agrees", 0), ("inconclusive", 3), ("contradicted", 3)]
+)
+def test_a_script_passes_only_a_claim_that_agrees(fedlpl_command, monkeypatch, verdict, status):
+    result = SimpleNamespace(runs=[SimpleNamespace(claim=SimpleNamespace(verdict=verdict))])
+    command = importlib.import_module("fedlpl.cli.assess")
+    monkeypatch.setattr("fedlpl.commands.assess.assess_app", lambda *given: result)
+    for name in ("check_trace", "deliver"):
+        monkeypatch.setattr(command, name, lambda *given: None)
+    assert fedlpl_command("assess", "trace", "--defense", CLAIM).exit_code == status
+
+
 def test_it_encodes_and_builds_as_the_simulation_does(app, config):
     given, prepared = config(model="mlp")
     deploy = app.task.settings(given["recommended"])

@@ -123,10 +123,10 @@ class PropertyInference(Stateful):
         self._period, self._rounds = plan.period(number), self._rounds + 1
         rng = numpy_rng(knowledge.seed, "shadow turns", number)
         sample = partial(self._sampler.sample, view.weights, state=self._shadows[0].state)
-        detailed, draws = number in plan.detailed, plan.draws(number)
-        round = AttackRound(knowledge, view, detailed, attend, sample, rng, draws)
+        stretch = plan.stands_for(number), plan.draws(number)
+        round = AttackRound(knowledge, view, number in plan.detailed, attend, sample, rng, *stretch)
         self._extractor.begin(round)
-        if (self._rounds - 1) % stride == 0 and plan.stands_for(number):
+        if (self._rounds - 1) % stride == 0 and round.stands_for:
             # Where victims meet what was learned some rounds ago, shadows must not meet better.
             learns_first = stride == 1 or self._rounds == 1
             if learns_first:

@@ -245,6 +245,7 @@ class AttackRound:
         detailed: Whether the costly features can be afforded in it.
         attend: Says which of so many shadow clients have their turn.
         sample: Takes the gradients of a pool at its weights.
+        stands_for: How many rounds of a stretch it ends.
         draws: Of the noise on a shadow client's projected answer, which holds their mean.
     """
 
@@ -254,6 +255,7 @@ class AttackRound:
     attend: Callable[[int], Bools]
     sample: Callable[[Pool], Sample]
     rng: np.random.Generator
+    stands_for: int = 1
     draws: int = 1
 
     @property

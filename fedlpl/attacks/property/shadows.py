@@ -133,8 +133,11 @@ class ClientShadows(Shadows):
             answering = np.ones(count, dtype=bool)
         elif projection is None and (round.detailed or present.any()):
             answering = present | (np.arange(count) % math.ceil(count / _FOR_A_MEAN) == 0)
-        who = np.flatnonzero(answering)
-        for answers in self._clients.answers(round.view, who, round.rng, projection, round.draws):
+        who, draws = np.flatnonzero(answering), round.draws
+        # Real clients' shares are measured against these, which must then have as many batches.
+        if self.labels_differ and not round.knowledge.drowned:
+            who, draws = who.repeat(round.stands_for), 1
+        for answers in self._clients.answers(round.view, who, round.rng, projection, draws):
             yield answers, present[answers.who]
 
     def trials(self, index: int, lasting: Sequence[Sequence[int]] = ()) -> ShadowTrials:
