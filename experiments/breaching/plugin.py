@@ -1,4 +1,4 @@
-"""The attacks of breaching (Geiping et al.; version 0.1.2 on PyPI), as a plug-in for `bench`.
+"""The attacks of breaching (Geiping et al.; version 0.1.2), as a plug-in for `bench`.
 
 fedlpl bench --data lfwa --attack experiments/breaching/plugin.py:Breaching:seconds=10
 """
