@@ -150,11 +150,10 @@ class _Stages:
         """
         if self._forecasts:
             self._train("forecast", self._specs, _FACTORS[:1])
-        if self._tunes:
-            plain = self.forecasts.get("none")
-            idle = [x for x, its in self.forecasts.items() if plain and leaks_as_much(its, plain)]
-            worth = [spec for spec in self._alive() if spec == "none" or spec not in idle]
-            self._train("training", worth, _FACTORS)
+        plain = self.forecasts.get("none")
+        others = (each for each in self.forecasts.values() if each is not plain)
+        idle = [x.defense for x in others if plain and leaks_as_much(x, plain)]
+        self._try_rates([spec for spec in self._alive() if spec not in idle])
 
     def shortlist(self) -> list[str]:
         """Return those to measure: all but any that are forecast to be beaten."""
@@ -173,6 +172,8 @@ class _Stages:
 
         One that fails on any seed is left out: its other seeds would flatter it.
         """
+        self._try_rates(specs)
+        specs = [spec for spec in specs if spec in self._alive()]
         first, count = self._seeds[0], len(self._seeds)
         cells = [
             self._cell("first attack" if seed == first else "attack", spec, seed)
@@ -212,10 +213,12 @@ class _Stages:
             if not (left := [each for each in left if each.merit > least]):
                 return best
             spec = max(left, key=lambda each: each.merit).defense
-            if self._tunes:
-                self._train("training", [spec], _FACTORS)
             self.forecasts[spec] = self.forecasts[spec].model_copy(update={"beaten_by": None})
             self.measure([spec])
+
+    def _try_rates(self, specs: Sequence[str]) -> None:
+        if self._tunes:
+            self._train("training", specs, _FACTORS)
 
     def _train(self, purpose: Purpose, specs: Sequence[str], factors: Sequence[float]) -> None:
         """Train these at the rates that they have not tried, and keep each one's best."""

@@ -222,7 +222,7 @@ def sentences(result: Comparison) -> list[str]:
 def _unmeasured(result: Comparison) -> Iterator[str]:
     if specs := [forecast.defense for forecast in result.unmeasured()]:
         yield (
-            f"Not measured, and so in no verdict above: {'; '.join(specs)}. For one message, each "
+            f"Not measured, and so in no verdict above: {'; '.join(specs)}. Each "
             "is forecast to be no better than one that was. --measure all attacks them too."
         )
 

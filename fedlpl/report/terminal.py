@@ -26,7 +26,8 @@ WIDTH = 100
 _VERDICT_STYLES = {"leaks": "bold red", "inconclusive": "bold yellow"}
 
 _AT_ONCE, _FIRST_LINE, _LEAST_APART, _MOST_APART = 0.5, 5.0, 10.0, 300.0  # seconds
-_LEAST_GAINED = 0.002  # of the work
+_LEAST_GAINED, _PAST_START_UP = 0.002, 0.05  # of the work
+_START_UP = 30.0  # seconds, in which starting workers would pass for a slow pace
 
 
 def console(stderr: bool = False) -> Console:
@@ -131,10 +132,11 @@ def progress_bar(total: int) -> Iterator[Callable[[str, float], None]]:
 def _time_left(seconds: float, gained: float, left: float) -> str:
     """Say how long the rest takes at the pace so far, once there is a pace.
 
-    >>> _time_left(10, 0.25, 0.75), _time_left(60, 0.1, 0.9), _time_left(1, 0.1, 0.9)
+    >>> _time_left(10, 0.25, 0.75), _time_left(60, 0.1, 0.9), _time_left(5, 0.01, 0.99)
     (', about 30 s left', ', about 9 min left', '')
     """
-    if seconds < _FIRST_LINE / 2 or gained < _LEAST_GAINED or left <= 0:
+    least = _LEAST_GAINED if seconds > _START_UP else _PAST_START_UP
+    if seconds < _FIRST_LINE / 2 or gained < least or left <= 0:
         return ""
     rest = seconds * left / gained
     if rest <= 90:

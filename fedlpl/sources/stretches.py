@@ -17,7 +17,9 @@ def can_stretch(known: Knowledge, stacked: bool) -> bool:
     protocol, plan, defense = known.protocol, known.plan, known.protocol.defense
     if not known.skips or known.observer.sees_sums:  # the others in a sum change with the round
         return False
-    if protocol.state_shapes_messages or defense.on_step or not defense.is_built_in:
+    if protocol.state_shapes_messages or not defense.is_built_in:
+        return False
+    if defense.on_loss or (plan.sharing.split and defense.on_message):  # noise within a step
         return False
     if not known.is_noised(activations=False):
         return True

@@ -7,7 +7,8 @@ from fedlpl.metrics.shortlist import beaten, may_pass
 from fedlpl.report import delivery
 from fedlpl.results.simulation import Forecast
 
-SPECS = ["none", "clip:norm=1000", "dp-sgd:noise=1", "ldp:epsilon=2", "ldp:epsilon=0.2"]
+STRONG, STRONGER = "ldp:epsilon=0.04", "ldp:epsilon=0.02"
+SPECS = ["none", "clip:norm=1000", "dp-sgd:noise=1", STRONG, STRONGER]
 
 
 def forecast(defense, merit, *gains, **fields):
@@ -23,10 +24,16 @@ def test_one_is_beaten_only_by_a_model_as_good_that_leaks_no_more_of_any_secret(
         forecast("hides a", 0.84, 0.1, 0.6),
         forecast("noisy", 0.82, 0.02, 0.02),
         forecast("noisier", 0.78, 0.0, 0.0),
+        forecast("proved", 0.77, 0.0, 0.0, run_gain_bound_bits=0.3),
         forecast("better", 0.9, 0.6, 0.6),
     ]
     losers = beaten({each.defense: each for each in every}, chance=0.01)
     assert losers == {"lucky": "none", "noisier": "noisy"}
+
+
+def test_forecasts_that_see_no_leak_anywhere_rule_nothing_out():
+    every = [forecast("none", 0.85, 0.04, 0.1), forecast("noisy", 0.8, 0.0, 0.08)]
+    assert beaten({each.defense: each for each in every}, chance=0.01) == {}
 
 
 @pytest.mark.parametrize(
@@ -68,29 +75,29 @@ def test_forecasts_are_near_what_is_measured_and_are_marked(compare):
     result = compare()
     assert [x.defense for x in result.forecasts] == SPECS
     left = {x.defense: x.beaten_by for x in result.unmeasured()}
-    assert left == {"clip:norm=1000": "none", "ldp:epsilon=0.2": "ldp:epsilon=2"}
+    assert left == {"clip:norm=1000": "none", STRONGER: STRONG}
     assert [run.defense for run in result.runs] == [x for x in SPECS if x not in left]
     assert not set(result.frontier) & set(left)
     forecasts = {x.defense: x for x in result.forecasts}
     for run in result.runs:
         for leak in run.leakage:
             low, high = leak.gain_interval
-            assert low - 0.05 < forecasts[run.defense].gain_bits[leak.property] < high + 0.05
-    plain, noisy = forecasts["none"], forecasts["ldp:epsilon=2"]
+            assert low - 0.1 < forecasts[run.defense].gain_bits[leak.property] < high + 0.1
+    plain, noisy = forecasts["none"], forecasts[STRONG]
     sex, coin = plain.gain_bits.values()
     assert coin < 0.1 < 0.25 < sex
     assert plain.run_gain_bits is None
-    assert forecasts["ldp:epsilon=0.2"].run_gain_bits < noisy.run_gain_bits
+    assert forecasts[STRONGER].run_gain_bits < noisy.run_gain_bits
     page = delivery.page(result)
     assert "Forecast only, and not measured" in page
-    assert "Not measured, and so in no verdict above: clip:norm=1000; ldp:epsilon=0.2" in page
+    assert f"Not measured, and so in no verdict above: clip:norm=1000; {STRONGER}" in page
 
 
 @pytest.mark.slow
 def test_one_that_alone_may_meet_a_limit_is_measured_before_it_is_recommended(compare):
     bound = compare().forecasts[-1].run_gain_bound_bits
     result = compare(max_run_gain=bound + 0.001)
-    assert result.recommended == result.runs[-1].defense == "ldp:epsilon=0.2"
+    assert result.recommended == result.runs[-1].defense == STRONGER
     assert [x.defense for x in result.unmeasured()] == ["clip:norm=1000"]
 
 

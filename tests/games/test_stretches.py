@@ -32,6 +32,8 @@ def test_every_rounds_noise_counts_once(scenario_of, defense):
         ({"defense": "ldp+topk"}, {}),
         ({"defense": "dp-sgd", "share": "updates", "local_steps": 2}, {}),
         ({"defense": "maxent:hide=sex"}, {}),
+        ({"defense": "ceb"}, {}),
+        ({"defense": "ldp", "share": "activations", "setting": "split"}, {}),
         ({"defense": "ldp", "clients": 100, "clients_per_round": 10}, {}),
         ({"defense": "ldp"}, {"ranks_clients": True}),
         ({"defense": "ldp"}, {"skips": False}),
