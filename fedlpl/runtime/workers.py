@@ -240,8 +240,8 @@ def start_workers(
     is the bytes that travel at once.
     """
     with ExitStack() as stack:
-        session = ray_session(count, device, address, most, spare, held)
-        if runs_here(engine, address) or not (seats := seats_in(stack, session)):
+        asked = count, device, address, most, spare, held
+        if runs_here(engine, address) or not (seats := seats_in(stack, ray_session(*asked))):
             yield LocalWorkers(timeout)
             return
         workers = RayWorkers(seats, device, preload, timeout)

@@ -115,13 +115,13 @@ def test_a_repeat_computes_nothing_and_a_change_reuses_nothing(settings, plug_in
 
 def test_an_interrupted_comparison_resumes(settings):
     def interrupt(doing, done):
-        if done >= 0.4:
+        if doing == "measuring":
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         stages.compare(stages.plan(fedlpl.Sweep(**settings)), interrupt)
     resumed = compare(settings)
-    assert (resumed.cells_reused, resumed.cells_computed) == (2, 3)
+    assert (resumed.cells_reused, resumed.cells_computed) == (3, 2)
 
 
 @pytest.mark.slow

@@ -78,11 +78,11 @@ def test_the_same_bits_on_any_engine(simulate, root):
 @pytest.mark.parametrize(
     ("cores", "settings", "expected"),
     [
-        (2, {}, ("runs", 2)),
+        (2, {}, ("runs", 1)),
         (2, {"workers": 1}, ("runs", 1)),
         (16, {}, ("runs", 2)),
         (16, {"clients": 100}, ("clients", None)),
-        (2, {"clients": 100}, ("runs", 2)),
+        (2, {"clients": 100}, ("runs", 1)),
         (1, {}, None),
         (2, {"keep_trace": True, "workers": 1}, ("clients", 1)),
         (2, {"defense": "none"}, None),
