@@ -79,8 +79,7 @@ class RayTasks(Tasks):
             yield from super().map(work, jobs, here)
             return
         keys, ended = list(jobs), list[tuple[int, T | Exception]]()
-        # Where this process starts on the first job, the workers start on the last.
-        queue = self.queue(work, {key: jobs[key] for key in (keys[:0:-1] if here else keys)})
+        queue = self.queue(work, {key: jobs[key] for key in (keys[1:] if here else keys)})
 
         def tend() -> None:
             if queue.waiting:
