@@ -125,7 +125,7 @@ def _frontier(result: Comparison) -> Iterator[ReportBlock]:
             Column(metric.replace(" ", "\n")),
             Column("whole\nrun"),
             Column("one\nmessage"),
-            text_column("forecast to be\nno better than"),
+            text_column("on these secrets,\nno better than"),
         )
         yield ReportTable.of(columns, map(_forecast_row, unmeasured))
         yield note(
@@ -222,8 +222,9 @@ def sentences(result: Comparison) -> list[str]:
 def _unmeasured(result: Comparison) -> Iterator[str]:
     if specs := [forecast.defense for forecast in result.unmeasured()]:
         yield (
-            f"Not measured, and so in no verdict above: {'; '.join(specs)}. Each "
-            "is forecast to be no better than one that was. --measure all attacks them too."
+            f"Not measured, and so in no verdict above: {'; '.join(specs)}. On these secrets, each "
+            "is forecast to be no better than one that was. It may still protect single people "
+            "better, which fedlpl assess asks. --measure all attacks them too."
         )
 
 
