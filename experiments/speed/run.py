@@ -45,8 +45,10 @@ RACES = {
 }
 # Batches of three, since 10,000 clients hold three of Adult's rows each.
 SAMPLED = "--sensitive none --defense none --rounds 60 --clients-per-round 100 --batch-size 3"
+THREE = "--defense none --defense dp-sgd:epsilon=1 --defense distributed-dp:gain=0.2"
+TIMED = "simulate", "compare", f"assess {THREE}", "simulate --data lfwa --defense none"
 COMMANDS = {
-    "commands": {words: words for words in ("simulate", "simulate --probes 0", "compare")},
+    "commands": {words: words for words in TIMED},
     "scale": {n: f"simulate {SAMPLED} --clients {n}" for n in ("100", "10000")},
     "help": {"--help": "--help", "a bad flag": "simulate --clients many"},
 }
