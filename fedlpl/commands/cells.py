@@ -10,7 +10,7 @@ from fedlpl.commands.scoring import scored
 from fedlpl.config import plugins
 from fedlpl.config.fields import Given
 from fedlpl.config.study import Study
-from fedlpl.core import Challenger, Game, Question, Source
+from fedlpl.core import Answer, Challenger, Game, Question, Source
 from fedlpl.data.dataset import Dataset
 from fedlpl.defenses.chain import Chain
 from fedlpl.errors import RunError
@@ -100,15 +100,12 @@ def compute(dataset: Dataset, cell: Cell) -> CellRun:
     source, questions = system.source(cell.spec, rate), system.questions()
     if cell.purpose != "first attack":
         return CellRun(run=scored(system, measure(source, questions)).run)
-    unaware = []
+    unaware = None
     if _changes_shadows(source.federation.protocol):
-        plain = prepared.protocol(Chain(), rate)
-        unaware.append(Question(_Unaware(prepared.game, plain), questions[0].attack))
-    # The naive attacker sees the same rounds, but it is given no verdict.
-    challengers = measure(source, [*questions, *unaware]).challengers
-    measurement = Measurement(source, questions, challengers[: len(questions)])
+        unaware = _Unaware(prepared.game, prepared.protocol(Chain(), rate))
+    measurement, answer = _measured_beside(source, questions, unaware)
     run = scored(system, measurement).run
-    leaks = challengers[-1].answer(References()).of(Leakage) if unaware else run.leakage
+    leaks = answer.of(Leakage) if unaware else run.leakage
     naive = [Naive(property=x.property, auc=x.auc, gain_bits=x.gain_bits) for x in leaks]
     embedding = _embedding(measurement) if prepared.data.shows_records else None
     return CellRun(run=run.model_copy(update={"embedding": embedding, "naive": naive}))
@@ -118,15 +115,13 @@ def _unstaged(prepared: PreparedStudy, cell: Cell, rate: float) -> CellRun:
     """One training serves to tune the rate, to score the model and to forecast its leaks."""
     system = Simulation(prepared.unstaged())
     source, questions = system.source(cell.spec, rate), system.questions()
-    beside = []
+    forecasting = None
     if cell.purpose == "forecast":
         assert isinstance(prepared.game, Planted)
         staged = Simulation(prepared).source(cell.spec, rate)
-        beside = [
-            Question(Forecasting(prepared.game, prepared.probes, staged), questions[0].attack)
-        ]
-    challengers = measure(source, [*questions, *beside]).challengers
-    run = scored(system, Measurement(source, questions, challengers[: len(questions)])).run
+        forecasting = Forecasting(prepared.game, prepared.probes, staged)
+    measurement, answer = _measured_beside(source, questions, forecasting)
+    run = scored(system, measurement).run
     # Half of the attacker's rows validate, so that no choice is made on the held-out ones.
     data = source.federation.data
     scores = utilities(*predicted(source, data.split.attacker[data.attacker_folds[1]]))
@@ -134,9 +129,9 @@ def _unstaged(prepared: PreparedStudy, cell: Cell, rate: float) -> CellRun:
     tuning = Tuning(
         factor=cell.factor, validation_accuracy=scores["accuracy"], validation_metric=merit
     )
-    if not beside:
+    if not forecasting:
         return CellRun(run=run, tuning=tuning)
-    (leak,) = challengers[-1].answer(References()).of(ForecastLeak)
+    (leak,) = answer.of(ForecastLeak)
     forecast = Forecast(
         **dict(leak),
         defense=cell.spec,
@@ -145,6 +140,16 @@ def _unstaged(prepared: PreparedStudy, cell: Cell, rate: float) -> CellRun:
         run_gain_bound_bits=source.bounds.of_site(),
     )
     return CellRun(run=run, tuning=tuning, forecast=forecast)
+
+
+def _measured_beside(
+    source: Source, questions: list[Question], game: Game | None
+) -> tuple[Measurement, Answer]:
+    """Measure, and let our attacker play any further `game` on the same rounds, with no verdict."""
+    beside = [Question(game, questions[0].attack)] if game else []
+    challengers = measure(source, [*questions, *beside]).challengers
+    answer = challengers[-1].answer(References()) if game else Answer()
+    return Measurement(source, questions, challengers[: len(questions)]), answer
 
 
 def _changes_shadows(protocol: Protocol) -> bool:
